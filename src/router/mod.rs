@@ -36,6 +36,7 @@ mod subscriptions;
 mod tests;
 mod timers;
 mod trie;
+mod users_marker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -63,6 +64,7 @@ use queue::{Changes, Queue};
 pub(crate) use shortage::Shortage;
 use subscriptions::Subscriptions;
 use timers::Timers;
+use users_marker::UsersMarker;
 
 use crate::store::{Lease, Writer};
 use crate::system::clock;
@@ -111,6 +113,7 @@ pub(crate) struct Router {
     connections: Mutex<BTreeMap<u64, Arc<Presence>>>,
     timers: Timers,
     network: Option<Network>,
+    users_marker: UsersMarker,
     counts: Counts,
     changes: Changes,
     /// Held over awaits, and never by a client.
@@ -199,6 +202,7 @@ impl Router {
             connections: Mutex::default(),
             timers: Timers::default(),
             network,
+            users_marker: UsersMarker::default(),
             counts: Counts::default(),
             changes: Changes::default(),
             census: Census::new(clock::now()).into(),

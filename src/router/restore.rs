@@ -39,6 +39,10 @@ impl Router {
                     continue;
                 }
                 Definition::Node(_) => continue,
+                Definition::HasUsers => {
+                    self.users_marker.restore(stored.id);
+                    continue;
+                }
                 Definition::Transient => {
                     self.wind_up(&stored, &mut effects);
                     continue;

@@ -96,6 +96,8 @@ pub(crate) enum Definition {
     Interest(String, Interest),
     /// The name of the node whose journal this is.
     Node(String),
+    /// A marker which says that a broker with users has served this journal. It has no messages.
+    HasUsers,
 }
 
 /// What one or more subscriptions on a node have in common.

@@ -14,7 +14,7 @@ use super::storage::{SegmentId, Storage};
 pub(super) const BLOCK: usize = 4096;
 
 const MAGIC: &[u8; 8] = b"FerryMQ\n";
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const HEADER_SIZE: usize = 8 + 3 * 4 + 3 * 8;
 pub(super) const BATCH_HEADER_SIZE: usize = 3 * 8 + 4;
 pub(super) const FRAME_HEADER_SIZE: usize = 2 * 4;

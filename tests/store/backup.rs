@@ -40,7 +40,7 @@ fn an_altered_or_truncated_export_is_refused_with_its_line_and_leaves_nothing() 
     assert_eq!(sealed(EXPORT), EXPORT);
     for ((text, line), why) in [
         ((String::new(), 1), "it is not the UTF-8 heading"),
-        (changed("\"ferrymq_export\":1", "\"ferrymq_export\":2"), "it has format version 2"),
+        (changed("\"ferrymq_export\":1", "\"ferrymq_export\":3"), "it has format version 3"),
         (changed("\"priority\":9", "\"priority\":8"), "it fails its checksum"),
         (([&lines[..2], &lines[3..]].concat().concat(), 3), "it fails its checksum"),
         ((EXPORT[..EXPORT.len() - 9].into(), lines.len()), "it fails its checksum"),

@@ -97,7 +97,7 @@ async fn an_amqp_client_gets_the_same_bodies() {
 fn a_later_format_is_refused_by_name_and_left_alone() {
     let mut segments = read_segments(Path::new(DIRECTORY));
     let header = segments.values_mut().last().unwrap();
-    header[8] = 2;
+    header[8] = 3;
     let checksum = crc32fast::hash(&header[..44]);
     header[44..48].copy_from_slice(&checksum.to_le_bytes());
 
@@ -107,7 +107,7 @@ fn a_later_format_is_refused_by_name_and_left_alone() {
     write_segments(&directory, &segments);
     let tools = [&["check"][..], &["export", "-"], &["repair", "--into", new]];
     for mut command in tools.map(|it| store(&directory, it)).into_iter().chain([broker.command()]) {
-        fail(&mut command, "has format version 2, which only a later FerryMQ can read");
+        fail(&mut command, "has format version 3, which only a later FerryMQ can read");
     }
     assert!(read_segments(&directory) == segments);
 }

@@ -20,7 +20,7 @@ use super::report::title;
 use super::{Error, Home, Place, Queue, Totals, usable};
 use crate::store::{Definition, Orders, QueueId, Seq, formats};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// Ids, numbers and epochs stay below this, which leaves a broker room to count on.
 const MAX_NUMBER: u64 = 1 << 62;
@@ -175,7 +175,7 @@ pub(super) fn import(input: impl BufRead, into: &Home) -> Result<Totals, Error> 
 fn read_heading(lines: &mut LineReader<impl BufRead>) -> Result<u64, Error> {
     let heading = lines.advance()?.and_then(|line| serde_json::from_slice::<Heading>(line).ok());
     match heading.map(|heading| heading.ferrymq_export) {
-        Some(VERSION) => {}
+        Some(1..=VERSION) => {}
         Some(version) if version > VERSION => {
             let what =
                 format!("it has format version {version}, which only a later FerryMQ can read");
@@ -210,10 +210,10 @@ impl Audit {
         orders: Orders,
         duplicates: &[String],
     ) -> Result<Queue, &'static str> {
-        use Definition::{Inbox, Interest, Node, QueueDuplicates, TopicDuplicates};
+        use Definition::{HasUsers, Inbox, Interest, Node, QueueDuplicates, TopicDuplicates};
         let has_no_messages = matches!(
             definition,
-            QueueDuplicates(_) | TopicDuplicates(_) | Inbox(..) | Interest(..) | Node(_)
+            QueueDuplicates(_) | TopicDuplicates(_) | Inbox(..) | Interest(..) | Node(_) | HasUsers
         );
         if id.max(mark) >= MAX_NUMBER {
             return Err("its id or mark is too large");

@@ -108,6 +108,7 @@ pub(super) fn title(id: QueueId, definition: &Definition) -> String {
         Definition::Inbox(node, _) => format!("the last number from node {node:?}"),
         Definition::Interest(node, _) => format!("interest {id} of node {node:?}"),
         Definition::Node(_) => "the name of this node".into(),
+        Definition::HasUsers => "the record that the broker has users".into(),
         Definition::Transient => format!("the dead letters of deleted subscription {id}"),
     }
 }

@@ -89,9 +89,11 @@ pub(super) fn header(
         Err(Error::Damaged { what, .. }) => Ok(Err(what)),
         Err(newer @ Error::NewerFormat { .. }) => {
             let mut bytes = storage.read(id, 0..BLOCK as u64)?.to_vec();
-            bytes[VERSION_FIELD].copy_from_slice(&VERSION.to_le_bytes());
-            let (fields, mut checksum) = bytes.split_at(HEADER_SIZE);
-            let was_ours = checksum.get_u32_le() == crc32fast::hash(fields);
+            let was_ours = (1..=VERSION).any(|version| {
+                bytes[VERSION_FIELD].copy_from_slice(&version.to_le_bytes());
+                let (fields, mut checksum) = bytes.split_at(HEADER_SIZE);
+                checksum.get_u32_le() == crc32fast::hash(fields)
+            });
             if was_ours { Ok(Err("its format version is not as written")) } else { Err(newer) }
         }
         Err(error) => Err(error),
