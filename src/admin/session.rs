@@ -1,8 +1,12 @@
 //! The router's client behind one send, or one receive and its lease.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 
 use ferrymq_jms::{Delivery, Event, Parting, Refusal};
+use futures_util::task::AtomicWaker;
 
 use crate::router::Client;
 use crate::router::manage::Manager;
@@ -12,13 +16,27 @@ use crate::system::clock;
 pub(super) struct Session {
     pub(super) client: Client,
     events: Vec<Event>,
+    current_task: Arc<CurrentTask>,
+}
+
+/// Wakes whichever task is now waiting on a session.
+///
+/// A client gives the journal its waker once for each position that it waits for. A lease's session
+/// is used by one request after another, each in its own task, so it needs one waker for them all.
+#[derive(Default)]
+struct CurrentTask(AtomicWaker);
+
+impl Wake for CurrentTask {
+    fn wake(self: Arc<Self>) {
+        self.0.wake();
+    }
 }
 
 impl Session {
     pub(super) fn new(manager: &Manager) -> Self {
         let mut client = Client::new(Arc::clone(manager.router()), clock::now());
         client.act_as(Arc::clone(manager.user()));
-        Self { client, events: Vec::new() }
+        Self { client, events: Vec::new(), current_task: Arc::default() }
     }
 
     /// The client, ready for commands.
@@ -34,7 +52,7 @@ impl Session {
             if self.client.is_settled() {
                 return Ok(());
             }
-            self.client.await_turn(false).await;
+            self.await_turn(false).await;
         }
     }
 
@@ -46,8 +64,18 @@ impl Session {
                 all.extend(deliveries);
                 return Ok(is_drained);
             }
-            self.client.await_turn(true).await;
+            self.await_turn(true).await;
         }
+    }
+
+    async fn await_turn(&mut self, has_room: bool) {
+        let waker = Waker::from(Arc::clone(&self.current_task));
+        let mut turn = pin!(self.client.await_turn(has_room));
+        poll_fn(|task| {
+            self.current_task.0.register(task.waker());
+            turn.as_mut().poll(&mut Context::from_waker(&waker))
+        })
+        .await;
     }
 
     /// Carries out the commands, and takes one round of deliveries if there is any `room`. Tells too
@@ -68,5 +96,65 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.now().leave(Parting::Unsure, false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::task::Poll;
+    use std::time::Duration;
+
+    use ferrymq_jms::{Broker, Kind, Limits};
+
+    use super::*;
+    use crate::auth::User;
+    use crate::router::{Log, Machine, Settings};
+    use crate::store::SimulatedDisk;
+
+    #[derive(Default)]
+    struct Task {
+        is_woken: AtomicBool,
+    }
+
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            self.is_woken.store(true, Ordering::Relaxed);
+        }
+    }
+
+    impl Task {
+        /// Begins to wait for a confirmation, and gives up if there is none yet.
+        fn poll(self: &Arc<Self>, session: &mut Session) -> Poll<Result<(), Refusal>> {
+            let waker = Waker::from(Arc::clone(self));
+            pin!(session.confirmation()).poll(&mut Context::from_waker(&waker))
+        }
+    }
+
+    #[test]
+    fn a_task_that_takes_over_a_session_is_woken_when_the_journal_syncs() {
+        let settings = Settings {
+            membership: None,
+            limits: Limits::default(),
+            memory: 16 << 20,
+            disk_free: 0,
+            subscriber_lag: usize::MAX,
+            send_wait: Duration::ZERO,
+            topics: Vec::new(),
+            rules: Vec::new(),
+        };
+        let mut machine = Machine::boot(&SimulatedDisk::new(0), settings, clock::now()).unwrap();
+        let manager = Manager::new(Arc::clone(&machine.router), User::anyone());
+        let mut session = Session::new(&manager);
+        let frame = "SEND\ndestination:q\n\nx\0".into();
+        let draft = ferrymq_stomp::read_send(frame, manager.limits(), clock::now()).unwrap();
+        session.now().send(&manager.address(Kind::Queue, "q").unwrap(), draft, None);
+
+        let [first, second] = [(); 2].map(|()| Arc::<Task>::default());
+        assert!(first.poll(&mut session).is_pending());
+        assert!(second.poll(&mut session).is_pending());
+        machine.try_step(Log::Journal).unwrap();
+        assert!(second.is_woken.load(Ordering::Relaxed));
+        assert!(matches!(second.poll(&mut session), Poll::Ready(Ok(()))));
     }
 }
