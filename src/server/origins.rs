@@ -21,18 +21,18 @@ impl Origins {
         Self { allowed_origins, allowed_hosts, http_ports }
     }
 
-    /// For a request to the HTTP port.
-    pub(super) fn check_request(
+    /// Checks the `Host` of a request to the HTTP port.
+    pub(super) fn check_host(
         &self,
         headers: &HeaderMap,
         needs_login: bool,
     ) -> Result<(), &'static str> {
         self.own_host(headers, needs_login)
-            .ok_or("this Host is neither loopback nor in allowed_hosts")?;
-        self.check_origin(headers, needs_login)
+            .map(drop)
+            .ok_or("this Host is neither loopback nor in allowed_hosts")
     }
 
-    /// For that too, and for a WebSocket. A client that names no origin is no browser.
+    /// Checks the `Origin` of an HTTP request or a WebSocket. A client without one is no browser.
     pub(super) fn check_origin(
         &self,
         headers: &HeaderMap,

@@ -84,6 +84,24 @@ fn a_broker_that_takes_clients_is_healthy_and_ready() {
 }
 
 #[test]
+fn a_probe_under_any_host_gets_the_status_and_nothing_else_is_served() {
+    let broker = Broker::with_settings("[limits]\ndisk_free = '1000 PiB'");
+    let detailed = || broker.get("/healthz", "Host: localhost\r\n");
+    eventually("the disk is short", || detailed().contains("producers may be waiting"));
+    for host in ["Host: 10.42.0.17:8161\r\n", "Host: [fd00::11]:8161\r\n", "Host: mq.example\r\n"] {
+        for path in ["/healthz", "/readyz"] {
+            let answer = broker.get(path, host);
+            assert!(answer.starts_with("HTTP/1.1 200") && answer.ends_with("\r\nok\n"), "{answer}");
+            let from_page = broker.get(path, &format!("{host}Origin: http://mq.example\r\n"));
+            assert!(from_page.starts_with("HTTP/1.1 403"), "{from_page}");
+        }
+        for path in ["/", "/metrics", "/api/queues", "/api/openapi.json", "/healthz/../metrics"] {
+            assert!(broker.get(path, host).starts_with("HTTP/1.1 403"), "{host}{path}");
+        }
+    }
+}
+
+#[test]
 fn a_page_from_elsewhere_can_neither_read_nor_change_anything() {
     let broker = Broker::start();
     let api = Api::of(&broker);

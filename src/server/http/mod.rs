@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
@@ -55,7 +55,12 @@ pub(super) async fn serve(
     let excess = caller.excess().inspect(|why| warn!(%peer, "closed: {why}"));
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
-        let foreign = door.origins.check_request(request.headers(), door.gate.needs_login()).err();
+        let (headers, needs_login) = (request.headers(), door.gate.needs_login());
+        let foreign_host = door.origins.check_host(headers, needs_login).err();
+        // An orchestrator or load balancer probes the broker under an address that nobody listed.
+        let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
+        let foreign = (foreign_host.filter(|_| !is_probe))
+            .or_else(|| door.origins.check_origin(headers, needs_login).err());
         let (status, why) = match (&excess, &needs_tls, foreign) {
             (Some(why), ..) => (StatusCode::SERVICE_UNAVAILABLE, why.reason.as_str()),
             (_, Some(why), _) => (StatusCode::FORBIDDEN, why.reason.as_str()),
@@ -65,6 +70,9 @@ pub(super) async fn serve(
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request = request.map(|body| Tracked { body, is_read: Arc::clone(&is_read) });
                 let mut response = routes.call(request).await?;
+                if foreign_host.is_some() {
+                    response = status_only(response.status());
+                }
                 if !is_read.load(Ordering::Relaxed) {
                     // hyper may then hang up, and a client that was not told would send again.
                     let close = HeaderValue::from_static("close");
@@ -84,6 +92,13 @@ pub(super) async fn serve(
     if let Err(error) = server.serve_connection(outlet, service_fn(answer)).await {
         debug!(%peer, %error, "closed an HTTP connection");
     }
+}
+
+/// The answer to a health probe with an unlisted `Host`. The probe may come from a web page whose
+/// name was rebound to the broker, so the answer leaves out the reasons that describe the broker.
+fn status_only(status: StatusCode) -> Response {
+    let words = status.canonical_reason().unwrap_or_default().to_lowercase();
+    (status, words + "\n").into_response()
 }
 
 impl Body for Tracked {
