@@ -4,7 +4,7 @@ use ferrymq_jms::{Conversion, MessageId, Selector};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Error;
+use super::{Error, names};
 use crate::router::manage::{Action, Handled, Manager, QueueRef, Selection, Stage};
 
 /// Each field narrows the choice. With none of `ids`, `selector`, `state` and `limit`, it must say
@@ -47,6 +47,9 @@ impl Choice {
         {
             let reason = "choose messages by `ids`, `selector`, `state` or `limit`, or say `all`";
             return Err(Error::bad_request(reason));
+        }
+        if let Action::Move(to) | Action::Copy(to) = &action {
+            names::check_move_target(manager, to).await?;
         }
         let selection = Selection { ids, selector, stage: state, from };
         Ok(manager.apply(which, &action, &selection, limit).await?)

@@ -6,17 +6,14 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
-use super::send::BODY_PAUSE;
 use super::{Context, Error};
 use crate::auth::{User, Visitor};
 use crate::router::manage::{Manager, QueueRef};
-
-/// Enough for some twenty thousand ids.
-const DOCUMENT_SIZE: usize = 1 << 20;
 
 /// The query.
 pub(crate) struct Params<T>(pub(crate) T);
@@ -24,7 +21,8 @@ pub(crate) struct Params<T>(pub(crate) T);
 /// The parts of the path that vary, decoded.
 pub(crate) struct Segments<T>(pub(crate) T);
 
-/// A body of JSON, whatever its content type says, since curl's default says otherwise.
+/// A JSON body, whatever its content type says, since curl's default says otherwise. The
+/// [input check](super::inputs) has already limited its size and checked the names of its fields.
 pub(crate) struct Document<T>(pub(crate) T);
 
 #[derive(Deserialize, IntoParams)]
@@ -45,11 +43,14 @@ impl Name {
     }
 }
 
-/// Logs the request in, and refuses it while the broker is not ready.
+/// Logs the request in unless a middleware has, and refuses it while the broker is not ready.
 impl FromRequestParts<Context> for Manager {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, context: &Context) -> Result<Self, Error> {
+        if let Some(manager) = parts.extensions.get::<Self>() {
+            return Ok(manager.clone());
+        }
         let user = log_in(parts, context).await?;
         Ok(Self::new(context.active()?.0, user))
     }
@@ -100,17 +101,14 @@ impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Segment
     }
 }
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Document<T> {
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Document<T> {
     type Rejection = Error;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self, Error> {
-        let body = axum::body::to_bytes(request.into_body(), DOCUMENT_SIZE);
-        let Ok(Ok(body)) = tokio::time::timeout(BODY_PAUSE, body).await else {
-            return Err(Error::bad_request("the body is cut short, or larger than 1 MiB"));
-        };
-        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
+    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
+        let json = Bytes::from_request(request, state).await;
+        let json = json.map_err(|bad| Error::bad_request(bad.body_text()))?;
         let unfit =
             |error| Error::bad_request(format!("the body is not the expected JSON: {error}"));
-        serde_json::from_slice(json).map(Self).map_err(unfit)
+        serde_json::from_slice(&json).map(Self).map_err(unfit)
     }
 }

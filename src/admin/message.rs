@@ -4,11 +4,14 @@ use std::borrow::Cow;
 use std::ops::ControlFlow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{Body, Message, Timestamp, Value};
+use ferrymq_stomp::frame::{Decoder, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::renderings::no_limits;
 use crate::router::manage::{Found, Stage};
 
 /// A message, whatever protocol it came by.
@@ -214,6 +217,40 @@ impl BodyView {
     }
 }
 
+/// The body of a message that arrived over STOMP or HTTP, exactly as it was sent.
+struct SentBody {
+    octets: Bytes,
+    /// Whether a structured body is written as plain JSON, and not in a typed or ActiveMQ form.
+    is_plain: bool,
+}
+
+impl SentBody {
+    /// `None` for a message that arrived over another protocol.
+    fn of(message: &Message) -> Option<Self> {
+        let tag = message.draft().format.tag();
+        let mut versions = Version::ALL.into_iter().zip(ferrymq_stomp::FORMATS);
+        let (version, _) = versions.find(|(_, format)| format.tag() == tag)?;
+        let mut decoder = Decoder::new(version, &no_limits());
+        let frame = decoder.decode_whole(message.encoded().clone()).ok()?;
+        let is_plain = frame.header("transformation").is_none()
+            && frame.header("body-format").is_none_or(|format| format == "json");
+        Some(Self { octets: frame.bytes().slice_ref(frame.body()), is_plain })
+    }
+}
+
+/// The bytes that were sent as the body. A structured AMQP body has none, and is given as JSON.
+pub(super) fn download(message: &Message) -> Bytes {
+    if let Some(sent) = SentBody::of(message) {
+        return sent.octets;
+    }
+    match octets(message).1 {
+        Cow::Borrowed(octets) if message.encoded().as_ptr_range().contains(&octets.as_ptr()) => {
+            message.encoded().slice_ref(octets)
+        }
+        octets => octets.into_owned().into(),
+    }
+}
+
 /// The body as bytes, which for a structured one are JSON. They have an encoding if they are text.
 pub(crate) fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
     let value = match message.body() {
@@ -224,7 +261,11 @@ pub(crate) fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
         Body::Stream(values) => Value::List(values),
         Body::Object(value) => value,
     };
-    let (encoding, text) = to_json(&value);
+    // The sender's own JSON keeps the digits that a conversion to doubles would round.
+    let (encoding, text) = match SentBody::of(message) {
+        Some(SentBody { octets, is_plain: true }) => (Encoding::Json, octets.into()),
+        _ => to_json(&value),
+    };
     (Some(encoding), text.into())
 }
 

@@ -104,7 +104,8 @@ struct Series {
 
 /// Metrics for Prometheus
 #[utoipa::path(get, path = "/metrics", tag = "broker", params(Scope),
-    responses((status = OK, body = String, content_type = "application/openmetrics-text")))]
+    responses((status = OK, description = "The metrics as OpenMetrics text",
+        body = String, content_type = "application/openmetrics-text")))]
 pub(super) async fn metrics(
     manager: Manager,
     State(context): State<Context>,

@@ -8,10 +8,13 @@ mod choice;
 mod console;
 mod error;
 mod extract;
+mod headers;
+mod inputs;
 mod leases;
 mod links;
 mod message;
 mod metrics;
+mod names;
 mod renderings;
 mod send;
 mod session;
@@ -46,7 +49,7 @@ pub(crate) enum Standing {
 }
 
 /// What every route can reach. Each request also has an [`auth::Visitor`](crate::auth::Visitor) as
-/// an extension, and has passed the checks of `Host` and `Origin`.
+/// an extension, and has passed the check of `Origin` and, unless it is a health probe, of `Host`.
 #[derive(Clone)]
 pub(crate) struct Context {
     standing: watch::Receiver<Standing>,
@@ -76,7 +79,7 @@ impl Context {
 }
 
 pub(crate) fn routes(context: Context) -> axum::Router {
-    api::routes()
+    api::routes(&context)
         .merge(console::routes(&context))
         .layer(from_fn_with_state(context.clone(), while_active))
         .with_state(context)

@@ -66,8 +66,8 @@ impl Renderings {
     }
 }
 
-/// It met the limits of its day, and rendering adds to it.
-fn no_limits() -> Limits {
+/// A stored message met the limits that held when it arrived, and rendering adds to its size.
+pub(super) fn no_limits() -> Limits {
     let [message_size, header_size, header_count, nesting, elements] = [usize::MAX; _];
     Limits { message_size, header_size, header_count, nesting, elements, ..Limits::default() }
 }

@@ -1,4 +1,4 @@
-//! Sending over HTTP. The request becomes a STOMP `SEND` frame, so it means just what that would.
+//! Sending over HTTP. The request becomes a STOMP `SEND` frame, and is stored as one.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use futures_util::StreamExt;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::session::Session;
-use super::{Context, Error};
+use super::{Context, Error, headers};
 use crate::router::Charge;
 use crate::router::manage::Manager;
 use crate::spool::{Admission, Progress, Spool};
@@ -21,19 +21,15 @@ use crate::system::clock;
 /// How long a client may pause in the middle of a body.
 pub(super) const BODY_PAUSE: Duration = Duration::from_secs(30);
 
-/// What the request itself says, or what means nothing without a STOMP connection.
-const NOT_FOR_HTTP: [&str; 5] =
-    ["destination", "destination-type", "content-length", "receipt", "transaction"];
-
 /// Sends `body` with these STOMP headers, and returns once the message is durable.
 pub(crate) async fn send(
     context: &Context,
     manager: &Manager,
     to: &Address,
-    headers: &[(String, String)],
+    headers: Vec<(String, String)>,
     body: Body,
 ) -> Result<MessageId, Error> {
-    headers.iter().try_for_each(|(name, value)| check_header(name, value))?;
+    let headers = headers::for_frame(headers)?;
     let mut session = Session::new(manager);
     // Before the body is read, which spares a client that may not send it.
     session.client.check_target(to)?;
@@ -42,7 +38,7 @@ pub(crate) async fn send(
         limit: manager.limits().message_size,
         charge: None,
     };
-    let head = |length| head(to, headers, length);
+    let head = |length| head(to, &headers, length);
     let frame = match body.size_hint().exact() {
         Some(length) => upload.read(&head(length), body, b"\0").await?,
         None => {
@@ -59,21 +55,6 @@ pub(crate) async fn send(
     session.now().send(to, draft, None);
     session.confirmation().await?;
     Ok(session.client.last_id())
-}
-
-fn check_header(name: &str, value: &str) -> Result<(), Error> {
-    let why = match name {
-        "" => "a header has no name".into(),
-        _ if NOT_FOR_HTTP.contains(&name) => format!("{name} cannot be set over HTTP"),
-        _ if name.contains('\0') || value.contains('\0') => {
-            format!("the header {name:?} has a NUL")
-        }
-        "reply-to" if value.starts_with("/temp-") => {
-            "a temporary reply-to needs a connection; name a queue".into()
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::bad_request(why))
 }
 
 fn head(to: &Address, headers: &[(String, String)], length: u64) -> Vec<u8> {

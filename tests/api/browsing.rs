@@ -6,7 +6,7 @@ use fe2o3_amqp::{Connection, Sender, Session};
 use serde_json::{Value, json};
 
 use crate::client::{Api, LITTLE_MEMORY, bodies, encoded, fill, numbers};
-use crate::common::{Broker, Stomp, eventually};
+use crate::common::{Broker, Headers, Stomp, eventually};
 
 #[test]
 fn every_message_is_found_with_its_state_and_none_is_consumed() {
@@ -113,6 +113,33 @@ fn a_body_is_shown_readably_and_downloaded_as_it_is() {
     }
     api.call("GET", "queues/q/messages/ID:ferrymq-1-1", "").fails(404, "no message");
     api.call("GET", "queues/q/messages/7", "").fails(400, "not an id");
+}
+
+#[test]
+fn a_structured_body_is_downloaded_as_the_bytes_that_were_sent() {
+    let broker = Broker::start();
+    let api = Api::of(&broker);
+    let prices = r#"{"price": 19.90, "rate": 0.12345678901234567890123}"#;
+    let xml = "<map><entry><string>n</string><int>7</int></entry></map>";
+    let mut producer = Stomp::connect(&broker);
+    let cases: [(Headers, _, _); 5] = [
+        (&[("body-type", "map")], prices, prices),
+        (&[("body-type", "stream")], "[ 1.50, 1e2 ]\n", "[ 1.50, 1e2 ]\n"),
+        (&[("body-type", "object")], "1.0E3", "1.0E3"),
+        (&[("body-type", "stream"), ("body-format", "typed-json")], r#"[{"short": 7}]"#, "[7]"),
+        (&[("transformation", "jms-map-xml")], xml, r#"{"n":7}"#),
+    ];
+    for (headers, sent, shown) in cases {
+        producer.send("q", headers, sent);
+        let received = api.post("queues/q/receive")["messages"][0].take();
+        assert_eq!([&received["body"]["encoding"], &received["body"]["content"]], ["json", shown]);
+        // A dead letter is the same message with amendments.
+        api.post(&format!("receipts/{}/reject", received["receipt"].as_str().unwrap()));
+        let id = api.column("queues/DLQ.q/messages", "id")[0].take();
+        let path = format!("queues/DLQ.q/messages/{}/body", id.as_str().unwrap());
+        assert_eq!(api.call("GET", &path, "").text(), sent);
+        api.post("queues/DLQ.q/purge");
+    }
 }
 
 /// The type and value of a field of a rendering.

@@ -91,7 +91,7 @@ fn many_queues_that_change_at_once_are_all_listed() {
 fn a_name_may_have_any_characters() {
     let broker = Broker::start();
     let api = Api::of(&broker);
-    for name in ["a/b", "50%", "a%2Fb", "größe ☃", "a,b", "a::b", "what?x=1", "/queue/a", "<b>\"\\"]
+    for name in ["a/b", "50%", "a%2Fb", "größe ☃", "a,b", "a::b", "what?x=1", "/a/b", "<b>\"\\"]
     {
         let path = encoded(name);
         assert_eq!(api.put(&format!("queues/{path}"))["name"], name);

@@ -5,8 +5,11 @@ mod client;
 #[path = "../common/mod.rs"]
 mod common;
 mod crashes;
+mod forms;
+mod inputs;
 mod lists;
 mod messaging;
 mod moving;
+mod names;
 mod permissions;
 mod watching;

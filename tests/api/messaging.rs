@@ -46,6 +46,21 @@ fn a_send_means_what_a_stomp_send_would_and_is_durable() {
 }
 
 #[test]
+fn every_property_of_a_send_reaches_the_message() {
+    let broker = Broker::start();
+    let api = Api::of(&broker);
+    let types = "property-types=a=long&property-types=ack=boolean";
+    api.send("q", &format!("a=1&ack=true&subscription=gold&{types}&property.receipt=r"), "x");
+    let expected = json!([[
+        {"name": "a", "type": "long", "value": 1},
+        {"name": "ack", "type": "boolean", "value": true},
+        {"name": "subscription", "type": "string", "value": "gold"},
+        {"name": "receipt", "type": "string", "value": "r"},
+    ]]);
+    assert_eq!(api.column("queues/q/messages", "properties"), expected);
+}
+
+#[test]
 fn a_send_that_cannot_be_honoured_is_refused_with_its_cause() {
     let broker = Broker::with_settings("[[policy]]\nqueues = 'full'\nmax_messages = 1");
     let api = Api::of(&broker);
@@ -57,6 +72,12 @@ fn a_send_that_cannot_be_honoured_is_refused_with_its_cause() {
         ("a=%00", "NUL"),
         ("a=%FF", "UTF-8"),
         ("=1", "no name"),
+        ("a=1&a=2", r#""a" is given two values"#),
+        ("ack=1&property.ack=2", "two values"),
+        ("a=1&property-types=a=int&property-types=a=long", r#""a" is given two types"#),
+        ("message-id=mine", "amqp-message-id"),
+        ("redelivered=true", "property.redelivered"),
+        ("JMSXDeliveryCount=3", "property.JMSXDeliveryCount"),
     ] {
         api.call("POST", &format!("queues/q/messages?{query}"), "x").fails(400, words);
     }
@@ -77,7 +98,7 @@ fn an_answer_that_leaves_the_body_unread_says_that_the_connection_closes() {
     };
     assert!(!closes("queues/q/messages", "x"));
     assert!(closes("queues/q/messages?destination=elsewhere", ""));
-    assert!(closes("queues/q/pause", ""));
+    assert!(closes("no/such/path", ""));
 }
 
 #[test]
@@ -205,6 +226,12 @@ fn a_receiver_that_hangs_up_takes_nothing_with_it() {
     eventually("it waits", || api.get("overview")["consumers"] == 1);
     drop(waiting);
     eventually("it has left", || api.get("overview")["consumers"] == 0);
+
+    api.send("q", "", "for the next receiver");
+    assert_eq!(api.column("queues/q/messages", "state"), json!(["ready"]));
+    let message = api.post("queues/q/receive")["messages"][0].take();
+    assert_eq!(message["body"]["content"], "for the next receiver");
+    assert_eq!(message["redeliveries"], 0);
 }
 
 #[test]

@@ -41,7 +41,8 @@ fn a_request_that_is_unclear_changes_nothing() {
     let api = Api::of(&broker);
     api.send("q", "", "stays");
     for (action, choice, words) in [
-        ("delete", "", "JSON"),
+        ("delete", "", "say `all`"),
+        ("delete", "[true]", "not a JSON object"),
         ("delete", "{}", "say `all`"),
         ("delete", r#"{"selector": " "}"#, "say `all`"),
         ("delete", r#"{"selecter": "a = 1", "all": true}"#, "selecter"),

@@ -25,27 +25,29 @@ pub(super) fn routes() -> Routes {
 }
 
 /// Show the totals, memory and storage
-#[utoipa::path(get, path = "/api/overview", tag = "broker", responses((status = OK, body = Overview)))]
+#[utoipa::path(get, path = "/api/overview", tag = "broker",
+    responses((status = OK, description = "The broker's totals", body = Overview)))]
 async fn overview(manager: Manager) -> Answer<Overview> {
     Ok(Json(manager.overview().await?))
 }
 
 /// The depth and rates for each second, kept while somebody is looking
-#[utoipa::path(get, path = "/api/history", tag = "broker", responses((status = OK, body = Vec<Point>)))]
+#[utoipa::path(get, path = "/api/history", tag = "broker",
+    responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
 async fn history(manager: Manager) -> Answer<Vec<Point>> {
     Ok(Json(manager.history(None).await?))
 }
 
 /// List the dead-letter queues
 #[utoipa::path(get, path = "/api/dead-letters", tag = "queues", params(Listing),
-    responses((status = OK, body = Page<QueueView>)))]
+    responses((status = OK, description = "A page of dead-letter queues", body = Page<QueueView>)))]
 async fn dead_letters(manager: Manager, Params(listing): Params<Listing>) -> Json<Page<QueueView>> {
     Json(manager.dead_letter_queues(&listing).await)
 }
 
 /// List consumers
 #[utoipa::path(get, path = "/api/consumers", tag = "broker", params(Listing),
-    responses((status = OK, body = Page<ConsumerView>)))]
+    responses((status = OK, description = "A page of consumers", body = Page<ConsumerView>)))]
 async fn consumers(
     manager: Manager,
     Params(listing): Params<Listing>,
@@ -55,7 +57,7 @@ async fn consumers(
 
 /// List connections
 #[utoipa::path(get, path = "/api/connections", tag = "broker", params(Listing),
-    responses((status = OK, body = Page<ConnectionView>)))]
+    responses((status = OK, description = "A page of connections", body = Page<ConnectionView>)))]
 async fn connections(
     manager: Manager,
     Params(listing): Params<Listing>,
@@ -65,14 +67,14 @@ async fn connections(
 
 /// Show a connection
 #[utoipa::path(get, path = "/api/connections/{name}", tag = "broker", params(Name),
-    responses((status = OK, body = ConnectionView)))]
+    responses((status = OK, description = "The connection", body = ConnectionView)))]
 async fn connection(manager: Manager, Segments(path): Segments<Name>) -> Answer<ConnectionView> {
     Ok(Json(manager.connection(path.as_id()?)?))
 }
 
 /// Close a connection
 #[utoipa::path(delete, path = "/api/connections/{name}", tag = "broker", params(Name),
-    responses((status = NO_CONTENT)))]
+    responses((status = NO_CONTENT, description = "The connection is closing")))]
 async fn close_connection(
     manager: Manager,
     Segments(path): Segments<Name>,
@@ -83,7 +85,8 @@ async fn close_connection(
 
 /// Whether the process is alive, with anything that is amiss in words
 #[utoipa::path(get, path = "/healthz", tag = "broker", security(()),
-    responses((status = OK, body = String, content_type = "text/plain")))]
+    responses((status = OK, description = "The process is alive",
+        body = String, content_type = "text/plain")))]
 async fn health(context: State<Context>) -> String {
     match readiness(context).await {
         (StatusCode::OK, words) => words,
@@ -95,8 +98,10 @@ async fn health(context: State<Context>) -> String {
 ///
 /// A broker that is short of room does, since it is its consumers that must catch up.
 #[utoipa::path(get, path = "/readyz", tag = "broker", security(()), responses(
-    (status = OK, body = String, content_type = "text/plain"),
-    (status = SERVICE_UNAVAILABLE, body = String, content_type = "text/plain")))]
+    (status = OK, description = "The broker takes clients",
+        body = String, content_type = "text/plain"),
+    (status = SERVICE_UNAVAILABLE, description = "Why the broker takes no clients",
+        body = String, content_type = "text/plain")))]
 async fn readiness(State(context): State<Context>) -> (StatusCode, String) {
     match context.active().map(|(router, _)| router.shortage()) {
         Ok(None) => (StatusCode::OK, "ok\n".into()),

@@ -3,7 +3,6 @@
 use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -60,7 +59,7 @@ struct Look {
     /// The message's `cursor`, which spares a search from the head of the queue.
     #[param(value_type = Option<String>)]
     from: Option<Cursor>,
-    /// How many bytes of the body to show. 1 MiB unless given.
+    /// How many bytes of the body to show. Unless given, 1 MiB, or all of it in a download.
     body: Option<usize>,
 }
 
@@ -78,7 +77,7 @@ pub(super) fn routes() -> Routes {
 
 /// Browse messages without consuming them: unacknowledged, then delayed, then ready
 #[utoipa::path(get, path = "/{name}/messages", params(Name, Browse),
-    responses((status = OK, body = MessagePage)))]
+    responses((status = OK, description = "A page of messages", body = MessagePage)))]
 async fn browse(
     manager: Manager,
     which: QueueRef,
@@ -94,7 +93,7 @@ async fn browse(
 
 /// Show a message
 #[utoipa::path(get, path = "/{name}/messages/{id}", params(Name, MessagePath, Look),
-    responses((status = OK, body = QueuedMessage)))]
+    responses((status = OK, description = "The message", body = QueuedMessage)))]
 async fn show_message(
     manager: Manager,
     which: QueueRef,
@@ -105,9 +104,9 @@ async fn show_message(
     Ok(charged_json(&manager, &QueuedMessage::new(&found, look.body.unwrap_or(FULL_VIEW))))
 }
 
-/// Download a message's whole body; a structured one is JSON
+/// Download a message's body as it was sent; a structured AMQP body is JSON
 #[utoipa::path(get, path = "/{name}/messages/{id}/body", params(Name, MessagePath, Look),
-    responses((status = OK, content(("application/octet-stream")))))]
+    responses((status = OK, description = "The body", content(("application/octet-stream")))))]
 async fn body(
     manager: Manager,
     which: QueueRef,
@@ -115,13 +114,8 @@ async fn body(
     Params(look): Params<Look>,
 ) -> Result<impl IntoResponse, Error> {
     let Found { message, .. } = look.find(&manager, &which, &path).await?;
-    let (_, octets) = message::octets(&message);
-    let octets = &octets[..look.body.unwrap_or(usize::MAX).min(octets.len())];
-    let is_within = message.encoded().as_ptr_range().contains(&octets.as_ptr());
-    let body = match is_within {
-        true => message.encoded().slice_ref(octets),
-        false => Bytes::copy_from_slice(octets),
-    };
+    let mut body = message::download(&message);
+    body.truncate(look.body.unwrap_or(usize::MAX));
     // With the sender's content type, a browser would run the sender's script as the console.
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream"),
@@ -133,7 +127,7 @@ async fn body(
 
 /// Show a message as a STOMP, an AMQP and a JMS consumer would get it
 #[utoipa::path(get, path = "/{name}/messages/{id}/renderings", params(Name, MessagePath, Look),
-    responses((status = OK, body = Renderings)))]
+    responses((status = OK, description = "The message in each protocol", body = Renderings)))]
 async fn renderings(
     manager: Manager,
     which: QueueRef,
@@ -147,7 +141,8 @@ async fn renderings(
 
 /// Delete chosen messages
 #[utoipa::path(post, path = "/{name}/delete", params(Name), request_body = Choice,
-    responses((status = OK, body = Handled)))]
+    responses((status = OK, description = "How many messages were deleted and skipped",
+        body = Handled)))]
 async fn delete_messages(
     manager: Manager,
     which: QueueRef,
@@ -158,7 +153,8 @@ async fn delete_messages(
 
 /// Move chosen messages
 #[utoipa::path(post, path = "/{name}/move", params(Name), request_body = Choice,
-    responses((status = OK, body = Handled)))]
+    responses((status = OK, description = "How many messages were moved and skipped",
+        body = Handled)))]
 async fn move_messages(
     manager: Manager,
     which: QueueRef,
@@ -170,7 +166,8 @@ async fn move_messages(
 
 /// Copy chosen messages
 #[utoipa::path(post, path = "/{name}/copy", params(Name), request_body = Choice,
-    responses((status = OK, body = Handled)))]
+    responses((status = OK, description = "How many messages were copied and skipped",
+        body = Handled)))]
 async fn copy_messages(
     manager: Manager,
     which: QueueRef,
@@ -182,7 +179,8 @@ async fn copy_messages(
 
 /// Move chosen dead letters back to the queue or subscription that each came from
 #[utoipa::path(post, path = "/{name}/replay", params(Name), request_body = Choice,
-    responses((status = OK, body = Handled)))]
+    responses((status = OK, description = "How many dead letters were replayed and skipped",
+        body = Handled)))]
 async fn replay(
     manager: Manager,
     which: QueueRef,

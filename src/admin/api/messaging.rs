@@ -8,7 +8,6 @@ use axum::extract::{RawQuery, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use ferrymq_jms::{Address, Kind, Outcome, Tag};
-use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -18,8 +17,9 @@ use super::Routes;
 use super::destinations::TopicAndName;
 use crate::admin::choice::parse_selector;
 use crate::admin::extract::{Name, Params, Segments};
+use crate::admin::inputs::decode_pairs;
 use crate::admin::leases::Wish;
-use crate::admin::{Context, Error, MessageView, charged_json, send};
+use crate::admin::{Context, Error, MessageView, charged_json, names, send};
 use crate::router::manage::Manager;
 
 const LEASE: Duration = Duration::from_secs(30);
@@ -117,7 +117,7 @@ pub(super) fn of_receipts() -> Routes {
 /// Each query parameter is a header, as in a STOMP `SEND`: `priority=7&colour=red`.
 #[utoipa::path(post, path = "/{name}/messages", params(Name),
     request_body(content(("*/*"))),
-    responses((status = CREATED, body = Sent)))]
+    responses((status = CREATED, description = "The message is accepted", body = Sent)))]
 async fn send_to_queue(
     State(context): State<Context>,
     manager: Manager,
@@ -126,8 +126,8 @@ async fn send_to_queue(
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
-    let (to, headers) = (manager.address(Kind::Queue, &name)?, stomp_headers(query, &headers)?);
-    send(&context, &manager, &to, &headers, body).await.map(created)
+    let to = names::bare(&manager, Kind::Queue, &name).await?;
+    send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
 }
 
 /// Publish the request's body
@@ -135,7 +135,7 @@ async fn send_to_queue(
 /// Each query parameter is a header, as in a STOMP `SEND`: `priority=7&colour=red`.
 #[utoipa::path(post, path = "/{name}/messages", params(Name),
     request_body(content(("*/*"))),
-    responses((status = CREATED, body = Sent)))]
+    responses((status = CREATED, description = "The message is accepted", body = Sent)))]
 async fn publish(
     State(context): State<Context>,
     manager: Manager,
@@ -144,37 +144,41 @@ async fn publish(
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
-    let (to, headers) = (manager.address(Kind::Topic, &name)?, stomp_headers(query, &headers)?);
-    send(&context, &manager, &to, &headers, body).await.map(created)
+    let to = names::bare(&manager, Kind::Topic, &name).await?;
+    send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
 }
 
 /// Take messages, which come back unless they are settled within the lease
 #[utoipa::path(post, path = "/{name}/receive", params(Name, Receive),
-    responses((status = OK, body = Received)))]
+    responses((status = OK, description = "The leased messages, of which there may be none",
+        body = Received)))]
 async fn receive(
     State(context): State<Context>,
     manager: Manager,
     Segments(Name { name }): Segments<Name>,
     Params(receive): Params<Receive>,
 ) -> Result<Response, Error> {
-    receive.run(&context, &manager, manager.address(Kind::Queue, &name)?).await
+    receive.run(&context, &manager, names::bare(&manager, Kind::Queue, &name).await?).await
 }
 
 /// Take messages from a shared durable subscription, which is made on first use
 #[utoipa::path(post, path = "/{name}/subscriptions/{subscription}/receive",
-    params(TopicAndName, Receive), responses((status = OK, body = Received)))]
+    params(TopicAndName, Receive),
+    responses((status = OK, description = "The leased messages, of which there may be none",
+        body = Received)))]
 async fn receive_from_topic(
     State(context): State<Context>,
     manager: Manager,
     Segments(path): Segments<TopicAndName>,
     Params(receive): Params<Receive>,
 ) -> Result<Response, Error> {
-    let from = manager.subscription_address(&path.name, &path.subscription)?;
+    let from = names::subscription(&manager, &path.name, &path.subscription).await?;
     receive.run(&context, &manager, from).await
 }
 
 /// Acknowledge: it is done with
-#[utoipa::path(post, path = "/{receipt}/ack", params(Receipt), responses((status = NO_CONTENT)))]
+#[utoipa::path(post, path = "/{receipt}/ack", params(Receipt),
+    responses((status = NO_CONTENT, description = "The acknowledgement is durable")))]
 async fn ack(
     State(context): State<Context>,
     manager: Manager,
@@ -184,7 +188,8 @@ async fn ack(
 }
 
 /// Report a failure: it is retried, and in the end dead-lettered
-#[utoipa::path(post, path = "/{receipt}/nack", params(Receipt), responses((status = NO_CONTENT)))]
+#[utoipa::path(post, path = "/{receipt}/nack", params(Receipt),
+    responses((status = NO_CONTENT, description = "The failure is recorded")))]
 async fn nack(
     State(context): State<Context>,
     manager: Manager,
@@ -195,7 +200,7 @@ async fn nack(
 
 /// Dead-letter it now
 #[utoipa::path(post, path = "/{receipt}/reject", params(Receipt, Rejection),
-    responses((status = NO_CONTENT)))]
+    responses((status = NO_CONTENT, description = "The rejection is recorded")))]
 async fn reject(
     State(context): State<Context>,
     manager: Manager,
@@ -206,7 +211,8 @@ async fn reject(
 }
 
 /// Give it back as if it had never been received
-#[utoipa::path(post, path = "/{receipt}/release", params(Receipt), responses((status = NO_CONTENT)))]
+#[utoipa::path(post, path = "/{receipt}/release", params(Receipt),
+    responses((status = NO_CONTENT, description = "The messages are back in their queue")))]
 async fn release(
     State(context): State<Context>,
     manager: Manager,
@@ -217,7 +223,7 @@ async fn release(
 
 /// Renew the lease on all unsettled messages of the receive
 #[utoipa::path(post, path = "/{receipt}/extend", params(Receipt, Extension),
-    responses((status = NO_CONTENT)))]
+    responses((status = NO_CONTENT, description = "The lease is renewed")))]
 async fn extend(
     State(context): State<Context>,
     manager: Manager,
@@ -287,22 +293,16 @@ fn created(id: ferrymq_jms::MessageId) -> (StatusCode, Json<Sent>) {
     (StatusCode::CREATED, Json(Sent { id: id.to_string() }))
 }
 
-/// The query carries them, since HTTP's own headers do not keep the case of their names. A form
-/// decoder would replace what is not UTF-8, and so alter a message in silence.
+/// The query carries the message's headers, since HTTP's own do not keep the case of their names.
+/// A content type or encoding in the query overrides the request's.
 fn stomp_headers(query: Option<String>, http: &HeaderMap) -> Result<Vec<(String, String)>, Error> {
-    let not_text = || Error::bad_request("a header is not UTF-8");
-    let decode = |text: &str| {
-        let text = text.replace('+', " ");
-        percent_decode_str(&text).decode_utf8().map(String::from).map_err(|_| not_text())
-    };
-    let mut headers = Vec::new();
-    for pair in query.iter().flat_map(|query| query.split('&')).filter(|pair| !pair.is_empty()) {
-        let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
-        headers.push((decode(name)?, decode(value)?));
-    }
+    let mut headers = decode_pairs(query.unwrap_or_default().as_bytes())?;
     for name in [header::CONTENT_TYPE, header::CONTENT_ENCODING] {
-        if let Some(value) = http.get(&name) {
-            let value = str::from_utf8(value.as_bytes()).map_err(|_| not_text())?;
+        if let Some(value) = http.get(&name)
+            && headers.iter().all(|(given, _)| given != name.as_str())
+        {
+            let not_text = |_| Error::bad_request(format!("the header {name} is not UTF-8"));
+            let value = str::from_utf8(value.as_bytes()).map_err(not_text)?;
             headers.push((name.as_str().into(), value.into()));
         }
     }

@@ -1,6 +1,7 @@
 //! The routes under `/api`, and their description in OpenAPI, which is made from the same code.
 
 mod broker;
+mod description;
 mod destinations;
 mod links;
 mod messages;
@@ -17,7 +18,9 @@ use utoipa_axum::routes;
 
 use super::error::Problem;
 use super::extract::OfSubscription;
-use super::{Context, Error, metrics};
+use super::{Context, Error, inputs, metrics};
+
+const DESCRIPTION_PATH: &str = "/api/openapi.json";
 
 type Routes = OpenApiRouter<Context>;
 type Answer<T> = Result<Json<T>, Error>;
@@ -30,7 +33,7 @@ type Answer<T> = Result<Json<T>, Error>;
 )]
 struct Description;
 
-pub(super) fn routes() -> axum::Router<Context> {
+pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let either = || destinations::of_either().merge(messages::routes());
     let queues = destinations::of_queues().merge(either()).merge(messaging::of_queues());
     let subscriptions = destinations::of_subscriptions().merge(either());
@@ -62,8 +65,8 @@ pub(super) fn routes() -> axum::Router<Context> {
     description.info.license = None;
     let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
     description.components.get_or_insert_default().add_security_scheme("basic", basic);
-    routes
-        .route("/api/openapi.json", get(Json(description)))
+    let inputs = description::inputs(DESCRIPTION_PATH, &description);
+    inputs::enforce(routes.route(DESCRIPTION_PATH, get(Json(description))), context, inputs)
         .route("/api/{*unknown}", any(no_such_path))
         .method_not_allowed_fallback(no_such_method)
 }

@@ -2,6 +2,7 @@
 //! posts the same again with `confirmed`.
 
 use axum::Extension;
+use ferrymq_jms::{Kind, Target};
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -12,9 +13,9 @@ use super::urls::{Link, Subject};
 use super::widgets::code;
 use super::words::{clip, count, counted, keyword, sentence};
 use super::{Answer, Posted, Viewer};
-use crate::admin::Error;
 use crate::admin::choice::Choice;
 use crate::admin::extract::{Name, Params};
+use crate::admin::{Error, names};
 use crate::router::manage::{Action, Handled, Manager, QueueRef, Stage};
 
 /// What can be done to a queue, or to messages in it.
@@ -71,12 +72,36 @@ impl Verb {
     }
 }
 
+impl Order {
+    /// All verbs share one route, so this refuses the inputs that only other verbs act on.
+    fn check_unused(&self, fields: &Fields) -> Result<(), Error> {
+        let has_target = matches!(self.verb, Verb::Move | Verb::Copy);
+        let chooses = has_target || matches!(self.verb, Verb::Delete | Verb::Replay);
+        let choosers = [
+            ("selector", self.selector.is_some()),
+            ("state", self.state.is_some()),
+            ("from", self.from.is_some()),
+            ("id", fields.get("id").is_some()),
+            ("scope", fields.get("scope").is_some()),
+        ];
+        let (name, verbs) = match choosers.into_iter().find(|(_, is_given)| *is_given) {
+            Some((name, _)) if !chooses => (name, "delete, move, copy and replay"),
+            _ if !has_target && fields.get("to").is_some() => ("to", "move and copy"),
+            _ => return Ok(()),
+        };
+        let verb = keyword(self.verb);
+        let reason = format!("the verb {verb} does not take `{name}`: it belongs to {verbs}");
+        Err(Error::bad_request(reason))
+    }
+}
+
 pub(super) async fn act(
     Extension(manager): Viewer,
     Subject(which): Subject,
     Params(order): Params<Order>,
     Posted(fields): Posted<Fields>,
 ) -> Answer {
+    order.check_unused(&fields)?;
     let source = Source::find(&manager, which).await?;
     let (Source { which, name, figures, .. }, back) = (&source, Link::queue(&source.which));
     match order.verb {
@@ -115,13 +140,20 @@ async fn act_on_messages(
     fields: &Fields,
 ) -> Answer {
     let Order { verb, selector, state, from } = order;
-    let choice = if fields.get("scope") == Some("all") {
-        Choice { all: true, selector, state, ..Choice::default() }
-    } else if fields.get("id").is_some() {
-        Choice { ids: Some(fields.all("id").map(Into::into).collect()), from, ..Choice::default() }
-    } else {
-        return Err(Error::bad_request("tick some messages first"));
-    };
+    let mut choice = Choice { selector, state, ..Choice::default() };
+    match fields.get("scope").unwrap_or("ticked") {
+        // Ticks do not narrow "all", and `from` is only a hint for finding the ticked messages.
+        "all" => choice.all = true,
+        "ticked" if fields.get("id").is_none() => {
+            return Err(Error::bad_request("tick some messages first"));
+        }
+        "ticked" => {
+            (choice.ids, choice.from) = (Some(fields.all("id").map(Into::into).collect()), from);
+        }
+        other => {
+            return Err(Error::bad_request(format!("the scope {other:?} is not ticked or all")));
+        }
+    }
     let back = match fields.get("back") {
         Some("dead-letters") => Section::DEAD_LETTERS.link(),
         _ => Link::queue(&source.which),
@@ -129,7 +161,7 @@ async fn act_on_messages(
     if !fields.is_confirmed() && (verb != Verb::Replay || choice.all) {
         return Ok(Question::about(verb, &choice, source).ask(fields, &back));
     }
-    let to = fields.get("to").unwrap_or_default().into();
+    let to = fields.get("to").unwrap_or_default().trim().into();
     let (action, done) = match verb {
         Verb::Move => (Action::Move(to), "Moved"),
         Verb::Copy => (Action::Copy(to), "Copied"),
@@ -150,7 +182,7 @@ pub(super) async fn create(
     Params(Place { topic }): Params<Place>,
     Posted(fields): Posted<Fields>,
 ) -> Answer {
-    let Some(name) = fields.get("name") else {
+    let Some(name) = fields.get("name").map(str::trim) else {
         let (title, promise) = match topic {
             Some(_) => ("New subscription", "It is shared and durable, and collects from now on."),
             None => {
@@ -163,8 +195,17 @@ pub(super) async fn create(
         return Ok(question.ask(&fields, &Section::QUEUES.link()));
     };
     let which = match topic {
-        Some(topic) => QueueRef::Subscription(manager.create_subscription(&topic, name).await?),
-        None => manager.create_queue(name).await.map(|()| QueueRef::Queue(name.into()))?,
+        Some(topic) => {
+            names::subscription(&manager, &topic, name).await?;
+            QueueRef::Subscription(manager.create_subscription(&topic, name).await?)
+        }
+        None => match names::typed(&manager, Kind::Queue, name).await?.targets() {
+            [Target { destination, .. }] if !destination.kind().is_topic() => {
+                manager.create_queue(destination.name()).await?;
+                QueueRef::Queue(destination.name().into())
+            }
+            _ => return Err(Error::bad_request(format!("{name:?} is not one queue"))),
+        },
     };
     Ok(outcome(&format!("Created {}.", clip(name, 100)), &Link::queue(&which)))
 }
@@ -238,7 +279,7 @@ impl Fields {
     }
 
     fn is_confirmed(&self) -> bool {
-        self.get("confirmed").is_some()
+        self.get("confirmed") == Some("yes")
     }
 }
 
@@ -280,7 +321,9 @@ impl<'a> Question<'a> {
             form.card.notice method="post" data-question {
                 h1 #question { (self.title) }
                 (self.detail)
-                @for (name, value) in &fields.0 { input type="hidden" name=(name) value=(value); }
+                @for (name, value) in fields.0.iter().filter(|(name, _)| name != "confirmed") {
+                    input type="hidden" name=(name) value=(value);
+                }
                 input type="hidden" name="confirmed" value="yes";
                 div.actions {
                     a.button href=(back) data-cancel { "Cancel" }

@@ -18,14 +18,14 @@ mod words;
 
 use axum::Extension;
 use axum::extract::{Form, FromRequest, Request};
-use axum::http::header;
+use axum::http::{Method, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use layout::Screen;
 use serde::de::DeserializeOwned;
 
-use super::send::BODY_PAUSE;
+use super::inputs::{self, BodyFormat, Inputs};
 use super::{Context, Error};
 use crate::router::manage::Manager;
 
@@ -41,7 +41,7 @@ type Answer = Result<Screen, Error>;
 struct Posted<T>(T);
 
 pub(super) fn routes(context: &Context) -> axum::Router<Context> {
-    axum::Router::new()
+    let pages = axum::Router::new()
         .route("/", get(pages::overview::show))
         .route("/queues", get(pages::destinations::queues))
         .route("/topics", get(pages::destinations::topics))
@@ -54,14 +54,46 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .route("/connection", get(pages::clients::connection))
         .route("/consumers", get(pages::clients::consumers))
         .route("/links", get(pages::links::show))
-        .route("/send", get(pages::send::show).post(pages::send::submit))
-        .route("/act", post(actions::act))
-        .route("/create", post(actions::create))
-        .route("/close", post(actions::close))
-        .route("/forget", post(actions::forget))
+        .route("/send", get(pages::send::show));
+    // Each form's path and handler, its query parameters, and its fields.
+    let forms = [
+        (
+            "/send",
+            post(pages::send::submit),
+            "",
+            "kind to body-type body headers priority delay lifetime persistent",
+        ),
+        (
+            "/act",
+            post(actions::act),
+            "name subscription verb selector state from",
+            "scope id to back confirmed",
+        ),
+        ("/create", post(actions::create), "topic", "name confirmed"),
+        ("/close", post(actions::close), "id", "confirmed"),
+        ("/forget", post(actions::forget), "name", "confirmed"),
+    ];
+    let (mut routes, mut accepted) = (pages, Vec::new());
+    for (path, handler, parameters, fields) in forms {
+        routes = routes.route(path, handler);
+        accepted.push(form_inputs(path, parameters, fields));
+    }
+    inputs::enforce(routes, context, accepted)
         .route_layer(from_fn_with_state(context.clone(), frame))
         .merge(assets::routes())
         .route_layer(map_response(protect))
+}
+
+fn form_inputs(path: &str, parameters: &str, fields: &str) -> Inputs {
+    let split = |names: &str| names.split_whitespace().map(String::from).collect();
+    Inputs {
+        method: Method::POST,
+        path: path.into(),
+        needs_login: true,
+        parameters: split(parameters),
+        body: BodyFormat::Form,
+        fields: split(fields),
+    }
 }
 
 /// Logs a request in, and makes a whole page of the [`Screen`] or [`Error`] that answers it.
@@ -97,10 +129,8 @@ impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Posted<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        match tokio::time::timeout(BODY_PAUSE, Form::from_request(request, state)).await {
-            Ok(Ok(Form(fields))) => Ok(Self(fields)),
-            Ok(Err(unfit)) => Err(Error::new(unfit.status(), unfit.body_text())),
-            Err(_) => Err(Error::bad_request("the form did not arrive in time")),
-        }
+        let form = Form::from_request(request, state).await;
+        form.map(|Form(fields)| Self(fields))
+            .map_err(|bad| Error::new(bad.status(), bad.body_text()))
     }
 }

@@ -4,12 +4,13 @@ use std::fmt::{self, Display};
 
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
+use ferrymq_jms::Kind;
 use maud::{Markup, Render, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use crate::admin::extract::Params;
-use crate::admin::{Error, QueuedMessage};
+use crate::admin::{Error, QueuedMessage, names};
 use crate::router::manage::QueueRef;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -38,6 +39,12 @@ impl Link {
 
     pub(super) fn queue(which: &QueueRef) -> Self {
         Self::about("queue", which)
+    }
+
+    /// The Send form, filled in for the queue or topic of this name.
+    pub(super) fn send(kind: Kind, name: &str) -> Self {
+        let link = Self::to("send").with_some("kind", kind.is_topic().then_some("topic"));
+        link.with("to", names::spelling(kind, name))
     }
 
     pub(super) fn topic(name: &str) -> Self {
@@ -113,8 +120,11 @@ impl<S: Sync> FromRequestParts<S> for Subject {
         }
         let Params(Either { name, subscription }) =
             Params::from_request_parts(parts, state).await?;
-        let which = name.map(QueueRef::Queue).or(subscription.map(QueueRef::Subscription));
-        which.map(Self).ok_or_else(|| Error::bad_request("the URL names no queue or subscription"))
+        match (name, subscription) {
+            (Some(name), None) => Ok(Self(QueueRef::Queue(name))),
+            (None, Some(id)) => Ok(Self(QueueRef::Subscription(id))),
+            _ => Err(Error::bad_request("the URL must have either `name` or `subscription`")),
+        }
     }
 }
 

@@ -84,7 +84,7 @@ pub(crate) async fn topic(
     let may = |permission| manager.user().check(permission, &destination).is_ok();
     let actions = html! {
         @if may(Permission::Send) && !destination.is_pattern() {
-            a.button href=(Section::SEND.link().with("kind", "topic").with("to", &name)) { "Send" }
+            a.button href=(Link::send(Kind::Topic, &name)) { "Send" }
         }
         @if may(Permission::Manage) && !topic.temporary {
             (button(&Link::to("create").with("topic", &name), "", "New subscription", &[]))

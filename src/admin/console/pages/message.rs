@@ -17,6 +17,7 @@ use crate::admin::console::widgets::{Tone, button, code, fact, heading, time};
 use crate::admin::console::words::{clip, count, sentence, size};
 use crate::admin::console::{Answer, Viewer};
 use crate::admin::extract::Params;
+use crate::admin::message::download;
 use crate::admin::renderings::Rendering;
 use crate::admin::{QueuedMessage, Renderings};
 use crate::router::manage::{Cursor, Stage};
@@ -51,7 +52,7 @@ pub(crate) async fn show(
                 div.toolbar {
                     h2 { "Body " span.tag { (it.message.body.kind) } }
                     a href=(Link::body(&source.which, &it)) download {
-                        "Download " (size(it.message.body.size))
+                        "Download " (size(download(&found.message).len()))
                     }
                 }
                 (body(&it.message.body, 16, true))

@@ -1,7 +1,7 @@
 //! One queue or subscription: its figures, why its messages wait, its consumers and its messages.
 
 use axum::Extension;
-use ferrymq_jms::Refusal;
+use ferrymq_jms::{Kind, Refusal};
 use maud::{Markup, html};
 
 use super::browser::{Browser, Filter};
@@ -77,7 +77,7 @@ fn actions(source: &Source, powers: Powers) -> Markup {
             }
         }
         @if let QueueRef::Queue(name) = &source.which && powers.send && !source.holds_dead_letters {
-            a.button href=(Section::SEND.link().with("to", name)) { "Send" }
+            a.button href=(Link::send(Kind::Queue, name)) { "Send" }
         }
         @if powers.manage {
             @if source.paused { (act(Verb::Resume, "primary", "Resume")) }

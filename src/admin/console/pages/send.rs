@@ -16,7 +16,7 @@ use crate::admin::console::widgets::heading;
 use crate::admin::console::words::clip;
 use crate::admin::console::{Answer, Posted, Viewer};
 use crate::admin::extract::Params;
-use crate::admin::{Context, Error, send};
+use crate::admin::{Context, Error, names, send};
 
 /// Each kind of body: its value in the form, and its label.
 const BODIES: [(&str, &str); 6] = [
@@ -93,9 +93,15 @@ pub(crate) async fn submit(
     Extension(manager): Viewer,
     Posted(draft): Posted<Draft>,
 ) -> Answer {
-    let kind = if draft.kind == "topic" { Kind::Topic } else { Kind::Queue };
-    let to = manager.address(kind, &draft.to)?;
-    let id = send::send(&context, &manager, &to, &draft.headers()?, draft.body()?.into()).await?;
+    let kind = match draft.kind.as_str() {
+        "" | "queue" => Kind::Queue,
+        "topic" => Kind::Topic,
+        other => {
+            return Err(Error::bad_request(format!("the kind {other:?} is not queue or topic")));
+        }
+    };
+    let to = names::typed(&manager, kind, &draft.to).await?;
+    let id = send::send(&context, &manager, &to, draft.headers()?, draft.body()?.into()).await?;
     let again = Link::to("send").with("kind", &draft.kind).with("to", &draft.to);
     Ok(outcome(&format!("Sent {id} to {}.", clip(&to.to_string(), 100)), &again))
 }
@@ -111,7 +117,7 @@ impl Draft {
         BASE64_STANDARD.decode(digits).map_err(unfit)
     }
 
-    /// Those that were typed come first, and so count.
+    /// A header that was typed overrides the form's own field.
     fn headers(&self) -> Result<Vec<(String, String)>, Error> {
         let mut headers = Vec::new();
         for line in self.headers.lines().filter(|line| !line.trim().is_empty()) {
