@@ -61,6 +61,29 @@ fn the_router_and_the_store_name_a_protocol_in_one_file() {
     assert_eq!(naming, [Path::new("src/store/formats.rs")]);
 }
 
+#[test]
+fn the_brokers_tasks_are_started_so_that_a_panic_is_reported() {
+    // No embedded broker runs the first four, and the binary aborts on a panic.
+    let exempt = [
+        "src/cli",
+        "src/perf",
+        "src/fuzzing",
+        "src/store/postgres",
+        "src/system/tasks.rs",
+        "src/admin/leases.rs",
+        "src/router/manage/sampler.rs",
+    ];
+    for (path, code) in files("src", "rs") {
+        if path.ends_with("tests.rs") || exempt.iter().any(|prefix| path.starts_with(prefix)) {
+            continue;
+        }
+        let code = code.split("#[cfg(test)]\nmod tests {").next().unwrap();
+        for direct in ["tokio::spawn", "task::spawn", "thread::spawn", "JoinSet", "TaskTracker"] {
+            assert!(!code.contains(direct), "{path:?} uses {direct} in place of system::tasks");
+        }
+    }
+}
+
 fn prose(page: &str) -> impl Iterator<Item = &str> {
     page.split("```").step_by(2).flat_map(str::lines)
 }

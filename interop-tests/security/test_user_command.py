@@ -143,4 +143,5 @@ def test_an_address_beyond_loopback_needs_users(user, file):
     assert "there is no file of users" in check("--allow-anonymous", "--users", file)[1]
     assert check("--allow-anonymous")[0] == 0
     user("add", "ann")
-    assert check()[0] == 0
+    assert "--plaintext always" in check()[1]
+    assert check("--plaintext", "always")[0] == 0

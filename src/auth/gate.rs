@@ -35,6 +35,18 @@ pub(crate) struct Visitor {
     pub(crate) address: IpAddr,
     /// The common name in its verified certificate.
     pub(crate) certified_as: Option<String>,
+    /// Set if it has no TLS, and comes from where a login needs TLS.
+    pub(crate) lacks_tls: bool,
+}
+
+impl Visitor {
+    /// Refuses a login on a connection that lacks TLS. A broker with no users and no certificate
+    /// accepts such connections, and they may still be open when the first user is added.
+    pub(crate) fn check_tls(&self) -> Result<(), Refusal> {
+        let why = "TLS is needed now that the broker has users; its operator must give it a \
+                   certificate (--tls-cert) or allow plain text (--plaintext always)";
+        if self.lacks_tls { Err(Condition::Forbidden.because(why)) } else { Ok(()) }
+    }
 }
 
 struct Roster {
@@ -73,8 +85,12 @@ impl Gate {
 
     /// Admits a client that gives no name: by its certificate, or as anonymous.
     pub(crate) fn admit(&self, visitor: &Visitor) -> Result<Arc<User>, Refusal> {
+        if let Some(anyone) = self.anyone() {
+            return Ok(anyone);
+        }
+        visitor.check_tls()?;
         let anonymous = || self.find(ANONYMOUS).filter(|_| self.allow_anonymous);
-        let user = self.anyone().or_else(|| self.certified(visitor)).or_else(anonymous);
+        let user = self.certified(visitor).or_else(anonymous);
         user.ok_or_else(|| {
             Condition::Forbidden.because(match &visitor.certified_as {
                 Some(name) => format!("a login is needed: the certificate's {name:?} is no user"),
@@ -104,6 +120,7 @@ impl Gate {
         if let Some(anyone) = self.anyone() {
             return Ok(anyone);
         }
+        visitor.check_tls()?;
         let (user, hash) = self.look_up(name);
         let is_known =
             |user: &Arc<User>| readings.iter().any(|it| user.recognizes(&self.secret, it));

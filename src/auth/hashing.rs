@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use tokio::sync::Semaphore;
 
 use super::site;
+use crate::system::tasks;
 
 const LANES: usize = 256;
 
@@ -31,7 +32,7 @@ impl Hashing {
     ) -> Option<T> {
         let _lane = self.lane(address).acquire().await;
         let _turn = self.worker.acquire().await;
-        tokio::task::spawn_blocking(hash).await.ok()?
+        tasks::spawn_blocking(hash).await.ok()?
     }
 
     fn lane(&self, address: IpAddr) -> &Semaphore {

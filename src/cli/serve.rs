@@ -4,12 +4,14 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
-use tokio::signal::unix::{SignalKind, signal};
-use tracing::{Level, error};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::{Level, error, warn};
 
 use super::Error;
 use crate::admin::Standing;
-use crate::config::{self, Advertised, Config, Endpoint, Listener, StoreUrl};
+use crate::config::{
+    self, Advertised, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, Plaintext, StoreUrl,
+};
 use crate::links::Links;
 use crate::router::NodeName;
 use crate::server::{self, Server};
@@ -73,6 +75,17 @@ pub(super) struct Options {
     /// A PEM file with the authorities whose client certificates count as logins
     #[arg(long, value_name = "FILE", env = "FERRYMQ_TLS_CLIENT_CA")]
     tls_client_ca: Option<PathBuf>,
+    /// From where clients may connect without TLS, once the broker has users or a certificate
+    /// [default: loopback]
+    #[arg(long, value_name = "FROM", env = "FERRYMQ_PLAINTEXT")]
+    plaintext: Option<Plaintext>,
+    /// Names other than loopback's that the HTTP port answers to while no login is needed;
+    /// repeatable
+    #[arg(long, value_name = "HOST", env = "FERRYMQ_ALLOWED_HOSTS", value_delimiter = ',')]
+    allowed_hosts: Vec<AllowedHost>,
+    /// Origins of other web pages that may open a WebSocket or call the HTTP port; repeatable
+    #[arg(long, value_name = "ORIGIN", env = "FERRYMQ_ALLOWED_ORIGINS", value_delimiter = ',')]
+    allowed_origins: Vec<AllowedOrigin>,
     /// The least severe level to log: error, warn, info or debug
     #[arg(long, value_name = "LEVEL", env = "FERRYMQ_LOG", default_value = "info")]
     log: Level,
@@ -112,6 +125,13 @@ impl Options {
         config.tls.certificate = self.tls_cert.or(config.tls.certificate);
         config.tls.key = self.tls_key.or(config.tls.key);
         config.tls.client_ca = self.tls_client_ca.or(config.tls.client_ca);
+        config.tls.plaintext = self.plaintext.unwrap_or(config.tls.plaintext);
+        if !self.allowed_hosts.is_empty() {
+            config.allowed_hosts = self.allowed_hosts;
+        }
+        if !self.allowed_origins.is_empty() {
+            config.allowed_origins = self.allowed_origins;
+        }
         config.store = self.store.or(config.store);
         config.advertise = self.advertise.or(config.advertise);
         config.network.node = self.node.or(config.network.node);
@@ -155,8 +175,10 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 
 fn serve(options: Options) -> Result<(), Error> {
     let format = options.log_format;
-    let config = options.into_config()?;
     tokio::runtime::Runtime::new()?.block_on(async {
+        // This comes first, and runs on a worker, because starting and recovery block this thread.
+        tokio::spawn(log_hangups(signal(SignalKind::hangup())?));
+        let config = options.into_config()?;
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(config)?;
@@ -176,6 +198,16 @@ fn serve(options: Options) -> Result<(), Error> {
         };
         Ok(server.run_until(stop).await?)
     })
+}
+
+/// Handles SIGHUP, which by default would end the process.
+async fn log_hangups(mut hangups: Signal) {
+    while hangups.recv().await.is_some() {
+        warn!(
+            "ignoring SIGHUP: users and certificates are read again whenever their files change, \
+             and other settings need a restart"
+        );
+    }
 }
 
 fn announce(server: &Server, format: LogFormat) -> io::Result<()> {

@@ -120,6 +120,14 @@ pub(crate) enum Error {
          --allow-anonymous"
     )]
     Exposed(SocketAddr, PathBuf),
+    /// Passwords would cross a network unencrypted.
+    #[error(
+        "{0} is not a loopback address, and the broker has users but no certificate, so their \
+         passwords would cross the network in plain text; give it a certificate with --tls-cert, \
+         or allow plain text with --plaintext always, FERRYMQ_PLAINTEXT=always or \
+         plaintext = \"always\" in [tls]"
+    )]
+    Unencrypted(SocketAddr),
 }
 
 impl Config {
@@ -195,9 +203,10 @@ impl Config {
         let gate = Gate::new(Some(self.users_file()), self.allow_anonymous)?;
         if !gate.has_users() {
             self.users.clone().map_or(Ok(()), |named| Err(Error::NoUsers(named)))?;
-            self.check_exposure()?;
         }
-        Ok((gate, self.tls.identity()?.map(Acceptor::new).transpose()?))
+        let identity = self.tls.identity()?;
+        self.check_exposure(gate.has_users())?;
+        Ok((gate, identity.map(Acceptor::new).transpose()?))
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
@@ -207,12 +216,16 @@ impl Config {
         own.into_iter().flatten().chain(of_bridges).chain(self.network.paths())
     }
 
-    /// Refuses to open the broker to a network unless that was asked for in so many words.
-    fn check_exposure(&self) -> Result<(), Error> {
+    /// Refuses an address beyond loopback that would take clients without a login, or passwords
+    /// without TLS, unless the operator has allowed that.
+    fn check_exposure(&self, has_users: bool) -> Result<(), Error> {
         let endpoints = self.listeners.iter().map(|listener| &listener.address).chain(&self.http);
         let mut addresses = endpoints.flat_map(|endpoint| &endpoint.0);
+        let needs_certificate =
+            self.tls.certificate.is_none() && self.tls.plaintext() != Plaintext::Always;
         match addresses.find(|address| !address.ip().to_canonical().is_loopback()) {
-            Some(address) if !self.allow_anonymous => {
+            Some(address) if has_users && needs_certificate => Err(Error::Unencrypted(*address)),
+            Some(address) if !has_users && !self.allow_anonymous => {
                 Err(Error::Exposed(*address, self.users_file()))
             }
             _ => Ok(()),

@@ -15,11 +15,11 @@ pub(crate) struct Tls {
     pub(crate) key: Option<PathBuf>,
     pub(crate) client_ca: Option<PathBuf>,
     require_client_certificate: bool,
-    plaintext: Plaintext,
+    pub(crate) plaintext: Plaintext,
 }
 
-/// From where a client may do without TLS, once there is a certificate.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+/// From where a client may do without TLS, once the broker has a certificate or users.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Plaintext {
     Never,
@@ -46,11 +46,7 @@ impl Tls {
 
     /// Asking for client certificates leaves no way in without one.
     pub(crate) fn plaintext(&self) -> Plaintext {
-        match self.plaintext {
-            _ if self.certificate.is_none() => Plaintext::Always,
-            _ if self.require_client_certificate => Plaintext::Never,
-            chosen => chosen,
-        }
+        if self.require_client_certificate { Plaintext::Never } else { self.plaintext }
     }
 }
 
@@ -65,9 +61,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_certificate_ends_plaintext_from_other_machines_unless_that_is_asked_for() {
+    fn plaintext_from_other_machines_must_be_asked_for() {
         for (table, from_loopback, from_afar) in [
-            ("", true, true),
+            ("", true, false),
+            ("plaintext = 'always'", true, true),
             ("certificate = 'a'", true, false),
             ("certificate = 'a'\nplaintext = 'always'", true, true),
             ("certificate = 'a'\nplaintext = 'never'", false, false),

@@ -1,5 +1,7 @@
 //! The entries of `allowed_origins` and `allowed_hosts`, spelled as a browser sends them.
 
+use std::str::FromStr;
+
 use serde::Deserialize;
 use url::{Host, Position, Url};
 
@@ -39,5 +41,21 @@ impl TryFrom<String> for AllowedHost {
         let host = Host::parse(&text).ok().filter(|_| !text.contains('*'));
         host.map(|host| Self(host.to_string()))
             .ok_or("expected a host, such as mq.example, with no scheme, port or wildcard")
+    }
+}
+
+impl FromStr for AllowedOrigin {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim().to_owned().try_into()
+    }
+}
+
+impl FromStr for AllowedHost {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.trim().to_owned().try_into()
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use tokio::runtime::{self, Handle};
+use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use super::link::Host;
@@ -16,6 +17,7 @@ use super::{Client, Error};
 use crate::admin::Standing;
 use crate::config::{Config, Endpoint, Listener};
 use crate::server::Server;
+use crate::system::tasks::{self, PanicMonitor, TaskGroup};
 
 /// A running broker, on threads of its own. Dropping it [stops](Self::stop) it.
 ///
@@ -30,6 +32,8 @@ use crate::server::Server;
 pub struct Broker {
     started: Started,
     thread: Option<JoinHandle<Result<(), Error>>>,
+    /// Why the broker stopped by itself. It is set once all of its tasks have ended.
+    failure: Arc<SetOnce<String>>,
 }
 
 struct Started {
@@ -82,11 +86,18 @@ impl Broker {
         self.started.host.runtime.block_on(future)
     }
 
+    /// Waits until the broker has stopped by itself, because its journal failed or one of its tasks
+    /// panicked, and returns the cause. By then its ports are closed. While the broker is healthy,
+    /// this never returns.
+    pub async fn failed(&self) -> Error {
+        Error::broker(self.failure.wait().await.as_str())
+    }
+
     /// Closes every client, and makes all that they sent and acknowledged durable. It blocks until
     /// the ports and the data directory are free.
     ///
     /// # Errors
-    /// The journal had failed, which stopped the broker at that moment.
+    /// The journal had failed or a task had panicked, which stopped the broker at that moment.
     pub fn stop(mut self) -> Result<(), Error> {
         self.halt()
     }
@@ -102,9 +113,8 @@ impl Broker {
 
 impl Drop for Broker {
     fn drop(&mut self) {
-        if let Err(error) = self.halt() {
-            tracing::error!("the broker had failed: {error}");
-        }
+        // The broker's thread has logged any failure.
+        let _ = self.halt();
     }
 }
 
@@ -144,15 +154,18 @@ impl Builder {
     pub fn start(self) -> Result<Broker, Error> {
         let config = self.into_config()?;
         let (report, started) = mpsc::channel();
+        let failure = Arc::new(SetOnce::new());
+        let for_thread = Arc::clone(&failure);
         // A runtime can be neither entered nor dropped within the caller's own.
         let thread = thread::Builder::new().name("ferrymq".into()).spawn(move || {
-            let mut runtime = runtime::Builder::new_multi_thread();
-            let runtime = runtime.thread_name("ferrymq").enable_all().build();
-            runtime.map_err(Error::broker)?.block_on(serve(config, report))
+            run(config, report).inspect_err(|error| {
+                let _ = for_thread.set(error.to_string());
+                tracing::error!("the broker has failed: {error}");
+            })
         });
         let thread = thread.map_err(Error::broker)?;
         match started.recv() {
-            Ok(started) => Ok(Broker { started, thread: Some(thread) }),
+            Ok(started) => Ok(Broker { started, thread: Some(thread), failure }),
             Err(_) => join(thread).and(Err(Error::Closed)),
         }
     }
@@ -189,6 +202,34 @@ impl Builder {
     }
 }
 
+/// Runs the broker on a runtime of its own until it is stopped, fails or panics.
+fn run(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
+    let monitor = PanicMonitor::default();
+    monitor.attach_to_thread();
+    let for_threads = monitor.clone();
+    let mut builder = runtime::Builder::new_multi_thread();
+    builder.thread_name("ferrymq").on_thread_start(move || for_threads.attach_to_thread());
+    let runtime = builder.enable_all().build().map_err(Error::broker)?;
+    // After a panic there is no orderly shutdown, which would confirm work on a broken router.
+    let serve_until_panic = async {
+        tokio::select! {
+            biased;
+            () = monitor.panicked() => Ok(()),
+            served = serve(config, report) => served,
+        }
+    };
+    let block = || tasks::run_monitored(|| runtime.block_on(serve_until_panic));
+    let served = catch_unwind(AssertUnwindSafe(block));
+    // This ends every task, and so closes every socket and in-process client.
+    drop(runtime);
+    match (served, monitor.message()) {
+        (Ok(served), None) => served,
+        (_, message) => {
+            Err(Error::broker(format!("the broker panicked: {}", message.unwrap_or_default())))
+        }
+    }
+}
+
 async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
     let limits = config.limits.for_protocols();
     let server = Server::start(config).map_err(Error::broker)?;
@@ -196,7 +237,7 @@ async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Erro
         Standing::Active(router, ..) => Arc::downgrade(router),
         Standing::NotReady(why) => return Err(Error::broker(why.to_string())),
     };
-    let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
+    let (stopping, tasks) = (CancellationToken::new(), TaskGroup::default());
     let _ = report.send(Started {
         host: Host {
             router,
@@ -210,8 +251,7 @@ async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Erro
     });
     let stop = async {
         stopping.cancelled().await;
-        tasks.close();
-        tasks.wait().await;
+        tasks.join().await;
     };
     server.run_until(stop).await.map_err(Error::broker)
 }

@@ -7,11 +7,11 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use super::Error;
 use crate::router::{self, Router};
 use crate::system::clock;
+use crate::system::tasks::TaskGroup;
 
 /// The means to start a task in a broker. It keeps nothing of a stopped broker alive.
 #[derive(Clone)]
@@ -21,7 +21,7 @@ pub(super) struct Host {
     pub(super) runtime: Handle,
     pub(super) stopping: CancellationToken,
     /// The journal stays open until these have ended.
-    pub(super) tasks: TaskTracker,
+    pub(super) tasks: TaskGroup,
 }
 
 /// The state `S` that a handle and its task share.

@@ -22,7 +22,7 @@ pub use message::Message;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The broker could not start, or its journal failed.
+    /// The broker could not start, its journal failed, or one of its tasks panicked.
     #[error(transparent)]
     Broker(Box<dyn std::error::Error + Send + Sync>),
     /// The broker would not take a message or a subscription, or has cancelled a consumer.

@@ -106,8 +106,13 @@ impl Door {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
-        let needs_tls = (!is_secure_enough).then(|| Condition::Forbidden.because("TLS is needed"));
-        Ok(Some(Opened { stream, visitor: Visitor { address, certified_as }, needs_tls }))
+        let visitor = Visitor { address, certified_as, lacks_tls: !is_secure_enough };
+        let needs_tls = match self.tls {
+            Some(_) => visitor.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
+            // With no users there is no password to protect.
+            None => visitor.check_tls().err().filter(|_| self.gate.has_users()),
+        };
+        Ok(Some(Opened { stream, visitor, needs_tls }))
     }
 }
 

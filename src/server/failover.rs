@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -14,6 +13,7 @@ use super::{Error, Site};
 use crate::admin::Standing;
 use crate::config::Config;
 use crate::store::{Candidate, Contact, Database, Files, Storage, Term};
+use crate::system::tasks::spawn_blocking;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 

@@ -10,6 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Error, Shared, http, session};
 use crate::config::{Config, Endpoint};
+use crate::system::tasks;
 
 /// The usual ports of AMQP, STOMP, and STOMP over WebSocket.
 const DEFAULT_PORTS: [u16; 3] = [5672, 61613, 61614];
@@ -85,7 +86,7 @@ impl HttpListeners {
         let stopping = CancellationToken::new();
         for (listener, _) in self.0 {
             let accept = accept_http(listener, port.clone(), stopping.clone());
-            tokio::spawn(stopping.child_token().run_until_cancelled_owned(accept));
+            tasks::spawn(stopping.child_token().run_until_cancelled_owned(accept));
         }
         stopping.drop_guard()
     }
@@ -140,6 +141,6 @@ async fn accept_http(listener: TcpListener, port: http::Port, stopping: Cancella
     loop {
         let (socket, caller) = port.door.accept(&listener).await;
         let serve = http::serve(socket, caller, port.clone());
-        tokio::spawn(stopping.child_token().run_until_cancelled_owned(serve));
+        tasks::spawn(stopping.child_token().run_until_cancelled_owned(serve));
     }
 }

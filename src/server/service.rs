@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::Bundle;
-use tokio::task::JoinSet;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use tracing::info;
 
 use super::door::Door;
@@ -19,6 +20,7 @@ use crate::router::{Log, Router};
 use crate::spool::Spools;
 use crate::store::{self, Files, Lease, Roster, Storage, Writer};
 use crate::system::clock;
+use crate::system::tasks::{self, TaskGroup};
 
 /// How soon a removed user is disconnected, if nobody logs in meanwhile.
 const USERS_CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -37,14 +39,14 @@ pub(super) struct Shared {
     pub(super) door: Arc<Door>,
     pub(super) roster: Roster,
     pub(super) stopping: CancellationToken,
-    pub(super) tasks: TaskTracker,
+    pub(super) tasks: TaskGroup,
 }
 
 /// A router that is being served.
 pub(super) struct Service {
     shared: Arc<Shared>,
     /// The threads that write the journal and the scratch log. One ends early only if it fails.
-    writers: JoinSet<Result<(), store::Error>>,
+    writers: FuturesUnordered<JoinHandle<Result<(), store::Error>>>,
 }
 
 impl Core {
@@ -81,10 +83,10 @@ impl Core {
 impl Service {
     pub(super) fn start(site: &Site, core: Core, listening: Listening, roster: Roster) -> Self {
         let (config, router) = (&site.config, Arc::new(core.router));
-        let mut writers = JoinSet::new();
+        let writers = FuturesUnordered::new();
         for (log, writer) in core.writers {
             let router = Arc::clone(&router);
-            writers.spawn_blocking(move || router.run_log(log, writer));
+            writers.push(tasks::spawn_blocking(move || router.run_log(log, writer)));
         }
         let (limits, send_wait) = (config.limits.for_protocols(), config.limits.send_wait);
         let spool_dir = (!config.in_memory).then(|| config.data_dir().to_owned());
@@ -96,7 +98,7 @@ impl Service {
             door: Arc::clone(&site.door),
             roster,
             stopping: CancellationToken::new(),
-            tasks: TaskTracker::new(),
+            tasks: TaskGroup::default(),
         });
         let router = Arc::clone(&shared.router);
         shared.spawn_until_stopped(async move { router.keep_time().await });
@@ -118,21 +120,25 @@ impl Service {
             Ok::<_, store::Error>(())
         };
         let writers = async {
-            while let Some(written) = self.writers.join_next().await {
+            while let Some(written) = self.writers.next().await {
                 written.expect("a writer does not panic")?;
             }
             Ok(())
         };
-        let served = tokio::try_join!(serve, writers);
-        // After one has failed, the other must not keep the process alive.
-        self.shared.router.close_logs();
-        Ok(served.map(drop)?)
+        Ok(tokio::try_join!(serve, writers).map(drop)?)
     }
 
     /// Waits until nothing is left of it, for a process that goes on without it.
     pub(super) async fn wind_up(mut self) {
         self.shared.stop().await;
-        while self.writers.join_next().await.is_some() {}
+        while self.writers.next().await.is_some() {}
+    }
+}
+
+impl Drop for Service {
+    /// After a failed write or a panic, the remaining writers must not keep the runtime alive.
+    fn drop(&mut self) {
+        self.shared.router.close_logs();
     }
 }
 
@@ -143,8 +149,7 @@ impl Shared {
 
     async fn stop(&self) {
         self.stopping.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
+        self.tasks.join().await;
         self.router.close_logs();
     }
 }

@@ -20,10 +20,11 @@ use parking_lot::Mutex;
 use part::Part;
 pub(crate) use room::Spools;
 use room::{AMPLE, PROMPT};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use crate::router::Charge;
+use crate::system::tasks::spawn_blocking;
 
 /// Less than this is not worth a write of its own.
 const WRITE_SIZE: usize = 64 << 10;

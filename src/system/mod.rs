@@ -5,6 +5,7 @@ pub(crate) mod clock;
 pub(crate) mod descriptors;
 pub(crate) mod files;
 mod spill;
+pub(crate) mod tasks;
 mod watched;
 
 pub(crate) use spill::Spill;

@@ -67,7 +67,7 @@ impl Drop for Spill {
     fn drop(&mut self) {
         // Freeing a large file takes a while.
         let file = self.file.take();
-        tokio::task::spawn_blocking(|| drop(file));
+        super::tasks::spawn_blocking(|| drop(file));
     }
 }
 

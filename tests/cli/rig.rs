@@ -4,7 +4,7 @@ use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
 
-use crate::common::{Broker, ferrymq};
+use crate::common::{Broker, assert_no_panic, ferrymq};
 
 /// How a command ended.
 #[derive(Debug)]
@@ -27,7 +27,9 @@ pub(crate) fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Ran {
     std::thread::scope(|scope| {
         // A command that fails may not read it all.
         scope.spawn(move || stdin.write_all(input));
-        Ran(child.wait_with_output().unwrap())
+        let ran = Ran(child.wait_with_output().unwrap());
+        assert_no_panic(&ran.complaint());
+        ran
     })
 }
 

@@ -1,12 +1,13 @@
 //! Starting and stopping the binary, its ports, and its log.
 
-use std::io::{Read, Write};
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::process::Output;
+use std::process::{Command, Output, Stdio};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
-use crate::common::{Broker, Stomp, ferrymq};
+use crate::common::{Broker, Stomp, Users, eventually, ferrymq};
 
 fn complaint(output: Output) -> String {
     assert_eq!(output.status.code(), Some(1));
@@ -22,6 +23,48 @@ fn both_signals_stop_it_cleanly_and_tell_its_clients() {
         assert!(broker.stop_with(signal).success());
         assert!(client.expect("ERROR").text().contains("shutting down"));
     }
+}
+
+#[test]
+fn sighup_is_logged_and_drops_no_client() {
+    let mut broker = Broker::start();
+    let mut client = Stomp::connect(&broker);
+    for count in 1..=2 {
+        broker.signal(Signal::HUP);
+        eventually("it is logged", || broker.log().matches("ignoring SIGHUP").count() == count);
+        client.send("a", &[], "still connected");
+    }
+    assert!(broker.stop_with(Signal::TERM).success());
+}
+
+#[test]
+fn sighup_does_not_end_a_broker_that_is_still_starting() {
+    // Reading the settings from a pipe blocks the thread that would go on to recover the journal.
+    let home = tempfile::tempdir().unwrap();
+    let (pipe, log) = (home.path().join("settings"), home.path().join("log"));
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let mut command = ferrymq();
+    command.args(["serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--config"]).arg(&pipe);
+    command.stdout(Stdio::piped()).stderr(File::create(&log).unwrap());
+    let mut broker = command.spawn().unwrap();
+    let mut settings = File::options().write(true).open(&pipe).unwrap();
+    kill_process(Pid::from_child(&broker), Signal::HUP).unwrap();
+    eventually("it is logged", || fs::read_to_string(&log).unwrap().contains("ignoring SIGHUP"));
+    writeln!(settings, "data_dir = 'data'").unwrap();
+    drop(settings);
+    let mut lines = BufReader::new(broker.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("ready")));
+    kill_process(Pid::from_child(&broker), Signal::TERM).unwrap();
+    assert!(broker.wait().unwrap().success());
+}
+
+#[test]
+#[should_panic(expected = "the log has a panic: panicked at src/router/mod.rs")]
+fn the_harness_fails_a_test_whose_broker_has_panicked() {
+    let mut broker = Broker::start();
+    let mut log = File::options().append(true).open(broker.log_file()).unwrap();
+    writeln!(log, "thread 'tokio-rt-worker' (7) panicked at src/router/mod.rs:1:1:").unwrap();
+    broker.crash_and_restart();
 }
 
 #[test]
@@ -47,6 +90,32 @@ fn an_address_beyond_loopback_needs_allow_anonymous() {
         let allowed = ferrymq().args(["check", flag, "0.0.0.0:0", "--allow-anonymous"]).output();
         assert!(allowed.unwrap().status.success());
     }
+}
+
+#[test]
+fn users_beyond_loopback_need_a_certificate_or_explicit_plain_text() {
+    let (users, file) = (Users::of(&[&["ann"]]), tempfile::NamedTempFile::new().unwrap());
+    let check = |settings: &str, flags: &[&str], variables: &[(&str, &str)]| {
+        fs::write(&file, users.setting() + settings).unwrap();
+        let mut command = ferrymq();
+        command.args(["check", "--config"]).arg(file.path()).args(flags);
+        command.envs(variables.iter().copied()).output().unwrap()
+    };
+    let (in_file, variable) = ("[tls]\nplaintext = 'always'", [("FERRYMQ_PLAINTEXT", "always")]);
+    for exposed in ["--listen=0.0.0.0:0", "--listen=127.0.0.1:0,[::]:0", "--http=0.0.0.0:0"] {
+        for refused in [
+            check("", &[exposed], &[]),
+            check("", &[exposed, "--allow-anonymous"], &[]),
+            check(in_file, &[exposed, "--plaintext=loopback"], &variable),
+        ] {
+            assert!(complaint(refused).contains("--plaintext always"));
+        }
+        assert!(check("", &[exposed, "--plaintext=always"], &[]).status.success());
+        assert!(check("", &[exposed], &variable).status.success());
+        assert!(check(in_file, &[exposed], &[]).status.success());
+    }
+    assert!(check("", &["--listen=127.0.0.1:0"], &[]).status.success());
+    assert!(complaint(check("", &["--plaintext=never"], &[])).contains("no certificate"));
 }
 
 #[test]

@@ -27,7 +27,17 @@ pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// `ferrymq serve` on free ports, with a data directory of its own. Killed when dropped.
+/// Fails the test if a process has written a panic to its standard error. In a debug build, a panic
+/// ends only one task, so the process may otherwise look healthy.
+#[track_caller]
+pub(crate) fn assert_no_panic(log: &str) {
+    if let Some(start) = log.find("panicked at") {
+        panic!("the log has a panic: {:.2000}", &log[start..]);
+    }
+}
+
+/// `ferrymq serve` on free ports, with a data directory of its own. When dropped, it is killed, and
+/// fails the test if it has panicked in any of its runs.
 pub(crate) struct Broker {
     pub(crate) address: SocketAddr,
     pub(crate) http: SocketAddr,
@@ -47,7 +57,7 @@ impl Broker {
         let listener = if toml.contains("[[listener]]") { "" } else { listener };
         let settings = format!("data_dir = 'data'\nhttp = '127.0.0.1:0'\n{toml}\n{listener}");
         fs::write(home.path().join("settings.toml"), settings).unwrap();
-        let (process, address, http) = spawn(&home);
+        let (process, address, http) = spawn(&mut command(&home), &home);
         Self { address, http, process, home }
     }
 
@@ -66,14 +76,23 @@ impl Broker {
         self.process.wait().unwrap();
     }
 
-    pub(crate) fn stop_with(&mut self, signal: Signal) -> ExitStatus {
+    pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub(crate) fn stop_with(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
         self.process.wait().unwrap()
     }
 
     /// Starts it again, on new ports.
     pub(crate) fn restart(&mut self) {
-        (self.process, self.address, self.http) = spawn(&self.home);
+        self.restart_with(|command| command);
+    }
+
+    /// The same, with more flags or variables for this run alone.
+    pub(crate) fn restart_with(&mut self, adjust: impl FnOnce(&mut Command) -> &mut Command) {
+        (self.process, self.address, self.http) = spawn(adjust(&mut self.command()), &self.home);
     }
 
     pub(crate) fn crash_and_restart(&mut self) {
@@ -86,8 +105,12 @@ impl Broker {
         self.restart();
     }
 
+    pub(crate) fn log_file(&self) -> PathBuf {
+        self.home.path().join("log")
+    }
+
     pub(crate) fn log(&self) -> String {
-        fs::read_to_string(self.home.path().join("log")).unwrap()
+        fs::read_to_string(self.log_file()).unwrap()
     }
 
     #[track_caller]
@@ -160,6 +183,8 @@ impl Drop for Broker {
                 "the broker's log ends:\n{}",
                 lines[lines.len().saturating_sub(12)..].join("\n")
             );
+        } else {
+            assert_no_panic(&self.log());
         }
     }
 }
@@ -170,10 +195,10 @@ fn command(home: &TempDir) -> Command {
     command
 }
 
-fn spawn(home: &TempDir) -> (Child, SocketAddr, SocketAddr) {
+fn spawn(command: &mut Command, home: &TempDir) -> (Child, SocketAddr, SocketAddr) {
     let log = home.path().join("log");
     let stderr = File::options().create(true).append(true).open(&log).unwrap();
-    let mut process = command(home).stdout(Stdio::piped()).stderr(stderr).spawn().unwrap();
+    let mut process = command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap();
     let lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> = lines.take_while(|line| !line.starts_with("ready")).collect();
     let address = |prefix| {

@@ -19,6 +19,7 @@ use uuid::Uuid;
 
 use super::access::{Access, PATIENCE, Peer};
 use super::failure::{Code, Failure};
+use super::local;
 use crate::net::{Login, Protocol, Url};
 
 /// A broker that is silent for this long is taken to be gone.
@@ -36,10 +37,10 @@ pub(super) struct Place {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct Remote {
-    /// The broker: amqp://, amqps://, amqp+ws:// or amqp+wss://, then HOST[:PORT]
+    /// The broker: amqp://, amqps://, amqp+ws:// or amqp+wss://, then HOST[:PORT] [default: the
+    /// first address in FERRYMQ_LISTEN, or amqp://localhost:5672]
     #[arg(long, env = "FERRYMQ_URL", hide_env_values = true)]
-    #[arg(default_value = "amqp://localhost:5672")]
-    url: String,
+    url: Option<String>,
     /// A virtual host, as the broker spells it, such as vhost:shop for RabbitMQ
     #[arg(long, value_name = "NAME", env = "FERRYMQ_VIRTUAL_HOST")]
     virtual_host: Option<String>,
@@ -66,8 +67,11 @@ impl Place {
 
 impl Remote {
     pub(super) async fn open(self) -> Result<Conversation, Failure> {
-        let url =
-            self.url.parse::<Url>().map_err(|why| Code::Usage.because(format!("--url: {why}")))?;
+        let url = match self.url {
+            Some(url) => url,
+            None => format!("amqp://{}", local::authority("FERRYMQ_LISTEN", 5672)?),
+        };
+        let url = url.parse::<Url>().map_err(|why| Code::Usage.because(format!("--url: {why}")))?;
         if url.protocol != Protocol::Amqp {
             return Err(Code::Usage.because("--url: this command speaks AMQP, so use amqp://"));
         }

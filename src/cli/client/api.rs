@@ -18,7 +18,7 @@ use url::Position::{AfterHost, BeforeHost, BeforeUsername};
 
 use super::access::{Access, Peer};
 use super::failure::{Code, Failure};
-use super::output;
+use super::{local, output};
 use crate::net::{Login, Url};
 use crate::router::manage::Handled;
 
@@ -31,10 +31,10 @@ const READ_WAIT: Duration = Duration::from_secs(60);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(super) struct Remote {
-    /// The broker's HTTP port: http:// or https://, then HOST:PORT
+    /// The broker's HTTP port: http:// or https://, then HOST:PORT [default: the address in
+    /// FERRYMQ_HTTP, or http://localhost:8161]
     #[arg(long, value_name = "URL", env = "FERRYMQ_API", hide_env_values = true)]
-    #[arg(default_value = "http://localhost:8161")]
-    api: String,
+    api: Option<String>,
     #[command(flatten)]
     access: Access,
 }
@@ -56,9 +56,13 @@ struct Page {
 
 impl Remote {
     pub(super) fn open(self) -> Result<Api, Failure> {
+        let api = match self.api {
+            Some(api) => api,
+            None => format!("http://{}", local::authority("FERRYMQ_HTTP", 8161)?),
+        };
         // The text may hold a password, so it is not quoted.
         let wrong = || Code::Usage.because("--api: expected a URL such as http://localhost:8161");
-        let http = url::Url::parse(&self.api).map_err(|_| wrong())?;
+        let http = url::Url::parse(&api).map_err(|_| wrong())?;
         let (scheme, port) = (http.scheme(), http.port_or_known_default().unwrap_or_default());
         // An @ behind the host is that of a login with a separator in it.
         if !matches!(scheme, "http" | "https") || http[AfterHost..].contains('@') {

@@ -6,6 +6,7 @@ mod amqp;
 mod api;
 mod browse;
 mod failure;
+mod local;
 pub(super) mod output;
 mod printer;
 mod purge;
