@@ -284,3 +284,17 @@ fn what_cannot_start_says_why() {
     let database = format!("store = 'postgres://{}/x'", running.addresses()[0]);
     assert!(why(with_settings(&home, &database)).contains("embedded"));
 }
+
+#[test]
+fn data_that_has_had_users_opens_without_them_only_on_purpose() {
+    let home = TempDir::new().unwrap();
+    let (on_disk, users) =
+        (Broker::builder().data_dir(home.path()), home.path().join("users.toml"));
+    std::fs::write(&users, "[users.ann]").unwrap();
+    on_disk.clone().start().unwrap().stop().unwrap();
+    std::fs::remove_file(&users).unwrap();
+    let refusal = on_disk.clone().start().unwrap_err().to_string();
+    assert!(refusal.contains("has been protected by users"), "{refusal}");
+    on_disk.clone().forget_users().start().unwrap().stop().unwrap();
+    on_disk.start().unwrap().stop().unwrap();
+}

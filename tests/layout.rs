@@ -63,13 +63,16 @@ fn the_router_and_the_store_name_a_protocol_in_one_file() {
 
 #[test]
 fn the_brokers_tasks_are_started_so_that_a_panic_is_reported() {
-    // No embedded broker runs the first four, and the binary aborts on a panic.
     let exempt = [
+        // No embedded broker runs these, and the binary aborts on a panic.
         "src/cli",
         "src/perf",
         "src/fuzzing",
         "src/store/postgres",
+        // These report a panic, or pass it on to a task that does.
         "src/system/tasks.rs",
+        "src/admin/metrics.rs",
+        // These do not report one yet.
         "src/admin/leases.rs",
         "src/router/manage/sampler.rs",
     ];

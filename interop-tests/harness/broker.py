@@ -82,10 +82,11 @@ class Broker:
         with direct.open(self.origin + path, timeout=PATIENCE) as page:
             return page.read().decode()
 
-    def start(self):
+    def start(self, *flags: str):
+        """The `flags` hold for this run alone."""
         with self._log.open("a") as log:
             self._process = subprocess.Popen(
-                self._command, stdout=subprocess.PIPE, stderr=log, text=True
+                [*self._command, *flags], stdout=subprocess.PIPE, stderr=log, text=True
             )
         self.ports = []
         for line in self._process.stdout:

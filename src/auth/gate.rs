@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ferrymq_jms::{Condition, Refusal};
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tracing::{info, warn};
 
 use super::hashing::Hashing;
@@ -27,6 +27,8 @@ pub(crate) struct Gate {
     /// Keys the quick hashes.
     secret: [u8; 32],
     revocations: Notify,
+    /// Set once there are users. The broker never goes back to having none.
+    secured: SetOnce<()>,
 }
 
 /// What is known of a client before it says anything.
@@ -66,6 +68,7 @@ impl Gate {
         roster.load(allow_anonymous)?;
         Ok(Self {
             allow_anonymous,
+            secured: SetOnce::new_with(roster.anyone.is_none().then_some(())),
             roster: roster.into(),
             penalties: Penalties::default(),
             hashing: Hashing::new(),
@@ -139,6 +142,11 @@ impl Gate {
         Ok(user)
     }
 
+    /// Returns once [`Self::has_users`] is true.
+    pub(crate) async fn wait_for_users(&self) {
+        self.secured.wait().await;
+    }
+
     /// Returns when some user has been revoked.
     pub(crate) async fn revocation(&self) {
         self.revocations.notified().await;
@@ -157,6 +165,9 @@ impl Gate {
                     self.revocations.notify_one();
                     warn!("keeping the previous users: {error}");
                 }
+            }
+            if roster.anyone.is_none() {
+                let _ = self.secured.set(());
             }
         }
     }

@@ -66,6 +66,9 @@ pub(super) struct Options {
     #[arg(long, env = "FERRYMQ_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0, default_missing_value = "true")]
     allow_anonymous: Option<bool>,
+    /// Serves data that has had users with no logins from now on; it is needed for one start only
+    #[arg(long)]
+    forget_users: bool,
     /// A PEM file with the broker's certificate chain, which turns on TLS on every port
     #[arg(long, value_name = "FILE", env = "FERRYMQ_TLS_CERT")]
     tls_cert: Option<PathBuf>,
@@ -139,6 +142,7 @@ impl Options {
             let urls = self.peer.iter().map(|url| url.parse().map_err(config::Error::Peer));
             config.network.peers = urls.collect::<Result<_, _>>()?;
         }
+        config.forget_users = self.forget_users;
         config.http = self.http.or(config.http);
         config.in_memory = self.in_memory.unwrap_or(config.in_memory);
         config.allow_anonymous = self.allow_anonymous.unwrap_or(config.allow_anonymous);
@@ -181,7 +185,7 @@ fn serve(options: Options) -> Result<(), Error> {
         let config = options.into_config()?;
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let server = Server::start(config)?;
+        let server = Server::start(config).await?;
         tokio::spawn(allocator::keep_tidy());
         // Nobody may be reading, which is no reason to stop.
         let _ = announce(&server, format);

@@ -51,6 +51,10 @@ pub(crate) struct Config {
     #[serde(rename = "bridge")]
     pub(crate) bridges: Vec<BridgeSettings>,
     pub(crate) network: NetworkSettings,
+    /// Serves data that has had users although there are none now. It has no key and no variable,
+    /// where it could be left behind and open the data after a later restore.
+    #[serde(skip)]
+    pub(crate) forget_users: bool,
     /// The addresses of the listeners, once they are bound.
     #[serde(skip)]
     pub(crate) listening: Vec<SocketAddr>,
@@ -101,6 +105,9 @@ pub(crate) enum Error {
         "there is no file of users at {0}; `ferrymq user add NAME --admin --users {0}` makes it"
     )]
     NoUsers(PathBuf),
+    /// The operator asked to serve without users, and this file has some.
+    #[error("--forget-users is for data whose users are gone; leave it out, or remove {0} first")]
+    UsersRemain(PathBuf),
     /// A peer's URL, which may hold a password and so is not shown.
     #[error("--peer: {0}")]
     Peer(&'static str),
@@ -203,6 +210,8 @@ impl Config {
         let gate = Gate::new(Some(self.users_file()), self.allow_anonymous)?;
         if !gate.has_users() {
             self.users.clone().map_or(Ok(()), |named| Err(Error::NoUsers(named)))?;
+        } else if self.forget_users {
+            return Err(Error::UsersRemain(self.users_file()));
         }
         let identity = self.tls.identity()?;
         self.check_exposure(gate.has_users())?;

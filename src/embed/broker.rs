@@ -50,6 +50,7 @@ pub struct Builder {
     listen: Vec<String>,
     http: Option<String>,
     config: Option<PathBuf>,
+    forget_users: bool,
 }
 
 impl Broker {
@@ -150,6 +151,13 @@ impl Builder {
         self
     }
 
+    /// Opens data that has had users although their file is gone, as `ferrymq serve --forget-users`
+    /// does. Socket clients then need no login. It is needed for one start only.
+    pub fn forget_users(mut self) -> Self {
+        self.forget_users = true;
+        self
+    }
+
     /// Blocks until the journal is recovered and every port accepts.
     pub fn start(self) -> Result<Broker, Error> {
         let config = self.into_config()?;
@@ -183,6 +191,7 @@ impl Builder {
             // Its clients would have to follow each change of the active broker.
             return Err(Error::broker("an embedded broker cannot have a `store`"));
         }
+        config.forget_users = self.forget_users;
         config.in_memory =
             self.data_dir.is_none() && (config.in_memory || config.data_dir.is_none());
         // A directory that is never made, so that it finds no other broker's file of users.
@@ -232,7 +241,7 @@ fn run(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
 
 async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
     let limits = config.limits.for_protocols();
-    let server = Server::start(config).map_err(Error::broker)?;
+    let server = Server::start(config).await.map_err(Error::broker)?;
     let router = match &*server.standing.borrow() {
         Standing::Active(router, ..) => Arc::downgrade(router),
         Standing::NotReady(why) => return Err(Error::broker(why.to_string())),

@@ -26,6 +26,8 @@ pub(super) struct Failover {
     /// The data directory, of which only the scratch log is used.
     files: Files,
     listeners: Listeners,
+    /// `--forget-users` holds for the first term only, since another broker may add users later.
+    may_forget_users: bool,
 }
 
 impl Failover {
@@ -35,7 +37,8 @@ impl Failover {
             warn!("the journal in {directory} is not used; `ferrymq store export` can move it");
         }
         let candidate = Candidate::new(database, contact(&site.config, &listeners.addresses()));
-        Self { site, candidate, files, listeners }
+        let may_forget_users = site.config.forget_users;
+        Self { site, candidate, files, listeners, may_forget_users }
     }
 
     /// Goes on until `stop`, or a failure that no waiting would mend.
@@ -94,13 +97,18 @@ impl Failover {
             None => return Ok(()),
         }
         let listeners = self.listeners.open()?;
-        let mut service = Service::start(&self.site, core, listeners, term.roster.clone());
-        info!("active");
+        let mut service = Service::start(&self.site, core, term.roster.clone());
+        let serve = async {
+            service.open(&self.site, listeners, self.may_forget_users).await?;
+            self.may_forget_users = false;
+            info!("active");
+            service.run_until(stop.cancelled()).await
+        };
         let served = tokio::select! {
             // A write that fails after a revocation does not know the cause.
             biased;
             cause = term.lease.revoked() => Err(Error::Deposed(cause.into())),
-            served = service.run_until(stop.cancelled()) => served,
+            served = serve => served,
         };
         if let Err(error) = &served {
             term.lease.revoke(error);

@@ -14,9 +14,11 @@ mod origins;
 mod seats;
 mod service;
 mod session;
+mod users;
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use door::Door;
@@ -56,6 +58,13 @@ pub(crate) enum Error {
     /// The journal is whole, and the router cannot take it.
     #[error("cannot start on this journal: {0}")]
     Restore(#[from] Refusal),
+    /// The journal has been served with users, and their file is not at this path.
+    #[error(
+        "this data has been protected by users, and there is no file of users at {0}; restore that \
+         file, name it with --users, or make a new one with `ferrymq user add NAME --admin --users \
+         {0}`; to serve the data with no logins instead, start once with --forget-users"
+    )]
+    UsersMissing(PathBuf),
 }
 
 /// What outlasts any one router.
@@ -86,7 +95,7 @@ pub(crate) struct Server {
 impl Server {
     /// Returns once recovery is done and every port accepts. With a database it returns at once,
     /// and only the HTTP port accepts until the broker is elected.
-    pub(crate) fn start(mut config: Config) -> Result<Self, Error> {
+    pub(crate) async fn start(mut config: Config) -> Result<Self, Error> {
         let open_files = descriptors::limit();
         debug!(open_files, "starting");
         let ((gate, tls), database) = (config.load_security()?, config.database()?);
@@ -110,7 +119,9 @@ impl Server {
             }
             (files, _) => {
                 let (listening, core) = (listeners.open()?, Core::local(&site.config, files)?);
-                Duty::Sole(Service::start(&site, core, listening, Default::default()))
+                let mut service = Service::start(&site, core, Default::default());
+                service.open(&site, listening, site.config.forget_users).await?;
+                Duty::Sole(service)
             }
         };
         let routes = admin::routes(context);

@@ -1,7 +1,6 @@
 //! The life of one router: its writers, its tasks and its clients.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrymq_jms::Bundle;
 use futures_util::StreamExt;
@@ -12,9 +11,8 @@ use tracing::info;
 
 use super::door::Door;
 use super::listeners::Listening;
-use super::{Error, Site, dialling};
+use super::{Error, Site, dialling, users};
 use crate::admin::Standing;
-use crate::auth::Gate;
 use crate::config::Config;
 use crate::router::{Log, Router};
 use crate::spool::Spools;
@@ -22,8 +20,8 @@ use crate::store::{self, Files, Lease, Roster, Storage, Writer};
 use crate::system::clock;
 use crate::system::tasks::{self, TaskGroup};
 
-/// How soon a removed user is disconnected, if nobody logs in meanwhile.
-const USERS_CHECK_EVERY: Duration = Duration::from_millis(500);
+/// The threads that write the journal and the scratch log. One ends early only if it fails.
+type Writers = FuturesUnordered<JoinHandle<Result<(), store::Error>>>;
 
 /// A router that has yet to be served, and the writers of its logs.
 pub(super) struct Core {
@@ -45,8 +43,7 @@ pub(super) struct Shared {
 /// A router that is being served.
 pub(super) struct Service {
     shared: Arc<Shared>,
-    /// The threads that write the journal and the scratch log. One ends early only if it fails.
-    writers: FuturesUnordered<JoinHandle<Result<(), store::Error>>>,
+    writers: Writers,
 }
 
 impl Core {
@@ -81,7 +78,8 @@ impl Core {
 }
 
 impl Service {
-    pub(super) fn start(site: &Site, core: Core, listening: Listening, roster: Roster) -> Self {
+    /// Starts the writers. No client is served until [`Self::open`].
+    pub(super) fn start(site: &Site, core: Core, roster: Roster) -> Self {
         let (config, router) = (&site.config, Arc::new(core.router));
         let writers = FuturesUnordered::new();
         for (log, writer) in core.writers {
@@ -100,15 +98,31 @@ impl Service {
             stopping: CancellationToken::new(),
             tasks: TaskGroup::default(),
         });
-        let router = Arc::clone(&shared.router);
-        shared.spawn_until_stopped(async move { router.keep_time().await });
-        let gate = Arc::clone(&shared.door.gate);
-        shared.spawn_until_stopped(follow_users(gate, Arc::clone(&shared.router)));
-        dialling::start(&site.links, &shared);
-        listening.serve(&shared);
-        site.standing
-            .send_replace(Standing::Active(Arc::clone(&shared.router), Arc::clone(&shared.spools)));
         Self { shared, writers }
+    }
+
+    /// Checks the journal against the users, and then accepts clients on `listening`. With
+    /// `may_forget_users`, a journal that has had users is served even if there are none now.
+    pub(super) async fn open(
+        &mut self,
+        site: &Site,
+        listening: Listening,
+        may_forget_users: bool,
+    ) -> Result<(), Error> {
+        let (shared, gate, router) = (&self.shared, &site.door.gate, &self.shared.router);
+        tokio::select! {
+            checked = users::reconcile(&site.config, gate, router, may_forget_users) => checked?,
+            Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
+        }
+        let for_timers = Arc::clone(router);
+        shared.spawn_until_stopped(async move { for_timers.keep_time().await });
+        shared.spawn_until_stopped(users::mark_when_added(Arc::clone(gate), Arc::clone(router)));
+        shared.spawn_until_stopped(users::disconnect_revoked(Arc::clone(gate), Arc::clone(router)));
+        dialling::start(&site.links, shared);
+        listening.serve(shared);
+        site.standing
+            .send_replace(Standing::Active(Arc::clone(router), Arc::clone(&shared.spools)));
+        Ok(())
     }
 
     /// Serves until `stop`, then closes every connection and makes all that they sent durable.
@@ -116,16 +130,13 @@ impl Service {
     pub(super) async fn run_until(&mut self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let serve = async {
             stop.await;
+            // The first user may have been added since the file was last looked at.
+            let Shared { door, router, .. } = &*self.shared;
+            users::mark_if_added(&door.gate, router).await;
             self.shared.stop().await;
             Ok::<_, store::Error>(())
         };
-        let writers = async {
-            while let Some(written) = self.writers.next().await {
-                written.expect("a writer does not panic")?;
-            }
-            Ok(())
-        };
-        Ok(tokio::try_join!(serve, writers).map(drop)?)
+        Ok(tokio::try_join!(serve, join_writers(&mut self.writers)).map(drop)?)
     }
 
     /// Waits until nothing is left of it, for a process that goes on without it.
@@ -154,12 +165,10 @@ impl Shared {
     }
 }
 
-/// Closes the connections of users who have lost anything.
-async fn follow_users(gate: Arc<Gate>, router: Arc<Router>) {
-    loop {
-        match tokio::time::timeout(USERS_CHECK_EVERY, gate.revocation()).await {
-            Ok(()) => router.dismiss_revoked(),
-            Err(_) => gate.refresh(),
-        }
+/// Returns when all writers have ended, or as soon as one fails.
+async fn join_writers(writers: &mut Writers) -> Result<(), store::Error> {
+    while let Some(written) = writers.next().await {
+        written.expect("a writer does not panic")?;
     }
+    Ok(())
 }

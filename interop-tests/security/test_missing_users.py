@@ -1,0 +1,101 @@
+"""Data that has had users is never served without them, unless the operator says so."""
+
+import pytest
+
+from harness.access import Access
+from harness.client import PATIENCE
+from harness.secured import SecuredBroker, ferrymq, log_in
+
+MISSING = "this data has been protected by users"
+PORTS = "--listen=127.0.0.1:0", "--http=127.0.0.1:0"
+
+
+def assert_refused(data):
+    for flags in (), ("--allow-anonymous",):
+        status, printed = ferrymq("serve", *PORTS, "--data-dir", data, *flags)
+        assert (status, MISSING in printed, "ready" in printed) == (1, True, False), printed
+        assert str(data / "users.toml") in printed
+        assert "--forget-users" in printed
+
+
+def succeed(*arguments):
+    status, printed = ferrymq(*arguments, stdin=b"secret\n")
+    assert status == 0, printed
+
+
+@pytest.mark.parametrize("way", ["import", "repair"])
+def test_a_copy_needs_the_users(broker, connect, root, tmp_path, way):
+    connect("stomp", access=root).send("pay", "payroll")
+    broker.stop()
+    old = broker.data.rename(tmp_path / "old")
+    if way == "import":
+        succeed("store", "export", tmp_path / "export", "--data-dir", old)
+        succeed("store", "import", tmp_path / "export", "--data-dir", broker.data)
+    else:
+        succeed("store", "repair", "--into", broker.data, "--data-dir", old)
+    assert_refused(broker.data)
+    (old / "users.toml").rename(broker.users_file)
+    broker.start()
+    assert "a login is needed" in log_in(broker.port)
+    connect("stomp", access=root).subscribe("pay").expect("payroll")
+
+
+@pytest.mark.parametrize("added", ["before the start", "before a stop", "before a crash"])
+def test_users_are_recorded_whenever_they_are_added(broker, connect, added):
+    if added == "before the start":
+        broker.stop()
+        broker.add("root", "--admin")
+        broker.start()
+        broker.kill()
+    elif added == "before a stop":
+        broker.add("root", "--admin")
+        broker.stop()
+    else:
+        connect("stomp", access=broker.add("root", "--admin")).send("pay", "payroll")
+        broker.kill()
+    broker.users_file.unlink()
+    assert_refused(broker.data)
+    broker.add("successor", "--admin")
+    broker.start()
+
+
+def test_the_operator_may_open_the_data_on_purpose(broker, connect, root, tmp_path):
+    connect("stomp", access=root).send("pay", "payroll")
+    broker.stop()
+    status, printed = ferrymq("serve", *PORTS, "--data-dir", broker.data, "--forget-users")
+    assert (status, f"remove {broker.users_file}" in printed) == (1, True), printed
+    broker.users_file.unlink()
+    broker.start("--forget-users")
+    assert "no longer needs users" in broker.log
+    broker.crash()
+    connect("stomp").subscribe("pay").expect("payroll")
+
+
+@pytest.mark.parametrize("loss", ["deleted", "emptied"])
+def test_a_running_broker_stays_closed_when_its_users_are_lost(tmp_path, loss):
+    with SecuredBroker(tmp_path, "allow_anonymous = true") as broker:
+        assert log_in(broker.port, broker.add("root", "--admin")).startswith("CONNECTED")
+        if loss == "deleted":
+            broker.users_file.unlink()
+        else:
+            broker.users_file.write_text("")
+        status, printed = ferrymq("send", f"--url=amqp://127.0.0.1:{broker.port}", "pay", "text")
+        assert (status, '"anonymous" has no send permission' in printed) == (4, True), printed
+
+
+def test_a_standby_without_the_users_does_not_take_over(cluster, tmp_path):
+    users = tmp_path / "users.toml"
+    succeed("user", "add", "root", "--admin", "--users", users)
+    active = cluster.add("--users", users).await_active()
+    standby = cluster.add("--allow-anonymous").await_standby()
+    active.stop()
+    assert standby.process.wait(PATIENCE) == 1
+    assert MISSING in standby.log
+    assert "ready for" not in standby.log
+
+    active.start()
+    assert log_in(active.await_active().port, Access("root", "secret")).startswith("CONNECTED")
+    active.stop()
+    cluster.add("--forget-users").await_active().stop()
+    standby.start()
+    assert log_in(standby.await_active().port).startswith("CONNECTED")
