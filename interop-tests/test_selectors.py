@@ -132,3 +132,10 @@ def test_an_unknown_amqp_filter_is_refused_rather_than_ignored(amqp):
     with pytest.raises(Refused) as refusal:
         AmqpSubscription(amqp, 1, unknown_filter, source="a")
     assert refusal.value.condition == "amqp:not-implemented"
+
+
+@pytest.mark.parametrize("selector", ["p NOT IN ('a')", "p NOT LIKE 'a%'"])
+def test_a_negated_string_test_does_not_match_a_number(amqp, selector):
+    amqp.send("a", "number", properties={"p": int32(0)})
+    amqp.send("a", "string", properties={"p": "b"})
+    assert texts(amqp.browse("a", selector)) == ["string"]

@@ -23,8 +23,18 @@ pub(super) enum Expression {
     Between(Box<[Self; 3]>),
     /// Not the negation of [`Self::Between`]: both are false of a string.
     NotBetween(Box<[Self; 3]>),
-    In(Variable, Box<Strings>),
-    Like(Variable, Box<Pattern>),
+    /// `NOT IN` is not the negation of `IN`: both are false of a value that is not a string.
+    In {
+        variable: Variable,
+        strings: Box<Strings>,
+        negated: bool,
+    },
+    /// `LIKE` and `NOT LIKE` are also both false of a value that is not a string.
+    Like {
+        variable: Variable,
+        pattern: Box<Pattern>,
+        negated: bool,
+    },
     IsNull(Variable),
     Not(Box<Self>),
     And(Vec<Self>),
@@ -73,11 +83,11 @@ impl<'c> Evaluation<'c, '_> {
             Expression::NotBetween(operands) => {
                 decide(true, self.against_bounds(operands, [Less, Greater]))
             }
-            Expression::In(variable, set) => {
-                self.candidate.get(variable).test_text(|text| set.0.contains(text))
+            Expression::In { variable, strings, negated } => {
+                self.candidate.get(variable).test_text(|text| strings.0.contains(text) != *negated)
             }
-            Expression::Like(variable, pattern) => {
-                self.candidate.get(variable).test_text(|text| pattern.matches(text))
+            Expression::Like { variable, pattern, negated } => {
+                self.candidate.get(variable).test_text(|text| pattern.matches(text) != *negated)
             }
             Expression::IsNull(variable) => {
                 Some(matches!(self.candidate.get(variable), Operand::Null))

@@ -229,10 +229,10 @@ fn test_of_name<'a>(input: &'a str, left: Expression, start: &'a str) -> Parsed<
     let (input, not) = opt(keyword("NOT")).parse(input)?;
     if let Ok((rest, _)) = keyword("IN")(input) {
         let (variable, (rest, strings)) = (variable(left, start)?, strings(rest)?);
-        Ok((rest, negated(not, Expression::In(variable, strings.into()))))
+        Ok((rest, Expression::In { variable, strings: strings.into(), negated: not.is_some() }))
     } else if let Ok((rest, _)) = keyword("LIKE")(input) {
         let (variable, (rest, pattern)) = (variable(left, start)?, pattern(rest)?);
-        Ok((rest, negated(not, Expression::Like(variable, pattern.into()))))
+        Ok((rest, Expression::Like { variable, pattern: pattern.into(), negated: not.is_some() }))
     } else if not.is_some() {
         Err(Problem::Expected("BETWEEN, IN or LIKE").at(input))
     } else {

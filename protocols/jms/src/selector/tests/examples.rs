@@ -40,6 +40,23 @@ fn unlike_types_compare_false_and_numbers_are_promoted() {
 }
 
 #[test]
+fn a_negated_operator_is_false_of_a_value_of_the_wrong_type() {
+    let others =
+        [Value::Int(0), Value::Double(0.5), Value::Boolean(true), Value::Binary(b"b".into())];
+    for value in others {
+        let properties = [typed("p", value)];
+        for text in ["p NOT IN ('a')", "p NOT LIKE 'a%'", "p <> 'a'", "JMSPriority NOT IN ('a')"] {
+            check(&[(text, &properties, F)]);
+        }
+    }
+    check(&[
+        ("p NOT BETWEEN 1 AND 2", &[string("p", "b")], F),
+        ("p NOT IN ('a') AND p NOT LIKE 'a%'", &[untyped("p", "0")], T),
+        ("NOT (p IN ('a'))", &[int("p", 0)], T),
+    ]);
+}
+
+#[test]
 fn what_is_missing_is_unknown() {
     check(&[
         ("NOT (n = 5)", &[], U),
