@@ -18,6 +18,11 @@ use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 const STAGE_SIZE: usize = 128 << 10;
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL_PAYLOAD: u64 = 125;
+/// The largest frame that is cut from a stream of bytes, whatever the peer says it accepts. ProtonJ2
+/// announces a max-frame-size of 65,536 bytes, but refuses WebSocket frames above this size.
+const MAX_STREAM_FRAME: usize = 65_535;
+/// The frame size that every AMQP peer must accept, which is used while the peer's limit is unknown.
+const MIN_STREAM_FRAME: usize = 512;
 
 pub(crate) struct WebSocket {
     role: Role,
@@ -161,15 +166,17 @@ impl WebSocket {
     }
 
     /// Frames some of `output`, and says how much. Each frame that its protocol has marked is one
-    /// message, which is text if it can be.
+    /// message, which is text if it can be. Unmarked output is a stream of bytes, which is cut into
+    /// binary messages that are no larger than the peer accepts.
     pub(crate) fn stage(&mut self, output: &mut Output) -> usize {
         let before = output.remaining();
+        let limit = output.max_frame_size().unwrap_or(MIN_STREAM_FRAME).min(MAX_STREAM_FRAME);
         self.frames.reserve((before + before / 16 + MAX_HEADER).min(STAGE_SIZE + MAX_HEADER));
         while output.has_remaining() && before - output.remaining() < STAGE_SIZE {
             if self.outgoing.left == 0 {
                 let (kind, size) = match output.next_frame() {
                     Some(size) if output.starts_with_text(size) => (Data::Text, size),
-                    size => (Data::Binary, size.unwrap_or(output.remaining())),
+                    size => (Data::Binary, size.unwrap_or(output.remaining().min(limit))),
                 };
                 self.begin(OpCode::Data(kind), size);
             }
@@ -178,10 +185,13 @@ impl WebSocket {
         before - output.remaining()
     }
 
-    /// Frames some of `bytes` as a binary message, and says how many.
+    /// Frames some of `bytes` as binary messages, and says how many. The caller is a client library
+    /// that does not tell us the peer's limit, so each message has a size that any peer accepts.
     pub(super) fn stage_bytes(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..bytes.len().min(STAGE_SIZE)];
-        self.whole(OpCode::Data(Data::Binary), bytes);
+        for piece in bytes.chunks(MIN_STREAM_FRAME) {
+            self.whole(OpCode::Data(Data::Binary), piece);
+        }
         bytes.len()
     }
 
@@ -303,6 +313,33 @@ mod tests {
         fn any_bytes_give_no_more_payload_than_they_are(mut bytes in vec(any::<u8>(), 0..64)) {
             prop_assert!(WebSocket::new(Role::Server).unwrap(&mut bytes) <= bytes.len());
         }
+    }
+
+    #[test]
+    fn a_stream_is_cut_into_messages_that_the_peer_accepts() {
+        let stream: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8).collect();
+        let largest_message = |ours: WebSocket| {
+            let wire = Cursor::new(ours.frames);
+            let mut peer = tungstenite::WebSocket::from_raw_socket(wire, Role::Server, None);
+            let messages = std::iter::from_fn(|| peer.read().ok()).map(Message::into_data);
+            let messages: Vec<_> = messages.collect();
+            assert!(messages.concat() == stream);
+            messages.iter().map(|message| message.len()).max()
+        };
+        for (limit, expected) in [(None, 512), (Some(4096), 4096), (Some(usize::MAX), 65_535)] {
+            let (mut ours, mut output) = (WebSocket::new(Role::Client), Output::default());
+            limit.into_iter().for_each(|limit| output.set_max_frame_size(limit));
+            // An idle connection releases its output's memory, and must keep the limit.
+            output.release();
+            output.frames().extend_from_slice(&stream);
+            while ours.stage(&mut output) > 0 {}
+            assert_eq!(largest_message(ours), Some(expected));
+        }
+        let (mut ours, mut rest) = (WebSocket::new(Role::Client), &stream[..]);
+        while !rest.is_empty() {
+            rest = &rest[ours.stage_bytes(rest)..];
+        }
+        assert_eq!(largest_message(ours), Some(512));
     }
 
     #[test]

@@ -39,6 +39,8 @@ pub struct Output {
     kept: VecDeque<(u64, Message)>,
     /// The value of `written` at the end of each frame, for a transport that keeps frames apart.
     frame_ends: Option<VecDeque<u64>>,
+    /// The largest frame that the peer accepts, if its protocol has such a limit.
+    max_frame_size: Option<usize>,
 }
 
 impl Output {
@@ -91,6 +93,17 @@ impl Output {
         Some((self.frame_ends.as_mut()?.pop_front()? - self.written) as usize)
     }
 
+    /// Sets the size of the largest frame that the peer accepts. Clients apply that limit to
+    /// WebSocket frames as well, so a transport that adds its own framing must stay within it.
+    pub fn set_max_frame_size(&mut self, size: usize) {
+        self.max_frame_size = Some(size);
+    }
+
+    /// The limit that [`Self::set_max_frame_size`] last set.
+    pub fn max_frame_size(&self) -> Option<usize> {
+        self.max_frame_size
+    }
+
     /// Whether the first `size` bytes are UTF-8.
     pub fn starts_with_text(&self, mut size: usize) -> bool {
         let mut pieces = self.pieces().map_while(|piece| {
@@ -136,7 +149,8 @@ impl Output {
     /// Gives back its memory, if all is written and settled.
     pub fn release(&mut self) {
         if !self.has_remaining() && self.departures.is_empty() {
-            let Self { frames, frame_ends, .. } = std::mem::take(self);
+            let Self { frames, frame_ends, max_frame_size, .. } = std::mem::take(self);
+            self.max_frame_size = max_frame_size;
             self.frame_ends = frame_ends.map(|_| VecDeque::new());
             if (1..=MAX_SPARE).contains(&frames.capacity()) {
                 SPARE.set(frames);

@@ -6,6 +6,8 @@ use super::{Symbol, Symbols, composite, descriptor};
 pub const OK: u8 = 0;
 /// The code of an [`Outcome`] that refuses the login.
 pub const AUTH: u8 = 1;
+/// The code of an [`Outcome`] that reports a transient failure, after which the peer may try again.
+pub const SYS_TEMP: u8 = 4;
 
 composite! {
     /// Offers mechanisms.

@@ -148,7 +148,8 @@ impl Transport {
             Spoken::Close => return,
             Spoken::Nothing => output.frames().extend_from_slice(&AMQP_HEADER),
             Spoken::SaslOffer => {
-                write_sasl(&sasl::Outcome { code: sasl::AUTH, additional_data: None }, output)
+                let code = failure_code(error.as_ref());
+                write_sasl(&sasl::Outcome { code, additional_data: None }, output);
             }
             Spoken::SaslRequest | Spoken::AmqpHeader => {}
         }
@@ -181,7 +182,7 @@ impl Transport {
                 })?;
                 let Some(frame) = frame else { return Ok(Step::Starved) };
                 match self.awaiting {
-                    Awaiting::Open => self.on_first_frame(&frame)?,
+                    Awaiting::Open => self.on_first_frame(&frame, output)?,
                     _ => self.on_sasl(&frame, output)?,
                 }
                 frame.size
@@ -242,6 +243,10 @@ impl Transport {
             }
             _ => match frame.decode::<sasl::Outcome<'_>>()?.0.code {
                 sasl::OK => self.start_amqp(output),
+                sasl::SYS_TEMP => {
+                    let cause = "the peer cannot accept a login at the moment (SASL code 4)";
+                    return Err(Error::new(condition::CONNECTION_FORCED, cause));
+                }
                 code => return Err(denied(format!("the login failed with SASL code {code}"))),
             },
         }
@@ -259,7 +264,7 @@ impl Transport {
         self.open(output);
     }
 
-    fn on_first_frame(&mut self, frame: &Frame<'_>) -> Result<(), Error> {
+    fn on_first_frame(&mut self, frame: &Frame<'_>, output: &mut Output) -> Result<(), Error> {
         expect_kind(frame, frame::AMQP)?;
         if frame.body.is_empty() {
             return Ok(());
@@ -272,6 +277,7 @@ impl Transport {
         self.peer_idle_time_out = idle_time_out.map(|millis| Duration::from_millis(millis.into()));
         self.peer_channel_max = open.channel_max;
         self.writer.max_frame_size = open.max_frame_size as usize;
+        output.set_max_frame_size(self.writer.max_frame_size);
         self.awaiting = Awaiting::Frames;
         self.events.push_back(Event::Opened(open));
         Ok(())
@@ -287,6 +293,17 @@ fn check_open(open: &Open) -> Result<(), Error> {
         return Ok(());
     };
     Err(Error::new(condition::INVALID_FIELD, fault))
+}
+
+/// The SASL code for a login that ends with `error`. Clients stop reconnecting after any code but
+/// `sys-temp`, so the other code is used only when the same attempt would fail again.
+fn failure_code(error: Option<&Error>) -> u8 {
+    match error.map(|error| &*error.condition) {
+        Some(
+            condition::UNAUTHORIZED_ACCESS | condition::DECODE_ERROR | condition::FRAMING_ERROR,
+        ) => sasl::AUTH,
+        _ => sasl::SYS_TEMP,
+    }
 }
 
 fn request_login(login: &Login, offer: &sasl::Mechanisms, out: &mut Output) -> Result<(), Error> {

@@ -11,14 +11,21 @@ import java.util.concurrent.FutureTask;
 final class Cable {
   private final ServerSocket entrance = new ServerSocket(0, 1, InetAddress.getByName("127.0.0.1"));
   private final Socket toBroker;
+  private volatile boolean hasCarried;
 
   Cable(Broker broker) throws IOException {
+    this(broker, Long.MAX_VALUE);
+  }
+
+  /** A cable that passes on only the first {@code limit} bytes from the client. */
+  Cable(Broker broker, long limit) throws IOException {
     toBroker = new Socket("127.0.0.1", broker.port());
     inBackground(
         () -> {
           try (entrance;
               var toClient = entrance.accept()) {
-            inBackground(() -> toClient.getInputStream().transferTo(toBroker.getOutputStream()));
+            hasCarried = true;
+            inBackground(() -> copyToBroker(toClient, limit));
             return toBroker.getInputStream().transferTo(toClient.getOutputStream());
           }
         });
@@ -26,6 +33,21 @@ final class Cable {
 
   int port() {
     return entrance.getLocalPort();
+  }
+
+  /** Whether a client has connected through it. */
+  boolean hasCarried() {
+    return hasCarried;
+  }
+
+  private long copyToBroker(Socket client, long limit) throws IOException {
+    var buffer = new byte[8192];
+    long copied = 0;
+    for (int count; (count = client.getInputStream().read(buffer)) > 0; copied += count) {
+      var allowed = Math.max(0, Math.min(count, limit - copied));
+      toBroker.getOutputStream().write(buffer, 0, (int) allowed);
+    }
+    return copied;
   }
 
   void cut() throws IOException {
