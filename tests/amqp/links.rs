@@ -256,3 +256,43 @@ fn a_stopping_broker_says_so() {
     assert!(broker.stop_with(rustix::process::Signal::TERM).success());
     assert_error(next!(peer, Close).error, condition::CONNECTION_FORCED, "shutting down");
 }
+
+#[test]
+fn the_security_and_management_nodes_are_refused() {
+    let broker = Broker::start();
+    let mut peer = Peer::new(&broker);
+    peer.producer(Attach { target: None, ..Attach::sender("anonymous", "") });
+    for address in ["$cbs", "$management", "orders/$management", "amqps://host/orders/$management"]
+    {
+        let receiver = from("in", address, |_| ());
+        assert_error(refusal(&mut peer, receiver), condition::NOT_IMPLEMENTED, address);
+        let answer = peer.attach(Attach { handle: IN, ..Attach::sender("out", address) });
+        assert_eq!(answer.target, None);
+        assert_error(next!(peer, Detach).error, condition::NOT_IMPLEMENTED, address);
+        peer.put(&Detach { handle: IN, closed: true, error: None });
+        let answer = peer.ask(OUT, None, &addressed(Some(address)));
+        assert_rejected(answer, condition::NOT_IMPLEMENTED, address);
+    }
+    // A queue that already has such a name can still be drained.
+    peer.consumer(Attach::receiver("in", "/queue/$cbs"), 0);
+    peer.expect_empty(0);
+}
+
+#[test]
+fn a_time_out_or_a_shutdown_during_sasl_is_a_transient_failure() {
+    let outcome = |peer: &mut Peer| peer.frame().decode::<sasl::Outcome>().unwrap().0.code;
+    let offered = |broker: &Broker| {
+        let mut peer = Peer::greeted(broker, frame::SASL_HEADER);
+        peer.frame().decode::<sasl::Mechanisms>().unwrap();
+        peer
+    };
+    let impatient = Broker::with_settings("[limits]\nlogin_time = '1s'");
+    assert_eq!(outcome(&mut offered(&impatient)), 4);
+
+    let mut broker = Broker::start();
+    let mut peer = offered(&broker);
+    std::thread::scope(|scope| {
+        scope.spawn(|| broker.stop_and_restart());
+        assert_eq!(outcome(&mut peer), 4);
+    });
+}

@@ -150,3 +150,81 @@ fn a_rollback_redelivers_what_the_consumer_has_settled_at_once_or_since() {
         assert_eq!(peer.receive().delivery_count, 1);
     }
 }
+
+#[test]
+fn an_outcome_after_a_detach_fails_the_commit() {
+    for (closed, settled) in [(false, true), (false, false), (true, true)] {
+        let broker = Broker::start();
+        let mut peer = controller(&broker, &["m"]);
+        peer.consumer(Attach::receiver("in", "q"), 1);
+        let (delivery, id) = (peer.receive().id, declare(&mut peer));
+        peer.ask(OUT, Some(id), &text("reply"));
+        peer.detach(IN, closed);
+        peer.dispose(delivery, delivery, settled, accepted_in(id));
+        let answer = discharge(&mut peer, id, false);
+        assert_rejected(answer, condition::TRANSACTION_ROLLBACK, "link had been detached");
+        peer.consumer(Attach::receiver("in", "q"), 10);
+        assert_eq!(peer.receive().text, "m");
+        peer.expect_empty(1);
+    }
+}
+
+#[test]
+fn an_outcome_before_a_detach_is_applied_even_if_it_is_settled_afterwards() {
+    let broker = Broker::start();
+    let mut peer = controller(&broker, &["accepted", "released"]);
+    peer.consumer(Attach::receiver("in", "q"), 2);
+    let (first, second, id) = (peer.receive().id, peer.receive().id, declare(&mut peer));
+    peer.dispose(first, first, false, accepted_in(id));
+    peer.detach(IN, false);
+    peer.dispose(first, first, true, accepted_in(id));
+    let released = DeliveryState::Transactional(id, Some(Outcome::Released));
+    peer.dispose(second, second, true, Some(released));
+    assert_eq!(discharge(&mut peer, id, false), Outcome::Accepted.into());
+    peer.consumer(Attach::receiver("in", "q"), 10);
+    assert_eq!(peer.receive().text, "released");
+    peer.expect_empty(1);
+}
+
+#[test]
+fn an_outcome_fails_the_commit_however_many_links_have_detached_since() {
+    let broker = Broker::start();
+    let mut peer = controller(&broker, &["m"]);
+    let deliveries = [(); 300].map(|()| {
+        peer.consumer(Attach::receiver("in", "q"), 1);
+        let delivery = peer.receive().id;
+        peer.detach(IN, false);
+        delivery
+    });
+    let id = declare(&mut peer);
+    peer.dispose(deliveries[0], deliveries[0], true, accepted_in(id));
+    assert_rejected(discharge(&mut peer, id, false), condition::TRANSACTION_ROLLBACK, "its link");
+}
+
+#[test]
+fn a_delivery_belongs_to_the_first_transaction_that_gives_it_an_outcome() {
+    let broker = Broker::start();
+    let mut peer = controller(&broker, &["m"]);
+    peer.consumer(Attach::receiver("in", "q"), 1);
+    let delivery = peer.receive().id;
+    let [first, second] = [(); 2].map(|()| declare(&mut peer));
+    peer.dispose(delivery, delivery, false, accepted_in(first));
+    peer.dispose(delivery, delivery, false, accepted_in(second));
+    let answer = discharge(&mut peer, second, false);
+    assert_rejected(answer, condition::TRANSACTION_ROLLBACK, "already had an outcome");
+}
+
+#[test]
+fn a_send_on_a_link_that_the_broker_has_closed_fails_the_commit() {
+    let broker = Broker::start();
+    let mut peer = controller(&broker, &[]);
+    let malformed = Transfer { settled: Some(true), ..peer.delivery(OUT) };
+    peer.transfer(&malformed, &[0x01]);
+    next!(peer, Detach);
+    let id = declare(&mut peer);
+    let state = Some(DeliveryState::Transactional(id, None));
+    let late = Transfer { state, ..peer.delivery(OUT) };
+    peer.transfer(&late, &text("dropped"));
+    let answer = discharge(&mut peer, id, false);
+    assert_rejected(answer, condition::TRANSACTION_ROLLBACK, "link had been closed");
+}

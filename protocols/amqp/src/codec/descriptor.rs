@@ -72,3 +72,10 @@ pub fn write(descriptor: u64, out: &mut Vec<u8>) {
     out.push(DESCRIBED);
     descriptor.encode(out);
 }
+
+/// Whether an encoded value is described by a name, and not by a number.
+#[inline]
+pub(crate) fn is_symbolic(encoded: &[u8]) -> bool {
+    let [DESCRIBED, descriptor @ ..] = encoded else { return false };
+    Item::parse(descriptor).is_ok_and(|(_, descriptor)| descriptor.octets().is_ok())
+}

@@ -114,6 +114,25 @@ impl Error {
         let description = Some(description.into());
         Self { condition: condition.into(), description, info: Fields::default() }
     }
+
+    /// Cuts each field of a peer's error down to about a kilobyte. The error of a rejection is
+    /// copied for every run of deliveries that it covers, so its size must not be the peer's choice.
+    pub(super) fn abridged(self) -> Self {
+        const MAX_FIELD_SIZE: usize = 1024;
+        fn cut(text: &str) -> &str {
+            &text[..text.floor_char_boundary(MAX_FIELD_SIZE)]
+        }
+        let mut size = 0;
+        let info = self.info.0.into_iter().take_while(|(key, value)| {
+            size += key.len() + value.size();
+            size <= MAX_FIELD_SIZE
+        });
+        Self {
+            condition: cut(&self.condition).into(),
+            description: self.description.as_deref().map(|text| cut(text).into()),
+            info: Fields(info.collect::<Box<[_]>>().into()),
+        }
+    }
 }
 
 impl fmt::Display for Error {

@@ -68,7 +68,8 @@ impl Outcome {
             descriptor::ACCEPTED => Self::Accepted,
             descriptor::RELEASED => Self::Released,
             descriptor::REJECTED => {
-                Self::Rejected(Option::<Error>::decode(fields.field()?)?.map(Box::new))
+                let error = Option::<Error>::decode(fields.field()?)?;
+                Self::Rejected(error.map(|error| Box::new(error.abridged())))
             }
             descriptor::MODIFIED => Self::Modified {
                 delivery_failed: Option::decode(fields.field()?)?.unwrap_or(false),

@@ -29,12 +29,14 @@ pub struct Budget {
     nesting: usize,
     elements: usize,
     spent: usize,
+    /// Whether any value that was checked holds a symbol that is not ASCII.
+    pub(crate) saw_non_ascii_symbol: bool,
 }
 
 impl Budget {
     /// A budget of which nothing is spent.
     pub fn new(nesting: usize, elements: usize) -> Self {
-        Self { nesting, elements, spent: 0 }
+        Self { nesting, elements, spent: 0, saw_non_ascii_symbol: false }
     }
 
     /// Validates all of a value, without building it.
@@ -49,7 +51,10 @@ impl Budget {
             Type::List | Type::Map | Type::Array | Type::Described => {
                 self.check_compound(item, depth)
             }
-            _ => item.check_simple(),
+            _ => {
+                self.saw_non_ascii_symbol |= item.is_non_ascii_symbol();
+                item.check_simple()
+            }
         }
     }
 
@@ -104,6 +109,12 @@ impl Budget {
 }
 
 impl<'a> Item<'a> {
+    /// Whether it is a symbol with a character that section 1.6.21 does not allow.
+    #[inline(always)]
+    pub(crate) fn is_non_ascii_symbol(self) -> bool {
+        self.kind() == Ok(Type::Symbol) && !self.body.is_ascii()
+    }
+
     /// Validates a value that holds no others.
     #[inline(always)]
     pub(crate) fn check_simple(self) -> Result<(), DecodeError> {

@@ -8,6 +8,7 @@ use ferrymq_jms::{
 
 use tracing::warn;
 
+use super::address::resolve;
 use super::consumer::Consumer;
 use super::producer::Producer;
 use super::reply::Reply;
@@ -259,7 +260,7 @@ impl Connection {
             ));
         }
         let to = to.map(|address| {
-            let to = context.broker.resolve(address, kind)?;
+            let to = resolve(context.broker, address, kind)?;
             context.broker.check_target(&to).map(|()| to)
         });
         let to = to.transpose().map_err(|why| self.bad_address(why))?;

@@ -180,7 +180,7 @@ impl Connection {
         if !consumer.browsing {
             consumer.release_beyond(context, credit as usize);
         }
-        if !consumer.is_behind() {
+        if !consumer.is_behind() && !self.pending_outcomes.is_full() {
             return context.broker.grant(consumer.id, credit, transport.is_draining(link));
         }
         context.broker.grant(consumer.id, 0, false);
@@ -227,7 +227,8 @@ impl Connection {
         settled: bool,
     ) {
         let link = sent.link;
-        let Some(consumer) = consumer_on(&mut self.endpoints, link) else { return };
+        let consumer = consumer_on(&mut self.endpoints, link);
+        let id = consumer.as_ref().map(|consumer| consumer.id);
         let (transaction, outcome) = match state {
             Some(DeliveryState::Outcome(outcome)) => (None, Some(outcome)),
             Some(DeliveryState::Transactional(id, outcome)) => (Some(id), outcome),
@@ -235,22 +236,58 @@ impl Connection {
         };
         let outcome = match outcome {
             Some(outcome) => outcome,
-            None if settled => consumer.default_outcome.clone().unwrap_or(Outcome::Released),
+            None if settled => consumer
+                .and_then(|consumer| consumer.default_outcome.clone())
+                .unwrap_or(Outcome::Released),
             None => return,
         };
-        let id = consumer.id;
-        let done = match transaction {
-            Some(transaction) => self.enlist(context, transaction, (id, sent), outcome, settled),
-            None => {
-                context.broker.settle(id, sent.tags.clone(), meaning(&outcome), None).map(|()| {
-                    if !settled {
-                        self.reply(context, true, Reply::Settle(Box::new((sent, outcome))));
-                    }
-                })
+        let done = match (transaction, id) {
+            (Some(transaction), _) => {
+                self.enlist(context, transaction, (id, sent), outcome, settled)
             }
+            (None, Some(id)) if settled => {
+                context.broker.settle(id, sent.tags, meaning(&outcome), None)
+            }
+            (None, Some(id)) => self.settle_second(context, id, &sent, &outcome),
+            (None, None) => Ok(()),
         };
-        if let Err(refusal) = done {
+        // A link that has gone cannot be told, and its commit reports the same refusal.
+        if let (Err(refusal), Some(_)) = (done, id) {
             self.fail_link(context, link, refusal.into());
+        }
+    }
+
+    /// Applies an outcome that the consumer has not settled, and settles it once it is on disk.
+    fn settle_second(
+        &mut self,
+        context: &mut Context<'_>,
+        consumer: ConsumerId,
+        sent: &Sent,
+        outcome: &Outcome,
+    ) -> Result<(), Refusal> {
+        for run in self.pending_outcomes.compare(sent, None).new {
+            context.broker.settle(consumer, run.tags.clone(), meaning(outcome), None)?;
+            self.pending_outcomes.insert(&run, None);
+            self.reply(context, true, Reply::Settle(Box::new((run, outcome.clone()))));
+        }
+        if self.pending_outcomes.is_full() {
+            self.pump(context, sent.link);
+        }
+        Ok(())
+    }
+
+    /// Settles deliveries whose outcome is now on disk, and resumes consumers that waited for that.
+    pub(super) fn conclude_outcome(
+        &mut self,
+        context: &mut Context<'_>,
+        sent: &Sent,
+        outcome: Outcome,
+    ) {
+        let was_full = self.pending_outcomes.is_full();
+        self.pending_outcomes.remove(sent);
+        self.transport.settle_sent(sent, &outcome.into(), context.output);
+        if was_full && !self.pending_outcomes.is_full() {
+            self.on_writable(context);
         }
     }
 }

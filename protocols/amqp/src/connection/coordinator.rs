@@ -6,6 +6,7 @@ use ferrymq_jms::{
 
 use super::Connection;
 use super::consumer::meaning;
+use super::pending::Comparison;
 use super::reply::Reply;
 use crate::codec::{Declare, DecodeError, Discharge, Error, Outcome, TxnId};
 use crate::message::Sections;
@@ -21,7 +22,7 @@ pub(super) struct Transaction {
     coordinator: LinkId,
     /// Whether its commit is with the router.
     committing: bool,
-    /// Why it cannot commit: a send of its own never reached the router.
+    /// Why it cannot commit: a send or an outcome of its own never reached the router.
     doom: Option<String>,
     /// Outcomes that their consumers gave without settling, which a commit settles.
     unsettled: Vec<(ConsumerId, Sent, Outcome)>,
@@ -75,27 +76,48 @@ impl Connection {
         Ok(())
     }
 
-    /// Makes a consumer's outcome part of a transaction.
+    /// Makes a consumer's outcome part of a transaction. If the outcome cannot take effect, the
+    /// commit fails. `consumer` is `None` if the link has been detached.
     pub(super) fn enlist(
         &mut self,
         context: &mut Context<'_>,
         id: TxnId,
-        (consumer, sent): (ConsumerId, Sent),
+        (consumer, sent): (Option<ConsumerId>, Sent),
         outcome: Outcome,
         forgotten: bool,
     ) -> Result<(), Refusal> {
-        // A client may settle, with the state that it gave before, while the commit is under way.
-        let known = our_id(id).and_then(|id| self.transactions.get(&id));
-        if known.is_some_and(|known| known.committing && !known.unsettled.is_empty()) {
+        let Comparison { new, conflicts } = self.pending_outcomes.compare(&sent, our_id(id));
+        if new.is_empty() && !conflicts {
+            // A client may repeat an outcome, or settle it, even while the commit is under way.
             return Ok(());
         }
         let transaction = self.open_transaction(id)?;
+        if conflicts {
+            self.doom(transaction, "a delivery already had an outcome outside the transaction");
+        }
+        let Some(consumer) = consumer else {
+            // The detach returned the deliveries to their queue, which is all that a release asks.
+            if meaning(&outcome) != jms::Outcome::Released {
+                self.doom(transaction, "an outcome came after its link had been detached");
+            }
+            return Ok(());
+        };
         let enlistment = Some(Enlistment { transaction, forgotten });
-        context.broker.settle(consumer, sent.tags.clone(), meaning(&outcome), enlistment)?;
-        if !forgotten && let Some(transaction) = self.transactions.get_mut(&transaction) {
-            transaction.unsettled.push((consumer, sent, outcome));
+        context.broker.settle(consumer, sent.tags, meaning(&outcome), enlistment)?;
+        if !forgotten && let Some(open) = self.transactions.get_mut(&transaction) {
+            for run in new {
+                self.pending_outcomes.insert(&run, Some(transaction));
+                open.unsettled.push((consumer, run, outcome.clone()));
+            }
         }
         Ok(())
+    }
+
+    /// Fails the commit of a transaction whose transfer or disposition the transport has dropped.
+    pub(super) fn on_work_dropped(&mut self, id: TxnId) {
+        if let Some(id) = our_id(id) {
+            self.doom(id, "a send or an outcome came after its link had been closed");
+        }
     }
 
     pub(super) fn conclude_commit(
@@ -109,6 +131,7 @@ impl Connection {
             Some(transaction) if refusal.is_some() => self.undo(context, transaction),
             Some(transaction) => {
                 for (_, sent, outcome) in transaction.unsettled {
+                    self.pending_outcomes.remove(&sent);
                     self.transport.settle_sent(&sent, &outcome.into(), context.output);
                 }
             }
@@ -130,7 +153,7 @@ impl Connection {
     pub(super) fn doom_transactions_beside(&mut self, producer: LinkId, error: &Error) {
         for transaction in self.transactions.values_mut() {
             if transaction.coordinator.shares_session_with(producer) {
-                transaction.doom.get_or_insert_with(|| error.to_string());
+                transaction.doom.get_or_insert_with(|| format!("a send failed: {error}"));
             }
         }
     }
@@ -170,10 +193,10 @@ impl Connection {
     ) -> Result<(), Refusal> {
         let Some(transaction) = self.transactions.get_mut(&id) else { return Ok(()) };
         let is_partial = self.transport.is_receiving_in(wire_id(id));
-        let partial = is_partial.then(|| "its last frame had not come at the commit".into());
+        let partial = is_partial.then(|| "a send's last frame had not come at the commit".into());
         if let Some(cause) = transaction.doom.take().or(partial) {
             self.roll_back(context, id)?;
-            let why = format!("the transaction was rolled back, because a send failed: {cause}");
+            let why = format!("the transaction was rolled back, because {cause}");
             return Err(Condition::RolledBack.because(why));
         }
         transaction.committing = true;
@@ -193,6 +216,7 @@ impl Connection {
     /// in the meantime it will never name again, so they fail as if it had settled at once.
     fn undo(&mut self, context: &mut Context<'_>, transaction: Transaction) {
         for (consumer, sent, _) in transaction.unsettled {
+            self.pending_outcomes.remove(&sent);
             for tags in self.transport.settled_among(&sent) {
                 // Only an enlistment can be refused.
                 let _ = context.broker.settle(consumer, tags, jms::Outcome::Failed, None);

@@ -1,9 +1,11 @@
 //! The broker's side of a connection. It translates; the router has every rule of messaging.
 
+mod address;
 mod attach;
 mod consumer;
 mod coordinator;
 mod node;
+mod pending;
 mod producer;
 mod reply;
 mod source;
@@ -21,6 +23,7 @@ use foldhash::HashMap;
 use self::attach::{Endpoint, LinkName};
 use self::coordinator::Transaction;
 use self::node::Node;
+use self::pending::PendingOutcomes;
 use self::reply::Reply;
 use crate::codec::{Encoded, Error, Open, condition};
 use crate::message::Renderer;
@@ -47,9 +50,10 @@ pub struct Connection {
     /// The link that has each name, until another steals it.
     names: HashMap<LinkName, LinkId>,
     consumers: HashMap<ConsumerId, LinkId>,
-    /// Consumers that hold deliveries for which a session's window has no room.
+    /// Consumers that wait for room in a session's window, or among the pending outcomes.
     stalled: Vec<LinkId>,
     transactions: HashMap<TransactionId, Transaction>,
+    pending_outcomes: PendingOutcomes,
     /// What the peer is owed once the router confirms each ticket, in order.
     replies: VecDeque<(Ticket, Reply)>,
     /// Those of anonymous producers.
@@ -95,6 +99,7 @@ impl Connection {
             consumers: HashMap::default(),
             stalled: Vec::new(),
             transactions: HashMap::default(),
+            pending_outcomes: PendingOutcomes::default(),
             replies: VecDeque::new(),
             addresses: AddressCache::default(),
             renderer: Renderer::default(),
@@ -127,6 +132,7 @@ impl Connection {
             Event::Disposition { sent, state, settled } => {
                 self.on_disposition(context, sent, state, settled);
             }
+            Event::WorkDropped(transaction) => self.on_work_dropped(*transaction),
             Event::Flow(link) => self.on_flow(context, link),
             Event::Writable(_) => self.on_writable(context),
             Event::Login(attempt) => self.stage = Stage::Greeting(Some(attempt)),
@@ -166,6 +172,9 @@ impl Connection {
         }
         self.client_id = open.container_id.as_str().into();
         self.is_qpid_jms = product == Some("QpidJMS");
+        if self.is_qpid_jms {
+            self.renderer = Renderer::joining_bodies();
+        }
         if let Some(standbys) = self.standbys.take() {
             self.transport.offer_property("failover-server-list", standbys);
         }
@@ -192,6 +201,7 @@ impl Connection {
         let condition = match &*error.condition {
             condition::RESOURCE_LIMIT_EXCEEDED => Condition::LimitExceeded,
             condition::UNAUTHORIZED_ACCESS => Condition::Forbidden,
+            condition::CONNECTION_FORCED => Condition::Gone,
             _ => Condition::Malformed,
         };
         let ending = Ending::Refused(condition.because(error.to_string()));

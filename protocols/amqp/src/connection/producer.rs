@@ -4,6 +4,7 @@ use ferrymq_jms::{Address, Condition, Context, Refusal, TransactionId};
 use tracing::warn;
 
 use super::Connection;
+use super::address::resolve;
 use super::attach::{Endpoint, Purpose};
 use super::coordinator::{self, wire_id};
 use super::reply::owe_outcome;
@@ -66,7 +67,7 @@ impl Connection {
             // As in the router, a reply to a requester that has left fails no transaction.
             if let Some(transaction) = transaction.filter(|_| refusal.condition != Condition::Gone)
             {
-                self.doom(transaction, &refusal.reason);
+                self.doom(transaction, &format!("a send failed: {refusal}"));
             }
             self.conclude_send(context, delivery, transaction, Some(refusal));
         }
@@ -92,6 +93,7 @@ impl Connection {
         let recent = producer.message_size;
         producer.message_size = payload.len().max(recent - recent / 8);
         let inspection = Inspection::of(&payload, &self.limits, context.now)?;
+        inspection.check_new_send()?;
         let to = match &producer.to {
             Some(to) => to,
             None => {
@@ -100,7 +102,7 @@ impl Connection {
                 let hint = inspection.to_kind;
                 match self.addresses.get(to, hint) {
                     Some(known) => known,
-                    None => self.addresses.insert(to, hint, context.broker.resolve(to, hint)?),
+                    None => self.addresses.insert(to, hint, resolve(context.broker, to, hint)?),
                 }
             }
         };

@@ -118,7 +118,7 @@ impl Connection {
             }
             Reply::Settle(settle) => {
                 let (sent, outcome) = *settle;
-                self.transport.settle_sent(&sent, &outcome.into(), context.output);
+                self.conclude_outcome(context, &sent, outcome);
             }
             Reply::Attach(link, answer) => self.answer_attach(context, link, *answer),
             Reply::Detach { link, closed, error } => {

@@ -5,6 +5,7 @@ use ferrymq_jms::{
     Subscribe, SubscriptionName, Value,
 };
 
+use super::address::resolve;
 use super::attach::{Granted, Purpose, create_dynamic, kind_among};
 use super::consumer::Consumer;
 use super::{Connection, check_name};
@@ -64,7 +65,7 @@ impl Connection {
     ) -> Result<Subscribe, Refusal> {
         refuse_priority(&attach.properties)?;
         let text = source.address.as_deref().unwrap_or_default();
-        let address = broker.resolve(text, kind_among(&source.capabilities));
+        let address = resolve(broker, text, kind_among(&source.capabilities));
         let address = address.map_err(|why| self.bad_address(why))?;
         let is_topic = address.destination().kind().is_topic() && !names_subscription(&address);
         let mut request = Subscribe::new(address, Flow::Credit);

@@ -10,6 +10,9 @@ pub(super) const DESTINATION_KIND: &str = "x-opt-jms-dest";
 pub(super) const REPLY_TO_KIND: &str = "x-opt-jms-reply-to";
 pub(super) const DELIVERY_TIME: &str = "x-opt-delivery-time";
 const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
+/// The annotations with which ActiveMQ Classic's clients ask for a message to be delivered repeatedly.
+const SCHEDULES: [&str; 3] =
+    ["x-opt-delivery-cron", "x-opt-delivery-period", "x-opt-delivery-repeat"];
 pub(super) const ORIGINAL_DESTINATION: &str = "x-opt-original-destination";
 pub(super) const DEAD_LETTER_REASON: &str = "x-opt-dead-letter-reason";
 pub(super) const ORIGINAL_EXPIRY: &str = "x-opt-original-expiry";
@@ -52,8 +55,10 @@ pub(super) struct Annotations {
     pub(super) reply_to_kind: Option<Kind>,
     pub(super) delivery_time: Option<i64>,
     pub(super) delivery_delay: Option<i64>,
-    /// A code came as another integer than a byte, which Qpid JMS could not read.
-    pub(super) has_wide_code: bool,
+    /// The name of an annotation that asks for repeated delivery.
+    pub(super) schedule: Option<&'static str>,
+    /// A key is not an ASCII symbol, or a code is not a byte, which stock clients cannot read.
+    pub(super) needs_rewrite: bool,
 }
 
 impl Annotations {
@@ -61,6 +66,7 @@ impl Annotations {
     pub(super) fn read(mut entries: Items<'_>) -> Result<Self, DecodeError> {
         let mut read = Self::default();
         while let Some((key, value)) = entries.entry()? {
+            read.needs_rewrite |= key.kind()? != Type::Symbol || key.is_non_ascii_symbol();
             // As bytes, which spares a check of their UTF-8.
             let is = |name: &str| key.octets() == Ok(name.as_bytes()) && !value.is_null();
             if is(BODY_TYPE) {
@@ -73,6 +79,8 @@ impl Annotations {
                 read.delivery_time = Some(integer(DELIVERY_TIME, value)?);
             } else if is(DELIVERY_DELAY) {
                 read.delivery_delay = Some(integer(DELIVERY_DELAY, value)?);
+            } else if let Some(name) = SCHEDULES.into_iter().find(|name| is(name)) {
+                read.schedule = Some(name);
             }
         }
         Ok(read)
@@ -85,7 +93,7 @@ impl Annotations {
         value: Item<'_>,
         meanings: &[T],
     ) -> Result<Option<T>, DecodeError> {
-        self.has_wide_code |= value.kind()? != Type::Byte;
+        self.needs_rewrite |= value.kind()? != Type::Byte;
         let index = usize::try_from(integer(name, value)?).ok();
         index
             .and_then(|index| meanings.get(index))

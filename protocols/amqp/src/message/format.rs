@@ -9,14 +9,25 @@ use ferrymq_jms::{
 };
 
 use super::annotation::Annotations;
+use super::repair;
 use super::sections::{Header, Part, Sections};
 use crate::codec::{DecodeError, Item, descriptor};
 
 pub(crate) const TAG: u8 = 16;
 
-/// Set in the first word of a layout if no consumer can be given the header and annotations as
-/// they are. The word is where the header ends, which is nowhere near this.
-const NEEDS_REWRITE: u32 = 1 << 31;
+/// The bit of a layout's word that holds a [`Flag`]. The rest of the word is an offset.
+const FLAG_BIT: u32 = 1 << 31;
+
+/// A reason why a message cannot be delivered as it arrived. Each uses one word of the layout.
+#[derive(Clone, Copy)]
+pub(super) enum Flag {
+    /// The header and the annotations must be written again.
+    NeedsRewrite,
+    /// The bare message must be encoded again. [`Self::NeedsRewrite`] is set too.
+    NeedsRepair,
+    /// The body has several sections.
+    SplitBody,
+}
 
 /// The format of messages that arrived over AMQP.
 pub static FORMAT: AmqpFormat = AmqpFormat;
@@ -112,26 +123,33 @@ pub(super) fn octets<'a>(sections: &Sections<'a>) -> Cow<'a, [u8]> {
 
 #[inline]
 pub(super) fn layout(sections: &Sections<'_>, header: &Header, notes: &Annotations) -> Layout {
-    let mut layout = sections.ends;
-    if header.delivery_count > 0
+    let needs_repair =
+        repair::has_invalid_properties(sections) || repair::has_symbolic_section(sections);
+    let needs_rewrite = needs_repair
+        || header.delivery_count > 0
         || header.ttl.is_some()
-        || notes.has_wide_code
+        || notes.needs_rewrite
         || !sections.bytes(Part::DeliveryAnnotations).is_empty()
-    {
-        layout[0] |= NEEDS_REWRITE;
+        || repair::has_unreadable_start(sections)
+        || notes.body_type.is_some_and(|named| repair::readable_type(sections, named) != named);
+    let mut layout = sections.ends;
+    for (flag, is_set) in [
+        (Flag::NeedsRewrite, needs_rewrite),
+        (Flag::NeedsRepair, needs_repair),
+        (Flag::SplitBody, sections.body().nth(1).is_some()),
+    ] {
+        layout[flag as usize] |= if is_set { FLAG_BIT } else { 0 };
     }
     layout
 }
 
 #[inline]
-pub(super) fn needs_rewrite(message: &Message) -> bool {
-    message.draft().layout[0] & NEEDS_REWRITE != 0
+pub(super) fn has(message: &Message, flag: Flag) -> bool {
+    message.draft().layout[flag as usize] & FLAG_BIT != 0
 }
 
 /// The sections of a message of this format.
 #[inline]
 pub(super) fn sections(message: &Message) -> Sections<'_> {
-    let mut ends = message.draft().layout;
-    ends[0] &= !NEEDS_REWRITE;
-    Sections { encoded: message.encoded(), ends }
+    Sections { encoded: message.encoded(), ends: message.draft().layout.map(|end| end & !FLAG_BIT) }
 }

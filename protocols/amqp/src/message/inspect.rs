@@ -29,6 +29,9 @@ pub struct Inspection<'a> {
     /// What routing needs.
     pub headers: Headers,
     layout: Layout,
+    is_empty: bool,
+    has_non_ascii_symbol: bool,
+    schedule: Option<&'static str>,
 }
 
 /// What routing needs of the properties section.
@@ -76,11 +79,30 @@ impl<'a> Inspection<'a> {
         str::from_utf8(self.to?).ok()
     }
 
+    /// Refuses what a producer may not send. This is not part of [`Self::of`], because a message
+    /// that another broker delivers, or that is already stored, must still be readable.
+    #[inline]
+    pub(crate) fn check_new_send(&self) -> Result<(), Refusal> {
+        if self.is_empty {
+            return Err(Condition::Malformed.because("the message is empty: it has no sections"));
+        } else if self.has_non_ascii_symbol {
+            return Err(
+                Condition::Malformed.because("a symbol or an annotation's key is not ASCII")
+            );
+        }
+        self.schedule.map_or(Ok(()), |name| {
+            let reason = format!("{name} is not supported: a message is delivered once");
+            Err(Condition::Unsupported.because(reason))
+        })
+    }
+
     /// Validates all of a message that arrived `now`.
     pub fn of(encoded: &'a [u8], limits: &Limits, now: Timestamp) -> Result<Self, Refusal> {
         let sections = Sections::parse(encoded)?;
-        check_maps(&sections, limits)?;
-        let shape = check_body(&sections, limits).map_err(name_setting)?;
+        let [mut map_budget, mut body_budget] =
+            [(); 2].map(|()| Budget::new(limits.nesting, limits.elements));
+        check_maps(&sections, limits, &mut map_budget)?;
+        let shape = check_body(&sections, &mut body_budget).map_err(name_setting)?;
         let header = sections.header()?;
         let properties = sections.content(Part::Properties)?.map(Particulars::read).transpose();
         // The full codec names the field that is wrong.
@@ -105,9 +127,18 @@ impl<'a> Inspection<'a> {
             expires: properties.expires.or(lifetime),
             deliver_at: delivery_time.or(delay.map(|delay| after(delay.unsigned_abs()))),
         };
-        heed_properties(sections.application_properties()?, &mut headers, now)?;
+        heed_properties(sections.application_properties()?, &mut headers, &mut map_budget, now)?;
         let layout = layout(&sections, &header, &annotations);
-        Ok(Self { to: properties.to, to_kind: annotations.destination_kind, headers, layout })
+        Ok(Self {
+            to: properties.to,
+            to_kind: annotations.destination_kind,
+            headers,
+            layout,
+            is_empty: encoded.is_empty(),
+            has_non_ascii_symbol: map_budget.saw_non_ascii_symbol
+                || body_budget.saw_non_ascii_symbol,
+            schedule: annotations.schedule,
+        })
     }
 
     /// Parts with the borrow of the bytes, so that the same bytes can be moved into a draft.
@@ -136,7 +167,11 @@ fn name_setting(error: DecodeError) -> Refusal {
 }
 
 /// Checks all that is around the body.
-fn check_maps(sections: &Sections<'_>, limits: &Limits) -> Result<(), Refusal> {
+fn check_maps(
+    sections: &Sections<'_>,
+    limits: &Limits,
+    budget: &mut Budget,
+) -> Result<(), Refusal> {
     let exceeded = |reason| Err(Condition::LimitExceeded.because(reason));
     let size = sections.encoded.len() - sections.bytes(Part::Body).len();
     if size > limits.header_size {
@@ -145,7 +180,7 @@ fn check_maps(sections: &Sections<'_>, limits: &Limits) -> Result<(), Refusal> {
     } else if size == sections.bytes(Part::Header).len() + sections.bytes(Part::Properties).len() {
         return Ok(());
     }
-    let (mut budget, mut count) = (Budget::new(limits.nesting, limits.elements), 0);
+    let mut count = 0;
     for part in MAPS {
         if sections.bytes(part).is_empty() {
             continue;
@@ -164,6 +199,8 @@ fn check_maps(sections: &Sections<'_>, limits: &Limits) -> Result<(), Refusal> {
             if !matches!(key.kind()?, Type::Symbol | Type::Ulong | Type::String) {
                 return Err(DecodeError::Field("the key of an annotation").into());
             }
+            // A key that is a string is delivered as a symbol.
+            budget.saw_non_ascii_symbol |= key.octets().is_ok_and(|name| !name.is_ascii());
             budget.check(key).and_then(|()| budget.check(value)).map_err(name_setting)?;
         }
         entries.finish()?;
@@ -172,8 +209,7 @@ fn check_maps(sections: &Sections<'_>, limits: &Limits) -> Result<(), Refusal> {
 }
 
 /// Checks the body, and returns the descriptor of its sections and the type of what they hold.
-fn check_body(sections: &Sections<'_>, limits: &Limits) -> Result<(u64, Type), DecodeError> {
-    let mut budget = Budget::new(limits.nesting, limits.elements);
+fn check_body(sections: &Sections<'_>, budget: &mut Budget) -> Result<(u64, Type), DecodeError> {
     let mut shape = (descriptor::AMQP_VALUE, Type::Null);
     for (descriptor, content) in sections.body() {
         shape = (descriptor, content.kind()?);
@@ -190,7 +226,7 @@ fn check_body(sections: &Sections<'_>, limits: &Limits) -> Result<(u64, Type), D
 
 /// The type that the sender named if the body can be read as that, or else the body's own.
 #[inline(always)]
-fn body_type(
+pub(super) fn body_type(
     sections: &Sections<'_>,
     (descriptor, content): (u64, Type),
     content_type: Option<&[u8]>,
@@ -201,7 +237,10 @@ fn body_type(
     match (content, named) {
         (_, Some(BodyType::Object)) => BodyType::Object,
         (Type::Null, named) => named.unwrap_or(BodyType::Message),
-        (Type::Binary, Some(BodyType::Text)) if is_utf8() => BodyType::Text,
+        // Qpid JMS reads text from a data section, but not from a binary value.
+        (Type::Binary, Some(BodyType::Text)) if descriptor == descriptor::DATA && is_utf8() => {
+            BodyType::Text
+        }
         (Type::Binary, None) if content_type == Some(SERIALIZED_OBJECT) => BodyType::Object,
         (Type::Binary, None)
             if descriptor == descriptor::DATA
@@ -223,6 +262,7 @@ fn body_type(
 fn heed_properties(
     mut entries: Items<'_>,
     headers: &mut Headers,
+    budget: &mut Budget,
     now: Timestamp,
 ) -> Result<(), Refusal> {
     if entries.left() == 0 {
@@ -240,7 +280,7 @@ fn heed_properties(
         } else if !names.insert(name) {
             return Err(malformed("is given twice"));
         }
-        value.check_simple()?;
+        budget.check(value)?;
         headers.heed(name, || value.to_value().unwrap_or(Value::Null), now)?;
     }
     Ok(entries.finish()?)

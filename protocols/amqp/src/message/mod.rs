@@ -8,6 +8,7 @@ mod annotation;
 pub(crate) mod format;
 mod inspect;
 mod render;
+mod repair;
 mod sections;
 pub(crate) mod trail;
 

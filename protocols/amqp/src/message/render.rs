@@ -9,8 +9,9 @@ use ferrymq_jms::{
     SERIALIZED_OBJECT, Timestamp, Value,
 };
 
-use super::annotation::{self, BODY_TYPES, KINDS};
-use super::format::{self, TAG};
+use super::annotation::{self, Annotations, BODY_TYPES, KINDS};
+use super::format::{self, Flag, TAG};
+use super::repair;
 use super::sections::{
     Header, MapSection, Part, Properties, Sections, write_data, write_data_prefix, write_value,
 };
@@ -25,9 +26,15 @@ const KEPT_CAPACITY: usize = 4096;
 pub struct Renderer {
     head: Vec<u8>,
     id: String,
+    joins_bodies: bool,
 }
 
 impl Renderer {
+    /// A renderer for Qpid JMS, which keeps only the last section of a body that has several.
+    pub(crate) fn joining_bodies() -> Self {
+        Self { joins_bodies: true, ..Self::default() }
+    }
+
     /// Hands `send` the bytes for a delivery of `message` that leaves `now`.
     #[inline]
     pub fn render<T>(
@@ -39,11 +46,13 @@ impl Renderer {
     ) -> T {
         let (owner, headers) = (message.encoded(), message.headers());
         let is_amqp = message.draft().format.tag() == TAG;
+        let join_body = is_amqp && self.joins_bodies && format::has(message, Flag::SplitBody);
         if is_amqp
+            && !join_body
             && redeliveries == 0
             && headers.expires.is_none()
             && message.amendments().is_none()
-            && !format::needs_rewrite(message)
+            && !format::has(message, Flag::NeedsRewrite)
         {
             return send(owner.into());
         }
@@ -56,8 +65,14 @@ impl Renderer {
         };
         self.head.clear();
         let sent = if is_amqp {
-            let tail = forward(message, header, &mut self.head).expect("arrival validated it");
-            send(Payload { head: &self.head, tail, owner })
+            let copy = repaired(message, join_body);
+            let sections = match &copy {
+                Some(copy) => Sections::parse(copy).expect("a repaired message is valid"),
+                None => format::sections(message),
+            };
+            let tail = forward(message, &sections, header, &mut self.head);
+            let tail = tail.expect("arrival validated it");
+            send(Payload { head: &self.head, tail, owner: copy.as_ref().unwrap_or(owner) })
         } else {
             header.encode(&mut self.head);
             match self.translate(message) {
@@ -128,19 +143,29 @@ impl Tail<'_> {
     const NOTHING: Self = Self::Octets(Cow::Borrowed(&[]));
 }
 
+/// The copy to deliver in place of an AMQP message, if its bare message has to change.
+#[inline]
+fn repaired(message: &Message, join_body: bool) -> Option<Bytes> {
+    (join_body || format::has(message, Flag::NeedsRepair)).then(|| {
+        message.rendering(if join_body { "amqp-joined" } else { "amqp-repaired" }, || {
+            repair::repaired(&format::sections(message), join_body).expect("arrival validated it")
+        })
+    })
+}
+
 /// Writes what changes of an AMQP message, and returns the rest of it.
 fn forward<'a>(
-    message: &'a Message,
+    message: &Message,
+    sections: &Sections<'a>,
     ours: Header,
     out: &mut Vec<u8>,
 ) -> Result<&'a [u8], DecodeError> {
-    let sections = format::sections(message);
     let Header { priority, first_acquirer, .. } = sections.header()?;
     let first_acquirer = first_acquirer && ours.delivery_count == 0;
     Header { priority, first_acquirer, ..ours }.encode(out);
     let dead_letter = dead_letter(message);
     let has_died = dead_letter.is_some() || message.amendments().is_some_and(|it| it.revived);
-    if !has_died && !format::needs_rewrite(message) {
+    if !has_died && !format::has(message, Flag::NeedsRewrite) {
         return Ok(sections.onward(Part::MessageAnnotations));
     }
 
@@ -148,11 +173,17 @@ fn forward<'a>(
     use annotation::{DEAD_LETTER_REASON, ORIGINAL_DESTINATION, ORIGINAL_EXPIRY};
     let mut section = MapSection::begin(descriptor::MESSAGE_ANNOTATIONS, out);
     let mut entries = sections.message_annotations()?;
+    let named = Annotations::read(entries.clone())?.body_type;
+    let body_type = named.map(|named| repair::readable_type(sections, named));
     while let Some((key, value)) = entries.entry()? {
-        match key.text() {
-            Ok(ORIGINAL_DESTINATION | DEAD_LETTER_REASON | ORIGINAL_EXPIRY)
+        // Qpid JMS fails on a numeric key, which is reserved, and Proton on one that is not ASCII.
+        let Some(name) = key.text().ok().filter(|name| name.is_ascii()) else { continue };
+        let key = SymbolRef(name);
+        match name {
+            ORIGINAL_DESTINATION | DEAD_LETTER_REASON | ORIGINAL_EXPIRY
                 if dead_letter.is_some() => {}
-            Ok(BODY_TYPE | DESTINATION_KIND | REPLY_TO_KIND) if !value.is_null() => {
+            BODY_TYPE => section.entry(&key, &body_type.map(|known| code(&BODY_TYPES, known))),
+            DESTINATION_KIND | REPLY_TO_KIND if !value.is_null() => {
                 section.entry(&key, &Value::Byte(annotation::integer(BODY_TYPE, value)? as i8));
             }
             _ => section.entry(&key, &value),
@@ -181,10 +212,12 @@ fn annotate_dead_letter(letter: &DeadLetter, section: &mut MapSection<'_>) {
     }
 }
 
+/// The annotation value that stands for `meaning`.
+fn code<T: PartialEq>(meanings: &[T], meaning: T) -> Value<'static> {
+    Value::Byte(meanings.iter().take_while(|other| **other != meaning).count() as i8)
+}
+
 fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut Vec<u8>) {
-    fn code<T: PartialEq>(meanings: &[T], meaning: T) -> Value<'static> {
-        Value::Byte(meanings.iter().take_while(|other| **other != meaning).count() as i8)
-    }
     let (headers, kind) = (message.headers(), message.stamp().destination.kind());
     let mut section = MapSection::begin(descriptor::MESSAGE_ANNOTATIONS, out);
     section.entry(&SymbolRef(annotation::BODY_TYPE), &code(&BODY_TYPES, headers.body_type));

@@ -14,7 +14,7 @@ pub struct SessionId {
 }
 
 /// Names a link on its connection. Never reused there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LinkId {
     pub(super) serial: u64,
     pub(super) handle: u32,
@@ -58,7 +58,8 @@ pub enum Event {
     Message(Incoming),
     /// It sent a whole message, whose payload the spool could not keep.
     Discarded(Incoming, Box<Refusal>),
-    /// It gave the state of deliveries that we sent unsettled.
+    /// It gave the state of deliveries that we sent unsettled. Their link may have been detached
+    /// since, but only if the state is transactional.
     Disposition {
         /// Which.
         sent: Sent,
@@ -68,6 +69,9 @@ pub enum Event {
         /// [`settle_sent`](super::Transport::settle_sent).
         settled: bool,
     },
+    /// A transfer or a disposition of this transaction was dropped, because its link or session had
+    /// been closed. The transaction must not commit.
+    WorkDropped(Box<TxnId>),
     /// It broke a link's rules, and its further transfers there are dropped. Answer with
     /// [`detach`](super::Transport::detach) and this error.
     Violated(LinkId, Error),
@@ -157,6 +161,11 @@ pub struct Sent {
 }
 
 impl Sent {
+    /// Those with these tags, which must be among its own.
+    pub(crate) fn part(&self, tags: Range<u64>) -> Self {
+        Self { link: self.link, first_id: self.first_id + (tags.start - self.tags.start), tags }
+    }
+
     #[inline]
     pub(super) fn ids(&self) -> Range<u64> {
         self.first_id..self.first_id + (self.tags.end - self.tags.start)

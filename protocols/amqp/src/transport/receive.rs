@@ -82,7 +82,10 @@ impl Transport {
         output: &mut Output,
         spool: &mut dyn Spool,
     ) -> Result<Option<Start>, Error> {
-        let Some(channel) = self.our_channel(channel)? else { return Ok(None) };
+        let Some(channel) = self.our_channel(channel)? else {
+            self.report_dropped(transfer);
+            return Ok(None);
+        };
         let session = &mut self.sessions[channel];
         session.next_incoming_id = session.next_incoming_id.wrapping_add(1);
         session.incoming_window -= 1;
@@ -90,12 +93,14 @@ impl Transport {
             self.write_flow(channel, Flow::default(), output);
         }
         let Some(handle) = self.our_handle(channel, transfer.handle, output) else {
+            self.report_dropped(transfer);
             return Ok(None);
         };
         let link = &mut self.sessions[channel].links[handle];
         if link.role == Role::Sender {
             return Err(illegal("a transfer came from the receiving end of a link"));
         } else if link.ours == Stage::Detached || link.violated {
+            self.report_dropped(transfer);
             return Ok(None);
         }
         let limit = self.config.message_size;
@@ -115,9 +120,18 @@ impl Transport {
         match taken {
             Ok(_) if transfer.aborted => self.events.push_back(Event::Flow(link.id)),
             Ok(assembled) => self.assembled = assembled,
-            Err(error) => self.events.push_back(Event::Violated(link.id, error)),
+            Err(error) => {
+                self.events.push_back(Event::Violated(link.id, error));
+                self.report_dropped(transfer);
+            }
         }
         Ok(None)
+    }
+
+    /// Reports the transaction of a transfer that is being dropped, if it has one.
+    #[cold]
+    fn report_dropped(&mut self, transfer: &Transfer<'_>) {
+        self.events.extend(transaction_of(transfer).map(Event::WorkDropped));
     }
 }
 

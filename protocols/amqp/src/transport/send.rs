@@ -151,8 +151,16 @@ impl Transport {
 
     #[inline]
     pub(super) fn on_disposition(&mut self, channel: u16, frame: Disposition) -> Result<(), Error> {
-        let Some(channel) = self.our_channel(channel)? else { return Ok(()) };
         let Disposition { role, first, last, settled, state } = frame;
+        let transaction = match &state {
+            Some(DeliveryState::Transactional(id, _)) if role == Role::Receiver => Some(id),
+            _ => None,
+        };
+        let dropped = || transaction.map(|id| Event::WorkDropped(Box::new(*id)));
+        let Some(channel) = self.our_channel(channel)? else {
+            self.events.extend(dropped());
+            return Ok(());
+        };
         let span = last.unwrap_or(first).wrapping_sub(first);
         if span.cast_signed() < 0 {
             let fault = "a disposition's last delivery comes before its first";
@@ -162,9 +170,18 @@ impl Transport {
         if role == Role::Receiver {
             let unsettled = &mut self.sessions[channel].unsettled;
             let start = unsettled.unwrap(first);
-            unsettled.visit(start..start + u64::from(span) + 1, settled, |sent| {
-                self.events.push_back(Event::Disposition { sent, state: state.clone(), settled });
+            let ids = start..start + u64::from(span) + 1;
+            let mut unknown = ids.end - ids.start;
+            unsettled.visit_all(ids.clone(), settled, |sent, is_attached| {
+                unknown -= sent.tags.end - sent.tags.start;
+                if is_attached || transaction.is_some() {
+                    let state = state.clone();
+                    self.events.push_back(Event::Disposition { sent, state, settled });
+                }
             });
+            if unknown > 0 && unsettled.may_have_forgotten(&ids) {
+                self.events.extend(dropped());
+            }
         }
         Ok(())
     }

@@ -14,18 +14,25 @@ pub(super) struct Unsettled {
     next_id: u64,
     /// By the id that they began with, which stays as they are settled from the front.
     runs: BTreeMap<u64, Sent>,
-    /// Links that have gone, whose runs are skipped until there are enough to be worth a sweep.
+    /// Links that have gone, whose runs stay until there are enough to be worth a sweep.
     gone: HashSet<LinkId>,
+    /// The swept runs. They are remembered so that a transaction which gives one of them an outcome
+    /// can be refused its commit.
+    detached: BTreeMap<u64, Sent>,
+    /// A range that covers all runs that were dropped from `detached` to keep it small.
+    forgotten: Option<Range<u64>>,
 }
 
 impl Unsettled {
     /// A sweep visits every run, so it waits for one link to go for each this many runs.
     const RUNS_PER_SWEPT_LINK: usize = 1024;
+    const MAX_DETACHED_RUNS: usize = 256;
 
     pub(super) fn new(first_id: u32) -> Self {
         // One wrap in, so that every id on the wire has a place in the past.
         let next_id = (1 << 32) + u64::from(first_id);
-        Self { next_id, runs: BTreeMap::new(), gone: HashSet::default() }
+        let (runs, gone, detached) = Default::default();
+        Self { next_id, runs, gone, detached, forgotten: None }
     }
 
     /// Takes an id for a delivery, which is unsettled if it has a tag.
@@ -50,40 +57,86 @@ impl Unsettled {
         self.next_id - u64::from((self.next_id as u32).wrapping_sub(id))
     }
 
-    /// Shows `visit` the unsettled deliveries among `ids`, in order, and forgets them if `settle`.
+    /// Shows `visit` the unsettled deliveries of attached links among `ids`, in order, and forgets
+    /// them if `settle`.
     pub(super) fn visit(&mut self, ids: Range<u64>, settle: bool, mut visit: impl FnMut(Sent)) {
-        let straddling = self.runs.range(..=ids.start).next_back();
-        let mut from = straddling.map_or(ids.start, |(key, _)| *key);
-        while from < ids.end
-            && let Some((&key, run)) = self.runs.range_mut(from..ids.end).next()
-        {
-            let Range { start, end } = run.ids();
-            from = end;
-            if end <= ids.start || ids.end <= start {
-                continue;
+        self.visit_all(ids, settle, |sent, is_attached| {
+            if is_attached {
+                visit(sent);
             }
-            if !self.gone.contains(&run.link) {
-                visit(run.within(ids.clone()));
-            }
-            if settle {
-                let kept = [start..ids.start, ids.end..end];
-                match kept.map(|part| (!part.is_empty()).then(|| run.within(part))) {
-                    [None, None] => _ = self.runs.remove(&key),
-                    [Some(rest), None] | [None, Some(rest)] => *run = rest,
-                    [Some(before), Some(after)] => {
-                        *run = before;
-                        self.runs.insert(after.first_id, after);
-                    }
-                }
-            }
+        });
+    }
+
+    /// The same for all links, telling `visit` whether each run's link is still attached.
+    pub(super) fn visit_all(
+        &mut self,
+        ids: Range<u64>,
+        settle: bool,
+        mut visit: impl FnMut(Sent, bool),
+    ) {
+        visit_runs(&mut self.runs, &ids, settle, |sent| {
+            let is_attached = !self.gone.contains(&sent.link);
+            visit(sent, is_attached);
+        });
+        if !self.detached.is_empty() {
+            visit_runs(&mut self.detached, &ids, settle, |sent| visit(sent, false));
+            self.trim_detached();
         }
+    }
+
+    /// Whether `ids` may include a delivery of a detached link that is no longer remembered.
+    pub(super) fn may_have_forgotten(&self, ids: &Range<u64>) -> bool {
+        self.forgotten.as_ref().is_some_and(|span| span.start < ids.end && ids.start < span.end)
     }
 
     pub(super) fn forget_link(&mut self, link: LinkId) {
         self.gone.insert(link);
         if self.gone.len() * Self::RUNS_PER_SWEPT_LINK > self.runs.len() {
-            self.runs.retain(|_, run| !self.gone.contains(&run.link));
+            self.detached.extend(self.runs.extract_if(.., |_, run| self.gone.contains(&run.link)));
             self.gone.clear();
+            self.trim_detached();
+        }
+    }
+
+    fn trim_detached(&mut self) {
+        while self.detached.len() > Self::MAX_DETACHED_RUNS
+            && let Some((_, run)) = self.detached.pop_first()
+        {
+            let ids = run.ids();
+            let span = self.forgotten.get_or_insert(ids.clone());
+            *span = span.start.min(ids.start)..span.end.max(ids.end);
+        }
+    }
+}
+
+/// Shows `visit` the parts of `runs` that are among `ids`, in order, and removes them if `settle`.
+fn visit_runs(
+    runs: &mut BTreeMap<u64, Sent>,
+    ids: &Range<u64>,
+    settle: bool,
+    mut visit: impl FnMut(Sent),
+) {
+    let straddling = runs.range(..=ids.start).next_back();
+    let mut from = straddling.map_or(ids.start, |(key, _)| *key);
+    while from < ids.end
+        && let Some((&key, run)) = runs.range_mut(from..ids.end).next()
+    {
+        let Range { start, end } = run.ids();
+        from = end;
+        if end <= ids.start || ids.end <= start {
+            continue;
+        }
+        visit(run.within(ids.clone()));
+        if settle {
+            let kept = [start..ids.start, ids.end..end];
+            match kept.map(|part| (!part.is_empty()).then(|| run.within(part))) {
+                [None, None] => _ = runs.remove(&key),
+                [Some(rest), None] | [None, Some(rest)] => *run = rest,
+                [Some(before), Some(after)] => {
+                    *run = before;
+                    runs.insert(after.first_id, after);
+                }
+            }
         }
     }
 }

@@ -3,10 +3,10 @@
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_amqp::Connection;
 use ferrymq_amqp::codec::{
-    Attach, Begin, DeliveryState, Encoded, Fields, Open, Outcome, Performative, ReceiverSettleMode,
-    condition, frame,
+    AnyTarget, Attach, Begin, Coordinator, Declare, DeliveryState, Disposition, Encoded, Error,
+    Fields, Open, Outcome, Performative, ReceiverSettleMode, Role, condition, frame,
 };
-use ferrymq_amqp::message::Properties;
+use ferrymq_amqp::message::{Properties, write_value};
 use ferrymq_amqp::transport::{Config, Event, LinkId, Login, Sending, SessionId};
 use ferrymq_jms::{
     self as jms, Condition, Connection as _, ConsumerId, Context, Delivery, HeapSpool, Limits,
@@ -242,6 +242,80 @@ fn a_consumer_that_settles_second_waits_for_the_disk() {
     assert!(rig.server.handle(&rig.client.take_output(), vec![]).is_empty());
     assert_eq!(rig.commands(), ["settle 0..1 Accepted", "barrier"]);
     assert!(!rig.server.handle(&[], rig.server.confirmation()).is_empty());
+}
+
+/// Has a consumer with `count` unsettled deliveries, whose ids start at zero.
+fn holding(count: u32) -> Rig {
+    let mut rig = Rig::new();
+    let (link, _) = rig.attach(Attach::receiver("link", "q"));
+    rig.client.transport.grant(link, count + 5, false, &mut rig.client.output);
+    rig.exchange((0..count.into()).map(delivery).collect());
+    rig.commands();
+    rig
+}
+
+fn unsettled(first: u32, last: u32, state: DeliveryState) -> Vec<u8> {
+    let (role, last, state) = (Role::Receiver, Some(last), Some(state));
+    let mut bytes = Vec::new();
+    frame::write(
+        frame::AMQP,
+        0,
+        &Disposition { role, first, last, settled: false, state },
+        0,
+        &mut bytes,
+    );
+    bytes
+}
+
+#[test]
+fn a_repeated_outcome_is_recorded_once() {
+    let mut rig = holding(5);
+    for (first, last) in [(1, 2), (1, 2), (2, 2), (0, 4), (0, 4)] {
+        rig.server.handle(&unsettled(first, last, Outcome::Accepted.into()), vec![]);
+    }
+    let expected =
+        ["1..3", "0..1", "3..5"].map(|tags| [format!("settle {tags} Accepted"), "barrier".into()]);
+    assert_eq!(rig.commands(), expected.concat());
+}
+
+#[test]
+fn a_repeated_transactional_outcome_is_recorded_once() {
+    let mut rig = holding(2);
+    let target = Some(AnyTarget::Coordinator(Coordinator::default()));
+    let (control, _) = rig.attach(Attach { target, ..Attach::sender("control", "") });
+    let mut declare = Vec::new();
+    write_value(&Declare::default(), &mut declare);
+    let End { transport, output, .. } = &mut rig.client;
+    transport.send(control, Sending::unsettled(0), (&Bytes::from(declare)).into(), output);
+    let Some(Event::Disposition {
+        state: Some(DeliveryState::Outcome(Outcome::Declared(id))), ..
+    }) = rig.exchange(vec![]).pop()
+    else {
+        panic!("no transaction was declared")
+    };
+    let accepted = DeliveryState::Transactional(id, Some(Outcome::Accepted));
+    rig.server.handle(&unsettled(0, 1, accepted).repeat(100), vec![]);
+    assert_eq!(rig.commands(), ["settle 0..2 Accepted"]);
+}
+
+#[test]
+fn deliveries_pause_while_many_outcomes_wait_for_the_disk() {
+    let mut rig = holding(16_384);
+    let outcomes = (0..16_384).flat_map(|id| unsettled(id, id, Outcome::Released.into()));
+    rig.server.handle(&outcomes.collect::<Vec<_>>(), vec![]);
+    assert_eq!(rig.commands().last().unwrap(), "grant 0");
+    rig.confirm();
+    assert_eq!(rig.commands(), ["grant 5"]);
+}
+
+#[test]
+fn only_the_start_of_a_long_rejection_is_kept_and_repeated() {
+    let mut rig = holding(1);
+    let mut error = Error::new(&"c".repeat(100_000), "d".repeat(100_000));
+    error.info.0.push(("key".into(), Encoded::new(&"i".repeat(100_000))));
+    rig.server.handle(&unsettled(0, 0, Outcome::rejected(error).into()), vec![]);
+    let settlement = rig.server.handle(&[], rig.server.confirmation());
+    assert!((2048..2200).contains(&settlement.len()), "{} bytes", settlement.len());
 }
 
 #[test]

@@ -229,6 +229,35 @@ fn forwarding_changes_only_the_header_and_annotations() {
 }
 
 #[test]
+fn what_stock_clients_cannot_read_is_repaired_on_delivery() {
+    let entry = |descriptor, key, value| section(descriptor, Value::Map(vec![(key, value)]));
+    let annotated = |key| entry(descriptor::MESSAGE_ANNOTATIONS, key, Value::Int(1));
+    let property = |key| entry(descriptor::APPLICATION_PROPERTIES, key, Value::Int(1));
+    let named =
+        |code| map(descriptor::MESSAGE_ANNOTATIONS, &[("x-opt-jms-msg-type", Value::Byte(code))]);
+    let nulls = |descriptor, count| section(descriptor, Value::List(vec![Value::Null; count]));
+    let (string, symbol) = (Value::String("k".into()), Value::Symbol("k".into()));
+    let body = section(descriptor::AMQP_VALUE, Value::Binary(b"body".into()));
+    for (sent, delivered) in [
+        (annotated(string.clone()), annotated(symbol.clone())),
+        (annotated(Value::Ulong(7)), vec![]),
+        (property(symbol), property(string)),
+        (nulls(descriptor::HEADER, 6), vec![]),
+        (b"\0\xa3\x10amqp:header:list\x45".to_vec(), vec![]),
+        (nulls(descriptor::PROPERTIES, 14), encoded(&Properties::default())),
+        (named(2), named(3)),
+        (named(5), named(3)),
+    ] {
+        let message = stamped(arrive(&[sent, body.clone()].concat()).unwrap());
+        assert_eq!(
+            render(&message, 0),
+            [encoded(&Header::default()), delivered, body.clone()].concat()
+        );
+    }
+    assert_eq!(render(&stamped(arrive(&[]).unwrap()), 0), encoded(&Header::default()));
+}
+
+#[test]
 fn a_ttl_of_zero_is_no_expiry() {
     let expiry = |ttl| arrive(&encoded(&Header { ttl, ..<_>::default() })).unwrap().headers.expires;
     assert_eq!([Some(0), Some(1)].map(expiry), [None, Some(at(1001))]);
