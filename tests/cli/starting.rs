@@ -152,7 +152,7 @@ fn the_http_port_takes_only_its_own_hosts_and_origins() {
         ("Host: localhost\r\nOrigin: https://localhost.example\r\n", "403"),
         ("Host: localhost\r\nOrigin: null\r\n", "403"),
     ] {
-        assert_eq!(&broker.get("/healthz", headers)[9..12], status, "{headers}");
+        assert_eq!(&broker.get("/api/overview", headers)[9..12], status, "{headers}");
     }
 }
 
