@@ -127,9 +127,7 @@ impl UserList {
 fn lock(directory: &Path, list: &Path) -> io::Result<File> {
     // It may be the data directory, which is for its owner alone.
     files::create_directory(directory)?;
-    let path = list.with_added_extension("lock");
-    // Root may have made it, and reading is enough.
-    let file = File::open(&path).or_else(|_| File::create(&path))?;
+    let file = files::open_lock_file(&list.with_added_extension("lock"))?;
     file.lock()?;
     Ok(file)
 }

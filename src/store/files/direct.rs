@@ -2,7 +2,8 @@
 //!
 //! Most messages are never read back, and the rest only once. To cache them would cost a fresh page
 //! for every 4 KiB, push out what other programs need, and leave a sync behind gigabytes of scratch
-//! data. Where a file system cannot do without its cache, the same calls work with it.
+//! data. Where a file system has no direct I/O, or needs a larger alignment than the journal's
+//! blocks have, the same calls go through the page cache.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -28,11 +29,29 @@ thread_local! {
     static ALIGNED: RefCell<Option<MmapMut>> = const { RefCell::new(None) };
 }
 
-/// After this, offsets and sizes in the file must be whole blocks.
+/// Turns on direct I/O, if the file system can do it in units of [`BLOCK`]. After this, offsets and
+/// sizes in the file must be whole blocks.
+///
+/// A file system that states no alignment, as none does before Linux 6.1, is taken to accept blocks.
+#[cfg(target_os = "linux")]
 pub(super) fn bypass_cache(file: &File) {
-    #[cfg(target_os = "linux")]
-    let _ = rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT);
+    use rustix::fs::{AtFlags, OFlags, StatxFlags, fcntl_setfl, statx};
+
+    let stated = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
+        .ok()
+        .filter(|status| status.stx_mask & StatxFlags::DIOALIGN.bits() != 0);
+    // An alignment of zero means that the file has no direct I/O, and divides no block.
+    let fits = |alignment: u32| BLOCK.is_multiple_of(alignment as usize);
+    if stated
+        .is_none_or(|status| fits(status.stx_dio_offset_align) && fits(status.stx_dio_mem_align))
+    {
+        let _ = fcntl_setfl(file, OFlags::DIRECT);
+    }
 }
+
+/// Direct I/O is used only on Linux.
+#[cfg(not(target_os = "linux"))]
+pub(super) fn bypass_cache(_: &File) {}
 
 /// Writes `pieces` one after another from `offset`, and returns where they end.
 pub(super) fn write(file: &File, pieces: &[&[u8]], mut offset: u64) -> io::Result<u64> {

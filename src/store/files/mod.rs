@@ -2,23 +2,26 @@
 
 mod bookmark;
 mod direct;
+mod lock;
 mod reserve;
 mod unfinished;
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bookmark::Bookmark;
 pub(super) use bookmark::read_bookmark;
 use bytes::Bytes;
+use lock::{DirectoryLock, LOCK_FILE};
 use reserve::Reserve;
 use rustix::io::Errno;
 use tracing::warn;
-use unfinished::is_bystander;
+use unfinished::require_empty;
 pub(super) use unfinished::{Unfinished, refuse_unfinished};
 
 use super::Error;
@@ -38,8 +41,7 @@ const GROWTH: usize = 1 << 20;
 /// Segments as files, under a lock on their directory.
 pub(crate) struct Files {
     path: PathBuf,
-    /// Holds the lock, and is synced when a name changes.
-    directory: File,
+    lock: Arc<DirectoryLock>,
     active: Option<Active>,
     spares: Vec<PathBuf>,
     /// Without this, nothing is synced, and nothing outlives the process.
@@ -87,11 +89,13 @@ impl Files {
 
     fn open_empty(path: &Path) -> Result<Self, Error> {
         create_directory(path).map_err(failed("create", path))?;
+        // A directory that is refused must not be left with a new lock file.
+        if !path.join(LOCK_FILE).exists() {
+            require_empty(path)?;
+        }
         let files = Self::lock(path, 0, true)?;
-        refuse_unfinished(path)?;
-        let mut entries = fs::read_dir(path).map_err(failed("list", path))?;
-        let is_empty = entries.all(|entry| entry.is_ok_and(|it| is_bystander(&it.path())));
-        if is_empty { Ok(files) } else { Err(Error::NotEmpty(path.into())) }
+        require_empty(path)?;
+        Ok(files)
     }
 
     /// An empty directory inside this one, for segments that are never synced.
@@ -105,13 +109,9 @@ impl Files {
     }
 
     fn lock(path: &Path, min_free: u64, durable: bool) -> Result<Self, Error> {
-        let directory = File::open(path).map_err(failed("open", path))?;
-        directory.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Error::InUse(path.into()),
-            TryLockError::Error(error) => failed("lock", path)(error),
-        })?;
+        let lock = Arc::new(DirectoryLock::acquire(path)?);
         let (reserve, path, active, spares) = (Reserve::new(path), path.into(), None, Vec::new());
-        Ok(Self { path, directory, active, spares, durable, min_free, is_short: false, reserve })
+        Ok(Self { path, lock, active, spares, durable, min_free, is_short: false, reserve })
     }
 
     fn wipe(&self) -> Result<(), Error> {
@@ -175,7 +175,7 @@ impl Files {
 
     fn sync_names(&self) -> Result<(), Error> {
         if self.durable {
-            self.directory.sync_all().map_err(failed("sync", &self.path))
+            self.lock.sync_directory().map_err(failed("sync", &self.path))
         } else {
             Ok(())
         }
@@ -231,7 +231,9 @@ impl Storage for Files {
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error> {
         let path = self.file(segment, SEGMENT);
         // A backup has a shared lock on each file that it reads, which must then stay as it is.
-        let lock = File::open(&path).ok().filter(|file| file.try_lock().is_ok());
+        // NFS grants an exclusive lock only on a file that is open for writing.
+        let file = File::options().write(true).open(&path);
+        let lock = file.ok().filter(|file| file.try_lock().is_ok());
         if lock.is_none() || self.spares.len() >= MAX_SPARES || self.is_short {
             fs::remove_file(&path).map_err(failed("remove", &path))?;
             drop(lock);

@@ -3,7 +3,9 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::lock::{DirectoryLock, LOCK_FILE};
 use super::{Files, failed};
 use crate::store::{Error, USERS_FILE};
 
@@ -13,6 +15,8 @@ const UNFINISHED: &str = "unfinished";
 /// A directory that a tool is filling. Dropped before it is finished, it is as it was found.
 pub(crate) struct Unfinished {
     path: PathBuf,
+    /// Held until the work is finished or undone, which may be after the [`Files`] are dropped.
+    lock: Option<Arc<DirectoryLock>>,
     was_there: bool,
     is_finished: bool,
 }
@@ -22,7 +26,8 @@ impl Unfinished {
     pub(crate) fn begin(path: &Path) -> Result<(Self, Files), Error> {
         let was_there = path.exists();
         let files = Files::open_empty(path)?;
-        let unfinished = Self { path: path.into(), was_there, is_finished: false };
+        let lock = Some(Arc::clone(&files.lock));
+        let unfinished = Self { path: path.into(), lock, was_there, is_finished: false };
         File::create(path.join(UNFINISHED)).map_err(failed("write", path))?;
         files.sync_names()?;
         Ok((unfinished, files))
@@ -37,7 +42,7 @@ impl Unfinished {
     }
 
     /// The marker goes last, so whatever cannot be removed is still refused.
-    fn undo(&self) -> io::Result<()> {
+    fn undo(&mut self) -> io::Result<()> {
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
             if path.is_file() && !path.ends_with(UNFINISHED) && !is_bystander(&path) {
@@ -46,6 +51,9 @@ impl Unfinished {
         }
         File::open(&self.path)?.sync_all()?;
         fs::remove_file(self.path.join(UNFINISHED))?;
+        fs::remove_file(self.path.join(LOCK_FILE))?;
+        // NFS keeps a deleted file in its directory, under another name, until it is closed.
+        self.lock = None;
         if self.was_there { Ok(()) } else { fs::remove_dir(&self.path) }
     }
 }
@@ -58,11 +66,19 @@ impl Drop for Unfinished {
     }
 }
 
-/// What a directory may have and still count as empty: the users with their lock, and what the root
-/// of a new file system has.
-pub(super) fn is_bystander(path: &Path) -> bool {
-    let names = [USERS_FILE, &format!("{USERS_FILE}.lock"), "lost+found"];
+/// Whether a directory may have this entry and still count as empty: the users, a lock file, or
+/// what the root of a new file system has.
+fn is_bystander(path: &Path) -> bool {
+    let names = [USERS_FILE, &format!("{USERS_FILE}.lock"), LOCK_FILE, "lost+found"];
     names.iter().any(|name| path.ends_with(name))
+}
+
+/// Refuses a directory in which a new journal would mix with other files.
+pub(super) fn require_empty(directory: &Path) -> Result<(), Error> {
+    refuse_unfinished(directory)?;
+    let mut entries = fs::read_dir(directory).map_err(failed("list", directory))?;
+    let is_empty = entries.all(|entry| entry.is_ok_and(|entry| is_bystander(&entry.path())));
+    if is_empty { Ok(()) } else { Err(Error::NotEmpty(directory.into())) }
 }
 
 pub(crate) fn refuse_unfinished(directory: &Path) -> Result<(), Error> {
