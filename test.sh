@@ -38,6 +38,11 @@ need_package() {
     need_package chromium chromium "Chromium, or name one in CHROMIUM"
 compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null ||
     need_package initdb postgresql "PostgreSQL 14 or later, which the tests start themselves"
+# Debian puts these in /usr/sbin, which only root has on its PATH.
+PATH="$PATH:/usr/sbin"
+need_package pgbouncer pgbouncer "PgBouncer, a connection pooler that the broker must refuse"
+need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL"
+need_package mkfs.xfs xfsprogs "xfsprogs, which makes a file system with large sectors"
 [ "$missing" = 0 ] || exit 1
 
 # A copy of each list, made once it is installed, says whether there is anything to do.
@@ -61,7 +66,7 @@ FERRYMQ_BIN="$(cd "${CARGO_TARGET_DIR:-target}" && pwd)/debug/ferrymq"
 export FERRYMQ_BIN
 
 # The tests mostly wait, for the disk or for a peer, so more workers than cores still pays.
-pytest=(.venv/bin/pytest interop-tests -q -n 4 --dist loadgroup)
+pytest=(.venv/bin/pytest interop-tests -q -rfEs -n 4 --dist loadgroup)
 if [ $# -gt 0 ]; then
     exec "${pytest[@]}" "$@"
 fi

@@ -9,11 +9,14 @@ from contextlib import closing
 
 import pytest
 
-from harness.broker import Broker
-from harness.client import PATIENCE, until
-from harness.cluster import ferrymq
+from harness.broker import ROOT, Broker
+from harness.client import until
+from harness.cluster import ferrymq, refusal, serve
 from harness.stomp_client import StompClient
 from racing.database.postgres import PASSWORD, USER, Postgres
+
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
+FORMAT_1_EXPORT = FORMAT_1.with_suffix(".jsonl")
 
 
 def perf(node, *options: str):
@@ -21,20 +24,9 @@ def perf(node, *options: str):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def refusal(*arguments, **options) -> str:
-    done = ferrymq(*arguments, timeout=PATIENCE, **options)
-    assert done.returncode == 1, done.stdout + done.stderr
-    return done.stderr
-
-
 def content(export) -> list[dict]:
     """Without the epoch, which rises with each start, and the checksums that follow from it."""
     return [json.loads(line) | {"crc": None} for line in export.read_text().splitlines()[1:]]
-
-
-def serve(url: str, directory) -> list:
-    places = ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", f"--data-dir={directory / 'data'}"]
-    return ["serve", "--store", url, *places]
 
 
 def test_messages_of_any_size_and_subscriptions_survive_a_kill(cluster):
@@ -98,6 +90,8 @@ def test_the_space_of_consumed_messages_is_used_again(cluster):
     assert any(growth() < 50_000_000 for _ in range(8))
     toast = "SELECT pg_relation_size(reltoastrelid) FROM pg_class WHERE relname = 'ferrymq_journal'"
     assert cluster.sql(toast) == "0"
+    stale = "SELECT segment FROM ferrymq_segments EXCEPT SELECT segment FROM ferrymq_journal"
+    assert cluster.sql(stale) == ""
 
 
 def test_each_schema_has_a_journal_and_an_election_of_its_own(cluster):
@@ -148,10 +142,103 @@ def test_a_damaged_row_stops_the_broker_and_the_rest_can_be_salvaged(cluster, tm
         client.subscribe("/queue/q").expect("whole")
 
 
+NEWEST = "segment = (SELECT max(segment) FROM ferrymq_journal)"
+LAST_BATCH = f"{NEWEST} AND start >= (SELECT start FROM ferrymq_journal WHERE bytes LIKE '%last%')"
+
+
+@pytest.mark.parametrize(
+    ("deleted", "cause", "kept"),
+    [
+        (NEWEST, "the segment is missing", ["old"]),
+        (LAST_BATCH, "a confirmed batch is not whole", ["old", "new"]),
+    ],
+    ids=["segment", "batch"],
+)
+def test_deleted_newest_rows_stop_the_broker_and_the_rest_can_be_salvaged(
+    cluster, tmp_path, deleted, cause, kept
+):
+    node = cluster.add().await_active()
+    with closing(StompClient(node.port)) as client:
+        client.send("/queue/q", "old", persistent=True)
+    node.stop()
+    node.start()
+    with closing(StompClient(node.await_active().port)) as client:
+        for body in "new", "last":
+            client.send("/queue/q", body, persistent=True)
+    node.kill()
+    cluster.sql(f"DELETE FROM ferrymq_journal WHERE {deleted}")
+    assert cause in refusal(*serve(cluster.url, tmp_path))
+    assert f"would keep {len(kept)} message" in refusal("store", "check", "--store", cluster.url)
+    assert "is damaged" in refusal("store", "export", "-", "--store", cluster.url)
+    new = cluster.postgres.url(cluster.postgres.create_database())
+    assert ferrymq("store", "repair", "--store", cluster.url, "--into", new).returncode == 0
+    with closing(StompClient(cluster.add(url=new).await_active().port)) as client:
+        client.subscribe("/queue/q").expect(*kept)
+
+
+def test_a_truncated_journal_does_not_pass_for_a_new_one(cluster, tmp_path):
+    cluster.add().await_active().stop()
+    cluster.sql("TRUNCATE ferrymq_journal")
+    assert "the segment is missing" in refusal(*serve(cluster.url, tmp_path))
+    assert "the segment is missing" in refusal("store", "check", "--store", cluster.url)
+    assert "has a journal" in refusal("store", "import", FORMAT_1_EXPORT, "--store", cluster.url)
+
+
+def create_version_1(cluster):
+    """Makes the tables as FerryMQ 0.1.0 did, and fills them with a journal that it wrote."""
+    statements = f"""
+        SET ROLE {USER};
+        CREATE TABLE ferrymq_journal (segment bigint, start bigint, size integer NOT NULL,
+            bytes bytea NOT NULL, PRIMARY KEY (segment, start));
+        ALTER TABLE ferrymq_journal ALTER bytes SET STORAGE PLAIN;
+        CREATE TABLE ferrymq_brokers (
+            host text, port integer, seen timestamptz NOT NULL, PRIMARY KEY (host, port));
+        CREATE TABLE ferrymq_store (
+            version integer PRIMARY KEY, epoch bigint NOT NULL, resigned boolean NOT NULL);
+        INSERT INTO ferrymq_store VALUES (1, 7, true);"""
+    for path in FORMAT_1.glob("*.journal"):
+        segment = path.read_bytes()
+        for start in range(0, len(segment), 8000):
+            row = segment[start : start + 8000]
+            stored = row.rstrip(bytes(1)).hex()
+            values = f"{int(path.stem)}, {start}, {len(row)}, decode('{stored}', 'hex')"
+            statements += f"INSERT INTO ferrymq_journal VALUES ({values});"
+    subprocess.run(cluster.postgres.psql(cluster.database), input=statements, text=True, check=True)
+
+
+def exported_messages(*source) -> list[dict]:
+    done = ferrymq("store", "export", "-", *source)
+    assert done.returncode == 0, done.stderr
+    lines = map(json.loads, done.stdout.splitlines())
+    return [line["message"] for line in lines if "message" in line]
+
+
+def test_tables_of_version_1_are_migrated_whole_and_only_by_a_broker(cluster):
+    create_version_1(cluster)
+    expected = exported_messages("--data-dir", FORMAT_1)
+    assert expected
+    assert exported_messages("--store", cluster.url) == expected
+    assert "has a journal" in refusal("store", "import", FORMAT_1_EXPORT, "--store", cluster.url)
+    assert cluster.sql("SELECT version FROM ferrymq_store") == "1"
+
+    cluster.add().await_active().stop()
+    assert cluster.sql("SELECT version FROM ferrymq_store") == "2"
+    assert exported_messages("--store", cluster.url) == expected
+    cluster.sql(f"DELETE FROM ferrymq_journal WHERE {NEWEST}")
+    assert "the journal is damaged" in refusal("store", "check", "--store", cluster.url)
+
+
+def test_a_migration_that_is_not_permitted_says_so_and_changes_nothing(cluster, tmp_path):
+    create_version_1(cluster)
+    cluster.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC, pg_database_owner")
+    assert "needs the right to create a table" in refusal(*serve(cluster.url, tmp_path))
+    assert cluster.sql("SELECT version FROM ferrymq_store") == "1"
+
+
 def test_tables_of_a_later_release_are_left_alone(cluster, tmp_path):
     cluster.add().await_active().stop()
-    cluster.sql("UPDATE ferrymq_store SET version = 2")
-    assert "format version 2" in refusal(*serve(cluster.url, tmp_path))
+    cluster.sql("UPDATE ferrymq_store SET version = 3")
+    assert "format version 3" in refusal(*serve(cluster.url, tmp_path))
 
 
 def test_a_mistake_in_the_url_ends_the_start_and_names_its_cause(cluster, tmp_path):

@@ -22,6 +22,19 @@ def ferrymq(*arguments, **options) -> subprocess.CompletedProcess:
     return done
 
 
+def refusal(*arguments, **options) -> str:
+    """Runs a command that must fail, and returns its error."""
+    done = ferrymq(*arguments, timeout=PATIENCE, **options)
+    assert done.returncode == 1, done.stdout + done.stderr
+    return done.stderr
+
+
+def serve(url: str, directory: Path) -> list:
+    """The arguments that start a broker on a database."""
+    places = ["--listen=127.0.0.1:0", "--http=127.0.0.1:0", f"--data-dir={directory / 'data'}"]
+    return ["serve", "--store", url, *places]
+
+
 def reserve_port() -> socket.socket:
     """Keeps other tests off a port while no broker listens on it."""
     holder = socket.socket()

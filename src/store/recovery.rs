@@ -23,7 +23,7 @@ use super::storage::{Reach, SegmentId, Storage};
 use super::writer::{Options, Writer};
 use super::{Error, message};
 
-pub(super) const MISSING: &str = "the file is missing";
+pub(super) const MISSING: &str = "the segment is missing";
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 

@@ -252,7 +252,7 @@ fn a_missing_or_truncated_segment_costs_only_what_was_in_it() {
     let mut segments = JOURNAL.clone();
     segments.remove(&segment(2));
     let (report, _) = salvage(&segments, &segment(2), 0..usize::MAX);
-    assert!(report.contains("the file is missing\n  lost from queue \"a\": 5-9\n"), "{report}");
+    assert!(report.contains("the segment is missing\n  lost from queue \"a\": 5-9\n"), "{report}");
 
     let (frame, _) = messages(&segment(2)).into_iter().find(|(_, it)| it == "<b 1.3>").unwrap();
     let segments = with(&segment(2), |bytes| bytes.truncate(frame.start + 20));
@@ -279,7 +279,7 @@ fn a_checkpoint_in_slices_is_made_good_when_its_segment_is_missing_or_truncated(
     std::fs::File::options().write(true).open(&file).unwrap().set_len(80_000).unwrap();
     verdict("the file is cut short");
     std::fs::remove_file(&file).unwrap();
-    verdict("the file is missing");
+    verdict("the segment is missing");
 }
 
 #[test]

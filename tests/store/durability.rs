@@ -155,7 +155,7 @@ fn harm_to_the_confirmed_end_of_a_killed_brokers_journal_is_no_torn_tail() {
     let harms: [(Harm, &str); 3] = [
         (|file, at| writable(file).write_all_at(b"!", at as u64).unwrap(), "is not whole"),
         (|file, at| writable(file).set_len((at / BLOCK * BLOCK) as u64).unwrap(), "cut short"),
-        (|file, _| fs::remove_file(file).unwrap(), "the file is missing"),
+        (|file, _| fs::remove_file(file).unwrap(), "the segment is missing"),
     ];
     for (harm, finding) in harms {
         let mut broker = Broker::start();

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio_postgres::types::Type;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 use super::session::Session;
 use super::{Fault, schema};
@@ -47,7 +48,8 @@ const REGISTER: &str = "
 /// Brokers that are down are listed too: Qpid JMS forgets any that the list leaves out, and one of
 /// them may be the next to take over.
 const CONFIRM: &str = "
-    SELECT host, port FROM ferrymq_store LEFT JOIN ferrymq_brokers ON seen > now() - interval '1 day'
+    SELECT host, port, current_setting('fsync')::bool
+    FROM ferrymq_store LEFT JOIN ferrymq_brokers ON seen > now() - interval '1 day'
     WHERE epoch = $1 ORDER BY seen DESC LIMIT 16";
 
 /// A host and port at which clients can reach a broker.
@@ -57,6 +59,8 @@ pub(super) struct Ballot {
     pub(super) session: Session,
     contact: Option<Contact>,
     registered: Option<Instant>,
+    /// Whether the server had `fsync` on when it was last asked. No session can pin that setting.
+    had_fsync: bool,
 }
 
 impl Ballot {
@@ -70,7 +74,7 @@ impl Ballot {
              SET synchronous_commit = off"
         ))?;
         session.waiter.patience = SILENCE;
-        Ok(Self { session, contact, registered: None })
+        Ok(Self { session, contact, registered: None, had_fsync: true })
     }
 
     pub(super) fn try_lock(&mut self) -> Result<bool, Error> {
@@ -98,8 +102,9 @@ impl Ballot {
     pub(super) fn confirm(&mut self, epoch: i64) -> Result<Vec<Contact>, Error> {
         self.register()?;
         let rows = self.session.ask(CONFIRM, &[(&epoch, Type::INT8)])?;
-        if rows.is_empty() {
-            return Err(self.session.error(Fault::Deposed));
+        let has_fsync = rows.first().ok_or_else(|| self.session.error(Fault::Deposed))?.get(2);
+        if std::mem::replace(&mut self.had_fsync, has_fsync) && !has_fsync {
+            warn!("{} has fsync off, so a power cut there can lose messages", self.session.name());
         }
         let contacts = rows.iter().filter_map(|row| {
             Some((row.get::<_, Option<String>>(0)?, row.get::<_, i32>(1).try_into().ok()?))

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
 
 use super::ballot::{Ballot, Contact};
 use super::session::Session;
@@ -39,11 +38,7 @@ impl Candidate {
     ) -> Result<Term, Error> {
         let session = Session::to_primary(&self.database, stop.clone())?;
         let mut ballot = Ballot::new(session, self.contact.clone())?;
-        if !self.is_proven.swap(true, Ordering::Relaxed)
-            && ballot.session.finds("SELECT WHERE NOT current_setting('fsync')::bool")?
-        {
-            warn!("{} has fsync off, so a power cut there can lose messages", self.database);
-        }
+        self.is_proven.store(true, Ordering::Relaxed);
         let mut stand_by = Some(stand_by);
         while !ballot.try_lock()? {
             stand_by.take().into_iter().for_each(|tell| tell());
@@ -55,7 +50,7 @@ impl Candidate {
     /// Whether to campaign again after this has ended a campaign or a term.
     pub(crate) fn outlasts(&self, error: &Error) -> bool {
         match error {
-            Error::Database { fault: Fault::NewerFormat(_), .. } => false,
+            Error::Database { fault: Fault::NewerFormat(_) | Fault::Migration(_), .. } => false,
             Error::Database { fault, .. } => {
                 self.is_proven.load(Ordering::Relaxed) || !fault.is_mistake()
             }

@@ -24,6 +24,13 @@ pub(crate) enum Fault {
     OldServer,
     #[error("its tables have format version {0}, which only a later FerryMQ can read")]
     NewerFormat(i32),
+    #[error("cannot upgrade its tables, which needs the right to create a table: {0}")]
+    Migration(Box<Self>),
+    #[error(
+        "it is behind a connection pooler such as PgBouncer, which would share a broker's locks \
+         and settings with other clients; connect to PostgreSQL directly or through a TCP proxy"
+    )]
+    Pooler,
     #[error("a broker is active on it; stop every broker first")]
     InUse,
     #[error("it has a journal already; name a database or schema that no broker has used")]
@@ -31,10 +38,24 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
+    /// The fault for a failed login. PgBouncer refuses most of a URL's `options`, and PostgreSQL
+    /// itself never does so in these words.
+    pub(super) fn from_login(error: tokio_postgres::Error) -> Self {
+        match error.as_db_error() {
+            Some(refusal) if refusal.message().starts_with("unsupported startup parameter") => {
+                Self::Pooler
+            }
+            _ => Self::Driver(error),
+        }
+    }
+
     /// Whether it looks like a mistake in the settings, which no waiting would mend.
     pub(super) fn is_mistake(&self) -> bool {
         let Self::Driver(error) = self else {
-            return matches!(self, Self::OldServer | Self::NewerFormat(_));
+            return matches!(
+                self,
+                Self::OldServer | Self::NewerFormat(_) | Self::Migration(_) | Self::Pooler
+            );
         };
         match (error.code(), error.source().map(<dyn Error>::downcast_ref::<io::Error>)) {
             (Some(state), _) => MISTAKES.iter().any(|class| state.code().starts_with(class)),

@@ -8,11 +8,11 @@ use bytes::Bytes;
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
-use super::Fault;
 use super::session::Session;
 use super::sweeper::Sweeper;
+use super::{Fault, schema, settings};
 use crate::store::Error;
-use crate::store::storage::{SegmentId, Storage};
+use crate::store::storage::{Reach, SegmentId, Storage};
 
 /// Fills a page of the table.
 const ROW_SIZE: usize = 8000;
@@ -25,10 +25,27 @@ const BYTES_PER_STATEMENT: u64 = (ROW_SIZE * ROWS_PER_STATEMENT) as u64;
 const TOOLS_READ_AHEAD: u64 = 256 << 10;
 
 /// The share lock lasts until the commit, so the epoch cannot move on between check and commit.
+///
+/// The transaction pins `synchronous_commit` for itself: to the server's current value if `$6` allows
+/// that, and otherwise to the first of `$6`. So a reload can strengthen a commit but not weaken it.
+///
+/// The segment's new size is recorded in another table, so that deleted rows are missed. Each
+/// segment has its own row there, which bounds the dead versions that an update must pass while a
+/// long transaction elsewhere keeps them from being pruned.
 const INSERT: &str = "
-    WITH fence AS (SELECT FROM ferrymq_store WHERE epoch = $1 FOR SHARE)
+    WITH fence AS (
+        SELECT set_config('synchronous_commit', CASE
+            WHEN current_setting('synchronous_commit') = ANY($6::text[])
+            THEN current_setting('synchronous_commit') ELSE ($6::text[])[1] END, true)
+        FROM ferrymq_store WHERE epoch = $1 FOR SHARE),
+    recorded AS (
+        INSERT INTO ferrymq_segments SELECT $2::bigint, $7::bigint FROM fence
+        ON CONFLICT (segment) DO UPDATE SET size = excluded.size)
     INSERT INTO ferrymq_journal
-    SELECT $2, unnest($3::bigint[]), unnest($4::integer[]), unnest($5::bytea[]) FROM fence";
+    SELECT $2::bigint, unnest($3::bigint[]), unnest($4::integer[]), unnest($5::bytea[]) FROM fence";
+
+const COMMITTED_END: &str =
+    "SELECT segment, size FROM ferrymq_segments ORDER BY segment DESC LIMIT 1";
 
 /// Once it has freed a block of 16 MB, glibc keeps twice that much for a process. Otherwise the
 /// server gives a batch's memory back after each commit, and faults it in again for the next.
@@ -63,6 +80,8 @@ enum Access {
 pub(super) struct Writing {
     insert: Statement,
     epoch: i64,
+    /// The values of `synchronous_commit` that a commit may use, the weakest first.
+    commit_levels: &'static [&'static str],
     sweeper: Sweeper,
     /// The segment that was created last, and its size.
     end: (SegmentId, u64),
@@ -72,7 +91,8 @@ impl Writing {
     pub(super) fn new(session: &Session, epoch: i64, sweeper: Sweeper) -> Result<Self, Error> {
         session.run(WARM_UP)?;
         let insert = session.waiter.wait(session.client.prepare(INSERT))?;
-        Ok(Self { insert, epoch, sweeper, end: (0, 0) })
+        let commit_levels = settings::allowed_commit_levels(session)?;
+        Ok(Self { insert, epoch, commit_levels, sweeper, end: (0, 0) })
     }
 
     /// A row leaves out the zeros at its end, which are most of a small batch.
@@ -85,10 +105,11 @@ impl Writing {
             bytes.push(&row[..row.iter().rposition(|byte| *byte != 0).map_or(0, |at| at + 1)]);
             *end += row.len() as u64;
         }
-        let segment = i64::from(*segment);
-        let inserted = session.waiter.wait(
-            session.client.execute(&self.insert, &[&self.epoch, &segment, &starts, &sizes, &bytes]),
-        )?;
+        let (segment, end) = (i64::from(*segment), end.cast_signed());
+        let inserted = session.waiter.wait(session.client.execute(
+            &self.insert,
+            &[&self.epoch, &segment, &starts, &sizes, &bytes, &self.commit_levels, &end],
+        ))?;
         if inserted == rows.len() as u64 { Ok(()) } else { Err(session.error(Fault::Deposed)) }
     }
 }
@@ -98,8 +119,8 @@ impl Rows {
         Self { session, access: Access::Write(writing) }
     }
 
-    pub(super) fn read_only(session: Session) -> Self {
-        Self { session: session.into(), access: Access::Read(RefCell::default()) }
+    pub(super) fn read_only(session: Arc<Session>) -> Self {
+        Self { session, access: Access::Read(RefCell::default()) }
     }
 
     fn writing(&mut self) -> (&Session, &mut Writing) {
@@ -142,6 +163,17 @@ impl Storage for Rows {
     fn segments(&self) -> Result<Vec<SegmentId>, Error> {
         let rows = self.session.ask(SEGMENTS, &[])?;
         Ok(rows.iter().map(|row| row.get::<_, i64>(0) as SegmentId).collect())
+    }
+
+    fn reach(&self) -> Result<Option<Reach>, Error> {
+        // The tools read older tables as they are.
+        if schema::version(&self.session)? < Some(schema::WITH_SEGMENT_SIZES) {
+            return Ok(None);
+        }
+        Ok(self.session.ask(COMMITTED_END, &[])?.first().map(|row| Reach {
+            segment: row.get::<_, i64>(0) as SegmentId,
+            end: row.get::<_, i64>(1).cast_unsigned(),
+        }))
     }
 
     fn create(&mut self, segment: SegmentId, pieces: &[&[u8]]) -> Result<(), Error> {

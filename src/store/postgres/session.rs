@@ -11,24 +11,15 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Config, Row};
 use tokio_util::sync::CancellationToken;
 
+use super::settings::PoolerCheck;
 use super::{Database, Fault};
 use crate::store::Error;
 
 /// How long a request may take, unless the session is told otherwise.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Overrides whatever the server, database or role has set for other kinds of work. The journal's
-/// size changes too fast for the planner's statistics, so it is told to use the index.
-const SETTINGS: &str = "
-    SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN (
-        'statement_timeout', 'lock_timeout', 'transaction_timeout',
-        'idle_session_timeout', 'idle_in_transaction_session_timeout');
-    SELECT set_config('synchronous_commit', 'on', false)
-        WHERE current_setting('synchronous_commit') = 'off';
-    SET default_transaction_isolation = 'read committed';
-    SET tcp_keepalives_idle = 30;
-    SET enable_seqscan = off;
-    SET jit = off";
+/// How long a ping waits for its answer, which may be queued behind a long statement.
+const PING_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) type Argument<'a> = (&'a (dyn ToSql + Sync), Type);
 
@@ -91,12 +82,14 @@ impl Session {
         let mut waiter = Waiter { runtime: None, name: database.name.clone(), patience, abandoned };
         let runtime = runtime::Builder::new_current_thread().enable_all().build();
         waiter.runtime = Some(runtime.map_err(|error| waiter.error(error))?);
+        let mut login = server.clone();
+        let pooler_check = PoolerCheck::prepare(&mut login);
         let client = waiter.wait(async {
-            let (client, connection) = server.connect(database.tls.clone()).await?;
+            let connected = login.connect(database.tls.clone()).await;
+            let (client, connection) = connected.map_err(Fault::from_login)?;
             // If it fails, so does the next request.
             tokio::spawn(connection);
-            client.batch_execute(SETTINGS).await?;
-            Ok(client)
+            pooler_check.set_up(&client).await.map(|()| client)
         })?;
         waiter.patience = PATIENCE;
         let database = Database { servers: vec![server.clone()], ..database.clone() };
@@ -142,6 +135,13 @@ impl Session {
         Ok(!self.ask(query, &[])?.is_empty())
     }
 
+    /// Sends a `Sync` message, which has no effect, even within a transaction. Fails if the session
+    /// is broken or abandoned, but not if the answer is late.
+    pub(super) fn ping(&self) -> Result<(), Error> {
+        let ping = async { timeout(PING_WAIT, self.client.check_connection()).await };
+        self.waiter.wait(async { ping.await.unwrap_or(Ok(())) })
+    }
+
     /// Lets time pass, unless the session is abandoned first.
     pub(super) fn rest(&self, length: Duration) -> Result<(), Error> {
         self.waiter.until_abandoned(async { sleep(length).await })
@@ -151,7 +151,7 @@ impl Session {
 impl Waiter {
     pub(super) fn wait<T>(
         &self,
-        request: impl Future<Output = Result<T, tokio_postgres::Error>>,
+        request: impl Future<Output = Result<T, impl Into<Fault>>>,
     ) -> Result<T, Error> {
         let answer = self.until_abandoned(async { timeout(self.patience, request).await })?;
         let answer = answer.map_err(|_| self.error(Fault::Silent(self.patience)))?;

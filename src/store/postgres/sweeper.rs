@@ -7,15 +7,18 @@ use std::time::{Duration, Instant};
 
 use tokio_postgres::types::Type;
 
+use super::keepalive::keep_alive;
 use super::session::Session;
 use crate::store::storage::SegmentId;
 use crate::store::{Error, Lease};
 
 const DELETE: &str = "
-    DELETE FROM ferrymq_journal WHERE segment = $1 AND $2 = (SELECT epoch FROM ferrymq_store)";
+    WITH fence AS (SELECT FROM ferrymq_store WHERE epoch = $2),
+    forgotten AS (DELETE FROM ferrymq_segments WHERE segment = $1 AND EXISTS (SELECT FROM fence))
+    DELETE FROM ferrymq_journal WHERE segment = $1 AND EXISTS (SELECT FROM fence)";
 
 /// Autovacuum comes by once a minute, in which a busy broker drops gigabytes.
-const VACUUM: &str = "VACUUM (SKIP_LOCKED) ferrymq_journal";
+const VACUUM: &str = "VACUUM (SKIP_LOCKED) ferrymq_journal, ferrymq_segments";
 
 /// A vacuum reads the whole index, so beside a large backlog it must come more seldom.
 const REST_PER_WORK: u32 = 4;
@@ -29,6 +32,7 @@ impl Sweeper {
     pub(super) fn start(mut session: Session, epoch: i64, lease: Arc<Lease>) -> Self {
         let (sender, dropped) = mpsc::channel();
         session.waiter.patience = Duration::from_secs(3600);
+        let session = keep_alive(session);
         thread::spawn(move || sweep(&session, epoch, &dropped).map_err(|it| lease.revoke(it)));
         Self(sender)
     }

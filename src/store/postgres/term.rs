@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use parking_lot::RwLock;
 
 use super::ballot::{Ballot, Contact};
+use super::keepalive::keep_alive;
 use super::rows::{Rows, Writing};
+use super::schema;
 use super::session::Session;
 use super::sweeper::Sweeper;
 use crate::store::Error;
@@ -54,7 +56,7 @@ impl Term {
         let alone_from = if had_resigned { locked } else { locked + Lease::LENGTH + MARGIN };
 
         let (lease, roster) = (Arc::new(Lease::default()), Roster::default());
-        let session = Arc::new(ballot.enlist(lease.token())?);
+        let session = keep_alive(ballot.enlist(lease.token())?);
         let sweeper = Sweeper::start(ballot.enlist(lease.token())?, epoch, Arc::clone(&lease));
         ballot.session.waiter.abandoned = lease.token();
         let keeper =
@@ -63,8 +65,9 @@ impl Term {
         Ok(Self { lease, roster, session, epoch, sweeper, keeper })
     }
 
-    /// The journal, which fails every call once the term is over.
+    /// The journal, which fails every call once the term is over. Migrates older tables first.
     pub(crate) fn storage(&self) -> Result<Box<dyn Storage>, Error> {
+        schema::migrate(&self.session)?;
         let writing = Writing::new(&self.session, self.epoch, self.sweeper.clone())?;
         Ok(Box::new(Rows::writable(Arc::clone(&self.session), writing)))
     }

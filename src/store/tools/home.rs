@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::snapshot::Snapshot;
 use crate::store::files::Unfinished;
 use crate::store::postgres::{self, Database, Import};
+use crate::store::recovery::MISSING;
 use crate::store::storage::Storage;
 use crate::store::{Error, InvalidUrl};
 
@@ -42,7 +43,7 @@ impl Home {
         real(inner).zip(real(outer)).is_some_and(|(inner, outer)| inner.starts_with(outer))
     }
 
-    /// Its segments at one moment, if it has any.
+    /// Its segments at one moment, if it has any. A journal that has lost them all is an error.
     pub(super) fn snapshot(&self) -> Result<Option<Box<dyn Storage>>, Error> {
         let storage: Option<Box<dyn Storage>> = match self {
             Self::Directory(path) => Some(Box::new(Snapshot::take(path)?)),
@@ -51,7 +52,10 @@ impl Home {
             Self::Simulated(disk) => Some(Box::new(disk.clone())),
         };
         let Some(storage) = storage else { return Ok(None) };
-        Ok((!storage.segments()?.is_empty()).then_some(storage))
+        if !storage.segments()?.is_empty() {
+            return Ok(Some(storage));
+        }
+        storage.reach()?.map_or(Ok(None), |lost| Err(storage.damage(lost.segment, 0, MISSING)))
     }
 
     /// Refuses one that is in use, or is not empty.
