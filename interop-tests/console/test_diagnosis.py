@@ -12,6 +12,17 @@ SLOW_RETRIES = '[[policy]]\nqueues = ">"\nretry_delay = "1h"\nmax_retry_delay = 
 
 
 @pytest.mark.settings(SLOW_RETRIES)
+def test_a_message_that_keeps_being_released_says_so(page, amqp):
+    amqp.send("q", "released")
+    subscription = amqp.subscribe("q")
+    subscription.receive().release()
+    subscription.receive().release()
+    subscription.expect_nothing()
+    page.go(queue("q"))
+    assert page.texts("td.why") == ["Released 2 times in a row, again in 59 min"]
+
+
+@pytest.mark.settings(SLOW_RETRIES)
 def test_each_message_says_why_it_waits(page, connect, stomp):
     stomp.send("/queue/q", "failing", group="g", properties={"kind": "a"})
     page.go(queue("q"))

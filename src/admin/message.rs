@@ -19,6 +19,8 @@ use crate::router::manage::{Found, Stage};
 pub(crate) struct MessageView {
     /// The broker's own id for it.
     pub(crate) id: String,
+    /// The id that a published message had before it left its subscription and got one of its own.
+    pub(crate) original_id: Option<String>,
     /// Where it was sent, or moved, as an address.
     pub(crate) destination: String,
     /// The form that it is kept in: `amqp`, or `stomp`, which is that of HTTP sends too.
@@ -128,6 +130,7 @@ impl MessageView {
         let dead_letter = message.amendments().and_then(|it| it.dead_letter.as_ref());
         Self {
             id: stamp.id.to_string(),
+            original_id: message.amendments().and_then(|it| Some(it.original_id?.to_string())),
             destination: stamp.destination.to_string(),
             format: if is_amqp { "amqp" } else { "stomp" }.into(),
             arrived: stamp.arrived.millis(),

@@ -34,14 +34,14 @@ impl Wake for CurrentTask {
 
 impl Session {
     pub(super) fn new(manager: &Manager) -> Self {
-        let mut client = Client::new(Arc::clone(manager.router()), clock::now());
+        let mut client = Client::new(Arc::clone(manager.router()), clock::Now::read());
         client.act_as(Arc::clone(manager.user()));
         Self { client, events: Vec::new(), current_task: Arc::default() }
     }
 
     /// The client, ready for commands.
     pub(super) fn now(&mut self) -> &mut Client {
-        self.client.begin_turn(clock::now(), 0);
+        self.client.begin_turn(clock::Now::read(), 0);
         &mut self.client
     }
 
@@ -143,7 +143,8 @@ mod tests {
             topics: Vec::new(),
             rules: Vec::new(),
         };
-        let mut machine = Machine::boot(&SimulatedDisk::new(0), settings, clock::now()).unwrap();
+        let mut machine =
+            Machine::boot(&SimulatedDisk::new(0), settings, clock::Now::read()).unwrap();
         let manager = Manager::new(Arc::clone(&machine.router), User::anyone());
         let mut session = Session::new(&manager);
         let frame = "SEND\ndestination:q\n\nx\0".into();

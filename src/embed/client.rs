@@ -11,7 +11,7 @@ use tokio::task::coop::consume_budget;
 
 use super::link::{Host, Link, Task};
 use super::{Consumer, Error, Message, Subscription};
-use crate::system::clock;
+use crate::system::clock::Now;
 
 /// A client waits while this many bytes of its messages have not been taken by its task.
 const BATCH_SIZE: usize = 256 << 10;
@@ -166,7 +166,7 @@ impl Drop for Outbox {
 async fn run(mut task: Task<Outbox>) {
     let (mut to, mut events) = (Err(Condition::Invalid.because("no address")), Vec::new());
     loop {
-        let now = clock::now();
+        let now = Now::read();
         let is_stopping = task.stopping.is_cancelled();
         task.client.begin_turn(now, 0);
         task.client.flush();
@@ -185,7 +185,7 @@ async fn run(mut task: Task<Outbox>) {
     }
 }
 
-fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: Timestamp) {
+fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: Now) {
     let Batch { bytes, messages } = {
         let outbox = &mut task.link.lock().state;
         if outbox.batch.messages.is_empty() {
@@ -203,7 +203,7 @@ fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: T
         if let Some(address) = address {
             *to = task.client.resolve(&address, None);
         }
-        let draft = inspect(bytes.split_to(size), &task.limits, now);
+        let draft = inspect(bytes.split_to(size), &task.limits, now.wall);
         match to.as_ref().map_err(Refusal::clone).and_then(|to| Ok((to, draft?))) {
             Ok((to, draft)) => _ = task.client.send(to, draft, None),
             Err(why) => task.link.lock().state.refuse(task.client.barrier().0, why),

@@ -204,7 +204,7 @@ fn settle(task: &mut Task<Inbox>, id: ConsumerId) -> bool {
         settlements.push((unseen.tag..Tag::MAX, Outcome::Released));
     }
     drop(shared);
-    task.client.begin_turn(clock::now(), 0);
+    task.client.begin_turn(clock::Now::read(), 0);
     for (tags, outcome) in settlements {
         task.client.settle(id, tags, outcome, None).expect("only a transaction can be unknown");
     }

@@ -58,7 +58,7 @@ impl Host {
         let _token = self.tasks.token();
         match self.router.upgrade().filter(|_| !self.stopping.is_cancelled()) {
             Some(router) => {
-                let client = router::Client::new(router, clock::now());
+                let client = router::Client::new(router, clock::Now::read());
                 let (limits, stopping) = (self.limits, self.stopping.child_token());
                 let task = Task { link: Arc::clone(&link), client, limits, stopping };
                 self.tasks.spawn_on(run(task), &self.runtime);

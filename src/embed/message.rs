@@ -152,7 +152,7 @@ impl<'a> Message<'a> {
             Body::Bytes(_) if self.content_type.is_some() => Some(BodyType::Bytes),
             _ => None,
         };
-        write_jms_annotations(body_type, self.delay.map(|delay| clock::now() + delay), out);
+        write_jms_annotations(body_type, self.delay.map(|delay| (clock::now(), delay)), out);
         let properties = Properties {
             message_id: self.id.as_deref().map(|id| Id::String(id.into())),
             correlation_id: self.correlation_id.as_deref().map(|id| Id::from_text(id.into())),

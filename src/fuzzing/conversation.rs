@@ -16,6 +16,7 @@ use super::dice::Dice;
 use super::samples::{now, settings};
 use crate::router::{Client, Log, Machine};
 use crate::store::SimulatedDisk;
+use crate::system::clock::Now;
 
 /// Addresses of queues that nothing deletes.
 pub(super) const QUEUES: [&str; 3] = ["/queue/a", "/queue/b", "/queue/DLQ.a"];
@@ -87,7 +88,7 @@ impl<S: Speaker> Line<S> {
 
     fn act(&mut self, machine: &Machine, act: impl FnOnce(&mut dyn Connection, &mut Context<'_>)) {
         let Self { connection, client: broker, output, .. } = self;
-        let context = &mut Context { now: machine.now, broker, output, spool: &mut HeapSpool };
+        let context = &mut Context { now: machine.now.wall, broker, output, spool: &mut HeapSpool };
         act(&mut **connection, context);
     }
 
@@ -172,7 +173,8 @@ fn judge(attempt: &Attempt) -> Verdict {
 pub(super) fn check<S: Speaker>(input: &[u8]) {
     let (dice, mut tally) = (&mut Dice(input), Tally::default());
     let settings = settings(dice.pick(&[1 << 20, 1 << 20, 16 << 10]));
-    let mut machine = Machine::boot(&SimulatedDisk::new(0), settings, now()).expect("it is new");
+    let mut machine =
+        Machine::boot(&SimulatedDisk::new(0), settings, Now::simulated(now())).expect("it is new");
     let mut lines: [Option<Line<S>>; 2] = [None, None];
     while !dice.is_spent() {
         let step = dice.roll(256);

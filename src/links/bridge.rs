@@ -63,7 +63,7 @@ impl Bridge {
         secret: u64,
     ) -> Result<Self, String> {
         let refused = |refusal: Refusal| refusal.reason;
-        let mut broker = Client::new(Arc::clone(router), clock::now());
+        let mut broker = Client::new(Arc::clone(router), clock::Now::read());
         let url = Credentials::complete(settings.login.as_ref(), &settings.url)?;
         let dialer = Dialer::for_urls(&settings.tls, [&url])?;
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
@@ -95,7 +95,7 @@ impl Bridge {
 
     /// Tries its end here. If it takes from a topic, it has its subscription from now on.
     pub(crate) fn prepare(&self, router: &Arc<Router>) -> Result<(), Refusal> {
-        let mut client = Client::new(Arc::clone(router), clock::now());
+        let mut client = Client::new(Arc::clone(router), clock::Now::read());
         client.act_as_bridge();
         let tried = match self.plan.direction {
             Direction::Out => client.subscribe(self.plan.subscription()).map(drop),

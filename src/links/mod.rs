@@ -34,7 +34,7 @@ impl Links {
     /// Reads passwords and certificates, and tries each bridge's end on a router that has nothing.
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let peers = Peers::new(&config.network).map_err(Error::Network)?.into();
-        let router = Router::in_memory(config.for_router(), clock::now()).into();
+        let router = Router::in_memory(config.for_router(), clock::Now::read()).into();
         let bridges = bridge::plan(&config.bridges, &router, config.limits.for_protocols())?;
         Ok(Self { bridges, peers })
     }

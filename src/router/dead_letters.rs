@@ -1,6 +1,6 @@
 //! Where messages go that failed or expired.
 
-use ferrymq_jms::{DeadLetter, Destination, Kind, Message, Stamp};
+use ferrymq_jms::{DeadLetter, Destination, Draft, Kind, Message, MessageId, Stamp};
 use tracing::warn;
 
 use super::Router;
@@ -49,10 +49,14 @@ impl Router {
                 stash.define(Log::Journal, effects);
                 stash.delete(effects);
             }
-            let dead_letter = self.dead_letter(&message, subscription, &refuge, reason);
+            let arrival = Arrival::new(self.dead_letter(&message, subscription, &refuge, reason));
             self.with_queue(&refuge, effects, |state, effects| {
                 note_removal(effects);
-                state.push(&Arrival::new(dead_letter), effects);
+                // A restart or a failover could undo the move, and deliver the message again.
+                if arrival.persistent {
+                    state.hold_back_until_durable();
+                }
+                state.push(&arrival, effects);
             });
         }
     }
@@ -79,6 +83,23 @@ impl Router {
         self.without_node(&queue)
     }
 
+    /// Prepares a message that leaves its queue or subscription for another destination.
+    ///
+    /// All copies of a published message share one id, and two of them may be moved to the same
+    /// queue. A copy therefore gets an id of its own when it first leaves its subscription.
+    pub(super) fn redirect(&self, message: &Message, to: &Destination) -> (Draft, Stamp) {
+        let mut draft = message.draft().clone();
+        let mut stamp = Stamp { destination: to.clone(), ..*message.stamp() };
+        if message.stamp().destination.kind().is_topic() && draft.amend().original_id.is_none() {
+            draft.amend().original_id = Some(std::mem::replace(&mut stamp.id, self.new_id()));
+        }
+        (draft, stamp)
+    }
+
+    pub(super) fn new_id(&self) -> MessageId {
+        MessageId { epoch: self.epoch, serial: self.serials.add(1) }
+    }
+
     fn dead_letter(
         &self,
         message: &Message,
@@ -86,8 +107,8 @@ impl Router {
         refuge: &Destination,
         reason: String,
     ) -> Message {
-        let (mut draft, mut stamp) = (message.draft().clone(), message.stamp().clone());
-        let origin = std::mem::replace(&mut stamp.destination, refuge.clone());
+        let (mut draft, stamp) = self.redirect(message, refuge);
+        let origin = message.stamp().destination.clone();
         let expired = draft.headers.expires.take();
         draft.headers.deliver_at = None;
         draft.amend().dead_letter = Some(DeadLetter { origin, subscription, reason, expired });

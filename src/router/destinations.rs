@@ -79,6 +79,30 @@ impl Router {
         Ok(if self.network.is_some() { address.renamed(|it| self.localized(it)) } else { address })
     }
 
+    /// Implements [`ferrymq_jms::Broker::prefer_existing_queues`].
+    pub(super) fn prefer_existing_queues(&self, topics: &Address) -> Option<Address> {
+        let is_topic =
+            |it: &Target| it.destination.kind() == Kind::Topic && it.subscription.is_none();
+        let topics = Some(topics.targets()).filter(|targets| targets.iter().all(is_topic))?;
+        let queue_for = |topic: &Destination| {
+            let queue = Destination::new(Kind::Queue, topic.name());
+            (self.queues.contains_key(&queue) && !self.policies.declares_topic(topic.name()))
+                .then_some(queue)
+        };
+        topics.iter().find_map(|topic| queue_for(&topic.destination))?;
+        let destinations = topics.iter().flat_map(|Target { destination: topic, .. }| {
+            let queue = queue_for(topic);
+            let is_subscribed = || {
+                let mut subscriptions = self.subscriptions.read().on(topic);
+                self.add_outboxes(topic, &mut subscriptions);
+                !subscriptions.is_empty()
+            };
+            let topic = (queue.is_none() || is_subscribed()).then(|| topic.clone());
+            queue.into_iter().chain(topic)
+        });
+        Address::composite(destinations).ok()
+    }
+
     fn is_named_as_temporary(&self, name: &str) -> bool {
         let on_node = name.split_once('@').filter(|_| self.network.is_some());
         Uuid::try_parse(on_node.map_or(name, |(id, _)| id)).is_ok()
@@ -159,7 +183,7 @@ impl Router {
         let Role::Queue(name) = &queue.role else { return };
         self.queues.remove_if(name, |_, current| {
             let mut state = current.lock();
-            let idle = state.is_idle(effects.now);
+            let idle = state.is_idle(effects.now.monotonic);
             if idle {
                 debug!(%name, "removed an idle queue");
                 self.close(&mut state, gone(name), effects);

@@ -2,10 +2,10 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::Poll;
+use std::time::Duration;
 
-use ferrymq_jms::{Message, Timestamp};
+use ferrymq_jms::Message;
 use tokio::sync::oneshot;
 
 use super::Router;
@@ -13,10 +13,10 @@ use super::effects::Effects;
 use super::memory::Charge;
 use super::queue::Queue;
 use crate::store::{self, Fetched, Journal, Position, QueueId, Seq, Writer};
-use crate::system::clock;
+use crate::system::clock::{AtomicTime, MonotonicTime, Now};
 
-/// How old our knowledge of the free space may be, in milliseconds.
-const SPACE_CHECK_EVERY: i64 = 10;
+/// How old our knowledge of the free space may be.
+const SPACE_CHECK_EVERY: Duration = Duration::from_millis(10);
 
 /// Where a message is on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub(crate) enum Log {
 pub(super) struct Disk {
     logs: [Journal<Reader>; 2],
     is_short: Box<dyn Fn(u64) -> bool + Send + Sync>,
-    checked_at: AtomicI64,
+    checked_at: AtomicTime,
 }
 
 /// Messages that a queue wants back, and the memory for them.
@@ -62,7 +62,7 @@ impl Log {
 
 impl Disk {
     pub(super) fn new(is_short: Box<dyn Fn(u64) -> bool + Send + Sync>) -> Self {
-        Self { logs: [Journal::new(), Journal::new()], is_short, checked_at: AtomicI64::new(0) }
+        Self { logs: [Journal::new(), Journal::new()], is_short, checked_at: AtomicTime::default() }
     }
 
     pub(super) fn has_less_than(&self, free_bytes: u64) -> bool {
@@ -89,7 +89,7 @@ impl Disk {
 impl Router {
     /// Writes and reads one log on this thread, until [`Self::close_logs`] or a failure.
     pub(crate) fn run_log(&self, log: Log, writer: Writer) -> Result<(), store::Error> {
-        let deliver = |reader, fetched| self.page_in(reader, fetched, clock::now());
+        let deliver = |reader, fetched| self.page_in(reader, fetched, Now::read());
         self.disk.as_ref().map_or(Ok(()), |disk| disk.log(log).run(writer, deliver))
     }
 
@@ -99,7 +99,7 @@ impl Router {
 
     /// Whether there is a disk, with space for more messages.
     pub(crate) fn has_disk_room(&self) -> bool {
-        self.check_disk(clock::now())
+        self.check_disk(Now::read().monotonic)
     }
 
     /// Whether `bytes` would leave twice the free space that persistent sends need.
@@ -108,11 +108,11 @@ impl Router {
         self.disk.as_ref().is_some_and(|disk| !disk.has_less_than(needed))
     }
 
-    pub(super) fn check_disk(&self, now: Timestamp) -> bool {
+    pub(super) fn check_disk(&self, now: MonotonicTime) -> bool {
         if let Some(disk) = &self.disk
-            && (now.millis() - disk.checked_at.load(Ordering::Relaxed)).abs() >= SPACE_CHECK_EVERY
+            && now.since(disk.checked_at.get()) >= SPACE_CHECK_EVERY
         {
-            disk.checked_at.store(now.millis(), Ordering::Relaxed);
+            disk.checked_at.set(now);
             self.memory.note_disk(disk.has_less_than(self.settings.disk_free));
         }
         self.memory.may_spill()
@@ -138,12 +138,7 @@ impl Router {
         }
     }
 
-    pub(super) fn page_in(
-        &self,
-        Reader { recipient, charge }: Reader,
-        fetched: Fetched,
-        now: Timestamp,
-    ) {
+    pub(super) fn page_in(&self, Reader { recipient, charge }: Reader, fetched: Fetched, now: Now) {
         let revive = move |(seq, draft, stamp)| (seq, Message::new(draft, stamp, charge.clone()));
         let messages = fetched.into_iter().map(revive).collect();
         let queue = match recipient {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Destination, Kind, Target, Timestamp};
+use ferrymq_jms::{Destination, Kind, Target};
 use foldhash::HashSet;
 use parking_lot::Mutex;
 
@@ -14,6 +14,7 @@ use super::effects::Effects;
 use super::queue::{Alarm, Queue};
 use super::stash::Stash;
 use crate::store::{Definition, Fingerprint, Note, Position, QueueId, StoredQueue, fingerprint};
+use crate::system::clock::MonotonicTime;
 
 /// Whatever `duplicate_timeout` says, a window that is in use is not looked at more often.
 const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
@@ -38,7 +39,7 @@ pub(super) struct Seen {
     all: HashSet<Fingerprint>,
     durable: bool,
     /// When the router will next see whether it is still needed.
-    alarm: Option<Timestamp>,
+    alarm: Option<MonotonicTime>,
     /// Whether it was needed at any time since the router last looked.
     was_needed: bool,
     /// A duplicate is confirmed no sooner than its original, which is at this position or before.
@@ -113,7 +114,7 @@ impl Router {
             // A sender that has found it may be about to add to it.
             let is_needed = exists || Arc::strong_count(window) > 1;
             let stays = std::mem::replace(&mut seen.was_needed, is_needed) || is_needed;
-            let next = stays.then(|| effects.now + timeout.max(LEAST_TIMEOUT));
+            let next = stays.then(|| effects.now.monotonic + timeout.max(LEAST_TIMEOUT));
             self.keep_until(of, &mut seen, next, effects);
             !stays
         });
@@ -132,7 +133,7 @@ impl Router {
         &self,
         of: &Destination,
         seen: &mut Seen,
-        to: Option<Timestamp>,
+        to: Option<MonotonicTime>,
         effects: &mut Effects,
     ) {
         let from = std::mem::replace(&mut seen.alarm, to);
@@ -157,7 +158,7 @@ impl Router {
     }
 
     fn new_window(&self, destination: &Destination, stash: Stash) -> Arc<Window> {
-        let (id, alarm) = (stash.id, Some(Timestamp::MIN));
+        let (id, alarm) = (stash.id, Some(MonotonicTime::MIN));
         self.timers.set_for_window(id, destination, Alarm { from: None, to: alarm });
         let seen = Seen {
             stash,

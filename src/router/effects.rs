@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::task::Waker;
 
-use ferrymq_jms::{Message, Timestamp};
+use ferrymq_jms::Message;
 use parking_lot::MutexGuard;
 
 use super::Router;
@@ -12,10 +12,11 @@ use super::dead_letters::Exile;
 use super::disk::Log;
 use super::queue::{Queue, State};
 use crate::store::{Note, Position, QueueId, Record, Seq};
+use crate::system::clock::Now;
 
 /// Gathered while queues are locked.
 pub(super) struct Effects {
-    pub(super) now: Timestamp,
+    pub(super) now: Now,
     entries: [Entries; 2],
     pub(super) wakers: Vec<Waker>,
     pub(super) exiles: Vec<Exile>,
@@ -43,7 +44,7 @@ pub(super) enum Source<'a> {
 }
 
 impl Effects {
-    pub(super) fn new(now: Timestamp) -> Self {
+    pub(super) fn new(now: Now) -> Self {
         let (entries, wakers, exiles) = Default::default();
         Self { now, entries, wakers, exiles, expired: 0 }
     }
@@ -93,6 +94,16 @@ impl Effects {
         }
     }
 
+    /// Notes that a stored message's delay is over, in one range with its predecessor if it can.
+    pub(super) fn note_due(&mut self, queue: QueueId, seq: Seq) {
+        match self.entries[Log::Journal as usize].records.last_mut() {
+            Some(Record::Note(Note::Due(of, seqs))) if (*of, seqs.end) == (queue, seq) => {
+                seqs.end += 1;
+            }
+            _ => self.note(Log::Journal, Note::Due(queue, seq..seq + 1)),
+        }
+    }
+
     pub(super) fn position(&self, log: Log) -> Position {
         self.entries[log as usize].position
     }
@@ -139,7 +150,7 @@ impl Router {
         for (queue, state) in queues.iter().zip(states.as_mut()) {
             state.staged_at(effects.position(Log::Journal), self.durable(Log::Journal));
             if let Some(disk) = &self.disk
-                && let Some(fetch) = state.next_fetch(effects.now)
+                && let Some(fetch) = state.next_fetch(effects.now.monotonic)
             {
                 disk.fetch(queue, fetch);
             }

@@ -4,15 +4,16 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Broker, Event, Flow, Message, Outcome, Parting, Subscribe, Timestamp};
+use ferrymq_jms::{Broker, Event, Flow, Message, Outcome, Parting, Subscribe};
 
 use super::queue::Role;
 use super::{Client, Log, Router, Settings};
 use crate::store::{self, Options, SimulatedDisk, Writer};
+use crate::system::clock::Now;
 
 pub(crate) struct Machine {
     pub(crate) router: Arc<Router>,
-    pub(crate) now: Timestamp,
+    pub(crate) now: Now,
     /// A log that has failed has none.
     pub(super) writers: [Option<Writer>; 2],
 }
@@ -22,7 +23,7 @@ impl Machine {
     pub(crate) fn boot(
         journal: &SimulatedDisk,
         settings: Settings,
-        now: Timestamp,
+        now: Now,
     ) -> Result<Self, Box<dyn Error>> {
         let options = Options { segment_size: 64 << 10 };
         Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now)
@@ -33,9 +34,9 @@ impl Machine {
         scratch: &SimulatedDisk,
         options: Options,
         settings: Settings,
-        now: Timestamp,
+        now: Now,
     ) -> Result<Self, Box<dyn Error>> {
-        let writer = store::recover(Box::new(journal.clone()), options.clone(), now)?;
+        let writer = store::recover(Box::new(journal.clone()), options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch.clone()), options)?;
         let disk = journal.clone();
         let router = Router::recovered(settings, &writer, move |_| disk.lock().is_short, now)?;
@@ -54,7 +55,7 @@ impl Machine {
 
     pub(super) fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
-        self.router.check_disk(self.now);
+        self.router.check_disk(self.now.monotonic);
         while self.router.ring_one(self.now).is_ok() {}
     }
 

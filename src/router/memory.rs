@@ -1,11 +1,13 @@
 //! The budget for messages in memory.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ferrymq_jms::{Draft, Hold, Message, Stamp, Timestamp};
+use ferrymq_jms::{Draft, Hold, Message, Stamp};
 use parking_lot::Mutex;
+
+use crate::system::clock::{AtomicTime, MonotonicTime};
 
 /// About what a queue spends on its entry for a message.
 const ENTRY_SIZE: usize = 56;
@@ -26,8 +28,8 @@ pub(crate) struct Memory {
     is_disk_short: AtomicBool,
     /// The one read that may exceed a budget that is already spent.
     overdraft: Mutex<Weak<Charge>>,
-    /// When a consumer last got the room for a huge message, in milliseconds.
-    line_moved: AtomicI64,
+    /// When a consumer last got the room for a huge message.
+    line_moved: AtomicTime,
 }
 
 /// How much of the budget is held.
@@ -137,15 +139,14 @@ impl Memory {
         })
     }
 
-    pub(super) fn note_huge_read(&self, now: Timestamp) {
-        self.line_moved.store(now.millis(), Ordering::Relaxed);
+    pub(super) fn note_huge_read(&self, now: MonotonicTime) {
+        self.line_moved.set(now);
     }
 
     /// How much of a consumer's wait counts toward passing the budget. Little does while others
     /// get their turns, since each is soon done with its room.
-    pub(super) fn stuck_for(&self, waited: Duration, now: Timestamp) -> Duration {
-        let still = (now.millis() - self.line_moved.load(Ordering::Relaxed)).unsigned_abs();
-        Duration::from_millis(still).clamp(waited / 8, waited)
+    pub(super) fn stuck_for(&self, waited: Duration, now: MonotonicTime) -> Duration {
+        now.since(self.line_moved.get()).clamp(waited / 8, waited)
     }
 
     /// Makes a message that has its bytes to itself.

@@ -21,6 +21,8 @@ mod mailbox;
 pub(crate) mod manage;
 mod memory;
 mod network;
+#[cfg(test)]
+mod ordering_tests;
 mod policy;
 mod post;
 mod queue;
@@ -50,7 +52,7 @@ use dashmap::DashMap;
 use disk::Disk;
 pub(crate) use disk::Log;
 use duplicates::Window;
-use ferrymq_jms::{Destination, Limits, Refusal, Timestamp};
+use ferrymq_jms::{Destination, Limits, Refusal};
 #[cfg(any(test, fuzzing))]
 pub(crate) use machine::Machine;
 use manage::Census;
@@ -67,7 +69,7 @@ use timers::Timers;
 use users_marker::UsersMarker;
 
 use crate::store::{Lease, Writer};
-use crate::system::clock;
+use crate::system::clock::{MonotonicTime, Now};
 
 /// What the operator decides about routing.
 pub(crate) struct Settings {
@@ -96,7 +98,7 @@ pub(crate) struct Router {
     /// There is one if another broker could take the journal over.
     lease: Option<Arc<Lease>>,
     /// When the log may next be told of a shortage.
-    quiet_until: Mutex<Timestamp>,
+    quiet_until: Mutex<MonotonicTime>,
     epoch: u64,
     /// Numbers queues, consumers and connections.
     ids: Counter,
@@ -146,8 +148,8 @@ impl Counter {
 
 impl Router {
     /// A router that keeps everything in memory.
-    pub(crate) fn in_memory(settings: Settings, now: Timestamp) -> Self {
-        let router = Self::new(settings, None, now.millis().unsigned_abs(), 0);
+    pub(crate) fn in_memory(settings: Settings, now: Now) -> Self {
+        let router = Self::new(settings, None, now.wall.millis().unsigned_abs(), 0);
         router.expect_nodes(now);
         router
     }
@@ -157,11 +159,11 @@ impl Router {
         settings: Settings,
         journal: &Writer,
         is_disk_short: impl Fn(u64) -> bool + Send + Sync + 'static,
-        now: Timestamp,
+        now: Now,
     ) -> Result<Self, Refusal> {
         let disk = Some(Disk::new(Box::new(is_disk_short)));
         let router = Self::new(settings, disk, journal.epoch(), journal.next_queue());
-        router.check_disk(now);
+        router.check_disk(now.monotonic);
         router.restore(journal, now)?;
         router.expect_nodes(now);
         Ok(router)
@@ -189,7 +191,7 @@ impl Router {
             settings,
             disk,
             lease: None,
-            quiet_until: Mutex::new(Timestamp::MIN),
+            quiet_until: Mutex::new(MonotonicTime::MIN),
             epoch,
             ids: Counter(first_id.into()),
             serials: Counter(first_serial.into()),
@@ -205,7 +207,7 @@ impl Router {
             users_marker: UsersMarker::default(),
             counts: Counts::default(),
             changes: Changes::default(),
-            census: Census::new(clock::now()).into(),
+            census: Census::new(Now::read()).into(),
         }
     }
 }

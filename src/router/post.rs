@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrymq_jms::{Candidate, ConsumerId, Refusal, Ticket, TransactionId};
+use ferrymq_jms::{Candidate, Condition, ConsumerId, Refusal, Ticket, TransactionId};
 use parking_lot::MutexGuard;
 use tracing::info;
 
@@ -36,7 +36,7 @@ pub(super) enum Mode<'a> {
     UntilRefused,
     /// The batch has one ticket, and completes a transaction.
     Commit(&'a Commit<'a>),
-    /// Another node has confirmed the batch, so none is refused. Its inbox may get a new mark.
+    /// Another node has confirmed the batch, so a full queue refuses none. Its inbox may get a new mark.
     Relay(Option<(QueueId, Seq)>),
 }
 
@@ -81,7 +81,7 @@ impl Router {
         entries < ENTRIES_PER_POST && bytes < self.memory.limit() / 64
     }
 
-    /// Returns the tickets that a full queue refused.
+    /// Returns the refused tickets in order: those whose queue is full or can no longer be reached.
     pub(super) fn post(
         &self,
         parcels: &mut Vec<Parcel>,
@@ -89,8 +89,19 @@ impl Router {
         mode: Mode<'_>,
         effects: &mut Effects,
     ) -> Vec<(Ticket, Refusal)> {
-        let refused = loop {
-            self.reroute(parcels, effects);
+        let mut unroutable = Vec::new();
+        let mut refused = loop {
+            while let Err((ticket, refusal)) = self.reroute(parcels, effects) {
+                unroutable.push((ticket, refusal));
+                match mode {
+                    Mode::Each | Mode::Relay(_) => parcels.retain(|parcel| parcel.ticket != ticket),
+                    Mode::UntilRefused => parcels.retain(|parcel| parcel.ticket < ticket),
+                    Mode::Commit(_) => {
+                        parcels.clear();
+                        return unroutable;
+                    }
+                }
+            }
             let plan = Plan::new(self, parcels, from, mode);
             let windows = plan.windows.iter().map(|window| window.seen.lock()).collect();
             let states = plan.queues.iter().map(|queue| queue.lock()).collect();
@@ -104,26 +115,40 @@ impl Router {
         };
         parcels.clear();
         self.follow_up(effects);
+        refused.append(&mut unroutable);
+        refused.sort_by_key(|(ticket, _)| *ticket);
         refused
     }
 
     /// Renews stale routes. A message whose temporary destination has gone meanwhile is dropped.
-    fn reroute(&self, parcels: &mut Vec<Parcel>, effects: &mut Effects) {
+    /// Any other routing error is returned with the ticket of the first message that has one.
+    fn reroute(
+        &self,
+        parcels: &mut Vec<Parcel>,
+        effects: &mut Effects,
+    ) -> Result<(), (Ticket, Refusal)> {
+        let mut result = Ok(());
         let generation = self.generation.get();
         let mut renewed: Option<Arc<Route>> = None;
         parcels.retain_mut(|parcel| {
             // One that waits on disk goes to those who subscribed when it was sent.
             let is_settled = parcel.arrival.message().is_none() && parcel.route.fans_out();
-            if parcel.route.generation < generation && !is_settled {
-                if renewed.as_ref().is_none_or(|route| route.target != parcel.route.target) {
-                    let route = self.route(&parcel.route.target, effects);
-                    renewed = route.inspect_err(|gone| self.count_drop(gone)).ok().map(Arc::new);
+            if parcel.route.generation >= generation || is_settled || result.is_err() {
+                return true;
+            }
+            let known = renewed.take().filter(|route| route.target == parcel.route.target);
+            match known.map_or_else(|| self.route(&parcel.route.target, effects).map(Arc::new), Ok)
+            {
+                Ok(route) => parcel.route = Arc::clone(renewed.insert(route)),
+                Err(gone) if gone.condition == Condition::Gone => {
+                    self.count_drop(&gone);
+                    return false;
                 }
-                let Some(route) = &renewed else { return false };
-                parcel.route = Arc::clone(route);
+                Err(refusal) => result = Err((parcel.ticket, refusal)),
             }
             true
         });
+        result
     }
 
     pub(super) fn count_drop(&self, gone: &Refusal) {

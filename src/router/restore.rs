@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use ferrymq_jms::{
     Address, Condition, Conversion, Destination, Kind, Limits, Named, Refusal, Scope, Selector,
-    SubscriptionName, Timestamp,
+    SubscriptionName,
 };
 
 use super::Router;
@@ -13,9 +13,10 @@ use super::queue::Role;
 use super::stash::Stash;
 use super::subscriptions::{Filter, Publisher, Subscription};
 use crate::store::{Definition, StoredQueue, SubscriptionRecord, Writer};
+use crate::system::clock::Now;
 
 impl Router {
-    pub(super) fn restore(&self, journal: &Writer, now: Timestamp) -> Result<(), Refusal> {
+    pub(super) fn restore(&self, journal: &Writer, now: Now) -> Result<(), Refusal> {
         let mut effects = Effects::new(now);
         self.sign_journal(journal, &mut effects)?;
         for stored in journal.queues() {

@@ -4,14 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use ferrymq_jms::{Condition, Timestamp};
+use ferrymq_jms::Condition;
 use tracing::warn;
 
 use super::Router;
 use super::effects::Effects;
 use super::memory::Pressure;
 use super::queue::Queue;
-use crate::system::clock;
+use crate::system::clock::Now;
 
 const REPORT_EVERY: Duration = Duration::from_secs(10);
 
@@ -64,11 +64,11 @@ impl Supply {
 impl Router {
     /// Why producers are waiting, if any may be.
     pub(crate) fn shortage(&self) -> Option<String> {
-        self.supply(clock::now()).lacks(true, || false).map(|it| self.describe(it))
+        self.supply(Now::read()).lacks(true, || false).map(|it| self.describe(it))
     }
 
-    pub(super) fn supply(&self, now: Timestamp) -> Supply {
-        let (may_spill, has_disk) = (self.check_disk(now), self.disk.is_some());
+    pub(super) fn supply(&self, now: Now) -> Supply {
+        let (may_spill, has_disk) = (self.check_disk(now.monotonic), self.disk.is_some());
         Supply { pressure: self.memory.pressure(), may_spill, has_disk }
     }
 
@@ -90,10 +90,10 @@ impl Router {
         }
     }
 
-    pub(crate) fn report(&self, shortage: Shortage, now: Timestamp) {
+    pub(crate) fn report(&self, shortage: Shortage, now: Now) {
         let mut quiet_until = self.quiet_until.lock();
-        if *quiet_until <= now {
-            *quiet_until = now + REPORT_EVERY;
+        if *quiet_until <= now.monotonic {
+            *quiet_until = now.monotonic + REPORT_EVERY;
             warn!("producers are waiting: {}", self.describe(shortage));
         }
     }

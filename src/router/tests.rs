@@ -18,6 +18,7 @@ use super::effects::Effects;
 use super::queue::{Cursor, Reach, Stage, State};
 use super::{Client, Router, Settings};
 use crate::store::Orders;
+use crate::system::clock::Now;
 
 const SLOTS: usize = 3;
 
@@ -44,7 +45,7 @@ struct Consumer {
 
 struct World {
     router: Arc<Router>,
-    now: Timestamp,
+    now: Now,
     producer: Client,
     consumers: [Option<Consumer>; SLOTS],
     /// The group of each message.
@@ -69,7 +70,7 @@ fn address(name: &str) -> Address {
 
 impl World {
     fn new() -> Self {
-        let now = Timestamp::MIN;
+        let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
         let settings = Settings {
             membership: None,
             limits: Limits::default(),
@@ -139,7 +140,7 @@ impl World {
     fn draft(&self, headers: &str, delay_ms: u64, ttl_ms: Option<u64>) -> Draft {
         let n = self.sent.len();
         let encoded = Bytes::from(format!("SEND\n{headers}n:{n}\n\n{n}\0"));
-        let after = |millis| self.now + Duration::from_millis(millis);
+        let after = |millis| self.now.wall + Duration::from_millis(millis);
         let headers = Headers {
             keyed: true,
             deliver_at: Some(after(delay_ms)),
@@ -188,7 +189,7 @@ impl World {
         let (n, headers) = (number(delivery), delivery.message.headers());
         assert!(!self.is_paused, "{n} came from a paused queue");
         assert!(!self.accepted.contains(&n), "{n} came again after it was accepted");
-        assert!(!headers.is_expired(self.now) && headers.deliver_at <= Some(self.now));
+        assert!(!headers.is_expired(self.now.wall) && headers.deliver_at <= Some(self.now.wall));
         let group = self.sent[n];
         for (other, consumer) in self.consumers.iter().enumerate() {
             let Some(Consumer { held, enlisted, .. }) = consumer else { continue };

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use ferrymq_jms::{Destination, Timestamp};
+use ferrymq_jms::Destination;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -11,12 +12,15 @@ use super::Router;
 use super::effects::Effects;
 use super::queue::{Alarm, Queue};
 use crate::store::QueueId;
-use crate::system::clock;
+use crate::system::clock::{MonotonicTime, Now};
+
+/// How soon a step of the wall clock is noticed while any timer is set.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// At most one alarm for each queue, and for each window of duplicate ids.
 #[derive(Default)]
 pub(super) struct Timers {
-    alarms: Mutex<BTreeMap<(Timestamp, QueueId), Sleeper>>,
+    alarms: Mutex<BTreeMap<(MonotonicTime, QueueId), Sleeper>>,
     earlier: Notify,
 }
 
@@ -46,7 +50,7 @@ impl Timers {
         alarms.insert((to, id), sleeper());
     }
 
-    fn pop(&self, now: Timestamp) -> Result<(Timestamp, Sleeper), Option<Timestamp>> {
+    fn pop(&self, now: MonotonicTime) -> Result<(MonotonicTime, Sleeper), Option<MonotonicTime>> {
         let mut alarms = self.alarms.lock();
         let first = alarms.first_entry().ok_or(None)?;
         let (due, _) = *first.key();
@@ -57,28 +61,46 @@ impl Timers {
 impl Router {
     /// Runs expiry, retries, delays and the removal of what is idle, for ever.
     pub(crate) async fn keep_time(&self) {
+        let mut wall_offset = Now::read().wall_offset();
         loop {
-            let (now, earlier) = (clock::now(), self.timers.earlier.notified());
+            let (now, earlier) = (Now::read(), self.timers.earlier.notified());
+            if std::mem::replace(&mut wall_offset, now.wall_offset()) != wall_offset {
+                self.follow_clock_step(now);
+            }
             match self.ring_one(now) {
                 Ok(()) => tokio::task::yield_now().await,
-                Err(Some(due)) => _ = tokio::time::timeout(due.since(now), earlier).await,
+                Err(Some(due)) => {
+                    let wait = due.since(now.monotonic).min(CLOCK_CHECK_INTERVAL);
+                    let _ = tokio::time::timeout(wait, earlier).await;
+                }
                 Err(None) => earlier.await,
             }
         }
     }
 
-    /// Attends to one alarm that is due, or else says when one will be.
-    pub(super) fn ring_one(&self, now: Timestamp) -> Result<(), Option<Timestamp>> {
+    /// Has each queue work out its alarm again, because its expiry and delivery times have moved.
+    pub(super) fn follow_clock_step(&self, now: Now) {
+        let queue_of = |sleeper: &Sleeper| match sleeper {
+            Sleeper::Queue(queue) => Some(Arc::clone(queue)),
+            Sleeper::Window(_) => None,
+        };
+        let queues: Vec<_> = self.timers.alarms.lock().values().filter_map(queue_of).collect();
         let effects = &mut Effects::new(now);
-        match self.timers.pop(now)? {
+        queues.iter().for_each(|queue| self.update(queue, effects, |_, _| ()));
+    }
+
+    /// Attends to one alarm that is due, or else says when one will be.
+    pub(super) fn ring_one(&self, now: Now) -> Result<(), Option<MonotonicTime>> {
+        let effects = &mut Effects::new(now);
+        match self.timers.pop(now.monotonic)? {
             (due, Sleeper::Queue(queue)) => self.wake(&queue, due, effects),
             (_, Sleeper::Window(of)) => self.review_duplicates(&of, effects),
         }
         Ok(())
     }
 
-    fn wake(&self, queue: &Arc<Queue>, due: Timestamp, effects: &mut Effects) {
-        let now = effects.now;
+    fn wake(&self, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
+        let now = effects.now.monotonic;
         self.check_disk(now);
         let lag = self.settings.subscriber_lag;
         let (is_idle, lags) = self.update(queue, effects, |state, effects| {

@@ -9,7 +9,7 @@ use super::Router;
 use super::disk::Log;
 use super::effects::Effects;
 use crate::store::{Definition, Note, QueueId};
-use crate::system::clock;
+use crate::system::clock::Now;
 
 /// The id under which the journal holds the marker, if it holds one.
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl Router {
         if self.disk.is_none() {
             return;
         }
-        let mut effects = Effects::new(clock::now());
+        let mut effects = Effects::new(Now::read());
         {
             let mut marker = self.users_marker.0.lock();
             if has_users {

@@ -50,7 +50,7 @@ impl Core {
     /// With its journal in `files`, or else with none.
     pub(super) fn local(config: &Config, files: Option<Files>) -> Result<Self, Error> {
         let Some(files) = files else {
-            let router = Router::in_memory(config.for_router(), clock::now());
+            let router = Router::in_memory(config.for_router(), clock::Now::read());
             return Ok(Self { router, writers: Vec::new() });
         };
         Self::recover(config, files.scratch()?, Box::new(files), None)
@@ -64,15 +64,15 @@ impl Core {
         lease: Option<Arc<Lease>>,
     ) -> Result<Self, Error> {
         let (settings, options, now) =
-            (config.for_router(), store::Options::default(), clock::now());
-        let journal = store::recover(journal, options.clone(), now)?;
+            (config.for_router(), store::Options::default(), clock::Now::read());
+        let journal = store::recover(journal, options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 
         let data_dir = config.data_dir().to_owned();
         let is_disk_short = move |min_free| store::is_short(&data_dir, min_free);
         let router = Router::recovered(settings, &journal, is_disk_short, now)?.under(lease);
         let messages: usize = journal.queues().map(|queue| queue.len()).sum();
-        info!(messages, took = ?clock::now().since(now), "recovered the journal");
+        info!(messages, took = ?clock::Now::read().monotonic.since(now.monotonic), "recovered the journal");
         Ok(Self { router, writers: vec![(Log::Journal, journal), (Log::Scratch, scratch)] })
     }
 }

@@ -78,7 +78,7 @@ fn begin<'a>(
     shared: &Shared,
 ) -> (Driver<'a>, Box<Entrance<'a>>) {
     let Opened { stream, visitor, needs_tls } = opened;
-    let mut client = Client::new(Arc::clone(&shared.router), clock::now());
+    let mut client = Client::new(Arc::clone(&shared.router), clock::Now::read());
     let (id, peer, transport) = (client.id(), caller.peer, stream.name());
     // Without TLS where it is needed, no password is asked for.
     let interview =

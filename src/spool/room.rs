@@ -202,7 +202,7 @@ impl Spools {
             let reason = format!("a large message waited {wait:?} for room: {cause}");
             part.refuse(self.memory(), reason);
         } else if waited >= PROMPT {
-            self.router.report(shortage, clock::now());
+            self.router.report(shortage, clock::Now::read());
         }
         waited >= self.send_wait
     }

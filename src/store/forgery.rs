@@ -66,7 +66,14 @@ pub(crate) fn journal(mut script: &[u8]) -> SimulatedDisk {
             (BEGIN_SEGMENT, _) | (_, None) => {
                 let (id, back) = (header.id + 1, script.try_get_u8().unwrap_or(0));
                 let (salt, replay_from) = (Salt(id.into()), id.saturating_sub(back.into()));
-                header = Header { id, epoch: 1 << 41, salt, previous_end: end, replay_from };
+                header = Header {
+                    id,
+                    epoch: 1 << 41,
+                    salt,
+                    previous_end: end,
+                    replay_from,
+                    ..Header::none()
+                };
                 segments.push(header.encode());
                 batch = None;
             }

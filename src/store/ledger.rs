@@ -91,6 +91,7 @@ impl Ledger {
         | Note::Attempt(queue, ..)
         | Note::Mark(queue, _)
         | Note::Order(queue, _)
+        | Note::Due(queue, _)
         | Note::Remember(queue, ..)) = *note;
         match (note, self.accounts.get_mut(&queue)) {
             (Note::Define(_, definition), None) => {
@@ -121,6 +122,7 @@ impl Ledger {
             }
             (Note::Mark(_, seq), Some(account)) => account.mark = *seq,
             (Note::Order(_, orders), Some(account)) => account.orders = *orders,
+            (Note::Due(_, seqs), Some(account)) => account.end_delays(seqs, &mut self.usage),
             (Note::Remember(_, id, window), Some(account)) => {
                 account.duplicates.push_back(*id);
                 let excess = account.duplicates.len().saturating_sub(*window);
@@ -231,6 +233,17 @@ impl Account {
             (seq, slot)
         });
         self.slots.insert_all(slots).into_iter().for_each(|replaced| usage.release(replaced));
+    }
+
+    fn end_delays(&mut self, seqs: &Range<Seq>, usage: &mut Usage) {
+        let mut remaining = Vec::new();
+        self.rarities.drain(seqs.clone(), |seq, rarities| {
+            match (Rarities { deliver_at: None, ..rarities }) {
+                rest if rest == Rarities::default() => usage.extra_bytes -= RARITIES_BYTES,
+                rest => remaining.push((seq, rest)),
+            }
+        });
+        self.rarities.insert_all(remaining.into_iter());
     }
 
     fn remove(&mut self, seqs: Range<Seq>, usage: &mut Usage) {

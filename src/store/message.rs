@@ -25,6 +25,9 @@ const KINDS: [Kind; 4] = [Kind::Queue, Kind::Topic, Kind::TemporaryQueue, Kind::
 /// Set in a preamble's format if the name of the user who sent the message follows it.
 const SIGNED: u8 = 0x80;
 
+/// Set in a preamble's format if the message's original id follows it, after any user name.
+const HAS_ORIGINAL_ID: u8 = 0x40;
+
 /// Milliseconds since the epoch, or zero for none.
 type Time = i64;
 type Name<'a> = (usize, &'a str);
@@ -63,8 +66,10 @@ enum Fate<'a> {
 pub(crate) fn write_preamble(message: &Message, summary: &Summary, buffer: &mut Vec<u8>) {
     let (stamp, headers, amendments) = (message.stamp(), message.headers(), message.amendments());
     let user = amendments.and_then(|amended| amended.user.as_deref());
+    let original_id = amendments.and_then(|amended| amended.original_id);
+    let flags = user.map_or(0, |_| SIGNED) | original_id.map_or(0, |_| HAS_ORIGINAL_ID);
     let preamble = Preamble {
-        format: message.draft().format.tag() | user.map_or(0, |_| SIGNED),
+        format: message.draft().format.tag() | flags,
         id: (stamp.id.epoch, stamp.id.serial),
         arrived: stamp.arrived.millis(),
         destination: name(&stamp.destination),
@@ -83,6 +88,7 @@ pub(crate) fn write_preamble(message: &Message, summary: &Summary, buffer: &mut 
     };
     serialize(&preamble, buffer);
     user.inspect(|user| serialize(user, buffer));
+    original_id.inspect(|id| serialize(&(id.epoch, id.serial), buffer));
 }
 
 pub(super) fn read_summary(bytes: &[u8]) -> Option<Summary> {
@@ -107,7 +113,7 @@ pub(crate) fn decode_with(
     layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
 ) -> Option<(Draft, Stamp)> {
     let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
-    let format = formats::by_tag(stored.format & !SIGNED)?;
+    let format = formats::by_tag(stored.format & !(SIGNED | HAS_ORIGINAL_ID))?;
     let headers = Headers {
         body_type: *BODY_TYPES.get(stored.body_type)?,
         untyped: stored.untyped,
@@ -117,12 +123,18 @@ pub(crate) fn decode_with(
         timestamp: Timestamp::from_millis(stored.timestamp),
         expires: Timestamp::from_millis(stored.expires),
         deliver_at: Timestamp::from_millis(stored.deliver_at),
+        is_delay_relative: false,
     };
     let mut amendments = Amendments::default();
     if stored.format & SIGNED != 0 {
         let user;
         (user, encoded) = postcard::take_from_bytes::<&str>(encoded).ok()?;
         amendments.user = Some(user.into());
+    }
+    if stored.format & HAS_ORIGINAL_ID != 0 {
+        let (epoch, serial);
+        ((epoch, serial), encoded) = postcard::take_from_bytes(encoded).ok()?;
+        amendments.original_id = Some(MessageId { epoch, serial });
     }
     if let Some(reply_to) = stored.reply_to {
         amendments.reply_to = Some(destination(reply_to)?);

@@ -18,6 +18,7 @@ mod journal;
 mod lease;
 mod ledger;
 mod message;
+mod migration;
 mod postgres;
 mod record;
 mod recovery;

@@ -54,6 +54,23 @@ pub(crate) enum Note {
     Remember(QueueId, Fingerprint, usize),
     /// An operator has changed how the queue is run.
     Order(QueueId, Orders),
+    /// The delivery time of these messages has come, so a restart must not delay them again.
+    Due(QueueId, Range<Seq>),
+}
+
+impl Note {
+    /// Returns the notes that put the message recorded last in a queue, with its delivery history.
+    pub(super) fn restating(
+        queue: QueueId,
+        seq: Seq,
+        attempts: Attempts,
+        is_due: bool,
+    ) -> impl Iterator<Item = Self> {
+        let attempts =
+            (attempts != Attempts::default()).then_some(Self::Attempt(queue, seq, attempts));
+        let due = is_due.then_some(Self::Due(queue, seq..seq + 1));
+        [Some(Self::Enqueue(queue, seq)), attempts, due].into_iter().flatten()
+    }
 }
 
 /// What an operator has asked of a queue.

@@ -87,7 +87,16 @@ impl StoredQueue<'_> {
 
     /// Each with its size on disk.
     pub(crate) fn messages(&self) -> impl Iterator<Item = (Seq, u32, Summary)> {
-        self.account.items_from(0).map(|(seq, item)| (seq, item.location.size, item.summary))
+        self.messages_from(0)
+    }
+}
+
+impl<'a> StoredQueue<'a> {
+    pub(super) fn messages_from(
+        &self,
+        first: Seq,
+    ) -> impl Iterator<Item = (Seq, u32, Summary)> + use<'a> {
+        self.account.items_from(first).map(|(seq, item)| (seq, item.location.size, item.summary))
     }
 }
 

@@ -30,6 +30,7 @@ pub(super) enum Content {
 /// The first block of a segment.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
+    pub(super) version: u32,
     pub(super) id: SegmentId,
     /// The start of the broker that made it.
     pub(super) epoch: u64,
@@ -43,12 +44,12 @@ pub(super) struct Header {
 impl Header {
     /// What the first segment follows.
     pub(super) fn none() -> Self {
-        Self { id: 0, epoch: 0, salt: Salt(0), previous_end: 0, replay_from: 0 }
+        Self { version: VERSION, id: 0, epoch: 0, salt: Salt(0), previous_end: 0, replay_from: 0 }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut block = MAGIC.to_vec();
-        [VERSION, self.id, self.replay_from].into_iter().for_each(|it| block.put_u32_le(it));
+        [self.version, self.id, self.replay_from].into_iter().for_each(|it| block.put_u32_le(it));
         [self.epoch, self.salt.0, self.previous_end]
             .into_iter()
             .for_each(|it| block.put_u64_le(it));
@@ -68,6 +69,7 @@ impl Header {
             return Err(Error::NewerFormat { segment: storage.describe(id), version });
         }
         let header = Self {
+            version,
             id: fields.get_u32_le(),
             replay_from: fields.get_u32_le(),
             epoch: fields.get_u64_le(),

@@ -233,7 +233,7 @@ fn a_drained_backlog_gives_its_space_back_without_further_sends() {
 #[test]
 fn a_later_format_is_refused_by_name() {
     let rig = Rig::new();
-    rig.disk.lock().segments.get_mut(&1).unwrap()[8] = 2;
+    rig.disk.lock().segments.get_mut(&1).unwrap()[8] = 3;
     let error = open(&rig.disk).err().unwrap().to_string();
-    assert_eq!(error, "segment 1 has format version 2, which only a later FerryMQ can read");
+    assert_eq!(error, "segment 1 has format version 3, which only a later FerryMQ can read");
 }

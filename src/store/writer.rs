@@ -2,17 +2,19 @@
 
 use std::ops::Range;
 
+use tracing::info;
+
 use super::batch::Batch;
 use super::checkpoint::Checkpoint;
 use super::journal::Fetched;
 use super::ledger::{Item, Ledger};
 use super::record::{QueueId, Record, Seq, Summary};
 use super::recovery::StoredQueue;
-use super::segment::{BLOCK, Content, Header, Salt};
+use super::segment::{BLOCK, Content, Header, Salt, VERSION};
 use super::shelf::{Segment, Shelf};
 use super::statement::Statement;
 use super::storage::{SegmentId, Storage};
-use super::{Error, message};
+use super::{Error, message, migration};
 
 /// A checkpoint is written only for a gain of this many times its own size.
 const CHECKPOINT_PAYBACK: u64 = 4;
@@ -65,6 +67,13 @@ impl Writer {
                 writer.shelf.storage.remove(segment)?;
             }
         }
+        // New segments keep the old version until this is done, so a crash makes it run again.
+        if writer.active.version < VERSION {
+            info!("upgrading the journal to format {VERSION}, which reads every stored message");
+            migration::separate_shared_ids(&mut writer)?;
+            writer.active.version = VERSION;
+            writer.roll(None)?;
+        }
         Ok(writer)
     }
 
@@ -101,6 +110,11 @@ impl Writer {
 
     pub(crate) fn queues(&self) -> impl Iterator<Item = StoredQueue<'_>> {
         self.ledger.accounts.iter().map(|(&id, account)| StoredQueue { id, account })
+    }
+
+    /// Returns one of the [`Self::queues`].
+    pub(super) fn queue(&self, id: QueueId) -> StoredQueue<'_> {
+        StoredQueue { id, account: &self.ledger.accounts[&id] }
     }
 
     /// The size of all segments.

@@ -6,6 +6,7 @@ mod client;
 mod common;
 mod crashes;
 mod forms;
+mod identity;
 mod inputs;
 mod lists;
 mod messaging;

@@ -1,5 +1,6 @@
 //! STOMP through the real binary, frame by frame.
 
+mod artemis_names;
 mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;

@@ -8,3 +8,4 @@ mod damage;
 mod durability;
 mod format_1;
 mod rig;
+mod shared_ids;

@@ -48,6 +48,14 @@ pub trait Broker {
     /// Reads an address; `hint` is what the client said a bare name means. Worth caching.
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal>;
 
+    /// Gives bare names the meaning that they have on Artemis, where a name is a topic only until a
+    /// queue has it. `topics` is the address as resolved to topics. In the result, each name that
+    /// a queue has now means that queue, followed by the topic if the topic has subscriptions.
+    /// Returns `None` if no queue has any of the names. The result must not be cached.
+    fn prefer_existing_queues(&mut self, _topics: &Address) -> Option<Address> {
+        None
+    }
+
     /// Tells whether sends to `to` could succeed, for protocols that name a target in advance.
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal>;
 

@@ -29,6 +29,9 @@ pub struct Headers {
     pub expires: Option<Timestamp>,
     /// When it starts being deliverable.
     pub deliver_at: Option<Timestamp>,
+    /// Whether the sender gave a delay rather than a time. A step of the wall clock does not change
+    /// how long a delay lasts. The journal does not store this field.
+    pub is_delay_relative: bool,
 }
 
 impl Headers {
@@ -48,6 +51,7 @@ impl Headers {
             timestamp: None,
             expires: None,
             deliver_at: None,
+            is_delay_relative: false,
         }
     }
 
@@ -85,11 +89,10 @@ impl Headers {
             _ if names_the_user(name) => self.keyed = true,
             "AMQ_SCHEDULED_DELAY" | "x-delay" => {
                 let delay = millis(name, &value())?.max(0).unsigned_abs();
-                self.deliver_at = self.deliver_at.max(Some(now + Duration::from_millis(delay)));
+                self.delay_until(Some(now + Duration::from_millis(delay)), true);
             }
             "AMQ_SCHEDULED_TIME" | "_AMQ_SCHED_DELIVERY" => {
-                let time = Timestamp::from_millis(millis(name, &value())?);
-                self.deliver_at = self.deliver_at.max(time);
+                self.delay_until(Timestamp::from_millis(millis(name, &value())?), false);
             }
             "AMQ_SCHEDULED_PERIOD" | "AMQ_SCHEDULED_REPEAT" | "AMQ_SCHEDULED_CRON" => {
                 let reason = format!("{name} is not supported: a message is delivered once");
@@ -98,6 +101,13 @@ impl Headers {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Keeps the latest of the delivery times that a message asks for.
+    fn delay_until(&mut self, time: Option<Timestamp>, is_relative: bool) {
+        if time > self.deliver_at {
+            (self.deliver_at, self.is_delay_relative) = (time, is_relative);
+        }
     }
 }
 

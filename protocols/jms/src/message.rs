@@ -43,6 +43,8 @@ pub struct Amendments {
     pub dead_letter: Option<DeadLetter>,
     /// It was a dead letter, so the expiry in its own bytes no longer counts.
     pub revived: bool,
+    /// The id that a published message had before it left its subscription and got one of its own.
+    pub original_id: Option<MessageId>,
 }
 
 /// Why a message left its destination undelivered.

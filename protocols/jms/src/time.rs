@@ -22,6 +22,11 @@ impl Timestamp {
         i64::try_from(self.0.get()).unwrap_or(i64::MAX)
     }
 
+    /// Returns this time moved by a number of milliseconds, which may be negative.
+    pub fn shifted(self, millis: i64) -> Self {
+        Self::from_millis(self.millis().saturating_add(millis)).unwrap_or(Self::MIN)
+    }
+
     /// The time that passes from `earlier` to `self`; zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.get().saturating_sub(earlier.0.get()))

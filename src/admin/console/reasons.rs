@@ -33,6 +33,9 @@ impl Reason {
                 (counted(failures.into(), "failure")) " of " (last)
                 ", again " (relative(due.millis()))
             },
+            Obstacle::Released { due, releases } => html! {
+                (counted(releases.into(), "time")) " in a row, again " (relative(due.millis()))
+            },
             _ => html! {},
         };
         let (tone, name, advice) = describe(obstacle);
@@ -53,6 +56,9 @@ fn describe(obstacle: Obstacle) -> (Tone, &'static str, &'static str) {
             "It was sent with a delay, and no consumer sees it until then."),
         Obstacle::Retry { .. } => (Tone::Bad, "Failing",
             "Consumers keep failing it. The last failure makes it a dead letter."),
+        Obstacle::Released { .. } => (Tone::Bad, "Released",
+            "A consumer keeps giving it back unprocessed, as a JMS listener that throws does. \
+             That counts as no failure, so it never becomes a dead letter."),
         Obstacle::Expired => (Tone::Quiet, "Expired",
             "It will not be delivered, and is about to be cleared away."),
         Obstacle::Paused => (Tone::Warning, "Paused",

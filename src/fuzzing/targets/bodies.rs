@@ -14,6 +14,7 @@ use ferrymq_stomp::{Connection, Dialect};
 use crate::fuzzing::crossing;
 use crate::fuzzing::samples::{compound_values, limits, now, settings, stamped};
 use crate::router::{Client, Router};
+use crate::system::clock::Now;
 
 pub(super) const WORDS: &str = r#"{"map": {"array": {"described": {"list": {"float": {"long": "NaN"
     {"entry": "string" "byte-array" "char" "null" \u0000 \ud83d\ude00 1e308 -0.0 18446744073709551616
@@ -96,7 +97,8 @@ fn deliveries(send: &[u8]) -> BytesMut {
     let mut settings = settings(1 << 20);
     settings.limits.subscriptions = FORMS.len();
     let mut connection = Connection::new(settings.limits, Dialect::Default, 0);
-    let mut client = Client::new(Arc::new(Router::in_memory(settings, now())), now());
+    let time = Now::simulated(now());
+    let mut client = Client::new(Arc::new(Router::in_memory(settings, time)), time);
     let (mut output, mut events) = (Output::default(), Vec::new());
     let subscribe = |form| format!("SUBSCRIBE\ndestination:/topic/t\nid:{form}\n{form}\n\n\0");
     let greeting = format!("CONNECT\naccept-version:1.2\n\n\0{}", FORMS.map(subscribe).concat());

@@ -11,6 +11,7 @@ use crate::fuzzing::samples::{now, settings};
 use crate::router::Machine;
 use crate::store::SimulatedDisk;
 use crate::store::tools::{self, Home};
+use crate::system::clock::Now;
 
 pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
     {"Interest":["n",{"topic":"t","selector":["a",true],"durable":true}]} "TopicDuplicates" null
@@ -75,7 +76,8 @@ pub(super) fn check(input: &[u8]) {
     let content = |export| unseal(export).into_iter().skip_while(|byte| *byte != LINE_END);
     assert!(content(&exported).eq(content(&again)), "{exported} became {again}");
 
-    let mut machine = Machine::boot(&disk, settings(1 << 20), now()).expect("it was imported");
+    let mut machine =
+        Machine::boot(&disk, settings(1 << 20), Now::simulated(now())).expect("it was imported");
     let deliver = |message: &_| drop((over_amqp(message, 1), over_stomp(message)));
     machine.consume_all(deliver).expect("it was imported");
 }

@@ -13,6 +13,7 @@ use crate::fuzzing::samples::{SENDS, amqp_messages, limits, now, read_amqp, sett
 use crate::router::{Client, Machine};
 use crate::store::tools::{self, Home};
 use crate::store::{SimulatedDisk, forgery};
+use crate::system::clock::Now;
 
 pub(super) const WORDS: &str = "DLQ.a";
 
@@ -29,15 +30,16 @@ pub(super) fn sample_journals() -> Vec<SimulatedDisk> {
         let disk = SimulatedDisk::new(0);
         use_broker(&disk, draft.expect("it is a sample"));
         let before = disk.copy();
-        Machine::boot(&disk, settings(1 << 20), now()).expect("it has no fault");
+        Machine::boot(&disk, settings(1 << 20), Now::simulated(now())).expect("it has no fault");
         [before, disk]
     });
     journals.collect()
 }
 
 fn use_broker(disk: &SimulatedDisk, mut draft: Draft) {
-    let mut machine = Machine::boot(disk, settings(1 << 20), now()).expect("it is new");
-    let mut client = Client::new(Arc::clone(&machine.router), now());
+    let mut machine =
+        Machine::boot(disk, settings(1 << 20), Now::simulated(now())).expect("it is new");
+    let mut client = Client::new(Arc::clone(&machine.router), Now::simulated(now()));
     let address = |text| Address::parse(text, |_| Kind::Queue).expect("it is a sample");
     let flow = Flow::Window { messages: 9, bytes: usize::MAX };
     let name = SubscriptionName { scope: Scope::Global, name: "d".into() };
@@ -68,7 +70,8 @@ pub(super) fn check(input: &[u8]) {
     let (home, repaired) = (Home::Simulated(disk.copy()), SimulatedDisk::new(0));
     let report = tools::repair(&home, &Home::Simulated(repaired.clone()));
     let is_whole = report.as_ref().is_ok_and(|report| !report.has_damage());
-    let run = |disk| Machine::boot(disk, settings(1 << 20), now())?.consume_all(|_| ());
+    let run =
+        |disk| Machine::boot(disk, settings(1 << 20), Now::simulated(now()))?.consume_all(|_| ());
     // The store knows nothing of what the router may refuse.
     let refusal = |disk| run(disk).err().filter(|fault| fault.is::<crate::store::Error>());
     if let Some(fault) = refusal(&disk) {

@@ -32,6 +32,10 @@ impl Broker for Client {
         self.router.resolve(address, hint)
     }
 
+    fn prefer_existing_queues(&mut self, topics: &Address) -> Option<Address> {
+        self.router.prefer_existing_queues(topics)
+    }
+
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal> {
         let mut targets = to.targets().iter();
         targets.try_for_each(|it| self.routes.get(&self.router, it, &mut self.effects).map(drop))

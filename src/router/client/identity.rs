@@ -24,7 +24,7 @@ impl Client {
     /// Lists the client among the connections, until it is dropped.
     pub(crate) fn appear(&mut self, origin: Origin) {
         let (profile, dismissal, waker) = Default::default();
-        let (id, since) = (self.connection, self.effects.now);
+        let (id, since) = (self.connection, self.effects.now.wall);
         let presence = Arc::new(Presence { id, origin, since, profile, dismissal, waker });
         self.router.connections.lock().insert(id, Arc::clone(&presence));
         self.presence = Some(presence);

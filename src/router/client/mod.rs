@@ -19,7 +19,7 @@ use std::task::{Poll, Waker};
 
 use consuming::{Handle, Settlement};
 use ferrymq_jms::{
-    Condition, ConsumerId, Destination, Event, Parting, Refusal, Ticket, Timestamp, TransactionId,
+    Condition, ConsumerId, Destination, Event, Parting, Refusal, Ticket, TransactionId,
 };
 use foldhash::{HashMap, HashSet};
 use loading::Load;
@@ -37,6 +37,7 @@ use super::memory::Charge;
 use super::network::Link;
 use super::subscriptions::Publisher;
 use crate::store::{Lease, Position};
+use crate::system::clock::Now;
 
 /// Takes a connection's commands as a [`Broker`](ferrymq_jms::Broker), and carries them out in
 /// batches.
@@ -98,7 +99,7 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    pub(crate) fn new(router: Arc<Router>, now: Timestamp) -> Self {
+    pub(crate) fn new(router: Arc<Router>, now: Now) -> Self {
         let connection = router.ids.add(1);
         Self {
             router,
@@ -148,7 +149,7 @@ impl Client {
     }
 
     /// `buffer_size` is that of the read from which this turn's messages are sliced.
-    pub(crate) fn begin_turn(&mut self, now: Timestamp, buffer_size: usize) {
+    pub(crate) fn begin_turn(&mut self, now: Now, buffer_size: usize) {
         self.effects.now = now;
         self.buffer_size = buffer_size;
     }

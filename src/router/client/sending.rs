@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Address, Condition, Refusal, Ticket, Timestamp, TransactionId};
+use ferrymq_jms::{Address, Condition, Refusal, Ticket, TransactionId};
 
 use super::Client;
 use super::loading::Send;
 use crate::router::memory::Charge;
 use crate::router::shortage::{Shortage, Supply};
+use crate::system::clock::Now;
 
 /// How much a connection may have waiting for memory before we stop reading from it. Until then,
 /// acknowledgements that come behind its sends still get through, and may be what frees memory.
@@ -20,7 +21,7 @@ const MAX_PENDING_OF_PRODUCER: usize = 256 << 10;
 
 pub(super) struct Pending {
     pub(super) ticket: Ticket,
-    arrived: Timestamp,
+    arrived: Now,
     work: Work,
 }
 
@@ -58,8 +59,8 @@ impl Client {
     /// When to try again the sends that wait for memory: soon at first, then less and less often.
     pub(crate) fn retry_in(&self) -> Option<Duration> {
         let relayed = || self.link.as_ref()?.waiting_since();
-        let since = self.pending.front().map(|first| first.arrived).or_else(relayed)?;
-        let waited = self.effects.now.since(since);
+        let since = self.pending.front().map(|first| first.arrived.monotonic).or_else(relayed)?;
+        let waited = self.effects.now.monotonic.since(since);
         Some((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)))
     }
 
@@ -76,7 +77,7 @@ impl Client {
             let supply = self.supply_for(&send);
             if self.shortage(to, &send, supply).is_none() {
                 let ticket = self.issue_ticket();
-                self.load(ticket, self.effects.now, to, send);
+                self.load(ticket, self.effects.now.wall, to, send);
                 return ticket;
             }
         }
@@ -121,7 +122,9 @@ impl Client {
             };
             let shortage = shortage.filter(|_| !self.may_overdraw(ticket));
             let may_wait = || {
-                self.is_bridge || self.effects.now.since(arrived) < self.router.settings.send_wait
+                self.is_bridge
+                    || self.effects.now.monotonic.since(arrived.monotonic)
+                        < self.router.settings.send_wait
             };
             if let Some(shortage) = shortage.filter(|_| may_wait()) {
                 self.router.report(shortage, self.effects.now);
@@ -129,7 +132,7 @@ impl Client {
             }
             self.pending_bytes -= work.weight();
             match (work, shortage) {
-                (Work::Send(to, send), None) => self.load(ticket, arrived, &to, send),
+                (Work::Send(to, send), None) => self.load(ticket, arrived.wall, &to, send),
                 (Work::Send(to, send), Some(shortage)) => {
                     self.refuse_send(ticket, send.transaction, self.give_up(&to, shortage));
                 }
@@ -163,7 +166,9 @@ impl Client {
             let Ok(route) = self.routes.get(router, target, effects) else { return true };
             for queue in &route.queues {
                 keeps_up &= queue.lock().keeps_up();
-                if queue.is_transient() && queue.lock().has_stalled_with(share, effects.now) {
+                if queue.is_transient()
+                    && queue.lock().has_stalled_with(share, effects.now.monotonic)
+                {
                     router.cut_off(queue, share, effects);
                 }
             }

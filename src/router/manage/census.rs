@@ -11,6 +11,7 @@ use super::index::{Index, Sort};
 use super::views::{Figures, Point, Rates};
 use crate::router::queue::{Changes, News, Queue, Sighting, Tally};
 use crate::store::{Activity, Orders, QueueId};
+use crate::system::clock::{MonotonicTime, Now};
 
 /// How many points a chart has, and how many queues may have a chart of their own.
 const POINTS: usize = 300;
@@ -39,16 +40,16 @@ pub(crate) struct Census {
     pub(super) sync_latency: Option<Duration>,
     pub(super) history: VecDeque<Point>,
     /// Of the queues that are being viewed, each with when it last was.
-    charts: HashMap<QueueId, (Timestamp, VecDeque<Point>)>,
+    charts: HashMap<QueueId, (MonotonicTime, VecDeque<Point>)>,
 
     /// Queues that are yet to be read.
     pub(super) pending: BTreeMap<QueueId, Arc<Queue>>,
     /// Rows that the next tick must read even if they change no more.
     unsettled: HashSet<QueueId>,
     stale_topics: HashSet<Destination>,
-    pub(super) last_tick: Timestamp,
+    pub(super) last_tick: Now,
     /// Set while it is being sampled.
-    pub(super) last_look: Option<Timestamp>,
+    pub(super) last_look: Option<MonotonicTime>,
 }
 
 pub(super) struct Row {
@@ -60,13 +61,13 @@ pub(super) struct Row {
 }
 
 impl Census {
-    pub(crate) fn new(now: Timestamp) -> Self {
+    pub(crate) fn new(now: Now) -> Self {
         let (rows, queues, dead_letter_queues, subscriptions, topics, topic_index) =
             Default::default();
         let (sum, dead_letters, basis, rates, journal, sync_latency) = Default::default();
         let (history, charts, pending, unsettled, stale_topics) = Default::default();
         Self {
-            started: now,
+            started: now.wall,
             rows,
             queues,
             dead_letter_queues,
@@ -161,7 +162,7 @@ impl Census {
         }
     }
 
-    pub(super) fn end_tick(&mut self, now: Timestamp, elapsed: Duration, journal: Activity) {
+    pub(super) fn end_tick(&mut self, now: Now, elapsed: Duration, journal: Activity) {
         self.rates = Rates::between(self.basis, self.sum.counts, elapsed);
         let syncs = journal.sync_count() - self.journal.sync_count();
         if syncs > 0 {
@@ -169,24 +170,24 @@ impl Census {
             self.sync_latency = Some(took.div_f64(syncs as f64));
         }
         (self.basis, self.journal, self.last_tick) = (self.sum.counts, journal, now);
-        let point = self.total().point(now);
+        let point = self.total().point(now.wall);
         extend(&mut self.history, point);
         self.charts.retain(|id, (viewed, points)| {
-            let row = self.rows.get(id).filter(|_| now.since(*viewed) < ATTENTION);
-            row.map(|row| extend(points, row.figures.point(now))).is_some()
+            let row = self.rows.get(id).filter(|_| now.monotonic.since(*viewed) < ATTENTION);
+            row.map(|row| extend(points, row.figures.point(now.wall))).is_some()
         });
     }
 
     /// The points of a queue, which are kept from the first call on.
-    pub(super) fn chart(&mut self, id: QueueId, now: Timestamp) -> Vec<Point> {
+    pub(super) fn chart(&mut self, id: QueueId, now: Now) -> Vec<Point> {
         if self.charts.len() >= CHARTS && !self.charts.contains_key(&id) {
             let stalest = self.charts.iter().min_by_key(|(_, (viewed, _))| *viewed);
             stalest.map(|(id, _)| *id).and_then(|id| self.charts.remove(&id));
         }
-        let first = || self.rows.get(&id).map(|row| row.figures.point(self.last_tick));
+        let first = || self.rows.get(&id).map(|row| row.figures.point(self.last_tick.wall));
         let (viewed, points) =
-            self.charts.entry(id).or_insert_with(|| (now, first().into_iter().collect()));
-        *viewed = now;
+            self.charts.entry(id).or_insert_with(|| (now.monotonic, first().into_iter().collect()));
+        *viewed = now.monotonic;
         points.iter().copied().collect()
     }
 

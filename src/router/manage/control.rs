@@ -9,7 +9,7 @@ use crate::router::effects::Effects;
 use crate::router::queue::Queue;
 use crate::router::subscriptions::Subscription;
 use crate::store::Orders;
-use crate::system::clock;
+use crate::system::clock::Now;
 
 impl Manager {
     /// Makes a queue if there is none of that name, and keeps it while idle and across restarts.
@@ -22,7 +22,7 @@ impl Manager {
         }
         self.check_destination(Some(Permission::Manage), name)?;
         self.router.check_room_for(&address.targets()[0])?;
-        let effects = &mut Effects::new(clock::now());
+        let effects = &mut Effects::new(Now::read());
         self.router.with_queue(name, effects, |state, effects| {
             state.give_orders(Orders { kept: true, ..state.orders() }, effects);
         });
@@ -40,7 +40,7 @@ impl Manager {
         let target = &address.targets()[0];
         self.check_target(Some(Permission::Manage), target)?;
         self.router.check_room_for(target)?;
-        let effects = &mut Effects::new(clock::now());
+        let effects = &mut Effects::new(Now::read());
         let wanted = Subscription::addressed(&target.destination, &name.into());
         let queue = self.router.with_subscription(wanted, None, effects, |state, effects| {
             // If another made it just now, this waits until that is durable too.
@@ -54,7 +54,7 @@ impl Manager {
     /// A paused queue takes messages and can be browsed, and gives its consumers nothing more.
     pub(crate) async fn set_paused(&self, which: &QueueRef, paused: bool) -> Result<(), Refusal> {
         let queue = self.open(which, Some(Permission::Manage)).await?;
-        let effects = &mut Effects::new(clock::now());
+        let effects = &mut Effects::new(Now::read());
         let was_closed = self.router.update(&queue, effects, |state, effects| {
             state.give_orders(Orders { paused, ..state.orders() }, effects);
             state.is_closed()
@@ -76,7 +76,7 @@ impl Manager {
         }
         // To drop millions of messages at once would hold up the journal for everybody.
         self.purge(which).await?;
-        let (router, effects) = (&self.router, &mut Effects::new(clock::now()));
+        let (router, effects) = (&self.router, &mut Effects::new(Now::read()));
         let why = Condition::Gone.because(format!("{queue} was deleted by an operator"));
         match queue.name() {
             Some(name) => router.delete_queue(name, why, effects),
@@ -90,7 +90,7 @@ impl Manager {
     /// Forgets a node that is away, and counts the messages that this has dead-lettered.
     pub(crate) async fn forget_node(&self, node: &str) -> Result<usize, Refusal> {
         self.require_admin()?;
-        let mut effects = Effects::new(clock::now());
+        let mut effects = Effects::new(Now::read());
         let messages = self.router.forget_node(node, &mut effects)?;
         self.router.written(&effects).await;
         let user = self.user.name().map(|name| &**name);

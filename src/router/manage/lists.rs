@@ -60,7 +60,7 @@ impl Manager {
             return Ok(self.router.look().await.history.iter().copied().collect());
         };
         let queue = self.open(which, None).await?;
-        Ok(self.router.look().await.chart(queue.id, clock::now()))
+        Ok(self.router.look().await.chart(queue.id, clock::Now::read()))
     }
 
     pub(crate) async fn queues(&self, listing: &Listing) -> Page<QueueView> {

@@ -11,7 +11,7 @@ use crate::router::Router;
 use crate::router::disk::Log;
 use crate::router::queue::{Queue, Sighting};
 use crate::store::Activity;
-use crate::system::clock;
+use crate::system::clock::Now;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -26,7 +26,7 @@ impl Router {
     /// The census, no more than a tick old.
     pub(super) async fn look(self: &Arc<Self>) -> MutexGuard<'_, Census> {
         let mut census = self.census.lock().await;
-        if census.last_look.replace(clock::now()).is_none() {
+        if census.last_look.replace(Now::read().monotonic).is_none() {
             tokio::spawn(sample(Arc::downgrade(self)));
             self.tick(&mut census).await;
         } else if let Some(news) = self.changes.take(FEW) {
@@ -41,9 +41,9 @@ impl Router {
     }
 
     async fn tick(&self, census: &mut Census) {
-        let now = clock::now();
+        let now = Now::read();
         // A sliver of time would turn a few messages into a great rate.
-        let elapsed = now.since(census.last_tick).max(TICK / 2);
+        let elapsed = now.monotonic.since(census.last_tick.monotonic).max(TICK / 2);
         census.take_in(self.changes.take(usize::MAX).unwrap_or_default());
         census.begin_tick();
         self.read_pending(census, Some(elapsed)).await;
@@ -82,7 +82,7 @@ async fn sample(router: Weak<Router>) {
         tokio::time::sleep(TICK).await;
         let Some(router) = router.upgrade() else { return };
         let mut census = router.census.lock().await;
-        if census.last_look.is_none_or(|look| clock::now().since(look) >= ATTENTION) {
+        if census.last_look.is_none_or(|look| Now::read().monotonic.since(look) >= ATTENTION) {
             return census.rest();
         }
         router.tick(&mut census).await;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ferrymq_jms::{Condition, Destination, Message, MessageId, Refusal, Stamp, Target};
+use ferrymq_jms::{Condition, Destination, Message, Refusal, Target};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -18,7 +18,10 @@ use crate::router::effects::Effects;
 use crate::router::queue::{Arrival, Queue, Sighting, Stage};
 use crate::router::shortage::Shortage;
 use crate::store::QueueId;
-use crate::system::clock;
+use crate::system::clock::Now;
+
+/// Begins a target that names a subscription by its id, for when its name is ambiguous.
+const SUBSCRIPTION_BY_ID: &str = "/subscriptions/";
 
 /// What to do with chosen messages.
 #[derive(Clone, Debug)]
@@ -78,7 +81,7 @@ impl Manager {
         };
         let source = self.open(which, Some(needs[0])).await?;
         needs[1..].iter().try_for_each(|need| self.check(Some(*need), &source))?;
-        let (effects, handled) = (Effects::new(clock::now()), Handled::default());
+        let (effects, handled) = (Effects::new(Now::read()), Handled::default());
         let mut job = Job { manager: self, source: &source, action, effects, handled };
         let result = job.run(selection, limit.unwrap_or(usize::MAX)).await;
         self.router.written(&job.effects).await;
@@ -95,6 +98,31 @@ impl Manager {
         }
     }
 
+    /// Finds the subscription that lists show as `topic::name`. For a client that address means
+    /// only the shared subscription, but a client's own subscription is displayed the same way.
+    fn subscription_displayed_as(&self, target: &Target) -> Result<Option<Arc<Queue>>, Refusal> {
+        let Some(name) = target.subscription.as_ref().filter(|_| !target.destination.is_pattern())
+        else {
+            return Ok(None);
+        };
+        let mut found = self.router.subscriptions.read().on(&target.destination);
+        found.retain(|queue| {
+            let named = queue.subscription().and_then(|subscription| subscription.named.as_ref());
+            named.is_some_and(|named| named.name.name == *name) && self.sees(queue)
+        });
+        if found.len() > 1 {
+            let ids: Vec<_> =
+                found.iter().map(|queue| format!("{SUBSCRIPTION_BY_ID}{}", queue.id)).collect();
+            return Err(Condition::Invalid.because(format!(
+                "{} subscriptions on {} are named {name:?}; choose one of {}",
+                found.len(),
+                target.destination,
+                ids.join(", ")
+            )));
+        }
+        Ok(found.pop())
+    }
+
     /// Deletes all messages but those that consumers have.
     pub(crate) async fn purge(&self, which: &QueueRef) -> Result<Handled, Refusal> {
         self.apply(which, &Action::Delete, &Selection::default(), None).await
@@ -105,7 +133,7 @@ impl Job<'_> {
     async fn run(&mut self, selection: &Selection, limit: usize) -> Result<(), Refusal> {
         let router = &self.manager.router;
         let goal = match self.action {
-            Action::Move(to) | Action::Copy(to) => Some(self.goal_named(to)?),
+            Action::Move(to) | Action::Copy(to) => Some(self.goal_named(to).await?),
             Action::Delete | Action::Replay => None,
         };
         let deletes = matches!(self.action, Action::Delete);
@@ -113,7 +141,7 @@ impl Job<'_> {
         while self.handled.done < limit
             && let Some(mut window) = scan.step(!deletes).await?
         {
-            self.effects.now = clock::now();
+            self.effects.now = Now::read();
             if !matches!(self.action, Action::Copy(_)) {
                 let held = window.extract_if(.., |it| it.at.stage() == Stage::Unacknowledged);
                 self.handled.skip(held.count(), || "a consumer has it, unacknowledged".into());
@@ -132,7 +160,29 @@ impl Job<'_> {
         Ok(())
     }
 
-    fn goal_named(&mut self, text: &str) -> Result<Goal, Refusal> {
+    async fn goal_named(&mut self, text: &str) -> Result<Goal, Refusal> {
+        let (queue, destination) = match text.strip_prefix(SUBSCRIPTION_BY_ID).map(str::parse) {
+            Some(Ok(id)) => self.subscription_by_id(id).await?,
+            _ => self.queue_by_address(text)?,
+        };
+        if queue.id == self.source.id {
+            return Err(Condition::Invalid.because(format!("the messages are in {queue} already")));
+        }
+        Ok(Goal { destination, subscription: queue.subscription().map(|_| queue.id) })
+    }
+
+    /// Returns a subscription, and the topic that messages moved there will have as destination.
+    async fn subscription_by_id(&self, id: QueueId) -> Result<(Arc<Queue>, Destination), Refusal> {
+        let queue = self.manager.open(&QueueRef::Subscription(id), Some(Permission::Send)).await?;
+        let topic = queue.topics().find(|topic| !topic.is_pattern()).cloned().ok_or_else(|| {
+            let reason =
+                format!("{queue} has only wildcards; name it as TOPIC::NAME with one topic");
+            Condition::Invalid.because(reason)
+        })?;
+        Ok((queue, topic))
+    }
+
+    fn queue_by_address(&mut self, text: &str) -> Result<(Arc<Queue>, Destination), Refusal> {
         let router = &self.manager.router;
         let address = router.resolve(text, None)?;
         let target = match address.targets() {
@@ -143,15 +193,15 @@ impl Job<'_> {
                 return Err(Condition::Invalid.because(reason));
             }
         };
+        if let Some(queue) = self.manager.subscription_displayed_as(target)? {
+            self.manager.check(Some(Permission::Send), &queue)?;
+            return Ok((queue, target.destination.clone()));
+        }
         self.manager.check_target(Some(Permission::Send), target)?;
         router.check_room_for(target)?;
         let queue = router.route(target, &mut self.effects)?.queues.remove(0);
         router.follow_up(&mut self.effects);
-        if queue.id == self.source.id {
-            return Err(Condition::Invalid.because(format!("the messages are in {queue} already")));
-        }
-        let subscription = queue.subscription().map(|_| queue.id);
-        Ok(Goal { destination: target.destination.clone(), subscription })
+        Ok((queue, target.destination.clone()))
     }
 
     fn delete(&mut self, window: &[Sighting]) {
@@ -276,8 +326,7 @@ impl Job<'_> {
 impl Router {
     /// A dead letter lives again, with no expiry, unless it goes to another dead-letter queue.
     fn readdress(&self, message: &Message, to: &Destination, is_copy: bool) -> Arrival {
-        let mut draft = message.draft().clone();
-        let mut stamp = Stamp { destination: to.clone(), ..*message.stamp() };
+        let (mut draft, mut stamp) = self.redirect(message, to);
         if !to.holds_dead_letters()
             && message.amendments().is_some_and(|it| it.dead_letter.is_some())
         {
@@ -285,7 +334,7 @@ impl Router {
             (amendments.dead_letter, amendments.revived) = (None, true);
         }
         if is_copy {
-            stamp.id = MessageId { epoch: self.epoch, serial: self.serials.add(1) };
+            stamp.id = self.new_id();
         }
         Arrival::new(self.memory.adopt(draft, stamp))
     }

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Kind, Timestamp};
+use ferrymq_jms::Kind;
 use foldhash::{HashMap, HashSet};
 
 use super::selector_key;
@@ -13,6 +13,7 @@ use crate::router::Router;
 use crate::router::queue::{Appetite, Queue, Role, SelectorKey};
 use crate::router::subscriptions::Subscription;
 use crate::store::{Interest, QueueId};
+use crate::system::clock::MonotonicTime;
 
 /// Beyond what its consumers have room for, a want is allowed what they work off in this time.
 /// That keeps a fast consumer busy while messages cross, and gives a slow one nothing to hoard.
@@ -39,7 +40,7 @@ struct Want {
     /// How many its consumers settle within the [`HORIZON`].
     pace: u64,
     /// When that was last measured, and how many they had settled by then.
-    sample: (Timestamp, u64),
+    sample: (MonotonicTime, u64),
 }
 
 impl Demand {
@@ -48,7 +49,7 @@ impl Demand {
         &mut self,
         router: &Router,
         queue: &Arc<Queue>,
-        now: Timestamp,
+        now: MonotonicTime,
         speaker: &mut Speaker,
     ) {
         match &queue.role {
@@ -79,7 +80,7 @@ impl Demand {
         &mut self,
         queue: &Arc<Queue>,
         name: &str,
-        now: Timestamp,
+        now: MonotonicTime,
         speaker: &mut Speaker,
     ) {
         let appetites = queue.lock().appetites();
@@ -121,7 +122,7 @@ impl Demand {
 
 impl Want {
     /// Moves the limit, if what it still allows is less than half or more than twice what it should.
-    fn adjust(&mut self, appetite: &Appetite, arrived: u64, now: Timestamp) -> bool {
+    fn adjust(&mut self, appetite: &Appetite, arrived: u64, now: MonotonicTime) -> bool {
         let elapsed = now.since(self.sample.0);
         if elapsed >= SAMPLE {
             let settled = appetite.settled.saturating_sub(self.sample.1);

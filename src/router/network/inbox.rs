@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrymq_jms::{Condition, Destination, Message, Refusal, Target, Ticket, Timestamp};
+use ferrymq_jms::{Condition, Destination, Message, Refusal, Target, Ticket};
 
 use super::nodes::Node;
 use super::wire::{self, Word};
@@ -18,6 +18,7 @@ use crate::router::route_cache::RouteCache;
 use crate::router::stash::Stash;
 use crate::router::{Router, Shortage};
 use crate::store::{Attempts, Definition, Note, Position, QueueId, Seq, StoredQueue};
+use crate::system::clock::MonotonicTime;
 
 /// How far one node's messages have come.
 pub(super) struct Inbox {
@@ -35,7 +36,7 @@ pub(super) struct Intake {
     stream: Option<u64>,
     pending: VecDeque<Item>,
     pub(super) pending_bytes: usize,
-    pub(super) waiting_since: Option<Timestamp>,
+    pub(super) waiting_since: Option<MonotonicTime>,
     /// Memory that the next large message has already been given.
     pub(super) prepaid: Option<Arc<Charge>>,
     /// In order, each with the position that it waits for.
@@ -132,7 +133,7 @@ impl Intake {
             charge.add(load.bytes);
             self.post(router, &mut inbox, load, effects);
             if let Some(shortage) = shortage {
-                self.waiting_since = waiting_since.or(Some(effects.now));
+                self.waiting_since = waiting_since.or(Some(effects.now.monotonic));
                 return router.report(shortage, effects.now);
             }
         }
@@ -158,7 +159,7 @@ impl Intake {
                 }
             };
             let prepaid = self.prepaid.take_if(|it| it.bytes() / 2 <= stored.len());
-            let revived = wire::revive(stored.clone(), limits, effects.now);
+            let revived = wire::revive(stored.clone(), limits, effects.now.wall);
             let is_persistent = revived.as_ref().is_ok_and(|(draft, _)| draft.headers.persistent);
             let supply = if prepaid.is_some() { supply.prepaid() } else { supply };
             // It is let in until memory is quite full: to wait sooner could deadlock two outboxes.
@@ -182,7 +183,7 @@ impl Intake {
                     load.bytes += Memory::overhead(route.unfiltered.max(1));
                     load.entries += route.queues.len();
                     let arrival = Arrival::relayed(message, attempts);
-                    load.parcels.push(Parcel { ticket: Ticket(0), arrival, route });
+                    load.parcels.push(Parcel { ticket: Ticket(seq), arrival, route });
                 }
                 Ok(_) => {}
                 Err(gone) if gone.condition == Condition::Gone => router.count_drop(&gone),
@@ -197,7 +198,9 @@ impl Intake {
         let Some(last) = load.last else { return };
         self.node.received.add(load.parcels.len() as u64);
         let mark = (load.is_persistent && router.disk.is_some()).then_some((inbox.id, inbox.next));
-        router.post(&mut load.parcels, &[], Mode::Relay(mark), effects);
+        let unroutable = router.post(&mut load.parcels, &[], Mode::Relay(mark), effects);
+        let refusal = |(Ticket(seq), why): (_, Refusal)| Word::Refuse(seq, why.reason);
+        load.refusals.extend(unroutable.into_iter().map(refusal));
         effects.depend_on(inbox.position);
         inbox.position = effects.position(Log::Journal);
         self.answers.pop_back_if(|(at, it)| *at == inbox.position && matches!(it, Word::Have(_)));

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use ferrymq_jms::{Condition, ConsumerId, Event, Refusal, Timestamp};
+use ferrymq_jms::{Condition, ConsumerId, Event, Refusal};
 use foldhash::HashSet;
 use tracing::info;
 
@@ -19,6 +19,7 @@ use crate::router::effects::Effects;
 use crate::router::mailbox::Mailbox;
 use crate::router::memory::Charge;
 use crate::store::{Interest, Position};
+use crate::system::clock::MonotonicTime;
 
 /// Whom a link that this node dialled has reached, once it is known. That may be this node itself.
 pub(crate) type Meeting = Arc<OnceLock<NodeName>>;
@@ -127,7 +128,9 @@ impl Link {
             let (queues, is_replaced) = (std::mem::take(&mut news.queues), news.is_replaced);
             let has_company = std::mem::take(&mut news.has_company);
             drop(news);
-            queues.values().for_each(|queue| demand.review(router, queue, effects.now, speaker));
+            queues
+                .values()
+                .for_each(|queue| demand.review(router, queue, effects.now.monotonic, speaker));
             if has_company {
                 introduce_all(router, speaker);
             }
@@ -147,7 +150,7 @@ impl Link {
     }
 
     /// Since when messages wait for memory or disk space, if they do.
-    pub(in crate::router) fn waiting_since(&self) -> Option<Timestamp> {
+    pub(in crate::router) fn waiting_since(&self) -> Option<MonotonicTime> {
         self.dialogue.as_ref()?.intake.waiting_since
     }
 
@@ -197,7 +200,7 @@ impl Link {
         let mut queues = router.subscriptions.read().all();
         queues.extend(router.queues.iter().map(|queue| Arc::clone(&queue)));
         for queue in queues {
-            demand.review(&router, &queue, effects.now, &mut self.speaker);
+            demand.review(&router, &queue, effects.now.monotonic, &mut self.speaker);
         }
         self.speaker.say(&Word::Restated);
         let (intake, restated) = (Intake::new(&node), Some(HashSet::default()));

@@ -14,6 +14,7 @@ use crate::router::effects::Effects;
 use crate::router::queue::{Queue, Role};
 use crate::router::{Counter, Router};
 use crate::store::{Definition, Note, StoredQueue, Writer};
+use crate::system::clock::Now;
 
 /// How long what is published is kept for the non-durable subscribers of a node that is away.
 const GRACE: Duration = Duration::from_secs(60);
@@ -32,7 +33,7 @@ pub(super) struct Node {
 pub(super) struct Presence {
     pub(super) link: Option<Attachment>,
     /// When its link came up or went down, or else when this broker started.
-    pub(super) since: Timestamp,
+    pub(super) since: Now,
     pub(super) contact: Option<Contact>,
     is_forgotten: bool,
 }
@@ -179,7 +180,7 @@ impl Router {
     }
 
     /// Makes the nodes known that the settings name.
-    pub(in crate::router) fn expect_nodes(&self, now: Timestamp) {
+    pub(in crate::router) fn expect_nodes(&self, now: Now) {
         let (Some(network), effects) = (&self.network, &mut Effects::new(now)) else { return };
         for name in network.membership.expected.iter().filter(|it| Some(*it) != self.node_name()) {
             self.node(network, name, effects);
@@ -187,12 +188,12 @@ impl Router {
     }
 
     /// Stops keeping messages for the non-durable subscribers of nodes that have long been away.
-    pub(crate) fn give_up_on_absentees(&self, now: Timestamp) {
+    pub(crate) fn give_up_on_absentees(&self, now: Now) {
         let (Some(network), effects) = (&self.network, &mut Effects::new(now)) else { return };
         for node in network.all() {
             let mut interests = network.interests.write();
             let presence = node.presence.lock();
-            if presence.link.is_none() && now.since(presence.since) >= GRACE {
+            if presence.link.is_none() && now.monotonic.since(presence.since.monotonic) >= GRACE {
                 interests.retain(self, &node, effects, |interest| interest.durable);
             }
         }
@@ -240,7 +241,7 @@ impl Router {
             NodeReport {
                 name: node.name.clone(),
                 link: presence.link.as_ref().map(|link| link.is_dialled),
-                since: presence.since,
+                since: presence.since.wall,
                 contact: presence.contact.clone(),
                 waiting: (outbox.outbox_extent().0, outbox.bytes()),
                 sent: node.sent.get(),

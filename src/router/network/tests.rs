@@ -12,6 +12,7 @@ use ferrymq_jms::{
 
 use super::{Meeting, Membership};
 use crate::router::{Client, Router, Settings};
+use crate::system::clock::Now;
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
@@ -20,7 +21,7 @@ struct World {
     /// One for each two nodes.
     wires: [Wire; 3],
     consumers: [Option<(Client, ConsumerId)>; 3],
-    now: Timestamp,
+    now: Now,
     sent: usize,
     consumed: Vec<usize>,
 }
@@ -40,20 +41,23 @@ fn router(name: &str) -> Arc<Router> {
         rules: Vec::new(),
         membership: Some(Membership { name: name.parse().unwrap(), expected, host: None, port: 0 }),
     };
-    Router::in_memory(settings, Timestamp::MIN).into()
+    Router::in_memory(settings, Now::simulated(Timestamp::MIN)).into()
 }
 
 impl Wire {
     fn new(routers: &[Arc<Router>; 3], index: usize) -> Self {
         Self([0, 1].map(|end| {
-            let mut client = Client::new(Arc::clone(&routers[(index + end) % 3]), Timestamp::MIN);
+            let mut client = Client::new(
+                Arc::clone(&routers[(index + end) % 3]),
+                Now::simulated(Timestamp::MIN),
+            );
             client.link_to_node(None, (end == 0).then(Meeting::default)).unwrap();
             (client, VecDeque::new())
         }))
     }
 
     /// Has one end hear a bundle, as `tamper` leaves it, and speak. False if it gives up.
-    fn turn(&mut self, end: usize, now: Timestamp, tamper: impl FnOnce(Bytes) -> Bytes) -> bool {
+    fn turn(&mut self, end: usize, now: Now, tamper: impl FnOnce(Bytes) -> Bytes) -> bool {
         let ((client, incoming), mut events) = (&mut self.0[end], Vec::new());
         client.begin_turn(now, 0);
         let heard = incoming.pop_front().map_or(Ok(()), |it| client.hear_node(&tamper(it)));
@@ -72,7 +76,7 @@ impl World {
         let routers = NAMES.map(router);
         let wires = [0, 1, 2].map(|index| Wire::new(&routers, index));
         let (consumers, sent, consumed) = Default::default();
-        Self { routers, wires, consumers, now: Timestamp::MIN, sent, consumed }
+        Self { routers, wires, consumers, now: Now::simulated(Timestamp::MIN), sent, consumed }
     }
 
     fn step(&mut self, random: &mut Rng) {
@@ -94,7 +98,8 @@ impl World {
 
     fn send(&mut self, node: usize, to: &str, priority: u8) {
         let frame = format!("SEND\npriority:{priority}\n\n{}\0", self.sent);
-        let draft = ferrymq_stomp::read_send(frame.into(), &Limits::default(), self.now).unwrap();
+        let draft =
+            ferrymq_stomp::read_send(frame.into(), &Limits::default(), self.now.wall).unwrap();
         let mut producer = Client::new(Arc::clone(&self.routers[node]), self.now);
         let to = producer.resolve(to, None).unwrap();
         producer.send(&to, draft, None);

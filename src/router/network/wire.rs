@@ -11,7 +11,7 @@ use crate::router::queue::SelectorKey;
 use crate::store::{self, Attempts, Interest, Seq};
 
 /// Raised when a node of the last version could no longer understand this one.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// A bundle ends at about this size, so that most arrive in one read.
 const BUNDLE_SIZE: usize = 64 << 10;
@@ -145,7 +145,8 @@ pub(super) fn revive(
     let is_open = is_octets(&headers) && is_octets(&checked.headers);
     let body_type = if is_open { headers.body_type } else { checked.headers.body_type };
     let (expires, deliver_at) = (headers.expires, headers.deliver_at);
-    let headers = Headers { body_type, expires, deliver_at, ..checked.headers };
+    let headers =
+        Headers { body_type, expires, deliver_at, is_delay_relative: false, ..checked.headers };
     let mut draft = Draft { headers, amendments, ..checked };
     if draft.amendments.as_ref().is_some_and(|it| it.dead_letter.is_some()) {
         // That id would mean another subscription here.

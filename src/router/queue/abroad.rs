@@ -158,7 +158,7 @@ impl State {
         let Some(proxy) = self.consumers.get_mut(&id) else { return 0 };
         let (mut expired, mut moved) = (Vec::new(), Vec::with_capacity(proxy.outbox.len()));
         for (seq, entry) in proxy.outbox.drain(..) {
-            if entry.is_expired(effects.now) { &mut expired } else { &mut moved }
+            if entry.is_expired(effects.now.wall) { &mut expired } else { &mut moved }
                 .push((seq, entry));
         }
         proxy.credit = proxy.credit.saturating_sub(moved.len());

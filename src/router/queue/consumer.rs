@@ -181,11 +181,7 @@ impl Consumer {
         let unindexed = self.held.iter_from(self.indexed_to);
         self.tags_by_id.extend(unindexed.map(|(tag, held)| (held.id, tag)));
         self.indexed_to = self.next_tag;
-        match *self.tags_by_id.get(&id)? {
-            tag if self.held.get(tag).is_some() => Some(tag),
-            // A dead-letter queue can have one message twice, from two subscriptions.
-            _ => self.held.iter_from(0).find(|(_, held)| held.id == id).map(|(tag, _)| tag),
-        }
+        self.tags_by_id.get(&id).copied().filter(|tag| self.held.get(*tag).is_some())
     }
 
     pub(super) fn forget_index(&mut self) {

@@ -90,7 +90,7 @@ impl State {
             taken.held_back.is_none()
         }) {
             consumer.outbox_bytes -= entry.size();
-            if !entry.is_expired(effects.now) {
+            if !entry.is_expired(effects.now.wall) {
                 taken.bytes += entry.size();
                 if consumer.access != Access::Browse {
                     self.books.tally.delivered += 1;
@@ -211,7 +211,7 @@ impl State {
         let may_have = self.exclusive.front().is_none_or(|exclusive| *exclusive == id);
         let consumer = self.consumers.get_mut(&id).filter(|it| may_have && is_plain(it))?;
         let (mut served, mut last_stored) = (None, None);
-        while let Some((seq, entry)) = self.backlog.pop_plain(effects.now) {
+        while let Some((seq, entry)) = self.backlog.pop_plain(effects.now.wall) {
             last_stored = last_stored.max((entry.home == Some(Log::Journal)).then_some(seq));
             consumer.assign(seq, entry, effects);
             served = Some(());
@@ -291,7 +291,7 @@ impl State {
     /// Moves a message to a consumer's outbox. False if it turns out to have expired.
     fn give(&mut self, place: Place, to: ConsumerId, effects: &mut Effects) -> bool {
         let (seq, entry) = (place.seq(), self.backlog.remove(place).expect("it was just found"));
-        if entry.is_expired(effects.now) {
+        if entry.is_expired(effects.now.wall) {
             self.release_claim(entry.group);
             self.expire(seq, entry, effects);
             return false;

@@ -48,6 +48,7 @@ pub(crate) struct Arrival {
     pub(super) entry: Entry,
     pub(crate) persistent: bool,
     pub(super) deliver_at: Option<Timestamp>,
+    pub(super) is_delay_relative: bool,
     pub(super) last_value: Option<Box<Fingerprint>>,
     pub(crate) duplicate_id: Option<Box<Fingerprint>>,
     /// Set if it waits for its transaction on disk.
@@ -148,12 +149,14 @@ impl Arrival {
         let (mut entry, persistent) =
             (Entry::describe(&message, &keys), message.headers().persistent);
         let duplicate_id = keys.duplicate_id.as_deref().map(|id| fingerprint(id).into());
+        let is_delay_relative = message.headers().is_delay_relative;
         drop(keys);
         entry.message = Some(message);
         Self {
             entry,
             persistent,
             deliver_at,
+            is_delay_relative,
             last_value: last_value.map(Box::new),
             duplicate_id,
             stashed: None,
@@ -197,7 +200,8 @@ impl Arrival {
     pub(crate) fn absorb(&mut self, next: &Self) -> bool {
         let traits = |it: &Self| {
             let is_plain = it.last_value.is_none() && it.duplicate_id.is_none();
-            is_plain.then_some((it.persistent, it.entry.priority, it.entry.expires, it.deliver_at))
+            let delay = (it.deliver_at, it.is_delay_relative);
+            is_plain.then_some((it.persistent, it.entry.priority, it.entry.expires, delay))
         };
         let is_alike = traits(self).is_some() && traits(self) == traits(next);
         match (&mut self.stashed, &next.stashed) {

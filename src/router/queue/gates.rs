@@ -1,6 +1,7 @@
 //! Keeps messages from consumers until the journal knows enough to survive a crash.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::State;
 use crate::router::disk::Log;
@@ -21,6 +22,11 @@ pub(super) struct Gates {
     shut: VecDeque<(Seq, Position)>,
     /// A gate whose position is not yet known.
     unstaged: Option<Seq>,
+    /// Delayed messages that wait until the record of their becoming due is durable. Each list is
+    /// sorted. Only these messages wait, or a steady flow of them would hold back all later ones.
+    newly_due: VecDeque<(Vec<Range<Seq>>, Position)>,
+    /// Those whose record is not yet staged.
+    unstaged_due: Vec<Range<Seq>>,
 }
 
 impl Gates {
@@ -38,11 +44,17 @@ impl Gates {
 
     pub(super) fn open(&mut self, durable: Position) {
         while self.shut.pop_front_if(|(_, position)| *position <= durable).is_some() {}
+        while self.newly_due.pop_front_if(|(_, position)| *position <= durable).is_some() {}
     }
 
     /// The position that a message still waits for.
     pub(super) fn holding_back(&self, seq: Seq) -> Option<Position> {
-        self.shut.iter().find(|(from, _)| *from <= seq).map(|(_, position)| *position)
+        let contains = |ranges: &[Range<Seq>]| {
+            let index = ranges.partition_point(|range| range.end <= seq);
+            ranges.get(index).is_some_and(|range| range.contains(&seq))
+        };
+        let shut = self.shut.iter().find(|(from, _)| *from <= seq).map(|(_, position)| *position);
+        shut.or_else(|| Some(self.newly_due.iter().find(|(ranges, _)| contains(ranges))?.1))
     }
 
     fn shut_from(&mut self, seq: Seq) {
@@ -59,12 +71,28 @@ impl State {
 
     /// Learns where the records of the current change went.
     pub(crate) fn staged_at(&mut self, position: Position, durable: Position) {
+        if !self.gates.unstaged_due.is_empty() {
+            let mut ranges = std::mem::take(&mut self.gates.unstaged_due);
+            ranges.sort_unstable_by_key(|range| range.start);
+            self.gates.newly_due.push_back((ranges, position));
+            self.gates.open(durable);
+        }
         let Some(from) = self.gates.unstaged.take() else { return };
         match self.gates.shut.back_mut() {
             Some((earlier, same)) if *same == position => *earlier = from.min(*earlier),
             _ => self.gates.shut.push_back((from, position)),
         }
         self.gates.open(durable);
+    }
+
+    /// Records that a stored message's delay is over, and delivers it only once that is durable.
+    /// Otherwise a restart with an earlier wall clock would take it for one that was never delivered.
+    pub(super) fn record_due(&mut self, seq: Seq, effects: &mut Effects) {
+        effects.note_due(self.id, seq);
+        match self.gates.unstaged_due.last_mut() {
+            Some(range) if range.end == seq => range.end += 1,
+            _ => self.gates.unstaged_due.push(seq..seq + 1),
+        }
     }
 
     /// Called for each stored message that is dispatched.

@@ -1,14 +1,15 @@
 //! How a queue is made, comes back from the journal, and is closed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrymq_jms::{Refusal, Timestamp};
+use ferrymq_jms::Refusal;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    Abroad, Backlog, Books, Entry, Gates, Groups, LastValues, Paging, Queue, Role, State, Upkeep,
+    Abroad, Backlog, Books, Deferral, DeferredMessages, Entry, Gates, Groups, LastValues, Paging,
+    Queue, Releases, Role, State, Upkeep,
 };
 use crate::router::Router;
 use crate::router::dead_letters::Cause;
@@ -16,14 +17,10 @@ use crate::router::disk::Log;
 use crate::router::effects::Effects;
 use crate::router::stash::Stash;
 use crate::store::{Orders, QueueId, StoredQueue};
+use crate::system::clock::Now;
 
 impl Router {
-    pub(in crate::router) fn new_queue(
-        &self,
-        id: QueueId,
-        role: Role,
-        now: Timestamp,
-    ) -> Arc<Queue> {
+    pub(in crate::router) fn new_queue(&self, id: QueueId, role: Role, now: Now) -> Arc<Queue> {
         let (name, shared, removable) = match &role {
             Role::Queue(name) => (Some(name), true, !name.kind().is_temporary()),
             Role::Subscription(it) => (Some(it.topics.destination()), it.is_shared(), false),
@@ -42,7 +39,8 @@ impl Router {
             messages: 0,
             bytes: 0,
             backlog: Backlog::default(),
-            deferred: BTreeMap::new(),
+            deferred: DeferredMessages::default(),
+            releases: Releases::default(),
             groups: Groups::default(),
             last_values: LastValues::default(),
             paging: Paging::new(Stash::new(id, definition), Arc::clone(&self.memory)),
@@ -54,7 +52,7 @@ impl Router {
             ousted: Vec::new(),
             unfinished: false,
             gates: Gates::default(),
-            upkeep: Upkeep::new(removable, now),
+            upkeep: Upkeep::new(removable, now.monotonic),
             books: Books::default(),
             abroad: Abroad::default(),
         };
@@ -89,13 +87,17 @@ impl State {
                 continue;
             }
             let attempts = &mut summary.attempts;
-            let due = summary.deliver_at.filter(|due| *due > effects.now && attempts.failures == 0);
+            let due =
+                summary.deliver_at.filter(|due| *due > effects.now.wall && attempts.failures == 0);
+            if summary.deliver_at.is_some() && due.is_none() {
+                self.record_due(seq, effects);
+            }
             let may_have_been_seen = due.is_none() && seq < stored.mark();
             attempts.redeliveries = attempts.redeliveries.max(may_have_been_seen.into());
             self.admit(
                 seq,
                 Entry::stored(size, summary),
-                due,
+                due.map(|due| (due, Deferral::Scheduled)),
                 summary.last_value.as_ref(),
                 effects,
             );
@@ -110,7 +112,7 @@ impl State {
         {
             self.exile(place.seq(), entry, Cause::Failed(reason.into()), effects);
         }
-        while let Some(((_, seq), entry)) = self.deferred.pop_first() {
+        while let Some((seq, _, entry)) = self.deferred.pop_first() {
             self.exile(seq, entry, Cause::Failed(reason.into()), effects);
         }
     }
@@ -125,6 +127,7 @@ impl State {
         }
         self.consumers.drain().for_each(|(_, consumer)| consumer.signal_cancellation(effects));
         (self.backlog, self.deferred, self.last_values, self.groups) = Default::default();
+        self.releases = Releases::default();
         self.hungry.clear();
         self.abroad.close();
         self.draining.clear();

@@ -10,6 +10,7 @@
 mod abroad;
 mod backlog;
 mod consumer;
+mod deferred;
 mod dispatch;
 mod entry;
 mod figures;
@@ -22,17 +23,19 @@ mod obstacles;
 mod orders;
 mod outbox;
 mod paging;
+mod releases;
 mod settle;
 mod survey;
 mod upkeep;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::fmt;
 
 use abroad::Abroad;
 pub(super) use abroad::{Appetite, SelectorKey};
 use backlog::Backlog;
 pub(super) use consumer::Consumer;
+use deferred::{Deferral, DeferredMessages};
 pub(super) use entry::Arrival;
 use entry::Entry;
 use ferrymq_jms::{Candidate, Condition, ConsumerId, Destination, Refusal, Timestamp};
@@ -46,6 +49,7 @@ use last_values::LastValues;
 pub(crate) use obstacles::{Holder, Obstacle};
 use paging::Paging;
 use parking_lot::{Mutex, MutexGuard};
+use releases::Releases;
 pub(crate) use survey::{Cursor, Stage};
 pub(super) use survey::{Reach, Sighting};
 pub(super) use upkeep::Alarm;
@@ -58,6 +62,7 @@ use super::network::NodeName;
 use super::policy::Policy;
 use super::subscriptions::{Filter, Publisher, Subscription};
 use crate::store::{Attempts, Fingerprint, Note, Orders, QueueId, Seq};
+use crate::system::clock::MonotonicTime;
 
 pub(super) struct Queue {
     pub(super) id: QueueId,
@@ -90,8 +95,8 @@ pub(super) struct State {
     messages: usize,
     bytes: usize,
     backlog: Backlog,
-    /// Messages that await their delivery time or a retry.
-    deferred: BTreeMap<(Timestamp, Seq), Entry>,
+    deferred: DeferredMessages,
+    releases: Releases,
     groups: Groups,
     last_values: LastValues,
     paging: Paging,
@@ -206,15 +211,21 @@ impl State {
         if self.abroad.is_outbox {
             return self.post_arrival(arrival, effects);
         }
-        let due = arrival.deliver_at.filter(|due| *due > effects.now);
+        let deferral =
+            if arrival.is_delay_relative { Deferral::Delayed } else { Deferral::Scheduled };
+        let due =
+            arrival.deliver_at.filter(|due| *due > effects.now.wall).map(|due| (due, deferral));
         let log = Log::of(self.durable, arrival.persistent);
-        self.upkeep.note_arrival(effects.now);
+        self.upkeep.note_arrival(effects.now.monotonic);
         arrival.for_each(|mut entry, source| {
             let (seq, size) = (self.next_seq, entry.size());
             entry.message.take_if(|_| self.is_for_disk(size, due.is_some()));
             if log == Log::Journal || entry.message.is_none() {
                 self.paging.stash.put(log, source, seq, effects);
                 entry.home = Some(log);
+            }
+            if log == Log::Journal && arrival.deliver_at.is_some() && due.is_none() {
+                effects.note_due(self.id, seq);
             }
             self.books.tally.enqueued += 1;
             self.admit(seq, entry, due, arrival.last_value.as_deref(), effects);
@@ -225,7 +236,7 @@ impl State {
         &mut self,
         seq: Seq,
         entry: Entry,
-        due: Option<Timestamp>,
+        due: Option<(Timestamp, Deferral)>,
         last_value: Option<&Fingerprint>,
         effects: &mut Effects,
     ) {
@@ -237,16 +248,23 @@ impl State {
                 self.dispatch(effects);
             }
         }
-        if let Some(due) = due {
-            self.defer(due, seq, entry, effects);
+        if let Some((due, deferral)) = due {
+            self.defer(due, deferral, seq, entry, effects);
         } else if last_value.is_none() || self.outranks_rival(seq, &entry, effects) {
             self.backlog.push(seq, entry);
         }
     }
 
-    fn defer(&mut self, due: Timestamp, seq: Seq, mut entry: Entry, effects: &mut Effects) {
+    fn defer(
+        &mut self,
+        due: Timestamp,
+        deferral: Deferral,
+        seq: Seq,
+        mut entry: Entry,
+        effects: &mut Effects,
+    ) {
         self.paging.relieve(seq, &mut entry, effects);
-        self.deferred.insert((due, seq), entry);
+        self.deferred.insert((due, seq), deferral, entry, effects.now);
     }
 
     /// Gives a message its place in the backlog again.
@@ -259,7 +277,7 @@ impl State {
 
     /// Forgets a message that is done with.
     fn discard(&mut self, seq: Seq, entry: &Entry, effects: &mut Effects) {
-        self.uncount(seq, entry, effects.now);
+        self.uncount(seq, entry, effects.now.monotonic);
         if let Some(log) = entry.home {
             effects.note_removal(log, self.id, seq);
         }
@@ -281,7 +299,7 @@ impl State {
             && let Some(message) = first.get_mut().0.message.take()
         {
             let (seq, (entry, cause)) = first.remove_entry();
-            self.uncount(seq, &entry, effects.now);
+            self.uncount(seq, &entry, effects.now.monotonic);
             let is_dropped = message.stamp().destination.kind().is_temporary();
             self.books.tally.dead_lettered +=
                 u64::from(matches!(cause, Cause::Failed(_)) && !is_dropped);
@@ -306,11 +324,12 @@ impl State {
         self.bytes += entry.size();
     }
 
-    fn uncount(&mut self, seq: Seq, entry: &Entry, now: Timestamp) {
+    fn uncount(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {
         self.messages -= 1;
         self.bytes -= entry.size();
         self.upkeep.note_departure(now);
         self.last_values.forget(seq);
+        self.releases.forget(seq);
         // It may have been the one that the rest of its group waited behind.
         self.resume(entry.group);
     }

@@ -21,6 +21,11 @@ pub(crate) enum Obstacle {
         failures: u16,
         last: u16,
     },
+    /// Consumers have released it this many times in a row, so it waits before its next delivery.
+    Released {
+        due: Timestamp,
+        releases: u16,
+    },
     /// It will never be delivered, and is about to be cleared away.
     Expired,
     Paused,
@@ -60,7 +65,9 @@ impl State {
     ) -> Obstacle {
         let Some(seq) = at.waiting() else {
             let holder = at.consumer().and_then(|id| self.consumers.get(&id));
+            let releases = at.deferred().map_or(0, |(_, seq)| self.releases.count(seq));
             return match (at.due(), attempts.failures) {
+                (Some(due), _) if releases > 0 => Obstacle::Released { due, releases },
                 (Some(due), 0) => Obstacle::Scheduled(due),
                 (Some(due), failures) => {
                     Obstacle::Retry { due, failures, last: self.policy.max_failures }

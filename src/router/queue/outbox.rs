@@ -63,7 +63,7 @@ impl State {
         effects: &mut Effects,
     ) {
         self.lease_numbers(effects);
-        self.upkeep.note_arrival(effects.now);
+        self.upkeep.note_arrival(effects.now.monotonic);
         let (seq, log) = (self.next_seq, Log::of(self.durable, persistent));
         entry.flatten();
         entry.message.take_if(|_| self.is_for_disk(entry.size as usize, false));

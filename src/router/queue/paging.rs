@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ferrymq_jms::{ConsumerId, Headers, Message, Timestamp};
+use ferrymq_jms::{ConsumerId, Headers, Message};
 
 use super::State;
 use super::backlog::{Place, earlier};
@@ -18,6 +18,7 @@ use crate::router::effects::{Effects, Source};
 use crate::router::memory::{Charge, Memory, Pressure};
 use crate::router::stash::Stash;
 use crate::store::Seq;
+use crate::system::clock::MonotonicTime;
 
 /// How much is read back at a time, and how much when memory is tight.
 const WINDOW: usize = 2 << 20;
@@ -45,14 +46,14 @@ pub(super) struct Paging {
     /// A sole consumer's huge messages are read back one at a time, each when the last is written.
     last_huge: Weak<Charge>,
     windows: VecDeque<Vec<Place>>,
-    windows_end: Option<Timestamp>,
+    windows_end: Option<MonotonicTime>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Fetching {
     No,
     /// Waiting for memory since then.
-    Starved(Timestamp),
+    Starved(MonotonicTime),
     Yes,
 }
 
@@ -77,7 +78,7 @@ impl Paging {
         self.wanted.iter().any(|(waiting, _)| *waiting == consumer)
     }
 
-    pub(super) fn deadline(&self, now: Timestamp) -> Option<Timestamp> {
+    pub(super) fn deadline(&self, now: MonotonicTime) -> Option<MonotonicTime> {
         let is_starved = matches!(self.fetching, Fetching::Starved(_));
         earlier(is_starved.then(|| now + ASK_AGAIN), self.windows_end)
     }
@@ -149,7 +150,7 @@ impl State {
     }
 
     /// What to read back now, if anything.
-    pub(in crate::router) fn next_fetch(&mut self, now: Timestamp) -> Option<Fetch> {
+    pub(in crate::router) fn next_fetch(&mut self, now: MonotonicTime) -> Option<Fetch> {
         let since = match self.paging.fetching {
             Fetching::Yes => return None,
             Fetching::Starved(since) => since,
@@ -220,8 +221,8 @@ impl State {
         }
         self.hand_over_exiles(effects);
         self.paging.windows.push_back(window);
-        self.paging.windows_end = Some(effects.now + WINDOW_LIFE);
-        self.upkeep.note_arrival(effects.now);
+        self.paging.windows_end = Some(effects.now.monotonic + WINDOW_LIFE);
+        self.upkeep.note_arrival(effects.now.monotonic);
     }
 
     pub(crate) fn end_fetch(&mut self, effects: &mut Effects) {
@@ -236,7 +237,7 @@ impl State {
         self.is_closed() && self.paging.exiling.is_empty()
     }
 
-    pub(super) fn drop_stale_windows(&mut self, now: Timestamp) {
+    pub(super) fn drop_stale_windows(&mut self, now: MonotonicTime) {
         if self.paging.windows_end.take_if(|end| *end <= now).is_some() {
             self.drop_windows(0);
         }

@@ -7,6 +7,7 @@ use ferrymq_jms::{ConsumerId, Enlistment, MessageId, Outcome, Parting, Tag, Tran
 
 use super::State;
 use super::consumer::{Enlisted, Held};
+use super::deferred::Deferral;
 use super::entry::Entry;
 use crate::router::dead_letters::Cause;
 use crate::router::disk::Log;
@@ -116,7 +117,7 @@ impl State {
         }
         self.draining.retain(|other| *other != id);
         self.abroad.note_departure(id);
-        self.upkeep.note_departure(effects.now);
+        self.upkeep.note_departure(effects.now.monotonic);
 
         self.recall(id, 0, effects);
         self.backlog.forget(id);
@@ -168,8 +169,12 @@ impl State {
                 self.books.tally.acknowledged += 1;
                 self.discard(seq, &entry, effects);
             }
-            _ if entry.is_expired(effects.now) => self.expire(seq, entry, effects),
-            Outcome::Released => self.requeue(seq, entry, effects),
+            _ if entry.is_expired(effects.now.wall) => self.expire(seq, entry, effects),
+            Outcome::Released => {
+                let is_attached = |id| self.consumers.get(&id).is_some_and(|other| !other.parted);
+                let releases = self.releases.record(seq, id, is_attached);
+                self.retry_after(self.policy.back_off(releases), seq, entry, effects);
+            }
             Outcome::Rejected { reason } if !entry.is_dead_letter => {
                 let words = reason.as_ref().map(|it| format!(": {it:.REASON_LENGTH$}"));
                 let reason = format!("rejected by a consumer{}", words.unwrap_or_default());
@@ -226,12 +231,17 @@ impl State {
         if entry.home == Some(Log::Journal) {
             effects.note(Log::Journal, Note::Attempt(self.id, seq, entry.attempts));
         }
-        match self.policy.back_off(failures) {
-            delay if back_off && delay > Duration::ZERO => {
-                self.begin_retry(entry.group);
-                self.defer(effects.now + delay, seq, entry, effects);
-            }
-            _ => self.requeue(seq, entry, effects),
+        self.releases.forget(seq);
+        let delay = if back_off { self.policy.back_off(failures) } else { Duration::ZERO };
+        self.retry_after(delay, seq, entry, effects);
+    }
+
+    /// Offers a message again after a delay, during which it holds back its group.
+    fn retry_after(&mut self, delay: Duration, seq: Seq, entry: Entry, effects: &mut Effects) {
+        if delay.is_zero() {
+            return self.requeue(seq, entry, effects);
         }
+        self.begin_retry(entry.group);
+        self.defer(effects.now.wall + delay, Deferral::Retry, seq, entry, effects);
     }
 }

@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::State;
 use super::backlog::Place;
 use super::consumer::Consumer;
+use super::deferred::Deferral;
 use super::entry::Entry;
 use crate::router::disk::Log;
 use crate::router::effects::Effects;
@@ -92,8 +93,9 @@ impl State {
     pub(crate) fn withdraw(&mut self, sighting: &Sighting, effects: &mut Effects) -> bool {
         let entry = match sighting.at.0 {
             Spot::Held(..) => None,
-            Spot::Deferred(due, seq) => self.deferred.remove(&(due, seq)).inspect(|entry| {
-                self.end_retry(entry.group.filter(|_| entry.attempts.failures > 0));
+            Spot::Deferred(due, seq) => self.deferred.remove(due, seq).map(|(deferral, entry)| {
+                self.end_retry(entry.group.filter(|_| deferral == Deferral::Retry));
+                entry
             }),
             Spot::Waiting(place) => self.backlog.remove(place),
         };
@@ -133,8 +135,8 @@ impl State {
             Spot::Deferred(due, seq) => Some((due, seq)),
             Spot::Waiting(_) => None,
         };
-        let deferred = start.into_iter().flat_map(|start| self.deferred.range(start..));
-        deferred.map(|(&(due, seq), entry)| sight(Spot::Deferred(due, seq), seq, entry.clone()))
+        let deferred = start.into_iter().flat_map(|start| self.deferred.iter_from(start));
+        deferred.map(|(due, seq, entry)| sight(Spot::Deferred(due, seq), seq, entry.clone()))
     }
 
     fn waiting_from(&self, from: Spot, end: Seq) -> impl Iterator<Item = Sighting> {
@@ -193,7 +195,12 @@ impl Cursor {
 
     /// When the message here will be ready, if it is delayed.
     pub(crate) fn due(self) -> Option<Timestamp> {
-        if let Spot::Deferred(due, _) = self.0 { Some(due) } else { None }
+        self.deferred().map(|(due, _)| due)
+    }
+
+    /// The due time and the number of the message here, if it is delayed.
+    pub(super) fn deferred(self) -> Option<(Timestamp, Seq)> {
+        if let Spot::Deferred(due, seq) = self.0 { Some((due, seq)) } else { None }
     }
 }
 

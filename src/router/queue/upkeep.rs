@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::Timestamp;
-
 use super::State;
 use super::backlog::{Place, earlier};
 use super::consumer::{Attention, Consumer};
+use super::deferred::Deferral;
 use super::dispatch::EFFORT;
+use crate::router::disk::Log;
 use crate::router::effects::Effects;
 use crate::store::Seq;
+use crate::system::clock::{MonotonicTime, Now};
 
 /// A message that stays for between one and two of these is copied out of its read buffer.
 const LINGER: Duration = Duration::from_millis(100);
@@ -21,33 +22,33 @@ const STALL: Duration = Duration::from_secs(2);
 
 pub(super) struct Upkeep {
     /// When the router will next call [`State::tick`].
-    alarm: Option<Timestamp>,
+    alarm: Option<MonotonicTime>,
     /// Whether the queue goes away when idle.
     removable: bool,
     /// When a message or consumer last left.
-    last_departure: Timestamp,
+    last_departure: MonotonicTime,
     /// When to unpin the messages below `lingering`.
-    sweep_at: Option<Timestamp>,
+    sweep_at: Option<MonotonicTime>,
     lingering: Seq,
     swept: Seq,
 }
 
 /// A change of a queue's alarm.
 pub(crate) struct Alarm {
-    pub(crate) from: Option<Timestamp>,
-    pub(crate) to: Option<Timestamp>,
+    pub(crate) from: Option<MonotonicTime>,
+    pub(crate) to: Option<MonotonicTime>,
 }
 
 impl Upkeep {
-    pub(super) fn new(removable: bool, now: Timestamp) -> Self {
+    pub(super) fn new(removable: bool, now: MonotonicTime) -> Self {
         Self { alarm: None, removable, last_departure: now, sweep_at: None, lingering: 0, swept: 0 }
     }
 
-    pub(super) fn note_arrival(&mut self, now: Timestamp) {
+    pub(super) fn note_arrival(&mut self, now: MonotonicTime) {
         self.sweep_at.get_or_insert_with(|| now + LINGER);
     }
 
-    pub(super) fn note_departure(&mut self, now: Timestamp) {
+    pub(super) fn note_departure(&mut self, now: MonotonicTime) {
         self.last_departure = now;
     }
 }
@@ -55,14 +56,16 @@ impl Upkeep {
 impl State {
     /// Brings the alarm forward if something is due sooner. It is never put back, since a tick
     /// with nothing to do costs less than an update for each message.
-    pub(crate) fn advance_alarm(&mut self, now: Timestamp) -> Option<Alarm> {
+    pub(crate) fn advance_alarm(&mut self, clock: Now) -> Option<Alarm> {
+        let now = clock.monotonic;
         let deadlines = [
             self.unfinished.then_some(now),
             self.backlog
                 .next_expiry()
+                .map(|expiry| clock.monotonic_at(expiry))
                 .map(|due| if self.may_expire_more() { due } else { due.max(now + LINGER) }),
             self.paging.deadline(now),
-            self.deferred.first_key_value().map(|((due, _), _)| *due),
+            self.deferred.next_due(clock),
             self.upkeep.sweep_at,
             self.idle_at(),
         ];
@@ -73,16 +76,19 @@ impl State {
     }
 
     /// Does a bounded amount of what is due.
-    pub(crate) fn tick(&mut self, alarm: Timestamp, effects: &mut Effects) {
-        let now = effects.now;
+    pub(crate) fn tick(&mut self, alarm: MonotonicTime, effects: &mut Effects) {
+        let now = effects.now.monotonic;
         self.upkeep.alarm.take_if(|set| *set == alarm);
         for _ in 0..EFFORT {
-            if let Some(due) = self.deferred.first_entry().filter(|it| it.key().0 <= now) {
-                let ((_, seq), entry) = due.remove_entry();
-                self.end_retry(entry.group.filter(|_| entry.attempts.failures > 0));
+            if let Some((seq, deferral, entry)) = self.deferred.pop_due(effects.now) {
+                if deferral == Deferral::Retry {
+                    self.end_retry(entry.group);
+                } else if entry.home == Some(Log::Journal) {
+                    self.record_due(seq, effects);
+                }
                 self.requeue(seq, entry, effects);
             } else if self.may_expire_more()
-                && let Some(place) = self.backlog.pop_expired(now)
+                && let Some(place) = self.backlog.pop_expired(effects.now.wall)
             {
                 if let Some(entry) = self.backlog.remove(place) {
                     self.expire(place.seq(), entry, effects);
@@ -98,16 +104,16 @@ impl State {
         self.drop_stale_windows(now);
     }
 
-    pub(crate) fn is_idle(&self, now: Timestamp) -> bool {
+    pub(crate) fn is_idle(&self, now: MonotonicTime) -> bool {
         self.idle_at().is_some_and(|due| due <= now)
     }
 
     /// Whether it has `bytes` or more, of which its consumers are taking none.
-    pub(crate) fn has_stalled_with(&self, bytes: usize, now: Timestamp) -> bool {
+    pub(crate) fn has_stalled_with(&self, bytes: usize, now: MonotonicTime) -> bool {
         self.bytes >= bytes && now.since(self.upkeep.last_departure) >= STALL
     }
 
-    fn idle_at(&self) -> Option<Timestamp> {
+    fn idle_at(&self) -> Option<MonotonicTime> {
         let removable = self.upkeep.removable && self.orders.are_none();
         let unused = removable && self.messages == 0 && self.consumers.is_empty();
         unused.then(|| self.upkeep.last_departure + self.policy.idle_timeout)
@@ -129,7 +135,7 @@ impl State {
         for consumer in self.consumers.values_mut().filter(is_behind) {
             if consumer.attention == Attention::Present {
                 consumer.attention = Attention::Doubtful;
-                self.upkeep.note_arrival(effects.now);
+                self.upkeep.note_arrival(effects.now.monotonic);
             } else {
                 consumer.attention = Attention::Away;
                 away.push(consumer.id);
@@ -140,7 +146,7 @@ impl State {
 
     /// Relieves the messages that were already here at the last sweep.
     fn sweep(&mut self, effects: &mut Effects) {
-        let (upkeep, paging, now) = (&mut self.upkeep, &mut self.paging, effects.now);
+        let (upkeep, paging, now) = (&mut self.upkeep, &mut self.paging, effects.now.monotonic);
         // Skips quickly over all that has been consumed.
         let firsts = self.backlog.entries_from(upkeep.swept).filter_map(|mut run| run.next());
         let from = firsts.map(Place::seq).min().unwrap_or(upkeep.lingering);

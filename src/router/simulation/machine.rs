@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Conversion, Event, Flow, Kind, Limits, Named, Scope, Selector,
-    Subscribe, SubscriptionName, Timestamp,
+    Subscribe, SubscriptionName,
 };
 
 use super::model::{Contents, MAX_FAILURES, Model, PLACES, Place};
 use crate::router::{Client, Log, Machine, Rule, Settings};
 use crate::store::{self, Definition, Options, SimulatedDisk};
+use crate::system::clock::Now;
 
 /// How many rounds without progress make a stall. They take longer than any wait in the router.
 pub(super) const PATIENCE: usize = 300;
@@ -29,7 +30,7 @@ impl Machine {
         journal: &SimulatedDisk,
         scratch: &SimulatedDisk,
         sizes: Sizes,
-        now: Timestamp,
+        now: Now,
     ) -> Result<Self, store::Error> {
         let options = Options { segment_size: sizes.segment };
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");

@@ -22,6 +22,7 @@ use model::{Contents, Model};
 use workload::Workload;
 
 use crate::store::{Remains, SimulatedDisk};
+use crate::system::clock::Now;
 
 /// Not counting those during recovery.
 const CRASHES_PER_SEED: usize = 5;
@@ -31,7 +32,7 @@ struct Simulation {
     sizes: Sizes,
     disk: SimulatedDisk,
     model: Model,
-    now: Timestamp,
+    now: Now,
 }
 
 impl Simulation {
@@ -39,7 +40,7 @@ impl Simulation {
         let mut rng = Rng::with_seed(seed);
         let sizes = Sizes { segment: 8192 << rng.u8(..4), memory: 4096 << rng.u8(..6) };
         let disk = SimulatedDisk::new(rng.u64(..));
-        Self { rng, sizes, disk, model: Model::new(), now: Timestamp::MIN }
+        Self { rng, sizes, disk, model: Model::new(), now: Now::simulated(Timestamp::MIN) }
     }
 
     /// Returns what each restart found.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use ferrymq_jms::{
     BodyType, Broker, ConsumerId, Draft, Enlistment, Event, Headers, Outcome, Parting, Tag, Ticket,
-    Timestamp, TransactionId,
+    TransactionId,
 };
 
 use super::machine::{address, subscribe, subscription_name};
 use super::model::{Model, Number, Place, Version};
 use crate::router::Client;
 use crate::router::Machine;
+use crate::system::clock::Now;
 
 /// It sends anywhere, and is the only one to consume from its place.
 pub(super) struct Session {
@@ -55,7 +56,7 @@ impl Session {
         self.transaction.as_ref().map_or(&[], |transaction| &transaction.sends)
     }
 
-    pub(super) fn set_time(&mut self, now: Timestamp) {
+    pub(super) fn set_time(&mut self, now: Now) {
         self.client.begin_turn(now, 0);
     }
 

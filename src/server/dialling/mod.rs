@@ -62,7 +62,7 @@ async fn call(
         Ok(stream) => stream,
         Err(error) => return Some(Condition::Gone.because(format!("cannot connect: {error}"))),
     };
-    let mut client = Client::new(Arc::clone(&shared.router), clock::now());
+    let mut client = Client::new(Arc::clone(&shared.router), clock::Now::read());
     let (mut output, spool) =
         (stream.new_output(), Spool::new(Arc::clone(&shared.spools), client.id()));
     let connection = match begin(&mut client, &mut output) {

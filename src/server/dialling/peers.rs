@@ -75,7 +75,7 @@ impl Dialling {
             // Without a peer, there is no scheme or login to dial them with.
             let nodes = nodes.filter(|_| !self.peers.urls.is_empty());
             self.pursue_only(nodes.map(|node| Quarry::Node(node.name)), &mut pursuits);
-            router.give_up_on_absentees(clock::now());
+            router.give_up_on_absentees(clock::Now::read());
             let _ = timeout(LOOK_UP_EVERY, changes.changed()).await;
         }
     }

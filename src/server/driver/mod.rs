@@ -10,8 +10,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
-    Attempt, Condition, Connection, Context, Ending, Event, Output, Phase, Refusal, Timestamp,
-    Verdict,
+    Attempt, Condition, Connection, Context, Ending, Event, Output, Phase, Refusal, Verdict,
 };
 use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -22,7 +21,7 @@ use crate::net::Stream;
 use crate::router::Client;
 use crate::spool::{Admission, Progress, Spool};
 use crate::store::Lease;
-use crate::system::clock;
+use crate::system::clock::Now;
 
 /// Deliveries are collected while less than this is unwritten.
 const WRITE_SIZE: usize = 512 << 10;
@@ -74,7 +73,7 @@ pub(super) struct Driver<'a> {
     is_muted: bool,
     ending: Option<Ending>,
 
-    wall_time: Timestamp,
+    router_time: Now,
     now: Instant,
     last_read: Instant,
     last_write: Instant,
@@ -109,7 +108,7 @@ impl<'a> Driver<'a> {
             write_failed: false,
             is_muted: false,
             ending: None,
-            wall_time: clock::now(),
+            router_time: Now::read(),
             now,
             last_read: now,
             last_write: now,
@@ -161,9 +160,10 @@ impl<'a> Driver<'a> {
             let verdict =
                 verdict.unwrap_or_else(|_| Verdict::Denied(login_timeout(self.login_time)));
             let goes_on = matches!(verdict, Verdict::Challenge(_));
-            self.wall_time = clock::now();
+            self.router_time = Now::read();
             let Self { connection, client, output, spool, .. } = self;
-            let context = &mut Context { now: self.wall_time, broker: client, output, spool };
+            let context =
+                &mut Context { now: self.router_time.wall, broker: client, output, spool };
             connection.handle_verdict(context, verdict);
             self.handle_input();
             if !goes_on {
@@ -195,8 +195,8 @@ impl<'a> Driver<'a> {
         let mut moved = 0;
         self.output.prepare();
         for _ in 0..FAIR_TURNS {
-            (self.now, self.wall_time) = (Instant::now(), clock::now());
-            self.client.begin_turn(self.wall_time, 0);
+            (self.now, self.router_time) = (Instant::now(), Now::read());
+            self.client.begin_turn(self.router_time, 0);
             let before = (self.is_paused(), self.ending.is_some());
             if let Some(why) = self.client.dismissal().filter(|_| self.is_listening()) {
                 self.close(why.clone());
@@ -261,9 +261,9 @@ impl<'a> Driver<'a> {
     }
 
     fn handle_input(&mut self) {
-        self.client.begin_turn(self.wall_time, self.input.bytes.len());
+        self.client.begin_turn(self.router_time, self.input.bytes.len());
         let Self { connection, client, output, input, spool, .. } = self;
-        let context = &mut Context { now: self.wall_time, broker: client, output, spool };
+        let context = &mut Context { now: self.router_time.wall, broker: client, output, spool };
         connection.handle_input(context, &mut input.bytes);
         input.release();
         if let Some(attempt) = connection.poll_login() {
@@ -288,7 +288,8 @@ impl<'a> Driver<'a> {
         self.client.collect(self.room(), &mut self.events);
         if !self.events.is_empty() {
             let Self { connection, client, output, events, spool, .. } = self;
-            let context = &mut Context { now: self.wall_time, broker: client, output, spool };
+            let context =
+                &mut Context { now: self.router_time.wall, broker: client, output, spool };
             connection.handle_events(context, events.drain(..));
             self.client.flush();
         }
@@ -340,8 +341,10 @@ impl<'a> Driver<'a> {
 
     fn close(&mut self, reason: Refusal) {
         let Self { connection, client, output, spool, .. } = self;
-        connection
-            .close(&mut Context { now: self.wall_time, broker: client, output, spool }, reason);
+        connection.close(
+            &mut Context { now: self.router_time.wall, broker: client, output, spool },
+            reason,
+        );
         self.client.flush();
     }
 

@@ -54,6 +54,8 @@ type Time = i64;
 #[serde(deny_unknown_fields)]
 struct Exported {
     id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    original_id: Option<String>,
     places: Vec<Place>,
     destination: Name,
     arrived: Time,
@@ -254,10 +256,11 @@ impl Audit {
 impl Exported {
     fn new(message: &Message, places: Vec<Place>) -> Self {
         let (stamp, headers) = (message.stamp(), message.headers());
-        let Amendments { reply_to, content_type, user, dead_letter, revived } =
+        let Amendments { reply_to, content_type, user, dead_letter, revived, original_id } =
             message.amendments().cloned().unwrap_or_default();
         Self {
             id: stamp.id.to_string(),
+            original_id: original_id.map(|id| id.to_string()),
             places,
             destination: Name::of(&stamp.destination),
             arrived: stamp.arrived.millis(),
@@ -304,12 +307,14 @@ impl Exported {
             timestamp: time(self.timestamp),
             expires: time(self.expires),
             deliver_at: time(self.deliver_at),
+            is_delay_relative: false,
         };
         let amendments = Amendments {
             reply_to: self.reply_to.as_ref().map(Name::destination),
             content_type: self.content_type.clone(),
             user: self.user.as_deref().map(Into::into),
             revived: self.revived,
+            original_id: self.original_id.as_deref().map(parse_id).transpose()?,
             dead_letter: self.dead_letter.as_ref().map(|death| DeadLetter {
                 origin: death.origin.destination(),
                 subscription: death.subscription,
@@ -322,11 +327,16 @@ impl Exported {
     }
 
     fn stamp(&self) -> Result<Stamp, &'static str> {
-        let Some((id, None)) = MessageId::parse(&self.id) else {
-            return Err("its id is not one of FerryMQ's");
-        };
+        let id = parse_id(&self.id)?;
         let arrived = Timestamp::from_millis(self.arrived).ok_or("it arrived before 1970")?;
         Ok(Stamp { id, arrived, destination: self.destination.destination() })
+    }
+}
+
+fn parse_id(text: &str) -> Result<MessageId, &'static str> {
+    match MessageId::parse(text) {
+        Some((id, None)) => Ok(id),
+        _ => Err("its id is not one of FerryMQ's"),
     }
 }
 

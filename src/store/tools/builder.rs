@@ -4,6 +4,7 @@ use ferrymq_jms::{Message, Timestamp};
 
 use super::home::{Home, Scaffold};
 use super::{Place, Queue};
+use crate::store::migration::separate_shared_ids;
 use crate::store::{Attempts, Error, Note, Options, Record, Writer, recover};
 use crate::system::clock;
 
@@ -42,18 +43,16 @@ impl Builder {
     pub(super) fn add(&mut self, message: Message, places: &[Place]) -> Result<(), Error> {
         self.bytes += message.encoded().len();
         self.records.push(Record::Message(message));
-        for &Place { queue, number, redeliveries, failures } in places {
-            self.records.push(Record::Note(Note::Enqueue(queue, number)));
+        for &Place { queue, number, redeliveries, failures, due } in places {
             let attempts = Attempts { redeliveries, failures };
-            if attempts != Attempts::default() {
-                self.records.push(Record::Note(Note::Attempt(queue, number, attempts)));
-            }
+            self.records.extend(Note::restating(queue, number, attempts, due).map(Record::Note));
         }
         self.write_if_due()
     }
 
     pub(super) fn finish(mut self) -> Result<(), Error> {
         self.write()?;
+        separate_shared_ids(&mut self.writer)?;
         self.writer.close()?;
         self.scaffold.finish()
     }

@@ -63,6 +63,9 @@ struct Place {
     number: Seq,
     redeliveries: u16,
     failures: u16,
+    /// Whether the message's delivery time has come in this queue, whatever the clock says now.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    due: bool,
 }
 
 /// Reads all that is confirmed.

@@ -96,12 +96,15 @@ impl Survey {
                 let (queue, items) = &mut queues[index];
                 let (number, item) = items.next().expect("it was peeked at");
                 let Attempts { redeliveries, failures } = item.summary.attempts;
-                places.push(Place { queue: *queue, number, redeliveries, failures });
+                let due = item.summary.deliver_at.is_none();
+                places.push(Place { queue: *queue, number, redeliveries, failures, due });
                 heads.extend(head(index, items.peek()));
             }
             progress.inc(u64::from(location.size) * places.len() as u64);
             if let Some(message) = source.message(location)? {
                 report.totals.messages += places.len() as u64;
+                let is_delayed = message.headers().deliver_at.is_some();
+                places.iter_mut().for_each(|place| place.due &= is_delayed);
                 visit(message, places)?;
             } else {
                 let damage = source.blame(location, report);

@@ -1,5 +1,7 @@
 //! The message annotations of the JMS mapping, and ours for dead letters.
 
+use std::time::Duration;
+
 use ferrymq_jms::{BodyType, Kind, Timestamp, Type, Value};
 
 use super::sections::MapSection;
@@ -13,6 +15,7 @@ const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
 /// The annotations with which ActiveMQ Classic's clients ask for a message to be delivered repeatedly.
 const SCHEDULES: [&str; 3] =
     ["x-opt-delivery-cron", "x-opt-delivery-period", "x-opt-delivery-repeat"];
+pub(super) const ORIGINAL_MESSAGE_ID: &str = "x-opt-original-message-id";
 pub(super) const ORIGINAL_DESTINATION: &str = "x-opt-original-destination";
 pub(super) const DEAD_LETTER_REASON: &str = "x-opt-dead-letter-reason";
 pub(super) const ORIGINAL_EXPIRY: &str = "x-opt-original-expiry";
@@ -30,19 +33,22 @@ pub(super) const BODY_TYPES: [BodyType; 6] = [
 pub(super) const KINDS: [Kind; 4] =
     [Kind::Queue, Kind::Topic, Kind::TemporaryQueue, Kind::TemporaryTopic];
 
-/// Appends the message annotations that name a body's type and a time of delivery, if either is given.
+/// Appends the message annotations that name a body's type and a delay, if either is given.
+/// The delay starts at the accompanying time. Some brokers read only the resulting delivery time.
 #[inline]
 pub fn write_jms_annotations(
     body_type: Option<BodyType>,
-    deliver_at: Option<Timestamp>,
+    delay: Option<(Timestamp, Duration)>,
     out: &mut Vec<u8>,
 ) {
     let mut section = MapSection::begin(descriptor::MESSAGE_ANNOTATIONS, out);
     if let Some(code) = BODY_TYPES.iter().position(|known| Some(*known) == body_type) {
         section.entry(&SymbolRef(BODY_TYPE), &Value::Byte(code as i8));
     }
-    if let Some(time) = deliver_at {
-        section.entry(&SymbolRef(DELIVERY_TIME), &Value::Long(time.millis()));
+    if let Some((start, delay)) = delay {
+        let due = (start + delay).millis();
+        section.entry(&SymbolRef(DELIVERY_TIME), &Value::Long(due));
+        section.entry(&SymbolRef(DELIVERY_DELAY), &Value::Long(due - start.millis()));
     }
     section.end();
 }

@@ -126,6 +126,7 @@ impl<'a> Inspection<'a> {
             timestamp: properties.created,
             expires: properties.expires.or(lifetime),
             deliver_at: delivery_time.or(delay.map(|delay| after(delay.unsigned_abs()))),
+            is_delay_relative: delay.is_some(),
         };
         heed_properties(sections.application_properties()?, &mut headers, &mut map_budget, now)?;
         let layout = layout(&sections, &header, &annotations);

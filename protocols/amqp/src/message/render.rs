@@ -228,6 +228,9 @@ fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut V
     if let Some(time) = headers.deliver_at {
         section.entry(&SymbolRef(annotation::DELIVERY_TIME), &Value::Long(time.millis()));
     }
+    if let Some(id) = message.amendments().and_then(|amendments| amendments.original_id) {
+        section.entry(&SymbolRef(annotation::ORIGINAL_MESSAGE_ID), &id.to_string());
+    }
     dead_letter(message).into_iter().for_each(|letter| annotate_dead_letter(letter, &mut section));
     section.end();
 }

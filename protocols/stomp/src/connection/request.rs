@@ -24,6 +24,7 @@ const DURABLE_NAMES: [&str; 4] = [
     "activemq.subscriptionName",
     "activemq.subcriptionName",
 ];
+const NO_LOCAL: [&str; 2] = ["no-local", "activemq.noLocal"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum AckMode {
@@ -59,7 +60,7 @@ pub(super) fn read(
     let mut request = Subscribe {
         address,
         selector: Selector::parse(&selector, Conversion::AllStrings, limits)?,
-        no_local: any_flag(frame, &["no-local", "activemq.noLocal"])?,
+        no_local: any_flag(frame, &NO_LOCAL)?,
         named: None,
         access,
         flow: if access == Access::Browse { Flow::Credit } else { window },
@@ -136,6 +137,14 @@ pub(super) fn durable_name(
         Condition::Invalid.because(format!("{header} needs a client-id in CONNECT"))
     })?;
     Ok(Some(SubscriptionName { scope: Scope::Client(client_id.clone()), name: name.into() }))
+}
+
+/// Returns whether a frame asks for something that only a topic's subscription offers.
+pub(super) fn needs_topic(frame: &Frame<'_>) -> Result<bool, Refusal> {
+    let names_subscription = |header: &&str| frame.header(header).is_some();
+    Ok(DURABLE_NAMES.iter().chain(&["x-queue-name"]).any(names_subscription)
+        || flag(frame, "auto-delete")? == Some(false)
+        || any_flag(frame, &NO_LOCAL)?)
 }
 
 /// Whether a frame says, as RabbitMQ's do, that it means a durable subscription.

@@ -56,7 +56,8 @@ impl Session {
         let (mut draft, envelope) =
             Arrival { version, dialect, limits, now: context.now }.read(frame)?;
         let to = envelope.get(Known::Destination).ok_or_else(|| missing(frame, "destination"))?;
-        let hint = self.hint(envelope.parse(Known::DestinationType, routing_type)?);
+        let given = envelope.parse(Known::DestinationType, routing_type)?;
+        let (hint, may_be_queue) = (self.hint(given), self.may_name_queue(&to, given));
         let transaction = self.transaction(envelope.get(Known::Transaction))?;
         if let Some(reply_to) = envelope.get(Known::ReplyTo)
             && let Some(meaning) = self.local_meaning(context.broker, &reply_to)?
@@ -67,6 +68,8 @@ impl Session {
             Some(address) => address,
             None => self.resolve(context.broker, &to, hint)?,
         };
+        let queues = may_be_queue.then(|| context.broker.prefer_existing_queues(address)).flatten();
+        let address = queues.as_ref().unwrap_or(address);
         Ok((context.broker.send(address, draft, transaction), envelope.get(Known::Receipt)))
     }
 
@@ -102,6 +105,15 @@ impl Session {
         given.or((self.terms.dialect == Dialect::Artemis).then_some(Kind::Topic))
     }
 
+    /// Returns whether `text` is read as a topic only for lack of any other sign, in which case a
+    /// queue of that name takes precedence, as it does on Artemis.
+    #[inline]
+    fn may_name_queue(&self, text: &str, given: Option<Kind>) -> bool {
+        self.terms.dialect == Dialect::Artemis
+            && given.is_none()
+            && text.split(',').all(|name| Address::is_bare(name.trim()))
+    }
+
     fn resolve(
         &mut self,
         broker: &mut dyn Broker,
@@ -123,12 +135,16 @@ impl Session {
                 return Ok(None);
             }
             // A reply-to may be any text.
-            return Ok(
-                match self.resolve(broker, reply_to, Some(Kind::Topic)).map(Address::targets) {
-                    Ok([topic]) if topic.subscription.is_none() => Some(topic.destination.clone()),
-                    _ => None,
-                },
-            );
+            let Ok(topic) = self.resolve(broker, reply_to, Some(Kind::Topic)) else {
+                return Ok(None);
+            };
+            return Ok(match topic.targets() {
+                [only] if only.subscription.is_none() => {
+                    let queue = broker.prefer_existing_queues(topic);
+                    Some(queue.as_ref().unwrap_or(topic).destination().clone())
+                }
+                _ => None,
+            });
         };
         if dialect == Dialect::RabbitMq && !std::mem::replace(&mut temporary.claimed, true) {
             let address = &temporary.address;
@@ -152,7 +168,13 @@ impl Session {
     ) -> Result<Address, Refusal> {
         let hint = frame.header("subscription-type");
         let hint = hint.map(|value| routing_type("subscription-type", &value)).transpose()?;
-        self.resolve(broker, destination, self.hint(hint)).cloned()
+        let may_be_queue = self.may_name_queue(destination, hint) && !request::needs_topic(frame)?;
+        let address = self.resolve(broker, destination, self.hint(hint))?;
+        let is_single = may_be_queue && address.targets().len() == 1;
+        Ok(match is_single.then(|| broker.prefer_existing_queues(address)).flatten() {
+            Some(existing) => existing.destination().clone().into(),
+            None => address.clone(),
+        })
     }
 
     fn subscribe(&mut self, broker: &mut dyn Broker, frame: &Frame<'_>) -> Result<Ticket, Refusal> {

@@ -220,8 +220,13 @@ impl Recipient {
             false => write_delivery_headers(&mut frame, message, *redeliveries),
             true => write_sending_headers(&mut frame, message),
         }
-        if let Some(dead_letter) = message.amendments().and_then(|a| a.dead_letter.as_ref()) {
-            write_dead_letter(&mut frame, dead_letter);
+        if let Some(amendments) = message.amendments() {
+            if let Some(id) = amendments.original_id {
+                frame.display("original-message-id", id);
+            }
+            if let Some(dead_letter) = &amendments.dead_letter {
+                write_dead_letter(&mut frame, dead_letter);
+            }
         }
         frame
     }

@@ -121,6 +121,7 @@ fn headers(it: &QueuedMessage) -> Markup {
             (fact("Had expiry", message.dead_letter.as_ref().and_then(|it| it.expired).map(time)))
             (fact("Redeliveries", Some(count(message.redeliveries))))
             (fact("Failures", Some(count(it.failures))))
+            (text("Original id", &message.original_id))
             (text("Sender’s id", &headers.message_id))
             (text("Correlation id", &headers.correlation_id))
             (text("Reply to", &headers.reply_to))

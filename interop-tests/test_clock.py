@@ -1,0 +1,93 @@
+"""Steps of the wall clock, made with libfaketime. Intervals keep their length, and times do not."""
+
+from pathlib import Path
+
+import pytest
+
+from harness.broker import Broker
+from harness.client import now_ms
+from harness.ways import CLIENTS
+
+HOUR = 3_600_000
+
+
+class SteppedBroker(Broker):
+    """A broker whose wall clock is ahead of the real one by what `step` last said."""
+
+    def __init__(self, directory):
+        self._offset, self._clients = directory / "offset", []
+        self.step("+0")
+        (library,) = Path("/usr/lib").glob("**/faketime/libfaketimeMT.so.1")
+        variables = {
+            "LD_PRELOAD": library,
+            "FAKETIME_TIMESTAMP_FILE": self._offset,
+            "FAKETIME_NO_CACHE": 1,
+            "FAKETIME_DONT_FAKE_MONOTONIC": 1,
+            "FAKETIME_FORCE_MONOTONIC_FIX": 0,
+        }
+        super().__init__(directory, launcher=["env", *(f"{k}={v}" for k, v in variables.items())])
+
+    def step(self, offset):
+        staged = self._offset.with_suffix(".new")
+        staged.write_text(offset)
+        staged.rename(self._offset)
+
+    def client(self):
+        self._clients.append(CLIENTS["stomp"](self.port))
+        return self._clients[-1]
+
+    def drop_clients(self):
+        for client in self._clients:
+            client.drop()
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with SteppedBroker(tmp_path) as broker:
+        yield broker
+        broker.drop_clients()
+
+
+@pytest.mark.parametrize("step", ["+1h", "-1h"])
+def test_a_delay_keeps_its_length(broker, step):
+    client = broker.client()
+    client.send("/queue/a", "in half an hour", properties={"x-delay": HOUR // 2})
+    client.send("/queue/a", "sent before", properties={"x-delay": 500})
+    broker.step(step)
+    client.send("/queue/a", "sent after", properties={"x-delay": 700})
+    client.subscribe("/queue/a").expect("sent before", "sent after")
+
+
+def test_a_retry_comes_after_a_step_back(broker):
+    client = broker.client()
+    client.send("/queue/a", "retried")
+    subscription = client.subscribe("/queue/a")
+    for _ in range(4):
+        subscription.take().fail()
+    broker.step("-1h")
+    assert subscription.take().text == "retried"
+
+
+def test_a_delivery_time_follows_the_wall_clock(broker):
+    client = broker.client()
+    client.send("/queue/a", "in a day", properties={"AMQ_SCHEDULED_TIME": now_ms() + 24 * HOUR})
+    client.send("/queue/a", "in an hour", properties={"AMQ_SCHEDULED_TIME": now_ms() + HOUR})
+    subscription = client.subscribe("/queue/a")
+    broker.step("+2h")
+    subscription.expect("in an hour")
+
+
+def test_a_repeat_is_marked_after_a_restart_with_an_earlier_clock(broker):
+    client = broker.client()
+    client.send("/queue/a", "delivered", properties={"x-delay": 100})
+    client.send("/queue/a", "waiting", properties={"AMQ_SCHEDULED_TIME": now_ms() + HOUR})
+    assert not client.subscribe("/queue/a").take().redelivered
+    broker.kill()
+    broker.step("-1h")
+    broker.start()
+    subscription = broker.client().subscribe("/queue/a")
+    repeat = subscription.take()
+    assert (repeat.text, repeat.redelivered) == ("delivered", True)
+    broker.step("+2h")
+    first = subscription.take()
+    assert (first.text, first.redelivered) == ("waiting", False)
