@@ -139,3 +139,14 @@ def test_a_negated_string_test_does_not_match_a_number(amqp, selector):
     amqp.send("a", "number", properties={"p": int32(0)})
     amqp.send("a", "string", properties={"p": "b"})
     assert texts(amqp.browse("a", selector)) == ["string"]
+
+
+def test_a_subscription_recovered_with_a_null_source_keeps_its_selector(broker, connect):
+    connect("amqp", client_id="me").subscribe("/topic/t", durable="s", selector="n = 1").close()
+    broker.restart()
+    producer = connect("stomp")
+    producer.send("/topic/t", "while away", properties={"n": 1})
+    subscription = connect("amqp", client_id="me").recover_subscription("s")
+    producer.send("/topic/t", "unwanted", properties={"n": 2})
+    producer.send("/topic/t", "later", properties={"n": 1})
+    subscription.expect("while away", "later")

@@ -7,7 +7,7 @@ use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
     Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, Draft,
     Enlistment, Event, HeapSpool, Kind, Limits, Message, MessageId, Outcome, Output, Parting,
-    Phase, Refusal, Selector, Subscribe, SubscriptionName, Tag, Ticket, TransactionId, Verdict,
+    Phase, Refusal, Subscribe, SubscriptionName, Tag, Ticket, TransactionId, Verdict,
 };
 use ferrymq_stomp::{Connection, Dialect};
 
@@ -100,7 +100,7 @@ impl Broker for Collector {
         &mut self, _: ConsumerId, _: Range<Tag>, _: Outcome, _: Option<Enlistment>,
     ) -> Result<(), Refusal> { Ok(()) }
     fn unsubscribe(&mut self, _: ConsumerId, _: Parting) {}
-    fn find_durable(&mut self, _: &SubscriptionName) -> Result<(Address, Option<Selector>), Refusal> { Err(ferrymq_jms::Condition::NotFound.because("none")) }
+    fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> { Err(ferrymq_jms::Condition::NotFound.because("none")) }
     fn delete_durable(&mut self, _: &SubscriptionName) -> Result<(), Refusal> { Ok(()) }
     fn begin(&mut self) -> Result<TransactionId, Refusal> { Ok(TransactionId(0)) }
     fn commit(&mut self, _: TransactionId) -> Ticket { self.barrier() }

@@ -351,11 +351,16 @@ class AmqpClient(Client):
         browser.destroy()
         return messages
 
-    def delete_subscription(self, name: str, _topic: str):
+    def recover_subscription(self, name: str, prefetch=1000) -> AmqpSubscription:
+        """Attaches to a durable subscription by its name alone."""
+
         def no_source(link):
             link.source.type = Terminus.UNSPECIFIED
 
-        AmqpSubscription(self, 0, no_source, name=name).destroy()
+        return AmqpSubscription(self, prefetch, no_source, name=name)
+
+    def delete_subscription(self, name: str, _topic: str):
+        self.recover_subscription(name, prefetch=0).destroy()
 
     def begin(self, settles=True) -> AmqpTransaction:
         """Qpid JMS settles what it acknowledges in a transaction; proton by itself does not."""

@@ -3,8 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use ferrymq_jms::{
-    Address, Candidate, Condition, Destination, Named, Refusal, Scope, Selector, SubscriptionName,
-    Target,
+    Address, Candidate, Condition, Destination, Flow, Named, Refusal, Scope, Selector, Subscribe,
+    SubscriptionName, Target,
 };
 use foldhash::{HashMap, HashSet};
 use tracing::warn;
@@ -248,10 +248,15 @@ impl Router {
         &self,
         name: &SubscriptionName,
         user: Option<&User>,
-    ) -> Result<(Address, Option<Selector>), Refusal> {
+    ) -> Result<Subscribe, Refusal> {
         let queue = self.subscriptions.read().durable(name, user)?;
         let found = subscription_of(&queue);
-        Ok((found.topics.clone(), found.filter.selector.clone()))
+        Ok(Subscribe {
+            selector: found.filter.selector.clone(),
+            no_local: found.filter.local.is_some(),
+            named: found.named.clone(),
+            ..Subscribe::new(found.topics.clone(), Flow::Credit)
+        })
     }
 
     pub(super) fn delete_durable(

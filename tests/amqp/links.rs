@@ -296,3 +296,27 @@ fn a_time_out_or_a_shutdown_during_sasl_is_a_transient_failure() {
         assert_eq!(outcome(&mut peer), 4);
     });
 }
+
+#[test]
+fn a_null_source_with_credit_consumes_from_the_subscription_as_it_is() {
+    let broker = Broker::start();
+    let mut publisher =
+        Peer::with(&broker, Open { container_id: "other".into(), ..<_>::default() });
+    publisher.producer(Attach::sender("out", "/topic/t"));
+    let mut no_local = filtered("/topic/t", "apache.org:no-local-filter:list", "");
+    no_local.name = "s".into();
+    no_local.source.as_mut().unwrap().durable = 2;
+    let mut shared = durable();
+    shared.source.as_mut().unwrap().capabilities = ["shared"].into_iter().collect();
+    for attach in [durable(), no_local, shared] {
+        let mut peer = Peer::new(&broker);
+        peer.consumer(attach, 0);
+        peer.detach(IN, false);
+        publisher.send("while away");
+        peer.consumer(Attach { source: None, ..durable() }, 10);
+        assert_eq!(peer.receive().text, "while away");
+        assert_eq!(peer.detach(IN, true), None);
+        let deleted = refusal(&mut peer, Attach { source: None, ..durable() });
+        assert_error(deleted, condition::NOT_FOUND, "\"s\"");
+    }
+}

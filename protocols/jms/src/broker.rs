@@ -6,7 +6,7 @@ use std::vec::Drain;
 use bytes::Bytes;
 
 use crate::{
-    Address, Condition, Destination, Draft, Kind, Message, MessageId, Refusal, Selector, Subscribe,
+    Address, Condition, Destination, Draft, Kind, Message, MessageId, Refusal, Subscribe,
     SubscriptionName,
 };
 
@@ -99,11 +99,8 @@ pub trait Broker {
     /// its protocol first settles as [`Outcome::Released`] any that it will not write.
     fn unsubscribe(&mut self, consumer: ConsumerId, parting: Parting);
 
-    /// The topics and selector of a durable subscription.
-    fn find_durable(
-        &mut self,
-        name: &SubscriptionName,
-    ) -> Result<(Address, Option<Selector>), Refusal>;
+    /// The request that consumes from a durable subscription as it is, without replacing it.
+    fn find_durable(&mut self, name: &SubscriptionName) -> Result<Subscribe, Refusal>;
 
     /// Deletes a durable subscription with its messages. Refused while it has a consumer.
     fn delete_durable(&mut self, name: &SubscriptionName) -> Result<(), Refusal>;

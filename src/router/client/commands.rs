@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Destination, Draft, Enlistment, Kind, MessageId, Outcome, Parting,
-    Refusal, Selector, Subscribe, SubscriptionName, Tag, Ticket, TransactionId,
+    Refusal, Subscribe, SubscriptionName, Tag, Ticket, TransactionId,
 };
 
 use super::Client;
@@ -107,10 +107,7 @@ impl Broker for Client {
         self.part(consumer, parting, true);
     }
 
-    fn find_durable(
-        &mut self,
-        name: &SubscriptionName,
-    ) -> Result<(Address, Option<Selector>), Refusal> {
+    fn find_durable(&mut self, name: &SubscriptionName) -> Result<Subscribe, Refusal> {
         self.router.find_durable(name, self.routes.sender.as_deref())
     }
 

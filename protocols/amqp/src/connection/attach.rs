@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::{
-    Address, Broker, Condition, Context, Destination, Kind, Parting, Refusal, SubscriptionName,
-};
+use ferrymq_jms::{Address, Broker, Condition, Context, Destination, Kind, Parting, Refusal};
 
 use tracing::warn;
 
 use super::address::resolve;
 use super::consumer::Consumer;
 use super::producer::Producer;
+use super::recovery::Lookup;
 use super::reply::Reply;
 use super::{Connection, Stage, check_name};
 use crate::codec::{AnyTarget, Attach, Error, Fields, Role, Symbols, condition};
@@ -47,8 +46,8 @@ pub(super) enum Purpose {
     Producer(Producer),
     Consumer(Consumer),
     Coordinator,
-    /// It looked up a durable subscription, in order to delete it by closing.
-    Lookup(SubscriptionName),
+    /// It attached with no source, and has had no credit yet.
+    Lookup(Lookup),
     /// It was refused, or is on its way out.
     Nothing,
 }
@@ -131,6 +130,9 @@ impl Connection {
         match self.endpoints.get(&link).map(|endpoint| &endpoint.purpose) {
             Some(Purpose::Consumer(_)) => self.pump(context, link),
             Some(Purpose::Producer(_) | Purpose::Coordinator) => self.replenish(context, link),
+            Some(Purpose::Lookup(_)) if self.transport.credit(link) > 0 => {
+                self.recover(context, link)
+            }
             _ => self.transport.finish_drain(link, context.output),
         }
     }
@@ -149,7 +151,7 @@ impl Connection {
         // One that is closed over an error, such as an unreadable message, keeps it.
         let unsubscribes = closed && parting == Parting::Clean;
         let (deleted, error) = match self.retire(context, link, parting) {
-            Purpose::Lookup(name) if unsubscribes => {
+            Purpose::Lookup(Lookup { name, .. }) if unsubscribes => {
                 (true, context.broker.delete_durable(&name).err())
             }
             Purpose::Consumer(Consumer { durable: Some(name), .. }) if unsubscribes => {

@@ -7,6 +7,7 @@ mod coordinator;
 mod node;
 mod pending;
 mod producer;
+mod recovery;
 mod reply;
 mod source;
 

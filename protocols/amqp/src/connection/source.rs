@@ -2,22 +2,20 @@
 
 use ferrymq_jms::{
     Access, Address, Broker, Condition, Context, Conversion, Flow, Named, Refusal, Scope, Selector,
-    Subscribe, SubscriptionName, Value,
+    Subscribe, SubscriptionName,
 };
 
 use super::address::resolve;
 use super::attach::{Granted, Purpose, create_dynamic, kind_among};
 use super::consumer::Consumer;
 use super::{Connection, check_name};
-use crate::codec::{Attach, Encoded, Fields, SenderSettleMode, Source, descriptor};
+use crate::codec::{Attach, Fields, SenderSettleMode, Source, descriptor};
 use crate::transport::LinkId;
 
-const SHARED: &str = "shared";
-const GLOBAL: &str = "global";
+pub(super) const SHARED: &str = "shared";
+pub(super) const GLOBAL: &str = "global";
 /// The expiry policy of a terminus that stays until it is deleted.
-const NEVER: &str = "never";
-/// The terminus durability that keeps unsettled state too.
-const UNSETTLED_STATE: u32 = 2;
+pub(super) const NEVER: &str = "never";
 
 impl Connection {
     pub(super) fn attach_receiver(
@@ -45,7 +43,7 @@ impl Connection {
             temporary.iter().for_each(|node| context.broker.delete_temporary(node));
         })?;
         consumer.default_outcome = source.default_outcome.clone();
-        consumer.max_size = attach.max_message_size.filter(|size| *size > 0).unwrap_or(u64::MAX);
+        consumer.max_size = max_message_size(attach);
         if consumer.durable.is_some() {
             // The answer says what the terminus is, whatever was asked for (section 2.6.3).
             (source.expiry_policy, source.timeout) = (Some(NEVER.into()), 0);
@@ -123,36 +121,8 @@ impl Connection {
         Ok(())
     }
 
-    /// An attach with no source asks for that of a durable subscription.
-    fn look_up(
-        &self,
-        broker: &mut dyn Broker,
-        attach: &Attach,
-        answer: &mut Attach,
-    ) -> Result<Granted, Refusal> {
-        let desires = |capability| attach.desired_capabilities.contains(capability);
-        let name = self.subscription_name(&attach.name, desires(SHARED), desires(GLOBAL))?;
-        let (address, selector) = broker.find_durable(&name).map_err(|refusal| {
-            refusal.condition.because(format!("no address was given, and {refusal}"))
-        })?;
-        let filter = selector.iter().map(|selector| {
-            let text = Value::String(selector.text().into());
-            let filter = Box::new((Value::Ulong(descriptor::SELECTOR_FILTER), text));
-            ("jms-selector".into(), Encoded::new(&Value::Described(filter)))
-        });
-        answer.source = Some(Source {
-            address: Some(address.to_string()),
-            durable: UNSETTLED_STATE,
-            expiry_policy: Some(NEVER.into()),
-            filter: Fields(filter.collect()),
-            capabilities: ["topic"].into_iter().collect(),
-            ..Source::default()
-        });
-        Ok(Purpose::Lookup(name).into())
-    }
-
     /// The links of one shared subscription differ only in what follows a `|` in their names.
-    fn subscription_name(
+    pub(super) fn subscription_name(
         &self,
         link_name: &str,
         shared: bool,
@@ -166,6 +136,11 @@ impl Connection {
         let scope = if global { Scope::Global } else { Scope::Client((*self.client_id).into()) };
         Ok(SubscriptionName { scope, name: name.into() })
     }
+}
+
+/// The size of the largest message that a receiving link takes.
+pub(super) fn max_message_size(attach: &Attach) -> u64 {
+    attach.max_message_size.filter(|size| *size > 0).unwrap_or(u64::MAX)
 }
 
 /// Artemis and RabbitMQ rank consumers by these, from a default of zero.

@@ -87,10 +87,7 @@ impl Broker for Recorder {
         self.commands.push(format!("unsubscribe {parting:?}"));
     }
 
-    fn find_durable(
-        &mut self,
-        _: &SubscriptionName,
-    ) -> Result<(Address, Option<Selector>), Refusal> {
+    fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> {
         Err(ferrymq_jms::Condition::NotFound.because("there is none"))
     }
 

@@ -5,7 +5,7 @@ use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
     Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, Draft,
     Enlistment, Event, HeapSpool, Kind, Limits, Message, MessageId, Outcome, Output, Parting,
-    Refusal, Selector, Stamp, Subscribe, SubscriptionName, Tag, Ticket, Timestamp, TransactionId,
+    Refusal, Stamp, Subscribe, SubscriptionName, Tag, Ticket, Timestamp, TransactionId,
 };
 use ferrymq_stomp::frame::{Command, Decoder, Version, Writer};
 use ferrymq_stomp::{Connection, Dialect};
@@ -75,10 +75,7 @@ impl Broker for Recorder {
         Ok(())
     }
     fn unsubscribe(&mut self, _: ConsumerId, _: Parting) {}
-    fn find_durable(
-        &mut self,
-        _: &SubscriptionName,
-    ) -> Result<(Address, Option<Selector>), Refusal> {
+    fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> {
         Err(ferrymq_jms::Condition::NotFound.because("there is none"))
     }
     fn delete_durable(&mut self, name: &SubscriptionName) -> Result<(), Refusal> {
