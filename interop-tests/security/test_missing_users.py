@@ -1,8 +1,11 @@
 """Data that has had users is never served without them, unless the operator says so."""
 
+import shutil
+
 import pytest
 
 from harness.access import Access
+from harness.broker import ROOT
 from harness.client import PATIENCE
 from harness.secured import SecuredBroker, ferrymq, log_in
 
@@ -11,8 +14,8 @@ PORTS = "--listen=127.0.0.1:0", "--http=127.0.0.1:0"
 
 
 def assert_refused(data):
-    for flags in (), ("--allow-anonymous",):
-        status, printed = ferrymq("serve", *PORTS, "--data-dir", data, *flags)
+    for command in ["serve"], ["serve", "--allow-anonymous"], ["check", "--allow-anonymous"]:
+        status, printed = ferrymq(*command, *PORTS, "--data-dir", data)
         assert (status, MISSING in printed, "ready" in printed) == (1, True, False), printed
         assert str(data / "users.toml") in printed
         assert "--forget-users" in printed
@@ -38,6 +41,21 @@ def test_a_copy_needs_the_users(broker, connect, root, tmp_path, way):
     broker.start()
     assert "a login is needed" in log_in(broker.port)
     connect("stomp", access=root).subscribe("pay").expect("payroll")
+
+
+@pytest.mark.parametrize("has_users", [False, True])
+def test_a_copy_of_format_1_needs_users_if_the_original_has_them(tmp_path, has_users):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    if has_users:
+        succeed("user", "add", "root", "--admin", "--data-dir", old)
+    succeed("store", "export", tmp_path / "export", "--data-dir", old)
+    succeed("store", "import", tmp_path / "export", "--data-dir", tmp_path / "imported")
+    succeed("store", "repair", "--into", tmp_path / "repaired", "--data-dir", old)
+    for copy in tmp_path / "imported", tmp_path / "repaired":
+        if has_users:
+            assert_refused(copy)
+        else:
+            succeed("check", "--data-dir", copy)
 
 
 @pytest.mark.parametrize("added", ["before the start", "before a stop", "before a crash"])

@@ -15,7 +15,8 @@ use crate::config::{
 use crate::links::Links;
 use crate::router::NodeName;
 use crate::server::{self, Server};
-use crate::system::allocator;
+use crate::store::tools::{self, Home};
+use crate::system::{allocator, descriptors};
 
 const READY: &str = "ready for STOMP and AMQP 1.0 clients";
 const WAITING: &str = "waiting to be elected to serve STOMP and AMQP 1.0 clients";
@@ -156,9 +157,17 @@ impl Options {
 
 pub(super) fn check(options: Options) -> Result<(), Error> {
     let config = options.into_config()?;
-    config.load_security()?;
-    config.database()?;
+    let ((gate, _), database) = (config.load_security()?, config.database()?);
     Links::new(&config).map_err(server::Error::from)?;
+    // A journal in PostgreSQL is left alone, since checking connects to nothing.
+    let has_local_journal = !config.in_memory && database.is_none() && config.data_dir().is_dir();
+    if has_local_journal && !gate.has_users() && !config.forget_users {
+        // Reading the journal holds every segment open.
+        descriptors::limit();
+        if tools::has_had_users(&Home::Directory(config.data_dir().into()))? {
+            return Err(server::Error::UsersMissing(config.users_file()).into());
+        }
+    }
     Ok(writeln!(io::stdout(), "the settings are valid")?)
 }
 

@@ -28,6 +28,10 @@ pub(super) struct Options {
     /// A postgres:// URL, in place of the data directory [default: $FERRYMQ_STORE]
     #[arg(long, value_name = "URL", global = true, conflicts_with = "data_dir")]
     store: Option<StoreUrl>,
+    /// The file of users; with one, an export or a repaired journal needs users too [default:
+    /// users.toml in the data directory]
+    #[arg(long, value_name = "FILE", env = "FERRYMQ_USERS", global = true)]
+    users: Option<PathBuf>,
 }
 
 #[derive(clap::Subcommand)]
@@ -53,22 +57,31 @@ enum Command {
 }
 
 impl Options {
+    fn load(&self) -> Result<Config, Error> {
+        let mut config = Config::load(self.config.as_deref())?;
+        let directory = self.data_dir.clone().or(env::var_os("FERRYMQ_DATA_DIR").map(Into::into));
+        config.data_dir = directory.or(config.data_dir);
+        config.users = self.users.clone().or(config.users);
+        Ok(config)
+    }
+
     /// Either flag outranks both variables, so that data can be moved wherever one of them is set.
-    fn home(&self) -> Result<Home, Error> {
-        let config = Config::load(self.config.as_deref())?;
+    fn home(&self, config: &Config) -> Result<Home, Error> {
         let usual = env::var("FERRYMQ_STORE").ok().map(StoreUrl).or(config.store.clone());
         if let Some(StoreUrl(url)) =
             self.store.clone().or(usual.filter(|_| self.data_dir.is_none()))
         {
             return Ok(Home::Database(Database::parse(&url)?));
         }
-        let directory = self.data_dir.clone().or(env::var_os("FERRYMQ_DATA_DIR").map(Into::into));
-        Ok(Home::Directory(directory.unwrap_or_else(|| config.data_dir().into())))
+        Ok(Home::Directory(config.data_dir().into()))
     }
 }
 
 pub(super) fn run(options: Options) -> Result<(), Error> {
-    let home = options.home()?;
+    let config = options.load()?;
+    let home = options.home(&config)?;
+    // Settings that name a file of users mean that there are users, even if it has been lost.
+    let has_users = config.users.is_some() || config.users_file().exists();
     // Every segment is held open. If that is too many, the error says so.
     descriptors::limit();
     match options.command {
@@ -82,11 +95,11 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
         }
         Command::Repair { into } => {
             let into = Home::parse(into)?;
-            let report = tools::repair(&home, &into)?;
+            let report = tools::repair(&home, &into, has_users)?;
             writeln!(io::stdout(), "{report}kept {} in {into}", report.totals)?;
         }
         // Standard output may be the export.
-        Command::Export { file } => eprintln!("exported {}", export(&home, &file)?),
+        Command::Export { file } => eprintln!("exported {}", export(&home, &file, has_users)?),
         Command::Import { file } => {
             let totals = import(&file, &home)?;
             writeln!(io::stdout(), "imported {totals} into {home}")?;
@@ -96,9 +109,9 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 }
 
 /// An earlier backup of that name is replaced only by one that is complete and durable.
-fn export(home: &Home, path: &Path) -> Result<Totals, Error> {
+fn export(home: &Home, path: &Path, has_users: bool) -> Result<Totals, Error> {
     let to = |output: &mut dyn Write| {
-        Ok(tools::export(home, BufWriter::with_capacity(BUFFER_SIZE, output))?)
+        Ok(tools::export(home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
     };
     let failed = |error| Error::File(path.into(), error);
     if path == "-" {

@@ -32,7 +32,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 
 fn export(disk: &SimulatedDisk) -> String {
     let mut export = Vec::new();
-    tools::export(&Home::Simulated(disk.clone()), &mut export).expect("it has no damage");
+    tools::export(&Home::Simulated(disk.clone()), &mut export, false).expect("it has no damage");
     String::from_utf8(export).expect("it is JSON")
 }
 

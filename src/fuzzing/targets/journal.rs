@@ -68,7 +68,7 @@ const REJECTED: Outcome = Outcome::Rejected { reason: None };
 pub(super) fn check(input: &[u8]) {
     let disk = forgery::journal(input);
     let (home, repaired) = (Home::Simulated(disk.copy()), SimulatedDisk::new(0));
-    let report = tools::repair(&home, &Home::Simulated(repaired.clone()));
+    let report = tools::repair(&home, &Home::Simulated(repaired.clone()), false);
     let is_whole = report.as_ref().is_ok_and(|report| !report.has_damage());
     let run =
         |disk| Machine::boot(disk, settings(1 << 20), Now::simulated(now()))?.consume_all(|_| ());

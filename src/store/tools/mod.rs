@@ -55,6 +55,12 @@ struct Queue {
     duplicates: VecDeque<Fingerprint>,
 }
 
+impl Queue {
+    fn is_users_marker(&self) -> bool {
+        matches!(self.definition, Definition::HasUsers)
+    }
+}
+
 /// A message's place in one queue. Its fields are part of the export format.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -75,31 +81,60 @@ pub(crate) fn check(home: &Home) -> Result<Report, Error> {
     Ok(survey.into_report())
 }
 
+/// Returns whether there is a journal that a broker with users has served. This replays the
+/// journal as start-up does.
+pub(crate) fn has_had_users(home: &Home) -> Result<bool, Error> {
+    match Survey::take(home) {
+        Ok(survey) => Ok(survey.queues().any(|queue| queue.is_users_marker())),
+        Err(Error::NoJournal(_)) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The queues to copy. If the broker `has_users`, they include the marker that says so, which a
+/// journal lacks if it was last served by version 0.1.0 or before its first user was added.
+fn queues_to_copy(survey: &Survey, has_users: bool) -> impl Iterator<Item = Queue> {
+    let lacks_marker = has_users && !survey.queues().any(|queue| queue.is_users_marker());
+    let marker = lacks_marker.then(|| Queue {
+        id: survey.queues().map(|queue| queue.id).max().unwrap_or(0) + 1,
+        definition: Definition::HasUsers,
+        mark: 0,
+        orders: Orders::default(),
+        duplicates: VecDeque::new(),
+    });
+    survey.queues().chain(marker)
+}
+
 /// Copies all that is whole into a new journal.
-pub(crate) fn repair(home: &Home, into: &Home) -> Result<Report, Error> {
+pub(crate) fn repair(home: &Home, into: &Home, has_users: bool) -> Result<Report, Error> {
     let mut survey = Survey::take(home)?;
     if into.is_inside(home) {
         return Err(Error::Inside(into.to_string()));
     }
     let mut builder = Builder::create(into, survey.epoch())?;
-    survey.queues().try_for_each(|queue| builder.define(queue))?;
+    queues_to_copy(&survey, has_users).try_for_each(|queue| builder.define(queue))?;
     survey.walk("salvaging", |message, places| Ok(builder.add(message, &places)?))?;
     builder.finish()?;
     Ok(survey.into_report())
 }
 
 /// Writes all that is confirmed to `output`. That of a damaged journal never gets its last line.
-pub(crate) fn export(home: &Home, output: impl Write) -> Result<Totals, Error> {
+pub(crate) fn export(home: &Home, output: impl Write, has_users: bool) -> Result<Totals, Error> {
     let mut survey = Survey::take(home)?;
     let mut exporter = archive::Exporter::begin(output, survey.epoch())?;
-    survey.queues().try_for_each(|queue| exporter.queue(queue))?;
+    let mut queues = 0;
+    for queue in queues_to_copy(&survey, has_users) {
+        exporter.queue(queue)?;
+        queues += 1;
+    }
     survey.walk("exporting", |message, places| exporter.message(&message, places))?;
     let report = survey.into_report();
     if report.has_damage() {
         return Err(Error::Damaged(report.into()));
     }
-    exporter.end(report.totals)?;
-    Ok(report.totals)
+    let totals = Totals { queues, ..report.totals };
+    exporter.end(totals)?;
+    Ok(totals)
 }
 
 /// Makes a journal from an export of `size` bytes, if that is known.
