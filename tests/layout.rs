@@ -72,9 +72,6 @@ fn the_brokers_tasks_are_started_so_that_a_panic_is_reported() {
         // These report a panic, or pass it on to a task that does.
         "src/system/tasks.rs",
         "src/admin/metrics.rs",
-        // These do not report one yet.
-        "src/admin/leases.rs",
-        "src/router/manage/sampler.rs",
     ];
     for (path, code) in files("src", "rs") {
         if path.ends_with("tests.rs") || exempt.iter().any(|prefix| path.starts_with(prefix)) {

@@ -16,6 +16,7 @@ use uuid::Uuid;
 
 use super::session::Session;
 use crate::router::manage::Manager;
+use crate::system::tasks;
 
 /// How many leases there may be, and how many of them one user may have.
 const MOST: usize = 100_000;
@@ -146,7 +147,7 @@ impl Leases {
         term: Duration,
     ) {
         let (leases, router) = (Arc::downgrade(self), Arc::clone(manager.router()));
-        let timer = tokio::spawn(async move {
+        let timer = tasks::spawn(async move {
             match router.lease() {
                 // A router that is deposed must not be kept alive.
                 Some(on_journal) => _ = timeout(term, on_journal.revoked()).await,

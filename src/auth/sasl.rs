@@ -109,6 +109,7 @@ impl Interview {
             let malformed = || denied("the SASL PLAIN response is malformed");
             return is_plain.then(|| self.admit(anyone, Vec::new())).ok_or_else(malformed);
         }
+        self.visitor.check_tls()?;
         let Self { gate, visitor, exchange, .. } = self;
         let exchange = exchange.as_mut().ok_or_else(|| denied("no SASL exchange is under way"))?;
         let (mut reply, claimant) = (Vec::new(), exchange.claimant.lock().clone());

@@ -12,6 +12,7 @@ use crate::router::disk::Log;
 use crate::router::queue::{Queue, Sighting};
 use crate::store::Activity;
 use crate::system::clock::Now;
+use crate::system::tasks;
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -27,7 +28,7 @@ impl Router {
     pub(super) async fn look(self: &Arc<Self>) -> MutexGuard<'_, Census> {
         let mut census = self.census.lock().await;
         if census.last_look.replace(Now::read().monotonic).is_none() {
-            tokio::spawn(sample(Arc::downgrade(self)));
+            tasks::spawn(sample(Arc::downgrade(self)));
             self.tick(&mut census).await;
         } else if let Some(news) = self.changes.take(FEW) {
             census.take_in(news);
