@@ -43,6 +43,7 @@ PATH="$PATH:/usr/sbin"
 need_package pgbouncer pgbouncer "PgBouncer, a connection pooler that the broker must refuse"
 need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL"
 need_package mkfs.xfs xfsprogs "xfsprogs, which makes a file system with large sectors"
+need_package faketime faketime "libfaketime, with which the tests step the wall clock"
 [ "$missing" = 0 ] || exit 1
 
 # A copy of each list, made once it is installed, says whether there is anything to do.

@@ -63,7 +63,7 @@ def test_a_retry_comes_after_a_step_back(broker):
     client.send("/queue/a", "retried")
     subscription = client.subscribe("/queue/a")
     for _ in range(4):
-        subscription.take().fail()
+        subscription.receive().fail()
     broker.step("-1h")
     assert subscription.take().text == "retried"
 
@@ -81,7 +81,7 @@ def test_a_repeat_is_marked_after_a_restart_with_an_earlier_clock(broker):
     client = broker.client()
     client.send("/queue/a", "delivered", properties={"x-delay": 100})
     client.send("/queue/a", "waiting", properties={"AMQ_SCHEDULED_TIME": now_ms() + HOUR})
-    assert not client.subscribe("/queue/a").take().redelivered
+    assert not client.subscribe("/queue/a").receive().redelivered
     broker.kill()
     broker.step("-1h")
     broker.start()

@@ -27,11 +27,21 @@ def marks(messages) -> list[bool]:
 def test_a_released_message_regains_its_place_unmarked(stomp, amqp, outcome):
     stomp.send_each("/queue/a", "1", "2")
     subscription = amqp.subscribe("a", prefetch=1)
-    for _ in range(3):
+    [message] = subscription.hold("1")
+    message.settle(outcome)
+    assert marks(subscription.expect("1", "2")) == [False, False]
+
+
+@policy(max_failures=1, retry_delay="1h")
+@pytest.mark.parametrize("outcome", [Delivery.RELEASED, Delivery.MODIFIED], ids=str)
+def test_a_message_that_is_released_again_waits_and_does_not_fail(broker, stomp, amqp, outcome):
+    stomp.send_each("/queue/a", "1", "2")
+    subscription = amqp.subscribe("a", prefetch=1)
+    for _ in range(2):
         [message] = subscription.hold("1")
-        assert not message.redelivered
         message.settle(outcome)
-    subscription.expect("1", "2")
+    subscription.expect("2")
+    assert '"delayed":1' in broker.get("/api/queues/a")
 
 
 @ONE_FAILURE

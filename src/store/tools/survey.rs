@@ -19,7 +19,7 @@ use crate::store::statement::Statement;
 use crate::store::storage::{Reach, SegmentId};
 use crate::store::{self, Attempts, message};
 
-const CUT_SHORT: &str = "the file is cut short";
+const CUT_SHORT: &str = "the segment is cut short";
 
 /// What a journal holds.
 pub(super) struct Survey {
