@@ -257,7 +257,7 @@ fn a_missing_or_truncated_segment_costs_only_what_was_in_it() {
     let (frame, _) = messages(&segment(2)).into_iter().find(|(_, it)| it == "<b 1.3>").unwrap();
     let segments = with(&segment(2), |bytes| bytes.truncate(frame.start + 20));
     let (report, _) = salvage(&segments, &segment(2), frame.start..usize::MAX);
-    assert!(report.contains("the file is cut short\n  lost from queue \"b\": 2-3\n"), "{report}");
+    assert!(report.contains("the segment is cut short\n  lost from queue \"b\": 2-3\n"), "{report}");
 }
 
 #[test]
@@ -277,7 +277,7 @@ fn a_checkpoint_in_slices_is_made_good_when_its_segment_is_missing_or_truncated(
         assert!(report.contains(what) && report.contains("keep 17001 messages"), "{report}");
     };
     std::fs::File::options().write(true).open(&file).unwrap().set_len(80_000).unwrap();
-    verdict("the file is cut short");
+    verdict("the segment is cut short");
     std::fs::remove_file(&file).unwrap();
     verdict("the segment is missing");
 }
