@@ -1,4 +1,4 @@
-"""Bridges to a real RabbitMQ and a real Artemis, which are installed as for the benchmark."""
+"""Bridges to a real RabbitMQ, Artemis and ActiveMQ Classic, installed as for the benchmark."""
 
 import itertools
 import json
@@ -9,18 +9,20 @@ from contextlib import ExitStack, suppress
 from functools import cache
 
 import pytest
+from proton import Data, Message, byte, symbol
 from stomp.exception import NotConnectedException
 
+from harness.amqp_client import AmqpClient
 from harness.broker import Broker
 from harness.client import PATIENCE, Disconnected
 from harness.stomp_client import StompClient
-from racing.brokers import Artemis, RabbitMQ
+from racing.brokers import Artemis, Classic, RabbitMQ
 from racing.process import free_ports
 
 PROTOCOLS = ["amqp", "stomp"]
-QUEUES = ["via-amqp", "via-stomp", "sink", "mixed"]
+QUEUES = ["via-amqp", "via-stomp", "sink", "mixed", "bodies"]
 
-pytestmark = pytest.mark.timeout(600)  # The first run downloads both brokers.
+pytestmark = pytest.mark.timeout(600)  # The first run downloads the brokers.
 
 
 class Other:
@@ -35,6 +37,10 @@ class Other:
 
     def kill(self):
         self._process.close()
+
+    def inbound(self, protocol):
+        """That protocol, if a bridge can take messages from this broker in it."""
+        return protocol if isinstance(self.kind, RabbitMQ) else "amqp"
 
     def bridge(self, direction, protocol, local, queue=None, **keys):
         """One `[[bridge]]`, which has the name of its local queue."""
@@ -59,7 +65,10 @@ def running(kind, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rabbitmq(tmp_path_factory):
-    yield from running(RabbitMQ(dict.fromkeys(QUEUES, True)), tmp_path_factory)
+    kind = RabbitMQ(dict.fromkeys(QUEUES, True))
+    for protocol in PROTOCOLS:
+        kind.arguments[f"small-{protocol}"] = {"x-max-length": 5, "x-overflow": "reject-publish"}
+    yield from running(kind, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
@@ -67,13 +76,27 @@ def artemis(tmp_path_factory):
     yield from running(Artemis(paging=True), tmp_path_factory)
 
 
-on_rabbitmq, on_artemis = (pytest.mark.xdist_group(name) for name in ("rabbitmq", "artemis"))
+@pytest.fixture(scope="module")
+def classic(tmp_path_factory):
+    yield from running(Classic(paging=True), tmp_path_factory)
+
+
+on_rabbitmq, on_artemis, on_classic = map(
+    pytest.mark.xdist_group, ("rabbitmq", "artemis", "classic")
+)
 
 
 @pytest.fixture(
     params=[pytest.param("rabbitmq", marks=on_rabbitmq), pytest.param("artemis", marks=on_artemis)]
 )
 def other(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(
+    params=[pytest.param("classic", marks=on_classic), pytest.param("artemis", marks=on_artemis)]
+)
+def activemq(request):
     return request.getfixturevalue(request.param)
 
 
@@ -84,7 +107,7 @@ def bridges(broker):
 def eventually(condition, broker):
     deadline = time.monotonic() + 3 * PATIENCE
     while not condition(bridges(broker)):
-        assert time.monotonic() < deadline, bridges(broker)
+        assert time.monotonic() < deadline, str(bridges(broker))
         time.sleep(0.05)
 
 
@@ -93,10 +116,10 @@ def await_connected(broker):
 
 
 def round_trips(other, **keys):
-    """Out in each protocol, and back in the other."""
+    """Out in each protocol, and back in the other where that is possible."""
     return "".join(
         other.bridge("out", out, f"out-{out}", f"via-{out}", **keys)
-        + other.bridge("in", back, f"back-{out}", f"via-{out}", **keys)
+        + other.bridge("in", other.inbound(back), f"back-{out}", f"via-{out}", **keys)
         for out, back in itertools.permutations(PROTOCOLS)
     )
 
@@ -166,7 +189,8 @@ def test_nothing_is_lost_when_either_side_is_killed_under_load(other, tmp_path):
 def test_a_message_keeps_its_body_and_headers(other, tmp_path):
     for protocol in PROTOCOLS:
         settings = other.bridge("out", protocol, "there", "mixed")
-        with Broker(tmp_path, settings + other.bridge("in", protocol, "back", "mixed")) as broker:
+        settings += other.bridge("in", other.inbound(protocol), "back", "mixed")
+        with Broker(tmp_path, settings) as broker:
             client = StompClient(broker.port)
             properties = {"colour": "red: and\nblue", "content-type": "text/plain"}
             client.send("there", "grüß", properties=properties, priority=7, correlation_id="c")
@@ -186,7 +210,7 @@ def test_a_message_keeps_its_body_and_headers(other, tmp_path):
 def test_artemis_keeps_what_a_selector_chooses_from_a_topic(artemis, protocol, tmp_path):
     topic = {"remote": f"prices.{protocol}", "remote_kind": "topic"}
     out = artemis.bridge("out", protocol, "there", **topic)
-    back = artemis.bridge("in", protocol, f"back-{protocol}", selector="region = 'EU'", **topic)
+    back = artemis.bridge("in", "amqp", f"back-{protocol}", selector="region = 'EU'", **topic)
     with Broker(tmp_path, back) as broker:
         await_connected(broker)
     with Broker(tmp_path, out) as broker:
@@ -233,3 +257,122 @@ def test_what_rabbitmq_refuses_as_a_whole_is_an_outage(rabbitmq, protocol, tmp_p
         assert [it["moved"] + it["dead_lettered"] for it in state.values()] == [0, 0, 0]
         assert "hunter2" not in broker.log + json.dumps(state)
         client.drop()
+
+
+def send_bodies(broker):
+    """Sends a Map, a Stream, an Object and text with a NUL, and returns their bodies."""
+    serialized = b"\xac\xed\x00\x05t\x00\x02hi"
+    java = "application/x-java-serialized-object"
+    messages = {
+        2: Message({"price": 19.5, "name": "tea"}),
+        4: Message(["a", True], inferred=True),
+        1: Message(serialized, inferred=True, content_type=java),
+        5: Message("a\0b"),
+    }
+    client = AmqpClient(broker.port)
+    for jms_type, message in messages.items():
+        message.annotations = {symbol("x-opt-jms-msg-type"): byte(jms_type)}
+        client.send_message("there", message)
+    client.close()
+    eventually(lambda now: now["there"]["moved"] == len(messages), broker)
+    return [message.body for message in messages.values()]
+
+
+def receive_bodies(broker, count):
+    client = AmqpClient(broker.port)
+    subscription = client.subscribe("back")
+    bodies = [subscription.receive().body[1] for _ in range(count)]
+    client.close()
+    return bodies
+
+
+def test_no_message_is_taken_from_activemq_in_stomp_and_all_come_whole_in_amqp(activemq, tmp_path):
+    out = activemq.bridge("out", "amqp", "there", "bodies")
+    with Broker(tmp_path, out + activemq.bridge("in", "stomp", "back", "bodies")) as broker:
+        bodies = send_bodies(broker)
+        outages = bridges(broker)["back"]["outages"]
+        eventually(lambda now: now["back"]["outages"] > outages, broker)
+        state = bridges(broker)["back"]
+        assert "amqp://" in state["last_error"]
+        assert state["moved"] + state["dead_lettered"] == 0
+    with Broker(tmp_path, activemq.bridge("in", "amqp", "back", "bodies")) as broker:
+        assert receive_bodies(broker, len(bodies)) == bodies
+
+
+@on_rabbitmq
+def test_rabbitmq_gives_every_body_whole_in_stomp(rabbitmq, tmp_path):
+    out = rabbitmq.bridge("out", "amqp", "there", "bodies")
+    with Broker(tmp_path, out + rabbitmq.bridge("in", "stomp", "back", "bodies")) as broker:
+        mapping, stream, serialized, text = send_bodies(broker)
+        received = receive_bodies(broker, 4)
+    assert received.pop(2) == serialized
+    # What is not bytes comes as the AMQP section that held it.
+    for encoded, body in zip(received, [mapping, stream, text], strict=True):
+        section = Data()
+        section.decode(encoded)
+        assert section.get_object().value == body
+
+
+def send_backlog(broker, count):
+    client = StompClient(broker.port)
+    for number in range(count):
+        client.send("there", str(number))
+    client.drop()
+
+
+def await_pause(broker):
+    """Returns the bridge's state once it has tried often enough to dead-letter a message."""
+    time.sleep(7)
+    eventually(lambda now: now["there"]["outages"] >= 6, broker)
+    return bridges(broker)["there"]
+
+
+def depth(broker, queue):
+    return json.loads(broker.get(f"/api/queues/{queue}"))["messages"]
+
+
+@on_rabbitmq
+@pytest.mark.parametrize("protocol", ["amqp"])
+def test_a_full_queue_on_rabbitmq_pauses_the_bridge(rabbitmq, protocol, tmp_path):
+    out = rabbitmq.bridge("out", protocol, "there", f"small-{protocol}")
+    with Broker(tmp_path, out) as broker:
+        send_backlog(broker, 20)
+        state = await_pause(broker)
+        assert (state["moved"], state["dead_lettered"], depth(broker, "there")) == (5, 0, 15)
+    back = rabbitmq.bridge("in", protocol, "back", f"small-{protocol}")
+    with Broker(tmp_path, out + back) as broker:
+        eventually(lambda now: now["back"]["moved"] >= 15, broker)
+        assert bridges(broker)["there"]["dead_lettered"] == 0
+
+
+@on_rabbitmq
+def test_an_exchange_without_a_queue_pauses_the_bridge(rabbitmq, tmp_path):
+    out = rabbitmq.bridge("out", "amqp", "there", remote="/exchanges/amq.direct/unbound")
+    with Broker(tmp_path, out + '[[policy]]\nqueues = "there"\nmax_failures = 1') as broker:
+        send_backlog(broker, 20)
+        assert "released" in await_pause(broker)["last_error"]
+        assert depth(broker, "there") == 20
+
+
+@on_artemis
+def test_a_full_disk_on_artemis_pauses_the_bridge(tmp_path, monkeypatch):
+    # The other tests' Artemis may be running, on the ports that are kept for it.
+    monkeypatch.setattr(sys.modules[Artemis.__module__], "free_ports", free_ports)
+    kind = Artemis(paging=True)
+    # No disk has this much free.
+    kind.properties = {"diskScanPeriod": 100, "minDiskFree": 1 << 60}
+    (tmp_path / "artemis").mkdir()
+    artemis = Other(kind, tmp_path / "artemis")
+    try:
+        deadline = time.monotonic() + PATIENCE
+        while "AMQ224128" not in (tmp_path / "artemis/log").read_text():
+            assert time.monotonic() < deadline, "Artemis has not noticed that its disk is full"
+            time.sleep(0.05)
+        # In AMQP it withholds credit, and so refuses nothing.
+        with Broker(tmp_path, artemis.bridge("out", "stomp", "there", "sink")) as broker:
+            send_backlog(broker, 20)
+            state = await_pause(broker)
+            assert "AMQ229119" in state["last_error"], state
+            assert depth(broker, "there") == 20
+    finally:
+        artemis.kill()

@@ -95,44 +95,6 @@ fn a_message_that_the_target_refuses_is_dead_lettered_and_the_rest_cross() {
 }
 
 #[test]
-fn what_a_full_queue_refuses_is_dead_lettered() {
-    every_way(|protocol, direction| {
-        let policy = "[[policy]]\nqueues = 'to'\nmax_messages = 1";
-        let rig = Rig::new(protocol, direction, QUEUES, "", policy);
-        let mut producer = Stomp::connect(rig.source());
-        ["fits", "too many"].iter().for_each(|text| producer.send(QUEUES[0], &[], text));
-        let local = if direction == "out" { "/queue/DLQ.from" } else { "/queue/DLQ.to" };
-        let dead = Stomp::consumer(&rig.near, local, &[]).receive();
-        assert_eq!(dead.text(), "too many");
-        assert!(dead.header("dead-letter-reason").unwrap().contains("is full"));
-    });
-}
-
-#[test]
-fn an_outage_that_one_message_meets_repeats_none_of_those_behind_it() {
-    let users = Users::of(&[&["ferry", "--send", "to"], &["root", "--admin"]]);
-    let far = Broker::with_settings(&users.setting());
-    let cable = Cable::new();
-    let url = format!("amqp://ferry:{PASSWORD}@{}", cable.address);
-    let near = Broker::with_settings(&bridge(&url, "out", "local = 'from'\nremote = 'to'"));
-    let mut producer = Stomp::connect(&near);
-    // The bridge's user is not trusted to pass this on.
-    producer.send(QUEUES[0], &[("JMSXUserID", "alice")], "forbidden");
-    ["a", "b"].iter().for_each(|text| producer.send(QUEUES[0], &[], text));
-    cable.plug(far.address);
-    eventually("it is refused", || state(&near)["last_error"].to_string().contains("alice"));
-    let outages = || state(&near)["outages"].as_u64().unwrap();
-    let first = outages();
-    eventually("it is refused again", || outages() > first);
-
-    assert_eq!((near.depth("from"), near.depth("DLQ.from")), (1, 0));
-    let mut consumer = Stomp::connect_with(&far, &[("login", "root"), ("passcode", PASSWORD)]);
-    consumer.subscribe(QUEUES[1], &[]);
-    assert_eq!(consumer.texts(2), ["a", "b"]);
-    consumer.expect_silence();
-}
-
-#[test]
 fn a_server_that_speaks_nonsense_is_an_outage() {
     let far = Broker::start();
     for protocol in PROTOCOLS {

@@ -3,6 +3,9 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;
+mod mock;
 mod moving;
+mod refusals;
 mod rig;
 mod settings;
+mod silence;

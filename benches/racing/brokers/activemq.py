@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from zipfile import ZipFile
@@ -52,6 +52,8 @@ class JavaBroker(Broker):
 class Artemis(JavaBroker):
     name = "artemis"
     version = "2.57.0"
+    properties: Mapping[str, object] = {}
+    """Broker properties, which override its settings file."""
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
@@ -71,8 +73,9 @@ class Artemis(JavaBroker):
         settings = write_settings(
             "artemis/broker.xml", directory, acceptors="".join(acceptors), journal=journal
         )
-        paging = [f"-Dbrokerconfig.globalMaxSize={512 << 20}"] if self.paging else []
-        command: Command = [*self._launch(jars, directory, *paging), settings.as_uri()]
+        properties = {**({"globalMaxSize": 512 << 20} if self.paging else {}), **self.properties}
+        options = [f"-Dbrokerconfig.{key}={value}" for key, value in properties.items()]
+        command: Command = [*self._launch(jars, directory, *options), settings.as_uri()]
         with server(command, directory / "log", [*ports.values()], environment) as process:
             yield Instance(ports, process, directory / "data")
 

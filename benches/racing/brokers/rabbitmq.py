@@ -25,6 +25,8 @@ class RabbitMQ(Broker):
     def __init__(self, queues: Mapping[str, bool] | None = None) -> None:
         """AMQP 1.0 links make no queues, so it needs their names, and whether each is to sync."""
         self.queues = {"transient": False, "replies": False, "persistent": True, **(queues or {})}
+        self.arguments: dict[str, Mapping[str, object]] = {}
+        """More queues, each with the arguments that it is declared with."""
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
@@ -89,9 +91,12 @@ class RabbitMQ(Broker):
         """Only a quorum queue syncs before it confirms."""
         definitions = json.loads((PEERS / "rabbitmq/definitions.json").read_text())
         lasting = {"vhost": "/", "durable": True, "auto_delete": False}
+        queues = {
+            name: {"x-queue-type": "quorum"} if syncs else {} for name, syncs in self.queues.items()
+        }
         definitions["queues"] = [
-            {**lasting, "name": name, "arguments": {"x-queue-type": "quorum"} if syncs else {}}
-            for name, syncs in self.queues.items()
+            {**lasting, "name": name, "arguments": arguments}
+            for name, arguments in (queues | self.arguments).items()
         ]
         path = directory / "definitions.json"
         path.write_text(json.dumps(definitions))

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from ..brokers import NAMES, Broker, FerryMQ
+from ..brokers import NAMES, Artemis, Broker, Classic, FerryMQ
 from ..rows import DURABLE, WINDOW
 from .rig import Line, Rig
 
@@ -22,6 +22,8 @@ def race_bridges(rig: Rig, other: Broker) -> list[Line]:
         ends = {it: (other.url(it, instance.ports), other.queue(it, QUEUE)) for it in PROTOCOLS}
         theirs = {it: rig.rate(end, end, LOAD, warm_ups) for it, end in ends.items()}
         for protocol, direction in product(PROTOCOLS, ["out", "in"]):
+            if (protocol, direction) == ("stomp", "in") and isinstance(other, Artemis | Classic):
+                continue  # A bridge refuses this route, which drops structured bodies.
             remote = ends[protocol]
             keys = {"name": "race", "direction": direction, "local": "bridged"}
             keys |= {"url": remote[0], "remote": remote[1]}

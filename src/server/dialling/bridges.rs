@@ -32,6 +32,9 @@ async fn keep_up(bridge: Arc<Bridge>, shared: Arc<Shared>) -> Option<()> {
         if has_worked {
             back_off = BackOff::new();
         }
+        if progress.redials_at_once() {
+            continue;
+        }
         if bridge.note_outage(&why, clock::now()) || has_worked {
             warn!(bridge = bridge.plan.name, url = %bridge.url, "a bridge is down: {why}");
         }

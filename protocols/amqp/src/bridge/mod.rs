@@ -4,6 +4,7 @@ mod receiver;
 mod sender;
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::vec::Drain;
 
 use bytes::BytesMut;
@@ -53,12 +54,7 @@ impl Bridge {
                 receiver.on_message(context, message);
             }
             (Event::Disposition { sent, state, settled }, Stage::Sending(sender)) => {
-                // To leave at once would repeat those behind it that the target has taken.
-                let transport = &mut self.transport;
-                if let Some(why) = sender.on_disposition(context, transport, &sent, state, settled)
-                {
-                    self.leaving.get_or_insert(why);
-                }
+                sender.on_disposition(context, &mut self.transport, &sent, state, settled);
             }
             (Event::Opened(_), _) => self.attach(context.output).map_err(outage)?,
             (Event::Attached(link, answer), _) => self.on_attached(context, link, &answer)?,
@@ -71,7 +67,7 @@ impl Bridge {
                 let silent = || Error::new(condition::CONNECTION_FORCED, "it gave no reason");
                 let error = error.unwrap_or_else(silent);
                 if let Stage::Sending(sender) = stage {
-                    sender.on_error(context, &error);
+                    sender.outbound.on_ended(None, &error.to_string());
                 }
                 return Err(outage(error));
             }
@@ -100,7 +96,7 @@ impl Bridge {
                 Stage::Sending(Sender::start(&self.plan, context, link, answer)?)
             }
             (Direction::In, Some(source)) => {
-                Stage::Receiving(Receiver::start(&self.plan, link, source)?)
+                Stage::Receiving(Receiver::start(&self.plan, context, link, source)?)
             }
             // It refuses, and its detach will say why.
             _ => return Ok(()),
@@ -117,7 +113,12 @@ impl Bridge {
             _ if result.is_err() => true,
             (Stage::Sending(sender), Some(_)) => sender.outbound.is_idle(),
             (Stage::Receiving(receiver), Some(_)) => receiver.inbound.unacknowledged() == 0,
-            (Stage::Sending(sender), None) => return sender.pump(context, transport),
+            (Stage::Sending(sender), None) => {
+                sender.pump(context, transport);
+                // To leave before all is answered would repeat what the target has accepted.
+                self.leaving = sender.outbound.advance(context.broker).err();
+                sender.outbound.is_idle()
+            }
             (Stage::Receiving(receiver), None) => {
                 receiver.replenish(transport, context.output);
                 false
@@ -155,11 +156,13 @@ impl jms::Connection for Bridge {
         let result = events.try_for_each(|event| {
             match (event, &mut self.stage) {
                 (jms::Event::Delivery(delivery), Stage::Sending(it)) => it.outbound.hold(delivery),
+                (jms::Event::Drained(_), Stage::Sending(sender)) => sender.outbound.on_drained(),
                 (jms::Event::Confirmed(ticket), Stage::Receiving(receiver)) => {
                     receiver.on_confirmed(ticket, &mut self.transport, context.output);
                 }
                 (jms::Event::Refused(ticket, why), Stage::Receiving(receiver)) => {
-                    receiver.inbound.on_refused(context.broker, ticket, why)?;
+                    let pause = receiver.inbound.on_refused(context.broker, ticket, why).err();
+                    self.leaving = self.leaving.take().or(pause);
                 }
                 (jms::Event::Cancelled(_, why), _) => return Err(why),
                 _ => {}
@@ -181,7 +184,9 @@ impl jms::Connection for Bridge {
     }
 
     fn pulse(&self) -> Pulse {
-        self.transport.pulse()
+        // Section 2.4.5: our idle time-out binds the other broker, even if it states none itself.
+        let allowed = 2 * Duration::from_millis(IDLE_TIME_OUT_MILLIS.into());
+        Pulse { expect_within: Some(allowed), ..self.transport.pulse() }
     }
 
     fn phase(&self) -> Phase<'_> {

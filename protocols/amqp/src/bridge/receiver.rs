@@ -53,11 +53,17 @@ pub(super) fn request(plan: &Plan) -> Attach {
 
 impl Receiver {
     /// `source` is the other broker's, which has only the filters that it applies (section 3.5.3).
-    pub(super) fn start(plan: &Arc<Plan>, link: LinkId, source: &Source) -> Result<Self, Refusal> {
+    pub(super) fn start(
+        plan: &Arc<Plan>,
+        context: &mut Context<'_>,
+        link: LinkId,
+        source: &Source,
+    ) -> Result<Self, Refusal> {
         if plan.selector.is_some() && source.filter.get(SELECTOR).is_none() {
             return Err(Condition::Unsupported.because("the other broker ignores the selector"));
         }
-        Ok(Self { inbound: Inbound::start(plan), link, window: plan.window, limits: plan.limits })
+        let inbound = Inbound::start(plan, context.broker);
+        Ok(Self { inbound, link, window: plan.window, limits: plan.limits })
     }
 
     #[inline]

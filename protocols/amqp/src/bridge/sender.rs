@@ -5,24 +5,17 @@ use std::sync::Arc;
 use ferrymq_jms::bridge::{Outbound, Plan};
 use ferrymq_jms::{Context, Delivery, Refusal};
 
-use super::{capabilities, outage};
+use super::capabilities;
 use crate::codec::{
-    AnyTarget, Attach, DeliveryState, Error, Outcome, SenderSettleMode, Source, Target, condition,
+    AnyTarget, Attach, DeliveryState, Outcome, SenderSettleMode, Source, Target, condition,
 };
 use crate::message::Renderer;
 use crate::message::format::TAG;
 use crate::message::trail::Cut;
 use crate::transport::{LinkId, Payload, Sending, Sent, Transport};
 
-/// These errors speak of the link or the broker, whichever message they come with.
-const OUTAGES: [&str; 6] = [
-    condition::UNAUTHORIZED_ACCESS,
-    condition::NOT_FOUND,
-    condition::RESOURCE_DELETED,
-    condition::CONNECTION_FORCED,
-    condition::STOLEN,
-    "amqp:link:detach-forced",
-];
+/// The specification defines these errors as faults of the message that they reject.
+const MESSAGE_FAULTS: [&str; 2] = [condition::DECODE_ERROR, condition::MESSAGE_SIZE_EXCEEDED];
 
 pub(super) struct Sender {
     pub(super) outbound: Outbound,
@@ -87,7 +80,6 @@ impl Sender {
         transport.finish_drain(*link, context.output);
     }
 
-    /// Returns the cause, if the answer shows an outage.
     #[inline]
     pub(super) fn on_disposition(
         &mut self,
@@ -96,49 +88,28 @@ impl Sender {
         sent: &Sent,
         state: Option<DeliveryState>,
         settled: bool,
-    ) -> Option<Refusal> {
+    ) {
         let (broker, tags) = (&mut *context.broker, sent.tags.clone());
         let outcome = match state {
             Some(DeliveryState::Outcome(outcome)) => outcome,
             _ if settled => Outcome::Released,
-            _ => return None,
+            _ => return,
         };
-        let mut cause = None;
         match &outcome {
             Outcome::Accepted => self.outbound.confirm(broker, tags),
-            Outcome::Rejected(Some(error)) if is_outage(error) => {
-                self.outbound.postpone(broker, tags);
-                cause = Some(outage(Error::clone(error)));
-            }
-            Outcome::Rejected(Some(error)) => {
+            Outcome::Rejected(Some(error)) if MESSAGE_FAULTS.contains(&&*error.condition) => {
                 self.outbound.reject(broker, tags, &error.to_string());
             }
-            Outcome::Rejected(None) | Outcome::Modified { undeliverable_here: true, .. } => {
-                self.outbound.reject(broker, tags, "it gave no reason");
-            }
+            Outcome::Rejected(Some(error)) => self.outbound.on_refused(tags, &error.to_string()),
+            Outcome::Rejected(None) => self.outbound.on_refused(tags, "it gave no reason"),
             Outcome::Released | Outcome::Modified { .. } | Outcome::Declared(_) => {
-                self.outbound.fail(broker, tags);
+                self.outbound.on_refused(tags, "it released the message, and may have no route");
             }
         }
         if !settled {
             transport.settle_sent(sent, &outcome.into(), context.output);
         }
-        cause
     }
-
-    /// The other broker has ended the link, the session or the connection.
-    pub(super) fn on_error(&mut self, context: &mut Context<'_>, error: &Error) {
-        match is_outage(error) {
-            true => self.outbound.note_outage(),
-            false => self.outbound.blame(context.broker, None, &error.to_string()),
-        }
-    }
-}
-
-fn is_outage(error: &Error) -> bool {
-    // FerryMQ says so when its disk has been full for a while.
-    let lacks_room = error.description.as_ref().is_some_and(|text| text.contains("for room"));
-    OUTAGES.contains(&&*error.condition) || lacks_room
 }
 
 /// The properties are in the tail of an AMQP message, and in the head of a translated one.

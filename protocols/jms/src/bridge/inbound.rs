@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Plan;
-use crate::{Broker, DeadLetter, Draft, Refusal, Ticket};
+use crate::{Broker, Condition, DeadLetter, Draft, Refusal, Ticket};
 
 /// A bridge's sends, each with the `R` that acknowledges it at its source once it is confirmed.
 ///
-/// What is refused here is dead-lettered here, since many brokers drop what a consumer rejects.
+/// A message that is itself at fault is dead-lettered here, since many brokers drop what a consumer
+/// rejects. Any other refusal pauses the bridge, and leaves the message at its source.
 pub struct Inbound<R> {
     plan: Arc<Plan>,
     /// In the order of arrival.
@@ -37,7 +38,9 @@ pub enum Visit {
 
 impl<R> Inbound<R> {
     /// Starts taking messages, now that the other broker is ready.
-    pub fn start(plan: &Arc<Plan>) -> Self {
+    pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
+        // The source sends again all that is behind a refused message, so none of it may be stored.
+        broker.make_refusals_fatal();
         plan.progress.connected.store(true, Relaxed);
         Self { plan: Arc::clone(plan), pending: VecDeque::new(), trail: String::new() }
     }
@@ -78,7 +81,10 @@ impl<R> Inbound<R> {
         self.pending.push_back((ticket, receipt, fate));
     }
 
-    /// Dead-letters a message that the router refused. If it refuses that too, the bridge stops.
+    /// Handles the router's refusal of a message, and dead-letters one that can never fit.
+    ///
+    /// # Errors
+    /// The bridge is to pause, so the caller takes no more messages, and leaves.
     pub fn on_refused(
         &mut self,
         broker: &mut dyn Broker,
@@ -88,9 +94,11 @@ impl<R> Inbound<R> {
         let Some(index) = self.pending.iter().position(|(sent, ..)| *sent == ticket) else {
             return Ok(());
         };
-        let Fate::Sent(draft) = &self.pending[index].2 else {
-            // Neither it nor those behind it may be acknowledged.
-            self.pending.truncate(index);
+        let (Fate::Sent(draft), Condition::TooLarge) = (&self.pending[index].2, why.condition)
+        else {
+            // No send from this one on has taken effect, even that of an earlier dead letter.
+            let stored = self.pending.iter().take_while(|(sent, ..)| *sent < ticket).count();
+            self.pending.truncate(stored);
             return Err(why);
         };
         (self.pending[index].0, self.pending[index].2) =

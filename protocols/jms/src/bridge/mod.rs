@@ -3,16 +3,18 @@
 //! Each protocol has a [`Connection`](crate::Connection) that dials out and carries out a [`Plan`].
 //! It only translates: [`Outbound`] and [`Inbound`] decide what crosses, and when it is settled.
 
+mod diagnosis;
 mod inbound;
 mod outbound;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 
 pub use inbound::{Inbound, Visit};
 pub use outbound::Outbound;
 
-use crate::{Address, Kind, Limits, MessageId, Selector};
+use self::diagnosis::Diagnosis;
+use crate::{Address, Kind, Limits, Selector};
 
 /// The property in which a message lists the bridges that it has crossed.
 pub const TRAIL: &str = "ferrymq_via";
@@ -73,17 +75,7 @@ pub struct Progress {
     moved: AtomicU64,
     dead_lettered: AtomicU64,
     looped: AtomicU64,
-    caution: Mutex<Caution>,
-}
-
-/// What one connection tells the next about the error that ended it.
-#[derive(Default)]
-struct Caution {
-    /// How many messages are to go one at a time, so that the next error has one cause.
-    alone: usize,
-    suspect: Option<MessageId>,
-    /// How many connections have broken while the suspect was alone on its way.
-    hang_ups: u8,
+    diagnosis: Mutex<Diagnosis>,
 }
 
 impl Plan {
@@ -124,12 +116,18 @@ impl Progress {
         self.connected.swap(false, Relaxed)
     }
 
+    /// Comes once after each attempt to connect. Tells whether to redial without a pause, because
+    /// the bridge must see whether the target accepts the message behind one that it just refused.
+    pub fn redials_at_once(&self) -> bool {
+        self.diagnosis().on_disconnected()
+    }
+
     /// Messages that the target has confirmed.
     pub fn moved(&self) -> u64 {
         self.moved.load(Relaxed)
     }
 
-    /// Messages that the target refused.
+    /// Messages that were refused for a fault of their own.
     pub fn dead_lettered(&self) -> u64 {
         self.dead_lettered.load(Relaxed)
     }
@@ -137,5 +135,9 @@ impl Progress {
     /// Messages that were not moved, because they had crossed before.
     pub fn looped(&self) -> u64 {
         self.looped.load(Relaxed)
+    }
+
+    fn diagnosis(&self) -> MutexGuard<'_, Diagnosis> {
+        self.diagnosis.lock().expect("nothing panics while the diagnosis is locked")
     }
 }

@@ -1,39 +1,48 @@
 //! From a queue or topic here to the other broker.
 
 use std::collections::VecDeque;
+use std::mem::take;
 use std::ops::{ControlFlow, Range};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, MutexGuard};
 
-use super::{Caution, Plan, TRAIL};
+use super::diagnosis::{Diagnosis, Step};
+use super::{Plan, TRAIL};
 use crate::{
-    Broker, ConsumerId, Context, Delivery, Flow, MessageId, Named, Outcome, Parting, Refusal,
-    Scope, Subscribe, SubscriptionName, Tag,
+    Broker, Condition, ConsumerId, Context, Delivery, Flow, MessageId, Named, Outcome, Parting,
+    Refusal, Scope, Subscribe, SubscriptionName, Tag,
 };
 
 /// The size of the messages that may be on their way at once.
 const WINDOW_BYTES: usize = 8 << 20;
 
-/// A message is rejected when the other broker has hung up on it alone this often, with no error.
-const HANG_UPS: u8 = 3;
-
 /// The client id under which bridges keep their subscriptions here.
 const CLIENT_ID: &str = "ferrymq-bridge";
 
-/// A bridge's consumer, whose deliveries are settled once the other broker has answered.
+/// A bridge's consumer, whose deliveries are settled once the other broker has accepted them.
+///
+/// A refused delivery stays unsettled until the consumer leaves. It then returns to its place in
+/// the queue, with no failure counted.
 pub struct Outbound {
     plan: Arc<Plan>,
-    consumer: ConsumerId,
+    consumer: Consumer,
     /// Delivered, and not yet sent.
     waiting: VecDeque<Delivery>,
     /// Sent, and not yet answered, in order.
     sent: VecDeque<(Tag, MessageId)>,
-    /// Our copy of [`Caution::alone`].
-    alone: usize,
-    /// Our copy of [`Caution::suspect`], if it has been hung up on too often.
-    convict: Option<MessageId>,
-    has_answered: bool,
+    /// Borrowed from the plan's progress for as long as the connection lasts.
+    diagnosis: Box<Diagnosis>,
+    has_accepted: bool,
     trail: String,
+}
+
+struct Consumer {
+    id: ConsumerId,
+    number: u64,
+    /// A probing consumer asks for one message at a time, and so can reach beyond the window.
+    is_probing: bool,
+    /// Set while it has asked for a message: whether one has come.
+    request: Option<bool>,
 }
 
 impl Plan {
@@ -54,35 +63,59 @@ impl Plan {
     pub(super) fn takes_copies(&self) -> bool {
         self.local.destination().kind().is_topic()
     }
+}
 
-    fn caution(&self) -> MutexGuard<'_, Caution> {
-        self.progress.caution.lock().expect("nothing panics while it is locked")
+impl Consumer {
+    fn new(
+        plan: &Plan,
+        diagnosis: &mut Diagnosis,
+        broker: &mut dyn Broker,
+    ) -> Result<Self, Refusal> {
+        let (mut request, is_probing) = (plan.subscription(), diagnosis.is_probing());
+        if is_probing {
+            request.flow = Flow::Credit;
+        }
+        let id = broker.subscribe(request)?;
+        Ok(Self { id, number: diagnosis.next_consumer(), is_probing, request: None })
     }
 }
 
 impl Outbound {
     /// Starts consuming, now that the other broker is ready.
     pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
-        let consumer = broker.subscribe(plan.subscription())?;
+        let mut diagnosis = plan.progress.diagnosis();
+        let consumer = Consumer::new(plan, &mut diagnosis, broker)?;
         plan.progress.connected.store(true, Relaxed);
-        let (waiting, sent, trail) = Default::default();
-        let Caution { alone, suspect, hang_ups } = *plan.caution();
-        let (plan, convict) = (Arc::clone(plan), suspect.filter(|_| hang_ups >= HANG_UPS));
-        Ok(Self { plan, consumer, waiting, sent, alone, convict, has_answered: false, trail })
+        Ok(Self {
+            plan: Arc::clone(plan),
+            consumer,
+            waiting: VecDeque::new(),
+            sent: VecDeque::new(),
+            diagnosis: Box::new(take(&mut *diagnosis)),
+            has_accepted: false,
+            trail: String::new(),
+        })
     }
 
     /// Keeps a delivery until [`Self::next`].
     #[inline]
     pub fn hold(&mut self, delivery: Delivery) {
+        self.consumer.request = self.consumer.request.map(|_| true);
         self.waiting.push_back(delivery);
+    }
+
+    /// Handles [`Event::Drained`](crate::Event::Drained).
+    pub fn on_drained(&mut self) {
+        if self.consumer.request.take() == Some(false) {
+            self.diagnosis.on_source_empty();
+        }
     }
 
     /// The next message, which the caller must now send, and the [`TRAIL`] to give it.
     #[inline]
     pub fn next(&mut self, context: &mut Context<'_>) -> Option<(Delivery, Option<&str>)> {
         loop {
-            let delivery =
-                self.waiting.pop_front_if(|_| self.alone == 0 || self.sent.is_empty())?;
+            let delivery = self.waiting.pop_front_if(|_| !self.diagnosis.is_round_over())?;
             let (tag, message) = (delivery.tag, &delivery.message);
             let mut trail = None;
             if self.plan.mark.is_some() {
@@ -100,70 +133,93 @@ impl Outbound {
                 let stays = Outcome::Undeliverable { failed: false };
                 if self.plan.takes_copies() { Outcome::Accepted } else { stays }
             } else {
-                self.sent.push_back((tag, message.stamp().id));
-                if self.convict.take_if(|id| *id == message.stamp().id).is_some() {
-                    *self.plan.caution() = Caution::default();
-                    self.reject(context.broker, tag..tag + 1, "it hangs up on this message");
-                    continue;
+                let id = message.stamp().id;
+                match if self.consumer.is_probing { self.diagnosis.step(id) } else { Step::Send } {
+                    Step::Send => {
+                        self.sent.push_back((tag, id));
+                        let trail = self.plan.extend(trail, &mut self.trail);
+                        return Some((delivery, trail));
+                    }
+                    Step::Skip => continue,
+                    Step::DeadLetter(why) => self.dead_letter(1, &why),
                 }
-                let trail = self.plan.extend(trail, &mut self.trail);
-                return Some((delivery, trail));
             };
             self.settle(context.broker, tag..tag + 1, outcome);
         }
     }
 
-    /// The other broker has these messages.
+    /// Comes after the calls of [`Self::next`], and asks the router for more if that is needed.
+    ///
+    /// # Errors
+    /// The bridge is to pause, so the caller leaves once [`Self::is_idle`].
+    #[inline]
+    pub fn advance(&mut self, broker: &mut dyn Broker) -> Result<(), Refusal> {
+        if self.diagnosis.is_round_over() {
+            let why = format!("the target refused a message: {}", self.diagnosis.last_refusal());
+            return Err(Condition::Gone.because(why));
+        }
+        let is_ready = self.consumer.request.is_none() && self.waiting.is_empty() && self.is_idle();
+        if self.consumer.is_probing && is_ready {
+            if self.diagnosis.is_probing() {
+                broker.grant(self.consumer.id, 1, true);
+                self.consumer.request = Some(false);
+            } else {
+                broker.unsubscribe(self.consumer.id, Parting::Clean);
+                self.consumer = Consumer::new(&self.plan, &mut self.diagnosis, broker)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The other broker has accepted these messages.
     #[inline]
     pub fn confirm(&mut self, broker: &mut dyn Broker, tags: Range<Tag>) {
-        let count = self.conclude(broker, tags, Outcome::Accepted);
+        let mut answered = self.sent.drain(self.positions(&tags));
+        let count = answered.len() as u64;
+        let Some((tag, id)) = answered.next_back() else { return };
+        drop(answered);
+        match self.consumer.is_probing {
+            true => self.diagnosis.on_probe_accepted(id, (self.consumer.number, tag)),
+            false => self.diagnosis.on_accepted((self.consumer.number, tag)),
+        }
+        self.has_accepted = true;
+        self.settle(broker, tags, Outcome::Accepted);
         self.plan.progress.moved.fetch_add(count, Relaxed);
     }
 
-    /// It did not take them this time. They are retried as their policy says.
-    pub fn fail(&mut self, broker: &mut dyn Broker, tags: Range<Tag>) {
-        self.conclude(broker, tags, Outcome::Failed);
-    }
-
-    /// It refuses them.
-    pub fn reject(&mut self, broker: &mut dyn Broker, tags: Range<Tag>, why: &str) {
-        let reason = format!("the target of the bridge {:?} refused it: {why}", self.plan.name);
-        let count = self.conclude(broker, tags, Outcome::Rejected { reason: Some(reason.into()) });
-        self.plan.progress.dead_lettered.fetch_add(count, Relaxed);
-    }
-
-    /// It refuses them for a cause that would hold for any message, so the caller is to leave once
-    /// the rest are answered. The next connection sends nothing more until the first is taken.
-    pub fn postpone(&mut self, broker: &mut dyn Broker, tags: Range<Tag>) {
-        self.conclude(broker, tags, Outcome::Released);
-        // Without our copy, the answers that are yet to come do not count this down.
-        let mut caution = self.plan.caution();
-        (caution.alone, self.alone) = (caution.alone.max(1), 0);
-    }
-
-    /// The connection ends for a cause that is no message's fault. If nothing was answered, the next
-    /// goes one at a time, or a target that takes some and confirms none would get them for ever.
-    pub fn note_outage(&self) {
-        if !self.has_answered {
-            let mut caution = self.plan.caution();
-            caution.alone = caution.alone.max(self.sent.len());
+    /// The other broker has not accepted these messages. Whose fault that is remains to be seen.
+    pub fn on_refused(&mut self, tags: Range<Tag>, why: &str) {
+        for (tag, id) in self.sent.drain(self.positions(&tags)) {
+            let order = (self.consumer.number, tag);
+            self.diagnosis.on_refused(id, order, why, self.plan.window as usize);
+            if !self.consumer.is_probing {
+                self.diagnosis.end_round();
+            }
         }
     }
 
-    /// It ends the connection with an error that a message may have caused, and perhaps says which.
-    /// A broker that is stopping does that too, so a message is rejected only the second time.
-    pub fn blame(&mut self, broker: &mut dyn Broker, named: Option<Tag>, why: &str) {
-        let named = named.and_then(|tag| self.sent.iter().position(|(sent, _)| *sent == tag));
-        let culprit = named.or((self.sent.len() == 1).then_some(0));
-        let plan = Arc::clone(&self.plan);
-        let Some(index) = culprit else {
-            return plan.caution().alone = self.alone.max(self.sent.len());
+    /// Dead-letters messages whose own fault the protocol has shown, such as their size.
+    pub fn reject(&mut self, broker: &mut dyn Broker, tags: Range<Tag>, why: &str) {
+        let count = self.sent.drain(self.positions(&tags)).len();
+        self.settle(broker, tags, self.dead_letter(count as u64, why));
+    }
+
+    /// The other broker has ended the connection or the link, and may have named a message.
+    pub fn on_ended(&mut self, named: Option<Tag>, why: &str) {
+        let only = match self.sent.front() {
+            Some((tag, _)) if self.sent.len() == 1 && !self.has_accepted => Some(*tag),
+            Some((tag, _)) if self.consumer.is_probing => Some(*tag),
+            _ => None,
         };
-        let (tag, id) = self.sent[index];
-        if plan.caution().accuse(id) {
-            self.reject(broker, tag..tag + 1, why);
-        } else {
-            plan.caution().alone = self.alone.max(index + 1);
+        match named.or(only) {
+            Some(tag) => {
+                // Those before it that have no answer will be sent first.
+                self.diagnosis.probe(self.positions(&(0..tag + 1)).len());
+                self.on_refused(tag..tag + 1, why);
+            }
+            // A target that takes some messages and confirms none would get them for ever.
+            None if !self.has_accepted => self.diagnosis.probe(self.sent.len()),
+            None => {}
         }
     }
 
@@ -172,61 +228,46 @@ impl Outbound {
         self.sent.is_empty()
     }
 
-    /// Gives back all that is unanswered. What was sent may have arrived.
+    /// Gives back all that the other broker has not accepted. What is unanswered may have arrived.
     pub fn stop(mut self, broker: &mut dyn Broker) {
+        if self.is_idle() {
+            return broker.unsubscribe(self.consumer.id, Parting::Clean);
+        }
         for Delivery { tag, .. } in &self.waiting {
             self.settle(broker, *tag..tag + 1, Outcome::Released);
         }
-        let parting = if self.is_idle() { Parting::Clean } else { Parting::Unsure };
-        broker.unsubscribe(self.consumer, parting);
+        broker.unsubscribe(self.consumer.id, Parting::Unsure);
         self.sent.clear();
     }
 
-    /// Settles those of `tags` that await an answer, and counts them.
+    /// Where in [`Self::sent`] those of `tags` are that await an answer.
     #[inline]
-    fn conclude(&mut self, broker: &mut dyn Broker, tags: Range<Tag>, outcome: Outcome) -> u64 {
+    fn positions(&self, tags: &Range<Tag>) -> Range<usize> {
         let position = |tag| self.sent.partition_point(|(sent, _)| *sent < tag);
-        let answered = match self.sent.front() {
-            Some((first, _)) if tags == (*first..first + 1) => 0..1,
+        match self.sent.front() {
+            Some((first, _)) if *tags == (*first..first + 1) => 0..1,
             _ => position(tags.start)..position(tags.end),
-        };
-        let count = self.sent.drain(answered).len();
-        if count > 0 {
-            self.has_answered = true;
-            self.settle(broker, tags, outcome);
         }
-        if self.alone > 0 {
-            self.alone = self.alone.saturating_sub(count);
-            self.plan.caution().alone = self.alone;
-        }
-        count as u64
+    }
+
+    /// Counts dead letters, and returns their outcome.
+    fn dead_letter(&self, count: u64, why: &str) -> Outcome {
+        self.plan.progress.dead_lettered.fetch_add(count, Relaxed);
+        let reason = format!("the target of the bridge {:?} refused it: {why}", self.plan.name);
+        Outcome::Rejected { reason: Some(reason.into()) }
     }
 
     #[inline]
     fn settle(&self, broker: &mut dyn Broker, tags: Range<Tag>, outcome: Outcome) {
         // Only an enlistment can be refused.
-        let _ = broker.settle(self.consumer, tags, outcome, None);
+        let _ = broker.settle(self.consumer.id, tags, outcome, None);
     }
 }
 
-/// Without [`Outbound::stop`], the socket has broken. If that was the only answer to what was sent,
-/// it may be how the other broker refuses a message, as RabbitMQ does a large STOMP frame.
 impl Drop for Outbound {
     fn drop(&mut self) {
-        self.note_outage();
-        if self.sent.len() == 1 && !self.has_answered {
-            let mut caution = self.plan.caution();
-            caution.accuse(self.sent[0].1);
-            caution.hang_ups += 1;
-        }
-    }
-}
-
-impl Caution {
-    /// Makes a message the suspect, and tells whether it already was.
-    fn accuse(&mut self, id: MessageId) -> bool {
-        let was_suspect = self.suspect.replace(id) == Some(id);
-        self.hang_ups *= u8::from(was_suspect);
-        was_suspect
+        // Without `stop`, the socket has broken. RabbitMQ refuses a large STOMP frame in that way.
+        self.on_ended(None, "it closed the connection without an answer");
+        *self.plan.progress.diagnosis() = take(&mut *self.diagnosis);
     }
 }

@@ -12,7 +12,7 @@ use ferrymq_jms::{Condition, Context, Ending, Event, Output, Phase, Pulse, Refus
 
 use self::receiver::Receiver;
 use self::server::Server;
-use crate::frame::{Command, Decoder, Frame, HEART_BEAT, Version, Writer};
+use crate::frame::{Command, Decoder, Frame, Version, Writer};
 use crate::message::Recipient;
 
 const VERSION: Version = Version::V1_2;
@@ -74,7 +74,7 @@ impl Dialogue {
                 receiver.on_message(context, frame)?;
             }
             (Command::Message | Command::Receipt, Stage::Subscribing) => {
-                self.stage = Stage::Receiving(Receiver::start(&self.plan, self.server.dialect()));
+                self.stage = Stage::Receiving(Receiver::start(&self.plan, context.broker));
                 return self.on_frame(context, frame);
             }
             (Command::Receipt, Stage::Disconnecting(why))
@@ -87,10 +87,7 @@ impl Dialogue {
             (Command::Error, stage) => {
                 let complaint = server::complaint(frame);
                 if let Stage::Sending(outbound, _) = stage {
-                    match server::is_outage(&complaint) {
-                        true => outbound.note_outage(),
-                        false => outbound.blame(context.broker, tag(), &complaint),
-                    }
+                    outbound.on_ended(tag(), &complaint);
                 }
                 return Err(Condition::Gone.because(complaint));
             }
@@ -131,7 +128,9 @@ impl Dialogue {
                 while let Some((delivery, trail)) = outbound.next(context) {
                     recipient.write_onward(context.output, &delivery, trail);
                 }
-                return;
+                let Err(pause) = outbound.advance(context.broker) else { return };
+                self.leaving = Some(pause);
+                return self.proceed(context, Ok(()));
             }
             (Stage::Sending(outbound, _), _, Some(why)) if outbound.is_idle() => {
                 disconnect(context.output, why)
@@ -159,11 +158,13 @@ impl ferrymq_jms::Connection for Bridge {
         let result = events.try_for_each(|event| {
             match (event, &mut self.dialogue.stage) {
                 (Event::Delivery(delivery), Stage::Sending(outbound, _)) => outbound.hold(delivery),
+                (Event::Drained(_), Stage::Sending(outbound, _)) => outbound.on_drained(),
                 (Event::Confirmed(ticket), Stage::Receiving(receiver)) => {
                     receiver.on_confirmed(ticket, context.output);
                 }
                 (Event::Refused(ticket, why), Stage::Receiving(receiver)) => {
-                    receiver.inbound.on_refused(context.broker, ticket, why)?;
+                    let pause = receiver.inbound.on_refused(context.broker, ticket, why).err();
+                    self.dialogue.leaving = self.dialogue.leaving.take().or(pause);
                 }
                 (Event::Cancelled(_, why), _) => return Err(why),
                 _ => {}
@@ -181,7 +182,7 @@ impl ferrymq_jms::Connection for Bridge {
     }
 
     fn heart_beat(&mut self, output: &mut Output) {
-        output.frames().extend_from_slice(HEART_BEAT);
+        self.dialogue.server.heart_beat(output.frames());
     }
 
     fn pulse(&self) -> Pulse {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrymq_jms::bridge::{Inbound, Plan, TRAIL};
-use ferrymq_jms::{Context, Draft, Limits, Output, Refusal, Ticket, Timestamp};
+use ferrymq_jms::{Broker, Context, Draft, Limits, Output, Refusal, Ticket, Timestamp};
 
 use super::VERSION;
 use crate::Dialect;
@@ -18,15 +18,14 @@ const OF_THE_DELIVERY: [&str; 7] =
 pub(super) struct Receiver {
     /// Each with its `ack` header, as it came.
     pub(super) inbound: Inbound<Box<str>>,
-    dialect: Dialect,
     limits: Limits,
 }
 
 impl Receiver {
-    pub(super) fn start(plan: &Arc<Plan>, dialect: Dialect) -> Self {
+    pub(super) fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
         // One that is too large is still a message, and is dead-lettered as it is.
         let limits = Limits { message_size: usize::MAX, ..plan.limits };
-        Self { inbound: Inbound::start(plan), dialect, limits }
+        Self { inbound: Inbound::start(plan, broker), limits }
     }
 
     /// Takes in a `MESSAGE` as the `SEND` that it could have been.
@@ -53,7 +52,7 @@ impl Receiver {
             frame.raw(TRAIL, trail);
         }
         frame.body(message.body());
-        match read(send, self.dialect, &self.limits, context.now) {
+        match read(send, &self.limits, context.now) {
             Ok(draft) => self.inbound.take(context.broker, ack, draft, visit),
             Err(why) => {
                 let wrapper = wrap(message.bytes(), context.now)?;
@@ -75,13 +74,8 @@ impl Receiver {
 }
 
 #[inline]
-fn read(
-    send: Vec<u8>,
-    dialect: Dialect,
-    limits: &Limits,
-    now: Timestamp,
-) -> Result<Draft, Refusal> {
-    Arrival { version: VERSION, dialect, limits, now }.read_whole(send.into())
+fn read(send: Vec<u8>, limits: &Limits, now: Timestamp) -> Result<Draft, Refusal> {
+    Arrival { version: VERSION, dialect: Dialect::Default, limits, now }.read_whole(send.into())
 }
 
 /// A persistent message whose body is all of `frame`.
@@ -91,5 +85,5 @@ fn wrap(frame: &[u8], now: Timestamp) -> Result<Draft, Refusal> {
     Writer::new(&mut send, VERSION, Command::Send)
         .raw(Known::ContentType.name(), "application/octet-stream")
         .sized_body(frame);
-    read(send, Dialect::Default, &Limits { message_size: usize::MAX, ..Limits::default() }, now)
+    read(send, &Limits { message_size: usize::MAX, ..Limits::default() }, now)
 }

@@ -7,41 +7,29 @@ use ferrymq_jms::{Address, Condition, Kind, Pulse, Refusal};
 
 use super::VERSION;
 use crate::Dialect;
-use crate::frame::{Command, Frame, Writer};
+use crate::frame::{Command, Frame, HEART_BEAT, Writer};
 use crate::message::{Known, Recipient};
 use crate::values::invalid;
 
 /// The heart-beat that we offer and ask for.
 const BEAT_MILLIS: u64 = 10_000;
 
-/// Artemis counts its window in bytes.
+/// The size of the messages that FerryMQ may send ahead of their acknowledgements.
 const WINDOW_BYTES: usize = 8 << 20;
 
 /// How much of an `ERROR` is kept. The rest may be a stack trace.
 const COMPLAINT_SIZE: usize = 500;
 
-/// STOMP's errors are only text. These words, in lower case, are how brokers refuse a user or an
-/// address, or say that they are out of space or stopping.
-const OUTAGES: [&str; 12] = [
-    "for room",
-    "permission",
-    "may not",
-    "not allowed",
-    "authoriz",
-    "access_refused",
-    "access refused",
-    "not_found",
-    "does not exist",
-    "unknown destination",
-    "shutting down",
-    "shutdown",
-];
+/// Names the empty transaction that makes a broker without heart-beats answer, and its receipt.
+const PING: &str = "ping";
 
 /// What `CONNECTED` says.
 #[derive(Default)]
 pub(super) struct Server {
     name: String,
     pub(super) pulse: Pulse,
+    /// It sends no heart-beats, so it must be asked whether it is alive.
+    needs_ping: bool,
 }
 
 pub(super) fn greet(plan: &Plan, out: &mut Vec<u8>) {
@@ -72,16 +60,35 @@ impl Server {
             let millis = text.trim_ascii().parse::<u32>().ok().filter(|millis| *millis > 0)?;
             Some(Duration::from_millis(BEAT_MILLIS.max(millis.into())))
         };
+        let (usual, needs_ping) = (Duration::from_millis(BEAT_MILLIS), interval(sends).is_none());
         let pulse = Pulse {
-            send_within: interval(wants).map(|ours| ours / 2),
-            expect_within: interval(sends).map(|theirs| 3 * theirs),
+            send_within: if needs_ping { Some(usual) } else { interval(wants) }
+                .map(|ours| ours / 2),
+            expect_within: Some(3 * interval(sends).unwrap_or(usual)),
         };
-        Ok(Self { name: frame.header("server").unwrap_or_default().into(), pulse })
+        Ok(Self { name: frame.header("server").unwrap_or_default().into(), pulse, needs_ping })
+    }
+
+    pub(super) fn heart_beat(&self, out: &mut Vec<u8>) {
+        if self.needs_ping {
+            Writer::new(out, VERSION, Command::Begin).raw("transaction", PING).end();
+            Writer::new(out, VERSION, Command::Abort)
+                .raw("transaction", PING)
+                .raw("receipt", PING)
+                .end();
+        } else {
+            out.extend_from_slice(HEART_BEAT);
+        }
+    }
+
+    /// Whether it is ActiveMQ Classic or Artemis.
+    fn is_activemq(&self) -> bool {
+        self.name.starts_with("ActiveMQ") || self.name.contains("Artemis")
     }
 
     /// Both ActiveMQs tell text from bytes by `content-length`.
-    pub(super) fn dialect(&self) -> Dialect {
-        if self.name.starts_with("ActiveMQ") { Dialect::ActiveMq } else { Dialect::Default }
+    fn dialect(&self) -> Dialect {
+        if self.is_activemq() { Dialect::ActiveMq } else { Dialect::Default }
     }
 
     pub(super) fn recipient(&self, remote: &Remote) -> Recipient {
@@ -96,6 +103,15 @@ impl Server {
 
     /// Asks in every broker's words at once, since each ignores those of the others.
     pub(super) fn subscribe(&self, plan: &Plan, out: &mut Vec<u8>) -> Result<(), Refusal> {
+        // Classic sends a Map, Object or Stream as empty text, and Artemis as empty text or as a part
+        // of its encoding. Both send text without a length, so a NUL cuts it short. No header tells
+        // such a frame from a whole one, and to acknowledge it would destroy the message.
+        if self.is_activemq() {
+            return Err(Condition::Unsupported.because(
+                "ActiveMQ Classic and Artemis drop the bodies of Map, Object and Stream messages \
+                 in STOMP without saying so: give this bridge the amqp:// URL of that broker",
+            ));
+        }
         let is_rabbitmq = self.name.starts_with("RabbitMQ");
         if plan.selector.is_some() && is_rabbitmq {
             return Err(Condition::Unsupported.because("the other broker ignores the selector"));
@@ -103,8 +119,7 @@ impl Server {
         let mut frame = Writer::new(out, VERSION, Command::Subscribe);
         frame.header("id", &plan.name).header("destination", &plan.remote.address);
         frame.raw("ack", "client").raw("receipt", "subscribed");
-        frame.number("prefetch-count", plan.window).number("activemq.prefetchSize", plan.window);
-        frame.number("consumer-window-size", WINDOW_BYTES);
+        frame.number("prefetch-count", plan.window).number("consumer-window-size", WINDOW_BYTES);
         if let Some(routing) = self.routing_type(&plan.remote) {
             frame.raw("subscription-type", routing);
         }
@@ -115,7 +130,6 @@ impl Server {
             frame.raw("durable", "true").raw("auto-delete", "false");
         } else if is_topic(&plan.remote) {
             frame.header("durable-subscription-name", &plan.name);
-            frame.header("activemq.subscriptionName", &plan.name);
         }
         frame.end();
         Ok(())
@@ -144,10 +158,4 @@ pub(super) fn complaint(frame: &Frame<'_>) -> String {
     };
     text.truncate(text.floor_char_boundary(COMPLAINT_SIZE));
     text.replace(char::is_control, " ")
-}
-
-/// Whether an error would come with any message.
-pub(super) fn is_outage(complaint: &str) -> bool {
-    let complaint = complaint.to_ascii_lowercase();
-    OUTAGES.iter().any(|words| complaint.contains(words))
 }
