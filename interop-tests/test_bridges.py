@@ -332,7 +332,7 @@ def depth(broker, queue):
 
 
 @on_rabbitmq
-@pytest.mark.parametrize("protocol", ["amqp"])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_full_queue_on_rabbitmq_pauses_the_bridge(rabbitmq, protocol, tmp_path):
     out = rabbitmq.bridge("out", protocol, "there", f"small-{protocol}")
     with Broker(tmp_path, out) as broker:

@@ -35,6 +35,21 @@ fn a_full_queue_pauses_the_bridge_and_all_crosses_once_there_is_room() {
         texts.sort_by_key(|text| text.parse::<u32>().unwrap());
         assert_eq!(texts, numbers(50));
         assert_eq!(state(&rig.near)["dead_lettered"], 0);
+        // To reconnect would make the source count a redelivery.
+        assert!(direction == "out" || state(&rig.near)["outages"] == 0);
+    });
+}
+
+#[test]
+fn a_message_that_could_never_fit_in_the_queue_is_dead_lettered() {
+    every_way(|protocol, direction| {
+        let policy = "[[policy]]\nqueues = 'to'\nmax_bytes = 10000";
+        let rig = Rig::new(protocol, direction, QUEUES, "", policy);
+        let (mut producer, large) = (Stomp::connect(rig.source()), "x".repeat(20_000));
+        ["before", &large, "after"].iter().for_each(|text| producer.send(QUEUES[0], &[], text));
+        assert_eq!(Stomp::consumer(rig.target(), QUEUES[1], &[]).texts(2), ["before", "after"]);
+        let local = if direction == "out" { "DLQ.from" } else { "DLQ.to" };
+        assert_eq!(Stomp::consumer(&rig.near, local, &[]).texts(1), [large]);
     });
 }
 
@@ -87,7 +102,7 @@ fn more_faulty_messages_than_the_window_holds_do_not_block_those_behind() {
             _ => Answer::Refuse,
         });
         let texts = [numbers(20), vec!["good".into()]].concat();
-        let keys = "window = 2\n[[policy]]\nqueues = 'from'\nmax_failures = 1000";
+        let keys = "window = 2\n[[policy]]\nqueues = 'from'\nmax_failures = 1";
         let near = source_with(&texts, &target, keys);
         eventually("the source is empty", || near.depth("from") == 0);
         assert_eq!(target.accepted(), ["good"]);

@@ -209,7 +209,12 @@ impl Client {
         // What a subscription that ends here still has is gone with it, and is no dead letter.
         let ends =
             queue.is_transient() && !queue.subscription().is_some_and(Subscription::is_shared);
-        let parting = if ends { Parting::Clean } else { parting };
+        let parting = match parting {
+            _ if ends => Parting::Clean,
+            // A bridge finds out for itself whether a message broke its connection.
+            Parting::Lost if self.is_bridge => Parting::Unsure,
+            other => other,
+        };
         let remains = self.router.update(&queue, &mut self.effects, |state, effects| {
             state.part(id, parting, writing, effects);
             state.is_writing(id)

@@ -1,5 +1,6 @@
 //! One connection's dealings with the router.
 
+mod bridging;
 mod commands;
 mod consuming;
 mod forwarding;

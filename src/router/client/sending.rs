@@ -6,6 +6,7 @@ use std::time::Duration;
 use ferrymq_jms::{Address, Condition, Refusal, Ticket, TransactionId};
 
 use super::Client;
+use super::bridging::Room;
 use super::loading::Send;
 use crate::router::memory::Charge;
 use crate::router::shortage::{Shortage, Supply};
@@ -75,7 +76,9 @@ impl Client {
     pub(super) fn take_in(&mut self, to: &Address, send: Send) -> Ticket {
         if self.pending.is_empty() {
             let supply = self.supply_for(&send);
-            if self.shortage(to, &send, supply).is_none() {
+            if self.shortage(to, &send, supply).is_none()
+                && matches!(self.room_for(to, &send.draft), Room::Enough)
+            {
                 let ticket = self.issue_ticket();
                 self.load(ticket, self.effects.now.wall, to, send);
                 return ticket;
@@ -130,7 +133,19 @@ impl Client {
                 self.router.report(shortage, self.effects.now);
                 return self.pending.push_front(Pending { ticket, arrived, work });
             }
+            let room = match &work {
+                Work::Send(to, send) if granted.is_none() => self.room_for(to, &send.draft),
+                _ => Room::Enough,
+            };
+            if matches!(room, Room::NotYet) {
+                return self.pending.push_front(Pending { ticket, arrived, work });
+            }
             self.pending_bytes -= work.weight();
+            if let Room::Never(refusal) = room {
+                // This refusal is not fatal, because the bridge answers it with a dead letter.
+                self.refusals.push((ticket, refusal));
+                continue;
+            }
             match (work, shortage) {
                 (Work::Send(to, send), None) => self.load(ticket, arrived.wall, &to, send),
                 (Work::Send(to, send), Some(shortage)) => {

@@ -191,6 +191,11 @@ impl State {
         self.bytes
     }
 
+    /// Whether so many bytes would fit if the queue were empty.
+    pub(crate) fn could_hold(&self, size: usize) -> bool {
+        self.policy.max_bytes.is_none_or(|limit| size as u64 <= limit.0)
+    }
+
     pub(crate) fn check_room(
         &self,
         name: &Queue,
@@ -198,6 +203,11 @@ impl State {
         size: usize,
     ) -> Result<(), Refusal> {
         let limit = match (self.policy.max_messages, self.policy.max_bytes) {
+            (_, Some(limit)) if !self.could_hold(size) => {
+                let reason =
+                    format!("{size} bytes can never fit in {name}: its limit is {} bytes", limit.0);
+                return Err(Condition::LimitExceeded.because(reason));
+            }
             (Some(limit), _) if self.messages + count > limit => format!("{limit} messages"),
             (_, Some(limit)) if (self.bytes + size) as u64 > limit.0 => {
                 format!("{} bytes", limit.0)
