@@ -43,6 +43,21 @@ def test_a_copy_needs_the_users(broker, connect, root, tmp_path, way):
     connect("stomp", access=root).subscribe("pay").expect("payroll")
 
 
+def test_a_repair_that_loses_the_marker_still_needs_the_users(broker, connect, root, tmp_path):
+    connect("stomp", access=root).send("pay", "payroll")
+    broker.stop()
+    broker.users_file.rename(tmp_path / "users.toml")
+    for segment in broker.data.glob("*.journal"):
+        # This destroys the first frames of every batch but the message's.
+        data = bytearray(segment.read_bytes())
+        for offset in range(4096 + 28, len(data), 4096):
+            if b"payroll" not in data[offset : offset + 4000]:
+                data[offset : offset + 64] = bytes(64)
+        segment.write_bytes(data)
+    succeed("store", "repair", "--into", tmp_path / "repaired", "--data-dir", broker.data)
+    assert_refused(tmp_path / "repaired")
+
+
 @pytest.mark.parametrize("has_users", [False, True])
 def test_a_copy_of_format_1_needs_users_if_the_original_has_them(tmp_path, has_users):
     old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")

@@ -39,7 +39,7 @@ impl Choice {
     ) -> Result<Handled, Error> {
         let Self { all, ids, selector, state, limit, from, to } = self;
         let ids = ids.map(|ids| ids.iter().map(|id| parse_id(id)).collect()).transpose()?;
-        let selector = parse_selector(manager, selector.as_deref())?;
+        let selector = selector.map(|text| parse_narrowing_selector(manager, &text)).transpose()?;
         let from = from.map(|from| from.parse()).transpose().map_err(Error::bad_request)?;
         if to.is_some() {
             return Err(Error::bad_request("`to` is only for a move or a copy"));
@@ -59,6 +59,13 @@ impl Choice {
 pub(crate) fn parse_id(text: &str) -> Result<MessageId, Error> {
     let unknown = || Error::bad_request(format!("{text:?} is not an id such as ID:ferrymq-1-2"));
     MessageId::parse(text).map(|(id, _)| id).ok_or_else(unknown)
+}
+
+/// Parses a selector that limits an action. A blank one is refused, because it is more likely an
+/// unset variable than a wish to act on every message.
+pub(crate) fn parse_narrowing_selector(manager: &Manager, text: &str) -> Result<Selector, Error> {
+    let blank = || Error::bad_request("`selector` is blank: to choose every message, leave it out");
+    parse_selector(manager, Some(text))?.ok_or_else(blank)
 }
 
 /// Blank text is no selector.

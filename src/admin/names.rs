@@ -62,7 +62,7 @@ fn is_plain(kind: Kind, text: &str) -> bool {
 
 async fn checked(manager: &Manager, address: Address) -> Result<Address, Error> {
     for target in address.targets() {
-        if let Some(reason) = mistake(target)
+        if let Some(reason) = mistake(target).or(subscription_mistake(manager, target).await)
             && !exists(manager, target).await
         {
             return Err(Error::bad_request(reason));
@@ -84,6 +84,17 @@ fn mistake(Target { destination, subscription }: &Target) -> Option<String> {
     let is_exchange = destination.to_string().starts_with("/exchange/");
     (!Address::is_bare(name) && !is_exchange)
         .then(|| format!("the name {name:?} is an address: give the bare name, without the prefix"))
+}
+
+/// Detects a queue or topic whose name is the displayed name of a subscription, `topic::name`.
+async fn subscription_mistake(manager: &Manager, target: &Target) -> Option<String> {
+    let name = target.destination.name();
+    let (topic, subscription) = name.split_once("::")?;
+    let destination = Destination::new(Kind::Topic, topic);
+    let displayed = Target { destination, subscription: Some(subscription.into()) };
+    let reason =
+        format!("the name {name:?} is a subscription's: give the name of a queue or topic");
+    exists(manager, &displayed).await.then_some(reason)
 }
 
 async fn exists(manager: &Manager, Target { destination, subscription }: &Target) -> bool {

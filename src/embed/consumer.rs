@@ -201,7 +201,7 @@ fn settle(task: &mut Task<Inbox>, id: ConsumerId) -> bool {
     let mut shared = task.link.lock();
     let (mut settlements, is_open) = (take(&mut shared.state.settlements), !shared.is_closing);
     if !is_open && let Some(unseen) = take(&mut shared.state.deliveries).front() {
-        settlements.push((unseen.tag..Tag::MAX, Outcome::Released));
+        settlements.push((unseen.tag..Tag::MAX, Outcome::Requeued));
     }
     drop(shared);
     task.client.begin_turn(clock::Now::read(), 0);

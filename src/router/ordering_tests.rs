@@ -154,3 +154,18 @@ fn a_commit_fails_if_its_message_can_no_longer_be_routed() {
     assert!(events.iter().any(is_rollback), "{events:?}");
     assert!(!events.iter().any(|event| matches!(event, Event::Delivery(_))), "{events:?}");
 }
+
+#[test]
+fn a_prefetch_that_is_released_at_every_rollback_is_not_delayed() {
+    let mut broker = Fixture::start(None);
+    let consumer = broker.subscribe("q");
+    (0..6).for_each(|_| broker.send("q", "", None));
+    for remaining in (1..=6).rev() {
+        broker.sync();
+        let deliveries = broker.deliveries();
+        assert_eq!(deliveries.len(), remaining);
+        let first = deliveries[0].tag;
+        broker.client.settle(consumer, first + 1..first + 6, Outcome::Released, None).unwrap();
+        broker.client.settle(consumer, first..first + 1, Outcome::Accepted, None).unwrap();
+    }
+}

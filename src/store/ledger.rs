@@ -36,6 +36,8 @@ pub(super) struct Ledger {
     pub(super) next_queue: QueueId,
     pub(super) accounts: BTreeMap<QueueId, Account>,
     usage: Usage,
+    /// The id of the account that is a [`Definition::HasUsers`], if there has been one.
+    users_marker: Option<QueueId>,
     /// What the next [`Note::Enqueue`] refers to, which is in the same batch.
     pub(super) last_message: Item,
 }
@@ -96,6 +98,9 @@ impl Ledger {
         match (note, self.accounts.get_mut(&queue)) {
             (Note::Define(_, definition), None) => {
                 self.next_queue = self.next_queue.max(queue + 1);
+                if **definition == Definition::HasUsers {
+                    self.users_marker = Some(queue);
+                }
                 let account = Account::new(definition);
                 self.usage.extra_bytes += account.definition_bytes;
                 self.accounts.insert(queue, account);
@@ -148,6 +153,10 @@ impl Ledger {
             self.usage.entries += ids.len() as u64;
             self.usage.entries -= std::mem::replace(&mut account.duplicates, ids).len() as u64;
         }
+    }
+
+    pub(super) fn has_users(&self) -> bool {
+        self.users_marker.is_some_and(|id| self.accounts.contains_key(&id))
     }
 
     pub(super) fn live_segments(&self) -> impl Iterator<Item = SegmentId> {

@@ -114,6 +114,6 @@ pub(crate) enum Error {
         /// The segment, as its storage names it.
         segment: String,
         /// Its version.
-        version: u32,
+        version: u16,
     },
 }

@@ -14,7 +14,12 @@ use super::storage::{SegmentId, Storage};
 pub(super) const BLOCK: usize = 4096;
 
 const MAGIC: &[u8; 8] = b"FerryMQ\n";
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u16 = 2;
+
+/// The bits of a header's flags, which are zero in format 1.
+const HAS_USERS: u16 = 1;
+const MAY_SHARE_IDS: u16 = 2;
+
 pub(super) const HEADER_SIZE: usize = 8 + 3 * 4 + 3 * 8;
 pub(super) const BATCH_HEADER_SIZE: usize = 3 * 8 + 4;
 pub(super) const FRAME_HEADER_SIZE: usize = 2 * 4;
@@ -30,7 +35,10 @@ pub(super) enum Content {
 /// The first block of a segment.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
-    pub(super) version: u32,
+    /// Repeats the users marker, so that a repair still knows of it if the marker itself is damaged.
+    pub(super) has_users: bool,
+    /// Whether messages of format 1 are yet to be given ids of their own.
+    pub(super) may_share_ids: bool,
     pub(super) id: SegmentId,
     /// The start of the broker that made it.
     pub(super) epoch: u64,
@@ -44,12 +52,23 @@ pub(super) struct Header {
 impl Header {
     /// What the first segment follows.
     pub(super) fn none() -> Self {
-        Self { version: VERSION, id: 0, epoch: 0, salt: Salt(0), previous_end: 0, replay_from: 0 }
+        Self {
+            has_users: false,
+            may_share_ids: false,
+            id: 0,
+            epoch: 0,
+            salt: Salt(0),
+            previous_end: 0,
+            replay_from: 0,
+        }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut block = MAGIC.to_vec();
-        [self.version, self.id, self.replay_from].into_iter().for_each(|it| block.put_u32_le(it));
+        let flags = (u16::from(self.has_users) * HAS_USERS)
+            | (u16::from(self.may_share_ids) * MAY_SHARE_IDS);
+        [VERSION, flags].into_iter().for_each(|it| block.put_u16_le(it));
+        [self.id, self.replay_from].into_iter().for_each(|it| block.put_u32_le(it));
         [self.epoch, self.salt.0, self.previous_end]
             .into_iter()
             .for_each(|it| block.put_u64_le(it));
@@ -64,12 +83,13 @@ impl Header {
         else {
             return Err(storage.damage(id, 0, "it does not start as a segment does"));
         };
-        let version = fields.get_u32_le();
+        let (version, flags) = (fields.get_u16_le(), fields.get_u16_le());
         if version > VERSION {
             return Err(Error::NewerFormat { segment: storage.describe(id), version });
         }
         let header = Self {
-            version,
+            has_users: flags & HAS_USERS != 0,
+            may_share_ids: flags & MAY_SHARE_IDS != 0 || version == 1,
             id: fields.get_u32_le(),
             replay_from: fields.get_u32_le(),
             epoch: fields.get_u64_le(),

@@ -67,11 +67,11 @@ impl Writer {
                 writer.shelf.storage.remove(segment)?;
             }
         }
-        // New segments keep the old version until this is done, so a crash makes it run again.
-        if writer.active.version < VERSION {
+        // New segments inherit the flag until this is done, so a crash makes it run again.
+        if writer.active.may_share_ids {
             info!("upgrading the journal to format {VERSION}, which reads every stored message");
             migration::separate_shared_ids(&mut writer)?;
-            writer.active.version = VERSION;
+            writer.active.may_share_ids = false;
             writer.roll(None)?;
         }
         Ok(writer)
@@ -176,7 +176,8 @@ impl Writer {
         if !self.shelf.storage.has_room(reserve) {
             unit = (unit / SHRINK_WHEN_SHORT).max(worthwhile).min(unit);
         }
-        let is_full = self.end() >= unit;
+        // The next header must repeat a new users marker.
+        let is_full = self.end() >= unit || self.ledger.has_users() != self.active.has_users;
         if let Some(checkpoint) = &mut self.checkpoint {
             self.batch.begin(&self.active, self.shelf.segments[&self.active.id].size);
             checkpoint.advance(&mut self.ledger, &self.shelf, &mut self.batch)?;
@@ -258,7 +259,8 @@ impl Writer {
     /// checkpoint counts from the first header that is written after its last slice.
     fn roll(&mut self, checkpoint: Option<Vec<SegmentId>>) -> Result<(), Error> {
         let (id, salt, previous_end) = (self.active.id + 1, Salt::random(), self.end());
-        self.active = Header { id, salt, previous_end, ..self.active };
+        let has_users = self.ledger.has_users();
+        self.active = Header { id, salt, previous_end, has_users, ..self.active };
         self.batch.begin(&self.active, BLOCK as u64);
         if let Some(victims) = checkpoint {
             let begun = Checkpoint::begin(

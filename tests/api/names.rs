@@ -60,3 +60,25 @@ fn an_odd_name_that_a_client_uses_stays_usable() {
     }
     api.call("POST", &format!("topics/{}/messages", encoded("/exchange/logs/.a")), "x").ok();
 }
+
+#[test]
+fn a_blank_selector_widens_no_action() {
+    let broker = Broker::start();
+    let api = Api::of(&broker);
+    api.send("q", "", "stays");
+    for body in [json!({"selector": "", "limit": 100}), json!({"selector": " ", "state": "ready"})]
+    {
+        api.call("POST", "queues/q/delete", body.to_string()).fails(400, "`selector` is blank");
+    }
+    assert_eq!(api.depth("q"), 1);
+}
+
+#[test]
+fn the_displayed_name_of_a_subscription_is_no_queue_or_topic() {
+    let broker = Broker::start();
+    let api = Api::of(&broker);
+    api.put("topics/prices/subscriptions/audit");
+    for path in ["queues/prices::audit/messages", "topics/prices::audit/messages"] {
+        api.call("POST", path, "lost").fails(400, "is a subscription's");
+    }
+}

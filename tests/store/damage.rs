@@ -257,7 +257,10 @@ fn a_missing_or_truncated_segment_costs_only_what_was_in_it() {
     let (frame, _) = messages(&segment(2)).into_iter().find(|(_, it)| it == "<b 1.3>").unwrap();
     let segments = with(&segment(2), |bytes| bytes.truncate(frame.start + 20));
     let (report, _) = salvage(&segments, &segment(2), frame.start..usize::MAX);
-    assert!(report.contains("the segment is cut short\n  lost from queue \"b\": 2-3\n"), "{report}");
+    assert!(
+        report.contains("the segment is cut short\n  lost from queue \"b\": 2-3\n"),
+        "{report}"
+    );
 }
 
 #[test]

@@ -96,7 +96,7 @@ pub trait Broker {
 
     /// Removes a consumer, and returns its unsettled deliveries to their queue. Those in a
     /// transaction await its end. If it settles on write, all it was handed await their write, so
-    /// its protocol first settles as [`Outcome::Released`] any that it will not write.
+    /// its protocol first settles as [`Outcome::Requeued`] any that it will not write.
     fn unsubscribe(&mut self, consumer: ConsumerId, parting: Parting);
 
     /// The request that consumes from a durable subscription as it is, without replacing it.
@@ -145,8 +145,12 @@ impl Bundle {
 pub enum Outcome {
     /// It is done with.
     Accepted,
-    /// It was not looked at, and comes back unmarked.
+    /// The consumer did not process it, and it comes back unmarked. If that keeps happening while
+    /// the queue makes no progress, it comes back after the retry delays.
     Released,
+    /// The broker itself gives back a delivery that it did not complete. It comes back unmarked, at
+    /// once and in its place.
+    Requeued,
     /// Processing failed. It is retried, and in the end dead-lettered.
     Failed,
     /// It must not come to this consumer again.

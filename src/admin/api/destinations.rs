@@ -8,7 +8,7 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::{Answer, Routes};
-use crate::admin::choice::parse_selector;
+use crate::admin::choice::parse_narrowing_selector;
 use crate::admin::extract::{Document, Name, Params, Segments};
 use crate::admin::{Error, names};
 use crate::router::manage::{
@@ -181,9 +181,7 @@ async fn purge(
             return Err(Error::bad_request("`selector` is given in both the query and the body"));
         }
     };
-    // A blank selector is more likely an unset variable than a wish to delete everything.
-    let blank = || Error::bad_request("`selector` is blank: to purge every message, leave it out");
-    let selector = parse_selector(&manager, Some(&text))?.ok_or_else(blank)?;
+    let selector = parse_narrowing_selector(&manager, &text)?;
     let selection = Selection { selector: Some(selector), ..Selection::default() };
     Ok(Json(manager.apply(&which, &Action::Delete, &selection, None).await?))
 }

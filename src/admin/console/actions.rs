@@ -118,8 +118,9 @@ pub(super) async fn act(
         }
         Verb::Purge => {
             let waiting = counted(figures.ready + figures.delayed, "waiting message");
-            let detail =
-                format!("This deletes {waiting} for good. Consumers keep those they hold.");
+            let detail = format!(
+                "This deletes {waiting} for good, whatever filter the page shows. Consumers keep those they hold."
+            );
             Ok(Question::grave("Purge", name, &detail).ask(&fields, &back))
         }
         Verb::Destroy => {
@@ -140,6 +141,8 @@ async fn act_on_messages(
     fields: &Fields,
 ) -> Answer {
     let Order { verb, selector, state, from } = order;
+    // An empty filter box is sent as a blank selector.
+    let selector = selector.filter(|text| !text.trim().is_empty());
     let mut choice = Choice { selector, state, ..Choice::default() };
     match fields.get("scope").unwrap_or("ticked") {
         // Ticks do not narrow "all", and `from` is only a hint for finding the ticked messages.

@@ -8,34 +8,54 @@ use foldhash::HashMap;
 
 use crate::store::Seq;
 
-/// For each released message that is still in the queue, the last consumer that released it and the
-/// number of releases.
 #[derive(Default)]
-pub(super) struct Releases(HashMap<Seq, (ConsumerId, u16)>);
+pub(super) struct Releases {
+    /// Has an entry for each released message that is still in the queue.
+    last: HashMap<Seq, Release>,
+    /// The number of deliveries that consumers have accepted, failed or rejected.
+    progress: u64,
+}
+
+struct Release {
+    consumer: ConsumerId,
+    /// The value of [`Releases::progress`] at the time.
+    progress: u64,
+    count: u16,
+}
 
 impl Releases {
-    /// Records a release and returns the new count. The count starts again if the previous consumer
-    /// has left, because clients release their prefetched messages whenever they close a consumer.
+    /// Records a release and returns the new count.
+    ///
+    /// Clients release all their prefetched messages when they close a consumer, and Qpid JMS does
+    /// so at every rollback. Neither is a loop, so the count starts again if the previous consumer
+    /// has left, or if any other delivery has been processed since the previous release.
     pub(super) fn record(
         &mut self,
         seq: Seq,
         consumer: ConsumerId,
         is_attached: impl FnOnce(ConsumerId) -> bool,
     ) -> u16 {
-        let earlier = self.0.get(&seq).filter(|(previous, _)| is_attached(*previous));
-        let count = earlier.map_or(1, |(_, count)| count.saturating_add(1));
-        self.0.insert(seq, (consumer, count));
+        let progress = self.progress;
+        let previous = self.last.get(&seq).filter(|previous| previous.progress == progress);
+        let previous = previous.filter(|previous| is_attached(previous.consumer));
+        let count = previous.map_or(1, |previous| previous.count.saturating_add(1));
+        self.last.insert(seq, Release { consumer, progress, count });
         count
     }
 
+    #[inline]
+    pub(super) fn note_progress(&mut self) {
+        self.progress += 1;
+    }
+
     pub(super) fn count(&self, seq: Seq) -> u16 {
-        self.0.get(&seq).map_or(0, |(_, count)| *count)
+        self.last.get(&seq).map_or(0, |release| release.count)
     }
 
     #[inline]
     pub(super) fn forget(&mut self, seq: Seq) {
-        if !self.0.is_empty() {
-            self.0.remove(&seq);
+        if !self.last.is_empty() {
+            self.last.remove(&seq);
         }
     }
 }

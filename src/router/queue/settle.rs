@@ -164,12 +164,16 @@ impl State {
             // Later messages of its group must not overtake it.
             self.recall(id, 0, effects);
         }
+        if !matches!(outcome, Outcome::Released | Outcome::Requeued) {
+            self.releases.note_progress();
+        }
         match outcome {
             Outcome::Accepted => {
                 self.books.tally.acknowledged += 1;
                 self.discard(seq, &entry, effects);
             }
             _ if entry.is_expired(effects.now.wall) => self.expire(seq, entry, effects),
+            Outcome::Requeued => self.requeue(seq, entry, effects),
             Outcome::Released => {
                 let is_attached = |id| self.consumers.get(&id).is_some_and(|other| !other.parted);
                 let releases = self.releases.record(seq, id, is_attached);

@@ -188,7 +188,7 @@ impl Model {
         let messages = self.contents.places.get_mut(&place).unwrap();
         let at = messages.iter().position(|(it, _)| *it == n).unwrap();
         match outcome {
-            Outcome::Released => {}
+            Outcome::Released | Outcome::Requeued => {}
             Outcome::Accepted => _ = messages.remove(at),
             Outcome::Failed if messages[at].1 + 1 < MAX_FAILURES => messages[at].1 += 1,
             _ => {

@@ -94,6 +94,7 @@ pub(crate) fn has_had_users(home: &Home) -> Result<bool, Error> {
 /// The queues to copy. If the broker `has_users`, they include the marker that says so, which a
 /// journal lacks if it was last served by version 0.1.0 or before its first user was added.
 fn queues_to_copy(survey: &Survey, has_users: bool) -> impl Iterator<Item = Queue> {
+    let has_users = has_users || survey.may_have_lost_users_marker();
     let lacks_marker = has_users && !survey.queues().any(|queue| queue.is_users_marker());
     let marker = lacks_marker.then(|| Queue {
         id: survey.queues().map(|queue| queue.id).max().unwrap_or(0) + 1,

@@ -12,7 +12,7 @@ use crate::store::storage::{SegmentId, Storage};
 use crate::store::{Error, Note, message};
 
 /// Where a segment's header has its version.
-const VERSION_FIELD: Range<usize> = 8..12;
+const VERSION_FIELD: Range<usize> = 8..10;
 
 pub(super) enum Piece<'a> {
     Whole(Frame<'a>),

@@ -62,6 +62,12 @@ impl Survey {
         self.source.headers.values().flatten().map(|header| header.epoch).max().unwrap_or(0)
     }
 
+    /// Returns whether damage may have taken a users marker that the newest whole header repeats.
+    pub(super) fn may_have_lost_users_marker(&self) -> bool {
+        let newest = self.source.headers.values().flatten().next_back();
+        self.report.has_damage() && newest.is_some_and(|header| header.has_users)
+    }
+
     pub(super) fn queues(&self) -> impl Iterator<Item = Queue> {
         self.ledger.accounts.iter().map(|(&id, account)| Queue {
             id,

@@ -111,7 +111,7 @@ impl Consumer {
 
     fn release(&self, context: &mut Context<'_>, tag: Tag) {
         // Only an enlistment can be refused.
-        let _ = context.broker.settle(self.id, tag..tag + 1, jms::Outcome::Released, None);
+        let _ = context.broker.settle(self.id, tag..tag + 1, jms::Outcome::Requeued, None);
     }
 }
 

@@ -126,7 +126,7 @@ impl Outbound {
             }
             let trail = trail.as_ref().and_then(|it| it.as_str()).unwrap_or_default();
             let outcome = if message.headers().is_expired(context.now) {
-                Outcome::Released
+                Outcome::Requeued
             } else if self.plan.crossings(trail) > 0 {
                 self.plan.progress.looped.fetch_add(1, Relaxed);
                 // In a queue it is the only copy, and stays for other consumers.
@@ -234,7 +234,7 @@ impl Outbound {
             return broker.unsubscribe(self.consumer.id, Parting::Clean);
         }
         for Delivery { tag, .. } in &self.waiting {
-            self.settle(broker, *tag..tag + 1, Outcome::Released);
+            self.settle(broker, *tag..tag + 1, Outcome::Requeued);
         }
         broker.unsubscribe(self.consumer.id, Parting::Unsure);
         self.sent.clear();

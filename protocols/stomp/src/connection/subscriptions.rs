@@ -117,7 +117,7 @@ impl Subscriptions {
             let Delivery { consumer, tag, .. } = delivery;
             let Some(subscription) = &mut subscription else {
                 // It will never be written. Only an outcome in a transaction can be refused.
-                let _ = context.broker.settle(consumer, tag..tag + 1, Outcome::Released, None);
+                let _ = context.broker.settle(consumer, tag..tag + 1, Outcome::Requeued, None);
                 continue;
             };
             subscription.recipient.write(context.output, &delivery);

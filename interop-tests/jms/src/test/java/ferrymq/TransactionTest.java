@@ -40,6 +40,20 @@ class TransactionTest extends JmsTest {
     expectQueued(queue);
   }
 
+  /** Qpid JMS releases its prefetch at every rollback, which must not delay those messages. */
+  @Test
+  void rollbacksKeepThePrefetchedMessagesInOrder() throws Exception {
+    send(queue, numbers(12));
+    var transacted = transacted();
+    var consumer = transacted.createConsumer(queue);
+    for (String number : numbers(12)) {
+      expect(consumer, number);
+      transacted.rollback();
+      expect(consumer, number);
+      transacted.commit();
+    }
+  }
+
   @Test
   void rolledBackSendsNeverAppear() throws Exception {
     var transacted = transacted();
