@@ -44,7 +44,7 @@ fn a_request_that_is_unclear_changes_nothing() {
         ("delete", "", "say `all`"),
         ("delete", "[true]", "not a JSON object"),
         ("delete", "{}", "say `all`"),
-        ("delete", r#"{"selector": " "}"#, "say `all`"),
+        ("delete", r#"{"selector": " "}"#, "is blank"),
         ("delete", r#"{"selecter": "a = 1", "all": true}"#, "selecter"),
         ("delete", r#"{"all": true, "to": "r"}"#, "only for a move"),
         ("move", r#"{"all": true}"#, "where"),
