@@ -9,7 +9,7 @@ export default [
     rules: { eqeqeq: "error", "no-var": "error", "prefer-const": "error" },
   },
   {
-    files: ["src/admin/console/**"],
+    files: ["crates/admin/src/console/**"],
     languageOptions: { globals: globals.browser, sourceType: "script" },
   },
 ];

@@ -29,23 +29,12 @@
 //! The protocols and the model are the crates under `protocols/`. Here, `server` drives their
 //! connections, `router` has every rule of messaging, and `store` is the journal.
 
-mod admin;
-mod auth;
 #[doc(hidden)]
 pub mod cli;
 mod config;
 mod embed;
-#[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod fuzzing;
 mod links;
-mod net;
-mod perf;
-mod router;
 mod server;
-mod spool;
-mod store;
-mod system;
 
 pub use embed::{Broker, Builder, Client, Consumer, Delivery, Error, Message, Subscription};
 pub use ferrymq_jms::{Body, Condition, Refusal, Type, Value};

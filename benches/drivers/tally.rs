@@ -65,7 +65,7 @@ impl Tally {
         let (received, sent) = (self.received[sender].load(SeqCst), self.sent[sender].load(SeqCst));
         (sent - received < WINDOW / self.sent.len() as u64).then(|| {
             self.sent[sender].store(sent + 1, SeqCst);
-            let body = [&stamp(sender, sent + 1)[..], &FILLER].concat();
+            let body = [&metadata(sender, sent + 1)[..], &FILLER].concat();
             String::from_utf8(body).expect("it is ASCII")
         })
     }
@@ -78,7 +78,7 @@ impl Tally {
         const FAULT: &str = "a message was lost, repeated, reordered or altered";
         let sender = usize::from(body.first().ok_or(FAULT)?.wrapping_sub(b'0'));
         let number = self.received.get(sender).ok_or(FAULT)?.fetch_add(1, SeqCst) + 1;
-        let filler = body.strip_prefix(&stamp(sender, number));
+        let filler = body.strip_prefix(&metadata(sender, number));
         filler.filter(|filler| **filler == FILLER).map(drop).ok_or(FAULT)
     }
 
@@ -107,7 +107,7 @@ impl Tally {
     }
 }
 
-fn stamp(sender: usize, mut number: u64) -> [u8; STAMP] {
+fn metadata(sender: usize, mut number: u64) -> [u8; STAMP] {
     let mut digits = [b'0' + sender as u8; STAMP];
     for digit in digits[1..].iter_mut().rev() {
         (*digit, number) = (b'0' + (number % 8) as u8, number / 8);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferrymq_amqp::codec::Encode;
 use ferrymq_amqp::message::{self, Header, Inspection};
-use ferrymq_jms::{Destination, Draft, Kind, Limits, Message, MessageId, Stamp, Timestamp, Value};
+use ferrymq_jms::{
+    Destination, IncomingMessage, Kind, Limits, Message, MessageId, Metadata, Timestamp, Value,
+};
 use ferrymq_stomp::frame::{Command, Version, Writer};
 
 use crate::stomp_rig::StompRig;
@@ -74,7 +76,7 @@ impl Sample {
     pub(crate) fn over_amqp(self) -> Vec<Message> {
         let encoded = self.amqp_sections();
         let inspection = Inspection::of(&encoded, &Limits::default(), now()).expect("it is valid");
-        (0..BATCH).map(|_| stamped(inspection.into_drafter()(encoded.clone()))).collect()
+        (0..BATCH).map(|_| stamped(inspection.into_constructor()(encoded.clone()))).collect()
     }
 
     fn properties(self) -> Vec<(String, String)> {
@@ -95,8 +97,8 @@ fn map() -> BTreeMap<String, String> {
     (0..8).map(|index| (format!("f{index}"), "x".repeat(BODY_BYTES / 8))).collect()
 }
 
-fn stamped(draft: Draft) -> Message {
+fn stamped(incoming: IncomingMessage) -> Message {
     let id = MessageId { epoch: 1, serial: 1_000_000 };
-    let stamp = Stamp { id, arrived: now(), destination: Destination::new(Kind::Queue, "a") };
-    Message::new(draft, stamp, Arc::new(()))
+    let metadata = Metadata { id, arrived: now(), destination: Destination::new(Kind::Queue, "a") };
+    Message::new(incoming, metadata, Arc::new(()))
 }

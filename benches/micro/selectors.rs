@@ -1,7 +1,7 @@
 //! Compiling selectors, and trying them on a message with twenty properties.
 
 use divan::{Bencher, black_box};
-use ferrymq_jms::{Candidate, Conversion, Limits, Message, Selector};
+use ferrymq_jms::{Conversion, Limits, Message, Selector, SelectorInput};
 
 use crate::samples::Sample;
 
@@ -25,7 +25,7 @@ fn compile(text: &str) -> Selector {
 fn examine(bencher: Bencher, text: &str, message: &Message) {
     let selector = compile(text);
     bencher.counter(1usize).bench_local(|| {
-        assert!(selector.matches(&Candidate::new(black_box(message), 0)));
+        assert!(selector.matches(&SelectorInput::new(black_box(message), 0)));
     });
 }
 
@@ -45,7 +45,7 @@ fn a_hundred_on_one_message(bencher: Bencher) {
     let selectors: Vec<_> = (0..100).map(|value| compile(&format!("p19 = '{value}'"))).collect();
     let messages = Sample::Properties.over_amqp();
     bencher.counter(selectors.len()).bench_local(|| {
-        let candidate = Candidate::new(black_box(&messages[0]), 0);
+        let candidate = SelectorInput::new(black_box(&messages[0]), 0);
         assert_eq!(selectors.iter().filter(|selector| selector.matches(&candidate)).count(), 1);
     });
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
-    Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, Draft,
-    Enlistment, Event, HeapSpool, Kind, Limits, Message, MessageId, Outcome, Output, Parting,
-    Phase, Refusal, Subscribe, SubscriptionName, Tag, Ticket, TransactionId, Verdict,
+    Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, DetachReason,
+    Enlistment, Event, HeapSpool, IncomingMessage, Kind, Limits, LoginResult, Message, MessageId,
+    Outcome, Output, Phase, Refusal, RequestId, Subscribe, SubscriptionName, Tag, TransactionId,
 };
 use ferrymq_stomp::{Connection, Dialect};
 
@@ -29,15 +29,15 @@ impl StompRig {
         let mut rig = Self { connection, router, output, next_tag: 0 };
         rig.step(|connection, context| {
             connection.handle_input(context, &mut "CONNECT\naccept-version:1.2\n\n\0".into());
-            connection.handle_verdict(context, Verdict::Admitted(Vec::new()));
+            connection.handle_login_result(context, LoginResult::Admitted(Vec::new()));
         });
         rig.read(&mut "SUBSCRIBE\nid:0\ndestination:/queue/a\n\n\0".into());
         rig
     }
 
-    pub(crate) fn read(&mut self, input: &mut BytesMut) -> Vec<Draft> {
+    pub(crate) fn read(&mut self, input: &mut BytesMut) -> Vec<IncomingMessage> {
         self.step(|connection, context| connection.handle_input(context, input));
-        self.tell(vec![Event::Confirmed(Ticket(self.router.tickets))]);
+        self.tell(vec![Event::Confirmed(RequestId(self.router.request_ids))]);
         mem::take(&mut self.router.drafts)
     }
 
@@ -67,8 +67,8 @@ impl StompRig {
 
 #[derive(Default)]
 struct Collector {
-    tickets: u64,
-    drafts: Vec<Draft>,
+    request_ids: u64,
+    drafts: Vec<IncomingMessage>,
 }
 
 #[rustfmt::skip]
@@ -78,14 +78,14 @@ impl Broker for Collector {
         Address::parse(address, |_| Kind::Queue)
     }
 
-    fn send(&mut self, _: &Address, draft: Draft, _: Option<TransactionId>) -> Ticket {
-        self.drafts.push(draft);
+    fn send(&mut self, _: &Address, incoming: IncomingMessage, _: Option<TransactionId>) -> RequestId {
+        self.drafts.push(incoming);
         self.barrier()
     }
 
-    fn barrier(&mut self) -> Ticket {
-        self.tickets += 1;
-        Ticket(self.tickets)
+    fn barrier(&mut self) -> RequestId {
+        self.request_ids += 1;
+        RequestId(self.request_ids)
     }
 
     fn identify(&mut self, _: &str, _: bool) -> Result<(), Refusal> { Ok(()) }
@@ -99,10 +99,10 @@ impl Broker for Collector {
     fn settle(
         &mut self, _: ConsumerId, _: Range<Tag>, _: Outcome, _: Option<Enlistment>,
     ) -> Result<(), Refusal> { Ok(()) }
-    fn unsubscribe(&mut self, _: ConsumerId, _: Parting) {}
+    fn unsubscribe(&mut self, _: ConsumerId, _: DetachReason) {}
     fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> { Err(ferrymq_jms::Condition::NotFound.because("none")) }
     fn delete_durable(&mut self, _: &SubscriptionName) -> Result<(), Refusal> { Ok(()) }
     fn begin(&mut self) -> Result<TransactionId, Refusal> { Ok(TransactionId(0)) }
-    fn commit(&mut self, _: TransactionId) -> Ticket { self.barrier() }
+    fn commit(&mut self, _: TransactionId) -> RequestId { self.barrier() }
     fn rollback(&mut self, _: TransactionId) -> Result<(), Refusal> { Ok(()) }
 }

@@ -12,8 +12,10 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
-use crate::store::{InvalidUrl, tools};
-use crate::{config, perf, server};
+use crate::config;
+use crate::server;
+use ferrymq_perf as perf;
+use ferrymq_store::{InvalidUrl, tools};
 
 const COMPLETIONS: &str = "Examples:
   ferrymq completions bash > ~/.local/share/bash-completion/completions/ferrymq

@@ -8,15 +8,15 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{Level, error, warn};
 
 use super::Error;
-use crate::admin::Standing;
 use crate::config::{
     self, Advertised, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, Plaintext, StoreUrl,
 };
 use crate::links::Links;
-use crate::router::NodeName;
 use crate::server::{self, Server};
-use crate::store::tools::{self, Home};
-use crate::system::{allocator, descriptors};
+use ferrymq_admin::BrokerState;
+use ferrymq_router::NodeName;
+use ferrymq_store::tools::{self, JournalLocation};
+use ferrymq_system::{allocator, descriptors};
 
 const READY: &str = "ready for STOMP and AMQP 1.0 clients";
 const WAITING: &str = "waiting to be elected to serve STOMP and AMQP 1.0 clients";
@@ -164,7 +164,7 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
     if has_local_journal && !gate.has_users() && !config.forget_users {
         // Reading the journal holds every segment open.
         descriptors::limit();
-        if tools::has_had_users(&Home::Directory(config.data_dir().into()))? {
+        if tools::has_had_users(&JournalLocation::Directory(config.data_dir().into()))? {
             return Err(server::Error::UsersMissing(config.users_file()).into());
         }
     }
@@ -195,13 +195,13 @@ fn serve(options: Options) -> Result<(), Error> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(config).await?;
-        tokio::spawn(allocator::keep_tidy());
+        tokio::spawn(allocator::release_memory_periodically());
         // Nobody may be reading, which is no reason to stop.
         let _ = announce(&server, format);
         let mut standing = server.standing.clone();
         if !server.is_ready() {
             tokio::spawn(async move {
-                if standing.wait_for(|it| matches!(it, Standing::Active(..))).await.is_ok() {
+                if standing.wait_for(|it| matches!(it, BrokerState::Active(..))).await.is_ok() {
                     let _ = format.print(READY);
                 }
             });

@@ -9,9 +9,9 @@ use tempfile::NamedTempFile;
 
 use super::Error;
 use crate::config::{Config, StoreUrl};
-use crate::store::Database;
-use crate::store::tools::{self, Home, Totals};
-use crate::system::{descriptors, files};
+use ferrymq_store::Database;
+use ferrymq_store::tools::{self, JournalLocation, Totals};
+use ferrymq_system::{descriptors, files};
 
 const BUFFER_SIZE: usize = 256 << 10;
 
@@ -66,14 +66,14 @@ impl Options {
     }
 
     /// Either flag outranks both variables, so that data can be moved wherever one of them is set.
-    fn home(&self, config: &Config) -> Result<Home, Error> {
+    fn home(&self, config: &Config) -> Result<JournalLocation, Error> {
         let usual = env::var("FERRYMQ_STORE").ok().map(StoreUrl).or(config.store.clone());
         if let Some(StoreUrl(url)) =
             self.store.clone().or(usual.filter(|_| self.data_dir.is_none()))
         {
-            return Ok(Home::Database(Database::parse(&url)?));
+            return Ok(JournalLocation::Database(Database::parse(&url)?));
         }
-        Ok(Home::Directory(config.data_dir().into()))
+        Ok(JournalLocation::Directory(config.data_dir().into()))
     }
 }
 
@@ -94,7 +94,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
             writeln!(io::stdout(), "checked {}, and found no damage", report.totals)?;
         }
         Command::Repair { into } => {
-            let into = Home::parse(into)?;
+            let into = JournalLocation::parse(into)?;
             let report = tools::repair(&home, &into, has_users)?;
             writeln!(io::stdout(), "{report}kept {} in {into}", report.totals)?;
         }
@@ -109,7 +109,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 }
 
 /// An earlier backup of that name is replaced only by one that is complete and durable.
-fn export(home: &Home, path: &Path, has_users: bool) -> Result<Totals, Error> {
+fn export(home: &JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
     let to = |output: &mut dyn Write| {
         Ok(tools::export(home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
     };
@@ -128,7 +128,7 @@ fn export(home: &Home, path: &Path, has_users: bool) -> Result<Totals, Error> {
     Ok(totals)
 }
 
-fn import(path: &Path, home: &Home) -> Result<Totals, Error> {
+fn import(path: &Path, home: &JournalLocation) -> Result<Totals, Error> {
     if path == "-" {
         let input = BufReader::with_capacity(BUFFER_SIZE, io::stdin().lock());
         return Ok(tools::import(input, None, home)?);

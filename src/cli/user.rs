@@ -5,8 +5,10 @@ use std::path::PathBuf;
 
 use super::client::output::tabulate;
 use super::serve::Place;
-use crate::auth::{self, Entry, Grant, PasswordHash, Permission, Rights, UserList, UserName};
 use crate::config;
+use ferrymq_auth::{
+    self as auth, Entry, Grant, PasswordHash, Permission, Permissions, UserList, UserName,
+};
 
 const EXAMPLES: &str = "Examples:
   ferrymq user add root --admin
@@ -30,7 +32,7 @@ enum Action {
     Add {
         name: UserName,
         #[command(flatten)]
-        rights: Rights,
+        rights: Permissions,
         /// The user logs in only with a client certificate that has this common name
         #[arg(long)]
         no_password: bool,
@@ -45,13 +47,13 @@ enum Action {
     Grant {
         name: UserName,
         #[command(flatten)]
-        rights: Rights,
+        rights: Permissions,
     },
     /// Takes back permissions, named as they were granted
     Revoke {
         name: UserName,
         #[command(flatten)]
-        rights: Rights,
+        rights: Permissions,
     },
 }
 
@@ -106,7 +108,7 @@ pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
             ("changed", name)
         }
         Action::Grant { rights, .. } | Action::Revoke { rights, .. }
-            if rights == Rights::default() =>
+            if rights == Permissions::default() =>
         {
             return Err(Error::NoPermission);
         }
@@ -125,7 +127,7 @@ pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
     Ok(writeln!(io::stdout(), "{done} the user {:?} in {}", name.0, path.display())?)
 }
 
-fn grant(rights: &mut Rights, more: &Rights) {
+fn grant(rights: &mut Permissions, more: &Permissions) {
     rights.admin |= more.admin;
     rights.trusted |= more.trusted;
     for permission in Permission::ALL {
@@ -136,7 +138,7 @@ fn grant(rights: &mut Rights, more: &Rights) {
 }
 
 /// A pattern that was never granted is refused, or the operator would think that it is now denied.
-fn revoke(rights: &mut Rights, less: &Rights) -> Result<(), Error> {
+fn revoke(rights: &mut Permissions, less: &Permissions) -> Result<(), Error> {
     for (name, has, loses) in [
         ("--admin", &mut rights.admin, less.admin),
         ("--trusted", &mut rights.trusted, less.trusted),

@@ -7,7 +7,7 @@ use ferrymq_jms::bridge::{Direction, Remote};
 use ferrymq_jms::{Address, Kind};
 use serde::Deserialize;
 
-use crate::net::{Credentials, Trust, Url};
+use ferrymq_net::{Credentials, Trust, Url};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -23,10 +23,10 @@ use tls::Tls;
 use toml::Spanned;
 pub(crate) use web::{AllowedHost, AllowedOrigin};
 
-use crate::auth::{self, Gate};
-use crate::net::{Acceptor, TlsError};
-use crate::router::{self, Rule, TopicPattern};
-use crate::store::{DEFAULT_DIRECTORY, Database, InvalidUrl, USERS_FILE};
+use ferrymq_auth::{self as auth, Authenticator};
+use ferrymq_net::{TlsError, TlsListener};
+use ferrymq_router::{self as router, PolicyRule, TopicPattern};
+use ferrymq_store::{DEFAULT_DIRECTORY, Database, InvalidUrl, USERS_FILE};
 
 /// All that can be set. `docs/settings.md` describes each key.
 #[derive(Debug, Default, Deserialize)]
@@ -47,7 +47,7 @@ pub(crate) struct Config {
     pub(crate) listeners: Vec<Listener>,
     pub(crate) limits: Limits,
     #[serde(rename = "policy")]
-    policies: Vec<Spanned<Rule>>,
+    policies: Vec<Spanned<PolicyRule>>,
     #[serde(rename = "bridge")]
     pub(crate) bridges: Vec<BridgeSettings>,
     pub(crate) network: NetworkSettings,
@@ -206,8 +206,8 @@ impl Config {
     }
 
     /// Reads the users and any certificate.
-    pub(crate) fn load_security(&self) -> Result<(Gate, Option<Acceptor>), Error> {
-        let gate = Gate::new(Some(self.users_file()), self.allow_anonymous)?;
+    pub(crate) fn load_security(&self) -> Result<(Authenticator, Option<TlsListener>), Error> {
+        let gate = Authenticator::new(Some(self.users_file()), self.allow_anonymous)?;
         if !gate.has_users() {
             self.users.clone().map_or(Ok(()), |named| Err(Error::NoUsers(named)))?;
         } else if self.forget_users {
@@ -215,7 +215,7 @@ impl Config {
         }
         let identity = self.tls.identity()?;
         self.check_exposure(gate.has_users())?;
-        Ok((gate, identity.map(Acceptor::new).transpose()?))
+        Ok((gate, identity.map(TlsListener::new).transpose()?))
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {

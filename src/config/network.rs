@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use crate::net::{Credentials, Trust, Url};
-use crate::router::{Membership, NodeName};
+use ferrymq_net::{Credentials, Trust, Url};
+use ferrymq_router::{NodeName, NodeSettings};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -28,7 +28,7 @@ impl NetworkSettings {
         &self,
         advertised: Option<(&str, u16)>,
         listening: &[SocketAddr],
-    ) -> Option<Membership> {
+    ) -> Option<NodeSettings> {
         let reachable = listening.iter().find(|it| !it.ip().is_loopback()).or(listening.first());
         let (host, port) = match (advertised, reachable) {
             (Some((host, port)), _) => (Some(host.into()), port),
@@ -37,6 +37,6 @@ impl NetworkSettings {
             }
             (None, None) => (None, 0),
         };
-        Some(Membership { name: self.node.clone()?, expected: self.nodes.clone(), host, port })
+        Some(NodeSettings { name: self.node.clone()?, expected: self.nodes.clone(), host, port })
     }
 }

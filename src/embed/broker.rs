@@ -14,10 +14,10 @@ use uuid::Uuid;
 
 use super::link::Host;
 use super::{Client, Error};
-use crate::admin::Standing;
 use crate::config::{Config, Endpoint, Listener};
 use crate::server::Server;
-use crate::system::tasks::{self, PanicMonitor, TaskGroup};
+use ferrymq_admin::BrokerState;
+use ferrymq_system::tasks::{self, PanicMonitor, TaskGroup};
 
 /// A running broker, on threads of its own. Dropping it [stops](Self::stop) it.
 ///
@@ -243,8 +243,8 @@ async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Erro
     let limits = config.limits.for_protocols();
     let server = Server::start(config).await.map_err(Error::broker)?;
     let router = match &*server.standing.borrow() {
-        Standing::Active(router, ..) => Arc::downgrade(router),
-        Standing::NotReady(why) => return Err(Error::broker(why.to_string())),
+        BrokerState::Active(router, ..) => Arc::downgrade(router),
+        BrokerState::NotReady(why) => return Err(Error::broker(why.to_string())),
     };
     let (stopping, tasks) = (CancellationToken::new(), TaskGroup::default());
     let _ = report.send(Started {

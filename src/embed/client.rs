@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrymq_amqp::message::read_message;
-use ferrymq_jms::{Address, Broker, Condition, Draft, Event, Limits, Refusal, Timestamp};
+use ferrymq_jms::{Address, Broker, Condition, Event, IncomingMessage, Limits, Refusal, Timestamp};
 use tokio::task::coop::consume_budget;
 
 use super::link::{Host, Link, Task};
 use super::{Consumer, Error, Message, Subscription};
-use crate::system::clock::Now;
+use ferrymq_system::clock::Now;
 
 /// A client waits while this many bytes of its messages have not been taken by its task.
 const BATCH_SIZE: usize = 256 << 10;
@@ -174,7 +174,7 @@ async fn run(mut task: Task<Outbox>) {
             send_batch(&mut task, &mut to, now);
         }
         if is_stopping {
-            task.client.force_pending();
+            task.client.admit_pending_sends();
         }
         task.client.flush();
         task.client.collect(0, &mut events);
@@ -203,15 +203,15 @@ fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: N
         if let Some(address) = address {
             *to = task.client.resolve(&address, None);
         }
-        let draft = inspect(bytes.split_to(size), &task.limits, now.wall);
-        match to.as_ref().map_err(Refusal::clone).and_then(|to| Ok((to, draft?))) {
-            Ok((to, draft)) => _ = task.client.send(to, draft, None),
+        let incoming = inspect(bytes.split_to(size), &task.limits, now.wall);
+        match to.as_ref().map_err(Refusal::clone).and_then(|to| Ok((to, incoming?))) {
+            Ok((to, incoming)) => _ = task.client.send(to, incoming, None),
             Err(why) => task.link.lock().state.refuse(task.client.barrier().0, why),
         }
     }
 }
 
-fn inspect(encoded: Bytes, limits: &Limits, now: Timestamp) -> Result<Draft, Refusal> {
+fn inspect(encoded: Bytes, limits: &Limits, now: Timestamp) -> Result<IncomingMessage, Refusal> {
     let limit = limits.message_size;
     if encoded.len() > limit {
         let reason = format!("the message passes the limit of {limit} bytes (message_size)");
@@ -225,8 +225,8 @@ fn report(link: &Link<Outbox>, events: &mut Vec<Event>) -> bool {
     let (mut shared, has_news) = (link.lock(), !events.is_empty());
     for event in events.drain(..) {
         match event {
-            Event::Refused(ticket, why) => shared.state.refuse(ticket.0, why),
-            Event::Confirmed(ticket) => shared.state.answered = ticket.0 + 1,
+            Event::Refused(request_id, why) => shared.state.refuse(request_id.0, why),
+            Event::Confirmed(request_id) => shared.state.answered = request_id.0 + 1,
             Event::Delivery(_) | Event::Drained(_) | Event::Cancelled(..) | Event::Bundle(_) => {}
         }
     }

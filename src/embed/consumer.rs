@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::{
-    Broker, ConsumerId, Conversion, Event, Flow, Outcome, Parting, Refusal, Selector, Subscribe,
-    Tag,
+    Broker, ConsumerId, Conversion, DetachReason, Event, Flow, Outcome, Refusal, Selector,
+    Subscribe, Tag,
 };
 use futures_util::FutureExt;
 use tokio::runtime::Handle;
@@ -18,7 +18,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{Host, Link, Task};
 use super::{Delivery, Error};
-use crate::system::clock;
+use ferrymq_system::clock;
 
 const DEFAULT_PREFETCH: usize = 1000;
 
@@ -175,7 +175,7 @@ async fn run(mut task: Task<Inbox>, subscription: Subscription) {
         deliver(&task.link, &mut events);
         task.rest().await;
     }
-    task.client.leave(Parting::Unsure, false);
+    task.client.close(DetachReason::Unsure, false);
     task.client.barrier();
     loop {
         task.client.flush();

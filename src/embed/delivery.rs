@@ -99,12 +99,12 @@ impl Delivery {
     pub fn id(&self) -> String {
         let message = &self.inner.message;
         let chosen = message.fields().message_id.map(|id| id.to_string());
-        chosen.unwrap_or_else(|| message.stamp().id.to_string())
+        chosen.unwrap_or_else(|| message.metadata().id.to_string())
     }
 
     /// Where it was sent, such as `/topic/prices.eur`.
     pub fn destination(&self) -> String {
-        self.inner.message.stamp().destination.to_string()
+        self.inner.message.metadata().destination.to_string()
     }
 
     /// `JMSCorrelationID`.
@@ -153,7 +153,7 @@ impl Delivery {
 
     /// Why it was dead-lettered, if it was.
     pub fn dead_letter_reason(&self) -> Option<&str> {
-        Some(&self.inner.message.amendments()?.dead_letter.as_ref()?.reason)
+        Some(&self.inner.message.broker_annotations()?.dead_letter.as_ref()?.reason)
     }
 
     fn settle(self, outcome: Outcome) -> Result<(), Error> {

@@ -9,9 +9,9 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Error;
-use crate::router::{self, Router};
-use crate::system::clock;
-use crate::system::tasks::TaskGroup;
+use ferrymq_router::{self as router, Router};
+use ferrymq_system::clock;
+use ferrymq_system::tasks::TaskGroup;
 
 /// The means to start a task in a broker. It keeps nothing of a stopped broker alive.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ pub(super) struct Shared<S> {
 /// A task's side of a [`Link`]. However the task ends, dropping this tells the handle.
 pub(super) struct Task<S> {
     pub(super) link: Arc<Link<S>>,
-    pub(super) client: router::Client,
+    pub(super) client: router::ClientSession,
     pub(super) limits: Limits,
     pub(super) stopping: CancellationToken,
 }
@@ -58,7 +58,7 @@ impl Host {
         let _token = self.tasks.token();
         match self.router.upgrade().filter(|_| !self.stopping.is_cancelled()) {
             Some(router) => {
-                let client = router::Client::new(router, clock::Now::read());
+                let client = router::ClientSession::new(router, clock::Now::read());
                 let (limits, stopping) = (self.limits, self.stopping.child_token());
                 let task = Task { link: Arc::clone(&link), client, limits, stopping };
                 self.tasks.spawn_on(run(task), &self.runtime);

@@ -10,7 +10,7 @@ use ferrymq_amqp::message::{
 };
 use ferrymq_jms::{BodyType, Headers, Id, Value};
 
-use crate::system::clock;
+use ferrymq_system::clock;
 
 type Text<'a> = Cow<'a, str>;
 

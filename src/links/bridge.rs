@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use ferrymq_jms::bridge::{Direction, Plan, Progress};
 use ferrymq_jms::{
-    Broker, Connection, Conversion, Limits, Output, Parting, Refusal, Selector, Timestamp,
+    Broker, Connection, Conversion, DetachReason, Limits, Output, Refusal, Selector, Timestamp,
 };
 use parking_lot::Mutex;
 
 use super::Error;
 use crate::config::BridgeSettings;
-use crate::net::{Credentials, Dialer, Protocol, Url};
-use crate::router::{Client, Router};
-use crate::system::clock;
+use ferrymq_net::{Credentials, Dialer, Protocol, Url};
+use ferrymq_router::{ClientSession, Router};
+use ferrymq_system::clock;
 
 /// How many messages may be on their way at once, unless the settings say.
 const WINDOW: u32 = 4096;
@@ -63,7 +63,7 @@ impl Bridge {
         secret: u64,
     ) -> Result<Self, String> {
         let refused = |refusal: Refusal| refusal.reason;
-        let mut broker = Client::new(Arc::clone(router), clock::Now::read());
+        let mut broker = ClientSession::new(Arc::clone(router), clock::Now::read());
         let url = Credentials::complete(settings.login.as_ref(), &settings.url)?;
         let dialer = Dialer::for_urls(&settings.tls, [&url])?;
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
@@ -95,13 +95,13 @@ impl Bridge {
 
     /// Tries its end here. If it takes from a topic, it has its subscription from now on.
     pub(crate) fn prepare(&self, router: &Arc<Router>) -> Result<(), Refusal> {
-        let mut client = Client::new(Arc::clone(router), clock::Now::read());
+        let mut client = ClientSession::new(Arc::clone(router), clock::Now::read());
         client.act_as_bridge();
         let tried = match self.plan.direction {
             Direction::Out => client.subscribe(self.plan.subscription()).map(drop),
             Direction::In => client.check_target(&self.plan.local),
         };
-        client.leave(Parting::Clean, false);
+        client.close(DetachReason::Clean, false);
         tried
     }
 

@@ -4,6 +4,7 @@
 
 mod bridge;
 mod peers;
+mod status;
 
 use std::sync::Arc;
 
@@ -11,8 +12,8 @@ pub(crate) use bridge::{Bridge, Outages};
 pub(crate) use peers::Peers;
 
 use crate::config::Config;
-use crate::router::Router;
-use crate::system::clock;
+use ferrymq_router::Router;
+use ferrymq_system::clock;
 
 pub(crate) struct Links {
     pub(crate) bridges: Vec<Arc<Bridge>>,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 
 use crate::config::NetworkSettings;
-use crate::net::{Credentials, Dialer, Protocol, Url};
+use ferrymq_net::{Credentials, Dialer, Protocol, Url};
 
 pub(crate) struct Peers {
     /// Each with its login.

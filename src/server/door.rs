@@ -4,30 +4,30 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Condition, Ending, Refusal};
+use ferrymq_jms::{CloseReason, Condition, Refusal};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 use tracing::warn;
 
 use super::origins::Origins;
-use super::seats::{Seat, Seats};
-use crate::auth::{Gate, Visitor};
+use super::seats::{ConnectionLimiter, Seat};
 use crate::config::{Config, Plaintext};
-use crate::net::{self, Acceptor, Stream};
-use crate::system::descriptors::{self, Descriptor};
+use ferrymq_auth::{Authenticator, PeerInfo};
+use ferrymq_net::{self as net, Stream, TlsListener};
+use ferrymq_system::descriptors::{self, Descriptor};
 
 const TLS_HANDSHAKE: u8 = 0x16;
 
 /// How long a client that is past a limit has to get to where it can be told so.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
-pub(super) struct Door {
-    pub(super) gate: Arc<Gate>,
+pub(super) struct Acceptor {
+    pub(super) gate: Arc<Authenticator>,
     pub(super) origins: Origins,
     pub(super) login_time: Duration,
-    tls: Option<Acceptor>,
+    tls: Option<TlsListener>,
     plaintext: Plaintext,
-    seats: Arc<Seats>,
+    seats: Arc<ConnectionLimiter>,
 }
 
 /// A client that has not logged in yet.
@@ -41,19 +41,20 @@ pub(super) struct Caller {
 /// A socket with any TLS taken off.
 pub(super) struct Opened {
     pub(super) stream: Stream,
-    pub(super) visitor: Visitor,
+    pub(super) visitor: PeerInfo,
     /// Set if it had to use TLS, and has not.
     pub(super) needs_tls: Option<Refusal>,
 }
 
-impl Door {
+impl Acceptor {
     pub(super) fn new(
         config: &Config,
-        gate: Gate,
-        tls: Option<Acceptor>,
+        gate: Authenticator,
+        tls: Option<TlsListener>,
         origins: Origins,
     ) -> Self {
-        let (login_time, seats) = (config.limits.login_time, Seats::new(config.limits.clone()));
+        let (login_time, seats) =
+            (config.limits.login_time, ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
         Self { gate: gate.into(), origins, login_time, tls, plaintext, seats }
     }
@@ -89,12 +90,13 @@ impl Door {
         &self,
         socket: TcpStream,
         peer: SocketAddr,
-    ) -> Result<Option<Opened>, Ending> {
+    ) -> Result<Option<Opened>, CloseReason> {
         let (mut first, address) = ([0], peer.ip().to_canonical());
         if socket.peek(&mut first).await.unwrap_or(0) == 0 {
             return Ok(None);
         }
-        let refused = |condition: Condition, why: String| Ending::Refused(condition.because(why));
+        let refused =
+            |condition: Condition, why: String| CloseReason::Refused(condition.because(why));
         let ((stream, certified_as), is_secure_enough) = match (first, &self.tls) {
             ([TLS_HANDSHAKE], Some(tls)) => {
                 let failed = |error| refused(Condition::Forbidden, format!("TLS failed: {error}"));
@@ -106,7 +108,7 @@ impl Door {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
-        let visitor = Visitor { address, certified_as, lacks_tls: !is_secure_enough };
+        let visitor = PeerInfo { address, certified_as, lacks_tls: !is_secure_enough };
         let needs_tls = match self.tls {
             Some(_) => visitor.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
             // With no users there is no password to protect.

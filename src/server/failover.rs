@@ -9,11 +9,11 @@ use tracing::{info, warn};
 
 use super::listeners::Listeners;
 use super::service::{Core, Service};
-use super::{Error, Site};
-use crate::admin::Standing;
+use super::{Error, ServerContext};
 use crate::config::Config;
-use crate::store::{Candidate, Contact, Database, Files, Storage, Term};
-use crate::system::tasks::spawn_blocking;
+use ferrymq_admin::BrokerState;
+use ferrymq_store::{BrokerAddress, Candidate, Database, Files, Storage, Term};
+use ferrymq_system::tasks::spawn_blocking;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
@@ -21,7 +21,7 @@ const STANDING_BY: &str = "standing by: another broker is active";
 const STOPPING: &str = "the broker is stopping";
 
 pub(super) struct Failover {
-    site: Site,
+    site: ServerContext,
     candidate: Candidate,
     /// The data directory, of which only the scratch log is used.
     files: Files,
@@ -31,7 +31,12 @@ pub(super) struct Failover {
 }
 
 impl Failover {
-    pub(super) fn new(site: Site, database: Database, files: Files, listeners: Listeners) -> Self {
+    pub(super) fn new(
+        site: ServerContext,
+        database: Database,
+        files: Files,
+        listeners: Listeners,
+    ) -> Self {
         if files.segments().is_ok_and(|segments| !segments.is_empty()) {
             let directory = site.config.data_dir().display();
             warn!("the journal in {directory} is not used; `ferrymq store export` can move it");
@@ -67,10 +72,10 @@ impl Failover {
         let (site, candidate, token) = (self.site.clone(), self.candidate.clone(), stop.clone());
         let stand_by = move || {
             info!("{STANDING_BY}");
-            site.standing.send_replace(Standing::NotReady(STANDING_BY.into()));
+            site.standing.send_replace(BrokerState::NotReady(STANDING_BY.into()));
         };
         let term = blocking(move || candidate.campaign(&token, stand_by)).await?;
-        self.site.standing.send_replace(Standing::NotReady("taking over".into()));
+        self.site.standing.send_replace(BrokerState::NotReady("taking over".into()));
 
         let (config, scratch) = (Arc::clone(&self.site.config), self.files.scratch()?);
         let lease = Arc::clone(&term.lease);
@@ -120,16 +125,16 @@ impl Failover {
 }
 
 /// Says why the broker is not serving, unless that is no news.
-fn withdraw(site: &Site, reason: impl ToString) {
+fn withdraw(site: &ServerContext, reason: impl ToString) {
     let reason = reason.to_string();
-    let before = site.standing.send_replace(Standing::NotReady(reason.clone()));
-    if !matches!(before, Standing::NotReady(same) if same == reason) {
+    let before = site.standing.send_replace(BrokerState::NotReady(reason.clone()));
+    if !matches!(before, BrokerState::NotReady(same) if same == reason) {
         warn!("{reason}");
     }
 }
 
 /// Clients put this in place of the addresses that they were given, so none is better than a guess.
-fn contact(config: &Config, addresses: &[SocketAddr]) -> Option<Contact> {
+fn contact(config: &Config, addresses: &[SocketAddr]) -> Option<BrokerAddress> {
     let listener = addresses.first().filter(|it| !it.ip().is_unspecified());
     let listener = listener.filter(|_| config.tls.certificate.is_none());
     let advertised = config.advertise.clone().map(|it| (it.host, it.port));

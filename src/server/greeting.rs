@@ -4,20 +4,20 @@ use std::future::poll_fn;
 use std::pin::Pin;
 
 use bytes::BytesMut;
-use ferrymq_jms::{Condition, Ending};
+use ferrymq_jms::{CloseReason, Condition};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::poll_read_buf;
 
 use super::detect::{Detected, detect};
-use super::door::Door;
-use crate::net::{Protocol, Stream, Upgrade};
+use super::door::Acceptor;
+use ferrymq_net::{Protocol, Stream, Upgrade};
 
 /// Opens a WebSocket if the client asks for one. `None` if it leaves before it has spoken.
 pub(super) async fn read(
     stream: &mut Stream,
-    door: &Door,
+    door: &Acceptor,
     login_size: usize,
-) -> Result<Option<(Protocol, BytesMut)>, Ending> {
+) -> Result<Option<(Protocol, BytesMut)>, CloseReason> {
     let mut input = BytesMut::with_capacity(512);
     let mut detected = read_enough(stream, &mut input).await?;
     if detected == Some(Detected::Http) {
@@ -33,8 +33,8 @@ pub(super) async fn read(
 async fn read_enough(
     stream: &mut Stream,
     input: &mut BytesMut,
-) -> Result<Option<Detected>, Ending> {
-    let lost = |error| Ending::Lost(format!("cannot read: {error}"));
+) -> Result<Option<Detected>, CloseReason> {
+    let lost = |error| CloseReason::Lost(format!("cannot read: {error}"));
     while detect(input).is_none() {
         input.reserve(512);
         let read = poll_fn(|task| {
@@ -54,14 +54,15 @@ async fn read_enough(
 async fn upgrade(
     stream: &mut Stream,
     input: &mut BytesMut,
-    door: &Door,
+    door: &Acceptor,
     login_size: usize,
-) -> Result<(), Ending> {
+) -> Result<(), CloseReason> {
     let (status, condition, why) = match Upgrade::read(stream, input, login_size).await {
         Ok(upgrade) => {
             match door.origins.check_origin(upgrade.headers(), door.gate.needs_login()) {
                 Ok(()) => {
-                    let lost = |error| Ending::Lost(format!("cannot open the WebSocket: {error}"));
+                    let lost =
+                        |error| CloseReason::Lost(format!("cannot open the WebSocket: {error}"));
                     return upgrade.accept(stream, input).await.map_err(lost);
                 }
                 Err(why) => {
@@ -82,5 +83,5 @@ async fn upgrade(
         why.len() + 1
     );
     let _ = stream.write_all(response.as_bytes()).await;
-    Err(Ending::Refused(condition.because(why)))
+    Err(CloseReason::Refused(condition.because(why)))
 }

@@ -10,7 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Error, Shared, http, session};
 use crate::config::{Config, Endpoint};
-use crate::system::tasks;
+use ferrymq_system::tasks;
 
 /// The usual ports of AMQP, STOMP, and STOMP over WebSocket.
 const DEFAULT_PORTS: [u16; 3] = [5672, 61613, 61614];

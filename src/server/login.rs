@@ -1,25 +1,29 @@
 //! Where a connection's login meets the gate.
 
-use ferrymq_jms::{Attempt, Verdict};
+use ferrymq_jms::{LoginRequest, LoginResult};
 
 use super::seats::Seat;
-use crate::auth::Interview;
-use crate::router::Client;
+use ferrymq_auth::SaslExchange;
+use ferrymq_router::ClientSession;
 
-pub(super) struct Entrance<'a> {
+pub(super) struct Login<'a> {
     /// Missing for a client that is barred, and is let in only as far as to be told why.
-    pub(super) interview: Option<Interview>,
+    pub(super) interview: Option<SaslExchange>,
     pub(super) seat: Option<&'a mut Seat>,
 }
 
-impl Entrance<'_> {
+impl Login<'_> {
     pub(super) fn offer(&self) -> &[&'static str] {
-        self.interview.as_ref().map_or(&["ANONYMOUS"], Interview::offer)
+        self.interview.as_ref().map_or(&["ANONYMOUS"], SaslExchange::offer)
     }
 
-    pub(super) async fn judge(&mut self, attempt: Attempt, client: &mut Client) -> Verdict {
-        let Some(interview) = &mut self.interview else { return Verdict::Admitted(Vec::new()) };
-        let verdict = interview.judge(attempt).await;
+    pub(super) async fn authenticate(
+        &mut self,
+        attempt: LoginRequest,
+        client: &mut ClientSession,
+    ) -> LoginResult {
+        let Some(interview) = &mut self.interview else { return LoginResult::Admitted(Vec::new()) };
+        let verdict = interview.authenticate(attempt).await;
         if let Some(user) = interview.user.take() {
             client.act_as(user);
             self.seat.iter_mut().for_each(|seat| seat.note_login());

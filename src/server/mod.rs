@@ -21,7 +21,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use door::Door;
+use door::Acceptor;
 use failover::Failover;
 use ferrymq_jms::Refusal;
 use listeners::{HttpListeners, Listeners};
@@ -31,11 +31,11 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info};
 
-use crate::admin::{self, Standing};
 use crate::config::{self, Config};
 use crate::links::{self, Links};
-use crate::store::{self, Files};
-use crate::system::descriptors;
+use ferrymq_admin::{self as admin, BrokerState};
+use ferrymq_store::{self as store, Files};
+use ferrymq_system::descriptors;
 
 /// Why the broker could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
@@ -69,14 +69,14 @@ pub(crate) enum Error {
 
 /// What outlasts any one router.
 #[derive(Clone)]
-struct Site {
+struct ServerContext {
     config: Arc<Config>,
-    door: Arc<Door>,
+    door: Arc<Acceptor>,
     links: Arc<Links>,
-    standing: watch::Sender<Standing>,
+    standing: watch::Sender<BrokerState>,
 }
 
-enum Duty {
+enum HaMode {
     /// The journal is ours alone, or there is none.
     Sole(Service),
     Failover(Box<Failover>),
@@ -86,8 +86,8 @@ enum Duty {
 pub(crate) struct Server {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) http_addresses: Vec<SocketAddr>,
-    pub(crate) standing: watch::Receiver<Standing>,
-    duty: Duty,
+    pub(crate) standing: watch::Receiver<BrokerState>,
+    duty: HaMode,
     /// The HTTP port answers until this is dropped.
     http: DropGuard,
 }
@@ -108,20 +108,25 @@ impl Server {
         let (addresses, http_addresses) = (listeners.addresses(), http.addresses());
         config.listening.clone_from(&addresses);
         let origins = Origins::new(&config, http_addresses.iter().map(SocketAddr::port).collect());
-        let door = Arc::new(Door::new(&config, gate, tls, origins));
+        let door = Arc::new(Acceptor::new(&config, gate, tls, origins));
         let gate = Arc::clone(&door.gate);
-        let (sender, standing) = watch::channel(Standing::NotReady("starting".into()));
-        let context = admin::Context::new(standing.clone(), gate, Arc::clone(&links));
-        let site = Site { config: config.into(), door: Arc::clone(&door), links, standing: sender };
+        let (sender, standing) = watch::channel(BrokerState::NotReady("starting".into()));
+        let context = admin::Context::new(standing.clone(), gate, links.clone());
+        let site = ServerContext {
+            config: config.into(),
+            door: Arc::clone(&door),
+            links,
+            standing: sender,
+        };
         let duty = match (files, database) {
             (Some(files), Some(database)) => {
-                Duty::Failover(Failover::new(site, database, files, listeners).into())
+                HaMode::Failover(Failover::new(site, database, files, listeners).into())
             }
             (files, _) => {
                 let (listening, core) = (listeners.open()?, Core::local(&site.config, files)?);
                 let mut service = Service::start(&site, core, Default::default());
                 service.open(&site, listening, site.config.forget_users).await?;
-                Duty::Sole(service)
+                HaMode::Sole(service)
             }
         };
         let routes = admin::routes(context);
@@ -131,7 +136,7 @@ impl Server {
 
     /// Whether clients can connect by now.
     pub(crate) fn is_ready(&self) -> bool {
-        matches!(self.duty, Duty::Sole(_))
+        matches!(self.duty, HaMode::Sole(_))
     }
 
     /// Serves until `stop`, then closes every connection and makes all that they sent durable.
@@ -147,8 +152,8 @@ impl Server {
         };
         let serve = async {
             match duty {
-                Duty::Sole(mut service) => service.run_until(stopping.cancelled()).await,
-                Duty::Failover(failover) => failover.run(stopping.clone()).await,
+                HaMode::Sole(mut service) => service.run_until(stopping.cancelled()).await,
+                HaMode::Failover(failover) => failover.run(stopping.clone()).await,
             }
         };
         tokio::select! { served = serve => served, never = signal => never }

@@ -7,11 +7,11 @@ use ferrymq_jms::{Condition, Refusal};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use crate::auth;
 use crate::config::Limits;
-use crate::system::descriptors::{self, Descriptor};
+use ferrymq_auth as auth;
+use ferrymq_system::descriptors::{self, Descriptor};
 
-pub(super) struct Seats {
+pub(super) struct ConnectionLimiter {
     limits: Limits,
     taken: Mutex<Taken>,
 }
@@ -30,19 +30,20 @@ struct Tally {
 
 /// One connection's place, which is free again once this is dropped.
 pub(super) struct Seat {
-    seats: Arc<Seats>,
+    seats: Arc<ConnectionLimiter>,
     address: IpAddr,
     is_before_login: bool,
     _descriptor: Descriptor,
 }
 
-impl Seats {
+impl ConnectionLimiter {
     pub(super) fn new(limits: Limits) -> Arc<Self> {
         Arc::new(Self { limits, taken: Mutex::default() })
     }
 
     pub(super) fn take(self: &Arc<Self>, peer: IpAddr) -> Result<Seat, Refusal> {
-        let (address, limits, mut taken) = (auth::site(peer), &self.limits, self.taken.lock());
+        let (address, limits, mut taken) =
+            (auth::throttle_key(peer), &self.limits, self.taken.lock());
         let (all, ours) =
             (taken.in_all, taken.by_address.get(&address).copied().unwrap_or_default());
         for (count, limit, setting) in [

@@ -9,16 +9,16 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::door::Door;
+use super::door::Acceptor;
 use super::listeners::Listening;
-use super::{Error, Site, dialling, users};
-use crate::admin::Standing;
+use super::{Error, ServerContext, dialling, users};
 use crate::config::Config;
-use crate::router::{Log, Router};
-use crate::spool::Spools;
-use crate::store::{self, Files, Lease, Roster, Storage, Writer};
-use crate::system::clock;
-use crate::system::tasks::{self, TaskGroup};
+use ferrymq_admin::BrokerState;
+use ferrymq_router::spool::Spools;
+use ferrymq_router::{Log, Router};
+use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
+use ferrymq_system::clock;
+use ferrymq_system::tasks::{self, TaskGroup};
 
 /// The threads that write the journal and the scratch log. One ends early only if it fails.
 type Writers = FuturesUnordered<JoinHandle<Result<(), store::Error>>>;
@@ -34,8 +34,8 @@ pub(super) struct Shared {
     pub(super) router: Arc<Router>,
     pub(super) spools: Arc<Spools>,
     pub(super) limits: ferrymq_jms::Limits,
-    pub(super) door: Arc<Door>,
-    pub(super) roster: Roster,
+    pub(super) door: Arc<Acceptor>,
+    pub(super) roster: BrokerRegistry,
     pub(super) stopping: CancellationToken,
     pub(super) tasks: TaskGroup,
 }
@@ -61,7 +61,7 @@ impl Core {
         config: &Config,
         scratch: Files,
         journal: Box<dyn Storage>,
-        lease: Option<Arc<Lease>>,
+        lease: Option<Arc<LeaderLease>>,
     ) -> Result<Self, Error> {
         let (settings, options, now) =
             (config.for_router(), store::Options::default(), clock::Now::read());
@@ -69,8 +69,8 @@ impl Core {
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 
         let data_dir = config.data_dir().to_owned();
-        let is_disk_short = move |min_free| store::is_short(&data_dir, min_free);
-        let router = Router::recovered(settings, &journal, is_disk_short, now)?.under(lease);
+        let is_disk_short = move |min_free| store::has_less_free_than(&data_dir, min_free);
+        let router = Router::recovered(settings, &journal, is_disk_short, now)?.with_lease(lease);
         let messages: usize = journal.queues().map(|queue| queue.len()).sum();
         info!(messages, took = ?clock::Now::read().monotonic.since(now.monotonic), "recovered the journal");
         Ok(Self { router, writers: vec![(Log::Journal, journal), (Log::Scratch, scratch)] })
@@ -79,7 +79,7 @@ impl Core {
 
 impl Service {
     /// Starts the writers. No client is served until [`Self::open`].
-    pub(super) fn start(site: &Site, core: Core, roster: Roster) -> Self {
+    pub(super) fn start(site: &ServerContext, core: Core, roster: BrokerRegistry) -> Self {
         let (config, router) = (&site.config, Arc::new(core.router));
         let writers = FuturesUnordered::new();
         for (log, writer) in core.writers {
@@ -105,7 +105,7 @@ impl Service {
     /// `may_forget_users`, a journal that has had users is served even if there are none now.
     pub(super) async fn open(
         &mut self,
-        site: &Site,
+        site: &ServerContext,
         listening: Listening,
         may_forget_users: bool,
     ) -> Result<(), Error> {
@@ -115,13 +115,13 @@ impl Service {
             Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
         }
         let for_timers = Arc::clone(router);
-        shared.spawn_until_stopped(async move { for_timers.keep_time().await });
+        shared.spawn_until_stopped(async move { for_timers.run_timers().await });
         shared.spawn_until_stopped(users::mark_when_added(Arc::clone(gate), Arc::clone(router)));
         shared.spawn_until_stopped(users::disconnect_revoked(Arc::clone(gate), Arc::clone(router)));
         dialling::start(&site.links, shared);
         listening.serve(shared);
         site.standing
-            .send_replace(Standing::Active(Arc::clone(router), Arc::clone(&shared.spools)));
+            .send_replace(BrokerState::Active(Arc::clone(router), Arc::clone(&shared.spools)));
         Ok(())
     }
 

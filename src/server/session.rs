@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use ferrymq_jms::{Condition, Connection, Ending};
+use ferrymq_jms::{CloseReason, Condition, Connection};
 use ferrymq_stomp::Dialect;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -13,13 +13,13 @@ use tracing::{debug, info, warn};
 
 use super::door::{Caller, Opened};
 use super::driver::{Driver, login_timeout, shutting_down};
-use super::login::Entrance;
+use super::login::Login;
 use super::{Shared, greeting};
-use crate::auth::Interview;
-use crate::net::{Protocol, Stream};
-use crate::router::{Client, Origin};
-use crate::spool::Spool;
-use crate::system::clock;
+use ferrymq_auth::SaslExchange;
+use ferrymq_net::{Protocol, Stream};
+use ferrymq_router::spool::Spool;
+use ferrymq_router::{ClientSession, Origin};
+use ferrymq_system::clock;
 
 /// How long we go on reading after our last frame. To close a socket with unread input resets it,
 /// and the peer might then never see the error that we sent.
@@ -48,8 +48,8 @@ pub(super) async fn serve(
                 begin(opened, protocol, dialect, input, &mut caller, &shared);
             let id = driver.id();
             let ending = driver.run(Some(entrance), &stopping).await;
-            match barred.map_or(ending, |why| Ending::Refused(*why)) {
-                Ending::Refused(why) if why.condition != Condition::ShuttingDown => {
+            match barred.map_or(ending, |why| CloseReason::Refused(*why)) {
+                CloseReason::Refused(why) if why.condition != Condition::ShuttingDown => {
                     warn!(id, %peer, ?protocol, "closed: {why}");
                 }
                 ending => info!(id, %peer, ?protocol, "closed: {ending}"),
@@ -76,17 +76,17 @@ fn begin<'a>(
     input: BytesMut,
     caller: &'a mut Caller,
     shared: &Shared,
-) -> (Driver<'a>, Box<Entrance<'a>>) {
+) -> (Driver<'a>, Box<Login<'a>>) {
     let Opened { stream, visitor, needs_tls } = opened;
-    let mut client = Client::new(Arc::clone(&shared.router), clock::Now::read());
+    let mut client = ClientSession::new(Arc::clone(&shared.router), clock::Now::read());
     let (id, peer, transport) = (client.id(), caller.peer, stream.name());
     // Without TLS where it is needed, no password is asked for.
     let interview =
-        needs_tls.is_none().then(|| Interview::new(shared.door.gate.clone(), visitor.clone()));
+        needs_tls.is_none().then(|| SaslExchange::new(shared.door.gate.clone(), visitor.clone()));
     if let Some(why) = caller.excess().or(needs_tls.take()) {
-        client.bar(why);
+        client.refuse_at_greeting(why);
     }
-    let entrance = Box::new(Entrance { interview, seat: caller.seat.as_mut().ok() });
+    let entrance = Box::new(Login { interview, seat: caller.seat.as_mut().ok() });
     let (connection, name): (Box<dyn Connection>, _) = match protocol {
         Protocol::Amqp => {
             let amqp = ferrymq_amqp::Connection::new(shared.limits, "FerryMQ", entrance.offer());
@@ -97,7 +97,7 @@ fn begin<'a>(
         }
     };
     debug!(id, %peer, ?protocol, transport, "connected");
-    client.appear(Origin { peer, protocol: name, transport });
+    client.register_connection(Origin { peer, protocol: name, transport });
     let spool = Spool::new(Arc::clone(&shared.spools), id);
     let login_time = shared.door.login_time;
     (Driver::new(stream, connection, client, spool, input, caller.login_by, login_time), entrance)

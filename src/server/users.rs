@@ -9,9 +9,9 @@ use std::time::Duration;
 use tracing::warn;
 
 use super::Error;
-use crate::auth::Gate;
 use crate::config::Config;
-use crate::router::Router;
+use ferrymq_auth::Authenticator;
+use ferrymq_router::Router;
 
 /// How soon a removed user is disconnected, if nobody logs in meanwhile.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -20,7 +20,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// marker say whether there are users, and returns once that is durable.
 pub(super) async fn reconcile(
     config: &Config,
-    gate: &Gate,
+    gate: &Authenticator,
     router: &Router,
     may_forget: bool,
 ) -> Result<(), Error> {
@@ -37,23 +37,23 @@ pub(super) async fn reconcile(
 }
 
 /// Marks the journal when the first user is added to a running broker.
-pub(super) async fn mark_when_added(gate: Arc<Gate>, router: Arc<Router>) {
+pub(super) async fn mark_when_added(gate: Arc<Authenticator>, router: Arc<Router>) {
     gate.wait_for_users().await;
     mark_if_added(&gate, &router).await;
 }
 
 /// Marks the journal if there are users by now.
-pub(super) async fn mark_if_added(gate: &Gate, router: &Router) {
+pub(super) async fn mark_if_added(gate: &Authenticator, router: &Router) {
     if !router.has_had_users() && gate.has_users() {
         router.record_users(true).await;
     }
 }
 
 /// Closes the connections of users who have lost anything.
-pub(super) async fn disconnect_revoked(gate: Arc<Gate>, router: Arc<Router>) {
+pub(super) async fn disconnect_revoked(gate: Arc<Authenticator>, router: Arc<Router>) {
     loop {
         match tokio::time::timeout(CHECK_EVERY, gate.revocation()).await {
-            Ok(()) => router.dismiss_revoked(),
+            Ok(()) => router.close_revoked_connections(),
             Err(_) => gate.refresh(),
         }
     }

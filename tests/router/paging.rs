@@ -61,9 +61,9 @@ fn priorities_hold_before_and_after_a_crash() {
 #[test]
 fn selectors_find_theirs_while_another_consumer_takes_the_rest() {
     let broker = filled(|_| vec![]);
-    let picky =
+    let has_selector =
         |rest| Stomp::consumer(&broker, "q", &[("selector", &format!("n % 1000 = {rest}"))]);
-    let (mut first, mut second) = (picky(998), picky(999));
+    let (mut first, mut second) = (has_selector(998), has_selector(999));
     expect_in_order(&mut first, (998..COUNT).step_by(1000));
     expect_in_order(&mut second, (999..COUNT).step_by(1000));
     assert_within_budget(&broker);
@@ -133,7 +133,7 @@ fn a_consumer_may_hold_more_than_all_memory_and_give_it_back_or_reject_it() {
 #[test]
 fn a_transaction_larger_than_memory_is_whole_or_absent() {
     let mut broker = small("");
-    let mut picky =
+    let mut has_selector =
         Stomp::consumer(&broker, "/topic/t", &[("selector", "n % 2 = 0"), ("ack", "auto")]);
     let mut client = Stomp::connect(&broker);
     for (name, to) in [("committed", "/topic/t,/queue/q"), ("aborted", "q"), ("open", "q")] {
@@ -145,7 +145,7 @@ fn a_transaction_larger_than_memory_is_whole_or_absent() {
             _ => assert_within_budget(&broker),
         }
     }
-    expect_in_order(&mut picky, (0..COUNT).step_by(2));
+    expect_in_order(&mut has_selector, (0..COUNT).step_by(2));
     broker.crash_and_restart();
     let mut consumer = Stomp::consumer(&broker, "q", AUTO);
     expect_in_order(&mut consumer, (0..COUNT).step_by(3));
@@ -189,8 +189,8 @@ fn a_message_that_keeps_coming_back_does_not_starve_a_selector() {
     let mut failing = Stomp::consumer(&broker, "q", &[("selector", "n = 0")]);
     fill(&mut Stomp::connect(&broker), "q", |_| vec![("AMQ_SCHEDULED_DELAY", "500".into())]);
     let last = COUNT - 1;
-    let mut picky = Stomp::consumer(&broker, "q", &[("selector", &format!("n = {last}"))]);
-    let waiting = std::thread::spawn(move || expect_in_order(&mut picky, [last]));
+    let mut has_selector = Stomp::consumer(&broker, "q", &[("selector", &format!("n = {last}"))]);
+    let waiting = std::thread::spawn(move || expect_in_order(&mut has_selector, [last]));
     while !waiting.is_finished() {
         let message = failing.receive();
         failing.nack(&message);

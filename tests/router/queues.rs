@@ -83,8 +83,8 @@ fn a_selector_finds_its_messages_deep_in_a_backlog_and_leaves_the_rest() {
     };
     producer.write_bytes((0..40_000).flat_map(send).collect::<Vec<_>>());
     producer.sync();
-    let mut picky = Stomp::consumer(&broker, QUEUE, &[("selector", "n % 19000 = 1")]);
-    assert_eq!(picky.texts(3), ["1", "19001", "38001"]);
+    let mut has_selector = Stomp::consumer(&broker, QUEUE, &[("selector", "n % 19000 = 1")]);
+    assert_eq!(has_selector.texts(3), ["1", "19001", "38001"]);
     assert_eq!(Stomp::consumer(&broker, QUEUE, &[]).texts(3), ["0", "2", "3"]);
 }
 
@@ -93,10 +93,10 @@ fn a_selector_sees_a_message_that_comes_back_behind_its_cursor() {
     let broker = filled(&["a"]);
     let mut first = Stomp::consumer(&broker, QUEUE, &[]);
     first.receive();
-    let mut picky = Stomp::consumer(&broker, QUEUE, &[("selector", "JMSPriority = 4")]);
+    let mut has_selector = Stomp::consumer(&broker, QUEUE, &[("selector", "JMSPriority = 4")]);
     Stomp::connect(&broker).send(QUEUE, &[], "b");
     first.disconnect();
-    let mut texts = picky.texts(2);
+    let mut texts = has_selector.texts(2);
     texts.sort();
     assert_eq!(texts, ["a", "b"]);
 }

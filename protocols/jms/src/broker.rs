@@ -6,7 +6,7 @@ use std::vec::Drain;
 use bytes::Bytes;
 
 use crate::{
-    Address, Condition, Destination, Draft, Kind, Message, MessageId, Refusal, Subscribe,
+    Address, Condition, Destination, IncomingMessage, Kind, Message, MessageId, Refusal, Subscribe,
     SubscriptionName,
 };
 
@@ -20,7 +20,7 @@ pub struct TransactionId(pub u64);
 
 /// Names a command whose answer comes later, as an [`Event`]. Later commands have higher tickets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(pub u64);
+pub struct RequestId(pub u64);
 
 /// Numbers one consumer's deliveries: 0, 1, 2 and so on, with no gaps.
 pub type Tag = u64;
@@ -30,7 +30,7 @@ pub type Tag = u64;
 /// They are cheap and never block. Sends and settlements are gathered, and reach their queues
 /// together once the connection has handled all its input, so a protocol need not batch them.
 /// When a connection ends, the router rolls back its transactions, deletes its temporary
-/// destinations, and parts from its remaining consumers as their [`Ending`](crate::Ending) says.
+/// destinations, and parts from its remaining consumers as their [`CloseReason`](crate::Ending) says.
 pub trait Broker {
     /// Comes first, once the client is logged in, with the name of its library if it gave one. A
     /// refusal ends the connection.
@@ -68,10 +68,15 @@ pub trait Broker {
     /// Sends a message. It may have to wait for memory, so its confirmation is also the sign that
     /// there is room for another. In a transaction, a refusal other than
     /// [`Gone`](crate::Condition::Gone) makes the commit fail.
-    fn send(&mut self, to: &Address, draft: Draft, transaction: Option<TransactionId>) -> Ticket;
+    fn send(
+        &mut self,
+        to: &Address,
+        incoming: IncomingMessage,
+        transaction: Option<TransactionId>,
+    ) -> RequestId;
 
     /// A ticket that is confirmed once every earlier command has taken effect and is on disk.
-    fn barrier(&mut self) -> Ticket;
+    fn barrier(&mut self) -> RequestId;
 
     /// Adds a consumer. Its first delivery comes after the confirmation of a [`Self::barrier`]
     /// that directly follows this call.
@@ -97,7 +102,7 @@ pub trait Broker {
     /// Removes a consumer, and returns its unsettled deliveries to their queue. Those in a
     /// transaction await its end. If it settles on write, all it was handed await their write, so
     /// its protocol first settles as [`Outcome::Requeued`] any that it will not write.
-    fn unsubscribe(&mut self, consumer: ConsumerId, parting: Parting);
+    fn unsubscribe(&mut self, consumer: ConsumerId, detach_reason: DetachReason);
 
     /// The request that consumes from a durable subscription as it is, without replacing it.
     fn find_durable(&mut self, name: &SubscriptionName) -> Result<Subscribe, Refusal>;
@@ -109,7 +114,7 @@ pub trait Broker {
     fn begin(&mut self) -> Result<TransactionId, Refusal>;
 
     /// Applies all of a transaction or, with [`Event::Refused`], rolls it back.
-    fn commit(&mut self, transaction: TransactionId) -> Ticket;
+    fn commit(&mut self, transaction: TransactionId) -> RequestId;
 
     /// Undoes a transaction.
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal>;
@@ -177,7 +182,7 @@ pub struct Enlistment {
 
 /// How a consumer left, which decides what becomes of its unsettled deliveries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
+pub enum DetachReason {
     /// It reported all that it had looked at. The rest come back unmarked.
     Clean,
     /// It may have looked at them. They come back marked as redelivered.
@@ -224,9 +229,9 @@ pub enum Event {
     Cancelled(ConsumerId, Refusal),
     /// A command failed. This comes before any confirmation that covers its ticket, and after the
     /// confirmation of all earlier tickets.
-    Refused(Ticket, Refusal),
+    Refused(RequestId, Refusal),
     /// Every command up to this ticket, unless it was refused, has taken effect and is on disk.
-    Confirmed(Ticket),
+    Confirmed(RequestId),
     /// This is for the node at the other end.
     Bundle(Box<Bundle>),
 }

@@ -6,13 +6,15 @@ use std::vec::Drain;
 
 use bytes::BytesMut;
 
-use crate::{Attempt, Broker, Event, Output, Parting, Refusal, Spool, Timestamp, Verdict};
+use crate::{
+    Broker, DetachReason, Event, LoginRequest, LoginResult, Output, Refusal, Spool, Timestamp,
+};
 
 /// The broker's side of one connection, in one protocol. Owns no socket and reads no clock.
 ///
 /// The server feeds it input and the router's events, and writes what it leaves in
 /// [`Context::output`], until it is [`Phase::Closed`]. The server also keeps the time: it sends
-/// heart-beats and gives up on a silent peer as [`Self::pulse`] says.
+/// heart-beats and gives up on a silent peer as [`Self::heartbeats`] says.
 pub trait Connection: Send {
     /// Consumes every whole frame in `input`, leaving a partial one for the next call, at a cost
     /// that does not grow with how often it is called on the same partial frame. A peer that
@@ -21,16 +23,16 @@ pub trait Connection: Send {
     /// A large message goes to [`Context::spool`] as it arrives, and frames behind it stay in
     /// `input` until the spool has given it back.
     ///
-    /// Only a [`Draft`](crate::Draft) may keep a slice of `input`: a slice pins the whole buffer.
+    /// Only a [`IncomingMessage`](crate::Draft) may keep a slice of `input`: a slice pins the whole buffer.
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut);
 
     /// The login that the last input made, once. No more is consumed until its verdict.
-    fn poll_login(&mut self) -> Option<Attempt> {
+    fn poll_login(&mut self) -> Option<LoginRequest> {
         None
     }
 
     /// Answers a login. Give it its input again afterwards.
-    fn handle_verdict(&mut self, _: &mut Context<'_>, _: Verdict) {}
+    fn handle_login_result(&mut self, _: &mut Context<'_>, _: LoginResult) {}
 
     /// Turns the router's events into frames.
     fn handle_events(&mut self, context: &mut Context<'_>, events: Drain<'_, Event>);
@@ -42,7 +44,7 @@ pub trait Connection: Send {
     fn heart_beat(&mut self, output: &mut Output);
 
     /// The heart-beats that were agreed.
-    fn pulse(&self) -> Pulse;
+    fn heartbeats(&self) -> Heartbeats;
 
     /// How far along the connection is.
     fn phase(&self) -> Phase<'_>;
@@ -70,35 +72,35 @@ pub enum Phase<'a> {
     /// It takes no more input, and awaits confirmations that the peer is owed.
     Closing,
     /// Its last frame is in the output.
-    Closed(&'a Ending),
+    Closed(&'a CloseReason),
 }
 
 /// Why a connection ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum CloseReason {
     /// The peer said goodbye, with the error that it gave, if any.
-    Farewell(Option<String>),
+    ClientClosed(Option<String>),
     /// We told the peer why we would not go on.
     Refused(Refusal),
     /// The peer vanished, or fell silent.
     Lost(String),
 }
 
-impl Ending {
+impl CloseReason {
     /// How the consumers that the protocol has not removed itself have left.
-    pub fn parting(&self) -> Parting {
+    pub fn detach_reason(&self) -> DetachReason {
         match self {
-            Self::Farewell(_) | Self::Refused(_) => Parting::Unsure,
-            Self::Lost(_) => Parting::Lost,
+            Self::ClientClosed(_) | Self::Refused(_) => DetachReason::Unsure,
+            Self::Lost(_) => DetachReason::Lost,
         }
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for CloseReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Farewell(None) => f.write_str("the client disconnected"),
-            Self::Farewell(Some(error)) => write!(f, "the client disconnected with {error:?}"),
+            Self::ClientClosed(None) => f.write_str("the client disconnected"),
+            Self::ClientClosed(Some(error)) => write!(f, "the client disconnected with {error:?}"),
             Self::Refused(refusal) => refusal.fmt(f),
             Self::Lost(cause) => f.write_str(cause),
         }
@@ -107,7 +109,7 @@ impl fmt::Display for Ending {
 
 /// The heart-beats of a connection, with any grace already included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Pulse {
+pub struct Heartbeats {
     /// How long we may stay silent.
     pub send_within: Option<Duration>,
     /// How long the peer may.

@@ -31,10 +31,10 @@ mod value;
 pub use address::{Address, Target};
 pub use address_cache::AddressCache;
 pub use broker::{
-    Broker, Bundle, ConsumerId, Delivery, Enlistment, Event, Outcome, Parting, Tag, Ticket,
+    Broker, Bundle, ConsumerId, Delivery, DetachReason, Enlistment, Event, Outcome, RequestId, Tag,
     TransactionId,
 };
-pub use connection::{Connection, Context, Ending, Phase, Pulse};
+pub use connection::{CloseReason, Connection, Context, Heartbeats, Phase};
 pub use destination::{Destination, Kind, Wildcard};
 pub use format::{
     Body, BodyType, Fields, Format, Layout, Property, ReplyTo, SERIALIZED_OBJECT, is_textual,
@@ -42,13 +42,15 @@ pub use format::{
 pub use headers::{Headers, Keys};
 pub use id::{Id, MessageId};
 pub use limits::Limits;
-pub use login::{Attempt, Verdict};
-pub use message::{Amendments, DeadLetter, Draft, Hold, Message, Stamp};
+pub use login::{LoginRequest, LoginResult};
+pub use message::{
+    BrokerAnnotations, DeadLetter, IncomingMessage, MemoryHandle, Message, Metadata,
+};
 pub use name_set::NameSet;
 pub use output::Output;
 pub use refusal::{Condition, Refusal};
-pub use selector::{Candidate, Conversion, Selector};
-pub use spool::{HeapSpool, Partial, Spool};
-pub use subscribe::{Access, Flow, Named, Scope, Subscribe, SubscriptionName};
+pub use selector::{Conversion, Selector, SelectorInput};
+pub use spool::{HeapSpool, PartialMessage, Spool};
+pub use subscribe::{Access, Flow, NamedSubscription, Scope, Subscribe, SubscriptionName};
 pub use time::Timestamp;
 pub use value::{Type, Value};

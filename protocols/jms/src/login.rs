@@ -4,8 +4,8 @@ use std::fmt;
 
 use crate::Refusal;
 
-/// What a client says of itself. Its connection takes no input until the [`Verdict`].
-pub enum Attempt {
+/// What a client says of itself. Its connection takes no input until the [`LoginResult`].
+pub enum LoginRequest {
     /// Nothing: it gave no login, or skipped SASL.
     Unnamed,
     /// A name and a password.
@@ -22,13 +22,13 @@ pub enum Attempt {
         /// Its initial response.
         response: Option<Vec<u8>>,
     },
-    /// The answer to a [`Verdict::Challenge`].
+    /// The answer to a [`LoginResult::Challenge`].
     Response(Vec<u8>),
 }
 
-/// The answer to an [`Attempt`].
+/// The answer to an [`LoginRequest`].
 #[derive(Debug)]
-pub enum Verdict {
+pub enum LoginResult {
     /// The SASL exchange goes on.
     Challenge(Vec<u8>),
     /// It is in, with SASL's last word to it, if there is one.
@@ -38,7 +38,7 @@ pub enum Verdict {
 }
 
 /// Shows no secret.
-impl fmt::Debug for Attempt {
+impl fmt::Debug for LoginRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Attempt").finish_non_exhaustive()
     }

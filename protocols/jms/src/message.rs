@@ -10,7 +10,7 @@ use crate::{
 
 /// A message as a protocol hands it in: validated, and not yet routed.
 #[derive(Clone)]
-pub struct Draft {
+pub struct IncomingMessage {
     /// How to read [`Self::encoded`].
     pub format: &'static dyn Format,
     /// The bytes it arrived in, usually a slice of the read buffer.
@@ -20,19 +20,19 @@ pub struct Draft {
     /// What routing needs.
     pub headers: Headers,
     /// What the broker says beside those bytes, which is seldom anything.
-    pub amendments: Option<Arc<Amendments>>,
+    pub broker_annotations: Option<Arc<BrokerAnnotations>>,
 }
 
-impl Draft {
+impl IncomingMessage {
     /// The amendments, to add to.
-    pub fn amend(&mut self) -> &mut Amendments {
-        Arc::make_mut(self.amendments.get_or_insert_default())
+    pub fn annotate(&mut self) -> &mut BrokerAnnotations {
+        Arc::make_mut(self.broker_annotations.get_or_insert_default())
     }
 }
 
 /// What the broker adds to a message whose own bytes never change.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Amendments {
+pub struct BrokerAnnotations {
     /// Replaces a `reply-to` that means something only on the sender's connection.
     pub reply_to: Option<Destination>,
     /// The content type of an [untyped](Headers::untyped) body, from a policy.
@@ -62,7 +62,7 @@ pub struct DeadLetter {
 
 /// What the router gives a message that it takes in.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stamp {
+pub struct Metadata {
     /// Our id for it.
     pub id: MessageId,
     /// When it arrived.
@@ -72,17 +72,17 @@ pub struct Stamp {
 }
 
 /// Lives as long as the messages that share it, so that its owner learns when their memory is free.
-pub type Hold = Arc<dyn Send + Sync>;
+pub type MemoryHandle = Arc<dyn Send + Sync>;
 
 /// One immutable message, shared by every queue and subscriber that has it.
 #[derive(Clone)]
 pub struct Message(Arc<Shared>);
 
 struct Shared {
-    draft: Draft,
-    stamp: Stamp,
+    incoming: IncomingMessage,
+    metadata: Metadata,
     derived: OnceLock<Box<Derived>>,
-    _hold: Hold,
+    _hold: MemoryHandle,
 }
 
 /// Work done once for all who share a message.
@@ -98,58 +98,58 @@ impl Message {
 
     /// Completes a draft.
     #[inline]
-    pub fn new(draft: Draft, stamp: Stamp, hold: Hold) -> Self {
-        Self(Arc::new(Shared { draft, stamp, derived: OnceLock::new(), _hold: hold }))
+    pub fn new(incoming: IncomingMessage, metadata: Metadata, hold: MemoryHandle) -> Self {
+        Self(Arc::new(Shared { incoming, metadata, derived: OnceLock::new(), _hold: hold }))
     }
 
     /// All that the sender's protocol handed in.
     #[inline]
-    pub fn draft(&self) -> &Draft {
-        &self.0.draft
+    pub fn incoming(&self) -> &IncomingMessage {
+        &self.0.incoming
     }
 
     /// All that the router added.
     #[inline]
-    pub fn stamp(&self) -> &Stamp {
-        &self.0.stamp
+    pub fn metadata(&self) -> &Metadata {
+        &self.0.metadata
     }
 
     /// What routing needs.
     #[inline]
     pub fn headers(&self) -> &Headers {
-        &self.0.draft.headers
+        &self.0.incoming.headers
     }
 
     /// The bytes it arrived in.
     #[inline]
     pub fn encoded(&self) -> &Bytes {
-        &self.0.draft.encoded
+        &self.0.incoming.encoded
     }
 
     /// What the broker says beside those bytes. A protocol that forwards them unread adds these.
     #[inline]
-    pub fn amendments(&self) -> Option<&Amendments> {
-        self.0.draft.amendments.as_deref()
+    pub fn broker_annotations(&self) -> Option<&BrokerAnnotations> {
+        self.0.incoming.broker_annotations.as_deref()
     }
 
     /// `JMSTimestamp`: the sender's, or else the time of arrival.
     #[inline]
     pub fn timestamp(&self) -> Timestamp {
-        self.headers().timestamp.unwrap_or(self.0.stamp.arrived)
+        self.headers().timestamp.unwrap_or(self.0.metadata.arrived)
     }
 
     /// The other JMS headers, as amended.
     pub fn fields(&self) -> Fields<'_> {
-        let mut fields = self.0.draft.format.fields(self);
-        if let Some(amendments) = self.amendments() {
-            if let Some(to) = &amendments.reply_to {
+        let mut fields = self.0.incoming.format.fields(self);
+        if let Some(broker_annotations) = self.broker_annotations() {
+            if let Some(to) = &broker_annotations.reply_to {
                 let address = to.to_string().into();
                 fields.reply_to = Some(ReplyTo { address, kind: Some(to.kind()) });
             }
-            if let Some(content_type) = &amendments.content_type {
+            if let Some(content_type) = &broker_annotations.content_type {
                 fields.content_type = Some(content_type.into());
             }
-            if let Some(user) = amendments.user.as_deref() {
+            if let Some(user) = broker_annotations.user.as_deref() {
                 fields.user_id = Some(user.into());
             }
         }
@@ -158,12 +158,12 @@ impl Message {
 
     /// Shows `visit` each property, until it breaks.
     pub fn properties<'a>(&'a self, mut visit: impl FnMut(Property<'a>) -> ControlFlow<()>) {
-        self.0.draft.format.properties(self, &mut visit);
+        self.0.incoming.format.properties(self, &mut visit);
     }
 
     /// The body. A structured one is decoded on each call: see [`Self::rendering`].
     pub fn body(&self) -> Body<'_> {
-        self.0.draft.format.body(self)
+        self.0.incoming.format.body(self)
     }
 
     /// The result of `render`, which runs once for each `name` however many subscribers ask.
@@ -177,10 +177,14 @@ impl Message {
 
     /// The same message in an allocation of its own, so that it no longer pins a read buffer.
     /// All who share the original get the same copy.
-    pub fn unpinned(&self, hold: impl FnOnce() -> Hold) -> Self {
+    pub fn unpinned(&self, hold: impl FnOnce() -> MemoryHandle) -> Self {
         let copy = || {
             let encoded = Bytes::copy_from_slice(self.encoded());
-            Self::new(Draft { encoded, ..self.0.draft.clone() }, self.0.stamp.clone(), hold())
+            Self::new(
+                IncomingMessage { encoded, ..self.0.incoming.clone() },
+                self.0.metadata.clone(),
+                hold(),
+            )
         };
         if Arc::strong_count(&self.0) == 1 && self.0.derived.get().is_none() {
             return copy();
@@ -193,7 +197,7 @@ impl Message {
     }
 }
 
-impl fmt::Debug for Draft {
+impl fmt::Debug for IncomingMessage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Draft")
             .field("headers", &self.headers)
@@ -204,6 +208,6 @@ impl fmt::Debug for Draft {
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Message").field(self.stamp()).field(self.draft()).finish()
+        f.debug_tuple("Message").field(self.metadata()).field(self.incoming()).finish()
     }
 }

@@ -63,7 +63,7 @@ impl Output {
     }
 
     /// Says that `message` has just been appended. A large one is kept until that is written, so
-    /// that its [`Hold`](crate::Hold) lasts as long as its bytes.
+    /// that its [`MemoryHandle`](crate::Hold) lasts as long as its bytes.
     #[inline]
     pub fn keep(&mut self, message: &Message) {
         if message.encoded().len() >= KEEP_FROM {

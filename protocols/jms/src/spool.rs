@@ -10,11 +10,11 @@ use crate::Refusal;
 /// Keeps half-received messages, so that a protocol need not know whether they are in memory.
 pub trait Spool {
     /// Starts a message, with the size that its sender claims for it, or that is likely.
-    fn begin(&mut self, claimed: Option<usize>) -> Box<dyn Partial>;
+    fn begin(&mut self, claimed: Option<usize>) -> Box<dyn PartialMessage>;
 }
 
 /// A message of which some bytes have arrived. To drop it is to discard them.
-pub trait Partial: Debug + Send {
+pub trait PartialMessage: Debug + Send {
     /// Adds the next bytes, once they are known to be within the limit on a message's size.
     /// If they cannot be kept, [`Self::finish`] says why.
     fn append(&mut self, piece: &[u8]);
@@ -31,12 +31,12 @@ pub trait Partial: Debug + Send {
 pub struct HeapSpool;
 
 impl Spool for HeapSpool {
-    fn begin(&mut self, _: Option<usize>) -> Box<dyn Partial> {
+    fn begin(&mut self, _: Option<usize>) -> Box<dyn PartialMessage> {
         Box::new(Vec::new())
     }
 }
 
-impl Partial for Vec<u8> {
+impl PartialMessage for Vec<u8> {
     fn append(&mut self, piece: &[u8]) {
         self.extend_from_slice(piece);
     }

@@ -12,7 +12,7 @@ pub struct Subscribe {
     /// Leaves out what this client itself publishes to a topic.
     pub no_local: bool,
     /// The subscription on a topic, if it outlives this consumer or is shared with others.
-    pub named: Option<Named>,
+    pub named: Option<NamedSubscription>,
     /// How it shares the messages with other consumers.
     pub access: Access,
     /// How many messages it takes at a time.
@@ -66,7 +66,7 @@ pub enum Flow {
 
 /// A topic subscription that has a name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Named {
+pub struct NamedSubscription {
     /// The name. Durable and non-durable subscriptions have separate namespaces.
     pub name: SubscriptionName,
     /// It collects messages while it has no consumer, and survives a restart.

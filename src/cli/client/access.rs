@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::failure::{Code, Failure};
-use crate::net::{Dialer, Login, Stream, Trust, Url, password_in};
+use ferrymq_net::{Dialer, Login, Stream, Trust, Url, password_in};
 
 /// How long a broker may take to answer a greeting.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);

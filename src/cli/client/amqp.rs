@@ -20,7 +20,7 @@ use uuid::Uuid;
 use super::access::{Access, PATIENCE, Peer};
 use super::failure::{Code, Failure};
 use super::local;
-use crate::net::{Login, Protocol, Url};
+use ferrymq_net::{Login, Protocol, Url};
 
 /// A broker that is silent for this long is taken to be gone.
 const IDLE_MILLIS: u32 = 60_000;

@@ -19,8 +19,8 @@ use url::Position::{AfterHost, BeforeHost, BeforeUsername};
 use super::access::{Access, Peer};
 use super::failure::{Code, Failure};
 use super::{local, output};
-use crate::net::{Login, Url};
-use crate::router::manage::Handled;
+use ferrymq_net::{Login, Url};
+use ferrymq_router::manage::Handled;
 
 const PROTOCOL: &str = "FerryMQ's HTTP API";
 const LARGEST_PAGE: usize = 1000;
@@ -87,7 +87,7 @@ impl Api {
         let query =
             url::form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
         let answer = self.ask(Method::GET, &format!("{path}?{query}"), String::new()).await?;
-        self.judge(answer)
+        self.authenticate(answer)
     }
 
     /// Shows `visit` up to `limit` items of a list, and tells whether there may be more. `cursor`
@@ -119,7 +119,8 @@ impl Api {
         (done, json): (&str, bool),
     ) -> Result<(), Failure> {
         let body = choice.map(|choice| choice.to_string()).unwrap_or_default();
-        let handled: Handled = parse(self.judge(self.ask(Method::POST, path, body).await?)?)?;
+        let handled: Handled =
+            parse(self.authenticate(self.ask(Method::POST, path, body).await?)?)?;
         output::line(&match json {
             true => output::json(&handled),
             false => format!("{done} {}", output::messages(handled.done as u64)),
@@ -160,7 +161,10 @@ impl Api {
         answer.map_err(|cause| self.peer.is_strange(PROTOCOL, cause))
     }
 
-    pub(super) fn judge(&self, (status, body): (StatusCode, Bytes)) -> Result<Value, Failure> {
+    pub(super) fn authenticate(
+        &self,
+        (status, body): (StatusCode, Bytes),
+    ) -> Result<Value, Failure> {
         let json = serde_json::from_slice::<Value>(&body).ok();
         let reason = json.as_ref().and_then(|json| json["error"].as_str()).map(String::from);
         // What stands before the API answers in plain text.

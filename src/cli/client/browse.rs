@@ -6,8 +6,8 @@ use clap::builder::NonEmptyStringValueParser;
 use serde_json::Value;
 
 use super::{Failure, api, output};
-use crate::admin::{BodyView, Encoding, QueuedMessage};
-use crate::system::clock;
+use ferrymq_admin::{BodyView, Encoding, QueuedMessage};
+use ferrymq_system::clock;
 
 const EXAMPLES: &str = "Examples:
   ferrymq browse orders

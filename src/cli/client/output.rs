@@ -8,7 +8,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 
 use super::Failure;
-use crate::system::clock;
+use ferrymq_system::clock;
 
 /// Writes a line to standard output.
 pub(super) fn line(text: &str) -> Result<(), Failure> {

@@ -10,12 +10,12 @@ use bytes::Bytes;
 use fe2o3_amqp::types::messaging::Body;
 use fe2o3_amqp::types::primitives::{LazyValue, Value};
 use ferrymq_amqp::message::{Sections, read_message};
-use ferrymq_jms::{BodyType, Destination, Kind, Limits, Message, MessageId, Stamp};
+use ferrymq_jms::{BodyType, Destination, Kind, Limits, Message, MessageId, Metadata};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{Failure, amqp, output};
-use crate::admin::{MessageView, octets};
-use crate::system::clock;
+use ferrymq_admin::{MessageView, octets};
+use ferrymq_system::clock;
 
 type Received = fe2o3_amqp::types::messaging::Message<Body<Encoded>>;
 
@@ -88,10 +88,10 @@ fn as_jms(received: &Received) -> Result<Message, Box<dyn std::error::Error>> {
     let (encoded, arrived) = (Bytes::from(sections.concat()), clock::now());
     let (header_size, header_count, elements) = (usize::MAX, usize::MAX, 100_000_000);
     let limits = Limits { header_size, header_count, elements, nesting: 128, ..Limits::default() };
-    let draft = read_message(encoded, &limits, arrived)?;
+    let incoming = read_message(encoded, &limits, arrived)?;
     // None of the stamp is shown.
     let (id, destination) = (MessageId { epoch: 0, serial: 0 }, Destination::new(Kind::Queue, ""));
-    Ok(Message::new(draft, Stamp { id, arrived, destination }, Arc::new(())))
+    Ok(Message::new(incoming, Metadata { id, arrived, destination }, Arc::new(())))
 }
 
 fn as_json(received: &Received, message: &Message) -> String {

@@ -6,7 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 
 use super::{Failure, api, output};
-use crate::router::manage::QueueView;
+use ferrymq_router::manage::QueueView;
 
 const EXAMPLES: &str = "Examples:
   ferrymq purge orders

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 
 use super::{Failure, api, output};
-use crate::router::manage::QueueView;
+use ferrymq_router::manage::QueueView;
 
 const EXAMPLES: &str = "Examples:
   ferrymq queues

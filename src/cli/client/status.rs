@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::failure::Code;
 use super::{Failure, api, output};
-use crate::router::manage::Overview;
+use ferrymq_router::manage::Overview;
 
 const EXAMPLES: &str = "Examples:
   ferrymq status
@@ -29,7 +29,7 @@ pub(super) async fn run(Options { json, broker }: Options) -> Result<(), Failure
     let ask = |path| api.ask(Method::GET, path, String::new());
     let readiness = ask("/readyz").await?;
     if readiness.0 != StatusCode::OK {
-        return api.judge(readiness).map(drop).inspect_err(|failure| {
+        return api.authenticate(readiness).map(drop).inspect_err(|failure| {
             if json && failure.code == Code::Unavailable {
                 let _ = output::line(&output::json(&json!({ "ready": false })));
             }
@@ -38,7 +38,7 @@ pub(super) async fn run(Options { json, broker }: Options) -> Result<(), Failure
     let answer = ask("/api/overview").await?;
     let is_hidden = answer.0 == StatusCode::FORBIDDEN
         || answer.0 == StatusCode::UNAUTHORIZED && !api.has_login();
-    let overview = (!is_hidden).then(|| api.judge(answer)).transpose()?;
+    let overview = (!is_hidden).then(|| api.authenticate(answer)).transpose()?;
     match overview {
         _ if json => {
             let mut all =

@@ -7,7 +7,7 @@ use tracing::warn;
 
 use super::{BackOff, STEADY, Shared, call};
 use crate::links::Bridge;
-use crate::system::clock;
+use ferrymq_system::clock;
 
 pub(super) fn start(bridges: &[Arc<Bridge>], shared: &Arc<Shared>) {
     for bridge in bridges {

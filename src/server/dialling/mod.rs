@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use ferrymq_jms::{Condition, Connection, Ending, Output, Refusal};
+use ferrymq_jms::{CloseReason, Condition, Connection, Output, Refusal};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Shared;
 use super::driver::Driver;
 use crate::links::Links;
-use crate::net::Stream;
-use crate::router::Client;
-use crate::spool::Spool;
-use crate::system::clock;
+use ferrymq_net::Stream;
+use ferrymq_router::ClientSession;
+use ferrymq_router::spool::Spool;
+use ferrymq_system::clock;
 
 /// How long the other broker may take to accept, and to log us in.
 const CALL_TIME: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ pub(super) fn start(links: &Links, shared: &Arc<Shared>) {
 async fn call(
     shared: &Shared,
     dial: impl Future<Output = io::Result<Stream>>,
-    begin: impl FnOnce(&mut Client, &mut Output) -> Result<Box<dyn Connection>, Refusal>,
+    begin: impl FnOnce(&mut ClientSession, &mut Output) -> Result<Box<dyn Connection>, Refusal>,
 ) -> Option<Refusal> {
     let (deadline, stopping) = (Instant::now() + CALL_TIME, shared.stopping.child_token());
     let dialled = stopping.run_until_cancelled(timeout_at(deadline, dial)).await?;
@@ -62,7 +62,7 @@ async fn call(
         Ok(stream) => stream,
         Err(error) => return Some(Condition::Gone.because(format!("cannot connect: {error}"))),
     };
-    let mut client = Client::new(Arc::clone(&shared.router), clock::Now::read());
+    let mut client = ClientSession::new(Arc::clone(&shared.router), clock::Now::read());
     let (mut output, spool) =
         (stream.new_output(), Spool::new(Arc::clone(&shared.spools), client.id()));
     let connection = match begin(&mut client, &mut output) {
@@ -72,8 +72,8 @@ async fn call(
     let driver =
         Driver::new(&mut stream, connection, client, spool, BytesMut::new(), deadline, CALL_TIME);
     let why = match driver.with_output(output).run(None, &stopping).await {
-        Ending::Refused(why) => why,
-        Ending::Farewell(Some(error)) => Condition::Gone.because(error),
+        CloseReason::Refused(why) => why,
+        CloseReason::ClientClosed(Some(error)) => Condition::Gone.because(error),
         other => {
             Condition::Gone.because(other.to_string().replace("the client", "the other broker"))
         }

@@ -13,9 +13,9 @@ use tracing::warn;
 
 use super::{BackOff, STEADY, Shared, call};
 use crate::links::Peers;
-use crate::net::Url;
-use crate::router::{Contact, Meeting, NodeName, NodeReport};
-use crate::system::clock;
+use ferrymq_net::Url;
+use ferrymq_router::{DialledNodeName, NodeAddress, NodeName, NodeReport};
+use ferrymq_system::clock;
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(5);
 
@@ -24,7 +24,7 @@ const COURTESY: Duration = Duration::from_millis(300);
 
 /// Someone to keep dialling.
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Quarry {
+enum DialTarget {
     /// One address of the peer with this index.
     Peer(usize, SocketAddr),
     /// A node, wherever it was last said to be.
@@ -38,7 +38,7 @@ struct Dialling {
 }
 
 /// Those being dialled. To drop one's guard ends that, once it has no connection.
-type Pursuits = HashMap<Quarry, DropGuard>;
+type ActiveDials = HashMap<DialTarget, DropGuard>;
 
 pub(super) fn start(peers: &Arc<Peers>, shared: &Arc<Shared>) {
     let dialling = Dialling { peers: Arc::clone(peers), shared: Arc::clone(shared) };
@@ -51,12 +51,15 @@ pub(super) fn start(peers: &Arc<Peers>, shared: &Arc<Shared>) {
 impl Dialling {
     async fn follow_peer(self, index: usize) {
         let (url, mut pursuits, mut back_off) =
-            (&self.peers.urls[index], Pursuits::new(), BackOff::new());
+            (&self.peers.urls[index], ActiveDials::new(), BackOff::new());
         loop {
             match lookup_host((url.host.as_str(), url.port)).await {
                 Ok(addresses) => {
                     self.report(url.to_string(), None);
-                    self.pursue_only(addresses.map(|it| Quarry::Peer(index, it)), &mut pursuits);
+                    self.pursue_only(
+                        addresses.map(|it| DialTarget::Peer(index, it)),
+                        &mut pursuits,
+                    );
                     sleep(LOOK_UP_EVERY).await;
                 }
                 Err(error) => {
@@ -68,19 +71,19 @@ impl Dialling {
     }
 
     async fn follow_nodes(self) {
-        let (router, mut pursuits) = (&self.shared.router, Pursuits::new());
+        let (router, mut pursuits) = (&self.shared.router, ActiveDials::new());
         let Some(mut changes) = router.watch_nodes() else { return };
         loop {
             let nodes = router.nodes().into_iter().filter(|node| node.contact.is_some());
             // Without a peer, there is no scheme or login to dial them with.
             let nodes = nodes.filter(|_| !self.peers.urls.is_empty());
-            self.pursue_only(nodes.map(|node| Quarry::Node(node.name)), &mut pursuits);
-            router.give_up_on_absentees(clock::Now::read());
+            self.pursue_only(nodes.map(|node| DialTarget::Node(node.name)), &mut pursuits);
+            router.expire_absent_nodes(clock::Now::read());
             let _ = timeout(LOOK_UP_EVERY, changes.changed()).await;
         }
     }
 
-    fn pursue_only(&self, quarries: impl Iterator<Item = Quarry>, pursuits: &mut Pursuits) {
+    fn pursue_only(&self, quarries: impl Iterator<Item = DialTarget>, pursuits: &mut ActiveDials) {
         let mut before = std::mem::take(pursuits);
         for quarry in quarries {
             pursuits.entry(quarry).or_insert_with_key(|quarry| {
@@ -94,14 +97,15 @@ impl Dialling {
     }
 
     /// Dials whenever the node there is not linked, until it is no longer `wanted`.
-    async fn pursue(self, quarry: Quarry, wanted: CancellationToken) {
+    async fn pursue(self, quarry: DialTarget, wanted: CancellationToken) {
         let _ = self.keep_dialling(&quarry, &wanted).await;
         self.report(self.label(&quarry), None);
     }
 
-    async fn keep_dialling(&self, quarry: &Quarry, wanted: &CancellationToken) -> Option<()> {
+    async fn keep_dialling(&self, quarry: &DialTarget, wanted: &CancellationToken) -> Option<()> {
         let (ours, mut back_off) = (self.shared.router.node_name()?, BackOff::new());
-        let mut reached = if let Quarry::Node(name) = quarry { Some(name.clone()) } else { None };
+        let mut reached =
+            if let DialTarget::Node(name) = quarry { Some(name.clone()) } else { None };
         if reached.as_ref().is_some_and(|name| name < ours) {
             wanted.run_until_cancelled(sleep(COURTESY)).await?;
         }
@@ -111,7 +115,7 @@ impl Dialling {
                 back_off = BackOff::new();
                 wanted.run_until_cancelled(self.await_link(reached.as_ref(), false)).await?;
             }
-            let (meeting, began) = (Meeting::default(), Instant::now());
+            let (meeting, began) = (DialledNodeName::default(), Instant::now());
             let called = self.dial(quarry, &meeting);
             tokio::pin!(called);
             let why = tokio::select! {
@@ -121,7 +125,7 @@ impl Dialling {
                     called.await
                 }
             }?;
-            if let (Quarry::Peer(..), Some(name)) = (quarry, meeting.get()) {
+            if let (DialTarget::Peer(..), Some(name)) = (quarry, meeting.get()) {
                 // A peer that is this node itself needs no more dialling.
                 reached = Some(Some(name).filter(|name| *name != ours)?.clone());
             }
@@ -141,12 +145,12 @@ impl Dialling {
         }
     }
 
-    async fn dial(&self, quarry: &Quarry, meeting: &Meeting) -> Option<Refusal> {
+    async fn dial(&self, quarry: &DialTarget, meeting: &DialledNodeName) -> Option<Refusal> {
         let (router, seen_at) = (&self.shared.router, OnceLock::new());
         let (url, address) = match quarry {
-            Quarry::Peer(index, address) => (self.peers.urls[*index].clone(), Some(*address)),
-            Quarry::Node(name) => {
-                let Contact { host, port } = self.node(name)?.contact?;
+            DialTarget::Peer(index, address) => (self.peers.urls[*index].clone(), Some(*address)),
+            DialTarget::Node(name) => {
+                let NodeAddress { host, port } = self.node(name)?.contact?;
                 (Url { host, port, ..self.peers.urls.first()?.clone() }, None)
             }
         };
@@ -161,7 +165,7 @@ impl Dialling {
         let container = format!("ferrymq-node-{}", router.node_name()?);
         let login = url.user_and_password();
         let why = call(&self.shared, dial, |client, output| {
-            client.link_to_node(seen_at.get().copied(), Some(Meeting::clone(meeting)))?;
+            client.link_to_node(seen_at.get().copied(), Some(DialledNodeName::clone(meeting)))?;
             let limits = self.shared.limits;
             Ok(Box::new(ferrymq_amqp::Connection::dial_node(
                 limits,
@@ -186,7 +190,7 @@ impl Dialling {
         self.await_change(|| name.is_some_and(|name| self.is_linked(name) == linked)).await;
     }
 
-    async fn await_meeting(&self, meeting: &Meeting) {
+    async fn await_meeting(&self, meeting: &DialledNodeName) {
         self.await_change(|| meeting.get().is_some_and(|name| self.is_linked(name))).await;
     }
 
@@ -196,13 +200,13 @@ impl Dialling {
         }
     }
 
-    fn label(&self, quarry: &Quarry) -> String {
+    fn label(&self, quarry: &DialTarget) -> String {
         match quarry {
-            Quarry::Peer(index, address) => match &self.peers.urls[*index] {
+            DialTarget::Peer(index, address) => match &self.peers.urls[*index] {
                 url if url.authority() == address.to_string() => url.to_string(),
                 url => format!("{url} at {address}"),
             },
-            Quarry::Node(name) => format!("the node {name}"),
+            DialTarget::Node(name) => format!("the node {name}"),
         }
     }
 

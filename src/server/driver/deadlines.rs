@@ -5,12 +5,12 @@ use std::task::{self, Poll};
 use std::time::Duration;
 
 use bytes::Buf;
-use ferrymq_jms::{Condition, Ending, Phase};
+use ferrymq_jms::{CloseReason, Condition, Phase};
 use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
-use crate::spool::HALF_SENT_PATIENCE;
-use crate::store::Lease;
+use ferrymq_router::spool::HALF_SENT_PATIENCE;
+use ferrymq_store::LeaderLease;
 
 /// How long a connection that has ended waits for a peer that is not reading.
 const LAST_WRITE_WAIT: Duration = Duration::from_secs(5);
@@ -18,7 +18,7 @@ const LAST_WRITE_WAIT: Duration = Duration::from_secs(5);
 impl Driver<'_> {
     /// Acts on the deadlines that have passed, and returns the next.
     pub(super) fn keep_time(&mut self) -> Option<Instant> {
-        let (now, pulse) = (self.now, self.connection.pulse());
+        let (now, heartbeats) = (self.now, self.connection.heartbeats());
         let retry = self.client.retry_in().map(|wait| now + wait);
         let mut next = retry.into_iter().chain(self.spool.due()).min();
         let mut has_passed = |deadline: Option<Instant>| match deadline {
@@ -36,17 +36,18 @@ impl Driver<'_> {
             if has_passed(Some(self.login_by)) {
                 self.close(login_timeout(self.login_time));
             }
-        } else if self.is_listening() && has_passed(after(self.last_read, pulse.expect_within)) {
+        } else if self.is_listening() && has_passed(after(self.last_read, heartbeats.expect_within))
+        {
             let silence = now - self.last_read;
             let cause = format!("no heart-beat from the client for {} ms", silence.as_millis());
-            self.end(Ending::Lost(cause.clone()));
+            self.end(CloseReason::Lost(cause.clone()));
             self.close(Condition::TimedOut.because(cause));
         } else {
-            if !self.is_sending() && has_passed(after(self.last_write, pulse.send_within)) {
+            if !self.is_sending() && has_passed(after(self.last_write, heartbeats.send_within)) {
                 self.connection.heart_beat(&mut self.output);
             }
             // Three fifths of the time that it has, so only once a heart-beat is late.
-            let patience = pulse.expect_within.map(|allowed| allowed * 3 / 5);
+            let patience = heartbeats.expect_within.map(|allowed| allowed * 3 / 5);
             if self.stream.can_ping()
                 && has_passed(after(self.last_read.max(self.last_ping), patience))
             {
@@ -63,18 +64,18 @@ impl Driver<'_> {
         let due = match watch.filter(|(watched, _)| *watched == end) {
             None => self.now + HALF_SENT_PATIENCE,
             Some((_, due)) if due > self.now => due,
-            Some(_) => self.now + self.set_aside().map_err(|why| self.cut_off(&why)).ok()?,
+            Some(_) => self.now + self.spill().map_err(|why| self.cut_off(&why)).ok()?,
         };
         Some(self.half_sent.insert((end, due)).1)
     }
 
-    fn set_aside(&mut self) -> io::Result<Duration> {
+    fn spill(&mut self) -> io::Result<Duration> {
         let Self { stream, output, spool, .. } = self;
         let (spools, still) = (spool.shared(), self.now - self.last_write);
-        if stream.has_set_aside() {
+        if stream.has_spilled() {
             return spools.check_stall(still).map(|()| HALF_SENT_PATIENCE);
         }
-        spools.relieve_half_sent(output.remaining(), still, |spill| stream.set_aside(output, spill))
+        spools.relieve_half_sent(output.remaining(), still, |spill| stream.spill(output, spill))
     }
 
     pub(super) fn poll_wake(
@@ -82,7 +83,7 @@ impl Driver<'_> {
         deadline: Option<Instant>,
         task: &mut task::Context<'_>,
     ) -> Poll<()> {
-        let recheck = self.is_muted.then(|| self.now + Lease::RECHECK);
+        let recheck = self.is_muted.then(|| self.now + LeaderLease::RECHECK);
         if let Some(deadline) = deadline.into_iter().chain(recheck).min() {
             // A timer that fires early costs a turn; one moved for each read would cost more.
             if self.timer.is_elapsed() || deadline < self.timer.deadline() {
@@ -92,9 +93,9 @@ impl Driver<'_> {
                 return Poll::Ready(());
             }
         }
-        if self.is_listening() && self.client.poll_dismissal(task.waker()).is_ready() {
+        if self.is_listening() && self.client.poll_close_request(task.waker()).is_ready() {
             return Poll::Ready(());
         }
-        self.client.poll_news(self.room() > 0, task.waker())
+        self.client.poll_ready(self.room() > 0, task.waker())
     }
 }

@@ -10,18 +10,19 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
-    Attempt, Condition, Connection, Context, Ending, Event, Output, Phase, Refusal, Verdict,
+    CloseReason, Condition, Connection, Context, Event, LoginRequest, LoginResult, Output, Phase,
+    Refusal,
 };
 use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::input::Input;
-use super::login::Entrance;
-use crate::net::Stream;
-use crate::router::Client;
-use crate::spool::{Admission, Progress, Spool};
-use crate::store::Lease;
-use crate::system::clock::Now;
+use super::login::Login;
+use ferrymq_net::Stream;
+use ferrymq_router::ClientSession;
+use ferrymq_router::spool::{Admission, Progress, Spool};
+use ferrymq_store::LeaderLease;
+use ferrymq_system::clock::Now;
 
 /// Deliveries are collected while less than this is unwritten.
 const WRITE_SIZE: usize = 512 << 10;
@@ -55,7 +56,7 @@ pub(super) fn login_timeout(limit: Duration) -> Refusal {
 pub(super) struct Driver<'a> {
     stream: &'a mut Stream,
     connection: Box<dyn Connection>,
-    client: Client,
+    client: ClientSession,
     input: Input,
     spool: Spool,
     output: Output,
@@ -63,7 +64,7 @@ pub(super) struct Driver<'a> {
     half_sent: Option<(u64, Instant)>,
     events: Vec<Event>,
     /// A login that awaits its verdict. Nothing is read meanwhile.
-    attempt: Option<Box<Attempt>>,
+    attempt: Option<Box<LoginRequest>>,
 
     /// Why no more can be read. Every whole frame before that is still processed and answered.
     read_failure: Option<String>,
@@ -71,7 +72,7 @@ pub(super) struct Driver<'a> {
     write_failed: bool,
     /// The last write was put off, because another broker may be active by now.
     is_muted: bool,
-    ending: Option<Ending>,
+    ending: Option<CloseReason>,
 
     router_time: Now,
     now: Instant,
@@ -87,7 +88,7 @@ impl<'a> Driver<'a> {
     pub(super) fn new(
         stream: &'a mut Stream,
         connection: Box<dyn Connection>,
-        client: Client,
+        client: ClientSession,
         spool: Spool,
         greeting: BytesMut,
         login_by: Instant,
@@ -131,9 +132,9 @@ impl<'a> Driver<'a> {
     /// A connection that we dialled has no `entrance` to pass.
     pub(super) async fn run(
         &mut self,
-        entrance: Option<Box<Entrance<'_>>>,
+        entrance: Option<Box<Login<'_>>>,
         stopping: &CancellationToken,
-    ) -> Ending {
+    ) -> CloseReason {
         self.handle_input();
         if let Some(entrance) = entrance {
             Box::pin(stopping.run_until_cancelled(self.log_in(entrance))).await;
@@ -141,30 +142,30 @@ impl<'a> Driver<'a> {
         if stopping.run_until_cancelled(poll_fn(|task| self.poll(task))).await.is_none() {
             Box::pin(self.stop()).await;
         }
-        let ending = self.ending.take().unwrap_or_else(|| Ending::Refused(shutting_down()));
-        self.client.force_pending();
-        self.client.leave(ending.parting(), false);
+        let ending = self.ending.take().unwrap_or_else(|| CloseReason::Refused(shutting_down()));
+        self.client.admit_pending_sends();
+        self.client.close(ending.detach_reason(), false);
         match self.connection.phase() {
             // A send may be refused after its sender has gone, and then only the log can tell.
-            Phase::Closed(refused @ Ending::Refused(_)) => refused.clone(),
+            Phase::Closed(refused @ CloseReason::Refused(_)) => refused.clone(),
             _ => ending,
         }
     }
 
-    async fn log_in(&mut self, mut entrance: Box<Entrance<'_>>) {
+    async fn log_in(&mut self, mut entrance: Box<Login<'_>>) {
         loop {
             poll_fn(|task| self.poll(task)).await;
             let Some(attempt) = self.attempt.take() else { return };
             let verdict =
-                timeout_at(self.login_by, entrance.judge(*attempt, &mut self.client)).await;
+                timeout_at(self.login_by, entrance.authenticate(*attempt, &mut self.client)).await;
             let verdict =
-                verdict.unwrap_or_else(|_| Verdict::Denied(login_timeout(self.login_time)));
-            let goes_on = matches!(verdict, Verdict::Challenge(_));
+                verdict.unwrap_or_else(|_| LoginResult::Denied(login_timeout(self.login_time)));
+            let goes_on = matches!(verdict, LoginResult::Challenge(_));
             self.router_time = Now::read();
             let Self { connection, client, output, spool, .. } = self;
             let context =
                 &mut Context { now: self.router_time.wall, broker: client, output, spool };
-            connection.handle_verdict(context, verdict);
+            connection.handle_login_result(context, verdict);
             self.handle_input();
             if !goes_on {
                 return;
@@ -173,19 +174,19 @@ impl<'a> Driver<'a> {
     }
 
     async fn stop(&mut self) {
-        if self.client.lease().is_some_and(Lease::is_revoked) {
+        if self.client.lease().is_some_and(LeaderLease::is_revoked) {
             return;
         }
         // What has already reached us is processed first.
         for _ in 0..FAIR_TURNS {
             poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
-            self.client.force_pending();
+            self.client.admit_pending_sends();
             poll_fn(|task| Poll::Ready(self.read(task))).await;
         }
         poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
         self.close(shutting_down());
         let ended = poll_fn(|task| {
-            self.client.force_pending();
+            self.client.admit_pending_sends();
             self.poll(task)
         });
         let _ = timeout(STOP_WAIT, ended).await;
@@ -198,7 +199,7 @@ impl<'a> Driver<'a> {
             (self.now, self.router_time) = (Instant::now(), Now::read());
             self.client.begin_turn(self.router_time, 0);
             let before = (self.is_paused(), self.ending.is_some());
-            if let Some(why) = self.client.dismissal().filter(|_| self.is_listening()) {
+            if let Some(why) = self.client.close_request().filter(|_| self.is_listening()) {
                 self.close(why.clone());
             }
             let read = self.read(task);
@@ -273,12 +274,12 @@ impl<'a> Driver<'a> {
 
     /// Lets the protocol have each large message that is ready for it.
     fn poll_spool(&mut self, admission: Admission, task: &mut task::Context<'_>) -> Poll<()> {
-        while let Progress::Ready(charge) = ready!(self.spool.poll_tend(self.now, admission, task))
+        while let Progress::Ready(permit) = ready!(self.spool.poll_tend(self.now, admission, task))
         {
-            self.client.prepay(charge);
+            self.client.set_reserved_memory(permit);
             self.handle_input();
             // A message that its protocol has refused never claims its charge.
-            self.client.prepay(None);
+            self.client.set_reserved_memory(None);
             self.client.flush();
         }
         Poll::Ready(())
@@ -297,7 +298,7 @@ impl<'a> Driver<'a> {
             match (self.connection.phase(), &self.read_failure) {
                 (Phase::Closed(ending), _) => self.end(ending.clone()),
                 (Phase::Greeting | Phase::Open, Some(cause)) => {
-                    self.end(Ending::Lost(cause.clone()))
+                    self.end(CloseReason::Lost(cause.clone()))
                 }
                 _ => {}
             }
@@ -335,7 +336,7 @@ impl<'a> Driver<'a> {
     fn cut_off(&mut self, why: &io::Error) {
         (self.write_failed, self.output) = (true, Output::default());
         if self.ending.is_none() {
-            self.end(Ending::Lost(format!("cannot write: {why}")));
+            self.end(CloseReason::Lost(format!("cannot write: {why}")));
         }
     }
 
@@ -348,8 +349,8 @@ impl<'a> Driver<'a> {
         self.client.flush();
     }
 
-    fn end(&mut self, ending: Ending) {
-        self.client.leave(ending.parting(), true);
+    fn end(&mut self, ending: CloseReason) {
+        self.client.close(ending.detach_reason(), true);
         self.spool.clear();
         self.last_write = self.now;
         self.ending = Some(ending);
@@ -369,7 +370,7 @@ impl<'a> Driver<'a> {
 
     /// How many bytes of deliveries the output can take.
     fn room(&self) -> usize {
-        let wanted = self.is_listening() && !self.write_failed && !self.stream.has_set_aside();
+        let wanted = self.is_listening() && !self.write_failed && !self.stream.has_spilled();
         if wanted { WRITE_SIZE.saturating_sub(self.output.remaining()) } else { 0 }
     }
 

@@ -22,15 +22,15 @@ use tokio::time::timeout_at;
 use tracing::{debug, warn};
 
 use self::outlet::Outlet;
-use super::door::{Caller, Door, Opened};
-use crate::admin::Standing;
+use super::door::{Acceptor, Caller, Opened};
+use ferrymq_admin::BrokerState;
 
 /// What every connection to the HTTP port needs.
 #[derive(Clone)]
 pub(super) struct Port {
-    pub(super) door: Arc<Door>,
+    pub(super) door: Arc<Acceptor>,
     pub(super) routes: axum::Router,
-    pub(super) standing: watch::Receiver<Standing>,
+    pub(super) standing: watch::Receiver<BrokerState>,
 }
 
 /// A request's body, which tells whether all of it was read.
@@ -39,7 +39,7 @@ struct Tracked {
     is_read: Arc<AtomicBool>,
 }
 
-/// Serves one connection. Each request has the [`Visitor`](crate::auth::Visitor) as an extension.
+/// Serves one connection. Each request has the [`PeerInfo`](ferrymq_auth::Visitor) as an extension.
 pub(super) async fn serve(
     socket: TcpStream,
     caller: Caller,

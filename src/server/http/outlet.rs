@@ -8,20 +8,20 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::watch;
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::admin::Standing;
-use crate::net::Stream;
-use crate::spool::HALF_SENT_PATIENCE;
+use ferrymq_admin::BrokerState;
+use ferrymq_net::Stream;
+use ferrymq_router::spool::HALF_SENT_PATIENCE;
 
 pub(super) struct Outlet {
     stream: Stream,
-    standing: watch::Receiver<Standing>,
+    standing: watch::Receiver<BrokerState>,
     /// When to look again at a response that the client has not kept up with.
     timer: Option<Pin<Box<Sleep>>>,
     still_since: Option<Instant>,
 }
 
 impl Outlet {
-    pub(super) fn new(stream: Stream, standing: watch::Receiver<Standing>) -> Self {
+    pub(super) fn new(stream: Stream, standing: watch::Receiver<BrokerState>) -> Self {
         Self { stream, standing, timer: None, still_since: None }
     }
 
@@ -36,10 +36,10 @@ impl Outlet {
         let (size, mut taken) = (slices.iter().map(|slice| slice.len()).sum(), 0);
         while taken == 0 {
             ready!(timer.as_mut().poll(task));
-            let Standing::Active(_, spools) = self.standing.borrow().clone() else {
+            let BrokerState::Active(_, spools) = self.standing.borrow().clone() else {
                 return Poll::Pending;
             };
-            let fill = |spill| self.stream.set_aside_slices(slices, spill, &mut taken);
+            let fill = |spill| self.stream.spill_slices(slices, spill, &mut taken);
             let wait = spools.relieve_half_sent(size, still_since.elapsed(), fill)?;
             timer.as_mut().reset(Instant::now() + wait);
         }
@@ -68,7 +68,7 @@ impl AsyncWrite for Outlet {
         task: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if self.stream.has_set_aside() {
+        if self.stream.has_spilled() {
             ready!(self.as_mut().poll_flush(task))?;
         }
         let written = match Pin::new(&mut self.stream).poll_write_vectored(task, slices) {

@@ -9,7 +9,9 @@ use std::vec::Drain;
 
 use bytes::BytesMut;
 use ferrymq_jms::bridge::{Direction, Plan};
-use ferrymq_jms::{self as jms, Condition, Context, Ending, Kind, Output, Phase, Pulse, Refusal};
+use ferrymq_jms::{
+    self as jms, CloseReason, Condition, Context, Heartbeats, Kind, Output, Phase, Refusal,
+};
 
 use self::receiver::Receiver;
 use self::sender::Sender;
@@ -32,7 +34,7 @@ enum Stage {
     Greeting,
     Sending(Sender),
     Receiving(Receiver),
-    Closed(Ending),
+    Closed(CloseReason),
 }
 
 impl Bridge {
@@ -127,7 +129,7 @@ impl Bridge {
         transport.flush(context.output);
         if let Some(why) = result.err().or(self.leaving.take_if(|_| is_idle)) {
             transport.close(None, context.output);
-            let closed = Stage::Closed(Ending::Refused(why));
+            let closed = Stage::Closed(CloseReason::Refused(why));
             if let Stage::Sending(sender) = std::mem::replace(&mut self.stage, closed) {
                 sender.outbound.stop(context.broker);
             }
@@ -157,11 +159,11 @@ impl jms::Connection for Bridge {
             match (event, &mut self.stage) {
                 (jms::Event::Delivery(delivery), Stage::Sending(it)) => it.outbound.hold(delivery),
                 (jms::Event::Drained(_), Stage::Sending(sender)) => sender.outbound.on_drained(),
-                (jms::Event::Confirmed(ticket), Stage::Receiving(receiver)) => {
-                    receiver.on_confirmed(ticket, &mut self.transport, context.output);
+                (jms::Event::Confirmed(request_id), Stage::Receiving(receiver)) => {
+                    receiver.on_confirmed(request_id, &mut self.transport, context.output);
                 }
-                (jms::Event::Refused(ticket, why), Stage::Receiving(receiver)) => {
-                    let pause = receiver.inbound.on_refused(context.broker, ticket, why).err();
+                (jms::Event::Refused(request_id, why), Stage::Receiving(receiver)) => {
+                    let pause = receiver.inbound.on_refused(context.broker, request_id, why).err();
                     self.leaving = self.leaving.take().or(pause);
                 }
                 (jms::Event::Cancelled(_, why), _) => return Err(why),
@@ -183,10 +185,10 @@ impl jms::Connection for Bridge {
         self.transport.heart_beat(output);
     }
 
-    fn pulse(&self) -> Pulse {
+    fn heartbeats(&self) -> Heartbeats {
         // Section 2.4.5: our idle time-out binds the other broker, even if it states none itself.
         let allowed = 2 * Duration::from_millis(IDLE_TIME_OUT_MILLIS.into());
-        Pulse { expect_within: Some(allowed), ..self.transport.pulse() }
+        Heartbeats { expect_within: Some(allowed), ..self.transport.heartbeats() }
     }
 
     fn phase(&self) -> Phase<'_> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferrymq_jms::bridge::{Inbound, Plan, Visit};
 use ferrymq_jms::{
-    Condition, Context, Draft, Kind, Limits, Output, Refusal, Ticket, Timestamp, Value,
+    Condition, Context, IncomingMessage, Kind, Limits, Output, Refusal, RequestId, Timestamp, Value,
 };
 
 use super::capabilities;
@@ -69,7 +69,9 @@ impl Receiver {
     #[inline]
     pub(super) fn on_message(&mut self, context: &mut Context<'_>, message: Incoming) {
         match self.read(&message, context.now) {
-            Ok((draft, visit)) => self.inbound.take(context.broker, message.delivery, draft, visit),
+            Ok((incoming, visit)) => {
+                self.inbound.take(context.broker, message.delivery, incoming, visit)
+            }
             Err(why) => {
                 let wrapper = wrap(&message.payload, context.now);
                 self.inbound.take_invalid(context.broker, message.delivery, wrapper, &why.reason);
@@ -80,12 +82,12 @@ impl Receiver {
     #[inline]
     pub(super) fn on_confirmed(
         &mut self,
-        ticket: Ticket,
+        request_id: RequestId,
         transport: &mut Transport,
         output: &mut Output,
     ) {
         let accept = |delivery| transport.settle(delivery, Outcome::Accepted.into(), output);
-        self.inbound.on_confirmed(ticket, accept);
+        self.inbound.on_confirmed(request_id, accept);
     }
 
     /// Tops up the credit once half of the window is free.
@@ -97,7 +99,11 @@ impl Receiver {
     }
 
     #[inline]
-    fn read(&mut self, message: &Incoming, now: Timestamp) -> Result<(Draft, Visit), Refusal> {
+    fn read(
+        &mut self,
+        message: &Incoming,
+        now: Timestamp,
+    ) -> Result<(IncomingMessage, Visit), Refusal> {
         let Incoming { format, payload, .. } = message;
         if *format != 0 {
             return Err(Condition::Unsupported.because(format!("unknown message-format {format}")));
@@ -119,10 +125,10 @@ impl Receiver {
 
 /// A persistent message whose body is `payload`.
 #[cold]
-fn wrap(payload: &[u8], now: Timestamp) -> Draft {
+fn wrap(payload: &[u8], now: Timestamp) -> IncomingMessage {
     let mut encoded = Vec::new();
     Header { durable: true, ..Header::default() }.encode(&mut encoded);
     write_data(payload, &mut encoded);
     let inspection = Inspection::of(&encoded, &Limits::default(), now).expect("we wrote it");
-    inspection.into_drafter()(Bytes::from(encoded))
+    inspection.into_constructor()(Bytes::from(encoded))
 }

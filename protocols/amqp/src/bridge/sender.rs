@@ -59,7 +59,7 @@ impl Sender {
             && let Some((Delivery { tag, redeliveries, message, .. }, trail)) =
                 outbound.next(context)
         {
-            let is_amqp = message.draft().format.tag() == TAG;
+            let is_amqp = message.incoming().format.tag() == TAG;
             let fits = renderer.render(&message, redeliveries, context.now, |payload| {
                 let payload = match trail {
                     Some(trail) => with_trail(payload, is_amqp, trail, head),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::{Address, Broker, Condition, Context, Destination, Kind, Parting, Refusal};
+use ferrymq_jms::{Address, Broker, Condition, Context, Destination, DetachReason, Kind, Refusal};
 
 use tracing::warn;
 
@@ -142,15 +142,15 @@ impl Connection {
         context: &mut Context<'_>,
         link: LinkId,
         closed: bool,
-        parting: Parting,
+        detach_reason: DetachReason,
     ) {
         if self.endpoints.get(&link).is_none_or(|endpoint| endpoint.leaving) {
             return;
         }
         // Closing a link deletes its durable subscription. Of a shared one, the last to go does.
         // One that is closed over an error, such as an unreadable message, keeps it.
-        let unsubscribes = closed && parting == Parting::Clean;
-        let (deleted, error) = match self.retire(context, link, parting) {
+        let unsubscribes = closed && detach_reason == DetachReason::Clean;
+        let (deleted, error) = match self.retire(context, link, detach_reason) {
             Purpose::Lookup(Lookup { name, .. }) if unsubscribes => {
                 (true, context.broker.delete_durable(&name).err())
             }
@@ -173,7 +173,7 @@ impl Connection {
             endpoint.late_error.get_or_insert(error);
         } else {
             warn!(client = ?self.client_id, "closed a link: {error}");
-            if let Purpose::Producer(_) = self.retire(context, link, Parting::Unsure) {
+            if let Purpose::Producer(_) = self.retire(context, link, DetachReason::Unsure) {
                 self.doom_transactions_beside(link, &error);
             }
             let detach = Reply::Detach { link, closed: true, error: Some(Box::new(error)) };
@@ -186,7 +186,7 @@ impl Connection {
         &mut self,
         context: &mut Context<'_>,
         link: LinkId,
-        parting: Parting,
+        detach_reason: DetachReason,
     ) -> Purpose {
         let Some(endpoint) = self.endpoints.get_mut(&link) else { return Purpose::Nothing };
         endpoint.leaving = true;
@@ -198,7 +198,7 @@ impl Connection {
                 if consumer.stalled {
                     self.stalled.retain(|stalled| *stalled != link);
                 }
-                consumer.leave(context, parting);
+                consumer.leave(context, detach_reason);
             }
             Purpose::Coordinator => self.roll_back_all_of(context, link),
             Purpose::Producer(_) | Purpose::Lookup(_) | Purpose::Nothing => {}

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::vec::Drain;
 
 use ferrymq_jms::{
-    self as jms, Access, Condition, ConsumerId, Context, Delivery, Message, Parting, Refusal,
+    self as jms, Access, Condition, ConsumerId, Context, Delivery, DetachReason, Message, Refusal,
     Subscribe, SubscriptionName, Tag,
 };
 use foldhash::HashMap;
@@ -58,12 +58,12 @@ impl Consumer {
     }
 
     /// Leaves the router. What the peer never got in full goes back unmarked.
-    pub(super) fn leave(&mut self, context: &mut Context<'_>, parting: Parting) {
+    pub(super) fn leave(&mut self, context: &mut Context<'_>, detach_reason: DetachReason) {
         if let Some((tag, _)) = self.half_sent.take() {
             self.release(context, tag);
         }
         self.release_beyond(context, 0);
-        context.broker.unsubscribe(self.id, parting);
+        context.broker.unsubscribe(self.id, detach_reason);
     }
 
     #[inline(always)]

@@ -16,8 +16,9 @@ use std::vec::Drain;
 
 use bytes::BytesMut;
 use ferrymq_jms::{
-    self as jms, AddressCache, Attempt, Condition, ConsumerId, Context, Ending, Limits, Output,
-    Parting, Phase, Pulse, Refusal, Ticket, TransactionId, Value, Verdict,
+    self as jms, AddressCache, CloseReason, Condition, ConsumerId, Context, DetachReason,
+    Heartbeats, Limits, LoginRequest, LoginResult, Output, Phase, Refusal, RequestId,
+    TransactionId, Value,
 };
 use foldhash::HashMap;
 
@@ -56,7 +57,7 @@ pub struct Connection {
     transactions: HashMap<TransactionId, Transaction>,
     pending_outcomes: PendingOutcomes,
     /// What the peer is owed once the router confirms each ticket, in order.
-    replies: VecDeque<(Ticket, Reply)>,
+    replies: VecDeque<(RequestId, Reply)>,
     /// Those of anonymous producers.
     addresses: AddressCache,
     renderer: Renderer,
@@ -67,11 +68,11 @@ pub struct Connection {
 #[derive(Debug)]
 enum Stage {
     /// With a login that the server is yet to take.
-    Greeting(Option<Box<Attempt>>),
+    Greeting(Option<Box<LoginRequest>>),
     Open,
     /// With why it ends, and what our close frame will say.
-    Closing(Ending, Option<Error>),
-    Closed(Ending),
+    Closing(CloseReason, Option<Error>),
+    Closed(CloseReason),
 }
 
 impl Connection {
@@ -143,14 +144,14 @@ impl Connection {
             Event::Attached(..) => {}
             Event::Violated(link, error) => self.fail_link(context, link, error),
             Event::Detached { link, closed, error } => {
-                self.on_detach(context, link, closed, parting(error.as_ref()));
+                self.on_detach(context, link, closed, detach_reason(error.as_ref()));
             }
             Event::Ended { session, links, error } => {
-                self.on_end(context, session, &links, parting(error.as_ref()));
+                self.on_end(context, session, &links, detach_reason(error.as_ref()));
             }
             Event::Closed(error) => {
-                let farewell = Ending::Farewell(error.as_ref().map(Error::to_string));
-                self.start_closing(context, farewell, None, parting(error.as_ref()));
+                let farewell = CloseReason::ClientClosed(error.as_ref().map(Error::to_string));
+                self.start_closing(context, farewell, None, detach_reason(error.as_ref()));
             }
         }
     }
@@ -188,11 +189,11 @@ impl Connection {
         context: &mut Context<'_>,
         session: SessionId,
         links: &[LinkId],
-        parting: Parting,
+        detach_reason: DetachReason,
     ) {
         let mut owed = false;
         for link in links {
-            self.retire(context, *link, parting);
+            self.retire(context, *link, detach_reason);
             owed |= self.is_owed(*link);
         }
         self.reply(context, owed, Reply::End(session, links.into()));
@@ -205,22 +206,22 @@ impl Connection {
             condition::CONNECTION_FORCED => Condition::Gone,
             _ => Condition::Malformed,
         };
-        let ending = Ending::Refused(condition.because(error.to_string()));
-        self.start_closing(context, ending, Some(error), Parting::Unsure);
+        let ending = CloseReason::Refused(condition.because(error.to_string()));
+        self.start_closing(context, ending, Some(error), DetachReason::Unsure);
     }
 
     fn start_closing(
         &mut self,
         context: &mut Context<'_>,
-        ending: Ending,
+        ending: CloseReason,
         error: Option<Error>,
-        parting: Parting,
+        detach_reason: DetachReason,
     ) {
         // The answer to a goodbye vouches for all that came before it, acknowledgements included.
-        let owed = !self.replies.is_empty() || matches!(ending, Ending::Farewell(_));
+        let owed = !self.replies.is_empty() || matches!(ending, CloseReason::ClientClosed(_));
         self.stage = Stage::Closing(ending, error);
         for link in self.consumers.values().copied().collect::<Vec<_>>() {
-            self.retire(context, link, parting);
+            self.retire(context, link, detach_reason);
         }
         self.reply(context, owed, Reply::Close);
     }
@@ -239,16 +240,18 @@ impl jms::Connection for Connection {
         self.transport.flush(context.output);
     }
 
-    fn poll_login(&mut self) -> Option<Attempt> {
+    fn poll_login(&mut self) -> Option<LoginRequest> {
         let Stage::Greeting(attempt) = &mut self.stage else { return None };
         attempt.take().map(|attempt| *attempt)
     }
 
-    fn handle_verdict(&mut self, context: &mut Context<'_>, verdict: Verdict) {
+    fn handle_login_result(&mut self, context: &mut Context<'_>, verdict: LoginResult) {
         match verdict {
-            Verdict::Challenge(challenge) => self.transport.challenge(&challenge, context.output),
-            Verdict::Admitted(proof) => self.transport.admit(&proof, context.output),
-            Verdict::Denied(why) => self.close(context, why),
+            LoginResult::Challenge(challenge) => {
+                self.transport.challenge(&challenge, context.output)
+            }
+            LoginResult::Admitted(proof) => self.transport.admit(&proof, context.output),
+            LoginResult::Denied(why) => self.close(context, why),
         }
     }
 
@@ -256,8 +259,10 @@ impl jms::Connection for Connection {
         while let Some(event) = events.next() {
             match event {
                 jms::Event::Delivery(first) => self.on_deliveries(context, first, &mut events),
-                jms::Event::Confirmed(ticket) => self.on_confirmed(context, ticket),
-                jms::Event::Refused(ticket, refusal) => self.on_refused(context, ticket, refusal),
+                jms::Event::Confirmed(request_id) => self.on_confirmed(context, request_id),
+                jms::Event::Refused(request_id, refusal) => {
+                    self.on_refused(context, request_id, refusal)
+                }
                 jms::Event::Drained(consumer) => self.on_drained(context, consumer),
                 jms::Event::Bundle(bundle) => self.send_bundles(Some(bundle), context.output),
                 jms::Event::Cancelled(_, why) if self.node.is_some() => self.close(context, why),
@@ -270,7 +275,7 @@ impl jms::Connection for Connection {
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal) {
         if self.takes_input() {
             let error = Some(reason.clone().into());
-            self.start_closing(context, Ending::Refused(reason), error, Parting::Unsure);
+            self.start_closing(context, CloseReason::Refused(reason), error, DetachReason::Unsure);
         }
     }
 
@@ -278,8 +283,8 @@ impl jms::Connection for Connection {
         self.transport.heart_beat(output);
     }
 
-    fn pulse(&self) -> Pulse {
-        self.transport.pulse()
+    fn heartbeats(&self) -> Heartbeats {
+        self.transport.heartbeats()
     }
 
     fn phase(&self) -> Phase<'_> {
@@ -293,8 +298,8 @@ impl jms::Connection for Connection {
 }
 
 /// A peer that leaves with an error may not have reported all that it looked at.
-fn parting(error: Option<&Error>) -> Parting {
-    if error.is_some() { Parting::Unsure } else { Parting::Clean }
+fn detach_reason(error: Option<&Error>) -> DetachReason {
+    if error.is_some() { DetachReason::Unsure } else { DetachReason::Clean }
 }
 
 /// `limit` comes from the setting `name_size`.

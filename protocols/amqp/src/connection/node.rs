@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use ferrymq_jms::{
-    self as jms, Bundle, Condition, Context, Ending, Limits, Output, Parting, Refusal,
+    self as jms, Bundle, CloseReason, Condition, Context, DetachReason, Limits, Output, Refusal,
 };
 
 use super::{Connection, Stage};
@@ -81,7 +81,7 @@ impl Connection {
             Event::Discarded(_, why) => Err(*why),
             Event::Violated(_, error) => Err(Condition::Malformed.because(error.to_string())),
             Event::Detached { error, .. } | Event::Ended { error, .. } | Event::Closed(error) => {
-                return self.start_closing(context, ending(error), None, Parting::Clean);
+                return self.start_closing(context, ending(error), None, DetachReason::Clean);
             }
             _ => Ok(()),
         };
@@ -146,11 +146,11 @@ fn request(name: &str, role: Role) -> Attach {
 }
 
 /// That two nodes have another link is no fault.
-fn ending(error: Option<Error>) -> Ending {
+fn ending(error: Option<Error>) -> CloseReason {
     match error {
-        Some(error) if &*error.condition == condition::STOLEN => {
-            Ending::Refused(Condition::TakenOver.because(error.description.unwrap_or_default()))
-        }
-        other => Ending::Farewell(other.as_ref().map(Error::to_string)),
+        Some(error) if &*error.condition == condition::STOLEN => CloseReason::Refused(
+            Condition::TakenOver.because(error.description.unwrap_or_default()),
+        ),
+        other => CloseReason::ClientClosed(other.as_ref().map(Error::to_string)),
     }
 }

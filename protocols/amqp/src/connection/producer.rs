@@ -106,9 +106,10 @@ impl Connection {
                 }
             }
         };
-        let ticket = context.broker.send(to, inspection.into_drafter()(payload), transaction);
+        let request_id =
+            context.broker.send(to, inspection.into_constructor()(payload), transaction);
         *owed += 1;
-        owe_outcome(&mut self.replies, ticket, delivery, transaction);
+        owe_outcome(&mut self.replies, request_id, delivery, transaction);
         Ok(())
     }
 

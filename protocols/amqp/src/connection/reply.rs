@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrymq_jms::{Context, Refusal, Ticket, TransactionId};
+use ferrymq_jms::{Context, Refusal, RequestId, TransactionId};
 
 use super::attach::Answer;
 use super::{Connection, Stage};
@@ -44,18 +44,18 @@ impl Reply {
 /// Owes the outcome of a send, in one reply with those before it if they have the tickets before.
 #[inline]
 pub(super) fn owe_outcome(
-    replies: &mut VecDeque<(Ticket, Reply)>,
-    ticket: Ticket,
+    replies: &mut VecDeque<(RequestId, Reply)>,
+    request_id: RequestId,
     delivery: Received,
     transaction: Option<TransactionId>,
 ) {
     if let Some((first, Reply::Send(run, theirs))) = replies.back_mut()
-        && (first.0 + u64::from(run.count()), *theirs) == (ticket.0, transaction)
+        && (first.0 + u64::from(run.count()), *theirs) == (request_id.0, transaction)
         && run.absorb(&delivery)
     {
         return;
     }
-    replies.push_back((ticket, Reply::Send(delivery, transaction)));
+    replies.push_back((request_id, Reply::Send(delivery, transaction)));
 }
 
 impl Connection {
@@ -69,29 +69,34 @@ impl Connection {
     }
 
     #[inline]
-    pub(super) fn owe(&mut self, ticket: Ticket, reply: Reply) {
+    pub(super) fn owe(&mut self, request_id: RequestId, reply: Reply) {
         if let Some(endpoint) = reply.link().and_then(|link| self.endpoints.get_mut(&link)) {
             endpoint.owed += 1;
         }
-        self.replies.push_back((ticket, reply));
+        self.replies.push_back((request_id, reply));
     }
 
-    pub(super) fn on_confirmed(&mut self, context: &mut Context<'_>, ticket: Ticket) {
-        while let Some(reply) = self.take_reply(ticket) {
+    pub(super) fn on_confirmed(&mut self, context: &mut Context<'_>, request_id: RequestId) {
+        while let Some(reply) = self.take_reply(request_id) {
             self.pay(context, reply, None);
         }
     }
 
     /// All earlier tickets are confirmed by now, so this one is at the front.
-    pub(super) fn on_refused(&mut self, context: &mut Context<'_>, ticket: Ticket, why: Refusal) {
-        if let Some(reply) = self.take_reply(ticket) {
+    pub(super) fn on_refused(
+        &mut self,
+        context: &mut Context<'_>,
+        request_id: RequestId,
+        why: Refusal,
+    ) {
+        if let Some(reply) = self.take_reply(request_id) {
             self.pay(context, reply, Some(why));
         }
     }
 
     /// The first reply, or as much of a run of sends as has tickets `up_to` this one.
     #[inline]
-    fn take_reply(&mut self, up_to: Ticket) -> Option<Reply> {
+    fn take_reply(&mut self, up_to: RequestId) -> Option<Reply> {
         let (first, reply) = self.replies.front_mut().filter(|(first, _)| *first <= up_to)?;
         let covered = (up_to.0 - first.0).saturating_add(1);
         let reply = match reply {

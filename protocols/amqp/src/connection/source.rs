@@ -1,8 +1,8 @@
 //! Reads what a receiving link asks for.
 
 use ferrymq_jms::{
-    Access, Address, Broker, Condition, Context, Conversion, Flow, Named, Refusal, Scope, Selector,
-    Subscribe, SubscriptionName,
+    Access, Address, Broker, Condition, Context, Conversion, Flow, NamedSubscription, Refusal,
+    Scope, Selector, Subscribe, SubscriptionName,
 };
 
 use super::address::resolve;
@@ -81,7 +81,7 @@ impl Connection {
         if is_topic && (durable || shared) {
             let global = source.capabilities.contains(GLOBAL);
             let name = self.subscription_name(&attach.name, shared, global)?;
-            request.named = Some(Named { name, durable, shared });
+            request.named = Some(NamedSubscription { name, durable, shared });
         }
         match source.distribution_mode.as_deref() {
             // Every subscriber of a topic gets copies, so there the mode asks for nothing.

@@ -145,11 +145,14 @@ pub(super) fn layout(sections: &Sections<'_>, header: &Header, notes: &Annotatio
 
 #[inline]
 pub(super) fn has(message: &Message, flag: Flag) -> bool {
-    message.draft().layout[flag as usize] & FLAG_BIT != 0
+    message.incoming().layout[flag as usize] & FLAG_BIT != 0
 }
 
 /// The sections of a message of this format.
 #[inline]
 pub(super) fn sections(message: &Message) -> Sections<'_> {
-    Sections { encoded: message.encoded(), ends: message.draft().layout.map(|end| end & !FLAG_BIT) }
+    Sections {
+        encoded: message.encoded(),
+        ends: message.incoming().layout.map(|end| end & !FLAG_BIT),
+    }
 }

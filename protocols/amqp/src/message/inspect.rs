@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferrymq_jms::{
-    BodyType, Condition, Draft, Headers, Kind, Layout, Limits, NameSet, Refusal, SERIALIZED_OBJECT,
-    Timestamp, Type, Value, is_textual,
+    BodyType, Condition, Headers, IncomingMessage, Kind, Layout, Limits, NameSet, Refusal,
+    SERIALIZED_OBJECT, Timestamp, Type, Value, is_textual,
 };
 
 use super::annotation::Annotations;
@@ -144,16 +144,26 @@ impl<'a> Inspection<'a> {
 
     /// Parts with the borrow of the bytes, so that the same bytes can be moved into a draft.
     #[inline]
-    pub fn into_drafter(self) -> impl FnOnce(Bytes) -> Draft + use<> {
+    pub fn into_constructor(self) -> impl FnOnce(Bytes) -> IncomingMessage + use<> {
         let Self { headers, layout, .. } = self;
-        move |encoded| Draft { format: &FORMAT, encoded, layout, headers, amendments: None }
+        move |encoded| IncomingMessage {
+            format: &FORMAT,
+            encoded,
+            layout,
+            headers,
+            broker_annotations: None,
+        }
     }
 }
 
 /// Validates a whole message, for those who need nothing of it but the draft.
 #[inline]
-pub fn read_message(encoded: Bytes, limits: &Limits, now: Timestamp) -> Result<Draft, Refusal> {
-    Ok(Inspection::of(&encoded, limits, now)?.into_drafter()(encoded))
+pub fn read_message(
+    encoded: Bytes,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<IncomingMessage, Refusal> {
+    Ok(Inspection::of(&encoded, limits, now)?.into_constructor()(encoded))
 }
 
 /// Says which setting a value has passed, if that is what is wrong with it.

@@ -45,13 +45,13 @@ impl Renderer {
         send: impl FnOnce(Payload<'_>) -> T,
     ) -> T {
         let (owner, headers) = (message.encoded(), message.headers());
-        let is_amqp = message.draft().format.tag() == TAG;
+        let is_amqp = message.incoming().format.tag() == TAG;
         let join_body = is_amqp && self.joins_bodies && format::has(message, Flag::SplitBody);
         if is_amqp
             && !join_body
             && redeliveries == 0
             && headers.expires.is_none()
-            && message.amendments().is_none()
+            && message.broker_annotations().is_none()
             && !format::has(message, Flag::NeedsRewrite)
         {
             return send(owner.into());
@@ -117,7 +117,7 @@ impl Renderer {
 
         if fields.message_id.is_none() {
             self.id.clear();
-            message.stamp().id.write(|piece| self.id.push_str(piece));
+            message.metadata().id.write(|piece| self.id.push_str(piece));
         }
         write_properties(message, fields, &self.id, reply_to.as_ref(), out);
         let mut section = MapSection::begin(descriptor::APPLICATION_PROPERTIES, out);
@@ -164,7 +164,8 @@ fn forward<'a>(
     let first_acquirer = first_acquirer && ours.delivery_count == 0;
     Header { priority, first_acquirer, ..ours }.encode(out);
     let dead_letter = dead_letter(message);
-    let has_died = dead_letter.is_some() || message.amendments().is_some_and(|it| it.revived);
+    let has_died =
+        dead_letter.is_some() || message.broker_annotations().is_some_and(|it| it.revived);
     if !has_died && !format::has(message, Flag::NeedsRewrite) {
         return Ok(sections.onward(Part::MessageAnnotations));
     }
@@ -201,7 +202,7 @@ fn forward<'a>(
 }
 
 fn dead_letter(message: &Message) -> Option<&DeadLetter> {
-    message.amendments()?.dead_letter.as_ref()
+    message.broker_annotations()?.dead_letter.as_ref()
 }
 
 fn annotate_dead_letter(letter: &DeadLetter, section: &mut MapSection<'_>) {
@@ -218,7 +219,7 @@ fn code<T: PartialEq>(meanings: &[T], meaning: T) -> Value<'static> {
 }
 
 fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut Vec<u8>) {
-    let (headers, kind) = (message.headers(), message.stamp().destination.kind());
+    let (headers, kind) = (message.headers(), message.metadata().destination.kind());
     let mut section = MapSection::begin(descriptor::MESSAGE_ANNOTATIONS, out);
     section.entry(&SymbolRef(annotation::BODY_TYPE), &code(&BODY_TYPES, headers.body_type));
     section.entry(&SymbolRef(annotation::DESTINATION_KIND), &code(&KINDS, kind));
@@ -228,7 +229,9 @@ fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut V
     if let Some(time) = headers.deliver_at {
         section.entry(&SymbolRef(annotation::DELIVERY_TIME), &Value::Long(time.millis()));
     }
-    if let Some(id) = message.amendments().and_then(|amendments| amendments.original_id) {
+    if let Some(id) =
+        message.broker_annotations().and_then(|broker_annotations| broker_annotations.original_id)
+    {
         section.entry(&SymbolRef(annotation::ORIGINAL_MESSAGE_ID), &id.to_string());
     }
     dead_letter(message).into_iter().for_each(|letter| annotate_dead_letter(letter, &mut section));
@@ -245,7 +248,7 @@ fn write_properties(
     Properties {
         message_id: fields.message_id.or(Some(Id::String(our_id.into()))),
         user_id: fields.user_id.as_deref().map(str::as_bytes),
-        to: Some(&jms_name(&message.stamp().destination)),
+        to: Some(&jms_name(&message.metadata().destination)),
         subject: fields.subject.as_deref(),
         reply_to: reply_to.map(|reply_to| &*reply_to.address),
         correlation_id: fields.correlation_id,

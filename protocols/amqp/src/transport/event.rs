@@ -2,7 +2,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferrymq_jms::{Attempt, Refusal};
+use ferrymq_jms::{LoginRequest, Refusal};
 
 use crate::codec::{Attach, DeliveryState, Error, Open, TxnId};
 
@@ -42,7 +42,7 @@ pub enum Event {
     /// It says who it is. The accepting side answers with [`admit`](super::Transport::admit),
     /// [`challenge`](super::Transport::challenge) or [`close`](super::Transport::close), and reads
     /// nothing until then.
-    Login(Box<Attempt>),
+    Login(Box<LoginRequest>),
     /// It opened the connection. The accepting side answers with [`open`](super::Transport::open)
     /// or [`close`](super::Transport::close) before it polls again.
     Opened(Box<Open>),

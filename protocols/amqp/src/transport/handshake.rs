@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use ferrymq_jms::{Attempt, Output};
+use ferrymq_jms::{LoginRequest, Output};
 
 use super::{Config, Event, Step, Transport, expect_kind, illegal};
 use crate::codec::frame::{self, AMQP_HEADER, Frame, SASL_HEADER};
@@ -49,7 +49,7 @@ pub(super) enum Awaiting {
     EitherHeader(Vec<&'static str>),
     SaslInit,
     SaslResponse,
-    Verdict,
+    LoginResult,
     // The dialling side.
     SaslHeader(Login),
     SaslMechanisms(Login),
@@ -80,7 +80,7 @@ impl Transport {
 
     /// Answers an [`Event::Login`] with a SASL challenge.
     pub fn challenge(&mut self, challenge: &[u8], output: &mut Output) {
-        if (&self.awaiting, self.spoken) == (&Awaiting::Verdict, Spoken::SaslOffer) {
+        if (&self.awaiting, self.spoken) == (&Awaiting::LoginResult, Spoken::SaslOffer) {
             write_sasl(&sasl::Challenge { challenge }, output);
             self.awaiting = Awaiting::SaslResponse;
         }
@@ -89,12 +89,12 @@ impl Transport {
     /// Answers an [`Event::Login`] by letting the peer in, with any last word of the mechanism.
     pub fn admit(&mut self, proof: &[u8], output: &mut Output) {
         match (&self.awaiting, self.spoken) {
-            (Awaiting::Verdict, Spoken::SaslOffer) => {
+            (Awaiting::LoginResult, Spoken::SaslOffer) => {
                 let additional_data = (!proof.is_empty()).then_some(proof);
                 write_sasl(&sasl::Outcome { code: sasl::OK, additional_data }, output);
                 (self.awaiting, self.spoken) = (Awaiting::AmqpHeader, Spoken::Nothing);
             }
-            (Awaiting::Verdict, _) => self.awaiting = Awaiting::Open,
+            (Awaiting::LoginResult, _) => self.awaiting = Awaiting::Open,
             _ => {}
         }
     }
@@ -167,7 +167,7 @@ impl Transport {
                 input.clear();
                 return Ok(Step::Starved);
             }
-            Awaiting::Verdict => return Ok(Step::Starved),
+            Awaiting::LoginResult => return Ok(Step::Starved),
             Awaiting::EitherHeader(_) | Awaiting::SaslHeader(_) | Awaiting::AmqpHeader => {
                 let Some(header) = input.first_chunk() else { return Ok(Step::Starved) };
                 self.on_header(*header, output)?;
@@ -206,7 +206,7 @@ impl Transport {
             (Awaiting::EitherHeader(_), AMQP_HEADER) => {
                 output.frames().extend_from_slice(&AMQP_HEADER);
                 self.spoken = Spoken::AmqpHeader;
-                self.ask_for_verdict(Attempt::Unnamed)
+                self.ask_for_verdict(LoginRequest::Unnamed)
             }
             (Awaiting::AmqpHeader, AMQP_HEADER) => {
                 if self.spoken == Spoken::Nothing {
@@ -230,12 +230,12 @@ impl Transport {
                 let (init, _) = frame.decode::<sasl::Init<'_>>()?;
                 let (mechanism, response) =
                     (&*init.mechanism, init.initial_response.map(Vec::from));
-                self.awaiting =
-                    self.ask_for_verdict(Attempt::Sasl { mechanism: mechanism.into(), response });
+                self.awaiting = self
+                    .ask_for_verdict(LoginRequest::Sasl { mechanism: mechanism.into(), response });
             }
             Awaiting::SaslResponse => {
                 let response = frame.decode::<sasl::Response<'_>>()?.0.response;
-                self.awaiting = self.ask_for_verdict(Attempt::Response(response.into()));
+                self.awaiting = self.ask_for_verdict(LoginRequest::Response(response.into()));
             }
             Awaiting::SaslMechanisms(login) => {
                 request_login(login, &frame.decode()?.0, output)?;
@@ -253,9 +253,9 @@ impl Transport {
         Ok(())
     }
 
-    fn ask_for_verdict(&mut self, attempt: Attempt) -> Awaiting {
+    fn ask_for_verdict(&mut self, attempt: LoginRequest) -> Awaiting {
         self.events.push_back(Event::Login(attempt.into()));
-        Awaiting::Verdict
+        Awaiting::LoginResult
     }
 
     fn start_amqp(&mut self, output: &mut Output) {

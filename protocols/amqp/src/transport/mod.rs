@@ -53,7 +53,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use ferrymq_jms::{HeapSpool, Limits, Output, Pulse, Spool};
+use ferrymq_jms::{HeapSpool, Heartbeats, Limits, Output, Spool};
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -224,11 +224,11 @@ impl Transport {
     }
 
     /// The heart-beats that were agreed. A peer that asked for none may itself stay silent.
-    pub fn pulse(&self) -> Pulse {
+    pub fn heartbeats(&self) -> Heartbeats {
         // Section 2.4.5: each side states half of the silence that it really allows.
         let ours = self.config.open.idle_time_out.filter(|millis| *millis > 0);
         let allowed = ours.map(|millis| 2 * Duration::from_millis(millis.into()));
-        Pulse {
+        Heartbeats {
             send_within: self.peer_idle_time_out.map(|time_out| time_out / 2),
             expect_within: self.peer_idle_time_out.and(allowed),
         }

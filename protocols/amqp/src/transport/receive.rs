@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use bytes::Bytes;
-use ferrymq_jms::{Output, Partial, Spool};
+use ferrymq_jms::{Output, PartialMessage, Spool};
 
 use super::link::{Link, Stage};
 use super::session::INCOMING_WINDOW;
@@ -33,7 +33,7 @@ impl Start {
 pub(super) struct Assembly {
     start: Start,
     pub(super) size: usize,
-    payload: Box<dyn Partial>,
+    payload: Box<dyn PartialMessage>,
 }
 
 impl Assembly {

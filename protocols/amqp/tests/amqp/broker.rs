@@ -8,7 +8,7 @@ use ferrymq_jms::*;
 pub(crate) struct Recorder {
     pub(crate) commands: Vec<String>,
     pub(crate) requests: Vec<Subscribe>,
-    pub(crate) tickets: u64,
+    pub(crate) request_ids: u64,
 }
 
 impl Recorder {
@@ -17,10 +17,10 @@ impl Recorder {
         Ok(())
     }
 
-    fn ticket(&mut self, command: String) -> Ticket {
+    fn request_id(&mut self, command: String) -> RequestId {
         self.commands.push(command);
-        self.tickets += 1;
-        Ticket(self.tickets)
+        self.request_ids += 1;
+        RequestId(self.request_ids)
     }
 }
 
@@ -52,12 +52,12 @@ impl Broker for Recorder {
         self.commands.push(format!("delete {destination}"));
     }
 
-    fn send(&mut self, to: &Address, _: Draft, _: Option<TransactionId>) -> Ticket {
-        self.ticket(format!("send {to}"))
+    fn send(&mut self, to: &Address, _: IncomingMessage, _: Option<TransactionId>) -> RequestId {
+        self.request_id(format!("send {to}"))
     }
 
-    fn barrier(&mut self) -> Ticket {
-        self.ticket("barrier".into())
+    fn barrier(&mut self) -> RequestId {
+        self.request_id("barrier".into())
     }
 
     fn subscribe(&mut self, request: Subscribe) -> Result<ConsumerId, Refusal> {
@@ -83,8 +83,8 @@ impl Broker for Recorder {
         self.note(format!("settle {tags:?} {outcome:?}"))
     }
 
-    fn unsubscribe(&mut self, _: ConsumerId, parting: Parting) {
-        self.commands.push(format!("unsubscribe {parting:?}"));
+    fn unsubscribe(&mut self, _: ConsumerId, detach_reason: DetachReason) {
+        self.commands.push(format!("unsubscribe {detach_reason:?}"));
     }
 
     fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> {
@@ -99,8 +99,8 @@ impl Broker for Recorder {
         Ok(TransactionId(0))
     }
 
-    fn commit(&mut self, _: TransactionId) -> Ticket {
-        self.ticket("commit".into())
+    fn commit(&mut self, _: TransactionId) -> RequestId {
+        self.request_id("commit".into())
     }
 
     fn rollback(&mut self, _: TransactionId) -> Result<(), Refusal> {

@@ -10,7 +10,7 @@ use ferrymq_amqp::message::{Properties, write_value};
 use ferrymq_amqp::transport::{Config, Event, LinkId, Login, Sending, SessionId};
 use ferrymq_jms::{
     self as jms, Condition, Connection as _, ConsumerId, Context, Delivery, HeapSpool, Limits,
-    Output, Phase, Scope, Ticket, Value,
+    Output, Phase, RequestId, Scope, Value,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -45,7 +45,7 @@ impl Server {
         self.input.extend_from_slice(bytes);
         self.connection.handle_input(context, &mut self.input);
         while self.connection.poll_login().is_some() {
-            self.connection.handle_verdict(context, jms::Verdict::Admitted(Vec::new()));
+            self.connection.handle_login_result(context, jms::LoginResult::Admitted(Vec::new()));
             self.connection.handle_input(context, &mut self.input);
         }
         self.connection.handle_events(context, events.drain(..));
@@ -53,7 +53,7 @@ impl Server {
     }
 
     fn confirmation(&self) -> Vec<jms::Event> {
-        vec![jms::Event::Confirmed(Ticket(self.router.tickets))]
+        vec![jms::Event::Confirmed(RequestId(self.router.request_ids))]
     }
 }
 
@@ -181,7 +181,7 @@ fn a_refused_settled_send_is_told_on_whichever_frame_comes_next() {
         }
         assert!(rig.exchange(vec![]).is_empty());
         let refused =
-            jms::Event::Refused(Ticket(1), Condition::LimitExceeded.because("it is full"));
+            jms::Event::Refused(RequestId(1), Condition::LimitExceeded.because("it is full"));
         let events = [vec![refused], rig.server.confirmation()].concat();
         let answer = rig.server.handle(&[], events);
         let frame = frame::Frame::parse(&answer, usize::MAX).unwrap().unwrap();
@@ -204,7 +204,10 @@ fn a_goodbye_is_answered_once_all_before_it_is_on_disk() {
     assert_eq!(rig.server.connection.phase(), Phase::Closing);
     assert!(rig.commands().ends_with(&["unsubscribe Clean".into(), "barrier".into()]));
     assert!(matches!(rig.confirm()[..], [Event::Closed(None)]));
-    assert!(matches!(rig.server.connection.phase(), Phase::Closed(jms::Ending::Farewell(None))));
+    assert!(matches!(
+        rig.server.connection.phase(),
+        Phase::Closed(jms::CloseReason::ClientClosed(None))
+    ));
 }
 
 #[test]

@@ -22,16 +22,16 @@ pub(crate) fn at(millis: i64) -> Timestamp {
     Timestamp::from_millis(millis).unwrap()
 }
 
-pub(crate) fn stamped(draft: Draft) -> Message {
+pub(crate) fn stamped(incoming: IncomingMessage) -> Message {
     let (id, destination) = (MessageId { epoch: 1, serial: 2 }, Destination::new(Kind::Queue, "q"));
-    Message::new(draft, Stamp { id, arrived: at(1000), destination }, Arc::new(()))
+    Message::new(incoming, Metadata { id, arrived: at(1000), destination }, Arc::new(()))
 }
 
-pub(crate) fn arrive(bytes: &[u8]) -> Result<Draft, Refusal> {
+pub(crate) fn arrive(bytes: &[u8]) -> Result<IncomingMessage, Refusal> {
     let inspection = Inspection::of(bytes, &Limits::default(), at(1000))?;
-    let draft = inspection.into_drafter()(Bytes::copy_from_slice(bytes));
-    assert_eq!(FORMAT.layout(bytes), Some(draft.layout));
-    Ok(draft)
+    let incoming = inspection.into_constructor()(Bytes::copy_from_slice(bytes));
+    assert_eq!(FORMAT.layout(bytes), Some(incoming.layout));
+    Ok(incoming)
 }
 
 fn render(message: &Message, redeliveries: u32) -> Vec<u8> {
@@ -95,7 +95,7 @@ impl Format for Foreign {
 }
 
 fn foreign(bytes: &[u8]) -> Message {
-    stamped(Draft { format: &Foreign, ..arrive(bytes).unwrap() })
+    stamped(IncomingMessage { format: &Foreign, ..arrive(bytes).unwrap() })
 }
 
 prop_compose! {
@@ -167,8 +167,8 @@ proptest! {
     fn a_damaged_message_is_refused_or_can_be_delivered(
         bytes in mutated(their_message().prop_map(|(message, ..)| to_bytes(&message))),
     ) {
-        if let Ok(draft) = arrive(&bytes) {
-            let message = stamped(draft);
+        if let Ok(incoming) = arrive(&bytes) {
+            let message = stamped(incoming);
             for delivered in [render(&message, 1), render(&foreign(&bytes), 1)] {
                 let again = stamped(arrive(&delivered).unwrap());
                 prop_assert_eq!(format!("{:?}", again.body()), format!("{:?}", message.body()));
@@ -269,11 +269,12 @@ fn a_dead_letter_says_why_and_does_not_expire() {
         map(descriptor::MESSAGE_ANNOTATIONS, &[("x-opt-dead-letter-reason", Value::Null)]);
     Properties { absolute_expiry_time: Some(at(9000)), ..<_>::default() }.encode(&mut bytes);
     for format in [&FORMAT as &dyn Format, &Foreign] {
-        let mut draft = Draft { format, ..arrive(&bytes).unwrap() };
-        let (origin, expired) = (Destination::new(Kind::Queue, "a"), draft.headers.expires.take());
-        draft.amend().dead_letter =
+        let mut incoming = IncomingMessage { format, ..arrive(&bytes).unwrap() };
+        let (origin, expired) =
+            (Destination::new(Kind::Queue, "a"), incoming.headers.expires.take());
+        incoming.annotate().dead_letter =
             Some(DeadLetter { origin, subscription: None, reason: "bad".into(), expired });
-        let delivered = render(&stamped(draft), 0);
+        let delivered = render(&stamped(incoming), 0);
         assert_eq!(arrive(&delivered).unwrap().headers.expires, None);
         for (name, value) in [
             ("x-opt-original-destination", Value::String("/queue/a".into())),

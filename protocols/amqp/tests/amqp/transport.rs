@@ -3,7 +3,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_amqp::codec::{Attach, DeliveryState, Error, Outcome, condition};
 use ferrymq_amqp::transport::*;
-use ferrymq_jms::{Output, Pulse};
+use ferrymq_jms::{Heartbeats, Output};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -209,12 +209,12 @@ fn only_a_peer_that_asks_for_heart_beats_must_send_them() {
     config.open.idle_time_out = Some(4000);
     let pair = Pair::new(config.clone(), Login::None, usize::MAX);
     assert_eq!(
-        pair.sender.transport.pulse(),
-        Pulse { send_within: seconds(2), expect_within: seconds(60) }
+        pair.sender.transport.heartbeats(),
+        Heartbeats { send_within: seconds(2), expect_within: seconds(60) }
     );
     config.open.idle_time_out = None;
     let pair = Pair::new(config, Login::None, usize::MAX);
-    assert_eq!(pair.sender.transport.pulse(), Pulse::default());
+    assert_eq!(pair.sender.transport.heartbeats(), Heartbeats::default());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Plan;
-use crate::{Broker, Condition, DeadLetter, Draft, Refusal, Ticket};
+use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 
 /// A bridge's sends, each with the `R` that acknowledges it at its source once it is confirmed.
 ///
@@ -14,13 +14,13 @@ use crate::{Broker, Condition, DeadLetter, Draft, Refusal, Ticket};
 pub struct Inbound<R> {
     plan: Arc<Plan>,
     /// In the order of arrival.
-    pending: VecDeque<(Ticket, R, Fate)>,
+    pending: VecDeque<(RequestId, R, Fate)>,
     trail: String,
 }
 
 enum Fate {
     /// With the means to dead-letter it.
-    Sent(Draft),
+    Sent(IncomingMessage),
     DeadLettered,
     Dropped,
 }
@@ -59,26 +59,38 @@ impl<R> Inbound<R> {
 
     /// Takes a message in.
     #[inline]
-    pub fn take(&mut self, broker: &mut dyn Broker, receipt: R, draft: Draft, visit: Visit) {
+    pub fn take(
+        &mut self,
+        broker: &mut dyn Broker,
+        receipt: R,
+        incoming: IncomingMessage,
+        visit: Visit,
+    ) {
         let limit = self.plan.limits.message_size;
-        let (ticket, fate) = match visit {
+        let (request_id, fate) = match visit {
             Visit::Echo => (broker.barrier(), Fate::Dropped),
-            Visit::Looping => self.bury(broker, draft, "it goes round in a loop of bridges"),
-            Visit::Welcome if draft.encoded.len() > limit => {
+            Visit::Looping => self.bury(broker, incoming, "it goes round in a loop of bridges"),
+            Visit::Welcome if incoming.encoded.len() > limit => {
                 let why = format!("it passes the limit of {limit} bytes (message_size)");
-                self.bury(broker, draft, &why)
+                self.bury(broker, incoming, &why)
             }
             Visit::Welcome => {
-                (broker.send(&self.plan.local, draft.clone(), None), Fate::Sent(draft))
+                (broker.send(&self.plan.local, incoming.clone(), None), Fate::Sent(incoming))
             }
         };
-        self.pending.push_back((ticket, receipt, fate));
+        self.pending.push_back((request_id, receipt, fate));
     }
 
     /// Dead-letters a message that is not valid. The body of `wrapper` is all of it, as it came.
-    pub fn take_invalid(&mut self, broker: &mut dyn Broker, receipt: R, wrapper: Draft, why: &str) {
-        let (ticket, fate) = self.bury(broker, wrapper, why);
-        self.pending.push_back((ticket, receipt, fate));
+    pub fn take_invalid(
+        &mut self,
+        broker: &mut dyn Broker,
+        receipt: R,
+        wrapper: IncomingMessage,
+        why: &str,
+    ) {
+        let (request_id, fate) = self.bury(broker, wrapper, why);
+        self.pending.push_back((request_id, receipt, fate));
     }
 
     /// Handles the router's refusal of a message, and dead-letters one that can never fit.
@@ -88,29 +100,30 @@ impl<R> Inbound<R> {
     pub fn on_refused(
         &mut self,
         broker: &mut dyn Broker,
-        ticket: Ticket,
+        request_id: RequestId,
         why: Refusal,
     ) -> Result<(), Refusal> {
-        let Some(index) = self.pending.iter().position(|(sent, ..)| *sent == ticket) else {
+        let Some(index) = self.pending.iter().position(|(sent, ..)| *sent == request_id) else {
             return Ok(());
         };
-        let (Fate::Sent(draft), Condition::TooLarge) = (&self.pending[index].2, why.condition)
+        let (Fate::Sent(incoming), Condition::TooLarge) = (&self.pending[index].2, why.condition)
         else {
             // No send from this one on has taken effect, even that of an earlier dead letter.
-            let stored = self.pending.iter().take_while(|(sent, ..)| *sent < ticket).count();
+            let stored = self.pending.iter().take_while(|(sent, ..)| *sent < request_id).count();
             self.pending.truncate(stored);
             return Err(why);
         };
         (self.pending[index].0, self.pending[index].2) =
-            self.bury(broker, draft.clone(), &why.reason);
+            self.bury(broker, incoming.clone(), &why.reason);
         Ok(())
     }
 
     /// Shows `acknowledge`, in order, the messages that are now safe here.
     #[inline]
-    pub fn on_confirmed(&mut self, ticket: Ticket, mut acknowledge: impl FnMut(R)) {
+    pub fn on_confirmed(&mut self, request_id: RequestId, mut acknowledge: impl FnMut(R)) {
         let (progress, mut moved) = (&self.plan.progress, 0);
-        while let Some((_, receipt, fate)) = self.pending.pop_front_if(|(it, ..)| *it <= ticket) {
+        while let Some((_, receipt, fate)) = self.pending.pop_front_if(|(it, ..)| *it <= request_id)
+        {
             match fate {
                 Fate::Sent(_) => moved += 1,
                 Fate::DeadLettered => _ = progress.dead_lettered.fetch_add(1, Relaxed),
@@ -127,13 +140,18 @@ impl<R> Inbound<R> {
     }
 
     #[cold]
-    fn bury(&self, broker: &mut dyn Broker, mut draft: Draft, why: &str) -> (Ticket, Fate) {
+    fn bury(
+        &self,
+        broker: &mut dyn Broker,
+        mut incoming: IncomingMessage,
+        why: &str,
+    ) -> (RequestId, Fate) {
         let origin = self.plan.local.destination().clone();
         let reason = format!("refused from the bridge {:?}: {why}", self.plan.name);
-        let expired = draft.headers.expires.take();
-        draft.headers.deliver_at = None;
-        draft.amend().dead_letter =
+        let expired = incoming.headers.expires.take();
+        incoming.headers.deliver_at = None;
+        incoming.annotate().dead_letter =
             Some(DeadLetter { origin, subscription: None, reason, expired });
-        (broker.send(&self.plan.dead_letters, draft, None), Fate::DeadLettered)
+        (broker.send(&self.plan.dead_letters, incoming, None), Fate::DeadLettered)
     }
 }

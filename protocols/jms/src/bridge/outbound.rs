@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::diagnosis::{Diagnosis, Step};
 use super::{Plan, TRAIL};
 use crate::{
-    Broker, Condition, ConsumerId, Context, Delivery, Flow, MessageId, Named, Outcome, Parting,
-    Refusal, Scope, Subscribe, SubscriptionName, Tag,
+    Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Flow, MessageId,
+    NamedSubscription, Outcome, Refusal, Scope, Subscribe, SubscriptionName, Tag,
 };
 
 /// The size of the messages that may be on their way at once.
@@ -54,7 +54,7 @@ impl Plan {
         let is_topic = self.takes_copies() && self.local.targets()[0].subscription.is_none();
         Subscribe {
             selector: self.selector.clone(),
-            named: is_topic.then_some(Named { name, durable: true, shared: false }),
+            named: is_topic.then_some(NamedSubscription { name, durable: true, shared: false }),
             ..Subscribe::new(self.local.clone(), flow)
         }
     }
@@ -133,7 +133,7 @@ impl Outbound {
                 let stays = Outcome::Undeliverable { failed: false };
                 if self.plan.takes_copies() { Outcome::Accepted } else { stays }
             } else {
-                let id = message.stamp().id;
+                let id = message.metadata().id;
                 match if self.consumer.is_probing { self.diagnosis.step(id) } else { Step::Send } {
                     Step::Send => {
                         self.sent.push_back((tag, id));
@@ -164,7 +164,7 @@ impl Outbound {
                 broker.grant(self.consumer.id, 1, true);
                 self.consumer.request = Some(false);
             } else {
-                broker.unsubscribe(self.consumer.id, Parting::Clean);
+                broker.unsubscribe(self.consumer.id, DetachReason::Clean);
                 self.consumer = Consumer::new(&self.plan, &mut self.diagnosis, broker)?;
             }
         }
@@ -231,12 +231,12 @@ impl Outbound {
     /// Gives back all that the other broker has not accepted. What is unanswered may have arrived.
     pub fn stop(mut self, broker: &mut dyn Broker) {
         if self.is_idle() {
-            return broker.unsubscribe(self.consumer.id, Parting::Clean);
+            return broker.unsubscribe(self.consumer.id, DetachReason::Clean);
         }
         for Delivery { tag, .. } in &self.waiting {
             self.settle(broker, *tag..tag + 1, Outcome::Requeued);
         }
-        broker.unsubscribe(self.consumer.id, Parting::Unsure);
+        broker.unsubscribe(self.consumer.id, DetachReason::Unsure);
         self.sent.clear();
     }
 

@@ -67,7 +67,7 @@ impl Variable {
 }
 
 /// A message under examination, which any number of selectors can share the reading of.
-pub struct Candidate<'a> {
+pub struct SelectorInput<'a> {
     message: &'a Message,
     redeliveries: u32,
     properties: OnceCell<Properties<'a>>,
@@ -76,7 +76,7 @@ pub struct Candidate<'a> {
     correlation_id: OnceCell<String>,
 }
 
-impl<'a> Candidate<'a> {
+impl<'a> SelectorInput<'a> {
     /// Reads nothing until a selector asks.
     #[inline]
     pub fn new(message: &'a Message, redeliveries: u32) -> Self {
@@ -119,11 +119,11 @@ impl<'a> Candidate<'a> {
             Header::Expiration => Integer(headers.expires.map_or(0, Timestamp::millis)),
             Header::Redelivered => Boolean(self.redeliveries > 0),
             Header::DeliveryCount => Integer(i64::from(self.redeliveries) + 1),
-            Header::Destination => String(self.message.stamp().destination.name()),
+            Header::Destination => String(self.message.metadata().destination.name()),
             Header::Size => Integer(self.message.encoded().len().try_into().ok()?),
             Header::MessageId => String(spelled(&self.message_id, || match &fields().message_id {
                 Some(id) => id.as_jms_message_id(),
-                None => self.message.stamp().id.to_string().into(),
+                None => self.message.metadata().id.to_string().into(),
             })),
             Header::CorrelationId => {
                 let id = fields().correlation_id.as_ref()?;

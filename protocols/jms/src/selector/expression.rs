@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::Conversion;
-use super::candidate::{Candidate, Variable};
+use super::candidate::{SelectorInput, Variable};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
 
@@ -65,7 +65,7 @@ impl Expression {
 /// One selector's look at one message.
 #[derive(Clone, Copy)]
 pub(super) struct Evaluation<'c, 'm> {
-    pub(super) candidate: &'c Candidate<'m>,
+    pub(super) candidate: &'c SelectorInput<'m>,
     pub(super) conversion: Conversion,
 }
 

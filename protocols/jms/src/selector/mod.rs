@@ -1,6 +1,6 @@
 //! Message selectors: Jakarta Messaging 3.8.1, with the spellings that other brokers add.
 //!
-//! Text becomes a tree once, in [`parser`]. The tree is evaluated against a [`Candidate`], which
+//! Text becomes a tree once, in [`parser`]. The tree is evaluated against a [`SelectorInput`], which
 //! reads the message on behalf of all the selectors that examine it.
 
 mod candidate;
@@ -15,7 +15,7 @@ mod token;
 use std::fmt;
 use std::sync::Arc;
 
-pub use candidate::Candidate;
+pub use candidate::SelectorInput;
 use expression::{Evaluation, Expression};
 
 use crate::{Condition, Limits, Refusal};
@@ -77,13 +77,13 @@ impl Selector {
 
     /// Whether the expression is true of the message.
     #[inline]
-    pub fn matches(&self, candidate: &Candidate<'_>) -> bool {
+    pub fn matches(&self, candidate: &SelectorInput<'_>) -> bool {
         self.truth(candidate) == Some(true)
     }
 
     /// `None` is SQL's unknown.
     #[inline]
-    fn truth(&self, candidate: &Candidate<'_>) -> Option<bool> {
+    fn truth(&self, candidate: &SelectorInput<'_>) -> Option<bool> {
         Evaluation { candidate, conversion: self.0.effective }.truth(&self.0.condition)
     }
 }

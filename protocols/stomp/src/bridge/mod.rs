@@ -8,7 +8,7 @@ use std::vec::Drain;
 
 use bytes::BytesMut;
 use ferrymq_jms::bridge::{Direction, Outbound, Plan};
-use ferrymq_jms::{Condition, Context, Ending, Event, Output, Phase, Pulse, Refusal};
+use ferrymq_jms::{CloseReason, Condition, Context, Event, Heartbeats, Output, Phase, Refusal};
 
 use self::receiver::Receiver;
 use self::server::Server;
@@ -42,7 +42,7 @@ enum Stage {
     Receiving(Receiver),
     /// Our last acknowledgements would be lost if the socket closed before they were read.
     Disconnecting(Refusal),
-    Closed(Ending),
+    Closed(CloseReason),
 }
 
 impl Bridge {
@@ -122,7 +122,7 @@ impl Dialogue {
         let next = match (&mut self.stage, result, self.leaving.clone()) {
             (Stage::Closed(_), ..) => return,
             (_, Err(why), _) | (Stage::Connecting | Stage::Subscribing, _, Some(why)) => {
-                Stage::Closed(Ending::Refused(why))
+                Stage::Closed(CloseReason::Refused(why))
             }
             (Stage::Sending(outbound, recipient), _, None) => {
                 while let Some((delivery, trail)) = outbound.next(context) {
@@ -159,11 +159,11 @@ impl ferrymq_jms::Connection for Bridge {
             match (event, &mut self.dialogue.stage) {
                 (Event::Delivery(delivery), Stage::Sending(outbound, _)) => outbound.hold(delivery),
                 (Event::Drained(_), Stage::Sending(outbound, _)) => outbound.on_drained(),
-                (Event::Confirmed(ticket), Stage::Receiving(receiver)) => {
-                    receiver.on_confirmed(ticket, context.output);
+                (Event::Confirmed(request_id), Stage::Receiving(receiver)) => {
+                    receiver.on_confirmed(request_id, context.output);
                 }
-                (Event::Refused(ticket, why), Stage::Receiving(receiver)) => {
-                    let pause = receiver.inbound.on_refused(context.broker, ticket, why).err();
+                (Event::Refused(request_id, why), Stage::Receiving(receiver)) => {
+                    let pause = receiver.inbound.on_refused(context.broker, request_id, why).err();
                     self.dialogue.leaving = self.dialogue.leaving.take().or(pause);
                 }
                 (Event::Cancelled(_, why), _) => return Err(why),
@@ -185,8 +185,8 @@ impl ferrymq_jms::Connection for Bridge {
         self.dialogue.server.heart_beat(output.frames());
     }
 
-    fn pulse(&self) -> Pulse {
-        self.dialogue.server.pulse
+    fn heartbeats(&self) -> Heartbeats {
+        self.dialogue.server.heartbeats
     }
 
     fn phase(&self) -> Phase<'_> {

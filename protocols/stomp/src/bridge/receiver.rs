@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use ferrymq_jms::bridge::{Inbound, Plan, TRAIL};
-use ferrymq_jms::{Broker, Context, Draft, Limits, Output, Refusal, Ticket, Timestamp};
+use ferrymq_jms::{
+    Broker, Context, IncomingMessage, Limits, Output, Refusal, RequestId, Timestamp,
+};
 
 use super::VERSION;
 use crate::Dialect;
@@ -53,7 +55,7 @@ impl Receiver {
         }
         frame.body(message.body());
         match read(send, &self.limits, context.now) {
-            Ok(draft) => self.inbound.take(context.broker, ack, draft, visit),
+            Ok(incoming) => self.inbound.take(context.broker, ack, incoming, visit),
             Err(why) => {
                 let wrapper = wrap(message.bytes(), context.now)?;
                 self.inbound.take_invalid(context.broker, ack, wrapper, &why.reason);
@@ -64,9 +66,9 @@ impl Receiver {
 
     /// One acknowledgement covers all earlier messages.
     #[inline]
-    pub(super) fn on_confirmed(&mut self, ticket: Ticket, output: &mut Output) {
+    pub(super) fn on_confirmed(&mut self, request_id: RequestId, output: &mut Output) {
         let mut last = None;
-        self.inbound.on_confirmed(ticket, |ack| last = Some(ack));
+        self.inbound.on_confirmed(request_id, |ack| last = Some(ack));
         if let Some(id) = last {
             Writer::new(output.frames(), VERSION, Command::Ack).raw("id", &id).end();
         }
@@ -74,13 +76,13 @@ impl Receiver {
 }
 
 #[inline]
-fn read(send: Vec<u8>, limits: &Limits, now: Timestamp) -> Result<Draft, Refusal> {
+fn read(send: Vec<u8>, limits: &Limits, now: Timestamp) -> Result<IncomingMessage, Refusal> {
     Arrival { version: VERSION, dialect: Dialect::Default, limits, now }.read_whole(send.into())
 }
 
 /// A persistent message whose body is all of `frame`.
 #[cold]
-fn wrap(frame: &[u8], now: Timestamp) -> Result<Draft, Refusal> {
+fn wrap(frame: &[u8], now: Timestamp) -> Result<IncomingMessage, Refusal> {
     let mut send = Vec::new();
     Writer::new(&mut send, VERSION, Command::Send)
         .raw(Known::ContentType.name(), "application/octet-stream")

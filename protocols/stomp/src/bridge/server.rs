@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferrymq_jms::bridge::{Direction, Plan, Remote};
-use ferrymq_jms::{Address, Condition, Kind, Pulse, Refusal};
+use ferrymq_jms::{Address, Condition, Heartbeats, Kind, Refusal};
 
 use super::VERSION;
 use crate::Dialect;
@@ -27,7 +27,7 @@ const PING: &str = "ping";
 #[derive(Default)]
 pub(super) struct Server {
     name: String,
-    pub(super) pulse: Pulse,
+    pub(super) heartbeats: Heartbeats,
     /// It sends no heart-beats, so it must be asked whether it is alive.
     needs_ping: bool,
 }
@@ -61,12 +61,12 @@ impl Server {
             Some(Duration::from_millis(BEAT_MILLIS.max(millis.into())))
         };
         let (usual, needs_ping) = (Duration::from_millis(BEAT_MILLIS), interval(sends).is_none());
-        let pulse = Pulse {
+        let heartbeats = Heartbeats {
             send_within: if needs_ping { Some(usual) } else { interval(wants) }
                 .map(|ours| ours / 2),
             expect_within: Some(3 * interval(sends).unwrap_or(usual)),
         };
-        Ok(Self { name: frame.header("server").unwrap_or_default().into(), pulse, needs_ping })
+        Ok(Self { name: frame.header("server").unwrap_or_default().into(), heartbeats, needs_ping })
     }
 
     pub(super) fn heart_beat(&self, out: &mut Vec<u8>) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Attempt, Condition, Limits, Pulse, Refusal};
+use ferrymq_jms::{Condition, Heartbeats, Limits, LoginRequest, Refusal};
 
 use crate::frame::{Command, Frame, Version, Writer, unescape};
 use crate::values::{self, invalid};
@@ -56,9 +56,9 @@ impl Greeting {
     }
 
     /// We beat early, because some clients allow no lateness, and allow the client much.
-    pub(super) fn pulse(&self) -> Pulse {
+    pub(super) fn heartbeats(&self) -> Heartbeats {
         let interval = |millis: u32| (millis > 0).then(|| Duration::from_millis(millis.into()));
-        Pulse {
+        Heartbeats {
             send_within: interval(self.beats.0).map(|ours| ours / 2),
             expect_within: interval(self.beats.1).map(|theirs| theirs + theirs.max(LEAST_GRACE)),
         }
@@ -66,16 +66,16 @@ impl Greeting {
 }
 
 /// Several clients send an empty `login` when they have none.
-pub(super) fn login(frame: &Frame<'_>) -> Attempt {
+pub(super) fn login(frame: &Frame<'_>) -> LoginRequest {
     match frame.header("login").filter(|user| !user.is_empty()) {
         Some(user) => {
             // STOMP has no escapes in this frame, but some clients write them all the same.
             let password = frame.header("passcode").unwrap_or_default();
             let mut readings = vec![password.to_string(), unescape(&password)];
             readings.dedup();
-            Attempt::Password { user: user.into(), readings }
+            LoginRequest::Password { user: user.into(), readings }
         }
-        None => Attempt::Unnamed,
+        None => LoginRequest::Unnamed,
     }
 }
 

@@ -12,8 +12,8 @@ use std::vec::Drain;
 
 use bytes::BytesMut;
 use ferrymq_jms::{
-    Attempt, Condition, Context, Ending, Event, Limits, Output, Parting, Phase, Pulse, Refusal,
-    Spool, Ticket, Verdict,
+    CloseReason, Condition, Context, DetachReason, Event, Heartbeats, Limits, LoginRequest,
+    LoginResult, Output, Phase, Refusal, RequestId, Spool,
 };
 
 use self::greeting::Greeting;
@@ -36,7 +36,7 @@ struct Dialogue {
     terms: Terms,
     /// There from `CONNECTED` on.
     session: Option<Session>,
-    pulse: Pulse,
+    heartbeats: Heartbeats,
     receipts: Receipts,
     state: State,
 }
@@ -44,15 +44,15 @@ struct Dialogue {
 enum State {
     Listening,
     /// The `CONNECT` awaits the verdict on its login, which is here until the server takes it.
-    LoggingIn(Box<(Greeting, Option<Attempt>)>),
+    LoggingIn(Box<(Greeting, Option<LoginRequest>)>),
     /// The last frame waits until this ticket is confirmed.
-    Closing(Ticket, LastWords),
-    Closed(Ending),
+    Closing(RequestId, LastWords),
+    Closed(CloseReason),
 }
 
 enum LastWords {
     /// No more than the receipt, if `DISCONNECT` asked for one.
-    Farewell,
+    ClientClosed,
     /// An `ERROR`, with the `receipt` of the frame at fault.
     Error(Refusal, Option<String>),
 }
@@ -66,7 +66,7 @@ impl Connection {
             dialogue: Dialogue {
                 terms: Terms { version: Version::V1_0, dialect, limits, session },
                 session: None,
-                pulse: Pulse::default(),
+                heartbeats: Heartbeats::default(),
                 receipts: Receipts::default(),
                 state: State::Listening,
             },
@@ -106,16 +106,16 @@ impl ferrymq_jms::Connection for Connection {
         }
     }
 
-    fn poll_login(&mut self) -> Option<Attempt> {
+    fn poll_login(&mut self) -> Option<LoginRequest> {
         let State::LoggingIn(waiting) = &mut self.dialogue.state else { return None };
         waiting.1.take()
     }
 
-    fn handle_verdict(&mut self, context: &mut Context<'_>, verdict: Verdict) {
+    fn handle_login_result(&mut self, context: &mut Context<'_>, verdict: LoginResult) {
         let dialogue = &mut self.dialogue;
         match (std::mem::replace(&mut dialogue.state, State::Listening), verdict) {
-            (State::LoggingIn(_), Verdict::Denied(why)) => dialogue.refuse(context, why, None),
-            (State::LoggingIn(waiting), Verdict::Admitted(_)) => {
+            (State::LoggingIn(_), LoginResult::Denied(why)) => dialogue.refuse(context, why, None),
+            (State::LoggingIn(waiting), LoginResult::Admitted(_)) => {
                 if let Err(refusal) = dialogue.connect(context, waiting.0) {
                     dialogue.refuse(context, refusal, None);
                 }
@@ -141,8 +141,8 @@ impl ferrymq_jms::Connection for Connection {
         output.end_frame();
     }
 
-    fn pulse(&self) -> Pulse {
-        self.dialogue.pulse
+    fn heartbeats(&self) -> Heartbeats {
+        self.dialogue.heartbeats
     }
 
     fn phase(&self) -> Phase<'_> {
@@ -175,23 +175,23 @@ impl Dialogue {
             return Ok(());
         };
         if frame.command() == Command::Send {
-            let (ticket, receipt) = session.send(context, frame)?;
+            let (request_id, receipt) = session.send(context, frame)?;
             if let Some(receipt) = receipt {
-                self.receipts.owe(ticket, &receipt);
+                self.receipts.owe(request_id, &receipt);
             }
             return Ok(());
         }
         let receipt = frame.header("receipt");
-        let ticket = match session.handle(context.broker, frame)? {
+        let request_id = match session.handle(context.broker, frame)? {
             None if receipt.is_some() => context.broker.barrier(),
             None => return Ok(()),
-            Some(ticket) => ticket,
+            Some(request_id) => request_id,
         };
         if let Some(receipt) = receipt {
-            self.receipts.owe(ticket, &receipt);
+            self.receipts.owe(request_id, &receipt);
         }
         if frame.command() == Command::Disconnect {
-            self.state = State::Closing(ticket, LastWords::Farewell);
+            self.state = State::Closing(request_id, LastWords::ClientClosed);
         }
         Ok(())
     }
@@ -204,7 +204,7 @@ impl Dialogue {
         context.broker.make_refusals_fatal();
         greeting.answer(context.output.frames(), self.terms.session);
         context.output.end_frame();
-        self.pulse = greeting.pulse();
+        self.heartbeats = greeting.heartbeats();
         self.session = Some(Session::new(self.terms, greeting.client_id, context.now));
         Ok(())
     }
@@ -229,19 +229,19 @@ impl Dialogue {
                     self.refuse(context, refusal, None);
                 }
             }
-            Event::Confirmed(ticket) => self.confirm(context, ticket),
+            Event::Confirmed(request_id) => self.confirm(context, request_id),
             // An ERROR would end a responder's connection because a requester left.
-            Event::Refused(ticket, Refusal { condition: Condition::Gone, .. }) => {
-                self.confirm(context, ticket);
+            Event::Refused(request_id, Refusal { condition: Condition::Gone, .. }) => {
+                self.confirm(context, request_id);
             }
-            Event::Refused(ticket, refusal) => {
-                let receipt = self.receipts.withdraw_from(ticket);
+            Event::Refused(request_id, refusal) => {
+                let receipt = self.receipts.withdraw_from(request_id);
                 self.refuse(context, refusal, receipt.map(Cow::Owned));
             }
         }
     }
 
-    fn confirm(&mut self, context: &mut Context<'_>, confirmed: Ticket) {
+    fn confirm(&mut self, context: &mut Context<'_>, confirmed: RequestId) {
         self.receipts.pay(context.output, self.terms.version, confirmed);
         match std::mem::replace(&mut self.state, State::Listening) {
             State::Closing(awaited, words) if awaited <= confirmed => self.finish(context, words),
@@ -259,19 +259,19 @@ impl Dialogue {
     ) {
         if let Some(session) = &mut self.session {
             let silent = refusal.condition == Condition::TimedOut;
-            let parting = if silent { Parting::Lost } else { Parting::Unsure };
-            session.subscriptions.remove_all(context.broker, parting);
+            let detach_reason = if silent { DetachReason::Lost } else { DetachReason::Unsure };
+            session.subscriptions.remove_all(context.broker, detach_reason);
         }
         let words = LastWords::Error(refusal, receipt.map(Cow::into_owned));
         match self.receipts.last_awaited() {
-            Some(ticket) => self.state = State::Closing(ticket, words),
+            Some(request_id) => self.state = State::Closing(request_id, words),
             None => self.finish(context, words),
         }
     }
 
     fn finish(&mut self, context: &mut Context<'_>, words: LastWords) {
         let LastWords::Error(refusal, receipt) = words else {
-            self.state = State::Closed(Ending::Farewell(None));
+            self.state = State::Closed(CloseReason::ClientClosed(None));
             return;
         };
         let reason = &refusal.reason;
@@ -287,6 +287,6 @@ impl Dialogue {
         }
         frame.raw("content-type", "text/plain;charset=utf-8").sized_body(reason.as_bytes());
         context.output.end_frame();
-        self.state = State::Closed(Ending::Refused(refusal));
+        self.state = State::Closed(CloseReason::Refused(refusal));
     }
 }

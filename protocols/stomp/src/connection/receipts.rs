@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use ferrymq_jms::{Output, Ticket};
+use ferrymq_jms::{Output, RequestId};
 
 use crate::frame::{Command, Version, Writer};
 
@@ -12,7 +12,7 @@ const IDLE_CAPACITY: usize = 16 << 10;
 #[derive(Default)]
 pub(super) struct Receipts {
     /// Each receipt's ticket, and the length of its id.
-    owed: VecDeque<(Ticket, usize)>,
+    owed: VecDeque<(RequestId, usize)>,
     /// The ids, end to end. Those before `paid` have gone out.
     ids: String,
     paid: usize,
@@ -20,14 +20,16 @@ pub(super) struct Receipts {
 
 impl Receipts {
     #[inline]
-    pub(super) fn owe(&mut self, ticket: Ticket, id: &str) {
-        self.owed.push_back((ticket, id.len()));
+    pub(super) fn owe(&mut self, request_id: RequestId, id: &str) {
+        self.owed.push_back((request_id, id.len()));
         self.ids.push_str(id);
     }
 
     /// Writes the receipts up to a confirmed ticket.
-    pub(super) fn pay(&mut self, output: &mut Output, version: Version, confirmed: Ticket) {
-        while let Some((_, length)) = self.owed.pop_front_if(|(ticket, _)| *ticket <= confirmed) {
+    pub(super) fn pay(&mut self, output: &mut Output, version: Version, confirmed: RequestId) {
+        while let Some((_, length)) =
+            self.owed.pop_front_if(|(request_id, _)| *request_id <= confirmed)
+        {
             let id = &self.ids[self.paid..][..length];
             Writer::new(output.frames(), version, Command::Receipt).header("receipt-id", id).end();
             output.end_frame();
@@ -42,13 +44,13 @@ impl Receipts {
 
     /// Gives up on every receipt, since a receipt would vouch for the refused command before it.
     /// Returns the id that this command itself asked for.
-    pub(super) fn withdraw_from(&mut self, refused: Ticket) -> Option<String> {
+    pub(super) fn withdraw_from(&mut self, refused: RequestId) -> Option<String> {
         let Self { owed, ids, paid } = std::mem::take(self);
-        let (_, length) = owed.front().filter(|(ticket, _)| *ticket == refused)?;
+        let (_, length) = owed.front().filter(|(request_id, _)| *request_id == refused)?;
         Some(ids[paid..][..*length].to_owned())
     }
 
-    pub(super) fn last_awaited(&self) -> Option<Ticket> {
-        self.owed.back().map(|(ticket, _)| *ticket)
+    pub(super) fn last_awaited(&self) -> Option<RequestId> {
+        self.owed.back().map(|(request_id, _)| *request_id)
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    Access, Address, Condition, Conversion, Flow, Kind, Limits, Named, Refusal, Scope, Selector,
-    Subscribe, SubscriptionName, Target,
+    Access, Address, Condition, Conversion, Flow, Kind, Limits, NamedSubscription, Refusal, Scope,
+    Selector, Subscribe, SubscriptionName, Target,
 };
 
 use crate::frame::Frame;
@@ -73,7 +73,9 @@ pub(super) fn read(
                 request.address
             )));
         }
-        Some(name) => request.named = Some(Named { name, durable: true, shared: false }),
+        Some(name) => {
+            request.named = Some(NamedSubscription { name, durable: true, shared: false })
+        }
         None => name_as_rabbitmq_does(frame, &mut request)?,
     }
     Ok(request)
@@ -173,7 +175,7 @@ fn name_as_rabbitmq_does(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(
         let destination = request.address.destination().clone();
         request.address = Target { destination, subscription: Some(name.name) }.into();
     } else {
-        request.named = Some(Named { name, durable: false, shared: true });
+        request.named = Some(NamedSubscription { name, durable: false, shared: true });
     }
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    Access, Address, Broker, Condition, Context, Destination, Enlistment, Kind, Limits, Outcome,
-    Parting, Refusal, Subscribe, Ticket, Timestamp, TransactionId,
+    Access, Address, Broker, Condition, Context, Destination, DetachReason, Enlistment, Kind,
+    Limits, Outcome, Refusal, RequestId, Subscribe, Timestamp, TransactionId,
 };
 use foldhash::HashMap;
 
@@ -51,9 +51,9 @@ impl Session {
         &mut self,
         context: &mut Context<'_>,
         frame: &Frame<'f>,
-    ) -> Result<(Ticket, Option<Cow<'f, str>>), Refusal> {
+    ) -> Result<(RequestId, Option<Cow<'f, str>>), Refusal> {
         let Terms { version, dialect, ref limits, .. } = self.terms;
-        let (mut draft, envelope) =
+        let (mut incoming, envelope) =
             Arrival { version, dialect, limits, now: context.now }.read(frame)?;
         let to = envelope.get(Known::Destination).ok_or_else(|| missing(frame, "destination"))?;
         let given = envelope.parse(Known::DestinationType, routing_type)?;
@@ -62,7 +62,7 @@ impl Session {
         if let Some(reply_to) = envelope.get(Known::ReplyTo)
             && let Some(meaning) = self.local_meaning(context.broker, &reply_to)?
         {
-            draft.amend().reply_to = Some(meaning);
+            incoming.annotate().reply_to = Some(meaning);
         }
         let address = match self.addresses.cache.get(&to, hint) {
             Some(address) => address,
@@ -70,7 +70,7 @@ impl Session {
         };
         let queues = may_be_queue.then(|| context.broker.prefer_existing_queues(address)).flatten();
         let address = queues.as_ref().unwrap_or(address);
-        Ok((context.broker.send(address, draft, transaction), envelope.get(Known::Receipt)))
+        Ok((context.broker.send(address, incoming, transaction), envelope.get(Known::Receipt)))
     }
 
     /// Handles any other frame. Without a ticket, a barrier shows when it has taken effect.
@@ -79,7 +79,7 @@ impl Session {
         &mut self,
         broker: &mut dyn Broker,
         frame: &Frame<'_>,
-    ) -> Result<Option<Ticket>, Refusal> {
+    ) -> Result<Option<RequestId>, Refusal> {
         match frame.command() {
             Command::Ack => self.settle(broker, frame, Outcome::Accepted)?,
             Command::Nack => match flag(frame, "requeue")? {
@@ -177,7 +177,11 @@ impl Session {
         })
     }
 
-    fn subscribe(&mut self, broker: &mut dyn Broker, frame: &Frame<'_>) -> Result<Ticket, Refusal> {
+    fn subscribe(
+        &mut self,
+        broker: &mut dyn Broker,
+        frame: &Frame<'_>,
+    ) -> Result<RequestId, Refusal> {
         let Terms { version, dialect, limits, .. } = self.terms;
         let destination = required(frame, "destination")?;
         let id = frame.header("id");
@@ -204,11 +208,11 @@ impl Session {
         }
         let browsing = request.access == Access::Browse;
         let consumer = self.subscriptions.add(broker, request, label, recipient)?;
-        let ticket = broker.barrier();
+        let request_id = broker.barrier();
         if browsing {
             broker.grant(consumer, u32::MAX, true);
         }
-        Ok(ticket)
+        Ok(request_id)
     }
 
     /// An unknown subscription is no fault, unless it is a durable one that is to be deleted.
@@ -219,7 +223,7 @@ impl Session {
             (Some(id), _) => self.subscriptions.remove(broker, &id),
             (None, _) if named.is_some() => None,
             (None, Some(destination)) if self.terms.version == Version::V1_0 => {
-                self.subscriptions.remove_where(broker, Parting::Unsure, |s| {
+                self.subscriptions.remove_where(broker, DetachReason::Unsure, |s| {
                     *s.label.destination == *destination
                 });
                 None
@@ -238,7 +242,7 @@ impl Session {
         };
         let Some(name) = doomed else { return Ok(()) };
         self.subscriptions
-            .remove_where(broker, Parting::Unsure, |s| s.durable.as_ref() == Some(&name));
+            .remove_where(broker, DetachReason::Unsure, |s| s.durable.as_ref() == Some(&name));
         broker.delete_durable(&name)
     }
 
@@ -283,9 +287,9 @@ impl Session {
     }
 
     /// Lets go of all that the client held, so that its receipt vouches for that too.
-    fn disconnect(&mut self, broker: &mut dyn Broker) -> Result<Ticket, Refusal> {
+    fn disconnect(&mut self, broker: &mut dyn Broker) -> Result<RequestId, Refusal> {
         self.transactions.drain().try_for_each(|(_, transaction)| broker.rollback(transaction))?;
-        self.subscriptions.remove_all(broker, Parting::Unsure);
+        self.subscriptions.remove_all(broker, DetachReason::Unsure);
         Ok(broker.barrier())
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::vec::Drain;
 
 use ferrymq_jms::{
-    Broker, Condition, ConsumerId, Context, Delivery, Event, MessageId, Outcome, Output, Parting,
-    Refusal, Subscribe, SubscriptionName, Tag, Timestamp,
+    Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Event, MessageId, Outcome,
+    Output, Refusal, Subscribe, SubscriptionName, Tag, Timestamp,
 };
 use foldhash::HashMap;
 
@@ -84,25 +84,25 @@ impl Subscriptions {
 
     pub(super) fn remove(&mut self, broker: &mut dyn Broker, id: &str) -> Option<Subscription> {
         let consumer = *self.by_id.get(id)?;
-        broker.unsubscribe(consumer, Parting::Unsure);
+        broker.unsubscribe(consumer, DetachReason::Unsure);
         self.forget(consumer)
     }
 
     pub(super) fn remove_where(
         &mut self,
         broker: &mut dyn Broker,
-        parting: Parting,
+        detach_reason: DetachReason,
         mut doomed: impl FnMut(&Subscription) -> bool,
     ) {
         for (consumer, gone) in self.by_consumer.extract_if(|_, subscription| doomed(subscription))
         {
             self.by_id.remove(&gone.label.id);
-            broker.unsubscribe(consumer, parting);
+            broker.unsubscribe(consumer, detach_reason);
         }
     }
 
-    pub(super) fn remove_all(&mut self, broker: &mut dyn Broker, parting: Parting) {
-        self.remove_where(broker, parting, |_| true);
+    pub(super) fn remove_all(&mut self, broker: &mut dyn Broker, detach_reason: DetachReason) {
+        self.remove_where(broker, detach_reason, |_| true);
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_jms::scan::find;
-use ferrymq_jms::{Condition, Limits, Partial, Refusal, Spool};
+use ferrymq_jms::{Condition, Limits, PartialMessage, Refusal, Spool};
 use memchr::memchr;
 use nom::bytes::complete::tag;
 use nom::character::complete::{space0, usize as decimal};
@@ -40,7 +40,7 @@ pub struct Decoder {
 /// A frame that is being moved from the input to a spool.
 #[derive(Debug)]
 struct Spooled {
-    partial: Box<dyn Partial>,
+    partial: Box<dyn PartialMessage>,
     /// A copy, to salvage from.
     head: Box<[u8]>,
     is_whole: bool,

@@ -1,7 +1,7 @@
 use std::task::Poll;
 
 use bytes::BytesMut;
-use ferrymq_jms::{Limits, Partial, Refusal, Spool};
+use ferrymq_jms::{Limits, PartialMessage, Refusal, Spool};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -21,12 +21,12 @@ struct Slow {
 }
 
 impl Spool for Slow {
-    fn begin(&mut self, _: Option<usize>) -> Box<dyn Partial> {
+    fn begin(&mut self, _: Option<usize>) -> Box<dyn PartialMessage> {
         Box::new(Self::default())
     }
 }
 
-impl Partial for Slow {
+impl PartialMessage for Slow {
     fn append(&mut self, piece: &[u8]) {
         assert!(!self.asked);
         self.bytes.extend_from_slice(piece);

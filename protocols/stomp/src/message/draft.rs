@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::{BodyType, Condition, Draft, Headers, Limits, Refusal, Timestamp, Value};
+use ferrymq_jms::{
+    BodyType, Condition, Headers, IncomingMessage, Limits, Refusal, Timestamp, Value,
+};
 
 use super::envelope::Envelope;
 use super::known::Known;
@@ -22,7 +24,10 @@ pub(crate) struct Arrival<'a> {
 impl Arrival<'_> {
     /// Checks all that a consumer will rely on. The envelope says where the draft is to go.
     #[inline(always)]
-    pub(crate) fn read<'f>(&self, frame: &Frame<'f>) -> Result<(Draft, Envelope<'f>), Refusal> {
+    pub(crate) fn read<'f>(
+        &self,
+        frame: &Frame<'f>,
+    ) -> Result<(IncomingMessage, Envelope<'f>), Refusal> {
         let mut headers = Headers::new(BodyType::Text, true);
         let mut envelope = Envelope::new(frame.head());
         for header in frame.headers() {
@@ -39,14 +44,14 @@ impl Arrival<'_> {
         properties::check_types(&envelope)?;
         headers.body_type = body::classify(&envelope, &notes, frame.body(), self)?;
         headers.untyped = !notes.declares_type && !envelope.has(Known::ContentType);
-        let draft = Draft {
+        let incoming = IncomingMessage {
             format: format::of(self.version),
             encoded: frame.bytes().clone(),
             layout: notes.into(),
             headers,
-            amendments: None,
+            broker_annotations: None,
         };
-        Ok((draft, envelope))
+        Ok((incoming, envelope))
     }
 
     #[inline]

@@ -42,7 +42,7 @@ pub(super) struct Sent<'a> {
 impl<'a> Sent<'a> {
     #[inline]
     pub(super) fn of(message: &'a Message) -> Option<Self> {
-        let tag = message.draft().format.tag();
+        let tag = message.incoming().format.tag();
         let version = Version::ALL.into_iter().find(|version| SendFrame(*version).tag() == tag)?;
         Some(SendFrame(version).open(message))
     }
@@ -67,7 +67,7 @@ struct SendFrame(Version);
 impl SendFrame {
     #[inline]
     fn open<'a>(&self, message: &'a Message) -> Sent<'a> {
-        Sent { frame: message.encoded(), notes: message.draft().layout.into(), version: self.0 }
+        Sent { frame: message.encoded(), notes: message.incoming().layout.into(), version: self.0 }
     }
 }
 

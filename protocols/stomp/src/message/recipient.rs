@@ -126,7 +126,7 @@ impl Recipient {
         let id = if sent.notes.has_senders_id { message.fields().message_id } else { None };
         let mut frame = self.begin(output.frames(), delivery, id.as_ref(), sent.body());
         if !sent.notes.declares_type {
-            let amended = message.amendments().and_then(|a| a.content_type.as_deref());
+            let amended = message.broker_annotations().and_then(|a| a.content_type.as_deref());
             let textual = amended.map_or(sent.notes.textual, is_textual);
             self.label(&mut frame, message.headers().body_type, textual);
         }
@@ -190,25 +190,25 @@ impl Recipient {
         body: &[u8],
     ) -> Writer<'o> {
         let Delivery { message, redeliveries, tag, .. } = delivery;
-        let (headers, stamp) = (message.headers(), message.stamp());
+        let (headers, metadata) = (message.headers(), message.metadata());
         let mut frame = self.open(out);
         match &self.naming {
             Naming::Echo | Naming::Onward(_) => &mut frame,
             // These would be read as part of an address's syntax.
             Naming::Prefixed(prefix)
-                if !stamp.destination.name().contains([',', '%', '?', ':']) =>
+                if !metadata.destination.name().contains([',', '%', '?', ':']) =>
             {
                 frame
                     .verbatim(b"destination:")
                     .text(prefix)
-                    .text(stamp.destination.name())
+                    .text(metadata.destination.name())
                     .end_line()
             }
-            _ => frame.display(Known::Destination.name(), &stamp.destination),
+            _ => frame.display(Known::Destination.name(), &metadata.destination),
         };
         let is_onward = matches!(self.naming, Naming::Onward(_));
         if !is_onward {
-            write_message_id(&mut frame, stamp.id, senders_id);
+            write_message_id(&mut frame, metadata.id, senders_id);
         }
         if let Some(ack) = &self.ack {
             frame.verbatim(ack.as_bytes()).digits(*tag).end_line();
@@ -220,11 +220,11 @@ impl Recipient {
             false => write_delivery_headers(&mut frame, message, *redeliveries),
             true => write_sending_headers(&mut frame, message),
         }
-        if let Some(amendments) = message.amendments() {
-            if let Some(id) = amendments.original_id {
+        if let Some(broker_annotations) = message.broker_annotations() {
+            if let Some(id) = broker_annotations.original_id {
                 frame.display("original-message-id", id);
             }
-            if let Some(dead_letter) = &amendments.dead_letter {
+            if let Some(dead_letter) = &broker_annotations.dead_letter {
                 write_dead_letter(&mut frame, dead_letter);
             }
         }

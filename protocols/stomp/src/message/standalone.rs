@@ -2,7 +2,8 @@
 
 use bytes::{Buf, Bytes};
 use ferrymq_jms::{
-    Condition, ConsumerId, Delivery, Draft, Format, Limits, Message, Output, Refusal, Timestamp,
+    Condition, ConsumerId, Delivery, Format, IncomingMessage, Limits, Message, Output, Refusal,
+    Timestamp,
 };
 
 use super::{Arrival, Recipient, format};
@@ -10,7 +11,11 @@ use crate::Dialect;
 use crate::frame::{Command, Decoder, Version};
 
 /// Reads one whole `SEND` frame of STOMP 1.2 as a connection would, but for where it is to go.
-pub fn read_send(frame: Bytes, limits: &Limits, now: Timestamp) -> Result<Draft, Refusal> {
+pub fn read_send(
+    frame: Bytes,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<IncomingMessage, Refusal> {
     Arrival { version: Version::V1_2, dialect: Dialect::default(), limits, now }.read_whole(frame)
 }
 
@@ -21,14 +26,14 @@ pub fn reread(
     frame: &Bytes,
     limits: &Limits,
     now: Timestamp,
-) -> Option<Result<Draft, Refusal>> {
+) -> Option<Result<IncomingMessage, Refusal>> {
     let version = Version::ALL.into_iter().find(|it| format::of(*it).tag() == format.tag())?;
     Some(Arrival { version, dialect: Dialect::default(), limits, now }.read_whole(frame.clone()))
 }
 
 impl Arrival<'_> {
     #[inline]
-    pub(crate) fn read_whole(&self, frame: Bytes) -> Result<Draft, Refusal> {
+    pub(crate) fn read_whole(&self, frame: Bytes) -> Result<IncomingMessage, Refusal> {
         let mut decoder = Decoder::new(self.version, self.limits);
         match decoder.decode_whole(frame)? {
             frame if frame.command() == Command::Send => Ok(self.read(&frame)?.0),
@@ -39,7 +44,7 @@ impl Arrival<'_> {
 
 /// The `MESSAGE` frame that a subscriber of STOMP 1.2 with the id `0` would get.
 pub fn write_message(message: &Message, redeliveries: u32) -> Bytes {
-    let (destination, mut output) = (&message.stamp().destination, Output::default());
+    let (destination, mut output) = (&message.metadata().destination, Output::default());
     let (spelling, address) = (destination.to_string(), destination.clone().into());
     let delivery =
         Delivery { consumer: ConsumerId(0), tag: 0, redeliveries, message: message.clone() };

@@ -11,25 +11,26 @@ use crate::frame::Writer;
 /// Adds the headers of a `SEND`, with those about its body only if that goes out as it came.
 #[inline]
 pub(super) fn copy(frame: &mut Writer<'_>, message: &Message, sent: &Sent<'_>, with_body: bool) {
-    let amendments = message.amendments();
-    let user = amendments.and_then(|amendments| amendments.user.as_deref());
+    let broker_annotations = message.broker_annotations();
+    let user = broker_annotations.and_then(|broker_annotations| broker_annotations.user.as_deref());
     if let Some(user) = user {
         frame.header(Known::UserId.name(), user);
     }
     if let Some(runs) = sent.notes.runs
         && with_body
-        && amendments.is_none_or(|it| it.reply_to.is_none() && it.content_type.is_none())
+        && broker_annotations.is_none_or(|it| it.reply_to.is_none() && it.content_type.is_none())
     {
         for run in runs.ranges() {
             frame.verbatim(&sent.frame[run]);
         }
         return;
     }
-    let reply_to = amendments.and_then(|amendments| amendments.reply_to.as_ref());
+    let reply_to =
+        broker_annotations.and_then(|broker_annotations| broker_annotations.reply_to.as_ref());
     if let Some(reply_to) = reply_to {
         frame.display(Known::ReplyTo.name(), reply_to);
     }
-    if let Some(content_type) = amendments.and_then(|a| a.content_type.as_ref()) {
+    if let Some(content_type) = broker_annotations.and_then(|a| a.content_type.as_ref()) {
         frame.header(Known::ContentType.name(), content_type);
     }
     for header in sent.head().headers() {

@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use ferrymq_jms::{
-    Body, Draft, Fields, Format, Id, Kind, Layout, Message, Property, ReplyTo, Timestamp, Value,
+    Body, Fields, Format, Id, IncomingMessage, Kind, Layout, Message, Property, ReplyTo, Timestamp,
+    Value,
 };
 use ferrymq_stomp::Dialect;
 use ferrymq_stomp::frame::Version;
@@ -52,8 +53,8 @@ impl Format for Foreign {
 fn foreign(fields: Fields<'static>, properties: Vec<(String, Value<'static>)>) -> Message {
     let model = Peer::new().send(&[("persistent", "false")], b"").unwrap();
     let format = Box::leak(Box::new(Foreign(fields, properties)));
-    let draft = Draft { format, ..model.draft().clone() };
-    Message::new(draft, model.stamp().clone(), std::sync::Arc::new(()))
+    let incoming = IncomingMessage { format, ..model.incoming().clone() };
+    Message::new(incoming, model.metadata().clone(), std::sync::Arc::new(()))
 }
 
 #[test]
@@ -202,8 +203,8 @@ proptest! {
         }).collect();
         let speaking = |index: usize| Peer::speaking(Version::ALL[index], Dialect::Default);
         let message = speaking(from).send(&headers, b"body").unwrap();
-        let draft = message.draft();
-        prop_assert_eq!(draft.format.layout(&draft.encoded), Some(draft.layout));
+        let incoming = message.incoming();
+        prop_assert_eq!(incoming.format.layout(&incoming.encoded), Some(incoming.layout));
 
         let reply = speaking(to).receive("", &message);
         let own = |all: &[(String, String)]| {

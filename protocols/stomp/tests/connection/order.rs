@@ -1,6 +1,6 @@
 //! Receipts, errors and acknowledgements.
 
-use ferrymq_jms::{Condition, Connection, Ending, Event, Outcome, Phase, Ticket};
+use ferrymq_jms::{CloseReason, Condition, Connection, Event, Outcome, Phase, RequestId};
 use ferrymq_stomp::Dialect;
 use ferrymq_stomp::frame::Version;
 use proptest::prelude::*;
@@ -22,17 +22,17 @@ fn sends(receipts: &[&str]) -> String {
 fn a_receipt_waits_for_its_confirmation() {
     let mut peer = Peer::new();
     assert_eq!(peer.write(sends(&["a", "bb", "c\\cc"]) + "DISCONNECT\nreceipt:d\n\n\0"), []);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(Ticket(2)))), ["RECEIPT a", "RECEIPT bb"]);
+    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(2)))), ["RECEIPT a", "RECEIPT bb"]);
     assert_eq!(peer.connection.phase(), Phase::Closing);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(Ticket(4)))), ["RECEIPT c:c", "RECEIPT d"]);
-    assert_eq!(peer.connection.phase(), Phase::Closed(&Ending::Farewell(None)));
+    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(4)))), ["RECEIPT c:c", "RECEIPT d"]);
+    assert_eq!(peer.connection.phase(), Phase::Closed(&CloseReason::ClientClosed(None)));
 }
 
 #[test]
 fn an_error_follows_the_receipts_of_earlier_frames_and_ends_the_input() {
     let mut peer = Peer::new();
     assert_eq!(peer.write(sends(&["a"]) + "SEND\nreceipt:b\n\n\0" + &sends(&["c"])), []);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(Ticket(1)))), ["RECEIPT a", "ERROR b"]);
+    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(1)))), ["RECEIPT a", "ERROR b"]);
     assert_eq!(peer.router.sent.len(), 1);
 }
 
@@ -40,11 +40,12 @@ fn an_error_follows_the_receipts_of_earlier_frames_and_ends_the_input() {
 fn no_receipt_follows_a_refused_send_unless_its_destination_is_gone() {
     let mut peer = Peer::new();
     peer.write(sends(&["a", "b", "c"]));
-    let refused =
-        |ticket, condition: Condition| Event::Refused(Ticket(ticket), condition.because("no"));
+    let refused = |request_id, condition: Condition| {
+        Event::Refused(RequestId(request_id), condition.because("no"))
+    };
     assert_eq!(summary(&peer.tell(refused(1, Condition::Gone))), ["RECEIPT a"]);
     assert_eq!(summary(&peer.tell(refused(2, Condition::LimitExceeded))), ["ERROR b"]);
-    assert_eq!(peer.tell(Event::Confirmed(Ticket(3))), []);
+    assert_eq!(peer.tell(Event::Confirmed(RequestId(3))), []);
 }
 
 #[test]

@@ -3,9 +3,10 @@ use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
-    Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, Draft,
-    Enlistment, Event, HeapSpool, Kind, Limits, Message, MessageId, Outcome, Output, Parting,
-    Refusal, Stamp, Subscribe, SubscriptionName, Tag, Ticket, Timestamp, TransactionId,
+    Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, DetachReason,
+    Enlistment, Event, HeapSpool, IncomingMessage, Kind, Limits, Message, MessageId, Metadata,
+    Outcome, Output, Refusal, RequestId, Subscribe, SubscriptionName, Tag, Timestamp,
+    TransactionId,
 };
 use ferrymq_stomp::frame::{Command, Decoder, Version, Writer};
 use ferrymq_stomp::{Connection, Dialect};
@@ -19,7 +20,7 @@ fn now() -> Timestamp {
 /// Grants everything, and confirms nothing until a test says so.
 #[derive(Default)]
 pub(crate) struct Recorder {
-    tickets: u64,
+    request_ids: u64,
     pub(crate) sent: Vec<Message>,
     pub(crate) requests: Vec<Subscribe>,
     pub(crate) settled: Vec<(Range<Tag>, Outcome)>,
@@ -46,15 +47,20 @@ impl Broker for Recorder {
         Ok(Destination::new(kind, "secret"))
     }
     fn delete_temporary(&mut self, _: &Destination) {}
-    fn send(&mut self, to: &Address, draft: Draft, _: Option<TransactionId>) -> Ticket {
-        let id = MessageId { epoch: 1, serial: self.tickets };
-        let stamp = Stamp { id, arrived: now(), destination: to.destination().clone() };
-        self.sent.push(Message::new(draft, stamp, Arc::new(())));
+    fn send(
+        &mut self,
+        to: &Address,
+        incoming: IncomingMessage,
+        _: Option<TransactionId>,
+    ) -> RequestId {
+        let id = MessageId { epoch: 1, serial: self.request_ids };
+        let metadata = Metadata { id, arrived: now(), destination: to.destination().clone() };
+        self.sent.push(Message::new(incoming, metadata, Arc::new(())));
         self.barrier()
     }
-    fn barrier(&mut self) -> Ticket {
-        self.tickets += 1;
-        Ticket(self.tickets)
+    fn barrier(&mut self) -> RequestId {
+        self.request_ids += 1;
+        RequestId(self.request_ids)
     }
     fn subscribe(&mut self, request: Subscribe) -> Result<ConsumerId, Refusal> {
         self.requests.push(request);
@@ -74,7 +80,7 @@ impl Broker for Recorder {
         self.settled.push((tags, outcome));
         Ok(())
     }
-    fn unsubscribe(&mut self, _: ConsumerId, _: Parting) {}
+    fn unsubscribe(&mut self, _: ConsumerId, _: DetachReason) {}
     fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> {
         Err(ferrymq_jms::Condition::NotFound.because("there is none"))
     }
@@ -85,7 +91,7 @@ impl Broker for Recorder {
     fn begin(&mut self) -> Result<TransactionId, Refusal> {
         Ok(TransactionId(0))
     }
-    fn commit(&mut self, _: TransactionId) -> Ticket {
+    fn commit(&mut self, _: TransactionId) -> RequestId {
         self.barrier()
     }
     fn rollback(&mut self, _: TransactionId) -> Result<(), Refusal> {
@@ -126,9 +132,9 @@ impl Peer {
             Self { connection, router: Recorder::default(), version, output: Output::default() };
         let connect = format!("CONNECT\naccept-version:{}\nclient-id:me\n\n\0", version.name());
         assert_eq!(peer.write(connect), []);
-        let admitted = ferrymq_jms::Verdict::Admitted(Vec::new());
+        let admitted = ferrymq_jms::LoginResult::Admitted(Vec::new());
         let connected =
-            peer.step(|connection, context| connection.handle_verdict(context, admitted));
+            peer.step(|connection, context| connection.handle_login_result(context, admitted));
         assert_eq!(connected[0].get("version"), Some(version.name()));
         peer
     }

@@ -11,7 +11,7 @@ fn check(cases: &[(&str, &[Property<'static>], Option<bool>)]) {
 }
 
 #[track_caller]
-fn check_true(candidate: &Candidate<'_>, texts: &[&str]) {
+fn check_true(candidate: &SelectorInput<'_>, texts: &[&str]) {
     for text in texts {
         assert!(compile(text).matches(candidate), "{text}");
     }
@@ -170,7 +170,7 @@ fn typed_strings_convert_only_on_request() {
     for (text, expected) in [("n = 5", true), ("no_convert_string_expressions:n = 5", false)] {
         let selector =
             Selector::parse(text, Conversion::AllStrings, &Limits::default()).unwrap().unwrap();
-        assert_eq!(selector.matches(&Candidate::new(&message, 0)), expected, "{text}");
+        assert_eq!(selector.matches(&SelectorInput::new(&message, 0)), expected, "{text}");
         assert_eq!((selector.text(), selector.conversion()), (text, Conversion::AllStrings));
         assert_ne!(selector, compile(text));
     }
@@ -191,7 +191,7 @@ fn headers_have_their_jms_and_artemis_names() {
     let (timestamp, expires) = (Timestamp::from_millis(5), Timestamp::from_millis(6));
     let headers = Headers { priority: 7, timestamp, expires, ..persistent() };
     check_true(
-        &Candidate::new(&message(sample(fields, &[]), headers), 2),
+        &SelectorInput::new(&message(sample(fields, &[]), headers), 2),
         &[
             "JMSDeliveryMode = 'PERSISTENT' AND AMQDurable = 'DURABLE'",
             "JMSPriority = 7 AND AMQPriority = 7",
@@ -210,7 +210,7 @@ fn headers_have_their_jms_and_artemis_names() {
 fn headers_that_the_sender_left_out_have_defaults() {
     let format = sample(Fields::default(), &[string("_AMQ_GROUP_ID", "g")]);
     check_true(
-        &Candidate::new(&message(format, Headers::new(BodyType::Message, false)), 0),
+        &SelectorInput::new(&message(format, Headers::new(BodyType::Message, false)), 0),
         &[
             "JMSDeliveryMode = 'NON_PERSISTENT' AND AMQDurable = 'NON_DURABLE'",
             "JMSPriority = 4 AND JMSTimestamp = 1000 AND JMSExpiration = 0",
@@ -226,7 +226,7 @@ fn a_message_is_read_once_and_only_on_demand() {
     let properties: Vec<_> = (0..100).map(|n| int(&format!("p{n}"), n)).collect();
     let format = sample(Fields::default(), &properties);
     let message = message(format, persistent());
-    let candidate = Candidate::new(&message, 0);
+    let candidate = SelectorInput::new(&message, 0);
     let reads = || (format.property_reads.load(Relaxed), format.field_reads.load(Relaxed));
     check_true(&candidate, &["JMSPriority = 4 OR p0 = 0"]);
     assert_eq!(reads(), (0, 0));
@@ -324,7 +324,7 @@ fn twice_the_default_nesting_fits_an_ordinary_stack() {
         assert_eq!(parse(&through_every_rule).unwrap_err().condition, Condition::LimitExceeded);
         let deep = ["FALSE OR TRUE AND TRUE = (".repeat(128), ")".repeat(128)].join("TRUE");
         let message = message(sample(Fields::default(), &[]), persistent());
-        assert!(parse(&deep).unwrap().unwrap().matches(&Candidate::new(&message, 0)));
+        assert!(parse(&deep).unwrap().unwrap().matches(&SelectorInput::new(&message, 0)));
     };
     std::thread::Builder::new().stack_size(2 << 20).spawn(run).unwrap().join().unwrap();
 }

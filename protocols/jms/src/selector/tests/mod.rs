@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 use crate::{
-    Body, BodyType, Destination, Draft, Fields, Format, Headers, Kind, Layout, Message, MessageId,
-    Property, Stamp, Timestamp, Value,
+    Body, BodyType, Destination, Fields, Format, Headers, IncomingMessage, Kind, Layout, Message,
+    MessageId, Metadata, Property, Timestamp, Value,
 };
 
 const T: Option<bool> = Some(true);
@@ -62,12 +62,16 @@ fn persistent() -> Headers {
 
 fn message(format: &'static Sample, headers: Headers) -> Message {
     let (encoded, layout) = ("12345".into(), Layout::default());
-    let stamp = Stamp {
+    let metadata = Metadata {
         id: MessageId { epoch: 7, serial: 9 },
         arrived: Timestamp::from_millis(1000).unwrap(),
         destination: Destination::new(Kind::Queue, "orders"),
     };
-    Message::new(Draft { format, encoded, layout, headers, amendments: None }, stamp, Arc::new(()))
+    Message::new(
+        IncomingMessage { format, encoded, layout, headers, broker_annotations: None },
+        metadata,
+        Arc::new(()),
+    )
 }
 
 fn typed(name: &str, value: Value<'static>) -> Property<'static> {
@@ -102,5 +106,5 @@ fn compile(text: &str) -> Selector {
 #[track_caller]
 fn truth(text: &str, properties: &[Property<'static>]) -> Option<bool> {
     let message = message(sample(Fields::default(), properties), persistent());
-    compile(text).truth(&Candidate::new(&message, 0))
+    compile(text).truth(&SelectorInput::new(&message, 0))
 }

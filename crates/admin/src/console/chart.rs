@@ -1,0 +1,102 @@
+//! Charts of the last minutes.
+//!
+//! Each line is an SVG of its own that stretches to any width. The stylesheet colours it, and the
+//! labels are ordinary text, so they stay legible on a phone and follow the theme.
+
+use maud::{Markup, PreEscaped, html};
+use plotters::prelude::*;
+
+use super::words::{compact, count};
+use ferrymq_router::manage::Point;
+
+const CANVAS: (u32, u32) = (900, 400);
+
+/// A line's class in the stylesheet, its name, and its height at each point.
+type Line = (&'static str, &'static str, fn(&Point) -> f64);
+
+/// The rates and the depth, side by side.
+pub(super) fn charts(points: &[Point]) -> Markup {
+    let rates: [Line; 3] = [
+        ("in", "In", |it| it.rates.enqueued),
+        ("out", "Delivered", |it| it.rates.delivered),
+        ("done", "Acknowledged", |it| it.rates.acknowledged),
+    ];
+    html! {
+        div #charts .pair data-live {
+            (chart("Messages a second", &rates, points))
+            (chart("Depth", &[("in", "Messages", |it| it.messages as f64)], points))
+        }
+    }
+}
+
+fn chart(title: &str, lines: &[Line], points: &[Point]) -> Markup {
+    let heights = lines.iter().flat_map(|(.., height)| points.iter().map(height));
+    let top = ceiling(heights.fold(0.0, f64::max));
+    let (first, end) = points.first().zip(points.last()).map_or((0, 0), |(a, b)| (a.at, b.at));
+    let minutes = ((end - first) / 60_000 + 1).clamp(1, 5);
+    html! {
+        figure.card.chart {
+            figcaption {
+                h2 { (title) }
+                @for (class, name, height) in lines {
+                    span class={ "key " (class) } {
+                        (name) " " b { (latest(points.last().map_or(0.0, height))) }
+                    }
+                }
+            }
+            div.scale aria-hidden="true" {
+                @for mark in [top, top / 2.0, 0.0] { span { (compact(mark)) } }
+            }
+            div.plot role="img" aria-label={ (title) ", on a scale up to " (compact(top)) } {
+                @if points.len() < 2 { p { "Recording from now on" } }
+                @for (class, _, height) in lines {
+                    @let line = points.iter().map(|it| ((it.at - end) as f64 / 60e3, height(it)));
+                    div class=(class) { (draw(line, minutes as f64, top).unwrap_or_default()) }
+                }
+            }
+            div.axis aria-hidden="true" { span { (minutes) " min ago" } span { "now" } }
+        }
+    }
+}
+
+/// Of points that are minutes from now, and heights.
+fn draw(line: impl Iterator<Item = (f64, f64)>, minutes: f64, top: f64) -> Option<Markup> {
+    let mut svg = String::new();
+    {
+        let canvas = SVGBackend::with_string(&mut svg, CANVAS).into_drawing_area();
+        let mut chart =
+            ChartBuilder::on(&canvas).build_cartesian_2d(-minutes..0.0, 0.0..top).ok()?;
+        let shown = line.filter(|(at, _)| *at >= -minutes);
+        chart.draw_series(AreaSeries::new(shown, 0.0, BLACK).border_style(BLACK)).ok()?;
+    }
+    // It holds nothing but numbers.
+    Some(PreEscaped(svg.replacen("<svg", r#"<svg preserveAspectRatio="none""#, 1)))
+}
+
+/// A round number with a round half, a little above `highest`.
+fn ceiling(highest: f64) -> f64 {
+    let needed = (highest * 1.05).max(2.0);
+    let magnitude = 10f64.powf(needed.log10().floor());
+    let steps = [1.0, 2.0, 4.0, 6.0, 8.0].map(|step| step * magnitude);
+    steps.into_iter().find(|top| *top >= needed).unwrap_or(10.0 * magnitude)
+}
+
+fn latest(height: f64) -> String {
+    if height < 100.0 { compact(height) } else { count(height.round() as u64) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scale_ends_at_a_round_number_above_the_line() {
+        assert_eq!([0.0, 2.0, 70.0, 99.0, 850e3].map(ceiling), [2.0, 4.0, 80.0, 200.0, 1e6]);
+    }
+
+    #[test]
+    fn a_line_runs_from_corner_to_corner_with_no_inline_style() {
+        let svg = draw([(-2.0, 5.0), (-1.0, 0.0), (0.0, 10.0)].into_iter(), 1.0, 10.0).unwrap().0;
+        assert!(svg.contains(r#"points="0,399 899,0 ""#) && !svg.contains("style"), "{svg}");
+    }
+}

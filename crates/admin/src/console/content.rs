@@ -1,0 +1,165 @@
+//! What is in a message, readably, and always as text.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use maud::{Markup, html};
+use serde_json::Value;
+
+use super::words::{clip, moment, size};
+use crate::message::{BodyView, Encoding, Field};
+
+/// How much of a value is shown, in characters, and of a binary body, in bytes.
+const VALUE_LENGTH: usize = 1000;
+const DUMP_LENGTH: usize = 2048;
+
+/// JSON that nests deeper is indented no further, so that it cannot swell a page.
+const DEEPEST_INDENT: usize = 12;
+
+/// Names with their values, and with their types if those are to be `typed`.
+pub(super) fn fields(fields: &[Field], typed: bool) -> Markup {
+    html! {
+        dl.facts.fields {
+            @for Field { name, kind, value } in fields {
+                div {
+                    dt { (clip(name, VALUE_LENGTH)) }
+                    dd {
+                        span.value { (clip(&plain(kind, value), VALUE_LENGTH)) }
+                        @if typed { " " span.type { (kind) } }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn plain(kind: &str, value: &Value) -> String {
+    match (value, value.as_i64()) {
+        (Value::String(text), _) => text.clone(),
+        (_, Some(millis)) if kind == "timestamp" => moment(millis),
+        _ => value.to_string(),
+    }
+}
+
+/// One line's worth.
+pub(super) fn preview(body: &BodyView) -> Markup {
+    html! {
+        @match body.encoding {
+            _ if body.size == 0 => span.muted { "No body" },
+            Encoding::Base64 => span.muted { (size(body.size)) " of binary" },
+            _ => code { (clip(&body.content, 160)) },
+        }
+    }
+}
+
+/// Binary is a dump with that many bytes to a line. JSON is indented, if it is to be `release_free_memory`.
+pub(super) fn body(body: &BodyView, width: usize, release_free_memory: bool) -> Markup {
+    let (content, shown) = match body.encoding {
+        _ if body.size == 0 => return html! { p.muted.remark { "No body" } },
+        Encoding::Base64 => {
+            let mut octets = BASE64_STANDARD.decode(&body.content).unwrap_or_default();
+            octets.truncate(DUMP_LENGTH);
+            (html! { (dump(&octets, width)) }, octets.len())
+        }
+        _ if release_free_memory && serde_json::from_str::<Value>(&body.content).is_ok() => {
+            (indented(&body.content), body.content.len())
+        }
+        _ => (html! { (clip(&body.content, usize::MAX)) }, body.content.len()),
+    };
+    html! {
+        // A parser drops a line break that directly follows `<pre>`.
+        pre.dump[body.encoding == Encoding::Base64] tabindex="0" { code { (content) } }
+        @if shown < body.size {
+            p.muted.remark { "The first " (size(shown)) " of " (size(body.size)) }
+        }
+    }
+}
+
+fn dump(octets: &[u8], width: usize) -> String {
+    let line = |(index, octets): (usize, &[u8])| {
+        let hex: Vec<_> = octets.iter().map(|octet| format!("{octet:02x}")).collect();
+        let letter = |octet: &u8| if matches!(octet, b' '..=b'~') { *octet as char } else { '.' };
+        let letters: String = octets.iter().map(letter).collect();
+        format!("{:04x}  {:2$} {letters}\n", index * width, hex.join(" "), 3 * width)
+    };
+    octets.chunks(width).enumerate().map(line).collect()
+}
+
+/// Changes only the space between tokens. A parser would also round numbers and reorder keys.
+fn indented(json: &str) -> Markup {
+    let (mut page, mut depth, mut previous) = (String::new(), 0usize, "");
+    let mut tokens = tokens(json).peekable();
+    while let Some(token) = tokens.next() {
+        let (opened, closes) = (matches!(previous, "{" | "["), matches!(token, "}" | "]"));
+        depth = depth + usize::from(opened) - usize::from(closes);
+        if previous == "," || opened != closes {
+            page += "\n";
+            page += &"  ".repeat(depth.min(DEEPEST_INDENT));
+        }
+        let markup = match token {
+            ":" => html! { ": " },
+            _ if tokens.peek() == Some(&":") => html! { b { (clip(token, usize::MAX)) } },
+            _ => html! { (clip(token, usize::MAX)) },
+        };
+        page += &markup.0;
+        previous = token;
+    }
+    maud::PreEscaped(page)
+}
+
+/// Of valid JSON.
+fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
+    const MARKS: [char; 6] = ['{', '}', '[', ']', ',', ':'];
+    std::iter::from_fn(move || {
+        json = json.trim_start();
+        let mut is_escaped = false;
+        let ends_string = |character| {
+            let ends = character == '"' && !is_escaped;
+            is_escaped = character == '\\' && !is_escaped;
+            ends
+        };
+        let length = match json.chars().next()? {
+            '"' => json[1..].find(ends_string)? + 2,
+            mark if MARKS.contains(&mark) => 1,
+            _ => json.find(MARKS).unwrap_or(json.len()),
+        };
+        let token;
+        (token, json) = json.split_at(length);
+        Some(token.trim_end())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn text(markup: Markup) -> String {
+        let bare = markup.0.replace("<b>", "").replace("</b>", "");
+        assert!(!bare.contains('<'), "{bare}");
+        bare.replace("&quot;", "\"").replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+    }
+
+    #[test]
+    fn indenting_keeps_order_repeats_and_digits() {
+        let json = r#" {"z":[1.10 ,{}], "z":"<a>\\", "a":12345678901234567890123}"#;
+        let expected = "{\n  \"z\": [\n    1.10,\n    {}\n  ],\n  \"z\": \"<a>\\\\\",\n  \
+            \"a\": 12345678901234567890123\n}";
+        assert_eq!(text(indented(json)), expected);
+    }
+
+    #[test]
+    fn a_dump_lines_up() {
+        assert_eq!(dump(b"ab\0\xffc", 4), "0000  61 62 00 ff  ab..\n0004  63           c\n");
+    }
+
+    proptest! {
+        #[test]
+        fn indenting_keeps_the_value(
+            entries in prop::collection::btree_map("[ -~é\n]*", any::<Vec<Option<i64>>>(), 0..5),
+        ) {
+            let value = serde_json::json!(entries);
+            let shown = text(indented(&value.to_string()));
+            prop_assert_eq!(serde_json::from_str::<Value>(&shown).unwrap(), value);
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! What surrounds every page.
+
+use axum::Extension;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use maud::{DOCTYPE, Markup, html};
+
+use super::assets;
+use super::urls::Link;
+use super::words::{clip, sentence};
+use crate::Error;
+use ferrymq_auth::{Permission, User};
+
+/// An entry of the navigation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Section {
+    path: &'static str,
+    pub(super) name: &'static str,
+    audience: Audience,
+    /// The outline of its icon, in a square of 16.
+    icon: &'static str,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Audience {
+    All,
+    Senders,
+    Administrators,
+}
+
+#[rustfmt::skip]
+impl Section {
+    pub(super) const OVERVIEW: Self = Self::new("./", "Overview", Audience::Administrators,
+        "M1.5 8.5h3l2-5.5 3 10 2-4.5h3");
+    pub(super) const QUEUES: Self = Self::new("queues", "Queues", Audience::All,
+        "M2.5 4v8M6 4v8M9 8h5.5M12 5.5 14.5 8 12 10.5");
+    pub(super) const TOPICS: Self = Self::new("topics", "Topics", Audience::All,
+        "M2 8h12M5 8c4 0 2-5 9-5M5 8c4 0 2 5 9 5");
+    pub(super) const SUBSCRIPTIONS: Self = Self::new("subscriptions", "Subscriptions",
+        Audience::All, "M4 2.5h8v11l-4-3-4 3z");
+    pub(super) const DEAD_LETTERS: Self = Self::new("dead-letters", "Dead letters", Audience::All,
+        "M8 12.5H2v-9h12V8M2 4l6 4.5L14 4M11 10.5l3 3M14 10.5l-3 3");
+    pub(super) const CONNECTIONS: Self = Self::new("connections", "Connections",
+        Audience::Administrators, "M6 2v3M10 2v3M4 5h8v2.5a4 4 0 0 1-8 0zM8 11.5v3");
+    pub(super) const CONSUMERS: Self = Self::new("consumers", "Consumers", Audience::All,
+        "M8 2v7.5M5 6.5l3 3 3-3M2.5 10v3.5h11V10");
+    pub(super) const LINKS: Self = Self::new("links", "Links", Audience::Administrators,
+        "M1.5 6h4v4h-4zM10.5 6h4v4h-4zM5.5 8h5");
+    pub(super) const SEND: Self = Self::new("send", "Send", Audience::Senders,
+        "M14 2 2 6.5 7 9l2.5 5zM14 2 7 9");
+}
+
+/// The navigation, in order.
+const SECTIONS: &[Section] = &[
+    Section::OVERVIEW,
+    Section::QUEUES,
+    Section::TOPICS,
+    Section::SUBSCRIPTIONS,
+    Section::DEAD_LETTERS,
+    Section::CONNECTIONS,
+    Section::CONSUMERS,
+    Section::LINKS,
+    Section::SEND,
+];
+
+/// What is particular to one page.
+#[derive(Clone)]
+pub(super) struct Screen {
+    section: Option<Section>,
+    title: String,
+    /// Where the script fetches the `data-live` parts from. Empty for the page's own URL.
+    poll: Option<String>,
+    content: Markup,
+}
+
+impl Section {
+    const fn new(
+        path: &'static str,
+        name: &'static str,
+        audience: Audience,
+        icon: &'static str,
+    ) -> Self {
+        Self { path, name, audience, icon }
+    }
+
+    pub(super) fn link(self) -> Link {
+        Link::to(self.path)
+    }
+
+    fn is_for(self, user: &User) -> bool {
+        match self.audience {
+            Audience::All => true,
+            Audience::Senders => user.has_somewhere(Permission::Send),
+            Audience::Administrators => user.is_admin(),
+        }
+    }
+}
+
+impl Screen {
+    pub(super) fn new(section: Section, title: &str, content: Markup) -> Self {
+        Self { section: Some(section), ..Self::aside(title, content) }
+    }
+
+    /// One that belongs to no section, as the answer to a form does not.
+    pub(super) fn aside(title: &str, content: Markup) -> Self {
+        Self { section: None, title: clip(title, 80), poll: None, content }
+    }
+
+    pub(super) fn live(self) -> Self {
+        self.live_from(&Link::to(""))
+    }
+
+    /// For a page with parts that are too dear, or too restless, to fetch again.
+    pub(super) fn live_from(self, link: &Link) -> Self {
+        Self { poll: Some(link.to_string()), ..self }
+    }
+
+    pub(super) fn of_failure(Error { status, reason }: &Error) -> Self {
+        let (title, advice) = match *status {
+            StatusCode::SERVICE_UNAVAILABLE => {
+                ("This broker is not serving clients", "This page opens by itself once it is.")
+            }
+            StatusCode::UNAUTHORIZED => ("Log in", "Reload this page to give a name and password."),
+            StatusCode::FORBIDDEN => ("Not allowed", ""),
+            StatusCode::NOT_FOUND | StatusCode::GONE => ("Not here", ""),
+            _ => ("That did not work", ""),
+        };
+        let content = html! {
+            section.card.notice data-failure {
+                h1 { (title) }
+                p data-reason { (sentence(&clip(reason, 2000))) }
+                @if !advice.is_empty() { p.muted { (advice) } }
+            }
+        };
+        let screen = Self::aside(title, content);
+        if *status == StatusCode::SERVICE_UNAVAILABLE { screen.live() } else { screen }
+    }
+
+    /// With no `user`, there is nowhere to go from it.
+    pub(super) fn page(&self, user: Option<&User>) -> Markup {
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { (self.title) " · FerryMQ" }
+                    link rel="icon" href=(assets::url("icon.svg"));
+                    link rel="stylesheet" href=(assets::url("console.css"));
+                    // Not deferred, so that the chosen theme is there for the first paint.
+                    script src=(assets::url("console.js")) {}
+                }
+                body {
+                    a.skip href="#main" { "Skip to content" }
+                    (self.sidebar(user))
+                    div.sheet {
+                        p #away role="alert" hidden {}
+                        main #main tabindex="-1" data-poll=[&self.poll] { (self.content) }
+                    }
+                    dialog #dialog aria-labelledby="question" {}
+                    p #toast role="status" {}
+                }
+            }
+        }
+    }
+
+    fn sidebar(&self, user: Option<&User>) -> Markup {
+        let sections = SECTIONS.iter().filter(|it| user.is_some_and(|user| it.is_for(user)));
+        html! {
+            header.sidebar {
+                a.brand href="./" { img src=(assets::url("icon.svg")) alt=""; "FerryMQ" }
+                nav aria-label="Sections" {
+                    @for section in sections {
+                        @let current = (self.section == Some(*section)).then_some("page");
+                        a href=(section.path) aria-current=[current] {
+                            (icon(section.icon)) (section.name)
+                        }
+                    }
+                }
+                div.tools {
+                    @if let Some(name) = user.and_then(User::name) {
+                        span.user title="Logged in" { (clip(name, 60)) }
+                    }
+                    @if self.poll.is_some() {
+                        button #heartbeats type="button" title="Pause or resume updates" { "Live" }
+                    }
+                    button #theme type="button" aria-label="Switch between light and dark"
+                        title="Light or dark" {
+                        (icon("M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2v12M8 5h5M8 8h6M8 11h5"))
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Leaves the screen for [`frame`](super::frame), which knows the user.
+impl IntoResponse for Screen {
+    fn into_response(self) -> Response {
+        Extension(self).into_response()
+    }
+}
+
+fn icon(outline: &str) -> Markup {
+    html! { svg.icon viewBox="0 0 16 16" aria-hidden="true" { path d=(outline) {} } }
+}

@@ -1,0 +1,128 @@
+//! Why messages wait, in words.
+
+use maud::{Markup, html};
+
+use super::urls::Link;
+use super::widgets::Tone;
+use super::words::{clip, counted, relative};
+use ferrymq_router::manage::{BlockedReason, BlockingConsumer, ConnectionView, Figures, Manager};
+
+/// A message that has waited longer than this is worth explaining.
+const PATIENCE_MS: u64 = 10_000;
+
+/// An [`BlockedReason`] for people.
+pub(super) struct Reason {
+    pub(super) tone: Tone,
+    pub(super) name: &'static str,
+    /// A few words, for a row.
+    pub(super) detail: Markup,
+    /// What it means, and what would help.
+    pub(super) advice: &'static str,
+}
+
+impl Reason {
+    pub(super) fn new(manager: &Manager, blocked_reason: BlockedReason) -> Self {
+        let who = |it: BlockingConsumer| holder(manager, it);
+        let detail = match blocked_reason {
+            BlockedReason::Held(it) => html! { "by " (who(it)) },
+            BlockedReason::Exclusive(it)
+            | BlockedReason::GroupOwner(it)
+            | BlockedReason::Full(it) => {
+                html! { "waits for " (who(it)) }
+            }
+            BlockedReason::Scheduled(due) => html! { "due " (relative(due.millis())) },
+            BlockedReason::Retry { due, failures, last } => html! {
+                (counted(failures.into(), "failure")) " of " (last)
+                ", again " (relative(due.millis()))
+            },
+            BlockedReason::Released { due, releases } => html! {
+                (counted(releases.into(), "time")) " in a row, again " (relative(due.millis()))
+            },
+            _ => html! {},
+        };
+        let (tone, name, advice) = describe(blocked_reason);
+        Self { tone, name, detail, advice }
+    }
+
+    pub(super) fn brief(&self) -> Markup {
+        html! { (self.tone.badge(self.name)) " " span.muted { (self.detail) } }
+    }
+}
+
+#[rustfmt::skip]
+fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str) {
+    match blocked_reason {
+        BlockedReason::Held(_) => (Tone::Notable, "Held",
+            "Delivered, and not yet acknowledged. Closing that connection brings it back."),
+        BlockedReason::Scheduled(_) => (Tone::Quiet, "Scheduled",
+            "It was sent with a delay, and no consumer sees it until then."),
+        BlockedReason::Retry { .. } => (Tone::Bad, "Failing",
+            "Consumers keep failing it. The last failure makes it a dead letter."),
+        BlockedReason::Released { .. } => (Tone::Bad, "Released",
+            "A consumer keeps giving it back unprocessed, as a JMS listener that throws does. \
+             That counts as no failure, so it never becomes a dead letter."),
+        BlockedReason::Expired => (Tone::Quiet, "Expired",
+            "It will not be delivered, and is about to be cleared away."),
+        BlockedReason::Paused => (Tone::Warning, "Paused",
+            "Nothing is delivered until the queue is resumed."),
+        BlockedReason::NoConsumer => (Tone::Warning, "No consumer",
+            "Nobody consumes from here. Start a consumer, or check the name that it uses."),
+        BlockedReason::Unselected => (Tone::Warning, "No selector matches",
+            "Every consumer has a selector, and it matches none of them."),
+        BlockedReason::UndeliverableHere => (Tone::Warning, "Turned down",
+            "The consumers that could take it called it undeliverable. It waits for another."),
+        BlockedReason::Exclusive(_) => (Tone::Warning, "Exclusive consumer",
+            "Only one consumer is served, and that one has no room or does not select it."),
+        BlockedReason::GroupRetry => (Tone::Warning, "Behind its group",
+            "Another message of its group awaits a retry, and a group keeps its order."),
+        BlockedReason::GroupOwner(_) => (Tone::Notable, "Group is taken",
+            "Its group belongs to one consumer, which has no room or does not select it."),
+        BlockedReason::Full(_) => (Tone::Notable, "Consumers full",
+            "Each consumer that would take it must first acknowledge, or give more credit."),
+        BlockedReason::Turn => (Tone::Good, "On its way", "Nothing holds it back."),
+    }
+}
+
+/// A queue's state in a word, as far as its figures tell.
+pub(super) fn status(figures: &Figures, paused: bool, holds_dead_letters: bool) -> Markup {
+    let Figures { messages, delayed, consumers, rates, .. } = *figures;
+    let (tone, word) = match messages {
+        _ if paused => (Tone::Warning, "Paused"),
+        _ if rates.acknowledged > 0.0 && is_overdue(figures) => (Tone::Notable, "Behind"),
+        _ if rates.acknowledged > 0.0 => (Tone::Good, "Flowing"),
+        0 => (Tone::Quiet, "Empty"),
+        _ if holds_dead_letters => (Tone::Bad, "Dead letters"),
+        _ if messages == delayed => (Tone::Quiet, "Delayed"),
+        _ if consumers == 0 => (Tone::Warning, "No consumer"),
+        _ if is_overdue(figures) => (Tone::Warning, "Stalled"),
+        _ => (Tone::Notable, "Waiting"),
+    };
+    tone.badge(word)
+}
+
+pub(super) fn is_overdue(figures: &Figures) -> bool {
+    figures.oldest_age_ms.is_some_and(|age| age > PATIENCE_MS)
+}
+
+/// A dead letter's reason, with the stress on the consumer's own words if it has any.
+pub(super) fn cause(reason: &str) -> Markup {
+    let reason = clip(reason, 300);
+    let (ours, theirs) = reason.split_at(reason.find(": ").map_or(0, |colon| colon + 2));
+    html! { span.cause { span.muted { (ours) } b { (theirs) } } }
+}
+
+/// A consumer by its connection's name, for those who may know that.
+pub(super) fn holder(
+    manager: &Manager,
+    BlockingConsumer { consumer, connection }: BlockingConsumer,
+) -> Markup {
+    match manager.connection(connection) {
+        Ok(it) => html! { a href=(Link::connection(it.id)) { (connection_name(&it)) } },
+        Err(_) => html! { "consumer " (consumer) },
+    }
+}
+
+pub(super) fn connection_name(connection: &ConnectionView) -> String {
+    let client_id = connection.client_id.as_ref().filter(|id| !id.is_empty());
+    clip(client_id.unwrap_or(&connection.peer), 60)
+}

@@ -1,0 +1,151 @@
+//! The small parts that pages share.
+
+use maud::{Markup, Render, html};
+
+use super::layout::Section;
+use super::urls::{Link, encode};
+use super::words::{clip, compact, count, minute, moment, relative, size, span};
+use ferrymq_router::manage::{Figures, SubscriptionView};
+
+/// What a colour says. Words always say it too.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tone {
+    Quiet,
+    Good,
+    Notable,
+    Warning,
+    Bad,
+}
+
+impl Tone {
+    pub(super) fn class(self) -> &'static str {
+        match self {
+            Self::Quiet => "quiet",
+            Self::Good => "good",
+            Self::Notable => "notable",
+            Self::Warning => "warning",
+            Self::Bad => "bad",
+        }
+    }
+
+    pub(super) fn badge(self, text: &str) -> Markup {
+        html! { span class={ "badge " (self.class()) } { (text) } }
+    }
+}
+
+/// The top of a page: the way back, if it has one, its title, and what can be done there.
+pub(super) fn heading(above: Option<Markup>, title: impl Render, actions: Markup) -> Markup {
+    html! {
+        div.heading {
+            div {
+                @if let Some(above) = above { p.crumbs { (above) } }
+                h1 { (title) }
+            }
+            div #actions .actions data-live { (actions) }
+        }
+    }
+}
+
+pub(super) fn crumb(section: Section) -> Markup {
+    html! { a href=(section.link()) { (section.name) } }
+}
+
+/// A button that posts to `action`, with those hidden fields.
+pub(super) fn button(action: &Link, class: &str, label: &str, fields: &[(&str, &str)]) -> Markup {
+    html! {
+        form method="post" action=(action) {
+            @for (name, value) in fields { input type="hidden" name=(name) value=(value); }
+            button class=(class) { (label) }
+        }
+    }
+}
+
+pub(super) fn tile(name: &str, value: impl Render, detail: impl Render) -> Markup {
+    html! { div.tile { dt { (name) } dd { (value) } dd.detail { (detail) } } }
+}
+
+/// The figures of a queue, subscription or topic.
+pub(super) fn tiles(figures: &Figures) -> Markup {
+    let Figures { counts, .. } = figures;
+    let total = |number: u64, what: &str| format!("{} {what}", count(number));
+    let since = figures.oldest_arrived.map(minute).unwrap_or_default();
+    let holding = format!("holding {}", count(figures.unacknowledged));
+    let letters = (counts.dead_lettered > 0).then(|| Section::DEAD_LETTERS.link());
+    html! {
+        dl #figures .card.tiles data-live {
+            (tile("Messages", count(figures.messages), size(figures.bytes)))
+            (tile("Oldest", oldest(figures), since))
+            (tile("Consumers", count(figures.consumers), holding))
+            (tile("Received", count(counts.enqueued), compact(figures.rates.enqueued) + "/s now"))
+            (tile("Acknowledged", count(counts.acknowledged),
+                total(counts.redelivered, "redelivered")))
+            (tile("Dead-lettered", html! { a href=[letters] { (count(counts.dead_lettered)) } },
+                total(counts.expired, "expired")))
+        }
+    }
+}
+
+pub(super) fn oldest(figures: &Figures) -> String {
+    figures.oldest_age_ms.map_or("–".into(), span)
+}
+
+/// A cell with a figure, which recedes if it is nothing. A phone has no room for a `minor` one.
+pub(super) fn cell(figure: &str, minor: bool) -> Markup {
+    html! { td.number.minor[minor].zero[matches!(figure, "0" | "–")] { (figure) } }
+}
+
+pub(super) fn rate_cell(rate: f64) -> Markup {
+    cell(&compact(rate), true)
+}
+
+/// A line in a list of facts, unless there is no value.
+pub(super) fn fact(name: &str, value: Option<impl Render>) -> Markup {
+    html! { @if let Some(value) = value { div { dt { (name) } dd { (value) } } } }
+}
+
+pub(super) fn time(millis: i64) -> Markup {
+    html! { (moment(millis)) " " span.muted { (relative(millis)) } }
+}
+
+pub(super) fn code(text: &str) -> Markup {
+    html! { code { (clip(text, 2000)) } }
+}
+
+/// Such as `prices::audit`, or `prices #7` if it has no name.
+pub(super) fn subscription_name(it: &SubscriptionView) -> String {
+    let topics = it.topics.join(",");
+    match &it.name {
+        Some(name) => clip(&format!("{topics}::{name}"), 2000),
+        None => format!("{} #{}", clip(&topics, 2000), it.id),
+    }
+}
+
+pub(super) fn empty(title: &str, advice: Markup) -> Markup {
+    html! { div.empty { h3 { (title) } (advice) } }
+}
+
+/// How to reach a queue or topic with each kind of client. The script fills in where the broker is.
+pub(super) fn how_to_connect(family: &str, name: &str) -> Markup {
+    let address = format!("/{family}/{}", clip(name, 2000));
+    html! {
+        dl.facts.recipes {
+            (fact("STOMP", Some(html! {
+                code { (host()) ":61613" } ", destination " code { (address) }
+            })))
+            (fact("AMQP, JMS", Some(html! {
+                code { "amqp://" (host()) ":5672" } ", address " code { (address) }
+            })))
+            (fact("HTTP", Some(html! {
+                code {
+                    "curl -d hello " span data-base { "http://localhost:8161/" }
+                    "api/" (family) "s/" (encode(name).to_string()) "/messages"
+                }
+            })))
+        }
+        p.muted { "Those are the default ports. Any messaging port takes either protocol." }
+    }
+}
+
+fn host() -> Markup {
+    html! { span data-host { "localhost" } }
+}

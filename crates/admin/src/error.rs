@@ -1,0 +1,62 @@
+//! Why a request failed.
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use ferrymq_jms::{Condition, Refusal};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// A status, and the cause in words.
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub status: StatusCode,
+    pub reason: String,
+}
+
+/// The body of every error.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Problem {
+    /// The cause, for people.
+    pub error: String,
+}
+
+impl Error {
+    pub fn new(status: StatusCode, reason: impl Into<String>) -> Self {
+        Self { status, reason: reason.into() }
+    }
+
+    pub(crate) fn bad_request(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { condition, reason }: Refusal) -> Self {
+        let status = match condition {
+            Condition::Forbidden => StatusCode::FORBIDDEN,
+            Condition::NotFound => StatusCode::NOT_FOUND,
+            Condition::Gone => StatusCode::GONE,
+            Condition::Locked | Condition::TakenOver => StatusCode::CONFLICT,
+            Condition::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Condition::LimitExceeded => StatusCode::TOO_MANY_REQUESTS,
+            Condition::TimedOut => StatusCode::REQUEST_TIMEOUT,
+            Condition::ShuttingDown => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Self { status, reason }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let problem = Json(Problem { error: self.reason.clone() });
+        // The console makes a page of the extension.
+        let mut response = (self.status, Extension(self.clone()), problem).into_response();
+        if self.status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static(r#"Basic realm="FerryMQ", charset="UTF-8""#);
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+        }
+        response
+    }
+}

@@ -1,0 +1,177 @@
+//! How one message looks to a STOMP, an AMQP and a JMS consumer.
+//!
+//! The protocols' own renderers write the bytes that they would send, and those are read back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferrymq_amqp::codec::{DecodeError, Item, descriptor};
+use ferrymq_amqp::message::{Renderer, Sections, read_message};
+use ferrymq_jms::{BodyType, Condition, Limits, Message, Refusal, Timestamp, Value};
+use ferrymq_stomp::frame::{Decoder, Version};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::message::{BodyView, Field, properties};
+use ferrymq_router::manage::{BrowsedMessage, Manager};
+use ferrymq_system::clock;
+
+/// The fields of AMQP's two composite sections, from sections 3.2.1 and 3.2.4.
+const HEADER: &str = "durable priority ttl first-acquirer delivery-count";
+const PROPERTIES: &str = "message-id user-id to subject reply-to correlation-id content-type \
+    content-encoding absolute-expiry-time creation-time group-id group-sequence reply-to-group-id";
+
+/// One message, as three consumers would get it now.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Renderings {
+    pub stomp: Rendering,
+    pub amqp: Rendering,
+    /// A JMS client that speaks AMQP, as Qpid JMS does.
+    pub jms: Rendering,
+}
+
+/// What one consumer gets.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Rendering {
+    pub sections: Vec<Section>,
+    /// Its `type` is the consumer's word: `MESSAGE`, an AMQP body section, or a JMS interface.
+    pub body: BodyView,
+}
+
+/// Fields that belong together.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Section {
+    pub name: String,
+    pub fields: Vec<Field>,
+}
+
+impl Renderings {
+    /// With up to `body_limit` bytes of each body.
+    pub fn new(
+        manager: &Manager,
+        found: &BrowsedMessage,
+        body_limit: usize,
+    ) -> Result<Self, Refusal> {
+        let (message, redeliveries) = (&found.message, found.attempts.redeliveries.into());
+        let _room = (manager.router().memory().reserve(message.encoded().len(), Duration::ZERO))
+            .ok_or_else(|| Condition::LimitExceeded.because("memory has no room to render it"))?;
+        let stomp = stomp(message, redeliveries, body_limit)?;
+        let received = through_amqp(message, redeliveries)?;
+        let body = BodyView::new(&received, body_limit);
+        let (sections, body_section) = amqp_sections(received.encoded())?;
+        let amqp =
+            Rendering { sections, body: BodyView { kind: body_section.into(), ..body.clone() } };
+        Ok(Self { stomp, amqp, jms: jms(&received, redeliveries, body) })
+    }
+}
+
+/// A stored message met the limits that held when it arrived, and rendering adds to its size.
+pub(super) fn no_limits() -> Limits {
+    let [message_size, header_size, header_count, nesting, elements] = [usize::MAX; _];
+    Limits { message_size, header_size, header_count, nesting, elements, ..Limits::default() }
+}
+
+fn stomp(message: &Message, redeliveries: u32, body_limit: usize) -> Result<Rendering, Refusal> {
+    let mut decoder = Decoder::new(Version::V1_2, &no_limits());
+    let frame = decoder.decode_whole(ferrymq_stomp::write_message(message, redeliveries))?;
+    let fields = frame.headers().map(|it| Field::new(it.name(), &Value::String(it.value())));
+    Ok(Rendering {
+        sections: vec![Section { name: "headers".into(), fields: fields.collect() }],
+        body: BodyView::of(frame.command().name().into(), None, frame.body(), body_limit),
+    })
+}
+
+fn through_amqp(message: &Message, redeliveries: u32) -> Result<Message, Refusal> {
+    let now = clock::now();
+    let encoded: Bytes = Renderer::default()
+        .render(message, redeliveries, now, |payload| [payload.head, payload.tail].concat().into());
+    let incoming = read_message(encoded, &no_limits(), now)?;
+    Ok(Message::new(incoming, message.metadata().clone(), Arc::new(())))
+}
+
+/// All but the body, and the name of that.
+fn amqp_sections(mut encoded: &[u8]) -> Result<(Vec<Section>, &'static str), DecodeError> {
+    let (mut sections, mut body) = (Vec::new(), "none");
+    while !encoded.is_empty() {
+        let (rest, section) = Item::parse(encoded)?;
+        let (code, content) = section.described()?;
+        encoded = rest;
+        let (name, fields) = match code {
+            descriptor::HEADER => ("header", listed(HEADER, content)?),
+            descriptor::DELIVERY_ANNOTATIONS => ("delivery-annotations", mapped(content)?),
+            descriptor::MESSAGE_ANNOTATIONS => ("message-annotations", mapped(content)?),
+            descriptor::PROPERTIES => ("properties", listed(PROPERTIES, content)?),
+            descriptor::APPLICATION_PROPERTIES => ("application-properties", mapped(content)?),
+            descriptor::FOOTER => ("footer", mapped(content)?),
+            _ => {
+                body = match code {
+                    descriptor::DATA => "data",
+                    descriptor::AMQP_SEQUENCE => "amqp-sequence",
+                    _ => "amqp-value",
+                };
+                continue;
+            }
+        };
+        sections.push(Section { name: name.into(), fields });
+    }
+    Ok((sections, body))
+}
+
+fn listed(names: &str, list: Item<'_>) -> Result<Vec<Field>, DecodeError> {
+    let fields = names.split(' ').zip(list.list()?.into_values()?);
+    Ok(fields
+        .filter(|(_, it)| *it != Value::Null)
+        .map(|(name, it)| Field::new(name, &it))
+        .collect())
+}
+
+fn mapped(map: Item<'_>) -> Result<Vec<Field>, DecodeError> {
+    let entries = map.map()?.into_entries()?;
+    Ok(entries.iter().map(|(key, value)| Field::new(key.to_string(), value)).collect())
+}
+
+fn jms(message: &Message, redeliveries: u32, body: BodyView) -> Rendering {
+    let (headers, fields) = (message.headers(), message.fields());
+    let text = |text: &str| Value::String(text.to_owned().into());
+    let time = |time: Option<Timestamp>| Some(Value::Long(time.map_or(0, Timestamp::millis)));
+    let mode = if headers.persistent { "PERSISTENT" } else { "NON_PERSISTENT" };
+    let to =
+        Sections::parse(message.encoded()).and_then(|it| it.properties()).ok().and_then(|it| it.to);
+    let jms_headers = [
+        ("JMSDestination", Some(text(to.unwrap_or(message.metadata().destination.name())))),
+        ("JMSMessageID", fields.message_id.map(|id| text(&id.as_jms_message_id()))),
+        ("JMSCorrelationID", fields.correlation_id.map(|id| text(&id.as_jms_correlation_id()))),
+        ("JMSReplyTo", fields.reply_to.map(|reply_to| text(&reply_to.address))),
+        ("JMSType", fields.subject.map(Value::String)),
+        ("JMSDeliveryMode", Some(text(mode))),
+        ("JMSPriority", Some(Value::Int(headers.priority.into()))),
+        ("JMSTimestamp", time(headers.timestamp)),
+        ("JMSExpiration", time(headers.expires)),
+        ("JMSDeliveryTime", time(headers.deliver_at.or(headers.timestamp))),
+        ("JMSRedelivered", Some(Value::Boolean(redeliveries > 0))),
+    ];
+    let defined = [
+        ("JMSXDeliveryCount", Some(Value::Int(redeliveries.cast_signed() + 1))),
+        ("JMSXUserID", fields.user_id.map(Value::String)),
+        ("JMSXGroupID", fields.group_id.map(Value::String)),
+        ("JMSXGroupSeq", fields.group_sequence.map(Value::Int)),
+    ];
+    let present = |(name, value): (&str, Option<Value<'_>>)| Some(Field::new(name, &value?));
+    let all_properties =
+        properties(message).into_iter().chain(defined.into_iter().flat_map(present));
+    let interface = match headers.body_type {
+        BodyType::Message => "Message".into(),
+        other => format!("{other:?}Message"),
+    };
+    Rendering {
+        sections: vec![
+            Section {
+                name: "headers".into(),
+                fields: jms_headers.into_iter().flat_map(present).collect(),
+            },
+            Section { name: "properties".into(), fields: all_properties.collect() },
+        ],
+        body: BodyView { kind: interface, ..body },
+    }
+}

@@ -1,0 +1,171 @@
+//! The file of users.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Not;
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
+
+use super::{Grant, PasswordHash, Permissions};
+use ferrymq_system::files;
+
+const MAX_NAME_SIZE: usize = 255;
+const NOTICE: &str =
+    "# FerryMQ's users. `ferrymq user` rewrites this file, and keeps no comments.\n";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct UserList {
+    /// Makes the salts that are shown for names that do not exist.
+    seed: Option<String>,
+    #[serde(default)]
+    pub users: BTreeMap<UserName, Entry>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "Table", into = "Table")]
+pub struct Entry {
+    /// Without one, the user logs in by certificate.
+    pub password: Option<PasswordHash>,
+    pub rights: Permissions,
+}
+
+/// An [`Entry`] as the file has it. With `flatten`, serde would let a misspelt key pass.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Table {
+    password: Option<PasswordHash>,
+    #[serde(skip_serializing_if = "Not::not")]
+    admin: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    trusted: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    send: Vec<Grant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    consume: Vec<Grant>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    manage: Vec<Grant>,
+}
+
+/// A name that every way of logging in can carry unchanged.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct UserName(pub String);
+
+/// Why the list cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The operating system refused.
+    #[error("cannot use the users in {0}: {1}")]
+    Io(PathBuf, io::Error),
+    /// A key or value is wrong. The line is not quoted, since it may hold a secret.
+    #[error("{0}, line {1}: {2}")]
+    Invalid(PathBuf, usize, String),
+}
+
+impl UserList {
+    /// `None` if there is no such file.
+    pub fn read(path: &Path) -> Result<Option<Self>, Error> {
+        let text = match fs::read_to_string(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.map_err(|error| Error::Io(path.into(), error))?,
+        };
+        toml::from_str(&text).map(Some).map_err(|error| {
+            let before = &text.as_bytes()[..error.span().unwrap_or_default().start];
+            let line = before.split(|byte| *byte == b'\n').count();
+            // serde quotes a value of the wrong type.
+            let fault = match error.message().rsplit_once(", expected ") {
+                Some((found, wanted)) if found.starts_with("invalid ") => {
+                    format!("expected {wanted}")
+                }
+                _ => error.message().into(),
+            };
+            Error::Invalid(path.into(), line, fault)
+        })
+    }
+
+    /// A file that was written by hand has none, but any hash in it is as secret and as lasting.
+    pub(super) fn seed(&self) -> String {
+        let hash = || self.users.values().find_map(|it| it.password.clone()).map(String::from);
+        self.seed.clone().or_else(hash).unwrap_or_default()
+    }
+
+    /// Changes the file at one stroke, or makes it, so that only its owner can read it.
+    pub fn edit<E: From<Error>>(
+        path: &Path,
+        change: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let failed = |error| Error::Io(path.into(), error);
+        let path = &files::target_of(path).map_err(failed)?;
+        let directory = path.parent().unwrap_or(path);
+        let _lock = lock(directory, path).map_err(failed)?;
+        let new = || Self { seed: Some(new_seed()), users: BTreeMap::new() };
+        let mut list = Self::read(path)?.unwrap_or_else(new);
+        change(&mut list)?;
+        Ok(list.write(directory, path).map_err(failed)?)
+    }
+
+    fn write(&self, directory: &Path, path: &Path) -> io::Result<()> {
+        let mut file = NamedTempFile::new_in(directory)?;
+        write!(file, "{NOTICE}{}", toml::to_string(self).map_err(io::Error::other)?)?;
+        if file.as_file().metadata()?.uid() == 0 {
+            // Root edits for the account that runs the broker, which must still be able to read.
+            let owner = fs::metadata(path).or_else(|_| fs::metadata(directory))?;
+            fchown(file.as_file(), Some(owner.uid()), Some(owner.gid()))?;
+        }
+        files::replace(path, file)
+    }
+}
+
+/// The lock is a file of its own, since the list is replaced and a broker holds the directory.
+fn lock(directory: &Path, list: &Path) -> io::Result<File> {
+    // It may be the data directory, which is for its owner alone.
+    files::create_directory(directory)?;
+    let file = files::open_lock_file(&list.with_added_extension("lock"))?;
+    file.lock()?;
+    Ok(file)
+}
+
+fn new_seed() -> String {
+    BASE64_STANDARD.encode(rand::random::<[u8; 24]>())
+}
+
+impl From<Table> for Entry {
+    fn from(Table { password, admin, trusted, send, consume, manage }: Table) -> Self {
+        Self { password, rights: Permissions { admin, trusted, send, consume, manage } }
+    }
+}
+
+impl From<Entry> for Table {
+    fn from(Entry { password, rights }: Entry) -> Self {
+        let Permissions { admin, trusted, send, consume, manage } = rights;
+        Self { password, admin, trusted, send, consume, manage }
+    }
+}
+
+impl TryFrom<String> for UserName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        // HTTP ends a name at a colon, and SCRAM escapes the other two.
+        let is_plain = !name.contains([':', ',', '=', '\\']) && name.trim() == name;
+        let is_prepared = stringprep::saslprep(&name).is_ok_and(|prepared| prepared == name);
+        (is_plain && is_prepared && (1..=MAX_NAME_SIZE).contains(&name.len()))
+            .then_some(Self(name))
+            .ok_or("expected a name of 1 to 255 bytes, with no control character and none of :,=\\")
+    }
+}
+
+impl FromStr for UserName {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        name.to_owned().try_into()
+    }
+}

@@ -1,0 +1,233 @@
+//! Permissions by name pattern.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ferrymq_jms::{Address, Destination, Kind, Target, Wildcard};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Send,
+    /// Browsing too.
+    Consume,
+    /// To create, pause, purge and delete, and to reach another user's subscription.
+    Manage,
+}
+
+/// What one user may do. All else is denied.
+#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
+pub struct Permissions {
+    /// Every permission on every name, and the view of the whole broker
+    #[arg(long)]
+    pub admin: bool,
+    /// May pass on messages with another user's JMSXUserID, as a bridge or node does
+    #[arg(long)]
+    pub trusted: bool,
+    /// May send to these names, such as 'orders.>' or /topic/prices; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    pub send: Vec<Grant>,
+    /// May consume from and browse these names; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    pub consume: Vec<Grant>,
+    /// May create, pause, purge and delete these names; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    pub manage: Vec<Grant>,
+}
+
+/// A pattern in any spelling. One with no prefix is for queues and topics alike.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Grant {
+    target: Target,
+    is_for_both_kinds: bool,
+}
+
+impl Permission {
+    pub const ALL: [Self; 3] = [Self::Send, Self::Consume, Self::Manage];
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Send => "send",
+            Self::Consume => "consume",
+            Self::Manage => "manage",
+        })
+    }
+}
+
+impl Permissions {
+    pub fn grants(&self, permission: Permission) -> &[Grant] {
+        match permission {
+            Permission::Send => &self.send,
+            Permission::Consume => &self.consume,
+            Permission::Manage => &self.manage,
+        }
+    }
+
+    pub fn grants_mut(&mut self, permission: Permission) -> &mut Vec<Grant> {
+        match permission {
+            Permission::Send => &mut self.send,
+            Permission::Consume => &mut self.consume,
+            Permission::Manage => &mut self.manage,
+        }
+    }
+
+    /// For a wildcard, whether one grant has every name that it stands for.
+    pub(super) fn allow(
+        &self,
+        permission: Permission,
+        destination: &Destination,
+        subscription: Option<&str>,
+    ) -> bool {
+        self.admin || self.grants(permission).iter().any(|it| it.covers(destination, subscription))
+    }
+
+    /// Whether a connection that was checked against `earlier` can carry on unchecked.
+    pub(super) fn include(&self, earlier: &Self) -> bool {
+        let keeps = |it| earlier.grants(it).iter().all(|grant| self.grants(it).contains(grant));
+        self.trusted == earlier.trusted
+            && (self.admin || (!earlier.admin && Permission::ALL.into_iter().all(keeps)))
+    }
+}
+
+impl Grant {
+    fn covers(&self, destination: &Destination, subscription: Option<&str>) -> bool {
+        let Target { destination: ours, subscription: only } = &self.target;
+        let [pattern, name] =
+            [ours, destination].map(|it| it.name().split('.').collect::<Vec<_>>());
+        // `*.orders` is not meant for the dead letters of `orders`, nor for an exchange's topics.
+        let is_set_apart = destination.is_on_exchange() || destination.holds_dead_letters();
+        let fits = |ours, theirs| ours == theirs || Wildcard::of(ours).is_some();
+        let is_everything = matches!(pattern[..], [">" | "#"]);
+        (self.is_for_both_kinds || ours.kind() == destination.kind())
+            && only.as_deref().is_none_or(|only| subscription.is_some_and(|it| fits(only, it)))
+            && (!is_set_apart || is_everything || pattern[0] == name[0])
+            && includes(&pattern, &name)
+    }
+}
+
+/// Whether `pattern` matches all that `name` does, which may have wildcards itself.
+fn includes(pattern: &[&str], name: &[&str]) -> bool {
+    // For each length, whether the pattern so far includes that many words of the name.
+    let mut reached: Vec<_> = (0..=name.len()).map(|length| length == 0).collect();
+    for ours in pattern {
+        let fits = |theirs: &str| match (Wildcard::of(ours), Wildcard::of(theirs)) {
+            (_, Some(Wildcard::AnyWords)) => false,
+            (wildcard, _) => wildcard.is_some() || *ours == theirs,
+        };
+        if Wildcard::of(ours) == Some(Wildcard::AnyWords) {
+            (1..reached.len()).for_each(|end| reached[end] |= reached[end - 1]);
+        } else {
+            for end in (0..reached.len()).rev() {
+                reached[end] = end > 0 && reached[end - 1] && fits(name[end - 1]);
+            }
+        }
+    }
+    reached[name.len()]
+}
+
+/// Refuses an operator's `orders*`, which would silently stand for that one name.
+pub fn check_wildcards(pattern: &Target) -> Result<(), &'static str> {
+    let mut words = pattern.destination.name().split('.').chain(pattern.subscription.as_deref());
+    match words.any(|word| word.contains(['*', '>']) && Wildcard::of(word).is_none()) {
+        true => Err("a wildcard is a whole word between dots, as in orders.* or orders.>"),
+        false => Ok(()),
+    }
+}
+
+impl FromStr for Grant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = Address::parse(text, |_| Kind::Queue).map_err(|refusal| refusal.reason)?;
+        let [target] = address.targets() else {
+            return Err("expected one pattern; give each on its own".into());
+        };
+        if target.destination.kind().is_temporary() {
+            return Err("temporary destinations need no permission".into());
+        }
+        check_wildcards(target)?;
+        let is_for_both_kinds = Address::is_bare(text) && target.subscription.is_none();
+        Ok(Self { target: target.clone(), is_for_both_kinds })
+    }
+}
+
+impl fmt::Display for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.is_for_both_kinds {
+            true => f.write_str(self.target.destination.name()),
+            false => Address::from(self.target.clone()).fmt(f),
+        }
+    }
+}
+
+impl TryFrom<String> for Grant {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Grant> for String {
+    fn from(grant: Grant) -> Self {
+        grant.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_grant_covers_what_it_names_and_no_more() {
+        for (grant, yes, no) in [
+            ("a.>", "/queue/a /topic/a.b.c /topic/a.*.# /topic/a.b::q", "/queue/ab /topic/*.b"),
+            ("/topic/a.*", "/topic/a.b /topic/a.*", "/queue/a.b /topic/a.> /topic/a"),
+            ("*.*", "/queue/a.b", "/queue/DLQ.a /exchange/x/b"),
+            ("DLQ.*", "/queue/DLQ.a", "/queue/a"),
+            ("Consumer.*.VirtualTopic.>", "VirtualTopic.x::q", "/topic/VirtualTopic.x t::q"),
+            (">", "/queue/DLQ.a /exchange/x/b /topic/#", ""),
+            (
+                "Consumer.q.VirtualTopic.>",
+                "VirtualTopic.x::q",
+                "VirtualTopic.x::r /topic/VirtualTopic.x",
+            ),
+        ] {
+            let grant: Grant = grant.parse().unwrap();
+            assert_eq!(grant.to_string().parse().as_ref(), Ok(&grant));
+            let covers = |text: &str| {
+                let address = Address::parse(text, |_| Kind::Queue).unwrap();
+                grant.covers(address.destination(), address.targets()[0].subscription.as_deref())
+            };
+            yes.split_whitespace().for_each(|name| assert!(covers(name), "{grant} {name}"));
+            no.split_whitespace().for_each(|name| assert!(!covers(name), "{grant} {name}"));
+        }
+    }
+
+    fn phrase(words: &'static [&'static str]) -> impl Strategy<Value = Vec<&'static str>> {
+        prop::collection::vec(prop::sample::select(words), 1..4)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1), cases: 5000, ..Default::default()
+        })]
+
+        #[test]
+        fn an_allowed_wildcard_matches_no_name_that_the_grant_lacks(
+            grant in phrase(&["a", "b", "*", ">"]),
+            wildcard in phrase(&["a", "b", "*", ">"]),
+            name in phrase(&["a", "b", "c"]),
+        ) {
+            if includes(&grant, &wildcard) && includes(&wildcard, &name) {
+                prop_assert!(includes(&grant, &name));
+            }
+        }
+    }
+}

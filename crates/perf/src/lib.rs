@@ -1,0 +1,72 @@
+//! `ferrymq perf`: a load generator for any STOMP or AMQP 1.0 broker.
+//!
+//! Each message carries a stamp that says who sent it, as which in order, and when. From the
+//! stamps that arrive, the ledger takes the latency and finds any message that was lost,
+//! repeated, reordered, misrouted or altered.
+
+mod amqp;
+mod client;
+mod connection;
+mod error;
+mod ledger;
+mod options;
+mod payload;
+mod producer;
+mod properties;
+mod report;
+mod routing;
+mod shared;
+mod stomp;
+mod supervisor;
+mod template;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::{io, thread};
+
+use tokio::runtime::{Builder, Runtime};
+
+pub use error::Error;
+pub use options::Options;
+
+use ferrymq_net::{Dialer, Trust};
+use report::Report;
+use shared::Shared;
+
+/// Puts the load on the broker, and prints a report even if the run fails part of the way.
+///
+/// # Errors
+/// The options contradict each other, the broker cannot be reached, it refuses the work, or it
+/// does not deliver exactly what was sent.
+pub fn run(options: Options) -> Result<(), Error> {
+    options.validate()?;
+    let runtime = runtime(options.threads()).map_err(Error::Local)?;
+    let dialer = Dialer::new(&Trust { ca: options.tls_ca.clone(), ..Trust::default() })?;
+    let shared = Arc::new(Shared::new(options, dialer));
+    if shared.options.until_eof {
+        watch_input(Arc::clone(&shared)).map_err(Error::Local)?;
+    }
+    let outcome = runtime.block_on(supervisor::supervise(&shared));
+    let report = Report::new(&shared, outcome.as_ref().err());
+    runtime.shutdown_background();
+
+    let printed = report.write(&mut io::stdout(), shared.options.json);
+    outcome.and(printed.map_err(Error::Local))
+}
+
+/// With one thread for everything, no connection ever has to wake another thread.
+fn runtime(threads: usize) -> io::Result<Runtime> {
+    match threads {
+        1 => Builder::new_current_thread().enable_all().build(),
+        _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+    }
+}
+
+fn watch_input(shared: Arc<Shared>) -> io::Result<()> {
+    let watch = move || {
+        // Input that cannot be read has ended too.
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        shared.input_ended.store(true, Ordering::Relaxed);
+    };
+    thread::Builder::new().spawn(watch).map(drop)
+}

@@ -1,0 +1,199 @@
+//! Keeps things in every order that a list can have, so that a page costs only its own length.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::views::Figures;
+
+/// The order of a list: by name, or with the most first and then by name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Sort {
+    #[default]
+    Name,
+    Depth,
+    Age,
+    Rate,
+    Consumers,
+}
+
+/// Which part of a list is wanted.
+#[derive(Clone, Debug, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listing {
+    /// Only names that contain this, in any case.
+    pub search: String,
+    #[param(inline)]
+    pub sort: Sort,
+    pub reverse: bool,
+    /// How many to skip: the `next` of the page before.
+    pub offset: usize,
+    /// 100 unless given, and 1,000 at most.
+    pub limit: usize,
+}
+
+/// A part of a list.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    /// The offset of the next page, if there is one.
+    pub next: Option<usize>,
+    /// The length of the whole list, if that is known without going through it.
+    pub total: Option<usize>,
+}
+
+const SORTS: usize = Sort::Consumers as usize + 1;
+
+pub(super) struct Index<K> {
+    /// The name in lower case, and the rank in each order.
+    entries: HashMap<K, (Arc<str>, [u64; SORTS])>,
+    orders: [Order<K>; SORTS],
+}
+
+type Order<K> = BTreeSet<(Reverse<u64>, Arc<str>, K)>;
+
+impl Listing {
+    const MOST: usize = 1000;
+
+    pub fn limit(&self) -> usize {
+        self.limit.clamp(1, Self::MOST)
+    }
+
+    /// The wanted part of `all`, which is in order and of the length `total` if that is given.
+    pub fn page<T>(&self, all: impl Iterator<Item = T>, total: Option<usize>) -> Page<T> {
+        let mut rest = all.skip(self.offset);
+        let items: Vec<_> = rest.by_ref().take(self.limit()).collect();
+        let end = self.offset + items.len();
+        let next = rest.next().map(|_| end);
+        let total = total.or((next.is_none() && (end == 0 || !items.is_empty())).then_some(end));
+        Page { items, next, total }
+    }
+}
+
+impl Default for Listing {
+    fn default() -> Self {
+        Self { search: String::new(), sort: Sort::Name, reverse: false, offset: 0, limit: 100 }
+    }
+}
+
+impl<T> Page<T> {
+    pub(super) fn filter_map<U>(self, show: impl FnMut(T) -> Option<U>) -> Page<U> {
+        let Self { items, next, total } = self;
+        Page { items: items.into_iter().filter_map(show).collect(), next, total }
+    }
+}
+
+impl<K> Default for Index<K> {
+    fn default() -> Self {
+        Self { entries: HashMap::default(), orders: Default::default() }
+    }
+}
+
+impl<K: Clone + Ord + Hash> Index<K> {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Adds `key`, or moves it to where it now belongs.
+    pub(super) fn set(&mut self, key: &K, name: impl FnOnce() -> String, figures: &Figures) {
+        let mut is_new = false;
+        let (name, ranks) = self.entries.entry(key.clone()).or_insert_with(|| {
+            is_new = true;
+            (name().to_lowercase().into(), [0; SORTS])
+        });
+        for ((order, old), new) in self.orders.iter_mut().zip(ranks).zip(ranks_of(figures)) {
+            if is_new || *old != new {
+                let mut entry = (Reverse(*old), Arc::clone(name), key.clone());
+                order.remove(&entry);
+                (entry.0, *old) = (Reverse(new), new);
+                order.insert(entry);
+            }
+        }
+    }
+
+    pub(super) fn remove(&mut self, key: &K) {
+        let Some((name, ranks)) = self.entries.remove(key) else { return };
+        for (order, rank) in self.orders.iter_mut().zip(ranks) {
+            order.remove(&(Reverse(rank), Arc::clone(&name), key.clone()));
+        }
+    }
+
+    /// All in that order whose names contain `search`.
+    pub(super) fn keys(
+        &self,
+        sort: Sort,
+        reverse: bool,
+        search: &str,
+    ) -> impl Iterator<Item = &K> + use<'_, K> {
+        let (mut order, search) = (self.orders[sort as usize].iter(), search.to_lowercase());
+        let entries =
+            std::iter::from_fn(move || if reverse { order.next_back() } else { order.next() });
+        entries.filter(move |(_, name, _)| name.contains(&search)).map(|(.., key)| key)
+    }
+
+    /// A page of all, or of those that are `visible`.
+    pub(super) fn page(&self, listing: &Listing, visible: Option<impl Fn(&K) -> bool>) -> Page<&K> {
+        let total = (visible.is_none() && listing.search.is_empty()).then(|| self.len());
+        let keys = self.keys(listing.sort, listing.reverse, &listing.search);
+        listing.page(keys.filter(|key| visible.as_ref().is_none_or(|is| is(key))), total)
+    }
+}
+
+/// In the order of [`Sort`].
+fn ranks_of(figures: &Figures) -> [u64; SORTS] {
+    let age = figures.oldest_arrived.map_or(0, |arrived| u64::MAX - arrived.unsigned_abs());
+    let rate = (figures.rates.enqueued + figures.rates.delivered) * 1000.0;
+    [0, figures.messages as u64, age, rate as u64, figures.consumers as u64]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn pages_add_up_to_the_sorted_list(
+            steps in prop::collection::vec((0..30u8, prop::option::of(0..4usize)), 0..80),
+            limit in 1..8usize,
+        ) {
+            let (mut index, mut depths) = (Index::default(), BTreeMap::new());
+            for (key, depth) in steps {
+                if let Some(messages) = depth {
+                    let figures = Figures { messages, ..Figures::default() };
+                    index.set(&key, || format!("Q{key:02}"), &figures);
+                    depths.insert(key, messages);
+                } else {
+                    index.remove(&key);
+                    depths.remove(&key);
+                }
+            }
+            let mut expected: Vec<_> = depths.keys().filter(|key| **key / 10 == 1).collect();
+            expected.sort_by_key(|key| Reverse(depths[key]));
+
+            let (mut found, mut next) = (Vec::<&u8>::new(), Some(0));
+            while let Some(offset) = next {
+                let listing =
+                    Listing { search: "q1".into(), sort: Sort::Depth, reverse: false, offset, limit };
+                let page = index.page(&listing, None::<fn(&u8) -> bool>);
+                prop_assert!(page.total.is_none_or(|total| total == expected.len()));
+                found.extend(page.items);
+                next = page.next;
+            }
+            prop_assert_eq!(found, expected);
+        }
+    }
+}

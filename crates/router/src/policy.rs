@@ -1,0 +1,253 @@
+//! What differs from one destination to another.
+
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use ferrymq_jms::{
+    Address, Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, is_textual,
+};
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use super::trie::Trie;
+use ferrymq_auth::check_wildcards;
+
+/// The settings of one destination. A subscription has those of its topic.
+#[derive(Clone, Debug)]
+pub(super) struct Policy {
+    pub(super) max_messages: Option<usize>,
+    pub(super) max_bytes: Option<ByteSize>,
+    /// The failure that dead-letters a message.
+    pub(super) max_failures: u16,
+    retry_delay: Duration,
+    max_retry_delay: Duration,
+    default_ttl: Option<Duration>,
+    pub(super) expiry_queue: Option<Destination>,
+    default_content_type: Option<String>,
+    pub(super) idle_timeout: Duration,
+    pub(super) duplicate_window: usize,
+    pub(super) duplicate_timeout: Duration,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            max_messages: None,
+            max_bytes: None,
+            max_failures: 10,
+            retry_delay: Duration::from_millis(100),
+            max_retry_delay: Duration::from_secs(30),
+            default_ttl: None,
+            expiry_queue: None,
+            default_content_type: None,
+            idle_timeout: Duration::from_secs(5 * 60),
+            duplicate_window: 100_000,
+            duplicate_timeout: Duration::from_secs(24 * 60 * 60),
+        }
+    }
+}
+
+impl Policy {
+    pub(super) fn is_bounded(&self) -> bool {
+        self.max_messages.is_some() || self.max_bytes.is_some()
+    }
+
+    /// How long a message waits after its `failures`th failure.
+    pub(super) fn back_off(&self, failures: u16) -> Duration {
+        let Some(doublings) = failures.checked_sub(2) else { return Duration::ZERO };
+        let factor = 2u32.saturating_pow(doublings.into());
+        self.retry_delay.saturating_mul(factor).min(self.max_retry_delay)
+    }
+
+    /// Fills in what the sender left open.
+    pub(super) fn complete(&self, incoming: &mut IncomingMessage, metadata: &Metadata) {
+        if let Some(ttl) = self.default_ttl {
+            incoming.headers.expires.get_or_insert(metadata.arrived + ttl);
+        }
+        if let Some(content_type) = &self.default_content_type
+            && incoming.headers.untyped
+            && let Body::Text(octets) | Body::Bytes(octets) =
+                Message::new(incoming.clone(), metadata.clone(), Arc::new(())).body()
+        {
+            let is_text = is_textual(content_type) && str::from_utf8(&octets).is_ok();
+            incoming.headers.body_type = if is_text { BodyType::Text } else { BodyType::Bytes };
+            incoming.annotate().content_type = Some(content_type.clone());
+        }
+    }
+}
+
+/// One `[[policy]]` of the settings: what it changes for the destinations that it names.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PolicyRule {
+    queues: Option<QueuePattern>,
+    topics: Option<TopicPattern>,
+    max_messages: Option<usize>,
+    max_bytes: Option<ByteSize>,
+    max_failures: Option<NonZeroU16>,
+    #[serde(default, with = "humantime_serde")]
+    retry_delay: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    max_retry_delay: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    default_ttl: Option<Duration>,
+    expiry_queue: Option<QueueName>,
+    #[serde(default, deserialize_with = "media_type")]
+    default_content_type: Option<String>,
+    #[serde(default, with = "humantime_serde")]
+    idle_timeout: Option<Duration>,
+    duplicate_window: Option<usize>,
+    #[serde(default, with = "humantime_serde")]
+    duplicate_timeout: Option<Duration>,
+}
+
+impl PolicyRule {
+    /// What it lacks, if all or part of it would apply to nothing.
+    pub fn lacks(&self) -> Option<&'static str> {
+        match (&self.queues, &self.topics) {
+            (None, None) => Some("`queues` or `topics`"),
+            (None, _) if self.idle_timeout.is_some() => {
+                Some("`queues` with `idle_timeout`, which removes no subscription")
+            }
+            _ => None,
+        }
+    }
+
+    fn apply(&self, policy: Policy) -> Policy {
+        // A cap that it only inherits must not undo its own delay.
+        let inherited_cap = policy.max_retry_delay.max(self.retry_delay.unwrap_or_default());
+        Policy {
+            max_messages: self.max_messages.or(policy.max_messages),
+            max_bytes: self.max_bytes.or(policy.max_bytes),
+            max_failures: self.max_failures.map_or(policy.max_failures, NonZeroU16::get),
+            retry_delay: self.retry_delay.unwrap_or(policy.retry_delay),
+            max_retry_delay: self.max_retry_delay.unwrap_or(inherited_cap),
+            default_ttl: self.default_ttl.or(policy.default_ttl).filter(|ttl| !ttl.is_zero()),
+            expiry_queue: self.expiry_queue.clone().map(|QueueName(it)| it).or(policy.expiry_queue),
+            default_content_type: self.default_content_type.clone().or(policy.default_content_type),
+            idle_timeout: self.idle_timeout.unwrap_or(policy.idle_timeout),
+            duplicate_window: self.duplicate_window.unwrap_or(policy.duplicate_window),
+            duplicate_timeout: self.duplicate_timeout.unwrap_or(policy.duplicate_timeout),
+        }
+    }
+}
+
+/// All rules, by pattern. Each that matches applies, and a later one overrides an earlier one.
+#[derive(Default)]
+pub(super) struct Policies {
+    queues: Trie<PolicyRule>,
+    topics: Trie<PolicyRule>,
+    declared_topics: Trie<()>,
+}
+
+impl Policies {
+    pub(super) fn new(rules: &[PolicyRule], declared_topics: &[TopicPattern]) -> Self {
+        let mut policies = Self::default();
+        for TopicPattern(pattern) in declared_topics {
+            policies.declared_topics.insert(pattern.name(), 0, ());
+        }
+        for (order, rule) in (0..).zip(rules) {
+            if let Some(QueuePattern(pattern)) = &rule.queues {
+                policies.queues.insert(pattern.name(), order, rule.clone());
+            }
+            if let Some(TopicPattern(pattern)) = &rule.topics {
+                policies.topics.insert(pattern.name(), order, rule.clone());
+            }
+        }
+        policies
+    }
+
+    /// Whether a bare name means a topic.
+    pub(super) fn declares_topic(&self, name: &str) -> bool {
+        self.declared_topics.matches(&Destination::new(Kind::Topic, name)).next().is_some()
+    }
+
+    pub(super) fn of(&self, destination: &Destination) -> Policy {
+        let rules = match destination.kind() {
+            Kind::Queue => &self.queues,
+            Kind::Topic => &self.topics,
+            Kind::TemporaryQueue | Kind::TemporaryTopic => return Policy::default(),
+        };
+        rules.matches(destination).fold(Policy::default(), |policy, rule| rule.apply(policy))
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct TopicPattern(Destination);
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+struct QueuePattern(Destination);
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "QueuePattern")]
+struct QueueName(Destination);
+
+impl TryFrom<String> for TopicPattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        pattern(&text, Kind::Topic, "topic").map(Self)
+    }
+}
+
+impl TryFrom<String> for QueuePattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        pattern(&text, Kind::Queue, "queue").map(Self)
+    }
+}
+
+impl TryFrom<QueuePattern> for QueueName {
+    type Error = &'static str;
+
+    fn try_from(QueuePattern(queue): QueuePattern) -> Result<Self, Self::Error> {
+        if queue.is_pattern() { Err("expected no wildcards") } else { Ok(Self(queue)) }
+    }
+}
+
+/// Reads a name in any spelling that a client could use.
+fn pattern(text: &str, kind: Kind, noun: &str) -> Result<Destination, String> {
+    if text.trim() != text {
+        return Err("expected no space at either end".into());
+    }
+    let address = Address::parse(text, |_| kind).map_err(|refusal| refusal.reason)?;
+    match address.targets() {
+        [only] if only.destination.kind() == kind && only.subscription.is_none() => {
+            check_wildcards(only)?;
+            Ok(only.destination.clone())
+        }
+        _ => Err(format!("expected one {noun} name, found {address}")),
+    }
+}
+
+fn media_type<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(input)?;
+    if text.contains('/') && text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return Ok(Some(text));
+    }
+    Err(D::Error::custom("expected a media type, such as \"text/plain\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_retry_is_at_once_and_later_ones_double_up_to_the_cap() {
+        let millis = [1, 2, 3, 10, 11, u16::MAX].map(|n| Policy::default().back_off(n).as_millis());
+        assert_eq!(millis, [0, 100, 200, 25_600, 30_000, 30_000]);
+    }
+
+    #[test]
+    fn only_a_cap_that_is_set_with_it_shortens_a_retry_delay() {
+        for (keys, seconds) in [("", 60), ("max_retry_delay = '5s'", 5)] {
+            let rule: PolicyRule = toml::from_str(&format!("retry_delay = '1m'\n{keys}")).unwrap();
+            assert_eq!(rule.apply(Policy::default()).back_off(3).as_secs(), seconds);
+        }
+    }
+}

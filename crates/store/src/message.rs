@@ -1,0 +1,200 @@
+//! A message as the journal holds it: a preamble, then the bytes it arrived in.
+
+use bytes::Bytes;
+use ferrymq_jms::{
+    BodyType, BrokerAnnotations, DeadLetter, Destination, Format, Headers, IncomingMessage, Kind,
+    Layout, Message, MessageId, Metadata, Timestamp,
+};
+use serde::{Deserialize, Serialize};
+
+use super::batch::serialize;
+use super::formats;
+use super::record::{DeliveryCounts, KeyHash, MessageSummary};
+
+/// On disk, a body type or a kind of destination is its index here.
+const BODY_TYPES: [BodyType; 6] = [
+    BodyType::Message,
+    BodyType::Text,
+    BodyType::Bytes,
+    BodyType::Map,
+    BodyType::Stream,
+    BodyType::Object,
+];
+const KINDS: [Kind; 4] = [Kind::Queue, Kind::Topic, Kind::TemporaryQueue, Kind::TemporaryTopic];
+
+/// Set in a preamble's format if the name of the user who sent the message follows it.
+const SIGNED: u8 = 0x80;
+
+/// Set in a preamble's format if the message's original id follows it, after any user name.
+const HAS_ORIGINAL_ID: u8 = 0x40;
+
+/// Milliseconds since the epoch, or zero for none.
+type Time = i64;
+type Name<'a> = (usize, &'a str);
+
+#[derive(Serialize, Deserialize)]
+struct Preamble<'a> {
+    format: u8,
+    id: (u64, u64),
+    arrived: Time,
+    destination: Name<'a>,
+    body_type: usize,
+    untyped: bool,
+    persistent: bool,
+    priority: u8,
+    keyed: bool,
+    last_value: Option<KeyHash>,
+    timestamp: Time,
+    expires: Time,
+    deliver_at: Time,
+    reply_to: Option<Name<'a>>,
+    content_type: Option<&'a str>,
+    fate: Fate<'a>,
+}
+
+/// The origin, the reason and the expiry that it had.
+type Death<'a> = (Name<'a>, &'a str, Time);
+
+#[derive(Serialize, Deserialize)]
+enum Fate<'a> {
+    Alive,
+    Dead(#[serde(borrow)] Death<'a>),
+    DeadInSubscription(#[serde(borrow)] Death<'a>, u64),
+    Revived,
+}
+
+pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut Vec<u8>) {
+    let (metadata, headers, broker_annotations) =
+        (message.metadata(), message.headers(), message.broker_annotations());
+    let user = broker_annotations.and_then(|amended| amended.user.as_deref());
+    let original_id = broker_annotations.and_then(|amended| amended.original_id);
+    let flags = user.map_or(0, |_| SIGNED) | original_id.map_or(0, |_| HAS_ORIGINAL_ID);
+    let preamble = Preamble {
+        format: message.incoming().format.tag() | flags,
+        id: (metadata.id.epoch, metadata.id.serial),
+        arrived: metadata.arrived.millis(),
+        destination: name(&metadata.destination),
+        body_type: index(&BODY_TYPES, headers.body_type),
+        untyped: headers.untyped,
+        persistent: headers.persistent,
+        last_value: summary.last_value,
+        priority: headers.priority,
+        keyed: headers.keyed,
+        timestamp: time(headers.timestamp),
+        expires: time(headers.expires),
+        deliver_at: time(headers.deliver_at),
+        reply_to: broker_annotations.and_then(|amended| amended.reply_to.as_ref()).map(name),
+        content_type: broker_annotations.and_then(|amended| amended.content_type.as_deref()),
+        fate: broker_annotations.map_or(Fate::Alive, fate),
+    };
+    serialize(&preamble, buffer);
+    user.inspect(|user| serialize(user, buffer));
+    original_id.inspect(|id| serialize(&(id.epoch, id.serial), buffer));
+}
+
+pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
+    let stored = postcard::from_bytes::<Preamble<'_>>(bytes).ok()?;
+    Some(MessageSummary {
+        priority: stored.priority,
+        expires: Timestamp::from_millis(stored.expires),
+        deliver_at: Timestamp::from_millis(stored.deliver_at),
+        last_value: stored.last_value,
+        attempts: DeliveryCounts::default(),
+    })
+}
+
+pub(super) fn decode(bytes: Bytes) -> Option<(IncomingMessage, Metadata)> {
+    decode_with(bytes, |format, encoded| format.layout(encoded))
+}
+
+/// As [`decode`], for one who has another way to find the parts of the message.
+#[inline]
+pub fn decode_with(
+    bytes: Bytes,
+    layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
+) -> Option<(IncomingMessage, Metadata)> {
+    let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
+    let format = formats::by_tag(stored.format & !(SIGNED | HAS_ORIGINAL_ID))?;
+    let headers = Headers {
+        body_type: *BODY_TYPES.get(stored.body_type)?,
+        untyped: stored.untyped,
+        persistent: stored.persistent,
+        priority: stored.priority,
+        keyed: stored.keyed,
+        timestamp: Timestamp::from_millis(stored.timestamp),
+        expires: Timestamp::from_millis(stored.expires),
+        deliver_at: Timestamp::from_millis(stored.deliver_at),
+        is_delay_relative: false,
+    };
+    let mut broker_annotations = BrokerAnnotations::default();
+    if stored.format & SIGNED != 0 {
+        let user;
+        (user, encoded) = postcard::take_from_bytes::<&str>(encoded).ok()?;
+        broker_annotations.user = Some(user.into());
+    }
+    if stored.format & HAS_ORIGINAL_ID != 0 {
+        let (epoch, serial);
+        ((epoch, serial), encoded) = postcard::take_from_bytes(encoded).ok()?;
+        broker_annotations.original_id = Some(MessageId { epoch, serial });
+    }
+    if let Some(reply_to) = stored.reply_to {
+        broker_annotations.reply_to = Some(destination(reply_to)?);
+    }
+    broker_annotations.content_type = stored.content_type.map(String::from);
+    match stored.fate {
+        Fate::Alive => {}
+        Fate::Dead(death) => broker_annotations.dead_letter = Some(dead_letter(death, None)?),
+        Fate::DeadInSubscription(death, id) => {
+            broker_annotations.dead_letter = Some(dead_letter(death, Some(id))?);
+        }
+        Fate::Revived => broker_annotations.revived = true,
+    }
+    let incoming = IncomingMessage {
+        format,
+        layout: layout(format, encoded)?,
+        encoded: bytes.slice_ref(encoded),
+        headers,
+        broker_annotations: (broker_annotations != BrokerAnnotations::default())
+            .then(|| broker_annotations.into()),
+    };
+    let metadata = Metadata {
+        id: MessageId { epoch: stored.id.0, serial: stored.id.1 },
+        arrived: Timestamp::from_millis(stored.arrived)?,
+        destination: destination(stored.destination)?,
+    };
+    Some((incoming, metadata))
+}
+
+fn fate(broker_annotations: &BrokerAnnotations) -> Fate<'_> {
+    let Some(DeadLetter { origin, subscription, reason, expired }) =
+        &broker_annotations.dead_letter
+    else {
+        return if broker_annotations.revived { Fate::Revived } else { Fate::Alive };
+    };
+    let death = (name(origin), reason.as_str(), time(*expired));
+    subscription.map_or(Fate::Dead(death), |id| Fate::DeadInSubscription(death, id))
+}
+
+fn dead_letter(
+    (origin, reason, expired): Death<'_>,
+    subscription: Option<u64>,
+) -> Option<DeadLetter> {
+    let (origin, expired) = (destination(origin)?, Timestamp::from_millis(expired));
+    Some(DeadLetter { origin, subscription, reason: reason.into(), expired })
+}
+
+fn index<T: PartialEq>(table: &[T], value: T) -> usize {
+    table.iter().position(|found| *found == value).expect("the table has every variant")
+}
+
+fn time(timestamp: Option<Timestamp>) -> Time {
+    timestamp.map_or(0, Timestamp::millis)
+}
+
+fn name(destination: &Destination) -> Name<'_> {
+    (index(&KINDS, destination.kind()), destination.name())
+}
+
+fn destination((kind, name): Name<'_>) -> Option<Destination> {
+    Some(Destination::new(*KINDS.get(kind)?, name))
+}

@@ -1,0 +1,247 @@
+//! A map for keys that come in runs.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+const BLOCK: u64 = u64::BITS as u64;
+
+/// An ordered map for sequence numbers and delivery tags, which spends about a byte on each key.
+///
+/// Neighbouring keys share a block, in which one bit says whether each is there. So it grows and
+/// shrinks in small steps, where one array of millions would stall its queue to be copied.
+#[derive(Debug)]
+pub struct SeqMap<T> {
+    /// By their first key. None is empty.
+    blocks: BTreeMap<u64, Block<T>>,
+    len: usize,
+}
+
+#[derive(Debug)]
+struct Block<T> {
+    present: u64,
+    values: VecDeque<T>,
+}
+
+impl<T> Default for SeqMap<T> {
+    fn default() -> Self {
+        Self { blocks: BTreeMap::new(), len: 0 }
+    }
+}
+
+impl<T> SeqMap<T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn first_key(&self) -> Option<u64> {
+        let (base, block) = self.blocks.first_key_value()?;
+        Some(base + u64::from(block.present.trailing_zeros()))
+    }
+
+    pub(crate) fn last_key(&self) -> Option<u64> {
+        let (base, block) = self.blocks.last_key_value()?;
+        Some(base + u64::from(block.present.ilog2()))
+    }
+
+    /// Returns the value that it replaces.
+    #[inline]
+    pub fn insert(&mut self, key: u64, value: T) -> Option<T> {
+        let replaced = Self::block_for(&mut self.blocks, key).insert(key, value);
+        self.len += usize::from(replaced.is_none());
+        replaced
+    }
+
+    /// Inserts many, with one search for each run of neighbours. Returns the values they replace.
+    pub(crate) fn insert_all(&mut self, entries: impl Iterator<Item = (u64, T)>) -> Vec<T> {
+        let (mut entries, mut replaced) = (entries.peekable(), Vec::new());
+        while let Some(&(first, _)) = entries.peek() {
+            let block = Self::block_for(&mut self.blocks, first);
+            while let Some((key, value)) =
+                entries.next_if(|(key, _)| base_of(*key) == base_of(first))
+            {
+                match block.insert(key, value) {
+                    Some(old) => replaced.push(old),
+                    None => self.len += 1,
+                }
+            }
+        }
+        replaced
+    }
+
+    pub fn get(&self, key: u64) -> Option<&T> {
+        let block = self.blocks.get(&base_of(key)).filter(|block| block.has(key))?;
+        block.values.get(block.rank(key % BLOCK))
+    }
+
+    pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
+        let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
+        block.values.get_mut(block.rank(key % BLOCK))
+    }
+
+    pub fn remove(&mut self, key: u64) -> Option<T> {
+        let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
+        let value = match block.rank(key % BLOCK) {
+            0 => block.values.pop_front(),
+            index => block.values.remove(index),
+        };
+        block.present &= !(1 << (key % BLOCK));
+        if block.present == 0 {
+            self.blocks.remove(&base_of(key));
+        }
+        self.len -= 1;
+        value
+    }
+
+    /// Takes out the first value, if `is_wanted` says so.
+    #[inline]
+    pub fn pop_first_if(&mut self, is_wanted: impl FnOnce(u64, &T) -> bool) -> Option<(u64, T)> {
+        let mut first = self.blocks.first_entry()?;
+        let key = first.key() + u64::from(first.get().present.trailing_zeros());
+        let block = first.get_mut();
+        let value = block.values.pop_front_if(|value| is_wanted(key, value))?;
+        block.present &= block.present - 1;
+        if block.present == 0 {
+            first.remove();
+        }
+        self.len -= 1;
+        Some((key, value))
+    }
+
+    /// Takes out the values in `keys`, and hands them to `visit` in order.
+    pub fn drain(&mut self, keys: Range<u64>, mut visit: impl FnMut(u64, T)) {
+        if keys.is_empty() {
+            return;
+        }
+        let emptied = self.blocks.extract_if(base_of(keys.start)..keys.end, |&base, block| {
+            let (from, to) = (keys.start.saturating_sub(base), keys.end - base);
+            let taken = block.present & below(to) & !below(from);
+            let values = block.values.drain(block.rank(from)..block.rank(to));
+            self.len -= values.len();
+            keys_of(base, taken).zip(values).for_each(|(key, value)| visit(key, value));
+            block.present &= !taken;
+            block.present == 0
+        });
+        emptied.for_each(drop);
+    }
+
+    /// The values from `key` on.
+    pub fn iter_from(&self, key: u64) -> impl Iterator<Item = (u64, &T)> {
+        self.blocks.range(base_of(key)..).flat_map(move |(&base, block)| {
+            let from = key.saturating_sub(base);
+            keys_of(base, block.present & !below(from)).zip(block.values.range(block.rank(from)..))
+        })
+    }
+
+    /// The values from `key` on.
+    pub fn iter_mut_from(&mut self, key: u64) -> impl Iterator<Item = (u64, &mut T)> {
+        self.blocks.range_mut(base_of(key)..).flat_map(move |(&base, block)| {
+            let from = key.saturating_sub(base);
+            let keys = keys_of(base, block.present & !below(from));
+            keys.zip(block.values.range_mut(block.rank(from)..))
+        })
+    }
+
+    #[inline]
+    fn block_for(blocks: &mut BTreeMap<u64, Block<T>>, key: u64) -> &mut Block<T> {
+        // The last block is found without a search, and is nearly always the one.
+        let last = blocks.last_key_value();
+        if last.is_some_and(|(base, _)| *base == base_of(key)) {
+            return blocks.last_entry().expect("it is there").into_mut();
+        }
+        // A block that follows a full one will most likely fill too.
+        let follows_full = last.is_some_and(|(base, it)| {
+            base_of(key).wrapping_sub(*base) == BLOCK && it.present == u64::MAX
+        });
+        let values = || VecDeque::with_capacity(if follows_full { BLOCK as usize } else { 0 });
+        blocks.entry(base_of(key)).or_insert_with(|| Block { present: 0, values: values() })
+    }
+}
+
+impl<T> Block<T> {
+    fn insert(&mut self, key: u64, value: T) -> Option<T> {
+        if self.present >> (key % BLOCK) == 0 {
+            self.values.push_back(value);
+        } else if self.has(key) {
+            let index = self.rank(key % BLOCK);
+            return Some(std::mem::replace(&mut self.values[index], value));
+        } else {
+            self.values.insert(self.rank(key % BLOCK), value);
+        }
+        self.present |= 1 << (key % BLOCK);
+        None
+    }
+
+    fn has(&self, key: u64) -> bool {
+        self.present & (1 << (key % BLOCK)) != 0
+    }
+
+    /// How many values come before that bit.
+    fn rank(&self, bit: u64) -> usize {
+        (self.present & below(bit)).count_ones() as usize
+    }
+}
+
+fn base_of(key: u64) -> u64 {
+    key - key % BLOCK
+}
+
+fn below(bit: u64) -> u64 {
+    if bit < BLOCK { (1 << bit) - 1 } else { u64::MAX }
+}
+
+fn keys_of(base: u64, mut bits: u64) -> impl Iterator<Item = u64> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros())?;
+        bits &= bits - 1;
+        Some(base + u64::from(lowest))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn agrees_with_a_b_tree(steps in prop::collection::vec((0..5, 0..200u64, 0..80u64), 0..40)) {
+            let (mut map, mut model) = (SeqMap::default(), BTreeMap::new());
+            for (step, key, span) in steps {
+                let keys = key..key + span;
+                match step {
+                    0 => prop_assert_eq!(map.remove(key), model.remove(&key)),
+                    1 => {
+                        let mut drained = Vec::new();
+                        map.drain(keys.clone(), |key, value| drained.push((key, value)));
+                        prop_assert!(model.extract_if(keys, |_, _| true).eq(drained));
+                    }
+                    2 => {
+                        let replaced = keys.clone().filter_map(|key| model.insert(key, span));
+                        prop_assert!(replaced.eq(map.insert_all(keys.map(|key| (key, span)))));
+                    }
+                    3 => {
+                        let first = model.first_entry().filter(|first| *first.key() < key);
+                        let expected = first.map(|first| first.remove_entry());
+                        prop_assert_eq!(map.pop_first_if(|first, _| first < key), expected);
+                    }
+                    _ => for key in keys.step_by(2) {
+                        prop_assert_eq!(map.insert(key, span), model.insert(key, span));
+                    },
+                }
+                prop_assert_eq!(map.len(), model.len());
+                prop_assert_eq!(map.get(key), model.get(&key));
+                prop_assert_eq!(map.first_key(), model.keys().next().copied());
+                prop_assert_eq!(map.last_key(), model.keys().last().copied());
+                prop_assert!(map.iter_from(key).eq(model.range(key..).map(|(k, v)| (*k, v))));
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! A disk in memory that does the worst that [`Storage`] allows, as its seed decides.
+
+#![cfg_attr(not(test), expect(dead_code, reason = "a fuzzer causes no crash"))]
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Error;
+use super::storage::{SegmentId, Storage};
+
+const SECTOR: usize = 512;
+
+/// Its clones are the same disk.
+#[derive(Clone)]
+pub struct SimulatedDisk(Arc<Mutex<DiskState>>);
+
+#[derive(Clone)]
+pub struct DiskState {
+    /// What a read sees, which may not be durable yet.
+    pub(super) segments: BTreeMap<SegmentId, Vec<u8>>,
+    /// How many torn tails it was given.
+    pub set_aside: usize,
+    /// How many more writes succeed. The next fails, as do all others until the restart.
+    pub writes_left: Option<usize>,
+    pub is_short: bool,
+    /// Breaks the contract: appends return without their sync.
+    pub skips_syncs: bool,
+    /// How much was written to each. One that was made from a removed segment may be longer.
+    pub(super) ends: BTreeMap<SegmentId, usize>,
+    /// Each write that awaits a sync, with what was there before.
+    unsynced: Vec<(SegmentId, Range<usize>, Vec<u8>)>,
+    /// Removed segments, which may come back or be written over.
+    removed: Vec<(SegmentId, Vec<u8>)>,
+    has_failed: bool,
+    rng: Rng,
+}
+
+/// What a crash leaves of a write that was not synced.
+#[derive(Clone, Copy, Debug)]
+pub enum CrashOutcome {
+    Nothing,
+    /// As when only the sync failed.
+    Everything,
+    /// As of a write that failed half-way.
+    FirstSectors,
+    /// The disk wrote them out of order, and garbled some.
+    AnySectors,
+}
+
+impl CrashOutcome {
+    pub const ALL: [Self; 4] =
+        [Self::Nothing, Self::Everything, Self::FirstSectors, Self::AnySectors];
+}
+
+impl SimulatedDisk {
+    pub fn new(seed: u64) -> Self {
+        Self::of(DiskState {
+            segments: BTreeMap::new(),
+            set_aside: 0,
+            writes_left: None,
+            is_short: false,
+            skips_syncs: false,
+            ends: BTreeMap::new(),
+            unsynced: Vec::new(),
+            removed: Vec::new(),
+            has_failed: false,
+            rng: Rng::with_seed(seed),
+        })
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, DiskState> {
+        self.0.lock()
+    }
+
+    /// Another disk with the same content.
+    pub fn copy(&self) -> Self {
+        Self::of(self.lock().clone())
+    }
+
+    /// Cuts the power, and turns it on again.
+    pub fn crash(&self, remains: CrashOutcome) {
+        let DiskState { segments, unsynced, removed, rng, writes_left, has_failed, .. } =
+            &mut *self.lock();
+        (*writes_left, *has_failed) = (None, false);
+        segments.extend(removed.drain(..).filter(|_| rng.bool()));
+        for (segment, range, before) in unsynced.drain(..).rev() {
+            let Some(bytes) = segments.get_mut(&segment) else { continue };
+            // A batch is mostly padding, so most tears aim at its start.
+            let torn_at = rng.usize(1..=range.len() / SECTOR).min(rng.usize(1..16));
+            let sectors = bytes[range.clone()].chunks_mut(SECTOR).zip(before.chunks(SECTOR));
+            for (index, (sector, before)) in sectors.enumerate() {
+                match (remains, rng.u8(..8)) {
+                    (CrashOutcome::Everything, _) | (CrashOutcome::AnySectors, ..5) => {}
+                    (CrashOutcome::FirstSectors, _) if index < torn_at => {}
+                    (CrashOutcome::AnySectors, 5) => rng.fill(sector),
+                    _ => sector.copy_from_slice(before),
+                }
+            }
+            // The file's new length may be lost too.
+            while rng.bool() && bytes.len() > range.start && bytes.ends_with(&[0; SECTOR]) {
+                bytes.truncate(bytes.len() - SECTOR);
+            }
+        }
+    }
+
+    fn of(platter: DiskState) -> Self {
+        Self(Arc::new(Mutex::new(platter)))
+    }
+}
+
+impl DiskState {
+    /// Makes a change, unless an earlier one failed. One that fails has perhaps been made.
+    fn write(&mut self, change: impl FnOnce(&mut Self)) -> Result<(), Error> {
+        if !self.has_failed {
+            self.has_failed = self.writes_left == Some(0);
+            self.writes_left = self.writes_left.map(|left| left.saturating_sub(1));
+            if !self.has_failed || self.rng.u8(..4) > 0 {
+                change(self);
+            }
+        }
+        let source = || io::Error::other("a simulated fault");
+        let failure = || Error::Io { action: "write", path: "disk".into(), source: source() };
+        if self.has_failed { Err(failure()) } else { Ok(()) }
+    }
+
+    fn segment(&self, segment: SegmentId) -> Result<&[u8], Error> {
+        let source = io::ErrorKind::NotFound.into();
+        let missing = || Error::Io { action: "read", path: segment.to_string().into(), source };
+        self.segments.get(&segment).map(Vec::as_slice).ok_or_else(missing)
+    }
+}
+
+impl Storage for SimulatedDisk {
+    fn segments(&self) -> Result<Vec<SegmentId>, Error> {
+        Ok(self.lock().segments.keys().copied().collect())
+    }
+
+    fn create(&mut self, segment: SegmentId, pieces: &[&[u8]]) -> Result<(), Error> {
+        self.lock().write(|disk| {
+            let mut bytes = pieces.concat();
+            disk.ends.insert(segment, bytes.len());
+            if let Some((_, spare)) = disk.removed.pop_if(|_| disk.rng.bool()) {
+                bytes.extend_from_slice(spare.get(bytes.len()..).unwrap_or_default());
+            }
+            assert!(disk.segments.insert(segment, bytes).is_none(), "{segment} was replaced");
+        })
+    }
+
+    fn append(&mut self, pieces: &[&[u8]]) -> Result<(), Error> {
+        let mut disk = self.lock();
+        disk.write(|disk| {
+            let ((&segment, &start), new) = (disk.ends.last_key_value().unwrap(), pieces.concat());
+            let (bytes, range) =
+                (disk.segments.get_mut(&segment).unwrap(), start..start + new.len());
+            bytes.extend_from_slice(&vec![0; range.end.saturating_sub(bytes.len())]);
+            disk.ends.insert(segment, range.end);
+            disk.unsynced.push((segment, range.clone(), bytes[range.clone()].to_vec()));
+            bytes[range].copy_from_slice(&new);
+        })?;
+        if !disk.skips_syncs {
+            disk.unsynced.clear();
+        }
+        Ok(())
+    }
+
+    fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
+        let disk = self.lock();
+        let bytes = disk.segment(segment)?;
+        let clamp = |offset: u64| (offset as usize).min(bytes.len());
+        Ok(bytes[clamp(range.start)..clamp(range.end)].to_vec().into())
+    }
+
+    fn size(&self, segment: SegmentId) -> Result<u64, Error> {
+        Ok(self.lock().segment(segment)?.len() as u64)
+    }
+
+    fn remove(&mut self, segment: SegmentId) -> Result<(), Error> {
+        self.lock().write(|disk| disk.removed.push(disk.segments.remove_entry(&segment).unwrap()))
+    }
+
+    fn has_room(&mut self, _: u64) -> bool {
+        !self.lock().is_short
+    }
+
+    fn free_space(&self) -> u64 {
+        let mut disk = self.lock();
+        if disk.is_short { disk.rng.u64(..8192) } else { u64::MAX }
+    }
+
+    fn set_aside(&mut self, _: SegmentId, _: u64, _: &[u8]) -> Result<String, Error> {
+        self.lock().write(|disk| disk.set_aside += 1).map(|()| "aside".into())
+    }
+
+    fn describe(&self, segment: SegmentId) -> String {
+        format!("segment {segment}")
+    }
+}

@@ -1,0 +1,240 @@
+//! The journal over a disk that loses power, against a plain model of what it should hold.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use ferrymq_jms::{
+    BodyType, Destination, Headers, IncomingMessage, Kind, Message, MessageId, Metadata, Timestamp,
+};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::segment::BLOCK;
+use super::simulated::{CrashOutcome, SimulatedDisk};
+use super::writer::Writer;
+use super::{Definition, DeliveryCounts, Error, Options, QueueId, QueueOp, Record, Seq, recover};
+
+const SEGMENT_SIZE: u64 = 8 * BLOCK as u64;
+const QUEUES: Range<QueueId> = 0..3;
+
+/// What the queues hold: each message's bytes, and its failures.
+type Model = BTreeMap<(QueueId, Seq), (Bytes, u16)>;
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// To the queues up to this one, with a body of this size.
+    Send(QueueId, usize),
+    Acknowledge(prop::sample::Index, u64),
+    Fail(prop::sample::Index),
+}
+
+fn message(serial: u64, size: usize) -> Message {
+    let body = serial.to_string().repeat(size);
+    let encoded = Bytes::from(format!("SEND\ndestination:q\n\n{}\0", &body[..size]));
+    let format = ferrymq_stomp::FORMATS[0];
+    let (layout, headers) = (format.layout(&encoded).unwrap(), Headers::new(BodyType::Text, true));
+    let (id, destination) = (MessageId { epoch: 1, serial }, Destination::new(Kind::Queue, "q"));
+    let incoming = IncomingMessage { format, encoded, layout, headers, broker_annotations: None };
+    Message::new(incoming, Metadata { id, arrived: Timestamp::MIN, destination }, Arc::new(()))
+}
+
+fn open(disk: &SimulatedDisk) -> Result<(Model, Writer), Error> {
+    let options = Options { segment_size: SEGMENT_SIZE };
+    let writer = recover(Box::new(disk.clone()), options, Timestamp::MIN)?;
+    let mut model = Model::new();
+    for queue in writer.queues() {
+        for (seq, _, summary) in queue.messages() {
+            let (_, incoming, _) = writer.read(queue.id, &[seq])?.remove(0);
+            model.insert((queue.id, seq), (incoming.encoded, summary.attempts.failures));
+        }
+    }
+    Ok((model, writer))
+}
+
+/// A journal with its queues defined.
+struct Rig {
+    disk: SimulatedDisk,
+    writer: Writer,
+    model: Model,
+    next: Seq,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let disk = SimulatedDisk::new(1);
+        let (model, mut writer) = open(&disk).unwrap();
+        let define =
+            |id| Record::QueueOp(QueueOp::Define(id, Definition::Queue(format!("{id}")).into()));
+        writer.append(&QUEUES.map(define).collect::<Vec<_>>()).unwrap();
+        Self { disk, writer, model, next: 0 }
+    }
+
+    /// Changes the model, and writes the same as one batch.
+    fn write(&mut self, steps: &[Step]) -> Result<(), Error> {
+        let mut records = Vec::new();
+        for step in steps {
+            let pick = |index: &prop::sample::Index| {
+                self.model.keys().nth(index.index(self.model.len().max(1))).copied()
+            };
+            match step {
+                Step::Send(last, size) => self.send(0..last + 1, *size, &mut records),
+                Step::Acknowledge(index, count) => {
+                    let Some((queue, seq)) = pick(index) else { continue };
+                    self.acknowledge(queue, seq..seq + count, &mut records);
+                }
+                Step::Fail(index) => {
+                    let Some((queue, seq)) = pick(index) else { continue };
+                    let (_, failures) = self.model.get_mut(&(queue, seq)).unwrap();
+                    *failures += 1;
+                    let attempts = DeliveryCounts { redeliveries: 1, failures: *failures };
+                    records.push(Record::QueueOp(QueueOp::Attempt(queue, seq, attempts)));
+                }
+            }
+        }
+        self.writer.append(&records)
+    }
+
+    fn send(&mut self, queues: Range<QueueId>, size: usize, records: &mut Vec<Record>) {
+        let message = message(self.next, size);
+        records.push(Record::Message(message.clone()));
+        for queue in queues {
+            self.model.insert((queue, self.next), (message.encoded().clone(), 0));
+            records.push(Record::QueueOp(QueueOp::Enqueue(queue, self.next)));
+        }
+        self.next += 1;
+    }
+
+    fn acknowledge(&mut self, queue: QueueId, seqs: Range<Seq>, records: &mut Vec<Record>) {
+        self.model.retain(|(of, seq), _| *of != queue || !seqs.contains(seq));
+        records.push(Record::QueueOp(QueueOp::Remove(queue, seqs)));
+    }
+
+    fn size(&self) -> u64 {
+        let disk = self.disk.lock();
+        disk.segments.keys().map(|segment| disk.ends[segment] as u64).sum()
+    }
+}
+
+fn batches() -> impl Strategy<Value = Vec<Vec<Step>>> {
+    let step = prop_oneof![
+        2 => (QUEUES, 0..3000usize).prop_map(|(last, size)| Step::Send(last, size)),
+        3 => (any::<prop::sample::Index>(), 1..6u64).prop_map(|(at, n)| Step::Acknowledge(at, n)),
+        1 => any::<prop::sample::Index>().prop_map(Step::Fail),
+    ];
+    prop::collection::vec(prop::collection::vec(step, 1..5), 1..40)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+
+    #[test]
+    fn a_power_cut_loses_no_confirmed_batch_and_leaves_no_half_of_another(
+        lives in prop::collection::vec((batches(), 0..50usize, prop::sample::select(&CrashOutcome::ALL), 0..4usize), 1..4),
+    ) {
+        let mut rig = Rig::new();
+        for (batches, writes, remains, writes_in_recovery) in lives {
+            rig.disk.lock().writes_left = Some(writes);
+            let mut confirmed = rig.model.clone();
+            let _ = batches.iter().try_for_each(|batch| {
+                rig.write(batch)?;
+                confirmed = rig.model.clone();
+                rig.writer.maintain()
+            });
+            rig.disk.crash(remains);
+            rig.disk.lock().writes_left = Some(writes_in_recovery);
+            let interrupted = open(&rig.disk);
+            let is_damaged = matches!(interrupted, Err(Error::Damaged { .. }));
+            prop_assert!(!is_damaged);
+
+            rig.disk.crash(remains);
+            let (found, writer) = open(&rig.disk).unwrap();
+            prop_assert!(found == confirmed || found == rig.model);
+            (rig.model, rig.writer) = (found, writer);
+        }
+    }
+
+    #[test]
+    fn after_a_clean_stop_a_flipped_bit_is_harmless_or_refused(
+        batches in batches(),
+        flips in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index)>(), 8),
+    ) {
+        let mut rig = Rig::new();
+        for batch in &batches {
+            rig.write(batch).unwrap();
+            rig.writer.maintain().unwrap();
+        }
+        rig.writer.close().unwrap();
+        for (segment, bit) in flips {
+            let copy = rig.disk.copy();
+            let mut platter = copy.lock();
+            let index = segment.index(platter.segments.len());
+            let bytes = platter.segments.values_mut().nth(index).unwrap();
+            // Most of a block is padding, so half of the flips aim at its start.
+            let bit = bit.index(8 * bytes.len());
+            let byte = if bit % 2 == 0 { bit / 8 } else { bit / 8 / BLOCK * BLOCK + bit / 8 % 64 };
+            bytes[byte] ^= 1 << (bit % 8);
+            drop(platter);
+            match open(&copy) {
+                Ok((found, _)) => prop_assert!(found == rig.model),
+                Err(Error::Damaged { .. } | Error::NewerFormat { .. }) => {}
+                Err(other) => panic!("{other}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn a_torn_tail_is_set_aside_once() {
+    let mut rig = Rig::new();
+    rig.write(&[Step::Send(0, 10)]).unwrap();
+    let confirmed = rig.model.clone();
+    rig.disk.lock().writes_left = Some(0);
+    rig.write(&[Step::Send(0, 20_000)]).unwrap_err();
+    rig.disk.crash(CrashOutcome::FirstSectors);
+    for _ in 0..2 {
+        assert_eq!(open(&rig.disk).unwrap().0, confirmed);
+        assert_eq!(rig.disk.lock().set_aside, 1);
+    }
+}
+
+#[test]
+fn stragglers_do_not_pin_their_segments() {
+    let mut rig = Rig::new();
+    for round in 0..2000 {
+        let mut records = Vec::new();
+        rig.send(0..if round % 20 == 0 { 2 } else { 1 }, 100, &mut records);
+        rig.acknowledge(0, 0..rig.next, &mut records);
+        rig.writer.append(&records).unwrap();
+        rig.writer.maintain().unwrap();
+        assert!(rig.size() < 8 * SEGMENT_SIZE, "{} bytes in round {round}", rig.size());
+    }
+    assert_eq!(rig.model.len(), 100);
+    assert_eq!(open(&rig.disk).unwrap().0, rig.model);
+}
+
+#[test]
+fn a_drained_backlog_gives_its_space_back_without_further_sends() {
+    let mut rig = Rig::new();
+    for _ in 0..200 {
+        rig.write(&[Step::Send(0, 3000)]).unwrap();
+        rig.writer.maintain().unwrap();
+    }
+    assert!(rig.size() > 20 * SEGMENT_SIZE);
+    rig.writer.append(&[Record::QueueOp(QueueOp::Remove(0, 0..200))]).unwrap();
+    rig.writer.maintain().unwrap();
+    while rig.writer.is_busy() {
+        rig.writer.maintain().unwrap();
+    }
+    assert!(rig.size() < 3 * SEGMENT_SIZE);
+    assert_eq!(open(&rig.disk).unwrap().0, Model::new());
+}
+
+#[test]
+fn a_later_format_is_refused_by_name() {
+    let rig = Rig::new();
+    rig.disk.lock().segments.get_mut(&1).unwrap()[8] = 3;
+    let error = open(&rig.disk).err().unwrap().to_string();
+    assert_eq!(error, "segment 1 has format version 3, which only a later FerryMQ can read");
+}

@@ -1,0 +1,27 @@
+//! Runs the target that `FUZZ_TARGET` names, after writing its seeds and dictionary. `run` starts it.
+
+#![no_main]
+
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use ferrymq_fuzz::{TARGETS, Target};
+
+static TARGET: LazyLock<&Target> = LazyLock::new(|| {
+    let name = env::var("FUZZ_TARGET").unwrap_or_default();
+    TARGETS.iter().find(|target| target.name == name).expect("FUZZ_TARGET names a target")
+});
+
+libfuzzer_sys::fuzz_target!(init: prepare(), |input: &[u8]| (TARGET.check)(input));
+
+fn prepare() {
+    for (index, seed) in (TARGET.seeds)().iter().enumerate() {
+        fs::write(format!("corpus/seed-{index}"), seed).expect("there is a corpus here");
+    }
+    let entries = TARGET.words.split_whitespace().map(|word| {
+        format!("\"{}\"\n", word.bytes().map(|byte| format!("\\x{byte:02x}")).collect::<String>())
+    });
+    // libFuzzer takes an empty file for a missing one.
+    let dictionary: String = entries.chain(["# The end.".into()]).collect();
+    fs::write("dictionary", dictionary).expect("this directory can be written");
+}

@@ -1,0 +1,342 @@
+//! Valid frames, about few enough channels, handles and names for them to meet.
+
+use std::collections::BTreeMap;
+
+use ferrymq_amqp::codec::{
+    AnyTarget, Attach, Begin, Close, Coordinator, Declare, DeliveryState, Detach, Discharge,
+    Disposition, Encode, Encoded, End, Error, Fields, Flow, Open, Outcome, ReceiverSettleMode,
+    Role, SenderSettleMode, Source, Target, Transfer, TxnId, descriptor, frame, sasl,
+};
+use ferrymq_amqp::message::{Header, Properties, write_application_properties, write_value};
+use ferrymq_jms::Value;
+
+use super::listener::Listener;
+use crate::conversation::{QUEUES, Tally};
+use crate::dice::Dice;
+
+const OTHER_ADDRESSES: [&str; 6] =
+    ["/topic/t", "t", "/topic/>", "t::q", "/queue/a,/topic/t", "/remote-temp-queue/gone"];
+const CAPABILITIES: [&[&str]; 6] =
+    [&[], &[], &["topic"], &["shared"], &["shared", "global"], &["temporary-topic"]];
+const COUNTS: [u32; 8] = [100, 100, 1, 0, 2, 3, 1 << 31, u32::MAX];
+
+/// Most frames use a handle for its usual purpose, so that some sequences get far.
+const SENDER: u32 = 0;
+const RECEIVER: u32 = 1;
+const COORDINATOR: u32 = 2;
+const HANDLES: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Talker {
+    has_small_frames: bool,
+    /// By channel and handle, as last attached.
+    links: BTreeMap<(u16, u32), Link>,
+    /// For each delivery id, the number of a message that is safe once that is accepted.
+    deliveries: Vec<Option<u32>>,
+}
+
+#[derive(Default)]
+struct Link {
+    /// Whether what is sent on it goes to one of [`QUEUES`].
+    keeps: bool,
+    /// What is yet to be sent of a message.
+    rest: Option<Vec<u8>>,
+}
+
+fn write(channel: u16, body: &impl Encode, wire: &mut Vec<u8>) {
+    frame::write(frame::AMQP, channel, body, 0, wire);
+}
+
+fn handle(usual: u32, dice: &mut Dice<'_>) -> u32 {
+    if dice.one_in(4) { dice.roll(HANDLES) as u32 } else { usual }
+}
+
+fn error(dice: &mut Dice<'_>) -> Option<Error> {
+    dice.one_in(4).then(|| Error::new("amqp:internal-error", "it broke"))
+}
+
+fn transaction(dice: &mut Dice<'_>, heard: &Listener) -> TxnId {
+    heard.declared.iter().nth_back(dice.pick(&[0, 0, 0, 1, 2])).copied().unwrap_or_default()
+}
+
+fn address<'a>(dice: &mut Dice<'_>, heard: &'a Listener) -> &'a str {
+    match dice.roll(16) {
+        0..6 => QUEUES[0],
+        6..9 => dice.pick(&QUEUES),
+        9..15 => dice.pick(&OTHER_ADDRESSES),
+        _ => heard.dynamic.as_deref().unwrap_or(QUEUES[0]),
+    }
+}
+
+fn outcome(dice: &mut Dice<'_>, tally: &mut Tally) -> Option<Outcome> {
+    let outcome = match dice.roll(8) {
+        0 | 1 => Outcome::Accepted,
+        2 => Outcome::Released,
+        3 => Outcome::Rejected(error(dice).map(Box::new)),
+        4 | 5 => Outcome::Modified {
+            delivery_failed: !dice.one_in(3),
+            undeliverable_here: dice.one_in(3),
+        },
+        6 if dice.one_in(8) => Outcome::Declared(TxnId::default()),
+        _ => return None,
+    };
+    tally.may_consume |= outcome == Outcome::Accepted;
+    Some(outcome)
+}
+
+fn begin(channel: u16, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+    let begin = Begin {
+        remote_channel: dice.one_in(64).then_some(0),
+        next_outgoing_id: dice.pick(&[0, u32::MAX]),
+        incoming_window: dice.pick(&COUNTS),
+        outgoing_window: 100,
+        handle_max: if dice.one_in(16) { 0 } else { u32::MAX },
+    };
+    write(channel, &begin, wire);
+}
+
+fn log_in(dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+    let (mechanism, hostname) = (dice.pick(&["ANONYMOUS", "PLAIN", "OTHER"]).into(), None);
+    let initial_response = (!dice.one_in(2)).then_some(&b"\0a\0b"[..]);
+    frame::write(frame::SASL, 0, &sasl::Init { mechanism, initial_response, hostname }, 0, wire);
+    if initial_response.is_none() != dice.one_in(16) {
+        frame::write(frame::SASL, 0, &sasl::Response { response: b"b" }, 0, wire);
+    }
+}
+
+fn source(dice: &mut Dice<'_>, heard: &Listener, tally: &mut Tally) -> Source {
+    let filter = |code, value| {
+        let filter = Value::Described(Box::new((Value::Ulong(code), value)));
+        Fields(vec![("filter".into(), Encoded::new(&filter))])
+    };
+    Source {
+        address: Some(address(dice, heard).into()),
+        durable: dice.pick(&[0, 0, 2]),
+        dynamic: dice.one_in(12),
+        distribution_mode: dice.one_in(8).then(|| "copy".into()),
+        filter: match dice.roll(8) {
+            6 => filter(descriptor::SELECTOR_FILTER, "n = 1".into()),
+            7 => filter(descriptor::NO_LOCAL_FILTER, Value::List(Vec::new())),
+            _ => Fields::default(),
+        },
+        default_outcome: if dice.one_in(4) { outcome(dice, tally) } else { None },
+        capabilities: dice.pick(&CAPABILITIES).iter().copied().collect(),
+        ..Source::default()
+    }
+}
+
+fn flow(channel: u16, dice: &mut Dice<'_>, heard: &Listener) -> Flow {
+    let next_transfer = heard.session(channel).map(|session| session.next_transfer);
+    Flow {
+        next_incoming_id: if dice.one_in(16) { Some(dice.pick(&COUNTS)) } else { next_transfer },
+        incoming_window: dice.pick(&COUNTS),
+        outgoing_window: 100,
+        handle: (!dice.one_in(8)).then(|| handle(RECEIVER, dice)),
+        delivery_count: dice.one_in(4).then(|| dice.pick(&COUNTS)),
+        link_credit: (!dice.one_in(16)).then(|| dice.pick(&COUNTS)),
+        drain: dice.one_in(4),
+        echo: dice.one_in(8),
+        ..Flow::default()
+    }
+}
+
+fn disposition(
+    channel: u16,
+    dice: &mut Dice<'_>,
+    heard: &Listener,
+    tally: &mut Tally,
+) -> Disposition {
+    let next = heard.session(channel).map_or(0, |session| session.next_delivery);
+    let first = next.wrapping_sub(dice.pick(&[1, 1, 2, 3, 0, next]));
+    let state = match (dice.roll(8), outcome(dice, tally)) {
+        (5 | 6, outcome) => Some(DeliveryState::Transactional(transaction(dice, heard), outcome)),
+        (7, None) => Some(DeliveryState::Received(0, 0)),
+        (_, outcome) => outcome.map(DeliveryState::from),
+    };
+    Disposition {
+        role: if dice.one_in(16) { Role::Sender } else { Role::Receiver },
+        first,
+        last: dice.one_in(2).then(|| first.wrapping_add(dice.pick(&COUNTS))),
+        settled: !dice.one_in(3),
+        state,
+    }
+}
+
+/// The number of a message, unless a queue may drop it.
+fn message(dice: &mut Dice<'_>, tally: &mut Tally, out: &mut Vec<u8>) -> Option<u32> {
+    let (number, body) = tally.next_body(dice);
+    let (ttl, priority) = (dice.one_in(8).then_some(100), dice.pick(&[4, 9]));
+    Header { durable: !dice.one_in(3), priority, ttl, ..Header::default() }.encode(out);
+    let (to, group_id) = ((!dice.one_in(8)).then_some(QUEUES[0]), dice.one_in(4).then_some("g"));
+    Properties { to, group_id, ..Properties::default() }.encode(out);
+    let name = dice.pick(&["m", "n", "n", "x-delay", "_AMQ_DUPL_ID", "_AMQ_LVQ_NAME"]);
+    write_application_properties([(name, Value::Int(1))], out);
+    write_value(&body, out);
+    (ttl.is_none() && !name.starts_with('_')).then_some(number)
+}
+
+impl Talker {
+    pub(super) fn max_frame_size(&self) -> usize {
+        if self.has_small_frames { frame::MIN_MAX_SIZE as usize } else { 1 << 20 }
+    }
+
+    pub(super) fn safe_message(&self, delivery_id: u32) -> Option<u32> {
+        *self.deliveries.get(delivery_id as usize).expect("only what was sent is accepted")
+    }
+
+    /// Says the usual first things, or only some of them.
+    pub(super) fn greet(&mut self, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+        self.has_small_frames = dice.one_in(2);
+        if dice.one_in(4) {
+            wire.extend(frame::SASL_HEADER);
+            log_in(dice, wire);
+        }
+        let steps = if dice.one_in(16) { dice.roll(3) } else { 3 };
+        for step in 0..steps {
+            match step {
+                0 => wire.extend(frame::AMQP_HEADER),
+                1 => self.open(dice, wire),
+                _ => begin(0, dice, wire),
+            }
+        }
+    }
+
+    pub(super) fn say(
+        &mut self,
+        dice: &mut Dice<'_>,
+        heard: &Listener,
+        tally: &mut Tally,
+        wire: &mut Vec<u8>,
+    ) {
+        let channel = if dice.one_in(16) { if dice.one_in(16) { 2 } else { 1 } } else { 0 };
+        if channel > 0 && heard.session(channel).is_none() && !dice.one_in(4) {
+            return begin(channel, dice, wire);
+        }
+        let mut kind = dice.roll(64);
+        // A frame about a link that was never attached ends the session, so few are left so.
+        let usual = match kind {
+            0..16 => SENDER,
+            16..24 => COORDINATOR,
+            _ => RECEIVER,
+        };
+        if kind < 46 && !self.links.contains_key(&(channel, usual)) && !dice.one_in(16) {
+            kind = 46;
+        }
+        match kind {
+            0..24 => self.transfer(channel, usual, dice, heard, tally, wire),
+            24..34 => write(channel, &flow(channel, dice, heard), wire),
+            34..46 => write(channel, &disposition(channel, dice, heard, tally), wire),
+            46 => self.attach(channel, usual, dice, heard, tally, wire),
+            47..51 => self.attach(channel, dice.roll(3) as u32, dice, heard, tally, wire),
+            51..57 => {
+                let (handle, closed) = (dice.roll(HANDLES) as u32, dice.one_in(2));
+                self.links.remove(&(channel, handle));
+                write(channel, &Detach { handle, closed, error: error(dice) }, wire);
+            }
+            57..60 => begin(dice.pick(&[1, channel]), dice, wire),
+            60 | 61 => {
+                self.links.retain(|(on, _), _| *on != channel);
+                write(channel, &End { error: error(dice) }, wire);
+            }
+            62 => write(channel, &Close { error: error(dice) }, wire),
+            _ => match dice.roll(4) {
+                0 => wire.extend(frame::EMPTY),
+                1 => self.open(dice, wire),
+                2 => log_in(dice, wire),
+                _ => wire.extend(frame::AMQP_HEADER),
+            },
+        }
+    }
+
+    fn open(&self, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+        let sole = dice.one_in(4).then_some("sole-connection-for-container");
+        let product = dice.one_in(4).then(|| ("product".into(), Encoded::new(&"QpidJMS")));
+        let open = Open {
+            container_id: dice.pick(&["one", "two"]).into(),
+            max_frame_size: self.max_frame_size() as u32,
+            channel_max: if dice.one_in(16) { 0 } else { u16::MAX },
+            idle_time_out: dice.one_in(4).then_some(1000),
+            desired_capabilities: sole.into_iter().collect(),
+            properties: Fields(product.into_iter().collect()),
+            ..Open::default()
+        };
+        write(0, &open, wire);
+    }
+
+    fn attach(
+        &mut self,
+        channel: u16,
+        purpose: u32,
+        dice: &mut Dice<'_>,
+        heard: &Listener,
+        tally: &mut Tally,
+        wire: &mut Vec<u8>,
+    ) {
+        let modes =
+            [SenderSettleMode::Mixed, SenderSettleMode::Unsettled, SenderSettleMode::Settled];
+        let handle = handle(purpose, dice);
+        let mut attach = Attach {
+            name: if dice.one_in(4) { "d|1".into() } else { format!("{channel}-{handle}") },
+            handle,
+            snd_settle_mode: dice.pick(&modes),
+            rcv_settle_mode: dice.pick(&[ReceiverSettleMode::First, ReceiverSettleMode::Second]),
+            initial_delivery_count: Some(dice.pick(&[0, u32::MAX])),
+            max_message_size: dice.one_in(16).then_some(600),
+            ..Attach::default()
+        };
+        let mut keeps = false;
+        if purpose == RECEIVER {
+            attach.role = Role::Receiver;
+            tally.may_consume |= attach.snd_settle_mode == SenderSettleMode::Settled;
+            attach.source = (!dice.one_in(12)).then(|| source(dice, heard, tally));
+            attach.desired_capabilities = dice.pick(&CAPABILITIES).iter().copied().collect();
+        } else if purpose == SENDER {
+            let (to, dynamic) = ((!dice.one_in(4)).then(|| address(dice, heard)), dice.one_in(12));
+            keeps = !dynamic && to.is_none_or(|to| QUEUES.contains(&to));
+            let target = Target { address: to.map(String::from), dynamic, ..Target::default() };
+            attach.target = Some(AnyTarget::Node(target));
+        } else {
+            attach.target = Some(AnyTarget::Coordinator(Coordinator::default()));
+        }
+        self.links.insert((channel, handle), Link { keeps, rest: None });
+        write(channel, &attach, wire);
+    }
+
+    fn transfer(
+        &mut self,
+        channel: u16,
+        purpose: u32,
+        dice: &mut Dice<'_>,
+        heard: &Listener,
+        tally: &mut Tally,
+        wire: &mut Vec<u8>,
+    ) {
+        let (handle, mut unattached) = (handle(purpose, dice), Link::default());
+        let link = self.links.get_mut(&(channel, handle)).unwrap_or(&mut unattached);
+        let mut transfer = Transfer { handle, aborted: dice.one_in(32), ..Transfer::default() };
+        let mut payload = link.rest.take().unwrap_or_else(|| {
+            let (mut payload, mut number) = (Vec::new(), None);
+            if purpose == SENDER {
+                number = message(dice, tally, &mut payload);
+            } else if dice.one_in(2) {
+                let (txn_id, fail) = (transaction(dice, heard), Some(dice.one_in(3)));
+                write_value(&Discharge { txn_id, fail }, &mut payload);
+            } else {
+                write_value(&Declare::default(), &mut payload);
+            }
+            let enlisted = dice.one_in(4).then(|| transaction(dice, heard));
+            transfer.state = enlisted.map(|id| DeliveryState::Transactional(id, None));
+            transfer.delivery_id = Some(self.deliveries.len() as u32);
+            transfer.delivery_tag = Some(b"tag");
+            transfer.message_format = Some(dice.one_in(32).into());
+            transfer.settled = Some(dice.one_in(8));
+            self.deliveries.push(number.filter(|_| link.keeps && enlisted.is_none()));
+            payload
+        });
+        transfer.more = dice.one_in(6);
+        let rest = transfer.more.then(|| payload.split_off(payload.len() / 2));
+        link.rest = rest.filter(|_| !transfer.aborted);
+        frame::write(frame::AMQP, channel, &transfer, payload.len(), wire);
+        wire.extend(payload);
+    }
+}

@@ -1,0 +1,120 @@
+//! An export, in a form that a fuzzer can change: it has no checksums and no last line, and a
+//! message's bytes are not base64. On one that is imported, a broker starts and delivers every
+//! message over both protocols; and it is exported as it was.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use memchr::memmem;
+
+use super::journal::sample_journals;
+use crate::crossing::{over_amqp, over_stomp};
+use crate::samples::{now, settings};
+use ferrymq_router::SimulatedBroker;
+use ferrymq_store::SimulatedDisk;
+use ferrymq_store::tools::{self, JournalLocation};
+use ferrymq_system::clock::Now;
+
+pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
+    {"Interest":["n",{"topic":"t","selector":["a",true],"durable":true}]} "TopicDuplicates" null
+    ,"orders":{"kept":true,"paused":true} ,"revived":true ,"user":"u" ,"subscription":1 65535
+    "temporary_queue" "text" "bytes" "map" "stream" "object" "message" 4611686018427387903
+    9223372036854775807 {"kind":"queue","name":"r"} \u0000"#;
+
+/// Bytes that no JSON has: one ends a line, and the other comes before a message's bytes.
+const LINE_END: u8 = 0xfd;
+const MESSAGE: u8 = 0xfc;
+
+const BASE64_FIELD: &str = r#","base64":""#;
+const CHECKSUM_FIELD: &str = r#","crc":""#;
+
+pub(super) fn seeds() -> Vec<Vec<u8>> {
+    sample_journals().iter().step_by(2).map(|disk| unseal(&export(disk))).collect()
+}
+
+fn export(disk: &SimulatedDisk) -> String {
+    let mut export = Vec::new();
+    tools::export(&JournalLocation::Simulated(disk.clone()), &mut export, false)
+        .expect("it has no damage");
+    String::from_utf8(export).expect("it is JSON")
+}
+
+fn unseal(export: &str) -> Vec<u8> {
+    let lines = export.lines().filter(|line| !line.starts_with(r#"{"end""#)).map(|line| {
+        let (content, _) = line.rsplit_once(CHECKSUM_FIELD).expect("every line has one");
+        let Some((fields, rest)) = content.rsplit_once(BASE64_FIELD) else { return content.into() };
+        let message = BASE64_STANDARD.decode(rest.trim_end_matches(['"', '}']));
+        [fields.as_bytes(), &[MESSAGE], &message.expect("we wrote it")].concat()
+    });
+    lines.collect::<Vec<_>>().join(&LINE_END)
+}
+
+fn seal(input: &[u8]) -> Vec<u8> {
+    let count = |text: &str| memmem::find_iter(input, text).count();
+    let (queues, messages) = (count(r#""is":"#), count(r#""number":"#));
+    let end = format!(r#"{{"end":{{"queues":{queues},"messages":{messages}}}"#);
+    let (mut export, mut checksum) = (Vec::new(), crc32fast::Hasher::new());
+    for line in input.split(|byte| *byte == LINE_END).chain([end.as_bytes()]) {
+        let (start, mut parts) = (export.len(), line.splitn(2, |byte| *byte == MESSAGE));
+        export.extend(parts.next().unwrap_or_default());
+        if let Some(message) = parts.next() {
+            export.extend(format!("{BASE64_FIELD}{}\"}}", BASE64_STANDARD.encode(message)).bytes());
+        }
+        checksum.update(&export[start..]);
+        export.extend(format!("{CHECKSUM_FIELD}{:08x}\"}}\n", checksum.clone().finalize()).bytes());
+    }
+    export
+}
+
+fn import(export: &[u8]) -> Result<SimulatedDisk, tools::Error> {
+    let disk = SimulatedDisk::new(0);
+    tools::import(export, None, &JournalLocation::Simulated(disk.clone())).map(|_| disk)
+}
+
+pub(super) fn check(input: &[u8]) {
+    let Ok(disk) = import(&seal(input)).or_else(|_| import(input)) else { return };
+    let exported = export(&disk);
+    let again = export(&import(exported.as_bytes()).expect("we import what we export"));
+    // Each import begins a new epoch, which the first line has.
+    let content = |export| unseal(export).into_iter().skip_while(|byte| *byte != LINE_END);
+    assert!(content(&exported).eq(content(&again)), "{exported} became {again}");
+
+    let mut machine = SimulatedBroker::boot(&disk, settings(1 << 20), Now::simulated(now()))
+        .expect("it was imported");
+    let deliver = |message: &_| drop((over_amqp(message, 1), over_stomp(message)));
+    machine.consume_all(deliver).expect("it was imported");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sealing_gets_the_seeds_past_the_checksums() {
+        for seed in seeds() {
+            assert!(export(&import(&seal(&seed)).unwrap()).contains(BASE64_FIELD));
+        }
+    }
+
+    #[test]
+    fn what_no_client_could_have_sent_is_refused_with_its_line() {
+        let seeds = seeds();
+        let deep = format!("{}u{}", "(".repeat(100_000), ")".repeat(100_000));
+        let long = format!("[\"{}t\"]", "t.".repeat(100_000));
+        let changes: [(&[u8], &[u8], &str); 8] = [
+            (b"u IS NULL", b"u IS", "invalid selector"),
+            (b"u IS NULL", deep.as_bytes(), "nests too deeply"),
+            (br#"["t"]"#, b"[]", "no topic"),
+            (br#"["t"]"#, long.as_bytes(), "too long"),
+            (br#""body_type":"text""#, br#""body_type":"map""#, "not of its body_type"),
+            (b"\n\nhello", b"\n\nhell\xff", "not of its body_type"),
+            (b"[1,2.5]", b"[1,2.5", "bad JSON"),
+            (b"\xa1\x04text", b"\xa1\x04tex\xff", "not UTF-8"),
+        ];
+        for (valid, invalid, cause) in changes {
+            let found = seeds.iter().find_map(|seed| Some((seed, memmem::find(seed, valid)?)));
+            let (seed, at) = found.unwrap();
+            let changed = [&seed[..at], invalid, &seed[at + valid.len()..]].concat();
+            let error = import(&seal(&changed)).err().unwrap().to_string();
+            assert!(error.starts_with("line ") && error.contains(cause), "{cause}: {error}");
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! STOMP frames, after a byte that picks the version and the size of a read. They are the same
+//! however they are cut, are written back as they were read, and cross if they are a valid `SEND`.
+
+use bytes::BytesMut;
+use ferrymq_jms::{Limits, Refusal};
+use ferrymq_stomp::frame::{Command, Decoder, Frame, Version, Writer};
+
+use crate::crossing;
+use crate::samples::{SENDS, limits, now};
+
+pub(super) const WORDS: &str = "SEND MESSAGE CONNECT UNSUBSCRIBE content-length: content-type: \
+    body-type: body-format: transformation: amq-msg-type: property-types: property. expires: \
+    x-delay: AMQ_SCHEDULED_TIME: _AMQ_GROUP_ID: application/x-java-serialized-object ;charset= \
+    text bytes object stream =binary =char =uuid =symbol =null =decimal32 %20 \\c \\n \\r \\\\ \
+    ID:AMQP_STRING: ID:ferrymq-1-2/ 18446744073709551615";
+
+pub(super) fn seeds() -> Vec<Vec<u8>> {
+    let others = "CONNECT\nlogin: a\\b\n\n\0\r\n\nACK\nid:1\n\n\0";
+    let frames = SENDS.into_iter().chain([others]);
+    frames.flat_map(|frame| [0, 1, 8].map(|how| [&[how], frame.as_bytes()].concat())).collect()
+}
+
+type Content = (Command, Vec<(String, String)>, Vec<u8>);
+
+fn content(frame: &Frame<'_>) -> Content {
+    let headers = frame.headers().map(|it| match (it.name(), it.value()) {
+        // Before 1.2 a CR is part of a value, though a length is read without it.
+        (name, length) if name == "content-length" => (name.into(), length.trim_end().into()),
+        (name, value) => (name.into(), value.into()),
+    });
+    (frame.command(), headers.collect(), frame.body().into())
+}
+
+/// Shows `visit` each frame of a stream that arrives `step` bytes at a time.
+fn read(
+    wire: &[u8],
+    step: usize,
+    mut decoder: Decoder,
+    mut visit: impl FnMut(Frame<'_>),
+) -> Result<(), Refusal> {
+    let mut input = BytesMut::new();
+    wire.chunks(step).try_for_each(|piece| {
+        input.extend_from_slice(piece);
+        while let Some(frame) = decoder.decode(&mut input)? {
+            visit(frame);
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn check(input: &[u8]) {
+    let Some((&how, wire)) = input.split_first() else { return };
+    let (version, step) = (Version::ALL[usize::from(how % 3)], usize::from(how / 3) + 1);
+    let (decoder, mut whole, mut cut) = (|| Decoder::new(version, &limits()), vec![], vec![]);
+    let ending = read(wire, usize::MAX, decoder(), |frame| {
+        let format = ferrymq_stomp::FORMATS[version as usize];
+        if let Some(Ok(incoming)) = ferrymq_stomp::reread(format, frame.bytes(), &limits(), now()) {
+            crossing::check(incoming);
+        }
+        whole.push(content(&frame));
+    });
+    assert_eq!(read(wire, step, decoder(), |frame| cut.push(content(&frame))), ending);
+    assert_eq!(cut, whole);
+
+    // Only 1.2 can write every header, and not in a greeting.
+    whole.retain(|it| !matches!(it.0, Command::Connect | Command::Stomp | Command::Connected));
+    let (mut written, mut again) = (Vec::new(), Vec::new());
+    for (command, headers, body) in &whole {
+        let mut frame = Writer::new(&mut written, Version::V1_2, *command);
+        headers
+            .iter()
+            .fold(&mut frame, |frame, (name, value)| frame.header(name, value))
+            .body(body);
+    }
+    let decoder = Decoder::new(Version::V1_2, &Limits::default());
+    assert_eq!(read(&written, usize::MAX, decoder, |it| again.push(content(&it))), Ok(()));
+    assert_eq!(again, whole);
+}
