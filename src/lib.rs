@@ -33,6 +33,7 @@
 pub mod cli;
 mod config;
 mod embed;
+mod formats;
 mod links;
 mod server;
 

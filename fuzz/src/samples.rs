@@ -1,5 +1,6 @@
 //! Valid input, and the circumstances in which all input is read.
 
+use ferrymq_jms::Formats;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -42,6 +43,7 @@ pub(super) fn settings(memory: usize) -> Settings {
     Settings {
         limits: limits(),
         memory,
+        formats: FORMATS,
         disk_free: 0,
         subscriber_lag: 8 << 10,
         send_wait: Duration::from_secs(30),
@@ -143,3 +145,11 @@ pub(super) const SENDS: [&str; 5] = [
      _AMQ_DUPL_ID:d\n_AMQ_LVQ_NAME:l\nAMQ_SCHEDULED_DELAY:5\nbody-type:message\n\n\0",
     "SEND\nbody-type:map\n\n{\"n\":[1,2.5]}\0",
 ];
+
+/// The formats of all protocols.
+pub(crate) static FORMATS: Formats = Formats(&[
+    ferrymq_stomp::FORMATS[0],
+    ferrymq_stomp::FORMATS[1],
+    ferrymq_stomp::FORMATS[2],
+    &ferrymq_amqp::FORMAT,
+]);

@@ -1,5 +1,6 @@
 //! `ferrymq serve` and `ferrymq check`.
 
+use crate::formats::FORMATS;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
@@ -164,7 +165,7 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
     if has_local_journal && !gate.has_users() && !config.forget_users {
         // Reading the journal holds every segment open.
         descriptors::limit();
-        if tools::has_had_users(&JournalLocation::Directory(config.data_dir().into()))? {
+        if tools::has_had_users(FORMATS, &JournalLocation::Directory(config.data_dir().into()))? {
             return Err(server::Error::UsersMissing(config.users_file()).into());
         }
     }

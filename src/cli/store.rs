@@ -1,5 +1,6 @@
 //! `ferrymq store`.
 
+use crate::formats::FORMATS;
 use std::env;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
@@ -86,7 +87,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
     descriptors::limit();
     match options.command {
         Command::Check => {
-            let report = tools::check(&home)?;
+            let report = tools::check(FORMATS, &home)?;
             write!(io::stdout(), "{report}")?;
             if report.has_damage() {
                 return Err(Error::Damaged(report.totals));
@@ -95,7 +96,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
         }
         Command::Repair { into } => {
             let into = JournalLocation::parse(into)?;
-            let report = tools::repair(&home, &into, has_users)?;
+            let report = tools::repair(FORMATS, &home, &into, has_users)?;
             writeln!(io::stdout(), "{report}kept {} in {into}", report.totals)?;
         }
         // Standard output may be the export.
@@ -111,7 +112,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 /// An earlier backup of that name is replaced only by one that is complete and durable.
 fn export(home: &JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
     let to = |output: &mut dyn Write| {
-        Ok(tools::export(home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
+        Ok(tools::export(FORMATS, home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
     };
     let failed = |error| Error::File(path.into(), error);
     if path == "-" {
@@ -131,9 +132,9 @@ fn export(home: &JournalLocation, path: &Path, has_users: bool) -> Result<Totals
 fn import(path: &Path, home: &JournalLocation) -> Result<Totals, Error> {
     if path == "-" {
         let input = BufReader::with_capacity(BUFFER_SIZE, io::stdin().lock());
-        return Ok(tools::import(input, None, home)?);
+        return Ok(tools::import(FORMATS, input, None, home)?);
     }
     let file = File::open(path).map_err(|error| Error::File(path.into(), error))?;
     let size = file.metadata().ok().filter(|found| found.is_file()).map(|found| found.len());
-    Ok(tools::import(BufReader::with_capacity(BUFFER_SIZE, file), size, home)?)
+    Ok(tools::import(FORMATS, BufReader::with_capacity(BUFFER_SIZE, file), size, home)?)
 }

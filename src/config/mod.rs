@@ -7,6 +7,7 @@ mod store;
 mod tls;
 mod web;
 
+use crate::formats::FORMATS;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -246,6 +247,7 @@ impl Config {
         router::Settings {
             limits: self.limits.for_protocols(),
             memory: self.limits.memory.0,
+            formats: FORMATS,
             disk_free: self.limits.disk_free.0,
             subscriber_lag: self.limits.subscriber_lag.0,
             send_wait: self.limits.send_wait,

@@ -1,5 +1,6 @@
 //! The life of one router: its writers, its tasks and its clients.
 
+use crate::formats::FORMATS;
 use std::sync::Arc;
 
 use ferrymq_jms::Bundle;
@@ -64,7 +65,7 @@ impl Core {
         lease: Option<Arc<LeaderLease>>,
     ) -> Result<Self, Error> {
         let (settings, options, now) =
-            (config.for_router(), store::Options::default(), clock::Now::read());
+            (config.for_router(), store::Options::new(FORMATS), clock::Now::read());
         let journal = store::recover(journal, options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 

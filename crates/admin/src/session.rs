@@ -137,6 +137,7 @@ mod tests {
             membership: None,
             limits: Limits::default(),
             memory: 16 << 20,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
             disk_free: 0,
             subscriber_lag: usize::MAX,
             send_wait: Duration::ZERO,

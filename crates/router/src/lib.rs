@@ -41,6 +41,7 @@ mod timers;
 mod trie;
 mod users_marker;
 
+use ferrymq_jms::Formats;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -74,6 +75,8 @@ use ferrymq_system::clock::{MonotonicTime, Now};
 
 /// What the operator decides about routing.
 pub struct Settings {
+    /// The formats that messages from other nodes may be in.
+    pub formats: Formats,
     pub limits: Limits,
     pub memory: usize,
     /// With less than this free on disk, persistent sends wait.

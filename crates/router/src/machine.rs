@@ -25,7 +25,7 @@ impl SimulatedBroker {
         settings: Settings,
         now: Now,
     ) -> Result<Self, Box<dyn Error>> {
-        let options = Options { segment_size: 64 << 10 };
+        let options = Options { segment_size: 64 << 10, formats: settings.formats };
         Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now)
     }
 

@@ -25,6 +25,7 @@ impl Fixture {
             membership,
             limits: Limits::default(),
             memory: 1 << 30,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
             disk_free: 0,
             subscriber_lag: usize::MAX,
             send_wait: Duration::ZERO,

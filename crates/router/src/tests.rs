@@ -75,6 +75,7 @@ impl World {
             membership: None,
             limits: Limits::default(),
             memory: 1 << 30,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
             disk_free: 0,
             subscriber_lag: usize::MAX,
             send_wait: Duration::ZERO,

@@ -140,7 +140,12 @@ mod tests {
     fn a_number_out_of_range_is_damage_though_its_checksum_holds() {
         let start = |frame: Vec<u8>| {
             let script = [vec![BEGIN_SEGMENT, 0], define(1), frame, vec![END_BATCH]].concat();
-            recover(Box::new(journal(&script)), Options::default(), Timestamp::MIN).map(drop)
+            recover(
+                Box::new(journal(&script)),
+                Options::new(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS)),
+                Timestamp::MIN,
+            )
+            .map(drop)
         };
         start(row(0, 0, 9)).unwrap();
         for frame in [
@@ -162,7 +167,12 @@ mod tests {
             let remove = frame(Content::QueueOp, &QueueOp::Remove(1, 0..removed));
             let frames = [define(1), enqueue(0), enqueue(1), remove].concat();
             let disk = journal(&[&[BEGIN_SEGMENT, 0], &*frames, &[END_BATCH]].concat());
-            recover(Box::new(disk), Options::default(), Timestamp::MIN).map(drop)
+            recover(
+                Box::new(disk),
+                Options::new(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS)),
+                Timestamp::MIN,
+            )
+            .map(drop)
         };
         start(2).unwrap();
         assert!(start(1).is_err(), "one of them is still wanted");

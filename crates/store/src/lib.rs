@@ -13,7 +13,6 @@ mod checkpoint;
 mod files;
 #[cfg(any(test, feature = "testing"))]
 pub mod forgery;
-mod formats;
 mod journal;
 mod lease;
 mod ledger;
@@ -42,7 +41,6 @@ use std::sync::Arc;
 pub use activity::JournalStats;
 pub use batch::serialize;
 pub use files::{Files, has_less_free_than};
-pub use formats::reread;
 pub use journal::{Fetched, Journal, Position};
 pub use lease::LeaderLease;
 pub use message::{decode_with, write_preamble};

@@ -2,13 +2,12 @@
 
 use bytes::Bytes;
 use ferrymq_jms::{
-    BodyType, BrokerAnnotations, DeadLetter, Destination, Format, Headers, IncomingMessage, Kind,
-    Layout, Message, MessageId, Metadata, Timestamp,
+    BodyType, BrokerAnnotations, DeadLetter, Destination, Format, Formats, Headers,
+    IncomingMessage, Kind, Layout, Message, MessageId, Metadata, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
 use super::batch::serialize;
-use super::formats;
 use super::record::{DeliveryCounts, KeyHash, MessageSummary};
 
 /// On disk, a body type or a kind of destination is its index here.
@@ -103,18 +102,19 @@ pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
     })
 }
 
-pub(super) fn decode(bytes: Bytes) -> Option<(IncomingMessage, Metadata)> {
-    decode_with(bytes, |format, encoded| format.layout(encoded))
+pub(super) fn decode(bytes: Bytes, formats: Formats) -> Option<(IncomingMessage, Metadata)> {
+    decode_with(bytes, formats, |format, encoded| format.layout(encoded))
 }
 
 /// As [`decode`], for one who has another way to find the parts of the message.
 #[inline]
 pub fn decode_with(
     bytes: Bytes,
+    formats: Formats,
     layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
 ) -> Option<(IncomingMessage, Metadata)> {
     let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
-    let format = formats::by_tag(stored.format & !(SIGNED | HAS_ORIGINAL_ID))?;
+    let format = formats.by_tag(stored.format & !(SIGNED | HAS_ORIGINAL_ID))?;
     let headers = Headers {
         body_type: *BODY_TYPES.get(stored.body_type)?,
         untyped: stored.untyped,

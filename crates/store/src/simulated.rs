@@ -1,7 +1,5 @@
 //! A disk in memory that does the worst that [`Storage`] allows, as its seed decides.
 
-#![cfg_attr(not(test), expect(dead_code, reason = "a fuzzer causes no crash"))]
-
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;

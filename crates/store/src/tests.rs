@@ -41,7 +41,10 @@ fn message(serial: u64, size: usize) -> Message {
 }
 
 fn open(disk: &SimulatedDisk) -> Result<(Model, Writer), Error> {
-    let options = Options { segment_size: SEGMENT_SIZE };
+    let options = Options {
+        segment_size: SEGMENT_SIZE,
+        formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
+    };
     let writer = recover(Box::new(disk.clone()), options, Timestamp::MIN)?;
     let mut model = Model::new();
     for queue in writer.queues() {

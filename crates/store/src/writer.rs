@@ -1,5 +1,6 @@
 //! Appends batches, and keeps the journal no larger than it needs to be.
 
+use ferrymq_jms::Formats;
 use std::ops::Range;
 
 use tracing::info;
@@ -29,11 +30,14 @@ const ROWS_PER_STATEMENT: usize = 4096;
 pub struct Options {
     /// A segment is sealed once it is this large.
     pub segment_size: u64,
+    /// The formats that stored messages may be in.
+    pub formats: Formats,
 }
 
-impl Default for Options {
-    fn default() -> Self {
-        Self { segment_size: 32 << 20 }
+impl Options {
+    /// Returns the options that a broker uses.
+    pub fn new(formats: Formats) -> Self {
+        Self { segment_size: 32 << 20, formats }
     }
 }
 
@@ -160,7 +164,8 @@ impl Writer {
         self.shelf.read(live.collect(), |at, &seq, payload| {
             let damage =
                 || self.shelf.storage.damage(at.segment, at.offset, "a message cannot be read");
-            let (incoming, metadata) = message::decode(payload).ok_or_else(damage)?;
+            let (incoming, metadata) =
+                message::decode(payload, self.options.formats).ok_or_else(damage)?;
             messages.push((seq, incoming, metadata));
             Ok(())
         })?;

@@ -2,6 +2,7 @@
 //! message's bytes are not base64. On one that is imported, a broker starts and delivers every
 //! message over both protocols; and it is exported as it was.
 
+use crate::samples::FORMATS;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use memchr::memmem;
 
@@ -32,7 +33,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 
 fn export(disk: &SimulatedDisk) -> String {
     let mut export = Vec::new();
-    tools::export(&JournalLocation::Simulated(disk.clone()), &mut export, false)
+    tools::export(FORMATS, &JournalLocation::Simulated(disk.clone()), &mut export, false)
         .expect("it has no damage");
     String::from_utf8(export).expect("it is JSON")
 }
@@ -66,7 +67,7 @@ fn seal(input: &[u8]) -> Vec<u8> {
 
 fn import(export: &[u8]) -> Result<SimulatedDisk, tools::Error> {
     let disk = SimulatedDisk::new(0);
-    tools::import(export, None, &JournalLocation::Simulated(disk.clone())).map(|_| disk)
+    tools::import(FORMATS, export, None, &JournalLocation::Simulated(disk.clone())).map(|_| disk)
 }
 
 pub(super) fn check(input: &[u8]) {

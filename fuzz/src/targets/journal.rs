@@ -2,6 +2,7 @@
 //! refuses it or can deliver all of it. Check finds fault with what start-up refuses, and what
 //! repair makes has none.
 
+use crate::samples::FORMATS;
 use std::sync::Arc;
 
 use ferrymq_jms::{
@@ -69,7 +70,8 @@ const REJECTED: Outcome = Outcome::Rejected { reason: None };
 pub(super) fn check(input: &[u8]) {
     let disk = forgery::journal(input);
     let (home, repaired) = (JournalLocation::Simulated(disk.copy()), SimulatedDisk::new(0));
-    let report = tools::repair(&home, &JournalLocation::Simulated(repaired.clone()), false);
+    let report =
+        tools::repair(FORMATS, &home, &JournalLocation::Simulated(repaired.clone()), false);
     let is_whole = report.as_ref().is_ok_and(|report| !report.has_damage());
     let run = |disk| {
         SimulatedBroker::boot(disk, settings(1 << 20), Now::simulated(now()))?.consume_all(|_| ())
@@ -81,8 +83,8 @@ pub(super) fn check(input: &[u8]) {
     }
     if let Ok(report) = report {
         assert!(is_whole || report.to_string().contains("is damaged at offset"));
-        let again =
-            tools::check(&JournalLocation::Simulated(repaired.clone())).expect("it is repaired");
+        let again = tools::check(FORMATS, &JournalLocation::Simulated(repaired.clone()))
+            .expect("it is repaired");
         assert!(!again.has_damage() && again.totals == report.totals, "{again:?} after {report:?}");
         assert!(refusal(&repaired).is_none(), "it is repaired");
     }

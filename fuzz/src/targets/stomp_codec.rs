@@ -54,7 +54,7 @@ pub(super) fn check(input: &[u8]) {
     let (decoder, mut whole, mut cut) = (|| Decoder::new(version, &limits()), vec![], vec![]);
     let ending = read(wire, usize::MAX, decoder(), |frame| {
         let format = ferrymq_stomp::FORMATS[version as usize];
-        if let Some(Ok(incoming)) = ferrymq_stomp::reread(format, frame.bytes(), &limits(), now()) {
+        if let Ok(incoming) = format.validate(frame.bytes().clone(), &limits(), now()) {
             crossing::check(incoming);
         }
         whole.push(content(&frame));

@@ -1,7 +1,9 @@
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 
-use crate::{Id, Kind, Message, Value};
+use bytes::Bytes;
+
+use crate::{Id, IncomingMessage, Kind, Limits, Message, Refusal, Timestamp, Value};
 
 /// The content type of a serialized Java object, which nothing here ever deserializes.
 pub const SERIALIZED_OBJECT: &str = "application/x-java-serialized-object";
@@ -19,6 +21,14 @@ pub trait Format: Sync {
         false
     }
 
+    /// Validates a message from an export or another node, as if a client had just sent it.
+    fn validate(
+        &self,
+        encoded: Bytes,
+        limits: &Limits,
+        now: Timestamp,
+    ) -> Result<IncomingMessage, Refusal>;
+
     /// Finds the parts of a stored message again; `None` if the bytes are not of this format.
     fn layout(&self, encoded: &[u8]) -> Option<Layout>;
 
@@ -34,6 +44,19 @@ pub trait Format: Sync {
 
     /// The body, as the type in [`Headers::body_type`](crate::Headers::body_type).
     fn body<'a>(&self, message: &'a Message) -> Body<'a>;
+}
+
+/// The formats that a broker's messages may be in. The store and the router are given this list, so
+/// that neither depends on a protocol.
+#[derive(Clone, Copy)]
+pub struct Formats(pub &'static [&'static dyn Format]);
+
+impl Formats {
+    /// Returns the format that has this [`Format::tag`].
+    #[inline]
+    pub fn by_tag(self, tag: u8) -> Option<&'static dyn Format> {
+        self.0.iter().copied().find(|format| format.tag() == tag)
+    }
 }
 
 /// What a format noted about a message on arrival, such as where its parts begin, so that it

@@ -37,7 +37,8 @@ pub use broker::{
 pub use connection::{CloseReason, Connection, Context, Heartbeats, Phase};
 pub use destination::{Destination, Kind, Wildcard};
 pub use format::{
-    Body, BodyType, Fields, Format, Layout, Property, ReplyTo, SERIALIZED_OBJECT, is_textual,
+    Body, BodyType, Fields, Format, Formats, Layout, Property, ReplyTo, SERIALIZED_OBJECT,
+    is_textual,
 };
 pub use headers::{Headers, Keys};
 pub use id::{Id, MessageId};

@@ -15,4 +15,4 @@ mod values;
 pub use bridge::Bridge;
 pub use connection::Connection;
 pub use dialect::Dialect;
-pub use message::{FORMATS, read_send, reread, write_message};
+pub use message::{FORMATS, read_send, write_message};

@@ -159,7 +159,8 @@ impl Intake {
                 }
             };
             let prepaid = self.prepaid.take_if(|it| it.bytes() / 2 <= stored.len());
-            let revived = wire::revive(stored.clone(), limits, effects.now.wall);
+            let revived =
+                wire::revive(stored.clone(), router.settings.formats, limits, effects.now.wall);
             let is_persistent =
                 revived.as_ref().is_ok_and(|(incoming, _)| incoming.headers.persistent);
             let supply = if prepaid.is_some() { supply.prepaid() } else { supply };

@@ -34,6 +34,7 @@ fn router(name: &str) -> Arc<Router> {
     let settings = Settings {
         limits: Limits::default(),
         memory: 1 << 30,
+        formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
         disk_free: 0,
         subscriber_lag: usize::MAX,
         send_wait: Duration::ZERO,

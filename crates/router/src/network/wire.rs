@@ -1,6 +1,7 @@
 //! What nodes say to each other, in postcard's format. A variant is only ever added at the end.
 
 use bytes::Bytes;
+use ferrymq_jms::Formats;
 use ferrymq_jms::{
     BodyType, Bundle, Condition, Event, Headers, IncomingMessage, Limits, Message, Metadata,
     Refusal, Timestamp,
@@ -134,13 +135,14 @@ pub(super) fn read_stored<'a>(bundle: &mut &'a [u8]) -> Result<&'a [u8], Refusal
 #[inline]
 pub(super) fn revive(
     stored: Bytes,
+    formats: Formats,
     limits: &Limits,
     now: Timestamp,
 ) -> Result<(IncomingMessage, Metadata), Refusal> {
-    let unchecked = store::decode_with(stored, |_, _| Some(Default::default()));
+    let unchecked = store::decode_with(stored, formats, |_, _| Some(Default::default()));
     let (IncomingMessage { format, encoded, headers, broker_annotations, .. }, metadata) =
         unchecked.ok_or_else(garbled)?;
-    let checked = store::reread(format, encoded, limits, now)?;
+    let checked = format.validate(encoded, limits, now)?;
     // A dialect or a policy may have chosen between these two, and nothing else.
     let is_octets = |it: &Headers| matches!(it.body_type, BodyType::Text | BodyType::Bytes);
     let is_open = is_octets(&headers) && is_octets(&checked.headers);

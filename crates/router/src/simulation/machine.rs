@@ -32,13 +32,17 @@ impl SimulatedBroker {
         sizes: Sizes,
         now: Now,
     ) -> Result<Self, store::Error> {
-        let options = Options { segment_size: sizes.segment };
+        let options = Options {
+            segment_size: sizes.segment,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
+        };
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");
         let rule: PolicyRule = toml::from_str(&format!("{rule}\nidle_timeout = '300ms'")).unwrap();
         let settings = Settings {
             membership: None,
             limits: Limits::default(),
             memory: sizes.memory,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
             disk_free: 0,
             subscriber_lag: usize::MAX,
             send_wait: Duration::ZERO,

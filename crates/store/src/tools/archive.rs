@@ -2,6 +2,7 @@
 //!
 //! The serialized types, with [`Definition`], are the format that `docs/formats.md` describes.
 
+use ferrymq_jms::Formats;
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, Write};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use super::builder::Builder;
 use super::lines::{LineReader, LineWriter};
 use super::report::title;
 use super::{Error, JournalLocation, Place, Queue, Totals, usable};
-use crate::{AdminFlags, Definition, QueueId, Seq, formats};
+use crate::{AdminFlags, Definition, QueueId, Seq};
 
 const VERSION: u64 = 2;
 
@@ -142,10 +143,14 @@ impl<W: Write> Exporter<W> {
     }
 }
 
-pub(super) fn import(input: impl BufRead, into: &JournalLocation) -> Result<Totals, Error> {
+pub(super) fn import(
+    input: impl BufRead,
+    into: &JournalLocation,
+    formats: Formats,
+) -> Result<Totals, Error> {
     let mut lines = LineReader::new(input);
     let epoch = read_heading(&mut lines)?;
-    let mut builder = Builder::create(into, epoch)?;
+    let mut builder = Builder::create(into, epoch, formats)?;
     let mut audit = Audit { epoch, ..Audit::default() };
     loop {
         if lines.advance()?.is_none() {
@@ -158,7 +163,8 @@ pub(super) fn import(input: impl BufRead, into: &JournalLocation) -> Result<Tota
                 builder.define(queue.map_err(|what| lines.error(what))?)?;
             }
             Line::Message(exported) => {
-                let message = audit.message(&exported).map_err(|what| lines.error(what))?;
+                let message =
+                    audit.message(&exported, formats).map_err(|what| lines.error(what))?;
                 usable::check_message(&message).map_err(|what| lines.error(what))?;
                 builder.add(message, &exported.places)?;
             }
@@ -231,7 +237,7 @@ impl Audit {
         Ok(Queue { id, definition, mark, orders, duplicates })
     }
 
-    fn message(&mut self, exported: &Exported) -> Result<Message, &'static str> {
+    fn message(&mut self, exported: &Exported, formats: Formats) -> Result<Message, &'static str> {
         if exported.places.is_empty() {
             return Err("it is in no queue");
         }
@@ -244,7 +250,7 @@ impl Audit {
             *next = place.number + 1;
             self.totals.messages += 1;
         }
-        let (incoming, metadata) = (exported.incoming()?, exported.metadata()?);
+        let (incoming, metadata) = (exported.incoming(formats)?, exported.metadata()?);
         // Another node's epochs are its own.
         if metadata.id.epoch > self.epoch && metadata.id.node() == 0 {
             return Err("its id has a later epoch than the heading");
@@ -289,8 +295,8 @@ impl Exported {
         }
     }
 
-    fn incoming(&self) -> Result<IncomingMessage, &'static str> {
-        let format = formats::by_tag(self.format).ok_or("its format is unknown")?;
+    fn incoming(&self, formats: Formats) -> Result<IncomingMessage, &'static str> {
+        let format = formats.by_tag(self.format).ok_or("its format is unknown")?;
         let encoded =
             BASE64_STANDARD.decode(&self.base64).map_err(|_| "its base64 is not valid")?;
         let layout = format.layout(&encoded).ok_or("its bytes are not a message of its format")?;

@@ -1,5 +1,6 @@
 //! Fills a new journal, through the broker's own writer.
 
+use ferrymq_jms::Formats;
 use ferrymq_jms::{Message, Timestamp};
 
 use super::home::{JournalLocation, Scaffold};
@@ -23,10 +24,14 @@ pub(super) struct Builder {
 
 impl Builder {
     /// Brokers that start on it will give out ids of later epochs than `epoch`.
-    pub(super) fn create(home: &JournalLocation, epoch: u64) -> Result<Self, Error> {
+    pub(super) fn create(
+        home: &JournalLocation,
+        epoch: u64,
+        formats: Formats,
+    ) -> Result<Self, Error> {
         let (scaffold, storage) = home.build()?;
         let epoch = Timestamp::from_millis(epoch.cast_signed()).unwrap_or(Timestamp::MIN);
-        let writer = recover(storage, Options::default(), epoch.max(clock::now()))?;
+        let writer = recover(storage, Options::new(formats), epoch.max(clock::now()))?;
         Ok(Self { writer, records: Vec::new(), bytes: 0, scaffold })
     }
 

@@ -15,6 +15,7 @@ mod snapshot;
 mod survey;
 mod usable;
 
+use ferrymq_jms::Formats;
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Write};
 
@@ -75,16 +76,16 @@ struct Place {
 }
 
 /// Reads all that is confirmed.
-pub fn check(home: &JournalLocation) -> Result<Report, Error> {
-    let mut survey = Survey::take(home)?;
+pub fn check(formats: Formats, home: &JournalLocation) -> Result<Report, Error> {
+    let mut survey = Survey::take(home, formats)?;
     survey.walk("checking", |_, _| Ok(()))?;
     Ok(survey.into_report())
 }
 
 /// Returns whether there is a journal that a broker with users has served. This replays the
 /// journal as start-up does.
-pub fn has_had_users(home: &JournalLocation) -> Result<bool, Error> {
-    match Survey::take(home) {
+pub fn has_had_users(formats: Formats, home: &JournalLocation) -> Result<bool, Error> {
+    match Survey::take(home, formats) {
         Ok(survey) => Ok(survey.queues().any(|queue| queue.is_users_marker())),
         Err(Error::NoJournal(_)) => Ok(false),
         Err(error) => Err(error),
@@ -108,15 +109,16 @@ fn queues_to_copy(survey: &Survey, has_users: bool) -> impl Iterator<Item = Queu
 
 /// Copies all that is whole into a new journal.
 pub fn repair(
+    formats: Formats,
     home: &JournalLocation,
     into: &JournalLocation,
     has_users: bool,
 ) -> Result<Report, Error> {
-    let mut survey = Survey::take(home)?;
+    let mut survey = Survey::take(home, formats)?;
     if into.is_inside(home) {
         return Err(Error::Inside(into.to_string()));
     }
-    let mut builder = Builder::create(into, survey.epoch())?;
+    let mut builder = Builder::create(into, survey.epoch(), formats)?;
     queues_to_copy(&survey, has_users).try_for_each(|queue| builder.define(queue))?;
     survey.walk("salvaging", |message, places| Ok(builder.add(message, &places)?))?;
     builder.finish()?;
@@ -125,11 +127,12 @@ pub fn repair(
 
 /// Writes all that is confirmed to `output`. That of a damaged journal never gets its last line.
 pub fn export(
+    formats: Formats,
     home: &JournalLocation,
     output: impl Write,
     has_users: bool,
 ) -> Result<Totals, Error> {
-    let mut survey = Survey::take(home)?;
+    let mut survey = Survey::take(home, formats)?;
     let mut exporter = archive::Exporter::begin(output, survey.epoch())?;
     let mut queues = 0;
     for queue in queues_to_copy(&survey, has_users) {
@@ -148,11 +151,12 @@ pub fn export(
 
 /// Makes a journal from an export of `size` bytes, if that is known.
 pub fn import(
+    formats: Formats,
     input: impl BufRead,
     size: Option<u64>,
     into: &JournalLocation,
 ) -> Result<Totals, Error> {
-    archive::import(progress("importing", size).wrap_read(input), into)
+    archive::import(progress("importing", size).wrap_read(input), into, formats)
 }
 
 /// A bar of bytes on standard error, if that is a terminal.

@@ -1,5 +1,6 @@
 //! Replays a journal as start-up does, but notes damage and goes on, and then reads its messages.
 
+use ferrymq_jms::Formats;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
@@ -29,6 +30,7 @@ pub(super) struct Survey {
 }
 
 struct Source {
+    formats: Formats,
     /// Has each segment that has a file.
     shelf: SegmentSet,
     /// For the same segments, their headers or what is wrong with them.
@@ -37,8 +39,8 @@ struct Source {
 }
 
 impl Survey {
-    pub(super) fn take(home: &JournalLocation) -> Result<Self, Error> {
-        let source = Source::open(home)?;
+    pub(super) fn take(home: &JournalLocation, formats: Formats) -> Result<Self, Error> {
+        let source = Source::open(home, formats)?;
         let (mut salvage, mut report) = (Salvage::default(), Report::default());
         source.replay(source.start()?, &mut salvage, &mut report)?;
         if salvage.lacks_part_of_checkpoint() {
@@ -129,7 +131,7 @@ impl Survey {
 }
 
 impl Source {
-    fn open(home: &JournalLocation) -> Result<Self, Error> {
+    fn open(home: &JournalLocation, formats: Formats) -> Result<Self, Error> {
         let storage = home.snapshot()?.ok_or_else(|| Error::NoJournal(home.to_string()))?;
         let (mut shelf, mut headers) =
             (SegmentSet { storage, segments: BTreeMap::new() }, BTreeMap::new());
@@ -142,7 +144,7 @@ impl Source {
             shelf.segments.insert(id, Segment { salt, size: shelf.storage.size(id)? });
             headers.insert(id, header);
         }
-        Ok(Self { reach: shelf.storage.reach()?, shelf, headers })
+        Ok(Self { formats, reach: shelf.storage.reach()?, shelf, headers })
     }
 
     fn ids(&self) -> Range<SegmentId> {
@@ -276,7 +278,7 @@ impl Source {
         }
         let mut decoded = None;
         let read = self.shelf.read(vec![(location, ())], |_, (), payload| {
-            decoded = message::decode(payload);
+            decoded = message::decode(payload, self.formats);
             Ok(())
         });
         match read {

@@ -2,7 +2,7 @@
 
 use ferrymq_jms::{Body, BodyType, Conversion, IncomingMessage, Limits, Message, Selector};
 
-use crate::{Definition, formats};
+use crate::Definition;
 
 /// The most that any settings allow, where more would exhaust the stack or the memory.
 fn highest_limits() -> Limits {
@@ -40,7 +40,8 @@ pub(super) fn check_definition(definition: &Definition) -> Result<(), String> {
 /// All who read a stored message rely on its having been validated on arrival.
 pub(super) fn check_message(message: &Message) -> Result<(), String> {
     let IncomingMessage { format, encoded, headers, .. } = message.incoming();
-    let found = formats::reread(*format, encoded.clone(), &highest_limits(), message.timestamp())
+    let found = format
+        .validate(encoded.clone(), &highest_limits(), message.timestamp())
         .map_err(|refusal| format!("its bytes are not a valid message: {refusal}"))?;
     let fits = match (found.headers.body_type, headers.body_type) {
         // A dialect or a policy may choose between these two.

@@ -1,5 +1,7 @@
 //! Reads a stored AMQP message as the JMS model.
 
+use bytes::Bytes;
+use ferrymq_jms::{IncomingMessage, Limits, Refusal, Timestamp};
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 
@@ -38,6 +40,16 @@ pub struct AmqpFormat;
 
 // Arrival validated all that is read here, so the errors that are dropped do not occur.
 impl Format for AmqpFormat {
+    #[inline]
+    fn validate(
+        &self,
+        encoded: Bytes,
+        limits: &Limits,
+        now: Timestamp,
+    ) -> Result<IncomingMessage, Refusal> {
+        super::read_message(encoded, limits, now)
+    }
+
     fn tag(&self) -> u8 {
         TAG
     }

@@ -73,6 +73,15 @@ fn properties_of(message: &Message) -> Vec<(String, Value<'_>)> {
 struct Foreign;
 
 impl Format for Foreign {
+    fn validate(
+        &self,
+        _: bytes::Bytes,
+        _: &ferrymq_jms::Limits,
+        _: ferrymq_jms::Timestamp,
+    ) -> Result<ferrymq_jms::IncomingMessage, ferrymq_jms::Refusal> {
+        unreachable!("these tests neither import nor relay a message")
+    }
+
     fn tag(&self) -> u8 {
         1
     }

@@ -1,5 +1,9 @@
 //! A stored `SEND` frame, read as the JMS model.
 
+use super::Arrival;
+use crate::Dialect;
+use bytes::Bytes;
+use ferrymq_jms::{IncomingMessage, Refusal, Timestamp};
 use std::ops::ControlFlow;
 
 use ferrymq_jms::{Body, BodyType, Fields, Format, Id, Layout, Limits, Message, Property, ReplyTo};
@@ -72,6 +76,15 @@ impl SendFrame {
 }
 
 impl Format for SendFrame {
+    fn validate(
+        &self,
+        encoded: Bytes,
+        limits: &Limits,
+        now: Timestamp,
+    ) -> Result<IncomingMessage, Refusal> {
+        Arrival { version: self.0, dialect: Dialect::default(), limits, now }.read_whole(encoded)
+    }
+
     fn is_signed_by_broker(&self) -> bool {
         true
     }

@@ -17,4 +17,4 @@ pub(crate) use draft::Arrival;
 pub use format::FORMATS;
 pub(crate) use known::Known;
 pub(crate) use recipient::Recipient;
-pub use standalone::{read_send, reread, write_message};
+pub use standalone::{read_send, write_message};

@@ -2,11 +2,10 @@
 
 use bytes::{Buf, Bytes};
 use ferrymq_jms::{
-    Condition, ConsumerId, Delivery, Format, IncomingMessage, Limits, Message, Output, Refusal,
-    Timestamp,
+    Condition, ConsumerId, Delivery, IncomingMessage, Limits, Message, Output, Refusal, Timestamp,
 };
 
-use super::{Arrival, Recipient, format};
+use super::{Arrival, Recipient};
 use crate::Dialect;
 use crate::frame::{Command, Decoder, Version};
 
@@ -17,18 +16,6 @@ pub fn read_send(
     now: Timestamp,
 ) -> Result<IncomingMessage, Refusal> {
     Arrival { version: Version::V1_2, dialect: Dialect::default(), limits, now }.read_whole(frame)
-}
-
-/// The same for a frame of any of our [`FORMATS`](super::FORMATS). `None` if `format` is not one.
-#[inline]
-pub fn reread(
-    format: &dyn Format,
-    frame: &Bytes,
-    limits: &Limits,
-    now: Timestamp,
-) -> Option<Result<IncomingMessage, Refusal>> {
-    let version = Version::ALL.into_iter().find(|it| format::of(*it).tag() == format.tag())?;
-    Some(Arrival { version, dialect: Dialect::default(), limits, now }.read_whole(frame.clone()))
 }
 
 impl Arrival<'_> {

@@ -25,6 +25,15 @@ struct Sample {
 }
 
 impl Format for Sample {
+    fn validate(
+        &self,
+        _: bytes::Bytes,
+        _: &crate::Limits,
+        _: crate::Timestamp,
+    ) -> Result<crate::IncomingMessage, crate::Refusal> {
+        unreachable!("these tests neither import nor relay a message")
+    }
+
     fn tag(&self) -> u8 {
         0
     }

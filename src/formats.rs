@@ -1,0 +1,11 @@
+//! The list of message formats, which the store and the router are given.
+
+use ferrymq_jms::Formats;
+
+/// The formats of all protocols.
+pub(crate) static FORMATS: Formats = Formats(&[
+    ferrymq_stomp::FORMATS[0],
+    ferrymq_stomp::FORMATS[1],
+    ferrymq_stomp::FORMATS[2],
+    &ferrymq_amqp::FORMAT,
+]);
