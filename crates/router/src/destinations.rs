@@ -105,6 +105,20 @@ impl Router {
         Address::composite(destinations).ok()
     }
 
+    pub(super) fn new_queue(
+        &self,
+        id: QueueId,
+        role: Role,
+        now: ferrymq_system::clock::Now,
+    ) -> Arc<Queue> {
+        let policy = match &role {
+            Role::Queue(name) => self.policies.of(name),
+            Role::Subscription(subscription) => self.policies.of(subscription.topics.destination()),
+            Role::Outbox(..) => Policy::default(),
+        };
+        Queue::new(id, role, policy, &self.memory, self.disk.is_some(), now)
+    }
+
     fn is_named_as_temporary(&self, name: &str) -> bool {
         let on_node = name.split_once('@').filter(|_| self.network.is_some());
         Uuid::try_parse(on_node.map_or(name, |(id, _)| id)).is_ok()

@@ -11,26 +11,34 @@ use super::{
     Backlog, Deferral, DeferredMessages, DurabilityBarrier, Entry, FederationState, Groups,
     Housekeeping, LastValues, Paging, Queue, QueueStats, Releases, Role, State,
 };
-use crate::Router;
 use crate::dead_letters::Cause;
 use crate::disk::Log;
 use crate::effects::Effects;
+use crate::memory::Memory;
+use crate::policy::Policy;
 use crate::stash::QueueStore;
 use ferrymq_store::{AdminFlags, QueueId, StoredQueue};
 use ferrymq_system::clock::Now;
 
-impl Router {
-    pub(crate) fn new_queue(&self, id: QueueId, role: Role, now: Now) -> Arc<Queue> {
-        let (name, shared, removable) = match &role {
-            Role::Queue(name) => (Some(name), true, !name.kind().is_temporary()),
-            Role::Subscription(it) => (Some(it.topics.destination()), it.is_shared(), false),
-            Role::Outbox(..) => (None, true, false),
+impl Queue {
+    pub(crate) fn new(
+        id: QueueId,
+        role: Role,
+        policy: Policy,
+        memory: &Arc<Memory>,
+        has_journal: bool,
+        now: Now,
+    ) -> Arc<Self> {
+        let (shared, removable) = match &role {
+            Role::Queue(name) => (true, !name.kind().is_temporary()),
+            Role::Subscription(it) => (it.is_shared(), false),
+            Role::Outbox(..) => (true, false),
         };
-        let definition = role.definition().filter(|_| self.disk.is_some());
+        let definition = role.definition().filter(|_| has_journal);
         let durable = definition.is_some();
         let state = State {
             id,
-            policy: name.map(|name| self.policies.of(name)).unwrap_or_default(),
+            policy,
             durable,
             shared,
             closed: None,
@@ -43,7 +51,7 @@ impl Router {
             releases: Releases::default(),
             groups: Groups::default(),
             last_values: LastValues::default(),
-            paging: Paging::new(QueueStore::new(id, definition), Arc::clone(&self.memory)),
+            paging: Paging::new(QueueStore::new(id, definition), Arc::clone(memory)),
             consumers: HashMap::default(),
             attached: 0,
             hungry: VecDeque::new(),
@@ -56,7 +64,7 @@ impl Router {
             books: QueueStats::default(),
             abroad: FederationState::default(),
         };
-        Arc::new(Queue { id, role, durable, state: Mutex::new(state) })
+        Arc::new(Self { id, role, durable, state: Mutex::new(state) })
     }
 }
 
