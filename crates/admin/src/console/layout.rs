@@ -182,7 +182,7 @@ impl Screen {
                         span.user title="Logged in" { (clip(name, 60)) }
                     }
                     @if self.poll.is_some() {
-                        button #heartbeats type="button" title="Pause or resume updates" { "Live" }
+                        button #pulse type="button" title="Pause or resume updates" { "Live" }
                     }
                     button #theme type="button" aria-label="Switch between light and dark"
                         title="Light or dark" {
