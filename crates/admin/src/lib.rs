@@ -5,6 +5,7 @@
 
 mod api;
 mod choice;
+#[cfg(feature = "console")]
 mod console;
 mod error;
 mod extract;
@@ -79,10 +80,22 @@ impl Context {
 }
 
 pub fn routes(context: Context) -> axum::Router {
+    #[cfg(feature = "console")]
+    let pages = console::routes(&context);
+    #[cfg(not(feature = "console"))]
+    let pages = axum::Router::new().route("/", axum::routing::get(no_console));
     api::routes(&context)
-        .merge(console::routes(&context))
+        .merge(pages)
         .layer(from_fn_with_state(context.clone(), while_active))
         .with_state(context)
+}
+
+/// Answers `/` in a build without the `console` feature.
+#[cfg(not(feature = "console"))]
+async fn no_console() -> Error {
+    let reason = "the console is not built in: build FerryMQ with the `console` feature, or use \
+        the API that /api/openapi.json describes";
+    Error::new(StatusCode::NOT_FOUND, reason)
 }
 
 /// A broker that another may have replaced says nothing, and one that is deposed would never answer.

@@ -4,10 +4,9 @@
 //! no consumer looks. A name that is almost surely a mistake is therefore refused, unless a queue
 //! or subscription has it already.
 
-use ferrymq_jms::{Address, Broker, Destination, Kind, Target};
+use ferrymq_jms::{Address, Destination, Kind, Target};
 
 use super::Error;
-use super::session::Session;
 use ferrymq_router::manage::{Listing, Manager, SubscriptionView};
 
 /// The address of a bare name from an API path.
@@ -24,29 +23,6 @@ pub(super) async fn subscription(
     checked(manager, manager.subscription_address(topic, name)?).await
 }
 
-/// The address that was typed into a form, in any spelling that a client could use. `kind` applies
-/// to a name that has no prefix.
-pub(super) async fn typed(manager: &Manager, kind: Kind, text: &str) -> Result<Address, Error> {
-    let text = text.trim();
-    if is_plain(kind, text) {
-        return bare(manager, kind, text).await;
-    }
-    let address = Session::new(manager).client.resolve(text, Some(kind))?;
-    if text.contains("::") {
-        let reason = format!("{address} names a subscription: give the name of a queue or topic");
-        return Err(Error::bad_request(reason));
-    }
-    checked(manager, address).await
-}
-
-/// The text that [`typed`] reads as the destination with exactly this name.
-pub(super) fn spelling(kind: Kind, name: &str) -> String {
-    match is_plain(kind, name) && name.trim() == name {
-        true => name.into(),
-        false => Destination::new(kind, name).to_string(),
-    }
-}
-
 /// Checks the target of a move or copy. The router reports one that is not an address at all.
 pub(super) async fn check_move_target(manager: &Manager, to: &str) -> Result<(), Error> {
     match Address::parse(to, |_| Kind::Queue) {
@@ -55,12 +31,7 @@ pub(super) async fn check_move_target(manager: &Manager, to: &str) -> Result<(),
     }
 }
 
-/// Whether `text` has no address syntax, so that it names the destination called `text`.
-fn is_plain(kind: Kind, text: &str) -> bool {
-    Address::parse(text, |_| kind).is_ok_and(|address| address.destination().name() == text)
-}
-
-async fn checked(manager: &Manager, address: Address) -> Result<Address, Error> {
+pub(super) async fn checked(manager: &Manager, address: Address) -> Result<Address, Error> {
     for target in address.targets() {
         if let Some(reason) = mistake(target).or(subscription_mistake(manager, target).await)
             && !exists(manager, target).await

@@ -6,6 +6,7 @@ use ferrymq_jms::{Kind, Target};
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::addresses;
 use super::layout::{Screen, Section};
 use super::pages::queue::Source;
 use super::reasons::connection_name;
@@ -202,7 +203,7 @@ pub(super) async fn create(
             names::subscription(&manager, &topic, name).await?;
             QueueRef::Subscription(manager.create_subscription(&topic, name).await?)
         }
-        None => match names::typed(&manager, Kind::Queue, name).await?.targets() {
+        None => match addresses::typed(&manager, Kind::Queue, name).await?.targets() {
             [Target { destination, .. }] if !destination.kind().is_topic() => {
                 manager.create_queue(destination.name()).await?;
                 QueueRef::Queue(destination.name().into())

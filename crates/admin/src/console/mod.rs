@@ -5,6 +5,7 @@
 //! under the root and link by relative URLs, so a proxy may serve them under any prefix.
 
 mod actions;
+mod addresses;
 mod assets;
 mod chart;
 mod content;

@@ -9,8 +9,9 @@ use maud::{Markup, Render, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
+use super::addresses;
 use crate::extract::Params;
-use crate::{Error, QueuedMessage, names};
+use crate::{Error, QueuedMessage};
 use ferrymq_router::manage::QueueRef;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -44,7 +45,7 @@ impl Link {
     /// The Send form, filled in for the queue or topic of this name.
     pub(super) fn send(kind: Kind, name: &str) -> Self {
         let link = Self::to("send").with_some("kind", kind.is_topic().then_some("topic"));
-        link.with("to", names::spelling(kind, name))
+        link.with("to", addresses::spelling(kind, name))
     }
 
     pub(super) fn topic(name: &str) -> Self {

@@ -10,13 +10,14 @@ use maud::{Markup, html};
 use serde::Deserialize;
 
 use crate::console::actions::outcome;
+use crate::console::addresses;
 use crate::console::layout::{Screen, Section};
 use crate::console::urls::Link;
 use crate::console::widgets::heading;
 use crate::console::words::clip;
 use crate::console::{Answer, Posted, Viewer};
 use crate::extract::Params;
-use crate::{Context, Error, names, send};
+use crate::{Context, Error, send};
 
 /// Each kind of body: its value in the form, and its label.
 const BODIES: [(&str, &str); 6] = [
@@ -100,7 +101,7 @@ pub(crate) async fn submit(
             return Err(Error::bad_request(format!("the kind {other:?} is not queue or topic")));
         }
     };
-    let to = names::typed(&manager, kind, &draft.to).await?;
+    let to = addresses::typed(&manager, kind, &draft.to).await?;
     let id = send::send(&context, &manager, &to, draft.headers()?, draft.body()?.into()).await?;
     let again = Link::to("send").with("kind", &draft.kind).with("to", &draft.to);
     Ok(outcome(&format!("Sent {id} to {}.", clip(&to.to_string(), 100)), &again))
