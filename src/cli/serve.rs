@@ -16,7 +16,7 @@ use crate::links::Links;
 use crate::server::{self, Server};
 use ferrymq_admin::BrokerState;
 use ferrymq_router::NodeName;
-use ferrymq_store::tools::{self, JournalLocation};
+use ferrymq_store::tools::{self, Directory};
 use ferrymq_system::{allocator, descriptors};
 
 const READY: &str = "ready for STOMP and AMQP 1.0 clients";
@@ -165,7 +165,7 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
     if has_local_journal && !gate.has_users() && !config.forget_users {
         // Reading the journal holds every segment open.
         descriptors::limit();
-        if tools::has_had_users(FORMATS, &JournalLocation::Directory(config.data_dir().into()))? {
+        if tools::has_had_users(FORMATS, &Directory(config.data_dir().into()))? {
             return Err(server::Error::UsersMissing(config.users_file()).into());
         }
     }

@@ -10,8 +10,8 @@ use tempfile::NamedTempFile;
 
 use super::Error;
 use crate::config::{Config, StoreUrl};
-use ferrymq_store::Database;
-use ferrymq_store::tools::{self, JournalLocation, Totals};
+use ferrymq_store::JournalLocation;
+use ferrymq_store::tools::{self, Directory, Totals};
 use ferrymq_system::{descriptors, files};
 
 const BUFFER_SIZE: usize = 256 << 10;
@@ -67,14 +67,12 @@ impl Options {
     }
 
     /// Either flag outranks both variables, so that data can be moved wherever one of them is set.
-    fn home(&self, config: &Config) -> Result<JournalLocation, Error> {
+    fn home(&self, config: &Config) -> Result<Box<dyn JournalLocation>, Error> {
         let usual = env::var("FERRYMQ_STORE").ok().map(StoreUrl).or(config.store.clone());
-        if let Some(StoreUrl(url)) =
-            self.store.clone().or(usual.filter(|_| self.data_dir.is_none()))
-        {
-            return Ok(JournalLocation::Database(Database::parse(&url)?));
+        if let Some(url) = self.store.clone().or(usual.filter(|_| self.data_dir.is_none())) {
+            return Ok(url.parse()?);
         }
-        Ok(JournalLocation::Directory(config.data_dir().into()))
+        Ok(Box::new(Directory(config.data_dir().into())))
     }
 }
 
@@ -87,7 +85,7 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
     descriptors::limit();
     match options.command {
         Command::Check => {
-            let report = tools::check(FORMATS, &home)?;
+            let report = tools::check(FORMATS, &*home)?;
             write!(io::stdout(), "{report}")?;
             if report.has_damage() {
                 return Err(Error::Damaged(report.totals));
@@ -95,22 +93,30 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
             writeln!(io::stdout(), "checked {}, and found no damage", report.totals)?;
         }
         Command::Repair { into } => {
-            let into = JournalLocation::parse(into)?;
-            let report = tools::repair(FORMATS, &home, &into, has_users)?;
+            let into = parse_location(into)?;
+            let report = tools::repair(FORMATS, &*home, &*into, has_users)?;
             writeln!(io::stdout(), "{report}kept {} in {into}", report.totals)?;
         }
         // Standard output may be the export.
-        Command::Export { file } => eprintln!("exported {}", export(&home, &file, has_users)?),
+        Command::Export { file } => eprintln!("exported {}", export(&*home, &file, has_users)?),
         Command::Import { file } => {
-            let totals = import(&file, &home)?;
+            let totals = import(&file, &*home)?;
             writeln!(io::stdout(), "imported {totals} into {home}")?;
         }
     }
     Ok(())
 }
 
+/// Reads `text` as the URL of a shared store, or else as the path of a directory.
+fn parse_location(text: PathBuf) -> Result<Box<dyn JournalLocation>, Error> {
+    match text.to_str().filter(|text| text.contains("://")) {
+        Some(url) => Ok(StoreUrl(url.into()).parse()?),
+        None => Ok(Box::new(Directory(text))),
+    }
+}
+
 /// An earlier backup of that name is replaced only by one that is complete and durable.
-fn export(home: &JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
+fn export(home: &dyn JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
     let to = |output: &mut dyn Write| {
         Ok(tools::export(FORMATS, home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
     };
@@ -129,7 +135,7 @@ fn export(home: &JournalLocation, path: &Path, has_users: bool) -> Result<Totals
     Ok(totals)
 }
 
-fn import(path: &Path, home: &JournalLocation) -> Result<Totals, Error> {
+fn import(path: &Path, home: &dyn JournalLocation) -> Result<Totals, Error> {
     if path == "-" {
         let input = BufReader::with_capacity(BUFFER_SIZE, io::stdin().lock());
         return Ok(tools::import(FORMATS, input, None, home)?);

@@ -27,7 +27,7 @@ pub(crate) use web::{AllowedHost, AllowedOrigin};
 use ferrymq_auth::{self as auth, Authenticator};
 use ferrymq_net::{TlsError, TlsListener};
 use ferrymq_router::{self as router, PolicyRule, TopicPattern};
-use ferrymq_store::{DEFAULT_DIRECTORY, Database, InvalidUrl, USERS_FILE};
+use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
 
 /// All that can be set. `docs/settings.md` describes each key.
 #[derive(Debug, Default, Deserialize)]
@@ -195,10 +195,10 @@ impl Config {
     }
 
     /// The database that has the journal, if one does.
-    pub(crate) fn database(&self) -> Result<Option<Database>, Error> {
+    pub(crate) fn database(&self) -> Result<Option<Box<dyn SharedStore>>, Error> {
         match &self.store {
             Some(_) if self.in_memory => Err(Error::Conflict("--store contradicts --in-memory")),
-            Some(StoreUrl(url)) => Ok(Some(Database::parse(url)?)),
+            Some(url) => Ok(Some(url.parse()?)),
             None if self.advertise.is_some() && self.network.node.is_none() => {
                 Err(Error::Conflict("--advertise needs --store or --node"))
             }

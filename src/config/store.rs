@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ferrymq_store::{InvalidUrl, SharedStore};
 use serde::Deserialize;
 
 /// Text that may hold a password. Any text will do, since a parser that refused it would quote it.
@@ -15,6 +16,25 @@ pub(crate) struct StoreUrl(pub(crate) String);
 pub(crate) struct Advertised {
     pub(crate) host: String,
     pub(crate) port: u16,
+}
+
+impl StoreUrl {
+    /// Returns the store that the URL names, without connecting to it.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn parse(&self) -> Result<Box<dyn SharedStore>, InvalidUrl> {
+        Ok(Box::new(ferrymq_store_postgres::Database::parse(&self.0)?))
+    }
+
+    /// Fails, because this build has no shared store.
+    #[cfg(not(feature = "postgres"))]
+    pub(crate) fn parse(&self) -> Result<Box<dyn SharedStore>, InvalidUrl> {
+        let Self(_url) = self;
+        Err(InvalidUrl(
+            "this build of FerryMQ has no PostgreSQL support; build it with the Cargo feature \
+             `postgres`, or use a data directory"
+                .into(),
+        ))
+    }
 }
 
 impl From<String> for StoreUrl {

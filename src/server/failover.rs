@@ -12,7 +12,7 @@ use super::service::{Core, Service};
 use super::{Error, ServerContext};
 use crate::config::Config;
 use ferrymq_admin::BrokerState;
-use ferrymq_store::{BrokerAddress, Candidate, Database, Files, Storage, Term};
+use ferrymq_store::{BrokerAddress, Candidate, Files, SharedStore, Storage, Term};
 use ferrymq_system::tasks::spawn_blocking;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -22,7 +22,7 @@ const STOPPING: &str = "the broker is stopping";
 
 pub(super) struct Failover {
     site: ServerContext,
-    candidate: Candidate,
+    candidate: Arc<dyn Candidate>,
     /// The data directory, of which only the scratch log is used.
     files: Files,
     listeners: Listeners,
@@ -33,7 +33,7 @@ pub(super) struct Failover {
 impl Failover {
     pub(super) fn new(
         site: ServerContext,
-        database: Database,
+        store: &dyn SharedStore,
         files: Files,
         listeners: Listeners,
     ) -> Self {
@@ -41,7 +41,7 @@ impl Failover {
             let directory = site.config.data_dir().display();
             warn!("the journal in {directory} is not used; `ferrymq store export` can move it");
         }
-        let candidate = Candidate::new(database, contact(&site.config, &listeners.addresses()));
+        let candidate = store.candidate(contact(&site.config, &listeners.addresses()));
         let may_forget_users = site.config.forget_users;
         Self { site, candidate, files, listeners, may_forget_users }
     }
@@ -57,7 +57,7 @@ impl Failover {
             };
             match outcome {
                 outcome if stop.is_cancelled() => return outcome,
-                Err(Error::Store(error)) if self.candidate.outlasts(&error) => {
+                Err(Error::Store(error)) if self.candidate.should_retry(&error) => {
                     withdraw(&self.site, error);
                 }
                 Err(Error::Deposed(cause)) => withdraw(&self.site, cause),
@@ -68,19 +68,19 @@ impl Failover {
     }
 
     /// Waits to be elected, and recovers the journal.
-    async fn stand_by(&self, stop: &CancellationToken) -> Result<(Term, Core), Error> {
+    async fn stand_by(&self, stop: &CancellationToken) -> Result<(Box<dyn Term>, Core), Error> {
         let (site, candidate, token) = (self.site.clone(), self.candidate.clone(), stop.clone());
         let stand_by = move || {
             info!("{STANDING_BY}");
             site.standing.send_replace(BrokerState::NotReady(STANDING_BY.into()));
         };
-        let term = blocking(move || candidate.campaign(&token, stand_by)).await?;
+        let term = blocking(move || candidate.campaign(&token, &stand_by)).await?;
         self.site.standing.send_replace(BrokerState::NotReady("taking over".into()));
 
         let (config, scratch) = (Arc::clone(&self.site.config), self.files.scratch()?);
-        let lease = Arc::clone(&term.lease);
+        let lease = term.lease();
         let recovered = blocking(move || {
-            let core = Core::recover(&config, scratch, term.storage()?, Some(term.lease.clone()))?;
+            let core = Core::recover(&config, scratch, term.storage()?, Some(term.lease()))?;
             Ok((term, core))
         });
         stop.run_until_cancelled(recovered).await.unwrap_or_else(|| {
@@ -92,17 +92,18 @@ impl Failover {
     /// Serves until `stop`, or the end of the term.
     async fn serve(
         &mut self,
-        term: Term,
+        term: Box<dyn Term>,
         core: Core,
         stop: &CancellationToken,
     ) -> Result<(), Error> {
-        match stop.run_until_cancelled(term.lease.held()).await {
+        let lease = term.lease();
+        match stop.run_until_cancelled(lease.held()).await {
             Some(true) => {}
-            Some(false) => return Err(Error::Deposed(term.lease.revoked().await.into())),
+            Some(false) => return Err(Error::Deposed(lease.revoked().await.into())),
             None => return Ok(()),
         }
         let listeners = self.listeners.open()?;
-        let mut service = Service::start(&self.site, core, term.roster.clone());
+        let mut service = Service::start(&self.site, core, term.registry());
         let serve = async {
             service.open(&self.site, listeners, self.may_forget_users).await?;
             self.may_forget_users = false;
@@ -112,11 +113,11 @@ impl Failover {
         let served = tokio::select! {
             // A write that fails after a revocation does not know the cause.
             biased;
-            cause = term.lease.revoked() => Err(Error::Deposed(cause.into())),
+            cause = lease.revoked() => Err(Error::Deposed(cause.into())),
             served = serve => served,
         };
         if let Err(error) = &served {
-            term.lease.revoke(error);
+            lease.revoke(error);
             withdraw(&self.site, error);
         }
         tokio::join!(service.wind_up(), blocking(|| drop(term)));

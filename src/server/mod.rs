@@ -120,7 +120,7 @@ impl Server {
         };
         let duty = match (files, database) {
             (Some(files), Some(database)) => {
-                HaMode::Failover(Failover::new(site, database, files, listeners).into())
+                HaMode::Failover(Failover::new(site, &*database, files, listeners).into())
             }
             (files, _) => {
                 let (listening, core) = (listeners.open()?, Core::local(&site.config, files)?);

@@ -20,10 +20,10 @@ pub struct LeaderLease {
 /// A reading of both clocks. The steady one stands still while a machine is suspended, and the
 /// wall clock may be set back.
 #[derive(Clone, Copy)]
-pub(super) struct Moment(Instant, SystemTime);
+pub struct Moment(Instant, SystemTime);
 
 impl Moment {
-    pub(super) fn now() -> Self {
+    pub fn now() -> Self {
         Self(Instant::now(), SystemTime::now())
     }
 
@@ -34,7 +34,7 @@ impl Moment {
 
 impl LeaderLease {
     /// How long a renewal lasts, and so how long a successor must wait.
-    pub(super) const LENGTH: Duration = Duration::from_secs(2);
+    pub const LENGTH: Duration = Duration::from_secs(2);
 
     /// How often to look again at one that does not hold.
     pub const RECHECK: Duration = Duration::from_millis(50);
@@ -72,13 +72,13 @@ impl LeaderLease {
     }
 
     /// Counts from when the proof was `asked` for, since its answer may have been long on the way.
-    pub(super) fn renew(&self, asked: Moment) {
+    pub fn renew(&self, asked: Moment) {
         let mut renewed = self.renewed.write();
         *renewed = (!self.is_revoked()).then_some(asked);
     }
 
     /// Is cancelled when the lease is revoked.
-    pub(super) fn token(&self) -> CancellationToken {
+    pub fn token(&self) -> CancellationToken {
         self.revoked.child_token()
     }
 }

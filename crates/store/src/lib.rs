@@ -7,18 +7,22 @@
 //!
 //! `docs/storage.md` describes how it behaves, and `docs/formats.md` its bytes.
 
+// The core modules have helpers that only the offline tools call.
+#![cfg_attr(not(feature = "tools"), allow(dead_code, unused_imports))]
+
 mod activity;
 mod batch;
 mod checkpoint;
+mod election;
 mod files;
 #[cfg(any(test, feature = "testing"))]
 pub mod forgery;
 mod journal;
 mod lease;
 mod ledger;
+mod location;
 mod message;
 mod migration;
-mod postgres;
 mod record;
 mod recovery;
 mod segment;
@@ -30,6 +34,7 @@ mod statement;
 mod storage;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "tools")]
 pub mod tools;
 mod vigil;
 mod writer;
@@ -40,11 +45,12 @@ use std::sync::Arc;
 
 pub use activity::JournalStats;
 pub use batch::serialize;
+pub use election::{BrokerAddress, BrokerRegistry, Candidate, InvalidUrl, SharedStore, Term};
 pub use files::{Files, has_less_free_than};
 pub use journal::{Fetched, Journal, Position};
-pub use lease::LeaderLease;
+pub use lease::{LeaderLease, Moment};
+pub use location::{JournalLocation, PendingJournal};
 pub use message::{decode_with, write_preamble};
-pub use postgres::{BrokerAddress, BrokerRegistry, Candidate, Database, InvalidUrl, Term};
 pub use record::{
     AdminFlags, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary, QueueId, QueueOp,
     Record, Seq, SubscriptionRecord, key_hash,
@@ -55,7 +61,7 @@ pub use seq_map::SeqMap;
 pub use simulated::CrashOutcome;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::SimulatedDisk;
-pub use storage::Storage;
+pub use storage::{SegmentId, Storage, SyncedOffset};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.
@@ -88,13 +94,13 @@ pub enum Error {
         /// Its answer.
         source: io::Error,
     },
-    /// The database refused, or is away.
-    #[error("cannot use {database}: {fault}")]
-    Database {
-        /// Its URL, without the login.
-        database: Arc<str>,
-        /// What went wrong.
-        fault: postgres::Fault,
+    /// A shared store, such as a database, refused a request or cannot be reached.
+    #[error("cannot use {location}: {cause}")]
+    Shared {
+        /// The store's URL, without the login.
+        location: Arc<str>,
+        /// The error of the store's implementation.
+        cause: Box<dyn std::error::Error + Send + Sync>,
     },
     /// Data that was once confirmed is not as it was written.
     #[error("{segment} is damaged at offset {offset}: {what}")]

@@ -1,16 +1,16 @@
 //! A disk in memory that does the worst that [`Storage`] allows, as its seed decides.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use bytes::Bytes;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Error;
 use super::storage::{SegmentId, Storage};
+use super::{Error, JournalLocation, PendingJournal};
 
 const SECTOR: usize = 512;
 
@@ -197,5 +197,27 @@ impl Storage for SimulatedDisk {
 
     fn describe(&self, segment: SegmentId) -> String {
         format!("segment {segment}")
+    }
+}
+
+impl JournalLocation for SimulatedDisk {
+    fn snapshot(&self) -> Result<Option<Box<dyn Storage>>, Error> {
+        Ok(Some(Box::new(self.clone())))
+    }
+
+    fn begin_new(&self) -> Result<(Box<dyn PendingJournal>, Box<dyn Storage>), Error> {
+        Ok((Box::new(self.clone()), Box::new(self.clone())))
+    }
+}
+
+impl PendingJournal for SimulatedDisk {
+    fn commit(self: Box<Self>) -> Result<(), Error> {
+        Ok(())
+    }
+}
+
+impl fmt::Display for SimulatedDisk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a simulated disk")
     }
 }

@@ -5,13 +5,13 @@ use bytes::Bytes;
 use super::Error;
 
 /// Numbers the segments, in the order they were made.
-pub(crate) type SegmentId = u32;
+pub type SegmentId = u32;
 
 /// A point up to which a journal was once durable.
 #[derive(Clone, Copy)]
 pub struct SyncedOffset {
-    pub(super) segment: SegmentId,
-    pub(super) end: u64,
+    pub segment: SegmentId,
+    pub end: u64,
 }
 
 impl SyncedOffset {

@@ -11,7 +11,7 @@ use crate::crossing::{over_amqp, over_stomp};
 use crate::samples::{now, settings};
 use ferrymq_router::SimulatedBroker;
 use ferrymq_store::SimulatedDisk;
-use ferrymq_store::tools::{self, JournalLocation};
+use ferrymq_store::tools;
 use ferrymq_system::clock::Now;
 
 pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
@@ -33,8 +33,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
 
 fn export(disk: &SimulatedDisk) -> String {
     let mut export = Vec::new();
-    tools::export(FORMATS, &JournalLocation::Simulated(disk.clone()), &mut export, false)
-        .expect("it has no damage");
+    tools::export(FORMATS, disk, &mut export, false).expect("it has no damage");
     String::from_utf8(export).expect("it is JSON")
 }
 
@@ -67,7 +66,7 @@ fn seal(input: &[u8]) -> Vec<u8> {
 
 fn import(export: &[u8]) -> Result<SimulatedDisk, tools::Error> {
     let disk = SimulatedDisk::new(0);
-    tools::import(FORMATS, export, None, &JournalLocation::Simulated(disk.clone())).map(|_| disk)
+    tools::import(FORMATS, export, None, &disk).map(|_| disk)
 }
 
 pub(super) fn check(input: &[u8]) {

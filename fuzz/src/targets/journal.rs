@@ -12,7 +12,7 @@ use ferrymq_jms::{
 
 use crate::samples::{SENDS, amqp_messages, limits, now, read_amqp, settings};
 use ferrymq_router::{ClientSession, SimulatedBroker};
-use ferrymq_store::tools::{self, JournalLocation};
+use ferrymq_store::tools;
 use ferrymq_store::{SimulatedDisk, forgery};
 use ferrymq_system::clock::Now;
 
@@ -69,9 +69,8 @@ const REJECTED: Outcome = Outcome::Rejected { reason: None };
 
 pub(super) fn check(input: &[u8]) {
     let disk = forgery::journal(input);
-    let (home, repaired) = (JournalLocation::Simulated(disk.copy()), SimulatedDisk::new(0));
-    let report =
-        tools::repair(FORMATS, &home, &JournalLocation::Simulated(repaired.clone()), false);
+    let (home, repaired) = (disk.copy(), SimulatedDisk::new(0));
+    let report = tools::repair(FORMATS, &home, &repaired, false);
     let is_whole = report.as_ref().is_ok_and(|report| !report.has_damage());
     let run = |disk| {
         SimulatedBroker::boot(disk, settings(1 << 20), Now::simulated(now()))?.consume_all(|_| ())
@@ -83,8 +82,7 @@ pub(super) fn check(input: &[u8]) {
     }
     if let Ok(report) = report {
         assert!(is_whole || report.to_string().contains("is damaged at offset"));
-        let again = tools::check(FORMATS, &JournalLocation::Simulated(repaired.clone()))
-            .expect("it is repaired");
+        let again = tools::check(FORMATS, &repaired).expect("it is repaired");
         assert!(!again.has_damage() && again.totals == report.totals, "{again:?} after {report:?}");
         assert!(refusal(&repaired).is_none(), "it is repaired");
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::lock::{DirectoryLock, LOCK_FILE};
 use super::{Files, failed};
-use crate::{Error, USERS_FILE};
+use crate::{Error, PendingJournal, USERS_FILE};
 
 /// The file that marks such a directory.
 const UNFINISHED: &str = "unfinished";
@@ -33,14 +33,6 @@ impl Unfinished {
         Ok((unfinished, files))
     }
 
-    pub(crate) fn finish(mut self) -> Result<(), Error> {
-        fs::remove_file(self.path.join(UNFINISHED))
-            .and_then(|()| File::open(&self.path)?.sync_all())
-            .map_err(failed("write", &self.path))?;
-        self.is_finished = true;
-        Ok(())
-    }
-
     /// The marker goes last, so whatever cannot be removed is still refused.
     fn undo(&mut self) -> io::Result<()> {
         for entry in fs::read_dir(&self.path)? {
@@ -55,6 +47,16 @@ impl Unfinished {
         // NFS keeps a deleted file in its directory, under another name, until it is closed.
         self.lock = None;
         if self.was_there { Ok(()) } else { fs::remove_dir(&self.path) }
+    }
+}
+
+impl PendingJournal for Unfinished {
+    fn commit(mut self: Box<Self>) -> Result<(), Error> {
+        fs::remove_file(self.path.join(UNFINISHED))
+            .and_then(|()| File::open(&self.path)?.sync_all())
+            .map_err(failed("write", &self.path))?;
+        self.is_finished = true;
+        Ok(())
     }
 }
 

@@ -145,7 +145,7 @@ impl<W: Write> Exporter<W> {
 
 pub(super) fn import(
     input: impl BufRead,
-    into: &JournalLocation,
+    into: &dyn JournalLocation,
     formats: Formats,
 ) -> Result<Totals, Error> {
     let mut lines = LineReader::new(input);

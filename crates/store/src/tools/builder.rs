@@ -3,10 +3,10 @@
 use ferrymq_jms::Formats;
 use ferrymq_jms::{Message, Timestamp};
 
-use super::home::{JournalLocation, Scaffold};
 use super::{Place, Queue};
 use crate::migration::separate_shared_ids;
 use crate::{DeliveryCounts, Error, Options, QueueOp, Record, Writer, recover};
+use crate::{JournalLocation, PendingJournal};
 use ferrymq_system::clock;
 
 /// A batch is written at about this many bytes, or records.
@@ -19,17 +19,17 @@ pub(super) struct Builder {
     records: Vec<Record>,
     bytes: usize,
     /// Dropped after the writer.
-    scaffold: Scaffold,
+    scaffold: Box<dyn PendingJournal>,
 }
 
 impl Builder {
     /// Brokers that start on it will give out ids of later epochs than `epoch`.
     pub(super) fn create(
-        home: &JournalLocation,
+        home: &dyn JournalLocation,
         epoch: u64,
         formats: Formats,
     ) -> Result<Self, Error> {
-        let (scaffold, storage) = home.build()?;
+        let (scaffold, storage) = home.begin_new()?;
         let epoch = Timestamp::from_millis(epoch.cast_signed()).unwrap_or(Timestamp::MIN);
         let writer = recover(storage, Options::new(formats), epoch.max(clock::now()))?;
         Ok(Self { writer, records: Vec::new(), bytes: 0, scaffold })
@@ -60,7 +60,7 @@ impl Builder {
         self.write()?;
         separate_shared_ids(&mut self.writer)?;
         self.writer.close()?;
-        self.scaffold.finish()
+        self.scaffold.commit()
     }
 
     fn write_if_due(&mut self) -> Result<(), Error> {

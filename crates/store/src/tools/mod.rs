@@ -6,7 +6,7 @@
 
 mod archive;
 mod builder;
-mod home;
+mod directory;
 mod lines;
 mod report;
 mod rubble;
@@ -22,9 +22,9 @@ use std::io::{self, BufRead, Write};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use super::{AdminFlags, Definition, KeyHash, QueueId, Seq};
+use super::{AdminFlags, Definition, JournalLocation, KeyHash, QueueId, Seq};
 use builder::Builder;
-pub use home::JournalLocation;
+pub use directory::Directory;
 pub use report::{Report, Totals};
 use survey::Survey;
 
@@ -76,7 +76,7 @@ struct Place {
 }
 
 /// Reads all that is confirmed.
-pub fn check(formats: Formats, home: &JournalLocation) -> Result<Report, Error> {
+pub fn check(formats: Formats, home: &dyn JournalLocation) -> Result<Report, Error> {
     let mut survey = Survey::take(home, formats)?;
     survey.walk("checking", |_, _| Ok(()))?;
     Ok(survey.into_report())
@@ -84,7 +84,7 @@ pub fn check(formats: Formats, home: &JournalLocation) -> Result<Report, Error> 
 
 /// Returns whether there is a journal that a broker with users has served. This replays the
 /// journal as start-up does.
-pub fn has_had_users(formats: Formats, home: &JournalLocation) -> Result<bool, Error> {
+pub fn has_had_users(formats: Formats, home: &dyn JournalLocation) -> Result<bool, Error> {
     match Survey::take(home, formats) {
         Ok(survey) => Ok(survey.queues().any(|queue| queue.is_users_marker())),
         Err(Error::NoJournal(_)) => Ok(false),
@@ -110,12 +110,12 @@ fn queues_to_copy(survey: &Survey, has_users: bool) -> impl Iterator<Item = Queu
 /// Copies all that is whole into a new journal.
 pub fn repair(
     formats: Formats,
-    home: &JournalLocation,
-    into: &JournalLocation,
+    home: &dyn JournalLocation,
+    into: &dyn JournalLocation,
     has_users: bool,
 ) -> Result<Report, Error> {
     let mut survey = Survey::take(home, formats)?;
-    if into.is_inside(home) {
+    if directory::is_inside(into, home) {
         return Err(Error::Inside(into.to_string()));
     }
     let mut builder = Builder::create(into, survey.epoch(), formats)?;
@@ -128,7 +128,7 @@ pub fn repair(
 /// Writes all that is confirmed to `output`. That of a damaged journal never gets its last line.
 pub fn export(
     formats: Formats,
-    home: &JournalLocation,
+    home: &dyn JournalLocation,
     output: impl Write,
     has_users: bool,
 ) -> Result<Totals, Error> {
@@ -154,7 +154,7 @@ pub fn import(
     formats: Formats,
     input: impl BufRead,
     size: Option<u64>,
-    into: &JournalLocation,
+    into: &dyn JournalLocation,
 ) -> Result<Totals, Error> {
     archive::import(progress("importing", size).wrap_read(input), into, formats)
 }

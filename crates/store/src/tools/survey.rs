@@ -39,7 +39,7 @@ struct Source {
 }
 
 impl Survey {
-    pub(super) fn take(home: &JournalLocation, formats: Formats) -> Result<Self, Error> {
+    pub(super) fn take(home: &dyn JournalLocation, formats: Formats) -> Result<Self, Error> {
         let source = Source::open(home, formats)?;
         let (mut salvage, mut report) = (Salvage::default(), Report::default());
         source.replay(source.start()?, &mut salvage, &mut report)?;
@@ -131,8 +131,15 @@ impl Survey {
 }
 
 impl Source {
-    fn open(home: &JournalLocation, formats: Formats) -> Result<Self, Error> {
-        let storage = home.snapshot()?.ok_or_else(|| Error::NoJournal(home.to_string()))?;
+    fn open(home: &dyn JournalLocation, formats: Formats) -> Result<Self, Error> {
+        let no_journal = || Error::NoJournal(home.to_string());
+        let storage = home.snapshot()?.ok_or_else(no_journal)?;
+        if storage.segments()?.is_empty() {
+            // A journal that has lost all its segments is damaged, not absent.
+            let damage =
+                |lost: crate::SyncedOffset| storage.damage(lost.segment, 0, MISSING).into();
+            return Err(storage.reach()?.map_or_else(no_journal, damage));
+        }
         let (mut shelf, mut headers) =
             (SegmentSet { storage, segments: BTreeMap::new() }, BTreeMap::new());
         for id in shelf.storage.segments()? {

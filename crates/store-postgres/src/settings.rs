@@ -5,7 +5,7 @@ use tokio_postgres::{Client, Config};
 
 use super::Fault;
 use super::session::Session;
-use crate::Error;
+use ferrymq_store::Error;
 
 /// A value that a session has set overrides those of the server, the database and the role, and a
 /// reload of the server's configuration does not change it. So `search_path` is set to the value

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::settings::PoolerCheck;
 use super::{Database, Fault};
-use crate::Error;
+use ferrymq_store::Error;
 
 /// How long a request may take, unless the session is told otherwise.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -61,7 +61,7 @@ impl Session {
         let connect = |server| Self::connect(database, server, abandoned.clone());
         for server in others {
             match connect(server) {
-                Err(Error::Database { fault, .. }) if !fault.is_mistake() => {}
+                Err(error) if Fault::of(&error).is_some_and(|fault| !fault.is_mistake()) => {}
                 outcome => return outcome,
             }
         }
@@ -165,7 +165,7 @@ impl Waiter {
     }
 
     fn error(&self, fault: impl Into<Fault>) -> Error {
-        Error::Database { database: self.name.clone(), fault: fault.into() }
+        Error::Shared { location: self.name.clone(), cause: Box::<Fault>::new(fault.into()) }
     }
 }
 

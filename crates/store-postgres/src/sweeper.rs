@@ -9,8 +9,8 @@ use tokio_postgres::types::Type;
 
 use super::keepalive::keep_alive;
 use super::session::Session;
-use crate::storage::SegmentId;
-use crate::{Error, LeaderLease};
+use ferrymq_store::SegmentId;
+use ferrymq_store::{Error, LeaderLease};
 
 const DELETE: &str = "
     WITH fence AS (SELECT FROM ferrymq_store WHERE epoch = $2),

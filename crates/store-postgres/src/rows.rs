@@ -11,8 +11,8 @@ use tokio_postgres::types::Type;
 use super::session::Session;
 use super::sweeper::Sweeper;
 use super::{Fault, schema, settings};
-use crate::Error;
-use crate::storage::{SegmentId, Storage, SyncedOffset};
+use ferrymq_store::Error;
+use ferrymq_store::{SegmentId, Storage, SyncedOffset};
 
 /// Fills a page of the table.
 const ROW_SIZE: usize = 8000;

@@ -13,7 +13,7 @@ use tracing::warn;
 
 use super::session::Session;
 use super::{Fault, schema};
-use crate::Error;
+use ferrymq_store::{BrokerAddress, Error};
 
 /// After this much silence, each side gives the other up.
 const SILENCE: Duration = Duration::from_secs(8);
@@ -51,9 +51,6 @@ const CONFIRM: &str = "
     SELECT host, port, current_setting('fsync')::bool
     FROM ferrymq_store LEFT JOIN ferrymq_brokers ON seen > now() - interval '1 day'
     WHERE epoch = $1 ORDER BY seen DESC LIMIT 16";
-
-/// A host and port at which clients can reach a broker.
-pub type BrokerAddress = (String, u16);
 
 pub(super) struct LeaderLock {
     pub(super) session: Session,

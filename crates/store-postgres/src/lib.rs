@@ -6,9 +6,9 @@
 //! |---|---|---|
 //! | an advisory lock | who is active | the server frees it when its holder dies or falls silent |
 //! | an epoch, which every write checks | who can write | a write may outlive its broker's lock |
-//! | a [`LeaderLease`](super::Lease) | who can speak to clients | a broker may not know that it was deposed |
+//! | a [`LeaderLease`](ferrymq_store::LeaderLease) | who can speak to clients | a broker may not know that it was deposed |
 //!
-//! Nothing here reconnects or retries within a [`Term`]. A write whose answer is lost ends the
+//! Nothing here reconnects or retries within a term. A write whose answer is lost ends the
 //! term unconfirmed, and the next recovery finds out whether it was committed.
 //!
 //! All of it blocks, and belongs on a thread of its own. `docs/failover.md` says how it behaves.
@@ -27,9 +27,6 @@ mod term;
 mod tls;
 mod transfer;
 
-pub use ballot::BrokerAddress;
-pub use database::{Database, InvalidUrl};
-pub use election::Candidate;
-pub(crate) use fault::Fault;
-pub use term::{BrokerRegistry, Term};
-pub(super) use transfer::{Import, snapshot};
+pub use database::Database;
+use fault::Fault;
+use term::PostgresTerm;

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use super::session::Session;
-use crate::Error;
+use ferrymq_store::Error;
 
 const VERSION: i32 = 2;
 
@@ -52,8 +52,8 @@ pub(super) fn migrate(session: &Session) -> Result<(), Error> {
         return Ok(());
     }
     session.run(MIGRATE_TO_2).map_err(|error| match error {
-        Error::Database { fault, .. } if fault.is_mistake() => {
-            session.error(Fault::Migration(fault.into()))
+        Error::Shared { cause, .. } if cause.downcast_ref().is_some_and(Fault::is_mistake) => {
+            session.error(Fault::Migration(cause))
         }
         error => error,
     })

@@ -9,7 +9,7 @@ const MISTAKES: [&str; 4] = ["28", "3D", "3F", "42"];
 
 /// Why a database cannot be used.
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub(crate) enum Fault {
     #[error("{}", causes(.0))]
     Driver(#[from] tokio_postgres::Error),
     #[error("cannot start a session: {0}")]
@@ -25,7 +25,7 @@ pub enum Fault {
     #[error("its tables have format version {0}, which only a later FerryMQ can read")]
     NewerFormat(i32),
     #[error("cannot upgrade its tables, which needs the right to create a table: {0}")]
-    Migration(Box<Self>),
+    Migration(Box<dyn Error + Send + Sync>),
     #[error(
         "it is behind a connection pooler such as PgBouncer, which would share a broker's locks \
          and settings with other clients; connect to PostgreSQL directly or through a TCP proxy"
@@ -38,6 +38,14 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Returns the fault inside `error`, if the error came from the database.
+    pub(super) fn of(error: &ferrymq_store::Error) -> Option<&Self> {
+        match error {
+            ferrymq_store::Error::Shared { cause, .. } => cause.downcast_ref(),
+            _ => None,
+        }
+    }
+
     /// The fault for a failed login. PgBouncer refuses most of a URL's `options`, and PostgreSQL
     /// itself never does so in these words.
     pub(super) fn from_login(error: tokio_postgres::Error) -> Self {

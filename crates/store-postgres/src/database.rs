@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrymq_store::InvalidUrl;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tokio_postgres::Config;
 use tokio_postgres::config::Host;
@@ -48,11 +49,6 @@ pub struct Database {
     pub(super) servers: Vec<Config>,
     pub(super) tls: MakeRustlsConnect,
 }
-
-/// What is wrong with a URL, in words that quote no part that could be a password.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot use the store's URL: {0}")]
-pub struct InvalidUrl(String);
 
 impl Database {
     /// Also reads the environment, and any certificates.

@@ -5,31 +5,26 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
-
-use super::ballot::{BrokerAddress, LeaderLock};
+use super::ballot::LeaderLock;
 use super::keepalive::keep_alive;
 use super::rows::{Rows, Writing};
 use super::schema;
 use super::session::Session;
 use super::sweeper::Sweeper;
-use crate::Error;
-use crate::lease::{LeaderLease, Moment};
-use crate::storage::Storage;
+use ferrymq_store::Storage;
+use ferrymq_store::{BrokerRegistry, Error, Term};
+use ferrymq_store::{LeaderLease, Moment};
 
 const RENEW_EVERY: Duration = Duration::from_millis(400);
 
 /// What a successor waits beyond a lease's length, for clocks that run at different rates.
 const MARGIN: Duration = Duration::from_millis(100);
 
-/// The other brokers that use the database, the most recently seen first.
-pub type BrokerRegistry = Arc<RwLock<Vec<BrokerAddress>>>;
-
 /// Holds the lock until it is dropped, or its lease is revoked.
-pub struct Term {
+pub(crate) struct PostgresTerm {
     /// It does not hold until the last broker's must have lapsed.
-    pub lease: Arc<LeaderLease>,
-    pub roster: BrokerRegistry,
+    lease: Arc<LeaderLease>,
+    roster: BrokerRegistry,
     pub(super) session: Arc<Session>,
     epoch: i64,
     sweeper: Sweeper,
@@ -46,7 +41,7 @@ struct LeaseRenewer {
     alone_from: Instant,
 }
 
-impl Term {
+impl PostgresTerm {
     /// `ballot` has just taken the lock.
     pub(super) fn begin(mut ballot: LeaderLock) -> Result<Self, Error> {
         // The last broker may have lost the lock without hearing of it, as when the server restarts.
@@ -69,16 +64,26 @@ impl Term {
         let keeper = Some(thread::spawn(|| keeper.run()));
         Ok(Self { lease, roster, session, epoch, sweeper, keeper })
     }
+}
 
-    /// The journal, which fails every call once the term is over. Migrates older tables first.
-    pub fn storage(&self) -> Result<Box<dyn Storage>, Error> {
+impl Term for PostgresTerm {
+    fn lease(&self) -> Arc<LeaderLease> {
+        Arc::clone(&self.lease)
+    }
+
+    fn registry(&self) -> BrokerRegistry {
+        Arc::clone(&self.roster)
+    }
+
+    /// Migrates older tables first.
+    fn storage(&self) -> Result<Box<dyn Storage>, Error> {
         schema::migrate(&self.session)?;
         let writing = Writing::new(&self.session, self.epoch, self.sweeper.clone())?;
         Ok(Box::new(Rows::writable(Arc::clone(&self.session), writing)))
     }
 }
 
-impl Drop for Term {
+impl Drop for PostgresTerm {
     fn drop(&mut self) {
         self.lease.revoke("the broker has resigned");
         let _ = self.keeper.take().map(JoinHandle::join);
