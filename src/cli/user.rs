@@ -7,7 +7,7 @@ use super::client::output::tabulate;
 use super::serve::Place;
 use crate::config;
 use ferrymq_auth::{
-    self as auth, Entry, Grant, PasswordHash, Permission, Permissions, UserList, UserName,
+    self as auth, Grant, PasswordHash, Permission, Permissions, UserEntry, UserList, UserName,
 };
 
 const EXAMPLES: &str = "Examples:
@@ -32,7 +32,7 @@ enum Action {
     Add {
         name: UserName,
         #[command(flatten)]
-        rights: Permissions,
+        permissions: PermissionFlags,
         /// The user logs in only with a client certificate that has this common name
         #[arg(long)]
         no_password: bool,
@@ -47,14 +47,40 @@ enum Action {
     Grant {
         name: UserName,
         #[command(flatten)]
-        rights: Permissions,
+        permissions: PermissionFlags,
     },
     /// Takes back permissions, named as they were granted
     Revoke {
         name: UserName,
         #[command(flatten)]
-        rights: Permissions,
+        permissions: PermissionFlags,
     },
+}
+
+/// The command-line form of [`Permissions`].
+#[derive(clap::Args)]
+struct PermissionFlags {
+    /// Every permission on every name, and the view of the whole broker
+    #[arg(long)]
+    admin: bool,
+    /// May pass on messages with another user's JMSXUserID, as a bridge or node does
+    #[arg(long)]
+    trusted: bool,
+    /// May send to these names, such as 'orders.>' or /topic/prices; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    send: Vec<Grant>,
+    /// May consume from and browse these names; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    consume: Vec<Grant>,
+    /// May create, pause, purge and delete these names; repeatable
+    #[arg(long, value_name = "PATTERN")]
+    manage: Vec<Grant>,
+}
+
+impl From<PermissionFlags> for Permissions {
+    fn from(PermissionFlags { admin, trusted, send, consume, manage }: PermissionFlags) -> Self {
+        Self { admin, trusted, send, consume, manage }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -80,15 +106,16 @@ pub(super) enum Error {
 pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
     let path = place.load()?.users_file();
     let unknown = |name: &UserName| Error::Unknown(name.0.clone(), path.clone());
-    let change = |name: &UserName, change: &dyn Fn(&mut Entry) -> Result<(), Error>| {
+    let change = |name: &UserName, change: &dyn Fn(&mut UserEntry) -> Result<(), Error>| {
         UserList::edit(&path, |list| change(list.users.get_mut(name).ok_or_else(|| unknown(name))?))
     };
     let (done, name) = match action {
         Action::List => return list(UserList::read(&path)?, path),
-        Action::Add { name, rights, no_password } => {
+        Action::Add { name, permissions, no_password } => {
             let password = (!no_password).then(read_password).transpose()?;
+            let permissions = permissions.into();
             UserList::edit(&path, |list| {
-                let earlier = list.users.insert(name.clone(), Entry { password, rights });
+                let earlier = list.users.insert(name.clone(), UserEntry { password, permissions });
                 earlier.map_or(Ok(()), |_| Err(Error::Exists(name.0.clone())))
             })?;
             ("added", name)
@@ -107,41 +134,43 @@ pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
             })?;
             ("changed", name)
         }
-        Action::Grant { rights, .. } | Action::Revoke { rights, .. }
-            if rights == Permissions::default() =>
-        {
-            return Err(Error::NoPermission);
-        }
-        Action::Grant { name, rights } => {
+        Action::Grant { name, permissions } => {
+            let permissions = at_least_one(permissions)?;
             change(&name, &|entry| {
-                grant(&mut entry.rights, &rights);
+                grant(&mut entry.permissions, &permissions);
                 Ok(())
             })?;
             ("changed", name)
         }
-        Action::Revoke { name, rights } => {
-            change(&name, &|entry| revoke(&mut entry.rights, &rights))?;
+        Action::Revoke { name, permissions } => {
+            let permissions = at_least_one(permissions)?;
+            change(&name, &|entry| revoke(&mut entry.permissions, &permissions))?;
             ("changed", name)
         }
     };
     Ok(writeln!(io::stdout(), "{done} the user {:?} in {}", name.0, path.display())?)
 }
 
-fn grant(rights: &mut Permissions, more: &Permissions) {
-    rights.admin |= more.admin;
-    rights.trusted |= more.trusted;
+fn at_least_one(flags: PermissionFlags) -> Result<Permissions, Error> {
+    let permissions = Permissions::from(flags);
+    if permissions == Permissions::default() { Err(Error::NoPermission) } else { Ok(permissions) }
+}
+
+fn grant(permissions: &mut Permissions, more: &Permissions) {
+    permissions.admin |= more.admin;
+    permissions.trusted |= more.trusted;
     for permission in Permission::ALL {
-        let grants = rights.grants_mut(permission);
+        let grants = permissions.grants_mut(permission);
         grants.retain(|grant| !more.grants(permission).contains(grant));
         grants.extend_from_slice(more.grants(permission));
     }
 }
 
 /// A pattern that was never granted is refused, or the operator would think that it is now denied.
-fn revoke(rights: &mut Permissions, less: &Permissions) -> Result<(), Error> {
+fn revoke(permissions: &mut Permissions, less: &Permissions) -> Result<(), Error> {
     for (name, has, loses) in [
-        ("--admin", &mut rights.admin, less.admin),
-        ("--trusted", &mut rights.trusted, less.trusted),
+        ("--admin", &mut permissions.admin, less.admin),
+        ("--trusted", &mut permissions.trusted, less.trusted),
     ] {
         if loses && !std::mem::take(has) {
             return Err(Error::NotGranted(name.into()));
@@ -149,7 +178,8 @@ fn revoke(rights: &mut Permissions, less: &Permissions) -> Result<(), Error> {
     }
     for permission in Permission::ALL {
         for lost in less.grants(permission) {
-            if rights.grants_mut(permission).extract_if(.., |grant| grant == lost).count() == 0 {
+            if permissions.grants_mut(permission).extract_if(.., |grant| grant == lost).count() == 0
+            {
                 return Err(Error::NotGranted(format!("--{permission} '{lost}'")));
             }
         }
@@ -162,12 +192,14 @@ fn list(list: Option<UserList>, path: PathBuf) -> Result<(), Error> {
         eprintln!("there are no users: {} does not exist", path.display());
         return Ok(());
     };
-    let rows = users.into_iter().map(|(UserName(name), Entry { password, rights })| {
+    let rows = users.into_iter().map(|(UserName(name), UserEntry { password, permissions })| {
         let login = if password.is_some() { "password" } else { "certificate" };
-        let roles = [rights.admin.then_some("admin"), rights.trusted.then_some("trusted")];
+        let roles =
+            [permissions.admin.then_some("admin"), permissions.trusted.then_some("trusted")];
         let roles = roles.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        let [send, consume, manage] = Permission::ALL
-            .map(|it| rights.grants(it).iter().map(Grant::to_string).collect::<Vec<_>>().join(" "));
+        let [send, consume, manage] = Permission::ALL.map(|it| {
+            permissions.grants(it).iter().map(Grant::to_string).collect::<Vec<_>>().join(" ")
+        });
         [name, login.into(), roles, send, consume, manage]
     });
     let headings = ["USER", "LOGIN", "ROLES", "SEND", "CONSUME", "MANAGE"];

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::Error;
-use ferrymq_net::Identity;
+use ferrymq_net::ServerTlsSettings;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -29,7 +29,7 @@ pub(crate) enum Plaintext {
 }
 
 impl Tls {
-    pub(crate) fn identity(&self) -> Result<Option<Identity>, Error> {
+    pub(crate) fn identity(&self) -> Result<Option<ServerTlsSettings>, Error> {
         let Self { certificate, key, client_ca, require_client_certificate, plaintext } =
             self.clone();
         let Some(certificate) = certificate else {
@@ -41,7 +41,7 @@ impl Tls {
             return Err(Error::Tls("require_client_certificate needs client_ca"));
         }
         let key = key.unwrap_or_else(|| certificate.clone());
-        Ok(Some(Identity { certificate, key, client_ca, require_client_certificate }))
+        Ok(Some(ServerTlsSettings { certificate, key, client_ca, require_client_certificate }))
     }
 
     /// Asking for client certificates leaves no way in without one.

@@ -80,7 +80,7 @@ impl Acceptor {
                     }
                 },
             };
-            net::tune(&socket);
+            net::set_socket_options(&socket);
             return (socket, Caller { peer, login_by: Instant::now() + time, seat });
         }
     }
@@ -97,7 +97,7 @@ impl Acceptor {
         }
         let refused =
             |condition: Condition, why: String| CloseReason::Refused(condition.because(why));
-        let ((stream, certified_as), is_secure_enough) = match (first, &self.tls) {
+        let ((stream, certificate_name), is_secure_enough) = match (first, &self.tls) {
             ([TLS_HANDSHAKE], Some(tls)) => {
                 let failed = |error| refused(Condition::Forbidden, format!("TLS failed: {error}"));
                 (Box::pin(tls.accept(socket)).await.map_err(failed)?, true)
@@ -108,7 +108,7 @@ impl Acceptor {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
-        let visitor = PeerInfo { address, certified_as, lacks_tls: !is_secure_enough };
+        let visitor = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
         let needs_tls = match self.tls {
             Some(_) => visitor.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
             // With no users there is no password to protect.

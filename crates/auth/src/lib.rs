@@ -1,21 +1,21 @@
-//! Who may connect, and what they may do.
+//! Authentication and authorization: who may connect, and what each user may do.
 //!
-//! The [`Authenticator`] checks each login against the [`UserList`] and yields a [`User`], whose [`Permissions`]
-//! the router consults. `docs/security.md` has the threat model.
+//! The [`Authenticator`] checks each login against the [`UserList`] and returns a [`User`]. The
+//! router then checks that user's [`Permissions`]. `docs/security.md` describes the threat model.
 
-mod gate;
-mod hashing;
-mod list;
+mod authenticator;
+mod hash_scheduler;
 mod password;
-mod penalties;
-mod rights;
+mod permissions;
 mod sasl;
+mod throttle;
 mod user;
+mod user_list;
 
-pub use gate::{Authenticator, PeerInfo};
-pub use list::{Entry, Error, UserList, UserName};
+pub use authenticator::{Authenticator, PeerInfo};
 pub use password::PasswordHash;
-pub use penalties::throttle_key;
-pub use rights::{Grant, Permission, Permissions, check_wildcards};
+pub use permissions::{Grant, Permission, Permissions, check_wildcards};
 pub use sasl::SaslExchange;
+pub use throttle::throttle_key;
 pub use user::User;
+pub use user_list::{Error, UserEntry, UserList, UserName};

@@ -1,4 +1,4 @@
-//! Salted password hashes, in the one form that both PLAIN and SCRAM can be checked against.
+//! Salted password hashes, stored in SCRAM's form so that both PLAIN and SCRAM can be checked.
 
 use std::borrow::Cow;
 use std::num::NonZeroU32;
@@ -8,14 +8,16 @@ use ring::{digest, hmac, pbkdf2};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
 
-/// A SCRAM client does this work on every connection, so it cannot be as high as a web site's.
+/// The PBKDF2 iteration count. A SCRAM client repeats this work on every connection, so the count
+/// is lower than a web site would use.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(10_000).unwrap();
 const SCHEME: &str = "SCRAM-SHA-256";
 const SALT_SIZE: usize = 16;
 
 type Key = [u8; digest::SHA256_OUTPUT_LEN];
 
-/// The keys of RFC 5802, section 3. Its text is that of RFC 5803, as in PostgreSQL.
+/// A password's SCRAM keys (RFC 5802, section 3). The text form is that of RFC 5803, which
+/// PostgreSQL also uses.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PasswordHash {
@@ -26,10 +28,11 @@ pub struct PasswordHash {
 }
 
 impl PasswordHash {
+    /// Hashes `password` with a random salt, or says why the password is not acceptable.
     pub fn new(password: &str) -> Result<Self, &'static str> {
         match stringprep::saslprep(password) {
             Ok(prepared) if prepared.is_empty() => Err("the password is empty"),
-            // More likely a slip than meant, and some clients would trim it.
+            // Such a space is probably a mistake, and some clients would trim it.
             Ok(prepared) if prepared.trim() != prepared => {
                 Err("the password begins or ends with a space")
             }
@@ -40,7 +43,8 @@ impl PasswordHash {
         }
     }
 
-    /// Stands in for a user who has none. It looks real and stays the same, and nothing fits it.
+    /// Returns a hash for a name that has no password. It looks real and is the same on every call,
+    /// but no password matches it.
     pub(super) fn decoy(seed: &str, name: &str) -> Self {
         let salt = sign(seed.as_bytes(), name.as_bytes())[..SALT_SIZE].into();
         Self {
@@ -51,8 +55,8 @@ impl PasswordHash {
         }
     }
 
-    /// Takes milliseconds.
-    pub(super) fn fits(&self, password: &str) -> bool {
+    /// Returns whether `password` matches. This takes milliseconds of processor time.
+    pub(super) fn matches(&self, password: &str) -> bool {
         let tried = Self::derive(&prepared(password), self.salt.clone(), self.iterations);
         tried.stored_key.ct_eq(&self.stored_key).into()
     }
@@ -65,7 +69,8 @@ impl PasswordHash {
     }
 }
 
-/// So that a password is the same however a keyboard composed it, and in either protocol.
+/// Normalizes a password with SASLprep, so that it is the same in either protocol and however its
+/// characters were composed.
 fn prepared(password: &str) -> Cow<'_, str> {
     stringprep::saslprep(password).unwrap_or(password.into())
 }
@@ -75,7 +80,7 @@ pub(super) fn sign(secret: &[u8], text: &[u8]) -> Key {
 }
 
 fn key(hash: impl AsRef<[u8]>) -> Key {
-    hash.as_ref().try_into().expect("it is from SHA-256")
+    hash.as_ref().try_into().expect("a SHA-256 digest has 32 bytes")
 }
 
 impl From<PasswordHash> for String {
@@ -113,8 +118,8 @@ mod tests {
     fn only_the_password_fits_however_it_is_composed() {
         let hash = PasswordHash::try_from(String::from(PasswordHash::new("caf\u{e9}").unwrap()));
         let hash = hash.unwrap();
-        assert!(hash.fits("caf\u{e9}") && hash.fits("cafe\u{301}"));
-        assert!(!hash.fits("cafe") && !hash.fits(""));
+        assert!(hash.matches("caf\u{e9}") && hash.matches("cafe\u{301}"));
+        assert!(!hash.matches("cafe") && !hash.matches(""));
     }
 
     #[test]

@@ -1,4 +1,5 @@
-//! One client's login, in as many steps as its mechanism takes. rsasl speaks the mechanisms.
+//! The server side of one client's login, over as many steps as its mechanism needs. The rsasl
+//! crate implements the SASL mechanisms.
 
 use std::sync::Arc;
 
@@ -21,68 +22,73 @@ const SCRAM: &str = "SCRAM-SHA-256";
 const ANONYMOUS: &str = "ANONYMOUS";
 static MECHANISMS: [Mechanism; 3] = [EXTERNAL, SCRAM_SHA256, PLAIN];
 
-/// Judges each [`LoginRequest`] of one connection.
+/// Answers each [`LoginRequest`] of one connection.
 pub struct SaslExchange {
-    gate: Arc<Authenticator>,
-    visitor: PeerInfo,
+    authenticator: Arc<Authenticator>,
+    peer: PeerInfo,
     offer: Vec<&'static str>,
-    exchange: Option<Exchange>,
-    /// Set once it is admitted.
+    exchange: Option<MechanismSession>,
+    /// The authenticated user, which is set once the login has succeeded.
     pub user: Option<Arc<User>>,
 }
 
-struct Exchange {
+/// The state of the mechanism that the client chose.
+struct MechanismSession {
     mechanism: &'static str,
-    session: Session<Claim>,
-    claimant: Arc<Mutex<Option<Claimant>>>,
+    session: Session<ClientCredentials>,
+    scram_identity: Arc<Mutex<Option<ScramIdentity>>>,
 }
 
 /// The name that a SCRAM client gave, and the user whose hash it is checked against.
-type Claimant = (String, Option<Arc<User>>);
+type ScramIdentity = (String, Option<Arc<User>>);
 
-/// What a client has said, once its mechanism is through.
-struct Claim {
+/// The credentials that a client presented, available once its mechanism has finished.
+struct ClientCredentials {
     user: String,
     password: String,
     act_as: String,
 }
 
-/// Answers rsasl's questions.
-struct Clerk {
-    gate: Arc<Authenticator>,
-    claimant: Arc<Mutex<Option<Claimant>>>,
+/// Gives rsasl the stored SCRAM keys, and collects the client's credentials from it.
+struct Callback {
+    authenticator: Arc<Authenticator>,
+    scram_identity: Arc<Mutex<Option<ScramIdentity>>>,
 }
 
 impl SaslExchange {
-    pub fn new(gate: Arc<Authenticator>, visitor: PeerInfo) -> Self {
-        // Clients take the strongest that is offered, so only what can succeed is.
-        let has_users = gate.has_users();
+    /// Starts a login for the client that `peer` describes.
+    pub fn new(authenticator: Arc<Authenticator>, peer: PeerInfo) -> Self {
+        // Clients choose the strongest mechanism on offer, so only those that can succeed are
+        // offered.
+        let has_users = authenticator.has_users();
         let offer = [
-            ("EXTERNAL", has_users && gate.certified(&visitor).is_some()),
+            ("EXTERNAL", has_users && authenticator.certificate_user(&peer).is_some()),
             (SCRAM, has_users),
             ("PLAIN", true),
-            (ANONYMOUS, !has_users || gate.admit(&visitor).is_ok()),
+            (ANONYMOUS, !has_users || authenticator.admit(&peer).is_ok()),
         ];
         let offer = offer.into_iter().filter_map(|(name, can)| can.then_some(name)).collect();
-        Self { gate, visitor, offer, exchange: None, user: None }
+        Self { authenticator, peer, offer, exchange: None, user: None }
     }
 
-    /// The SASL mechanisms, best first.
+    /// Returns the SASL mechanisms to offer, best first.
     pub fn offer(&self) -> &[&'static str] {
         &self.offer
     }
 
+    /// Processes one step of the login, and returns a challenge or the result.
     pub async fn authenticate(&mut self, attempt: LoginRequest) -> LoginResult {
-        let verdict = match attempt {
+        let result = match attempt {
             LoginRequest::Unnamed => self.admit_unnamed(),
             LoginRequest::Password { user, readings } => {
-                let user = self.gate.log_in_with_any(&self.visitor, &user, readings).await;
+                let user =
+                    self.authenticator.log_in_with_candidates(&self.peer, &user, readings).await;
                 user.map(|user| self.admit(user, Vec::new()))
             }
             LoginRequest::Sasl { mechanism, response } => self.begin(&mechanism, response).await,
             LoginRequest::Response(response) => self.step(&response).await,
         };
-        verdict.unwrap_or_else(LoginResult::Denied)
+        result.unwrap_or_else(LoginResult::Denied)
     }
 
     async fn begin(
@@ -97,50 +103,57 @@ impl SaslExchange {
         if mechanism == ANONYMOUS {
             return self.admit_unnamed();
         }
-        self.exchange = Some(Exchange::new(mechanism, Arc::clone(&self.gate)));
+        self.exchange = Some(MechanismSession::new(mechanism, Arc::clone(&self.authenticator)));
         match response {
             Some(response) => self.step(&response).await,
-            // Not every client can answer a challenge for this one.
+            // Not every client can answer a challenge for EXTERNAL.
             None if mechanism == "EXTERNAL" => self.step(&[]).await,
             None => Ok(LoginResult::Challenge(Vec::new())),
         }
     }
 
     async fn step(&mut self, response: &[u8]) -> Result<LoginResult, Refusal> {
-        if let Some(anyone) = self.gate.anyone() {
-            // Only PLAIN was offered. rsasl would refuse an empty password, which here is fine.
+        if let Some(anyone) = self.authenticator.anyone() {
+            // With no users, only PLAIN gets here. It bypasses rsasl, which would refuse an empty
+            // password.
             let is_plain = response.split(|byte| *byte == 0).count() == 3;
             let malformed = || denied("the SASL PLAIN response is malformed");
             return is_plain.then(|| self.admit(anyone, Vec::new())).ok_or_else(malformed);
         }
-        self.visitor.check_tls()?;
-        let Self { gate, visitor, exchange, .. } = self;
+        self.peer.check_tls()?;
+        let Self { authenticator, peer, exchange, .. } = self;
         let exchange = exchange.as_mut().ok_or_else(|| denied("no SASL exchange is under way"))?;
-        let (mut reply, claimant) = (Vec::new(), exchange.claimant.lock().clone());
-        let (user, claim) = if let Some((name, user)) = claimant {
+        let (mut reply, scram_identity) = (Vec::new(), exchange.scram_identity.lock().clone());
+        let (user, credentials) = if let Some((name, user)) = scram_identity {
             let check = || user.zip(exchange.step(response, &mut reply).ok().flatten());
-            match gate.penalties.attempt(visitor.address, &name, check).await {
+            match authenticator.throttle.attempt(peer.address, &name, check).await {
                 Ok(proven) => proven,
-                Err(suspect) => return Err(gate.refuse(visitor, &name, suspect).await),
+                Err(failure) => return Err(authenticator.refuse(peer, &name, failure).await),
             }
         } else {
-            let Some(claim) = exchange.step(response, &mut reply)? else {
+            let Some(credentials) = exchange.step(response, &mut reply)? else {
                 return Ok(LoginResult::Challenge(reply));
             };
             let user = match exchange.mechanism {
-                "PLAIN" => gate.log_in(visitor, &claim.user, &claim.password).await?,
-                _ => gate.certified(visitor).ok_or_else(|| denied("the user has been removed"))?,
+                "PLAIN" => {
+                    authenticator.log_in(peer, &credentials.user, &credentials.password).await?
+                }
+                _ => authenticator
+                    .certificate_user(peer)
+                    .ok_or_else(|| denied("the user has been removed"))?,
             };
-            (user, claim)
+            (user, credentials)
         };
-        if !claim.act_as.is_empty() && user.name().is_none_or(|name| **name != claim.act_as) {
+        if !credentials.act_as.is_empty()
+            && user.name().is_none_or(|name| **name != credentials.act_as)
+        {
             return Err(denied("a user may not act as another"));
         }
         Ok(self.admit(user, reply))
     }
 
     fn admit_unnamed(&mut self) -> Result<LoginResult, Refusal> {
-        self.gate.admit(&self.visitor).map(|user| self.admit(user, Vec::new()))
+        self.authenticator.admit(&self.peer).map(|user| self.admit(user, Vec::new()))
     }
 
     fn admit(&mut self, user: Arc<User>, proof: Vec<u8>) -> LoginResult {
@@ -149,21 +162,30 @@ impl SaslExchange {
     }
 }
 
-impl Exchange {
-    fn new(mechanism: &'static str, gate: Arc<Authenticator>) -> Self {
-        let claimant = Arc::default();
+impl MechanismSession {
+    fn new(mechanism: &'static str, authenticator: Arc<Authenticator>) -> Self {
+        let scram_identity = Arc::default();
         let config = SASLConfig::builder()
             .with_registry(Registry::with_mechanisms(&MECHANISMS))
-            .with_callback(Clerk { gate, claimant: Arc::clone(&claimant) });
-        let name = Mechname::parse(mechanism.as_bytes()).expect("we offered it");
+            .with_callback(Callback { authenticator, scram_identity: Arc::clone(&scram_identity) });
+        let name =
+            Mechname::parse(mechanism.as_bytes()).expect("an offered mechanism has a valid name");
         let session = config.and_then(|config| SASLServer::new(config).start_suggested(name));
-        Self { mechanism, session: session.expect("it is in the registry"), claimant }
+        Self {
+            mechanism,
+            session: session.expect("an offered mechanism is in the registry"),
+            scram_identity,
+        }
     }
 
-    fn step(&mut self, response: &[u8], reply: &mut Vec<u8>) -> Result<Option<Claim>, Refusal> {
-        // rsasl's own errors may quote the response.
+    fn step(
+        &mut self,
+        response: &[u8],
+        reply: &mut Vec<u8>,
+    ) -> Result<Option<ClientCredentials>, Refusal> {
+        // rsasl's errors are not passed on, because they may quote the response.
         let malformed = || denied(format!("the SASL {} response is malformed", self.mechanism));
-        let is_first = self.claimant.lock().is_none();
+        let is_first = self.scram_identity.lock().is_none();
         if self.mechanism == SCRAM && !has_whole_attributes(response, is_first) {
             return Err(malformed());
         }
@@ -172,7 +194,8 @@ impl Exchange {
     }
 }
 
-/// rsasl 2.3 panics on a SCRAM attribute that is shorter than a name and its `=`.
+/// Returns whether every SCRAM attribute has at least a name and its `=`. rsasl 2.3 panics on a
+/// shorter one.
 fn has_whole_attributes(message: &[u8], is_first: bool) -> bool {
     let is_optional =
         |index, part: &[u8]| is_first && (index == 0 || index == 1 && part.is_empty());
@@ -184,11 +207,11 @@ fn denied(reason: impl Into<String>) -> Refusal {
     Condition::Forbidden.because(reason)
 }
 
-impl Validation for Claim {
+impl Validation for ClientCredentials {
     type Value = Self;
 }
 
-impl SessionCallback for Clerk {
+impl SessionCallback for Callback {
     fn callback(
         &self,
         _: &SessionData,
@@ -198,8 +221,8 @@ impl SessionCallback for Clerk {
         if request.is::<ScramStoredPassword<'_>>()
             && let Some(name) = context.get_ref::<AuthId>()
         {
-            let (user, hash) = self.gate.look_up(name);
-            *self.claimant.lock() = Some((name.into(), user));
+            let (user, hash) = self.authenticator.look_up(name);
+            *self.scram_identity.lock() = Some((name.into(), user));
             let PasswordHash { iterations, salt, stored_key, server_key } = &hash;
             let stored = ScramStoredPassword::new(iterations.get(), salt, stored_key, server_key);
             request.satisfy::<ScramStoredPassword<'_>>(&stored)?;
@@ -214,7 +237,7 @@ impl SessionCallback for Clerk {
         validate: &mut Validate<'_>,
     ) -> Result<(), ValidationError> {
         let password = context.get_ref::<Password>().unwrap_or_default();
-        validate.finalize::<Claim>(Claim {
+        validate.finalize::<ClientCredentials>(ClientCredentials {
             user: context.get_ref::<AuthId>().unwrap_or_default().into(),
             password: String::from_utf8_lossy(password).into(),
             act_as: context.get_ref::<AuthzId>().unwrap_or_default().into(),
@@ -240,10 +263,10 @@ mod tests {
             first in "(n,,n=a,r=b)|([npy=]{0,3},[a=]{0,3}(,[nrm]?=?[a=]{0,2}){0,4})",
             last in "(c=biws,)?([crpm]?=?[A=]{0,48},?){0,4}",
         ) {
-            let mut exchange = Exchange::new(SCRAM, Authenticator::new(None, false).unwrap().into());
+            let mut exchange = MechanismSession::new(SCRAM, Authenticator::new(None, false).unwrap().into());
             if exchange.step(first.as_bytes(), &mut Vec::new()).is_ok() {
-                let claim = exchange.step(last.as_bytes(), &mut Vec::new());
-                prop_assert!(!matches!(claim, Ok(Some(_))));
+                let credentials = exchange.step(last.as_bytes(), &mut Vec::new());
+                prop_assert!(!matches!(credentials, Ok(Some(_))));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The login that this broker gives another.
+//! The credentials with which this broker logs in to another broker.
 
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
@@ -7,31 +7,32 @@ use serde::Deserialize;
 
 use super::{Login, Url};
 
-/// A `login` table of the settings.
+/// A `login` table in the settings: a user name, and one source of the password.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
     user: String,
     password: Option<String>,
+    /// A file whose first line is the password.
     pub password_file: Option<PathBuf>,
-    /// The name of an environment variable.
+    /// The name of an environment variable that holds the password.
     password_env: Option<String>,
 }
 
 impl Credentials {
-    /// Gives `url` the login of `credentials`, if there are any.
+    /// Returns `url` with the login from `credentials`, if there are any.
     pub fn complete(credentials: Option<&Self>, url: &Url) -> Result<Url, String> {
         let login = match (credentials, &url.login) {
             (Some(_), Some(_)) => {
                 return Err("there is a login both in the URL and beside it".into());
             }
-            (Some(it), None) => Some(Login { user: it.user.clone(), password: it.password()? }),
+            (Some(given), None) => {
+                Some(Login { user: given.user.clone(), password: given.password()? })
+            }
             (None, login) => login.clone(),
         };
-        if login
-            .iter()
-            .any(|it| [&it.user, &it.password].iter().any(|it| it.contains(['\0', '\n', '\r'])))
-        {
+        let is_invalid = |text: &str| text.contains(['\0', '\n', '\r']);
+        if login.iter().any(|login| is_invalid(&login.user) || is_invalid(&login.password)) {
             return Err("a user or password cannot have a line break or a NUL".into());
         }
         Ok(Url { login, ..url.clone() })
@@ -40,7 +41,7 @@ impl Credentials {
     fn password(&self) -> Result<String, String> {
         match (&self.password, &self.password_file, &self.password_env) {
             (Some(password), None, None) => Ok(password.clone()),
-            (None, Some(file), None) => password_in(file),
+            (None, Some(file), None) => read_password_file(file),
             (None, None, Some(name)) => {
                 env::var(name).map_err(|_| format!("the environment has no text in {name}"))
             }
@@ -49,14 +50,14 @@ impl Credentials {
     }
 }
 
-/// The first line of a file.
-pub fn password_in(file: &Path) -> Result<String, String> {
+/// Reads a password from the first line of `file`.
+pub fn read_password_file(file: &Path) -> Result<String, String> {
     let text = fs::read_to_string(file)
         .map_err(|error| format!("cannot read the password in {}: {error}", file.display()))?;
     Ok(text.trim_start_matches('\u{feff}').lines().next().unwrap_or_default().into())
 }
 
-/// Shows no password.
+/// Leaves out the password.
 impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Credentials").field("user", &self.user).finish_non_exhaustive()

@@ -1,4 +1,4 @@
-//! Opening a connection to another broker.
+//! Opens outgoing connections to other brokers.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -8,17 +8,18 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{Stream, TlsError, Trust, Url, tune, upgrade};
+use super::{Stream, TlsError, Trust, Url, set_socket_options, upgrade};
 
-/// Dials any [`Url`].
+/// Connects to any [`Url`], over the transport that its scheme names.
 #[derive(Clone, Default)]
 pub struct Dialer {
-    /// The system's roots take long to read, so those wait until they are needed.
+    /// The TLS configuration. The default one is built on first use, because the system's root
+    /// certificates are slow to read.
     tls: Arc<OnceLock<Arc<ClientConfig>>>,
 }
 
 impl Dialer {
-    /// Reads the files that `trust` names.
+    /// Creates a dialer, and reads the files that `trust` names.
     pub fn new(trust: &Trust) -> Result<Self, TlsError> {
         if *trust == Trust::default() {
             return Ok(Self::default());
@@ -26,7 +27,7 @@ impl Dialer {
         Ok(Self { tls: Arc::new(Arc::new(trust.client_config()?).into()) })
     }
 
-    /// The same, for settings that must not ask for TLS where these `urls` would do without.
+    /// Like [`Self::new`], but fails if there are TLS settings and one of `urls` does not use TLS.
     pub fn for_urls<'a>(
         trust: &Trust,
         urls: impl IntoIterator<Item = &'a Url>,
@@ -37,18 +38,18 @@ impl Dialer {
         }
     }
 
-    /// Returns once the protocol's first bytes can be sent. The caller sets the time limit.
+    /// Connects, and completes any TLS and WebSocket handshakes. The caller sets the time limit.
     pub async fn dial(&self, url: &Url) -> io::Result<Stream> {
         self.dial_over(TcpStream::connect((url.host.as_str(), url.port)).await?, url).await
     }
 
-    /// The same, on a socket to one of the host's addresses.
+    /// Like [`Self::dial`], on a socket that is already connected to one of the host's addresses.
     pub async fn dial_over(&self, socket: TcpStream, url: &Url) -> io::Result<Stream> {
-        tune(&socket);
+        set_socket_options(&socket);
         let mut stream = if url.tls {
             let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
             let connector = TlsConnector::from(self.tls().map_err(io::Error::other)?);
-            Stream::secure(connector.connect(name, socket).await?.into())
+            Stream::tls(connector.connect(name, socket).await?.into())
         } else {
             Stream::plain(socket)
         };

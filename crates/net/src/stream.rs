@@ -1,4 +1,4 @@
-//! One type for every transport, so that the loop above it is compiled once.
+//! One stream type for every transport, so that the connection driver is compiled only once.
 
 use std::fmt;
 use std::io::{self, ErrorKind, IoSlice};
@@ -8,55 +8,57 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use ferrymq_jms::Output;
+use ferrymq_system::Spill;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 use tokio_util::either::Either;
 
-use super::detour::OutputSpill;
+use super::output_spill::OutputSpill;
 use super::websocket::WebSocket;
-use ferrymq_system::Spill;
 
-/// Finds peers that vanished without heart-beats to show it, and drops none that is only idle.
+/// TCP keep-alive detects a vanished peer that uses no heart-beats, without closing idle
+/// connections.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
-/// How much of a detour is in memory at a time.
-const PIECE_SIZE: usize = 256 << 10;
+/// How much spilled output is in memory at a time.
+const SPILL_CHUNK_SIZE: usize = 256 << 10;
 
 type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-/// The bytes of a protocol, with any TLS and WebSocket taken off.
+/// A connection's protocol bytes, above any TLS and WebSocket layers.
 pub struct Stream {
     socket: Socket,
     websocket: Option<Box<WebSocket>>,
-    /// Between the two, while there is something in it.
-    detour: Option<Box<OutputSpill>>,
-    /// How much a layer has taken from an [`Output`] that is not yet on the socket.
+    /// Spilled output, which is already framed for WebSocket but not yet encrypted.
+    spilled: Option<Box<OutputSpill>>,
+    /// How many bytes a layer has taken from an [`Output`] and not yet written to the socket.
     staged: usize,
 }
 
-/// Sets the options that every socket has.
-pub fn tune(socket: &TcpStream) {
-    // These fail only on a socket that is already dead, as its first read will show.
+/// Sets `TCP_NODELAY` and TCP keep-alive, which every socket uses.
+pub fn set_socket_options(socket: &TcpStream) {
+    // These calls fail only on a dead socket, whose first read reports the error.
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE);
 }
 
 impl Stream {
+    /// Wraps a socket that uses no TLS.
     pub fn plain(socket: TcpStream) -> Self {
-        Self { socket: Either::Left(socket), websocket: None, detour: None, staged: 0 }
+        Self { socket: Either::Left(socket), websocket: None, spilled: None, staged: 0 }
     }
 
-    pub(super) fn secure(socket: TlsStream<TcpStream>) -> Self {
-        Self { socket: Either::Right(socket.into()), websocket: None, detour: None, staged: 0 }
+    pub(super) fn tls(socket: TlsStream<TcpStream>) -> Self {
+        Self { socket: Either::Right(socket.into()), websocket: None, spilled: None, staged: 0 }
     }
 
     pub(super) fn upgrade(&mut self, websocket: WebSocket) {
         self.websocket = Some(websocket.into());
     }
 
-    /// The socket beneath every layer.
+    /// Discards the TLS and WebSocket layers, and returns the socket.
     pub fn into_socket(self) -> TcpStream {
         match self.socket {
             Either::Left(socket) => socket,
@@ -67,7 +69,8 @@ impl Stream {
         }
     }
 
-    /// An output that suits it.
+    /// Creates an output buffer for this stream. For a WebSocket, the buffer records frame
+    /// boundaries.
     pub fn new_output(&self) -> Output {
         let mut output = Output::default();
         if self.websocket.is_some() {
@@ -76,7 +79,7 @@ impl Stream {
         output
     }
 
-    /// The transport, for people.
+    /// Returns the transport's name, for logs and the console.
     pub fn name(&self) -> &'static str {
         match (&self.socket, &self.websocket) {
             (Either::Left(_), None) => "tcp",
@@ -86,8 +89,8 @@ impl Stream {
         }
     }
 
-    /// Writes some of `output`, and says how much. It is ready only when all that it has taken is
-    /// on the socket, so that no delivery is settled while it waits in a layer's buffer.
+    /// Writes some of `output`, and returns the number of bytes. It is ready only when all of those
+    /// bytes are on the socket, so that no delivery is settled while it waits in a layer's buffer.
     pub fn poll_send(
         &mut self,
         task: &mut Context<'_>,
@@ -103,65 +106,67 @@ impl Stream {
         Poll::Ready(Ok(std::mem::take(&mut self.staged)))
     }
 
-    /// Takes all of `output`, and keeps it in `spill` until the peer has read what came before. If
-    /// the disk fails, it takes only a part. Blocks.
+    /// Moves all of `output` to `spill`, where it waits until the peer has read the earlier bytes.
+    /// If the disk fails, only a part is moved. This blocks on the disk.
     pub fn spill(&mut self, output: &mut Output, spill: Spill) -> io::Result<()> {
-        let detour = OutputSpill::begin(&mut self.detour, spill);
+        let spilled = OutputSpill::begin(&mut self.spilled, spill);
         while output.has_remaining() {
-            let (before, mut piece) = (output.remaining(), Vec::new());
+            let (before, mut chunk) = (output.remaining(), Vec::new());
             match &mut self.websocket {
                 Some(websocket) => {
                     websocket.stage(output);
-                    piece = websocket.take_frames();
+                    chunk = websocket.take_frames();
                 }
-                None => piece.put((&mut *output).take(PIECE_SIZE)),
+                None => chunk.put((&mut *output).take(SPILL_CHUNK_SIZE)),
             }
             self.staged += before - output.remaining();
-            detour.push(piece)?;
+            spilled.push(chunk)?;
         }
         output.frames().shrink_to_fit();
         Ok(())
     }
 
-    /// The same without WebSocket, adding to `taken` as it goes. The next flush writes them.
+    /// Like [`Self::spill`], for a stream without WebSocket. It adds the number of bytes moved to
+    /// `taken`, even if it fails. The next flush writes them.
     pub fn spill_slices(
         &mut self,
         slices: &[IoSlice<'_>],
         spill: Spill,
         taken: &mut usize,
     ) -> io::Result<()> {
-        let detour = OutputSpill::begin(&mut self.detour, spill);
-        slices.iter().flat_map(|slice| slice.chunks(PIECE_SIZE)).try_for_each(|piece| {
-            *taken += piece.len();
-            detour.push(piece.into())
+        let spilled = OutputSpill::begin(&mut self.spilled, spill);
+        slices.iter().flat_map(|slice| slice.chunks(SPILL_CHUNK_SIZE)).try_for_each(|chunk| {
+            *taken += chunk.len();
+            spilled.push(chunk.into())
         })
     }
 
-    /// Whether some of what was set aside is still to be written.
+    /// Returns whether spilled output is still waiting to be written.
     pub fn has_spilled(&self) -> bool {
-        self.detour.is_some()
+        self.spilled.is_some()
     }
 
-    /// Whether the peer has taken any of that since the last call.
+    /// Returns whether the socket has accepted any spilled output since the last call.
     pub fn take_progress(&mut self) -> bool {
-        self.detour.as_mut().is_some_and(|detour| detour.take_progress())
+        self.spilled.as_mut().is_some_and(|spilled| spilled.take_progress())
     }
 
-    /// Whether [`Self::poll_send`] has work even with an empty output.
+    /// Returns whether [`Self::poll_send`] has work to do even if the output is empty.
     pub fn is_sending(&self) -> bool {
-        self.staged > 0 || self.websocket.as_ref().is_some_and(|it| it.is_sending())
+        self.staged > 0 || self.websocket.as_ref().is_some_and(|websocket| websocket.is_sending())
     }
 
+    /// Returns whether the transport has pings, which only WebSocket does.
     pub fn can_ping(&self) -> bool {
         self.websocket.is_some()
     }
 
-    /// Asks for a sign of life. A browser answers even for a tab that sleeps.
+    /// Queues a WebSocket ping. A browser answers it even for a suspended tab.
     pub fn ping(&mut self) {
         self.websocket.iter_mut().for_each(|websocket| websocket.ping());
     }
 
-    /// Whether the peer has answered a ping since the last call.
+    /// Returns whether the peer has answered a ping since the last call.
     pub fn take_pong(&mut self) -> bool {
         self.websocket.as_mut().is_some_and(|websocket| websocket.take_pong())
     }
@@ -218,10 +223,10 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Self { socket, websocket, detour, .. } = self.get_mut();
-        if let Some(first) = detour {
+        let Self { socket, websocket, spilled, .. } = self.get_mut();
+        if let Some(first) = spilled {
             ready!(first.poll_drain(socket, task))?;
-            *detour = None;
+            *spilled = None;
         }
         if let Some(websocket) = websocket {
             ready!(websocket.poll_drain(socket, task))?;
@@ -236,7 +241,7 @@ impl AsyncWrite for Stream {
     }
 }
 
-/// Reads all that has arrived, as far as it fits. TLS alone would give one record at a time.
+/// Reads everything that has arrived and fits in `buffer`. One TLS read returns only one record.
 fn poll_fill(
     socket: &mut Socket,
     task: &mut Context<'_>,
@@ -248,7 +253,7 @@ fn poll_fill(
         let before = buffer.filled().len();
         match Pin::new(&mut **tls).poll_read(task, buffer) {
             Poll::Ready(Ok(())) if buffer.filled().len() > before && buffer.remaining() > 0 => {}
-            // Few clients end TLS before they close, and the protocols know a cut frame.
+            // Few clients send TLS's `close_notify`, and the protocols detect a truncated frame.
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
             other if before == start => return other,
             _ => break,

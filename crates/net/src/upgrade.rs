@@ -1,4 +1,4 @@
-//! The HTTP exchange that opens a WebSocket.
+//! The HTTP handshake that opens a WebSocket, for both the server and the client.
 
 use std::io;
 
@@ -27,24 +27,26 @@ pub struct Upgrade {
 }
 
 impl Upgrade {
-    /// Reads on from `input` to the end of the request's head, which may be `limit` bytes long.
+    /// Reads the rest of the request that starts in `input`. Its head may be `limit` bytes long.
     pub async fn read(stream: &mut Stream, input: &mut BytesMut, limit: usize) -> io::Result<Self> {
         let request: server::Request = read_head(stream, input, limit).await?;
         let mut response = server::create_response(&request).map_err(io::Error::other)?;
         let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
-        let offered = || lists.iter().flat_map(|it| it.to_str().unwrap_or("").split(','));
-        if let Some(best) = SUBPROTOCOLS.iter().find(|ours| offered().any(|it| it.trim() == **ours))
+        let offered = || lists.iter().flat_map(|list| list.to_str().unwrap_or("").split(','));
+        if let Some(best) =
+            SUBPROTOCOLS.iter().find(|ours| offered().any(|name| name.trim() == **ours))
         {
             response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(best));
         }
         Ok(Self { request, response })
     }
 
+    /// Returns the request's headers.
     pub fn headers(&self) -> &HeaderMap {
         self.request.headers()
     }
 
-    /// Agrees. What came behind the request stays in `input`, without its framing.
+    /// Accepts the upgrade. Any payload that followed the request is left in `input`, unframed.
     pub async fn accept(self, stream: &mut Stream, input: &mut BytesMut) -> io::Result<()> {
         let mut head = Vec::new();
         server::write_response(&mut head, &self.response).map_err(io::Error::other)?;
@@ -58,7 +60,7 @@ impl Upgrade {
     }
 }
 
-/// Asks for a WebSocket.
+/// Performs the client's side of the handshake.
 pub(super) async fn request(stream: &mut Stream, url: &Url, path: &str) -> io::Result<()> {
     let uri = format!("ws://{}{path}", url.authority()).parse().map_err(io::Error::other)?;
     let subprotocol = if url.protocol == Protocol::Amqp { "amqp" } else { "v12.stomp" };
@@ -74,7 +76,7 @@ pub(super) async fn request(stream: &mut Stream, url: &Url, path: &str) -> io::R
     let response: client::Response = read_head(stream, &mut input, MAX_RESPONSE).await?;
     let proof = response.headers().get(SEC_WEBSOCKET_ACCEPT);
     let mut websocket = WebSocket::new(Role::Client);
-    // In both protocols the client speaks first, so no payload can have come yet.
+    // In both protocols the client sends first, so a payload at this point is an error.
     if response.status() != StatusCode::SWITCHING_PROTOCOLS
         || proof.is_none_or(|proof| *proof != derive_accept_key(key.as_bytes()))
         || websocket.unwrap(&mut input) > 0
@@ -96,8 +98,8 @@ async fn read_head<T: TryParse>(
             input.advance(size);
             return Ok(head);
         } else if input.len() >= limit {
-            let fault = format!("the HTTP head passes the limit of {limit} bytes (login_size)");
-            return Err(io::Error::other(fault));
+            let reason = format!("the HTTP head passes the limit of {limit} bytes (login_size)");
+            return Err(io::Error::other(reason));
         }
         input.reserve(1 << 10);
         if stream.read_buf(input).await? == 0 {

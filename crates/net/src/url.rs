@@ -1,4 +1,4 @@
-//! Where a broker is, how to reach it, and how to log in.
+//! Broker URLs, which give the protocol, the transport, the address and an optional login.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,33 +6,44 @@ use std::str::FromStr;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
+/// A messaging protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
+    /// STOMP.
     Stomp,
+    /// AMQP 1.0.
     Amqp,
 }
 
+/// A user name and a password.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Login {
+    /// The user name.
     pub user: String,
+    /// The password, in plain text.
     pub password: String,
 }
 
-/// `SCHEME://[USER:PASSWORD@]HOST[:PORT][/PATH]`. It is shown without its login.
+/// A broker's URL: `SCHEME://[USER:PASSWORD@]HOST[:PORT][/PATH]`. It is displayed without the
+/// login.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Url {
+    /// The protocol that the scheme names.
     pub protocol: Protocol,
+    /// Whether the connection uses TLS.
     pub tls: bool,
+    /// The login, if the URL has one.
     pub login: Option<Login>,
-    /// A name or an address, without brackets.
+    /// A host name or an IP address, without brackets.
     pub host: String,
+    /// The port, which defaults to the scheme's usual one.
     pub port: u16,
-    /// The path, if it is a WebSocket.
+    /// The request path, if the connection is a WebSocket.
     pub websocket: Option<String>,
 }
 
-/// Each scheme with its protocol, whether it has TLS and WebSocket, and its usual port.
+/// Each scheme's name, protocol, use of TLS, use of WebSocket, and default port.
 const SCHEMES: [(&str, Protocol, bool, bool, u16); 8] = [
     ("amqp", Protocol::Amqp, false, false, 5672),
     ("amqps", Protocol::Amqp, true, false, 5671),
@@ -45,11 +56,12 @@ const SCHEMES: [(&str, Protocol, bool, bool, u16); 8] = [
 ];
 
 impl Url {
+    /// Returns the login as a pair.
     pub fn user_and_password(&self) -> Option<(String, String)> {
         self.login.clone().map(|login| (login.user, login.password))
     }
 
-    /// `HOST:PORT`.
+    /// Returns `HOST:PORT`.
     pub fn authority(&self) -> String {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
@@ -67,7 +79,7 @@ impl FromStr for Url {
             login percent-encoded, and a path only for WebSocket";
         let (scheme, _) = text.trim().split_once("://").ok_or(SCHEME)?;
         let known = SCHEMES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme));
-        let &(_, protocol, tls, is_websocket, usual_port) = known.ok_or(SCHEME)?;
+        let &(_, protocol, tls, is_websocket, default_port) = known.ok_or(SCHEME)?;
         let url = url::Url::parse(text).or(Err(SHAPE))?;
         let rest = &url[url::Position::BeforePath..];
         if !(is_websocket || matches!(rest, "" | "/")) || rest.contains(['@', '#']) {
@@ -83,7 +95,7 @@ impl FromStr for Url {
         };
         let host = url.host_str().ok_or(SHAPE)?.trim_matches(['[', ']']).into();
         let websocket = is_websocket.then(|| format!("/{}", rest.trim_start_matches('/')));
-        Ok(Self { protocol, tls, login, host, port: url.port().unwrap_or(usual_port), websocket })
+        Ok(Self { protocol, tls, login, host, port: url.port().unwrap_or(default_port), websocket })
     }
 }
 
@@ -98,12 +110,13 @@ impl TryFrom<String> for Url {
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ours = (self.protocol, self.tls, self.websocket.is_some());
-        let scheme = SCHEMES.iter().find(|it| (it.1, it.2, it.3) == ours).map_or("", |it| it.0);
+        let scheme =
+            SCHEMES.iter().find(|row| (row.1, row.2, row.3) == ours).map_or("", |row| row.0);
         write!(f, "{scheme}://{}{}", self.authority(), self.websocket.as_deref().unwrap_or(""))
     }
 }
 
-/// Shows no password.
+/// Leaves out the password.
 impl fmt::Debug for Login {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Login").field("user", &self.user).finish_non_exhaustive()
@@ -115,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_is_shown_in_full_but_for_the_login() {
+    fn a_url_is_shown_in_full_without_its_login() {
         for (text, shown) in [
             ("stomp://localhost", "stomp://localhost:61613"),
             ("AMQPS://ann:secret@[::1]/", "amqps://[::1]:5671"),

@@ -1,7 +1,7 @@
-//! WebSocket frames (RFC 6455) as one stream of bytes.
+//! Presents WebSocket frames (RFC 6455) as one stream of bytes.
 //!
-//! tungstenite reads and writes the frame headers. Its own socket type is not used, since it
-//! gathers each message whole, out of sight of the limits and the memory budget.
+//! tungstenite parses and formats the frame headers. Its socket type is not used, because it
+//! buffers each whole message where the size limits and the memory budget cannot count it.
 
 use std::io::{self, Cursor, ErrorKind};
 use std::pin::Pin;
@@ -14,7 +14,7 @@ use tungstenite::protocol::Role;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
-/// How much is framed for one write.
+/// How many payload bytes are framed for one write.
 const STAGE_SIZE: usize = 128 << 10;
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL_PAYLOAD: u64 = 125;
@@ -24,29 +24,31 @@ const MAX_STREAM_FRAME: usize = 65_535;
 /// The frame size that every AMQP peer must accept, which is used while the peer's limit is unknown.
 const MIN_STREAM_FRAME: usize = 512;
 
+/// The framing state of one WebSocket, in both directions.
 pub struct WebSocket {
     role: Role,
-    /// The start of a header, or of a control frame's payload, that a read has cut.
+    /// The start of a header, or of a control frame's payload, whose rest has not arrived yet.
     partial: Vec<u8>,
     incoming: Option<(OpCode, Payload)>,
-    /// Whether a message has begun whose last frame is yet to come.
+    /// Whether a fragmented message has begun and its last frame has not arrived yet.
     is_fragmented: bool,
-    /// Set when the peer has closed, or broken the rules.
+    /// Set when the peer has closed the WebSocket or violated the protocol.
     end: Option<Result<(), &'static str>>,
     has_pong: bool,
 
-    /// Frames, of which `written` bytes have left.
+    /// Encoded frames, of which the first `written` bytes are on the socket.
     frames: Vec<u8>,
     written: usize,
-    /// The rest of a frame that is larger than one write. Nothing may come between.
+    /// The unframed rest of a payload that is larger than one write. No other frame may be sent
+    /// before it is complete.
     outgoing: Payload,
     /// Only the last ping is answered (section 5.5.3), so a flood of them takes no memory.
-    owed_pong: Option<Vec<u8>>,
-    owes_ping: bool,
+    pending_pong: Option<Vec<u8>>,
+    is_ping_pending: bool,
     has_closed: bool,
 }
 
-/// What is left of a frame's payload.
+/// The remaining length of a frame's payload, and its masking key.
 #[derive(Default)]
 struct Payload {
     left: u64,
@@ -54,17 +56,18 @@ struct Payload {
 }
 
 impl Payload {
-    /// How much of `available` bytes belongs to it.
-    fn share(&self, available: usize) -> usize {
+    /// Returns how many of `available` bytes belong to this payload.
+    fn len_within(&self, available: usize) -> usize {
         self.left.min(available as u64) as usize
     }
 
-    /// Masks or unmasks its next bytes.
-    fn pass(&mut self, bytes: &mut [u8]) {
+    /// Masks or unmasks the payload's next bytes, and counts them as consumed.
+    fn apply_mask(&mut self, bytes: &mut [u8]) {
         self.left -= bytes.len() as u64;
         let Some(mask) = &mut self.mask else { return };
         let wide: [u8; 32] = std::array::from_fn(|index| mask[index % 4]);
-        let apply = |bytes: &mut [u8]| bytes.iter_mut().zip(wide).for_each(|(it, key)| *it ^= key);
+        let apply =
+            |bytes: &mut [u8]| bytes.iter_mut().zip(wide).for_each(|(byte, key)| *byte ^= key);
         let (blocks, rest) = bytes.as_chunks_mut::<32>();
         blocks.iter_mut().for_each(|block| apply(block));
         apply(rest);
@@ -73,6 +76,7 @@ impl Payload {
 }
 
 impl WebSocket {
+    /// Creates the state for a WebSocket whose handshake is complete.
     pub fn new(role: Role) -> Self {
         Self {
             role,
@@ -84,20 +88,22 @@ impl WebSocket {
             frames: Vec::new(),
             written: 0,
             outgoing: Payload::default(),
-            owed_pong: None,
-            owes_ping: false,
+            pending_pong: None,
+            is_ping_pending: false,
             has_closed: false,
         }
     }
 
+    /// Returns whether the peer may still send data, or an error if it violated the protocol.
     pub fn is_open(&self) -> io::Result<bool> {
         match self.end {
-            Some(Err(fault)) => Err(io::Error::new(ErrorKind::InvalidData, fault)),
+            Some(Err(reason)) => Err(io::Error::new(ErrorKind::InvalidData, reason)),
             end => Ok(end.is_none()),
         }
     }
 
-    /// Moves the payload in what was read to its start, and returns its size.
+    /// Decodes received frames in place. It moves their payload to the start of `bytes`, and
+    /// returns the payload's size.
     pub fn unwrap(&mut self, bytes: &mut [u8]) -> usize {
         let (mut at, mut kept) = (0, 0);
         while self.end.is_none() {
@@ -105,13 +111,13 @@ impl WebSocket {
                 match self.read_header(&bytes[at..]) {
                     Ok(Some(size)) => at += size,
                     Ok(None) => break,
-                    Err(fault) => self.end = Some(Err(fault)),
+                    Err(reason) => self.end = Some(Err(reason)),
                 }
                 continue;
             };
-            let part = at..at + payload.share(bytes.len() - at);
+            let part = at..at + payload.len_within(bytes.len() - at);
             at = part.end;
-            payload.pass(&mut bytes[part.clone()]);
+            payload.apply_mask(&mut bytes[part.clone()]);
             if let OpCode::Data(_) = opcode {
                 bytes.copy_within(part.clone(), kept);
                 kept += part.len();
@@ -127,7 +133,8 @@ impl WebSocket {
         kept
     }
 
-    /// Returns how many of `bytes` completed the header, or keeps them all.
+    /// Parses a frame header, and returns how many of `bytes` it used. If the header is incomplete,
+    /// it buffers all of `bytes` and returns `None`.
     fn read_header(&mut self, bytes: &[u8]) -> Result<Option<usize>, &'static str> {
         let known = self.partial.len();
         self.partial.extend_from_slice(&bytes[..bytes.len().min(MAX_HEADER)]);
@@ -145,7 +152,7 @@ impl WebSocket {
             return Err("a WebSocket control frame is split or too long");
         }
         if let OpCode::Data(data) = opcode {
-            // Section 5.4.
+            // Section 5.4 gives the order of a fragmented message's frames.
             if self.is_fragmented != (data == Data::Continue) {
                 return Err("the frames of a WebSocket message are out of order");
             }
@@ -159,15 +166,17 @@ impl WebSocket {
     fn on_control(&mut self, control: Control) {
         let payload = std::mem::take(&mut self.partial);
         match control {
-            Control::Ping => self.owed_pong = Some(payload),
+            Control::Ping => self.pending_pong = Some(payload),
             Control::Pong => self.has_pong = true,
             Control::Close | Control::Reserved(_) => self.end = Some(Ok(())),
         }
     }
 
-    /// Frames some of `output`, and says how much. Each frame that its protocol has marked is one
-    /// message, which is text if it can be. Unmarked output is a stream of bytes, which is cut into
-    /// binary messages that are no larger than the peer accepts.
+    /// Frames some of `output`, and returns the number of bytes taken.
+    ///
+    /// Each protocol frame whose end is marked in `output` becomes one WebSocket message, which is
+    /// text if it is valid UTF-8. Unmarked output is cut into binary messages that are no larger
+    /// than the peer accepts.
     pub fn stage(&mut self, output: &mut Output) -> usize {
         let before = output.remaining();
         let limit = output.max_frame_size().unwrap_or(MIN_STREAM_FRAME).min(MAX_STREAM_FRAME);
@@ -180,7 +189,7 @@ impl WebSocket {
                 };
                 self.begin(OpCode::Data(kind), size);
             }
-            self.put((&mut *output).take(self.outgoing.share(STAGE_SIZE)));
+            self.put((&mut *output).take(self.outgoing.len_within(STAGE_SIZE)));
         }
         before - output.remaining()
     }
@@ -189,46 +198,49 @@ impl WebSocket {
     /// that does not tell us the peer's limit, so each message has a size that any peer accepts.
     pub(super) fn stage_bytes(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..bytes.len().min(STAGE_SIZE)];
-        for piece in bytes.chunks(MIN_STREAM_FRAME) {
-            self.whole(OpCode::Data(Data::Binary), piece);
+        for chunk in bytes.chunks(MIN_STREAM_FRAME) {
+            self.queue_frame(OpCode::Data(Data::Binary), chunk);
         }
         bytes.len()
     }
 
-    /// Hands over what is framed and not yet written.
+    /// Removes and returns the frames that have not been written yet.
     pub(super) fn take_frames(&mut self) -> Vec<u8> {
         self.frames.drain(..std::mem::take(&mut self.written));
         std::mem::take(&mut self.frames)
     }
 
     pub(super) fn ping(&mut self) {
-        self.owes_ping = true;
+        self.is_ping_pending = true;
     }
 
     pub(super) fn take_pong(&mut self) -> bool {
         std::mem::take(&mut self.has_pong)
     }
 
+    /// Queues a close frame, unless one was queued before or another frame is incomplete.
     pub fn close(&mut self) {
         if self.outgoing.left == 0 && !std::mem::replace(&mut self.has_closed, true) {
             let (code, reason) = match self.end {
-                Some(Err(fault)) => (CloseCode::Protocol, fault),
+                Some(Err(reason)) => (CloseCode::Protocol, reason),
                 _ => (CloseCode::Normal, ""),
             };
             let payload = [&u16::from(code).to_be_bytes(), reason.as_bytes()].concat();
-            self.whole(OpCode::Control(Control::Close), &payload);
+            self.queue_frame(OpCode::Control(Control::Close), &payload);
         }
     }
 
     pub(super) fn is_sending(&self) -> bool {
-        !self.frames.is_empty() || self.owes_control()
+        !self.frames.is_empty() || self.has_pending_control()
     }
 
-    fn owes_control(&self) -> bool {
-        (self.owes_ping || self.owed_pong.is_some()) && self.outgoing.left == 0 && !self.has_closed
+    fn has_pending_control(&self) -> bool {
+        (self.is_ping_pending || self.pending_pong.is_some())
+            && self.outgoing.left == 0
+            && !self.has_closed
     }
 
-    /// Writes all that is framed.
+    /// Writes all queued frames to `socket`.
     pub fn poll_drain(
         &mut self,
         socket: &mut (impl AsyncWrite + Unpin),
@@ -250,15 +262,15 @@ impl WebSocket {
     }
 
     fn stage_control(&mut self) {
-        if let Some(payload) = self.owed_pong.take() {
-            self.whole(OpCode::Control(Control::Pong), &payload);
+        if let Some(payload) = self.pending_pong.take() {
+            self.queue_frame(OpCode::Control(Control::Pong), &payload);
         }
-        if std::mem::take(&mut self.owes_ping) {
-            self.whole(OpCode::Control(Control::Ping), &[]);
+        if std::mem::take(&mut self.is_ping_pending) {
+            self.queue_frame(OpCode::Control(Control::Ping), &[]);
         }
     }
 
-    fn whole(&mut self, opcode: OpCode, payload: &[u8]) {
+    fn queue_frame(&mut self, opcode: OpCode, payload: &[u8]) {
         self.begin(opcode, payload.len());
         self.put(payload);
     }
@@ -266,14 +278,16 @@ impl WebSocket {
     fn begin(&mut self, opcode: OpCode, size: usize) {
         let mask = (self.role == Role::Client).then(rand::random);
         let header = FrameHeader { opcode, mask, ..FrameHeader::default() };
-        header.format(size as u64, &mut self.frames).expect("a Vec has no end");
+        header
+            .format(size as u64, &mut self.frames)
+            .expect("writing a header to a Vec cannot fail");
         self.outgoing = Payload { left: size as u64, mask };
     }
 
     fn put(&mut self, payload: impl Buf) {
         let start = self.frames.len();
         self.frames.put(payload);
-        self.outgoing.pass(&mut self.frames[start..]);
+        self.outgoing.apply_mask(&mut self.frames[start..]);
     }
 }
 
@@ -301,12 +315,12 @@ mod tests {
                 peer.send(Message::Ping("ping".into())).unwrap();
             }
             let (mut ours, mut read) = (WebSocket::new(Role::Server), Vec::new());
-            for piece in peer.get_mut().get_mut().chunks_mut(step) {
-                let size = ours.unwrap(piece);
-                read.extend_from_slice(&piece[..size]);
+            for chunk in peer.get_mut().get_mut().chunks_mut(step) {
+                let size = ours.unwrap(chunk);
+                read.extend_from_slice(&chunk[..size]);
             }
             prop_assert_eq!(read, payloads.concat());
-            prop_assert_eq!(ours.owed_pong, payloads.first().map(|_| b"ping".to_vec()));
+            prop_assert_eq!(ours.pending_pong, payloads.first().map(|_| b"ping".to_vec()));
         }
 
         #[test]

@@ -1,36 +1,39 @@
-//! Gives freed memory back to the operating system.
+//! Returns freed memory to the operating system.
 //!
-//! The allocator does so only in the course of other calls, so left to itself a broker that falls
-//! idle would stay as large as it was at its busiest.
+//! The allocator does so only during other allocator calls, so an idle broker would otherwise stay
+//! as large as it was at its busiest.
 
 use std::io;
 use std::time::Duration;
 
 use memmap2::MmapMut;
 
-const TIDY_EVERY: Duration = Duration::from_secs(1);
+const RELEASE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A mapping this large is a good part of the memory budget.
-const HUGE: usize = 32 << 20;
+/// A mapping of this size or more is a significant part of the memory budget.
+const HUGE_MAPPING: usize = 32 << 20;
 
-/// Gives up this thread's empty pages, and all that have been free for a few seconds.
+/// Releases this thread's empty pages, and all pages that have been free for a few seconds.
 pub fn release_free_memory() {
     mimalloc::collect(false);
 }
 
-/// Memory for a large message, which unlike an allocation is given back when it is dropped. A huge
-/// one first has the allocator give up all that is free, or the two would pass the budget. Blocks.
+/// Maps anonymous memory for a large message. Unlike an allocation, a mapping is returned to the
+/// operating system when it is dropped.
+///
+/// Before a very large mapping, the allocator releases all of its free memory, because the two
+/// together could exceed the budget. That blocks the thread.
 pub fn map(size: usize) -> io::Result<MmapMut> {
-    if size >= HUGE {
+    if size >= HUGE_MAPPING {
         mimalloc::collect(true);
     }
     MmapMut::map_anon(size)
 }
 
-/// Tidies for ever.
+/// Calls [`release_free_memory`] once a second, and never returns.
 pub async fn release_memory_periodically() {
     loop {
-        tokio::time::sleep(TIDY_EVERY).await;
+        tokio::time::sleep(RELEASE_INTERVAL).await;
         release_free_memory();
     }
 }

@@ -22,7 +22,9 @@ pub struct MonotonicTime(i64);
 /// One moment, as both clocks show it.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
+    /// The time on the wall clock.
     pub wall: Timestamp,
+    /// The time on the monotonic clock.
     pub monotonic: MonotonicTime,
 }
 
@@ -49,10 +51,12 @@ impl Add<Duration> for MonotonicTime {
 pub struct AtomicTime(AtomicI64);
 
 impl AtomicTime {
+    /// Reads the time, with relaxed ordering.
     pub fn get(&self) -> MonotonicTime {
         MonotonicTime(self.0.load(Ordering::Relaxed))
     }
 
+    /// Stores `time`, with relaxed ordering.
     pub fn set(&self, time: MonotonicTime) {
         self.0.store(time.0, Ordering::Relaxed);
     }
@@ -115,12 +119,14 @@ pub fn now() -> Timestamp {
     Timestamp::from_millis(millis as i64).unwrap_or(Timestamp::MIN)
 }
 
-/// The age of a moment, with both in milliseconds. One in the future has none.
+/// Returns the milliseconds since `moment`, a Unix time in milliseconds, or zero if it is in the
+/// future.
 pub fn millis_since(moment: i64) -> u64 {
     now().millis().saturating_sub(moment).max(0).unsigned_abs()
 }
 
-/// `None` outside the years 1970 to 9999, since senders choose some times.
+/// Formats a Unix time in milliseconds. Returns `None` outside the years 1970 to 9999, which can
+/// happen because senders choose some times.
 pub fn rfc3339(millis: impl TryInto<u64>) -> Option<String> {
     const YEAR_10000: u64 = 253_402_300_800_000;
     let millis = millis.try_into().ok().filter(|millis| *millis < YEAR_10000)?;

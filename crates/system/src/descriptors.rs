@@ -1,4 +1,5 @@
-//! Shares out the process's file descriptors, so that clients can never take the journal's.
+//! Budgets the process's file descriptors, so that clients can never use up those that the journal
+//! needs.
 
 use std::sync::LazyLock;
 
@@ -6,7 +7,7 @@ use rlimit::Resource;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::warn;
 
-/// The right to have one file or socket open.
+/// A permit to keep one file or socket open.
 pub type Descriptor = SemaphorePermit<'static>;
 
 static POOL: LazyLock<Pool> = LazyLock::new(Pool::new);
@@ -14,7 +15,7 @@ static POOL: LazyLock<Pool> = LazyLock::new(Pool::new);
 struct Pool {
     limit: usize,
     for_clients: Semaphore,
-    /// For sockets that are open only to be told why they are refused.
+    /// Permits for sockets that stay open only until the client has been told why it is refused.
     for_refusals: Semaphore,
 }
 
@@ -30,21 +31,24 @@ impl Pool {
     }
 }
 
-/// Raises the limit on open files as far as it may, once, and returns it.
+/// Returns the limit on open files. The first use of this module raises the limit as far as the
+/// system allows.
 pub fn limit() -> usize {
     POOL.limit
 }
 
-/// The last few are for the large messages of clients that are already in.
+/// Takes a permit for a new connection. The last few permits are reserved for the spill files of
+/// clients that are already connected.
 pub fn for_connection() -> Result<Descriptor, String> {
-    let is_plenty = POOL.for_clients.available_permits() > POOL.limit / 32;
-    if is_plenty { for_file() } else { Err(exhausted()) }
+    let has_spare = POOL.for_clients.available_permits() > POOL.limit / 32;
+    if has_spare { for_file() } else { Err(exhausted()) }
 }
 
 pub(crate) fn for_file() -> Result<Descriptor, String> {
     POOL.for_clients.try_acquire().map_err(|_| exhausted())
 }
 
+/// Takes a permit for a connection that will be refused, if one is free.
 pub fn for_refusal() -> Option<Descriptor> {
     POOL.for_refusals.try_acquire().ok()
 }

@@ -1,4 +1,4 @@
-//! Changes to a directory that survive a power cut, and lock files.
+//! Directory changes that survive a power failure, and lock files.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
-/// Makes a directory that only its owner can read, with any that it lies in.
+/// Durably creates a directory, and any missing parents, that only the owner can read.
 pub fn create_directory(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
@@ -28,12 +28,13 @@ pub fn open_lock_file(path: &Path) -> io::Result<File> {
     }
 }
 
-/// The file to replace for `path` to show the change, so that a link stays a link.
+/// Resolves `path` to the file that must be replaced to change it, so that a symbolic link stays a
+/// link.
 pub fn target_of(path: &Path) -> io::Result<PathBuf> {
     fs::canonicalize(path).or_else(|_| std::path::absolute(path))
 }
 
-/// Puts a complete file in the place of `target` at one stroke. Both are in one directory.
+/// Atomically and durably replaces `target` with `complete`. Both must be in the same directory.
 pub fn replace(target: &Path, complete: NamedTempFile) -> io::Result<()> {
     complete.as_file().sync_all()?;
     complete.persist(target)?;

@@ -1,12 +1,12 @@
-//! What any part may ask of the operating system.
+//! Operating system services that every part of the broker uses: clocks, tasks, files and memory.
 
 pub mod allocator;
 pub mod clock;
 pub mod descriptors;
+mod file_watcher;
 pub mod files;
 mod spill;
 pub mod tasks;
-mod watched;
 
+pub use file_watcher::FileWatcher;
 pub use spill::Spill;
-pub use watched::Watched;

@@ -1,4 +1,4 @@
-//! Bytes that wait in a temporary file.
+//! A temporary file that holds bytes which do not fit in memory.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -8,64 +8,67 @@ use std::path::Path;
 
 use super::descriptors::{self, Descriptor};
 
-/// A queue of pieces, in a file that has no name, so that not even a crash leaves it behind. All
-/// that touches the file blocks.
+/// A FIFO queue of byte chunks in a temporary file. The file has no name, so even a crash does not
+/// leave it behind. Every method that touches the file blocks.
 pub struct Spill {
-    /// `None` only while it is dropped.
+    /// This is `None` only during `drop`.
     file: Option<(File, Descriptor)>,
-    pieces: VecDeque<Piece>,
+    chunks: VecDeque<Chunk>,
     end: u64,
 }
 
-struct Piece {
+struct Chunk {
     offset: u64,
     size: usize,
-    /// The file is never synced, so nothing else would show that a write was lost.
+    /// The file is never synced, so only this checksum can reveal a lost write.
     checksum: u32,
 }
 
 impl Spill {
+    /// Creates an empty spill file in `directory`.
     pub fn new_in(directory: &Path) -> io::Result<Self> {
         let descriptor = descriptors::for_file().map_err(io::Error::other)?;
         let file = Some((tempfile::tempfile_in(directory)?, descriptor));
-        Ok(Self { file, pieces: VecDeque::new(), end: 0 })
+        Ok(Self { file, chunks: VecDeque::new(), end: 0 })
     }
 
-    /// A failure leaves it as it was.
+    /// Appends a chunk. A failure leaves the queue unchanged.
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file().write_all_at(bytes, self.end)?;
         let (offset, size, checksum) = (self.end, bytes.len(), crc32fast::hash(bytes));
-        self.pieces.push_back(Piece { offset, size, checksum });
+        self.chunks.push_back(Chunk { offset, size, checksum });
         self.end += size as u64;
         Ok(())
     }
 
+    /// Returns the size of the first chunk, if there is one.
     pub fn next_size(&self) -> Option<usize> {
-        self.pieces.front().map(|piece| piece.size)
+        self.chunks.front().map(|chunk| chunk.size)
     }
 
-    /// Takes as many of the first pieces as fit into `room`. One that fails is never passed over.
+    /// Moves as many chunks from the front as fit into `room`. A chunk that cannot be read stays at
+    /// the front, so it is never skipped.
     pub fn pop_into(&mut self, mut room: &mut [u8]) -> io::Result<()> {
-        while let Some(piece) = self.pieces.front().filter(|piece| piece.size <= room.len()) {
+        while let Some(chunk) = self.chunks.front().filter(|chunk| chunk.size <= room.len()) {
             let bytes;
-            (bytes, room) = room.split_at_mut(piece.size);
-            self.file().read_exact_at(bytes, piece.offset)?;
-            if crc32fast::hash(bytes) != piece.checksum {
+            (bytes, room) = room.split_at_mut(chunk.size);
+            self.file().read_exact_at(bytes, chunk.offset)?;
+            if crc32fast::hash(bytes) != chunk.checksum {
                 return Err(io::Error::other("the disk did not give back what was written"));
             }
-            self.pieces.pop_front();
+            self.chunks.pop_front();
         }
         Ok(())
     }
 
     fn file(&self) -> &File {
-        &self.file.as_ref().expect("it is not being dropped").0
+        &self.file.as_ref().expect("a spill has its file until it is dropped").0
     }
 }
 
 impl Drop for Spill {
     fn drop(&mut self) {
-        // Freeing a large file takes a while.
+        // Closing a large file is slow, because the file system frees its blocks.
         let file = self.file.take();
         super::tasks::spawn_blocking(|| drop(file));
     }
@@ -76,10 +79,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn pieces_come_back_in_order_unless_the_disk_has_changed_them() {
+    async fn chunks_come_back_in_order_unless_the_disk_has_changed_them() {
         let mut spill = Spill::new_in(&std::env::temp_dir()).unwrap();
-        for piece in ["ab", "cde", "fg"] {
-            spill.push(piece.as_bytes()).unwrap();
+        for chunk in ["ab", "cde", "fg"] {
+            spill.push(chunk.as_bytes()).unwrap();
         }
         let mut room = *b"......";
         spill.pop_into(&mut room).unwrap();

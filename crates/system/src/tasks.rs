@@ -35,7 +35,7 @@ impl PanicMonitor {
         MONITOR.with(|monitor| _ = monitor.set(self.clone()));
     }
 
-    /// The message of the first panic, if there has been one.
+    /// Returns the message of the first panic, if there has been one.
     pub fn message(&self) -> Option<&str> {
         self.0.get().map(String::as_str)
     }
@@ -47,15 +47,17 @@ impl PanicMonitor {
 }
 
 impl TaskGroup {
+    /// Starts a task of this group on the current runtime.
     pub fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
         self.spawn_on(task, &Handle::current());
     }
 
+    /// Starts a task of this group on `runtime`.
     pub fn spawn_on(&self, task: impl Future<Output: Send> + Send + 'static, runtime: &Handle) {
         self.0.spawn_on(monitored(task), runtime);
     }
 
-    /// Counts as a running task until it is dropped.
+    /// Returns a token that counts as a running task until it is dropped.
     pub fn token(&self) -> TaskTrackerToken {
         self.0.token()
     }
@@ -100,7 +102,7 @@ fn report(panic: Box<dyn Any + Send>) -> ! {
 mod tests {
     use super::*;
 
-    /// What the monitor of a runtime has seen once `test` has run there.
+    /// Runs `test` on a monitored runtime, and returns the panic that the monitor saw.
     fn reported_after(test: impl Future) -> Option<String> {
         let monitor = PanicMonitor::default();
         let for_threads = monitor.clone();

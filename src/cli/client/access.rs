@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::failure::{Code, Failure};
-use ferrymq_net::{Dialer, Login, Stream, Trust, Url, password_in};
+use ferrymq_net::{Dialer, Login, Stream, Trust, Url, read_password_file};
 
 /// How long a broker may take to answer a greeting.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -100,7 +100,7 @@ impl Peer {
 
 fn password(user: &str, file: Option<PathBuf>) -> Result<String, Failure> {
     if let Some(file) = file {
-        return password_in(&file).map_err(|why| Code::Usage.because(why));
+        return read_password_file(&file).map_err(|why| Code::Usage.because(why));
     }
     // The prompt is on the terminal itself, so standard input may be a pipe.
     let ask = || rpassword::prompt_password(format!("Password for {user}: ")).ok();

@@ -1,4 +1,4 @@
-//! TLS for both ends, from PEM files.
+//! TLS for servers and clients, configured from PEM files.
 
 mod client;
 mod server;
@@ -9,25 +9,27 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-pub use client::{Authorities, Trust, client_config};
 use rustls::RootCertStore;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-pub use server::{Identity, TlsListener};
+
+pub use client::{Authorities, Trust, client_config};
+pub use server::{ServerTlsSettings, TlsListener};
 
 /// A certificate or key that cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use {0} for TLS: {1}")]
 pub struct Error(PathBuf, String);
 
-/// Named outright, since a program that embeds the broker may have another as its default.
+/// Returns the cryptography provider. It is named explicitly, because a program that embeds the
+/// broker may have another default.
 #[expect(deprecated, reason = "the post-quantum provider, aws-lc, takes minutes to build")]
 fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn unusable<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
+fn file_error<E: Display>(path: &Path) -> impl FnOnce(E) -> Error {
     move |cause| Error(path.into(), cause.to_string())
 }
 
@@ -35,14 +37,14 @@ fn mismatch(certificate: &Path, key: &Path, error: rustls::Error) -> Error {
     match error {
         rustls::Error::InconsistentKeys(_) => {
             let certificate = certificate.display();
-            unusable(key)(format!("it is not the key of the first certificate in {certificate}"))
+            file_error(key)(format!("it is not the key of the first certificate in {certificate}"))
         }
-        rustls::Error::InvalidCertificate(_) => unusable(certificate)(explain(&error)),
-        _ => unusable(key)(error),
+        rustls::Error::InvalidCertificate(_) => file_error(certificate)(explain(&error)),
+        _ => file_error(key)(error),
     }
 }
 
-/// Adds the remedy to the errors that certificates from `openssl` most often meet.
+/// Adds advice to the errors that certificates made with `openssl` most often cause.
 fn explain(error: &impl Display) -> String {
     match error.to_string() {
         text if text.contains("UnsupportedCertVersion") => {
@@ -57,8 +59,10 @@ fn explain(error: &impl Display) -> String {
 
 fn read_pem(path: &Path) -> Result<String, Error> {
     let text = fs::read_to_string(path).map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => unusable(path)("it is not PEM text; openssl can convert it"),
-        _ => unusable(path)(error),
+        io::ErrorKind::InvalidData => {
+            file_error(path)("it is not PEM text; openssl can convert it")
+        }
+        _ => file_error(path)(error),
     })?;
     // Files that were joined with `cat` have a byte-order mark in the middle.
     Ok(text.replace('\u{feff}', ""))
@@ -68,14 +72,14 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
     let text = read_pem(path)?;
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
     let chain = chain.ok().filter(|chain| !chain.is_empty());
-    chain.ok_or_else(|| unusable(path)("expected whole blocks from `BEGIN CERTIFICATE` to `END`"))
+    chain.ok_or_else(|| file_error(path)("expected whole blocks from `BEGIN CERTIFICATE` to `END`"))
 }
 
 fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
     let text = read_pem(path)?;
-    // The parser's own errors quote the file.
+    // The parser's errors are not passed on, because they quote the key file.
     PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| {
-        unusable(path)(match text.contains("ENCRYPTED") {
+        file_error(path)(match text.contains("ENCRYPTED") {
             true => "the key has a passphrase; `openssl pkey` writes it without one",
             false => "expected a whole block from `BEGIN PRIVATE KEY` to `END`",
         })
@@ -84,6 +88,9 @@ fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
 
 fn authorities(path: &Path) -> Result<RootCertStore, Error> {
     let mut roots = RootCertStore::empty();
-    certificates(path)?.into_iter().try_for_each(|it| roots.add(it)).map_err(unusable(path))?;
+    certificates(path)?
+        .into_iter()
+        .try_for_each(|certificate| roots.add(certificate))
+        .map_err(file_error(path))?;
     Ok(roots)
 }

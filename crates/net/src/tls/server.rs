@@ -1,9 +1,10 @@
-//! The end that accepts.
+//! TLS for accepted connections, with certificates that are reloaded when their files change.
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ferrymq_system::FileWatcher;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
@@ -15,60 +16,67 @@ use tracing::{info, warn};
 use x509_cert::der::asn1::ObjectIdentifier;
 use x509_cert::der::{Decode, Tag, Tagged};
 
-use super::{Error, authorities, certificates, explain, mismatch, private_key, provider, unusable};
+use super::{
+    Error, authorities, certificates, explain, file_error, mismatch, private_key, provider,
+};
 use crate::Stream;
-use ferrymq_system::Watched;
 
 const COMMON_NAME: ObjectIdentifier = ObjectIdentifier::new_unwrap("2.5.4.3");
 
-/// What a server shows its clients, and asks of them.
+/// A server's TLS settings: its certificate, and how it verifies client certificates.
 #[derive(Clone, Debug)]
-pub struct Identity {
-    /// Its own certificate, then any intermediate ones.
+pub struct ServerTlsSettings {
+    /// A PEM file with the server's certificate, followed by any intermediate certificates.
     pub certificate: PathBuf,
+    /// A PEM file with the private key.
     pub key: PathBuf,
-    /// The authorities whose client certificates count.
+    /// A PEM file with the authorities whose client certificates are accepted.
     pub client_ca: Option<PathBuf>,
+    /// Whether a client without a certificate is refused.
     pub require_client_certificate: bool,
 }
 
-/// Shakes hands with what the files hold at that moment.
+/// Performs TLS handshakes with the current contents of the certificate and key files.
 pub struct TlsListener {
-    identity: Identity,
-    current: Mutex<(Watched, Configs)>,
+    settings: ServerTlsSettings,
+    current: Mutex<(FileWatcher, Configs)>,
 }
 
 #[derive(Clone)]
 struct Configs {
-    usual: Arc<ServerConfig>,
-    /// Chromium gives up on a WebSocket that asks for a client certificate, even an optional one.
+    standard: Arc<ServerConfig>,
+    /// A configuration that asks for no optional client certificate, because Chromium abandons a
+    /// WebSocket that asks for one.
     for_browser_websockets: Arc<ServerConfig>,
 }
 
 impl TlsListener {
-    pub fn new(identity: Identity) -> Result<Self, Error> {
-        let Identity { certificate, key, client_ca, .. } = identity.clone();
-        let files = Watched::new([certificate, key].into_iter().chain(client_ca));
-        Ok(Self { current: Mutex::new((files, identity.configs()?)), identity })
+    /// Reads the certificates and the key.
+    pub fn new(settings: ServerTlsSettings) -> Result<Self, Error> {
+        let ServerTlsSettings { certificate, key, client_ca, .. } = settings.clone();
+        let files = FileWatcher::new([certificate, key].into_iter().chain(client_ca));
+        Ok(Self { current: Mutex::new((files, settings.configs()?)), settings })
     }
 
-    /// Returns the common name in the client's certificate too, if it has shown one.
+    /// Performs the handshake. Returns the stream, and the common name in the client's certificate
+    /// if it presented one.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Option<String>)> {
         let start = LazyConfigAcceptor::new(Default::default(), socket).await?;
-        let Configs { usual, for_browser_websockets } = self.configs();
+        let Configs { standard, for_browser_websockets } = self.configs();
         let is_browser = is_browser_websocket(&start.client_hello());
-        let tls = start.into_stream(if is_browser { for_browser_websockets } else { usual });
+        let tls = start.into_stream(if is_browser { for_browser_websockets } else { standard });
         let tls = tls.await.map_err(|error| io::Error::new(error.kind(), explain(&error)))?;
-        let shown = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let name = shown.and_then(common_name);
-        Ok((Stream::secure(tls.into()), name))
+        let presented = tls.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let name = presented.and_then(common_name);
+        Ok((Stream::tls(tls.into()), name))
     }
 
     fn configs(&self) -> Configs {
         let (files, configs) = &mut *self.current.lock();
         if files.has_changed() {
-            // In the middle of a renewal, the key is not yet that of the certificate.
-            match self.identity.configs() {
+            // This can fail in the middle of a renewal, when the key does not match the certificate
+            // yet.
+            match self.settings.configs() {
                 Ok(renewed) => {
                     info!("reloaded the certificate");
                     *configs = renewed;
@@ -83,7 +91,7 @@ impl TlsListener {
     }
 }
 
-impl Identity {
+impl ServerTlsSettings {
     fn configs(&self) -> Result<Configs, Error> {
         let verifier = match &self.client_ca {
             Some(path) => {
@@ -93,17 +101,17 @@ impl Identity {
                 );
                 let wanted = self.require_client_certificate;
                 let all = if wanted { all } else { all.allow_unauthenticated() };
-                all.build().map_err(unusable(path))?
+                all.build().map_err(file_error(path))?
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let usual = self.server_config(verifier)?;
+        let standard = self.server_config(verifier)?;
         let for_browser_websockets = if self.require_client_certificate {
-            Arc::clone(&usual)
+            Arc::clone(&standard)
         } else {
             self.server_config(WebPkiClientVerifier::no_client_auth())?
         };
-        Ok(Configs { usual, for_browser_websockets })
+        Ok(Configs { standard, for_browser_websockets })
     }
 
     fn server_config(
@@ -112,7 +120,7 @@ impl Identity {
     ) -> Result<Arc<ServerConfig>, Error> {
         ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .expect("ring has them")
+            .expect("ring supports the default TLS versions")
             .with_client_cert_verifier(verifier)
             .with_single_cert(certificates(&self.certificate)?, private_key(&self.key)?)
             .map(Arc::new)
@@ -120,16 +128,22 @@ impl Identity {
     }
 }
 
-/// Browsers offer made-up cipher suites (RFC 8701), and HTTP/2 for all but a WebSocket.
+/// Returns whether a browser is opening a WebSocket. Browsers offer GREASE cipher suites (RFC
+/// 8701), and they offer HTTP/2 on every connection except a WebSocket.
 fn is_browser_websocket(hello: &ClientHello<'_>) -> bool {
     hello.cipher_suites().iter().any(|suite| u16::from(*suite) & 0x0f0f == 0x0a0a)
         && hello.alpn().into_iter().flatten().all(|protocol| protocol == b"http/1.1")
 }
 
-/// None if there are several, since which of them the authority vouches for is unclear.
+/// Returns the subject's common name. A subject with several has none, because it is unclear which
+/// one the authority verified.
 fn common_name(certificate: &CertificateDer<'_>) -> Option<String> {
     let subject = x509_cert::Certificate::from_der(certificate).ok()?.tbs_certificate.subject;
-    let mut names = subject.0.iter().flat_map(|it| it.0.iter()).filter(|it| it.oid == COMMON_NAME);
+    let mut names = subject
+        .0
+        .iter()
+        .flat_map(|part| part.0.iter())
+        .filter(|attribute| attribute.oid == COMMON_NAME);
     let name = &names.next().filter(|_| names.next().is_none())?.value;
     let is_text = matches!(name.tag(), Tag::Utf8String | Tag::PrintableString | Tag::Ia5String);
     str::from_utf8(name.value()).ok().filter(|_| is_text).map(String::from)

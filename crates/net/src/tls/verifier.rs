@@ -1,4 +1,4 @@
-//! Whether to believe a server's certificate.
+//! Verifies a server's certificate on outgoing connections.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -9,45 +9,47 @@ use x509_cert::der::Decode;
 
 #[derive(Debug)]
 pub(super) struct Verifier {
-    /// Without any, every certificate passes.
-    pub(super) believed: Option<Believed>,
+    /// If this is `None`, every certificate is accepted.
+    pub(super) trusted: Option<TrustStore>,
     pub(super) checks_name: bool,
     pub(super) algorithms: WebPkiSupportedAlgorithms,
 }
 
 #[derive(Debug)]
-pub(super) struct Believed {
+pub(super) struct TrustStore {
     pub(super) roots: RootCertStore,
-    /// Believed as they are. `openssl req -x509` marks what it makes as an authority, which rustls
-    /// alone would refuse as a server's certificate. OpenSSL, Java and Go accept it once trusted.
+    /// Certificates that are accepted as they are. `openssl req -x509` marks its certificates as
+    /// authorities, which rustls alone refuses as a server's certificate. OpenSSL, Java and Go
+    /// accept such a certificate once it is trusted.
     pub(super) pinned: Vec<CertificateDer<'static>>,
 }
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        shown: &CertificateDer<'_>,
+        presented: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let Some(Believed { roots, pinned }) = &self.believed else {
+        let Some(TrustStore { roots, pinned }) = &self.trusted else {
             return Ok(ServerCertVerified::assertion());
         };
-        let parsed = shown.try_into()?;
-        let is_pinned = pinned.contains(shown);
-        if !(is_pinned && is_current(shown, now)) {
+        let parsed = presented.try_into()?;
+        let is_pinned = pinned.contains(presented);
+        if !(is_pinned && is_current(presented, now)) {
             let all = self.algorithms.all;
             match verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, all)
             {
-                // rustls would say that it is an authority, which is not what the user must mend.
+                // rustls would report that the certificate is an authority, but what the user must
+                // fix is that it is not trusted.
                 Err(Error::InvalidCertificate(CertificateError::Other(_)))
-                    if !is_pinned && is_self_issued(shown) =>
+                    if !is_pinned && is_self_issued(presented) =>
                 {
                     Err(CertificateError::UnknownIssuer)?
                 }
-                verdict => verdict?,
+                result => result?,
             }
         }
         if self.checks_name {
@@ -82,12 +84,13 @@ impl ServerCertVerifier for Verifier {
 fn is_current(certificate: &CertificateDer<'_>, now: UnixTime) -> bool {
     x509_cert::Certificate::from_der(certificate).is_ok_and(|certificate| {
         let validity = certificate.tbs_certificate.validity;
-        let [from, to] = [validity.not_before, validity.not_after].map(|it| it.to_unix_duration());
+        let [from, to] =
+            [validity.not_before, validity.not_after].map(|time| time.to_unix_duration());
         (from.as_secs()..=to.as_secs()).contains(&now.as_secs())
     })
 }
 
 fn is_self_issued(certificate: &CertificateDer<'_>) -> bool {
     x509_cert::Certificate::from_der(certificate)
-        .is_ok_and(|it| it.tbs_certificate.issuer == it.tbs_certificate.subject)
+        .is_ok_and(|parsed| parsed.tbs_certificate.issuer == parsed.tbs_certificate.subject)
 }

@@ -1,4 +1,4 @@
-//! Permissions by name pattern.
+//! Permissions, which are granted on patterns of destination names.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,36 +6,34 @@ use std::str::FromStr;
 use ferrymq_jms::{Address, Destination, Kind, Target, Wildcard};
 use serde::{Deserialize, Serialize};
 
+/// An action that a user may be allowed on a destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
+    /// Sending messages.
     Send,
-    /// Browsing too.
+    /// Consuming and browsing messages.
     Consume,
-    /// To create, pause, purge and delete, and to reach another user's subscription.
+    /// Creating, pausing, purging and deleting, and access to another user's subscription.
     Manage,
 }
 
-/// What one user may do. All else is denied.
-#[derive(Clone, Debug, Default, PartialEq, clap::Args)]
+/// What one user may do. Everything else is denied.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Permissions {
-    /// Every permission on every name, and the view of the whole broker
-    #[arg(long)]
+    /// The user has every permission on every name, and can see the whole broker.
     pub admin: bool,
-    /// May pass on messages with another user's JMSXUserID, as a bridge or node does
-    #[arg(long)]
+    /// The user may forward messages with another user's `JMSXUserID`, as a bridge or node does.
     pub trusted: bool,
-    /// May send to these names, such as 'orders.>' or /topic/prices; repeatable
-    #[arg(long, value_name = "PATTERN")]
+    /// The names that the user may send to.
     pub send: Vec<Grant>,
-    /// May consume from and browse these names; repeatable
-    #[arg(long, value_name = "PATTERN")]
+    /// The names that the user may consume from and browse.
     pub consume: Vec<Grant>,
-    /// May create, pause, purge and delete these names; repeatable
-    #[arg(long, value_name = "PATTERN")]
+    /// The names that the user may create, pause, purge and delete.
     pub manage: Vec<Grant>,
 }
 
-/// A pattern in any spelling. One with no prefix is for queues and topics alike.
+/// A pattern of destination names, in any address spelling. A pattern without a prefix applies to
+/// both queues and topics.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Grant {
@@ -44,6 +42,7 @@ pub struct Grant {
 }
 
 impl Permission {
+    /// Every permission.
     pub const ALL: [Self; 3] = [Self::Send, Self::Consume, Self::Manage];
 }
 
@@ -58,6 +57,7 @@ impl fmt::Display for Permission {
 }
 
 impl Permissions {
+    /// Returns the patterns on which `permission` is granted.
     pub fn grants(&self, permission: Permission) -> &[Grant] {
         match permission {
             Permission::Send => &self.send,
@@ -66,6 +66,7 @@ impl Permissions {
         }
     }
 
+    /// Returns the patterns on which `permission` is granted, for editing.
     pub fn grants_mut(&mut self, permission: Permission) -> &mut Vec<Grant> {
         match permission {
             Permission::Send => &mut self.send,
@@ -74,19 +75,24 @@ impl Permissions {
         }
     }
 
-    /// For a wildcard, whether one grant has every name that it stands for.
-    pub(super) fn allow(
+    /// Returns whether `permission` is granted on `destination`. A wildcard destination needs a
+    /// single grant that covers every name that it matches.
+    pub(super) fn allows(
         &self,
         permission: Permission,
         destination: &Destination,
         subscription: Option<&str>,
     ) -> bool {
-        self.admin || self.grants(permission).iter().any(|it| it.covers(destination, subscription))
+        self.admin
+            || self.grants(permission).iter().any(|grant| grant.covers(destination, subscription))
     }
 
-    /// Whether a connection that was checked against `earlier` can carry on unchecked.
-    pub(super) fn include(&self, earlier: &Self) -> bool {
-        let keeps = |it| earlier.grants(it).iter().all(|grant| self.grants(it).contains(grant));
+    /// Returns whether these permissions include all of `earlier`, so that a connection that was
+    /// checked against `earlier` needs no new checks.
+    pub(super) fn is_superset_of(&self, earlier: &Self) -> bool {
+        let keeps = |permission| {
+            earlier.grants(permission).iter().all(|grant| self.grants(permission).contains(grant))
+        };
         self.trusted == earlier.trusted
             && (self.admin || (!earlier.admin && Permission::ALL.into_iter().all(keeps)))
     }
@@ -95,22 +101,26 @@ impl Permissions {
 impl Grant {
     fn covers(&self, destination: &Destination, subscription: Option<&str>) -> bool {
         let Target { destination: ours, subscription: only } = &self.target;
-        let [pattern, name] =
-            [ours, destination].map(|it| it.name().split('.').collect::<Vec<_>>());
-        // `*.orders` is not meant for the dead letters of `orders`, nor for an exchange's topics.
-        let is_set_apart = destination.is_on_exchange() || destination.holds_dead_letters();
+        let [pattern, name] = [ours, destination]
+            .map(|destination| destination.name().split('.').collect::<Vec<_>>());
+        // `*.orders` is not meant to cover the DLQ of `orders` or an exchange's topics, so a grant
+        // must spell out the first word of such names.
+        let is_reserved = destination.is_on_exchange() || destination.holds_dead_letters();
         let fits = |ours, theirs| ours == theirs || Wildcard::of(ours).is_some();
         let is_everything = matches!(pattern[..], [">" | "#"]);
         (self.is_for_both_kinds || ours.kind() == destination.kind())
-            && only.as_deref().is_none_or(|only| subscription.is_some_and(|it| fits(only, it)))
-            && (!is_set_apart || is_everything || pattern[0] == name[0])
+            && only
+                .as_deref()
+                .is_none_or(|only| subscription.is_some_and(|theirs| fits(only, theirs)))
+            && (!is_reserved || is_everything || pattern[0] == name[0])
             && includes(&pattern, &name)
     }
 }
 
-/// Whether `pattern` matches all that `name` does, which may have wildcards itself.
+/// Returns whether `pattern` matches every name that `name` matches. Both may have wildcards.
 fn includes(pattern: &[&str], name: &[&str]) -> bool {
-    // For each length, whether the pattern so far includes that many words of the name.
+    // `reached[n]` says whether the words of the pattern so far include the first `n` words of
+    // `name`.
     let mut reached: Vec<_> = (0..=name.len()).map(|length| length == 0).collect();
     for ours in pattern {
         let fits = |theirs: &str| match (Wildcard::of(ours), Wildcard::of(theirs)) {
@@ -128,7 +138,8 @@ fn includes(pattern: &[&str], name: &[&str]) -> bool {
     reached[name.len()]
 }
 
-/// Refuses an operator's `orders*`, which would silently stand for that one name.
+/// Refuses a pattern such as `orders*`, which looks like a wildcard but would match only that
+/// literal name.
 pub fn check_wildcards(pattern: &Target) -> Result<(), &'static str> {
     let mut words = pattern.destination.name().split('.').chain(pattern.subscription.as_deref());
     match words.any(|word| word.contains(['*', '>']) && Wildcard::of(word).is_none()) {

@@ -1,4 +1,4 @@
-//! The file of users.
+//! Reads and rewrites the users file.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,34 +9,39 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ferrymq_system::files;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
 use super::{Grant, PasswordHash, Permissions};
-use ferrymq_system::files;
 
 const MAX_NAME_SIZE: usize = 255;
-const NOTICE: &str =
+const FILE_HEADER: &str =
     "# FerryMQ's users. `ferrymq user` rewrites this file, and keeps no comments.\n";
 
+/// The contents of the users file.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UserList {
-    /// Makes the salts that are shown for names that do not exist.
+    /// The secret from which decoy SCRAM salts are derived for unknown user names.
     seed: Option<String>,
+    /// The users, by name.
     #[serde(default)]
-    pub users: BTreeMap<UserName, Entry>,
+    pub users: BTreeMap<UserName, UserEntry>,
 }
 
+/// One user's password hash and permissions.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Table", into = "Table")]
-pub struct Entry {
-    /// Without one, the user logs in by certificate.
+pub struct UserEntry {
+    /// The password hash. A user without one logs in with a client certificate.
     pub password: Option<PasswordHash>,
-    pub rights: Permissions,
+    /// What the user may do.
+    pub permissions: Permissions,
 }
 
-/// An [`Entry`] as the file has it. With `flatten`, serde would let a misspelt key pass.
+/// An [`UserEntry`] as it is written in the file. The fields are repeated here because serde's
+/// `flatten` would accept a misspelt key.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Table {
@@ -53,15 +58,15 @@ struct Table {
     manage: Vec<Grant>,
 }
 
-/// A name that every way of logging in can carry unchanged.
+/// A user name that every login mechanism can carry unchanged.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct UserName(pub String);
 
-/// Why the list cannot be used.
+/// Why the users file cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The operating system refused.
+    /// The file cannot be read or written.
     #[error("cannot use the users in {0}: {1}")]
     Io(PathBuf, io::Error),
     /// A key or value is wrong. The line is not quoted, since it may hold a secret.
@@ -70,7 +75,7 @@ pub enum Error {
 }
 
 impl UserList {
-    /// `None` if there is no such file.
+    /// Reads the file at `path`. Returns `None` if it does not exist.
     pub fn read(path: &Path) -> Result<Option<Self>, Error> {
         let text = match fs::read_to_string(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -79,24 +84,27 @@ impl UserList {
         toml::from_str(&text).map(Some).map_err(|error| {
             let before = &text.as_bytes()[..error.span().unwrap_or_default().start];
             let line = before.split(|byte| *byte == b'\n').count();
-            // serde quotes a value of the wrong type.
-            let fault = match error.message().rsplit_once(", expected ") {
+            // serde's message quotes a value of the wrong type, which may be a secret.
+            let reason = match error.message().rsplit_once(", expected ") {
                 Some((found, wanted)) if found.starts_with("invalid ") => {
                     format!("expected {wanted}")
                 }
                 _ => error.message().into(),
             };
-            Error::Invalid(path.into(), line, fault)
+            Error::Invalid(path.into(), line, reason)
         })
     }
 
-    /// A file that was written by hand has none, but any hash in it is as secret and as lasting.
+    /// Returns the seed for decoy salts. A file written by hand has no seed, so its first password
+    /// hash is used, which is equally secret and stable.
     pub(super) fn seed(&self) -> String {
-        let hash = || self.users.values().find_map(|it| it.password.clone()).map(String::from);
+        let hash =
+            || self.users.values().find_map(|entry| entry.password.clone()).map(String::from);
         self.seed.clone().or_else(hash).unwrap_or_default()
     }
 
-    /// Changes the file at one stroke, or makes it, so that only its owner can read it.
+    /// Applies `change` and replaces the file atomically. The file is created if it is missing, and
+    /// only its owner can read it.
     pub fn edit<E: From<Error>>(
         path: &Path,
         change: impl FnOnce(&mut Self) -> Result<(), E>,
@@ -113,9 +121,10 @@ impl UserList {
 
     fn write(&self, directory: &Path, path: &Path) -> io::Result<()> {
         let mut file = NamedTempFile::new_in(directory)?;
-        write!(file, "{NOTICE}{}", toml::to_string(self).map_err(io::Error::other)?)?;
+        write!(file, "{FILE_HEADER}{}", toml::to_string(self).map_err(io::Error::other)?)?;
         if file.as_file().metadata()?.uid() == 0 {
-            // Root edits for the account that runs the broker, which must still be able to read.
+            // When root edits the file, the account that runs the broker must still be able to read
+            // it.
             let owner = fs::metadata(path).or_else(|_| fs::metadata(directory))?;
             fchown(file.as_file(), Some(owner.uid()), Some(owner.gid()))?;
         }
@@ -123,9 +132,10 @@ impl UserList {
     }
 }
 
-/// The lock is a file of its own, since the list is replaced and a broker holds the directory.
+/// Locks the users file for editing. The lock is on a separate file, because the users file is
+/// replaced by each edit and a running broker holds the lock on the directory.
 fn lock(directory: &Path, list: &Path) -> io::Result<File> {
-    // It may be the data directory, which is for its owner alone.
+    // This may be the data directory, which only its owner may read.
     files::create_directory(directory)?;
     let file = files::open_lock_file(&list.with_added_extension("lock"))?;
     file.lock()?;
@@ -136,15 +146,15 @@ fn new_seed() -> String {
     BASE64_STANDARD.encode(rand::random::<[u8; 24]>())
 }
 
-impl From<Table> for Entry {
+impl From<Table> for UserEntry {
     fn from(Table { password, admin, trusted, send, consume, manage }: Table) -> Self {
-        Self { password, rights: Permissions { admin, trusted, send, consume, manage } }
+        Self { password, permissions: Permissions { admin, trusted, send, consume, manage } }
     }
 }
 
-impl From<Entry> for Table {
-    fn from(Entry { password, rights }: Entry) -> Self {
-        let Permissions { admin, trusted, send, consume, manage } = rights;
+impl From<UserEntry> for Table {
+    fn from(UserEntry { password, permissions }: UserEntry) -> Self {
+        let Permissions { admin, trusted, send, consume, manage } = permissions;
         Self { password, admin, trusted, send, consume, manage }
     }
 }
@@ -153,7 +163,7 @@ impl TryFrom<String> for UserName {
     type Error = &'static str;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
-        // HTTP ends a name at a colon, and SCRAM escapes the other two.
+        // HTTP Basic authentication ends a name at a colon, and SCRAM escapes `,` and `=`.
         let is_plain = !name.contains([':', ',', '=', '\\']) && name.trim() == name;
         let is_prepared = stringprep::saslprep(&name).is_ok_and(|prepared| prepared == name);
         (is_plain && is_prepared && (1..=MAX_NAME_SIZE).contains(&name.len()))
