@@ -12,4 +12,8 @@ export default [
     files: ["crates/admin/src/console/**"],
     languageOptions: { globals: globals.browser, sourceType: "script" },
   },
+  {
+    files: ["examples/browser.js"],
+    languageOptions: { globals: { ...globals.browser, StompJs: "readonly" }, sourceType: "script" },
+  },
 ];
