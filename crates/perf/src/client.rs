@@ -1,37 +1,39 @@
-//! What a connection needs of a protocol.
+//! The interface that each protocol's client implements, and the plan that a client carries out.
 
 use bytes::BytesMut;
 use ferrymq_jms::Output;
-
-use super::ledger::Arrival;
-use super::options::KEY;
-use super::payload::Stamp;
-use super::{Error, Options};
 use ferrymq_net::Url;
 
-/// The property that holds a message's key, for selectors.
+use super::options::KEY;
+use super::payload::Stamp;
+use super::verifier::ReceivedMessage;
+use super::{Error, Options};
+
+/// The name of the property that carries a message's key for selectors.
 pub(super) const KEY_PROPERTY: &str = "shard";
 
-/// A client of one protocol, which carries out a [`Plan`]. Owns no socket and reads no clock.
+/// A client of one protocol, which carries out a [`Plan`]. It does no I/O and reads no clock.
 pub(super) trait Client: Send {
-    /// Consumes every whole frame in `input`, and acknowledges the messages among them.
+    /// Consumes every complete frame in `input`. Each message is acknowledged and added to
+    /// `messages`.
     fn handle_input(
         &mut self,
         input: &mut BytesMut,
-        arrivals: &mut Vec<Arrival>,
+        messages: &mut Vec<ReceivedMessage>,
         output: &mut Output,
     ) -> Result<(), Error>;
 
-    /// How many more messages the broker lets us send.
+    /// Returns how many more messages the broker allows this client to send.
     fn credit(&self) -> u64;
 
-    /// Sends what is waiting and then `stamps`, as far as the credit goes. With transactions,
-    /// `stamps` ends where one does.
+    /// Sends any waiting messages and then those in `stamps`, as far as the credit allows. If the
+    /// run uses transactions, `stamps` must end at the end of a transaction.
     fn send(&mut self, stamps: &[Stamp], output: &mut Output);
 
-    /// Shows that we are alive, if the broker wants that.
+    /// Writes a heart-beat, if the broker expects one.
     fn heart_beat(&mut self, output: &mut Output);
 
+    /// Begins an orderly close.
     fn close(&mut self, output: &mut Output);
 
     fn status(&self) -> Status;
@@ -39,11 +41,11 @@ pub(super) trait Client: Send {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Status {
-    /// The broker has accepted the login and all of the plan.
+    /// Whether the broker has accepted the login and every link or subscription in the plan.
     pub(super) ready: bool,
-    /// The broker has answered our farewell.
+    /// Whether the broker has confirmed the close.
     pub(super) closed: bool,
-    /// How many of our messages the broker has confirmed.
+    /// The number of sent messages that the broker has confirmed.
     pub(super) confirmed: u64,
 }
 
@@ -51,10 +53,10 @@ pub(super) struct Status {
 pub(super) enum Role {
     Producer(u16),
     Consumer(u16),
-    /// Logs in, and stays to the end.
-    Idler(u32),
-    /// Logs in, and leaves at once.
-    PeerInfo(u16),
+    /// A connection that logs in and stays idle until the run ends (`--idle`).
+    Idle(u32),
+    /// A client that repeatedly connects, logs in and disconnects (`--reconnect`).
+    Reconnect(u16),
 }
 
 /// What one connection sends and subscribes to.
@@ -67,14 +69,14 @@ pub(super) struct Plan<'a> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Target<'a> {
-    /// May hold [`KEY`].
+    /// The address to send to, which may contain [`KEY`].
     pub(super) address: &'a str,
     pub(super) reply_to: Option<&'a str>,
     pub(super) confirmed: bool,
 }
 
 pub(super) struct Subscription {
-    /// Unique among all consumers.
+    /// The subscription's number, which is unique across all consumers.
     pub(super) number: u32,
     pub(super) address: String,
     pub(super) selector: Option<String>,
@@ -111,8 +113,8 @@ impl<'a> Plan<'a> {
                     subscriptions: numbers.map(subscribe).collect(),
                 }
             }
-            Role::Idler(index) => empty(options.consumer(index)),
-            Role::PeerInfo(_) => empty(options.producer()),
+            Role::Idle(index) => empty(options.consumer(index)),
+            Role::Reconnect(_) => empty(options.producer()),
         }
     }
 }

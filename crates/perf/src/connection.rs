@@ -1,4 +1,4 @@
-//! The loop that drives one connection: one clock reading, one write and one read for a batch.
+//! The loop that drives one connection. Each batch costs one clock reading, one write and one read.
 
 use std::future::poll_fn;
 use std::io;
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::Output;
+use ferrymq_net::{Protocol, Stream};
 use tokio::sync::watch;
 use tokio::{task, time};
 use tokio_util::io::poll_read_buf;
@@ -15,45 +16,45 @@ use tokio_util::io::poll_read_buf;
 use super::Error;
 use super::amqp::AmqpClient;
 use super::client::{Client, Plan, Role};
-use super::ledger::Arrival;
 use super::payload::Stamp;
 use super::producer::{Producer, Wait};
 use super::shared::{Phase, Shared};
 use super::stomp::StompClient;
-use ferrymq_net::{Protocol, Stream};
+use super::verifier::ReceivedMessage;
 
 const READ_BYTES: usize = 256 * 1024;
 const LOGIN_BYTES: usize = 1024;
 const HEART_BEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// Thousands of idle connections that each spoke every second would be a load of their own.
+/// Idle connections send heart-beats less often, because thousands of heart-beats a second would be
+/// a load themselves.
 const IDLE_HEART_BEAT_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Plays `role` until the broker has answered its farewell.
+/// Runs a connection in `role` until the broker has confirmed its close.
 pub(super) async fn run(
     shared: &Shared,
     role: Role,
     phases: watch::Receiver<Phase>,
 ) -> Result<(), Error> {
     match role {
-        Role::PeerInfo(index) => visit(shared, index, phases).await,
+        Role::Reconnect(index) => reconnect_repeatedly(shared, index, phases).await,
         _ => connect(shared, role, phases).await,
     }
 }
 
-/// Makes a whole connection, from dialling to farewell, for each message that a producer would send.
-async fn visit(
+/// Connects, logs in and disconnects once for each message that a producer would have sent.
+async fn reconnect_repeatedly(
     shared: &Shared,
     index: u16,
     mut phases: watch::Receiver<Phase>,
 ) -> Result<(), Error> {
-    let (mut pace, mut stamps) = (Producer::new(shared, index), Vec::new());
+    let (mut producer, mut stamps) = (Producer::new(shared, index), Vec::new());
     loop {
         let phase = *phases.borrow_and_update();
-        let wait = pace.next_batch(phase, Instant::now(), 1, &mut stamps);
+        let wait = producer.next_batch(phase, Instant::now(), 1, &mut stamps);
         match (stamps.pop(), wait) {
             (Some(stamp), _) => {
-                connect(shared, Role::PeerInfo(index), phases.clone()).await?;
-                shared.record(&[Arrival { subscription: 0, stamp }], Instant::now())?;
+                connect(shared, Role::Reconnect(index), phases.clone()).await?;
+                shared.record(&[ReceivedMessage { subscription: 0, stamp }], Instant::now())?;
             }
             (None, Wait::Time(_)) => sleep(wait).await,
             (None, _) if phase == Phase::Closing || phases.changed().await.is_err() => {
@@ -67,22 +68,23 @@ async fn visit(
 async fn connect(shared: &Shared, role: Role, phases: watch::Receiver<Phase>) -> Result<(), Error> {
     let plan = Plan::new(&shared.options, role);
     let url = plan.url;
-    let broken = |cause| Error::Connection { address: url.authority(), cause };
-    // Preparing a huge message takes a while, and a broker allows only so long for a login.
+    let connection_error = |cause| Error::Connection { address: url.authority(), cause };
+    // The message template is built before dialling. A very large one takes a while, and a broker
+    // limits the time for a login.
     let connection = Connection::new(shared, plan);
-    let stream = shared.dialer.dial(url).await.map_err(broken)?;
-    connection.drive(stream, phases, broken).await
+    let stream = shared.dialer.dial(url).await.map_err(connection_error)?;
+    connection.drive(stream, phases, connection_error).await
 }
 
 /// What a connection does with its client.
 enum Work<'a> {
-    /// Sends, and takes in any replies.
+    /// Sends messages and receives any replies.
     Produce(Producer<'a>),
     Consume,
     Respond,
     Idle,
-    /// Says goodbye as soon as it has logged in.
-    Visit,
+    /// Disconnects as soon as it has logged in.
+    Reconnect,
 }
 
 struct Connection<'a> {
@@ -91,9 +93,9 @@ struct Connection<'a> {
     work: Work<'a>,
     input: BytesMut,
     output: Output,
-    /// The socket did not take all of the last write.
+    /// Whether the socket accepted only part of the last write.
     blocked: bool,
-    arrivals: Vec<Arrival>,
+    messages: Vec<ReceivedMessage>,
     /// The next batch to send.
     stamps: Vec<Stamp>,
 }
@@ -104,26 +106,26 @@ impl<'a> Connection<'a> {
             Role::Producer(index) => Work::Produce(Producer::new(shared, index)),
             Role::Consumer(_) if plan.target.is_some() => Work::Respond,
             Role::Consumer(_) => Work::Consume,
-            Role::Idler(_) => Work::Idle,
-            Role::PeerInfo(_) => Work::Visit,
+            Role::Idle(_) => Work::Idle,
+            Role::Reconnect(_) => Work::Reconnect,
         };
         let mut output = Output::default();
         let client: Box<dyn Client> = match plan.url.protocol {
             Protocol::Stomp => Box::new(StompClient::new(shared, plan, &mut output)),
             Protocol::Amqp => Box::new(AmqpClient::new(shared, plan, &mut output)),
         };
-        let (input, arrivals, stamps) = Default::default();
-        Self { shared, client, work, input, output, blocked: false, arrivals, stamps }
+        let (input, messages, stamps) = Default::default();
+        Self { shared, client, work, input, output, blocked: false, messages, stamps }
     }
 
     async fn drive(
         mut self,
         mut stream: Stream,
         mut phases: watch::Receiver<Phase>,
-        broken: impl Fn(io::Error) -> Error,
+        connection_error: impl Fn(io::Error) -> Error,
     ) -> Result<(), Error> {
         let (read_bytes, interval) = match self.work {
-            Work::Idle | Work::Visit => (LOGIN_BYTES, IDLE_HEART_BEAT_INTERVAL),
+            Work::Idle | Work::Reconnect => (LOGIN_BYTES, IDLE_HEART_BEAT_INTERVAL),
             _ => (READ_BYTES, HEART_BEAT_INTERVAL),
         };
         let mut heart_beats = time::interval_at(time::Instant::now() + interval, interval);
@@ -131,7 +133,8 @@ impl<'a> Connection<'a> {
         let mut phase = *phases.borrow_and_update();
         let mut now = Instant::now();
         while !self.client.status().closed {
-            // Made before the window is looked at, so that no arrival is missed.
+            // This future is created before the send window is checked, so that no wake-up is
+            // missed.
             let arrived = self.shared.arrived.notified();
             let wait = poll_fn(|task| Poll::Ready(self.send(phase, now, &mut stream, task))).await;
             self.input.reserve(read_bytes);
@@ -139,9 +142,9 @@ impl<'a> Connection<'a> {
             tokio::select! {
                 read = poll_fn(|task| self.poll_socket(&mut stream, task)) => {
                     now = Instant::now();
-                    match read.transpose().map_err(&broken)? {
+                    match read.transpose().map_err(&connection_error)? {
                         Some(0) if phase == Phase::Closing => break,
-                        Some(0) => return Err(broken(io::Error::other("the broker closed it"))),
+                        Some(0) => return Err(connection_error(io::Error::other("the broker closed it"))),
                         Some(_) => self.receive(now)?,
                         None => {}
                     }
@@ -165,7 +168,8 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    /// Writes what is pending, and the next batch.
+    /// Writes any pending output and the next batch. Returns what the following batch has to wait
+    /// for.
     fn send(
         &mut self,
         phase: Phase,
@@ -189,7 +193,8 @@ impl<'a> Connection<'a> {
         wait
     }
 
-    /// A failed write is left for the next read to report, which may bring the broker's reason.
+    /// Writes pending output until the socket blocks. A write error is left for the next read to
+    /// report, because that read may bring the broker's reason.
     fn flush(&mut self, stream: &mut Stream, task: &mut Context<'_>) {
         self.blocked = false;
         while !self.blocked && (self.output.has_remaining() || stream.is_sending()) {
@@ -204,7 +209,8 @@ impl<'a> Connection<'a> {
         }
     }
 
-    /// Ready with the size of a read, or with `None` once a write that was blocked is done.
+    /// Polls the socket. The result is the size of a read, or `None` when a blocked write has
+    /// completed.
     fn poll_socket(
         &mut self,
         stream: &mut Stream,
@@ -222,13 +228,13 @@ impl<'a> Connection<'a> {
 
     fn receive(&mut self, now: Instant) -> Result<(), Error> {
         let was_ready = self.client.status().ready;
-        self.client.handle_input(&mut self.input, &mut self.arrivals, &mut self.output)?;
+        self.client.handle_input(&mut self.input, &mut self.messages, &mut self.output)?;
         let status = self.client.status();
         if !was_ready {
-            self.shared.counts.answers.add(1);
+            self.shared.counts.setup_reads.add(1);
             match self.work {
                 _ if !status.ready => {}
-                Work::Visit => self.client.close(&mut self.output),
+                Work::Reconnect => self.client.close(&mut self.output),
                 _ => self.shared.counts.ready_connections.add(1),
             }
         }
@@ -236,11 +242,11 @@ impl<'a> Connection<'a> {
             producer.handle_confirmed(status.confirmed)?;
         }
         match self.work {
-            Work::Respond => self.stamps.extend(self.arrivals.iter().map(|one| one.stamp)),
-            _ if self.arrivals.is_empty() => {}
-            _ => self.shared.record(&self.arrivals, now)?,
+            Work::Respond => self.stamps.extend(self.messages.iter().map(|message| message.stamp)),
+            _ if self.messages.is_empty() => {}
+            _ => self.shared.record(&self.messages, now)?,
         }
-        self.arrivals.clear();
+        self.messages.clear();
         Ok(())
     }
 }

@@ -1,20 +1,20 @@
-//! Why a run fails.
+//! The errors that end a run.
 
 use std::io;
 use std::time::Duration;
 
 use super::payload::Stamp;
 
-/// Why a run failed.
+/// The reason why a run failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The options contradict each other.
     #[error("{0}")]
     Usage(&'static str),
-    /// This process could not get threads or write its report.
+    /// The generator could not start its threads or write its report.
     #[error("{0}")]
     Local(io::Error),
-    /// The file of authorities is of no use.
+    /// The file of certificate authorities could not be used.
     #[error(transparent)]
     Tls(#[from] ferrymq_net::TlsError),
     /// A connection could not be made, or broke.
@@ -22,7 +22,7 @@ pub enum Error {
     Connection {
         /// The broker's host and port.
         address: String,
-        /// What the socket reported.
+        /// The error that the socket reported.
         cause: io::Error,
     },
     /// The broker answered with an error.
@@ -31,7 +31,7 @@ pub enum Error {
     /// The broker's bytes do not follow the protocol.
     #[error("the broker broke the protocol: {0}")]
     Protocol(String),
-    /// A body or its properties differ from every one that was sent.
+    /// A message's body or properties match no message that was sent.
     #[error("a message was altered, or was in the destination before this run")]
     Altered,
     /// A message arrived twice.
@@ -46,12 +46,12 @@ pub enum Error {
     /// A delayed message arrived before its time.
     #[error("{0} came before its delay was over")]
     Early(Stamp),
-    /// Everything was sent, and some of it never arrived.
+    /// Every message was sent, but some never arrived.
     #[error("{missing} of {due} deliveries were lost")]
     Lost {
-        /// Deliveries that did not happen.
+        /// The number of deliveries that did not happen.
         missing: u64,
-        /// Deliveries that the sends called for.
+        /// The number of deliveries that were expected.
         due: u64,
     },
     /// The broker stopped answering.

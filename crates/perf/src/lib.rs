@@ -1,14 +1,13 @@
 //! `ferrymq perf`: a load generator for any STOMP or AMQP 1.0 broker.
 //!
-//! Each message carries a stamp that says who sent it, as which in order, and when. From the
-//! stamps that arrive, the ledger takes the latency and finds any message that was lost,
-//! repeated, reordered, misrouted or altered.
+//! Each message body starts with a stamp, which holds the producer's index, a sequence number and
+//! the send time. The verifier uses the stamps to measure latency, and to detect any message that
+//! was lost, repeated, reordered, misrouted or altered.
 
 mod amqp;
 mod client;
 mod connection;
 mod error;
-mod ledger;
 mod options;
 mod payload;
 mod producer;
@@ -19,25 +18,26 @@ mod shared;
 mod stomp;
 mod supervisor;
 mod template;
+mod verifier;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{io, thread};
 
+use ferrymq_net::{Dialer, Trust};
 use tokio::runtime::{Builder, Runtime};
 
 pub use error::Error;
 pub use options::Options;
 
-use ferrymq_net::{Dialer, Trust};
 use report::Report;
 use shared::Shared;
 
-/// Puts the load on the broker, and prints a report even if the run fails part of the way.
+/// Runs the load against the broker and prints a report, even if the run fails part of the way.
 ///
 /// # Errors
-/// The options contradict each other, the broker cannot be reached, it refuses the work, or it
-/// does not deliver exactly what was sent.
+/// Fails if the options contradict each other, or if the broker cannot be reached, refuses a
+/// request or does not deliver exactly what was sent.
 pub fn run(options: Options) -> Result<(), Error> {
     options.validate()?;
     let runtime = runtime(options.threads()).map_err(Error::Local)?;
@@ -54,7 +54,8 @@ pub fn run(options: Options) -> Result<(), Error> {
     outcome.and(printed.map_err(Error::Local))
 }
 
-/// With one thread for everything, no connection ever has to wake another thread.
+/// Builds the runtime. A single thread uses the current-thread runtime, so that no connection has
+/// to wake another thread.
 fn runtime(threads: usize) -> io::Result<Runtime> {
     match threads {
         1 => Builder::new_current_thread().enable_all().build(),
@@ -62,9 +63,10 @@ fn runtime(threads: usize) -> io::Result<Runtime> {
     }
 }
 
+/// Starts a thread that ends the sending when standard input ends.
 fn watch_input(shared: Arc<Shared>) -> io::Result<()> {
     let watch = move || {
-        // Input that cannot be read has ended too.
+        // A read error counts as the end of the input.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         shared.input_ended.store(true, Ordering::Relaxed);
     };

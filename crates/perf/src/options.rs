@@ -1,23 +1,24 @@
-//! The command line.
+//! The command-line options of `ferrymq perf`.
 
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use clap::value_parser;
+use ferrymq_net::Url;
 
 use super::Error;
 use super::payload::STAMP_BYTES;
-use ferrymq_net::Url;
 
-/// Stands for a message's key in `--to`, and a subscription's in `--from` and `--selector`.
+/// The placeholder for a message's key in `--to`, and for a subscription's key in `--from` and
+/// `--selector`.
 pub(super) const KEY: &str = "{key}";
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(5);
 const MAX_SECONDS: f64 = 1e7;
 const MAX_KEYS: i64 = 10_000_000;
 
-/// What load to put on which broker.
+/// The load to generate, and the broker to send it to.
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// The broker: stomp:// or amqp://, then [USER:PASSWORD@]HOST[:PORT]. For TLS, stomps:// or
@@ -27,17 +28,17 @@ pub struct Options {
     /// Where producers connect, if not to --url
     #[arg(long, value_name = "URL")]
     producer_url: Option<Url>,
-    /// Where consumers connect, if not to --url. If it is repeated, they take turns
+    /// Where consumers connect, if not to --url. If it is repeated, consumers use the URLs in turn
     #[arg(long, value_name = "URL")]
     consumer_url: Vec<Url>,
-    /// Trust the authorities in this PEM file, in place of the system's
+    /// Trust the certificate authorities in this PEM file instead of the system's
     #[arg(long, value_name = "FILE")]
     pub(super) tls_ca: Option<PathBuf>,
     /// The address to send to
     #[arg(long, value_name = "ADDRESS", default_value = "/queue/perf")]
     pub(super) to: String,
-    /// The address to consume from, if it is not spelled as --to is. If it is repeated, consumers
-    /// take turns
+    /// The address to consume from, if it differs from --to. If it is repeated, consumers use the
+    /// addresses in turn
     #[arg(long, value_name = "ADDRESS")]
     from: Vec<String>,
     /// Print the report as JSON
@@ -48,7 +49,7 @@ pub struct Options {
     #[arg(long, help_heading = "Load", value_name = "BYTES", default_value_t = 1024)]
     #[arg(value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=1 << 30))]
     pub(super) size: u32,
-    /// What each body is. A map has nine strings, whose sizes add up to --size
+    /// The type of each body. A map has nine strings, whose sizes add up to --size
     #[arg(long, help_heading = "Load", value_enum, default_value_t = Body::Bytes)]
     pub(super) body: Body,
     /// String properties on each message, which are checked on arrival
@@ -63,7 +64,7 @@ pub struct Options {
     #[arg(long, help_heading = "Load", value_name = "SECONDS", value_parser = seconds)]
     #[arg(conflicts_with = "backlog")]
     duration: Option<Duration>,
-    /// Send for this long before the --duration and the figures begin
+    /// Send for this long before the --duration and the measurement begin
     #[arg(long, help_heading = "Load", value_name = "SECONDS", value_parser = seconds)]
     #[arg(conflicts_with_all = ["count", "delay", "send_only"])]
     warm_up: Option<Duration>,
@@ -93,8 +94,8 @@ pub struct Options {
     /// Further connections, which log in as consumers do and then only send heart-beats
     #[arg(long, help_heading = "Load", value_name = "N", default_value_t = 0)]
     pub(super) idle: u32,
-    /// Send no messages. Each producer connects, logs in and leaves again, over and over, and the
-    /// figures are for those visits
+    /// Send no messages. Each producer repeatedly connects, logs in and disconnects, and the report
+    /// counts those connections as "visits"
     #[arg(long, help_heading = "Load")]
     #[arg(conflicts_with_all = ["confirm", "window", "fan_out", "keys", "selector", "delay"])]
     #[arg(conflicts_with_all = ["consumers", "subscriptions", "receive_only"])]
@@ -180,7 +181,7 @@ pub struct Options {
     #[arg(long, help_heading = "Dialect", value_name = "NAME")]
     pub(super) capability: Vec<String>,
 
-    /// Fail when nothing has moved for this long
+    /// Fail when the run has made no progress for this long
     #[arg(long, help_heading = "Limits", value_name = "SECONDS", value_parser = seconds)]
     #[arg(default_value = "10")]
     pub(super) stall: Duration,
@@ -191,11 +192,11 @@ pub struct Options {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub(super) enum Ack {
-    /// Never: the broker settles as it sends
+    /// Do not acknowledge: the broker settles each message as it sends it
     Settled,
-    /// Once for all that one read brought
+    /// Acknowledge once for all the messages in one read
     Batch,
-    /// Once for each message
+    /// Acknowledge each message
     Each,
 }
 
@@ -250,19 +251,19 @@ impl Options {
         self.warm_up.unwrap_or_default()
     }
 
-    /// How long to send, the warm-up included.
+    /// Returns how long to send, including the warm-up.
     pub(super) fn duration(&self) -> Option<Duration> {
         let endless = self.count.is_none() && !self.until_eof;
         self.duration.or(endless.then_some(DEFAULT_DURATION)).map(|time| time + self.warm_up())
     }
 
-    /// How many out of `all` messages are for one producer to send.
+    /// Returns how many of `all` messages one producer sends.
     pub(super) fn share(&self, all: u64, producer: u16) -> u64 {
         (all + u64::from(producer)) / u64::from(self.producers)
     }
 
-    /// The messages that an earlier run left for this one.
-    pub(super) fn inherited(&self) -> u64 {
+    /// Returns the number of messages that an earlier `--send-only` run left for this run.
+    pub(super) fn sent_earlier(&self) -> u64 {
         self.count.filter(|_| self.receive_only).unwrap_or(0)
     }
 
@@ -275,12 +276,14 @@ impl Options {
             || self.selector.as_ref().is_some_and(|text| text.contains(KEY))
     }
 
-    /// Keys are padded to one width, so that a message can be patched in place.
+    /// Returns the width of a key. Keys are padded to one width so that a message can be patched in
+    /// place.
     pub(super) fn key_digits(&self) -> usize {
         (self.keys - 1).to_string().len()
     }
 
-    /// By default, leaves half the cores to a broker on the same machine.
+    /// Returns the number of threads. The default leaves half the cores to a broker on the same
+    /// machine.
     pub(super) fn threads(&self) -> usize {
         let half = || thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
         self.threads.map_or_else(half, usize::from)

@@ -1,25 +1,26 @@
-//! Message bodies: a stamp, then filler that is the same throughout one run.
+//! Message bodies. Each is a stamp followed by filler that is the same throughout a run.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
 use super::options::Body;
 
-/// The size of a stamp in a body of bytes. Text spells it in hexadecimal, at twice the size.
+/// The size of a stamp in a binary body. A text body has it in hexadecimal, at twice this size.
 pub(super) const STAMP_BYTES: usize = 16;
-/// About what a frame adds to a body.
+/// The approximate number of bytes that a frame adds to a body.
 pub(super) const FRAME_BYTES: u64 = 200;
 
-/// The entries of a map body. The first holds the stamp, and the others share the filler.
+/// The keys of a map body. The first entry holds the stamp, and the filler is divided among the
+/// others.
 const MAP_KEYS: [&str; 9] = ["stamp", "f1", "f2", "f3", "f4", "f5", "f6", "f7", "f8"];
 
-/// Which message this is, and when it was sent.
+/// Identifies a message and records when it was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
     pub(super) producer: u16,
-    /// Counts from 1 for each producer, in 48 bits.
+    /// The sequence number, which starts at 1 for each producer and has 48 bits.
     pub(super) sequence: u64,
-    /// Microseconds on the run's clock, in 48 bits.
+    /// The send time in microseconds since the run's epoch, which has 48 bits.
     pub(super) sent_at: u64,
 }
 
@@ -29,7 +30,8 @@ impl fmt::Display for Stamp {
     }
 }
 
-/// Makes and checks the bodies of one run. Those made from another seed do not pass.
+/// Builds and checks the bodies of one run. A body that was built from another seed fails the
+/// check.
 pub(super) struct Payload {
     seed: u64,
     kind: Body,
@@ -40,45 +42,46 @@ impl Payload {
     pub(super) fn new(kind: Body, size: usize, seed: Option<u64>) -> Self {
         let seed = mix(seed.unwrap_or_else(|| RandomState::new().hash_one("seed")));
         let noise = (1..).flat_map(|index: u64| mix(mix(index) ^ seed).to_le_bytes());
-        let spell = |byte| if kind == Body::Bytes { byte } else { b'a' + byte % 26 };
-        Self { seed, kind, filler: noise.map(spell).take(size - kind.stamp_size()).collect() }
+        let to_filler = |byte| if kind == Body::Bytes { byte } else { b'a' + byte % 26 };
+        Self { seed, kind, filler: noise.map(to_filler).take(size - kind.stamp_size()).collect() }
     }
 
     pub(super) fn size(&self) -> usize {
         self.kind.stamp_size() + self.filler.len()
     }
 
-    /// A body whose stamp is yet to be written, and until then is all `digit`.
+    /// Returns a body in which every byte of the stamp is the placeholder `digit`.
     pub(super) fn blank(&self, digit: u8) -> Vec<u8> {
         [&vec![digit; self.kind.stamp_size()][..], &self.filler].concat()
     }
 
-    /// A body of text, cut into the entries of a map.
+    /// Splits a text body into the entries of a map body.
     pub(super) fn entries<'a>(&self, body: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
         let (stamp, filler) = body.split_at(self.kind.stamp_size());
         let pieces = (1..MAP_KEYS.len()).map(|index| &filler[self.piece(index)]);
         MAP_KEYS.into_iter().zip([stamp].into_iter().chain(pieces))
     }
 
-    pub(super) fn write_stamp(&self, stamp: Stamp, place: &mut [u8]) {
+    pub(super) fn write_stamp(&self, stamp: Stamp, field: &mut [u8]) {
         let bits = self.bits(stamp);
         if self.kind == Body::Bytes {
-            place.copy_from_slice(&bits.to_be_bytes());
+            field.copy_from_slice(&bits.to_be_bytes());
         } else {
-            let (high, low) = place.split_at_mut(STAMP_BYTES);
+            let (high, low) = field.split_at_mut(STAMP_BYTES);
             write_digits::<16>((bits >> 64) as u64, high);
             write_digits::<16>(bits as u64, low);
         }
     }
 
-    /// The stamp of `body`, if it is intact.
+    /// Returns the stamp of `body`, or `None` if the body was altered.
     #[inline]
     pub(super) fn decode(&self, body: &[u8]) -> Option<Stamp> {
         let (stamp, filler) = body.split_at_checked(self.kind.stamp_size())?;
         self.read_stamp(stamp).filter(|_| filler == self.filler)
     }
 
-    /// The stamp of a map, if it is intact. A broker may put the entries in another order.
+    /// Returns the stamp of a map body, or `None` if the map was altered. A broker may reorder the
+    /// entries.
     pub(super) fn decode_map<'a>(
         &self,
         entries: impl Iterator<Item = (&'a [u8], &'a [u8])>,
@@ -96,7 +99,7 @@ impl Payload {
         stamp.filter(|_| !seen.contains(&false))
     }
 
-    /// The part of the filler that is a map's entry of that index.
+    /// Returns the range of the filler that belongs to the map entry at `index`.
     fn piece(&self, index: usize) -> std::ops::Range<usize> {
         let end = |index| self.filler.len() * index / (MAP_KEYS.len() - 1);
         end(index - 1)..end(index)
@@ -125,16 +128,17 @@ impl Payload {
     }
 }
 
-/// Fills `place` with `value`, padded with zeros.
+/// Writes `value` into `field`, padded with leading zeros.
 #[inline]
-pub(super) fn write_digits<const BASE: u64>(mut value: u64, place: &mut [u8]) {
-    for digit in place.iter_mut().rev() {
+pub(super) fn write_digits<const BASE: u64>(mut value: u64, field: &mut [u8]) {
+    for digit in field.iter_mut().rev() {
         *digit = b"0123456789abcdef"[(value % BASE) as usize];
         value /= BASE;
     }
 }
 
-/// Takes lower case only, and has no branch that depends on a digit, which no processor foresees.
+/// Parses lower-case hexadecimal. No branch depends on a digit, because the processor could not
+/// predict it.
 fn read_hexadecimal(digits: &[u8; 2 * STAMP_BYTES]) -> Option<u128> {
     let is_digit = |digit: &u8| digit.is_ascii_digit() | (b'a'..=b'f').contains(digit);
     let value = |digit: &u8| u128::from((digit & 15) + 9 * (digit >> 6));
@@ -142,7 +146,7 @@ fn read_hexadecimal(digits: &[u8; 2 * STAMP_BYTES]) -> Option<u128> {
     valid.then(|| digits.iter().fold(0, |bits, digit| bits << 4 | value(digit)))
 }
 
-/// Fibonacci hashing, folded so that every bit of the input reaches the top of the output.
+/// Applies Fibonacci hashing, folded so that every input bit affects the top bits of the output.
 fn mix(value: u64) -> u64 {
     (value ^ value >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

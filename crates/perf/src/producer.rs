@@ -7,20 +7,20 @@ use super::Error;
 use super::payload::{FRAME_BYTES, Stamp};
 use super::shared::{Phase, Shared};
 
-/// The bodies in one write. Larger writes fall out of the processor's cache.
+/// The approximate size of one write. Larger writes do not fit in the processor's cache.
 const BATCH_BYTES: u64 = 128 * 1024;
-/// How late the runtime's timer wakes a producer by itself. It rounds both the deadline and the
-/// sleep up to whole milliseconds, and then the thread has to wake.
+/// How late the runtime's timer can wake a producer on an idle machine. It rounds both the deadline
+/// and the sleep up to whole milliseconds, and then the thread has to be scheduled.
 const TIMER_SLACK: Duration = Duration::from_micros(2500);
 const NANOS: u128 = 1_000_000_000;
 
-/// What the next message waits for.
+/// What a producer has to wait for before it sends its next message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Wait {
     Nothing,
-    /// Credit, a confirmation, room in the socket, or another phase.
+    /// Credit, a confirmation, room in the socket's buffer, or a change of phase.
     Event,
-    /// Deliveries to other connections.
+    /// Room in the send window (`--window`), which deliveries on other connections free.
     Window,
     Time(Instant),
 }
@@ -30,7 +30,8 @@ pub(super) struct Producer<'a> {
     index: u16,
     sent: u64,
     confirmed: u64,
-    /// Messages were due that the broker kept us from sending.
+    /// Whether the last batch left out messages that were due, as it does when the broker applies
+    /// back-pressure.
     behind: bool,
     finished: bool,
 }
@@ -49,7 +50,8 @@ impl<'a> Producer<'a> {
         Ok(())
     }
 
-    /// Stamps the next batch, of at most `credit` messages, which the caller must send.
+    /// Adds the stamps of the next batch to `stamps`. The batch has at most `credit` messages, and
+    /// the caller must send all of them.
     pub(super) fn next_batch(
         &mut self,
         phase: Phase,
@@ -62,7 +64,8 @@ impl<'a> Producer<'a> {
             self.finish_if_confirmed(phase, now);
             return Wait::Event;
         }
-        // Only the very last transaction may be short.
+        // Batches consist of whole transactions. Only the last transaction of the run may be
+        // smaller.
         let unit = self.shared.options.transaction.unwrap_or(1);
         let whole = |limit: u64| if limit >= left { left } else { limit - limit % unit };
         let due = whole(self.due(phase, now));
@@ -82,7 +85,8 @@ impl<'a> Producer<'a> {
         }
     }
 
-    /// How many messages this producer is to have sent by the end of the phase.
+    /// Returns the total number of messages that this producer should have sent by the end of the
+    /// phase.
     fn quota(&self, phase: Phase, now: Instant) -> u64 {
         let options = &self.shared.options;
         let share = |all| options.share(all, self.index);
@@ -108,7 +112,8 @@ impl<'a> Producer<'a> {
         self.shared.options.confirm.map_or(u64::MAX, |most| most.saturating_sub(in_flight))
     }
 
-    /// An empty window always has room for one `unit`, however many deliveries that makes.
+    /// Returns how many messages fit in the send window. An empty window always has room for one
+    /// `unit`, however many deliveries that causes.
     fn window_room(&self, unit: u64) -> u64 {
         let options = &self.shared.options;
         options.window.map_or(u64::MAX, |window| {
@@ -118,31 +123,35 @@ impl<'a> Producer<'a> {
         })
     }
 
-    /// At a fixed rate, when a message is to be sent. Producers take turns.
+    /// Returns the scheduled send time of a message, if the run has a fixed rate. The producers
+    /// take the time slots in turn.
     fn schedule(&self, phase: Phase, sequence: u64) -> Option<Instant> {
-        let (since, rate) = self.pace(phase)?;
+        let (since, rate) = self.fixed_rate(phase)?;
         let producers = u128::from(self.shared.options.producers);
         let turn = u128::from(sequence - 1) * producers + u128::from(self.index);
         Some(since + Duration::from_nanos((turn * NANOS).div_ceil(rate) as u64))
     }
 
-    /// How many unsent messages have their time behind them.
+    /// Returns the number of unsent messages whose scheduled time has passed.
     fn due(&self, phase: Phase, now: Instant) -> u64 {
-        self.pace(phase).map_or(u64::MAX, |(since, rate)| {
+        self.fixed_rate(phase).map_or(u64::MAX, |(since, rate)| {
             let turns = ((now - since).as_nanos() * rate / NANOS) as u64 + 1;
             let ours = turns.saturating_sub(self.index.into());
             ours.div_ceil(self.shared.options.producers.into()).saturating_sub(self.sent)
         })
     }
 
-    fn pace(&self, phase: Phase) -> Option<(Instant, u128)> {
+    fn fixed_rate(&self, phase: Phase) -> Option<(Instant, u128)> {
         let Phase::Sending { since } = phase else { return None };
         Some((since, self.shared.options.rate?.into()))
     }
 
-    /// A message that the broker held up counts its latency from its scheduled time. Otherwise a
-    /// broker that froze for a second would show one slow message, and not a second's worth. So
-    /// does one that is later than the timer explains, as when the broker took our processor.
+    /// Creates the stamps for `count` messages, and counts them as sent.
+    ///
+    /// A message that the broker held up is stamped with its scheduled time, which corrects for
+    /// coordinated omission: otherwise a broker that froze for a second would show only one slow
+    /// message. The same applies to a message that is later than [`TIMER_SLACK`] explains, as when
+    /// the broker was using the generator's core.
     fn stamp(&mut self, phase: Phase, now: Instant, count: u64, stamps: &mut Vec<Stamp>) {
         let Self { shared, index: producer, sent, behind, .. } = *self;
         let late =
@@ -163,11 +172,12 @@ impl<'a> Producer<'a> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Options;
-    use super::*;
     use ferrymq_net::Dialer;
 
-    /// The sending times in one batch, taken `millis` into the run.
+    use super::super::Options;
+    use super::*;
+
+    /// Returns the send times, in milliseconds, of a batch that is taken `millis` into the run.
     fn batch(producer: &mut Producer<'_>, millis: u64, credit: u64) -> Vec<u64> {
         let since = producer.shared.epoch;
         let (now, mut stamps) = (since + Duration::from_millis(millis), Vec::new());

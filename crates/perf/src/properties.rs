@@ -2,34 +2,38 @@
 
 use std::ops::Range;
 
-/// Names and values that are the same on every message.
+/// Returns the property names and values, which are the same on every message.
 pub(super) fn properties(count: u16) -> Vec<(String, String)> {
     (0..count).map(|index| (format!("p{index:02}"), format!("value-{index:02}"))).collect()
 }
 
-/// Checks one connection's messages. A broker writes the same properties in the same bytes each
-/// time, so after the first message one comparison does for all of them.
+/// Checks the properties of one connection's messages. A broker encodes the same properties as the
+/// same bytes each time, so every message after the first needs only one comparison. A message's
+/// "head" is all of its bytes before the body.
 pub(super) struct PropertyCheck {
     expected: Vec<(String, String)>,
-    /// The bytes from the first property to the last, in the latest head that was read in full.
-    run: Option<Vec<u8>>,
-    /// How many bytes of that head came after them.
-    after: usize,
+    /// The bytes from the first property to the last, in the latest head that was fully parsed.
+    known_bytes: Option<Vec<u8>>,
+    /// The number of bytes that followed `known_bytes` in that head.
+    suffix_len: usize,
 }
 
 impl PropertyCheck {
     pub(super) fn new(count: u16) -> Self {
-        Self { expected: properties(count), run: None, after: 0 }
+        Self { expected: properties(count), known_bytes: None, suffix_len: 0 }
     }
 
-    /// Whether all that precedes a body is known to hold the properties, without reading it.
+    /// Returns whether `head` has the known property bytes at the known position. It does not parse
+    /// `head`.
     #[inline]
     pub(super) fn recognizes(&self, head: &[u8]) -> bool {
-        let is_there = |run| head[..head.len().saturating_sub(self.after)].ends_with(run);
-        self.expected.is_empty() || self.run.as_deref().is_some_and(is_there)
+        let is_present =
+            |known_bytes| head[..head.len().saturating_sub(self.suffix_len)].ends_with(known_bytes);
+        self.expected.is_empty() || self.known_bytes.as_deref().is_some_and(is_present)
     }
 
-    /// Whether the properties are among `found`, whose names and values lie in `head`.
+    /// Returns whether `found` includes every expected property, and if so remembers their bytes.
+    /// The names and values in `found` must be slices of `head`.
     pub(super) fn learn<'a>(
         &mut self,
         head: &'a [u8],
@@ -39,17 +43,20 @@ impl PropertyCheck {
         let mut missing: Vec<_> = self.expected.iter().collect();
         let mut span: Option<Range<usize>> = None;
         for (name, value) in found {
-            let is_it = |(n, v): &&(String, String)| (n.as_bytes(), v.as_bytes()) == (name, value);
-            if let Some(index) = missing.iter().position(is_it) {
+            let is_match =
+                |(n, v): &&(String, String)| (n.as_bytes(), v.as_bytes()) == (name, value);
+            if let Some(index) = missing.iter().position(is_match) {
                 missing.remove(index);
                 let start = span.map_or(offset(name.as_ptr()), |span| span.start);
                 span = Some(start..offset(value.as_ptr_range().end));
             }
         }
         if let Some(span) = span.filter(|_| missing.is_empty()) {
-            // With the byte on either side, so that a longer name or value does not pass.
+            // One more byte on each side is included, so that a longer name or value does not
+            // match.
             let span = span.start.saturating_sub(1)..head.len().min(span.end + 1);
-            (self.after, self.run) = (head.len() - span.end, Some(head[span].to_vec()));
+            (self.suffix_len, self.known_bytes) =
+                (head.len() - span.end, Some(head[span].to_vec()));
         }
         missing.is_empty()
     }

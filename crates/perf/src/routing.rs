@@ -1,14 +1,14 @@
-//! Which subscriptions should get which messages.
+//! Works out which subscriptions should receive which messages.
 
 use super::Options;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pattern {
-    /// Any one subscription gets each message.
+    /// Exactly one of the subscriptions receives each message.
     Competing,
-    /// Every subscription gets each message.
+    /// Every subscription receives each message.
     FanOut,
-    /// Subscription n gets the messages with key n. Nobody gets the other keys.
+    /// Subscription n receives the messages with key n. Messages with other keys are not delivered.
     ByKey,
 }
 
@@ -35,7 +35,8 @@ impl Routing {
         }
     }
 
-    /// Key 0 ends each round, so a run of whole rounds ends on a message that someone awaits.
+    /// Returns a message's key. Key 0 comes last in each cycle of keys, so a run of whole cycles
+    /// ends with a message that a subscription is waiting for.
     pub(super) fn key(self, sequence: u64) -> u32 {
         (sequence % self.keys) as u32
     }
@@ -44,17 +45,17 @@ impl Routing {
         self.pattern != Pattern::ByKey || self.key(sequence) == subscription
     }
 
-    /// The most deliveries that one message calls for.
+    /// Returns the largest number of deliveries that one message causes.
     pub(super) fn copies(self) -> u64 {
         if self.pattern == Pattern::FanOut { self.subscriptions } else { 1 }
     }
 
-    /// Which of a message's copies `subscription` gets.
+    /// Returns the index of the copy of a message that `subscription` receives.
     pub(super) fn copy_for(self, subscription: u32) -> u32 {
         if self.pattern == Pattern::FanOut { subscription } else { 0 }
     }
 
-    /// The deliveries that a producer's first `sent` messages call for.
+    /// Returns the number of deliveries that a producer's first `sent` messages cause.
     pub(super) fn deliveries(self, sent: u64) -> u64 {
         if self.pattern == Pattern::ByKey {
             sent / self.keys * self.subscriptions + (sent % self.keys).min(self.subscriptions - 1)

@@ -1,23 +1,23 @@
-//! What all the connections of a run share.
+//! The state that all connections of a run share.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use ferrymq_net::Dialer;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
-use super::ledger::{Arrival, Ledger};
 use super::payload::Payload;
 use super::routing::Routing;
 use super::template::Template;
+use super::verifier::{ReceivedMessage, Verifier};
 use super::{Error, Options};
-use ferrymq_net::Dialer;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Connecting,
-    /// Producers send the backlog.
+    /// Producers are sending the initial backlog (`--backlog`).
     Filling,
     Sending {
         since: Instant,
@@ -40,15 +40,16 @@ impl Counter {
 
 #[derive(Default)]
 pub(super) struct Counts {
-    /// Logins and subscriptions that the broker has answered.
-    pub(super) answers: Counter,
+    /// The number of reads on connections that were still logging in or subscribing. It shows that
+    /// the setup is making progress.
+    pub(super) setup_reads: Counter,
     pub(super) ready_connections: Counter,
     pub(super) sent: Counter,
     pub(super) confirmed: Counter,
-    /// Deliveries that the messages sent call for.
+    /// The number of deliveries that the messages sent so far should cause.
     pub(super) due: Counter,
     pub(super) received: Counter,
-    /// Producers that have nothing more to send or to have confirmed.
+    /// The number of producers that have sent everything and have no confirmation outstanding.
     pub(super) finished_producers: Counter,
 }
 
@@ -59,24 +60,24 @@ pub(super) struct Shared {
     pub(super) payload: Payload,
     pub(super) producers_template: OnceLock<Template>,
     pub(super) counts: Counts,
-    /// The zero of the run's clock.
+    /// The instant from which the times in stamps are counted.
     pub(super) epoch: Instant,
-    /// When the measured part began, or will begin after the warm-up.
+    /// The start of the measured period, which is in the future during the warm-up.
     pub(super) started: OnceLock<Instant>,
-    /// When the last producer finished.
+    /// The time at which the last producer finished.
     pub(super) all_sent: OnceLock<Instant>,
-    /// Standard input has ended, and with it the sending.
+    /// Whether standard input has ended, which stops the producers (`--until-eof`).
     pub(super) input_ended: AtomicBool,
-    /// Wakes producers that wait for room in the window.
+    /// Wakes producers that are waiting for room in the send window.
     pub(super) arrived: Notify,
-    ledger: Mutex<Ledger>,
+    verifier: Mutex<Verifier>,
 }
 
 impl Shared {
     pub(super) fn new(options: Options, dialer: Dialer) -> Self {
         let (routing, counts) = (Routing::new(&options), Counts::default());
         for producer in 0..options.producers {
-            counts.due.add(routing.deliveries(options.share(options.inherited(), producer)));
+            counts.due.add(routing.deliveries(options.share(options.sent_earlier(), producer)));
         }
         Self {
             dialer,
@@ -89,12 +90,12 @@ impl Shared {
             all_sent: OnceLock::new(),
             input_ended: AtomicBool::new(false),
             arrived: Notify::new(),
-            ledger: Mutex::new(Ledger::new(&options)),
+            verifier: Mutex::new(Verifier::new(&options)),
             options,
         }
     }
 
-    /// `instant` on the run's clock.
+    /// Returns `instant` in microseconds since the run's epoch.
     pub(super) fn micros(&self, instant: Instant) -> u64 {
         (instant - self.epoch).as_micros() as u64
     }
@@ -103,11 +104,11 @@ impl Shared {
         self.options.delay.unwrap_or_default()
     }
 
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock()
+    pub(super) fn verifier(&self) -> MutexGuard<'_, Verifier> {
+        self.verifier.lock()
     }
 
-    /// Deliveries that are still to arrive.
+    /// Returns the number of expected deliveries that have not arrived yet.
     pub(super) fn outstanding(&self) -> u64 {
         self.counts.due.get().saturating_sub(self.counts.received.get())
     }
@@ -119,17 +120,17 @@ impl Shared {
         }
     }
 
-    /// Enters all that one read brought.
-    pub(super) fn record(&self, arrivals: &[Arrival], now: Instant) -> Result<(), Error> {
+    /// Verifies and counts the messages that one read returned.
+    pub(super) fn record(&self, messages: &[ReceivedMessage], now: Instant) -> Result<(), Error> {
         let measured = self.started.get().is_none_or(|started| now >= *started);
-        let (now, sent) = (self.micros(now), self.counts.sent.get() + self.options.inherited());
-        let mut ledger = self.ledger();
-        arrivals.iter().try_for_each(|&arrival| ledger.check(arrival, now, sent))?;
+        let (now, sent) = (self.micros(now), self.counts.sent.get() + self.options.sent_earlier());
+        let mut verifier = self.verifier();
+        messages.iter().try_for_each(|&message| verifier.check(message, now, sent))?;
         if measured {
-            ledger.time(arrivals, now);
+            verifier.time(messages, now);
         }
-        drop(ledger);
-        self.counts.received.add(arrivals.len() as u64);
+        drop(verifier);
+        self.counts.received.add(messages.len() as u64);
         self.arrived.notify_waiters();
         Ok(())
     }

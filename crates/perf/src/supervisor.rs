@@ -1,4 +1,4 @@
-//! Leads a run through its phases, shows its progress, and notices when it is stuck.
+//! Takes a run through its phases, shows its progress, and detects a stall.
 
 use std::panic;
 use std::sync::Arc;
@@ -13,12 +13,14 @@ use super::options::Ack;
 use super::shared::{Counts, Phase, Shared};
 use super::{Error, connection};
 
-/// The figures come from the connections' own clock readings, so this does not blur them.
+/// How often the supervisor checks progress. Connections take their own clock readings, so this
+/// interval does not affect the measurements.
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
-/// A broker limits the connections that have yet to log in, and the kernel those yet to be accepted.
+/// The limit on concurrent connection attempts. A broker limits connections that have not logged
+/// in, and the kernel limits those that have not been accepted.
 const CONNECTING_AT_ONCE: u64 = 100;
-/// RabbitMQ can drop acknowledgements that come just before a farewell, and would hand those
-/// messages to the next run.
+/// The pause before closing. RabbitMQ can drop acknowledgements that arrive just before a close,
+/// and would deliver those messages to the next run.
 const LINGER: Duration = Duration::from_millis(300);
 
 pub(super) async fn supervise(shared: &Arc<Shared>) -> Result<(), Error> {
@@ -26,9 +28,9 @@ pub(super) async fn supervise(shared: &Arc<Shared>) -> Result<(), Error> {
     let mut supervisor = Supervisor::new(shared);
     let producers = if options.receive_only { 0 } else { options.producers };
     let consumers = if options.send_only || options.reconnect { 0 } else { options.consumers };
-    supervisor.connect((0..options.idle).map(Role::Idler)).await?;
+    supervisor.connect((0..options.idle).map(Role::Idle)).await?;
     if options.reconnect {
-        (0..producers).for_each(|index| supervisor.spawn(Role::PeerInfo(index)));
+        (0..producers).for_each(|index| supervisor.spawn(Role::Reconnect(index)));
     } else {
         supervisor.connect((0..producers).map(Role::Producer)).await?;
     }
@@ -36,7 +38,8 @@ pub(super) async fn supervise(shared: &Arc<Shared>) -> Result<(), Error> {
         supervisor.phase.send_replace(Phase::Filling);
         let filled = |run: &Supervisor| run.counts().confirmed.get() >= backlog;
         supervisor.wait("filling the backlog", filled).await?;
-        // A broker starts on the backlog as soon as a consumer subscribes.
+        // The clock starts here, because a broker begins to deliver the backlog as soon as a
+        // consumer subscribes.
         shared.started.get_or_init(Instant::now);
     }
     supervisor.connect((0..consumers).map(Role::Consumer)).await?;
@@ -56,7 +59,7 @@ pub(super) async fn supervise(shared: &Arc<Shared>) -> Result<(), Error> {
     if options.ack != Ack::Settled {
         tokio::time::sleep(LINGER).await;
     }
-    // Waiting for the broker's farewell brings out late repeats.
+    // Waiting for the broker to confirm each close reveals any late duplicates.
     supervisor.phase.send_replace(Phase::Closing);
     supervisor.wait("closing", |run| run.connections.is_empty()).await
 }
@@ -65,8 +68,8 @@ struct Supervisor {
     shared: Arc<Shared>,
     phase: watch::Sender<Phase>,
     connections: JoinSet<Result<(), Error>>,
-    /// How many of them are to stay connected.
-    staying: u64,
+    /// The number of connections started that stay open until the run ends.
+    long_lived: u64,
     progress: ProgressBar,
 }
 
@@ -74,13 +77,13 @@ impl Supervisor {
     fn new(shared: &Arc<Shared>) -> Self {
         let style = ProgressStyle::with_template("{spinner} {elapsed} {msg}, {human_pos} received");
         let progress = ProgressBar::new_spinner()
-            .with_style(style.expect("the template is valid"))
+            .with_style(style.expect("the progress bar template is valid"))
             .with_finish(ProgressFinish::AndClear);
         Self {
             shared: Arc::clone(shared),
             phase: watch::Sender::new(Phase::Connecting),
             connections: JoinSet::new(),
-            staying: 0,
+            long_lived: 0,
             progress,
         }
     }
@@ -96,33 +99,34 @@ impl Supervisor {
 
     async fn connect(&mut self, roles: impl Iterator<Item = Role>) -> Result<(), Error> {
         const ACTIVITY: &str = "connecting and subscribing";
-        let connecting = |run: &Self| run.staying - run.counts().ready_connections.get();
+        let connecting = |run: &Self| run.long_lived - run.counts().ready_connections.get();
         for role in roles {
             self.wait(ACTIVITY, |run| connecting(run) < CONNECTING_AT_ONCE).await?;
             self.spawn(role);
-            self.staying += 1;
+            self.long_lived += 1;
         }
         self.wait(ACTIVITY, |run| connecting(run) == 0).await
     }
 
-    /// Waits until `done`, unless a connection fails, nothing moves, or time is up.
+    /// Waits until `done` returns true. Fails if a connection fails, the run stalls or the time
+    /// limit is reached.
     async fn wait(
         &mut self,
         activity: &'static str,
         done: impl Fn(&Self) -> bool,
     ) -> Result<(), Error> {
-        let patience = self.shared.options.stall + self.shared.delay();
+        let stall_timeout = self.shared.options.stall + self.shared.delay();
         let time_limit = self.shared.options.time_limit.unwrap_or(Duration::MAX);
-        let (mut moves, mut moved_at) = (self.moves(), Instant::now());
+        let (mut progress_count, mut progressed_at) = (self.progress_count(), Instant::now());
         while !done(self) {
             tokio::time::sleep(CHECK_INTERVAL).await;
             while let Some(ended) = self.connections.try_join_next() {
                 ended.unwrap_or_else(|failure| panic::resume_unwind(failure.into_panic()))?;
             }
-            if self.moves() != moves {
-                (moves, moved_at) = (self.moves(), Instant::now());
-            } else if moved_at.elapsed() > patience {
-                return Err(Error::Stalled(patience, activity));
+            if self.progress_count() != progress_count {
+                (progress_count, progressed_at) = (self.progress_count(), Instant::now());
+            } else if progressed_at.elapsed() > stall_timeout {
+                return Err(Error::Stalled(stall_timeout, activity));
             }
             if self.shared.epoch.elapsed() > time_limit {
                 return Err(Error::TimeLimit(activity));
@@ -134,9 +138,9 @@ impl Supervisor {
         Ok(())
     }
 
-    /// A number that grows whenever anything happens.
-    fn moves(&self) -> u64 {
-        let Counts { answers, sent, confirmed, received, .. } = self.counts();
-        answers.get() + sent.get() + confirmed.get() + received.get()
+    /// Returns a number that increases whenever the run makes progress.
+    fn progress_count(&self) -> u64 {
+        let Counts { setup_reads, sent, confirmed, received, .. } = self.counts();
+        setup_reads.get() + sent.get() + confirmed.get() + received.get()
     }
 }

@@ -1,4 +1,4 @@
-//! A message that is encoded once, then copied and patched for each send.
+//! A message template, which is encoded once and then patched for each send.
 
 use std::ops::Range;
 
@@ -8,10 +8,10 @@ use super::client::{Plan, Role, Target};
 use super::payload::{Stamp, write_digits};
 use super::shared::Shared;
 
-/// Enough for any sequence number, in hexadecimal.
+/// The number of hexadecimal digits that any sequence number fits in.
 const SERIAL_DIGITS: usize = 12;
 
-/// The parts of a message that vary. Each keeps its length.
+/// The parts of a message that vary between sends. Each has a fixed length.
 #[derive(Clone, Copy)]
 pub(super) struct Fields<'a> {
     pub(super) key: &'a str,
@@ -23,17 +23,17 @@ pub(super) struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// The body of a run whose bodies are text or maps.
+    /// Returns the body as text. The run's bodies must be text or maps.
     pub(super) fn text(self) -> &'a str {
-        str::from_utf8(self.body).expect("its stamp and filler are ASCII")
+        str::from_utf8(self.body).expect("the stamp and filler of a text body are ASCII")
     }
 }
 
 #[derive(Clone)]
 pub(super) struct Template {
-    /// Up to the end of the last part that varies.
+    /// The encoded message up to the end of the last part that varies.
     head: Vec<u8>,
-    /// The rest, which a large message has no need to copy.
+    /// The rest of the message, which is shared between sends so that a large body is not copied.
     tail: Bytes,
     key: Vec<Range<usize>>,
     serial: Vec<Range<usize>>,
@@ -42,7 +42,8 @@ pub(super) struct Template {
 }
 
 impl Template {
-    /// For what `plan` sends. All producers send the same, and a huge one is slow to make.
+    /// Returns the template for the messages that `plan` sends, if it sends any. Producers share
+    /// one template, because a very large one is slow to build.
     pub(super) fn of(
         shared: &Shared,
         plan: &Plan<'_>,
@@ -56,8 +57,9 @@ impl Template {
         })
     }
 
-    /// Finds each field by changing it and seeing which bytes follow, so that `encode` may be
-    /// any codec and may use a field any number of times.
+    /// Builds a template. Each field is located by encoding the message with two different values
+    /// and comparing the bytes, so `encode` may be any codec and may use a field any number of
+    /// times.
     fn new(shared: &Shared, encode: impl Fn(Fields<'_>) -> Vec<u8>) -> Self {
         let key_digits = shared.options.key_digits();
         let (zeros, ones) = ("0".repeat(SERIAL_DIGITS), "1".repeat(SERIAL_DIGITS));
@@ -69,50 +71,52 @@ impl Template {
             body: &bodies[0],
         };
         let mut head = encode(blank);
-        let places = |fields: Fields<'_>, width: usize| -> Vec<_> {
+        let locate = |fields: Fields<'_>, width: usize| -> Vec<_> {
             let changed = encode(fields);
             differences(&head, &changed).step_by(width).map(|start| start..start + width).collect()
         };
-        let key = places(Fields { key: &ones[..key_digits], ..blank }, key_digits);
-        let serial = places(Fields { serial: &ones, ..blank }, SERIAL_DIGITS);
-        let transaction = places(Fields { transaction: &ones, ..blank }, SERIAL_DIGITS);
-        let stamp = places(Fields { body: &bodies[1], ..blank }, shared.options.body.stamp_size());
-        // The body comes last, so nothing varies after its stamp.
-        let tail = head.split_off(stamp.last().expect("a message has a stamp").end).into();
+        let key = locate(Fields { key: &ones[..key_digits], ..blank }, key_digits);
+        let serial = locate(Fields { serial: &ones, ..blank }, SERIAL_DIGITS);
+        let transaction = locate(Fields { transaction: &ones, ..blank }, SERIAL_DIGITS);
+        let stamp = locate(Fields { body: &bodies[1], ..blank }, shared.options.body.stamp_size());
+        // The body comes last in a message, so no byte after its stamp varies.
+        let tail =
+            head.split_off(stamp.last().expect("an encoded message contains its stamp").end).into();
         head.shrink_to_fit();
         Self { head, tail, key, serial, transaction, stamp }
     }
 
-    /// A sequence number as messages spell it.
+    /// Returns a sequence number in the form that messages carry it.
     pub(super) fn serial(sequence: u64) -> [u8; SERIAL_DIGITS] {
         let mut digits = [0; SERIAL_DIGITS];
         write_digits::<16>(sequence, &mut digits);
         digits
     }
 
-    /// The head of the message for `stamp`, as part of the transaction that `first` opened. The
-    /// tail is to follow it.
+    /// Patches the template for `stamp`, and returns the message's head and tail. `first` is the
+    /// sequence number of the first message in its transaction.
     #[inline]
     pub(super) fn patch(&mut self, shared: &Shared, stamp: Stamp, first: u64) -> (&[u8], &Bytes) {
         let message = &mut self.head;
-        for place in &self.key {
+        for field in &self.key {
             let key = shared.routing.key(stamp.sequence);
-            write_digits::<10>(key.into(), &mut message[place.clone()]);
+            write_digits::<10>(key.into(), &mut message[field.clone()]);
         }
-        for place in &self.serial {
-            write_digits::<16>(stamp.sequence, &mut message[place.clone()]);
+        for field in &self.serial {
+            write_digits::<16>(stamp.sequence, &mut message[field.clone()]);
         }
-        for place in &self.transaction {
-            write_digits::<16>(first, &mut message[place.clone()]);
+        for field in &self.transaction {
+            write_digits::<16>(first, &mut message[field.clone()]);
         }
-        for place in &self.stamp {
-            shared.payload.write_stamp(stamp, &mut message[place.clone()]);
+        for field in &self.stamp {
+            shared.payload.write_stamp(stamp, &mut message[field.clone()]);
         }
         (&self.head, &self.tail)
     }
 }
 
-/// The offsets at which two messages of one length differ. Skips a large body a block at a time.
+/// Returns the offsets at which two messages of equal length differ. Whole blocks are compared
+/// first, to skip a large body quickly.
 fn differences(one: &[u8], other: &[u8]) -> impl Iterator<Item = usize> {
     const BLOCK: usize = 4096;
     let blocks = (0..one.len()).step_by(BLOCK).map(|start| start..one.len().min(start + BLOCK));

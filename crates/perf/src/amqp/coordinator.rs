@@ -1,4 +1,5 @@
-//! Transactions, declared ahead of their use so that many can be in flight, as over STOMP.
+//! AMQP transactions. They are declared before they are needed, so that many commits can be in
+//! flight at once, as they can over STOMP.
 
 use std::collections::VecDeque;
 
@@ -11,28 +12,31 @@ use foldhash::HashMap;
 
 use crate::{Error, Options};
 
+/// The link to the broker's transaction coordinator, and the transactions declared on it.
 pub(super) struct Coordinator {
     link: LinkId,
     size: u64,
-    /// How many more transactions to ask for.
-    wanted: u64,
+    /// The number of transactions that still have to be declared.
+    undeclared: u64,
     unused: VecDeque<TxnId>,
-    open: Option<Open>,
-    /// The size of each transaction whose commit awaits its outcome, by the commit's tag.
+    open: Option<OpenTransaction>,
+    /// The size of each transaction whose commit has no outcome yet, keyed by the commit's delivery
+    /// tag.
     committing: HashMap<u64, u64>,
     next_tag: u64,
     scratch: Vec<u8>,
 }
 
+/// The transaction that messages are currently sent in.
 #[derive(Clone, Copy)]
-struct Open {
+struct OpenTransaction {
     id: TxnId,
     size: u64,
     sent: u64,
 }
 
 impl Coordinator {
-    /// Attaches to the broker's coordinator, if the run has transactions.
+    /// Attaches a link to the broker's coordinator. Returns `None` if the run uses no transactions.
     pub(super) fn attach(
         options: &Options,
         transport: &mut Transport,
@@ -49,7 +53,7 @@ impl Coordinator {
         Ok(Some(Self {
             link: transport.attach(session, request, output)?,
             size,
-            wanted: in_flight / size,
+            undeclared: in_flight / size,
             unused: VecDeque::new(),
             open: None,
             committing: HashMap::default(),
@@ -58,14 +62,15 @@ impl Coordinator {
         }))
     }
 
-    /// Commits a full transaction, and gives the one for the next of the `waiting` messages.
+    /// Commits the open transaction if it is full, and returns the transaction for the next of the
+    /// `waiting` messages. Returns `None` if no transaction is available yet.
     pub(super) fn advance(
         &mut self,
         waiting: usize,
         transport: &mut Transport,
         output: &mut Output,
     ) -> Option<TxnId> {
-        if let Some(Open { id, size, sent }) = self.open {
+        if let Some(OpenTransaction { id, size, sent }) = self.open {
             if sent < size {
                 return Some(id);
             }
@@ -73,12 +78,12 @@ impl Coordinator {
             self.committing.insert(tag, size);
             self.open = None;
         }
-        while self.wanted > 0 && self.send(&Declare::default(), transport, output).is_some() {
-            self.wanted -= 1;
+        while self.undeclared > 0 && self.send(&Declare::default(), transport, output).is_some() {
+            self.undeclared -= 1;
         }
         let id = self.unused.pop_front_if(|_| waiting > 0)?;
-        self.wanted += 1;
-        self.open = Some(Open { id, size: self.size.min(waiting as u64), sent: 0 });
+        self.undeclared += 1;
+        self.open = Some(OpenTransaction { id, size: self.size.min(waiting as u64), sent: 0 });
         Some(id)
     }
 
@@ -92,12 +97,13 @@ impl Coordinator {
         self.unused.push_back(id);
     }
 
-    /// Returns how many messages those commits held.
+    /// Returns the number of messages in the transactions that `commits` completed.
     pub(super) fn handle_committed(&mut self, commits: &Sent) -> u64 {
         commits.tags.clone().filter_map(|tag| self.committing.remove(&tag)).sum()
     }
 
-    /// Returns the request's tag, unless there is no credit for it.
+    /// Sends a declare or discharge request and returns its delivery tag, or `None` if the link has
+    /// no credit.
     fn send(
         &mut self,
         request: &impl Encode,

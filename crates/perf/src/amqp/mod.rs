@@ -1,4 +1,5 @@
-//! The load generator's AMQP 1.0 client: one session, on the transport that the broker uses too.
+//! The load generator's AMQP 1.0 client. It opens one session, and uses the same transport code as
+//! the broker.
 
 mod coordinator;
 mod receiver;
@@ -15,20 +16,20 @@ use self::receiver::Receivers;
 use self::sender::Sender;
 use super::Error;
 use super::client::{Client, Plan, Status};
-use super::ledger::Arrival;
 use super::payload::Stamp;
 use super::shared::Shared;
 use super::template::Template;
+use super::verifier::ReceivedMessage;
 
 pub(super) struct AmqpClient<'a> {
     shared: &'a Shared,
     plan: Plan<'a>,
     transport: Transport,
-    /// Until the sender is attached.
+    /// The message template, which moves into the sender when that is attached.
     template: Option<Template>,
     sender: Option<Sender<'a>>,
     receivers: Receivers<'a>,
-    /// Links whose attach the broker has yet to answer.
+    /// The number of links whose attach the broker has not answered yet.
     attaching: usize,
     closing: bool,
     status: Status,
@@ -38,7 +39,8 @@ impl<'a> AmqpClient<'a> {
     pub(super) fn new(shared: &'a Shared, plan: Plan<'a>, output: &mut Output) -> Self {
         let mut config = Config::new(&format!("perf-{}-{:?}", process::id(), plan.role));
         config.message_size += shared.options.size as usize;
-        // A message that comes in one frame is checked where it lies.
+        // Frames are large enough for a whole message, so that it can be checked without being
+        // copied.
         config.open.max_frame_size += shared.options.size;
         let login = Login::from(plan.url.user_and_password());
         Self {
@@ -68,8 +70,8 @@ impl<'a> AmqpClient<'a> {
             }
             Event::Closed(None) if self.closing => self.status.closed = true,
             Event::Detached { error, .. } | Event::Ended { error, .. } | Event::Closed(error) => {
-                let silent = || Error::Refused("it hung up and gave no reason".into());
-                return Err(error.map_or_else(silent, Error::from));
+                let no_reason = || Error::Refused("it hung up and gave no reason".into());
+                return Err(error.map_or_else(no_reason, Error::from));
             }
             Event::Violated(_, error) => return Err(Error::protocol(error)),
             _ => {}
@@ -94,7 +96,8 @@ impl<'a> AmqpClient<'a> {
     }
 
     fn handle_attached(&mut self, link: LinkId, answer: &Attach, output: &mut Output) {
-        // A null terminus is a refusal, whose reason the detach will bring.
+        // A null terminus means that the broker refuses the link. The detach that follows gives the
+        // reason.
         match answer.role {
             Role::Sender if answer.source.is_some() => {
                 self.transport.grant(link, self.shared.options.prefetch, false, output);
@@ -111,18 +114,18 @@ impl Client for AmqpClient<'_> {
     fn handle_input(
         &mut self,
         input: &mut BytesMut,
-        arrivals: &mut Vec<Arrival>,
+        messages: &mut Vec<ReceivedMessage>,
         output: &mut Output,
     ) -> Result<(), Error> {
-        while let Some(event) = self.transport.poll_event(input, output).map_err(fault)? {
+        while let Some(event) = self.transport.poll_event(input, output).map_err(classify_error)? {
             match event {
                 Event::Message(message) => {
-                    arrivals.push(self.receivers.take(&message, &mut self.transport, output)?);
+                    messages.push(self.receivers.take(&message, &mut self.transport, output)?);
                 }
                 other => self.handle_event(other, output)?,
             }
         }
-        self.receivers.end_run(&mut self.transport, output);
+        self.receivers.renew_credit(&mut self.transport, output);
         self.transport.flush(output);
         Ok(())
     }
@@ -157,8 +160,9 @@ impl From<codec::Error> for Error {
     }
 }
 
-/// The transport fails on a refused login as it does on a broken frame.
-fn fault(error: codec::Error) -> Error {
+/// Classifies a transport error. The transport reports a refused login and a malformed frame with
+/// the same type.
+fn classify_error(error: codec::Error) -> Error {
     match &*error.condition {
         codec::condition::UNAUTHORIZED_ACCESS => error.into(),
         _ => Error::protocol(error),

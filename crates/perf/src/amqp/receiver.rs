@@ -1,4 +1,4 @@
-//! The receiving links, and the messages that come over them.
+//! The receiving AMQP links, and the checks on the messages that arrive on them.
 
 use std::iter;
 
@@ -10,26 +10,27 @@ use foldhash::HashMap;
 
 use super::settle_mode;
 use crate::client::Subscription;
-use crate::ledger::Arrival;
 use crate::options::{Ack, Body};
 use crate::payload::Stamp;
 use crate::properties::PropertyCheck;
 use crate::shared::Shared;
+use crate::verifier::ReceivedMessage;
 use crate::{Error, Options};
 
 pub(super) struct Receivers<'a> {
     shared: &'a Shared,
-    /// The number of each link's subscription.
+    /// The subscription number of each link.
     numbers: HashMap<LinkId, u32>,
-    /// The link of the latest messages, and its number. Its credit has yet to be looked at.
-    run: Option<(LinkId, u32)>,
+    /// The link and subscription number of the latest consecutive messages. That link's credit has
+    /// not been renewed yet.
+    current_link: Option<(LinkId, u32)>,
     properties: PropertyCheck,
 }
 
 impl<'a> Receivers<'a> {
     pub(super) fn new(shared: &'a Shared) -> Self {
         let properties = PropertyCheck::new(shared.options.properties);
-        Self { shared, numbers: HashMap::default(), run: None, properties }
+        Self { shared, numbers: HashMap::default(), current_link: None, properties }
     }
 
     pub(super) fn attach(
@@ -45,22 +46,23 @@ impl<'a> Receivers<'a> {
         Ok(())
     }
 
-    /// Checks and acknowledges a message. Call [`Self::end_run`] after the last of a batch.
+    /// Checks and acknowledges a message. Call [`Self::renew_credit`] after the last message of a
+    /// batch.
     #[inline]
     pub(super) fn take(
         &mut self,
         message: &Incoming,
         transport: &mut Transport,
         output: &mut Output,
-    ) -> Result<Arrival, Error> {
+    ) -> Result<ReceivedMessage, Error> {
         let link = message.delivery.link;
-        let subscription = match self.run {
+        let subscription = match self.current_link {
             Some((latest, number)) if latest == link => number,
             _ => {
-                self.end_run(transport, output);
+                self.renew_credit(transport, output);
                 let number = self.numbers.get(&link);
                 let number = *number.ok_or_else(|| Error::protocol("it made up a link"))?;
-                self.run.insert((link, number)).1
+                self.current_link.insert((link, number)).1
             }
         };
         if !message.delivery.settled {
@@ -69,26 +71,27 @@ impl<'a> Receivers<'a> {
                 transport.flush(output);
             }
         }
-        let stamp = match self.skim(&message.payload) {
+        let stamp = match self.parse_fast(&message.payload) {
             Some(stamp) => stamp,
             None => self.read(&message.payload)?,
         };
-        Ok(Arrival { subscription, stamp })
+        Ok(ReceivedMessage { subscription, stamp })
     }
 
-    /// Renews the credit of the latest link, if half of it is used.
-    pub(super) fn end_run(&mut self, transport: &mut Transport, output: &mut Output) {
+    /// Renews the credit of the link that received last, if at least half of it is used.
+    pub(super) fn renew_credit(&mut self, transport: &mut Transport, output: &mut Output) {
         let prefetch = self.shared.options.prefetch;
-        if let Some((link, _)) = self.run.take()
+        if let Some((link, _)) = self.current_link.take()
             && transport.credit(link) <= prefetch / 2
         {
             transport.grant(link, prefetch, false, output);
         }
     }
 
-    /// Most messages end with their body, which we know, so their sections need no parsing.
+    /// Returns the stamp without parsing the sections, or `None` if they must be parsed. Most
+    /// messages end with their body, whose size and content are known.
     #[inline]
-    fn skim(&self, encoded: &[u8]) -> Option<Stamp> {
+    fn parse_fast(&self, encoded: &[u8]) -> Option<Stamp> {
         let payload = &self.shared.payload;
         let (head, body) = encoded.split_at(encoded.len().checked_sub(payload.size())?);
         let size = (body.len() as u32).to_be_bytes();
@@ -96,6 +99,7 @@ impl<'a> Receivers<'a> {
         (is_whole && self.properties.recognizes(head)).then(|| payload.decode(body))?
     }
 
+    /// Parses the sections, checks the body and the properties, and returns the stamp.
     fn read(&mut self, encoded: &[u8]) -> Result<Stamp, Error> {
         let payload = &self.shared.payload;
         let sections = Sections::parse(encoded).map_err(Error::protocol)?;
@@ -106,7 +110,7 @@ impl<'a> Receivers<'a> {
             sections.octets().and_then(|body| payload.decode(body))
         };
         let stamp = stamp.ok_or(Error::Altered)?;
-        // An intact body is at least this large, so the properties lie before this point.
+        // An intact body has at least this size, so the properties come before this offset.
         let head = &encoded[..encoded.len() - payload.size()];
         let found = strings(sections.application_properties().map_err(Error::protocol)?);
         let intact = self.properties.recognizes(head) || self.properties.learn(head, found);
@@ -114,7 +118,7 @@ impl<'a> Receivers<'a> {
     }
 }
 
-/// Those entries of a map that are strings, as far as it is well-formed.
+/// Returns the string entries of a map, up to the first malformed entry.
 fn strings(mut map: Items<'_>) -> impl Iterator<Item = (&[u8], &[u8])> {
     let entries = iter::from_fn(move || map.entry().ok()?);
     entries.filter_map(|(key, value)| key.octets().ok().zip(value.octets().ok()))

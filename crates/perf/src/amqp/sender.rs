@@ -1,4 +1,4 @@
-//! The sending link, and the messages that go over it.
+//! The sending AMQP link, and the encoding of the messages that it sends.
 
 use std::collections::VecDeque;
 
@@ -23,7 +23,7 @@ pub(super) struct Sender<'a> {
     settled: bool,
     template: Template,
     coordinator: Option<Coordinator>,
-    /// Messages that wait for credit, for the session's window or for a transaction.
+    /// Messages that are waiting for link credit, for the session window or for a transaction.
     waiting: VecDeque<Stamp>,
     next_tag: u64,
 }
@@ -55,7 +55,8 @@ impl<'a> Sender<'a> {
     pub(super) fn credit(&self, transport: &Transport) -> u64 {
         match self.coordinator {
             _ if !self.waiting.is_empty() => 0,
-            // A transaction may be larger than any credit. Confirmations bound what waits.
+            // A transaction may be larger than the link's credit, so the credit is not the limit
+            // here. `--confirm` bounds the number of waiting messages.
             Some(_) => u64::MAX,
             None => transport.credit(self.link).into(),
         }
@@ -89,7 +90,7 @@ impl<'a> Sender<'a> {
         }
     }
 
-    /// Returns how many messages the broker has just confirmed.
+    /// Handles a disposition, and returns the number of messages that it confirms.
     pub(super) fn handle_state(
         &mut self,
         sent: &Sent,
@@ -116,7 +117,8 @@ impl<'a> Sender<'a> {
     }
 }
 
-/// An address that varies goes in each message, through the anonymous relay.
+/// Builds the sender's attach. If the address depends on the message's key, the link uses the
+/// anonymous relay and each message carries its own address.
 fn request(options: &Options, target: Target<'_>) -> Attach {
     let node = codec::Target {
         address: (!target.address.contains(KEY)).then(|| target.address.into()),

@@ -1,6 +1,6 @@
 //! The load generator's STOMP 1.2 client.
 
-mod skim;
+mod fast_path;
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,41 +8,44 @@ use bytes::{Buf, BytesMut};
 use ferrymq_jms::{Limits, Output};
 use ferrymq_stomp::frame::{Command, Decoder, Frame, HEART_BEAT, Version, Writer};
 
-use self::skim::{Message, Skimmer};
+use self::fast_path::{FastParser, Message};
 use super::client::{Client, KEY_PROPERTY, Plan, Status, Subscription, Target};
-use super::ledger::Arrival;
 use super::options::{Ack, Body, KEY};
 use super::payload::{FRAME_BYTES, Stamp};
 use super::properties::{PropertyCheck, properties};
 use super::shared::Shared;
 use super::template::{Fields, Template};
+use super::verifier::ReceivedMessage;
 use super::{Error, Options};
 
 const VERSION: Version = Version::V1_2;
-/// Begins the receipt id of each SUBSCRIBE. Those of sends and commits are hexadecimal.
+/// The prefix of each SUBSCRIBE's receipt id. The receipt ids of sends and commits are hexadecimal
+/// numbers.
 const SUBSCRIBED: &str = "subscribed-";
 const DISCONNECTED: &str = "goodbye";
 
 pub(super) struct StompClient<'a> {
     decoder: Decoder,
-    /// The decoder has begun on the frame at the start of the input.
+    /// Whether the decoder has started on the frame at the front of the input.
     in_frame: bool,
-    skimmer: Skimmer,
-    session: Session<'a>,
+    fast_parser: FastParser,
+    state: ClientState<'a>,
     template: Option<Template>,
 }
 
-/// Apart from the decoder, which a frame borrows.
-struct Session<'a> {
+/// The client's protocol state. It is separate from the decoder because a frame borrows the
+/// decoder.
+struct ClientState<'a> {
     shared: &'a Shared,
     subscriptions: Vec<Subscription>,
     properties: PropertyCheck,
-    /// The `ack` header of each subscription's latest message, until it is acknowledged.
+    /// The `ack` header of each subscription's latest message, or an empty string once that is
+    /// acknowledged.
     unacknowledged: Vec<String>,
-    /// The subscriptions that have one.
-    owing: Vec<usize>,
+    /// The indexes of the subscriptions that have an entry in `unacknowledged`.
+    pending_acks: Vec<usize>,
     subscribed: usize,
-    /// The sizes of the transactions whose commits await receipts.
+    /// The sizes of the transactions whose commits have no receipt yet, oldest first.
     commits: VecDeque<u64>,
     status: Status,
 }
@@ -58,7 +61,7 @@ impl<'a> StompClient<'a> {
             for (name, value) in &options.connect_header {
                 frame.header(name, value);
             }
-            // Artemis drops a connection that promised no heart-beats after a minute of silence.
+            // Artemis closes a connection that negotiated no heart-beats after a minute of silence.
             if options.connect_header.iter().all(|(name, _)| name != "heart-beat") {
                 frame.header("heart-beat", "60000,0");
             }
@@ -73,14 +76,14 @@ impl<'a> StompClient<'a> {
         Self {
             decoder: Decoder::new(VERSION, &Limits { message_size, ..defaults }),
             in_frame: false,
-            skimmer: Skimmer::new(),
+            fast_parser: FastParser::new(),
             template,
-            session: Session {
+            state: ClientState {
                 shared,
                 unacknowledged: vec![String::new(); plan.subscriptions.len()],
                 subscriptions: plan.subscriptions,
                 properties: PropertyCheck::new(options.properties),
-                owing: Vec::new(),
+                pending_acks: Vec::new(),
                 subscribed: 0,
                 commits: VecDeque::new(),
                 status: Status::default(),
@@ -93,15 +96,15 @@ impl Client for StompClient<'_> {
     fn handle_input(
         &mut self,
         input: &mut BytesMut,
-        arrivals: &mut Vec<Arrival>,
+        messages: &mut Vec<ReceivedMessage>,
         output: &mut Output,
     ) -> Result<(), Error> {
-        let session = &mut self.session;
+        let state = &mut self.state;
         loop {
             while !self.in_frame
-                && let Some((message, size)) = self.skimmer.skim(input, session)
+                && let Some((message, size)) = self.fast_parser.parse_fast(input, state)
             {
-                arrivals.push(session.accept(message, output)?);
+                messages.push(state.accept(message, output)?);
                 input.advance(size);
             }
             let frame = self.decoder.decode(input).map_err(Error::protocol)?;
@@ -109,18 +112,18 @@ impl Client for StompClient<'_> {
             let Some(frame) = frame else { break };
             match frame.command() {
                 Command::Message => {
-                    let message = session.read(&frame).ok_or(Error::Altered)?;
-                    arrivals.push(session.accept(message, output)?);
+                    let message = state.read(&frame).ok_or(Error::Altered)?;
+                    messages.push(state.accept(message, output)?);
                 }
-                Command::Receipt => session.handle_receipt(&frame)?,
-                Command::Connected => session.handle_connected(&frame, output)?,
+                Command::Receipt => state.handle_receipt(&frame)?,
+                Command::Connected => state.handle_connected(&frame, output)?,
                 Command::Error => return Err(refusal(&frame)),
                 other => return Err(Error::protocol(format!("it sent {}", other.name()))),
             }
         }
-        for index in session.owing.drain(..) {
-            acknowledge(&session.unacknowledged[index], output);
-            session.unacknowledged[index].clear();
+        for index in state.pending_acks.drain(..) {
+            acknowledge(&state.unacknowledged[index], output);
+            state.unacknowledged[index].clear();
         }
         Ok(())
     }
@@ -132,29 +135,29 @@ impl Client for StompClient<'_> {
     fn send(&mut self, stamps: &[Stamp], output: &mut Output) {
         let Some(template) = &mut self.template else { return };
         let mut send = |stamp: &Stamp, first, output: &mut Output| {
-            let (head, tail) = template.patch(self.session.shared, *stamp, first);
+            let (head, tail) = template.patch(self.state.shared, *stamp, first);
             output.frames().extend_from_slice(head);
             output.share(tail, tail);
             output.end_frame();
         };
-        let Some(size) = self.session.shared.options.transaction else {
+        let Some(size) = self.state.shared.options.transaction else {
             return stamps.iter().for_each(|stamp| send(stamp, 0, output));
         };
         for transaction in stamps.chunks(size as usize) {
             let first = transaction[0].sequence;
             let digits = Template::serial(first);
-            let id = str::from_utf8(&digits).expect("digits are text");
+            let id = str::from_utf8(&digits).expect("hexadecimal digits are valid UTF-8");
             write(output, Command::Begin, |frame| _ = frame.raw("transaction", id));
             transaction.iter().for_each(|stamp| send(stamp, first, output));
             write(output, Command::Commit, |frame| {
                 _ = frame.raw("transaction", id).raw("receipt", id)
             });
-            self.session.commits.push_back(transaction.len() as u64);
+            self.state.commits.push_back(transaction.len() as u64);
         }
     }
 
     fn heart_beat(&mut self, output: &mut Output) {
-        if self.session.status.ready {
+        if self.state.status.ready {
             output.frames().extend_from_slice(HEART_BEAT);
             output.end_frame();
         }
@@ -165,11 +168,11 @@ impl Client for StompClient<'_> {
     }
 
     fn status(&self) -> Status {
-        self.session.status
+        self.state.status
     }
 }
 
-impl Session<'_> {
+impl ClientState<'_> {
     fn handle_connected(&mut self, frame: &Frame<'_>, output: &mut Output) -> Result<(), Error> {
         if frame.header("version").as_deref() != Some(VERSION.name()) {
             return Err(Error::protocol("it did not agree on STOMP 1.2"));
@@ -197,7 +200,7 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// `None` if the message is not intact.
+    /// Checks a `MESSAGE` frame's body and properties. Returns `None` if they were altered.
     fn read<'f>(&mut self, frame: &Frame<'f>) -> Option<Message<'f>> {
         let payload = &self.shared.payload;
         let stamp = if self.shared.options.body == Body::Map {
@@ -217,7 +220,11 @@ impl Session<'_> {
     }
 
     #[inline]
-    fn accept(&mut self, message: Message<'_>, output: &mut Output) -> Result<Arrival, Error> {
+    fn accept(
+        &mut self,
+        message: Message<'_>,
+        output: &mut Output,
+    ) -> Result<ReceivedMessage, Error> {
         let index = match self.subscriptions.len() {
             1 => Some(0),
             all => {
@@ -231,12 +238,12 @@ impl Session<'_> {
             Ack::Batch => {
                 let latest = &mut self.unacknowledged[index];
                 if latest.is_empty() {
-                    self.owing.push(index);
+                    self.pending_acks.push(index);
                 }
                 required(message.ack, "ack")?.clone_into(latest);
             }
         }
-        Ok(Arrival { subscription: self.subscriptions[index].number, stamp: message.stamp })
+        Ok(ReceivedMessage { subscription: self.subscriptions[index].number, stamp: message.stamp })
     }
 }
 
@@ -277,11 +284,13 @@ fn encode(shared: &Shared, target: Target<'_>, fields: Fields<'_>) -> Vec<u8> {
     }
     match options.body {
         Body::Bytes => frame.sized_body(fields.body),
-        // ActiveMQ takes a body with a length for bytes.
+        // ActiveMQ treats a body with a `content-length` as bytes, so a text body has none.
         Body::Text => frame.body(fields.body),
         Body::Map => {
             let map: BTreeMap<_, _> = shared.payload.entries(fields.text()).collect();
-            frame.sized_body(&serde_json::to_vec(&map).expect("its keys are strings"));
+            frame.sized_body(
+                &serde_json::to_vec(&map).expect("a map with string keys serializes as JSON"),
+            );
         }
     }
     bytes
@@ -298,11 +307,13 @@ fn subscribe(options: &Options, index: usize, subscription: &Subscription, frame
     if let Some(selector) = &subscription.selector {
         frame.header("selector", selector);
     }
-    // The user's come first, since the first of a repeated header counts.
+    // The user's headers come before the defaults, because the first of a repeated header takes
+    // effect.
     for (name, value) in &options.subscribe_header {
         frame.header(name, value);
     }
-    // Given a window that nothing acknowledges, Artemis would stop when it is used up.
+    // These limits are sent only when messages are acknowledged. Otherwise Artemis would stop
+    // delivering once its consumer window was used up.
     if options.ack != Ack::Settled {
         let bytes = u64::from(options.prefetch) * (u64::from(options.size) + FRAME_BYTES);
         frame.number("prefetch-count", options.prefetch);
@@ -315,7 +326,7 @@ fn acknowledge(raw_id: &str, output: &mut Output) {
     write(output, Command::Ack, |frame| _ = frame.raw("id", raw_id));
 }
 
-/// A header's value as it was sent, with any escapes.
+/// Returns a header's value as it was sent, without decoding its escapes.
 fn raw<'a>(frame: &Frame<'a>, name: &str) -> Option<&'a str> {
     frame.headers().find(|header| header.raw_name() == name).map(|header| header.raw_value())
 }
@@ -328,7 +339,7 @@ fn required<'a>(value: Option<&'a str>, name: &str) -> Result<&'a str, Error> {
 fn refusal(frame: &Frame<'_>) -> Error {
     let message = frame.header("message").unwrap_or_default();
     let body = String::from_utf8_lossy(frame.body());
-    // The rest of the body may be a stack trace.
+    // Only the first line of the body is used, because the rest may be a stack trace.
     match body.lines().next().filter(|detail| !detail.contains(&*message) || message.is_empty()) {
         Some(detail) => Error::Refused(format!("{message} {detail}")),
         None => Error::Refused(message.into_owned()),
