@@ -9,8 +9,8 @@ import java.util.concurrent.atomic.AtomicLong;
 import org.apache.qpid.jms.JmsConnectionFactory;
 
 /**
- * Qpid JMS with its default settings, under which each send is persistent and waits for the broker.
- * It takes the arguments that tally.py describes.
+ * A load from Qpid JMS with its default settings, which make each send persistent and synchronous.
+ * It takes the arguments that tracker.py describes.
  */
 public class QpidJms {
     private static final int WINDOW = 1000;

@@ -1,4 +1,4 @@
-// rhea with its default settings. It takes the arguments that tally.py describes.
+// A load from rhea with its default settings. tracker.py describes the arguments.
 const rhea = require("rhea");
 
 const WINDOW = 1000;
@@ -8,7 +8,8 @@ const body = (number) => String(number).padStart(1024);
 let started;
 let [sent, received, measured] = [0, 0, 0];
 
-// A container for each, since ActiveMQ Classic allows a container only one connection.
+// Each connection has its own container, because ActiveMQ Classic allows one connection per
+// container.
 const options = { host, port, ...(username && { username, password }) };
 const connect = () => rhea.create_container().connect({ ...options });
 const receiver = connect().open_receiver(address);

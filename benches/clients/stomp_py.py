@@ -1,36 +1,36 @@
-"""stomp.py with its default settings. See tally.py."""
+"""A load from stomp.py with its default settings. tracker.py describes the arguments."""
 
 import time
 from typing import Any
 
 import stomp
-from tally import Tally
+from tracker import Tracker
 
-tally = Tally()
+tracker = Tracker()
 
 
 class Listener(stomp.ConnectionListener):  # type: ignore[misc]
     def on_message(self, frame: Any) -> None:
-        tally.arrive(frame.body)
+        tracker.record_received(frame.body)
 
     def on_error(self, frame: Any) -> None:
-        tally.error = str(frame.headers.get("message"))
+        tracker.error = str(frame.headers.get("message"))
 
 
 def connect() -> Any:
-    connection = stomp.Connection([(tally.url.hostname, tally.url.port)])
-    connection.set_listener("tally", Listener())
-    connection.connect(tally.url.username, tally.url.password, wait=True)
+    connection = stomp.Connection([(tracker.url.hostname, tracker.url.port)])
+    connection.set_listener("tracker", Listener())
+    connection.connect(tracker.url.username, tracker.url.password, wait=True)
     return connection
 
 
 consumer, producer = connect(), connect()
-consumer.subscribe(tally.address, id="0")
-while not tally.is_done():
-    if tally.may_send():
-        producer.send(tally.address, tally.next_body())
+consumer.subscribe(tracker.address, id="0")
+while not tracker.is_done():
+    if tracker.may_send():
+        producer.send(tracker.address, tracker.next_body())
     else:
         time.sleep(0.001)
-tally.report()
+tracker.report()
 producer.disconnect()
 consumer.disconnect()

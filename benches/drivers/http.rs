@@ -1,10 +1,10 @@
-//! Sends and receives non-persistent messages over HTTP, and prints the figures of that as
-//! `ferrymq perf --json` does.
+//! A load generator that sends and receives non-persistent messages over HTTP. It prints a report
+//! in the format of `ferrymq perf --json`.
 //!
-//! Eight connections each send one message in a request. One takes up to 100 in a request, and
-//! acknowledges them.
+//! Eight connections each send one message per request. One connection receives up to 100 messages
+//! per request, and acknowledges them.
 
-mod tally;
+mod tracker;
 
 use std::error::Error;
 use std::thread;
@@ -12,21 +12,21 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
-use tally::{Pace, Tally};
+use tracker::{Timing, Tracker};
 use ureq::Agent;
 
 const SENDERS: usize = 8;
 
-type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
+type DriverResult<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
 #[derive(Parser)]
 struct Options {
     api: Api,
-    /// Such as <http://localhost:8161>.
+    /// The broker's HTTP address, such as <http://localhost:8161>.
     url: String,
     queue: String,
     #[command(flatten)]
-    pace: Pace,
+    timing: Timing,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -37,20 +37,20 @@ enum Api {
 
 fn main() {
     let options = &Options::parse();
-    let tally = &Tally::new(options.pace, SENDERS);
+    let tracker = &Tracker::new(options.timing, SENDERS);
     thread::scope(|scope| {
         for sender in 0..SENDERS {
-            scope.spawn(move || tally.unless_failed(send_all(options, tally, sender)));
+            scope.spawn(move || tracker.record_error(send_all(options, tracker, sender)));
         }
-        tally.unless_failed(receive_all(options, tally));
+        tracker.record_error(receive_all(options, tracker));
     });
-    tally.report();
+    tracker.report();
 }
 
-fn send_all(options: &Options, tally: &Tally, sender: usize) -> Outcome<()> {
+fn send_all(options: &Options, tracker: &Tracker, sender: usize) -> DriverResult<()> {
     let (Options { api, url, queue, .. }, agent) = (options, agent());
-    while tally.is_sending() {
-        let Some(body) = tally.next_body(sender) else {
+    while tracker.is_sending() {
+        let Some(body) = tracker.next_body(sender) else {
             thread::sleep(Duration::from_millis(1));
             continue;
         };
@@ -63,47 +63,47 @@ fn send_all(options: &Options, tally: &Tally, sender: usize) -> Outcome<()> {
                 json!({"routing_key": queue, "properties": {}, "payload": body, "payload_encoding": "string"}),
             ),
         };
-        // The connection is used again only once the answer is read.
+        // The client reuses the connection only after the response has been read.
         response?.body_mut().read_to_vec()?;
     }
-    tally.finish_sender();
+    tracker.finish_sender();
     Ok(())
 }
 
-fn receive_all(options: &Options, tally: &Tally) -> Outcome<()> {
+fn receive_all(options: &Options, tracker: &Tracker) -> DriverResult<()> {
     let (Options { api, url, queue, .. }, agent) = (options, agent());
     let check = |messages: &Value, body: &str| {
         let mut messages = messages.as_array().into_iter().flatten();
         messages.try_for_each(|message| {
-            tally.arrive(
+            tracker.record_received(
                 message.pointer(body).and_then(Value::as_str).unwrap_or_default().as_bytes(),
             )
         })
     };
-    while !tally.is_done() {
+    while !tracker.is_done() {
         match api {
             Api::Ferrymq => {
                 let request =
                     agent.post(format!("{url}/api/queues/{queue}/receive?max=100&wait=50ms"));
-                let lease: Value = request.send_empty()?.body_mut().read_json()?;
-                check(&lease["messages"], "/body/content")?;
-                if let Some(receipt) = lease["receipt"].as_str() {
+                let batch: Value = request.send_empty()?.body_mut().read_json()?;
+                check(&batch["messages"], "/body/content")?;
+                if let Some(receipt) = batch["receipt"].as_str() {
                     let request = agent.post(format!("{url}/api/receipts/{receipt}/ack"));
                     request.send_empty()?.body_mut().read_to_vec()?;
                 }
             }
             Api::Rabbitmq => {
                 let request = agent.post(format!("{url}/api/queues/%2F/{queue}/get"));
-                let wish =
+                let parameters =
                     json!({"count": 100, "ackmode": "ack_requeue_false", "encoding": "auto"});
-                check(&request.send_json(wish)?.body_mut().read_json()?, "/payload")?;
+                check(&request.send_json(parameters)?.body_mut().read_json()?, "/payload")?;
             }
         }
     }
     Ok(())
 }
 
-/// One that goes straight to the broker, whatever proxy the environment names.
+/// Returns an HTTP client that ignores any proxy set in the environment.
 fn agent() -> Agent {
     Agent::config_builder().proxy(None).build().into()
 }

@@ -1,67 +1,67 @@
-//! Sends and receives non-persistent messages through an embedded broker, with no socket, and
-//! prints the figures of that as `ferrymq perf --json` does.
+//! A load generator that sends and receives non-persistent messages through an embedded broker,
+//! with no socket. It prints a report in the format of `ferrymq perf --json`.
 
-mod tally;
+mod tracker;
 
 use std::error::Error;
 use std::time::Duration;
 
 use clap::Parser;
 use ferrymq::{Broker, Client, Consumer, Message};
-use tally::{Pace, Tally};
+use tracker::{Timing, Tracker};
 
 const QUEUE: &str = "/queue/perf";
-/// Messages between two readings of the clock.
+/// The number of messages sent between two clock readings.
 const BATCH: usize = 100;
 const PAUSE: Duration = Duration::from_millis(1);
 
-type Outcome = Result<(), Box<dyn Error>>;
+type DriverResult = Result<(), Box<dyn Error>>;
 
-/// The one that the `ferrymq` binary has.
+/// The same allocator as the `ferrymq` binary uses.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 struct Options {
     #[command(flatten)]
-    pace: Pace,
+    timing: Timing,
 }
 
-/// One thread plays both ends, as it does in `ferrymq perf`.
+/// Runs the producer and the consumer on one thread, as `ferrymq perf` does.
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Outcome {
-    let pace = Options::parse().pace;
+async fn main() -> DriverResult {
+    let timing = Options::parse().timing;
     let broker = Broker::in_memory()?;
     let consumer = broker.client().subscribe(QUEUE).await?;
-    let tally = Tally::new(pace, 1);
-    tally.unless_failed(tokio::select! {
-        outcome = send_all(broker.client(), &tally) => outcome,
-        outcome = receive_all(consumer, &tally) => outcome,
+    let tracker = Tracker::new(timing, 1);
+    tracker.record_error(tokio::select! {
+        outcome = send_all(broker.client(), &tracker) => outcome,
+        outcome = receive_all(consumer, &tracker) => outcome,
     });
-    tally.report();
+    tracker.report();
     Ok(broker.stop()?)
 }
 
-/// Ends when all that it sent has arrived.
-async fn send_all(mut client: Client, tally: &Tally) -> Outcome {
-    while tally.is_sending() {
-        for body in (0..BATCH).map_while(|_| tally.next_body(0)) {
+/// Sends until the time is up, and returns when every message has been received.
+async fn send_all(mut client: Client, tracker: &Tracker) -> DriverResult {
+    while tracker.is_sending() {
+        for body in (0..BATCH).map_while(|_| tracker.next_body(0)) {
             client.feed(QUEUE, &Message::bytes(body.as_bytes()).persistent(false)).await?;
         }
         tokio::task::yield_now().await;
     }
     client.flush().await?;
-    tally.finish_sender();
-    while !tally.is_done() {
+    tracker.finish_sender();
+    while !tracker.is_done() {
         tokio::time::sleep(PAUSE).await;
     }
     Ok(())
 }
 
-async fn receive_all(mut consumer: Consumer, tally: &Tally) -> Outcome {
+async fn receive_all(mut consumer: Consumer, tracker: &Tracker) -> DriverResult {
     loop {
         let delivery = consumer.receive().await?;
-        tally.arrive(&delivery.bytes().unwrap_or_default())?;
+        tracker.record_received(&delivery.bytes().unwrap_or_default())?;
         delivery.ack()?;
     }
 }

@@ -1,15 +1,16 @@
 //! Micro-benchmarks of the work that is done for each message, with no socket and no router.
 //!
-//! `cargo bench` runs them all, and `cargo bench -- translation` those with that in their name.
+//! `cargo bench` runs them all. `cargo bench -- translation` runs those with `translation` in their
+//! name.
 
-mod amqp_rig;
+mod amqp_fixture;
 mod codecs;
 mod samples;
 mod selectors;
-mod stomp_rig;
+mod stomp_fixture;
 mod translation;
 
-/// The broker's own, since some of this work allocates.
+/// The same allocator as the broker uses, because some of the measured code allocates.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

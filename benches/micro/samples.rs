@@ -1,4 +1,4 @@
-//! The messages that are measured, as each protocol spells them.
+//! The sample messages, encoded in each protocol.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,18 +11,18 @@ use ferrymq_jms::{
 };
 use ferrymq_stomp::frame::{Command, Version, Writer};
 
-use crate::stomp_rig::StompRig;
+use crate::stomp_fixture::StompFixture;
 
-/// Messages are handled this many at a time, as after one read.
+/// The number of messages in a batch, which stands for the result of one socket read.
 pub(crate) const BATCH: usize = 100;
 const BODY_BYTES: usize = 1024;
 
-/// Each has a body of about 1 KiB.
+/// A kind of sample message. Each has a body of about 1 KiB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Sample {
     Bytes,
     Text,
-    /// Eight strings.
+    /// A map of eight strings.
     Map,
     /// Bytes, with twenty properties from `p00` to `p19` whose values are `0` to `19`.
     Properties,
@@ -41,7 +41,8 @@ impl Sample {
             Self::Bytes | Self::Properties => frame.sized_body(text().as_bytes()),
             Self::Text => frame.header("content-type", "text/plain").body(text().as_bytes()),
             Self::Map => {
-                let json = serde_json::to_vec(&map()).expect("its keys are strings");
+                let json =
+                    serde_json::to_vec(&map()).expect("a map with string keys serializes as JSON");
                 frame.header("body-type", "map").sized_body(&json);
             }
         }
@@ -64,19 +65,21 @@ impl Sample {
         out.into()
     }
 
-    /// A batch of them as the router would hold them, none of which has been translated yet.
+    /// Returns a batch of messages as the router holds them after they arrived over STOMP. None has
+    /// been translated yet.
     pub(crate) fn over_stomp(self) -> Vec<Message> {
         let mut wire = Vec::new();
         self.write_stomp(&mut wire);
-        let drafts = StompRig::new().read(&mut wire.repeat(BATCH)[..].into());
-        drafts.into_iter().map(stamped).collect()
+        let received = StompFixture::new().read(&mut wire.repeat(BATCH)[..].into());
+        received.into_iter().map(with_metadata).collect()
     }
 
-    /// As [`Self::over_stomp`].
+    /// Returns the same batch as [`Self::over_stomp`], but received over AMQP.
     pub(crate) fn over_amqp(self) -> Vec<Message> {
         let encoded = self.amqp_sections();
-        let inspection = Inspection::of(&encoded, &Limits::default(), now()).expect("it is valid");
-        (0..BATCH).map(|_| stamped(inspection.into_constructor()(encoded.clone()))).collect()
+        let inspection = Inspection::of(&encoded, &Limits::default(), now())
+            .expect("the sample message is valid");
+        (0..BATCH).map(|_| with_metadata(inspection.into_constructor()(encoded.clone()))).collect()
     }
 
     fn properties(self) -> Vec<(String, String)> {
@@ -86,7 +89,7 @@ impl Sample {
 }
 
 pub(crate) fn now() -> Timestamp {
-    Timestamp::from_millis(1_700_000_000_000).expect("it is after 1970")
+    Timestamp::from_millis(1_700_000_000_000).expect("the sample time is a valid timestamp")
 }
 
 fn text() -> String {
@@ -97,7 +100,7 @@ fn map() -> BTreeMap<String, String> {
     (0..8).map(|index| (format!("f{index}"), "x".repeat(BODY_BYTES / 8))).collect()
 }
 
-fn stamped(incoming: IncomingMessage) -> Message {
+fn with_metadata(incoming: IncomingMessage) -> Message {
     let id = MessageId { epoch: 1, serial: 1_000_000 };
     let metadata = Metadata { id, arrived: now(), destination: Destination::new(Kind::Queue, "a") };
     Message::new(incoming, metadata, Arc::new(()))

@@ -1,18 +1,18 @@
-//! From a message that the router holds to the bytes for a consumer, in all four pairings.
+//! Benchmarks of encoding a routed message for a consumer, for all four pairs of protocols.
 //!
-//! Each message is new, since one that has been translated remembers the result.
+//! Each iteration uses new messages, because a message caches its translation.
 
 use divan::{Bencher, black_box};
 use ferrymq_amqp::message::Renderer;
 use ferrymq_jms::Message;
 
 use crate::samples::{BATCH, Sample, now};
-use crate::stomp_rig::StompRig;
+use crate::stomp_fixture::StompFixture;
 
 fn to_stomp(bencher: Bencher, batch: impl Fn() -> Vec<Message>) {
-    let mut rig = StompRig::new();
+    let mut fixture = StompFixture::new();
     bencher.counter(BATCH).with_inputs(batch).bench_local_refs(|messages| {
-        assert!(rig.deliver(messages) > BATCH * 1024);
+        assert!(fixture.deliver(messages) > BATCH * 1024);
     });
 }
 

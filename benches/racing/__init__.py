@@ -1,1 +1,1 @@
-"""The race between FerryMQ and its peers."""
+"""The benchmark harness behind `benches/race`, which measures FerryMQ and other brokers."""

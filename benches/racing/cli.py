@@ -13,27 +13,28 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import database, links, speed, storage
+from . import compare, database, links, speed, storage
 from .brokers import NAMES, Artemis, Broker, Certificate, Classic, FerryMQ, RabbitMQ
 from .install import BENCHES, CACHE, Programs, cargo_build
 from .process import SetupError
 
 RELAY = "relay"
-RUNNERS = [*NAMES, RELAY]
+ROUNDS = 2
+BROKER_CHOICES = [*NAMES, RELAY]
 SPEED_ROWS = [*speed.ROWS, *speed.FEATURE_ROWS]
 TARGET = BENCHES.parent / "target"
 
 
 def main() -> int:
-    """Returns 1 if FerryMQ failed a row, and 2 if the race could not be held."""
+    """Returns the exit status: 1 if FerryMQ failed a row, or 2 if the setup failed."""
     options = _options()
-    # Leaving by an exception stops the broker that is running.
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    # These signals raise KeyboardInterrupt, so that the running broker is stopped on the way out.
+    for stop_signal in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop_signal, signal.default_int_handler)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard_limit, 65536), hard_limit))
     try:
-        return int(_hold(options))
+        return int(_run_selected(options))
     except SetupError as error:
         print(f"race: {error}", file=sys.stderr)
         return 2
@@ -48,18 +49,30 @@ def _parser() -> argparse.ArgumentParser:
         f"With --storage: {', '.join(_row_names(True))}.",
     )
     add = parser.add_argument
-    add("--rows", nargs="+", type=_words, metavar="PREFIX", help="only rows with such names")
-    add("--brokers", nargs="+", type=_words, help=f"only some of: {', '.join(RUNNERS)}")
+    add(
+        "--rows",
+        nargs="+",
+        type=_words,
+        metavar="PREFIX",
+        help="run only the rows whose names start with these",
+    )
+    add("--brokers", nargs="+", type=_words, help=f"run only some of: {', '.join(BROKER_CHOICES)}")
     add("--quick", action="store_true", help="short runs that only show that each row works")
-    add("--json", type=Path, help="where to save, if not target/race.json or target/storage.json")
+    add("--json", type=Path, help="the results file (default: a file in target/)")
     add("--data", type=Path, default=CACHE / "data", help="a directory on the disk to measure")
     add("--binary", type=Path, help="use this ferrymq, and any examples/ beside it")
     add = parser.add_argument_group("the speed tables").add_argument
     add("--features", action="store_true", help="run the feature-* rows in place of the others")
     add("--database", action="store_true", help="run persistent rows with journals in PostgreSQL")
-    add("--protocol", choices=["amqp", "stomp"], help="for rows that leave it to each broker")
-    add("--seconds", type=float, help=f"measure each row for this long, not {speed.FULL.seconds}")
-    add("--update", action="store_true", help="keep the saved results of all that is not run now")
+    add("--protocol", choices=["amqp", "stomp"], help="the protocol for rows that do not name one")
+    add(
+        "--seconds", type=float, help=f"seconds to measure each row (default: {speed.FULL.seconds})"
+    )
+    add(
+        "--update",
+        action="store_true",
+        help="keep the saved results of rows and brokers not run now",
+    )
     add("--report", action="store_true", help="run nothing, and print the saved results")
     chart = BENCHES.parent / "docs/performance.svg"
     add("--chart", nargs="?", type=Path, const=chart, help="draw the rates here, or into docs/")
@@ -69,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers-transient", action="store_true", help="run backlog-transient on the peers too")
     add = parser.add_argument_group("the links table").add_argument
     add("--links", action="store_true", help="measure one hop of a network, and bridges")
+    add = parser.add_argument_group(
+        "comparing two builds",
+        "This runs every suite that needs no other broker. With --rows, the names of storage, "
+        "links and database rows start with storage-, links- and database-.",
+    ).add_argument
+    add("--compare", type=Path, metavar="OLD", help="run this ferrymq and --binary alternately")
+    add("--rounds", type=int, metavar="N", help=f"runs of each build per row, if not {ROUNDS}")
     return parser
 
 
@@ -84,12 +104,20 @@ def _options() -> argparse.Namespace:
     parser = _parser()
     options = parser.parse_args()
     options.rows = [word for words in options.rows or [[""]] for word in words]
-    options.brokers = [word for words in options.brokers or [RUNNERS] for word in words]
-    for name in set(options.brokers).difference(RUNNERS):
+    options.brokers = [word for words in options.brokers or [BROKER_CHOICES] for word in words]
+    for name in set(options.brokers).difference(BROKER_CHOICES):
         parser.error(f"no broker is called {name!r}")
+    row_names = compare.ROW_NAMES if options.compare else _row_names(options.storage)
     for prefix in options.rows:
-        if not any(name.startswith(prefix) for name in _row_names(options.storage)):
+        if not any(name.startswith(prefix) for name in row_names):
             parser.error(f"no row's name starts with {prefix!r}")
+    for flag in ("storage", "features", "database", "links", "update", "report", "chart", "json"):
+        if options.compare and getattr(options, flag):
+            parser.error(f"--{flag} does not apply to --compare")
+    if options.compare and options.brokers != BROKER_CHOICES:
+        parser.error("--brokers does not apply to --compare")
+    if options.rounds is not None and (not options.compare or options.rounds < 1):
+        parser.error("--rounds needs --compare, and must be at least 1")
     for flag in ("features", "database", "protocol", "seconds", "update", "report", "chart"):
         if options.storage and getattr(options, flag):
             parser.error(f"--{flag} does not apply to --storage")
@@ -108,25 +136,30 @@ def _options() -> argparse.Namespace:
     return options
 
 
-def _hold(options: argparse.Namespace) -> bool:
-    """Holds the race that was asked for, and returns whether FerryMQ failed a row."""
+def _run_selected(options: argparse.Namespace) -> bool:
+    """Runs the benchmarks that the options select, and returns whether FerryMQ failed a row."""
     if options.report:
-        return _present(options, _saved(options))
+        return _print_report(options, _saved(options))
     binary = options.binary.resolve() if options.binary else cargo_build("bin", "ferrymq")
+    if options.compare:
+        return _compare(options, binary)
     if options.links:
         return _race_links(options, binary)
     if options.database:
-        with database.field(binary, options.data.resolve()) as pair:
-            return _race(options, binary, [it for it in pair if it.name in options.brokers])
+        with database.server(options.data.resolve()) as postgres:
+            pair = [database.FerryMQOnPostgres(binary, postgres), database.ArtemisOnJdbc(postgres)]
+            return _race(
+                options, binary, [broker for broker in pair if broker.name in options.brokers]
+            )
     paging = options.storage
     queues = None if options.storage else speed.queues(_speed_rows(options))
-    field = [FerryMQ(binary), Artemis(paging=paging), Classic(paging=paging), RabbitMQ(queues)]
-    brokers = [broker for broker in field if broker.name in options.brokers]
+    candidates = [FerryMQ(binary), Artemis(paging=paging), Classic(paging=paging), RabbitMQ(queues)]
+    brokers = [broker for broker in candidates if broker.name in options.brokers]
     return (_race_storage if options.storage else _race)(options, binary, brokers)
 
 
 def _speed_rows(options: argparse.Namespace) -> list[speed.Row]:
-    """A feature's row runs only if it is asked for, with --features or by name."""
+    """Returns the selected rows. Feature rows run only with --features or when they are named."""
     named = options.rows != [""]
     rows = speed.FEATURE_ROWS if options.features else SPEED_ROWS if named else speed.ROWS
     rows = database.ROWS if options.database else rows
@@ -148,36 +181,38 @@ def _saved(options: argparse.Namespace) -> speed.Record:
 
 def _race(options: argparse.Namespace, binary: Path, brokers: Sequence[Broker]) -> bool:
     rows, data, path = _speed_rows(options), options.data.resolve(), _speed_file(options)
-    pace = speed.QUICK if options.quick else speed.FULL
-    pace = replace(pace, seconds=options.seconds or pace.seconds)
+    timing = speed.QUICK if options.quick else speed.FULL
+    timing = replace(timing, seconds=options.seconds or timing.seconds)
     record = _saved(options) if options.update else speed.Record()
     versions = {**record.about.get("versions", {}), **_versions(brokers)}
-    record.about = {"machine": _machine(), "versions": versions, "pace": asdict(pace)}
-    names = dict.fromkeys(row.yardstick.name for row in rows if row.yardstick)
+    record.about = {"machine": _machine(), "versions": versions, "pace": asdict(timing)}
+    names = dict.fromkeys(row.baseline.name for row in rows if row.baseline)
     programs = Programs(binary, options.binary is not None)
     for row in rows:
         if row.example:
             programs.example(row.example)
     start = time.monotonic()
     if RELAY in options.brokers and names:
-        yardsticks = speed.Yardsticks(programs.example(RELAY), data, pace.seconds)
-        record.yardsticks.update((name, yardsticks.measure(name)) for name in names)
+        baselines = speed.BaselineRunner(programs.example(RELAY), data, timing.seconds)
+        record.baselines.update((name, baselines.measure(name)) for name in names)
     with TemporaryDirectory() as keys:
-        track = speed.Track(programs, Certificate.make(Path(keys)), pace, data, options.protocol)
+        runner = speed.Runner(
+            programs, Certificate.make(Path(keys)), timing, data, options.protocol
+        )
         for broker in brokers:
-            for row, result in track.race(broker, rows):
+            for row, result in runner.race(broker, rows):
                 record.results.setdefault(row.name, {})[broker.name] = result
                 record.save(path)
     record.save(path)
     print(f"saved {path} after {time.monotonic() - start:.0f} seconds", file=sys.stderr)
-    return _present(options, record)
+    return _print_report(options, record)
 
 
-def _present(options: argparse.Namespace, record: speed.Record) -> bool:
-    standings = speed.Standings(database.ROWS if options.database else SPEED_ROWS, record)
-    print(standings.markdown(), flush=True)
+def _print_report(options: argparse.Namespace, record: speed.Record) -> bool:
+    report = speed.Report(database.ROWS if options.database else SPEED_ROWS, record)
+    print(report.markdown(), flush=True)
     if options.chart:
-        speed.draw(standings, options.chart)
+        speed.draw(report, options.chart)
     ours = (results.get(FerryMQ.name) for results in record.results.values())
     return any(result and result.error for result in ours)
 
@@ -186,23 +221,39 @@ def _race_storage(options: argparse.Namespace, binary: Path, brokers: Sequence[B
     scale = storage.QUICK if options.quick else storage.FULL
     scale = replace(scale, backlog=options.backlog or scale.backlog)
     rows = [row for row in storage.ROWS if row.name.startswith(tuple(options.rows))]
-    rig = storage.Rig(binary, scale, options.data.resolve())
-    board = storage.race(rig, brokers, rows, options.peers_transient)
-    print(board.markdown())
-    record = {"scale": asdict(scale), **board.record()}
+    runner = storage.Runner(binary, scale, options.data.resolve())
+    report = storage.race(runner, brokers, rows, options.peers_transient)
+    print(report.markdown())
+    record = {"scale": asdict(scale), **report.record()}
     _save(options.json or TARGET / "storage.json", brokers, record)
-    return FerryMQ.name in board.failures
+    return FerryMQ.name in report.failures
 
 
 def _race_links(options: argparse.Namespace, binary: Path) -> bool:
     seconds = options.seconds or (speed.QUICK if options.quick else speed.FULL).seconds
-    rig = links.Rig(binary, options.data.resolve(), seconds)
-    field = [FerryMQ(binary), Artemis(), RabbitMQ({links.QUEUE: True})]
-    hops = links.race_hop(rig)
-    others = (broker for broker in field if broker.name in options.brokers)
-    bridges = [line for other in others for line in links.race_bridges(rig, other)]
+    runner = links.Runner(binary, binary, options.data.resolve(), seconds)
+    candidates = [FerryMQ(binary), Artemis(), RabbitMQ({links.QUEUE: True})]
+    hops = links.race_hop(runner)
+    others = (broker for broker in candidates if broker.name in options.brokers)
+    bridges = [line for other in others for line in links.race_bridges(runner, other)]
     print(links.markdown("One hop", hops), links.markdown("Bridge", bridges), sep="\n\n")
     return any(line.rate is None for line in [*hops, *bridges])
+
+
+def _compare(options: argparse.Namespace, binary: Path) -> bool:
+    timing = speed.QUICK if options.quick else compare.TIMING
+    comparison = compare.Comparison(
+        old=Programs(options.compare.resolve(), given=True),
+        new=Programs(binary, given=options.binary is not None),
+        timing=replace(timing, seconds=options.seconds or timing.seconds),
+        scale=storage.QUICK if options.quick else compare.SCALE,
+        data=options.data.resolve(),
+        protocol=options.protocol,
+        rounds=options.rounds or ROUNDS,
+    )
+    report = comparison.run(tuple(options.rows))
+    print(report.markdown())
+    return bool(report.failures)
 
 
 def _machine() -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Builds our own programs, and installs the peers into the user's cache on first use."""
+"""Builds FerryMQ's programs, and installs other brokers into the user's cache on first use."""
 
 import json
 import os
@@ -19,20 +19,24 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ferr
 
 @dataclass(frozen=True)
 class Programs:
-    """`ferrymq`, and the examples that were built with it."""
+    """The `ferrymq` binary and the example programs that were built with it."""
 
     binary: Path
     given: bool
-    """Whether the user named the binary, and so wants no new build of what lies beside it."""
+    """Whether the user named the binary. If so, examples beside it are used without a rebuild."""
+
+    def beside(self, name: str) -> Path:
+        """Returns the path at which Cargo puts an example that it builds with the binary."""
+        return self.binary.parent / "examples" / name
 
     def example(self, name: str) -> Path:
-        beside = self.binary.parent / "examples" / name
+        beside = self.beside(name)
         return beside if self.given and beside.exists() else cargo_build("example", name)
 
 
 @cache
 def cargo_build(kind: str, name: str) -> Path:
-    """The release build of a `bin` or an `example`."""
+    """Builds a `bin` or an `example` in release mode, and returns its path."""
     command = ["cargo", "build", "--release", f"--{kind}", name]
     output = run(
         [*command, "--message-format=json-render-diagnostics"], BENCHES.parent, capture=True
@@ -42,7 +46,7 @@ def cargo_build(kind: str, name: str) -> Path:
 
 
 def maven_jars(peer: str, version: str, among: Path = PEERS) -> Path:
-    """A directory of the jars that `peers/<peer>/pom.xml` depends on."""
+    """Returns a directory with the jars that `<among>/<peer>/pom.xml` depends on."""
     pom = among / peer / "pom.xml"
 
     def fetch(directory: Path) -> None:
@@ -54,7 +58,7 @@ def maven_jars(peer: str, version: str, among: Path = PEERS) -> Path:
 
 
 def conda_package(name: str, version: str) -> Path:
-    """A prefix that holds one package from conda-forge."""
+    """Returns a conda prefix in which one package from conda-forge is installed."""
 
     def fetch(directory: Path) -> None:
         channel = ["--override-channels", "--channel", "conda-forge"]
@@ -64,7 +68,7 @@ def conda_package(name: str, version: str) -> Path:
 
 
 def python_package(name: str, version: str) -> Path:
-    """A directory from which one package and all that it needs can be imported."""
+    """Returns a directory from which one package and its dependencies can be imported."""
 
     def fetch(directory: Path) -> None:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]

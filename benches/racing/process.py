@@ -1,4 +1,4 @@
-"""Child processes: run to the end, or kept as a server and stopped by their id."""
+"""Runs commands and servers as child processes, and allocates ports for them."""
 
 import os
 import signal
@@ -16,7 +16,8 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 120
 
-# Below those that the kernel hands out, which any socket could get before a slow server binds them.
+# These ports are below the kernel's ephemeral range. Another socket could take an ephemeral port
+# before a slow server has bound it.
 PORT_BLOCKS = range(20_000, 32_000, 250)
 
 Command = Sequence[str | Path]
@@ -29,9 +30,9 @@ class SetupError(Exception):
 @dataclass(frozen=True)
 class Server:
     pid: int
-    """Also the id of its process group."""
+    """The process id, which is also the id of the server's process group."""
     spawned: float
-    """In seconds since 1970."""
+    """The time at which the process was spawned, in seconds since 1970."""
 
 
 def run(command: Command, cwd: Path | None = None, *, capture: bool = False) -> str:
@@ -46,14 +47,14 @@ def run(command: Command, cwd: Path | None = None, *, capture: bool = False) -> 
 
 
 def free_ports(count: int) -> list[int]:
-    """Distinct loopback ports that nothing listens on."""
+    """Returns distinct loopback ports that nothing listens on."""
     _claim, ports = _own_ports()
     return list(islice(filterfalse(_accepts, ports), count))
 
 
 @cache
 def _own_ports() -> tuple[socket.socket, Iterator[int]]:
-    """A block of ports, which a socket on the first keeps other processes of ours out of."""
+    """Reserves a block of ports. A socket on its first port keeps other harness processes out."""
     for first in PORT_BLOCKS:
         with suppress(OSError):
             claim = socket.create_server((LOOPBACK, first))
@@ -68,7 +69,7 @@ def server(
     ports: Sequence[int],
     environment: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
-    """Keeps a server running beside its log, from the moment that all its ports accept."""
+    """Runs a server in its log's directory, and yields once all its ports accept connections."""
     with log.open("wb") as output:
         spawned = time.time()
         process = subprocess.Popen(
@@ -84,13 +85,13 @@ def server(
         deadline = time.monotonic() + START_SECONDS
         while not all(map(_accepts, ports)):
             if process.poll() is not None or time.monotonic() > deadline:
-                ending = log.read_text(errors="replace")[-2000:]
-                raise SetupError(f"`{command[0]}` did not start:\n{ending}")
-            # Often enough to time the start to 1%, and too seldom to slow it.
+                log_tail = log.read_text(errors="replace")[-2000:]
+                raise SetupError(f"`{command[0]}` did not start:\n{log_tail}")
+            # This interval measures the start-up time to 1% without slowing the start-up.
             time.sleep(max(0.0005, (time.time() - spawned) / 100))
         yield Server(process.pid, spawned)
     finally:
-        # Its data is thrown away, or is there to be recovered from a crash.
+        # SIGKILL is safe here: the data is either discarded or used to test crash recovery.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

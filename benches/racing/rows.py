@@ -1,8 +1,9 @@
-"""What the loads of every table have in common."""
+"""The load options and the target that several suites share."""
 
 SPEED_UP = 5
-"""The target of the tables that have no other: this many times the fastest peer."""
+"""The default target: FerryMQ's rate as a multiple of the fastest peer's."""
 
-# A timed run must end soon after its producer stops, so the backlog is bounded.
+# A timed run must end soon after its producer stops, so the number of messages in flight is
+# limited.
 WINDOW = "--window 10000"
 DURABLE = "--persistent --confirm 1000 --ack batch"

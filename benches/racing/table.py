@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-def verdict(met: bool) -> str:
+def format_met(met: bool) -> str:
     return "yes" if met else "**no**"
 
 

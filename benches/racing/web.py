@@ -1,12 +1,12 @@
-"""Reading FerryMQ's HTTP port."""
+"""An HTTP client for FerryMQ's console and API."""
 
 from http.client import HTTPConnection, HTTPException
 from typing import Self
 from urllib.parse import urlsplit
 
 
-class Browser:
-    """Keeps its connection from one page to the next."""
+class HttpClient:
+    """Fetches pages over one persistent connection."""
 
     def __init__(self, url: str) -> None:
         self._connection = HTTPConnection(urlsplit(url).netloc, timeout=30)

@@ -1,8 +1,8 @@
-//! The yardstick: what crosses loopback, and how soon, through a relay that only copies.
+//! The network baseline: the throughput and latency of a loopback relay that only copies bytes.
 //!
 //! Every thread moves whole buffers with plain blocking `read` and `write`. Nothing is framed,
-//! parsed or checked, so no broker can do less. The figures are printed as `ferrymq perf --json`
-//! prints them.
+//! parsed or checked, so no broker can do less work. The report has the format of `ferrymq perf
+//! --json`.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -14,7 +14,7 @@ use clap::Parser;
 use hdrhistogram::Histogram;
 use serde_json::json;
 
-/// At a fixed rate, messages leave once in each tick, as they do from `ferrymq perf`.
+/// At a fixed rate, one batch is sent per tick, as `ferrymq perf` does.
 const TICK: Duration = Duration::from_millis(1);
 
 /// Measures a plain TCP relay.
@@ -29,10 +29,11 @@ struct Options {
     /// How long to send, in milliseconds.
     #[arg(long, default_value_t = 2000)]
     millis: u64,
-    /// Time one message at a time, which passes the relay this often: 2 for a request and reply.
+    /// Measure the latency of one message at a time, which crosses the relay this many times. Use 2
+    /// for a request and its reply.
     #[arg(long, value_name = "N")]
     crossings: Option<NonZeroUsize>,
-    /// Time this many messages a second, in thousands.
+    /// Measure the latency at this many thousand messages a second.
     #[arg(long, value_name = "N", conflicts_with = "crossings")]
     thousands: Option<NonZeroUsize>,
 }
@@ -46,29 +47,34 @@ fn main() -> io::Result<()> {
 
     let start = Instant::now();
     let deadline = start + Duration::from_millis(options.millis);
-    let mut ends =
-        Ends { producer, consumer, size, latency: Histogram::new(3).expect("3 is valid") };
+    let mut endpoints = Endpoints {
+        producer,
+        consumer,
+        size,
+        latency: Histogram::new(3).expect("a histogram supports three significant digits"),
+    };
     let messages = match (options.crossings, options.thousands) {
-        (Some(crossings), _) => ends.bounce(crossings.get(), deadline)?,
-        (_, Some(each_tick)) => ends.trickle(each_tick.get(), deadline)?,
-        _ => ends.flood(buffer, deadline)?,
+        (Some(crossings), _) => endpoints.ping_pong(crossings.get(), deadline)?,
+        (_, Some(each_tick)) => endpoints.fixed_rate(each_tick.get(), deadline)?,
+        _ => endpoints.saturate(buffer, deadline)?,
     };
     let rate = messages as f64 / start.elapsed().as_secs_f64();
-    let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|rank| ends.latency.value_at_quantile(rank));
+    let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|rank| endpoints.latency.value_at_quantile(rank));
     println!("{}", json!({"rate": rate, "latency_micros": {"p50": p50, "p99": p99, "p999": p999}}));
     Ok(())
 }
 
-/// The producer and the consumer. Each method returns how many messages it moved.
-struct Ends {
+/// The producer's and the consumer's sockets. Each load method returns the number of messages that
+/// it transferred.
+struct Endpoints {
     producer: TcpStream,
     consumer: TcpStream,
     size: usize,
     latency: Histogram<u64>,
 }
 
-impl Ends {
-    fn flood(&mut self, buffer: usize, deadline: Instant) -> io::Result<u64> {
+impl Endpoints {
+    fn saturate(&mut self, buffer: usize, deadline: Instant) -> io::Result<u64> {
         let (mut producer, batch) = (&self.producer, vec![b'x'; buffer]);
         thread::scope(|scope| {
             let consuming = scope.spawn(|| copy(&self.consumer, io::sink(), buffer));
@@ -80,8 +86,8 @@ impl Ends {
         })
     }
 
-    /// One thread plays both ends here, as it does in `ferrymq perf`.
-    fn bounce(&mut self, crossings: usize, deadline: Instant) -> io::Result<u64> {
+    /// Sends one message at a time. One thread is both producer and consumer, as in `ferrymq perf`.
+    fn ping_pong(&mut self, crossings: usize, deadline: Instant) -> io::Result<u64> {
         let mut message = vec![b'x'; self.size];
         while let sent = Instant::now()
             && sent < deadline
@@ -92,8 +98,9 @@ impl Ends {
         Ok(self.latency.len())
     }
 
-    /// A batch that is over a tick late counts its latency from the time that it was due.
-    fn trickle(&mut self, each_tick: usize, deadline: Instant) -> io::Result<u64> {
+    /// Sends one batch per tick. The latency of a batch that is more than a tick late is counted
+    /// from its scheduled time.
+    fn fixed_rate(&mut self, each_tick: usize, deadline: Instant) -> io::Result<u64> {
         let (mut batch, mut due) = (vec![b'x'; self.size * each_tick], Instant::now());
         while due < deadline {
             thread::sleep(due.saturating_duration_since(Instant::now()));
@@ -105,7 +112,7 @@ impl Ends {
         Ok(self.latency.len())
     }
 
-    /// `bytes` must fit in the sockets' buffers.
+    /// Sends `bytes` through the relay and reads them back. They must fit in the socket buffers.
     fn cross(&mut self, bytes: &mut [u8]) -> io::Result<()> {
         self.producer.write_all(bytes)?;
         self.consumer.read_exact(bytes)
@@ -113,7 +120,9 @@ impl Ends {
 
     fn record(&mut self, sent: Instant, messages: usize) {
         let micros = sent.elapsed().as_micros() as u64;
-        self.latency.record_n(micros, messages as u64).expect("it grows to fit");
+        self.latency
+            .record_n(micros, messages as u64)
+            .expect("an auto-resizing histogram accepts any value");
     }
 }
 
@@ -124,7 +133,8 @@ fn connected_pair() -> io::Result<(TcpStream, TcpStream)> {
     Ok((writer, listener.accept()?.0))
 }
 
-/// Unlike `io::copy`, which may splice, this brings every byte into memory as a broker must.
+/// Copies a stream. Unlike `io::copy`, which may splice, it reads every byte into memory as a
+/// broker must.
 fn copy(mut from: impl Read, mut to: impl Write, buffer: usize) -> io::Result<usize> {
     let (mut buffer, mut total) = (vec![0; buffer], 0);
     loop {

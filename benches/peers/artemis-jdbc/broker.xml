@@ -13,7 +13,7 @@
         <bindings-table-name>bindings</bindings-table-name>
         <large-message-table-name>large_messages</large-message-table-name>
         <page-store-table-name>pages</page-store-table-name>
-        <!-- In milliseconds: the least there is, where the default is 5. -->
+        <!-- In milliseconds. This is the minimum, and the default is 5. -->
         <jdbc-journal-sync-period>1</jdbc-journal-sync-period>
       </database-store>
     </store>

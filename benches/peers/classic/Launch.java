@@ -6,7 +6,10 @@ import org.apache.activemq.broker.region.policy.PolicyMap;
 import org.apache.activemq.broker.scheduler.memory.InMemoryJobSchedulerStore;
 import org.apache.activemq.store.kahadb.KahaDBPersistenceAdapter;
 
-/** Runs ActiveMQ Classic on a STOMP port and an AMQP port, and any for the same over TLS and for WebSocket. */
+/**
+ * Runs ActiveMQ Classic. The arguments are the STOMP and AMQP ports, optionally followed by the
+ * ports for STOMP over TLS, AMQP over TLS and WebSocket.
+ */
 public class Launch {
     private static final String SOCKET =
             "?transport.tcpNoDelay=true&transport.ioBufferSize=65536"
@@ -52,7 +55,8 @@ public class Launch {
         // The default map remembers only 1,024 groups.
         queues.setMessageGroupMapFactoryType("simple");
 
-        // A selector sees one page of a queue, so the page must hold the whole backlog.
+        // Classic evaluates a selector on only one page of a queue, so the page must hold the whole
+        // backlog.
         PolicyEntry backlog = new PolicyEntry();
         backlog.setQueue("feature-backlog");
         backlog.setMaxPageSize(2_000_000);

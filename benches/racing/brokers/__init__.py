@@ -12,7 +12,7 @@ NAMES = {
     Classic.name: "Classic",
     RabbitMQ.name: "RabbitMQ",
 }
-"""As options and results files spell them, and as tables do."""
+"""Maps each broker's name in options and results files to its name in tables."""
 
 __all__ = [
     "NAMES",

@@ -26,7 +26,7 @@ ARTEMIS_SOCKET = (
 )
 ARTEMIS_PROTOCOLS = {
     "stomp": "protocols=STOMP;connectionTtl=600000",
-    # It would otherwise pass every message over 100 KiB through a file.
+    # Without amqpMinLargeMessageSize, Artemis passes every message over 100 KiB through a file.
     "amqp": "protocols=AMQP;amqpCredits=2000;amqpLowCredits=1000;amqpMinLargeMessageSize=-1",
 }
 
@@ -36,11 +36,11 @@ class JavaBroker(Broker):
     warm_up_rounds = 3
 
     def __init__(self, *, paging: bool = False) -> None:
-        """With `paging` it is set for backlogs beyond memory, and takes memory as it needs it."""
+        """With `paging`, the broker pages large backlogs and its heap grows on demand."""
         self.paging = paging
 
     def _launch(self, jars: Path, directory: Path, *options: str) -> Command:
-        """Compiles the launcher first, so that the compiler's time and memory are not counted."""
+        """Returns the JVM command. It compiles the launcher first, so that is not measured."""
         classes = directory / "classes"
         if not classes.exists():
             source = PEERS / self.name / "Launch.java"
@@ -62,7 +62,7 @@ class Artemis(JavaBroker):
         has_aio = sys.platform == "linux" and platform.machine() == "x86_64"
         environment = {"LD_LIBRARY_PATH": _aio_libraries(jars, directory)} if has_aio else {}
         journal = "ASYNCIO" if has_aio else "NIO"
-        # Each of its ports takes WebSocket too.
+        # Each Artemis port also accepts WebSocket connections.
         ports = {"stomp": stomp, "amqp": amqp, "stomp+ws": stomp, "amqp+ws": amqp}
         acceptors = [acceptor("stomp", stomp), acceptor("amqp", amqp)]
         if self.certificate:
@@ -86,7 +86,7 @@ def acceptor(protocol: str, port: int, more: str = "") -> str:
 
 
 def _aio_libraries(jars: Path, directory: Path) -> str:
-    """A search path with Artemis's native journal and the libaio that it links to."""
+    """Returns a library path with Artemis's native journal and the libaio that it links to."""
     with ZipFile(next(jars.glob("activemq-artemis-native-*.jar"))) as jar:
         native = Path(jar.extract("lib/linux-x86_64/libartemis-native-64.so", directory))
     return f"{native.parent}:{conda_package('libaio', '0.3.113') / 'lib'}"

@@ -1,4 +1,4 @@
-"""What the race needs to know of a broker."""
+"""The interface through which the harness starts and addresses a broker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -25,11 +25,11 @@ class Instance:
     ports: Ports
     server: Server
     data: Path
-    """Its data directory, which holds no logs or settings."""
+    """The broker's data directory, which holds no logs or settings."""
 
 
 class Feature(Enum):
-    """Something that a row needs and a broker may lack."""
+    """A capability that a row needs and that a broker may lack."""
 
     SELECTORS = "selectors"
     DELAY = "delivery delay"
@@ -46,33 +46,33 @@ class Broker(ABC):
     version: str
     features = frozenset(Feature)
     stomp_only: frozenset[Feature] = frozenset()
-    """Those of its features that it does not offer over AMQP."""
+    """The features that the broker offers over STOMP but not over AMQP."""
     faster_protocol = "amqp"
-    """The one that it races over where a row leaves the choice."""
+    """The protocol to use on rows that do not name one."""
     login = ""
     websocket_options: tuple[str, ...] = ()
-    """What `ferrymq perf` needs in order to use its WebSocket."""
+    """The extra `ferrymq perf` options that this broker needs over WebSocket."""
     new_queue_options: tuple[str, ...] = ()
-    """What `ferrymq perf` needs in order to use a `new_queue`."""
+    """The extra `ferrymq perf` options that this broker needs for a `new_queue` address."""
     warm_up_seconds = 0.5
     """How long a row's load runs before it is measured."""
     warm_up_rounds = 0
-    """How often a new process is taken through the common loads before its first row."""
+    """How many times a new process runs the warm-up loads before its first row."""
 
     certificate: Certificate | None = None
-    """With one it opens all that it has of TLS, WebSocket and HTTP, besides its plain ports."""
+    """If this is set, the broker also opens the TLS, WebSocket and HTTP ports that it supports."""
 
     def with_transports(self, certificate: Certificate) -> Self:
-        equipped = copy(self)
-        equipped.certificate = certificate
-        return equipped
+        configured = copy(self)
+        configured.certificate = certificate
+        return configured
 
     def before_crash(self, instance: Instance) -> None:  # noqa: B027
-        """Waits, if there are moments at which a `kill -9` would leave it unable to start."""
+        """Waits until the broker would be able to recover from a `kill -9`."""
 
     @abstractmethod
     def running(self, directory: Path) -> AbstractContextManager[Instance]:
-        """Installs the broker if need be, and runs it in a directory, which may hold its data."""
+        """Installs the broker if necessary, and runs it in a directory that may hold old data."""
 
     def url(self, protocol: str, ports: Ports) -> str:
         path = "/ws" if protocol.endswith("+ws") else ""
@@ -82,7 +82,7 @@ class Broker(ABC):
         return f"/queue/{name}"
 
     def new_queue(self, protocol: str, name: str) -> str:
-        """The address of a queue that is made when it is first used."""
+        """Returns the address of a queue that the broker creates on first use."""
         return self.queue(protocol, name)
 
     def topic(self, protocol: str, name: str) -> str:
@@ -94,7 +94,7 @@ def scheme(protocol: str, transport: str) -> str:
 
 
 def write_settings(template: str, directory: Path, **values: object) -> Path:
-    """Fills in a file from `peers/`, and returns the copy."""
+    """Fills in a template from `peers/`, and returns the path of the result."""
     source = PEERS / template
     filled = directory / source.name
     filled.write_text(Template(source.read_text()).substitute(values))

@@ -1,4 +1,4 @@
-"""The certificate that every broker in a race shows."""
+"""The TLS certificate that every broker in a race presents."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +8,12 @@ from ..process import LOOPBACK, run
 
 @dataclass(frozen=True)
 class Certificate:
-    """Self-signed, for loopback, and thrown away after the race."""
+    """A self-signed certificate for the loopback address, which is deleted after the race."""
 
     pem: Path
     key: Path
     store: Path
-    """Both of them, for Java."""
+    """A PKCS #12 key store with the certificate and the key, for the Java brokers."""
 
     PASSWORD = "racing"
 

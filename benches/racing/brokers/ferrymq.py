@@ -1,4 +1,4 @@
-"""FerryMQ itself."""
+"""Starts a FerryMQ binary with its default settings."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

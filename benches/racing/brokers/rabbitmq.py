@@ -1,4 +1,4 @@
-"""RabbitMQ, with an Erlang port mapper of its own."""
+"""Starts RabbitMQ with a private Erlang port mapper."""
 
 import json
 import os
@@ -18,15 +18,18 @@ class RabbitMQ(Broker):
     features = stomp_only = frozenset({Feature.TRANSACTIONS, Feature.TOPICS, Feature.NEW_QUEUES})
     # Otherwise a non-persistent SEND asks for an exclusive queue.
     new_queue_options = ("--send-header=durable:true",)
-    # Its heart-beat monitor crashes when a WebSocket's producer is slowed down.
+    # RabbitMQ's heart-beat monitor crashes when a WebSocket producer is under back-pressure.
     websocket_options = ("--connect-header=heart-beat:0,0",)
     login = "race:race@"
 
     def __init__(self, queues: Mapping[str, bool] | None = None) -> None:
-        """AMQP 1.0 links make no queues, so it needs their names, and whether each is to sync."""
+        """Takes the queues to declare, because RabbitMQ's AMQP 1.0 links do not create queues.
+
+        `queues` maps each name to whether the queue must sync to disk.
+        """
         self.queues = {"transient": False, "replies": False, "persistent": True, **(queues or {})}
         self.arguments: dict[str, Mapping[str, object]] = {}
-        """More queues, each with the arguments that it is declared with."""
+        """Additional queues to declare, each with its arguments."""
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
@@ -63,7 +66,7 @@ class RabbitMQ(Broker):
             "RABBITMQ_MNESIA_BASE": str(directory / "data"),
             "RABBITMQ_LOG_BASE": str(directory / "logs"),
         }
-        # Left to itself, Erlang would start a mapper that outlives the broker.
+        # Erlang would otherwise start its own port mapper, which outlives the broker.
         epmd: Command = [prefix / "bin/epmd"]
         rabbit: Command = [prefix / "lib/rabbitmq/sbin/rabbitmq-server"]
         with (
@@ -73,9 +76,10 @@ class RabbitMQ(Broker):
             yield Instance(ports, process, directory / "data")
 
     def before_crash(self, instance: Instance) -> None:
-        """Its recovery fails if its write-ahead logs hold over a million entries for one queue.
+        """Waits until RabbitMQ has only one write-ahead log.
 
-        They can while older logs wait to be turned into segments, so this waits for that.
+        Its recovery fails if the logs hold over a million entries for one queue, which can happen
+        while older logs are waiting to be converted into segments.
         """
         deadline = time.monotonic() + START_SECONDS
         while len([*instance.data.glob("*/quorum/*/*.wal")]) > 1 and time.monotonic() < deadline:
@@ -88,14 +92,14 @@ class RabbitMQ(Broker):
         return f"/queue/{name}"
 
     def _write_definitions(self, directory: Path) -> Path:
-        """Only a quorum queue syncs before it confirms."""
+        """Writes the queue definitions. Only a quorum queue syncs before it confirms a send."""
         definitions = json.loads((PEERS / "rabbitmq/definitions.json").read_text())
-        lasting = {"vhost": "/", "durable": True, "auto_delete": False}
+        durable = {"vhost": "/", "durable": True, "auto_delete": False}
         queues = {
             name: {"x-queue-type": "quorum"} if syncs else {} for name, syncs in self.queues.items()
         }
         definitions["queues"] = [
-            {**lasting, "name": name, "arguments": arguments}
+            {**durable, "name": name, "arguments": arguments}
             for name, arguments in (queues | self.arguments).items()
         ]
         path = directory / "definitions.json"

@@ -1,4 +1,4 @@
-"""The brokers, each with its journal in a new database of one server."""
+"""FerryMQ and Artemis, each set up to keep its journal in a new PostgreSQL database."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,7 +69,7 @@ class ArtemisOnJdbc(Artemis):
 
 @contextmanager
 def _database(postgres: Postgres) -> Iterator[str]:
-    """Leaves the next broker nothing to vacuum or write back."""
+    """Creates a database, and drops it afterwards so that its cleanup cannot slow the next run."""
     name = postgres.create_database()
     yield name
     postgres.sql(f"DROP DATABASE {name} (FORCE)")

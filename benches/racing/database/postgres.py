@@ -1,4 +1,4 @@
-"""A PostgreSQL server of our own, on loopback. The tests use it too."""
+"""A private PostgreSQL server on loopback. The interoperability tests use it too."""
 
 import itertools
 import os
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from ..process import LOOPBACK, SetupError, free_ports
 
 USER = "ferry"
-"""Owns each database, and has no other right."""
+"""The role that owns each database. It has no other privileges."""
 PASSWORD = "tide-and-harbour"
 
 ADMIN = "admin"
@@ -25,7 +25,7 @@ host all {USER} {LOOPBACK}/32 scram-sha-256
 
 
 def programs() -> Path:
-    """Where the server's programs are. Debian keeps them off the PATH."""
+    """Returns the directory of the server's programs, which Debian does not put on the PATH."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
     initdb = shutil.which("initdb") or next(reversed(debian), None)
     if initdb is None:
@@ -34,14 +34,14 @@ def programs() -> Path:
 
 
 class Postgres:
-    """Runs as `nobody` if we are root, which the server refuses to be."""
+    """A PostgreSQL server. It refuses to run as root, so root runs it as `nobody`."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         (self.port,) = free_ports(1)
         self._owner = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
         self._names = (f"store{number}" for number in itertools.count(1))
-        self._give(directory)
+        self._chown(directory)
         self._run("initdb", "--no-sync", "--no-locale", "--encoding=UTF8", f"--username={ADMIN}")
         self.write("pg_hba.conf", ACCESS)
         place = f"listen_addresses = '{LOOPBACK}'\nport = {self.port}\n"
@@ -68,7 +68,7 @@ class Postgres:
         self._run("pg_ctl", "start", f"--log={self.directory / 'log'}")
 
     def stop(self, mode: str) -> None:
-        """The mode `immediate` is a crash."""
+        """Stops the server. The mode `immediate` simulates a crash."""
         self._run("pg_ctl", "stop", f"--mode={mode}")
 
     def create_database(self) -> str:
@@ -83,18 +83,18 @@ class Postgres:
         return self._output([*self.psql(database), f"--command={statements}"]).strip()
 
     def psql(self, database: str) -> list[str]:
-        """The command for a superuser's session, which prints bare values."""
+        """Returns the command for a superuser's session that prints unformatted values."""
         place = [f"--host={self.directory}", f"--port={self.port}", f"--dbname={database}"]
         return [str(programs() / "psql"), "-XAtq", "--set=ON_ERROR_STOP=1", "-U", ADMIN, *place]
 
     def write(self, name: str, text: str) -> None:
-        """Makes a file in the data directory that only the server can read."""
+        """Writes a file in the data directory that only the server can read."""
         path = self.directory / "data" / name
         path.write_text(text)
         path.chmod(0o600)
-        self._give(path)
+        self._chown(path)
 
-    def _give(self, path: Path) -> None:
+    def _chown(self, path: Path) -> None:
         if self._owner:
             os.chown(path, self._owner.pw_uid, self._owner.pw_gid)
 

@@ -1,7 +1,7 @@
-"""The third table: one hop of a network, and bridges beside the brokers that they join."""
+"""The links suite: throughput across one hop of a broker network, and across bridges."""
 
 from .bridges import QUEUE, race_bridges
 from .hop import race_hop
-from .rig import Line, Rig, markdown
+from .runner import Line, Runner, markdown
 
-__all__ = ["QUEUE", "Line", "Rig", "markdown", "race_bridges", "race_hop"]
+__all__ = ["QUEUE", "Line", "Runner", "markdown", "race_bridges", "race_hop"]

@@ -1,24 +1,26 @@
-"""The first table: rates, latencies and idle costs, one factor at a time around a base row."""
+"""The speed suite: rates, latencies and idle costs, varying one factor of a base load at a time."""
 
+from .baselines import BaselineRunner
 from .chart import draw
 from .features import FEATURE_ROWS
 from .record import Record
+from .report import Report
 from .row import Row
 from .rows import ROWS
-from .standings import Standings
-from .track import FULL, QUICK, Track, queues
-from .yardsticks import Yardsticks
+from .run import Timing
+from .runner import FULL, QUICK, Runner, queues
 
 __all__ = [
     "FEATURE_ROWS",
     "FULL",
     "QUICK",
     "ROWS",
+    "BaselineRunner",
     "Record",
+    "Report",
     "Row",
-    "Standings",
-    "Track",
-    "Yardsticks",
+    "Runner",
+    "Timing",
     "draw",
     "queues",
 ]

@@ -1,14 +1,15 @@
-"""The rates as one chart: a line for each row, with a mark for each broker and the target."""
+"""Draws the rates as one chart, with a line for each row and a mark for each broker."""
 
 import sys
 from pathlib import Path
 
 from ..brokers import NAMES
 from ..install import python_package
+from .report import Report
 from .row import Kind
-from .standings import Standings
 
-# Colours that readers with any common colour blindness can tell apart, and a shape for each.
+# Each broker's colour, marker and marker size. The colours stay distinct under common kinds of
+# colour blindness.
 MARKS = {
     "ferrymq": ("#0072b2", "o", 60),
     "artemis": ("#d55e00", "s", 22),
@@ -17,13 +18,13 @@ MARKS = {
 }
 
 
-def draw(standings: Standings, path: Path) -> None:
+def draw(report: Report, path: Path) -> None:
     sys.path.insert(0, str(python_package("matplotlib", "3.11.2")))
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    rows = [row for row in standings.rows if row.kind is Kind.RATE]
+    rows = [row for row in report.rows if row.kind is Kind.RATE]
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(rows)), layout="constrained")
     axes = figure.subplots()
 
@@ -32,10 +33,9 @@ def draw(standings: Standings, path: Path) -> None:
         if points:
             axes.scatter(*zip(*points, strict=True), size, colour, marker=shape, label=label)
 
-    for broker in standings.brokers:
-        rates = [standings.figures(row.name, broker).get("rate") for row in rows]
+    for broker in report.brokers:
+        rates = [report.figures(row.name, broker).get("rate") for row in rows]
         mark(rates, NAMES[broker], *MARKS[broker])
-    mark([standings.bounds(row).get("rate") for row in rows], "Target", "black", "|", 110)
 
     axes.set(xscale="log", xlabel="Messages a second (logarithmic)", ylim=(len(rows) - 0.4, -0.6))
     axes.set_yticks(range(len(rows)), [row.title for row in rows], fontsize=9)
@@ -43,7 +43,7 @@ def draw(standings: Standings, path: Path) -> None:
     axes.tick_params(axis="x", top=True, labeltop=True)
     axes.grid(color="#e4e4e4")
     axes.set_axisbelow(True)
-    figure.legend(loc="outside upper right", ncols=len(MARKS) + 1, frameon=False)
-    # Text stays text, and the same results give the same file.
+    figure.legend(loc="outside upper right", ncols=len(MARKS), frameon=False)
+    # These settings keep text as SVG text, and make the file the same for the same results.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "race"}):
         figure.savefig(path, metadata={"Date": None})

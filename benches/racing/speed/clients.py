@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..install import BENCHES, maven_jars
 from ..process import Command, SetupError
-from .heat import Heat
 from .record import Result
+from .run import Run
 
 CLIENTS = BENCHES / "clients"
 PYTHON = BENCHES.parent / ".venv/bin/python"
@@ -17,13 +17,13 @@ class StockClient:
     protocol: str
     persistent: bool = False
     warm_up: float = 0
-    """Seconds that the client's own runtime needs."""
+    """The seconds of warm-up that the client's own runtime needs."""
 
-    def run(self, heat: Heat) -> Result:
-        warm_up = max(heat.warm_up, self.warm_up * heat.pace.warm_up)
-        address = heat.broker.queue(self.protocol, heat.queue)
-        arguments = [heat.url(self.protocol), address, str(warm_up), str(heat.pace.seconds)]
-        return heat.measure([*self._launcher(), CLIENTS / self.program, *arguments])[0]
+    def run(self, run: Run) -> Result:
+        warm_up = max(run.warm_up, self.warm_up * run.timing.warm_up)
+        address = run.broker.queue(self.protocol, run.queue)
+        arguments = [run.url(self.protocol), address, str(warm_up), str(run.timing.seconds)]
+        return run.measure([*self._launcher(), CLIENTS / self.program, *arguments])[0]
 
     def _launcher(self) -> Command:
         if self.program.endswith(".java"):

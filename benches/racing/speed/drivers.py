@@ -1,82 +1,85 @@
-"""Workloads that are not STOMP or AMQP over a socket, or not only that."""
+"""Workloads that use HTTP or the embedded client."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from statistics import median
 
-from ..web import Browser
-from .heat import Heat
+from ..web import HttpClient
 from .loads import Load
-from .meter import repeated
 from .record import Result
+from .run import Run
+from .sampling import repeated
 
-WATCHED_PAGES = ["/metrics", "/", "/queue?name={queue}&seen=1"]
-"""The last two are what a console tab asks for on the overview and on the busy queue."""
+MONITORED_PAGES = ["/metrics", "/", "/queue?name={queue}&seen=1"]
+"""The last two are the requests of a console tab on the overview and on the busy queue's page."""
 
 
 @dataclass(frozen=True)
 class Http:
-    """`drivers/http.rs`."""
+    """Sends and receives over HTTP, with the program in `drivers/http.rs`."""
 
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        program = heat.programs.example("http_load")
-        pace = [str(heat.warm_up), str(heat.pace.seconds)]
-        return heat.measure([program, heat.broker.name, heat.url("http"), heat.queue, *pace])[0]
+    def run(self, run: Run) -> Result:
+        program = run.programs.example("http_load")
+        timing = [str(run.warm_up), str(run.timing.seconds)]
+        return run.measure([program, run.broker.name, run.url("http"), run.queue, *timing])[0]
 
 
 @dataclass(frozen=True)
 class InProcess:
-    """`drivers/in_process.rs`."""
+    """Sends and receives through an embedded broker, with `drivers/in_process.rs`."""
 
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        pace = [str(heat.warm_up), str(heat.pace.seconds)]
-        return heat.measure([heat.programs.example("in_process"), *pace], embedded=True)[0]
+    def run(self, run: Run) -> Result:
+        timing = [str(run.warm_up), str(run.timing.seconds)]
+        return run.measure([run.programs.example("in_process"), *timing], embedded=True)[0]
 
 
 @dataclass(frozen=True)
-class Watched:
-    """A load that runs in turns with and without an operator, who reads some pages each second.
+class Monitored:
+    """Runs a load alternately with and without a client that polls the console and metrics.
 
-    One run differs from the next by more than watching costs, so the medians count.
+    The noise between runs is larger than the cost of polling, so the medians are compared.
     """
 
     load: Load
     turns: int = 5
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        heat = replace(
-            heat,
-            warm_up=heat.warm_up / 5,
-            pace=replace(heat.pace, seconds=min(1, heat.pace.seconds)),
+    def run(self, run: Run) -> Result:
+        run = replace(
+            run,
+            warm_up=run.warm_up / 5,
+            timing=replace(run.timing, seconds=min(1, run.timing.seconds)),
         )
         unwatched, watched = [], []
         for _ in range(self.turns):
-            unwatched.append(self.load.run(heat))
-            with _watching(heat) as faults:
-                watched.append(self.load.run(heat))
-            for error in filter(None, [unwatched[-1].error, watched[-1].error, *faults]):
+            unwatched.append(self.load.run(run))
+            with _monitoring(run) as errors:
+                watched.append(self.load.run(run))
+            for error in filter(None, [unwatched[-1].error, watched[-1].error, *errors]):
                 return Result(error=error)
-        result = sorted(watched, key=lambda one: one.figures["rate"])[self.turns // 2]
-        result.figures["unwatched"] = median(one.figures["rate"] for one in unwatched)
+        result = sorted(watched, key=lambda result: result.figures["rate"])[self.turns // 2]
+        result.figures["unwatched"] = median(result.figures["rate"] for result in unwatched)
         return result
 
 
 @contextmanager
-def _watching(heat: Heat) -> Iterator[list[str]]:
-    faults: list[str] = []
+def _monitoring(run: Run) -> Iterator[list[str]]:
+    errors: list[str] = []
 
     def read() -> None:
         try:
-            for page in WATCHED_PAGES:
-                browser.get(page.format(queue=heat.queue))
+            for page in MONITORED_PAGES:
+                client.get(page.format(queue=run.queue))
         except OSError as error:
-            faults.append(f"for the operator, {error}")
+            errors.append(f"for the operator, {error}")
 
-    with Browser(heat.url("http")) as browser, repeated(read, after=heat.pace.seconds / 2, every=1):
-        yield faults
+    with (
+        HttpClient(run.url("http")) as client,
+        repeated(read, after=run.timing.seconds / 2, every=1),
+    ):
+        yield errors

@@ -45,42 +45,49 @@ def _backlog(size: int) -> Load:
     return Load(options, count=count, backlog=size, messages_per_delivery=BACKLOG_KEYS)
 
 
-def _growing(
+def _at_two_sizes(
     name: str,
     title: str,
     load: Callable[[int], Load],
     size: int,
     needs: Feature | None,
     *,
-    litters: bool = False,
+    restart_after: bool = False,
 ) -> Iterator[Row]:
-    """At ten times the size, a message may cost what n log n allows."""
+    """Yields a feature's row, and one at ten times the size whose target allows n log n."""
     name, target = f"feature-{name}", times_peer(SPEED_UP)
-    row = Row(name, title.format(size), load(size), target, None, needs=needs, litters=litters)
-    yield (row := replace(row, warm_ups=4, patience=35))
-    # Each message meets every selector, so there it may cost ten times that.
+    row = Row(
+        name, title.format(size), load(size), target, None, needs=needs, restart_after=restart_after
+    )
+    yield (row := replace(row, warm_ups=4, extra_seconds=35))
+    # Every selector is evaluated on each message, so that row may cost a further ten times as much.
     slowdown = log(10 * size) / log(size) * (10 if load is _selectors else 1)
-    grown = replace(row, name=f"{name}-grown", title=title.format(10 * size), alone=True)
+    grown = replace(row, name=f"{name}-grown", title=title.format(10 * size), ferrymq_only=True)
     yield replace(grown, workload=load(10 * size), target=share_of(name, 1 / slowdown))
 
 
 FEATURE_ROWS = [
-    *_growing(
+    *_at_two_sizes(
         "transactions", "persistent transactions of {:,}", _transactions, 10, Feature.TRANSACTIONS
     ),
-    *_growing("requests", "request and reply, {:,} at a time", _requests, 100, None),
-    *_growing("selectors", "{:,} selectors on one topic", _selectors, 100, Feature.SELECTORS),
-    *_growing("groups", "{:,} groups", _groups, 100_000, Feature.GROUPS),
-    *_growing("delayed", "{:,} delayed messages", _delayed, 1_000_000, Feature.DELAY),
-    *_growing(
-        "wildcards", "{:,} wildcard subscriptions", _wildcards, 10_000, Feature.TOPICS, litters=True
+    *_at_two_sizes("requests", "request and reply, {:,} at a time", _requests, 100, None),
+    *_at_two_sizes("selectors", "{:,} selectors on one topic", _selectors, 100, Feature.SELECTORS),
+    *_at_two_sizes("groups", "{:,} groups", _groups, 100_000, Feature.GROUPS),
+    *_at_two_sizes("delayed", "{:,} delayed messages", _delayed, 1_000_000, Feature.DELAY),
+    *_at_two_sizes(
+        "wildcards",
+        "{:,} wildcard subscriptions",
+        _wildcards,
+        10_000,
+        Feature.TOPICS,
+        restart_after=True,
     ),
-    *_growing(
+    *_at_two_sizes(
         "backlog",
         "selector for 1 in 10,000 on a backlog of {:,}",
         _backlog,
         1_000_000,
         Feature.SELECTORS,
-        litters=True,
+        restart_after=True,
     ),
 ]

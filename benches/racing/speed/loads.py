@@ -1,4 +1,4 @@
-"""The workloads that `ferrymq perf` makes. Each is the same for every broker."""
+"""The workloads that `ferrymq perf` generates. Each is the same for every broker."""
 
 import shlex
 import time
@@ -7,73 +7,76 @@ from dataclasses import dataclass, replace
 
 from ..brokers import Feature, scheme
 from ..process import Command
-from .heat import Heat, finish, started
-from .meter import members, sample
 from .record import Result
+from .run import Run, finish, started
+from .sampling import group_pids, sample
 
 
 @dataclass(frozen=True)
 class Load:
-    """Options for `ferrymq perf`, apart from addresses, which each broker spells its own way."""
+    """A `ferrymq perf` load.
+
+    Its addresses are added later, because each broker has its own form.
+    """
 
     options: str
     producer: str | None = None
-    """Its protocol, if that is not the broker's to choose."""
+    """The producer's protocol. `None` selects the broker's faster protocol."""
     consumers: tuple[str, ...] = ()
-    """Their protocols, in turn."""
+    """The protocols of the consumers, which use them in turn."""
     transport: str = "tcp"
     topic: tuple[str, str] | None = None
-    """The topic to send to and the one to subscribe to, in place of the row's queue."""
+    """The topic to send to and the topic to subscribe to, if the row does not use its queue."""
     many_queues: bool = False
     replies: bool = False
     count: int | None = None
-    """The messages to send. Without it the run is timed."""
+    """The number of messages to send. `None` sends for a fixed time instead."""
     backlog: int = 0
-    """How many of them are sent before a consumer connects and the clock starts."""
+    """The number of messages that are sent before a consumer connects and the clock starts."""
     messages_per_delivery: int = 1
     gaps: bool = False
-    """Whether its latency is the time from one arrival to the next."""
+    """Whether the reported latency is the time between consecutive deliveries."""
 
     @property
     def persistent(self) -> bool:
         return "--persistent" in self.options
 
-    def run(self, heat: Heat) -> Result:
-        result, report = heat.measure(self.command(heat, *self._length(heat)))
+    def run(self, run: Run) -> Result:
+        result, report = run.measure(self.command(run, *self._length(run)))
         if result.figures:
             result.figures.update(report["gap_micros"] if self.gaps else {})
             result.figures["rate"] *= self.messages_per_delivery
             result.figures["cpu"] /= self.messages_per_delivery
         return result
 
-    def command(self, heat: Heat, *more: str) -> Command:
-        limits = [f"--time-limit={heat.time_limit}", f"--stall={heat.time_limit}"]
-        words = [*self._addresses(heat), *shlex.split(self.options), *more, *limits, "--json"]
-        return [heat.programs.binary, "perf", *words]
+    def command(self, run: Run, *more: str) -> Command:
+        limits = [f"--time-limit={run.time_limit}", f"--stall={run.time_limit}"]
+        words = [*self._addresses(run), *shlex.split(self.options), *more, *limits, "--json"]
+        return [run.programs.binary, "perf", *words]
 
-    def _length(self, heat: Heat) -> list[str]:
+    def _length(self, run: Run) -> list[str]:
         if self.count is None:
-            return [f"--warm-up={heat.warm_up}", f"--duration={heat.pace.seconds}"]
-        backlog = [f"--backlog={self.backlog // heat.pace.divisor}"] if self.backlog else []
-        return [f"--count={self.count // heat.pace.divisor}", *backlog]
+            return [f"--warm-up={run.warm_up}", f"--duration={run.timing.seconds}"]
+        backlog = [f"--backlog={self.backlog // run.timing.divisor}"] if self.backlog else []
+        return [f"--count={self.count // run.timing.divisor}", *backlog]
 
-    def _addresses(self, heat: Heat) -> Iterator[str]:
-        broker, producer = heat.broker, self.producer or heat.protocol
-        consumers = self.consumers or (heat.protocol,)
+    def _addresses(self, run: Run) -> Iterator[str]:
+        broker, producer = run.broker, self.producer or run.protocol
+        consumers = self.consumers or (run.protocol,)
         if self.topic and Feature.TOPICS in broker.stomp_only:
             producer, consumers = "stomp", ("stomp",)
         if self.topic:
-            spell, (to, source) = broker.topic, self.topic
+            address_of, (to, source) = broker.topic, self.topic
         elif self.many_queues:
-            spell, to, source = broker.new_queue, *[f"{heat.queue}.{{key}}"] * 2
+            address_of, to, source = broker.new_queue, *[f"{run.queue}.{{key}}"] * 2
             yield from broker.new_queue_options
         else:
-            spell, to, source = broker.queue, heat.queue, heat.queue
-        yield f"--producer-url={heat.url(scheme(producer, self.transport))}"
-        yield f"--to={spell(producer, to)}"
+            address_of, to, source = broker.queue, run.queue, run.queue
+        yield f"--producer-url={run.url(scheme(producer, self.transport))}"
+        yield f"--to={address_of(producer, to)}"
         for consumer in consumers:
-            yield f"--consumer-url={heat.url(scheme(consumer, self.transport))}"
-            yield f"--from={spell(consumer, source)}"
+            yield f"--consumer-url={run.url(scheme(consumer, self.transport))}"
+            yield f"--from={address_of(consumer, source)}"
         if self.transport == "ws":
             yield from broker.websocket_options
         if self.transport == "tls" and broker.certificate:
@@ -83,22 +86,22 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Beside:
-    """One load, measured while another on a second queue takes all that it can get."""
+class WithNeighbour:
+    """Measures one load while another load saturates a second queue."""
 
     load: Load
     neighbour: Load
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        other = replace(heat, queue="neighbour", time_limit=2 * heat.time_limit)
+    def run(self, run: Run) -> Result:
+        other = replace(run, queue="neighbour", time_limit=2 * run.time_limit)
         with started(self.neighbour.command(other, "--until-eof")) as process:
-            result = self.load.run(heat)
+            result = self.load.run(run)
             neighbour = finish(process, other.time_limit)
         if neighbour["error"]:
             return replace(result, error=f"for the neighbour, {neighbour['error']}")
         if result.figures:
-            # Nearly all of it went on the neighbour's messages.
+            # The CPU time is not reported, because nearly all of it went to the neighbour's load.
             del result.figures["cpu"]
             result.figures["neighbour_rate"] = neighbour["rate"]
         return result
@@ -106,7 +109,7 @@ class Beside:
 
 @dataclass(frozen=True)
 class Backlog:
-    """A queue is filled for the length of a timed run, and then drained. One half counts."""
+    """Fills a queue for a fixed time and then drains it. `drain` selects which rate is reported."""
 
     options: str
     drain: bool
@@ -115,14 +118,14 @@ class Backlog:
     def persistent(self) -> bool:
         return "--persistent" in self.options
 
-    def run(self, heat: Heat) -> Result:
+    def run(self, run: Run) -> Result:
         fill = Load(f"--send-only --seed 1 --confirm 1000 {self.options}")
-        command = fill.command(heat, f"--duration={heat.pace.seconds}")
-        filled, report = heat.measure(command, rate="send_rate")
+        command = fill.command(run, f"--duration={run.timing.seconds}")
+        filled, report = run.measure(command, rate="send_rate")
         if filled.error:
             return replace(filled, figures={} if self.drain else filled.figures)
         drain = Load(f"--receive-only --seed 1 --ack batch --count {report['confirmed']}")
-        drained, _ = heat.measure(drain.command(heat))
+        drained, _ = run.measure(drain.command(run))
         result = drained if self.drain else replace(filled, error=drained.error)
         if result.figures:
             result.figures["backlog"] = report["confirmed"]
@@ -131,15 +134,15 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Idle:
-    """A broker that has just started, and has no client."""
+    """Measures the CPU and memory use of a new broker that has no clients."""
 
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        time.sleep(heat.warm_up)
-        pids = members(heat.instance.server.pid)
+    def run(self, run: Run) -> Result:
+        time.sleep(run.warm_up)
+        pids = group_pids(run.instance.server.pid)
         before = sample(pids)
-        time.sleep(heat.pace.seconds)
+        time.sleep(run.timing.seconds)
         after = sample(pids)
         busy = (after.cpu - before.cpu) / (after.at - before.at)
         return Result({"memory": after.memory, "busy": busy})
@@ -147,17 +150,17 @@ class Idle:
 
 @dataclass(frozen=True)
 class IdleConnections:
-    """What connections that have logged in, half on each protocol, add to a new broker's memory."""
+    """Measures the memory per logged-in idle connection, with half of them on each protocol."""
 
     count: int
     transport: str = "tcp"
     persistent = False
 
-    def run(self, heat: Heat) -> Result:
-        count = self.count // heat.pace.divisor
-        before = sample(members(heat.instance.server.pid))
+    def run(self, run: Run) -> Result:
+        count = self.count // run.timing.divisor
+        before = sample(group_pids(run.instance.server.pid))
         load = Load(f"--idle {count} --rate 10", None, ("stomp", "amqp"), self.transport)
-        result = load.run(heat)
+        result = load.run(run)
         if result.error:
             return replace(result, figures={})
         memory = result.figures["memory"]

@@ -1,49 +1,57 @@
-"""The results file, from which the tables and the chart can be made again."""
+"""The results file, from which the tables and the chart can be regenerated."""
 
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+BASELINES_KEY = "yardsticks"
+"""The key under which a results file stores the baselines."""
+
 Figures = dict[str, float]
-"""By name: `rate` a second; `p50`, `p99` and `p999` in microseconds; the broker's `cpu` and the
-`generator_cpu` in microseconds for each message; resident `memory` in bytes. Some rows add others.
+"""Measurements by name.
+
+`rate` is in messages a second. `p50`, `p99` and `p999` are in microseconds. The broker's `cpu` and
+the `generator_cpu` are in microseconds per message. Resident `memory` is in bytes. Some rows add
+other names.
 """
 
 
 @dataclass(frozen=True)
 class Result:
-    """What one broker made of one row. A run that only ran out of time has figures and an error."""
+    """One broker's result on one row. A run that timed out has both figures and an error."""
 
     figures: Figures = field(default_factory=dict)
     error: str | None = None
     command: str = ""
     lacks: str | None = None
-    """Why the broker cannot run the row at all."""
+    """The feature that the broker lacks, if it cannot run the row."""
     took: float = 0
-    """Seconds of the race that went on it."""
+    """The wall-clock seconds that the row took."""
 
 
 @dataclass
 class Record:
     about: dict[str, Any] = field(default_factory=dict)
-    """The machine, the versions and the pace."""
-    yardsticks: dict[str, Figures] = field(default_factory=dict)
+    """The machine, the broker versions and the timing."""
+    baselines: dict[str, Figures] = field(default_factory=dict)
     results: dict[str, dict[str, Result]] = field(default_factory=dict)
-    """By row, and then by broker."""
+    """The results by row name and then by broker name."""
 
     @classmethod
     def load(cls, path: Path) -> "Record":
         saved = json.loads(path.read_text())
         results = {
-            row: {broker: Result(**result) for broker, result in field.items()}
-            for row, field in saved["results"].items()
+            row: {broker: Result(**result) for broker, result in by_broker.items()}
+            for row, by_broker in saved["results"].items()
         }
-        return cls(saved["about"], saved["yardsticks"], results)
+        return cls(saved["about"], saved[BASELINES_KEY], results)
 
     def save(self, path: Path) -> None:
-        """An interruption leaves the last whole copy."""
+        """Replaces the file atomically, so that an interruption leaves the previous results."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".partial")
-        draft.write_text(json.dumps(asdict(self), indent=1) + "\n")
-        draft.replace(path)
+        partial = path.with_suffix(".partial")
+        saved = asdict(self)
+        saved[BASELINES_KEY] = saved.pop("baselines")
+        partial.write_text(json.dumps(saved, indent=1) + "\n")
+        partial.replace(path)

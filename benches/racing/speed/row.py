@@ -1,16 +1,16 @@
-"""What a row of the table is."""
+"""The definition of one benchmark, which is one row of a results table."""
 
 from dataclasses import dataclass
 from enum import Enum
 
 from ..brokers import Feature
-from .heat import Workload
+from .baselines import RELAY, Baseline
+from .run import Workload
 from .targets import Target
-from .yardsticks import RELAY, Yardstick
 
 
 class Kind(Enum):
-    """Which table a row is in, by that table's heading."""
+    """The table that a row belongs to. The value is that table's heading."""
 
     RATE = "Messages a second"
     LATENCY = "p50 / p99 / p99.9, in µs"
@@ -23,20 +23,20 @@ class Row:
     title: str
     workload: Workload
     target: Target
-    yardstick: Yardstick | None = RELAY
+    baseline: Baseline | None = RELAY
     kind: Kind = Kind.RATE
     needs: Feature | None = None
-    alone: bool = False
-    """Whether only FerryMQ runs it."""
-    fresh: bool = False
-    """Whether it needs a process that has carried nothing."""
-    bare: bool = False
-    """Whether that process is to open no port but those of plain STOMP and AMQP."""
-    litters: bool = False
-    """Whether it leaves so much behind that the next row needs a new process."""
+    ferrymq_only: bool = False
+    """Whether only FerryMQ runs the row."""
+    new_process: bool = False
+    """Whether the row needs a broker process that has handled no messages."""
+    plain_ports: bool = False
+    """Whether that process must open only its plain STOMP and AMQP ports."""
+    restart_after: bool = False
+    """Whether the row leaves so much state behind that the next row needs a new process."""
     warm_ups: float = 1
-    """Scales the warm-up, for a row that takes a JVM through code that it has not run before."""
+    """The factor that scales the warm-up, for a row whose code a JVM has not compiled yet."""
     example: str | None = None
-    """The program that it needs built before the race begins."""
-    patience: float = 0
-    """Further seconds for setting up, or for sending a fixed count."""
+    """The Cargo example that must be built before the row can run."""
+    extra_seconds: float = 0
+    """The extra seconds that the row needs for its setup, or to send a fixed count."""

@@ -1,7 +1,7 @@
-"""The rows: each changes one thing about the base row.
+"""The rows of the speed suite. Each changes one factor of the base load.
 
-That is one producer and one consumer on a queue, with non-persistent bodies of 1 KiB of bytes that
-are settled on sending, over plain TCP and whichever protocol the broker is faster at.
+The base load is one producer and one consumer on a queue, with non-persistent, pre-settled binary
+messages of 1 KiB. It runs over plain TCP, on the broker's faster protocol.
 """
 
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from itertools import product
 from ..brokers import Feature
 from ..rows import DURABLE, WINDOW
 from . import targets
+from .baselines import DISK, WITH_NEIGHBOUR, Baseline
 from .clients import StockClient
-from .drivers import Http, InProcess, Watched
-from .loads import Backlog, Beside, Idle, IdleConnections, Load
+from .drivers import Http, InProcess, Monitored
+from .loads import Backlog, Idle, IdleConnections, Load, WithNeighbour
 from .row import Kind, Row
 from .targets import KIB, MIB, ONE_AT_A_TIME, PIPELINED, PLAIN_1_KIB, PLAIN_100_B, SMALL
-from .yardsticks import BESIDE, DISK, Yardstick
 
 BASE = Load(WINDOW)
 PAIRINGS = list(product(("amqp", "stomp"), repeat=2))
@@ -32,23 +32,30 @@ def _paired(options: str, producer: str, consumer: str) -> Load:
 
 
 def _pairings() -> Iterator[Row]:
-    for one, other in PAIRINGS:
-        title = f"1 KiB, {one.upper()} to {other.upper()}"
-        yield Row(f"transient-{one}-{other}", title, _paired("", one, other), PLAIN_1_KIB)
+    for producer, consumer in PAIRINGS:
+        title = f"1 KiB, {producer.upper()} to {consumer.upper()}"
+        yield Row(
+            f"transient-{producer}-{consumer}", title, _paired("", producer, consumer), PLAIN_1_KIB
+        )
 
 
 def _messages() -> Iterator[Row]:
     for size, target in ((16, SMALL), (100, PLAIN_100_B)):
         load = _varied(f"--size {size}")
-        yield Row(f"size-{size}b", f"{size} B", load, target, Yardstick("relay", size))
+        yield Row(f"size-{size}b", f"{size} B", load, target, Baseline("relay", size))
     for name, title, size in (("64k", "64 KiB", 64 * KIB), ("1m", "1 MiB", MIB)):
         load = Load(f"--size {size} --window {16 * MIB // size}")
-        yield Row(f"size-{name}", title, load, targets.large, Yardstick("relay", size))
+        yield Row(f"size-{name}", title, load, targets.large, Baseline("relay", size))
     twenty = "--properties 20"
     yield Row("properties-same", "20 properties", _varied(twenty), PLAIN_1_KIB)
-    for one, other in (MIXED, MIXED[::-1]):
-        title = f"20 properties, {one.upper()} to {other.upper()}"
-        yield Row(f"properties-{one}-{other}", title, _paired(twenty, one, other), PLAIN_1_KIB)
+    for producer, consumer in (MIXED, MIXED[::-1]):
+        title = f"20 properties, {producer.upper()} to {consumer.upper()}"
+        yield Row(
+            f"properties-{producer}-{consumer}",
+            title,
+            _paired(twenty, producer, consumer),
+            PLAIN_1_KIB,
+        )
     yield Row("body-text", "text body", _varied("--body text"), PLAIN_1_KIB)
     yield Row("body-map", "map body, AMQP", _paired("--body map", "amqp", "amqp"), PLAIN_1_KIB)
 
@@ -66,20 +73,27 @@ def _shapes() -> Iterator[Row]:
         options = f"--fan-out --consumers {count} --window {window}"
         load = Load(options, consumers=MIXED, topic=(f"fan{count}",) * 2)
         title = f"fan-out to {count:,} on both protocols, in deliveries"
-        yield Row(f"fan-out-{count}", title, load, SMALL, warm_ups=2, patience=count / 100)
+        yield Row(f"fan-out-{count}", title, load, SMALL, warm_ups=2, extra_seconds=count / 100)
 
 
 def _queues(count: int) -> Row:
     options = f"--keys {count} --consumers 10 --subscriptions {count // 10}"
     load = replace(_varied(options), many_queues=True)
     name, title = f"queues-{count}", f"{count:,} queues"
-    return Row(name, title, load, SMALL, needs=Feature.NEW_QUEUES, warm_ups=2, patience=count / 200)
+    return Row(
+        name, title, load, SMALL, needs=Feature.NEW_QUEUES, warm_ups=2, extra_seconds=count / 200
+    )
 
 
 def _persistent() -> Iterator[Row]:
-    for one, other in PAIRINGS:
-        title = f"persistent, 1,000 in flight, {one.upper()} to {other.upper()}"
-        yield Row(f"persistent-{one}-{other}", title, _paired(DURABLE, one, other), PIPELINED)
+    for producer, consumer in PAIRINGS:
+        title = f"persistent, 1,000 in flight, {producer.upper()} to {consumer.upper()}"
+        yield Row(
+            f"persistent-{producer}-{consumer}",
+            title,
+            _paired(DURABLE, producer, consumer),
+            PIPELINED,
+        )
 
     def sending(producers: int, in_flight: int) -> Load:
         return _varied(f"--persistent --ack batch --producers {producers} --confirm {in_flight}")
@@ -92,7 +106,7 @@ def _persistent() -> Iterator[Row]:
     yield Row("persistent-many-32", title, sending(32, 32), PIPELINED)
     title = "persistent, 32 producers with 1,000 in flight each"
     load = Load(f"{DURABLE} --producers 32 --window 50000")
-    yield Row("persistent-many-1000", title, load, PIPELINED, patience=5)
+    yield Row("persistent-many-1000", title, load, PIPELINED, extra_seconds=5)
     for name, drain in (("fill", False), ("drain", True)):
         backlog = Backlog("--persistent", drain)
         yield Row(f"backlog-{name}", f"persistent backlog, {name}", backlog, PIPELINED)
@@ -101,8 +115,8 @@ def _persistent() -> Iterator[Row]:
 
 
 def _latencies() -> Iterator[Row]:
-    def row(name: str, title: str, load: Load | Beside, relay: str) -> Row:
-        return Row(name, title, load, targets.latency, Yardstick(relay), Kind.LATENCY)
+    def row(name: str, title: str, load: Load | WithNeighbour, relay: str) -> Row:
+        return Row(name, title, load, targets.latency, Baseline(relay), Kind.LATENCY)
 
     load = Load("--ack each --prefetch 1 --confirm 1000", count=10_000, backlog=10_000, gaps=True)
     yield row("round-trip-prefetch", "prefetch 1, between deliveries", load, "--crossings=1")
@@ -114,19 +128,21 @@ def _latencies() -> Iterator[Row]:
         yield row(f"latency-{thousands}k", title, load, relay)
         if thousands < 100:
             title += ", beside a saturating neighbour"
-            yield row(f"neighbour-{thousands}k", title, Beside(load, BASE), relay + BESIDE)
+            yield row(
+                f"neighbour-{thousands}k", title, WithNeighbour(load, BASE), relay + WITH_NEIGHBOUR
+            )
 
 
 def _connections() -> Iterator[Row]:
     for protocol in MIXED:
-        # A count, since each connection holds a port for a while after it has closed.
+        # This row has a fixed count, because each closed connection holds its port in TIME_WAIT.
         load = Load("--reconnect --producers 8", protocol, count=5000)
         title = f"connections opened and closed, {protocol.upper()}"
         yield Row(f"connect-{protocol}", title, load, targets.NONE, None)
 
 
 def _transports() -> Iterator[Row]:
-    # ActiveMQ Classic takes STOMP only in WebSocket messages that are text.
+    # ActiveMQ Classic accepts STOMP only in WebSocket text messages.
     for transport, words, options in (("tls", "TLS", ""), ("ws", "WebSocket", "--body text")):
         for protocol in MIXED:
             load = replace(_paired(options, protocol, protocol), transport=transport)
@@ -135,18 +151,20 @@ def _transports() -> Iterator[Row]:
     options = "--body text --fan-out --consumers 1000 --window 50000"
     load = Load(options, "stomp", ("stomp",), "ws", topic=("browsers",) * 2)
     title = "WebSocket, fan-out to 1,000 on STOMP, in deliveries"
-    yield Row("ws-fan-out", title, load, SMALL, patience=10)
+    yield Row("ws-fan-out", title, load, SMALL, extra_seconds=10)
 
 
-def _other_ways() -> Iterator[Row]:
+def _http_and_embedded() -> Iterator[Row]:
     yield Row("http", "HTTP", Http(), SMALL, example="http_load")
     title = "in-process, with no socket"
-    yield Row("in-process", title, InProcess(), PLAIN_1_KIB, alone=True, example="in_process")
+    yield Row(
+        "in-process", title, InProcess(), PLAIN_1_KIB, ferrymq_only=True, example="in_process"
+    )
     title, target = (
         "console and metrics read each second",
         targets.share_of("watched", 0.97, "unwatched"),
     )
-    yield Row("watched", title, Watched(BASE), target, None, alone=True)
+    yield Row("watched", title, Monitored(BASE), target, None, ferrymq_only=True)
 
 
 def _idle_connections() -> Iterator[Row]:
@@ -154,7 +172,7 @@ def _idle_connections() -> Iterator[Row]:
         workload = IdleConnections(10_000, transport)
         target = targets.at_most(each=10 * KIB) if transport == "tcp" else targets.NONE
         row = Row(f"idle-{transport}", f"10,000 connections, {words}", workload, target, None)
-        yield replace(row, kind=Kind.IDLE, alone=True, fresh=True, patience=20)
+        yield replace(row, kind=Kind.IDLE, ferrymq_only=True, new_process=True, extra_seconds=20)
 
 
 def _stock_clients() -> Iterator[Row]:
@@ -165,7 +183,7 @@ def _stock_clients() -> Iterator[Row]:
         ("proton", "Qpid Proton for Python", StockClient("proton_py.py", "amqp")),
     ):
         title += ", default settings"
-        yield Row(f"client-{name}", title, client, targets.times_peer(1), None, patience=5)
+        yield Row(f"client-{name}", title, client, targets.times_peer(1), None, extra_seconds=5)
 
 
 ROWS = [
@@ -176,8 +194,8 @@ ROWS = [
         targets.IDLE,
         None,
         Kind.IDLE,
-        fresh=True,
-        bare=True,
+        new_process=True,
+        plain_ports=True,
         warm_ups=3,
     ),
     *_pairings(),
@@ -189,14 +207,14 @@ ROWS = [
     *_connections(),
     *_shapes(),
     *_transports(),
-    *_other_ways(),
-    # The last on a warm process, since its queues stay.
+    *_http_and_embedded(),
+    # These rows come last on the shared process, because their queues are never deleted.
     *map(_queues, (50, 5000)),
     *_idle_connections(),
 ]
 
 WARM_UPS = [
-    *(_paired("", one, other) for one, other in PAIRINGS),
+    *(_paired("", producer, consumer) for producer, consumer in PAIRINGS),
     *(_paired(DURABLE, protocol, protocol) for protocol in MIXED),
 ]
-"""What a JVM is taken through before its first row."""
+"""The loads that warm up a JVM before its first row."""

@@ -1,7 +1,7 @@
-"""The second table: backlogs larger than memory, restarts, and disk use."""
+"""The storage suite: backlogs larger than memory, restarts and disk use."""
 
-from .figures import Board
-from .rig import FULL, QUICK, Rig
-from .rows import ROWS, race
+from .report import Report
+from .rows import ROWS, Row, race
+from .runner import FULL, QUICK, RunError, Runner, Scale
 
-__all__ = ["FULL", "QUICK", "ROWS", "Board", "Rig", "race"]
+__all__ = ["FULL", "QUICK", "ROWS", "Report", "Row", "RunError", "Runner", "Scale", "race"]

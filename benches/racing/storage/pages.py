@@ -1,17 +1,17 @@
-"""How long a page takes when there is a great deal more than fits on it."""
+"""Checks that a page of the API or the console stays fast as the list behind it grows."""
 
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
 
 from ..brokers import Broker
-from ..web import Browser
-from .figures import Figure, Line, Unit
-from .gauges import IN_FLIGHT
-from .rig import Perf, Rig
+from ..web import HttpClient
+from .measure import IN_FLIGHT
+from .report import Figure, Line, Unit
+from .runner import Perf, Runner
 
 FEW = 100
-ALLOWED = 2
+MAX_SLOWDOWN = 2
 QUEUE_LISTS = {
     "API": "/api/queues",
     "API, by depth": "/api/queues?sort=depth",
@@ -20,9 +20,9 @@ QUEUE_LISTS = {
 MESSAGE_LISTS = {"API": "/api/queues/browsed/messages", "console": "/queue?name=browsed"}
 
 
-def pages(rig: Rig, broker: Broker) -> Iterator[Figure]:
-    yield from _compare(rig, broker, "queues", rig.scale.queues, _make_queues, QUEUE_LISTS)
-    yield from _compare(rig, broker, "messages", rig.scale.backlog, _fill, MESSAGE_LISTS)
+def pages(runner: Runner, broker: Broker) -> Iterator[Figure]:
+    yield from _compare(runner, broker, "queues", runner.scale.queues, _make_queues, QUEUE_LISTS)
+    yield from _compare(runner, broker, "messages", runner.scale.backlog, _fill, MESSAGE_LISTS)
 
 
 def _make_queues(perf: Perf, count: int) -> None:
@@ -34,7 +34,7 @@ def _fill(perf: Perf, count: int) -> None:
 
 
 def _compare(
-    rig: Rig,
+    runner: Runner,
     broker: Broker,
     things: str,
     many: int,
@@ -43,20 +43,23 @@ def _compare(
 ) -> Iterator[Figure]:
     times = {}
     for count in (FEW, many):
-        with rig.fresh(broker) as perf, Browser(broker.url("http", perf.instance.ports)) as browser:
+        with (
+            runner.fresh(broker) as perf,
+            HttpClient(broker.url("http", perf.instance.ports)) as client,
+        ):
             make(perf, count)
             for name, path in paths.items():
-                times[name, count] = _time(browser, path, rig.scale.seconds / 2)
+                times[name, count] = _time(client, path, runner.scale.seconds / 2)
     for name in paths:
         line = Line(f"a page of {things}, {name}", Unit.SECONDS)
         note = f"of {many:,}; {Unit.SECONDS.show(times[name, FEW])} of {FEW}"
-        yield Figure(line, times[name, many], note, ALLOWED * times[name, FEW])
+        yield Figure(line, times[name, many], note, MAX_SLOWDOWN * times[name, FEW])
 
 
-def _time(browser: Browser, path: str, seconds: float) -> float:
-    """The median of the requests that fit in the time."""
+def _time(client: HttpClient, path: str, seconds: float) -> float:
+    """Requests `path` repeatedly for `seconds`, and returns the median response time."""
     times, end = [], time.monotonic() + seconds
     while (start := time.monotonic()) < end:
-        browser.get(path)
+        client.get(path)
         times.append(time.monotonic() - start)
     return median(times)

@@ -1,17 +1,17 @@
-"""A bare STOMP subscriber, which reads only when it is asked to."""
+"""A minimal STOMP subscriber, which reads from its socket only on request."""
 
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from .figures import MIB
-from .rig import STALL_SECONDS, RunError
+from .report import MIB
+from .runner import STALL_SECONDS, RunError
 
 
 @contextmanager
 def subscribed(url: str, destination: str) -> Iterator[socket.socket]:
-    """A connection whose subscription the broker has confirmed."""
+    """Yields a connection whose subscription the broker has confirmed."""
     broker = urlsplit(url)
     login = f"login:{broker.username}\npasscode:{broker.password}\n" if broker.username else ""
     with socket.create_connection((broker.hostname, broker.port or 0), STALL_SECONDS) as connection:
@@ -23,7 +23,7 @@ def subscribed(url: str, destination: str) -> Iterator[socket.socket]:
 
 
 def expect(connection: socket.socket, command: str, count: int = 1) -> None:
-    """Reads until `count` frames of one kind have begun."""
+    """Reads until the start of `count` frames with this command has been seen."""
     mark, tail = f"{command}\n".encode(), b""
     while count > 0:
         received = connection.recv(MIB)

@@ -1,7 +1,8 @@
-"""What the Python clients' programs share: their arguments, and the count of what arrives.
+"""The code that the Python client programs share: their arguments and their message checks.
 
-Each program here takes URL ADDRESS WARM_UP SECONDS. It sends numbered texts of 1 KiB on one
-connection and receives them on another, and prints its figures as `ferrymq perf --json` does.
+Each program in this directory takes the arguments URL ADDRESS WARM_UP SECONDS. It sends numbered
+texts of 1 KiB on one connection and receives them on another. It then prints a report in the format
+of `ferrymq perf --json`.
 """
 
 import json
@@ -11,11 +12,11 @@ import time
 from urllib.parse import urlsplit
 
 WINDOW = 1000
-"""Sending pauses while this many messages are on their way."""
+"""Sending pauses while this many messages have been sent and not yet received."""
 SIZE = 1024
 
 
-class Tally:
+class Tracker:
     def __init__(self) -> None:
         _, url, self.address, self._warm_up, self._seconds = sys.argv
         self.url = urlsplit(url)
@@ -24,7 +25,7 @@ class Tally:
         self.error: str | None = None
 
     def may_send(self) -> bool:
-        """The first call starts the clock."""
+        """Returns whether another message may be sent now. The first call starts the clock."""
         if self.ends == math.inf:
             self.started = time.time() + float(self._warm_up)
             self.ends = self.started + float(self._seconds)
@@ -34,7 +35,7 @@ class Tally:
         self.sent += 1
         return str(self.sent).rjust(SIZE)
 
-    def arrive(self, body: object) -> None:
+    def record_received(self, body: object) -> None:
         self.received += 1
         if body != str(self.received).rjust(SIZE):
             self.error = f"message {self.received} was lost, reordered or altered"

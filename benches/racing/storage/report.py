@@ -1,11 +1,11 @@
-"""What the rows measure, and the table that judges it."""
+"""The measurements of the storage suite, and the table that compares them with their targets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 
 from ..brokers import FerryMQ
-from ..table import markdown_table, verdict
+from ..table import format_met, markdown_table
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -13,7 +13,7 @@ GIB = 1 << 30
 
 
 class Unit(Enum):
-    """How a value is shown. Only a rate is better for being higher."""
+    """The format and scale of a value. Higher is better for a rate, and lower for the others."""
 
     RATE = "{:,.0f}/s", 1
     SECONDS = "{:,.2f} ms", 1000
@@ -25,8 +25,8 @@ class Unit(Enum):
 
 
 @dataclass(frozen=True)
-class Field:
-    """What FerryMQ is held against on one line."""
+class TargetInputs:
+    """The measurements from which one line's target is computed."""
 
     best_peer: float
     disk_rate: float
@@ -36,8 +36,8 @@ class Field:
 class Line:
     title: str
     unit: Unit
-    target: Callable[[Field], float] | None = None
-    """For a line whose target depends on the peers."""
+    target: Callable[[TargetInputs], float] | None = None
+    """Computes the target, if it depends on the peers."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +45,23 @@ class Figure:
     line: Line
     value: float
     note: str = ""
-    """What it was measured on, such as the size of the backlog."""
+    """The conditions of the measurement, such as the size of the backlog."""
     target: float | None = None
-    """For a line whose target does not depend on the peers."""
+    """The target, if it does not depend on the peers."""
 
     def __str__(self) -> str:
         return self.line.unit.show(self.value) + (f" ({self.note})" if self.note else "")
 
 
 @dataclass(frozen=True)
-class Board:
+class Report:
     brokers: list[str]
     disk_rate: float
     figures: dict[Line, dict[str, Figure]] = field(default_factory=dict)
     failures: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The reasons, by broker and by row."""
+    """The error messages, by broker name and then by row name."""
 
-    def enter(self, broker: str, figure: Figure) -> None:
+    def add(self, broker: str, figure: Figure) -> None:
         self.figures.setdefault(figure.line, {})[broker] = figure
 
     def markdown(self) -> str:
@@ -100,7 +100,9 @@ class Board:
         ours = figures.pop(FerryMQ.name, None)
         if line.target and figures:
             best = max if line.unit is Unit.RATE else min
-            return line.target(Field(best(peer.value for peer in figures.values()), self.disk_rate))
+            return line.target(
+                TargetInputs(best(peer.value for peer in figures.values()), self.disk_rate)
+            )
         return ours.target if ours else None
 
     def _cells(self, line: Line) -> list[str]:
@@ -110,4 +112,4 @@ class Board:
         if ours is None or target is None:
             return [*cells, "", "not judged" if line.target else ""]
         met = ours.value >= target if line.unit is Unit.RATE else ours.value <= target
-        return [*cells, line.unit.show(target), verdict(met)]
+        return [*cells, line.unit.show(target), format_met(met)]

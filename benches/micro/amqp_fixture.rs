@@ -1,4 +1,4 @@
-//! The two ends of an AMQP connection, joined in memory, with one link that has credit for a batch.
+//! Two AMQP transports that are connected in memory, with one link that has credit for one batch.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use divan::black_box;
@@ -8,67 +8,73 @@ use ferrymq_jms::Output;
 
 use crate::samples::BATCH;
 
-pub(crate) struct AmqpRig {
-    sender: End,
-    receiver: End,
+pub(crate) struct AmqpFixture {
+    sender: Endpoint,
+    receiver: Endpoint,
 }
 
-struct End {
+struct Endpoint {
     transport: Transport,
     input: BytesMut,
     output: Output,
     link: Option<LinkId>,
 }
 
-impl AmqpRig {
+impl AmqpFixture {
     pub(crate) fn new() -> Self {
-        let end = |transport, output| End { transport, input: BytesMut::new(), output, link: None };
+        let endpoint =
+            |transport, output| Endpoint { transport, input: BytesMut::new(), output, link: None };
         let mut output = Output::default();
         let dialled = Transport::dial(Config::new("sender"), Login::Anonymous, &mut output);
         let accepted = Transport::accept(Config::new("receiver"), &["ANONYMOUS"]);
-        let mut rig =
-            Self { sender: end(dialled, output), receiver: end(accepted, Output::default()) };
-        while rig.sender.output.has_remaining() {
-            rig.carry();
-            rig.receiver.read(false);
-            rig.sender.input.put(&mut rig.receiver.output);
-            rig.sender.read(true);
+        let mut fixture = Self {
+            sender: endpoint(dialled, output),
+            receiver: endpoint(accepted, Output::default()),
+        };
+        while fixture.sender.output.has_remaining() {
+            fixture.transfer();
+            fixture.receiver.read(false);
+            fixture.sender.input.put(&mut fixture.receiver.output);
+            fixture.sender.read(true);
         }
-        // So that no batch pays for the buffer's growth.
-        rig.sender.output.frames().reserve(2048 * BATCH);
-        rig
+        // The buffer is allocated here so that its growth is not part of the measurement.
+        fixture.sender.output.frames().reserve(2048 * BATCH);
+        fixture
     }
 
     pub(crate) fn send_batch(&mut self, sections: &Bytes) {
-        let End { transport, output, link, .. } = &mut self.sender;
-        let link = link.expect("it is attached");
+        let Endpoint { transport, output, link, .. } = &mut self.sender;
+        let link = link.expect("the sender has attached its link");
         for tag in 0..BATCH as u64 {
             transport.send(link, Sending::settled(tag), sections.into(), output);
         }
     }
 
     /// Moves what the sender has written to the receiver's input.
-    pub(crate) fn carry(&mut self) {
+    pub(crate) fn transfer(&mut self) {
         self.receiver.input.put(&mut self.sender.output);
     }
 
-    /// Returns how many messages came.
+    /// Decodes the receiver's input, and returns the number of messages in it.
     pub(crate) fn receive(&mut self) -> usize {
         self.receiver.read(false)
     }
 }
 
-impl End {
+impl Endpoint {
     fn read(&mut self, dialled: bool) -> usize {
         let (Self { transport, input, output, link }, mut messages) = (self, 0);
-        while let Some(event) = transport.poll_event(input, output).expect("it is valid") {
+        while let Some(event) =
+            transport.poll_event(input, output).expect("the other endpoint writes valid frames")
+        {
             match event {
                 Event::Message(message) => {
                     messages += usize::from(!black_box(message).payload.is_empty())
                 }
                 Event::Login(_) => transport.admit(&[], output),
                 Event::Opened(_) if dialled => {
-                    let session = transport.begin(output).expect("it is the first");
+                    let session =
+                        transport.begin(output).expect("a new connection can begin a session");
                     *link = transport.attach(session, Attach::sender("link", "a"), output).ok();
                 }
                 Event::Opened(_) => transport.open(output),

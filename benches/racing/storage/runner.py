@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..brokers import Broker, Instance
-from .figures import GIB, MIB
+from .report import GIB, MIB
 
-Report = dict[str, Any]
-"""What `ferrymq perf --json` prints."""
+GeneratorReport = dict[str, Any]
+"""The output of `ferrymq perf --json`."""
 
 STALL_SECONDS = 60
 
@@ -25,17 +25,17 @@ class RunError(Exception):
 
 @dataclass(frozen=True)
 class Scale:
-    """How large the rows are, and how long they may take."""
+    """The sizes and time limits of the storage rows."""
 
     backlog: int
     small_backlog: int
-    """One that FerryMQ keeps in memory."""
+    """The size of a backlog that FerryMQ keeps in memory."""
     peer_fill_seconds: float
     peer_drain_seconds: float
     seconds: float
     """The length of a timed run."""
     tries: int
-    """Short measurements are taken this often, and the best counts."""
+    """The number of times that a short measurement is taken. The best result counts."""
     queues: int
     stalled_messages: int
     large_message: int
@@ -77,25 +77,25 @@ QUICK = Scale(
 
 @dataclass(frozen=True)
 class Perf:
-    """`ferrymq perf`, aimed at one running broker."""
+    """Runs `ferrymq perf` against one running broker."""
 
     binary: Path
     broker: Broker
     instance: Instance
     protocol: str
 
-    def run(self, queue: str, options: str) -> Report:
-        """Runs to the end. Only the time limit, if `options` has one, may cut it short."""
+    def run(self, queue: str, options: str) -> GeneratorReport:
+        """Runs a load to its end. Any error raises, except a time limit that `options` sets."""
         return checked(self.attempt(self.broker.queue(self.protocol, queue), options))
 
-    def attempt(self, address: str, options: str) -> Report:
+    def attempt(self, address: str, options: str) -> GeneratorReport:
         with self._started(address, options) as process:
             return _report(process)
 
     @contextmanager
-    def alongside(self, queue: str, options: str) -> Iterator[Future[Report]]:
-        """Sends for as long as the block lasts. The report is there afterwards."""
-        report: Future[Report] = Future()
+    def in_background(self, queue: str, options: str) -> Iterator[Future[GeneratorReport]]:
+        """Runs a load in the background until the block ends, and then completes the future."""
+        report: Future[GeneratorReport] = Future()
         address = self.broker.queue(self.protocol, queue)
         with self._started(address, f"{options} --until-eof") as process:
             yield report
@@ -114,23 +114,23 @@ class Perf:
                 process.kill()
 
 
-def _report(process: subprocess.Popen[str]) -> Report:
-    output, complaint = process.communicate()
+def _report(process: subprocess.Popen[str]) -> GeneratorReport:
+    output, stderr = process.communicate()
     if not output:
-        raise RunError(f"ferrymq perf gave no report: {complaint.strip()}")
-    report: Report = json.loads(output)
+        raise RunError(f"ferrymq perf gave no report: {stderr.strip()}")
+    report: GeneratorReport = json.loads(output)
     return report
 
 
-def checked(report: Report) -> Report:
+def checked(report: GeneratorReport) -> GeneratorReport:
     if report["error"] and not (report["timed_out"] and report["received"]):
         raise RunError(report["error"])
     return report
 
 
 @dataclass(frozen=True)
-class Rig:
-    """What stays the same for every broker."""
+class Runner:
+    """Starts brokers with the settings that are the same for all of them."""
 
     binary: Path
     scale: Scale
@@ -144,7 +144,7 @@ class Rig:
 
     @contextmanager
     def running(self, broker: Broker, directory: Path) -> Iterator[Perf]:
-        """Ends with `kill -9`, and leaves the data."""
+        """Runs a broker on `directory`. It is stopped with `kill -9`, and its data is kept."""
         with broker.running(directory) as instance:
             yield Perf(self.binary, broker, instance, broker.faster_protocol)
 

@@ -1,4 +1,4 @@
-"""Starts brokers that are linked, and measures between any two ends."""
+"""Starts linked brokers, and measures the rate between any two endpoints."""
 
 import json
 import shlex
@@ -13,30 +13,30 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ..process import LOOPBACK, Command, SetupError, free_ports, server
-from ..speed.heat import finish, started
-from ..table import markdown_table, verdict
+from ..speed.run import finish, started
+from ..table import format_met, markdown_table
 
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 
-End = tuple[str, str]
-"""A broker's URL, and an address there."""
+Endpoint = tuple[str, str]
+"""A broker's URL and an address on that broker."""
 
 
 @dataclass(frozen=True)
 class Line:
-    """A rate across a link, and the one that it is judged against, in messages a second."""
+    """One line of the table: a rate across a link, and the rates that it is compared with."""
 
     title: str
     rate: float | None
-    alone: dict[str, float | None]
-    """What each broker does by itself."""
+    standalone: dict[str, float | None]
+    """The rate of each broker without the link. All rates are in messages a second."""
     share: float
-    """The part of the slowest of those that meets the target."""
+    """The target, as a fraction of the slowest standalone rate."""
 
 
 @dataclass(frozen=True)
-class Ferry:
-    """A FerryMQ that is running."""
+class Node:
+    """A running FerryMQ process."""
 
     port: int
     http: int
@@ -44,13 +44,13 @@ class Ferry:
     def url(self, protocol: str) -> str:
         return f"{protocol}://{LOOPBACK}:{self.port}"
 
-    def await_api(self, path: str, holds: Callable[[Any], object]) -> None:
+    def await_api(self, path: str, condition: Callable[[Any], object]) -> None:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             with direct.open(f"http://{LOOPBACK}:{self.http}/api/{path}") as page:
                 state = json.load(page)
-            if holds(state):
+            if condition(state):
                 return
             if time.monotonic() > deadline:
                 raise SetupError(f"a link did not come up: {state}")
@@ -58,8 +58,11 @@ class Ferry:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Runner:
     binary: Path
+    """The binary that the FerryMQ nodes run."""
+    generator: Path
+    """The binary that runs `ferrymq perf`."""
     data: Path
     seconds: float
     """The length of one run."""
@@ -71,28 +74,30 @@ class Rig:
             yield Path(directory)
 
     @contextmanager
-    def ferry(self, settings: str = "") -> Iterator[Ferry]:
+    def node(self, settings: str = "") -> Iterator[Node]:
         port, http = free_ports(2)
-        with self.directory() as home:
-            (home / "settings.toml").write_text(settings)
+        with self.directory() as directory:
+            (directory / "settings.toml").write_text(settings)
             command: Command = [
-                *(self.binary, "serve", "--config", home / "settings.toml"),
+                *(self.binary, "serve", "--config", directory / "settings.toml"),
                 *("--listen", f"{LOOPBACK}:{port}", "--http", f"{LOOPBACK}:{http}"),
             ]
-            with server(command, home / "log", [port, http]):
-                yield Ferry(port, http)
+            with server(command, directory / "log", [port, http]):
+                yield Node(port, http)
 
-    def rate(self, source: End, target: End, load: str, warm_ups: int = 0) -> float | None:
-        """Sends at one end, and checks every message at the other."""
+    def rate(
+        self, source: Endpoint, target: Endpoint, load: str, warm_ups: int = 0
+    ) -> float | None:
+        """Returns the rate from `source` to `target`, or `None` if the run failed."""
         command: Command = [
-            *(self.binary, "perf", "--json", f"--duration={self.seconds}"),
+            *(self.generator, "perf", "--json", f"--duration={self.seconds}"),
             *shlex.split(load),
             *(f"--producer-url={source[0]}", f"--to={source[1]}"),
             *(f"--consumer-url={target[0]}", f"--from={target[1]}"),
         ]
         for _ in range(warm_ups + 1):
             with started(command) as process:
-                report = finish(process, PATIENCE)
+                report = finish(process, TIMEOUT_SECONDS)
             if report["error"]:
                 print(f"{source[1]} to {target[1]}: {report['error']}", file=sys.stderr)
                 return None
@@ -101,14 +106,14 @@ class Rig:
 
 def markdown(heading: str, lines: Sequence[Line]) -> str:
     def cells(line: Line) -> list[str]:
-        rates = [*line.alone.values(), line.rate]
+        rates = [*line.standalone.values(), line.rate]
         shown = [line.title, *("failed" if rate is None else f"{rate:,.0f}" for rate in rates)]
         if line.rate is None or None in rates:
             return [*shown, "", "not judged"]
-        share = line.rate / min(filter(None, line.alone.values()))
-        return [*shown, f"{share:.0%}", verdict(share >= line.share)]
+        share = line.rate / min(filter(None, line.standalone.values()))
+        return [*shown, f"{share:.0%}", format_met(share >= line.share)]
 
     if not lines:
         return ""
     share = ["Share of the slowest", f"At least {lines[0].share:.0%}"]
-    return markdown_table([heading, *lines[0].alone, "Across", *share], map(cells, lines))
+    return markdown_table([heading, *lines[0].standalone, "Across", *share], map(cells, lines))

@@ -1,4 +1,4 @@
-"""Takes one broker through the rows, on one warm process where it can."""
+"""Runs the rows on one broker, reusing one warmed-up process where the rows allow it."""
 
 import sys
 import time
@@ -11,57 +11,57 @@ from tempfile import TemporaryDirectory
 from ..brokers import Broker, Certificate, FerryMQ, Instance
 from ..install import Programs
 from ..process import SetupError
-from .heat import Heat, LacksError, Pace
 from .loads import Load
 from .record import Result
 from .row import Row
 from .rows import WARM_UPS
+from .run import Run, Timing, UnsupportedError
 
-FULL = Pace(seconds=1.5, warm_up=1, grace=6, divisor=1)
-QUICK = Pace(seconds=0.3, warm_up=0.1, grace=15, divisor=10)
+FULL = Timing(seconds=1.5, warm_up=1, grace=6, divisor=1)
+QUICK = Timing(seconds=0.3, warm_up=0.1, grace=15, divisor=10)
 
 
 @dataclass(frozen=True)
-class Track:
-    """What stays the same for every broker."""
+class Runner:
+    """Runs rows with the settings that are the same for every broker."""
 
     programs: Programs
     certificate: Certificate
-    pace: Pace
+    timing: Timing
     data: Path
     protocol: str | None
-    """For the rows that would leave the choice to the broker."""
+    """The protocol for rows that do not name one. `None` selects each broker's faster protocol."""
 
-    def race(self, bare: Broker, rows: Sequence[Row]) -> Iterator[tuple[Row, Result]]:
-        equipped = bare.with_transports(self.certificate)
+    def race(self, plain: Broker, rows: Sequence[Row]) -> Iterator[tuple[Row, Result]]:
+        with_transports = plain.with_transports(self.certificate)
         with ExitStack() as process:
             instance, warm = None, False
             for row in rows:
-                broker = bare if row.bare else equipped
-                if row.alone and not isinstance(broker, FerryMQ):
+                broker = plain if row.plain_ports else with_transports
+                if row.ferrymq_only and not isinstance(broker, FerryMQ):
                     continue
                 if row.needs and row.needs not in broker.features:
                     yield row, Result(lacks=f"no {row.needs.value}")
                     continue
-                if instance is None or row.fresh:
+                if instance is None or row.new_process:
                     process.close()
                     try:
                         instance, warm = process.enter_context(self._started(broker)), False
                     except SetupError as error:
-                        # The race goes on with the other brokers.
+                        # The remaining rows are skipped for this broker only.
                         yield row, Result(error=f"{' '.join(str(error).split())[:300]}")
                         print(f"race: {error}", file=sys.stderr)
                         return
-                if not (warm or row.fresh):
+                if not (warm or row.new_process):
                     self._warm(broker, instance)
                     warm = True
                 result = self._run(broker, instance, row)
                 _log(broker, row, result)
                 yield row, result
                 if (
-                    row.bare
-                    or row.litters
-                    or (result.error and not self._answers(broker, instance))
+                    row.plain_ports
+                    or row.restart_after
+                    or (result.error and not self._is_responsive(broker, instance))
                 ):
                     instance = None
 
@@ -74,41 +74,41 @@ class Track:
         ):
             yield instance
 
-    def _heat(self, broker: Broker, instance: Instance, queue: str, warm_ups: float = 1) -> Heat:
+    def _new_run(self, broker: Broker, instance: Instance, queue: str, warm_ups: float = 1) -> Run:
         protocol = self.protocol or broker.faster_protocol
-        warm_up = broker.warm_up_seconds * warm_ups * self.pace.warm_up
-        limit = warm_up + self.pace.seconds + self.pace.grace
-        return Heat(self.programs, broker, instance, self.pace, queue, protocol, warm_up, limit)
+        warm_up = broker.warm_up_seconds * warm_ups * self.timing.warm_up
+        limit = warm_up + self.timing.seconds + self.timing.grace
+        return Run(self.programs, broker, instance, self.timing, queue, protocol, warm_up, limit)
 
     def _warm(self, broker: Broker, instance: Instance) -> None:
-        for _ in range(round(broker.warm_up_rounds * self.pace.warm_up)):
+        for _ in range(round(broker.warm_up_rounds * self.timing.warm_up)):
             for load in WARM_UPS:
-                heat = self._heat(
+                run = self._new_run(
                     broker, instance, "persistent" if load.persistent else "transient"
                 )
-                result = load.run(replace(heat, pace=replace(self.pace, seconds=0.5)))
+                result = load.run(replace(run, timing=replace(self.timing, seconds=0.5)))
                 print(f"{broker.name:9}{'warming up':26}{_summary(result)}", file=sys.stderr)
 
-    def _answers(self, broker: Broker, instance: Instance) -> bool:
-        probe = Load("", count=self.pace.divisor)
-        return probe.run(self._heat(broker, instance, "probe")).error is None
+    def _is_responsive(self, broker: Broker, instance: Instance) -> bool:
+        probe = Load("", count=self.timing.divisor)
+        return probe.run(self._new_run(broker, instance, "probe")).error is None
 
     def _run(self, broker: Broker, instance: Instance, row: Row) -> Result:
-        heat = self._heat(broker, instance, row.name, row.warm_ups)
-        protocol = "stomp" if row.needs in broker.stomp_only else heat.protocol
-        heat = replace(heat, protocol=protocol, time_limit=heat.time_limit + row.patience)
+        run = self._new_run(broker, instance, row.name, row.warm_ups)
+        protocol = "stomp" if row.needs in broker.stomp_only else run.protocol
+        run = replace(run, protocol=protocol, time_limit=run.time_limit + row.extra_seconds)
         start = time.monotonic()
         try:
-            result = row.workload.run(heat)
-        except LacksError as lack:
-            result = Result(lacks=str(lack))
+            result = row.workload.run(run)
+        except UnsupportedError as unsupported:
+            result = Result(lacks=str(unsupported))
         except (SetupError, OSError) as error:
             result = Result(error=str(error))
         return replace(result, took=time.monotonic() - start)
 
 
 def queues(rows: Sequence[Row]) -> dict[str, bool]:
-    """The queues that the rows use, and whether each must sync."""
+    """Returns the queues that the rows use, and whether each must sync to disk."""
     return {"neighbour": False, "probe": False} | {r.name: r.workload.persistent for r in rows}
 
 

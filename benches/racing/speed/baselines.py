@@ -1,4 +1,4 @@
-"""What the machine can do with no broker: a relay that only copies, and a disk that only syncs."""
+"""Baselines that measure the machine without a broker: a TCP relay and the disk's sync rate."""
 
 import mmap
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..process import SetupError
-from .heat import finish, started
 from .record import Figures
+from .run import finish, started
 
 BUFFERS = [1 << 16, 1 << 17, 1 << 18, 1 << 20]
 BLOCK = 4096
@@ -19,11 +19,11 @@ BLOCKS = 4096
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baseline:
     name: str
-    """`relay`, `disk`, or the relay's options for a latency."""
+    """`relay`, `disk`, or the relay's command-line option for a latency measurement."""
     size: int = 1024
-    """The bytes of a message, which turn the relay's flow into a rate."""
+    """The message size in bytes, which converts the relay's throughput into a message rate."""
 
     def figures(self, measured: dict[str, Figures]) -> Figures:
         figures = measured.get(self.name, {})
@@ -32,13 +32,13 @@ class Yardstick:
         return figures
 
 
-RELAY = Yardstick("relay")
-DISK = Yardstick("disk")
-BESIDE = " beside a flood"
+RELAY = Baseline("relay")
+DISK = Baseline("disk")
+WITH_NEIGHBOUR = " beside a flood"
 
 
 @dataclass(frozen=True)
-class Yardsticks:
+class BaselineRunner:
     relay: Path
     data: Path
     seconds: float
@@ -47,11 +47,11 @@ class Yardsticks:
         if name == DISK.name:
             return {"rate": self._sync_rate()}
         if name == RELAY.name:
-            floods = (self._run(f"--buffer={size}", self.seconds / 2) for size in BUFFERS)
-            return {"rate": max(flood["rate"] for flood in floods)}
-        if name.endswith(BESIDE):
+            reports = (self._run(f"--buffer={size}", self.seconds / 2) for size in BUFFERS)
+            return {"rate": max(report["rate"] for report in reports)}
+        if name.endswith(WITH_NEIGHBOUR):
             with started([self.relay, "--millis=60000"]):
-                return self._run(name.removesuffix(BESIDE), self.seconds)
+                return self._run(name.removesuffix(WITH_NEIGHBOUR), self.seconds)
         return self._run(name, self.seconds)
 
     def _run(self, option: str, seconds: float) -> Figures:
@@ -62,13 +62,13 @@ class Yardsticks:
         return {"rate": report["rate"], **report["latency_micros"]}
 
     def _sync_rate(self) -> float:
-        """The better of two ways to write a block that already exists and to sync it."""
+        """Returns the syncs per second when overwriting a block, with or without `O_DIRECT`."""
         self.data.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=self.data) as directory:
             path = Path(directory) / "blocks"
             path.write_bytes(os.urandom(BLOCK * BLOCKS))
             rate = self._overwrite(path, 0)
-            # Not every file system can write past its cache.
+            # Some file systems do not support O_DIRECT.
             with suppress(OSError):
                 rate = max(rate, self._overwrite(path, os.O_DIRECT))
             return rate

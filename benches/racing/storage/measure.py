@@ -1,17 +1,17 @@
-"""Readings of the machine: the disk's speed, a directory's size, and resident memory."""
+"""Measures the disk's speed, a directory's size and a process group's resident memory."""
 
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from .figures import KIB
+from .report import KIB
 
 IN_FLIGHT = 1000
 
 
 def synced_write_rate(directory: Path, seconds: float) -> float:
-    """Messages of 1 KiB a second, appended to one file with an `fdatasync` after each batch."""
+    """Returns the messages of 1 KiB per second that can be appended and synced in batches."""
     batch = os.urandom(IN_FLIGHT * KIB)
     with (directory / "batches").open("wb", buffering=0) as file:
         written, started = 0, time.monotonic()
@@ -22,7 +22,7 @@ def synced_write_rate(directory: Path, seconds: float) -> float:
 
 
 def disk_use(directory: Path) -> int:
-    """The bytes allocated to a directory, as `du` counts them."""
+    """Returns the bytes allocated to a directory, as `du` counts them."""
     blocks = directory.stat().st_blocks
     for path in directory.rglob("*"):
         with suppress(FileNotFoundError):
@@ -31,7 +31,7 @@ def disk_use(directory: Path) -> int:
 
 
 def peak_memory(group: int) -> int:
-    """The kernel's high-water marks of resident bytes, summed over a process group."""
+    """Returns the peak resident bytes (`VmHWM`), summed over a process group."""
     kibibytes = 0
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(ProcessLookupError, FileNotFoundError):

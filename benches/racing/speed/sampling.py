@@ -1,4 +1,4 @@
-"""The processor time and resident memory of a broker, over any span of a run."""
+"""Samples the CPU time and resident memory of processes during a run."""
 
 import os
 import time
@@ -16,20 +16,21 @@ PAGE = os.sysconf("SC_PAGE_SIZE")
 @dataclass(frozen=True)
 class Sample:
     at: float
-    """In seconds since 1970."""
+    """The time of the sample, in seconds since 1970."""
     cpu: float
     memory: int
 
 
 def sample(pids: Sequence[int]) -> Sample:
-    # The id that clock_getcpuclockid gives on Linux. /proc counts only in hundredths of a second.
+    # This is the clock id that clock_getcpuclockid returns on Linux. The times in /proc have a
+    # resolution of only 10 ms.
     cpu = sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
     pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in pids)
     return Sample(time.time(), cpu, pages * PAGE)
 
 
-def members(group: int) -> list[int]:
-    """The processes of a process group."""
+def group_pids(group: int) -> list[int]:
+    """Returns the ids of the processes in a process group."""
     found = []
     for pid in (int(entry.name) for entry in Path("/proc").glob("[0-9]*")):
         with suppress(ProcessLookupError):
@@ -46,13 +47,13 @@ class Trace:
         return self._cpu_at(end) - self._cpu_at(start)
 
     def memory(self, start: float, end: float) -> int:
-        """The most that was resident."""
+        """Returns the peak resident memory between two times."""
         return max(
-            one.memory for one in self.samples[self._after(start) - 1 : self._after(end) + 1]
+            taken.memory for taken in self.samples[self._after(start) - 1 : self._after(end) + 1]
         )
 
     def _after(self, moment: float) -> int:
-        index = bisect(self.samples, moment, key=lambda one: one.at)
+        index = bisect(self.samples, moment, key=lambda taken: taken.at)
         return max(1, min(index, len(self.samples) - 1))
 
     def _cpu_at(self, moment: float) -> float:
@@ -65,7 +66,7 @@ class Trace:
 
 @contextmanager
 def traced(*groups: Sequence[int]) -> Iterator[list[Trace]]:
-    """Samples each set of processes for as long as the block lasts, or until one of it ends."""
+    """Samples each set of processes until the block ends or one process of the set exits."""
     traces = [Trace([]) for _ in groups]
 
     def take() -> None:
@@ -81,7 +82,7 @@ def traced(*groups: Sequence[int]) -> Iterator[list[Trace]]:
 
 @contextmanager
 def repeated(act: Callable[[], None], *, after: float, every: float) -> Iterator[None]:
-    """Does something on a thread of its own, for as long as the block lasts."""
+    """Calls `act` periodically on a separate thread until the block ends."""
     done = Event()
 
     def repeat() -> None:

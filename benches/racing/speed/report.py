@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from math import inf
 
 from ..brokers import NAMES, FerryMQ
-from ..table import markdown_table, verdict
+from ..table import format_met, markdown_table
 from .record import Figures, Record, Result
 from .row import Kind, Row
-from .targets import KIB, MIB, Field, reaches
+from .targets import KIB, MIB, TargetInputs, reaches
 
 
 @dataclass(frozen=True)
-class Standings:
+class Report:
     known: Sequence[Row]
     record: Record
 
@@ -29,14 +29,20 @@ class Standings:
         return self.record.results.get(row, {}).get(broker, Result()).figures
 
     def bounds(self, row: Row) -> Figures:
-        """The target, as far as it is known. If peers are missing, it is enough to meet it."""
-        bounds = row.target(self._field(row, unbeatable=True))
+        """Returns the bounds of the row's target that are known.
+
+        If peers were left out, meeting these bounds meets the target whatever they would have done.
+        """
+        bounds = row.target(self._target_inputs(row, missing_is_best=True))
         return {name: bound for name, bound in bounds.items() if 0 < bound < inf}
 
     def met(self, row: Row) -> bool | None:
-        """`None` without a target, or if the answer hangs on something that was not measured."""
+        """Returns whether the target is met, or `None` if it is absent or cannot be judged."""
         ours = self.record.results[row.name].get(FerryMQ.name)
-        hard, easy = (row.target(self._field(row, unbeatable=it)) for it in (True, False))
+        hard, easy = (
+            row.target(self._target_inputs(row, missing_is_best=missing_is_best))
+            for missing_is_best in (True, False)
+        )
         if ours is None or not hard:
             return None
         if ours.error or not reaches(ours.figures, easy):
@@ -44,23 +50,25 @@ class Standings:
         return reaches(ours.figures, hard) or None
 
     def markdown(self) -> str:
-        verdicts = [self.met(row) for row in self.rows]
-        judged = verdicts.count(True) + verdicts.count(False)
+        outcomes = [self.met(row) for row in self.rows]
+        judged = outcomes.count(True) + outcomes.count(False)
         parts = [*map(self._table, Kind), "\n".join(self._failures())]
         parts.append(
-            f"FerryMQ met {verdicts.count(True)} of the {judged} targets that were judged."
+            f"FerryMQ met {outcomes.count(True)} of the {judged} targets that were judged."
         )
         return "\n\n".join(filter(None, parts))
 
-    def _field(self, row: Row, *, unbeatable: bool) -> Field:
+    def _target_inputs(self, row: Row, *, missing_is_best: bool) -> TargetInputs:
         peers = [self.figures(row.name, name) for name in NAMES if name != FerryMQ.name]
-        return Field(list(filter(None, peers)), self._yardstick(row), self.figures, unbeatable)
+        return TargetInputs(
+            list(filter(None, peers)), self._baseline(row), self.figures, missing_is_best
+        )
 
-    def _yardstick(self, row: Row) -> Figures:
-        return row.yardstick.figures(self.record.yardsticks) if row.yardstick else {}
+    def _baseline(self, row: Row) -> Figures:
+        return row.baseline.figures(self.record.baselines) if row.baseline else {}
 
     def _table(self, kind: Kind) -> str:
-        beside = {Kind.RATE: ["Yardstick", "Times the best peer"], Kind.LATENCY: ["Relay"]}
+        beside = {Kind.RATE: ["Baseline", "Times the best peer"], Kind.LATENCY: ["Relay"]}
         brokers = [NAMES[name] for name in self.brokers]
         heading = [kind.value, *brokers, *beside.get(kind, []), "Target", "Met"]
         return markdown_table(heading, (self._line(row) for row in self.rows if row.kind is kind))
@@ -69,15 +77,15 @@ class Standings:
         results = self.record.results[row.name]
         cells = [row.title, *(_cell(row.kind, results.get(name)) for name in self.brokers)]
         if row.kind is not Kind.IDLE:
-            cells.append(_headline(row.kind, self._yardstick(row)))
+            cells.append(_headline(row.kind, self._baseline(row)))
         if row.kind is Kind.RATE:
-            best = self._field(row, unbeatable=False).peer_rate
+            best = self._target_inputs(row, missing_is_best=False).peer_rate
             rate = self.figures(row.name).get("rate")
             cells.append(f"{rate / best:,.1f}" if rate and best else "")
         bounds = ", ".join(_bound(name, bound) for name, bound in self.bounds(row).items())
-        met, has_target = self.met(row), row.target(self._field(row, unbeatable=True))
+        met, has_target = self.met(row), row.target(self._target_inputs(row, missing_is_best=True))
         unjudged = "not judged" if has_target else ""
-        return [*cells, bounds, unjudged if met is None else verdict(met)]
+        return [*cells, bounds, unjudged if met is None else format_met(met)]
 
     def _failures(self) -> Iterator[str]:
         for row in self.rows:

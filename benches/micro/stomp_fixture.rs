@@ -1,4 +1,5 @@
-//! A STOMP connection with one subscription, in front of a router that only collects drafts.
+//! A STOMP connection with one subscription, attached to a stub router that only collects the
+//! messages sent to it.
 
 use std::mem;
 use std::ops::Range;
@@ -15,42 +16,42 @@ use crate::samples::now;
 
 const CONSUMER: ConsumerId = ConsumerId(0);
 
-pub(crate) struct StompRig {
+pub(crate) struct StompFixture {
     connection: Connection,
-    router: Collector,
+    router: StubRouter,
     output: Output,
     next_tag: Tag,
 }
 
-impl StompRig {
+impl StompFixture {
     pub(crate) fn new() -> Self {
         let connection = Connection::new(Limits::default(), Dialect::Default, 1);
         let (router, output) = Default::default();
-        let mut rig = Self { connection, router, output, next_tag: 0 };
-        rig.step(|connection, context| {
+        let mut fixture = Self { connection, router, output, next_tag: 0 };
+        fixture.step(|connection, context| {
             connection.handle_input(context, &mut "CONNECT\naccept-version:1.2\n\n\0".into());
             connection.handle_login_result(context, LoginResult::Admitted(Vec::new()));
         });
-        rig.read(&mut "SUBSCRIBE\nid:0\ndestination:/queue/a\n\n\0".into());
-        rig
+        fixture.read(&mut "SUBSCRIBE\nid:0\ndestination:/queue/a\n\n\0".into());
+        fixture
     }
 
     pub(crate) fn read(&mut self, input: &mut BytesMut) -> Vec<IncomingMessage> {
         self.step(|connection, context| connection.handle_input(context, input));
-        self.tell(vec![Event::Confirmed(RequestId(self.router.request_ids))]);
-        mem::take(&mut self.router.drafts)
+        self.handle_events(vec![Event::Confirmed(RequestId(self.router.request_ids))]);
+        mem::take(&mut self.router.received)
     }
 
-    /// Returns the size of the `MESSAGE` frames.
+    /// Delivers `messages`, and returns the total size of their `MESSAGE` frames.
     pub(crate) fn deliver(&mut self, messages: &[Message]) -> usize {
         let deliveries = (self.next_tag..).zip(messages.iter().cloned()).map(|(tag, message)| {
             Event::Delivery(Delivery { consumer: CONSUMER, tag, redeliveries: 0, message })
         });
         self.next_tag += messages.len() as u64;
-        self.tell(deliveries.collect())
+        self.handle_events(deliveries.collect())
     }
 
-    fn tell(&mut self, mut events: Vec<Event>) -> usize {
+    fn handle_events(&mut self, mut events: Vec<Event>) -> usize {
         self.step(|connection, context| connection.handle_events(context, events.drain(..)))
     }
 
@@ -66,20 +67,20 @@ impl StompRig {
 }
 
 #[derive(Default)]
-struct Collector {
+struct StubRouter {
     request_ids: u64,
-    drafts: Vec<IncomingMessage>,
+    received: Vec<IncomingMessage>,
 }
 
 #[rustfmt::skip]
-impl Broker for Collector {
+impl Broker for StubRouter {
     fn greet(&mut self, _: Option<&str>) -> Result<(), Refusal> { Ok(()) }
     fn resolve(&mut self, address: &str, _: Option<Kind>) -> Result<Address, Refusal> {
         Address::parse(address, |_| Kind::Queue)
     }
 
     fn send(&mut self, _: &Address, incoming: IncomingMessage, _: Option<TransactionId>) -> RequestId {
-        self.drafts.push(incoming);
+        self.received.push(incoming);
         self.barrier()
     }
 
