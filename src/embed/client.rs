@@ -227,7 +227,8 @@ fn report(link: &Link<Outbox>, events: &mut Vec<Event>) -> bool {
         match event {
             Event::Refused(request_id, why) => shared.state.refuse(request_id.0, why),
             Event::Confirmed(request_id) => shared.state.answered = request_id.0 + 1,
-            Event::Delivery(_) | Event::Drained(_) | Event::Cancelled(..) | Event::Bundle(_) => {}
+            Event::Delivery(_) | Event::Drained(_) | Event::Cancelled(..) | Event::PeerBatch(_) => {
+            }
         }
     }
     let is_last = shared.is_closing && shared.state.batch.messages.is_empty();

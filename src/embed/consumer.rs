@@ -225,7 +225,7 @@ fn deliver(link: &Link<Inbox>, events: &mut Vec<Event>) {
                 (shared.state.refusal, shared.is_closing) = (Some(why), true);
                 link.for_task.notify_one();
             }
-            Event::Drained(_) | Event::Bundle(_) => {}
+            Event::Drained(_) | Event::PeerBatch(_) => {}
         }
     }
     drop(shared);

@@ -3,7 +3,7 @@
 use crate::formats::FORMATS;
 use std::sync::Arc;
 
-use ferrymq_jms::Bundle;
+use ferrymq_jms::PeerBatch;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
@@ -89,7 +89,7 @@ impl Service {
         }
         let (limits, send_wait) = (config.limits.for_protocols(), config.limits.send_wait);
         let spool_dir = (!config.in_memory).then(|| config.data_dir().to_owned());
-        let largest = limits.message_size + router.node_name().map_or(0, |_| Bundle::OVERHEAD);
+        let largest = limits.message_size + router.node_name().map_or(0, |_| PeerBatch::OVERHEAD);
         let shared = Arc::new(Shared {
             spools: Spools::new(Arc::clone(&router), spool_dir, largest, send_wait),
             router,

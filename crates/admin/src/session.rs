@@ -87,7 +87,7 @@ impl Session {
         let deliveries = self.events.drain(..).filter_map(|event| match event {
             Event::Delivery(delivery) => Some(Ok(delivery)),
             Event::Refused(_, refusal) | Event::Cancelled(_, refusal) => Some(Err(refusal)),
-            Event::Confirmed(_) | Event::Drained(_) | Event::Bundle(_) => None,
+            Event::Confirmed(_) | Event::Drained(_) | Event::PeerBatch(_) => None,
         });
         Ok((deliveries.collect::<Result<_, _>>()?, is_drained))
     }

@@ -3,11 +3,9 @@
 use std::ops::Range;
 use std::vec::Drain;
 
-use bytes::Bytes;
-
 use crate::{
-    Address, Condition, Destination, IncomingMessage, Kind, Message, MessageId, Refusal, Subscribe,
-    SubscriptionName,
+    Address, Condition, Destination, IncomingMessage, Kind, Message, MessageId, PeerBatch,
+    PeerChannel, Refusal, Subscribe, SubscriptionName,
 };
 
 /// Names a consumer on its connection. Never reused there.
@@ -119,30 +117,11 @@ pub trait Broker {
     /// Undoes a transaction.
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal>;
 
-    /// Says that the peer is another node of a network. From then on, the connection only carries
-    /// [`Bundle`]s, and ends at any [`Event::Cancelled`].
-    fn join_node(&mut self) -> Result<(), Refusal> {
+    /// Returns the channel through which this connection talks to another node of a network of
+    /// brokers. A broker that cannot be part of a network refuses.
+    fn peer_channel(&mut self) -> Result<&mut dyn PeerChannel, Refusal> {
         Err(Condition::Unsupported.because("this broker is not a node"))
     }
-
-    /// Hands over the other node's next bundle. A refusal ends the connection.
-    fn hear_node(&mut self, _bundle: &Bytes) -> Result<(), Refusal> {
-        Ok(())
-    }
-}
-
-/// What one node's router says to another's, in two pieces that arrive as one.
-#[derive(Clone, Debug)]
-pub struct Bundle {
-    /// The first piece.
-    pub head: Vec<u8>,
-    /// The second, which is worth not copying.
-    pub tail: Bytes,
-}
-
-impl Bundle {
-    /// The most by which a bundle is larger than the largest message.
-    pub const OVERHEAD: usize = 4 << 20;
 }
 
 /// What a consumer did with a delivery.
@@ -232,6 +211,6 @@ pub enum Event {
     Refused(RequestId, Refusal),
     /// Every command up to this ticket, unless it was refused, has taken effect and is on disk.
     Confirmed(RequestId),
-    /// This is for the node at the other end.
-    Bundle(Box<Bundle>),
+    /// A batch to send to the peer node. Only a connection with an open [`PeerChannel`] gets these.
+    PeerBatch(Box<PeerBatch>),
 }

@@ -20,6 +20,7 @@ mod login;
 mod message;
 mod name_set;
 mod output;
+mod peer;
 mod refusal;
 pub mod scan;
 mod selector;
@@ -31,7 +32,7 @@ mod value;
 pub use address::{Address, Target};
 pub use address_cache::AddressCache;
 pub use broker::{
-    Broker, Bundle, ConsumerId, Delivery, DetachReason, Enlistment, Event, Outcome, RequestId, Tag,
+    Broker, ConsumerId, Delivery, DetachReason, Enlistment, Event, Outcome, RequestId, Tag,
     TransactionId,
 };
 pub use connection::{CloseReason, Connection, Context, Heartbeats, Phase};
@@ -49,6 +50,7 @@ pub use message::{
 };
 pub use name_set::NameSet;
 pub use output::Output;
+pub use peer::{PeerBatch, PeerChannel};
 pub use refusal::{Condition, Refusal};
 pub use selector::{Conversion, Selector, SelectorInput};
 pub use spool::{HeapSpool, PartialMessage, Spool};

@@ -5,7 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Destination, DetachReason, Enlistment, IncomingMessage, Kind,
-    MessageId, Outcome, Refusal, RequestId, Subscribe, SubscriptionName, Tag, TransactionId,
+    MessageId, Outcome, PeerChannel, Refusal, RequestId, Subscribe, SubscriptionName, Tag,
+    TransactionId,
 };
 
 use super::ClientSession;
@@ -150,12 +151,25 @@ impl Broker for ClientSession {
         Ok(())
     }
 
-    fn join_node(&mut self) -> Result<(), Refusal> {
+    fn peer_channel(&mut self) -> Result<&mut dyn PeerChannel, Refusal> {
+        Ok(self)
+    }
+}
+
+impl PeerChannel for ClientSession {
+    fn open(&mut self) -> Result<(), Refusal> {
         self.link_to_node(self.presence.as_ref().map(|it| it.origin.peer.ip()), None)
     }
 
-    fn hear_node(&mut self, bundle: &Bytes) -> Result<(), Refusal> {
+    fn receive(&mut self, batch: &Bytes) -> Result<(), Refusal> {
+        self.hear_node(batch)
+    }
+}
+
+impl ClientSession {
+    /// Applies a batch of frames from the peer node, if this session is linked to one.
+    pub(crate) fn hear_node(&mut self, batch: &Bytes) -> Result<(), Refusal> {
         let Some(link) = &mut self.link else { return Ok(()) };
-        link.hear(bundle, self.prepaid.take(), &mut self.effects)
+        link.hear(batch, self.prepaid.take(), &mut self.effects)
     }
 }

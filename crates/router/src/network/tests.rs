@@ -70,7 +70,7 @@ impl Wire {
         client.flush();
         client.collect(usize::MAX, &mut events);
         for event in events {
-            let Event::Bundle(bundle) = event else { return false };
+            let Event::PeerBatch(bundle) = event else { return false };
             self.0[1 - end].1.push_back([&bundle.head, &bundle.tail[..]].concat().into());
         }
         heard.is_ok()

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use ferrymq_jms::Formats;
 use ferrymq_jms::{
-    BodyType, Bundle, Condition, Event, Headers, IncomingMessage, Limits, Message, Metadata,
+    BodyType, Condition, Event, Headers, IncomingMessage, Limits, Message, Metadata, PeerBatch,
     Refusal, Timestamp,
 };
 use serde::{Deserialize, Serialize};
@@ -106,10 +106,10 @@ impl Speaker {
     fn end_bundle(&mut self, tail: Option<&Bytes>) {
         let head = std::mem::take(&mut self.head);
         let bundle = match tail {
-            Some(tail) => Bundle { head, tail: tail.clone() },
-            None => Bundle { head: Vec::new(), tail: head.into() },
+            Some(tail) => PeerBatch { head, tail: tail.clone() },
+            None => PeerBatch { head: Vec::new(), tail: head.into() },
         };
-        self.bundles.push(Event::Bundle(bundle.into()));
+        self.bundles.push(Event::PeerBatch(bundle.into()));
     }
 }
 

@@ -264,7 +264,7 @@ impl jms::Connection for Connection {
                     self.on_refused(context, request_id, refusal)
                 }
                 jms::Event::Drained(consumer) => self.on_drained(context, consumer),
-                jms::Event::Bundle(bundle) => self.send_bundles(Some(bundle), context.output),
+                jms::Event::PeerBatch(bundle) => self.send_bundles(Some(bundle), context.output),
                 jms::Event::Cancelled(_, why) if self.node.is_some() => self.close(context, why),
                 jms::Event::Cancelled(consumer, why) => self.on_cancelled(context, consumer, why),
             }

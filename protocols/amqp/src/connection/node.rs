@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use ferrymq_jms::{
-    self as jms, Bundle, CloseReason, Condition, Context, DetachReason, Limits, Output, Refusal,
+    self as jms, CloseReason, Condition, Context, DetachReason, Limits, Output, PeerBatch, Refusal,
 };
 
 use super::{Connection, Stage};
@@ -25,7 +25,7 @@ const CREDIT: u32 = 1 << 30;
 pub(super) struct Node {
     sender: Option<LinkId>,
     /// Bundles for which the link is not ready.
-    waiting: VecDeque<Box<Bundle>>,
+    waiting: VecDeque<Box<PeerBatch>>,
     head: Vec<u8>,
 }
 
@@ -48,7 +48,7 @@ impl Connection {
 
     /// Takes the peer for a node, if the router does.
     pub(super) fn accept_node(&mut self, context: &mut Context<'_>) -> Result<(), Refusal> {
-        context.broker.join_node()?;
+        context.broker.peer_channel()?.open()?;
         let config = self.transport.config_mut();
         configure(config, &self.limits);
         config.open.offered_capabilities = [CAPABILITY].into_iter().collect();
@@ -62,7 +62,10 @@ impl Connection {
                 self.top_up(incoming.delivery.link, context.output);
                 let payload = &incoming.payload;
                 match Sections::parse(payload).ok().and_then(|sections| sections.octets()) {
-                    Some(bundle) => context.broker.hear_node(&payload.slice_ref(bundle)),
+                    Some(batch) => context
+                        .broker
+                        .peer_channel()
+                        .and_then(|channel| channel.receive(&payload.slice_ref(batch))),
                     None => Err(Condition::Malformed.because("a node's message has no data")),
                 }
             }
@@ -92,7 +95,7 @@ impl Connection {
     }
 
     /// Sends what has been waiting, and `next`, as far as the link allows.
-    pub(super) fn send_bundles(&mut self, next: Option<Box<Bundle>>, output: &mut Output) {
+    pub(super) fn send_bundles(&mut self, next: Option<Box<PeerBatch>>, output: &mut Output) {
         let Some(Node { sender, waiting, head }) = self.node.as_deref_mut() else { return };
         waiting.extend(next);
         while let Some(link) = sender.filter(|link| self.transport.can_send(*link))
@@ -137,7 +140,7 @@ impl Connection {
 }
 
 fn configure(config: &mut Config, limits: &Limits) {
-    config.message_size = limits.message_size.saturating_add(Bundle::OVERHEAD);
+    config.message_size = limits.message_size.saturating_add(PeerBatch::OVERHEAD);
     config.open.idle_time_out = Some(IDLE_TIME_OUT_MILLIS);
 }
 

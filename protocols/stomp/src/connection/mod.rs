@@ -218,7 +218,7 @@ impl Dialogue {
     ) {
         let Some(session) = &mut self.session else { return };
         match event {
-            Event::Bundle(_) => {}
+            Event::PeerBatch(_) => {}
             Event::Delivery(first) => session.subscriptions.deliver(context, first, later),
             Event::Drained(consumer) => {
                 session.subscriptions.end_browsing(context.output, consumer)
