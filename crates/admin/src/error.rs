@@ -1,4 +1,4 @@
-//! Why a request failed.
+//! The error with which an HTTP request fails.
 
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -7,23 +7,29 @@ use ferrymq_jms::{Condition, Refusal};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// A status, and the cause in words.
+/// A failed request, which becomes a JSON response or, in the console, an error page.
 #[derive(Clone, Debug)]
 pub struct Error {
+    /// The status of the response.
     pub status: StatusCode,
+    /// The cause, as text for the user.
     pub reason: String,
 }
 
-/// The body of every error.
+/// The body of every error response.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(crate) struct Problem {
-    /// The cause, for people.
+    /// A readable description of the cause.
     pub error: String,
 }
 
 impl Error {
-    pub fn new(status: StatusCode, reason: impl Into<String>) -> Self {
+    pub(crate) fn new(status: StatusCode, reason: impl Into<String>) -> Self {
         Self { status, reason: reason.into() }
+    }
+
+    pub(crate) fn not_ready(reason: &str) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}"))
     }
 
     pub(crate) fn bad_request(reason: impl Into<String>) -> Self {
@@ -51,7 +57,7 @@ impl From<Refusal> for Error {
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let problem = Json(Problem { error: self.reason.clone() });
-        // The console makes a page of the extension.
+        // The console reads this extension to render an error page in place of the JSON.
         let mut response = (self.status, Extension(self.clone()), problem).into_response();
         if self.status == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static(r#"Basic realm="FerryMQ", charset="UTF-8""#);

@@ -1,4 +1,4 @@
-//! What handlers take from a request. Whatever is wrong with it becomes an [`Error`].
+//! The extractors with which handlers read a request. Each one reports bad input as an [`Error`].
 
 use std::sync::Arc;
 
@@ -7,43 +7,45 @@ use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use ferrymq_auth::{PeerInfo, User};
+use ferrymq_router::manage::{Manager, QueueRef};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use utoipa::IntoParams;
 
-use super::{Context, Error};
-use ferrymq_auth::{PeerInfo, User};
-use ferrymq_router::manage::{Manager, QueueRef};
+use crate::context::Context;
+use crate::error::Error;
 
-/// The query.
-pub(crate) struct Params<T>(pub T);
+/// The parsed query string.
+pub(crate) struct QueryParams<T>(pub T);
 
-/// The parts of the path that vary, decoded.
-pub(crate) struct Segments<T>(pub T);
+/// The percent-decoded parameters of the path.
+pub(crate) struct PathParams<T>(pub T);
 
-/// A JSON body, whatever its content type says, since curl's default says otherwise. The
-/// [input check](super::inputs) has already limited its size and checked the names of its fields.
-pub(crate) struct Document<T>(pub T);
+/// A JSON body. The content type is ignored, because curl labels a body as a form by default. The
+/// [input check](crate::inputs) has already limited the size and checked the field names.
+pub(crate) struct JsonBody<T>(pub T);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub(crate) struct Name {
+pub(crate) struct NameParam {
     /// The bare name of a queue or topic, or the id of a subscription or connection.
     pub name: String,
 }
 
-/// As an extension of a request, says that its [`Name`] is the id of a subscription.
+/// A request extension which marks the route's [`NameParam`] as the id of a subscription.
 #[derive(Clone, Copy)]
-pub(crate) struct OfSubscription;
+pub(crate) struct SubscriptionRoute;
 
-impl Name {
+impl NameParam {
+    /// Parses the name as the id of a subscription or connection.
     pub(crate) fn as_id(&self) -> Result<u64, Error> {
         let name = &self.name;
         name.parse().map_err(|_| Error::bad_request(format!("{name:?} is not an id from the list")))
     }
 }
 
-/// Logs the request in unless a middleware has, and refuses it while the broker is not ready.
+/// Authenticates the request unless a middleware already has. Fails while the broker is not ready.
 impl FromRequestParts<Context> for Manager {
     type Rejection = Error;
 
@@ -56,17 +58,19 @@ impl FromRequestParts<Context> for Manager {
     }
 }
 
-/// By HTTP Basic, or else by the client's certificate or as anonymous.
+/// Authenticates by HTTP Basic. Without a Basic login, the user is the one that the client
+/// certificate names, or else the anonymous user.
 async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
-    let visitor = parts.extensions.get::<PeerInfo>().expect("the server adds it to every request");
+    let peer =
+        parts.extensions.get::<PeerInfo>().expect("the server adds a PeerInfo to every request");
     let basic = parts.headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, login) = value.to_str().ok()?.split_once(' ')?;
         let login = scheme.eq_ignore_ascii_case("basic").then_some(login.trim())?;
         String::from_utf8(BASE64_STANDARD.decode(login).ok()?).ok()
     });
     let user = match basic.as_ref().and_then(|login| login.split_once(':')) {
-        Some((name, password)) => context.gate.log_in(visitor, name, password).await,
-        None => context.gate.admit(visitor),
+        Some((name, password)) => context.authenticator.log_in(peer, name, password).await,
+        None => context.authenticator.admit(peer),
     };
     user.map_err(|refusal| Error::new(StatusCode::UNAUTHORIZED, refusal.reason))
 }
@@ -75,40 +79,40 @@ impl FromRequestParts<Context> for QueueRef {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &Context) -> Result<Self, Error> {
-        let Segments::<Name>(path) = Segments::from_request_parts(parts, state).await?;
+        let PathParams::<NameParam>(path) = PathParams::from_request_parts(parts, state).await?;
         match parts.extensions.get() {
-            Some(OfSubscription) => path.as_id().map(Self::Subscription),
+            Some(SubscriptionRoute) => path.as_id().map(Self::Subscription),
             None => Ok(Self::Queue(path.name)),
         }
     }
 }
 
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Params<T> {
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for QueryParams<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Error> {
         let query = Query::try_from_uri(&parts.uri);
-        query.map(|Query(it)| Self(it)).map_err(|bad| Error::bad_request(bad.body_text()))
+        query.map(|Query(value)| Self(value)).map_err(|bad| Error::bad_request(bad.body_text()))
     }
 }
 
-impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Segments<T> {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for PathParams<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Error> {
         let path = Path::from_request_parts(parts, state).await;
-        path.map(|Path(it)| Self(it)).map_err(|bad| Error::bad_request(bad.body_text()))
+        path.map(|Path(value)| Self(value)).map_err(|bad| Error::bad_request(bad.body_text()))
     }
 }
 
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Document<T> {
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for JsonBody<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
         let json = Bytes::from_request(request, state).await;
         let json = json.map_err(|bad| Error::bad_request(bad.body_text()))?;
-        let unfit =
+        let invalid =
             |error| Error::bad_request(format!("the body is not the expected JSON: {error}"));
-        serde_json::from_slice(&json).map(Self).map_err(unfit)
+        serde_json::from_slice(&json).map(Self).map_err(invalid)
     }
 }

@@ -1,22 +1,22 @@
-//! The headers of a message that is sent over HTTP.
+//! Validates the headers of a message that is sent over HTTP.
 //!
-//! STOMP drops a repeated header, and one that the broker writes itself. Over HTTP each header
-//! that the sender gave either reaches the message or is refused.
+//! STOMP silently drops a repeated header, and a header that the broker writes itself. Over HTTP,
+//! each header that the sender gave either reaches the message or is refused.
 
 use foldhash::HashMap;
 
-use super::Error;
+use crate::error::Error;
 
 const PROPERTY_TYPES: &str = "property-types";
 
 /// Returns the headers to write in the `SEND` frame.
-pub(super) fn for_frame(given: Vec<(String, String)>) -> Result<Vec<(String, String)>, Error> {
+pub(crate) fn for_frame(given: Vec<(String, String)>) -> Result<Vec<(String, String)>, Error> {
     let (mut headers, mut types) = (Vec::new(), Vec::new());
     for (name, value) in given {
         check(&name, &value).map_err(Error::bad_request)?;
         match name.as_str() {
             PROPERTY_TYPES => types.push(value),
-            // These mean nothing on a send, so the sender can only have meant a property.
+            // These headers have no meaning on a send, so they are treated as properties.
             "ack" | "subscription" => headers.push((format!("property.{name}"), value)),
             _ => headers.push((name, value)),
         }
@@ -35,6 +35,7 @@ pub(super) fn for_frame(given: Vec<(String, String)>) -> Result<Vec<(String, Str
     Ok(headers)
 }
 
+/// Returns the reason if this header cannot be set over HTTP.
 fn check(name: &str, value: &str) -> Result<(), String> {
     let as_property = || format!("for a property of that name, write property.{name}");
     Err(match name {
@@ -42,7 +43,7 @@ fn check(name: &str, value: &str) -> Result<(), String> {
         _ if name.contains('\0') || value.contains('\0') => {
             format!("the header {name:?} has a NUL")
         }
-        // The request itself says these, or they need a STOMP connection.
+        // These headers are determined by the request, or need a STOMP connection.
         "destination" | "destination-type" | "content-length" | "receipt" | "transaction" => {
             format!("{name} cannot be set over HTTP; {}", as_property())
         }
@@ -60,7 +61,7 @@ fn check(name: &str, value: &str) -> Result<(), String> {
     })
 }
 
-/// The first name that is paired with two different values.
+/// Returns the first name that is paired with two different values.
 fn conflict<'a>(mut pairs: impl Iterator<Item = (&'a str, &'a str)>) -> Option<&'a str> {
     let mut values = HashMap::default();
     pairs.find(|(name, value)| *values.entry(*name).or_insert(*value) != *value).map(|pair| pair.0)

@@ -1,4 +1,4 @@
-//! The check that a request has only query parameters and body fields that its route acts on.
+//! Checks that a request has only the query parameters and body fields that its route acts on.
 //!
 //! An ignored parameter is dangerous: a purge that ignores a selector deletes every message. The
 //! API's inputs are read from its OpenAPI document, and the console lists those of its forms.
@@ -13,36 +13,37 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use bytes::Bytes;
 use bytesize::ByteSize;
+use ferrymq_router::manage::Manager;
 use percent_encoding::percent_decode;
 use serde::de::IgnoredAny;
 
-use super::send::BODY_PAUSE;
-use super::{Context, Error};
-use ferrymq_router::manage::Manager;
+use crate::context::Context;
+use crate::error::Error;
+use crate::send::BODY_TIMEOUT;
 
-/// The size limits of a JSON body (enough for some twenty thousand ids), of a form, and of a body
-/// on a route that takes no fields.
-const JSON_SIZE: usize = 1 << 20;
-const FORM_SIZE: usize = 2 << 20;
-const NO_FIELDS_SIZE: usize = 4 << 10;
+/// The size limit of a JSON body, which is enough for about twenty thousand message ids.
+const MAX_JSON_BYTES: usize = 1 << 20;
+const MAX_FORM_BYTES: usize = 2 << 20;
+/// The size limit of the body on a route that takes no fields.
+const MAX_UNUSED_BODY_BYTES: usize = 4 << 10;
 
-/// The only form field that may be repeated: one for each ticked message.
+/// The only form field that may be repeated. The console sends one for each ticked message.
 const REPEATABLE_FIELD: &str = "id";
 
-/// What one route accepts.
-pub(super) struct Inputs {
-    pub(super) method: Method,
-    /// The path as the router spells it, such as `/api/queues/{name}/purge`.
-    pub(super) path: String,
-    pub(super) needs_login: bool,
-    pub(super) parameters: Vec<String>,
-    pub(super) body: BodyFormat,
-    pub(super) fields: Vec<String>,
+/// The query parameters and body fields that one route accepts.
+pub(crate) struct RouteInputs {
+    pub(crate) method: Method,
+    /// The path pattern of the route, such as `/api/queues/{name}/purge`.
+    pub(crate) path: String,
+    pub(crate) needs_login: bool,
+    pub(crate) parameters: Vec<String>,
+    pub(crate) body: BodyFormat,
+    pub(crate) fields: Vec<String>,
 }
 
 /// How a route reads its body.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum BodyFormat {
+pub(crate) enum BodyFormat {
     /// A JSON object. An empty body and `null` mean an object with no fields.
     Json,
     /// An HTML form.
@@ -51,57 +52,65 @@ pub(super) enum BodyFormat {
     Message,
 }
 
-/// Where in a request a name was given.
+/// The part of a request in which an input was given.
 #[derive(Clone, Copy)]
-enum Place {
+enum InputLocation {
     Query,
     Body,
 }
 
-/// Makes each of `routes` that is listed in `all` refuse what the list does not allow.
-pub(super) fn enforce(
+/// Adds a middleware to `routes` that refuses any input which `all_inputs` does not list for the
+/// route. Routes that are not listed are not checked.
+pub(crate) fn enforce(
     routes: axum::Router<Context>,
     context: &Context,
-    all: Vec<Inputs>,
+    all_inputs: Vec<RouteInputs>,
 ) -> axum::Router<Context> {
-    routes.route_layer(from_fn_with_state((context.clone(), Arc::from(all)), check))
+    routes.route_layer(from_fn_with_state((context.clone(), Arc::from(all_inputs)), check))
 }
 
-/// Passes the request on with its body in memory, unless that is a message.
+/// Checks a request's inputs and passes it on with its body buffered. A body that is a message is
+/// passed on unread.
 async fn check(
-    State((context, all)): State<(Context, Arc<[Inputs]>)>,
+    State((context, all_inputs)): State<(Context, Arc<[RouteInputs]>)>,
     path: MatchedPath,
     request: Request,
     next: Next,
 ) -> Result<Response, Error> {
     let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
-    let route = all.iter().find(|route| route.path == path.as_str() && route.method == method);
+    let route =
+        all_inputs.iter().find(|route| route.path == path.as_str() && route.method == method);
     // An unlisted method is answered with 405, and a send checks its own headers.
     let Some(route) = route.filter(|route| route.body != BodyFormat::Message) else {
         return Ok(next.run(request).await);
     };
     let (mut head, body) = request.into_parts();
     if route.needs_login {
-        // The login comes first, so that a stranger cannot make the broker hold a large body.
+        // Authenticate first, so that an unauthenticated client cannot make the broker buffer a
+        // large body.
         let manager = Manager::from_request_parts(&mut head, &context).await?;
         head.extensions.insert(manager);
     }
     let parameters = decode_pairs(head.uri.query().unwrap_or_default().as_bytes())?;
-    route.check_names(Place::Query, parameters.iter().map(|(name, _)| name), &all)?;
+    route.check_names(
+        InputLocation::Query,
+        parameters.iter().map(|(name, _)| name),
+        &all_inputs,
+    )?;
     let (fields, body) = route.read_fields(body).await?;
-    route.check_names(Place::Body, fields.iter(), &all)?;
+    route.check_names(InputLocation::Body, fields.iter(), &all_inputs)?;
     Ok(next.run(Request::from_parts(head, body.into())).await)
 }
 
-impl Inputs {
+impl RouteInputs {
     /// Returns the names of the body's fields, and the body for the handler to parse.
     async fn read_fields(&self, body: Body) -> Result<(Vec<String>, Bytes), Error> {
         let limit = match self.body {
-            _ if self.fields.is_empty() => NO_FIELDS_SIZE,
-            BodyFormat::Form => FORM_SIZE,
-            _ => JSON_SIZE,
+            _ if self.fields.is_empty() => MAX_UNUSED_BODY_BYTES,
+            BodyFormat::Form => MAX_FORM_BYTES,
+            _ => MAX_JSON_BYTES,
         };
-        let Ok(Ok(body)) = tokio::time::timeout(BODY_PAUSE, to_bytes(body, limit)).await else {
+        let Ok(Ok(body)) = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, limit)).await else {
             let limit = ByteSize(limit as u64);
             let reason = format!("the body is cut short, or larger than {limit}");
             return Err(Error::bad_request(reason));
@@ -126,19 +135,19 @@ impl Inputs {
 
     fn check_names<'a>(
         &self,
-        place: Place,
+        location: InputLocation,
         names: impl Iterator<Item = &'a String>,
-        all: &[Self],
+        all_inputs: &[Self],
     ) -> Result<(), Error> {
         let mut seen = BTreeSet::new();
         for name in names {
-            let noun = place.noun();
-            if !self.names(place).contains(name) {
-                let (title, advice) = (self.title(), self.advice(place, name, all));
+            let noun = location.noun();
+            if !self.names(location).contains(name) {
+                let (title, advice) = (self.title(), self.advice(location, name, all_inputs));
                 let reason = format!("{title} does not take the {noun} {name:?}: {advice}");
                 return Err(Error::bad_request(reason));
             } else if !seen.insert(name)
-                && !matches!((place, &**name), (Place::Body, REPEATABLE_FIELD))
+                && !matches!((location, &**name), (InputLocation::Body, REPEATABLE_FIELD))
             {
                 return Err(Error::bad_request(format!("the {noun} {name:?} is given twice")));
             }
@@ -146,34 +155,37 @@ impl Inputs {
         Ok(())
     }
 
-    /// Says where a refused name is accepted, or else what this route accepts in its place.
-    fn advice(&self, place: Place, name: &String, all: &[Self]) -> String {
-        let place_of = |route: &Self| {
-            [Place::Query, Place::Body].into_iter().find(|place| route.names(*place).contains(name))
+    /// Returns advice for a refused name: where that name is accepted, or else which names this
+    /// route accepts.
+    fn advice(&self, location: InputLocation, name: &String, all_inputs: &[Self]) -> String {
+        let location_in = |route: &Self| {
+            [InputLocation::Query, InputLocation::Body]
+                .into_iter()
+                .find(|location| route.names(*location).contains(name))
         };
-        if let Some(other) = place_of(self) {
+        if let Some(other) = location_in(self) {
             return format!("give it as a {}", other.noun());
         }
-        let alternatives: Vec<_> = (all.iter())
+        let alternatives: Vec<_> = (all_inputs.iter())
             .filter(|route| route.resource() == self.resource())
             .filter(|route| route.method.is_safe() == self.method.is_safe())
-            .filter_map(|route| Some(format!("{} ({})", route.title(), place_of(route)?.noun())))
+            .filter_map(|route| Some(format!("{} ({})", route.title(), location_in(route)?.noun())))
             .collect();
-        match self.names(place) {
+        match self.names(location) {
             _ if !alternatives.is_empty() => format!("it belongs to {}", alternatives.join(", ")),
-            [] => format!("it takes no {}s", place.noun()),
+            [] => format!("it takes no {}s", location.noun()),
             names => format!("it takes {}", names.join(", ")),
         }
     }
 
-    fn names(&self, place: Place) -> &[String] {
-        match place {
-            Place::Query => &self.parameters,
-            Place::Body => &self.fields,
+    fn names(&self, location: InputLocation) -> &[String] {
+        match location {
+            InputLocation::Query => &self.parameters,
+            InputLocation::Body => &self.fields,
         }
     }
 
-    /// The path up to its first variable, which the routes of one kind of resource share.
+    /// Returns the path up to its first parameter. All routes of one kind of resource share it.
     fn resource(&self) -> &str {
         self.path.split_once('{').map_or(&self.path, |(resource, _)| resource)
     }
@@ -183,7 +195,7 @@ impl Inputs {
     }
 }
 
-impl Place {
+impl InputLocation {
     fn noun(self) -> &'static str {
         match self {
             Self::Query => "query parameter",
@@ -192,9 +204,9 @@ impl Place {
     }
 }
 
-/// Decodes a query or a form. The usual decoder replaces bytes that are not UTF-8, which would
-/// alter a message or a selector in silence, so this one refuses them.
-pub(super) fn decode_pairs(encoded: &[u8]) -> Result<Vec<(String, String)>, Error> {
+/// Decodes a query string or a form, and refuses bytes that are not UTF-8. The usual decoder
+/// replaces such bytes, which would silently alter a message or a selector.
+pub(crate) fn decode_pairs(encoded: &[u8]) -> Result<Vec<(String, String)>, Error> {
     let not_text = |_| Error::bad_request("a query parameter or form field is not UTF-8");
     let decode = |text: &str| {
         let text = text.replace('+', " ");

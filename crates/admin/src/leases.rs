@@ -1,4 +1,7 @@
-//! Receiving over HTTP. Each receive is a consumer of its own, which lasts as long as its lease.
+//! Receiving over HTTP.
+//!
+//! Each receive creates its own consumer, which holds the messages unacknowledged until they are
+//! settled or the receive's lease expires.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,83 +11,88 @@ use ferrymq_jms::{
     Address, Broker, Condition, ConsumerId, Delivery, DetachReason, Flow, Outcome, Refusal,
     Selector, Subscribe, Tag,
 };
+use ferrymq_router::manage::Manager;
+use ferrymq_system::tasks;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 use uuid::Uuid;
 
-use super::session::Session;
-use ferrymq_router::manage::Manager;
-use ferrymq_system::tasks;
+use crate::session::Session;
 
-/// How many leases there may be, and how many of them one user may have.
-const MOST: usize = 100_000;
-const MOST_OF_USER: usize = 10_000;
+/// The limit on open leases across all users.
+const MAX_LEASES: usize = 100_000;
+const MAX_LEASES_PER_USER: usize = 10_000;
 
-/// A receive that has some messages takes no more once they are this large, or after this long.
-const ENOUGH_BYTES: usize = 512 << 10;
-const TOP_UP_WAIT: Duration = Duration::from_millis(100);
+/// Once a receive has one message, it stops adding more when their size reaches this limit.
+const BATCH_BYTES: usize = 512 << 10;
+/// Once a receive has one message, it waits no longer than this for the rest of the backlog.
+const BATCH_WAIT: Duration = Duration::from_millis(100);
 
-/// What a receive asks for.
-pub(super) struct Wish {
-    pub(super) from: Address,
-    pub(super) selector: Option<Selector>,
-    pub(super) most: u32,
-    pub(super) wait: Duration,
-    pub(super) term: Duration,
+/// The parameters of one receive.
+pub(crate) struct ReceiveRequest {
+    pub(crate) from: Address,
+    pub(crate) selector: Option<Selector>,
+    pub(crate) max_messages: u32,
+    pub(crate) wait: Duration,
+    pub(crate) duration: Duration,
 }
 
-/// All that is received and not yet settled.
+/// The leases of all receives that still have unsettled messages.
 #[derive(Default)]
-pub(super) struct Leases(Mutex<Register>);
+pub(crate) struct ReceiveLeases(Mutex<LeaseTable>);
 
 #[derive(Default)]
-struct Register {
-    open: HashMap<Uuid, Arc<Lease>>,
+struct LeaseTable {
+    open: HashMap<Uuid, Arc<ReceiveLease>>,
     by_user: HashMap<Option<Arc<str>>, usize>,
 }
 
-struct Lease {
-    holder: Manager,
+/// The consumer of one receive, and the user who may settle its messages.
+struct ReceiveLease {
+    owner: Manager,
     consumer: ConsumerId,
-    state: tokio::sync::Mutex<Holding>,
+    state: tokio::sync::Mutex<LeaseState>,
 }
 
-struct Holding {
+struct LeaseState {
     session: Session,
     unsettled: BTreeSet<Tag>,
     timer: Option<AbortHandle>,
 }
 
-impl Leases {
-    /// Waits for messages, and returns them with their lease unless none came.
-    pub(super) async fn receive(
+impl ReceiveLeases {
+    /// Waits for messages, and returns them with the id of their lease. Returns `None` if no
+    /// message arrives in time.
+    pub(crate) async fn receive(
         self: &Arc<Self>,
         manager: &Manager,
-        Wish { from, selector, most, wait, term }: Wish,
+        ReceiveRequest { from, selector, max_messages, wait, duration }: ReceiveRequest,
     ) -> Result<Option<(Uuid, Vec<Delivery>)>, Refusal> {
-        self.0.lock().check_room(manager)?;
+        self.0.lock().check_limits(manager)?;
         let mut session = Session::new(manager);
         let request = Subscribe { selector, ..Subscribe::new(from, Flow::Credit) };
         let consumer = session.client.subscribe(request)?;
-        let deliveries = take(&mut session, consumer, most, wait).await?;
+        let deliveries = take_deliveries(&mut session, consumer, max_messages, wait).await?;
         if manager.user().is_revoked() {
             return Err(Condition::Forbidden.because("the user's permissions have changed"));
         } else if deliveries.is_empty() {
             return Ok(None);
         }
-        let (id, unsettled) = (Uuid::new_v4(), deliveries.iter().map(|it| it.tag).collect());
-        let state = Holding { session, unsettled, timer: None }.into();
-        let lease = Arc::new(Lease { holder: manager.clone(), consumer, state });
-        let mut holding = lease.state.lock().await;
+        let (id, unsettled) =
+            (Uuid::new_v4(), deliveries.iter().map(|delivery| delivery.tag).collect());
+        let state = LeaseState { session, unsettled, timer: None }.into();
+        let lease = Arc::new(ReceiveLease { owner: manager.clone(), consumer, state });
+        let mut state = lease.state.lock().await;
         self.0.lock().insert(id, Arc::clone(&lease));
-        self.set_term(manager, id, &mut holding, term);
+        self.start_timer(manager, id, &mut state, duration);
         Ok(Some((id, deliveries)))
     }
 
-    /// Settles one message of a lease or else all that it has left, and returns once that is durable.
-    pub(super) async fn settle(
+    /// Settles the message with this `tag`, or without a tag all unsettled messages of the lease.
+    /// Returns once the outcome is durable.
+    pub(crate) async fn settle(
         &self,
         manager: &Manager,
         id: Uuid,
@@ -92,20 +100,20 @@ impl Leases {
         outcome: Outcome,
     ) -> Result<(), Refusal> {
         let lease = self.find(manager, id)?;
-        let mut holding = lease.state.lock().await;
-        let (tags, was_held) = match tag {
-            Some(tag) => (tag..tag.saturating_add(1), holding.unsettled.remove(&tag)),
-            None => (0..Tag::MAX, !std::mem::take(&mut holding.unsettled).is_empty()),
+        let mut state = lease.state.lock().await;
+        let (tags, was_unsettled) = match tag {
+            Some(tag) => (tag..tag.saturating_add(1), state.unsettled.remove(&tag)),
+            None => (0..Tag::MAX, !std::mem::take(&mut state.unsettled).is_empty()),
         };
-        if !was_held {
-            return Err(ended());
+        if !was_unsettled {
+            return Err(lease_gone());
         }
-        let is_last = holding.unsettled.is_empty();
+        let is_last = state.unsettled.is_empty();
         if is_last {
             self.0.lock().remove(id);
         }
-        let session = &mut holding.session;
-        // It says so if the queue has been deleted meanwhile.
+        let session = &mut state.session;
+        // This turn fails if the queue has been deleted since the receive.
         session.turn(0)?;
         session.client.settle(lease.consumer, tags, outcome, None)?;
         if is_last {
@@ -115,108 +123,113 @@ impl Leases {
         session.confirmation().await
     }
 
-    /// Has a lease end `term` from now.
-    pub(super) async fn extend(
+    /// Renews a lease, so that it expires `duration` from now.
+    pub(crate) async fn extend(
         self: &Arc<Self>,
         manager: &Manager,
         id: Uuid,
-        term: Duration,
+        duration: Duration,
     ) -> Result<(), Refusal> {
         let lease = self.find(manager, id)?;
-        let mut holding = lease.state.lock().await;
-        if holding.unsettled.is_empty() {
-            return Err(ended());
+        let mut state = lease.state.lock().await;
+        if state.unsettled.is_empty() {
+            return Err(lease_gone());
         }
-        self.set_term(manager, id, &mut holding, term);
+        self.start_timer(manager, id, &mut state, duration);
         Ok(())
     }
 
-    fn find(&self, manager: &Manager, id: Uuid) -> Result<Arc<Lease>, Refusal> {
-        let is_theirs = |Lease { holder, .. }: &Lease| {
-            Arc::ptr_eq(holder.router(), manager.router())
-                && Arc::ptr_eq(holder.user(), manager.user())
+    fn find(&self, manager: &Manager, id: Uuid) -> Result<Arc<ReceiveLease>, Refusal> {
+        let is_owned = |ReceiveLease { owner, .. }: &ReceiveLease| {
+            Arc::ptr_eq(owner.router(), manager.router())
+                && Arc::ptr_eq(owner.user(), manager.user())
         };
-        self.0.lock().open.get(&id).filter(|lease| is_theirs(lease)).cloned().ok_or_else(ended)
+        self.0.lock().open.get(&id).filter(|lease| is_owned(lease)).cloned().ok_or_else(lease_gone)
     }
 
-    fn set_term(
+    fn start_timer(
         self: &Arc<Self>,
         manager: &Manager,
         id: Uuid,
-        holding: &mut Holding,
-        term: Duration,
+        state: &mut LeaseState,
+        duration: Duration,
     ) {
         let (leases, router) = (Arc::downgrade(self), Arc::clone(manager.router()));
         let timer = tasks::spawn(async move {
             match router.lease() {
-                // A router that is deposed must not be kept alive.
-                Some(on_journal) => _ = timeout(term, on_journal.revoked()).await,
-                None => tokio::time::sleep(term).await,
+                // Stop waiting when leadership is lost, so that this task does not keep the old
+                // router alive.
+                Some(leader_lease) => _ = timeout(duration, leader_lease.revoked()).await,
+                None => tokio::time::sleep(duration).await,
             }
             let Some(leases) = leases.upgrade() else { return };
             let Some(lease) = leases.0.lock().open.get(&id).cloned() else { return };
-            let mut holding = lease.state.lock().await;
+            let mut state = lease.state.lock().await;
             leases.0.lock().remove(id);
-            holding.unsettled.clear();
-            // As a failure, or a message that stalls every receiver would come back for ever.
-            let client = holding.session.now();
+            state.unsettled.clear();
+            // An expired lease counts as a failed delivery. Otherwise a message that makes every
+            // receiver hang would be redelivered for ever.
+            let client = state.session.now();
             let _ = client.settle(lease.consumer, 0..Tag::MAX, Outcome::Failed, None);
         });
-        holding.timer.replace(timer.abort_handle()).inspect(|earlier| earlier.abort());
+        state.timer.replace(timer.abort_handle()).inspect(|earlier| earlier.abort());
     }
 }
 
-/// Up to `most` messages: those that are there, or else the first that come within `wait`.
-async fn take(
+/// Takes up to `max_messages` from the backlog. If the backlog is empty, takes the first messages
+/// that arrive within `wait`.
+async fn take_deliveries(
     session: &mut Session,
     consumer: ConsumerId,
-    most: u32,
+    max_messages: u32,
     wait: Duration,
 ) -> Result<Vec<Delivery>, Refusal> {
-    // A drain looks at all that is there, however long the disk needs, even with no time to wait.
-    session.client.grant(consumer, most, true);
-    let mut taken = Vec::new();
-    let mut is_drained = session.deliveries(&mut taken).await?;
-    let top_up_until = Instant::now() + TOP_UP_WAIT;
+    // A drain checks the whole backlog even if `wait` is zero, however long paging takes.
+    session.client.grant(consumer, max_messages, true);
+    let mut deliveries = Vec::new();
+    let mut is_drained = session.deliveries(&mut deliveries).await?;
+    let batch_deadline = Instant::now() + BATCH_WAIT;
     while !is_drained
-        && taken.len() < most as usize
-        && taken.iter().map(|it| it.message.encoded().len()).sum::<usize>() < ENOUGH_BYTES
+        && deliveries.len() < max_messages as usize
+        && deliveries.iter().map(|delivery| delivery.message.encoded().len()).sum::<usize>()
+            < BATCH_BYTES
     {
-        let more = timeout_at(top_up_until, session.deliveries(&mut taken));
+        let more = timeout_at(batch_deadline, session.deliveries(&mut deliveries));
         is_drained = more.await.unwrap_or(Ok(true))?;
     }
-    if taken.is_empty() && !wait.is_zero() {
-        session.now().grant(consumer, most, false);
-        timeout(wait, session.deliveries(&mut taken)).await.unwrap_or(Ok(true))?;
+    if deliveries.is_empty() && !wait.is_zero() {
+        session.now().grant(consumer, max_messages, false);
+        timeout(wait, session.deliveries(&mut deliveries)).await.unwrap_or(Ok(true))?;
     }
     session.now().grant(consumer, 0, false);
-    Ok(taken)
+    Ok(deliveries)
 }
 
-impl Drop for Holding {
+impl Drop for LeaseState {
     fn drop(&mut self) {
         self.timer.iter().for_each(AbortHandle::abort);
     }
 }
 
-impl Register {
-    fn check_room(&self, manager: &Manager) -> Result<(), Refusal> {
-        let theirs = self.by_user.get(&manager.user().name().cloned()).copied().unwrap_or(0);
-        if theirs >= MOST_OF_USER || self.open.len() >= MOST {
-            let limits = format!("the limits are {MOST_OF_USER} for a user and {MOST} in all");
+impl LeaseTable {
+    fn check_limits(&self, manager: &Manager) -> Result<(), Refusal> {
+        let user_leases = self.by_user.get(&manager.user().name().cloned()).copied().unwrap_or(0);
+        if user_leases >= MAX_LEASES_PER_USER || self.open.len() >= MAX_LEASES {
+            let limits =
+                format!("the limits are {MAX_LEASES_PER_USER} for a user and {MAX_LEASES} in all");
             return Err(Condition::LimitExceeded.because(format!("too many leases: {limits}")));
         }
         Ok(())
     }
 
-    fn insert(&mut self, id: Uuid, lease: Arc<Lease>) {
-        *self.by_user.entry(lease.holder.user().name().cloned()).or_default() += 1;
+    fn insert(&mut self, id: Uuid, lease: Arc<ReceiveLease>) {
+        *self.by_user.entry(lease.owner.user().name().cloned()).or_default() += 1;
         self.open.insert(id, lease);
     }
 
     fn remove(&mut self, id: Uuid) {
         if let Some(lease) = self.open.remove(&id) {
-            let user = lease.holder.user().name().cloned();
+            let user = lease.owner.user().name().cloned();
             if let Some(left @ 1..) = self.by_user.remove(&user).map(|count| count - 1) {
                 self.by_user.insert(user, left);
             }
@@ -224,6 +237,6 @@ impl Register {
     }
 }
 
-fn ended() -> Refusal {
+fn lease_gone() -> Refusal {
     Condition::Gone.because("the receipt is unknown or settled, or its lease has ended")
 }

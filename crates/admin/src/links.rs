@@ -1,12 +1,8 @@
-//! What the API, the metrics and the console show of bridges and nodes.
+//! The state of bridges and nodes, as the API, the metrics and the console show it.
 
-use ferrymq_jms::Refusal;
+use ferrymq_router::NodeReport;
 use serde::Serialize;
 use utoipa::ToSchema;
-
-use super::Context;
-use ferrymq_router::NodeReport;
-use ferrymq_router::manage::Manager;
 
 /// Reports on the connections that the server makes to other brokers.
 pub trait LinkStatus: Send + Sync {
@@ -17,95 +13,93 @@ pub trait LinkStatus: Send + Sync {
     fn dial_failures(&self) -> Vec<DialFailure>;
 }
 
-/// Every bridge, in the order of the settings.
+/// All bridges, in the order of the settings.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct BridgeList {
     pub items: Vec<BridgeView>,
 }
 
-/// A bridge. Its counts are since the broker started.
+/// A bridge. Its counters start at zero when the broker starts.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct BridgeView {
+    /// The name of the bridge.
     pub name: String,
-    /// `out` or `in`.
+    /// `out` if the bridge moves messages to the remote broker, or `in` if it moves them here.
     pub direction: &'static str,
+    /// The address on this broker.
     pub local: String,
-    /// Without its login.
+    /// The URL of the remote broker, without its credentials.
     pub url: String,
+    /// The address on the remote broker.
     pub remote: String,
+    /// The selector that a message must match to be moved.
     pub selector: Option<String>,
+    /// Whether the bridge is connected to the remote broker.
     pub connected: bool,
-    /// Messages that the target has confirmed.
+    /// The number of messages that the target has confirmed.
     pub moved: u64,
-    /// Messages that the target refused.
+    /// The number of messages that were dead-lettered because the target refused them.
     pub dead_lettered: u64,
-    /// Messages that were not moved, because they had crossed before.
+    /// The number of messages that were not moved because they had already crossed, and would have
+    /// looped.
     pub looped: u64,
-    /// Connections that ended, or could not be made.
+    /// The number of connections that ended or could not be established.
     pub outages: u64,
+    /// The most recent error.
     pub last_error: Option<String>,
+    /// The time of the most recent error.
     pub last_error_at: Option<i64>,
 }
 
-/// This node's view of its network.
+/// The network of brokers, as this node sees it.
 #[derive(Debug, Serialize, ToSchema)]
-pub struct NetworkView {
-    /// Its own name, if it is a node.
+pub(crate) struct NetworkView {
+    /// The name of this node, or null if the broker is not part of a network.
     pub node: Option<String>,
     pub nodes: Vec<NodeView>,
-    /// Those that it dials in vain.
+    /// The peers and nodes that this node dials but cannot reach.
     pub failures: Vec<DialFailure>,
 }
 
-/// Another node. Its counts are since this broker started.
+/// Another node of the network. Its counters start at zero when this broker starts.
 #[derive(Debug, Serialize, ToSchema)]
-pub struct NodeView {
+pub(crate) struct NodeView {
     pub name: String,
+    /// Whether a link to the node is up.
     pub linked: bool,
     /// Whether this node dialled the link.
     pub dialled: bool,
-    /// When the link came up or went down, or else when this broker started.
+    /// The time at which the link last came up or went down. If it has done neither, this is the
+    /// time at which this broker started.
     pub since: i64,
-    /// Where it may be dialled, as far as is known.
+    /// The address at which the node can be dialled, if it is known.
     pub address: Option<String>,
-    /// Messages that are on their way to it.
+    /// The number of messages in the store-and-forward queue for the node.
     pub waiting_messages: usize,
-    pub(crate) waiting_bytes: usize,
-    /// Messages that it has confirmed.
+    /// The total size of the messages in the store-and-forward queue.
+    pub waiting_bytes: usize,
+    /// The number of messages that the node has confirmed.
     pub sent: u64,
+    /// The number of messages that were received from the node.
     pub received: u64,
-    /// How many different subscriptions it has.
+    /// The number of distinct subscriptions that the node has.
     pub subscriptions: usize,
 }
 
-/// A peer or node that cannot be linked to.
+/// A peer or node to which no link could be established.
 #[derive(Debug, Serialize, ToSchema)]
 pub struct DialFailure {
+    /// The peer or node that was dialled.
     pub peer: String,
+    /// The reason why the last attempt failed.
     pub error: String,
 }
 
-/// What came of forgetting a node.
+/// The result of forgetting a node.
 #[derive(Serialize, ToSchema)]
 pub(crate) struct Forgotten {
-    /// The messages that were waiting for it.
+    /// The number of messages that were waiting for the node, and are now dead-lettered.
     pub dead_lettered: usize,
-}
-
-impl Context {
-    pub fn bridges(&self, manager: &Manager) -> Result<Vec<BridgeView>, Refusal> {
-        manager.require_admin()?;
-        Ok(self.links.bridges())
-    }
-
-    pub fn network(&self, manager: &Manager) -> Result<NetworkView, Refusal> {
-        manager.require_admin()?;
-        Ok(NetworkView {
-            node: manager.router().node_name().map(ToString::to_string),
-            nodes: manager.router().nodes().into_iter().map(NodeView::from).collect(),
-            failures: self.links.dial_failures(),
-        })
-    }
 }
 
 impl From<NodeReport> for NodeView {

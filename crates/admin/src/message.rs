@@ -6,133 +6,162 @@ use std::ops::ControlFlow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
-use ferrymq_jms::{Body, Message, Timestamp, Value};
+use ferrymq_jms::{Body, Limits, Message, Timestamp, Value};
+use ferrymq_router::manage::{BrowsedMessage, Stage};
 use ferrymq_stomp::frame::{Decoder, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::renderings::no_limits;
-use ferrymq_router::manage::{BrowsedMessage, Stage};
-
-/// A message, whatever protocol it came by.
+/// A message, in a form that does not depend on the protocol by which it was sent.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct MessageView {
-    /// The broker's own id for it.
+    /// The id that the broker assigned to the message.
     pub id: String,
-    /// The id that a published message had before it left its subscription and got one of its own.
-    pub(crate) original_id: Option<String>,
-    /// Where it was sent, or moved, as an address.
+    /// The id that a published message had before it was moved out of its subscription and was
+    /// given a new one.
+    pub original_id: Option<String>,
+    /// The address to which the message was sent or moved.
     pub destination: String,
-    /// The form that it is kept in: `amqp`, or `stomp`, which is that of HTTP sends too.
+    /// The format in which the message is stored: `amqp` or `stomp`. A message that was sent over
+    /// HTTP is stored as `stomp`.
     pub format: String,
+    /// The time at which the message reached the broker.
     pub arrived: i64,
-    /// Bytes, with its headers.
+    /// The size of the message in bytes, including its headers.
     pub size: usize,
-    /// How often it may have been seen before.
+    /// The number of earlier deliveries in which a consumer may have seen the message.
     pub redeliveries: u32,
+    /// The JMS headers.
     pub headers: HeadersView,
+    /// The application's properties.
     pub properties: Vec<Field>,
+    /// The origin and the reason, if the message is a dead letter.
     pub dead_letter: Option<DeadLetterView>,
+    /// The body, which may be truncated.
     pub body: BodyView,
 }
 
-/// A message, and how it stands in its queue.
+/// A message together with its state in a queue or subscription.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct QueuedMessage {
+    /// Whether the message is ready, delayed or unacknowledged.
     pub state: Stage,
-    /// Its place. Given as `from`, it finds the message at once in a queue of any length.
+    /// The position of the message. Pass it as `from` to find the message without a search, however
+    /// long the queue is.
     pub cursor: String,
-    /// How many of its deliveries have failed.
+    /// The number of failed deliveries.
     pub failures: u16,
-    /// Who has it, if it is unacknowledged.
+    /// The id of the consumer that holds the message, if it is unacknowledged.
     pub consumer: Option<u64>,
-    /// When it will be ready, if it is delayed.
+    /// The time at which the message becomes ready, if it is delayed.
     pub due: Option<i64>,
+    /// The message itself.
     #[serde(flatten)]
     pub message: MessageView,
 }
 
-/// The JMS headers.
+/// The JMS headers of a message.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct HeadersView {
+    /// Whether the sender asked for the message to survive a restart.
     pub persistent: bool,
+    /// The priority, from 0 to 9.
     pub priority: u8,
+    /// The time at which the message was sent, or its arrival time if the sender gave none.
     pub timestamp: i64,
+    /// The time at which the message expires.
     pub expires: Option<i64>,
+    /// The earliest time at which the message may be delivered.
     pub deliver_at: Option<i64>,
-    /// The id that its sender chose.
+    /// The message id that the sender set.
     pub message_id: Option<String>,
+    /// The id that relates the message to another, such as a reply to its request.
     pub correlation_id: Option<String>,
+    /// The address to which a reply should be sent.
     pub reply_to: Option<String>,
+    /// The JMS type, which AMQP calls the subject.
     #[serde(rename = "type")]
     pub subject: Option<String>,
+    /// The MIME type of the body.
     pub content_type: Option<String>,
+    /// The encoding that was applied to the body, such as `gzip`.
     pub content_encoding: Option<String>,
+    /// The user id that the message carries.
     pub user_id: Option<String>,
+    /// The message group to which the message belongs.
     pub group_id: Option<String>,
+    /// The position of the message in its group.
     pub group_sequence: Option<i32>,
 }
 
-/// A name, and a value with its type.
+/// A named value with its type, such as a message property.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Field {
+    /// The name of the field.
     pub name: String,
-    /// As AMQP names it.
+    /// The AMQP name of the value's type.
     #[serde(rename = "type")]
     pub kind: String,
-    /// As plain JSON, in which binary is base64.
+    /// The value as plain JSON. Binary data is encoded as base64.
     pub value: serde_json::Value,
 }
 
-/// Why a message left its destination undelivered.
+/// The origin of a dead letter, and the reason why it was dead-lettered.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct DeadLetterView {
-    /// An address.
+    /// The address of the queue or topic that the message came from.
     pub origin: String,
-    /// The id of the subscription on that topic.
+    /// The id of the subscription that the message came from, if the origin is a topic.
     pub subscription: Option<u64>,
+    /// The reason why the message was dead-lettered.
     pub reason: String,
-    /// The expiry that it had.
+    /// The expiry time that the message had before it was dead-lettered.
     pub expired: Option<i64>,
 }
 
-/// A body, or its beginning.
+/// The body of a message, or the first part of it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct BodyView {
-    /// `message`, `text`, `bytes`, `map`, `stream` or `object`.
+    /// The type of the body: `message`, `text`, `bytes`, `map`, `stream` or `object`.
     #[serde(rename = "type")]
     pub kind: String,
+    /// How `content` is encoded.
     pub encoding: Encoding,
+    /// The body, up to the requested number of bytes.
     pub content: String,
-    /// The bytes of all of it, before any base64.
+    /// The size of the whole body in bytes, before any base64 encoding.
     pub size: usize,
+    /// Whether `content` holds only the first part of the body.
     pub truncated: bool,
 }
 
-/// How a body's content is written.
+/// The encoding of a body's `content`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Encoding {
-    /// Text, or bytes that happen to be UTF-8 with no control characters.
+    /// The body is text, or bytes that are valid UTF-8 without control characters.
     Text,
+    /// The body is binary, and is encoded as base64.
     Base64,
+    /// The body is structured, and is written as plain JSON.
     Json,
-    /// For a value of which plain JSON would lose an entry.
+    /// The body is structured, and is written as typed JSON because plain JSON would lose an entry.
     TypedJson,
 }
 
 impl MessageView {
-    /// With up to `body_limit` bytes of the body.
+    /// Creates the view of `message`, with at most `body_limit` bytes of its body.
     pub fn new(message: &Message, redeliveries: u32, body_limit: usize) -> Self {
         let metadata = message.metadata();
         let is_amqp =
             message.incoming().format.tag() == ferrymq_jms::Format::tag(&ferrymq_amqp::FORMAT);
-        let dead_letter = message.broker_annotations().and_then(|it| it.dead_letter.as_ref());
+        let dead_letter =
+            message.broker_annotations().and_then(|annotations| annotations.dead_letter.as_ref());
         Self {
             id: metadata.id.to_string(),
             original_id: message
                 .broker_annotations()
-                .and_then(|it| Some(it.original_id?.to_string())),
+                .and_then(|annotations| Some(annotations.original_id?.to_string())),
             destination: metadata.destination.to_string(),
             format: if is_amqp { "amqp" } else { "stomp" }.into(),
             arrived: metadata.arrived.millis(),
@@ -140,11 +169,11 @@ impl MessageView {
             redeliveries,
             headers: HeadersView::new(message),
             properties: properties(message),
-            dead_letter: dead_letter.map(|it| DeadLetterView {
-                origin: it.origin.to_string(),
-                subscription: it.subscription,
-                reason: it.reason.clone(),
-                expired: it.expired.map(Timestamp::millis),
+            dead_letter: dead_letter.map(|letter| DeadLetterView {
+                origin: letter.origin.to_string(),
+                subscription: letter.subscription,
+                reason: letter.reason.clone(),
+                expired: letter.expired.map(Timestamp::millis),
             }),
             body: BodyView::new(message, body_limit),
         }
@@ -152,7 +181,8 @@ impl MessageView {
 }
 
 impl QueuedMessage {
-    pub fn new(
+    /// Creates the view of a browsed message, with at most `body_limit` bytes of its body.
+    pub(crate) fn new(
         BrowsedMessage { message, at, attempts }: &BrowsedMessage,
         body_limit: usize,
     ) -> Self {
@@ -190,7 +220,7 @@ impl HeadersView {
 }
 
 impl Field {
-    pub(super) fn new(name: impl Into<String>, value: &Value<'_>) -> Self {
+    pub(crate) fn new(name: impl Into<String>, value: &Value<'_>) -> Self {
         let (_, text) = to_json(value);
         let value_as_json = serde_json::from_slice(&text).unwrap_or_default();
         Self { name: name.into(), kind: value.kind().name().into(), value: value_as_json }
@@ -198,30 +228,31 @@ impl Field {
 }
 
 impl BodyView {
-    pub(super) fn new(message: &Message, limit: usize) -> Self {
+    pub(crate) fn new(message: &Message, limit: usize) -> Self {
         let kind = format!("{:?}", message.headers().body_type).to_lowercase();
         let (encoding, octets) = octets(message);
         Self::of(kind, encoding, &octets, limit)
     }
 
-    /// Without an `encoding`, it has the most readable one.
-    pub(super) fn of(kind: String, encoding: Option<Encoding>, all: &[u8], limit: usize) -> Self {
-        let part = &all[..limit.min(all.len())];
+    /// Creates the view of the first `limit` bytes. Without an `encoding`, the content is text if
+    /// the bytes are readable, and base64 otherwise.
+    pub(crate) fn of(kind: String, encoding: Option<Encoding>, bytes: &[u8], limit: usize) -> Self {
+        let part = &bytes[..limit.min(bytes.len())];
         let text = match str::from_utf8(part) {
-            // The limit has cut a character in two.
-            Err(error) if error.error_len().is_none() && part.len() < all.len() => {
+            // The limit has split a multi-byte character, so drop the partial character.
+            Err(error) if error.error_len().is_none() && part.len() < bytes.len() => {
                 str::from_utf8(&part[..error.valid_up_to()])
             }
             text => text,
         };
         let is_readable =
             |text: &&str| !text.contains(|c: char| c.is_control() && !c.is_whitespace());
-        let (encoding, content) = match text.ok().filter(|it| encoding.is_some() || is_readable(it))
-        {
-            Some(text) => (encoding.unwrap_or(Encoding::Text), text.into()),
-            None => (Encoding::Base64, BASE64_STANDARD.encode(part)),
-        };
-        Self { kind, encoding, content, size: all.len(), truncated: part.len() < all.len() }
+        let (encoding, content) =
+            match text.ok().filter(|text| encoding.is_some() || is_readable(text)) {
+                Some(text) => (encoding.unwrap_or(Encoding::Text), text.into()),
+                None => (Encoding::Base64, BASE64_STANDARD.encode(part)),
+            };
+        Self { kind, encoding, content, size: bytes.len(), truncated: part.len() < bytes.len() }
     }
 }
 
@@ -233,7 +264,7 @@ struct SentBody {
 }
 
 impl SentBody {
-    /// `None` for a message that arrived over another protocol.
+    /// Returns `None` for a message that arrived over another protocol.
     fn of(message: &Message) -> Option<Self> {
         let tag = message.incoming().format.tag();
         let mut versions = Version::ALL.into_iter().zip(ferrymq_stomp::FORMATS);
@@ -246,8 +277,8 @@ impl SentBody {
     }
 }
 
-/// The bytes that were sent as the body. A structured AMQP body has none, and is given as JSON.
-pub(super) fn download(message: &Message) -> Bytes {
+/// Returns the bytes that were sent as the body. A structured AMQP body is converted to JSON.
+pub(crate) fn download(message: &Message) -> Bytes {
     if let Some(sent) = SentBody::of(message) {
         return sent.octets;
     }
@@ -259,7 +290,8 @@ pub(super) fn download(message: &Message) -> Bytes {
     }
 }
 
-/// The body as bytes, which for a structured one are JSON. They have an encoding if they are text.
+/// Returns the body as bytes, with a structured body converted to JSON. The encoding is `None` for
+/// a binary body.
 pub fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
     let value = match message.body() {
         Body::Message => return (Some(Encoding::Text), Cow::default()),
@@ -269,7 +301,8 @@ pub fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
         Body::Stream(values) => Value::List(values),
         Body::Object(value) => value,
     };
-    // The sender's own JSON keeps the digits that a conversion to doubles would round.
+    // Prefer the sender's own JSON, which keeps the digits that a conversion to doubles would
+    // round.
     let (encoding, text) = match SentBody::of(message) {
         Some(SentBody { octets, is_plain: true }) => (Encoding::Json, octets.into()),
         _ => to_json(&value),
@@ -277,7 +310,8 @@ pub fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
     (Some(encoding), text.into())
 }
 
-pub(super) fn properties(message: &Message) -> Vec<Field> {
+/// Returns the application properties of `message`.
+pub(crate) fn properties(message: &Message) -> Vec<Field> {
     let mut fields = Vec::new();
     message.properties(|property| {
         fields.push(Field::new(property.name, &property.value));
@@ -294,4 +328,11 @@ fn to_json(value: &Value<'_>) -> (Encoding, Vec<u8>) {
     let mut text = Vec::new();
     json::write(&mut text, value, form);
     (encoding, text)
+}
+
+/// Returns limits that accept any stored message. The message was checked when it arrived, but the
+/// limits may have changed since then, and rendering it adds to its size.
+pub(crate) fn no_limits() -> Limits {
+    let [message_size, header_size, header_count, nesting, elements] = [usize::MAX; _];
+    Limits { message_size, header_size, header_count, nesting, elements, ..Limits::default() }
 }

@@ -1,10 +1,12 @@
-//! `/metrics`, in the text format of Prometheus.
+//! The `/metrics` route, which serves the OpenMetrics text format that Prometheus scrapes.
 
 use std::fmt;
 
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
+use ferrymq_router::manage::{Figures, Manager, Overview, QueueView, SubscriptionView};
+use ferrymq_store::JournalStats;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
@@ -12,79 +14,90 @@ use prometheus_client::registry::Registry;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::extract::Params;
-use super::links::{BridgeView, NodeView};
-use super::{Context, Error};
-use ferrymq_router::manage::{Figures, Manager, Overview, QueueView, SubscriptionView};
-use ferrymq_store::JournalStats;
+use crate::context::Context;
+use crate::error::Error;
+use crate::extract::QueryParams;
+use crate::links::{BridgeView, NodeView};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// A metric's name, type and help, and how its value is found.
+/// A metric's name, type and help text, and the function that reads its value.
 type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> u64);
 
 type Labels = Vec<(&'static str, String)>;
 
-/// What there is of the whole broker, and of each queue and subscription.
+/// The metrics that exist for the whole broker, for each queue and for each subscription.
 const FIGURES: [Metric<Figures>; 13] = [
-    ("messages", Gauge, "Messages in any state", |it| it.messages as u64),
-    ("messages_ready", Gauge, "Messages that await a consumer", |it| it.ready as u64),
-    ("messages_delayed", Gauge, "Messages that await their time or a retry", |it| {
-        it.delayed as u64
+    ("messages", Gauge, "Messages in any state", |figures| figures.messages as u64),
+    ("messages_ready", Gauge, "Messages that await a consumer", |figures| figures.ready as u64),
+    ("messages_delayed", Gauge, "Messages that await their time or a retry", |figures| {
+        figures.delayed as u64
     }),
-    ("messages_unacknowledged", Gauge, "Messages that consumers have", |it| {
-        it.unacknowledged as u64
+    ("messages_unacknowledged", Gauge, "Messages that consumers have", |figures| {
+        figures.unacknowledged as u64
     }),
-    ("message_bytes", Gauge, "The size of the messages", |it| it.bytes as u64),
-    ("consumers", Gauge, "Consumers", |it| it.consumers as u64),
-    ("enqueued", Counter, "Messages that joined a queue", |it| it.counts.enqueued),
-    ("delivered", Counter, "Deliveries", |it| it.counts.delivered),
-    ("acknowledged", Counter, "Messages that were consumed", |it| it.counts.acknowledged),
-    ("redelivered", Counter, "Deliveries marked as redelivered", |it| it.counts.redelivered),
-    ("dead_lettered", Counter, "Messages that failed for good", |it| it.counts.dead_lettered),
-    ("expired", Counter, "Messages that expired", |it| it.counts.expired),
-    ("removed", Counter, "Messages that an operator deleted or moved", |it| it.counts.removed),
+    ("message_bytes", Gauge, "The size of the messages", |figures| figures.bytes as u64),
+    ("consumers", Gauge, "Consumers", |figures| figures.consumers as u64),
+    ("enqueued", Counter, "Messages that joined a queue", |figures| figures.counts.enqueued),
+    ("delivered", Counter, "Deliveries", |figures| figures.counts.delivered),
+    ("acknowledged", Counter, "Messages that were consumed", |figures| figures.counts.acknowledged),
+    ("redelivered", Counter, "Deliveries marked as redelivered", |figures| {
+        figures.counts.redelivered
+    }),
+    ("dead_lettered", Counter, "Messages that failed for good", |figures| {
+        figures.counts.dead_lettered
+    }),
+    ("expired", Counter, "Messages that expired", |figures| figures.counts.expired),
+    ("removed", Counter, "Messages that an operator deleted or moved", |figures| {
+        figures.counts.removed
+    }),
 ];
 
 const BROKER: [Metric<Overview>; 10] = [
-    ("start_time_seconds", Gauge, "When the broker started", |it| it.started.unsigned_abs() / 1000),
-    ("connections", Gauge, "Clients that are connected", |it| it.connections as u64),
-    ("queues", Gauge, "Queues", |it| it.queues as u64),
-    ("subscriptions", Gauge, "Subscriptions on topics", |it| it.subscriptions as u64),
-    ("dead_letters", Gauge, "Messages in dead-letter queues", |it| it.dead_letters as u64),
-    ("duplicates", Counter, "Sends that repeated a duplicate id", |it| it.duplicates),
-    ("dropped", Counter, "Messages dropped with a temporary destination", |it| it.dropped),
-    ("memory_used_bytes", Gauge, "The memory that messages hold", |it| it.memory_used as u64),
-    ("memory_limit_bytes", Gauge, "The memory that they may hold", |it| it.memory_limit as u64),
-    ("producers_blocked", Gauge, "1 while sends may wait for room", |it| {
-        it.shortage.is_some().into()
+    ("start_time_seconds", Gauge, "When the broker started", |broker| {
+        broker.started.unsigned_abs() / 1000
+    }),
+    ("connections", Gauge, "Clients that are connected", |broker| broker.connections as u64),
+    ("queues", Gauge, "Queues", |broker| broker.queues as u64),
+    ("subscriptions", Gauge, "Subscriptions on topics", |broker| broker.subscriptions as u64),
+    ("dead_letters", Gauge, "Messages in dead-letter queues", |broker| broker.dead_letters as u64),
+    ("duplicates", Counter, "Sends that repeated a duplicate id", |broker| broker.duplicates),
+    ("dropped", Counter, "Messages dropped with a temporary destination", |broker| broker.dropped),
+    ("memory_used_bytes", Gauge, "The memory that messages hold", |broker| {
+        broker.memory_used as u64
+    }),
+    ("memory_limit_bytes", Gauge, "The memory that they may hold", |broker| {
+        broker.memory_limit as u64
+    }),
+    ("producers_blocked", Gauge, "1 while sends may wait for room", |broker| {
+        broker.shortage.is_some().into()
     }),
 ];
 
 const BRIDGES: [Metric<BridgeView>; 4] = [
-    ("connected", Gauge, "1 while it is connected", |it| it.connected.into()),
-    ("moved", Counter, "Messages that the target has confirmed", |it| it.moved),
-    ("dead_lettered", Counter, "Messages that the target refused", |it| it.dead_lettered),
-    ("looped", Counter, "Messages that had crossed before", |it| it.looped),
+    ("connected", Gauge, "1 while it is connected", |bridge| bridge.connected.into()),
+    ("moved", Counter, "Messages that the target has confirmed", |bridge| bridge.moved),
+    ("dead_lettered", Counter, "Messages that the target refused", |bridge| bridge.dead_lettered),
+    ("looped", Counter, "Messages that had crossed before", |bridge| bridge.looped),
 ];
 
 const NODES: [Metric<NodeView>; 4] = [
-    ("linked", Gauge, "1 while there is a link to the node", |it| it.linked.into()),
-    ("waiting_messages", Gauge, "Messages on their way to it", |it| it.waiting_messages as u64),
-    ("sent", Counter, "Messages that it has confirmed", |it| it.sent),
-    ("received", Counter, "Messages that have come from it", |it| it.received),
+    ("linked", Gauge, "1 while there is a link to the node", |node| node.linked.into()),
+    ("waiting_messages", Gauge, "Messages on their way to it", |node| node.waiting_messages as u64),
+    ("sent", Counter, "Messages that it has confirmed", |node| node.sent),
+    ("received", Counter, "Messages that have come from it", |node| node.received),
 ];
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Scope {
-    /// How many queues, and how many subscriptions, get series of their own: the deepest. By
-    /// default all do.
+pub(crate) struct MetricsParams {
+    /// Limits the series to this many of the deepest queues, and as many of the deepest
+    /// subscriptions. By default there is no limit.
     top: Option<usize>,
 }
 
-/// All that one scrape shows.
+/// The data for one response.
 #[derive(Debug)]
 struct Scrape {
     overview: Overview,
@@ -95,6 +108,7 @@ struct Scrape {
     nodes: Vec<NodeView>,
 }
 
+/// The labels and values of one queue, of one subscription or of the whole broker.
 #[derive(Debug)]
 struct Series {
     labels: Labels,
@@ -102,33 +116,37 @@ struct Series {
     paused: bool,
 }
 
-/// Metrics for Prometheus
-#[utoipa::path(get, path = "/metrics", tag = "broker", params(Scope),
+/// Returns the metrics for Prometheus.
+#[utoipa::path(get, path = "/metrics", tag = "broker", params(MetricsParams),
     responses((status = OK, description = "The metrics as OpenMetrics text",
         body = String, content_type = "application/openmetrics-text")))]
-pub(super) async fn metrics(
+pub(crate) async fn metrics(
     manager: Manager,
     State(context): State<Context>,
-    Params(scope): Params<Scope>,
+    QueryParams(params): QueryParams<MetricsParams>,
 ) -> Result<impl IntoResponse, Error> {
     let (overview, journal) = (manager.overview().await?, manager.journal_stats()?);
-    let (queues, subscriptions) = manager.deepest(scope.top.unwrap_or(usize::MAX)).await?;
+    let (queues, subscriptions) = manager.deepest(params.top.unwrap_or(usize::MAX)).await?;
     let (bridges, nodes) = (context.bridges(&manager)?, context.network(&manager)?.nodes);
     let is_small = queues.len() + subscriptions.len() < 100;
     let encode = move || {
-        // Names that come and go would leave Prometheus with ever more series.
-        let queues = queues.into_iter().filter(|it| !it.temporary).map(Series::from).collect();
-        let lasting = subscriptions.into_iter().filter(|it| it.durable);
-        let subscriptions = lasting.map(Series::from).collect();
+        // Temporary queues and non-durable subscriptions are left out, because their short-lived
+        // names would make the number of series in Prometheus grow without limit.
+        let queues =
+            queues.into_iter().filter(|queue| !queue.temporary).map(Series::from).collect();
+        let durable = subscriptions.into_iter().filter(|subscription| subscription.durable);
+        let subscriptions = durable.map(Series::from).collect();
         let (mut registry, mut page) = (Registry::with_prefix("ferrymq"), String::new());
         let scrape = Scrape { overview, journal, queues, subscriptions, bridges, nodes };
         registry.register_collector(Box::new(scrape));
-        text::encode(&mut page, &registry).expect("appending to a string does not fail");
+        text::encode(&mut page, &registry).expect("encoding metrics into a string cannot fail");
         page
     };
     let page = match is_small {
         true => encode(),
-        false => tokio::task::spawn_blocking(encode).await.expect("encoding does not panic"),
+        false => tokio::task::spawn_blocking(encode)
+            .await
+            .expect("the task that encodes the metrics completes"),
     };
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], page))
 }
@@ -136,20 +154,25 @@ pub(super) async fn metrics(
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
         for (name, kind, help, value) in BROKER {
-            put(encoder.encode_descriptor(name, help, None, kind)?, kind, value(&self.overview))?;
+            encode_value(
+                encoder.encode_descriptor(name, help, None, kind)?,
+                kind,
+                value(&self.overview),
+            )?;
         }
         self.encode_storage(&mut encoder)?;
-        encode_links(&mut encoder, "bridge", &BRIDGES, &self.bridges, |it| &it.name)?;
-        encode_links(&mut encoder, "node", &NODES, &self.nodes, |it| &it.name)?;
-        let whole = Series { labels: Labels::new(), figures: self.overview.figures, paused: false };
-        encode_series(&mut encoder, "", &[whole])?;
+        encode_links(&mut encoder, "bridge", &BRIDGES, &self.bridges, |bridge| &bridge.name)?;
+        encode_links(&mut encoder, "node", &NODES, &self.nodes, |node| &node.name)?;
+        let broker =
+            Series { labels: Labels::new(), figures: self.overview.figures, paused: false };
+        encode_series(&mut encoder, "", &[broker])?;
         for (prefix, all) in [("queue_", &self.queues), ("subscription_", &self.subscriptions)] {
             encode_series(&mut encoder, prefix, all)?;
             let name = format!("{prefix}paused");
             let mut family =
                 encoder.encode_descriptor(&name, "1 while it is paused", None, Gauge)?;
             for series in all {
-                put(family.encode_family(&series.labels)?, Gauge, series.paused.into())?;
+                encode_value(family.encode_family(&series.labels)?, Gauge, series.paused.into())?;
             }
         }
         Ok(())
@@ -167,7 +190,7 @@ impl Scrape {
             ("scratch_bytes", "The size of non-persistent overflow", storage.scratch_bytes),
             ("disk_short", "1 while less than disk_free is free", storage.short.into()),
         ] {
-            put(encoder.encode_descriptor(name, help, None, Gauge)?, Gauge, value)?;
+            encode_value(encoder.encode_descriptor(name, help, None, Gauge)?, Gauge, value)?;
         }
         let bounds = JournalStats::BOUNDS.into_iter().chain([f64::INFINITY]);
         let buckets: Vec<_> = bounds.zip(journal.syncs).collect();
@@ -183,7 +206,7 @@ fn encode_series(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[Serie
         let name = [prefix, name].concat();
         let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
         for series in all {
-            put(family.encode_family(&series.labels)?, kind, value(&series.figures))?;
+            encode_value(family.encode_family(&series.labels)?, kind, value(&series.figures))?;
         }
     }
     let name = format!("{prefix}oldest_message_age_seconds");
@@ -195,7 +218,8 @@ fn encode_series(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[Serie
     })
 }
 
-/// `noun` begins the name of each metric, and is its label.
+/// Encodes the metrics of bridges or of nodes. `noun` is the prefix of each metric's name, and the
+/// name of its label.
 fn encode_links<T>(
     encoder: &mut DescriptorEncoder<'_>,
     noun: &'static str,
@@ -207,13 +231,17 @@ fn encode_links<T>(
         let name = format!("{noun}_{name}");
         let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
         for link in all {
-            put(family.encode_family(&vec![(noun, name_of(link).to_owned())])?, kind, value(link))?;
+            encode_value(
+                family.encode_family(&vec![(noun, name_of(link).to_owned())])?,
+                kind,
+                value(link),
+            )?;
         }
     }
     Ok(())
 }
 
-fn put(mut encoder: MetricEncoder<'_>, kind: MetricType, value: u64) -> fmt::Result {
+fn encode_value(mut encoder: MetricEncoder<'_>, kind: MetricType, value: u64) -> fmt::Result {
     match kind {
         Counter => encoder.encode_counter::<NoLabelSet, _, u64>(&value, None),
         _ => encoder.encode_gauge(&value),

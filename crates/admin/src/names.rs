@@ -1,39 +1,45 @@
-//! Destination names that an operator gives.
+//! Validates the destination names that an operator gives.
 //!
 //! The first use of a name creates its destination, so a mistyped name would leave messages where
 //! no consumer looks. A name that is almost surely a mistake is therefore refused, unless a queue
 //! or subscription has it already.
 
 use ferrymq_jms::{Address, Destination, Kind, Target};
-
-use super::Error;
 use ferrymq_router::manage::{Listing, Manager, SubscriptionView};
 
-/// The address of a bare name from an API path.
-pub(super) async fn bare(manager: &Manager, kind: Kind, name: &str) -> Result<Address, Error> {
-    checked(manager, manager.address(kind, name)?).await
+use crate::error::Error;
+
+/// Returns the address for a bare name, which has no prefix such as `/queue/`.
+pub(crate) async fn from_bare_name(
+    manager: &Manager,
+    kind: Kind,
+    name: &str,
+) -> Result<Address, Error> {
+    check_address(manager, manager.address(kind, name)?).await
 }
 
-/// The address of the shared durable subscription `topic::name`.
-pub(super) async fn subscription(
+/// Returns the address of the shared durable subscription `topic::name`.
+pub(crate) async fn subscription(
     manager: &Manager,
     topic: &str,
     name: &str,
 ) -> Result<Address, Error> {
-    checked(manager, manager.subscription_address(topic, name)?).await
+    check_address(manager, manager.subscription_address(topic, name)?).await
 }
 
-/// Checks the target of a move or copy. The router reports one that is not an address at all.
-pub(super) async fn check_move_target(manager: &Manager, to: &str) -> Result<(), Error> {
+/// Checks the target of a move or copy. Text that is not an address passes this check, because the
+/// router refuses it later.
+pub(crate) async fn check_move_target(manager: &Manager, to: &str) -> Result<(), Error> {
     match Address::parse(to, |_| Kind::Queue) {
-        Ok(address) => checked(manager, address).await.map(drop),
+        Ok(address) => check_address(manager, address).await.map(drop),
         Err(_) => Ok(()),
     }
 }
 
-pub(super) async fn checked(manager: &Manager, address: Address) -> Result<Address, Error> {
+/// Returns `address`, unless one of its names looks like a mistake and does not exist yet.
+pub(crate) async fn check_address(manager: &Manager, address: Address) -> Result<Address, Error> {
     for target in address.targets() {
-        if let Some(reason) = mistake(target).or(subscription_mistake(manager, target).await)
+        if let Some(reason) = name_mistake(target).or(subscription_mistake(manager, target).await)
             && !exists(manager, target).await
         {
             return Err(Error::bad_request(reason));
@@ -42,7 +48,8 @@ pub(super) async fn checked(manager: &Manager, address: Address) -> Result<Addre
     Ok(address)
 }
 
-fn mistake(Target { destination, subscription }: &Target) -> Option<String> {
+/// Returns the reason if a name is blank, has white space around it, or is itself an address.
+fn name_mistake(Target { destination, subscription }: &Target) -> Option<String> {
     let name = destination.name();
     for name in [Some(name), subscription.as_deref()].into_iter().flatten() {
         if name.trim().is_empty() {
@@ -57,7 +64,8 @@ fn mistake(Target { destination, subscription }: &Target) -> Option<String> {
         .then(|| format!("the name {name:?} is an address: give the bare name, without the prefix"))
 }
 
-/// Detects a queue or topic whose name is the displayed name of a subscription, `topic::name`.
+/// Returns the reason if the name of a queue or topic is the `topic::name` under which an existing
+/// subscription is displayed.
 async fn subscription_mistake(manager: &Manager, target: &Target) -> Option<String> {
     let name = target.destination.name();
     let (topic, subscription) = name.split_once("::")?;
@@ -68,6 +76,7 @@ async fn subscription_mistake(manager: &Manager, target: &Target) -> Option<Stri
     exists(manager, &displayed).await.then_some(reason)
 }
 
+/// Returns whether the queue exists, or for a topic whether a matching subscription exists.
 async fn exists(manager: &Manager, Target { destination, subscription }: &Target) -> bool {
     let name = destination.name();
     if !destination.kind().is_topic() {

@@ -1,6 +1,6 @@
-//! How one message looks to a STOMP, an AMQP and a JMS consumer.
+//! Shows a message as a STOMP, an AMQP and a JMS consumer would receive it.
 //!
-//! The protocols' own renderers write the bytes that they would send, and those are read back.
+//! Each protocol's own encoder writes the bytes that it would send, and this module decodes them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,56 +8,58 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferrymq_amqp::codec::{DecodeError, Item, descriptor};
 use ferrymq_amqp::message::{Renderer, Sections, read_message};
-use ferrymq_jms::{BodyType, Condition, Limits, Message, Refusal, Timestamp, Value};
+use ferrymq_jms::{BodyType, Condition, Message, Refusal, Timestamp, Value};
+use ferrymq_router::manage::{BrowsedMessage, Manager};
 use ferrymq_stomp::frame::{Decoder, Version};
+use ferrymq_system::clock;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::message::{BodyView, Field, properties};
-use ferrymq_router::manage::{BrowsedMessage, Manager};
-use ferrymq_system::clock;
+use crate::message::{BodyView, Field, no_limits, properties};
 
-/// The fields of AMQP's two composite sections, from sections 3.2.1 and 3.2.4.
+/// The field names of the header section, from AMQP 1.0 section 3.2.1.
 const HEADER: &str = "durable priority ttl first-acquirer delivery-count";
+/// The field names of the properties section, from AMQP 1.0 section 3.2.4.
 const PROPERTIES: &str = "message-id user-id to subject reply-to correlation-id content-type \
     content-encoding absolute-expiry-time creation-time group-id group-sequence reply-to-group-id";
 
-/// One message, as three consumers would get it now.
+/// One message as a STOMP, an AMQP and a JMS consumer would receive it now.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Renderings {
+pub(crate) struct Renderings {
     pub stomp: Rendering,
     pub amqp: Rendering,
-    /// A JMS client that speaks AMQP, as Qpid JMS does.
+    /// The message as it reaches a JMS client that uses AMQP, such as Qpid JMS.
     pub jms: Rendering,
 }
 
-/// What one consumer gets.
+/// A message as one kind of consumer would receive it.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Rendering {
+pub(crate) struct Rendering {
     pub sections: Vec<Section>,
-    /// Its `type` is the consumer's word: `MESSAGE`, an AMQP body section, or a JMS interface.
+    /// The body. Its `type` is in the consumer's terms: `MESSAGE` for STOMP, the name of an AMQP
+    /// body section, or the name of a JMS interface.
     pub body: BodyView,
 }
 
-/// Fields that belong together.
+/// A named group of fields, such as the headers or an AMQP section.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct Section {
+pub(crate) struct Section {
     pub name: String,
     pub fields: Vec<Field>,
 }
 
 impl Renderings {
-    /// With up to `body_limit` bytes of each body.
-    pub fn new(
+    /// Renders a browsed message, with at most `body_limit` bytes of each body.
+    pub(crate) fn new(
         manager: &Manager,
         found: &BrowsedMessage,
         body_limit: usize,
     ) -> Result<Self, Refusal> {
         let (message, redeliveries) = (&found.message, found.attempts.redeliveries.into());
-        let _room = (manager.router().memory().reserve(message.encoded().len(), Duration::ZERO))
+        let _permit = (manager.router().memory().reserve(message.encoded().len(), Duration::ZERO))
             .ok_or_else(|| Condition::LimitExceeded.because("memory has no room to render it"))?;
         let stomp = stomp(message, redeliveries, body_limit)?;
-        let received = through_amqp(message, redeliveries)?;
+        let received = convert_to_amqp(message, redeliveries)?;
         let body = BodyView::new(&received, body_limit);
         let (sections, body_section) = amqp_sections(received.encoded())?;
         let amqp =
@@ -66,23 +68,19 @@ impl Renderings {
     }
 }
 
-/// A stored message met the limits that held when it arrived, and rendering adds to its size.
-pub(super) fn no_limits() -> Limits {
-    let [message_size, header_size, header_count, nesting, elements] = [usize::MAX; _];
-    Limits { message_size, header_size, header_count, nesting, elements, ..Limits::default() }
-}
-
 fn stomp(message: &Message, redeliveries: u32, body_limit: usize) -> Result<Rendering, Refusal> {
     let mut decoder = Decoder::new(Version::V1_2, &no_limits());
     let frame = decoder.decode_whole(ferrymq_stomp::write_message(message, redeliveries))?;
-    let fields = frame.headers().map(|it| Field::new(it.name(), &Value::String(it.value())));
+    let fields =
+        frame.headers().map(|header| Field::new(header.name(), &Value::String(header.value())));
     Ok(Rendering {
         sections: vec![Section { name: "headers".into(), fields: fields.collect() }],
         body: BodyView::of(frame.command().name().into(), None, frame.body(), body_limit),
     })
 }
 
-fn through_amqp(message: &Message, redeliveries: u32) -> Result<Message, Refusal> {
+/// Returns the message that an AMQP consumer would decode.
+fn convert_to_amqp(message: &Message, redeliveries: u32) -> Result<Message, Refusal> {
     let now = clock::now();
     let encoded: Bytes = Renderer::default()
         .render(message, redeliveries, now, |payload| [payload.head, payload.tail].concat().into());
@@ -90,7 +88,7 @@ fn through_amqp(message: &Message, redeliveries: u32) -> Result<Message, Refusal
     Ok(Message::new(incoming, message.metadata().clone(), Arc::new(())))
 }
 
-/// All but the body, and the name of that.
+/// Returns all sections except the body, and the name of the body's section type.
 fn amqp_sections(mut encoded: &[u8]) -> Result<(Vec<Section>, &'static str), DecodeError> {
     let (mut sections, mut body) = (Vec::new(), "none");
     while !encoded.is_empty() {
@@ -98,12 +96,12 @@ fn amqp_sections(mut encoded: &[u8]) -> Result<(Vec<Section>, &'static str), Dec
         let (code, content) = section.described()?;
         encoded = rest;
         let (name, fields) = match code {
-            descriptor::HEADER => ("header", listed(HEADER, content)?),
-            descriptor::DELIVERY_ANNOTATIONS => ("delivery-annotations", mapped(content)?),
-            descriptor::MESSAGE_ANNOTATIONS => ("message-annotations", mapped(content)?),
-            descriptor::PROPERTIES => ("properties", listed(PROPERTIES, content)?),
-            descriptor::APPLICATION_PROPERTIES => ("application-properties", mapped(content)?),
-            descriptor::FOOTER => ("footer", mapped(content)?),
+            descriptor::HEADER => ("header", list_fields(HEADER, content)?),
+            descriptor::DELIVERY_ANNOTATIONS => ("delivery-annotations", map_fields(content)?),
+            descriptor::MESSAGE_ANNOTATIONS => ("message-annotations", map_fields(content)?),
+            descriptor::PROPERTIES => ("properties", list_fields(PROPERTIES, content)?),
+            descriptor::APPLICATION_PROPERTIES => ("application-properties", map_fields(content)?),
+            descriptor::FOOTER => ("footer", map_fields(content)?),
             _ => {
                 body = match code {
                     descriptor::DATA => "data",
@@ -118,15 +116,15 @@ fn amqp_sections(mut encoded: &[u8]) -> Result<(Vec<Section>, &'static str), Dec
     Ok((sections, body))
 }
 
-fn listed(names: &str, list: Item<'_>) -> Result<Vec<Field>, DecodeError> {
+fn list_fields(names: &str, list: Item<'_>) -> Result<Vec<Field>, DecodeError> {
     let fields = names.split(' ').zip(list.list()?.into_values()?);
     Ok(fields
-        .filter(|(_, it)| *it != Value::Null)
-        .map(|(name, it)| Field::new(name, &it))
+        .filter(|(_, value)| *value != Value::Null)
+        .map(|(name, value)| Field::new(name, &value))
         .collect())
 }
 
-fn mapped(map: Item<'_>) -> Result<Vec<Field>, DecodeError> {
+fn map_fields(map: Item<'_>) -> Result<Vec<Field>, DecodeError> {
     let entries = map.map()?.into_entries()?;
     Ok(entries.iter().map(|(key, value)| Field::new(key.to_string(), value)).collect())
 }
@@ -136,8 +134,10 @@ fn jms(message: &Message, redeliveries: u32, body: BodyView) -> Rendering {
     let text = |text: &str| Value::String(text.to_owned().into());
     let time = |time: Option<Timestamp>| Some(Value::Long(time.map_or(0, Timestamp::millis)));
     let mode = if headers.persistent { "PERSISTENT" } else { "NON_PERSISTENT" };
-    let to =
-        Sections::parse(message.encoded()).and_then(|it| it.properties()).ok().and_then(|it| it.to);
+    let to = Sections::parse(message.encoded())
+        .and_then(|sections| sections.properties())
+        .ok()
+        .and_then(|list| list.to);
     let jms_headers = [
         ("JMSDestination", Some(text(to.unwrap_or(message.metadata().destination.name())))),
         ("JMSMessageID", fields.message_id.map(|id| text(&id.as_jms_message_id()))),

@@ -1,4 +1,5 @@
-//! Sending over HTTP. The request becomes a STOMP `SEND` frame, and is stored as one.
+//! Sending over HTTP. The request is converted to a STOMP `SEND` frame, and is stored in that
+//! format.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -7,22 +8,24 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use ferrymq_jms::{Address, Broker, Condition, MessageId, Refusal, Spool as _};
-use ferrymq_stomp::frame::{Command, Version, Writer};
-use futures_util::StreamExt;
-use tokio::time::{Instant, sleep_until, timeout};
-
-use super::session::Session;
-use super::{Context, Error, headers};
 use ferrymq_router::MemoryPermit;
 use ferrymq_router::manage::Manager;
 use ferrymq_router::spool::{Admission, Progress, Spool};
+use ferrymq_stomp::frame::{Command, Version, Writer};
 use ferrymq_system::clock;
+use futures_util::StreamExt;
+use tokio::time::{Instant, sleep_until, timeout};
 
-/// How long a client may pause in the middle of a body.
-pub(super) const BODY_PAUSE: Duration = Duration::from_secs(30);
+use crate::context::Context;
+use crate::error::Error;
+use crate::headers;
+use crate::session::Session;
+
+/// How long the broker waits for more of a request's body.
+pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Sends `body` with these STOMP headers, and returns once the message is durable.
-pub async fn send(
+pub(crate) async fn send(
     context: &Context,
     manager: &Manager,
     to: &Address,
@@ -31,7 +34,7 @@ pub async fn send(
 ) -> Result<MessageId, Error> {
     let headers = headers::for_frame(headers)?;
     let mut session = Session::new(manager);
-    // Before the body is read, which spares a client that may not send it.
+    // Check the target first, so that a client which may not send there need not upload the body.
     session.client.check_target(to)?;
     let mut upload = Upload {
         spool: Spool::new(context.active()?.1, session.client.id()),
@@ -42,7 +45,7 @@ pub async fn send(
     let frame = match body.size_hint().exact() {
         Some(length) => upload.read(&head(length), body, b"\0").await?,
         None => {
-            // The head names the length, which is known only now.
+            // The frame's `content-length` header can be written only after the body is read.
             let body = upload.read(b"", body, b"").await?;
             let frame = [&head(body.len() as u64), &*body, b"\0"].concat();
             upload.permit.iter().for_each(|permit| permit.add(frame.len() - body.len()));
@@ -57,6 +60,7 @@ pub async fn send(
     Ok(session.client.last_id())
 }
 
+/// Returns the command and headers of the `SEND` frame.
 fn head(to: &Address, headers: &[(String, String)], length: u64) -> Vec<u8> {
     let mut head = Vec::with_capacity(256);
     let mut frame = Writer::new(&mut head, Version::V1_2, Command::Send);
@@ -68,35 +72,38 @@ fn head(to: &Address, headers: &[(String, String)], length: u64) -> Vec<u8> {
     head
 }
 
-/// A body on its way in, which waits where a protocol's would: within the budget, or on disk.
+/// A body that is being received. Like a partly received message of any protocol, it is held in a
+/// spool: in memory while the budget allows, and on disk otherwise.
 struct Upload {
     spool: Spool,
     limit: usize,
-    /// For all of it, if it had to be read back.
+    /// The memory permit for the whole body, if the body had to be read back from disk.
     permit: Option<Arc<MemoryPermit>>,
 }
 
 impl Upload {
-    async fn read(&mut self, before: &[u8], body: Body, after: &[u8]) -> Result<Bytes, Refusal> {
-        let framing = before.len() + after.len();
-        let claimed = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
-        self.check_size(claimed.saturating_add(framing))?;
-        let mut part = self.spool.begin(Some(claimed + framing));
-        part.append(before);
-        let (mut pieces, mut size) = (body.into_data_stream(), framing);
-        while let Some(piece) = timeout(BODY_PAUSE, pieces.next()).await.map_err(|_| stalled())? {
-            let piece = piece.map_err(|_| Condition::Malformed.because("the body is cut short"))?;
-            size += piece.len();
+    async fn read(&mut self, prefix: &[u8], body: Body, suffix: &[u8]) -> Result<Bytes, Refusal> {
+        let framing = prefix.len() + suffix.len();
+        let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
+        self.check_size(declared.saturating_add(framing))?;
+        let mut part = self.spool.begin(Some(declared + framing));
+        part.append(prefix);
+        let (mut chunks, mut size) = (body.into_data_stream(), framing);
+        while let Some(chunk) =
+            timeout(BODY_TIMEOUT, chunks.next()).await.map_err(|_| body_timed_out())?
+        {
+            let chunk = chunk.map_err(|_| Condition::Malformed.because("the body is cut short"))?;
+            size += chunk.len();
             self.check_size(size)?;
-            part.append(&piece);
-            self.tend().await;
+            part.append(&chunk);
+            self.wait_for_spool().await;
         }
-        part.append(after);
+        part.append(suffix);
         loop {
             if let std::task::Poll::Ready(whole) = part.finish() {
                 return whole;
             }
-            self.tend().await;
+            self.wait_for_spool().await;
         }
     }
 
@@ -108,12 +115,13 @@ impl Upload {
         Ok(())
     }
 
-    /// Returns when more may be read, or the whole is back in memory.
-    async fn tend(&mut self) {
+    /// Drives the spool until it accepts more of the body, or has read the whole body back into
+    /// memory.
+    async fn wait_for_spool(&mut self) {
         loop {
-            let tend =
+            let progress =
                 poll_fn(|task| self.spool.poll_tend(Instant::now(), Admission::IfRoom, task));
-            match (tend.await, self.spool.due()) {
+            match (progress.await, self.spool.due()) {
                 (Progress::Ready(permit), _) => return self.permit = permit,
                 (Progress::Idle, Some(due)) if self.spool.is_paused() => sleep_until(due).await,
                 (Progress::Idle, _) => return,
@@ -122,6 +130,6 @@ impl Upload {
     }
 }
 
-fn stalled() -> Refusal {
-    Condition::TimedOut.because(format!("no more of the body came for {BODY_PAUSE:?}"))
+fn body_timed_out() -> Refusal {
+    Condition::TimedOut.because(format!("no more of the body came for {BODY_TIMEOUT:?}"))
 }

@@ -1,16 +1,17 @@
-//! The whole broker: its totals, its connections and its health.
+//! The API routes for the whole broker: its totals, its connections and its health probes.
 
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use utoipa_axum::routes;
-
-use super::{Answer, Routes};
-use crate::extract::{Name, Params, Segments};
-use crate::{Context, Error};
 use ferrymq_router::manage::{
     ConnectionView, ConsumerView, Listing, Manager, Overview, Page, Point, QueueView,
 };
+use utoipa_axum::routes;
+
+use super::types::{JsonResult, Routes};
+use crate::context::Context;
+use crate::error::Error;
+use crate::extract::{NameParam, PathParams, QueryParams};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -24,83 +25,92 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(readiness))
 }
 
-/// Show the totals, memory and storage
+/// Returns the broker's totals and its use of memory and storage.
 #[utoipa::path(get, path = "/api/overview", tag = "broker",
     responses((status = OK, description = "The broker's totals", body = Overview)))]
-async fn overview(manager: Manager) -> Answer<Overview> {
+async fn overview(manager: Manager) -> JsonResult<Overview> {
     Ok(Json(manager.overview().await?))
 }
 
-/// The depth and rates for each second, kept while somebody is looking
+/// Returns the broker's depth and rates for each recent second.
+///
+/// The broker records these points only while its statistics are being requested.
 #[utoipa::path(get, path = "/api/history", tag = "broker",
     responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
-async fn history(manager: Manager) -> Answer<Vec<Point>> {
+async fn history(manager: Manager) -> JsonResult<Vec<Point>> {
     Ok(Json(manager.history(None).await?))
 }
 
-/// List the dead-letter queues
+/// Lists the dead-letter queues.
 #[utoipa::path(get, path = "/api/dead-letters", tag = "queues", params(Listing),
     responses((status = OK, description = "A page of dead-letter queues", body = Page<QueueView>)))]
-async fn dead_letters(manager: Manager, Params(listing): Params<Listing>) -> Json<Page<QueueView>> {
+async fn dead_letters(
+    manager: Manager,
+    QueryParams(listing): QueryParams<Listing>,
+) -> Json<Page<QueueView>> {
     Json(manager.dead_letter_queues(&listing).await)
 }
 
-/// List consumers
+/// Lists the consumers.
 #[utoipa::path(get, path = "/api/consumers", tag = "broker", params(Listing),
     responses((status = OK, description = "A page of consumers", body = Page<ConsumerView>)))]
 async fn consumers(
     manager: Manager,
-    Params(listing): Params<Listing>,
-) -> Answer<Page<ConsumerView>> {
+    QueryParams(listing): QueryParams<Listing>,
+) -> JsonResult<Page<ConsumerView>> {
     Ok(Json(manager.consumers(None, &listing).await?))
 }
 
-/// List connections
+/// Lists the connections.
 #[utoipa::path(get, path = "/api/connections", tag = "broker", params(Listing),
     responses((status = OK, description = "A page of connections", body = Page<ConnectionView>)))]
 async fn connections(
     manager: Manager,
-    Params(listing): Params<Listing>,
-) -> Answer<Page<ConnectionView>> {
+    QueryParams(listing): QueryParams<Listing>,
+) -> JsonResult<Page<ConnectionView>> {
     Ok(Json(manager.connections(&listing)?))
 }
 
-/// Show a connection
-#[utoipa::path(get, path = "/api/connections/{name}", tag = "broker", params(Name),
+/// Returns one connection.
+#[utoipa::path(get, path = "/api/connections/{name}", tag = "broker", params(NameParam),
     responses((status = OK, description = "The connection", body = ConnectionView)))]
-async fn connection(manager: Manager, Segments(path): Segments<Name>) -> Answer<ConnectionView> {
+async fn connection(
+    manager: Manager,
+    PathParams(path): PathParams<NameParam>,
+) -> JsonResult<ConnectionView> {
     Ok(Json(manager.connection(path.as_id()?)?))
 }
 
-/// Close a connection
-#[utoipa::path(delete, path = "/api/connections/{name}", tag = "broker", params(Name),
+/// Closes a connection.
+#[utoipa::path(delete, path = "/api/connections/{name}", tag = "broker", params(NameParam),
     responses((status = NO_CONTENT, description = "The connection is closing")))]
 async fn close_connection(
     manager: Manager,
-    Segments(path): Segments<Name>,
+    PathParams(path): PathParams<NameParam>,
 ) -> Result<StatusCode, Error> {
     manager.close_connection(path.as_id()?)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Whether the process is alive, with anything that is amiss in words
+/// Reports that the process is alive, and describes any problem.
 #[utoipa::path(get, path = "/healthz", tag = "broker", security(()),
     responses((status = OK, description = "The process is alive",
         body = String, content_type = "text/plain")))]
 async fn health(context: State<Context>) -> String {
     match readiness(context).await {
-        (StatusCode::OK, words) => words,
-        (_, words) => format!("ok, but {words}"),
+        (StatusCode::OK, text) => text,
+        (_, text) => format!("ok, but {text}"),
     }
 }
 
-/// Whether it takes clients
+/// Reports whether the broker accepts clients.
 ///
-/// A broker that is short of room does, since it is its consumers that must catch up.
+/// A broker that is short of memory or disk is still ready, because consumers must be able to
+/// connect and reduce the backlog.
 #[utoipa::path(get, path = "/readyz", tag = "broker", security(()), responses(
-    (status = OK, description = "The broker takes clients",
+    (status = OK, description = "The broker accepts clients",
         body = String, content_type = "text/plain"),
-    (status = SERVICE_UNAVAILABLE, description = "Why the broker takes no clients",
+    (status = SERVICE_UNAVAILABLE, description = "Why the broker does not accept clients",
         body = String, content_type = "text/plain")))]
 async fn readiness(State(context): State<Context>) -> (StatusCode, String) {
     match context.active().map(|(router, _)| router.resource_alarm()) {

@@ -1,32 +1,33 @@
-//! Queues, subscriptions and topics.
+//! The API routes for queues, subscriptions and topics.
 
 use axum::Json;
 use axum::http::StatusCode;
 use ferrymq_jms::Kind;
-use serde::Deserialize;
-use utoipa::{IntoParams, ToSchema};
-use utoipa_axum::routes;
-
-use super::{Answer, Routes};
-use crate::choice::parse_narrowing_selector;
-use crate::extract::{Document, Name, Params, Segments};
-use crate::{Error, names};
 use ferrymq_router::manage::{
     Action, ConsumerView, Handled, Listing, Manager, Page, Point, QueueRef, QueueView, Selection,
     SubscriptionView, TopicView,
 };
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
 
-/// A topic, and a shared durable subscription on it.
+use super::types::{JsonResult, Routes};
+use crate::error::Error;
+use crate::extract::{JsonBody, NameParam, PathParams, QueryParams};
+use crate::names;
+use crate::selection::parse_narrowing_selector;
+
+/// The path parameters that name a topic and a shared durable subscription on it.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(super) struct TopicAndName {
-    /// The topic.
+    /// The name of the topic.
     pub(super) name: String,
-    /// What clients write after `topic::`.
+    /// The name of the subscription, which clients write after `topic::`.
     pub(super) subscription: String,
 }
 
-/// Narrows a purge. It may be given in the query or in the body.
+/// The filter of a purge. It may be given in the query or in the body.
 #[derive(Deserialize, IntoParams, ToSchema)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -35,18 +36,18 @@ struct Purge {
     selector: Option<String>,
 }
 
-/// A page of a list that can be neither searched nor sorted.
+/// The query parameters of a list that can be neither searched nor sorted.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 struct Paging {
-    /// How many to skip: the `next` of the page before.
+    /// The number of items to skip. Pass the `next` of the previous page.
     offset: Option<usize>,
-    /// 100 unless given, and 1,000 at most.
+    /// The largest number of items to return. The default is 100, and the maximum is 1,000.
     limit: Option<usize>,
 }
 
-/// What queues and subscriptions have in common.
-pub(super) fn of_either() -> Routes {
+/// Returns the routes that exist for both queues and subscriptions.
+pub(super) fn shared_routes() -> Routes {
     Routes::new()
         .routes(routes!(delete))
         .routes(routes!(purge))
@@ -56,15 +57,15 @@ pub(super) fn of_either() -> Routes {
         .routes(routes!(consumers_of))
 }
 
-pub(super) fn of_queues() -> Routes {
+pub(super) fn queue_routes() -> Routes {
     Routes::new().routes(routes!(queues)).routes(routes!(queue, create_queue))
 }
 
-pub(super) fn of_subscriptions() -> Routes {
+pub(super) fn subscription_routes() -> Routes {
     Routes::new().routes(routes!(subscriptions)).routes(routes!(subscription))
 }
 
-pub(super) fn of_topics() -> Routes {
+pub(super) fn topic_routes() -> Routes {
     Routes::new()
         .routes(routes!(topics))
         .routes(routes!(topic))
@@ -72,110 +73,127 @@ pub(super) fn of_topics() -> Routes {
         .routes(routes!(create_subscription))
 }
 
-/// List queues
+/// Lists the queues.
 #[utoipa::path(get, path = "/", params(Listing),
     responses((status = OK, description = "A page of queues", body = Page<QueueView>)))]
-async fn queues(manager: Manager, Params(listing): Params<Listing>) -> Json<Page<QueueView>> {
+async fn queues(
+    manager: Manager,
+    QueryParams(listing): QueryParams<Listing>,
+) -> Json<Page<QueueView>> {
     Json(manager.queues(&listing).await)
 }
 
-/// Show a queue
-#[utoipa::path(get, path = "/{name}", params(Name),
+/// Returns one queue.
+#[utoipa::path(get, path = "/{name}", params(NameParam),
     responses((status = OK, description = "The queue", body = QueueView)))]
-async fn queue(manager: Manager, Segments(Name { name }): Segments<Name>) -> Answer<QueueView> {
+async fn queue(
+    manager: Manager,
+    PathParams(NameParam { name }): PathParams<NameParam>,
+) -> JsonResult<QueueView> {
     Ok(Json(manager.queue(&name).await?))
 }
 
-/// Make a queue that stays while idle and across restarts
-#[utoipa::path(put, path = "/{name}", params(Name),
+/// Creates a queue that is kept while it is idle and across restarts.
+#[utoipa::path(put, path = "/{name}", params(NameParam),
     responses((status = OK, description = "The queue, which may have existed already",
         body = QueueView)))]
-async fn create_queue(manager: Manager, Segments(path): Segments<Name>) -> Answer<QueueView> {
-    names::bare(&manager, Kind::Queue, &path.name).await?;
+async fn create_queue(
+    manager: Manager,
+    PathParams(path): PathParams<NameParam>,
+) -> JsonResult<QueueView> {
+    names::from_bare_name(&manager, Kind::Queue, &path.name).await?;
     manager.create_queue(&path.name).await?;
     Ok(Json(manager.queue(&path.name).await?))
 }
 
-/// List subscriptions
+/// Lists the subscriptions.
 #[utoipa::path(get, path = "/", params(Listing),
     responses((status = OK, description = "A page of subscriptions",
         body = Page<SubscriptionView>)))]
 async fn subscriptions(
     manager: Manager,
-    Params(listing): Params<Listing>,
+    QueryParams(listing): QueryParams<Listing>,
 ) -> Json<Page<SubscriptionView>> {
     Json(manager.subscriptions(&listing).await)
 }
 
-/// Show a subscription
-#[utoipa::path(get, path = "/{name}", params(Name),
+/// Returns one subscription.
+#[utoipa::path(get, path = "/{name}", params(NameParam),
     responses((status = OK, description = "The subscription", body = SubscriptionView)))]
 async fn subscription(
     manager: Manager,
-    Segments(path): Segments<Name>,
-) -> Answer<SubscriptionView> {
+    PathParams(path): PathParams<NameParam>,
+) -> JsonResult<SubscriptionView> {
     Ok(Json(manager.subscription(path.as_id()?).await?))
 }
 
-/// List the topics and patterns that have subscriptions
+/// Lists the topics and wildcard patterns that have subscriptions.
 #[utoipa::path(get, path = "/", params(Listing),
     responses((status = OK, description = "A page of topics", body = Page<TopicView>)))]
-async fn topics(manager: Manager, Params(listing): Params<Listing>) -> Json<Page<TopicView>> {
+async fn topics(
+    manager: Manager,
+    QueryParams(listing): QueryParams<Listing>,
+) -> Json<Page<TopicView>> {
     Json(manager.topics(&listing).await)
 }
 
-/// Show a topic, with all subscriptions that a message to it reaches added up
-#[utoipa::path(get, path = "/{name}", params(Name),
+/// Returns one topic, with the totals of all subscriptions that receive its messages.
+#[utoipa::path(get, path = "/{name}", params(NameParam),
     responses((status = OK, description = "The topic", body = TopicView)))]
-async fn topic(manager: Manager, Segments(Name { name }): Segments<Name>) -> Answer<TopicView> {
+async fn topic(
+    manager: Manager,
+    PathParams(NameParam { name }): PathParams<NameParam>,
+) -> JsonResult<TopicView> {
     Ok(Json(manager.topic(&name).await?))
 }
 
-/// List the subscriptions that a message to a topic reaches
-#[utoipa::path(get, path = "/{name}/subscriptions", params(Name, Listing),
+/// Lists the subscriptions that receive a topic's messages.
+#[utoipa::path(get, path = "/{name}/subscriptions", params(NameParam, Listing),
     responses((status = OK, description = "A page of subscriptions",
         body = Page<SubscriptionView>)))]
 async fn subscriptions_on(
     manager: Manager,
-    Segments(Name { name }): Segments<Name>,
-    Params(listing): Params<Listing>,
-) -> Answer<Page<SubscriptionView>> {
+    PathParams(NameParam { name }): PathParams<NameParam>,
+    QueryParams(listing): QueryParams<Listing>,
+) -> JsonResult<Page<SubscriptionView>> {
     Ok(Json(manager.subscriptions_on(&name, &listing).await?))
 }
 
-/// Make a shared durable subscription
+/// Creates a shared durable subscription.
 #[utoipa::path(put, path = "/{name}/subscriptions/{subscription}", params(TopicAndName),
     responses((status = OK, description = "The subscription, which may have existed already",
         body = SubscriptionView)))]
 async fn create_subscription(
     manager: Manager,
-    Segments(path): Segments<TopicAndName>,
-) -> Answer<SubscriptionView> {
+    PathParams(path): PathParams<TopicAndName>,
+) -> JsonResult<SubscriptionView> {
     names::subscription(&manager, &path.name, &path.subscription).await?;
     let id = manager.create_subscription(&path.name, &path.subscription).await?;
     Ok(Json(manager.subscription(id).await?))
 }
 
-/// Delete it with all its messages, and cancel its consumers
-#[utoipa::path(delete, path = "/{name}", params(Name),
-    responses((status = NO_CONTENT, description = "It is deleted")))]
-async fn delete(manager: Manager, which: QueueRef) -> Result<StatusCode, Error> {
-    manager.delete(&which).await?;
+/// Deletes the queue or subscription with all its messages, and cancels its consumers.
+#[utoipa::path(delete, path = "/{name}", params(NameParam),
+    responses((status = NO_CONTENT, description = "The queue or subscription is deleted")))]
+async fn delete(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Error> {
+    manager.delete(&queue_ref).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Delete all messages, or all that match a selector, but those that consumers have
-#[utoipa::path(post, path = "/{name}/purge", params(Name, Purge), request_body = Option<Purge>,
+/// Deletes all messages, or all that match a selector.
+///
+/// Messages that are delivered and not yet acknowledged are not deleted.
+#[utoipa::path(post, path = "/{name}/purge", params(NameParam, Purge), request_body = Option<Purge>,
     responses((status = OK, description = "How many messages were deleted and skipped",
         body = Handled)))]
 async fn purge(
     manager: Manager,
-    which: QueueRef,
-    Params(query): Params<Purge>,
-    Document(body): Document<Purge>,
-) -> Answer<Handled> {
+    queue_ref: QueueRef,
+    QueryParams(query): QueryParams<Purge>,
+    JsonBody(body): JsonBody<Purge>,
+) -> JsonResult<Handled> {
     let text = match (query.selector, body.selector) {
-        (None, None) => return Ok(Json(manager.purge(&which).await?)),
+        (None, None) => return Ok(Json(manager.purge(&queue_ref).await?)),
         (Some(text), None) | (None, Some(text)) => text,
         (Some(_), Some(_)) => {
             return Err(Error::bad_request("`selector` is given in both the query and the body"));
@@ -183,42 +201,44 @@ async fn purge(
     };
     let selector = parse_narrowing_selector(&manager, &text)?;
     let selection = Selection { selector: Some(selector), ..Selection::default() };
-    Ok(Json(manager.apply(&which, &Action::Delete, &selection, None).await?))
+    Ok(Json(manager.apply(&queue_ref, &Action::Delete, &selection, None).await?))
 }
 
-/// Stop deliveries, across restarts too
-#[utoipa::path(post, path = "/{name}/pause", params(Name),
-    responses((status = NO_CONTENT, description = "It is paused")))]
-async fn pause(manager: Manager, which: QueueRef) -> Result<StatusCode, Error> {
-    manager.set_paused(&which, true).await?;
+/// Pauses deliveries. The pause lasts across restarts.
+#[utoipa::path(post, path = "/{name}/pause", params(NameParam),
+    responses((status = NO_CONTENT, description = "Deliveries are paused")))]
+async fn pause(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Error> {
+    manager.set_paused(&queue_ref, true).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Let deliveries go on
-#[utoipa::path(post, path = "/{name}/resume", params(Name),
-    responses((status = NO_CONTENT, description = "It delivers again")))]
-async fn resume(manager: Manager, which: QueueRef) -> Result<StatusCode, Error> {
-    manager.set_paused(&which, false).await?;
+/// Resumes deliveries.
+#[utoipa::path(post, path = "/{name}/resume", params(NameParam),
+    responses((status = NO_CONTENT, description = "Deliveries are resumed")))]
+async fn resume(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Error> {
+    manager.set_paused(&queue_ref, false).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Its depth and rates for each second, kept from the first call for as long as calls go on
-#[utoipa::path(get, path = "/{name}/history", params(Name),
+/// Returns the depth and rates of the queue or subscription for each recent second.
+///
+/// The broker records these points from the first request for as long as requests continue.
+#[utoipa::path(get, path = "/{name}/history", params(NameParam),
     responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
-async fn history(manager: Manager, which: QueueRef) -> Answer<Vec<Point>> {
-    Ok(Json(manager.history(Some(&which)).await?))
+async fn history(manager: Manager, queue_ref: QueueRef) -> JsonResult<Vec<Point>> {
+    Ok(Json(manager.history(Some(&queue_ref)).await?))
 }
 
-/// List its consumers
-#[utoipa::path(get, path = "/{name}/consumers", params(Name, Paging),
+/// Lists the consumers of the queue or subscription.
+#[utoipa::path(get, path = "/{name}/consumers", params(NameParam, Paging),
     responses((status = OK, description = "A page of consumers", body = Page<ConsumerView>)))]
 async fn consumers_of(
     manager: Manager,
-    which: QueueRef,
-    Params(Paging { offset, limit }): Params<Paging>,
-) -> Answer<Page<ConsumerView>> {
+    queue_ref: QueueRef,
+    QueryParams(Paging { offset, limit }): QueryParams<Paging>,
+) -> JsonResult<Page<ConsumerView>> {
     let all = Listing::default();
     let listing =
         Listing { offset: offset.unwrap_or(all.offset), limit: limit.unwrap_or(all.limit), ..all };
-    Ok(Json(manager.consumers(Some(&which), &listing).await?))
+    Ok(Json(manager.consumers(Some(&queue_ref), &listing).await?))
 }

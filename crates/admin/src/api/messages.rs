@@ -1,67 +1,71 @@
-//! The messages in a queue or subscription.
+//! The API routes that browse, delete, move, copy and replay the messages of a queue or
+//! subscription.
 
 use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
+use ferrymq_router::manage::{
+    Action, BrowsedMessage, Cursor, Handled, Manager, QueueRef, Selection, Stage,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::{Answer, Routes};
-use crate::choice::{Choice, parse_id, parse_selector};
-use crate::extract::{Document, Name, Params, Segments};
+use super::types::{JsonResult, Routes};
+use crate::error::Error;
+use crate::extract::{JsonBody, NameParam, PathParams, QueryParams};
 use crate::message::{self, QueuedMessage};
-use crate::{Error, Renderings, charged, charged_json};
-use ferrymq_router::manage::{
-    Action, BrowsedMessage, Cursor, Handled, Manager, QueueRef, Selection, Stage,
-};
+use crate::renderings::Renderings;
+use crate::response::{json_with_permit, with_permit};
+use crate::selection::{SelectionRequest, parse_id, parse_selector};
 
-/// How much of a body is shown unless the request says otherwise: in a page, and on its own.
-const PREVIEW: usize = 1 << 10;
-const FULL_VIEW: usize = 1 << 20;
+/// The default number of body bytes for each message of a page.
+const PREVIEW_BYTES: usize = 1 << 10;
+/// The default number of body bytes when a single message is requested.
+const FULL_VIEW_BYTES: usize = 1 << 20;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Browse {
-    /// A JMS selector.
+struct BrowseParams {
+    /// A JMS selector. Only the messages that match it are returned.
     selector: Option<String>,
     #[param(inline)]
     state: Option<Stage>,
-    /// The `next` of the page before.
+    /// The cursor at which to start. Pass the `next` of the previous page.
     #[param(value_type = Option<String>)]
     from: Option<Cursor>,
-    /// 100 unless given, and 1,000 at most.
+    /// The largest number of messages to return. The default is 100, and the maximum is 1,000.
     limit: Option<usize>,
-    /// How many bytes of each body to show. 1,024 unless given.
+    /// The number of bytes of each body to return. The default is 1,024.
     body: Option<usize>,
 }
 
-/// Under a selector a page may be empty, and still not be the last.
+/// A page of messages. With a selector, a page can be empty although more pages follow.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub(super) struct MessagePage {
     pub items: Vec<QueuedMessage>,
-    /// The `from` of the next page, if there is one.
+    /// The value of `from` for the next page, or null if this page is the last.
     pub next: Option<String>,
-    /// How many messages were looked at for this page.
-    pub(crate) examined: usize,
+    /// The number of messages that the broker examined for this page.
+    pub examined: usize,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 struct MessagePath {
-    /// The broker's id for the message.
+    /// The id that the broker assigned to the message.
     id: String,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Look {
-    /// The message's `cursor`, which spares a search from the head of the queue.
+struct MessageParams {
+    /// The message's `cursor`. With it, the broker need not search from the head of the queue.
     #[param(value_type = Option<String>)]
     from: Option<Cursor>,
-    /// How many bytes of the body to show. Unless given, 1 MiB, or all of it in a download.
+    /// The number of body bytes to return. The default is 1 MiB, or the whole body for a download.
     body: Option<usize>,
 }
 
@@ -77,127 +81,136 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(replay))
 }
 
-/// Browse messages without consuming them: unacknowledged, then delayed, then ready
-#[utoipa::path(get, path = "/{name}/messages", params(Name, Browse),
+/// Browses messages without consuming them.
+///
+/// Unacknowledged messages come first, then delayed messages, then ready messages.
+#[utoipa::path(get, path = "/{name}/messages", params(NameParam, BrowseParams),
     responses((status = OK, description = "A page of messages", body = MessagePage)))]
 async fn browse(
     manager: Manager,
-    which: QueueRef,
-    Params(Browse { selector, state, from, limit, body }): Params<Browse>,
+    queue_ref: QueueRef,
+    QueryParams(BrowseParams { selector, state, from, limit, body }): QueryParams<BrowseParams>,
 ) -> Result<impl IntoResponse, Error> {
     let selector = parse_selector(&manager, selector.as_deref())?;
     let selection = Selection { ids: None, selector, stage: state, from };
-    let page = manager.browse(&which, &selection, limit.unwrap_or(100)).await?;
-    let items = page.found.iter().map(|it| QueuedMessage::new(it, body.unwrap_or(PREVIEW)));
+    let page = manager.browse(&queue_ref, &selection, limit.unwrap_or(100)).await?;
+    let items =
+        page.found.iter().map(|browsed| QueuedMessage::new(browsed, body.unwrap_or(PREVIEW_BYTES)));
     let (next, examined) = (page.next.map(|next| next.to_string()), page.examined);
-    Ok(charged_json(&manager, &MessagePage { items: items.collect(), next, examined }))
+    Ok(json_with_permit(&manager, &MessagePage { items: items.collect(), next, examined }))
 }
 
-/// Show a message
-#[utoipa::path(get, path = "/{name}/messages/{id}", params(Name, MessagePath, Look),
+/// Returns one message.
+#[utoipa::path(get, path = "/{name}/messages/{id}", params(NameParam, MessagePath, MessageParams),
     responses((status = OK, description = "The message", body = QueuedMessage)))]
 async fn show_message(
     manager: Manager,
-    which: QueueRef,
-    Segments(path): Segments<MessagePath>,
-    Params(look): Params<Look>,
+    queue_ref: QueueRef,
+    PathParams(path): PathParams<MessagePath>,
+    QueryParams(params): QueryParams<MessageParams>,
 ) -> Result<impl IntoResponse, Error> {
-    let found = look.find(&manager, &which, &path).await?;
-    Ok(charged_json(&manager, &QueuedMessage::new(&found, look.body.unwrap_or(FULL_VIEW))))
+    let found = params.find(&manager, &queue_ref, &path).await?;
+    Ok(json_with_permit(
+        &manager,
+        &QueuedMessage::new(&found, params.body.unwrap_or(FULL_VIEW_BYTES)),
+    ))
 }
 
-/// Download a message's body as it was sent; a structured AMQP body is JSON
-#[utoipa::path(get, path = "/{name}/messages/{id}/body", params(Name, MessagePath, Look),
+/// Downloads a message's body as it was sent. A structured AMQP body is returned as JSON.
+#[utoipa::path(get, path = "/{name}/messages/{id}/body",
+    params(NameParam, MessagePath, MessageParams),
     responses((status = OK, description = "The body", content(("application/octet-stream")))))]
 async fn body(
     manager: Manager,
-    which: QueueRef,
-    Segments(path): Segments<MessagePath>,
-    Params(look): Params<Look>,
+    queue_ref: QueueRef,
+    PathParams(path): PathParams<MessagePath>,
+    QueryParams(params): QueryParams<MessageParams>,
 ) -> Result<impl IntoResponse, Error> {
-    let BrowsedMessage { message, .. } = look.find(&manager, &which, &path).await?;
+    let BrowsedMessage { message, .. } = params.find(&manager, &queue_ref, &path).await?;
     let mut body = message::download(&message);
-    body.truncate(look.body.unwrap_or(usize::MAX));
-    // With the sender's content type, a browser would run the sender's script as the console.
+    body.truncate(params.body.unwrap_or(usize::MAX));
+    // The sender's content type is not used, because a browser would then run a script in the body
+    // with the console's origin.
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream"),
         (header::CONTENT_DISPOSITION, "attachment"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];
-    Ok((headers, charged(&manager, body)))
+    Ok((headers, with_permit(&manager, body)))
 }
 
-/// Show a message as a STOMP, an AMQP and a JMS consumer would get it
-#[utoipa::path(get, path = "/{name}/messages/{id}/renderings", params(Name, MessagePath, Look),
+/// Returns a message as a STOMP, an AMQP and a JMS consumer would receive it.
+#[utoipa::path(get, path = "/{name}/messages/{id}/renderings",
+    params(NameParam, MessagePath, MessageParams),
     responses((status = OK, description = "The message in each protocol", body = Renderings)))]
 async fn renderings(
     manager: Manager,
-    which: QueueRef,
-    Segments(path): Segments<MessagePath>,
-    Params(look): Params<Look>,
+    queue_ref: QueueRef,
+    PathParams(path): PathParams<MessagePath>,
+    QueryParams(params): QueryParams<MessageParams>,
 ) -> Result<impl IntoResponse, Error> {
-    let found = look.find(&manager, &which, &path).await?;
-    let limit = look.body.unwrap_or(FULL_VIEW).min(FULL_VIEW);
-    Ok(charged_json(&manager, &Renderings::new(&manager, &found, limit)?))
+    let found = params.find(&manager, &queue_ref, &path).await?;
+    let limit = params.body.unwrap_or(FULL_VIEW_BYTES).min(FULL_VIEW_BYTES);
+    Ok(json_with_permit(&manager, &Renderings::new(&manager, &found, limit)?))
 }
 
-/// Delete chosen messages
-#[utoipa::path(post, path = "/{name}/delete", params(Name), request_body = Choice,
+/// Deletes the selected messages.
+#[utoipa::path(post, path = "/{name}/delete", params(NameParam), request_body = SelectionRequest,
     responses((status = OK, description = "How many messages were deleted and skipped",
         body = Handled)))]
 async fn delete_messages(
     manager: Manager,
-    which: QueueRef,
-    Document(choice): Document<Choice>,
-) -> Answer<Handled> {
-    choice.apply(&manager, &which, Action::Delete).await.map(Json)
+    queue_ref: QueueRef,
+    JsonBody(request): JsonBody<SelectionRequest>,
+) -> JsonResult<Handled> {
+    request.apply(&manager, &queue_ref, Action::Delete).await.map(Json)
 }
 
-/// Move chosen messages
-#[utoipa::path(post, path = "/{name}/move", params(Name), request_body = Choice,
+/// Moves the selected messages to another queue or subscription.
+#[utoipa::path(post, path = "/{name}/move", params(NameParam), request_body = SelectionRequest,
     responses((status = OK, description = "How many messages were moved and skipped",
         body = Handled)))]
 async fn move_messages(
     manager: Manager,
-    which: QueueRef,
-    Document(mut choice): Document<Choice>,
-) -> Answer<Handled> {
-    let action = Action::Move(choice.take_goal()?);
-    choice.apply(&manager, &which, action).await.map(Json)
+    queue_ref: QueueRef,
+    JsonBody(mut request): JsonBody<SelectionRequest>,
+) -> JsonResult<Handled> {
+    let action = Action::Move(request.take_target()?);
+    request.apply(&manager, &queue_ref, action).await.map(Json)
 }
 
-/// Copy chosen messages
-#[utoipa::path(post, path = "/{name}/copy", params(Name), request_body = Choice,
+/// Copies the selected messages to another queue or subscription.
+#[utoipa::path(post, path = "/{name}/copy", params(NameParam), request_body = SelectionRequest,
     responses((status = OK, description = "How many messages were copied and skipped",
         body = Handled)))]
 async fn copy_messages(
     manager: Manager,
-    which: QueueRef,
-    Document(mut choice): Document<Choice>,
-) -> Answer<Handled> {
-    let action = Action::Copy(choice.take_goal()?);
-    choice.apply(&manager, &which, action).await.map(Json)
+    queue_ref: QueueRef,
+    JsonBody(mut request): JsonBody<SelectionRequest>,
+) -> JsonResult<Handled> {
+    let action = Action::Copy(request.take_target()?);
+    request.apply(&manager, &queue_ref, action).await.map(Json)
 }
 
-/// Move chosen dead letters back to the queue or subscription that each came from
-#[utoipa::path(post, path = "/{name}/replay", params(Name), request_body = Choice,
+/// Moves the selected dead letters back to the queue or subscription that each came from.
+#[utoipa::path(post, path = "/{name}/replay", params(NameParam), request_body = SelectionRequest,
     responses((status = OK, description = "How many dead letters were replayed and skipped",
         body = Handled)))]
 async fn replay(
     manager: Manager,
-    which: QueueRef,
-    Document(choice): Document<Choice>,
-) -> Answer<Handled> {
-    choice.apply(&manager, &which, Action::Replay).await.map(Json)
+    queue_ref: QueueRef,
+    JsonBody(request): JsonBody<SelectionRequest>,
+) -> JsonResult<Handled> {
+    request.apply(&manager, &queue_ref, Action::Replay).await.map(Json)
 }
 
-impl Look {
+impl MessageParams {
     async fn find(
         &self,
         manager: &Manager,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         path: &MessagePath,
     ) -> Result<BrowsedMessage, Error> {
-        Ok(manager.message(which, parse_id(&path.id)?, self.from).await?)
+        Ok(manager.message(queue_ref, parse_id(&path.id)?, self.from).await?)
     }
 }

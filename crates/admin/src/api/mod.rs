@@ -1,11 +1,13 @@
-//! The routes under `/api`, and their description in OpenAPI, which is made from the same code.
+//! The routes under `/api`, the metrics and the health probes. The OpenAPI document is generated
+//! from the same handlers, and their doc comments are its descriptions.
 
 mod broker;
-mod description;
 mod destinations;
 mod links;
 mod messages;
-mod messaging;
+mod openapi_inputs;
+mod send_receive;
+mod types;
 
 use axum::http::{Method, StatusCode};
 use axum::routing::{any, get};
@@ -13,50 +15,50 @@ use axum::{Extension, Json};
 use utoipa::openapi::path::Operation;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
-use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::error::Problem;
-use super::extract::OfSubscription;
-use super::{Context, Error, inputs, metrics};
+use self::types::Routes;
+use crate::context::Context;
+use crate::error::{Error, Problem};
+use crate::extract::SubscriptionRoute;
+use crate::{inputs, metrics};
 
-const DESCRIPTION_PATH: &str = "/api/openapi.json";
-
-type Routes = OpenApiRouter<Context>;
-type Answer<T> = Result<Json<T>, Error>;
+const OPENAPI_PATH: &str = "/api/openapi.json";
 
 #[derive(utoipa::OpenApi)]
 #[openapi(
-    info(title = "FerryMQ", description = "Times are milliseconds since 1970, and sizes are bytes."),
+    info(title = "FerryMQ",
+        description = "Times are milliseconds since 1970, and sizes are bytes."),
     components(schemas(Problem)),
     security((), ("basic" = []))
 )]
-struct Description;
+struct ApiDoc;
 
+/// Returns the API's routes, including the one that serves the OpenAPI document.
 pub(super) fn routes(context: &Context) -> axum::Router<Context> {
-    let either = || destinations::of_either().merge(messages::routes());
-    let queues = destinations::of_queues().merge(either()).merge(messaging::of_queues());
-    let subscriptions = destinations::of_subscriptions().merge(either());
-    let topics = destinations::of_topics().merge(messaging::of_topics());
-    let mut all = Routes::with_openapi(<Description as utoipa::OpenApi>::openapi())
+    let shared = || destinations::shared_routes().merge(messages::routes());
+    let queues = destinations::queue_routes().merge(shared()).merge(send_receive::queue_routes());
+    let subscriptions = destinations::subscription_routes().merge(shared());
+    let topics = destinations::topic_routes().merge(send_receive::topic_routes());
+    let mut all = Routes::with_openapi(<ApiDoc as utoipa::OpenApi>::openapi())
         .merge(broker::routes())
         .merge(links::routes())
         .routes(routes!(metrics::metrics));
-    for (name, mut family) in [
+    for (name, mut group) in [
         ("queues", queues),
-        ("subscriptions", subscriptions.layer(Extension(OfSubscription))),
+        ("subscriptions", subscriptions.layer(Extension(SubscriptionRoute))),
         ("topics", topics),
-        ("receipts", messaging::of_receipts()),
+        ("receipts", send_receive::receipt_routes()),
     ] {
-        for operation in operations(&mut family) {
-            // Queues and subscriptions share handlers, and each operation needs an id of its own.
+        for operation in operations(&mut group) {
+            // Queues and subscriptions share handlers, but OpenAPI requires unique operation ids.
             operation.operation_id.iter_mut().for_each(|id| *id = format!("{name}_{id}"));
             operation.tags = Some(vec![name.into()]);
         }
-        all = all.nest(&format!("/api/{name}"), family);
+        all = all.nest(&format!("/api/{name}"), group);
     }
     let problem = Content::new(Some(Ref::from_schema_name("Problem")));
-    let failure = ResponseBuilder::new().description("Why it failed");
+    let failure = ResponseBuilder::new().description("The reason why the request failed");
     let failure = failure.content("application/json", problem).build();
     for operation in operations(&mut all) {
         operation.responses.responses.insert("default".into(), failure.clone().into());
@@ -65,15 +67,17 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     description.info.license = None;
     let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
     description.components.get_or_insert_default().add_security_scheme("basic", basic);
-    let inputs = description::inputs(DESCRIPTION_PATH, &description);
-    inputs::enforce(routes.route(DESCRIPTION_PATH, get(Json(description))), context, inputs)
+    let inputs = openapi_inputs::inputs(OPENAPI_PATH, &description);
+    inputs::enforce(routes.route(OPENAPI_PATH, get(Json(description))), context, inputs)
         .route("/api/{*unknown}", any(no_such_path))
         .method_not_allowed_fallback(no_such_method)
 }
 
 fn operations(routes: &mut Routes) -> impl Iterator<Item = &mut Operation> {
     let paths = routes.get_openapi_mut().paths.paths.values_mut();
-    paths.flat_map(|it| [&mut it.get, &mut it.put, &mut it.post, &mut it.delete]).flatten()
+    paths
+        .flat_map(|path| [&mut path.get, &mut path.put, &mut path.post, &mut path.delete])
+        .flatten()
 }
 
 async fn no_such_path() -> Error {

@@ -1,4 +1,4 @@
-//! The stylesheet, script and icon, which are in the binary and need no login.
+//! The stylesheet, the script and the icon. They are compiled into the binary and need no login.
 
 use std::sync::LazyLock;
 
@@ -19,7 +19,8 @@ pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> axum::Router<S> {
     })
 }
 
-/// A URL that changes with the files, so that a browser may keep them for good.
+/// Returns the URL of an asset. It includes a hash of all assets, so a browser may cache it
+/// indefinitely.
 pub(super) fn url(name: &str) -> String {
     static VERSION: LazyLock<u64> =
         LazyLock::new(|| FILES.iter().fold(0, |all, (.., text)| all ^ xxh3_64(text.as_bytes())));

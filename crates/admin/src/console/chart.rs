@@ -1,37 +1,37 @@
-//! Charts of the last minutes.
+//! Charts of the last few minutes.
 //!
-//! Each line is an SVG of its own that stretches to any width. The stylesheet colours it, and the
-//! labels are ordinary text, so they stay legible on a phone and follow the theme.
+//! Each line is a separate SVG that stretches to any width, and the stylesheet colours it. The
+//! labels are ordinary HTML text, so they stay legible on a phone and follow the theme.
 
+use ferrymq_router::manage::Point;
 use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
-use super::words::{compact, count};
-use ferrymq_router::manage::Point;
+use super::format::{compact, count};
 
 const CANVAS: (u32, u32) = (900, 400);
 
-/// A line's class in the stylesheet, its name, and its height at each point.
+/// A line's CSS class, its name, and the function that returns its height at a point.
 type Line = (&'static str, &'static str, fn(&Point) -> f64);
 
-/// The rates and the depth, side by side.
+/// Renders the chart of rates and the chart of depth side by side.
 pub(super) fn charts(points: &[Point]) -> Markup {
     let rates: [Line; 3] = [
-        ("in", "In", |it| it.rates.enqueued),
-        ("out", "Delivered", |it| it.rates.delivered),
-        ("done", "Acknowledged", |it| it.rates.acknowledged),
+        ("in", "In", |point| point.rates.enqueued),
+        ("out", "Delivered", |point| point.rates.delivered),
+        ("done", "Acknowledged", |point| point.rates.acknowledged),
     ];
     html! {
         div #charts .pair data-live {
             (chart("Messages a second", &rates, points))
-            (chart("Depth", &[("in", "Messages", |it| it.messages as f64)], points))
+            (chart("Depth", &[("in", "Messages", |point| point.messages as f64)], points))
         }
     }
 }
 
 fn chart(title: &str, lines: &[Line], points: &[Point]) -> Markup {
     let heights = lines.iter().flat_map(|(.., height)| points.iter().map(height));
-    let top = ceiling(heights.fold(0.0, f64::max));
+    let top = scale_top(heights.fold(0.0, f64::max));
     let (first, end) = points.first().zip(points.last()).map_or((0, 0), |(a, b)| (a.at, b.at));
     let minutes = ((end - first) / 60_000 + 1).clamp(1, 5);
     html! {
@@ -50,7 +50,8 @@ fn chart(title: &str, lines: &[Line], points: &[Point]) -> Markup {
             div.plot role="img" aria-label={ (title) ", on a scale up to " (compact(top)) } {
                 @if points.len() < 2 { p { "Recording from now on" } }
                 @for (class, _, height) in lines {
-                    @let line = points.iter().map(|it| ((it.at - end) as f64 / 60e3, height(it)));
+                    @let line =
+                        points.iter().map(|point| ((point.at - end) as f64 / 60e3, height(point)));
                     div class=(class) { (draw(line, minutes as f64, top).unwrap_or_default()) }
                 }
             }
@@ -59,7 +60,7 @@ fn chart(title: &str, lines: &[Line], points: &[Point]) -> Markup {
     }
 }
 
-/// Of points that are minutes from now, and heights.
+/// Draws one line as an SVG. Each point is a time in minutes relative to now, and a height.
 fn draw(line: impl Iterator<Item = (f64, f64)>, minutes: f64, top: f64) -> Option<Markup> {
     let mut svg = String::new();
     {
@@ -69,12 +70,12 @@ fn draw(line: impl Iterator<Item = (f64, f64)>, minutes: f64, top: f64) -> Optio
         let shown = line.filter(|(at, _)| *at >= -minutes);
         chart.draw_series(AreaSeries::new(shown, 0.0, BLACK).border_style(BLACK)).ok()?;
     }
-    // It holds nothing but numbers.
+    // The SVG needs no escaping, because it contains no text from users.
     Some(PreEscaped(svg.replacen("<svg", r#"<svg preserveAspectRatio="none""#, 1)))
 }
 
-/// A round number with a round half, a little above `highest`.
-fn ceiling(highest: f64) -> f64 {
+/// Returns the top of the scale: a round number a little above `highest`, whose half is also round.
+fn scale_top(highest: f64) -> f64 {
     let needed = (highest * 1.05).max(2.0);
     let magnitude = 10f64.powf(needed.log10().floor());
     let steps = [1.0, 2.0, 4.0, 6.0, 8.0].map(|step| step * magnitude);
@@ -91,7 +92,7 @@ mod tests {
 
     #[test]
     fn the_scale_ends_at_a_round_number_above_the_line() {
-        assert_eq!([0.0, 2.0, 70.0, 99.0, 850e3].map(ceiling), [2.0, 4.0, 80.0, 200.0, 1e6]);
+        assert_eq!([0.0, 2.0, 70.0, 99.0, 850e3].map(scale_top), [2.0, 4.0, 80.0, 200.0, 1e6]);
     }
 
     #[test]

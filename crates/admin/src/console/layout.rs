@@ -1,26 +1,27 @@
-//! What surrounds every page.
+//! The layout that surrounds every page: the HTML head, the navigation and the error page.
 
 use axum::Extension;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use ferrymq_auth::{Permission, User};
 use maud::{DOCTYPE, Markup, html};
 
 use super::assets;
+use super::format::{clip, sentence};
 use super::urls::Link;
-use super::words::{clip, sentence};
-use crate::Error;
-use ferrymq_auth::{Permission, User};
+use crate::error::Error;
 
-/// An entry of the navigation.
+/// An entry of the navigation sidebar.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Section {
+pub(super) struct NavSection {
     path: &'static str,
     pub(super) name: &'static str,
     audience: Audience,
-    /// The outline of its icon, in a square of 16.
+    /// The SVG path of the entry's icon, in a 16 by 16 view box.
     icon: &'static str,
 }
 
+/// The users to whom a navigation entry is shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Audience {
     All,
@@ -29,7 +30,7 @@ enum Audience {
 }
 
 #[rustfmt::skip]
-impl Section {
+impl NavSection {
     pub(super) const OVERVIEW: Self = Self::new("./", "Overview", Audience::Administrators,
         "M1.5 8.5h3l2-5.5 3 10 2-4.5h3");
     pub(super) const QUEUES: Self = Self::new("queues", "Queues", Audience::All,
@@ -50,30 +51,34 @@ impl Section {
         "M14 2 2 6.5 7 9l2.5 5zM14 2 7 9");
 }
 
-/// The navigation, in order.
-const SECTIONS: &[Section] = &[
-    Section::OVERVIEW,
-    Section::QUEUES,
-    Section::TOPICS,
-    Section::SUBSCRIPTIONS,
-    Section::DEAD_LETTERS,
-    Section::CONNECTIONS,
-    Section::CONSUMERS,
-    Section::LINKS,
-    Section::SEND,
+/// The entries of the navigation, in display order.
+const SECTIONS: &[NavSection] = &[
+    NavSection::OVERVIEW,
+    NavSection::QUEUES,
+    NavSection::TOPICS,
+    NavSection::SUBSCRIPTIONS,
+    NavSection::DEAD_LETTERS,
+    NavSection::CONNECTIONS,
+    NavSection::CONSUMERS,
+    NavSection::LINKS,
+    NavSection::SEND,
 ];
 
-/// What is particular to one page.
+/// The title and content of one page, without the layout around them.
 #[derive(Clone)]
-pub(super) struct Screen {
-    section: Option<Section>,
+pub(super) struct HtmlPage {
+    section: Option<NavSection>,
     title: String,
-    /// Where the script fetches the `data-live` parts from. Empty for the page's own URL.
+    /// The URL from which the script refreshes the `data-live` elements. It is empty for the page's
+    /// own URL, and `None` for a page that is not refreshed.
     poll: Option<String>,
     content: Markup,
 }
 
-impl Section {
+/// The result of a handler that responds with a page.
+pub(super) type PageResult = Result<HtmlPage, Error>;
+
+impl NavSection {
     const fn new(
         path: &'static str,
         name: &'static str,
@@ -96,26 +101,29 @@ impl Section {
     }
 }
 
-impl Screen {
-    pub(super) fn new(section: Section, title: &str, content: Markup) -> Self {
-        Self { section: Some(section), ..Self::aside(title, content) }
+impl HtmlPage {
+    pub(super) fn new(section: NavSection, title: &str, content: Markup) -> Self {
+        Self { section: Some(section), ..Self::without_section(title, content) }
     }
 
-    /// One that belongs to no section, as the answer to a form does not.
-    pub(super) fn aside(title: &str, content: Markup) -> Self {
+    /// Creates a page that highlights no navigation entry, such as the response to a form.
+    pub(super) fn without_section(title: &str, content: Markup) -> Self {
         Self { section: None, title: clip(title, 80), poll: None, content }
     }
 
+    /// Makes the script refresh the page's `data-live` elements from the page's own URL.
     pub(super) fn live(self) -> Self {
         self.live_from(&Link::to(""))
     }
 
-    /// For a page with parts that are too dear, or too restless, to fetch again.
+    /// Makes the script refresh the `data-live` elements from `link`. This lets a page leave out of
+    /// a refresh the parts that are expensive to render or that change too quickly to read.
     pub(super) fn live_from(self, link: &Link) -> Self {
         Self { poll: Some(link.to_string()), ..self }
     }
 
-    pub(super) fn of_failure(Error { status, reason }: &Error) -> Self {
+    /// Creates the page that reports a failed request.
+    pub(super) fn for_error(Error { status, reason }: &Error) -> Self {
         let (title, advice) = match *status {
             StatusCode::SERVICE_UNAVAILABLE => {
                 ("This broker is not serving clients", "This page opens by itself once it is.")
@@ -132,12 +140,12 @@ impl Screen {
                 @if !advice.is_empty() { p.muted { (advice) } }
             }
         };
-        let screen = Self::aside(title, content);
-        if *status == StatusCode::SERVICE_UNAVAILABLE { screen.live() } else { screen }
+        let page = Self::without_section(title, content);
+        if *status == StatusCode::SERVICE_UNAVAILABLE { page.live() } else { page }
     }
 
-    /// With no `user`, there is nowhere to go from it.
-    pub(super) fn page(&self, user: Option<&User>) -> Markup {
+    /// Renders the whole HTML document. Without a `user`, the navigation is empty.
+    pub(super) fn render(&self, user: Option<&User>) -> Markup {
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -147,7 +155,7 @@ impl Screen {
                     title { (self.title) " · FerryMQ" }
                     link rel="icon" href=(assets::url("icon.svg"));
                     link rel="stylesheet" href=(assets::url("console.css"));
-                    // Not deferred, so that the chosen theme is there for the first paint.
+                    // The script is not deferred, so that it sets the theme before the first paint.
                     script src=(assets::url("console.js")) {}
                 }
                 body {
@@ -165,7 +173,8 @@ impl Screen {
     }
 
     fn sidebar(&self, user: Option<&User>) -> Markup {
-        let sections = SECTIONS.iter().filter(|it| user.is_some_and(|user| it.is_for(user)));
+        let sections =
+            SECTIONS.iter().filter(|section| user.is_some_and(|user| section.is_for(user)));
         html! {
             header.sidebar {
                 a.brand href="./" { img src=(assets::url("icon.svg")) alt=""; "FerryMQ" }
@@ -194,8 +203,9 @@ impl Screen {
     }
 }
 
-/// Leaves the screen for [`frame`](super::frame), which knows the user.
-impl IntoResponse for Screen {
+/// Stores the page in a response extension. The console's middleware, which knows the user, renders
+/// it.
+impl IntoResponse for HtmlPage {
     fn into_response(self) -> Response {
         Extension(self).into_response()
     }

@@ -1,54 +1,59 @@
-//! A list that the broker searches, sorts and pages, so that its length does not matter.
+//! A table that the broker searches, sorts and pages, so that a page's size does not depend on the
+//! length of the list.
 
+use ferrymq_router::manage::{Listing, Page, Sort};
 use maud::{Markup, html};
 use serde::Deserialize;
 
+use super::format::{clip, count, keyword};
 use super::urls::Link;
 use super::widgets::empty;
-use super::words::{clip, count, keyword};
-use ferrymq_router::manage::{Listing, Page, Sort};
 
-const ROWS: usize = 50;
+const PAGE_ROWS: usize = 50;
 
-/// Which part of a list a URL asks for.
+/// The query parameters that search, sort and page a list.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Wanted {
+pub(super) struct ListParams {
     search: String,
     sort: Sort,
     reverse: bool,
     offset: usize,
 }
 
-pub(super) struct List {
-    /// Of this very page.
+/// One page of a list, as a URL requests it.
+pub(super) struct ListTable {
+    /// The URL of the current page, including its search, order and offset.
     pub(super) link: Link,
     pub(super) listing: Listing,
 }
 
-impl List {
-    pub(super) fn new(link: &Link, Wanted { search, sort, reverse, offset }: Wanted) -> Self {
+impl ListTable {
+    pub(super) fn new(
+        link: &Link,
+        ListParams { search, sort, reverse, offset }: ListParams,
+    ) -> Self {
         let link = (link.with("search", &search))
             .with_some("sort", (sort != Sort::Name).then(|| keyword(sort)))
             .with_some("reverse", reverse.then_some(true))
             .with_some("offset", (offset > 0).then_some(offset));
-        Self { link, listing: Listing { search, sort, reverse, offset, limit: ROWS } }
+        Self { link, listing: Listing { search, sort, reverse, offset, limit: PAGE_ROWS } }
     }
 
-    /// The whole of it, with what to say if there is `nothing` to list.
+    /// Renders the search box, the pager and the table. `when_empty` replaces a table without rows.
     pub(super) fn show<T>(
         &self,
         page: &Page<T>,
         columns: Markup,
         row: impl Fn(&T) -> Markup,
-        nothing: Markup,
+        when_empty: Markup,
     ) -> Markup {
         html! {
             section.card {
                 div.toolbar { (self.search()) (self.pager(page)) }
                 div #list .rows data-live {
                     @if page.items.is_empty() {
-                        (self.instead_of_rows(nothing))
+                        (self.empty_state(when_empty))
                     } @else {
                         table {
                             thead { tr { (columns) } }
@@ -60,7 +65,7 @@ impl List {
         }
     }
 
-    /// The head of a column by which it can be sorted.
+    /// Renders a column heading that sorts the list by that column.
     pub(super) fn column(&self, name: &str, sort: Sort, class: &str) -> Markup {
         let is_current = self.listing.sort == sort;
         let ascends = (sort == Sort::Name) != self.listing.reverse;
@@ -102,10 +107,12 @@ impl List {
         }
     }
 
-    pub(super) fn instead_of_rows(&self, nothing: Markup) -> Markup {
+    /// Renders the text for a page without rows. `when_empty` is used only if the whole list is
+    /// empty.
+    pub(super) fn empty_state(&self, when_empty: Markup) -> Markup {
         match &self.listing {
             Listing { offset: 1.., .. } => empty("The list ends before this page", html! {}),
-            Listing { search, .. } if search.is_empty() => nothing,
+            Listing { search, .. } if search.is_empty() => when_empty,
             Listing { search, .. } => {
                 empty(&format!("Nothing matches “{}”", clip(search, 100)), html! {})
             }

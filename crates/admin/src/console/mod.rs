@@ -1,46 +1,54 @@
-//! The web console: pages that the broker renders from the same operations as the API.
+//! The web console, whose pages the broker renders from the same operations as the API.
 //!
-//! Every page works as plain links and forms. One script adds to that: it fetches a page again to
-//! update its `data-live` parts, and shows the answer to a form in a dialog. All pages are directly
-//! under the root and link by relative URLs, so a proxy may serve them under any prefix.
+//! Every page works with plain links and forms. One script adds two things: it fetches a page again
+//! to refresh its `data-live` elements, and it shows the response to a form in a dialog. All pages
+//! are directly under the root and use relative URLs, so a proxy may serve them under any prefix.
+//!
+//! The modules form layers, and each imports only from the layers before it:
+//!
+//! 1. `addresses`, `assets`, `extract` and `format` read requests and format values.
+//! 2. `urls` builds links, and `layout` wraps a page's content.
+//! 3. `widgets`, `chart`, `forms` and `message_content` render small parts of a page.
+//! 4. `lists`, `blocked_reasons`, `consumer_table`, `queue_summary` and `message_browser` render
+//!    the larger parts.
+//! 5. `pages` and `actions` are the handlers. No handler imports another.
 
 mod actions;
 mod addresses;
 mod assets;
+mod blocked_reasons;
 mod chart;
-mod content;
+mod consumer_table;
+mod extract;
+mod format;
+mod forms;
 mod layout;
 mod lists;
+mod message_browser;
+mod message_content;
 mod pages;
-mod reasons;
+mod queue_summary;
 mod urls;
 mod widgets;
-mod words;
 
-use axum::Extension;
-use axum::extract::{Form, FromRequest, Request};
+use axum::extract::Request;
 use axum::http::{Method, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use layout::Screen;
-use serde::de::DeserializeOwned;
-
-use super::inputs::{self, BodyFormat, Inputs};
-use super::{Context, Error};
 use ferrymq_router::manage::Manager;
 
-/// Nothing inline, nothing from elsewhere, and no framing.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-    connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'";
+use self::layout::HtmlPage;
+use crate::context::Context;
+use crate::error::Error;
+use crate::inputs::{self, BodyFormat, RouteInputs};
 
-/// Whoever asks for a page, logged in.
-type Viewer = Extension<Manager>;
-type Answer = Result<Screen, Error>;
+/// The content security policy, which forbids inline code, other origins and framing.
+const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; \
+    frame-ancestors 'none'";
 
-/// The fields of a form.
-struct Posted<T>(T);
-
+/// Returns the routes of the console's pages, forms and assets.
 pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let pages = axum::Router::new()
         .route("/", get(pages::overview::show))
@@ -56,7 +64,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .route("/consumers", get(pages::clients::consumers))
         .route("/links", get(pages::links::show))
         .route("/send", get(pages::send::show));
-    // Each form's path and handler, its query parameters, and its fields.
+    // Each entry has a form's path, its handler, its query parameters and its fields.
     let forms = [
         (
             "/send",
@@ -80,14 +88,14 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         accepted.push(form_inputs(path, parameters, fields));
     }
     inputs::enforce(routes, context, accepted)
-        .route_layer(from_fn_with_state(context.clone(), frame))
+        .route_layer(from_fn_with_state(context.clone(), render_page))
         .merge(assets::routes())
-        .route_layer(map_response(protect))
+        .route_layer(map_response(add_security_headers))
 }
 
-fn form_inputs(path: &str, parameters: &str, fields: &str) -> Inputs {
+fn form_inputs(path: &str, parameters: &str, fields: &str) -> RouteInputs {
     let split = |names: &str| names.split_whitespace().map(String::from).collect();
-    Inputs {
+    RouteInputs {
         method: Method::POST,
         path: path.into(),
         needs_login: true,
@@ -97,8 +105,13 @@ fn form_inputs(path: &str, parameters: &str, fields: &str) -> Inputs {
     }
 }
 
-/// Logs a request in, and makes a whole page of the [`Screen`] or [`Error`] that answers it.
-async fn frame(manager: Result<Manager, Error>, mut request: Request, next: Next) -> Response {
+/// Authenticates a request, and renders the [`HtmlPage`] or [`Error`] that its handler returns as a
+/// whole HTML document.
+async fn render_page(
+    manager: Result<Manager, Error>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let user = manager.as_ref().ok().map(|manager| manager.user().clone());
     let mut response = match manager {
         Ok(manager) => {
@@ -107,31 +120,22 @@ async fn frame(manager: Result<Manager, Error>, mut request: Request, next: Next
         }
         Err(error) => error.into_response(),
     };
-    let left = response.extensions_mut();
-    let failure = left.remove().map(|error| Screen::of_failure(&error));
-    let Some(screen) = failure.or_else(|| left.remove()) else { return response };
+    let extensions = response.extensions_mut();
+    let failure = extensions.remove().map(|error| HtmlPage::for_error(&error));
+    let Some(page) = failure.or_else(|| extensions.remove()) else { return response };
     let (mut head, _) = response.into_parts();
     head.headers.remove(header::CONTENT_TYPE);
     head.headers.remove(header::CONTENT_LENGTH);
-    (head, [(header::CACHE_CONTROL, "no-store")], screen.page(user.as_deref())).into_response()
+    (head, [(header::CACHE_CONTROL, "no-store")], page.render(user.as_deref())).into_response()
 }
 
-async fn protect(response: Response) -> impl IntoResponse {
+async fn add_security_headers(response: Response) -> impl IntoResponse {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        // With `no-referrer`, a browser would hide the origin of our own forms from us.
+        // With `no-referrer`, a browser would send `Origin: null` with the console's own forms, and
+        // they would fail the origin check.
         (header::REFERRER_POLICY, "same-origin"),
     ];
     (headers, response)
-}
-
-impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for Posted<T> {
-    type Rejection = Error;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Error> {
-        let form = Form::from_request(request, state).await;
-        form.map(|Form(fields)| Self(fields))
-            .map_err(|bad| Error::new(bad.status(), bad.body_text()))
-    }
 }

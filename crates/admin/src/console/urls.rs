@@ -1,18 +1,17 @@
-//! The console's URLs. Names go in the query, since a browser would rewrite a path that has `..`.
+//! Builds the console's URLs. Names are put in the query, because a browser would rewrite a path
+//! that contains `..`.
 
 use std::fmt::{self, Display};
 
-use axum::extract::FromRequestParts;
-use axum::http::request::Parts;
 use ferrymq_jms::Kind;
+use ferrymq_router::manage::QueueRef;
 use maud::{Markup, Render, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 
 use super::addresses;
-use crate::extract::Params;
-use crate::{Error, QueuedMessage};
-use ferrymq_router::manage::QueueRef;
+use super::format::keyword;
+use crate::message::QueuedMessage;
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
@@ -23,29 +22,49 @@ pub(super) struct Link {
     query: Vec<(&'static str, String)>,
 }
 
-/// The queue or subscription that a URL from [`Link::about`] is about.
-pub(super) struct Subject(pub(super) QueueRef);
+/// An action on a queue or subscription, or on messages in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Verb {
+    Pause,
+    Resume,
+    Purge,
+    /// Deletes the queue or subscription itself, whereas `Delete` deletes messages.
+    Destroy,
+    Delete,
+    Move,
+    Copy,
+    Replay,
+}
+
+impl Verb {
+    /// Returns the URL to which a form posts this action.
+    pub(super) fn link(self, queue_ref: &QueueRef) -> Link {
+        Link::about("act", queue_ref).with("verb", keyword(self))
+    }
+}
 
 impl Link {
     pub(super) fn to(path: impl Into<String>) -> Self {
         Self { path: path.into(), query: Vec::new() }
     }
 
-    pub(super) fn about(path: &str, which: &QueueRef) -> Self {
-        match which {
+    /// Returns the URL of the page at `path` for one queue or subscription.
+    pub(super) fn about(path: &str, queue_ref: &QueueRef) -> Self {
+        match queue_ref {
             QueueRef::Queue(name) => Self::to(path).with("name", name),
             QueueRef::Subscription(id) => Self::to(path).with("subscription", id),
         }
     }
 
-    pub(super) fn queue(which: &QueueRef) -> Self {
-        Self::about("queue", which)
+    pub(super) fn queue(queue_ref: &QueueRef) -> Self {
+        Self::about("queue", queue_ref)
     }
 
-    /// The Send form, filled in for the queue or topic of this name.
+    /// Returns the URL of the Send form, filled in with this queue or topic.
     pub(super) fn send(kind: Kind, name: &str) -> Self {
         let link = Self::to("send").with_some("kind", kind.is_topic().then_some("topic"));
-        link.with("to", addresses::spelling(kind, name))
+        link.with("to", addresses::form_text(kind, name))
     }
 
     pub(super) fn topic(name: &str) -> Self {
@@ -56,21 +75,23 @@ impl Link {
         Self::to("connection").with("id", id)
     }
 
-    pub(super) fn message(which: &QueueRef, it: &QueuedMessage) -> Self {
-        Self::about("message", which).with("id", &it.message.id).with("from", &it.cursor)
+    pub(super) fn message(queue_ref: &QueueRef, queued: &QueuedMessage) -> Self {
+        Self::about("message", queue_ref)
+            .with("id", &queued.message.id)
+            .with("from", &queued.cursor)
     }
 
-    /// The API's download of a whole body.
-    pub(super) fn body(which: &QueueRef, it: &QueuedMessage) -> Self {
-        let queue = match which {
+    /// Returns the API's URL for downloading a message's whole body.
+    pub(super) fn body(queue_ref: &QueueRef, queued: &QueuedMessage) -> Self {
+        let queue = match queue_ref {
             QueueRef::Queue(name) => format!("queues/{}", encode(name)),
             QueueRef::Subscription(id) => format!("subscriptions/{id}"),
         };
-        let path = format!("api/{queue}/messages/{}/body", encode(&it.message.id));
-        Self::to(path).with("from", &it.cursor)
+        let path = format!("api/{queue}/messages/{}/body", encode(&queued.message.id));
+        Self::to(path).with("from", &queued.cursor)
     }
 
-    /// Sets a parameter, or with an empty value removes it.
+    /// Returns a copy with the parameter set. An empty value removes the parameter.
     pub(super) fn with(&self, name: &'static str, value: impl Display) -> Self {
         let (mut link, value) = (self.clone(), value.to_string());
         link.query.retain(|(other, _)| *other != name);
@@ -79,10 +100,10 @@ impl Link {
     }
 
     pub(super) fn with_some(&self, name: &'static str, value: Option<impl Display>) -> Self {
-        self.with(name, value.map(|it| it.to_string()).unwrap_or_default())
+        self.with(name, value.map(|value| value.to_string()).unwrap_or_default())
     }
 
-    /// A form that leads here, with its `fields` as further parameters.
+    /// Renders a search form that submits to this URL, with `fields` as additional parameters.
     pub(super) fn search_form(&self, is_instant: bool, fields: Markup) -> Markup {
         html! {
             form.search role="search" action=(self.path) data-instant[is_instant] {
@@ -107,25 +128,6 @@ impl Display for Link {
 impl Render for Link {
     fn render_to(&self, page: &mut String) {
         self.to_string().render_to(page);
-    }
-}
-
-impl<S: Sync> FromRequestParts<S> for Subject {
-    type Rejection = Error;
-
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Either {
-            name: Option<String>,
-            subscription: Option<u64>,
-        }
-        let Params(Either { name, subscription }) =
-            Params::from_request_parts(parts, state).await?;
-        match (name, subscription) {
-            (Some(name), None) => Ok(Self(QueueRef::Queue(name))),
-            (None, Some(id)) => Ok(Self(QueueRef::Subscription(id))),
-            _ => Err(Error::bad_request("the URL must have either `name` or `subscription`")),
-        }
     }
 }
 

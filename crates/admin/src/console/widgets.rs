@@ -1,13 +1,14 @@
-//! The small parts that pages share.
+//! The small HTML components that pages share.
 
+use ferrymq_router::manage::{Figures, SubscriptionView};
 use maud::{Markup, Render, html};
 
-use super::layout::Section;
+use super::format::{clip, compact, count, date_time, duration, relative, size, time_of_day};
+use super::layout::NavSection;
 use super::urls::{Link, encode};
-use super::words::{clip, compact, count, minute, moment, relative, size, span};
-use ferrymq_router::manage::{Figures, SubscriptionView};
 
-/// What a colour says. Words always say it too.
+/// The meaning of a badge's or callout's colour. The text always conveys the same meaning, so that
+/// nothing depends on colour alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Tone {
     Quiet,
@@ -33,7 +34,7 @@ impl Tone {
     }
 }
 
-/// The top of a page: the way back, if it has one, its title, and what can be done there.
+/// Renders the top of a page: optional breadcrumbs, the title and the action buttons.
 pub(super) fn heading(above: Option<Markup>, title: impl Render, actions: Markup) -> Markup {
     html! {
         div.heading {
@@ -46,11 +47,11 @@ pub(super) fn heading(above: Option<Markup>, title: impl Render, actions: Markup
     }
 }
 
-pub(super) fn crumb(section: Section) -> Markup {
+pub(super) fn crumb(section: NavSection) -> Markup {
     html! { a href=(section.link()) { (section.name) } }
 }
 
-/// A button that posts to `action`, with those hidden fields.
+/// Renders a button that posts the hidden `fields` to `action`.
 pub(super) fn button(action: &Link, class: &str, label: &str, fields: &[(&str, &str)]) -> Markup {
     html! {
         form method="post" action=(action) {
@@ -64,13 +65,13 @@ pub(super) fn tile(name: &str, value: impl Render, detail: impl Render) -> Marku
     html! { div.tile { dt { (name) } dd { (value) } dd.detail { (detail) } } }
 }
 
-/// The figures of a queue, subscription or topic.
+/// Renders the figures of a queue, subscription or topic as a row of tiles.
 pub(super) fn tiles(figures: &Figures) -> Markup {
     let Figures { counts, .. } = figures;
     let total = |number: u64, what: &str| format!("{} {what}", count(number));
-    let since = figures.oldest_arrived.map(minute).unwrap_or_default();
+    let since = figures.oldest_arrived.map(time_of_day).unwrap_or_default();
     let holding = format!("holding {}", count(figures.unacknowledged));
-    let letters = (counts.dead_lettered > 0).then(|| Section::DEAD_LETTERS.link());
+    let letters = (counts.dead_lettered > 0).then(|| NavSection::DEAD_LETTERS.link());
     html! {
         dl #figures .card.tiles data-live {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
@@ -86,10 +87,11 @@ pub(super) fn tiles(figures: &Figures) -> Markup {
 }
 
 pub(super) fn oldest(figures: &Figures) -> String {
-    figures.oldest_age_ms.map_or("–".into(), span)
+    figures.oldest_age_ms.map_or("–".into(), duration)
 }
 
-/// A cell with a figure, which recedes if it is nothing. A phone has no room for a `minor` one.
+/// Renders a numeric table cell, which is dimmed if the value is zero or missing. A `minor` cell is
+/// hidden on a phone.
 pub(super) fn cell(figure: &str, minor: bool) -> Markup {
     html! { td.number.minor[minor].zero[matches!(figure, "0" | "–")] { (figure) } }
 }
@@ -98,33 +100,36 @@ pub(super) fn rate_cell(rate: f64) -> Markup {
     cell(&compact(rate), true)
 }
 
-/// A line in a list of facts, unless there is no value.
+/// Renders one entry of a definition list, or nothing if there is no value.
 pub(super) fn fact(name: &str, value: Option<impl Render>) -> Markup {
     html! { @if let Some(value) = value { div { dt { (name) } dd { (value) } } } }
 }
 
 pub(super) fn time(millis: i64) -> Markup {
-    html! { (moment(millis)) " " span.muted { (relative(millis)) } }
+    html! { (date_time(millis)) " " span.muted { (relative(millis)) } }
 }
 
 pub(super) fn code(text: &str) -> Markup {
     html! { code { (clip(text, 2000)) } }
 }
 
-/// Such as `prices::audit`, or `prices #7` if it has no name.
-pub(super) fn subscription_name(it: &SubscriptionView) -> String {
-    let topics = it.topics.join(",");
-    match &it.name {
+/// Returns the display name of a subscription, such as `prices::audit`, or `prices #7` if it has no
+/// name.
+pub(super) fn subscription_name(subscription: &SubscriptionView) -> String {
+    let topics = subscription.topics.join(",");
+    match &subscription.name {
         Some(name) => clip(&format!("{topics}::{name}"), 2000),
-        None => format!("{} #{}", clip(&topics, 2000), it.id),
+        None => format!("{} #{}", clip(&topics, 2000), subscription.id),
     }
 }
 
+/// Renders the placeholder for a list or card that has no content.
 pub(super) fn empty(title: &str, advice: Markup) -> Markup {
     html! { div.empty { h3 { (title) } (advice) } }
 }
 
-/// How to reach a queue or topic with each kind of client. The script fills in where the broker is.
+/// Renders instructions for reaching a queue or topic with each kind of client. The script fills in
+/// the broker's host name.
 pub(super) fn how_to_connect(family: &str, name: &str) -> Markup {
     let address = format!("/{family}/{}", clip(name, 2000));
     html! {

@@ -1,18 +1,19 @@
-// What the console's pages add to plain links and forms: live updates, dialogs and the theme.
-// It builds no markup. All that it shows was rendered, and escaped, by the broker.
+// Adds live updates, dialogs and a theme switch to the console's plain links and forms. This script
+// builds no markup from strings: the broker renders and escapes everything that it shows.
 "use strict";
 
 const POLL_MS = 2000;
 const POLL_TIMEOUT_MS = 10000;
 const TYPING_MS = 150;
-const AIMING_MS = 3000;
+const POINTER_IDLE_MS = 3000;
 const TOAST_MS = 7000;
 
 const root = document.documentElement;
 const pick = (selector, within = document) => within.querySelector(selector);
 const pickAll = (selector, within = document) => [...within.querySelectorAll(selector)];
 
-// A browser may be set to refuse storage, which must cost no more than the memory.
+// Calls `use` with localStorage or sessionStorage. A browser may be set to refuse storage, and the
+// console then works without remembering anything.
 function storage(name, use) {
   try {
     return use(window[name]);
@@ -21,20 +22,21 @@ function storage(name, use) {
   }
 }
 
-// The theme follows the system, until the switch chooses the other one.
+// The theme follows the system's setting until the user switches to the other theme.
 
-root.dataset.theme = storage("localStorage", (it) => it.getItem("theme")) ?? "";
+root.dataset.theme = storage("localStorage", (store) => store.getItem("theme")) ?? "";
 
 function switchTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
   const next = (root.dataset.theme || system) === "dark" ? "light" : "dark";
   root.dataset.theme = next === system ? "" : next;
-  storage("localStorage", (it) => it.setItem("theme", root.dataset.theme));
+  storage("localStorage", (store) => store.setItem("theme", root.dataset.theme));
 }
 
-// Updating in place. Only what differs is touched, so focus, selection and scrolling stay.
+// Updating the page in place. Only nodes that differ are changed, which preserves the focus, the
+// text selection and the scroll position.
 
-let lastAim = 0;
+let lastPointerMove = 0;
 
 const keyOf = (node) => node.dataset?.key ?? node.getAttribute?.("id") ?? null;
 
@@ -53,21 +55,22 @@ function morph(old, fresh) {
 }
 
 function morphChildren(parent, fresh) {
-  const keyed = new Map([...parent.children].filter(keyOf).map((it) => [keyOf(it), it]));
-  const unkeyed = [...parent.childNodes].filter((it) => !keyOf(it));
+  const keyed = new Map([...parent.children].filter(keyOf).map((node) => [keyOf(node), node]));
+  const unkeyed = [...parent.childNodes].filter((node) => !keyOf(node));
   const children = [...fresh.childNodes].map((child) => {
     const old = keyOf(child) ? keyed.get(keyOf(child)) : unkeyed.shift();
     if (old?.nodeName !== child.nodeName) return child;
     morph(old, child);
     return old;
   });
-  // Rows keep their order under a pointer that is about to click, and under a selection.
-  const isAimedAt = Date.now() - lastAim < AIMING_MS && parent.matches(":hover");
-  if (parent.matches("tbody") && (isAimedAt || isSelected(parent))) return;
+  // Rows are not reordered while the pointer is moving over them or their text is selected, so that
+  // a click lands on the intended row.
+  const isPointedAt = Date.now() - lastPointerMove < POINTER_IDLE_MS && parent.matches(":hover");
+  if (parent.matches("tbody") && (isPointedAt || isSelected(parent))) return;
   const kept = new Set(children);
-  [...parent.childNodes].filter((it) => !kept.has(it)).forEach((it) => it.remove());
-  // To move a node is to blur it, so the others move around the one that has the focus.
-  const focused = children.findIndex((it) => it.contains(document.activeElement));
+  [...parent.childNodes].filter((node) => !kept.has(node)).forEach((node) => node.remove());
+  // Moving a node takes its focus away, so the focused node stays and the others move around it.
+  const focused = children.findIndex((node) => node.contains(document.activeElement));
   children.forEach((child, index) => {
     if (index === focused) {
       while (parent.childNodes[index] !== child) parent.childNodes[index].remove();
@@ -81,13 +84,14 @@ function isSelected(node) {
   return !getSelection().isCollapsed && getSelection().containsNode(node, true);
 }
 
-// Fills in what only the browser knows: where it found the broker.
-function locate(page) {
-  pickAll("[data-host]", page).forEach((it) => (it.textContent = location.hostname));
-  pickAll("[data-base]", page).forEach((it) => (it.textContent = resolve(".").href));
+// Fills in the broker's host name and base URL, which only the browser knows.
+function fillInLocation(page) {
+  pickAll("[data-host]", page).forEach((node) => (node.textContent = location.hostname));
+  pickAll("[data-base]", page).forEach((node) => (node.textContent = resolve(".").href));
 }
 
-// Not against the document's own base, which may have a password that `fetch` would refuse.
+// Resolves a relative URL. The document's base URL is not used, because it may contain a password,
+// which `fetch` refuses.
 const resolve = (url) => new URL(url, location.origin + location.pathname + location.search);
 
 async function load(url, options) {
@@ -95,14 +99,14 @@ async function load(url, options) {
   const text = await response.text();
   const isPage = response.headers.get("content-type")?.startsWith("text/html");
   const page = new DOMParser().parseFromString(isPage ? text : "", "text/html");
-  locate(page);
+  fillInLocation(page);
   const reason = pick("[data-reason]", page)?.textContent ?? text;
   return { page, status: response.status, failure: response.ok ? null : reason };
 }
 
-// Live updates. `turn` lets the latest request win over any that is still under way.
+// Live updates. Each request gets a number, and only the response to the latest one is applied.
 
-let turn = 0;
+let latestRequest = 0;
 let timer;
 let isPaused = false;
 
@@ -112,20 +116,21 @@ function schedule(delay = POLL_MS) {
   if (isLive && !isPaused && !document.hidden) timer = setTimeout(() => update(), delay);
 }
 
-// With a `url`, shows all of that page. Without, only updates the live parts of this one.
+// Replaces the whole page with the one at `url`. Without a `url`, refreshes only the `data-live`
+// elements of the current page.
 async function update(url) {
   clearTimeout(timer);
-  const [main, mine, isWhole] = [pick("main"), ++turn, url !== undefined];
+  const [main, request, isWhole] = [pick("main"), ++latestRequest, url !== undefined];
   const signal = AbortSignal.timeout(isWhole ? 10 * POLL_TIMEOUT_MS : POLL_TIMEOUT_MS);
   const { page, status, failure } = await load(url ?? main.dataset.poll, { signal }).catch(() => ({
     failure: "The broker is not answering.",
   }));
-  if (mine !== turn) return;
+  if (request !== latestRequest) return;
   const isStandby = pick("[data-failure]", main) !== null;
-  report(isStandby && status === 503 ? null : failure);
+  showStatus(isStandby && status === 503 ? null : failure);
   if (isStandby && status && status !== 503) return location.replace(resolve(""));
   if (isWhole && !failure) {
-    lastAim = 0;
+    lastPointerMove = 0;
     morph(main, pick("main", page));
   } else if (!failure) {
     for (const part of pickAll("[data-live]", main)) {
@@ -135,13 +140,13 @@ async function update(url) {
     main.dataset.poll = pick("main", page).dataset.poll;
   }
   syncTicks();
-  // To go on with a password that no longer fits would count as guessing.
+  // Polling stops on 401, because repeating a wrong password would trigger the login throttle.
   if (status !== 401) schedule();
 }
 
-function report(failure) {
-  const [away, words] = [pick("#away"), failure ? `${failure} This page is out of date.` : ""];
-  if (away.textContent !== words) away.textContent = words;
+function showStatus(failure) {
+  const [away, text] = [pick("#away"), failure ? `${failure} This page is out of date.` : ""];
+  if (away.textContent !== text) away.textContent = text;
   away.hidden = !failure;
   root.dataset.pulse = isPaused ? "paused" : failure ? "away" : "live";
   const pulse = pick("#pulse");
@@ -150,30 +155,30 @@ function report(failure) {
 
 function switchUpdates() {
   isPaused = !isPaused;
-  turn++;
-  report(null);
+  latestRequest++;
+  showStatus(null);
   schedule(0);
 }
 
-let typing;
+let typingTimer;
 
 function searchSoon(form) {
-  clearTimeout(typing);
-  typing = setTimeout(() => {
+  clearTimeout(typingTimer);
+  typingTimer = setTimeout(() => {
     const url = `${form.getAttribute("action")}?${new URLSearchParams(new FormData(form))}`;
     history.replaceState(null, "", resolve(url));
     update(url);
   }, TYPING_MS);
 }
 
-// Forms. The broker answers with a question, an outcome or a failure.
+// Forms. The broker responds with a dialog, a success page or an error page.
 
-let toasting;
+let toastTimer;
 
-function toast(words, isFailure = false) {
-  Object.assign(pick("#toast"), { textContent: words, className: isFailure ? "bad" : "" });
-  clearTimeout(toasting);
-  toasting = setTimeout(() => (pick("#toast").textContent = ""), TOAST_MS);
+function toast(text, isFailure = false) {
+  Object.assign(pick("#toast"), { textContent: text, className: isFailure ? "bad" : "" });
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (pick("#toast").textContent = ""), TOAST_MS);
 }
 
 async function post(form, submitter) {
@@ -186,7 +191,7 @@ async function post(form, submitter) {
   }));
   form.ariaBusy = null;
   pick(".callout", form)?.remove();
-  if (failure) return complain(form, failure);
+  if (failure) return showError(form, failure);
   const question = pick("[data-question]", page);
   if (question) {
     question.setAttribute("action", url);
@@ -194,23 +199,24 @@ async function post(form, submitter) {
     pick("#dialog").showModal();
   } else {
     pick("#dialog").close();
-    await conclude(pick("[data-outcome]", page), form.hasAttribute("data-keep"));
+    await showSuccess(pick("[data-outcome]", page), form.hasAttribute("data-keep"));
   }
 }
 
-// Beside the fields that can put it right, if there are any.
-function complain(form, words) {
-  if (!form.matches(".card") || !form.checkVisibility()) return toast(words, true);
+// Shows an error inside the form if it has fields that the user can correct, and otherwise as a
+// toast.
+function showError(form, text) {
+  if (!form.matches(".card") || !form.checkVisibility()) return toast(text, true);
   const callout = document.createElement("p");
-  Object.assign(callout, { className: "callout bad whole", role: "alert", textContent: words });
+  Object.assign(callout, { className: "callout bad whole", role: "alert", textContent: text });
   form.lastElementChild.before(callout);
 }
 
-async function conclude(outcome, keepsPage) {
-  const words = pick("h1", outcome).textContent;
+async function showSuccess(outcome, keepsPage) {
+  const text = pick("h1", outcome).textContent;
   const next = resolve(pick("a", outcome).getAttribute("href"));
   if (!keepsPage && next.pathname !== location.pathname) {
-    storage("sessionStorage", (it) => it.setItem("toast", words));
+    storage("sessionStorage", (store) => store.setItem("toast", text));
     return location.assign(next);
   }
   if (!keepsPage) {
@@ -218,41 +224,41 @@ async function conclude(outcome, keepsPage) {
     pick("#chosen")?.reset();
     getSelection().empty();
     await update("");
-    // The row that had the focus is gone, so it passes to the one that took its place.
+    // If the focused row is gone, the focus moves to the row that took its place.
     const successor = pickAll("tbody tr")[row]?.querySelector("button") ?? pick("main");
     if (document.activeElement === document.body) successor.focus({ preventScroll: true });
   }
-  toast(words);
+  toast(text);
 }
 
 function syncTicks() {
   const [form, ticks] = [pick("#chosen"), pickAll("[form=chosen]")];
   if (!form) return;
-  const [ticked, scope] = [ticks.filter((it) => it.checked).length, pick("select", form)];
+  const [ticked, scope] = [ticks.filter((box) => box.checked).length, pick("select", form)];
   const label = ticked ? `${ticked} ticked` : "Ticked messages";
   if (scope.options[0].text !== label) scope.options[0].text = label;
-  pickAll("button", form).forEach((it) => (it.disabled = !ticked && scope.value !== "all"));
+  pickAll("button", form).forEach((button) => (button.disabled = !ticked && scope.value !== "all"));
   const checked = ticked === ticks.length;
   Object.assign(pick("[data-all]"), { checked, indeterminate: ticked > 0 && !checked });
 }
 
-// Events.
+// Event listeners.
 
 addEventListener("DOMContentLoaded", () => {
   root.dataset.pulse = "live";
-  locate(document);
+  fillInLocation(document);
   syncTicks();
   schedule();
-  // On a phone, the navigation is a strip that scrolls.
+  // On a phone the navigation scrolls sideways, so the current entry is scrolled into view.
   const current = pick("[aria-current=page]");
   current?.parentElement.scrollTo(current.offsetLeft - (innerWidth - current.offsetWidth) / 2, 0);
-  const words = storage("sessionStorage", (it) => it.getItem("toast"));
-  storage("sessionStorage", (it) => it.removeItem("toast"));
-  if (words) toast(words);
+  const text = storage("sessionStorage", (store) => store.getItem("toast"));
+  storage("sessionStorage", (store) => store.removeItem("toast"));
+  if (text) toast(text);
 });
 
 document.addEventListener("visibilitychange", () => schedule(0));
-addEventListener("pointermove", () => (lastAim = Date.now()));
+addEventListener("pointermove", () => (lastPointerMove = Date.now()));
 
 addEventListener("submit", (event) => {
   if (event.target.getAttribute("method") !== "post") return;
@@ -263,13 +269,14 @@ addEventListener("submit", (event) => {
 addEventListener("input", ({ target }) => {
   if (target.form?.hasAttribute("data-instant")) searchSoon(target.form);
   if (target.matches("[data-all]")) {
-    pickAll("[form=chosen]").forEach((it) => (it.checked = target.checked));
+    pickAll("[form=chosen]").forEach((box) => (box.checked = target.checked));
   }
   syncTicks();
 });
 
 addEventListener("click", (event) => {
-  // After one replay the next row is under the pointer, and a double click must not replay it too.
+  // After a replay the next row moves under the pointer, so the second click of a double click is
+  // ignored.
   if (event.detail > 1 && event.target.closest("form button")) event.preventDefault();
   if (event.target.closest("#theme")) switchTheme();
   if (event.target.closest("#pulse")) switchUpdates();

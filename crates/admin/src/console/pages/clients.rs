@@ -1,29 +1,29 @@
-//! Who is connected, and who consumes what.
+//! The pages that list connections and consumers, and the page of one connection.
 
 use axum::Extension;
+use ferrymq_router::manage::ConnectionView;
 use maud::{Markup, html};
 
-use crate::Error;
-use crate::console::actions::Id;
-use crate::console::layout::{Screen, Section};
-use crate::console::lists::{List, Wanted};
-use crate::console::reasons::{connection_name, holder};
-use crate::console::urls::{Link, Subject};
+use crate::console::blocked_reasons::connection_name;
+use crate::console::consumer_table::{consumer_columns, consumer_row};
+use crate::console::extract::{ConnectionParam, LoggedIn, QueueParam};
+use crate::console::format::{age, clip};
+use crate::console::layout::{HtmlPage, NavSection, PageResult};
+use crate::console::lists::{ListParams, ListTable};
+use crate::console::urls::Link;
 use crate::console::widgets::{
-    Tone, button, cell, code, crumb, empty, fact, heading, how_to_connect, time,
+    button, cell, code, crumb, empty, fact, heading, how_to_connect, time,
 };
-use crate::console::words::{age, clip, count};
-use crate::console::{Answer, Viewer};
-use crate::extract::Params;
-use ferrymq_router::manage::{BlockingConsumer, ConnectionView, ConsumerView, Manager, QueueRef};
+use crate::error::Error;
+use crate::extract::QueryParams;
 
 const CONSUMERS_SHOWN: usize = 200;
 
-pub(crate) async fn connections(
-    Extension(manager): Viewer,
-    Params(wanted): Params<Wanted>,
-) -> Answer {
-    let list = List::new(&Section::CONNECTIONS.link(), wanted);
+pub(in crate::console) async fn connections(
+    Extension(manager): LoggedIn,
+    QueryParams(params): QueryParams<ListParams>,
+) -> PageResult {
+    let list = ListTable::new(&NavSection::CONNECTIONS.link(), params);
     let page = manager.connections(&list.listing)?;
     let columns = html! {
         th { "Client" } th { "Protocol" } th.minor { "Library" } th.minor { "User" }
@@ -32,43 +32,45 @@ pub(crate) async fn connections(
     let optional = |text: &Option<String>| {
         html! { td.minor.zero[text.is_none()] { (clip(text.as_deref().unwrap_or("–"), 60)) } }
     };
-    let row = |it: &ConnectionView| {
+    let row = |connection: &ConnectionView| {
         html! {
-            tr data-key=(it.id) {
-                td.name { a href=(Link::connection(it.id)) { (connection_name(it)) } }
-                td { (protocol(it)) }
-                (optional(&it.product))
-                (optional(&it.user))
-                td.minor { code { (it.peer) } }
-                (cell(&age(it.since), false))
+            tr data-key=(connection.id) {
+                td.name {
+                    a href=(Link::connection(connection.id)) { (connection_name(connection)) }
+                }
+                td { (protocol(connection)) }
+                (optional(&connection.product))
+                (optional(&connection.user))
+                td.minor { code { (connection.peer) } }
+                (cell(&age(connection.since), false))
             }
         }
     };
-    let nothing = empty("Nobody is connected", how_to_connect("queue", "orders"));
+    let when_empty = empty("Nobody is connected", how_to_connect("queue", "orders"));
     let content = html! {
         (heading(None, "Connections", html! {}))
-        (list.show(&page, columns, row, nothing))
+        (list.show(&page, columns, row, when_empty))
     };
-    Ok(Screen::new(Section::CONNECTIONS, "Connections", content).live())
+    Ok(HtmlPage::new(NavSection::CONNECTIONS, "Connections", content).live())
 }
 
-pub(crate) async fn connection(
-    Extension(manager): Viewer,
-    Params(Id { id }): Params<Id>,
-) -> Answer {
-    let (it, consumers) =
+pub(in crate::console) async fn connection(
+    Extension(manager): LoggedIn,
+    QueryParams(ConnectionParam { id }): QueryParams<ConnectionParam>,
+) -> PageResult {
+    let (connection, consumers) =
         (manager.connection(id)?, manager.consumers_on(id, CONSUMERS_SHOWN).await?);
     let close = button(&Link::to("close").with("id", id), "danger", "Close connection", &[]);
     let content = html! {
-        (heading(Some(crumb(Section::CONNECTIONS)), connection_name(&it), close))
+        (heading(Some(crumb(NavSection::CONNECTIONS)), connection_name(&connection), close))
         section.card {
             dl.facts {
-                (fact("Protocol", Some(protocol(&it))))
-                (fact("Address", Some(code(&it.peer))))
-                (fact("User", it.user.as_deref().map(code)))
-                (fact("Client id", it.client_id.as_deref().map(code)))
-                (fact("Library", it.product.as_deref().map(code)))
-                (fact("Connected", Some(time(it.since))))
+                (fact("Protocol", Some(protocol(&connection))))
+                (fact("Address", Some(code(&connection.peer))))
+                (fact("User", connection.user.as_deref().map(code)))
+                (fact("Client id", connection.client_id.as_deref().map(code)))
+                (fact("Library", connection.product.as_deref().map(code)))
+                (fact("Connected", Some(time(connection.since))))
             }
         }
         section.card {
@@ -82,78 +84,40 @@ pub(crate) async fn connection(
                 div.rows {
                     table {
                         thead { tr { (consumer_columns(true)) } }
-                        tbody { @for it in &consumers { (consumer_row(&manager, it, true)) } }
+                        tbody {
+                            @for consumer in &consumers { (consumer_row(&manager, consumer, true)) }
+                        }
                     }
                 }
             }
         }
     };
-    Ok(Screen::new(Section::CONNECTIONS, &connection_name(&it), content))
+    Ok(HtmlPage::new(NavSection::CONNECTIONS, &connection_name(&connection), content))
 }
 
-/// All of them, or those of one queue.
-pub(crate) async fn consumers(
-    Extension(manager): Viewer,
-    subject: Result<Subject, Error>,
-    Params(wanted): Params<Wanted>,
-) -> Answer {
-    let which = subject.ok().map(|Subject(which)| which);
-    let link = which.as_ref().map_or(Section::CONSUMERS.link(), |it| Link::about("consumers", it));
-    let list = List::new(&link, wanted);
-    // A search is for the names of queues, so it looks beyond the one.
-    let of = which.as_ref().filter(|_| list.listing.search.is_empty());
+/// Lists all consumers, or those of one queue or subscription.
+pub(in crate::console) async fn consumers(
+    Extension(manager): LoggedIn,
+    subject: Result<QueueParam, Error>,
+    QueryParams(params): QueryParams<ListParams>,
+) -> PageResult {
+    let queue_ref = subject.ok().map(|QueueParam(queue_ref)| queue_ref);
+    let link = queue_ref
+        .as_ref()
+        .map_or(NavSection::CONSUMERS.link(), |queue| Link::about("consumers", queue));
+    let list = ListTable::new(&link, params);
+    // A search matches the names of queues, so it covers all queues even if the URL names one.
+    let of = queue_ref.as_ref().filter(|_| list.listing.search.is_empty());
     let page = manager.consumers(of, &list.listing).await?;
-    let nothing = empty("Nobody is consuming", how_to_connect("queue", "orders"));
+    let row = |consumer: &_| consumer_row(&manager, consumer, true);
+    let when_empty = empty("Nobody is consuming", how_to_connect("queue", "orders"));
     let content = html! {
         (heading(None, "Consumers", html! {}))
-        (list.show(&page, consumer_columns(true), |it| consumer_row(&manager, it, true), nothing))
+        (list.show(&page, consumer_columns(true), row, when_empty))
     };
-    Ok(Screen::new(Section::CONSUMERS, "Consumers", content).live())
+    Ok(HtmlPage::new(NavSection::CONSUMERS, "Consumers", content).live())
 }
 
-pub(super) fn consumer_columns(with_source: bool) -> Markup {
-    html! {
-        @if with_source { th { "From" } }
-        th { "Client" } th.minor[with_source] { "Selector" } th.number { "Unacked" }
-        th.number.minor { "Room" } th.number.minor { "Delivered" }
-    }
-}
-
-pub(super) fn consumer_row(
-    manager: &Manager,
-    consumer: &ConsumerView,
-    with_source: bool,
-) -> Markup {
-    let it = &consumer.figures;
-    let queue = consumer.queue.clone().map(QueueRef::Queue);
-    let which = queue.or(consumer.subscription.map(QueueRef::Subscription));
-    let source = consumer.queue.as_ref().unwrap_or(&consumer.source);
-    html! {
-        tr data-key=(it.id) {
-            @if with_source {
-                td.name { a href=[which.as_ref().map(Link::queue)] { (clip(source, 200)) } }
-            }
-            td.name {
-                (holder(manager, BlockingConsumer { consumer: it.id, connection: it.connection }))
-                @if it.access != "compete" { " " span.tag { (it.access) } }
-                @if it.auto_acknowledge { " " span.tag { "auto-ack" } }
-            }
-            td.selector.minor[with_source].zero[it.selector.is_none()] {
-                code { (clip(it.selector.as_deref().unwrap_or("–"), 300)) }
-            }
-            (cell(&count(it.unacknowledged), false))
-            td.number.minor {
-                @match it.room {
-                    0 => (Tone::Notable.badge("Full")),
-                    room if room >= i32::MAX as usize => "Unlimited",
-                    room => (count(room)),
-                }
-            }
-            (cell(&count(it.delivered), true))
-        }
-    }
-}
-
-fn protocol(it: &ConnectionView) -> Markup {
-    html! { (it.protocol.to_uppercase()) " " span.tag { (it.transport) } }
+fn protocol(connection: &ConnectionView) -> Markup {
+    html! { (connection.protocol.to_uppercase()) " " span.tag { (connection.transport) } }
 }

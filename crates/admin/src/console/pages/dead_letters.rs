@@ -1,63 +1,65 @@
-//! Dead letters, gathered by what went wrong, so that one click replays all that one fix cures.
+//! The page of dead letters. They are grouped by origin and reason, so that one click replays all
+//! messages that failed for the same cause.
 
 use std::cmp::Reverse;
 
 use axum::Extension;
+use ferrymq_router::manage::{BrowsedMessage, Manager, Selection, Sort, Stage};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::browser::PREVIEW;
-use super::queue::{Powers, Source};
-use crate::QueuedMessage;
-use crate::console::Viewer;
-use crate::console::actions::Verb;
-use crate::console::content::preview;
-use crate::console::layout::{Screen, Section};
-use crate::console::lists::{List, Wanted};
-use crate::console::reasons::cause;
-use crate::console::urls::Link;
+use crate::console::blocked_reasons::cause;
+use crate::console::extract::LoggedIn;
+use crate::console::format::{age, clip, count, plural, sentence};
+use crate::console::layout::{HtmlPage, NavSection};
+use crate::console::lists::{ListParams, ListTable};
+use crate::console::message_browser::PREVIEW_BYTES;
+use crate::console::message_content::preview;
+use crate::console::queue_summary::{Permissions, QueueSummary};
+use crate::console::urls::{Link, Verb};
 use crate::console::widgets::{button, cell, empty, heading, oldest};
-use crate::console::words::{age, clip, count, counted, sentence};
-use crate::extract::Params;
-use ferrymq_router::manage::{BrowsedMessage, Manager, Selection, Sort, Stage};
+use crate::extract::QueryParams;
+use crate::message::QueuedMessage;
 
-/// How many queues a page has, how many letters of each are read, and how many reasons are shown.
+/// The number of dead-letter queues on one page.
 const QUEUES: usize = 10;
-const SAMPLE: usize = 200;
-const REASONS: usize = 6;
+/// The number of messages that are read from each queue to form the groups.
+const SAMPLE_SIZE: usize = 200;
+const GROUPS_SHOWN: usize = 6;
 
-/// Has an action lead back to this page.
+/// The form field that makes an action return to this page.
 const BACK: (&str, &str) = ("back", "dead-letters");
 
 #[derive(Deserialize)]
-pub(crate) struct Poll {
-    /// The version of the queues that the page has. With it, no letters are read.
+pub(in crate::console) struct PollParams {
+    /// The version of the queues that the page displays. The script sends it when it polls, and no
+    /// messages are read then.
     seen: Option<u64>,
 }
 
-/// Letters with one origin and reason.
-struct Batch {
+/// Dead letters that have the same origin and reason.
+struct DeadLetterGroup {
     first: QueuedMessage,
     ids: Vec<String>,
 }
 
-pub(crate) async fn show(
-    Extension(manager): Viewer,
-    Params(wanted): Params<Wanted>,
-    Params(Poll { seen }): Params<Poll>,
-) -> Screen {
-    let mut list = List::new(&Section::DEAD_LETTERS.link(), wanted);
+pub(in crate::console) async fn show(
+    Extension(manager): LoggedIn,
+    QueryParams(params): QueryParams<ListParams>,
+    QueryParams(PollParams { seen }): QueryParams<PollParams>,
+) -> HtmlPage {
+    let mut list = ListTable::new(&NavSection::DEAD_LETTERS.link(), params);
     (list.listing.sort, list.listing.reverse, list.listing.limit) = (Sort::Depth, false, QUEUES);
     let mut page = manager.dead_letter_queues(&list.listing).await;
-    // The empty ones come last.
+    // The list is sorted by depth, so the empty queues are at its end.
     page.items.retain(|queue| queue.figures.messages > 0);
     page.next = page.next.filter(|_| page.items.len() == QUEUES);
     page.total = page.next.is_none().then_some(list.listing.offset + page.items.len());
-    let sources: Vec<Source> = page.items.iter().cloned().map(Source::from).collect();
-    let version = sources.iter().map(Source::version).reduce(u64::wrapping_add);
+    let summaries: Vec<QueueSummary> = page.items.iter().cloned().map(QueueSummary::from).collect();
+    let version = summaries.iter().map(QueueSummary::version).reduce(u64::wrapping_add);
     let mut cards = Vec::new();
-    for source in sources.iter().filter(|_| seen.is_none()) {
-        cards.push(card(&manager, source).await);
+    for summary in summaries.iter().filter(|_| seen.is_none()) {
+        cards.push(card(&manager, summary).await);
     }
     let stale = html! {
         @if seen.is_some() && seen != version { a.stale href=(list.link) { "Changed · Refresh" } }
@@ -70,66 +72,73 @@ pub(crate) async fn show(
         div.toolbar.bare { (list.search()) (list.pager(&page)) }
         div #letters .stack data-live[version.is_none() && seen.is_none()] {
             @for card in cards { (card) }
-            @if sources.is_empty() {
-                section.card { (list.instead_of_rows(empty("No dead letters", advice))) }
+            @if summaries.is_empty() {
+                section.card { (list.empty_state(empty("No dead letters", advice))) }
             }
         }
     };
     let poll = list.link.with_some("seen", seen.or(version));
-    Screen::new(Section::DEAD_LETTERS, "Dead letters", content).live_from(&poll)
+    HtmlPage::new(NavSection::DEAD_LETTERS, "Dead letters", content).live_from(&poll)
 }
 
-async fn card(manager: &Manager, source: &Source) -> Markup {
-    let (which, powers) = (&source.which, source.powers(manager).await);
+async fn card(manager: &Manager, summary: &QueueSummary) -> Markup {
+    let (queue_ref, allowed) = (&summary.queue_ref, summary.allowed(manager).await);
     let ready = Selection { stage: Some(Stage::Ready), ..Selection::default() };
-    let batches = manager.browse(which, &ready, SAMPLE).await.map(|page| gather(&page.found));
+    let groups = manager
+        .browse(queue_ref, &ready, SAMPLE_SIZE)
+        .await
+        .map(|page| group_by_cause(&page.found));
     html! {
-        section.card data-key=(Link::queue(which)) {
+        section.card data-key=(Link::queue(queue_ref)) {
             div.toolbar {
                 div.grow {
-                    h2 { a href=(Link::queue(which)) { (clip(&source.name, 200)) } } " "
+                    h2 { a href=(Link::queue(queue_ref)) { (clip(&summary.name, 200)) } } " "
                     span.muted {
-                        (counted(source.figures.messages, "letter")) ", oldest "
-                        (oldest(&source.figures))
+                        (plural(summary.figures.messages, "letter")) ", oldest "
+                        (oldest(&summary.figures))
                     }
                 }
-                @if powers.manage {
-                    (button(&Verb::Replay.link(which), "", "Replay all", &[("scope", "all"), BACK]))
+                @if allowed.manage {
+                    (button(&Verb::Replay.link(queue_ref), "", "Replay all",
+                        &[("scope", "all"), BACK]))
                 }
             }
-            @match batches {
-                Ok(batches) => (table(source, powers, &batches)),
+            @match groups {
+                Ok(groups) => (table(summary, allowed, &groups)),
                 Err(refusal) => p.muted.remark { (sentence(&refusal.reason)) },
             }
         }
     }
 }
 
-/// The commonest reasons first.
-fn gather(letters: &[BrowsedMessage]) -> Vec<Batch> {
-    let key = |it: &BrowsedMessage| {
-        let letter = it.message.broker_annotations()?.dead_letter.as_ref()?;
+/// Groups dead letters by origin and reason, and returns the largest groups first.
+fn group_by_cause(letters: &[BrowsedMessage]) -> Vec<DeadLetterGroup> {
+    let key = |browsed: &BrowsedMessage| {
+        let letter = browsed.message.broker_annotations()?.dead_letter.as_ref()?;
         Some((letter.origin.clone(), letter.reason.clone()))
     };
-    let mut batches: Vec<(_, Batch)> = Vec::new();
+    let mut groups: Vec<(_, DeadLetterGroup)> = Vec::new();
     for letter in letters {
         let (key, id) = (key(letter), letter.message.metadata().id.to_string());
-        match batches.iter_mut().find(|(other, _)| *other == key) {
-            Some((_, batch)) => batch.ids.push(id),
+        match groups.iter_mut().find(|(other, _)| *other == key) {
+            Some((_, group)) => group.ids.push(id),
             None => {
-                batches.push((
+                groups.push((
                     key,
-                    Batch { first: QueuedMessage::new(letter, PREVIEW), ids: vec![id] },
+                    DeadLetterGroup {
+                        first: QueuedMessage::new(letter, PREVIEW_BYTES),
+                        ids: vec![id],
+                    },
                 ));
             }
         }
     }
-    batches.sort_by_key(|(_, batch)| Reverse(batch.ids.len()));
-    batches.into_iter().take(REASONS).map(|(_, batch)| batch).collect()
+    groups.sort_by_key(|(_, group)| Reverse(group.ids.len()));
+    groups.into_iter().take(GROUPS_SHOWN).map(|(_, group)| group).collect()
 }
 
-fn table(source: &Source, powers: Powers, batches: &[Batch]) -> Markup {
-    let shown: usize = batches.iter().map(|batch| batch.ids.len()).sum();
+fn table(summary: &QueueSummary, allowed: Permissions, groups: &[DeadLetterGroup]) -> Markup {
+    let shown: usize = groups.iter().map(|group| group.ids.len()).sum();
     html! {
         div.rows {
             table.letters {
@@ -139,17 +148,24 @@ fn table(source: &Source, powers: Powers, batches: &[Batch]) -> Markup {
                         th.number.minor { "Age" } th.act aria-label="Replay" {}
                     }
                 }
-                tbody { @for batch in batches { (row(source, powers, batch)) } }
+                tbody { @for group in groups { (row(summary, allowed, group)) } }
             }
         }
-        @if let more @ 1.. = source.figures.messages.saturating_sub(shown) {
-            p.remark { a href=(Link::queue(&source.which)) { (count(more)) " more in the queue" } }
+        @if let more @ 1.. = summary.figures.messages.saturating_sub(shown) {
+            p.remark {
+                a href=(Link::queue(&summary.queue_ref)) { (count(more)) " more in the queue" }
+            }
         }
     }
 }
 
-fn row(source: &Source, powers: Powers, Batch { first, ids }: &Batch) -> Markup {
-    let (letter, link) = (first.message.dead_letter.as_ref(), Link::message(&source.which, first));
+fn row(
+    summary: &QueueSummary,
+    allowed: Permissions,
+    DeadLetterGroup { first, ids }: &DeadLetterGroup,
+) -> Markup {
+    let (letter, link) =
+        (first.message.dead_letter.as_ref(), Link::message(&summary.queue_ref, first));
     let fields: Vec<_> = ids.iter().map(|id| ("id", id.as_str())).chain([BACK]).collect();
     html! {
         tr data-key=(first.message.id) {
@@ -166,8 +182,8 @@ fn row(source: &Source, powers: Powers, Batch { first, ids }: &Batch) -> Markup 
             (cell(&count(ids.len()), false))
             (cell(&age(first.message.arrived), true))
             td.act {
-                @if powers.manage && letter.is_some() {
-                    @let action = Verb::Replay.link(&source.which).with("from", &first.cursor);
+                @if allowed.manage && letter.is_some() {
+                    @let action = Verb::Replay.link(&summary.queue_ref).with("from", &first.cursor);
                     (button(&action, "small", &format!("Replay {}", ids.len()), &fields))
                 }
             }

@@ -1,26 +1,29 @@
-//! The lists of queues, topics and subscriptions, and the page of one topic.
+//! The pages that list queues, topics and subscriptions, and the page of one topic.
 
 use axum::Extension;
+use ferrymq_auth::Permission;
 use ferrymq_jms::{Destination, Kind};
+use ferrymq_router::manage::{Figures, Page, Sort, SubscriptionView, TopicView};
 use maud::{Markup, html};
 
-use crate::console::layout::{Screen, Section};
-use crate::console::lists::{List, Wanted};
-use crate::console::pages::queue::Source;
+use crate::console::extract::LoggedIn;
+use crate::console::format::{clip, count};
+use crate::console::layout::{HtmlPage, NavSection, PageResult};
+use crate::console::lists::{ListParams, ListTable};
+use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::Link;
 use crate::console::widgets::{
     button, cell, crumb, empty, heading, how_to_connect, oldest, rate_cell, tiles,
 };
-use crate::console::words::{clip, count};
-use crate::console::{Answer, Viewer};
-use crate::extract::{Name, Params};
-use ferrymq_auth::Permission;
-use ferrymq_router::manage::{Figures, Page, Sort, SubscriptionView, TopicView};
+use crate::extract::{NameParam, QueryParams};
 
-pub(crate) async fn queues(Extension(manager): Viewer, Params(wanted): Params<Wanted>) -> Screen {
-    let list = List::new(&Section::QUEUES.link(), wanted);
+pub(in crate::console) async fn queues(
+    Extension(manager): LoggedIn,
+    QueryParams(params): QueryParams<ListParams>,
+) -> HtmlPage {
+    let list = ListTable::new(&NavSection::QUEUES.link(), params);
     let page = manager.queues(&list.listing).await;
-    let nothing = html! {
+    let when_empty = html! {
         p { "A queue is made when a client first sends to it, or consumes from it." }
         (how_to_connect("queue", "orders"))
     };
@@ -31,14 +34,17 @@ pub(crate) async fn queues(Extension(manager): Viewer, Params(wanted): Params<Wa
     };
     let content = html! {
         (heading(None, "Queues", actions))
-        (list.show(&page, columns(&list, "Status"), |it| row(&it.clone().into()),
-            empty("No queues yet", nothing)))
+        (list.show(&page, columns(&list, "Status"), |queue| row(&queue.clone().into()),
+            empty("No queues yet", when_empty)))
     };
-    Screen::new(Section::QUEUES, "Queues", content).live()
+    HtmlPage::new(NavSection::QUEUES, "Queues", content).live()
 }
 
-pub(crate) async fn topics(Extension(manager): Viewer, Params(wanted): Params<Wanted>) -> Screen {
-    let list = List::new(&Section::TOPICS.link(), wanted);
+pub(in crate::console) async fn topics(
+    Extension(manager): LoggedIn,
+    QueryParams(params): QueryParams<ListParams>,
+) -> HtmlPage {
+    let list = ListTable::new(&NavSection::TOPICS.link(), params);
     let page = manager.topics(&list.listing).await;
     let row = |topic: &TopicView| {
         let link = Link::topic(&topic.name);
@@ -50,35 +56,35 @@ pub(crate) async fn topics(Extension(manager): Viewer, Params(wanted): Params<Wa
             }
         }
     };
-    let nothing = html! {
+    let when_empty = html! {
         p { "A topic shows here while it has a subscription." } (how_to_connect("topic", "prices"))
     };
     let content = html! {
         (heading(None, "Topics", html! {}))
-        (list.show(&page, columns(&list, "Subscriptions"), row, empty("No topics yet", nothing)))
+        (list.show(&page, columns(&list, "Subscriptions"), row, empty("No topics yet", when_empty)))
     };
-    Screen::new(Section::TOPICS, "Topics", content).live()
+    HtmlPage::new(NavSection::TOPICS, "Topics", content).live()
 }
 
-pub(crate) async fn subscriptions(
-    Extension(manager): Viewer,
-    Params(wanted): Params<Wanted>,
-) -> Screen {
-    let list = List::new(&Section::SUBSCRIPTIONS.link(), wanted);
+pub(in crate::console) async fn subscriptions(
+    Extension(manager): LoggedIn,
+    QueryParams(params): QueryParams<ListParams>,
+) -> HtmlPage {
+    let list = ListTable::new(&NavSection::SUBSCRIPTIONS.link(), params);
     let page = manager.subscriptions(&list.listing).await;
     let content = html! {
         (heading(None, "Subscriptions", html! {}))
         (subscription_list(&list, &page, "prices"))
     };
-    Screen::new(Section::SUBSCRIPTIONS, "Subscriptions", content).live()
+    HtmlPage::new(NavSection::SUBSCRIPTIONS, "Subscriptions", content).live()
 }
 
-pub(crate) async fn topic(
-    Extension(manager): Viewer,
-    Params(Name { name }): Params<Name>,
-    Params(wanted): Params<Wanted>,
-) -> Answer {
-    let (topic, list) = (manager.topic(&name).await?, List::new(&Link::topic(&name), wanted));
+pub(in crate::console) async fn topic(
+    Extension(manager): LoggedIn,
+    QueryParams(NameParam { name }): QueryParams<NameParam>,
+    QueryParams(params): QueryParams<ListParams>,
+) -> PageResult {
+    let (topic, list) = (manager.topic(&name).await?, ListTable::new(&Link::topic(&name), params));
     let page = manager.subscriptions_on(&name, &list.listing).await?;
     let destination = Destination::new(Kind::Topic, name.as_str());
     let may = |permission| manager.user().check(permission, &destination).is_ok();
@@ -91,23 +97,28 @@ pub(crate) async fn topic(
         }
     };
     let content = html! {
-        (heading(Some(crumb(Section::TOPICS)), clip(&name, 2000), actions))
+        (heading(Some(crumb(NavSection::TOPICS)), clip(&name, 2000), actions))
         (tiles(&topic.figures))
         (subscription_list(&list, &page, &name))
     };
-    Ok(Screen::new(Section::TOPICS, &name, content).live())
+    Ok(HtmlPage::new(NavSection::TOPICS, &name, content).live())
 }
 
-fn subscription_list(list: &List, page: &Page<SubscriptionView>, topic: &str) -> Markup {
-    let nothing = html! {
+fn subscription_list(list: &ListTable, page: &Page<SubscriptionView>, topic: &str) -> Markup {
+    let when_empty = html! {
         p { "A message to a topic is kept only for the subscriptions that exist at the time." }
         (how_to_connect("topic", topic))
     };
-    let nothing = empty("No subscriptions yet", nothing);
-    list.show(page, columns(list, "Status"), |it| row(&it.clone().into()), nothing)
+    let when_empty = empty("No subscriptions yet", when_empty);
+    list.show(
+        page,
+        columns(list, "Status"),
+        |subscription| row(&subscription.clone().into()),
+        when_empty,
+    )
 }
 
-fn columns(list: &List, second: &str) -> Markup {
+fn columns(list: &ListTable, second: &str) -> Markup {
     html! {
         (list.column("Name", Sort::Name, ""))
         th { (second) }
@@ -121,13 +132,13 @@ fn columns(list: &List, second: &str) -> Markup {
     }
 }
 
-fn row(source: &Source) -> Markup {
-    let link = Link::queue(&source.which);
+fn row(summary: &QueueSummary) -> Markup {
+    let link = Link::queue(&summary.queue_ref);
     html! {
         tr data-key=(link) {
-            td.name { a href=(link) { (clip(&source.name, 200)) } (source.tags()) }
-            td { (source.status()) }
-            (cells(&source.figures))
+            td.name { a href=(link) { (clip(&summary.name, 200)) } (summary.tags()) }
+            td { (summary.status()) }
+            (cells(&summary.figures))
         }
     }
 }

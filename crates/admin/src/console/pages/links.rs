@@ -1,25 +1,28 @@
-//! The bridges, and the other nodes of a network.
+//! The page that shows the bridges and the other nodes of a network.
 
 use axum::Extension;
 use axum::extract::State;
 use maud::{Markup, html};
 
-use crate::Context;
-use crate::console::layout::{Screen, Section};
+use crate::console::extract::LoggedIn;
+use crate::console::format::{age, clip, count, relative, size};
+use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::urls::Link;
 use crate::console::widgets::{Tone, button, cell, code, empty, fact, heading};
-use crate::console::words::{age, clip, count, relative, size};
-use crate::console::{Answer, Viewer};
+use crate::context::Context;
 use crate::links::{BridgeView, NetworkView, NodeView};
 
-pub(crate) async fn show(Extension(manager): Viewer, State(context): State<Context>) -> Answer {
+pub(in crate::console) async fn show(
+    Extension(manager): LoggedIn,
+    State(context): State<Context>,
+) -> PageResult {
     let (network, bridges) = (context.network(&manager)?, context.bridges(&manager)?);
     let content = html! {
         (heading(None, "Links", html! {}))
         section #nodes .card data-live { (nodes_card(&network)) }
         section #bridges .card data-live { (bridges_card(&bridges)) }
     };
-    Ok(Screen::new(Section::LINKS, "Links", content).live())
+    Ok(HtmlPage::new(NavSection::LINKS, "Links", content).live())
 }
 
 fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
@@ -36,30 +39,32 @@ fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
                         th { "Node" } th { "Link" } th.minor { "Address" } th.number { "Waiting" }
                         th.number.minor { "Sent" } th.number.minor { "Received" } th {}
                     } }
-                    tbody { @for it in nodes { (node_row(it)) } }
+                    tbody { @for node in nodes { (node_row(node)) } }
                 }
             }
         }
         @if !failures.is_empty() {
-            dl.facts { @for it in failures { (fact(&it.peer, Some(clip(&it.error, 300)))) } }
+            dl.facts {
+                @for failure in failures { (fact(&failure.peer, Some(clip(&failure.error, 300)))) }
+            }
         }
     }
 }
 
-fn node_row(it: &NodeView) -> Markup {
+fn node_row(node: &NodeView) -> Markup {
     html! {
-        tr data-key=(it.name) {
-            td.name { (it.name) }
-            td { (state(it.linked)) " " span.muted { "for " (age(it.since)) } }
-            td.minor { (code(it.address.as_deref().unwrap_or("–"))) }
-            td.number.zero[it.waiting_messages == 0] title=(size(it.waiting_bytes)) {
-                (count(it.waiting_messages))
+        tr data-key=(node.name) {
+            td.name { (node.name) }
+            td { (state(node.linked)) " " span.muted { "for " (age(node.since)) } }
+            td.minor { (code(node.address.as_deref().unwrap_or("–"))) }
+            td.number.zero[node.waiting_messages == 0] title=(size(node.waiting_bytes)) {
+                (count(node.waiting_messages))
             }
-            (cell(&count(it.sent), true))
-            (cell(&count(it.received), true))
+            (cell(&count(node.sent), true))
+            (cell(&count(node.received), true))
             td {
-                @if !it.linked {
-                    (button(&Link::to("forget").with("name", &it.name), "danger", "Forget", &[]))
+                @if !node.linked {
+                    (button(&Link::to("forget").with("name", &node.name), "danger", "Forget", &[]))
                 }
             }
         }
@@ -79,32 +84,34 @@ fn bridges_card(bridges: &[BridgeView]) -> Markup {
             table {
                 thead { tr {
                     th { "Bridge" } th { "Link" } th.minor { "From" } th.minor { "To" }
-                    th.number { "Moved" } th.number.minor { "Refused" } th.number.minor { "Outages" }
+                    th.number { "Moved" } th.number.minor { "Refused" }
+                    th.number.minor { "Outages" }
                 } }
-                tbody { @for it in bridges { (bridge_row(it)) } }
+                tbody { @for bridge in bridges { (bridge_row(bridge)) } }
             }
         }
     }
 }
 
-fn bridge_row(it: &BridgeView) -> Markup {
-    let mut ends = [code(&it.local), html! { (code(&it.remote)) br; span.muted { (it.url) } }];
-    if it.direction == "in" {
+fn bridge_row(bridge: &BridgeView) -> Markup {
+    let mut ends =
+        [code(&bridge.local), html! { (code(&bridge.remote)) br; span.muted { (bridge.url) } }];
+    if bridge.direction == "in" {
         ends.reverse();
     }
     html! {
-        tr data-key=(it.name) {
-            td.name { (clip(&it.name, 200)) }
+        tr data-key=(bridge.name) {
+            td.name { (clip(&bridge.name, 200)) }
             td.name {
-                (state(it.connected))
-                @if let Some((error, at)) = it.last_error.as_ref().zip(it.last_error_at) {
+                (state(bridge.connected))
+                @if let Some((error, at)) = bridge.last_error.as_ref().zip(bridge.last_error_at) {
                     br; span.muted { "Last error, " (relative(at)) ": " (clip(error, 300)) }
                 }
             }
             @for end in ends { td.name.minor { (end) } }
-            (cell(&count(it.moved), false))
-            (cell(&count(it.dead_lettered), true))
-            (cell(&count(it.outages), true))
+            (cell(&count(bridge.moved), false))
+            (cell(&count(bridge.dead_lettered), true))
+            (cell(&count(bridge.outages), true))
         }
     }
 }

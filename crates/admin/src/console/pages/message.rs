@@ -1,69 +1,70 @@
-//! One message: why it waits, what is in it, and what each kind of consumer would get.
+//! The page of one message: why it is waiting, what it contains, and what each kind of consumer
+//! would receive.
 
 use std::slice;
 
 use axum::Extension;
+use ferrymq_router::manage::{Cursor, Stage};
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use super::queue::{Powers, Source};
-use crate::choice::parse_id;
-use crate::console::actions::Verb;
-use crate::console::content::{body, fields};
-use crate::console::layout::Screen;
-use crate::console::reasons::Reason;
-use crate::console::urls::{Link, Subject};
+use crate::console::blocked_reasons::Explanation;
+use crate::console::extract::{LoggedIn, QueueParam};
+use crate::console::format::{clip, count, sentence, size};
+use crate::console::layout::{HtmlPage, PageResult};
+use crate::console::message_content::{body, fields};
+use crate::console::queue_summary::{Permissions, QueueSummary};
+use crate::console::urls::{Link, Verb};
 use crate::console::widgets::{Tone, button, code, fact, heading, time};
-use crate::console::words::{clip, count, sentence, size};
-use crate::console::{Answer, Viewer};
-use crate::extract::Params;
-use crate::message::download;
-use crate::renderings::Rendering;
-use crate::{QueuedMessage, Renderings};
-use ferrymq_router::manage::{Cursor, Stage};
+use crate::extract::QueryParams;
+use crate::message::{QueuedMessage, download};
+use crate::renderings::{Rendering, Renderings};
+use crate::selection::parse_id;
 
-/// How many bytes of the body are shown: on its own, and in each consumer's view.
-const BODY: usize = 64 << 10;
-const RENDERED_BODY: usize = 512;
+/// The number of body bytes that are shown in the Body card.
+const BODY_BYTES: usize = 64 << 10;
+/// The number of body bytes that are shown in each protocol's rendering.
+const RENDERED_BODY_BYTES: usize = 512;
 
 #[derive(Deserialize)]
-pub(crate) struct Which {
+pub(in crate::console) struct MessageParams {
     id: String,
     from: Option<Cursor>,
 }
 
-pub(crate) async fn show(
-    Extension(manager): Viewer,
-    Subject(which): Subject,
-    Params(Which { id, from }): Params<Which>,
-) -> Answer {
-    let source = Source::find(&manager, which).await?;
-    let found = manager.message(&source.which, parse_id(&id)?, from).await?;
-    let obstacles = manager.blocked_reasons(&source.which, slice::from_ref(&found)).await?;
-    let (it, powers) = (QueuedMessage::new(&found, BODY), source.powers(&manager).await);
+pub(in crate::console) async fn show(
+    Extension(manager): LoggedIn,
+    QueueParam(queue_ref): QueueParam,
+    QueryParams(MessageParams { id, from }): QueryParams<MessageParams>,
+) -> PageResult {
+    let summary = QueueSummary::find(&manager, queue_ref).await?;
+    let found = manager.message(&summary.queue_ref, parse_id(&id)?, from).await?;
+    let reasons = manager.blocked_reasons(&summary.queue_ref, slice::from_ref(&found)).await?;
+    let (queued, allowed) =
+        (QueuedMessage::new(&found, BODY_BYTES), summary.allowed(&manager).await);
     let crumbs = html! {
-        (source.crumbs()) a href=(Link::queue(&source.which)) { (clip(&source.name, 60)) }
+        (summary.crumbs()) a href=(Link::queue(&summary.queue_ref)) { (clip(&summary.name, 60)) }
     };
     let content = html! {
-        (heading(Some(crumbs), &it.message.id, actions(&source, powers, &it)))
-        (standing(&it, &Reason::new(&manager, obstacles[0])))
+        (heading(Some(crumbs), &queued.message.id, actions(&summary, allowed, &queued)))
+        (status_callouts(&queued, &Explanation::new(&manager, reasons[0])))
         div.pair.uneven {
             section.card #body {
                 div.toolbar {
-                    h2 { "Body " span.tag { (it.message.body.kind) } }
-                    a href=(Link::body(&source.which, &it)) download {
+                    h2 { "Body " span.tag { (queued.message.body.kind) } }
+                    a href=(Link::body(&summary.queue_ref, &queued)) download {
                         "Download " (size(download(&found.message).len()))
                     }
                 }
-                (body(&it.message.body, 16, true))
+                (body(&queued.message.body, 16, true))
                 div.toolbar.below { h2 { "Properties" } }
-                @if it.message.properties.is_empty() { p.muted.remark { "None" } }
-                @else { (fields(&it.message.properties, true)) }
+                @if queued.message.properties.is_empty() { p.muted.remark { "None" } }
+                @else { (fields(&queued.message.properties, true)) }
             }
-            section.card #headers { div.toolbar { h2 { "Headers" } } (headers(&it)) }
+            section.card #headers { div.toolbar { h2 { "Headers" } } (headers(&queued)) }
         }
         h2.divider { "As each consumer would get it" }
-        @match Renderings::new(&manager, &found, RENDERED_BODY) {
+        @match Renderings::new(&manager, &found, RENDERED_BODY_BYTES) {
             Ok(Renderings { stomp, amqp, jms }) => div.triple {
                 (rendering("STOMP", &stomp, false))
                 (rendering("AMQP", &amqp, true))
@@ -72,32 +73,32 @@ pub(crate) async fn show(
             Err(refusal) => p.callout.warning { (sentence(&refusal.reason)) },
         }
     };
-    Ok(Screen::new(source.section(), &it.message.id, content))
+    Ok(HtmlPage::new(summary.section(), &queued.message.id, content))
 }
 
-fn actions(source: &Source, powers: Powers, it: &QueuedMessage) -> Markup {
+fn actions(summary: &QueueSummary, allowed: Permissions, queued: &QueuedMessage) -> Markup {
     let act = |verb: Verb, class| {
-        let link = verb.link(&source.which).with("from", &it.cursor);
-        button(&link, class, &format!("{verb:?}"), &[("id", &it.message.id)])
+        let link = verb.link(&summary.queue_ref).with("from", &queued.cursor);
+        button(&link, class, &format!("{verb:?}"), &[("id", &queued.message.id)])
     };
-    let can_leave = powers.manage && it.state != Stage::Unacknowledged;
+    let can_leave = allowed.manage && queued.state != Stage::Unacknowledged;
     html! {
-        @if can_leave && it.message.dead_letter.is_some() { (act(Verb::Replay, "primary")) }
+        @if can_leave && queued.message.dead_letter.is_some() { (act(Verb::Replay, "primary")) }
         @if can_leave { (act(Verb::Move, "")) }
         (act(Verb::Copy, ""))
         @if can_leave { (act(Verb::Delete, "danger")) }
     }
 }
 
-fn standing(it: &QueuedMessage, reason: &Reason) -> Markup {
+fn status_callouts(queued: &QueuedMessage, reason: &Explanation) -> Markup {
     html! {
-        @if let Some(letter) = &it.message.dead_letter {
+        @if let Some(letter) = &queued.message.dead_letter {
             p.callout.bad {
                 (Tone::Bad.badge("Dead letter")) " from " (code(&letter.origin)) ": "
                 b { (clip(&letter.reason, 2000)) }
             }
         }
-        @if it.message.dead_letter.is_none() || it.state != Stage::Ready {
+        @if queued.message.dead_letter.is_none() || queued.state != Stage::Ready {
             p class={ "callout " (reason.tone.class()) } {
                 (reason.brief()) " " span { (reason.advice) }
             }
@@ -105,8 +106,8 @@ fn standing(it: &QueuedMessage, reason: &Reason) -> Markup {
     }
 }
 
-fn headers(it: &QueuedMessage) -> Markup {
-    let (message, headers) = (&it.message, &it.message.headers);
+fn headers(queued: &QueuedMessage) -> Markup {
+    let (message, headers) = (&queued.message, &queued.message.headers);
     let text = |name, value: &Option<String>| fact(name, value.as_deref().map(code));
     html! {
         dl.facts {
@@ -116,11 +117,12 @@ fn headers(it: &QueuedMessage) -> Markup {
             (fact("Priority", Some(headers.priority)))
             (fact("Arrived", Some(time(message.arrived))))
             (fact("Sent", (headers.timestamp != message.arrived).then(|| time(headers.timestamp))))
-            (fact("Due", it.due.map(time)))
+            (fact("Due", queued.due.map(time)))
             (fact("Expires", headers.expires.map(time)))
-            (fact("Had expiry", message.dead_letter.as_ref().and_then(|it| it.expired).map(time)))
+            (fact("Had expiry",
+                message.dead_letter.as_ref().and_then(|letter| letter.expired).map(time)))
             (fact("Redeliveries", Some(count(message.redeliveries))))
-            (fact("Failures", Some(count(it.failures))))
+            (fact("Failures", Some(count(queued.failures))))
             (text("Original id", &message.original_id))
             (text("Sender’s id", &headers.message_id))
             (text("Correlation id", &headers.correlation_id))
@@ -135,13 +137,13 @@ fn headers(it: &QueuedMessage) -> Markup {
     }
 }
 
-fn rendering(protocol: &str, rendering: &Rendering, typed: bool) -> Markup {
+fn rendering(protocol: &str, rendering: &Rendering, with_types: bool) -> Markup {
     html! {
         section.card.rendering aria-label=(protocol) {
             div.toolbar { h2 { (protocol) } span.tag { (rendering.body.kind) } }
-            @for section in rendering.sections.iter().filter(|it| !it.fields.is_empty()) {
+            @for section in rendering.sections.iter().filter(|section| !section.fields.is_empty()) {
                 h3 { (section.name) }
-                (fields(&section.fields, typed))
+                (fields(&section.fields, with_types))
             }
             h3 { "body" }
             (body(&rendering.body, 8, false))

@@ -1,6 +1,5 @@
-//! One module for each page, or family of pages.
+//! The handlers of the console's pages, with one module for each page or group of related pages.
 
-mod browser;
 pub(super) mod clients;
 pub(super) mod dead_letters;
 pub(super) mod destinations;

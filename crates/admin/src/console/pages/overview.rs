@@ -1,27 +1,28 @@
-//! The whole broker at a glance, and the queues that need a look.
+//! The overview page, with the broker's totals and the queues whose messages are stuck.
 
 use axum::Extension;
 use axum::response::{IntoResponse, Redirect, Response};
+use ferrymq_router::manage::{BlockedReason, Listing, Manager, Overview, Sort};
 use maud::{Markup, html};
 
-use crate::Error;
-use crate::console::Viewer;
+use crate::console::blocked_reasons::Explanation;
 use crate::console::chart::charts;
-use crate::console::layout::{Screen, Section};
-use crate::console::pages::queue::Source;
-use crate::console::reasons::Reason;
+use crate::console::extract::LoggedIn;
+use crate::console::format::{age, count, plural, sentence, size};
+use crate::console::layout::{HtmlPage, NavSection};
+use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::Link;
 use crate::console::widgets::{Tone, cell, empty, fact, heading, how_to_connect, oldest, tile};
-use crate::console::words::{age, count, counted, sentence, size};
-use ferrymq_router::manage::{BlockedReason, Listing, Manager, Overview, Sort};
+use crate::error::Error;
 
-/// How many queues, and subscriptions, at the top of a list are considered, and how many are shown.
+/// The number of queues, and of subscriptions, that are checked from the top of a sorted list.
 const CONSIDERED: usize = 50;
+/// The number of stuck queues and subscriptions that are shown.
 const SHOWN: usize = 7;
 
-pub(crate) async fn show(Extension(manager): Viewer) -> Result<Response, Error> {
+pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Response, Error> {
     if !manager.user().is_admin() {
-        return Ok(Redirect::to(&Section::QUEUES.link().to_string()).into_response());
+        return Ok(Redirect::to(&NavSection::QUEUES.link().to_string()).into_response());
     }
     let (broker, history) = (manager.overview().await?, manager.history(None).await?);
     let stuck = stuck(&manager).await;
@@ -38,7 +39,7 @@ pub(crate) async fn show(Extension(manager): Viewer) -> Result<Response, Error> 
         div.pair.uneven {
             section.card {
                 div.toolbar { h2 { "Needs a look" } }
-                div #stuck .rows data-live { (attention(&broker, &stuck)) }
+                div #stuck .rows data-live { (stuck_table(&broker, &stuck)) }
             }
             section.card {
                 div.toolbar { h2 { "Resources" } }
@@ -46,62 +47,66 @@ pub(crate) async fn show(Extension(manager): Viewer) -> Result<Response, Error> 
             }
         }
     };
-    Ok(Screen::new(Section::OVERVIEW, "Overview", content).live().into_response())
+    Ok(HtmlPage::new(NavSection::OVERVIEW, "Overview", content).live().into_response())
 }
 
 fn totals(broker: &Overview) -> Markup {
     let figures = &broker.figures;
-    let link = |section: Section, number| html! { a href=(section.link()) { (count(number)) } };
+    let link = |section: NavSection, number| html! { a href=(section.link()) { (count(number)) } };
     let since_start = count(figures.counts.dead_lettered) + " since start";
     html! {
         dl #figures .card.tiles data-live {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
             (tile("Unacknowledged", count(figures.unacknowledged),
                 count(figures.delayed) + " delayed"))
-            (tile("Dead letters", link(Section::DEAD_LETTERS, broker.dead_letters), since_start))
-            (tile("Queues", link(Section::QUEUES, broker.queues),
+            (tile("Dead letters", link(NavSection::DEAD_LETTERS, broker.dead_letters), since_start))
+            (tile("Queues", link(NavSection::QUEUES, broker.queues),
                 format!("oldest {}", oldest(figures))))
-            (tile("Topics", link(Section::TOPICS, broker.topics),
-                counted(broker.subscriptions, "subscription")))
-            (tile("Connections", link(Section::CONNECTIONS, broker.connections),
-                counted(figures.consumers, "consumer")))
+            (tile("Topics", link(NavSection::TOPICS, broker.topics),
+                plural(broker.subscriptions, "subscription")))
+            (tile("Connections", link(NavSection::CONNECTIONS, broker.connections),
+                plural(figures.consumers, "consumer")))
         }
     }
 }
 
-/// Those whose messages are held up, the oldest first and dead letters last, each with why.
-async fn stuck(manager: &Manager) -> Vec<(Source, Markup)> {
-    let mut sources = candidates(manager, Sort::Age).await;
-    sources.retain(|it| it.figures.oldest_arrived.is_some());
-    // Messages that await a retry give their queue no age.
-    let may_be_failing = |Source { figures, .. }: &Source| {
+/// Returns the queues and subscriptions whose messages are stuck, each with the reason. Those with
+/// the oldest messages come first, and dead-letter queues come last.
+async fn stuck(manager: &Manager) -> Vec<(QueueSummary, Markup)> {
+    let mut summaries = candidates(manager, Sort::Age).await;
+    summaries.retain(|summary| summary.figures.oldest_arrived.is_some());
+    // Messages that wait for a retry do not count towards a queue's age, so queues with only such
+    // messages are found by depth.
+    let may_be_failing = |QueueSummary { figures, .. }: &QueueSummary| {
         figures.oldest_arrived.is_none() && figures.delayed > 0 && figures.counts.redelivered > 0
     };
-    sources.extend(candidates(manager, Sort::Depth).await.into_iter().filter(may_be_failing));
-    sources.sort_by_key(|it| (it.holds_dead_letters, it.figures.oldest_arrived));
+    summaries.extend(candidates(manager, Sort::Depth).await.into_iter().filter(may_be_failing));
+    summaries.sort_by_key(|summary| (summary.holds_dead_letters, summary.figures.oldest_arrived));
     let mut stuck = Vec::new();
-    for source in sources {
+    for summary in summaries {
         if stuck.len() == SHOWN {
             break;
         }
-        let mut obstacles = source.blocked_reasons(manager).await.unwrap_or_default().into_iter();
-        let why = match obstacles.find(|(_, it)| !matches!(it, BlockedReason::Scheduled(_))) {
-            Some((_, blocked_reason)) => Reason::new(manager, blocked_reason).brief(),
-            None if source.holds_dead_letters => Tone::Bad.badge("Dead letters"),
+        let mut reasons = summary.blocked_reasons(manager).await.unwrap_or_default().into_iter();
+        let why = match reasons.find(|(_, reason)| !matches!(reason, BlockedReason::Scheduled(_))) {
+            Some((_, blocked_reason)) => Explanation::new(manager, blocked_reason).brief(),
+            None if summary.holds_dead_letters => Tone::Bad.badge("Dead letters"),
             None => continue,
         };
-        stuck.push((source, why));
+        stuck.push((summary, why));
     }
     stuck
 }
 
-async fn candidates(manager: &Manager, sort: Sort) -> Vec<Source> {
+async fn candidates(manager: &Manager, sort: Sort) -> Vec<QueueSummary> {
     let first = Listing { sort, limit: CONSIDERED, ..Listing::default() };
-    let queues = manager.queues(&first).await.items.into_iter().map(Source::from);
-    queues.chain(manager.subscriptions(&first).await.items.into_iter().map(Source::from)).collect()
+    let queues = manager.queues(&first).await.items.into_iter().map(QueueSummary::from);
+    queues
+        .chain(manager.subscriptions(&first).await.items.into_iter().map(QueueSummary::from))
+        .collect()
 }
 
-fn attention(broker: &Overview, stuck: &[(Source, Markup)]) -> Markup {
+fn stuck_table(broker: &Overview, stuck: &[(QueueSummary, Markup)]) -> Markup {
     if broker.queues + broker.subscriptions == 0 {
         return empty("Ready for a first message", how_to_connect("queue", "orders"));
     } else if stuck.is_empty() {
@@ -116,13 +121,13 @@ fn attention(broker: &Overview, stuck: &[(Source, Markup)]) -> Markup {
                 }
             }
             tbody {
-                @for (source, why) in stuck {
-                    @let link = Link::queue(&source.which);
+                @for (summary, why) in stuck {
+                    @let link = Link::queue(&summary.queue_ref);
                     tr data-key=(link) {
-                        td.name { a href=(link) { (source.name) } }
+                        td.name { a href=(link) { (summary.name) } }
                         td.why { (why) }
-                        (cell(&count(source.figures.messages), false))
-                        (cell(&oldest(&source.figures), true))
+                        (cell(&count(summary.figures.messages), false))
+                        (cell(&oldest(&summary.figures), true))
                     }
                 }
             }
@@ -136,14 +141,15 @@ fn resources(broker: &Overview) -> Markup {
         (size(broker.memory_used)) " of " (size(broker.memory_limit))
         progress value=(broker.memory_used) max=(broker.memory_limit) aria-label="Memory in use" {}
     };
-    let sync = storage.and_then(|it| it.sync_latency_ms);
-    let journal = storage.map_or("None: all is in memory".into(), |it| size(it.journal_bytes));
+    let sync = storage.and_then(|storage| storage.sync_latency_ms);
+    let journal =
+        storage.map_or("None: all is in memory".into(), |storage| size(storage.journal_bytes));
     html! {
         dl #resources .facts data-live {
             (fact("Memory", Some(memory)))
             (fact("Journal", Some(journal)))
-            (fact("Overflow", storage.map(|it| size(it.scratch_bytes))))
-            (fact("Sync", sync.map(|it| format!("{it:.2} ms"))))
+            (fact("Overflow", storage.map(|storage| size(storage.scratch_bytes))))
+            (fact("Sync", sync.map(|millis| format!("{millis:.2} ms"))))
             (fact("Redelivered", Some(count(counts.redelivered))))
             (fact("Expired", Some(count(counts.expired))))
             (fact("Duplicates", Some(count(broker.duplicates))))

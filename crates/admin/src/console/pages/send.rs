@@ -1,4 +1,4 @@
-//! The send form, which means what a STOMP `SEND` with the same headers would.
+//! The Send form, which has the same effect as a STOMP `SEND` with the same headers.
 
 use std::time::Duration;
 
@@ -9,18 +9,20 @@ use ferrymq_jms::Kind;
 use maud::{Markup, html};
 use serde::Deserialize;
 
-use crate::console::actions::outcome;
 use crate::console::addresses;
-use crate::console::layout::{Screen, Section};
+use crate::console::extract::{FormBody, LoggedIn};
+use crate::console::format::clip;
+use crate::console::forms::success_page;
+use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::urls::Link;
 use crate::console::widgets::heading;
-use crate::console::words::clip;
-use crate::console::{Answer, Posted, Viewer};
-use crate::extract::Params;
-use crate::{Context, Error, send};
+use crate::context::Context;
+use crate::error::Error;
+use crate::extract::QueryParams;
+use crate::send::send;
 
-/// Each kind of body: its value in the form, and its label.
-const BODIES: [(&str, &str); 6] = [
+/// The form value and the label of each body type.
+const BODY_TYPES: [(&str, &str); 6] = [
     ("text", "Text"),
     ("json", "Text, as application/json"),
     ("map", "Map, from a JSON object"),
@@ -29,10 +31,10 @@ const BODIES: [(&str, &str); 6] = [
     ("message", "No body"),
 ];
 
-/// The form's fields. As a query, `kind` and `to` fill it in.
+/// The fields of the form. In a query, `kind` and `to` prefill it.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
-pub(crate) struct Draft {
+pub(in crate::console) struct SendForm {
     kind: String,
     to: String,
     body_type: String,
@@ -44,7 +46,7 @@ pub(crate) struct Draft {
     persistent: bool,
 }
 
-pub(crate) async fn show(Params(draft): Params<Draft>) -> Screen {
+pub(in crate::console) async fn show(QueryParams(form): QueryParams<SendForm>) -> HtmlPage {
     let content = html! {
         (heading(None, "Send a message", html! {}))
         form.card.compose method="post" action="send" data-keep {
@@ -52,17 +54,17 @@ pub(crate) async fn show(Params(draft): Params<Draft>) -> Screen {
                 "Kind"
                 select name="kind" {
                     option value="queue" { "Queue" }
-                    option value="topic" selected[draft.kind == "topic"] { "Topic" }
+                    option value="topic" selected[form.kind == "topic"] { "Topic" }
                 }
             }
             label.field.wide {
                 "Name"
-                input name="to" value=(draft.to) required placeholder="orders" spellcheck="false";
+                input name="to" value=(form.to) required placeholder="orders" spellcheck="false";
             }
             label.field {
                 "Body type"
                 select name="body-type" {
-                    @for (value, label) in BODIES { option value=(value) { (label) } }
+                    @for (value, label) in BODY_TYPES { option value=(value) { (label) } }
                 }
             }
             label.field.whole { "Body" textarea.mono name="body" rows="9" spellcheck="false" {} }
@@ -75,7 +77,7 @@ pub(crate) async fn show(Params(draft): Params<Draft>) -> Screen {
             div.whole { button.primary { "Send" } }
         }
     };
-    Screen::new(Section::SEND, "Send", content)
+    HtmlPage::new(NavSection::SEND, "Send", content)
 }
 
 fn options() -> Markup {
@@ -89,41 +91,43 @@ fn options() -> Markup {
     }
 }
 
-pub(crate) async fn submit(
+pub(in crate::console) async fn submit(
     State(context): State<Context>,
-    Extension(manager): Viewer,
-    Posted(draft): Posted<Draft>,
-) -> Answer {
-    let kind = match draft.kind.as_str() {
+    Extension(manager): LoggedIn,
+    FormBody(form): FormBody<SendForm>,
+) -> PageResult {
+    let kind = match form.kind.as_str() {
         "" | "queue" => Kind::Queue,
         "topic" => Kind::Topic,
         other => {
             return Err(Error::bad_request(format!("the kind {other:?} is not queue or topic")));
         }
     };
-    let to = addresses::typed(&manager, kind, &draft.to).await?;
-    let id = send::send(&context, &manager, &to, draft.headers()?, draft.body()?.into()).await?;
-    let again = Link::to("send").with("kind", &draft.kind).with("to", &draft.to);
-    Ok(outcome(&format!("Sent {id} to {}.", clip(&to.to_string(), 100)), &again))
+    let to = addresses::parse_address(&manager, kind, &form.to).await?;
+    let id = send(&context, &manager, &to, form.headers()?, form.body()?.into()).await?;
+    let again = Link::to("send").with("kind", &form.kind).with("to", &form.to);
+    Ok(success_page(&format!("Sent {id} to {}.", clip(&to.to_string(), 100)), &again))
 }
 
-impl Draft {
+impl SendForm {
     fn body(&self) -> Result<Vec<u8>, Error> {
         if self.body_type != "bytes" {
-            // A browser sends each line break of a text area as two characters.
+            // A browser sends each line break of a text area as CR LF.
             return Ok(self.body.replace("\r\n", "\n").into());
         }
         let digits: String = self.body.split_whitespace().collect();
-        let unfit = |error| Error::bad_request(format!("the body is not base64: {error}"));
-        BASE64_STANDARD.decode(digits).map_err(unfit)
+        let invalid = |error| Error::bad_request(format!("the body is not base64: {error}"));
+        BASE64_STANDARD.decode(digits).map_err(invalid)
     }
 
-    /// A header that was typed overrides the form's own field.
+    /// Returns the message's headers. A header in the text area overrides the form field for the
+    /// same header.
     fn headers(&self) -> Result<Vec<(String, String)>, Error> {
         let mut headers = Vec::new();
         for line in self.headers.lines().filter(|line| !line.trim().is_empty()) {
-            let unfit = || Error::bad_request(format!("the header {line:?} is not `name: value`"));
-            let (name, value) = line.split_once(':').ok_or_else(unfit)?;
+            let invalid =
+                || Error::bad_request(format!("the header {line:?} is not `name: value`"));
+            let (name, value) = line.split_once(':').ok_or_else(invalid)?;
             headers.push((name.trim().into(), value.trim().into()));
         }
         let (body_type, content_type) = match self.body_type.as_str() {
@@ -148,12 +152,14 @@ impl Draft {
     }
 }
 
-/// Empty for an empty field.
+/// Converts a duration such as `30s` to milliseconds. An empty field gives an empty string.
 fn millis(what: &str, text: &str) -> Result<String, Error> {
     if text.trim().is_empty() {
         return Ok(String::new());
     }
-    let unfit =
+    let invalid =
         |_| Error::bad_request(format!("the {what} {text:?} is not a time such as 30s or 2h"));
-    humantime::parse_duration(text).map(|it: Duration| it.as_millis().to_string()).map_err(unfit)
+    humantime::parse_duration(text)
+        .map(|duration: Duration| duration.as_millis().to_string())
+        .map_err(invalid)
 }

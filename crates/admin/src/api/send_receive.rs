@@ -1,4 +1,5 @@
-//! Sending and receiving, so that curl is a client.
+//! The API routes that send, receive and settle messages, so that any HTTP client can be a producer
+//! or a consumer.
 
 use std::time::Duration;
 
@@ -8,29 +9,34 @@ use axum::extract::{RawQuery, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use ferrymq_jms::{Address, Kind, Outcome, Tag};
+use ferrymq_router::manage::Manager;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 use uuid::Uuid;
 
-use super::Routes;
 use super::destinations::TopicAndName;
-use crate::choice::parse_selector;
-use crate::extract::{Name, Params, Segments};
+use super::types::Routes;
+use crate::context::Context;
+use crate::error::Error;
+use crate::extract::{NameParam, PathParams, QueryParams};
 use crate::inputs::decode_pairs;
-use crate::leases::Wish;
-use crate::{Context, Error, MessageView, charged_json, names, send};
-use ferrymq_router::manage::Manager;
+use crate::leases::ReceiveRequest;
+use crate::message::MessageView;
+use crate::names;
+use crate::response::json_with_permit;
+use crate::selection::parse_selector;
+use crate::send::send;
 
-const LEASE: Duration = Duration::from_secs(30);
-const LONGEST_LEASE: Duration = Duration::from_secs(12 * 60 * 60);
-const LONGEST_WAIT: Duration = Duration::from_secs(5 * 60);
-const MOST_MESSAGES: u32 = 1000;
+const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+const MAX_LEASE: Duration = Duration::from_secs(12 * 60 * 60);
+const MAX_WAIT: Duration = Duration::from_secs(5 * 60);
+const MAX_MESSAGES: u32 = 1000;
 
-/// What curl calls any body that it is given no type for.
-const FORM: &str = "application/x-www-form-urlencoded";
+/// The content type that curl sends with a body when it is given none.
+const FORM_CONTENT_TYPE: &str = "application/x-www-form-urlencoded";
 
-/// The message is durable.
+/// The confirmation of a send. A persistent message is durable when this is returned.
 #[derive(Debug, Serialize, ToSchema)]
 struct Sent {
     id: String,
@@ -39,32 +45,34 @@ struct Sent {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Receive {
-    /// How long to wait for a first message, such as `20s`. No time unless given, and `5m` at most.
+struct ReceiveParams {
+    /// How long to wait for the first message, such as `20s`. The default is not to wait, and the
+    /// maximum is `5m`.
     #[serde(default, with = "humantime_serde")]
     #[param(value_type = Option<String>)]
     wait: Option<Duration>,
-    /// How long until an unsettled message comes back. `30s` unless given, and `12h` at most.
+    /// How long the messages may stay unsettled before they return to the queue. The default is
+    /// `30s`, and the maximum is `12h`.
     #[serde(default, with = "humantime_serde")]
     #[param(value_type = Option<String>)]
     lease: Option<Duration>,
-    /// The most messages to take. 1 unless given, and 1,000 at most.
+    /// The largest number of messages to receive. The default is 1, and the maximum is 1,000.
     max: Option<u32>,
-    /// A JMS selector.
+    /// A JMS selector. Only the messages that match it are received.
     selector: Option<String>,
 }
 
-/// What a receive got.
+/// The result of a receive.
 #[derive(Debug, Default, Serialize, ToSchema)]
 struct Received {
-    /// Settles all these messages at once. Missing if none came.
+    /// The receipt that settles all of these messages at once, or null if there are no messages.
     receipt: Option<String>,
     messages: Vec<ReceivedMessage>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
 struct ReceivedMessage {
-    /// Settles this message.
+    /// The receipt that settles this message alone.
     receipt: String,
     #[serde(flatten)]
     message: MessageView,
@@ -73,37 +81,37 @@ struct ReceivedMessage {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 struct Receipt {
-    /// That of a receive, or of one of its messages.
+    /// The receipt of a whole receive, or of one of its messages.
     receipt: String,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Rejection {
-    /// Why, for whoever reads the dead letter.
+struct RejectParams {
+    /// The reason for the rejection, which is stored with the dead letter.
     reason: Option<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Extension {
-    /// From now. `30s` unless given.
+struct ExtendParams {
+    /// The new length of the lease, counted from now. The default is `30s`.
     #[serde(default, with = "humantime_serde")]
     #[param(value_type = Option<String>)]
     lease: Option<Duration>,
 }
 
-pub(super) fn of_queues() -> Routes {
+pub(super) fn queue_routes() -> Routes {
     Routes::new().routes(routes!(send_to_queue)).routes(routes!(receive))
 }
 
-pub(super) fn of_topics() -> Routes {
+pub(super) fn topic_routes() -> Routes {
     Routes::new().routes(routes!(publish)).routes(routes!(receive_from_topic))
 }
 
-pub(super) fn of_receipts() -> Routes {
+pub(super) fn receipt_routes() -> Routes {
     Routes::new()
         .routes(routes!(ack))
         .routes(routes!(nack))
@@ -112,144 +120,156 @@ pub(super) fn of_receipts() -> Routes {
         .routes(routes!(extend))
 }
 
-/// Send the request's body
+/// Sends the request's body as a message to a queue.
 ///
 /// Each query parameter is a header, as in a STOMP `SEND`: `priority=7&colour=red`.
-#[utoipa::path(post, path = "/{name}/messages", params(Name),
+#[utoipa::path(post, path = "/{name}/messages", params(NameParam),
     request_body(content(("*/*"))),
     responses((status = CREATED, description = "The message is accepted", body = Sent)))]
 async fn send_to_queue(
     State(context): State<Context>,
     manager: Manager,
-    Segments(Name { name }): Segments<Name>,
+    PathParams(NameParam { name }): PathParams<NameParam>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
-    let to = names::bare(&manager, Kind::Queue, &name).await?;
+    let to = names::from_bare_name(&manager, Kind::Queue, &name).await?;
     send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
 }
 
-/// Publish the request's body
+/// Publishes the request's body as a message to a topic.
 ///
 /// Each query parameter is a header, as in a STOMP `SEND`: `priority=7&colour=red`.
-#[utoipa::path(post, path = "/{name}/messages", params(Name),
+#[utoipa::path(post, path = "/{name}/messages", params(NameParam),
     request_body(content(("*/*"))),
     responses((status = CREATED, description = "The message is accepted", body = Sent)))]
 async fn publish(
     State(context): State<Context>,
     manager: Manager,
-    Segments(Name { name }): Segments<Name>,
+    PathParams(NameParam { name }): PathParams<NameParam>,
     RawQuery(query): RawQuery,
     headers: HeaderMap,
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
-    let to = names::bare(&manager, Kind::Topic, &name).await?;
+    let to = names::from_bare_name(&manager, Kind::Topic, &name).await?;
     send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
 }
 
-/// Take messages, which come back unless they are settled within the lease
-#[utoipa::path(post, path = "/{name}/receive", params(Name, Receive),
+/// Receives messages from a queue.
+///
+/// The messages return to the queue unless they are settled before the lease ends.
+#[utoipa::path(post, path = "/{name}/receive", params(NameParam, ReceiveParams),
     responses((status = OK, description = "The leased messages, of which there may be none",
         body = Received)))]
 async fn receive(
     State(context): State<Context>,
     manager: Manager,
-    Segments(Name { name }): Segments<Name>,
-    Params(receive): Params<Receive>,
+    PathParams(NameParam { name }): PathParams<NameParam>,
+    QueryParams(receive): QueryParams<ReceiveParams>,
 ) -> Result<Response, Error> {
-    receive.run(&context, &manager, names::bare(&manager, Kind::Queue, &name).await?).await
+    receive
+        .run(&context, &manager, names::from_bare_name(&manager, Kind::Queue, &name).await?)
+        .await
 }
 
-/// Take messages from a shared durable subscription, which is made on first use
+/// Receives messages from a shared durable subscription, which is created on first use.
 #[utoipa::path(post, path = "/{name}/subscriptions/{subscription}/receive",
-    params(TopicAndName, Receive),
+    params(TopicAndName, ReceiveParams),
     responses((status = OK, description = "The leased messages, of which there may be none",
         body = Received)))]
 async fn receive_from_topic(
     State(context): State<Context>,
     manager: Manager,
-    Segments(path): Segments<TopicAndName>,
-    Params(receive): Params<Receive>,
+    PathParams(path): PathParams<TopicAndName>,
+    QueryParams(receive): QueryParams<ReceiveParams>,
 ) -> Result<Response, Error> {
     let from = names::subscription(&manager, &path.name, &path.subscription).await?;
     receive.run(&context, &manager, from).await
 }
 
-/// Acknowledge: it is done with
+/// Acknowledges the messages, which removes them from their queue.
 #[utoipa::path(post, path = "/{receipt}/ack", params(Receipt),
     responses((status = NO_CONTENT, description = "The acknowledgement is durable")))]
 async fn ack(
     State(context): State<Context>,
     manager: Manager,
-    Segments(receipt): Segments<Receipt>,
+    PathParams(receipt): PathParams<Receipt>,
 ) -> Result<StatusCode, Error> {
     receipt.settle(&context, &manager, Outcome::Accepted).await
 }
 
-/// Report a failure: it is retried, and in the end dead-lettered
+/// Reports that processing failed.
+///
+/// The messages are redelivered, and are dead-lettered after too many failures.
 #[utoipa::path(post, path = "/{receipt}/nack", params(Receipt),
     responses((status = NO_CONTENT, description = "The failure is recorded")))]
 async fn nack(
     State(context): State<Context>,
     manager: Manager,
-    Segments(receipt): Segments<Receipt>,
+    PathParams(receipt): PathParams<Receipt>,
 ) -> Result<StatusCode, Error> {
     receipt.settle(&context, &manager, Outcome::Failed).await
 }
 
-/// Dead-letter it now
-#[utoipa::path(post, path = "/{receipt}/reject", params(Receipt, Rejection),
+/// Rejects the messages, which dead-letters them at once.
+#[utoipa::path(post, path = "/{receipt}/reject", params(Receipt, RejectParams),
     responses((status = NO_CONTENT, description = "The rejection is recorded")))]
 async fn reject(
     State(context): State<Context>,
     manager: Manager,
-    Segments(receipt): Segments<Receipt>,
-    Params(Rejection { reason }): Params<Rejection>,
+    PathParams(receipt): PathParams<Receipt>,
+    QueryParams(RejectParams { reason }): QueryParams<RejectParams>,
 ) -> Result<StatusCode, Error> {
     receipt.settle(&context, &manager, Outcome::Rejected { reason: reason.map(Into::into) }).await
 }
 
-/// Give it back as if it had never been received
+/// Returns the messages to their queue as if they had never been received.
 #[utoipa::path(post, path = "/{receipt}/release", params(Receipt),
     responses((status = NO_CONTENT, description = "The messages are back in their queue")))]
 async fn release(
     State(context): State<Context>,
     manager: Manager,
-    Segments(receipt): Segments<Receipt>,
+    PathParams(receipt): PathParams<Receipt>,
 ) -> Result<StatusCode, Error> {
     receipt.settle(&context, &manager, Outcome::Released).await
 }
 
-/// Renew the lease on all unsettled messages of the receive
-#[utoipa::path(post, path = "/{receipt}/extend", params(Receipt, Extension),
+/// Renews the lease on all unsettled messages of a receive.
+#[utoipa::path(post, path = "/{receipt}/extend", params(Receipt, ExtendParams),
     responses((status = NO_CONTENT, description = "The lease is renewed")))]
 async fn extend(
     State(context): State<Context>,
     manager: Manager,
-    Segments(receipt): Segments<Receipt>,
-    Params(Extension { lease }): Params<Extension>,
+    PathParams(receipt): PathParams<Receipt>,
+    QueryParams(ExtendParams { lease }): QueryParams<ExtendParams>,
 ) -> Result<StatusCode, Error> {
-    context.leases.extend(&manager, receipt.parse()?.0, term(lease)?).await?;
+    context.leases.extend(&manager, receipt.parse()?.0, lease_duration(lease)?).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-impl Receive {
+impl ReceiveParams {
     async fn run(
         self,
         context: &Context,
         manager: &Manager,
         from: Address,
     ) -> Result<Response, Error> {
-        let (most, wait) = (self.max.unwrap_or(1), self.wait.unwrap_or_default());
-        if !(1..=MOST_MESSAGES).contains(&most) {
-            return Err(Error::bad_request(format!("max must be from 1 to {MOST_MESSAGES}")));
-        } else if wait > LONGEST_WAIT {
+        let (max_messages, wait) = (self.max.unwrap_or(1), self.wait.unwrap_or_default());
+        if !(1..=MAX_MESSAGES).contains(&max_messages) {
+            return Err(Error::bad_request(format!("max must be from 1 to {MAX_MESSAGES}")));
+        } else if wait > MAX_WAIT {
             return Err(Error::bad_request("wait must be 5m at most"));
         }
         let selector = parse_selector(manager, self.selector.as_deref())?;
-        let wish = Wish { from, selector, most, wait, term: term(self.lease)? };
-        let Some((lease, deliveries)) = context.leases.receive(manager, wish).await? else {
+        let request = ReceiveRequest {
+            from,
+            selector,
+            max_messages,
+            wait,
+            duration: lease_duration(self.lease)?,
+        };
+        let Some((lease, deliveries)) = context.leases.receive(manager, request).await? else {
             return Ok(Json(Received::default()).into_response());
         };
         let receipt = lease.simple().to_string();
@@ -257,7 +277,7 @@ impl Receive {
             receipt: format!("{receipt}.{}", delivery.tag),
             message: MessageView::new(&delivery.message, delivery.redeliveries, usize::MAX),
         });
-        Ok(charged_json(
+        Ok(json_with_permit(
             manager,
             &Received { messages: messages.collect(), receipt: Some(receipt) },
         ))
@@ -267,7 +287,8 @@ impl Receive {
 impl Receipt {
     fn parse(&self) -> Result<(Uuid, Option<Tag>), Error> {
         let text = self.receipt.as_str();
-        let (lease, tag) = text.split_once('.').map_or((text, None), |(it, tag)| (it, Some(tag)));
+        let (lease, tag) =
+            text.split_once('.').map_or((text, None), |(lease, tag)| (lease, Some(tag)));
         (Uuid::try_parse(lease).ok().zip(tag.map(str::parse).transpose().ok()))
             .ok_or_else(|| Error::bad_request("that is not a receipt that the broker gave"))
     }
@@ -284,17 +305,18 @@ impl Receipt {
     }
 }
 
-fn term(asked: Option<Duration>) -> Result<Duration, Error> {
-    (Some(asked.unwrap_or(LEASE)).filter(|term| !term.is_zero() && *term <= LONGEST_LEASE))
-        .ok_or_else(|| Error::bad_request("lease must be above zero, and 12h at most"))
+fn lease_duration(requested: Option<Duration>) -> Result<Duration, Error> {
+    (Some(requested.unwrap_or(DEFAULT_LEASE))
+        .filter(|duration| !duration.is_zero() && *duration <= MAX_LEASE))
+    .ok_or_else(|| Error::bad_request("lease must be above zero, and 12h at most"))
 }
 
 fn created(id: ferrymq_jms::MessageId) -> (StatusCode, Json<Sent>) {
     (StatusCode::CREATED, Json(Sent { id: id.to_string() }))
 }
 
-/// The query carries the message's headers, since HTTP's own do not keep the case of their names.
-/// A content type or encoding in the query overrides the request's.
+/// Returns the STOMP headers of a send. They come from the query, because HTTP does not preserve
+/// the case of header names. A content type or encoding in the query overrides the request's.
 fn stomp_headers(query: Option<String>, http: &HeaderMap) -> Result<Vec<(String, String)>, Error> {
     let mut headers = decode_pairs(query.unwrap_or_default().as_bytes())?;
     for name in [header::CONTENT_TYPE, header::CONTENT_ENCODING] {
@@ -306,9 +328,9 @@ fn stomp_headers(query: Option<String>, http: &HeaderMap) -> Result<Vec<(String,
             headers.push((name.as_str().into(), value.into()));
         }
     }
-    let first = |name: &str| headers.iter().find(|it| it.0 == name).map(|it| it.1.as_str());
+    let first = |name: &str| headers.iter().find(|pair| pair.0 == name).map(|pair| pair.1.as_str());
     let declares_type = ["body-type", "transformation", "amq-msg-type"].map(first) != [None; 3];
-    if first("content-type") == Some(FORM) && !declares_type {
+    if first("content-type") == Some(FORM_CONTENT_TYPE) && !declares_type {
         headers.push(("body-type".into(), "text".into()));
     }
     Ok(headers)

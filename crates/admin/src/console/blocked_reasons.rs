@@ -1,42 +1,42 @@
-//! Why messages wait, in words.
+//! Explains to the user why messages are not being delivered.
 
+use ferrymq_router::manage::{BlockedReason, BlockingConsumer, ConnectionView, Figures, Manager};
 use maud::{Markup, html};
 
+use super::format::{clip, plural, relative};
 use super::urls::Link;
 use super::widgets::Tone;
-use super::words::{clip, counted, relative};
-use ferrymq_router::manage::{BlockedReason, BlockingConsumer, ConnectionView, Figures, Manager};
 
-/// A message that has waited longer than this is worth explaining.
-const PATIENCE_MS: u64 = 10_000;
+/// A queue is overdue once its oldest message has waited longer than this.
+const OVERDUE_AFTER_MS: u64 = 10_000;
 
-/// An [`BlockedReason`] for people.
-pub(super) struct Reason {
+/// The text that the console shows for a [`BlockedReason`].
+pub(super) struct Explanation {
     pub(super) tone: Tone,
     pub(super) name: &'static str,
-    /// A few words, for a row.
+    /// A few words of detail, short enough for a table row.
     pub(super) detail: Markup,
-    /// What it means, and what would help.
+    /// What the reason means, and what the user can do about it.
     pub(super) advice: &'static str,
 }
 
-impl Reason {
+impl Explanation {
     pub(super) fn new(manager: &Manager, blocked_reason: BlockedReason) -> Self {
-        let who = |it: BlockingConsumer| holder(manager, it);
+        let link = |consumer: BlockingConsumer| consumer_link(manager, consumer);
         let detail = match blocked_reason {
-            BlockedReason::Held(it) => html! { "by " (who(it)) },
-            BlockedReason::Exclusive(it)
-            | BlockedReason::GroupOwner(it)
-            | BlockedReason::Full(it) => {
-                html! { "waits for " (who(it)) }
+            BlockedReason::Held(consumer) => html! { "by " (link(consumer)) },
+            BlockedReason::Exclusive(consumer)
+            | BlockedReason::GroupOwner(consumer)
+            | BlockedReason::Full(consumer) => {
+                html! { "waits for " (link(consumer)) }
             }
             BlockedReason::Scheduled(due) => html! { "due " (relative(due.millis())) },
             BlockedReason::Retry { due, failures, last } => html! {
-                (counted(failures.into(), "failure")) " of " (last)
+                (plural(failures.into(), "failure")) " of " (last)
                 ", again " (relative(due.millis()))
             },
             BlockedReason::Released { due, releases } => html! {
-                (counted(releases.into(), "time")) " in a row, again " (relative(due.millis()))
+                (plural(releases.into(), "time")) " in a row, again " (relative(due.millis()))
             },
             _ => html! {},
         };
@@ -44,6 +44,7 @@ impl Reason {
         Self { tone, name, detail, advice }
     }
 
+    /// Renders the badge and the detail, without the advice.
     pub(super) fn brief(&self) -> Markup {
         html! { (self.tone.badge(self.name)) " " span.muted { (self.detail) } }
     }
@@ -83,7 +84,7 @@ fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str)
     }
 }
 
-/// A queue's state in a word, as far as its figures tell.
+/// Renders a badge with the status of a queue, which is derived from its figures.
 pub(super) fn status(figures: &Figures, paused: bool, holds_dead_letters: bool) -> Markup {
     let Figures { messages, delayed, consumers, rates, .. } = *figures;
     let (tone, word) = match messages {
@@ -101,27 +102,31 @@ pub(super) fn status(figures: &Figures, paused: bool, holds_dead_letters: bool) 
 }
 
 pub(super) fn is_overdue(figures: &Figures) -> bool {
-    figures.oldest_age_ms.is_some_and(|age| age > PATIENCE_MS)
+    figures.oldest_age_ms.is_some_and(|age| age > OVERDUE_AFTER_MS)
 }
 
-/// A dead letter's reason, with the stress on the consumer's own words if it has any.
+/// Renders the reason of a dead letter. Any text that the consumer supplied is in bold.
 pub(super) fn cause(reason: &str) -> Markup {
     let reason = clip(reason, 300);
-    let (ours, theirs) = reason.split_at(reason.find(": ").map_or(0, |colon| colon + 2));
-    html! { span.cause { span.muted { (ours) } b { (theirs) } } }
+    let (prefix, consumer_text) = reason.split_at(reason.find(": ").map_or(0, |colon| colon + 2));
+    html! { span.cause { span.muted { (prefix) } b { (consumer_text) } } }
 }
 
-/// A consumer by its connection's name, for those who may know that.
-pub(super) fn holder(
+/// Renders a link to a consumer's connection. A user who may not see connections gets only the
+/// consumer's id.
+pub(super) fn consumer_link(
     manager: &Manager,
     BlockingConsumer { consumer, connection }: BlockingConsumer,
 ) -> Markup {
     match manager.connection(connection) {
-        Ok(it) => html! { a href=(Link::connection(it.id)) { (connection_name(&it)) } },
+        Ok(connection) => {
+            html! { a href=(Link::connection(connection.id)) { (connection_name(&connection)) } }
+        }
         Err(_) => html! { "consumer " (consumer) },
     }
 }
 
+/// Returns the client id of a connection, or its address if it has no client id.
 pub(super) fn connection_name(connection: &ConnectionView) -> String {
     let client_id = connection.client_id.as_ref().filter(|id| !id.is_empty());
     clip(client_id.unwrap_or(&connection.peer), 60)

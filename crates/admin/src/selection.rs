@@ -1,40 +1,46 @@
-//! Which messages a request means.
+//! Parses the part of a request that selects the messages to delete, move, copy or replay.
 
 use ferrymq_jms::{Conversion, MessageId, Selector};
+use ferrymq_router::manage::{Action, Handled, Manager, QueueRef, Selection, Stage};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Error, names};
-use ferrymq_router::manage::{Action, Handled, Manager, QueueRef, Selection, Stage};
+use crate::error::Error;
+use crate::names;
 
-/// Each field narrows the choice. With none of `ids`, `selector`, `state` and `limit`, it must say
-/// `all`, so that a slip does not empty a queue.
+/// Selects the messages to act on. Each field narrows the selection. A request without `ids`,
+/// `selector`, `state` or `limit` must set `all`, so that a mistake cannot empty a queue.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Choice {
+#[schema(as = Choice)]
+pub(crate) struct SelectionRequest {
+    /// Confirms that every message is meant, when no other field narrows the selection.
     pub all: bool,
-    /// The broker's ids.
+    /// The ids that the broker assigned to the messages.
     pub ids: Option<Vec<String>>,
-    /// A JMS selector.
+    /// A JMS selector that the messages must match.
     pub selector: Option<String>,
+    /// The state that the messages must be in.
     pub state: Option<Stage>,
-    /// The most messages to act on.
+    /// The largest number of messages to act on.
     pub limit: Option<usize>,
-    /// A cursor to begin at. With `ids` it is only a hint, which spares a search.
+    /// The cursor at which to start. With `ids`, it is only a hint that shortens the search.
     pub from: Option<String>,
-    /// For a move or copy: a queue, or a subscription such as `topic::name`.
+    /// The target of a move or copy: a queue, or a subscription such as `topic::name`.
     pub to: Option<String>,
 }
 
-impl Choice {
-    pub(crate) fn take_goal(&mut self) -> Result<String, Error> {
+impl SelectionRequest {
+    /// Removes and returns `to`, which a move or copy must have.
+    pub(crate) fn take_target(&mut self) -> Result<String, Error> {
         self.to.take().ok_or_else(|| Error::bad_request("`to` must say where the messages go"))
     }
 
+    /// Validates the request and applies `action` to the messages that it selects.
     pub(crate) async fn apply(
         self,
         manager: &Manager,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         action: Action,
     ) -> Result<Handled, Error> {
         let Self { all, ids, selector, state, limit, from, to } = self;
@@ -52,10 +58,11 @@ impl Choice {
             names::check_move_target(manager, to).await?;
         }
         let selection = Selection { ids, selector, stage: state, from };
-        Ok(manager.apply(which, &action, &selection, limit).await?)
+        Ok(manager.apply(queue_ref, &action, &selection, limit).await?)
     }
 }
 
+/// Parses a message id that the broker assigned.
 pub(crate) fn parse_id(text: &str) -> Result<MessageId, Error> {
     let unknown = || Error::bad_request(format!("{text:?} is not an id such as ID:ferrymq-1-2"));
     MessageId::parse(text).map(|(id, _)| id).ok_or_else(unknown)
@@ -68,7 +75,7 @@ pub(crate) fn parse_narrowing_selector(manager: &Manager, text: &str) -> Result<
     parse_selector(manager, Some(text))?.ok_or_else(blank)
 }
 
-/// Blank text is no selector.
+/// Parses an optional selector. Blank text means that there is no selector.
 pub(crate) fn parse_selector(
     manager: &Manager,
     text: Option<&str>,

@@ -4,12 +4,13 @@ use axum::http::Method;
 use serde_json::Value;
 use utoipa::openapi::OpenApi;
 
-use crate::inputs::{BodyFormat, Inputs};
+use crate::inputs::{BodyFormat, RouteInputs};
 
-/// The inputs of every operation in `document`, and of the route at `own_path` that serves it.
-pub(super) fn inputs(own_path: &str, document: &OpenApi) -> Vec<Inputs> {
-    let document = serde_json::to_value(document).expect("an OpenAPI document is JSON");
-    let mut all = vec![Inputs {
+/// Returns the inputs of every operation in `document`, and of the route at `own_path` that serves
+/// the document.
+pub(super) fn inputs(own_path: &str, document: &OpenApi) -> Vec<RouteInputs> {
+    let document = serde_json::to_value(document).expect("the OpenAPI document serializes as JSON");
+    let mut all = vec![RouteInputs {
         method: Method::GET,
         path: own_path.into(),
         needs_login: false,
@@ -19,13 +20,13 @@ pub(super) fn inputs(own_path: &str, document: &OpenApi) -> Vec<Inputs> {
     }];
     for (path, operations) in entries(&document["paths"]) {
         for (method, operation) in entries(operations) {
-            all.push(of_operation(&document, method, path, operation));
+            all.push(operation_inputs(&document, method, path, operation));
         }
     }
     all
 }
 
-fn of_operation(document: &Value, method: &str, path: &str, operation: &Value) -> Inputs {
+fn operation_inputs(document: &Value, method: &str, path: &str, operation: &Value) -> RouteInputs {
     let content = &operation["requestBody"]["content"];
     let schema = &content["application/json"]["schema"];
     // The schema of an optional body is a choice between null and a reference.
@@ -37,8 +38,11 @@ fn of_operation(document: &Value, method: &str, path: &str, operation: &Value) -
     let parameters = (operation["parameters"].as_array().into_iter().flatten())
         .filter(|parameter| parameter["in"] == "query")
         .filter_map(|parameter| parameter["name"].as_str().map(String::from));
-    Inputs {
-        method: method.to_uppercase().parse().expect("a path item has only operations"),
+    RouteInputs {
+        method: method
+            .to_uppercase()
+            .parse()
+            .expect("each key of an OpenAPI path item is an HTTP method"),
         path: path.into(),
         // Only the health probes override the document's security requirement.
         needs_login: operation["security"].is_null(),

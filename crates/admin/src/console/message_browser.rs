@@ -1,70 +1,75 @@
-//! The messages of a queue, a page at a time. Rows stay as they were read until a refresh, so that
-//! what is ticked does not move, and an open page reads no messages.
+//! The table of a queue's messages, one page at a time.
+//!
+//! The rows are not refreshed automatically, so that ticked rows do not move and an open page does
+//! not keep reading messages.
 
-use maud::{Markup, html};
-use serde::Deserialize;
-
-use super::queue::{Powers, Source};
-use crate::choice::parse_selector;
-use crate::console::actions::Verb;
-use crate::console::content::preview;
-use crate::console::reasons::{Reason, cause};
-use crate::console::urls::Link;
-use crate::console::widgets::{button, cell, empty, how_to_connect};
-use crate::console::words::{age, count, counted, keyword, sentence, size};
-use crate::{Error, QueuedMessage};
 use ferrymq_router::manage::{
     BlockedReason, BrowsePage, Cursor, Manager, QueueRef, Selection, Stage,
 };
+use maud::{Markup, html};
+use serde::Deserialize;
 
-const ROWS: usize = 25;
+use super::blocked_reasons::{Explanation, cause};
+use super::format::{age, count, keyword, plural, sentence, size};
+use super::message_content::preview;
+use super::queue_summary::{Permissions, QueueSummary};
+use super::urls::{Link, Verb};
+use super::widgets::{button, cell, empty, how_to_connect};
+use crate::error::Error;
+use crate::message::QueuedMessage;
+use crate::selection::parse_selector;
 
-/// How many bytes of a body a row is made from.
-pub(super) const PREVIEW: usize = 256;
+const PAGE_ROWS: usize = 25;
+
+/// The number of body bytes that are used for the preview in a row.
+pub(super) const PREVIEW_BYTES: usize = 256;
 
 #[derive(Deserialize)]
-pub(crate) struct Filter {
+pub(super) struct BrowseParams {
     #[serde(default)]
     selector: String,
     state: Option<Stage>,
     from: Option<Cursor>,
-    /// The version of the queue whose rows the page has. With it, only the live parts are wanted.
+    /// The version of the queue that the displayed rows came from. The script sends it when it
+    /// polls, and the response then has no rows.
     seen: Option<u64>,
 }
 
-pub(super) struct Browser<'a> {
+pub(super) struct MessageBrowser<'a> {
     manager: &'a Manager,
-    source: &'a Source,
-    powers: Powers,
-    filter: Filter,
+    summary: &'a QueueSummary,
+    allowed: Permissions,
+    filter: BrowseParams,
 }
 
-impl<'a> Browser<'a> {
+impl<'a> MessageBrowser<'a> {
     pub(super) fn new(
         manager: &'a Manager,
-        source: &'a Source,
-        powers: Powers,
-        filter: Filter,
+        summary: &'a QueueSummary,
+        allowed: Permissions,
+        filter: BrowseParams,
     ) -> Self {
-        Self { manager, source, powers, filter }
+        Self { manager, summary, allowed, filter }
     }
 
+    /// Returns the URL that the script polls for this page.
     pub(super) fn poll(&self) -> Link {
-        let seen = (!self.awaits_messages()).then(|| self.source.version());
-        self.filtered(&Link::queue(&self.source.which)).with_some("seen", self.filter.seen.or(seen))
+        let seen = (!self.awaits_messages()).then(|| self.summary.version());
+        self.filtered(&Link::queue(&self.summary.queue_ref))
+            .with_some("seen", self.filter.seen.or(seen))
     }
 
     pub(super) async fn show(&self) -> Result<Markup, Error> {
-        let here = self.filtered(&Link::queue(&self.source.which));
+        let here = self.filtered(&Link::queue(&self.summary.queue_ref));
         let rows = match self.filter.seen {
-            _ if !self.powers.consume => empty(
+            _ if !self.allowed.consume => empty(
                 "The messages are not yours to see",
                 html! { p { "That takes the consume permission." } },
             ),
             Some(_) => html! {},
             None => self.rows(&here).await?,
         };
-        let is_stale = self.filter.seen.is_some_and(|seen| seen != self.source.version());
+        let is_stale = self.filter.seen.is_some_and(|seen| seen != self.summary.version());
         let selector = html! {
             input.mono type="search" name="selector" value=(self.filter.selector)
                 placeholder="Selector, such as region = 'eu'" aria-label="Selector"
@@ -72,7 +77,7 @@ impl<'a> Browser<'a> {
         };
         Ok(html! {
             section.card #messages {
-                @if self.powers.consume {
+                @if self.allowed.consume {
                     div.toolbar {
                         nav #states .tabs aria-label="Messages by state" data-live {
                             (self.tabs(&here))
@@ -86,38 +91,39 @@ impl<'a> Browser<'a> {
         })
     }
 
-    /// Whether the next messages should appear by themselves. With consumers, they would be gone.
+    /// Returns whether the rows are refreshed automatically, so that the first messages appear in
+    /// an empty queue. If the queue has consumers, those messages would be gone at once.
     fn awaits_messages(&self) -> bool {
-        self.is_empty() && self.source.figures.consumers == 0
+        self.is_empty() && self.summary.figures.consumers == 0
     }
 
     fn is_empty(&self) -> bool {
-        self.source.figures.messages == 0
+        self.summary.figures.messages == 0
     }
 
     fn filtered(&self, link: &Link) -> Link {
-        let Filter { selector, state, from, .. } = &self.filter;
+        let BrowseParams { selector, state, from, .. } = &self.filter;
         link.with("selector", selector.trim())
             .with_some("state", state.map(keyword))
             .with_some("from", *from)
     }
 
     fn tabs(&self, here: &Link) -> Markup {
-        let all = self.source.figures.messages;
+        let all = self.summary.figures.messages;
         let states = [None, Some(Stage::Ready), Some(Stage::Delayed), Some(Stage::Unacknowledged)];
         html! {
             @for state in states {
                 @let link = here.with("from", "").with_some("state", state.map(keyword));
                 a href=(link) aria-current=[(state == self.filter.state).then_some("true")] {
-                    (state.map_or("All".into(), |it| format!("{it:?}"))) " "
-                    span { (count(state.map_or(all, |it| self.source.count(it)))) }
+                    (state.map_or("All".into(), |stage| format!("{stage:?}"))) " "
+                    span { (count(state.map_or(all, |stage| self.summary.count(stage)))) }
                 }
             }
         }
     }
 
     async fn rows(&self, here: &Link) -> Result<Markup, Error> {
-        let Filter { state: stage, from, .. } = self.filter;
+        let BrowseParams { state: stage, from, .. } = self.filter;
         let selector = match parse_selector(self.manager, Some(&self.filter.selector)) {
             Ok(selector) => selector,
             Err(bad) => {
@@ -125,23 +131,23 @@ impl<'a> Browser<'a> {
             }
         };
         let selection = Selection { ids: None, selector, stage, from };
-        let page = self.manager.browse(&self.source.which, &selection, ROWS).await?;
-        let obstacles = self.manager.blocked_reasons(&self.source.which, &page.found).await?;
+        let page = self.manager.browse(&self.summary.queue_ref, &selection, PAGE_ROWS).await?;
+        let reasons = self.manager.blocked_reasons(&self.summary.queue_ref, &page.found).await?;
         let messages: Vec<_> =
-            page.found.iter().map(|it| QueuedMessage::new(it, PREVIEW)).collect();
+            page.found.iter().map(|browsed| QueuedMessage::new(browsed, PREVIEW_BYTES)).collect();
         Ok(html! {
             @if messages.is_empty() {
-                (self.nothing(&page))
+                (self.empty_state(&page))
             } @else {
-                (self.table(&messages, &obstacles))
+                (self.table(&messages, &reasons))
             }
             @if !messages.is_empty() || from.or(page.next).is_some() {
                 div.toolbar.below {
-                    @if let Some(first) = messages.first() { (self.bulk(&first.cursor)) }
+                    @if let Some(first) = messages.first() { (self.bulk_actions(&first.cursor)) }
                     @if from.or(page.next).is_some() {
                         nav.pager aria-label="Pages" {
                             a.button href=[from.map(|_| here.with("from", ""))] { "First" }
-                            a.button href=[page.next.map(|it| here.with("from", it))] { "Next" }
+                            a.button href=[page.next.map(|next| here.with("from", next))] { "Next" }
                         }
                     }
                 }
@@ -149,15 +155,15 @@ impl<'a> Browser<'a> {
         })
     }
 
-    fn nothing(&self, page: &BrowsePage) -> Markup {
-        match &self.source.which {
+    fn empty_state(&self, page: &BrowsePage) -> Markup {
+        match &self.summary.queue_ref {
             QueueRef::Queue(name)
-                if self.is_empty() && self.source.figures.counts.enqueued == 0 =>
+                if self.is_empty() && self.summary.figures.counts.enqueued == 0 =>
             {
                 empty("No messages", how_to_connect("queue", name))
             }
             _ if page.next.is_some() => {
-                let title = format!("No match in these {}", counted(page.examined, "message"));
+                let title = format!("No match in these {}", plural(page.examined, "message"));
                 empty(&title, html! { p { "There are more. Next searches on." } })
             }
             _ if self.is_empty() => html! { p.muted.remark { "No messages are waiting." } },
@@ -165,8 +171,8 @@ impl<'a> Browser<'a> {
         }
     }
 
-    fn table(&self, messages: &[QueuedMessage], obstacles: &[BlockedReason]) -> Markup {
-        let why = if self.source.holds_dead_letters { "Reason" } else { "Why it waits" };
+    fn table(&self, messages: &[QueuedMessage], reasons: &[BlockedReason]) -> Markup {
+        let why = if self.summary.holds_dead_letters { "Reason" } else { "Why it waits" };
         html! {
             div.rows {
                 table.messages {
@@ -180,12 +186,12 @@ impl<'a> Browser<'a> {
                             th.number.minor { "Failures" }
                             th.number.minor { "Size" }
                             th.number.minor { "Age" }
-                            @if self.replays(messages) { th.act aria-label="Replay" {} }
+                            @if self.offers_replay(messages) { th.act aria-label="Replay" {} }
                         }
                     }
                     tbody {
-                        @for (it, blocked_reason) in messages.iter().zip(obstacles) {
-                            (self.row(it, *blocked_reason, self.replays(messages)))
+                        @for (queued, blocked_reason) in messages.iter().zip(reasons) {
+                            (self.row(queued, *blocked_reason, self.offers_replay(messages)))
                         }
                     }
                 }
@@ -193,13 +199,19 @@ impl<'a> Browser<'a> {
         }
     }
 
-    /// An expiry queue has dead letters too, whatever its name.
-    fn replays(&self, messages: &[QueuedMessage]) -> bool {
-        self.powers.manage && messages.iter().any(|it| it.message.dead_letter.is_some())
+    /// Returns whether the table has a Replay column. This depends on the messages and not on the
+    /// queue's name, because an expiry queue also holds dead letters.
+    fn offers_replay(&self, messages: &[QueuedMessage]) -> bool {
+        self.allowed.manage && messages.iter().any(|queued| queued.message.dead_letter.is_some())
     }
 
-    fn row(&self, it: &QueuedMessage, blocked_reason: BlockedReason, replays: bool) -> Markup {
-        let (which, message) = (&self.source.which, &it.message);
+    fn row(
+        &self,
+        queued: &QueuedMessage,
+        blocked_reason: BlockedReason,
+        offers_replay: bool,
+    ) -> Markup {
+        let (queue_ref, message) = (&self.summary.queue_ref, &queued.message);
         let dead_letter = message.dead_letter.as_ref();
         html! {
             tr data-key=(message.id) {
@@ -207,20 +219,22 @@ impl<'a> Browser<'a> {
                     input type="checkbox" form="chosen" name="id" value=(message.id)
                         aria-label={ "Tick " (message.id) };
                 }
-                td.preview { a href=(Link::message(which, it)) { (preview(&message.body)) } }
+                td.preview {
+                    a href=(Link::message(queue_ref, queued)) { (preview(&message.body)) }
+                }
                 td.why {
-                    @match dead_letter.filter(|_| it.state == Stage::Ready) {
+                    @match dead_letter.filter(|_| queued.state == Stage::Ready) {
                         Some(letter) => (cause(&letter.reason)),
-                        None => (Reason::new(self.manager, blocked_reason).brief()),
+                        None => (Explanation::new(self.manager, blocked_reason).brief()),
                     }
                 }
-                (cell(&count(it.failures), true))
+                (cell(&count(queued.failures), true))
                 (cell(&size(message.size), true))
                 (cell(&age(message.arrived), true))
-                @if replays {
+                @if offers_replay {
                     td.act {
                         @if dead_letter.is_some() {
-                            @let link = Verb::Replay.link(which).with("from", &it.cursor);
+                            @let link = Verb::Replay.link(queue_ref).with("from", &queued.cursor);
                             (button(&link, "small", "Replay", &[("id", &message.id)]))
                         }
                     }
@@ -229,15 +243,17 @@ impl<'a> Browser<'a> {
         }
     }
 
-    /// What can be done to the ticked messages, which are from `first` on, or to all that match.
-    fn bulk(&self, first: &str) -> Markup {
+    /// Renders the form that acts on the ticked messages, or on all that match. `first` is the
+    /// cursor of the first row.
+    fn bulk_actions(&self, first: &str) -> Markup {
         let verbs = [
-            (Verb::Replay, self.powers.manage && self.source.holds_dead_letters),
-            (Verb::Move, self.powers.manage),
+            (Verb::Replay, self.allowed.manage && self.summary.holds_dead_letters),
+            (Verb::Move, self.allowed.manage),
             (Verb::Copy, true),
-            (Verb::Delete, self.powers.manage),
+            (Verb::Delete, self.allowed.manage),
         ];
-        let link = |verb: Verb| self.filtered(&verb.link(&self.source.which)).with("from", first);
+        let link =
+            |verb: Verb| self.filtered(&verb.link(&self.summary.queue_ref)).with("from", first);
         html! {
             form #chosen .actions method="post" {
                 select name="scope" aria-label="Which messages" {

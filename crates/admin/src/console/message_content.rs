@@ -1,29 +1,31 @@
-//! What is in a message, readably, and always as text.
+//! Renders the properties and the body of a message. All content is escaped and shown as text.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::words::{clip, moment, size};
+use super::format::{clip, date_time, size};
 use crate::message::{BodyView, Encoding, Field};
 
-/// How much of a value is shown, in characters, and of a binary body, in bytes.
-const VALUE_LENGTH: usize = 1000;
-const DUMP_LENGTH: usize = 2048;
+/// The number of characters that are shown of a field's name or value.
+const MAX_VALUE_CHARS: usize = 1000;
+/// The number of bytes that are shown of a binary body.
+const MAX_DUMP_BYTES: usize = 2048;
 
-/// JSON that nests deeper is indented no further, so that it cannot swell a page.
-const DEEPEST_INDENT: usize = 12;
+/// The deepest indentation of JSON. Without a limit, a deeply nested body would make the page very
+/// large.
+const MAX_INDENT: usize = 12;
 
-/// Names with their values, and with their types if those are to be `typed`.
-pub(super) fn fields(fields: &[Field], typed: bool) -> Markup {
+/// Renders a list of names and values, and optionally the type of each value.
+pub(super) fn fields(fields: &[Field], with_types: bool) -> Markup {
     html! {
         dl.facts.fields {
             @for Field { name, kind, value } in fields {
                 div {
-                    dt { (clip(name, VALUE_LENGTH)) }
+                    dt { (clip(name, MAX_VALUE_CHARS)) }
                     dd {
-                        span.value { (clip(&plain(kind, value), VALUE_LENGTH)) }
-                        @if typed { " " span.type { (kind) } }
+                        span.value { (clip(&plain(kind, value), MAX_VALUE_CHARS)) }
+                        @if with_types { " " span.type { (kind) } }
                     }
                 }
             }
@@ -34,12 +36,12 @@ pub(super) fn fields(fields: &[Field], typed: bool) -> Markup {
 fn plain(kind: &str, value: &Value) -> String {
     match (value, value.as_i64()) {
         (Value::String(text), _) => text.clone(),
-        (_, Some(millis)) if kind == "timestamp" => moment(millis),
+        (_, Some(millis)) if kind == "timestamp" => date_time(millis),
         _ => value.to_string(),
     }
 }
 
-/// One line's worth.
+/// Renders a one-line preview of a body.
 pub(super) fn preview(body: &BodyView) -> Markup {
     html! {
         @match body.encoding {
@@ -50,22 +52,24 @@ pub(super) fn preview(body: &BodyView) -> Markup {
     }
 }
 
-/// Binary is a dump with that many bytes to a line. JSON is indented, if it is to be `release_free_memory`.
-pub(super) fn body(body: &BodyView, width: usize, release_free_memory: bool) -> Markup {
+/// Renders a body. A binary body is a hex dump with `width` bytes on each line. A JSON body is
+/// indented if `indent_json` is set.
+pub(super) fn body(body: &BodyView, width: usize, indent_json: bool) -> Markup {
     let (content, shown) = match body.encoding {
         _ if body.size == 0 => return html! { p.muted.remark { "No body" } },
         Encoding::Base64 => {
-            let mut octets = BASE64_STANDARD.decode(&body.content).unwrap_or_default();
-            octets.truncate(DUMP_LENGTH);
-            (html! { (dump(&octets, width)) }, octets.len())
+            let mut bytes = BASE64_STANDARD.decode(&body.content).unwrap_or_default();
+            bytes.truncate(MAX_DUMP_BYTES);
+            (html! { (dump(&bytes, width)) }, bytes.len())
         }
-        _ if release_free_memory && serde_json::from_str::<Value>(&body.content).is_ok() => {
+        _ if indent_json && serde_json::from_str::<Value>(&body.content).is_ok() => {
             (indented(&body.content), body.content.len())
         }
         _ => (html! { (clip(&body.content, usize::MAX)) }, body.content.len()),
     };
     html! {
-        // A parser drops a line break that directly follows `<pre>`.
+        // The inner `code` element keeps a leading line break, which an HTML parser drops directly
+        // after `<pre>`.
         pre.dump[body.encoding == Encoding::Base64] tabindex="0" { code { (content) } }
         @if shown < body.size {
             p.muted.remark { "The first " (size(shown)) " of " (size(body.size)) }
@@ -73,17 +77,18 @@ pub(super) fn body(body: &BodyView, width: usize, release_free_memory: bool) -> 
     }
 }
 
-fn dump(octets: &[u8], width: usize) -> String {
-    let line = |(index, octets): (usize, &[u8])| {
-        let hex: Vec<_> = octets.iter().map(|octet| format!("{octet:02x}")).collect();
-        let letter = |octet: &u8| if matches!(octet, b' '..=b'~') { *octet as char } else { '.' };
-        let letters: String = octets.iter().map(letter).collect();
+fn dump(bytes: &[u8], width: usize) -> String {
+    let line = |(index, bytes): (usize, &[u8])| {
+        let hex: Vec<_> = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+        let letter = |byte: &u8| if matches!(byte, b' '..=b'~') { *byte as char } else { '.' };
+        let letters: String = bytes.iter().map(letter).collect();
         format!("{:04x}  {:2$} {letters}\n", index * width, hex.join(" "), 3 * width)
     };
-    octets.chunks(width).enumerate().map(line).collect()
+    bytes.chunks(width).enumerate().map(line).collect()
 }
 
-/// Changes only the space between tokens. A parser would also round numbers and reorder keys.
+/// Indents JSON by changing only the white space between tokens. Parsing and printing it would also
+/// round numbers and reorder keys.
 fn indented(json: &str) -> Markup {
     let (mut page, mut depth, mut previous) = (String::new(), 0usize, "");
     let mut tokens = tokens(json).peekable();
@@ -92,7 +97,7 @@ fn indented(json: &str) -> Markup {
         depth = depth + usize::from(opened) - usize::from(closes);
         if previous == "," || opened != closes {
             page += "\n";
-            page += &"  ".repeat(depth.min(DEEPEST_INDENT));
+            page += &"  ".repeat(depth.min(MAX_INDENT));
         }
         let markup = match token {
             ":" => html! { ": " },
@@ -105,7 +110,7 @@ fn indented(json: &str) -> Markup {
     maud::PreEscaped(page)
 }
 
-/// Of valid JSON.
+/// Splits `json`, which must be valid, into its tokens.
 fn tokens(mut json: &str) -> impl Iterator<Item = &str> {
     const MARKS: [char; 6] = ['{', '}', '[', ']', ',', ':'];
     std::iter::from_fn(move || {
