@@ -4,7 +4,7 @@ WORKDIR /source
 COPY . .
 RUN cargo install --locked --path . --root /built && mkdir /built/data
 
-# The C library and the certificate authorities, with no shell.
+# This image has the C library and the certificate authorities, and no shell.
 FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /built/bin/ferrymq /usr/local/bin/ferrymq
 COPY --from=build --chown=65532:65532 /built/data /var/lib/ferrymq

@@ -1,4 +1,4 @@
-//! The list of message formats, which the store and the router are given.
+//! The list of message formats, which the store and the router use to decode stored messages.
 
 use ferrymq_jms::Formats;
 

@@ -18,7 +18,19 @@
 //! # Ok::<(), ferrymq::Error>(())
 //! ```
 //!
-//! # Inside
+//! # Cargo features
+//!
+//! All features are on by default. With `default-features = false` the library is still a complete
+//! broker, with both protocols, TLS, WebSocket, users, the journal, bridges, networks of brokers,
+//! the HTTP API and the metrics.
+//!
+//! | Feature | What it adds |
+//! |---|---|
+//! | `cli` | The `ferrymq` binary and all of its commands. The library does not use it. |
+//! | `console` | The web console on the HTTP port. |
+//! | `postgres` | The journal in PostgreSQL, with failover. Only the binary can use it. |
+//!
+//! # How it works
 //!
 //! ```text
 //! socket -> codec -> protocol connection -> JMS message -> router -> queue -> protocol connection -> socket
@@ -26,9 +38,11 @@
 //!                                                                   journal
 //! ```
 //!
-//! The protocols and the model are the crates under `protocols/`. Here, `server` drives their
-//! connections, `router` has every rule of messaging, and `store` is the journal.
+//! The protocols and the JMS model are the crates under `protocols/`. The messaging rules are in
+//! `ferrymq-router`, and the journal is in `ferrymq-store`. This crate has the settings, the server
+//! that drives the connections, and the embedding API.
 
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod config;
@@ -37,10 +51,11 @@ mod formats;
 mod links;
 mod server;
 
-pub use embed::{Broker, Builder, Client, Consumer, Delivery, Error, Message, Subscription};
 pub use ferrymq_jms::{Body, Condition, Refusal, Type, Value};
 
-/// The manual's examples are tests too.
+pub use embed::{Broker, Builder, Client, Consumer, Delivery, Error, Message, Subscription};
+
+/// Runs the examples in `docs/embedding.md` as doc tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]
 struct Manual;

@@ -1,6 +1,7 @@
 //! The `ferrymq` binary.
 
-/// Messages are allocated on a producer's thread and freed on a consumer's, which this does cheaply.
+/// Messages are allocated on a producer's thread and freed on a consumer's. mimalloc makes such
+/// frees cheap.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,6 +1,6 @@
-//! The `ferrymq` command.
+//! The `ferrymq` command line. The commands that need the server or its settings are in this
+//! module, and the client commands are in `ferrymq_cli`.
 
-mod client;
 mod serve;
 mod store;
 mod user;
@@ -11,11 +11,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-
-use crate::config;
-use crate::server;
 use ferrymq_perf as perf;
 use ferrymq_store::{InvalidUrl, tools};
+
+use crate::{config, server};
 
 const COMPLETIONS: &str = "Examples:
   ferrymq completions bash > ~/.local/share/bash-completion/completions/ferrymq
@@ -23,14 +22,14 @@ const COMPLETIONS: &str = "Examples:
 
 /// A message broker in which stock STOMP and AMQP 1.0 clients talk to each other.
 #[derive(Parser)]
-#[command(name = "ferrymq", version, after_help = client::EXIT_CODES)]
+#[command(name = "ferrymq", version, after_help = ferrymq_cli::EXIT_CODES)]
 enum Command {
     /// Runs the broker
     Serve(serve::Options),
     /// Checks the settings that `serve` would use, and starts nothing
     Check(serve::Options),
     #[command(flatten)]
-    Client(client::Command),
+    Client(ferrymq_cli::Command),
     /// Adds, changes, removes or lists users
     User(user::Options),
     /// Checks, repairs, exports or imports a journal
@@ -66,7 +65,7 @@ enum Error {
     Io(#[from] io::Error),
 }
 
-/// Runs the command that the process's arguments name.
+/// Parses the process's arguments, runs the command, and returns the exit code.
 pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Serve(options) => serve::run(options),
@@ -75,7 +74,7 @@ pub fn main() -> ExitCode {
         Command::Store(options) => store::run(options),
         Command::Perf(options) => perf::run(*options).map_err(Error::from),
         Command::Completions { shell } => completions(shell),
-        Command::Client(command) => return client::run(command),
+        Command::Client(command) => return ferrymq_cli::run(command),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -88,7 +87,7 @@ pub fn main() -> ExitCode {
 }
 
 fn completions(shell: Shell) -> Result<(), Error> {
-    // The generator panics if a write fails.
+    // The script goes to a buffer first, because the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "ferrymq", &mut script);
     Ok(io::stdout().write_all(&script)?)

@@ -1,30 +1,31 @@
-//! `ferrymq serve` and `ferrymq check`.
+//! `ferrymq serve`, which runs the broker, and `ferrymq check`, which validates its settings.
 
-use crate::formats::FORMATS;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
+use ferrymq_admin::BrokerState;
+use ferrymq_net::HostPort;
+use ferrymq_router::NodeName;
+use ferrymq_store::tools::{self, Directory};
+use ferrymq_system::{allocator, descriptors};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{Level, error, warn};
 
 use super::Error;
 use crate::config::{
-    self, Advertised, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, Plaintext, StoreUrl,
+    self, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, Plaintext, StoreUrl,
 };
+use crate::formats::FORMATS;
 use crate::links::Links;
 use crate::server::{self, Server};
-use ferrymq_admin::BrokerState;
-use ferrymq_router::NodeName;
-use ferrymq_store::tools::{self, Directory};
-use ferrymq_system::{allocator, descriptors};
 
 const READY: &str = "ready for STOMP and AMQP 1.0 clients";
 const WAITING: &str = "waiting to be elected to serve STOMP and AMQP 1.0 clients";
 
 /// The flags that say where a broker's files are.
 #[derive(clap::Args)]
-pub(super) struct Place {
+pub(super) struct FileOptions {
     /// A TOML file of settings
     #[arg(long, global = true, value_name = "FILE", env = "FERRYMQ_CONFIG")]
     config: Option<PathBuf>,
@@ -39,7 +40,7 @@ pub(super) struct Place {
 #[derive(clap::Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    place: Place,
+    files: FileOptions,
     /// A host and port for STOMP and AMQP clients; repeatable [default: 5672, 61613 and 61614 on
     /// loopback]
     #[arg(long, value_name = "ADDR", env = "FERRYMQ_LISTEN", value_delimiter = ',')]
@@ -52,7 +53,7 @@ pub(super) struct Options {
     store: Option<StoreUrl>,
     /// The host and port at which other nodes reach this broker, and clients after a failover
     #[arg(long, value_name = "ADDR", env = "FERRYMQ_ADVERTISE")]
-    advertise: Option<Advertised>,
+    advertise: Option<HostPort>,
     /// Makes the broker a node of a network, with this name
     #[arg(long, value_name = "NAME", env = "FERRYMQ_NODE")]
     node: Option<NodeName>,
@@ -106,7 +107,8 @@ enum LogFormat {
 }
 
 impl LogFormat {
-    /// Standard output has the log's format too, since a container's log has both streams in one.
+    /// Prints `line` to standard output in the log's format, because a container's log merges both
+    /// streams.
     fn print(self, line: &str) -> io::Result<()> {
         match self {
             Self::Text => writeln!(io::stdout(), "{line}"),
@@ -115,7 +117,7 @@ impl LogFormat {
     }
 }
 
-impl Place {
+impl FileOptions {
     pub(super) fn load(self) -> Result<Config, config::Error> {
         let mut config = Config::load(self.config.as_deref())?;
         config.data_dir = self.data_dir.or(config.data_dir);
@@ -126,7 +128,7 @@ impl Place {
 
 impl Options {
     fn into_config(self) -> Result<Config, config::Error> {
-        let mut config = self.place.load()?;
+        let mut config = self.files.load()?;
         config.tls.certificate = self.tls_cert.or(config.tls.certificate);
         config.tls.key = self.tls_key.or(config.tls.key);
         config.tls.client_ca = self.tls_client_ca.or(config.tls.client_ca);
@@ -158,12 +160,12 @@ impl Options {
 
 pub(super) fn check(options: Options) -> Result<(), Error> {
     let config = options.into_config()?;
-    let ((gate, _), database) = (config.load_security()?, config.database()?);
+    let ((authenticator, _), database) = (config.load_security()?, config.database()?);
     Links::new(&config).map_err(server::Error::from)?;
-    // A journal in PostgreSQL is left alone, since checking connects to nothing.
+    // A journal in PostgreSQL is not examined, because `check` opens no connections.
     let has_local_journal = !config.in_memory && database.is_none() && config.data_dir().is_dir();
-    if has_local_journal && !gate.has_users() && !config.forget_users {
-        // Reading the journal holds every segment open.
+    if has_local_journal && !authenticator.has_users() && !config.forget_users {
+        // Reading the journal keeps every segment open, so the limit on open files is raised first.
         descriptors::limit();
         if tools::has_had_users(FORMATS, &Directory(config.data_dir().into()))? {
             return Err(server::Error::UsersMissing(config.users_file()).into());
@@ -190,19 +192,20 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 fn serve(options: Options) -> Result<(), Error> {
     let format = options.log_format;
     tokio::runtime::Runtime::new()?.block_on(async {
-        // This comes first, and runs on a worker, because starting and recovery block this thread.
+        // The handler is installed first and runs on a worker, because start-up and recovery block
+        // this thread.
         tokio::spawn(log_hangups(signal(SignalKind::hangup())?));
         let config = options.into_config()?;
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(config).await?;
         tokio::spawn(allocator::release_memory_periodically());
-        // Nobody may be reading, which is no reason to stop.
+        // A closed standard output is no reason to stop.
         let _ = announce(&server, format);
-        let mut standing = server.standing.clone();
+        let mut state = server.state.clone();
         if !server.is_ready() {
             tokio::spawn(async move {
-                if standing.wait_for(|it| matches!(it, BrokerState::Active(..))).await.is_ok() {
+                if state.wait_for(|state| matches!(state, BrokerState::Active(..))).await.is_ok() {
                     let _ = format.print(READY);
                 }
             });

@@ -1,18 +1,18 @@
-//! `ferrymq store`.
+//! `ferrymq store`, which checks, repairs, exports and imports a journal.
 
-use crate::formats::FORMATS;
 use std::env;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use ferrymq_store::JournalLocation;
+use ferrymq_store::tools::{self, Directory, Totals};
+use ferrymq_system::{descriptors, files};
 use tempfile::NamedTempFile;
 
 use super::Error;
 use crate::config::{Config, StoreUrl};
-use ferrymq_store::JournalLocation;
-use ferrymq_store::tools::{self, Directory, Totals};
-use ferrymq_system::{descriptors, files};
+use crate::formats::FORMATS;
 
 const BUFFER_SIZE: usize = 256 << 10;
 
@@ -66,10 +66,11 @@ impl Options {
         Ok(config)
     }
 
-    /// Either flag outranks both variables, so that data can be moved wherever one of them is set.
-    fn home(&self, config: &Config) -> Result<Box<dyn JournalLocation>, Error> {
-        let usual = env::var("FERRYMQ_STORE").ok().map(StoreUrl).or(config.store.clone());
-        if let Some(url) = self.store.clone().or(usual.filter(|_| self.data_dir.is_none())) {
+    /// Returns where the journal is. Either flag overrides both environment variables, so that data
+    /// can be moved in an environment that sets one of them.
+    fn location(&self, config: &Config) -> Result<Box<dyn JournalLocation>, Error> {
+        let configured = env::var("FERRYMQ_STORE").ok().map(StoreUrl).or(config.store.clone());
+        if let Some(url) = self.store.clone().or(configured.filter(|_| self.data_dir.is_none())) {
             return Ok(url.parse()?);
         }
         Ok(Box::new(Directory(config.data_dir().into())))
@@ -78,14 +79,14 @@ impl Options {
 
 pub(super) fn run(options: Options) -> Result<(), Error> {
     let config = options.load()?;
-    let home = options.home(&config)?;
+    let location = options.location(&config)?;
     // Settings that name a file of users mean that there are users, even if it has been lost.
     let has_users = config.users.is_some() || config.users_file().exists();
-    // Every segment is held open. If that is too many, the error says so.
+    // The tools keep every segment open, so the limit on open files is raised first.
     descriptors::limit();
     match options.command {
         Command::Check => {
-            let report = tools::check(FORMATS, &*home)?;
+            let report = tools::check(FORMATS, &*location)?;
             write!(io::stdout(), "{report}")?;
             if report.has_damage() {
                 return Err(Error::Damaged(report.totals));
@@ -94,14 +95,14 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
         }
         Command::Repair { into } => {
             let into = parse_location(into)?;
-            let report = tools::repair(FORMATS, &*home, &*into, has_users)?;
+            let report = tools::repair(FORMATS, &*location, &*into, has_users)?;
             writeln!(io::stdout(), "{report}kept {} in {into}", report.totals)?;
         }
-        // Standard output may be the export.
-        Command::Export { file } => eprintln!("exported {}", export(&*home, &file, has_users)?),
+        // The summary goes to standard error, because standard output may carry the export.
+        Command::Export { file } => eprintln!("exported {}", export(&*location, &file, has_users)?),
         Command::Import { file } => {
-            let totals = import(&file, &*home)?;
-            writeln!(io::stdout(), "imported {totals} into {home}")?;
+            let totals = import(&file, &*location)?;
+            writeln!(io::stdout(), "imported {totals} into {location}")?;
         }
     }
     Ok(())
@@ -115,16 +116,22 @@ fn parse_location(text: PathBuf) -> Result<Box<dyn JournalLocation>, Error> {
     }
 }
 
-/// An earlier backup of that name is replaced only by one that is complete and durable.
-fn export(home: &dyn JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
+/// Exports the journal to `path`. An existing file is replaced only once the new export is complete
+/// and durable.
+fn export(location: &dyn JournalLocation, path: &Path, has_users: bool) -> Result<Totals, Error> {
     let to = |output: &mut dyn Write| {
-        Ok(tools::export(FORMATS, home, BufWriter::with_capacity(BUFFER_SIZE, output), has_users)?)
+        Ok(tools::export(
+            FORMATS,
+            location,
+            BufWriter::with_capacity(BUFFER_SIZE, output),
+            has_users,
+        )?)
     };
     let failed = |error| Error::File(path.into(), error);
     if path == "-" {
         return to(&mut io::stdout().lock());
     } else if path.exists() && !path.is_file() {
-        // A pipe or a device.
+        // A pipe or a device cannot be replaced, so it is written directly.
         return to(&mut File::create(path).map_err(failed)?);
     }
     let target = files::target_of(path).map_err(failed)?;
@@ -135,12 +142,12 @@ fn export(home: &dyn JournalLocation, path: &Path, has_users: bool) -> Result<To
     Ok(totals)
 }
 
-fn import(path: &Path, home: &dyn JournalLocation) -> Result<Totals, Error> {
+fn import(path: &Path, location: &dyn JournalLocation) -> Result<Totals, Error> {
     if path == "-" {
         let input = BufReader::with_capacity(BUFFER_SIZE, io::stdin().lock());
-        return Ok(tools::import(FORMATS, input, None, home)?);
+        return Ok(tools::import(FORMATS, input, None, location)?);
     }
     let file = File::open(path).map_err(|error| Error::File(path.into(), error))?;
     let size = file.metadata().ok().filter(|found| found.is_file()).map(|found| found.len());
-    Ok(tools::import(FORMATS, BufReader::with_capacity(BUFFER_SIZE, file), size, home)?)
+    Ok(tools::import(FORMATS, BufReader::with_capacity(BUFFER_SIZE, file), size, location)?)
 }

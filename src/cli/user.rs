@@ -1,14 +1,15 @@
-//! `ferrymq user`.
+//! `ferrymq user`, which edits and lists the users file.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
-use super::client::output::tabulate;
-use super::serve::Place;
-use crate::config;
 use ferrymq_auth::{
     self as auth, Grant, PasswordHash, Permission, Permissions, UserEntry, UserList, UserName,
 };
+use ferrymq_cli::tabulate;
+
+use super::serve::FileOptions;
+use crate::config;
 
 const EXAMPLES: &str = "Examples:
   ferrymq user add root --admin
@@ -23,7 +24,7 @@ pub(super) struct Options {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    place: Place,
+    files: FileOptions,
 }
 
 #[derive(clap::Subcommand)]
@@ -103,8 +104,8 @@ pub(super) enum Error {
     Io(#[from] io::Error),
 }
 
-pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
-    let path = place.load()?.users_file();
+pub(super) fn run(Options { action, files }: Options) -> Result<(), Error> {
+    let path = files.load()?.users_file();
     let unknown = |name: &UserName| Error::Unknown(name.0.clone(), path.clone());
     let change = |name: &UserName, change: &dyn Fn(&mut UserEntry) -> Result<(), Error>| {
         UserList::edit(&path, |list| change(list.users.get_mut(name).ok_or_else(|| unknown(name))?))
@@ -121,8 +122,8 @@ pub(super) fn run(Options { action, place }: Options) -> Result<(), Error> {
             ("added", name)
         }
         Action::Remove { name } => {
-            UserList::edit(&path, |it| {
-                it.users.remove(&name).map(drop).ok_or_else(|| unknown(&name))
+            UserList::edit(&path, |list| {
+                list.users.remove(&name).map(drop).ok_or_else(|| unknown(&name))
             })?;
             ("removed", name)
         }
@@ -166,7 +167,8 @@ fn grant(permissions: &mut Permissions, more: &Permissions) {
     }
 }
 
-/// A pattern that was never granted is refused, or the operator would think that it is now denied.
+/// Removes the permissions in `less`. A pattern that was never granted is an error, because the
+/// operator would otherwise believe that those names are now denied.
 fn revoke(permissions: &mut Permissions, less: &Permissions) -> Result<(), Error> {
     for (name, has, loses) in [
         ("--admin", &mut permissions.admin, less.admin),
@@ -197,8 +199,13 @@ fn list(list: Option<UserList>, path: PathBuf) -> Result<(), Error> {
         let roles =
             [permissions.admin.then_some("admin"), permissions.trusted.then_some("trusted")];
         let roles = roles.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        let [send, consume, manage] = Permission::ALL.map(|it| {
-            permissions.grants(it).iter().map(Grant::to_string).collect::<Vec<_>>().join(" ")
+        let [send, consume, manage] = Permission::ALL.map(|permission| {
+            permissions
+                .grants(permission)
+                .iter()
+                .map(Grant::to_string)
+                .collect::<Vec<_>>()
+                .join(" ")
         });
         [name, login.into(), roles, send, consume, manage]
     });

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 
 use ferrymq_jms::bridge::{Direction, Remote};
 use ferrymq_jms::{Address, Kind};
-use serde::Deserialize;
-
 use ferrymq_net::{Credentials, Trust, Url};
+use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,7 +47,8 @@ impl BridgeSettings {
         self.login.iter_mut().flat_map(|login| &mut login.password_file).chain(self.tls.paths())
     }
 
-    /// The other end, at `url` with its login. Unless the settings say, it is as `local` is here.
+    /// Describes the bridge's remote end, at `url`. The remote address and its kind default to
+    /// those of `local`.
     pub(crate) fn remote(&self, url: &Url, local: &Address) -> Result<Remote, String> {
         let address = self.remote.clone().unwrap_or_else(|| self.local.clone());
         let bare = match (self.remote_kind, &self.remote) {
@@ -62,7 +62,7 @@ impl BridgeSettings {
                 let target = &parsed.targets()[0];
                 target.subscription.is_none().then(|| target.destination.kind())
             }
-            // The other broker may have spellings of its own.
+            // An address that does not parse may be in a spelling of the other broker's own.
             _ => Some(bare),
         };
         Ok(Remote {

@@ -7,36 +7,36 @@ mod store;
 mod tls;
 mod web;
 
-use crate::formats::FORMATS;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fs, io};
 
-pub(crate) use bridge::BridgeSettings;
+use ferrymq_auth::{self as auth, Authenticator};
+use ferrymq_net::{HostPort, TlsError, TlsListener};
+use ferrymq_router::{self as router, PolicyRule, TopicPattern};
 use ferrymq_stomp::Dialect;
+use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::formats::FORMATS;
+pub(crate) use bridge::BridgeSettings;
 pub(crate) use limits::Limits;
 pub(crate) use network::NetworkSettings;
-use serde::Deserialize;
-pub(crate) use store::{Advertised, StoreUrl};
+pub(crate) use store::StoreUrl;
 pub(crate) use tls::Plaintext;
 use tls::Tls;
-use toml::Spanned;
 pub(crate) use web::{AllowedHost, AllowedOrigin};
 
-use ferrymq_auth::{self as auth, Authenticator};
-use ferrymq_net::{TlsError, TlsListener};
-use ferrymq_router::{self as router, PolicyRule, TopicPattern};
-use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
-
-/// All that can be set. `docs/settings.md` describes each key.
+/// All settings. `docs/settings.md` describes each key.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Config {
     pub(crate) data_dir: Option<PathBuf>,
     pub(crate) in_memory: bool,
     pub(crate) store: Option<StoreUrl>,
-    pub(crate) advertise: Option<Advertised>,
+    pub(crate) advertise: Option<HostPort>,
     pub(crate) users: Option<PathBuf>,
     pub(crate) allow_anonymous: bool,
     pub(crate) tls: Tls,
@@ -52,8 +52,9 @@ pub(crate) struct Config {
     #[serde(rename = "bridge")]
     pub(crate) bridges: Vec<BridgeSettings>,
     pub(crate) network: NetworkSettings,
-    /// Serves data that has had users although there are none now. It has no key and no variable,
-    /// where it could be left behind and open the data after a later restore.
+    /// Whether to serve data that has had users although there are none now. This has no key and no
+    /// environment variable, because one that was left set would expose the data after a later
+    /// restore.
     #[serde(skip)]
     pub(crate) forget_users: bool,
     /// The addresses of the listeners, once they are bound.
@@ -69,7 +70,7 @@ pub(crate) struct Listener {
     pub(crate) dialect: Dialect,
 }
 
-/// The addresses that a `host:port` stands for.
+/// The socket addresses that a `host:port` resolves to.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Endpoint(pub(crate) Vec<SocketAddr>);
@@ -83,7 +84,7 @@ pub(crate) enum Error {
     /// A key or value in the file is wrong.
     #[error("{0}: {1}")]
     File(PathBuf, Box<toml::de::Error>),
-    /// The same, on a line that may hold a password and so is not shown.
+    /// A key or value is wrong on a line that may hold a password, so the line is not shown.
     #[error("{0}, line {1}: {2}")]
     SecretLine(PathBuf, usize, String),
     /// The database's URL is wrong.
@@ -101,7 +102,7 @@ pub(crate) enum Error {
     /// The users cannot be read.
     #[error(transparent)]
     Users(#[from] auth::Error),
-    /// The file of users that the settings name is not there.
+    /// The users file that the settings name does not exist.
     #[error(
         "there is no file of users at {0}; `ferrymq user add NAME --admin --users {0}` makes it"
     )]
@@ -109,19 +110,20 @@ pub(crate) enum Error {
     /// The operator asked to serve without users, and this file has some.
     #[error("--forget-users is for data whose users are gone; leave it out, or remove {0} first")]
     UsersRemain(PathBuf),
-    /// A peer's URL, which may hold a password and so is not shown.
+    /// A peer's URL is wrong. It is not shown, because it may hold a password.
+    #[cfg(feature = "cli")]
     #[error("--peer: {0}")]
     Peer(&'static str),
     /// A policy, or one of its keys, would apply to nothing.
     #[error("{0}: in the policy at line {1}, expected {2}")]
-    AimlessPolicy(PathBuf, usize, &'static str),
-    /// A path in the file is empty, or counts on a shell.
+    EmptyPolicy(PathBuf, usize, &'static str),
+    /// A path in the file is empty, or starts with a `~` that only a shell would expand.
     #[error("{0}: expected a path that is absolute or relative to this file, found {1:?}")]
     Path(PathBuf, PathBuf),
     /// An environment variable is wrong.
     #[error("{0}: {1}")]
     Environment(String, String),
-    /// Strangers could connect.
+    /// Clients on other machines could connect without a login.
     #[error(
         "{0} is not a loopback address, and anyone who can reach it could send and consume without \
          a login; add a user with `ferrymq user add NAME --admin --users {1}`, or pass \
@@ -143,7 +145,8 @@ impl Config {
     pub(crate) fn load(file: Option<&Path>) -> Result<Self, Error> {
         let (mut config, mut limits) = (Self::default(), toml::Table::new());
         if let Some(path) = file {
-            let text = fs::read_to_string(path).map_err(|it| Error::Unreadable(path.into(), it))?;
+            let text =
+                fs::read_to_string(path).map_err(|error| Error::Unreadable(path.into(), error))?;
             let line_at = |offset| text.as_bytes()[..offset].split(|byte| *byte == b'\n').count();
             let invalid = |error: toml::de::Error| {
                 let line = line_at(error.span().unwrap_or_default().start);
@@ -155,19 +158,22 @@ impl Config {
             };
             config = toml::from_str(&text).map_err(invalid)?;
             for rule in &config.policies {
-                if let Some(lack) = rule.get_ref().lacks() {
-                    return Err(Error::AimlessPolicy(
+                if let Some(missing) = rule.get_ref().lacks() {
+                    return Err(Error::EmptyPolicy(
                         path.into(),
                         line_at(rule.span().start),
-                        lack,
+                        missing,
                     ));
                 }
             }
-            if let Some(odd) = config.paths().find(|it| it.starts_with("~") || **it == *"") {
-                return Err(Error::Path(path.into(), odd.clone()));
+            if let Some(invalid_path) =
+                config.paths().find(|entry| entry.starts_with("~") || **entry == *"")
+            {
+                return Err(Error::Path(path.into(), invalid_path.clone()));
             }
-            // A relative path means the same from wherever the broker is started.
-            config.paths().for_each(|it| *it = path.with_file_name("").join(&it));
+            // Paths are relative to the settings file, so they do not depend on the working
+            // directory.
+            config.paths().for_each(|entry| *entry = path.with_file_name("").join(&entry));
             let mut keys: toml::Table = text.parse().map_err(invalid)?;
             if let Some(toml::Value::Table(table)) = keys.remove("limits") {
                 limits = table;
@@ -194,7 +200,7 @@ impl Config {
         self.users.clone().unwrap_or_else(|| self.data_dir().join(USERS_FILE))
     }
 
-    /// The database that has the journal, if one does.
+    /// Returns the shared store that holds the journal, if one is configured.
     pub(crate) fn database(&self) -> Result<Option<Box<dyn SharedStore>>, Error> {
         match &self.store {
             Some(_) if self.in_memory => Err(Error::Conflict("--store contradicts --in-memory")),
@@ -208,15 +214,15 @@ impl Config {
 
     /// Reads the users and any certificate.
     pub(crate) fn load_security(&self) -> Result<(Authenticator, Option<TlsListener>), Error> {
-        let gate = Authenticator::new(Some(self.users_file()), self.allow_anonymous)?;
-        if !gate.has_users() {
+        let authenticator = Authenticator::new(Some(self.users_file()), self.allow_anonymous)?;
+        if !authenticator.has_users() {
             self.users.clone().map_or(Ok(()), |named| Err(Error::NoUsers(named)))?;
         } else if self.forget_users {
             return Err(Error::UsersRemain(self.users_file()));
         }
-        let identity = self.tls.identity()?;
-        self.check_exposure(gate.has_users())?;
-        Ok((gate, identity.map(TlsListener::new).transpose()?))
+        let tls = self.tls.server_settings()?;
+        self.check_exposure(authenticator.has_users())?;
+        Ok((authenticator, tls.map(TlsListener::new).transpose()?))
     }
 
     fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
@@ -242,8 +248,10 @@ impl Config {
         }
     }
 
+    /// Returns the settings that the router needs.
     pub(crate) fn for_router(&self) -> router::Settings {
-        let advertised = self.advertise.as_ref().map(|it| (it.host.as_str(), it.port));
+        let advertised =
+            self.advertise.as_ref().map(|advertised| (advertised.host.as_str(), advertised.port));
         router::Settings {
             limits: self.limits.for_protocols(),
             memory: self.limits.memory.0,
@@ -253,7 +261,7 @@ impl Config {
             send_wait: self.limits.send_wait,
             topics: self.topics.clone(),
             rules: self.policies.iter().map(|rule| rule.get_ref().clone()).collect(),
-            membership: self.network.membership(advertised, &self.listening),
+            membership: self.network.node_settings(advertised, &self.listening),
         }
     }
 }

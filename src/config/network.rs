@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use serde::Deserialize;
-
 use ferrymq_net::{Credentials, Trust, Url};
 use ferrymq_router::{NodeName, NodeSettings};
+use serde::Deserialize;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -23,17 +22,19 @@ impl NetworkSettings {
         self.login.iter_mut().flat_map(|login| &mut login.password_file).chain(self.tls.paths())
     }
 
-    /// This node, if it is one, given the address that it advertises and those that it listens on.
-    pub(super) fn membership(
+    /// Returns this node's settings for the router, or `None` if the broker is not a node. Without
+    /// an advertised address, other nodes are given a listening address, preferably not loopback.
+    pub(super) fn node_settings(
         &self,
         advertised: Option<(&str, u16)>,
         listening: &[SocketAddr],
     ) -> Option<NodeSettings> {
-        let reachable = listening.iter().find(|it| !it.ip().is_loopback()).or(listening.first());
+        let reachable =
+            listening.iter().find(|address| !address.ip().is_loopback()).or(listening.first());
         let (host, port) = match (advertised, reachable) {
             (Some((host, port)), _) => (Some(host.into()), port),
-            (None, Some(it)) => {
-                ((!it.ip().is_unspecified()).then(|| it.ip().to_string()), it.port())
+            (None, Some(address)) => {
+                ((!address.ip().is_unspecified()).then(|| address.ip().to_string()), address.port())
             }
             (None, None) => (None, 0),
         };

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use ferrymq_net::ServerTlsSettings;
 use serde::Deserialize;
 
 use super::Error;
-use ferrymq_net::ServerTlsSettings;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,8 +18,9 @@ pub(crate) struct Tls {
     pub(crate) plaintext: Plaintext,
 }
 
-/// From where a client may do without TLS, once the broker has a certificate or users.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+/// From where a client may connect without TLS, once the broker has a certificate or users.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Plaintext {
     Never,
@@ -29,13 +30,14 @@ pub(crate) enum Plaintext {
 }
 
 impl Tls {
-    pub(crate) fn identity(&self) -> Result<Option<ServerTlsSettings>, Error> {
+    /// Checks that the keys of the table fit together. Returns `None` if TLS is not configured.
+    pub(crate) fn server_settings(&self) -> Result<Option<ServerTlsSettings>, Error> {
         let Self { certificate, key, client_ca, require_client_certificate, plaintext } =
             self.clone();
         let Some(certificate) = certificate else {
             let is_wanted = key.is_some() || client_ca.is_some() || plaintext == Plaintext::Never;
-            let fault = Error::Tls("there is no certificate (--tls-cert)");
-            return if is_wanted || require_client_certificate { Err(fault) } else { Ok(None) };
+            let error = Error::Tls("there is no certificate (--tls-cert)");
+            return if is_wanted || require_client_certificate { Err(error) } else { Ok(None) };
         };
         if require_client_certificate && client_ca.is_none() {
             return Err(Error::Tls("require_client_certificate needs client_ca"));
@@ -44,7 +46,8 @@ impl Tls {
         Ok(Some(ServerTlsSettings { certificate, key, client_ca, require_client_certificate }))
     }
 
-    /// Asking for client certificates leaves no way in without one.
+    /// Returns the effective setting. Requiring client certificates forbids plain text, which would
+    /// bypass them.
     pub(crate) fn plaintext(&self) -> Plaintext {
         if self.require_client_certificate { Plaintext::Never } else { self.plaintext }
     }
@@ -62,7 +65,7 @@ mod tests {
 
     #[test]
     fn plaintext_from_other_machines_must_be_asked_for() {
-        for (table, from_loopback, from_afar) in [
+        for (table, from_loopback, from_elsewhere) in [
             ("", true, false),
             ("plaintext = 'always'", true, true),
             ("certificate = 'a'", true, false),
@@ -71,7 +74,11 @@ mod tests {
         ] {
             let plaintext = toml::from_str::<Tls>(table).unwrap().plaintext();
             let allows = |address: &str| plaintext.is_allowed_from(address.parse().unwrap());
-            assert_eq!((allows("::1"), allows("192.0.2.1")), (from_loopback, from_afar), "{table}");
+            assert_eq!(
+                (allows("::1"), allows("192.0.2.1")),
+                (from_loopback, from_elsewhere),
+                "{table}"
+            );
         }
     }
 }

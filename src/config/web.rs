@@ -1,16 +1,17 @@
-//! The entries of `allowed_origins` and `allowed_hosts`, spelled as a browser sends them.
+//! The entries of `allowed_origins` and `allowed_hosts`, normalized to the form that a browser
+//! sends.
 
 use std::str::FromStr;
 
 use serde::Deserialize;
 use url::{Host, Position, Url};
 
-/// A scheme, a host, and a port unless it is the scheme's own.
+/// A scheme and a host, with a port unless it is the scheme's default.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct AllowedOrigin(pub(crate) String);
 
-/// A name or an address, with no port.
+/// A host name or an IP address, without a port.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct AllowedHost(pub(crate) String);
@@ -19,7 +20,7 @@ impl TryFrom<String> for AllowedOrigin {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        // What a page from a file has.
+        // A page that was opened from a file has the origin `null`.
         if text == "null" {
             return Ok(Self(text));
         }

@@ -1,4 +1,4 @@
-//! Starting and stopping.
+//! Starts and stops an embedded broker.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use ferrymq_admin::BrokerState;
+use ferrymq_system::tasks::{self, PanicMonitor, TaskGroup};
 use tokio::runtime::{self, Handle};
 use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
@@ -16,8 +18,6 @@ use super::link::Host;
 use super::{Client, Error};
 use crate::config::{Config, Endpoint, Listener};
 use crate::server::Server;
-use ferrymq_admin::BrokerState;
-use ferrymq_system::tasks::{self, PanicMonitor, TaskGroup};
 
 /// A running broker, on threads of its own. Dropping it [stops](Self::stop) it.
 ///
@@ -36,13 +36,15 @@ pub struct Broker {
     failure: Arc<SetOnce<String>>,
 }
 
+/// What the broker's thread reports to [`Builder::start`] once it is serving.
 struct Started {
     host: Host,
     addresses: Vec<SocketAddr>,
     http_addresses: Vec<SocketAddr>,
 }
 
-/// How to start a [`Broker`]. With nothing set, it keeps messages in memory and opens no port.
+/// Configures and starts a [`Broker`]. By default the broker keeps messages in memory and opens no
+/// port.
 #[derive(Clone, Debug, Default)]
 #[must_use = "nothing runs until `start`"]
 pub struct Builder {
@@ -59,30 +61,30 @@ impl Broker {
         Self::builder().start()
     }
 
-    /// Prepares any other.
+    /// Returns a builder, for a broker with ports, a data directory or other settings.
     pub fn builder() -> Builder {
         Builder::default()
     }
 
-    /// A new client, which needs no login and may do anything.
+    /// Creates an in-process client, which needs no login and may do anything.
     pub fn client(&self) -> Client {
         Client::new(self.started.host.clone())
     }
 
-    /// Where it listens for STOMP and AMQP clients.
+    /// Returns the addresses on which the broker accepts STOMP and AMQP clients.
     pub fn addresses(&self) -> &[SocketAddr] {
         &self.started.addresses
     }
 
-    /// Where it serves the console, the HTTP API and the metrics.
+    /// Returns the addresses on which the broker serves the console, the HTTP API and the metrics.
     pub fn http_addresses(&self) -> &[SocketAddr] {
         &self.started.http_addresses
     }
 
-    /// Runs `future` to its end, for a program or a test that has no runtime.
+    /// Runs `future` to completion, for a program or a test that has no async runtime.
     ///
     /// # Panics
-    /// In an async task, where `.await` does the job.
+    /// It panics if it is called from an async task. Use `.await` there.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
         self.started.host.runtime.block_on(future)
     }
@@ -100,13 +102,14 @@ impl Broker {
     /// # Errors
     /// The journal had failed or a task had panicked, which stopped the broker at that moment.
     pub fn stop(mut self) -> Result<(), Error> {
-        self.halt()
+        self.stop_and_join()
     }
 
-    fn halt(&mut self) -> Result<(), Error> {
+    fn stop_and_join(&mut self) -> Result<(), Error> {
         let Host { stopping, runtime, .. } = &self.started.host;
         stopping.cancel();
-        // A task that was spawned within `block_on` would wait for itself.
+        // A task on the broker's own runtime must not join the thread, which would wait for that
+        // task.
         let is_inside = Handle::try_current().is_ok_and(|current| current.id() == runtime.id());
         self.thread.take().filter(|_| !is_inside).map_or(Ok(()), join)
     }
@@ -115,7 +118,7 @@ impl Broker {
 impl Drop for Broker {
     fn drop(&mut self) {
         // The broker's thread has logged any failure.
-        let _ = self.halt();
+        let _ = self.stop_and_join();
     }
 }
 
@@ -144,8 +147,9 @@ impl Builder {
         self
     }
 
-    /// Reads limits, policies, users and all else from a file, as `ferrymq serve --config` does.
-    /// The other methods override it. A port or a directory that neither names is not used.
+    /// Reads limits, policies, users and other settings from a file, as `ferrymq serve --config`
+    /// does. The builder's other methods override the file. The broker uses no port or directory
+    /// unless the file or a method names it.
     pub fn config(mut self, file: impl Into<PathBuf>) -> Self {
         self.config = Some(file.into());
         self
@@ -158,13 +162,15 @@ impl Builder {
         self
     }
 
-    /// Blocks until the journal is recovered and every port accepts.
+    /// Starts the broker, and blocks until the journal is recovered and every port accepts
+    /// connections.
     pub fn start(self) -> Result<Broker, Error> {
         let config = self.into_config()?;
         let (report, started) = mpsc::channel();
         let failure = Arc::new(SetOnce::new());
         let for_thread = Arc::clone(&failure);
-        // A runtime can be neither entered nor dropped within the caller's own.
+        // The broker gets its own thread, because a runtime can be neither entered nor dropped
+        // inside the caller's runtime.
         let thread = thread::Builder::new().name("ferrymq".into()).spawn(move || {
             run(config, report).inspect_err(|error| {
                 let _ = for_thread.set(error.to_string());
@@ -188,21 +194,23 @@ impl Builder {
             None => Config::default(),
         };
         if config.store.is_some() {
-            // Its clients would have to follow each change of the active broker.
+            // With failover, in-process clients would have to follow each change of the active
+            // broker.
             return Err(Error::broker("an embedded broker cannot have a `store`"));
         }
         config.forget_users = self.forget_users;
         config.in_memory =
             self.data_dir.is_none() && (config.in_memory || config.data_dir.is_none());
-        // A directory that is never made, so that it finds no other broker's file of users.
-        let nowhere = || Some(format!("ferrymq-{}", Uuid::new_v4()).into());
-        config.data_dir = self.data_dir.or(config.data_dir).or_else(nowhere);
+        // The fallback is a directory that is never created, so that the broker cannot find another
+        // broker's users file.
+        let unused_directory = || Some(format!("ferrymq-{}", Uuid::new_v4()).into());
+        config.data_dir = self.data_dir.or(config.data_dir).or_else(unused_directory);
         config.http = self.http.as_ref().map(endpoint).transpose()?.or(config.http);
         if !self.listen.is_empty() {
             let listeners = self.listen.iter().map(|text| endpoint(text).map(plain));
             config.listeners = listeners.collect::<Result<_, _>>()?;
         }
-        // No address, where the settings' silence would mean the usual ones.
+        // An empty endpoint opens no port, whereas a missing setting would open the default ports.
         config.http.get_or_insert(Endpoint(Vec::new()));
         if config.listeners.is_empty() {
             config.listeners.push(plain(Endpoint(Vec::new())));
@@ -229,7 +237,7 @@ fn run(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
     };
     let block = || tasks::run_monitored(|| runtime.block_on(serve_until_panic));
     let served = catch_unwind(AssertUnwindSafe(block));
-    // This ends every task, and so closes every socket and in-process client.
+    // Dropping the runtime ends every task, which closes every socket and in-process client.
     drop(runtime);
     match (served, monitor.message()) {
         (Ok(served), None) => served,
@@ -242,7 +250,7 @@ fn run(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
 async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
     let limits = config.limits.for_protocols();
     let server = Server::start(config).await.map_err(Error::broker)?;
-    let router = match &*server.standing.borrow() {
+    let router = match &*server.state.borrow() {
         BrokerState::Active(router, ..) => Arc::downgrade(router),
         BrokerState::NotReady(why) => return Err(Error::broker(why.to_string())),
     };

@@ -1,4 +1,4 @@
-//! A message that has been received.
+//! A message that an in-process consumer has received.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -13,9 +13,9 @@ use super::link::Link;
 
 /// A received message, whichever protocol it was sent with.
 ///
-/// It stays its consumer's until it is settled, by [`ack`](Self::ack), [`fail`](Self::fail),
-/// [`reject`](Self::reject) or [`release`](Self::release). None of them waits, and each fails only
-/// if the consumer is gone, in which case the message has gone back to its queue.
+/// The consumer holds the message until it is settled with [`ack`](Self::ack),
+/// [`fail`](Self::fail), [`reject`](Self::reject) or [`release`](Self::release). These methods do
+/// not wait. They fail only if the consumer is closed, in which case the message has been requeued.
 #[must_use = "it counts against the consumer's prefetch until it is settled"]
 pub struct Delivery {
     inner: ferrymq_jms::Delivery,
@@ -27,32 +27,33 @@ impl Delivery {
         Self { inner, link }
     }
 
-    /// It is done with.
+    /// Acknowledges the message, which removes it from its queue.
     pub fn ack(self) -> Result<(), Error> {
         self.settle(Outcome::Accepted)
     }
 
-    /// Processing failed. It is retried, and in the end dead-lettered.
+    /// Reports that processing failed. The message is redelivered, and dead-lettered after too many
+    /// failures.
     pub fn fail(self) -> Result<(), Error> {
         self.settle(Outcome::Failed)
     }
 
-    /// It can never be processed, and is dead-lettered now.
+    /// Reports that the message can never be processed, which dead-letters it at once.
     pub fn reject(self, reason: &str) -> Result<(), Error> {
         self.settle(Outcome::Rejected { reason: Some(reason.into()) })
     }
 
-    /// It was not looked at, and comes back unmarked.
+    /// Requeues a message that was not processed, without marking it as redelivered.
     pub fn release(self) -> Result<(), Error> {
         self.settle(Outcome::Released)
     }
 
-    /// The body, of any type.
+    /// Returns the body, whatever its type.
     pub fn body(&self) -> Body<'_> {
         self.inner.message.body()
     }
 
-    /// The body, if it is text.
+    /// Returns the body if it is text.
     pub fn text(&self) -> Option<Cow<'_, str>> {
         match self.body() {
             Body::Text(Cow::Borrowed(text)) => str::from_utf8(text).ok().map(Cow::from),
@@ -61,7 +62,7 @@ impl Delivery {
         }
     }
 
-    /// The body, if it is bytes or text.
+    /// Returns the body if it is bytes or text.
     pub fn bytes(&self) -> Option<Cow<'_, [u8]>> {
         match self.body() {
             Body::Text(bytes) | Body::Bytes(bytes) | Body::Serialized(bytes) => Some(bytes),
@@ -69,13 +70,14 @@ impl Delivery {
         }
     }
 
-    /// The body, if it is a map, in the sender's order. A key that is no string is given as text.
+    /// Returns the body's entries in the sender's order, if it is a map. A key that is not a string
+    /// is converted to text.
     pub fn map(&self) -> Option<Vec<(String, Value<'_>)>> {
         let Body::Map(entries) = self.body() else { return None };
         Some(entries.into_iter().map(|(key, value)| (key.to_string(), value)).collect())
     }
 
-    /// The property of that name.
+    /// Returns the property with this name.
     pub fn property(&self, name: &str) -> Option<Value<'_>> {
         let mut found = None;
         self.inner.message.properties(|property| {
@@ -85,7 +87,7 @@ impl Delivery {
         found
     }
 
-    /// All properties, in the sender's order.
+    /// Returns all properties, in the sender's order.
     pub fn properties(&self) -> Vec<(Cow<'_, str>, Value<'_>)> {
         let mut all = Vec::new();
         self.inner.message.properties(|property| {
@@ -95,24 +97,24 @@ impl Delivery {
         all
     }
 
-    /// The id that the sender chose, or else the broker's.
+    /// Returns the id that the sender chose, or else the one that the broker assigned.
     pub fn id(&self) -> String {
         let message = &self.inner.message;
         let chosen = message.fields().message_id.map(|id| id.to_string());
         chosen.unwrap_or_else(|| message.metadata().id.to_string())
     }
 
-    /// Where it was sent, such as `/topic/prices.eur`.
+    /// Returns the destination that the message was sent to, such as `/topic/prices.eur`.
     pub fn destination(&self) -> String {
         self.inner.message.metadata().destination.to_string()
     }
 
-    /// `JMSCorrelationID`.
+    /// Returns `JMSCorrelationID`.
     pub fn correlation_id(&self) -> Option<String> {
         self.inner.message.fields().correlation_id.map(|id| id.to_string())
     }
 
-    /// The address to send a reply to.
+    /// Returns the address for replies.
     pub fn reply_to(&self) -> Option<String> {
         let ReplyTo { address, kind } = self.inner.message.fields().reply_to?;
         Some(match kind.filter(|_| Address::is_bare(&address)) {
@@ -121,37 +123,37 @@ impl Delivery {
         })
     }
 
-    /// `JMSType`, which is AMQP's subject and STOMP's `type`.
+    /// Returns `JMSType`, which is AMQP's subject and STOMP's `type`.
     pub fn subject(&self) -> Option<Cow<'_, str>> {
         self.inner.message.fields().subject
     }
 
-    /// The body's media type.
+    /// Returns the body's media type.
     pub fn content_type(&self) -> Option<Cow<'_, str>> {
         self.inner.message.fields().content_type
     }
 
-    /// `JMSXGroupID`.
+    /// Returns `JMSXGroupID`.
     pub fn group(&self) -> Option<Cow<'_, str>> {
         self.inner.message.keys().group
     }
 
-    /// From 0 to 9.
+    /// Returns the priority, from 0 to 9.
     pub fn priority(&self) -> u8 {
         self.inner.message.headers().priority
     }
 
-    /// Whether it survives a restart.
+    /// Returns whether the message is persistent.
     pub fn is_persistent(&self) -> bool {
         self.inner.message.headers().persistent
     }
 
-    /// How often it may have been seen before.
+    /// Returns how many times the message may have been delivered before.
     pub fn redeliveries(&self) -> u32 {
         self.inner.redeliveries
     }
 
-    /// Why it was dead-lettered, if it was.
+    /// Returns why the message was dead-lettered, if it was.
     pub fn dead_letter_reason(&self) -> Option<&str> {
         Some(&self.inner.message.broker_annotations()?.dead_letter.as_ref()?.reason)
     }

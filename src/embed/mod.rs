@@ -9,33 +9,33 @@ mod client;
 mod consumer;
 mod delivery;
 mod link;
-mod message;
+
+use ferrymq_jms::Refusal;
+pub use ferrymq_message::Message;
 
 pub use broker::{Broker, Builder};
 pub use client::Client;
 pub use consumer::{Consumer, Subscription};
 pub use delivery::Delivery;
-use ferrymq_jms::Refusal;
-pub use message::Message;
 
-/// Why an embedded broker, or one of its clients, could not do as it was asked.
+/// Why an operation of an embedded broker, or of one of its clients, failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The broker could not start, its journal failed, or one of its tasks panicked.
     #[error(transparent)]
     Broker(Box<dyn std::error::Error + Send + Sync>),
-    /// The broker would not take a message or a subscription, or has cancelled a consumer.
+    /// The broker refused a message or a subscription, or cancelled a consumer.
     #[error(transparent)]
     Refused(#[from] Refusal),
-    /// Of several messages that were [fed](Client::feed), some were refused. The rest are sent.
+    /// Some of the messages given to [`Client::feed`] were refused. The others were sent.
     #[error("the broker refused {count} of the messages, the first at index {first}: {why}")]
     SomeRefused {
-        /// The place of the first among those fed since the last flush, from 0.
+        /// The index of the first refused message among those fed since the last flush, from 0.
         first: u64,
-        /// How many were refused.
+        /// How many messages were refused.
         count: u64,
-        /// Why the first was.
+        /// Why the first message was refused.
         why: Refusal,
     },
     /// The broker has stopped, or the consumer that a delivery belongs to is closed.

@@ -1,6 +1,8 @@
-//! Bridges and peers: all that leads to other brokers, which outlasts any one router.
+//! Links to other brokers: bridges, and the peers of a network. Their state outlives the router,
+//! which is replaced at each failover.
 //!
-//! Here they are checked and their state is kept. `server::dialling` keeps them connected.
+//! This module validates their settings and holds their state. `server::dialing` keeps them
+//! connected.
 
 mod bridge;
 mod peers;
@@ -8,13 +10,14 @@ mod status;
 
 use std::sync::Arc;
 
-pub(crate) use bridge::{Bridge, Outages};
-pub(crate) use peers::Peers;
-
-use crate::config::Config;
 use ferrymq_router::Router;
 use ferrymq_system::clock;
 
+use crate::config::Config;
+pub(crate) use bridge::{Bridge, Outages};
+pub(crate) use peers::Peers;
+
+/// All configured bridges and peers.
 pub(crate) struct Links {
     pub(crate) bridges: Vec<Arc<Bridge>>,
     pub(crate) peers: Arc<Peers>,
@@ -23,16 +26,17 @@ pub(crate) struct Links {
 /// Why the settings of a bridge or of the network cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
-    /// Those of the bridge with this name.
+    /// The settings of the named bridge are invalid.
     #[error("in the bridge {0:?}: {1}")]
     Bridge(String, String),
-    /// Those of the network.
+    /// The settings of the network are invalid.
     #[error("in the settings of the network: {0}")]
     Network(String),
 }
 
 impl Links {
-    /// Reads passwords and certificates, and tries each bridge's end on a router that has nothing.
+    /// Reads passwords and certificates, and validates each bridge's local end against an empty
+    /// router.
     pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let peers = Peers::new(&config.network).map_err(Error::Network)?.into();
         let router = Router::in_memory(config.for_router(), clock::Now::read()).into();

@@ -1,22 +1,22 @@
-//! Whom this node dials. The router has all that nodes say to each other.
+//! The peers that this node dials. The protocol between nodes is in the router.
 
 use std::collections::BTreeMap;
 
+use ferrymq_net::{Credentials, Dialer, Protocol, Url};
 use parking_lot::Mutex;
 
 use crate::config::NetworkSettings;
-use ferrymq_net::{Credentials, Dialer, Protocol, Url};
 
 pub(crate) struct Peers {
-    /// Each with its login.
+    /// The peers' URLs, each with its login.
     pub(crate) urls: Vec<Url>,
     pub(crate) dialer: Dialer,
-    /// Why each address that is failing last failed.
+    /// The last error of each address that cannot be reached at present.
     pub(crate) errors: Mutex<BTreeMap<String, String>>,
 }
 
 impl Peers {
-    /// Reads the password and the certificates.
+    /// Validates the settings, and reads the password and the certificates.
     pub(super) fn new(settings: &NetworkSettings) -> Result<Self, String> {
         let NetworkSettings { node, peers, nodes, login, tls } = settings;
         if node.is_none() && !(peers.is_empty() && nodes.is_empty()) {

@@ -1,4 +1,4 @@
-//! Tells the protocols apart by a connection's first bytes.
+//! Detects a connection's protocol from its first bytes.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Detected {
@@ -10,8 +10,8 @@ pub(super) enum Detected {
 /// Longer than any HTTP method or STOMP command.
 const LONGEST_WORD: usize = 20;
 
-/// `None` until there are enough bytes to tell. STOMP gets what nobody else claims, since its
-/// error is plain text that a person at a terminal can read.
+/// Returns the protocol, or `None` if more bytes are needed. Unknown input is treated as STOMP,
+/// whose error frame is plain text that a person at a terminal can read.
 pub(super) fn detect(bytes: &[u8]) -> Option<Detected> {
     let word = bytes.iter().take_while(|byte| byte.is_ascii_uppercase()).count();
     match bytes.split_at(word) {
@@ -27,17 +27,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_prefix_of_a_greeting_is_taken_for_another_protocol() {
-        for (greeting, protocol) in [
+    fn no_prefix_of_the_first_frame_is_taken_for_another_protocol() {
+        for (first_frame, protocol) in [
             (&b"AMQP\x03\x01\0\0"[..], Detected::Amqp),
             (b"CONNECT\n", Detected::Stomp),
             (b"\r\nSTOMP\r\n", Detected::Stomp),
             (b"CONNECT example.org:443 HTTP/1.1", Detected::Http),
             (b"POST / HTTP/1.1", Detected::Http),
         ] {
-            assert_eq!(detect(greeting), Some(protocol));
-            for end in 0..greeting.len() {
-                assert!(detect(&greeting[..end]).is_none_or(|found| found == protocol));
+            assert_eq!(detect(first_frame), Some(protocol));
+            for end in 0..first_frame.len() {
+                assert!(detect(&first_frame[..end]).is_none_or(|found| found == protocol));
             }
         }
     }

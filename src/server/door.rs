@@ -1,10 +1,13 @@
-//! What every socket passes on its way in, on any port: the limits on connections, and TLS.
+//! Accepts sockets on every port, applies the connection limits, and performs the TLS handshake.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrymq_auth::{Authenticator, PeerInfo};
 use ferrymq_jms::{CloseReason, Condition, Refusal};
+use ferrymq_net::{self as net, Stream, TlsListener};
+use ferrymq_system::descriptors::{self, Descriptor};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 use tracing::warn;
@@ -12,15 +15,13 @@ use tracing::warn;
 use super::origins::Origins;
 use super::seats::{ConnectionLimiter, Seat};
 use crate::config::{Config, Plaintext};
-use ferrymq_auth::{Authenticator, PeerInfo};
-use ferrymq_net::{self as net, Stream, TlsListener};
-use ferrymq_system::descriptors::{self, Descriptor};
 
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// How long a client that is past a limit has to get to where it can be told so.
+/// How long a client that exceeds a connection limit has to get far enough to be told why.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
+/// The checks that every new connection passes, on the messaging ports and on the HTTP port.
 pub(super) struct Acceptor {
     pub(super) gate: Arc<Authenticator>,
     pub(super) origins: Origins,
@@ -30,19 +31,20 @@ pub(super) struct Acceptor {
     seats: Arc<ConnectionLimiter>,
 }
 
-/// A client that has not logged in yet.
+/// An accepted connection, with its login deadline and its permit.
 pub(super) struct Caller {
     pub(super) peer: SocketAddr,
     pub(super) login_by: Instant,
-    /// Its place, or why it has none.
+    /// The connection's permit. If a limit is exceeded, this is the refusal to send and a file
+    /// descriptor for sending it.
     pub(super) seat: Result<Seat, (Refusal, Descriptor)>,
 }
 
-/// A socket with any TLS taken off.
+/// A connection whose TLS handshake, if it has one, is complete.
 pub(super) struct Opened {
     pub(super) stream: Stream,
     pub(super) visitor: PeerInfo,
-    /// Set if it had to use TLS, and has not.
+    /// The refusal to send if the client was required to use TLS and did not.
     pub(super) needs_tls: Option<Refusal>,
 }
 
@@ -59,13 +61,16 @@ impl Acceptor {
         Self { gate: gate.into(), origins, login_time, tls, plaintext, seats }
     }
 
+    /// Waits for the next connection. One that exceeds a limit is returned too, so that the client
+    /// can be told why it is refused.
     pub(super) async fn accept(&self, listener: &TcpListener) -> (TcpStream, Caller) {
         loop {
             let (socket, peer) = match listener.accept().await {
                 Ok(accepted) => accepted,
                 Err(error) => {
                     warn!(%error, "cannot accept a connection");
-                    // Most likely we are out of descriptors, and trying again at once would spin.
+                    // The likely cause is a lack of file descriptors, so retrying at once would
+                    // spin.
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 }
@@ -85,7 +90,8 @@ impl Acceptor {
         }
     }
 
-    /// Waits for the first byte, which says whether there is TLS. `None` if the peer leaves first.
+    /// Peeks at the first byte, and performs the TLS handshake if the client starts one. Returns
+    /// `None` if the peer disconnects first.
     pub(super) async fn open(
         &self,
         socket: TcpStream,
@@ -119,7 +125,7 @@ impl Acceptor {
 }
 
 impl Caller {
-    /// The limit that it is past.
+    /// Returns the refusal if the connection exceeds a limit.
     pub(super) fn excess(&self) -> Option<Refusal> {
         self.seat.as_ref().err().map(|(why, _)| why.clone())
     }

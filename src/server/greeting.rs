@@ -1,28 +1,30 @@
-//! From a socket's first bytes to a stream of one messaging protocol.
+//! Negotiates the protocol on a messaging port: detects STOMP or AMQP, inside a WebSocket if the
+//! client asks for one.
 
 use std::future::poll_fn;
 use std::pin::Pin;
 
 use bytes::BytesMut;
 use ferrymq_jms::{CloseReason, Condition};
+use ferrymq_net::{Protocol, Stream, Upgrade};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::poll_read_buf;
 
 use super::detect::{Detected, detect};
 use super::door::Acceptor;
-use ferrymq_net::{Protocol, Stream, Upgrade};
 
-/// Opens a WebSocket if the client asks for one. `None` if it leaves before it has spoken.
+/// Returns the client's protocol and the bytes read so far, or `None` if the client disconnects
+/// before its protocol is known.
 pub(super) async fn read(
     stream: &mut Stream,
     door: &Acceptor,
     login_size: usize,
 ) -> Result<Option<(Protocol, BytesMut)>, CloseReason> {
     let mut input = BytesMut::with_capacity(512);
-    let mut detected = read_enough(stream, &mut input).await?;
+    let mut detected = read_until_detected(stream, &mut input).await?;
     if detected == Some(Detected::Http) {
         upgrade(stream, &mut input, door, login_size).await?;
-        detected = read_enough(stream, &mut input).await?;
+        detected = read_until_detected(stream, &mut input).await?;
     }
     Ok(detected.map(|detected| match detected {
         Detected::Amqp => (Protocol::Amqp, input),
@@ -30,7 +32,7 @@ pub(super) async fn read(
     }))
 }
 
-async fn read_enough(
+async fn read_until_detected(
     stream: &mut Stream,
     input: &mut BytesMut,
 ) -> Result<Option<Detected>, CloseReason> {
@@ -39,7 +41,7 @@ async fn read_enough(
         input.reserve(512);
         let read = poll_fn(|task| {
             let read = poll_read_buf(Pin::new(&mut *stream), task, input);
-            // A WebSocket may owe the answer to a ping. If that fails, so will a read.
+            // A WebSocket may have a pong to write. If the write fails, the next read fails too.
             let _ = Pin::new(&mut *stream).poll_flush(task);
             read
         });
@@ -50,7 +52,8 @@ async fn read_enough(
     Ok(detect(input))
 }
 
-/// Any other request is answered and closed, so that no page can have its body read as frames.
+/// Accepts a WebSocket upgrade. Any other HTTP request is answered and closed, so that a web page
+/// cannot have a request's body read as protocol frames.
 async fn upgrade(
     stream: &mut Stream,
     input: &mut BytesMut,

@@ -1,34 +1,34 @@
-//! The ports.
+//! Binds the messaging and HTTP ports, and runs their accept loops.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use ferrymq_stomp::Dialect;
+use ferrymq_system::tasks;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Error, Shared, http, session};
 use crate::config::{Config, Endpoint};
-use ferrymq_system::tasks;
 
-/// The usual ports of AMQP, STOMP, and STOMP over WebSocket.
+/// The default ports for AMQP, STOMP, and STOMP over WebSocket.
 const DEFAULT_PORTS: [u16; 3] = [5672, 61613, 61614];
 const AMQP_TLS_PORT: u16 = 5671;
 const DEFAULT_HTTP_PORT: u16 = 8161;
 const BACKLOG: u32 = 4096;
 
-/// The messaging ports. Until they are opened they refuse every connection, which is the one answer
-/// that makes any client try its next host at once.
-pub(super) struct Listeners(Vec<(Bound, Dialect)>);
+/// The messaging ports, bound but not listening. Until they are opened they refuse connections,
+/// which is the only answer that makes every client try its next host at once.
+pub(super) struct Listeners(Vec<(BoundPort, Dialect)>);
 
-/// The messaging ports while they are open.
+/// The messaging ports while they are listening.
 pub(super) struct Listening(Vec<(TcpListener, Dialect)>);
 
 pub(super) struct HttpListeners(Vec<(TcpListener, SocketAddr)>);
 
-struct Bound {
-    /// Keeps the port until it first listens.
+struct BoundPort {
+    /// Reserves the port until the first `listen`.
     socket: Option<TcpSocket>,
     address: SocketAddr,
 }
@@ -37,14 +37,15 @@ impl Listeners {
     pub(super) fn bind(config: &Config) -> Result<Self, Error> {
         let mut messaging = Vec::new();
         for listener in &config.listeners {
-            messaging
-                .extend(bind_all(&listener.address)?.into_iter().map(|it| (it, listener.dialect)));
+            messaging.extend(
+                bind_all(&listener.address)?.into_iter().map(|bound| (bound, listener.dialect)),
+            );
         }
         if config.listeners.is_empty() {
             let for_tls = config.tls.certificate.as_ref().map(|_| AMQP_TLS_PORT);
             for port in DEFAULT_PORTS.into_iter().chain(for_tls) {
                 messaging.extend(
-                    bind_all(&loopback(port))?.into_iter().map(|it| (it, Dialect::default())),
+                    bind_all(&loopback(port))?.into_iter().map(|bound| (bound, Dialect::default())),
                 );
             }
         }
@@ -55,7 +56,7 @@ impl Listeners {
         self.0.iter().map(|(bound, _)| bound.address).collect()
     }
 
-    /// May be called again once the last [`Listening`] has stopped.
+    /// Starts listening. This can be called again after the previous [`Listening`] has stopped.
     pub(super) fn open(&mut self) -> Result<Listening, Error> {
         let listeners = self.0.iter_mut().map(|(bound, dialect)| Ok((bound.listen()?, *dialect)));
         listeners.collect::<Result<_, _>>().map(Listening)
@@ -73,7 +74,7 @@ impl Listening {
 impl HttpListeners {
     pub(super) fn bind(config: &Config) -> Result<Self, Error> {
         let bound = bind_all(config.http.as_ref().unwrap_or(&loopback(DEFAULT_HTTP_PORT)))?;
-        let listeners = bound.into_iter().map(|mut it| Ok((it.listen()?, it.address)));
+        let listeners = bound.into_iter().map(|mut bound| Ok((bound.listen()?, bound.address)));
         listeners.collect::<Result<_, _>>().map(Self)
     }
 
@@ -81,7 +82,7 @@ impl HttpListeners {
         self.0.iter().map(|(_, address)| *address).collect()
     }
 
-    /// Answers until the guard is dropped.
+    /// Serves HTTP until the returned guard is dropped.
     pub(super) fn serve(self, port: &http::Port) -> DropGuard {
         let stopping = CancellationToken::new();
         for (listener, _) in self.0 {
@@ -92,10 +93,12 @@ impl HttpListeners {
     }
 }
 
-impl Bound {
+impl BoundPort {
     fn listen(&mut self) -> Result<TcpListener, Error> {
         let socket = self.socket.take().map_or_else(|| socket_at(self.address), Ok);
-        socket.and_then(|it| it.listen(BACKLOG)).map_err(|error| Error::Listen(self.address, error))
+        socket
+            .and_then(|socket| socket.listen(BACKLOG))
+            .map_err(|error| Error::Listen(self.address, error))
     }
 }
 
@@ -103,12 +106,12 @@ fn loopback(port: u16) -> Endpoint {
     Endpoint(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()])
 }
 
-fn bind_all(Endpoint(addresses): &Endpoint) -> Result<Vec<Bound>, Error> {
+fn bind_all(Endpoint(addresses): &Endpoint) -> Result<Vec<BoundPort>, Error> {
     let mut all = Vec::new();
     for &address in addresses {
         match bind(address) {
             Ok(bound) => all.push(bound),
-            // A machine without IPv6 makes do with the endpoint's IPv4 address.
+            // On a machine without IPv6, the endpoint's IPv4 address is enough.
             Err(error)
                 if address.is_ipv6() && !all.is_empty() && error.kind() != ErrorKind::AddrInUse => {
             }
@@ -118,9 +121,9 @@ fn bind_all(Endpoint(addresses): &Endpoint) -> Result<Vec<Bound>, Error> {
     Ok(all)
 }
 
-fn bind(address: SocketAddr) -> std::io::Result<Bound> {
+fn bind(address: SocketAddr) -> std::io::Result<BoundPort> {
     let socket = socket_at(address)?;
-    Ok(Bound { address: socket.local_addr()?, socket: Some(socket) })
+    Ok(BoundPort { address: socket.local_addr()?, socket: Some(socket) })
 }
 
 fn socket_at(address: SocketAddr) -> std::io::Result<TcpSocket> {

@@ -1,4 +1,9 @@
-//! Sockets, tasks and time: all that the protocols and the router leave out.
+//! The server: the sockets, tasks and timers around the protocols and the router, which do no
+//! network I/O themselves.
+//!
+//! An accepted socket passes through `acceptor` (limits and TLS), `negotiate` (WebSocket and
+//! protocol detection) and `connection`, which hands it to the `driver`. `service` owns one router
+//! and its tasks, and `failover` starts a new service for each term as the active broker.
 
 mod detect;
 mod dialling;
@@ -21,21 +26,21 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use door::Acceptor;
-use failover::Failover;
+use ferrymq_admin::{self as admin, BrokerState};
 use ferrymq_jms::Refusal;
-use listeners::{HttpListeners, Listeners};
-use origins::Origins;
-use service::{Core, Service, Shared};
+use ferrymq_store::{self as store, Files};
+use ferrymq_system::descriptors;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info};
 
 use crate::config::{self, Config};
 use crate::links::{self, Links};
-use ferrymq_admin::{self as admin, BrokerState};
-use ferrymq_store::{self as store, Files};
-use ferrymq_system::descriptors;
+use door::Acceptor;
+use failover::Failover;
+use listeners::{HttpListeners, Listeners};
+use origins::Origins;
+use service::{RecoveredRouter, Service, Shared};
 
 /// Why the broker could not start, or had to stop.
 #[derive(Debug, thiserror::Error)]
@@ -43,19 +48,19 @@ pub(crate) enum Error {
     /// The settings, or the files that they name, cannot be used.
     #[error(transparent)]
     Config(#[from] config::Error),
-    /// Nor can those of a bridge or of the network.
+    /// The settings of a bridge or of the network cannot be used.
     #[error(transparent)]
     Links(#[from] links::Error),
-    /// A port cannot be had.
+    /// A port cannot be bound.
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
     /// The journal cannot be opened or written.
     #[error(transparent)]
     Store(#[from] store::Error),
-    /// Its time as the active broker is over, for this reason.
+    /// This broker is no longer the active one, for this reason.
     #[error("{0}")]
-    Deposed(String),
-    /// The journal is whole, and the router cannot take it.
+    LeadershipLost(String),
+    /// The journal is undamaged, but the router refuses its contents.
     #[error("cannot start on this journal: {0}")]
     Restore(#[from] Refusal),
     /// The journal has been served with users, and their file is not at this path.
@@ -67,40 +72,42 @@ pub(crate) enum Error {
     UsersMissing(PathBuf),
 }
 
-/// What outlasts any one router.
+/// The state that outlives any one router, and so survives a failover.
 #[derive(Clone)]
 struct ServerContext {
     config: Arc<Config>,
     door: Arc<Acceptor>,
     links: Arc<Links>,
-    standing: watch::Sender<BrokerState>,
+    state: watch::Sender<BrokerState>,
 }
 
+/// Whether the broker runs alone or takes part in failover.
 enum HaMode {
-    /// The journal is ours alone, or there is none.
-    Sole(Service),
+    /// The broker has its own journal, or none.
+    Standalone(Service),
     Failover(Box<Failover>),
 }
 
-/// A broker that has its ports.
+/// A broker whose ports are bound.
 pub(crate) struct Server {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) http_addresses: Vec<SocketAddr>,
-    pub(crate) standing: watch::Receiver<BrokerState>,
-    duty: HaMode,
-    /// The HTTP port answers until this is dropped.
+    pub(crate) state: watch::Receiver<BrokerState>,
+    mode: HaMode,
+    /// The HTTP port is served until this guard is dropped.
     http: DropGuard,
 }
 
 impl Server {
-    /// Returns once recovery is done and every port accepts. With a database it returns at once,
-    /// and only the HTTP port accepts until the broker is elected.
+    /// Starts the broker, and returns once recovery is done and every port accepts. With a shared
+    /// store it returns at once, and only the HTTP port accepts until the broker is elected.
     pub(crate) async fn start(mut config: Config) -> Result<Self, Error> {
         let open_files = descriptors::limit();
         debug!(open_files, "starting");
         let ((gate, tls), database) = (config.load_security()?, config.database()?);
         let links = Arc::new(Links::new(&config)?);
-        // The lock comes first: to a second broker, that is a better answer than a busy port.
+        // The data directory is locked first, because that gives a second broker a clearer error
+        // than a port that is in use.
         let files = (!config.in_memory)
             .then(|| Files::open(config.data_dir(), config.limits.disk_free.0))
             .transpose()?;
@@ -110,39 +117,37 @@ impl Server {
         let origins = Origins::new(&config, http_addresses.iter().map(SocketAddr::port).collect());
         let door = Arc::new(Acceptor::new(&config, gate, tls, origins));
         let gate = Arc::clone(&door.gate);
-        let (sender, standing) = watch::channel(BrokerState::NotReady("starting".into()));
-        let context = admin::Context::new(standing.clone(), gate, links.clone());
-        let site = ServerContext {
-            config: config.into(),
-            door: Arc::clone(&door),
-            links,
-            standing: sender,
-        };
-        let duty = match (files, database) {
+        let (sender, state) = watch::channel(BrokerState::NotReady("starting".into()));
+        let admin_context = admin::Context::new(state.clone(), gate, links.clone());
+        let context =
+            ServerContext { config: config.into(), door: Arc::clone(&door), links, state: sender };
+        let mode = match (files, database) {
             (Some(files), Some(database)) => {
-                HaMode::Failover(Failover::new(site, &*database, files, listeners).into())
+                HaMode::Failover(Failover::new(context, &*database, files, listeners).into())
             }
             (files, _) => {
-                let (listening, core) = (listeners.open()?, Core::local(&site.config, files)?);
-                let mut service = Service::start(&site, core, Default::default());
-                service.open(&site, listening, site.config.forget_users).await?;
-                HaMode::Sole(service)
+                let (listening, recovered) =
+                    (listeners.open()?, RecoveredRouter::local(&context.config, files)?);
+                let mut service = Service::start(&context, recovered, Default::default());
+                service.open(&context, listening, context.config.forget_users).await?;
+                HaMode::Standalone(service)
             }
         };
-        let routes = admin::routes(context);
-        let http = http.serve(&http::Port { door, routes, standing: standing.clone() });
-        Ok(Self { addresses, http_addresses, standing, duty, http })
+        let routes = admin::routes(admin_context);
+        let http = http.serve(&http::Port { door, routes, state: state.clone() });
+        Ok(Self { addresses, http_addresses, state, mode, http })
     }
 
-    /// Whether clients can connect by now.
+    /// Returns whether [`Self::start`] opened the messaging ports. With failover they open later.
+    #[cfg(feature = "cli")]
     pub(crate) fn is_ready(&self) -> bool {
-        matches!(self.duty, HaMode::Sole(_))
+        matches!(self.mode, HaMode::Standalone(_))
     }
 
-    /// Serves until `stop`, then closes every connection and makes all that they sent durable.
-    /// A journal on local files that fails ends it at once.
+    /// Serves until `stop` completes, then closes every connection and makes everything that they
+    /// sent durable. If a journal in local files fails, this returns at once.
     pub(crate) async fn run_until(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let (Self { duty, http, .. }, stopping) = (self, CancellationToken::new());
+        let (Self { mode, http, .. }, stopping) = (self, CancellationToken::new());
         let signal = async {
             stop.await;
             info!("stopping");
@@ -151,8 +156,8 @@ impl Server {
             std::future::pending().await
         };
         let serve = async {
-            match duty {
-                HaMode::Sole(mut service) => service.run_until(stopping.cancelled()).await,
+            match mode {
+                HaMode::Standalone(mut service) => service.run_until(stopping.cancelled()).await,
                 HaMode::Failover(failover) => failover.run(stopping.clone()).await,
             }
         };

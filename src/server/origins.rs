@@ -1,4 +1,4 @@
-//! Keeps web pages from elsewhere away from the broker.
+//! Checks `Host` and `Origin` headers, so that web pages from other sites cannot use the broker.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,7 @@ use crate::config::{AllowedHost, AllowedOrigin, Config};
 pub(super) struct Origins {
     allowed_origins: Vec<AllowedOrigin>,
     allowed_hosts: Vec<AllowedHost>,
-    /// The ports that serve pages of our own.
+    /// The ports on which the broker serves its own pages.
     http_ports: Vec<u16>,
 }
 
@@ -32,7 +32,8 @@ impl Origins {
             .ok_or("this Host is neither loopback nor in allowed_hosts")
     }
 
-    /// Checks the `Origin` of an HTTP request or a WebSocket. A client without one is no browser.
+    /// Checks the `Origin` of an HTTP request or a WebSocket. A client that sends none is not a
+    /// browser, and passes.
     pub(super) fn check_origin(
         &self,
         headers: &HeaderMap,
@@ -50,17 +51,19 @@ impl Origins {
         let is_listed = self
             .allowed_origins
             .iter()
-            .any(|it| it.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
+            .any(|allowed| allowed.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
         (is_listed || page.is_some_and(|page| is_loopback(page) || is_own(page)))
             .then_some(())
             .ok_or("this Origin is neither loopback, the broker's own, nor in allowed_origins")
     }
 
-    /// A page's own name can be made to resolve to us, which gains it something only while no login
-    /// is needed. Then we answer to no name but those that we were told of.
+    /// Returns the request's `Host` if the broker answers to it. With DNS rebinding, a page can
+    /// make its own name resolve to the broker. That helps the page only while no login is needed,
+    /// so only then is the host limited to loopback and `allowed_hosts`.
     fn own_host(&self, headers: &HeaderMap, needs_login: bool) -> Option<Authority> {
         let host = Authority::try_from(headers.get(header::HOST)?.as_bytes()).ok()?;
-        let is_listed = self.allowed_hosts.iter().any(|it| it.0.eq_ignore_ascii_case(host.host()));
+        let is_listed =
+            self.allowed_hosts.iter().any(|allowed| allowed.0.eq_ignore_ascii_case(host.host()));
         (needs_login || is_loopback(&host) || is_listed).then_some(host)
     }
 }

@@ -1,36 +1,36 @@
-//! The limits on connections.
+//! Enforces the limits on the number of connections, in total and per address.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use ferrymq_auth as auth;
 use ferrymq_jms::{Condition, Refusal};
+use ferrymq_system::descriptors::{self, Descriptor};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::config::Limits;
-use ferrymq_auth as auth;
-use ferrymq_system::descriptors::{self, Descriptor};
 
 pub(super) struct ConnectionLimiter {
     limits: Limits,
-    taken: Mutex<Taken>,
+    counts: Mutex<Counts>,
 }
 
 #[derive(Default)]
-struct Taken {
-    in_all: Tally,
-    by_address: HashMap<IpAddr, Tally>,
+struct Counts {
+    total: Count,
+    by_address: HashMap<IpAddr, Count>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct Count {
     connections: usize,
     before_login: usize,
 }
 
-/// One connection's place, which is free again once this is dropped.
+/// One connection's share of the limits, which is released when this is dropped.
 pub(super) struct Seat {
-    seats: Arc<ConnectionLimiter>,
+    limiter: Arc<ConnectionLimiter>,
     address: IpAddr,
     is_before_login: bool,
     _descriptor: Descriptor,
@@ -38,20 +38,20 @@ pub(super) struct Seat {
 
 impl ConnectionLimiter {
     pub(super) fn new(limits: Limits) -> Arc<Self> {
-        Arc::new(Self { limits, taken: Mutex::default() })
+        Arc::new(Self { limits, counts: Mutex::default() })
     }
 
     pub(super) fn take(self: &Arc<Self>, peer: IpAddr) -> Result<Seat, Refusal> {
-        let (address, limits, mut taken) =
-            (auth::throttle_key(peer), &self.limits, self.taken.lock());
-        let (all, ours) =
-            (taken.in_all, taken.by_address.get(&address).copied().unwrap_or_default());
+        let (address, limits, mut counts) =
+            (auth::throttle_key(peer), &self.limits, self.counts.lock());
+        let (total, of_address) =
+            (counts.total, counts.by_address.get(&address).copied().unwrap_or_default());
         for (count, limit, setting) in [
-            (all.connections, limits.connections, "connections"),
-            (ours.connections, limits.connections_per_address, "connections_per_address"),
-            (all.before_login, limits.connections_before_login, "connections_before_login"),
+            (total.connections, limits.connections, "connections"),
+            (of_address.connections, limits.connections_per_address, "connections_per_address"),
+            (total.before_login, limits.connections_before_login, "connections_before_login"),
             (
-                ours.before_login,
+                of_address.before_login,
                 limits.connections_before_login_per_address,
                 "connections_before_login_per_address",
             ),
@@ -63,29 +63,30 @@ impl ConnectionLimiter {
         }
         let _descriptor =
             descriptors::for_connection().map_err(|why| Condition::LimitExceeded.because(why))?;
-        taken.update(address, |tally| {
-            tally.connections += 1;
-            tally.before_login += 1;
+        counts.update(address, |count| {
+            count.connections += 1;
+            count.before_login += 1;
         });
-        Ok(Seat { seats: Arc::clone(self), address, is_before_login: true, _descriptor })
+        Ok(Seat { limiter: Arc::clone(self), address, is_before_login: true, _descriptor })
     }
 }
 
-impl Taken {
-    fn update(&mut self, address: IpAddr, change: impl Fn(&mut Tally)) {
-        change(&mut self.in_all);
-        let tally = self.by_address.entry(address).or_default();
-        change(tally);
-        if tally.connections == 0 {
+impl Counts {
+    fn update(&mut self, address: IpAddr, change: impl Fn(&mut Count)) {
+        change(&mut self.total);
+        let count = self.by_address.entry(address).or_default();
+        change(count);
+        if count.connections == 0 {
             self.by_address.remove(&address);
         }
     }
 }
 
 impl Seat {
+    /// Stops counting the connection against the limits on connections before login.
     pub(super) fn note_login(&mut self) {
         if std::mem::take(&mut self.is_before_login) {
-            self.seats.taken.lock().update(self.address, |tally| tally.before_login -= 1);
+            self.limiter.counts.lock().update(self.address, |count| count.before_login -= 1);
         }
     }
 }
@@ -93,6 +94,6 @@ impl Seat {
 impl Drop for Seat {
     fn drop(&mut self) {
         self.note_login();
-        self.seats.taken.lock().update(self.address, |tally| tally.connections -= 1);
+        self.limiter.counts.lock().update(self.address, |count| count.connections -= 1);
     }
 }

@@ -1,9 +1,15 @@
-//! The life of one router: its writers, its tasks and its clients.
+//! Runs one router from recovery to shutdown, with its log writers, background tasks and
+//! connections.
 
-use crate::formats::FORMATS;
 use std::sync::Arc;
 
+use ferrymq_admin::BrokerState;
 use ferrymq_jms::PeerBatch;
+use ferrymq_router::spool::Spools;
+use ferrymq_router::{Log, Router};
+use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
+use ferrymq_system::clock;
+use ferrymq_system::tasks::{self, TaskGroup};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
@@ -14,23 +20,18 @@ use super::door::Acceptor;
 use super::listeners::Listening;
 use super::{Error, ServerContext, dialling, users};
 use crate::config::Config;
-use ferrymq_admin::BrokerState;
-use ferrymq_router::spool::Spools;
-use ferrymq_router::{Log, Router};
-use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
-use ferrymq_system::clock;
-use ferrymq_system::tasks::{self, TaskGroup};
+use crate::formats::FORMATS;
 
-/// The threads that write the journal and the scratch log. One ends early only if it fails.
+/// The threads that write the journal and the scratch log. A writer ends early only if it fails.
 type Writers = FuturesUnordered<JoinHandle<Result<(), store::Error>>>;
 
-/// A router that has yet to be served, and the writers of its logs.
-pub(super) struct Core {
+/// A router that is not serving yet, and the writers of its logs.
+pub(super) struct RecoveredRouter {
     router: Router,
     writers: Vec<(Log, Writer)>,
 }
 
-/// What all connections share.
+/// What all connections of one service share.
 pub(super) struct Shared {
     pub(super) router: Arc<Router>,
     pub(super) spools: Arc<Spools>,
@@ -47,8 +48,9 @@ pub(super) struct Service {
     writers: Writers,
 }
 
-impl Core {
-    /// With its journal in `files`, or else with none.
+impl RecoveredRouter {
+    /// Recovers a router from the journal in `files`, or creates an in-memory router if there are
+    /// none.
     pub(super) fn local(config: &Config, files: Option<Files>) -> Result<Self, Error> {
         let Some(files) = files else {
             let router = Router::in_memory(config.for_router(), clock::Now::read());
@@ -57,7 +59,7 @@ impl Core {
         Self::recover(config, files.scratch()?, Box::new(files), None)
     }
 
-    /// Blocks while it replays the journal.
+    /// Recovers a router from `journal`. This blocks while the journal is replayed.
     pub(super) fn recover(
         config: &Config,
         scratch: Files,
@@ -80,10 +82,14 @@ impl Core {
 
 impl Service {
     /// Starts the writers. No client is served until [`Self::open`].
-    pub(super) fn start(site: &ServerContext, core: Core, roster: BrokerRegistry) -> Self {
-        let (config, router) = (&site.config, Arc::new(core.router));
+    pub(super) fn start(
+        context: &ServerContext,
+        recovered: RecoveredRouter,
+        roster: BrokerRegistry,
+    ) -> Self {
+        let (config, router) = (&context.config, Arc::new(recovered.router));
         let writers = FuturesUnordered::new();
-        for (log, writer) in core.writers {
+        for (log, writer) in recovered.writers {
             let router = Arc::clone(&router);
             writers.push(tasks::spawn_blocking(move || router.run_log(log, writer)));
         }
@@ -94,7 +100,7 @@ impl Service {
             spools: Spools::new(Arc::clone(&router), spool_dir, largest, send_wait),
             router,
             limits,
-            door: Arc::clone(&site.door),
+            door: Arc::clone(&context.door),
             roster,
             stopping: CancellationToken::new(),
             tasks: TaskGroup::default(),
@@ -106,32 +112,33 @@ impl Service {
     /// `may_forget_users`, a journal that has had users is served even if there are none now.
     pub(super) async fn open(
         &mut self,
-        site: &ServerContext,
+        context: &ServerContext,
         listening: Listening,
         may_forget_users: bool,
     ) -> Result<(), Error> {
-        let (shared, gate, router) = (&self.shared, &site.door.gate, &self.shared.router);
+        let (shared, gate, router) = (&self.shared, &context.door.gate, &self.shared.router);
         tokio::select! {
-            checked = users::reconcile(&site.config, gate, router, may_forget_users) => checked?,
+            checked = users::reconcile(&context.config, gate, router, may_forget_users) => checked?,
             Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
         }
         let for_timers = Arc::clone(router);
         shared.spawn_until_stopped(async move { for_timers.run_timers().await });
         shared.spawn_until_stopped(users::mark_when_added(Arc::clone(gate), Arc::clone(router)));
         shared.spawn_until_stopped(users::disconnect_revoked(Arc::clone(gate), Arc::clone(router)));
-        dialling::start(&site.links, shared);
+        dialling::start(&context.links, shared);
         listening.serve(shared);
-        site.standing
+        context
+            .state
             .send_replace(BrokerState::Active(Arc::clone(router), Arc::clone(&shared.spools)));
         Ok(())
     }
 
-    /// Serves until `stop`, then closes every connection and makes all that they sent durable.
-    /// A journal that fails ends it at once.
+    /// Serves until `stop` completes, then closes every connection and makes everything that they
+    /// sent durable. If the journal fails, this returns at once.
     pub(super) async fn run_until(&mut self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let serve = async {
             stop.await;
-            // The first user may have been added since the file was last looked at.
+            // The first user may have been added since the users file was last checked.
             let Shared { door, router, .. } = &*self.shared;
             users::mark_if_added(&door.gate, router).await;
             self.shared.stop().await;
@@ -140,8 +147,9 @@ impl Service {
         Ok(tokio::try_join!(serve, join_writers(&mut self.writers)).map(drop)?)
     }
 
-    /// Waits until nothing is left of it, for a process that goes on without it.
-    pub(super) async fn wind_up(mut self) {
+    /// Stops the service and waits for all of its tasks and writers, for a process that keeps
+    /// running afterwards.
+    pub(super) async fn shut_down(mut self) {
         self.shared.stop().await;
         while self.writers.next().await.is_some() {}
     }
@@ -169,7 +177,7 @@ impl Shared {
 /// Returns when all writers have ended, or as soon as one fails.
 async fn join_writers(writers: &mut Writers) -> Result<(), store::Error> {
     while let Some(written) = writers.next().await {
-        written.expect("a writer does not panic")?;
+        written.expect("a log writer does not panic")?;
     }
     Ok(())
 }

@@ -1,30 +1,30 @@
-//! Keeps the journal and the connections in step with the file of users.
+//! Keeps the journal and the open connections consistent with the users file.
 //!
-//! The file is no part of the journal, so a restore, a repair or a failover can leave it behind. A
-//! broker with users therefore marks its journal, and a broker without users refuses a marked one.
+//! The file is not part of the journal, so a restore, a repair or a failover can lose it. A broker
+//! with users therefore marks its journal, and a broker without users refuses a marked journal.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrymq_auth::Authenticator;
+use ferrymq_router::Router;
 use tracing::warn;
 
 use super::Error;
 use crate::config::Config;
-use ferrymq_auth::Authenticator;
-use ferrymq_router::Router;
 
-/// How soon a removed user is disconnected, if nobody logs in meanwhile.
-const CHECK_EVERY: Duration = Duration::from_millis(500);
+/// How often the users file is checked. Each login checks it too.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Refuses a marked journal if there are no users, unless `may_forget`. Otherwise it makes the
-/// marker say whether there are users, and returns once that is durable.
+/// Refuses a marked journal if there are no users, unless `may_forget` is set. Otherwise it updates
+/// the marker to say whether there are users, and returns once that is durable.
 pub(super) async fn reconcile(
     config: &Config,
-    gate: &Authenticator,
+    authenticator: &Authenticator,
     router: &Router,
     may_forget: bool,
 ) -> Result<(), Error> {
-    match (gate.has_users(), router.has_had_users()) {
+    match (authenticator.has_users(), router.has_had_users()) {
         (true, false) => router.record_users(true).await,
         (false, true) if may_forget => {
             router.record_users(false).await;
@@ -37,24 +37,24 @@ pub(super) async fn reconcile(
 }
 
 /// Marks the journal when the first user is added to a running broker.
-pub(super) async fn mark_when_added(gate: Arc<Authenticator>, router: Arc<Router>) {
-    gate.wait_for_users().await;
-    mark_if_added(&gate, &router).await;
+pub(super) async fn mark_when_added(authenticator: Arc<Authenticator>, router: Arc<Router>) {
+    authenticator.wait_for_users().await;
+    mark_if_added(&authenticator, &router).await;
 }
 
 /// Marks the journal if there are users by now.
-pub(super) async fn mark_if_added(gate: &Authenticator, router: &Router) {
-    if !router.has_had_users() && gate.has_users() {
+pub(super) async fn mark_if_added(authenticator: &Authenticator, router: &Router) {
+    if !router.has_had_users() && authenticator.has_users() {
         router.record_users(true).await;
     }
 }
 
-/// Closes the connections of users who have lost anything.
-pub(super) async fn disconnect_revoked(gate: Arc<Authenticator>, router: Arc<Router>) {
+/// Closes the connections of users who were removed, lost a permission or have a new password.
+pub(super) async fn disconnect_revoked(authenticator: Arc<Authenticator>, router: Arc<Router>) {
     loop {
-        match tokio::time::timeout(CHECK_EVERY, gate.revocation()).await {
+        match tokio::time::timeout(CHECK_INTERVAL, authenticator.revocation()).await {
             Ok(()) => router.close_revoked_connections(),
-            Err(_) => gate.refresh(),
+            Err(_) => authenticator.refresh(),
         }
     }
 }

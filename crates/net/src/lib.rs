@@ -3,15 +3,21 @@
 
 mod credentials;
 mod dial;
+mod host_port;
 mod output_spill;
 mod stream;
 mod tls;
 mod upgrade;
 mod url;
+#[cfg_attr(
+    not(any(test, feature = "testing")),
+    expect(unreachable_pub, reason = "only the `testing` feature exports `WebSocket`")
+)]
 mod websocket;
 
 pub use credentials::{Credentials, read_password_file};
 pub use dial::Dialer;
+pub use host_port::HostPort;
 pub use stream::{Stream, set_socket_options};
 pub use tls::{
     Authorities, Error as TlsError, ServerTlsSettings, TlsListener, Trust, client_config,

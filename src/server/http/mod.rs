@@ -1,6 +1,7 @@
-//! The HTTP port: connections, and the guard before every route.
+//! Serves connections on the HTTP port, and checks limits, TLS, `Host` and `Origin` before any
+//! route.
 
-mod outlet;
+mod spilling_stream;
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -10,6 +11,7 @@ use std::task::{Context, Poll, ready};
 
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
+use ferrymq_admin::BrokerState;
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
@@ -21,30 +23,26 @@ use tokio::sync::watch;
 use tokio::time::timeout_at;
 use tracing::{debug, warn};
 
-use self::outlet::Outlet;
+use self::spilling_stream::SpillingStream;
 use super::door::{Acceptor, Caller, Opened};
-use ferrymq_admin::BrokerState;
 
-/// What every connection to the HTTP port needs.
+/// What all connections to the HTTP port share.
 #[derive(Clone)]
 pub(super) struct Port {
     pub(super) door: Arc<Acceptor>,
     pub(super) routes: axum::Router,
-    pub(super) standing: watch::Receiver<BrokerState>,
+    pub(super) state: watch::Receiver<BrokerState>,
 }
 
-/// A request's body, which tells whether all of it was read.
-struct Tracked {
+/// A request body that records whether it was read to the end.
+struct TrackedBody {
     body: Incoming,
     is_read: Arc<AtomicBool>,
 }
 
-/// Serves one connection. Each request has the [`PeerInfo`](ferrymq_auth::Visitor) as an extension.
-pub(super) async fn serve(
-    socket: TcpStream,
-    caller: Caller,
-    Port { door, routes, standing }: Port,
-) {
+/// Serves one connection. Each request gets the client's [`PeerInfo`](ferrymq_auth::PeerInfo) as an
+/// extension.
+pub(super) async fn serve(socket: TcpStream, caller: Caller, Port { door, routes, state }: Port) {
     let peer = caller.peer;
     let Opened { stream, visitor, needs_tls } =
         match timeout_at(caller.login_by, door.open(socket, peer)).await {
@@ -68,13 +66,15 @@ pub(super) async fn serve(
             (None, None, None) => {
                 request.extensions_mut().insert(visitor.clone());
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
-                let request = request.map(|body| Tracked { body, is_read: Arc::clone(&is_read) });
+                let request =
+                    request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });
                 let mut response = routes.call(request).await?;
                 if foreign_host.is_some() {
                     response = status_only(response.status());
                 }
                 if !is_read.load(Ordering::Relaxed) {
-                    // hyper may then hang up, and a client that was not told would send again.
+                    // hyper may close the connection after an unread body. Without this header, the
+                    // client would send its next request on it.
                     let close = HeaderValue::from_static("close");
                     response.headers_mut().insert(header::CONNECTION, close);
                 }
@@ -84,24 +84,25 @@ pub(super) async fn serve(
         Ok((status, [(header::CONNECTION, "close")], format!("{why}\n")).into_response())
     };
     let mut server = http1::Builder::new();
-    // This also ends a connection that idles between requests.
+    // This time-out also closes a connection that is idle between requests.
     server
         .timer(TokioTimer::new())
         .header_read_timeout(caller.login_by - tokio::time::Instant::now());
-    let outlet = TokioIo::new(Outlet::new(stream, standing));
-    if let Err(error) = server.serve_connection(outlet, service_fn(answer)).await {
+    let stream = TokioIo::new(SpillingStream::new(stream, state));
+    if let Err(error) = server.serve_connection(stream, service_fn(answer)).await {
         debug!(%peer, %error, "closed an HTTP connection");
     }
 }
 
-/// The answer to a health probe with an unlisted `Host`. The probe may come from a web page whose
-/// name was rebound to the broker, so the answer leaves out the reasons that describe the broker.
+/// Returns the answer to a health probe with an unlisted `Host`. The probe may come from a web page
+/// whose name was rebound to the broker, so the answer leaves out the reasons that describe the
+/// broker.
 fn status_only(status: StatusCode) -> Response {
     let words = status.canonical_reason().unwrap_or_default().to_lowercase();
     (status, words + "\n").into_response()
 }
 
-impl Body for Tracked {
+impl Body for TrackedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 

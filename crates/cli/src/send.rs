@@ -1,4 +1,4 @@
-//! `ferrymq send`.
+//! `ferrymq send`, which sends messages from its arguments, a file or standard input.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -15,12 +15,12 @@ use fe2o3_amqp::types::messaging::{Body, Outcome, Rejected, Target};
 use fe2o3_amqp::types::primitives::LazyValue;
 use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{Limits, Type, Value, is_textual};
+use ferrymq_message::Message;
 use serde_amqp::read::SliceReader;
 
-use super::amqp::{self, Place};
-use super::failure::{Code, Failure};
-use super::output;
-use crate::Message;
+use crate::amqp::{self, AddressOptions};
+use crate::failure::{Failure, FailureKind};
+use crate::output;
 
 const EXAMPLES: &str = r#"Examples:
   ferrymq send orders 'two tickets' --priority 9 -p colour=red -p count:int=2
@@ -28,15 +28,15 @@ const EXAMPLES: &str = r#"Examples:
   ferrymq send scans --content-type application/pdf < scan.pdf
   tail -f app.log | ferrymq send logs --lines"#;
 
-/// How many messages may await their confirmation, and how much input is read for them at once.
-const WINDOW: usize = 1000;
+/// How many messages may be unconfirmed, and how many bytes of input are read at a time.
+const MAX_UNCONFIRMED: usize = 1000;
 const READ_SIZE: usize = 256 << 10;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     #[command(flatten)]
-    place: Place,
+    destination: AddressOptions,
     /// One message each [default: standard input]
     #[arg(value_name = "BODY", conflicts_with_all = ["file", "lines"])]
     bodies: Vec<OsString>,
@@ -50,14 +50,14 @@ pub(in crate::cli) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    envelope: Envelope,
+    message_options: MessageOptions,
     #[command(flatten)]
-    broker: amqp::Remote,
+    broker: amqp::BrokerOptions,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Message")]
-struct Envelope {
+struct MessageOptions {
     /// A map is given as a JSON object [default: text for arguments and lines, bytes for a whole
     /// input, or as --content-type implies]
     #[arg(long, value_name = "TYPE")]
@@ -109,36 +109,41 @@ enum Input {
     Lines(BufReader<Box<dyn Read>>),
 }
 
-/// The messages that are on their way.
-struct Flight {
+/// Sends messages without waiting for each one, and collects their confirmations.
+struct PipelinedSender {
     sender: Sender,
-    /// Each with its number in the input.
+    /// The pending outcomes, each with its message's number in the input.
     unconfirmed: Vec<(u64, DeliveryFut<Result<Outcome, SendError>>)>,
     confirmed: u64,
-    /// The link has ended. The library leaves open the outcomes that had not come by then.
+    /// Whether the link is detached. The library never resolves the outcomes that were pending
+    /// then.
     is_detached: bool,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
-    let Options { place, bodies, file, lines, json, envelope, broker } = options;
-    let is_text = envelope.content_type.as_deref().map_or(lines || !bodies.is_empty(), is_textual);
-    let usual = if is_text { BodyType::Text } else { BodyType::Bytes };
-    let target = Target::builder().address(&place.address).build();
-    let target = Target { capabilities: place.capabilities()?, ..target };
-    let mut conversation = broker.open().await?;
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
+    let Options { destination, bodies, file, lines, json, message_options, broker } = options;
+    let is_text =
+        message_options.content_type.as_deref().map_or(lines || !bodies.is_empty(), is_textual);
+    let default_type = if is_text { BodyType::Text } else { BodyType::Bytes };
+    let target = Target::builder().address(&destination.address).build();
+    let target = Target { capabilities: destination.capabilities()?, ..target };
+    let mut client = broker.open().await?;
     let sender = Sender::builder().name("ferrymq-send").target(target);
-    let sender = sender.attach(&mut conversation.session).await?;
+    let sender = sender.attach(&mut client.session).await?;
     let input = Input::open(bodies, file, lines)?;
 
-    let mut flight = Flight { sender, unconfirmed: Vec::new(), confirmed: 0, is_detached: false };
-    let sent = flight.send_all(input, &envelope, envelope.body_type.unwrap_or(usual)).await;
-    let result = flight.confirm().await.and(sent);
-    let confirmed = flight.confirmed;
-    conversation.close().await;
+    let mut pipeline =
+        PipelinedSender { sender, unconfirmed: Vec::new(), confirmed: 0, is_detached: false };
+    let sent = pipeline
+        .send_all(input, &message_options, message_options.body_type.unwrap_or(default_type))
+        .await;
+    let result = pipeline.confirm().await.and(sent);
+    let confirmed = pipeline.confirmed;
+    client.close().await;
     if json {
         output::line(&output::json(&serde_json::json!({ "sent": confirmed })))?;
     } else if result.is_ok() && io::stderr().is_terminal() {
-        output::note(&format!("sent {} to {}", output::messages(confirmed), place.address));
+        output::note(&format!("sent {} to {}", output::messages(confirmed), destination.address));
     }
     result.map_err(|failure| match confirmed {
         0 => failure,
@@ -146,20 +151,22 @@ pub(super) async fn run(options: Options) -> Result<(), Failure> {
     })
 }
 
-impl Flight {
+impl PipelinedSender {
     async fn send_all(
         &mut self,
         mut input: Input,
-        envelope: &Envelope,
+        message_options: &MessageOptions,
         body_type: BodyType,
     ) -> Result<(), Failure> {
         for number in 1.. {
             let Some(body) = input.next(body_type, number == 1)? else { break };
             let is_blank_line = matches!(input, Input::Lines(_)) && body.trim_ascii().is_empty();
             if !(is_blank_line && body_type == BodyType::Map) {
-                let invalid = |why| Code::Usage.because(format!("message {number}: {why}"));
+                let invalid = |why| FailureKind::Usage.because(format!("message {number}: {why}"));
                 let mut encoded = Vec::new();
-                envelope.wrap(body_type.read(&body).map_err(invalid)?).encode(&mut encoded);
+                message_options
+                    .apply_to(body_type.read(&body).map_err(invalid)?)
+                    .encode(&mut encoded);
                 let message =
                     Body::<LazyValue>::decode_message_from_reader(SliceReader::new(&encoded));
                 let message = message.map_err(|error| invalid(error.to_string()))?;
@@ -168,14 +175,14 @@ impl Flight {
                     matches!(sent, Err(SendError::Detached(_) | SendError::LinkStateError(_)));
                 self.unconfirmed.push((number, sent?));
             }
-            if self.unconfirmed.len() >= WINDOW || input.may_block() {
+            if self.unconfirmed.len() >= MAX_UNCONFIRMED || input.may_block() {
                 self.confirm().await?;
             }
         }
         Ok(())
     }
 
-    /// Waits for every outcome, and returns the first that is bad.
+    /// Waits for every pending outcome, and returns the first failure.
     async fn confirm(&mut self) -> Result<(), Failure> {
         let mut result = Ok(());
         for (number, outcome) in self.unconfirmed.drain(..) {
@@ -210,7 +217,7 @@ impl Input {
         if bodies.is_empty() {
             let mut source: Box<dyn Read> = match file.filter(|path| path != "-") {
                 Some(path) => Box::new(File::open(&path).map_err(|error| {
-                    Code::Usage.because(format!("cannot read {}: {error}", path.display()))
+                    FailureKind::Usage.because(format!("cannot read {}: {error}", path.display()))
                 })?),
                 None if io::stdin().is_terminal() => {
                     output::note("reading from the terminal; end with Ctrl-D");
@@ -226,7 +233,8 @@ impl Input {
         Ok(Self::Bodies(bodies.into_iter()))
     }
 
-    /// A line loses its end. Unless it is bytes, the first loses any byte-order mark too.
+    /// Returns the next body. A line loses its line ending, and the first line of text also loses a
+    /// byte-order mark.
     fn next(&mut self, body_type: BodyType, is_first: bool) -> Result<Option<Vec<u8>>, Failure> {
         const MARK: &[u8] = "\u{feff}".as_bytes();
         let reader = match self {
@@ -268,8 +276,8 @@ impl BodyType {
     }
 }
 
-impl Envelope {
-    fn wrap<'a>(&'a self, body: Message<'a>) -> Message<'a> {
+impl MessageOptions {
+    fn apply_to<'a>(&'a self, body: Message<'a>) -> Message<'a> {
         fn set<'a, T>(
             message: Message<'a>,
             value: Option<T>,
@@ -286,7 +294,9 @@ impl Envelope {
         message = set(message, self.reply_to.as_deref(), Message::reply_to);
         message = set(message, self.subject.as_deref(), Message::subject);
         message = set(message, self.group.as_deref(), Message::group);
-        self.property.iter().fold(message, |it, (name, value)| it.property(name, value.clone()))
+        self.property
+            .iter()
+            .fold(message, |message, (name, value)| message.property(name, value.clone()))
     }
 }
 
@@ -299,5 +309,5 @@ fn property(text: &str) -> Result<(String, Value<'static>), String> {
 }
 
 fn unreadable(error: io::Error) -> Failure {
-    Code::Usage.because(format!("cannot read the input: {error}"))
+    FailureKind::Usage.because(format!("cannot read the input: {error}"))
 }

@@ -1,11 +1,11 @@
-//! `ferrymq replay`.
+//! `ferrymq replay`, which sends dead letters back to their original queues.
 
 use std::num::NonZeroUsize;
 
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 
-use super::{Failure, api};
+use crate::{Failure, api};
 
 const EXAMPLES: &str = "Examples:
   ferrymq replay DLQ.orders
@@ -14,7 +14,7 @@ const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     /// The dead-letter queue's name
     queue: String,
     /// Replays only this message, as `browse` names it; repeatable
@@ -30,13 +30,13 @@ pub(in crate::cli) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    broker: api::Remote,
+    broker: api::BrokerOptions,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let Options { queue, id, selector, limit, json, broker } = options;
     let all = id.is_none() && selector.is_none();
-    let choice = json!({ "all": all, "ids": id, "selector": selector, "limit": limit });
+    let selection = json!({ "all": all, "ids": id, "selector": selector, "limit": limit });
     let path = format!("{}/replay", api::queue_path(&queue)?);
-    broker.open()?.act(&path, Some(choice), ("replayed", json)).await
+    broker.open()?.post_action(&path, Some(selection), ("replayed", json)).await
 }

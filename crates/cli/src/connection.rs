@@ -1,4 +1,4 @@
-//! Reaching a broker, and logging in.
+//! The connection and login options that all client commands share.
 
 use std::env;
 use std::fmt::Display;
@@ -6,17 +6,17 @@ use std::io::{self, ErrorKind, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ferrymq_net::{Dialer, Login, Stream, Trust, Url, read_password_file};
 use tokio::time::timeout;
 
-use super::failure::{Code, Failure};
-use ferrymq_net::{Dialer, Login, Stream, Trust, Url, read_password_file};
+use crate::failure::{Failure, FailureKind};
 
-/// How long a broker may take to answer a greeting.
-pub(super) const PATIENCE: Duration = Duration::from_secs(15);
+/// How long a broker may take to complete a handshake or to answer a close.
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(super) struct Access {
+pub(crate) struct ConnectionOptions {
     /// Logs in, with the password from --password-file, FERRYMQ_PASSWORD or a prompt
     #[arg(long, short, value_name = "NAME", env = "FERRYMQ_USER")]
     user: Option<String>,
@@ -34,43 +34,44 @@ pub(super) struct Access {
     key: Option<PathBuf>,
 }
 
-/// A broker that can be dialled.
-pub(super) struct Peer {
-    pub(super) url: Url,
+/// A broker to connect to, with its login and TLS settings.
+pub(crate) struct BrokerEndpoint {
+    pub(crate) url: Url,
     dialer: Dialer,
-    /// Its URL, without the login.
+    /// The broker's URL without the login, for error messages.
     name: String,
-    /// How the user can name another.
+    /// The option and variable that select the broker, for error messages.
     option: &'static str,
 }
 
-impl Access {
-    /// `--user` overrides a login in the URL.
-    pub(super) fn reach(
+impl ConnectionOptions {
+    /// Applies these options to `url`. `--user` overrides a login in the URL.
+    pub(crate) fn into_endpoint(
         self,
         mut url: Url,
         name: String,
         option: &'static str,
-    ) -> Result<Peer, Failure> {
+    ) -> Result<BrokerEndpoint, Failure> {
         let trust = Trust { ca: self.ca, certificate: self.cert, key: self.key };
         if !url.tls && trust != Trust::default() {
             let reason = format!("--ca and --cert are for TLS, and {name} has none");
-            return Err(Code::Usage.because(reason));
+            return Err(FailureKind::Usage.because(reason));
         }
-        let dialer = Dialer::new(&trust).map_err(|error| Code::Usage.because(error))?;
+        let dialer = Dialer::new(&trust).map_err(|error| FailureKind::Usage.because(error))?;
         if let Some(user) = self.user {
             url.login = Some(Login { password: password(&user, self.password_file)?, user });
         }
-        Ok(Peer { url, dialer, name, option })
+        Ok(BrokerEndpoint { url, dialer, name, option })
     }
 }
 
-impl Peer {
-    pub(super) async fn dial(&self) -> Result<Stream, Failure> {
-        let dialled = timeout(PATIENCE, self.dialer.dial(&self.url)).await;
+impl BrokerEndpoint {
+    pub(crate) async fn dial(&self) -> Result<Stream, Failure> {
+        let dialled = timeout(HANDSHAKE_TIMEOUT, self.dialer.dial(&self.url)).await;
         dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into())).map_err(|error| {
             let Self { name, option, .. } = self;
-            let failure = Code::Unavailable.because(format!("cannot connect to {name}: {error}"));
+            let failure =
+                FailureKind::Unavailable.because(format!("cannot connect to {name}: {error}"));
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => failure
                     .and("use a name that its certificate has, and give its authority with --ca"),
@@ -82,15 +83,18 @@ impl Peer {
         })
     }
 
-    /// Something is there, and does not answer as a broker does.
-    pub(super) fn is_strange(&self, protocol: &str, cause: impl Display) -> Failure {
+    /// Returns the failure for a server that accepts the connection but does not speak `protocol`.
+    pub(crate) fn wrong_protocol(&self, protocol: &str, cause: impl Display) -> Failure {
         let Self { name, option, .. } = self;
         let reason = format!("{name} does not answer in {protocol}: {cause}");
-        Code::Unavailable.because(reason).and(format!("check the scheme and the port in {option}"))
+        FailureKind::Unavailable
+            .because(reason)
+            .and(format!("check the scheme and the port in {option}"))
     }
 
-    pub(super) fn denies(&self, cause: impl Display) -> Failure {
-        let failure = Code::Denied.because(format!("{} refused the login: {cause}", self.name));
+    pub(crate) fn login_refused(&self, cause: impl Display) -> Failure {
+        let failure =
+            FailureKind::Denied.because(format!("{} refused the login: {cause}", self.name));
         match self.url.login {
             Some(_) => failure,
             None => failure.and("log in with --user NAME"),
@@ -100,12 +104,13 @@ impl Peer {
 
 fn password(user: &str, file: Option<PathBuf>) -> Result<String, Failure> {
     if let Some(file) = file {
-        return read_password_file(&file).map_err(|why| Code::Usage.because(why));
+        return read_password_file(&file).map_err(|why| FailureKind::Usage.because(why));
     }
-    // The prompt is on the terminal itself, so standard input may be a pipe.
-    let ask = || rpassword::prompt_password(format!("Password for {user}: ")).ok();
+    // The prompt uses the terminal directly, so standard input may still be a pipe.
+    let prompt = || rpassword::prompt_password(format!("Password for {user}: ")).ok();
     let given = env::var("FERRYMQ_PASSWORD").ok();
-    given.or_else(|| io::stderr().is_terminal().then(ask).flatten()).ok_or_else(|| {
-        Code::Usage.because("--user needs a password: give --password-file or FERRYMQ_PASSWORD")
+    given.or_else(|| io::stderr().is_terminal().then(prompt).flatten()).ok_or_else(|| {
+        FailureKind::Usage
+            .because("--user needs a password: give --password-file or FERRYMQ_PASSWORD")
     })
 }

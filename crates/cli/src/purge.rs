@@ -1,12 +1,12 @@
-//! `ferrymq purge`.
+//! `ferrymq purge`, which deletes a queue's messages.
 
 use std::io::{self, IsTerminal};
 
 use clap::builder::NonEmptyStringValueParser;
+use ferrymq_router::manage::QueueView;
 use serde_json::json;
 
-use super::{Failure, api, output};
-use ferrymq_router::manage::QueueView;
+use crate::{Failure, api, output};
 
 const EXAMPLES: &str = "Examples:
   ferrymq purge orders
@@ -16,7 +16,7 @@ Messages that consumers have are left. At a terminal it asks first.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     /// The queue's name
     queue: String,
     /// Deletes only the messages that match a JMS selector
@@ -29,18 +29,18 @@ pub(in crate::cli) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    broker: api::Remote,
+    broker: api::BrokerOptions,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let Options { queue, selector, yes, json, broker } = options;
     let (path, api) = (api::queue_path(&queue)?, broker.open()?);
     if !yes && io::stdin().is_terminal() {
         confirm(&api::parse(api.get(&path, &[]).await?)?, selector.as_deref())?;
     }
     let verb = if selector.is_some() { "delete" } else { "purge" };
-    let choice = selector.map(|selector| json!({ "selector": selector }));
-    api.act(&format!("{path}/{verb}"), choice, ("deleted", json)).await
+    let selection = selector.map(|selector| json!({ "selector": selector }));
+    api.post_action(&format!("{path}/{verb}"), selection, ("deleted", json)).await
 }
 
 fn confirm(

@@ -1,9 +1,9 @@
-//! `ferrymq queues`.
+//! `ferrymq queues`, which lists the queues and their statistics.
 
 use bytesize::ByteSize;
-
-use super::{Failure, api, output};
 use ferrymq_router::manage::QueueView;
+
+use crate::{Failure, api, output};
 
 const EXAMPLES: &str = "Examples:
   ferrymq queues
@@ -25,7 +25,7 @@ const HEADINGS: [&str; 10] = [
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     /// Lists only those with this in their name, in any case
     search: Option<String>,
     /// Lists only dead-letter queues
@@ -41,10 +41,10 @@ pub(in crate::cli) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    broker: api::Remote,
+    broker: api::BrokerOptions,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let Options { search, dead_letters, sort, limit, json, broker } = options;
     let path = if dead_letters { "/api/dead-letters" } else { "/api/queues" };
     let (query, mut rows) = ([("search", search), ("sort", sort)], Vec::new());

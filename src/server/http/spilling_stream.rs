@@ -1,53 +1,53 @@
-//! The stream under hyper, which keeps a slow client from holding a large response in memory.
+//! The stream under hyper. It spills a blocked response to a file, so that a slow client cannot pin
+//! a large response in memory.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use ferrymq_admin::BrokerState;
+use ferrymq_net::Stream;
+use ferrymq_router::spool::HALF_SENT_PATIENCE;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::watch;
 use tokio::time::{Instant, Sleep, sleep};
 
-use ferrymq_admin::BrokerState;
-use ferrymq_net::Stream;
-use ferrymq_router::spool::HALF_SENT_PATIENCE;
-
-pub(super) struct Outlet {
+pub(super) struct SpillingStream {
     stream: Stream,
-    standing: watch::Receiver<BrokerState>,
-    /// When to look again at a response that the client has not kept up with.
+    state: watch::Receiver<BrokerState>,
+    /// When to check again whether a blocked response should be spilled.
     timer: Option<Pin<Box<Sleep>>>,
-    still_since: Option<Instant>,
+    blocked_since: Option<Instant>,
 }
 
-impl Outlet {
-    pub(super) fn new(stream: Stream, standing: watch::Receiver<BrokerState>) -> Self {
-        Self { stream, standing, timer: None, still_since: None }
+impl SpillingStream {
+    pub(super) fn new(stream: Stream, state: watch::Receiver<BrokerState>) -> Self {
+        Self { stream, state, timer: None, blocked_since: None }
     }
 
-    /// Ready once some of `slices` is set aside, with how much.
-    fn poll_set_aside(
+    /// Waits until some of `slices` has been spilled, and returns the number of bytes.
+    fn poll_spill(
         &mut self,
         task: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(HALF_SENT_PATIENCE)));
-        let still_since = *self.still_since.get_or_insert_with(Instant::now);
+        let blocked_since = *self.blocked_since.get_or_insert_with(Instant::now);
         let (size, mut taken) = (slices.iter().map(|slice| slice.len()).sum(), 0);
         while taken == 0 {
             ready!(timer.as_mut().poll(task));
-            let BrokerState::Active(_, spools) = self.standing.borrow().clone() else {
+            let BrokerState::Active(_, spools) = self.state.borrow().clone() else {
                 return Poll::Pending;
             };
             let fill = |spill| self.stream.spill_slices(slices, spill, &mut taken);
-            let wait = spools.relieve_half_sent(size, still_since.elapsed(), fill)?;
+            let wait = spools.relieve_half_sent(size, blocked_since.elapsed(), fill)?;
             timer.as_mut().reset(Instant::now() + wait);
         }
         Poll::Ready(Ok(taken))
     }
 }
 
-impl AsyncRead for Outlet {
+impl AsyncRead for SpillingStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         task: &mut Context<'_>,
@@ -57,8 +57,8 @@ impl AsyncRead for Outlet {
     }
 }
 
-impl AsyncWrite for Outlet {
-    /// Otherwise hyper copies a body, and drops it with its charge.
+impl AsyncWrite for SpillingStream {
+    /// Without vectored writes, hyper copies a body and drops the original with its memory permit.
     fn is_write_vectored(&self) -> bool {
         true
     }
@@ -72,10 +72,10 @@ impl AsyncWrite for Outlet {
             ready!(self.as_mut().poll_flush(task))?;
         }
         let written = match Pin::new(&mut self.stream).poll_write_vectored(task, slices) {
-            Poll::Pending => ready!(self.poll_set_aside(task, slices)),
+            Poll::Pending => ready!(self.poll_spill(task, slices)),
             Poll::Ready(written) => written,
         };
-        self.still_since = None;
+        self.blocked_since = None;
         Poll::Ready(written)
     }
 

@@ -9,24 +9,25 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fe2o3_amqp::types::messaging::Body;
 use fe2o3_amqp::types::primitives::{LazyValue, Value};
+use ferrymq_admin::{MessageView, octets};
 use ferrymq_amqp::message::{Sections, read_message};
 use ferrymq_jms::{BodyType, Destination, Kind, Limits, Message, MessageId, Metadata};
+use ferrymq_system::clock;
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Failure, amqp, output};
-use ferrymq_admin::{MessageView, octets};
-use ferrymq_system::clock;
+use crate::{Failure, amqp, output};
 
 type Received = fe2o3_amqp::types::messaging::Message<Body<Encoded>>;
 
-/// A value that is left as its bytes. The library's own cannot be read from a message that came in
-/// several frames.
+/// An AMQP value that is kept in its encoded form. The library's own `LazyValue` cannot be read
+/// from a message that arrived in several frames.
 #[derive(Serialize)]
 #[serde(transparent)]
-pub(super) struct Encoded(LazyValue);
+pub(crate) struct Encoded(LazyValue);
 
-/// Standard output with no buffer of ours, so that what is written has left this process.
-pub(super) struct Printer {
+/// Writes to standard output without buffering, so that a message has left this process before it
+/// is acknowledged.
+pub(crate) struct Printer {
     out: File,
     json: bool,
     raw: bool,
@@ -36,18 +37,19 @@ pub(super) struct Printer {
 }
 
 impl Printer {
-    pub(super) fn new(json: bool, raw: bool, is_single: bool) -> io::Result<Self> {
+    pub(crate) fn new(json: bool, raw: bool, is_single: bool) -> io::Result<Self> {
         let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let (is_terminal, is_file) = (out.is_terminal(), out.metadata()?.is_file());
         Ok(Self { out, json, raw, is_single, is_terminal, is_file })
     }
 
-    pub(super) fn write(&mut self, mut received: Received) -> Result<(), Failure> {
+    pub(crate) fn write(&mut self, mut received: Received) -> Result<(), Failure> {
         if !self.json {
-            // Other brokers pass on properties that the standard forbids.
+            // Other brokers pass on properties that the standard forbids, and only JSON output
+            // needs them.
             received.application_properties = None;
         }
-        // These say nothing of the body, and have no form as text.
+        // Compound annotations do not describe the body and have no text form, so they are dropped.
         if let Some(annotations) = &mut received.message_annotations {
             annotations.as_inner_mut().retain(|_, value| {
                 !matches!(value, Value::List(_) | Value::Map(_) | Value::Array(_))
@@ -59,21 +61,21 @@ impl Printer {
             false => octets(&message).1.into_owned(),
         };
         if self.is_terminal {
-            text = output::harmless(&text, &['\n', '\t']).into_bytes();
+            text = output::escape_for_terminal(&text, &['\n', '\t']).into_bytes();
         }
         let is_a_file = self.is_single && message.headers().body_type == BodyType::Bytes;
         if self.json || !self.raw && (self.is_terminal || !is_a_file) {
             text.push(b'\n');
         }
-        self.out.write_all(&text).map_err(Failure::of_output)
+        self.out.write_all(&text).map_err(Failure::from_write_error)
     }
 
-    pub(super) fn sync(&self) -> Result<(), Failure> {
-        if self.is_file { self.out.sync_data().map_err(Failure::of_output) } else { Ok(()) }
+    pub(crate) fn sync(&self) -> Result<(), Failure> {
+        if self.is_file { self.out.sync_data().map_err(Failure::from_write_error) } else { Ok(()) }
     }
 }
 
-/// Reads it as the broker would, so that it is shown as `browse` shows it.
+/// Parses the message as the broker would, so that it is shown as `browse` shows it.
 fn as_jms(received: &Received) -> Result<Message, Box<dyn std::error::Error>> {
     fn section(section: Option<&impl serde::Serialize>) -> Result<Vec<u8>, serde_amqp::Error> {
         section.map_or(Ok(Vec::new()), serde_amqp::to_vec)
@@ -89,7 +91,7 @@ fn as_jms(received: &Received) -> Result<Message, Box<dyn std::error::Error>> {
     let (header_size, header_count, elements) = (usize::MAX, usize::MAX, 100_000_000);
     let limits = Limits { header_size, header_count, elements, nesting: 128, ..Limits::default() };
     let incoming = read_message(encoded, &limits, arrived)?;
-    // None of the stamp is shown.
+    // The metadata is a placeholder, and is never shown.
     let (id, destination) = (MessageId { epoch: 0, serial: 0 }, Destination::new(Kind::Queue, ""));
     Ok(Message::new(incoming, Metadata { id, arrived, destination }, Arc::new(())))
 }
@@ -97,7 +99,8 @@ fn as_jms(received: &Received) -> Result<Message, Box<dyn std::error::Error>> {
 fn as_json(received: &Received, message: &Message) -> String {
     let MessageView { headers, properties, body, .. } = MessageView::new(message, 0, usize::MAX);
     let mut annotations = serde_json::Map::new();
-    let entries = Sections::parse(message.encoded()).and_then(|it| it.message_annotations());
+    let entries =
+        Sections::parse(message.encoded()).and_then(|sections| sections.message_annotations());
     let mut entries = entries.unwrap_or_default();
     while let Ok(Some((key, value))) = entries.entry()
         && let (Ok(key), Ok(value)) = (key.to_value(), value.to_value())
@@ -130,7 +133,7 @@ impl<'de> Deserialize<'de> for Encoded {
                 serde_amqp::from_slice(bytes).map(Encoded).map_err(E::custom)
             }
         }
-        // The name by which `LazyValue` asks for the bytes.
+        // serde_amqp gives the encoded bytes to a newtype of this name, as it does for `LazyValue`.
         deserializer.deserialize_newtype_struct("__LAZY_VALUE", Visitor)
     }
 }

@@ -1,12 +1,12 @@
-//! `ferrymq status`.
+//! `ferrymq status`, which shows whether the broker is ready, and its totals.
 
 use bytesize::ByteSize;
+use ferrymq_router::manage::Overview;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::failure::Code;
-use super::{Failure, api, output};
-use ferrymq_router::manage::Overview;
+use crate::failure::FailureKind;
+use crate::{Failure, api, output};
 
 const EXAMPLES: &str = "Examples:
   ferrymq status
@@ -16,29 +16,29 @@ Anyone may ask whether it is ready. Once there are users, the totals are for adm
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     /// Writes one line of JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    broker: api::Remote,
+    broker: api::BrokerOptions,
 }
 
-pub(super) async fn run(Options { json, broker }: Options) -> Result<(), Failure> {
+pub(crate) async fn run(Options { json, broker }: Options) -> Result<(), Failure> {
     let api = broker.open()?;
-    let ask = |path| api.ask(Method::GET, path, String::new());
-    let readiness = ask("/readyz").await?;
+    let get = |path| api.request(Method::GET, path, String::new());
+    let readiness = get("/readyz").await?;
     if readiness.0 != StatusCode::OK {
-        return api.authenticate(readiness).map(drop).inspect_err(|failure| {
-            if json && failure.code == Code::Unavailable {
+        return api.check_response(readiness).map(drop).inspect_err(|failure| {
+            if json && failure.code == FailureKind::Unavailable {
                 let _ = output::line(&output::json(&json!({ "ready": false })));
             }
         });
     }
-    let answer = ask("/api/overview").await?;
+    let answer = get("/api/overview").await?;
     let is_hidden = answer.0 == StatusCode::FORBIDDEN
         || answer.0 == StatusCode::UNAUTHORIZED && !api.has_login();
-    let overview = (!is_hidden).then(|| api.authenticate(answer)).transpose()?;
+    let overview = (!is_hidden).then(|| api.check_response(answer)).transpose()?;
     match overview {
         _ if json => {
             let mut all =
@@ -58,10 +58,12 @@ pub(super) async fn run(Options { json, broker }: Options) -> Result<(), Failure
 fn rows(overview: Overview) -> impl Iterator<Item = [String; 2]> {
     let Overview { version, queues, subscriptions, connections, figures, .. } = overview;
     let size = |bytes: usize| ByteSize(bytes as u64);
-    let (ready, delayed, held) = (figures.ready, figures.delayed, figures.unacknowledged);
+    let (ready, delayed, unacked) = (figures.ready, figures.delayed, figures.unacknowledged);
     let (enqueued, acknowledged) = (figures.rates.enqueued, figures.rates.acknowledged);
     let waiting = |cause| format!("ready, but producers may be waiting: {cause}");
-    let disk = overview.storage.map(|it| ByteSize(it.journal_bytes + it.scratch_bytes).to_string());
+    let disk = overview
+        .storage
+        .map(|storage| ByteSize(storage.journal_bytes + storage.scratch_bytes).to_string());
     [
         ("status", overview.shortage.map_or("ready".into(), waiting)),
         ("version", version),
@@ -70,7 +72,7 @@ fn rows(overview: Overview) -> impl Iterator<Item = [String; 2]> {
         ("consumers", figures.consumers.to_string()),
         ("queues", queues.to_string()),
         ("subscriptions", subscriptions.to_string()),
-        ("messages", format!("{ready} ready, {delayed} delayed, {held} unacknowledged")),
+        ("messages", format!("{ready} ready, {delayed} delayed, {unacked} unacknowledged")),
         ("dead letters", overview.dead_letters.to_string()),
         ("each second", format!("{enqueued:.0} in, {acknowledged:.0} out")),
         ("memory", format!("{} of {}", size(overview.memory_used), size(overview.memory_limit))),
@@ -80,23 +82,24 @@ fn rows(overview: Overview) -> impl Iterator<Item = [String; 2]> {
     .map(|(name, value)| [name.into(), value])
 }
 
-/// One for each bridge, each other node, and each peer that is dialled in vain.
+/// Returns a row for each bridge, each other node, and each peer that cannot be reached.
 fn link_rows(bridges: &Value, network: &Value) -> Vec<[String; 2]> {
     let each = |list: &Value| list.as_array().cloned().unwrap_or_default().into_iter();
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    let bridges = each(&bridges["items"]).map(|it| {
-        let state = match it["last_error"].as_str() {
-            _ if it["connected"] == true => format!("up, {} moved", it["moved"]),
+    let bridges = each(&bridges["items"]).map(|bridge| {
+        let state = match bridge["last_error"].as_str() {
+            _ if bridge["connected"] == true => format!("up, {} moved", bridge["moved"]),
             error => format!("down: {}", error.unwrap_or("it is still dialling")),
         };
-        [format!("bridge {}", text(&it["name"])), state]
+        [format!("bridge {}", text(&bridge["name"])), state]
     });
-    let nodes = each(&network["nodes"]).map(|it| {
-        let state = if it["linked"] == true { "up" } else { "down" };
-        let waiting = &it["waiting_messages"];
-        [format!("node {}", text(&it["name"])), format!("{state}, {waiting} waiting")]
+    let nodes = each(&network["nodes"]).map(|node| {
+        let state = if node["linked"] == true { "up" } else { "down" };
+        let waiting = &node["waiting_messages"];
+        [format!("node {}", text(&node["name"])), format!("{state}, {waiting} waiting")]
     });
-    let failures = each(&network["failures"])
-        .map(|it| ["no link".into(), format!("to {}: {}", text(&it["peer"]), text(&it["error"]))]);
+    let failures = each(&network["failures"]).map(|failure| {
+        ["no link".into(), format!("to {}: {}", text(&failure["peer"]), text(&failure["error"]))]
+    });
     bridges.chain(nodes).chain(failures).collect()
 }

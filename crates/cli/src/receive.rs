@@ -1,4 +1,4 @@
-//! `ferrymq receive`.
+//! `ferrymq receive`, which consumes messages and writes them to standard output.
 
 use std::io;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::access::PATIENCE;
-use super::amqp::{self, Place};
-use super::failure::{Code, Failure};
-use super::printer::Printer;
+use crate::amqp::{self, AddressOptions};
+use crate::connection::HANDSHAKE_TIMEOUT;
+use crate::failure::{Failure, FailureKind};
+use crate::printer::Printer;
 
 const EXAMPLES: &str = "Examples:
   ferrymq receive orders
@@ -33,16 +33,16 @@ A message is acknowledged once it is written, and what a pipe has taken counts a
 --count, and not `| head`.";
 
 /// How long `--all` waits for another message.
-const LULL: Duration = Duration::from_secs(1);
+const IDLE_WAIT: Duration = Duration::from_secs(1);
 
-/// How long a write may still block once we are told to stop.
+/// How long a write may still block after a signal to stop.
 const LAST_WRITE_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     #[command(flatten)]
-    place: Place,
+    destination: AddressOptions,
     /// How many messages to take [default: 1]
     #[arg(long, short = 'n', group = "amount", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
@@ -69,71 +69,82 @@ pub(in crate::cli) struct Options {
     #[arg(long, conflicts_with = "json")]
     raw: bool,
     #[command(flatten)]
-    broker: amqp::Remote,
+    broker: amqp::BrokerOptions,
 }
 
-/// How much to take.
-struct Wish {
+/// How many messages to receive, how long to wait for each, and how much credit to give.
+struct ReceiveLimits {
     count: Option<u64>,
     wait: Duration,
     prefetch: u32,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
-    let Options { place, count, all, follow, selector, prefetch, json, raw, broker, .. } = options;
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
+    let Options { destination, count, all, follow, selector, prefetch, json, raw, broker, .. } =
+        options;
     let count = (!all && !follow).then(|| count.unwrap_or(1));
-    let wait = options.timeout.unwrap_or(if all { LULL } else { Duration::MAX });
-    let mut printer = Printer::new(json, raw, count == Some(1)).map_err(Failure::of_output)?;
-    let source = source(&place, selector)?;
-    let mut conversation = broker.open().await?;
+    let wait = options.timeout.unwrap_or(if all { IDLE_WAIT } else { Duration::MAX });
+    let mut printer =
+        Printer::new(json, raw, count == Some(1)).map_err(Failure::from_write_error)?;
+    let source = source(&destination, selector)?;
+    let mut client = broker.open().await?;
     let receiver = Receiver::builder().name("ferrymq-receive").source(source);
     let receiver = receiver.credit_mode(CreditMode::Manual).auto_accept(false);
-    let mut receiver = receiver.attach(&mut conversation.session).await?;
+    let mut receiver = receiver.attach(&mut client.session).await?;
 
     let stopping = on_signal().map_err(Failure::other)?;
-    let taken = take(&mut receiver, &Wish { count, wait, prefetch }, &mut printer, &stopping).await;
-    // Its answer shows that the broker has the acknowledgements.
-    let closed = timeout(PATIENCE, receiver.close()).await;
-    conversation.close().await;
-    let taken = taken?;
-    let silent = |_| Code::Unavailable.because("the broker does not answer");
+    let received = receive_messages(
+        &mut receiver,
+        &ReceiveLimits { count, wait, prefetch },
+        &mut printer,
+        &stopping,
+    )
+    .await;
+    // The broker's answer to the close shows that it has received the acknowledgements.
+    let closed = timeout(HANDSHAKE_TIMEOUT, receiver.close()).await;
+    client.close().await;
+    let received = received?;
+    let silent = |_| FailureKind::Unavailable.because("the broker does not answer");
     let closed = closed.map_err(silent).and_then(|closed| Ok(closed?));
     closed.map_err(|failure| failure.and("the last messages may be delivered again"))?;
     match count {
-        _ if stopping.is_cancelled() && !follow => Err(Code::Interrupted.because("interrupted")),
-        Some(count) if taken < count => Err(Code::TimedOut.because(format!(
-            "no message came for {}, after {taken} of {count}",
+        _ if stopping.is_cancelled() && !follow => {
+            Err(FailureKind::Interrupted.because("interrupted"))
+        }
+        Some(count) if received < count => Err(FailureKind::TimedOut.because(format!(
+            "no message came for {}, after {received} of {count}",
             humantime::format_duration(wait)
         ))),
         _ => Ok(()),
     }
 }
 
-fn source(place: &Place, selector: Option<String>) -> Result<Source, Failure> {
-    let source = Source::builder().address(&place.address);
+fn source(destination: &AddressOptions, selector: Option<String>) -> Result<Source, Failure> {
+    let source = Source::builder().address(&destination.address);
     let mut source = source.default_outcome(Outcome::Released(Released {}));
     if let Some(text) = selector {
         let filter =
             Described { descriptor: Descriptor::Code(SELECTOR_FILTER), value: Value::String(text) };
         source = source.add_to_filter("jms-selector", filter);
     }
-    Ok(Source { capabilities: place.capabilities()?, ..source.build() })
+    Ok(Source { capabilities: destination.capabilities()?, ..source.build() })
 }
 
-/// Returns how many messages it has written and acknowledged.
-async fn take(
+/// Receives, writes and acknowledges messages in batches, and returns how many.
+async fn receive_messages(
     receiver: &mut Receiver,
-    wish: &Wish,
+    limits: &ReceiveLimits,
     printer: &mut Printer,
     stopping: &CancellationToken,
 ) -> Result<u64, Failure> {
-    let (mut taken, mut credit) = (0, 0);
-    while wish.count.is_none_or(|count| taken < count) {
+    let (mut received, mut credit) = (0, 0);
+    while limits.count.is_none_or(|count| received < count) {
         if credit == 0 {
-            credit = wish.count.map_or(u64::MAX, |all| all - taken).min(wish.prefetch.into());
+            credit =
+                limits.count.map_or(u64::MAX, |all| all - received).min(limits.prefetch.into());
             receiver.set_credit(credit as u32).await?;
         }
-        let first = stopping.run_until_cancelled(timeout(wish.wait, receiver.recv())).await;
+        let first = stopping.run_until_cancelled(timeout(limits.wait, receiver.recv())).await;
         let Some(Ok(first)) = first else { break };
         let (mut written, mut next, mut result) = (Vec::new(), Some(first), Ok(()));
         while let Some(delivery) = next.take() {
@@ -145,16 +156,17 @@ async fn take(
                 next = receiver.recv().now_or_never();
             }
         }
-        (taken, credit) = (taken + written.len() as u64, credit - written.len() as u64);
+        (received, credit) = (received + written.len() as u64, credit - written.len() as u64);
         printer.sync()?;
         let accepted = receiver.accept_all(written).await;
         result?;
         accepted?;
     }
-    Ok(taken)
+    Ok(received)
 }
 
-/// Cancelled by Ctrl-C or SIGTERM, so that what has been written is still acknowledged.
+/// Returns a token that Ctrl-C or SIGTERM cancels. Stopping this way lets the messages that were
+/// written be acknowledged.
 fn on_signal() -> io::Result<CancellationToken> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -164,7 +176,7 @@ fn on_signal() -> io::Result<CancellationToken> {
         tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
         stop.cancel();
         sleep(LAST_WRITE_WAIT).await;
-        std::process::exit(Code::Interrupted as i32);
+        std::process::exit(FailureKind::Interrupted as i32);
     });
     Ok(stopping)
 }

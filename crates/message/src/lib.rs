@@ -1,4 +1,5 @@
-//! A message to send.
+//! The message builder behind `ferrymq::Message`. The in-process client and `ferrymq send` both use
+//! it, so it is in a crate that both can depend on.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -9,17 +10,15 @@ use ferrymq_amqp::message::{
     write_value,
 };
 use ferrymq_jms::{BodyType, Headers, Id, Value};
-
 use ferrymq_system::clock;
 
 type Text<'a> = Cow<'a, str>;
 
-/// A message to send: persistent, and of priority 4, unless it says otherwise. It may borrow its
-/// parts, and be sent any number of times.
+/// A message to send. By default it is persistent and has priority 4. It can borrow its contents,
+/// and can be sent any number of times.
 ///
 /// ```
-/// use ferrymq::Message;
-///
+/// # use ferrymq_message::Message;
 /// let note = Message::text("cast off").priority(9).property("deck", 2).property("rush", true);
 /// let scan = Message::bytes(b"%PDF").content_type("application/pdf").persistent(false);
 /// let order = Message::map([("item", "ticket".into()), ("count", 2.into())]);
@@ -49,23 +48,23 @@ enum Body<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// A JMS `TextMessage`.
+    /// Creates a JMS `TextMessage`.
     pub fn text(text: impl Into<Text<'a>>) -> Self {
         Self::new(Body::Value(Value::String(text.into())))
     }
 
-    /// A JMS `BytesMessage`.
+    /// Creates a JMS `BytesMessage`.
     pub fn bytes(bytes: impl Into<Cow<'a, [u8]>>) -> Self {
         Self::new(Body::Bytes(bytes.into()))
     }
 
-    /// A JMS `MapMessage`, which reaches a STOMP consumer as JSON.
+    /// Creates a JMS `MapMessage`, which a STOMP consumer receives as JSON.
     pub fn map(entries: impl IntoIterator<Item = (impl Into<Text<'a>>, Value<'a>)>) -> Self {
         let entries = entries.into_iter().map(|(key, value)| (Value::String(key.into()), value));
         Self::new(Body::Value(Value::Map(entries.collect())))
     }
 
-    /// Sets a property, of a simple type, which selectors can test.
+    /// Sets a property, which selectors can test. Its value must have a simple type.
     pub fn property(mut self, name: impl Into<Text<'a>>, value: impl Into<Value<'a>>) -> Self {
         let name = name.into();
         self.properties.retain(|(earlier, _)| *earlier != name);
@@ -73,52 +72,53 @@ impl<'a> Message<'a> {
         self
     }
 
-    /// Whether it survives a restart of a broker that has a data directory.
+    /// Sets whether the message survives a restart of a broker that has a data directory.
     pub fn persistent(self, persistent: bool) -> Self {
         Self { persistent, ..self }
     }
 
-    /// From 0 to 9, the most urgent. Anything higher counts as 9.
+    /// Sets the priority, from 0 to 9, the most urgent. A higher value counts as 9.
     pub fn priority(self, priority: u8) -> Self {
         Self { priority, ..self }
     }
 
-    /// It expires this long after it is sent.
+    /// Makes the message expire this long after it is sent.
     pub fn time_to_live(self, time: Duration) -> Self {
         Self { time_to_live: Some(time), ..self }
     }
 
-    /// It is not delivered until this long after it is sent.
+    /// Delays delivery until this long after the message is sent.
     pub fn delay(self, time: Duration) -> Self {
         Self { delay: Some(time), ..self }
     }
 
-    /// `JMSMessageID`.
+    /// Sets `JMSMessageID`.
     pub fn id(self, id: impl Into<Text<'a>>) -> Self {
         Self { id: Some(id.into()), ..self }
     }
 
-    /// `JMSCorrelationID`. A request's [id](super::Delivery::id) regains its type here.
+    /// Sets `JMSCorrelationID`. Given the text from a request's `Delivery::id`, it restores that
+    /// id's original AMQP type.
     pub fn correlation_id(self, id: impl Into<Text<'a>>) -> Self {
         Self { correlation_id: Some(id.into()), ..self }
     }
 
-    /// The address to send a reply to.
+    /// Sets the address for replies.
     pub fn reply_to(self, address: impl Into<Text<'a>>) -> Self {
         Self { reply_to: Some(address.into()), ..self }
     }
 
-    /// `JMSType`, which is AMQP's subject and STOMP's `type`.
+    /// Sets `JMSType`, which is AMQP's subject and STOMP's `type`.
     pub fn subject(self, subject: impl Into<Text<'a>>) -> Self {
         Self { subject: Some(subject.into()), ..self }
     }
 
-    /// The body's media type.
+    /// Sets the body's media type.
     pub fn content_type(self, media_type: impl Into<Text<'a>>) -> Self {
         Self { content_type: Some(media_type.into()), ..self }
     }
 
-    /// `JMSXGroupID`: the messages of a group go to one consumer, in order.
+    /// Sets `JMSXGroupID`. The messages of one group go to one consumer, in order.
     pub fn group(self, group: impl Into<Text<'a>>) -> Self {
         Self { group: Some(group.into()), ..self }
     }
@@ -140,13 +140,17 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// Appends it as AMQP, which keeps every type.
-    pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        // Some brokers heed only this, and some only the moment of expiry.
+    /// Appends the message's AMQP encoding, which preserves every type. This is for FerryMQ's own
+    /// crates, and is not part of the library's API.
+    #[doc(hidden)]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        // Some brokers read only `ttl` and others only the absolute expiry time, so both are
+        // written.
         let ttl = self.time_to_live.and_then(|time| time.as_millis().max(1).try_into().ok());
         Header { durable: self.persistent, priority: self.priority, ttl, ..Header::default() }
             .encode(out);
-        // Unless told, JMS clients take a map for an object, and anyone takes JSON bytes for text.
+        // Without a type annotation, JMS clients read a map as an object message, and bytes with a
+        // JSON content type are read as text.
         let body_type = match self.body {
             Body::Value(Value::Map(_)) => Some(BodyType::Map),
             Body::Bytes(_) if self.content_type.is_some() => Some(BodyType::Bytes),
@@ -166,7 +170,10 @@ impl<'a> Message<'a> {
         if properties != Properties::default() {
             properties.encode(out);
         }
-        write_application_properties(self.properties.iter().map(|(it, value)| (&**it, value)), out);
+        write_application_properties(
+            self.properties.iter().map(|(name, value)| (&**name, value)),
+            out,
+        );
         match &self.body {
             Body::Bytes(bytes) => write_data(bytes, out),
             Body::Value(value) => write_value(value, out),

@@ -1,13 +1,16 @@
-//! The commands that talk to a running broker: over AMQP to send and receive, and over its HTTP API
-//! for the rest.
+//! The `ferrymq` commands that talk to a running broker. `send` and `receive` use AMQP 1.0, and
+//! work with any broker. The others use FerryMQ's HTTP API.
+//!
+//! The commands that need the server or its settings, such as `serve`, are in the `ferrymq` crate,
+//! which also has the binary.
 
-mod access;
 mod amqp;
 mod api;
 mod browse;
+mod connection;
 mod failure;
-mod local;
-pub(super) mod output;
+mod local_broker;
+mod output;
 mod printer;
 mod purge;
 mod queues;
@@ -18,11 +21,13 @@ mod status;
 
 use std::process::ExitCode;
 
-pub(super) use failure::EXIT_CODES;
+pub use failure::EXIT_CODES;
 use failure::Failure;
+pub use output::tabulate;
 
+/// A client command.
 #[derive(clap::Subcommand)]
-pub(super) enum Command {
+pub enum Command {
     /// Sends messages to any AMQP 1.0 broker
     Send(Box<send::Options>),
     /// Takes messages from any AMQP 1.0 broker, and writes them out
@@ -39,12 +44,13 @@ pub(super) enum Command {
     Status(status::Options),
 }
 
-pub(super) fn run(command: Command) -> ExitCode {
-    carry_out(command).map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+/// Runs `command`, prints any error, and returns the process's exit code.
+pub fn run(command: Command) -> ExitCode {
+    execute(command).map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 
-fn carry_out(command: Command) -> Result<(), Failure> {
-    // This thread blocks on standard input and output, while the worker keeps up the heart-beats.
+fn execute(command: Command) -> Result<(), Failure> {
+    // This thread blocks on standard input and output, so a worker thread sends the heart-beats.
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.map_err(Failure::other)?;
@@ -59,7 +65,7 @@ fn carry_out(command: Command) -> Result<(), Failure> {
             Command::Status(options) => status::run(options).await,
         }
     });
-    // A look-up of a name may still hang.
+    // A DNS lookup may still be blocked, and must not delay the exit.
     runtime.shutdown_background();
     result
 }

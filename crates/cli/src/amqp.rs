@@ -1,4 +1,4 @@
-//! A session with any AMQP 1.0 broker.
+//! Opens an AMQP 1.0 session with any broker, and turns the client library's errors into failures.
 
 use std::fmt::Display;
 
@@ -14,21 +14,21 @@ use fe2o3_amqp::types::primitives::{Array, Symbol};
 use fe2o3_amqp::types::sasl::SaslCode;
 use fe2o3_amqp::{Connection, Session};
 use ferrymq_jms::Address;
+use ferrymq_net::{Login, Protocol, Url};
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::access::{Access, PATIENCE, Peer};
-use super::failure::{Code, Failure};
-use super::local;
-use ferrymq_net::{Login, Protocol, Url};
+use crate::connection::{BrokerEndpoint, ConnectionOptions, HANDSHAKE_TIMEOUT};
+use crate::failure::{Failure, FailureKind};
+use crate::local_broker;
 
-/// A broker that is silent for this long is taken to be gone.
+/// The idle time-out, after which a silent broker counts as lost.
 const IDLE_MILLIS: u32 = 60_000;
 
 #[derive(clap::Args)]
-pub(super) struct Place {
+pub(crate) struct AddressOptions {
     /// A queue's name, or an address in the broker's spelling, such as /topic/prices
-    pub(super) address: String,
+    pub(crate) address: String,
     /// A bare name is that of a topic
     #[arg(long)]
     topic: bool,
@@ -36,7 +36,7 @@ pub(super) struct Place {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(super) struct Remote {
+pub(crate) struct BrokerOptions {
     /// The broker: amqp://, amqps://, amqp+ws:// or amqp+wss://, then HOST[:PORT] [default: the
     /// first address in FERRYMQ_LISTEN, or amqp://localhost:5672]
     #[arg(long, env = "FERRYMQ_URL", hide_env_values = true)]
@@ -45,55 +45,65 @@ pub(super) struct Remote {
     #[arg(long, value_name = "NAME", env = "FERRYMQ_VIRTUAL_HOST")]
     virtual_host: Option<String>,
     #[command(flatten)]
-    access: Access,
+    connection: ConnectionOptions,
 }
 
-pub(super) struct Conversation {
+/// An open AMQP connection and its one session.
+pub(crate) struct AmqpClient {
     connection: ConnectionHandle<()>,
-    pub(super) session: SessionHandle<()>,
+    pub(crate) session: SessionHandle<()>,
 }
 
-impl Place {
-    /// What a JMS client would say of a bare name. Told nothing, Artemis takes it for a topic.
-    pub(super) fn capabilities(&self) -> Result<Option<Array<Symbol>>, Failure> {
+impl AddressOptions {
+    /// Returns the terminus capabilities that a JMS client sends for a bare name. Without them,
+    /// Artemis treats the name as a topic.
+    pub(crate) fn capabilities(&self) -> Result<Option<Array<Symbol>>, Failure> {
         let only = |kind: &str| Ok(Some(vec![Symbol::from(kind)].into()));
         match (Address::is_bare(&self.address), self.topic) {
             (true, is_topic) => only(if is_topic { "topic" } else { "queue" }),
             (false, false) => Ok(None),
-            (false, true) => Err(Code::Usage.because("--topic is for a name with no prefix")),
+            (false, true) => {
+                Err(FailureKind::Usage.because("--topic is for a name with no prefix"))
+            }
         }
     }
 }
 
-impl Remote {
-    pub(super) async fn open(self) -> Result<Conversation, Failure> {
+impl BrokerOptions {
+    pub(crate) async fn open(self) -> Result<AmqpClient, Failure> {
         let url = match self.url {
             Some(url) => url,
-            None => format!("amqp://{}", local::authority("FERRYMQ_LISTEN", 5672)?),
+            None => format!("amqp://{}", local_broker::authority("FERRYMQ_LISTEN", 5672)?),
         };
-        let url = url.parse::<Url>().map_err(|why| Code::Usage.because(format!("--url: {why}")))?;
+        let url = url
+            .parse::<Url>()
+            .map_err(|why| FailureKind::Usage.because(format!("--url: {why}")))?;
         if url.protocol != Protocol::Amqp {
-            return Err(Code::Usage.because("--url: this command speaks AMQP, so use amqp://"));
+            return Err(
+                FailureKind::Usage.because("--url: this command speaks AMQP, so use amqp://")
+            );
         }
         let name = url.to_string();
-        let peer = self.access.reach(url, name, "--url or FERRYMQ_URL")?;
-        let profile = match peer.url.login.clone() {
+        let endpoint = self.connection.into_endpoint(url, name, "--url or FERRYMQ_URL")?;
+        let profile = match endpoint.url.login.clone() {
             Some(Login { user, password }) => SaslProfile::Plain { username: user, password },
             None => SaslProfile::Anonymous,
         };
         let builder = Connection::builder()
             .container_id(format!("ferrymq-{}", Uuid::new_v4()))
-            .hostname(self.virtual_host.as_deref().unwrap_or(&peer.url.host))
+            .hostname(self.virtual_host.as_deref().unwrap_or(&endpoint.url.host))
             .properties(Fields::from_iter([("product".into(), "ferrymq".into())]))
             .idle_time_out(IDLE_MILLIS)
             .sasl_profile(profile);
-        let opened = timeout(PATIENCE, builder.open_with_stream(peer.dial().await?)).await;
-        let opened = opened.map_err(|_| peer.is_strange("AMQP 1.0", "it is silent"))?;
-        let mut connection = opened.map_err(|error| not_opened(&peer, error))?;
+        let opened =
+            timeout(HANDSHAKE_TIMEOUT, builder.open_with_stream(endpoint.dial().await?)).await;
+        let opened = opened.map_err(|_| endpoint.wrong_protocol("AMQP 1.0", "it is silent"))?;
+        let mut connection = opened.map_err(|error| open_failure(&endpoint, error))?;
         match Session::begin(&mut connection).await {
-            Ok(session) => Ok(Conversation { connection, session }),
-            // A broker can refuse a connection only after opening it.
-            Err(error) => Err(match timeout(PATIENCE, connection.close()).await {
+            Ok(session) => Ok(AmqpClient { connection, session }),
+            // In AMQP, a broker refuses a connection by opening it and then closing it with an
+            // error.
+            Err(error) => Err(match timeout(HANDSHAKE_TIMEOUT, connection.close()).await {
                 Ok(Err(fe2o3_amqp::connection::Error::RemoteClosedWithError(why))) => refusal(&why),
                 _ => lost(error),
             }),
@@ -101,10 +111,10 @@ impl Remote {
     }
 }
 
-impl Conversation {
-    /// Says goodbye. By now nothing depends on the answer.
-    pub(super) async fn close(mut self) {
-        let _ = timeout(PATIENCE, async {
+impl AmqpClient {
+    /// Ends the session and closes the connection. Errors are ignored, because the work is done.
+    pub(crate) async fn close(mut self) {
+        let _ = timeout(HANDSHAKE_TIMEOUT, async {
             let _ = self.session.end().await;
             self.connection.close().await
         })
@@ -112,39 +122,46 @@ impl Conversation {
     }
 }
 
-/// The broker's own words.
-pub(super) fn refusal(error: &definitions::Error) -> Failure {
+/// Converts the broker's error into a failure that quotes its description.
+pub(crate) fn refusal(error: &definitions::Error) -> Failure {
     let code = match error.condition {
-        ErrorCondition::AmqpError(AmqpError::UnauthorizedAccess) => Code::Denied,
-        ErrorCondition::AmqpError(AmqpError::NotFound) => Code::NotFound,
-        ErrorCondition::ConnectionError(_) => Code::Unavailable,
-        _ => Code::Failed,
+        ErrorCondition::AmqpError(AmqpError::UnauthorizedAccess) => FailureKind::Denied,
+        ErrorCondition::AmqpError(AmqpError::NotFound) => FailureKind::NotFound,
+        ErrorCondition::ConnectionError(_) => FailureKind::Unavailable,
+        _ => FailureKind::Failed,
     };
     code.because(error.description.clone().unwrap_or_else(|| format!("{:?}", error.condition)))
 }
 
-pub(super) fn unreadable(cause: impl Display) -> Failure {
+pub(crate) fn unreadable(cause: impl Display) -> Failure {
     Failure::other(format!("a message cannot be read, and is left in its queue: {cause}"))
 }
 
 fn lost(cause: impl Display) -> Failure {
-    Code::Unavailable.because(format!("the connection to the broker is lost: {cause}"))
+    FailureKind::Unavailable.because(format!("the connection to the broker is lost: {cause}"))
 }
 
-fn not_opened(peer: &Peer, error: OpenError) -> Failure {
+fn open_failure(endpoint: &BrokerEndpoint, error: OpenError) -> Failure {
     match error {
         OpenError::SaslError { code, additional_data } => {
             let said = additional_data.map(|text| String::from_utf8_lossy(&text).into_owned());
             match code {
-                SaslCode::Auth => peer.denies(said.as_deref().unwrap_or("it is not known there")),
-                _ => Code::Unavailable.because("the broker cannot check a login at the moment"),
+                SaslCode::Auth => {
+                    endpoint.login_refused(said.as_deref().unwrap_or("it is not known there"))
+                }
+                _ => FailureKind::Unavailable
+                    .because("the broker cannot check a login at the moment"),
             }
         }
-        OpenError::NotImplemented(_) if peer.url.login.is_none() => peer.denies("none was given"),
-        OpenError::NotImplemented(_) => peer.denies("it takes no password here, or only over TLS"),
+        OpenError::NotImplemented(_) if endpoint.url.login.is_none() => {
+            endpoint.login_refused("none was given")
+        }
+        OpenError::NotImplemented(_) => {
+            endpoint.login_refused("it takes no password here, or only over TLS")
+        }
         OpenError::RemoteClosedWithError(why) => refusal(&why),
-        OpenError::Io(cause) => peer.is_strange("AMQP 1.0", cause),
-        other => peer.is_strange("AMQP 1.0", other),
+        OpenError::Io(cause) => endpoint.wrong_protocol("AMQP 1.0", cause),
+        other => endpoint.wrong_protocol("AMQP 1.0", other),
     }
 }
 
@@ -160,7 +177,7 @@ impl From<SessionStopReason> for Failure {
     }
 }
 
-/// The library has a type of error for each call, and each has these two variants.
+/// The client library has a separate error type for each call, and all of them have these variants.
 macro_rules! link_errors {
     ($($error:ident $(| $detached:ident)?,)*) => {$(
         impl From<$error> for Failure {

@@ -1,13 +1,13 @@
-//! `ferrymq browse`.
+//! `ferrymq browse`, which shows a queue's messages without consuming them.
 
 use std::num::NonZeroUsize;
 
 use clap::builder::NonEmptyStringValueParser;
-use serde_json::Value;
-
-use super::{Failure, api, output};
 use ferrymq_admin::{BodyView, Encoding, QueuedMessage};
 use ferrymq_system::clock;
+use serde_json::Value;
+
+use crate::{Failure, api, output};
 
 const EXAMPLES: &str = "Examples:
   ferrymq browse orders
@@ -15,13 +15,13 @@ const EXAMPLES: &str = "Examples:
   ferrymq browse DLQ.orders --id ID:ferrymq-1798790000000-4
   ferrymq browse orders --all --json | jq -r .body.content";
 
-/// How many bytes of a body a row shows, and how many anything else does: all there can be.
+/// How many bytes of a body to request for a table row, and for every other view.
 const PREVIEW: usize = 48;
 const WHOLE: usize = u32::MAX as usize;
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub(in crate::cli) struct Options {
+pub struct Options {
     /// The queue's name
     queue: String,
     /// Shows only the messages that match a JMS selector
@@ -43,10 +43,10 @@ pub(in crate::cli) struct Options {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    broker: api::Remote,
+    broker: api::BrokerOptions,
 }
 
-pub(super) async fn run(options: Options) -> Result<(), Failure> {
+pub(crate) async fn run(options: Options) -> Result<(), Failure> {
     let Options { queue, selector, state, limit, all, id, json, broker } = options;
     let (path, api) = (format!("{}/messages", api::queue_path(&queue)?), broker.open()?);
     let body = ("body", Some(if json || id.is_some() { WHOLE } else { PREVIEW }.to_string()));
@@ -76,9 +76,9 @@ pub(super) async fn run(options: Options) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Dead letters have one more column.
+/// Prints the messages as a table. Dead letters get an extra column for the reason.
 fn list(messages: Vec<QueuedMessage>) -> Result<(), Failure> {
-    let has_dead = messages.iter().any(|it| it.message.dead_letter.is_some());
+    let has_dead = messages.iter().any(|queued| queued.message.dead_letter.is_some());
     let reason = if has_dead { "REASON" } else { "" };
     let headings = ["ID", "STATE", ">AGE", ">PRIORITY", ">FAILURES", "TYPE", "BODY", reason];
     let rows = messages.into_iter().map(|QueuedMessage { state, failures, message, .. }| {
@@ -104,13 +104,14 @@ fn preview(BodyView { encoding, content, size, truncated, .. }: BodyView) -> Str
     }
 }
 
-/// Every field that is set, then the properties, then the body.
+/// Prints one message: every field that is set, then the properties, then the body.
 fn show(queued: QueuedMessage) -> Result<(), Failure> {
     const TIMES: [&str; 6] = ["arrived", "due", "timestamp", "expires", "deliver_at", "expired"];
     let all = serde_json::json!(queued);
     let parts = [&all, &all["headers"], &all["dead_letter"]];
     let fields = parts.into_iter().filter_map(Value::as_object).flatten();
-    let fields = fields.filter(|(_, it)| !(it.is_null() || it.is_object() || it.is_array()));
+    let fields =
+        fields.filter(|(_, value)| !(value.is_null() || value.is_object() || value.is_array()));
     let fields = fields.map(|(name, value)| match value.as_u64() {
         Some(millis) if TIMES.contains(&name.as_str()) => [name.clone(), time(millis)],
         _ => [name.clone(), plain(value)],
@@ -119,12 +120,14 @@ fn show(queued: QueuedMessage) -> Result<(), Failure> {
     let (properties, body) = (queued.message.properties, queued.message.body);
     if !properties.is_empty() {
         output::line("")?;
-        let rows = properties.into_iter().map(|it| [it.name, it.kind, plain(&it.value)]);
+        let rows = properties
+            .into_iter()
+            .map(|property| [property.name, property.kind, plain(&property.value)]);
         output::table(Some(["PROPERTY", "TYPE", "VALUE"]), rows)?;
     }
     let encoding = if body.encoding == Encoding::Base64 { ", in base64" } else { "" };
     output::line(&format!("\nBODY ({}, {} bytes{encoding})", body.kind, body.size))?;
-    output::line(&output::harmless(body.content.as_bytes(), &['\n', '\t']))
+    output::line(&output::escape_for_terminal(body.content.as_bytes(), &['\n', '\t']))
 }
 
 fn plain(value: &Value) -> String {

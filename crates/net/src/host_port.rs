@@ -1,0 +1,37 @@
+//! A `HOST:PORT` that is parsed without being resolved.
+
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+/// A host and a port, such as the address that a broker advertises. Only the machines that connect
+/// to it need to be able to resolve the host.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct HostPort {
+    /// A host name or an IP address, without brackets.
+    pub host: String,
+    /// The port, which is never 0.
+    pub port: u16,
+}
+
+impl FromStr for HostPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.rsplit_once(':');
+        let (host, port) = parts
+            .and_then(|(host, port)| Some((url::Host::parse(host).ok()?, port.parse().ok()?)))
+            .filter(|(_, port)| *port != 0)
+            .ok_or("expected a host and port, such as mq1.example.com:5672")?;
+        Ok(Self { host: host.to_string().trim_matches(['[', ']']).into(), port })
+    }
+}
+
+impl TryFrom<String> for HostPort {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
