@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use ferrymq_jms::Timestamp;
-
-use super::entry::Entry;
 use ferrymq_store::Seq;
 use ferrymq_system::clock::{MonotonicTime, Now};
+
+use super::entry::Entry;
 
 /// Why a message is not yet offered to consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +89,8 @@ impl DeferredMessages {
     fn shift_intervals(&mut self, step: i64) {
         let is_interval = |_: &_, (deferral, _): &mut _| *deferral != Deferral::Scheduled;
         let intervals: Vec<_> = self.entries.extract_if(.., is_interval).collect();
-        let shifted = intervals.into_iter().map(|((due, seq), it)| ((due.shifted(step), seq), it));
+        let shifted =
+            intervals.into_iter().map(|((due, seq), value)| ((due.shifted(step), seq), value));
         self.entries.extend(shifted);
     }
 }

@@ -1,17 +1,21 @@
-//! A message as a queue has it, which may be without its bytes.
+//! The two forms of a message in a queue: [`NewEntry`] on the way in, and [`Entry`] from then on.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use ferrymq_jms::{Keys, Message, Timestamp};
+use ferrymq_jms::{Headers, Keys, Message, Timestamp};
+use ferrymq_store::{DeliveryCounts, KeyHash, MessageSummary, QueueId, Seq, key_hash};
 
 use crate::disk::Log;
 use crate::effects::Source;
 use crate::memory::Memory;
-use ferrymq_store::{DeliveryCounts, KeyHash, MessageSummary, QueueId, Seq, key_hash};
 
-/// A message this large is most of the buffer that it arrived in, so a copy would free little.
-const FILLS_ITS_BUFFER: usize = 128 << 10;
+/// A message of this size or more is never copied out of its read buffer. It takes up most of that
+/// buffer, so a copy would free little.
+const UNPIN_SIZE_LIMIT: usize = 128 << 10;
+
+/// The highest count of failures. The next value marks a message that is being dead-lettered.
+pub(super) const MAX_FAILURE_COUNT: u16 = DeliveryCounts::DEAD_LETTER_PENDING.failures - 1;
 
 /// A hash of a group's name. Two groups that collide merely share a consumer.
 pub(super) type GroupId = NonZeroU64;
@@ -19,56 +23,65 @@ pub(super) type GroupId = NonZeroU64;
 /// A message, and what one queue knows about it.
 #[derive(Clone)]
 pub(super) struct Entry {
-    /// Missing while it is only at [`Self::home`].
+    /// The message, or `None` while it is paged out to [`Self::log`].
     pub(super) message: Option<Message>,
-    pub(super) home: Option<Log>,
+    /// The log that has a copy of the message, if any does.
+    pub(super) log: Option<Log>,
     pub(super) size: u32,
     pub(super) priority: u8,
-    pub(super) attempts: DeliveryCounts,
-    /// Whether it still holds on to a read buffer.
+    pub(super) counts: DeliveryCounts,
+    /// Whether the message still refers to the read buffer that it arrived in.
     pub(super) pinned: bool,
-    // These are unknown until a message that went straight to disk has been read back.
+    // The remaining fields are unknown for a message that went straight to disk, until it is paged
+    // in.
     pub(super) expires: Option<Timestamp>,
     pub(super) group: Option<GroupId>,
     pub(super) closes_group: bool,
     pub(super) is_dead_letter: bool,
 }
 
-/// The least that can stand for a message on disk that has never been handed out.
-#[derive(Clone, Copy)]
-pub(super) struct Stub {
-    pub(super) size: u32,
-    pub(super) home: Log,
-    /// It may have been delivered before a crash.
-    pub(super) seen: bool,
-}
-
-/// A message on its way into any number of queues, or on disk a run of them.
+/// A message that is about to be added to any number of queues. In a large transaction, one value
+/// can stand for a run of messages on disk.
 pub(crate) struct NewEntry {
     pub(super) entry: Entry,
-    pub persistent: bool,
+    pub(crate) persistent: bool,
     pub(super) deliver_at: Option<Timestamp>,
+    /// Whether the sender gave `deliver_at` as a delay rather than as a time.
     pub(super) is_delay_relative: bool,
     pub(super) last_value: Option<Box<KeyHash>>,
     pub(crate) duplicate_id: Option<Box<KeyHash>>,
-    /// Set if it waits for its transaction on disk.
-    stashed: Option<Box<Run>>,
+    /// Set if the message waits on disk for its transaction to commit.
+    stored: Option<Box<StoredRun>>,
 }
 
-/// Messages in a row that differ only in size, so that millions of them cost four bytes each.
-struct Run {
-    stash: QueueId,
+/// Consecutive messages on disk that differ only in size, so that each costs four bytes of memory.
+struct StoredRun {
+    store: QueueId,
     first: Seq,
     sizes: Vec<u32>,
 }
 
 impl Entry {
-    /// One that the journal has.
-    pub(super) fn stored(
-        size: u32,
-        MessageSummary { priority, expires, attempts, .. }: MessageSummary,
-    ) -> Self {
-        Self { expires, attempts, ..Stub { size, home: Log::Journal, seen: false }.entry(priority) }
+    /// Creates the entry of a message that is only on disk.
+    pub(super) fn paged_out(log: Log, size: u32, priority: u8, counts: DeliveryCounts) -> Self {
+        Self {
+            message: None,
+            log: Some(log),
+            size,
+            priority,
+            counts,
+            pinned: false,
+            expires: None,
+            group: None,
+            closes_group: false,
+            is_dead_letter: false,
+        }
+    }
+
+    /// Creates the entry of a message that was recovered from the journal.
+    pub(super) fn recovered(size: u32, summary: MessageSummary) -> Self {
+        let entry = Self::paged_out(Log::Journal, size, summary.priority, summary.attempts);
+        Self { expires: summary.expires, ..entry }
     }
 
     pub(super) fn size(&self) -> usize {
@@ -79,12 +92,12 @@ impl Entry {
         self.expires.is_some_and(|expiry| expiry <= now)
     }
 
-    /// Its log, if it is not in memory.
-    pub(super) fn only_in(&self) -> Option<Log> {
-        self.home.filter(|_| self.message.is_none())
+    /// Returns the log to read the message from, if the message is not in memory.
+    pub(super) fn paged_out_to(&self) -> Option<Log> {
+        self.log.filter(|_| self.message.is_none())
     }
 
-    /// Lets go of its read buffer, which it would keep alive whole.
+    /// Copies the message out of its read buffer, all of which it would otherwise keep alive.
     pub(super) fn unpin(&mut self, memory: &Arc<Memory>) {
         if std::mem::take(&mut self.pinned)
             && let Some(message) = &mut self.message
@@ -93,53 +106,38 @@ impl Entry {
         }
     }
 
-    /// Takes back its bytes.
+    /// Puts back the message after it was read from disk.
     pub(super) fn fill(&mut self, message: Message) {
-        let Self { home, size, attempts, .. } = *self;
+        let Self { log, size, counts, .. } = *self;
         let keys = message.keys();
-        *self = Self { home, size, attempts, ..Self::describe(&message, &keys) };
+        *self = Self { log, size, counts, ..Self::describe(&message, &keys) };
         self.message = Some(message);
     }
 
-    /// What can stand for it, if it is not in memory and nothing would be lost.
-    pub(super) fn stub(&self) -> Option<Stub> {
-        let DeliveryCounts { redeliveries: seen @ 0..=1, failures: 0 } = self.attempts else {
-            return None;
-        };
-        Some(Stub { size: self.size, home: self.only_in()?, seen: seen > 0 })
+    /// Clears the priority, expiry and group, and everything else that could make the message leave
+    /// a strictly ordered queue out of turn. The message's own headers do not change.
+    pub(super) fn clear_ordering(&mut self) {
+        (self.priority, self.expires, self.group) = (Headers::DEFAULT_PRIORITY, None, None);
+        (self.closes_group, self.is_dead_letter) = (false, false);
     }
 
+    /// Returns an entry with the attributes of `message`, but without the message itself.
     fn describe(message: &Message, keys: &Keys<'_>) -> Self {
         let (headers, size) = (message.headers(), message.encoded().len());
         let hash = |group: &str| GroupId::MIN | xxhash_rust::xxh3::xxh3_64(group.as_bytes());
         Self {
             message: None,
-            home: None,
+            log: None,
             size: u32::try_from(size).expect("limits keep a message under 4 GiB"),
             priority: headers.priority,
-            attempts: DeliveryCounts::default(),
-            pinned: size < FILLS_ITS_BUFFER,
+            counts: DeliveryCounts::default(),
+            pinned: size < UNPIN_SIZE_LIMIT,
             expires: headers.expires,
             group: keys.group.as_deref().map(hash),
             closes_group: keys.closes_group,
-            is_dead_letter: message.broker_annotations().is_some_and(|it| it.dead_letter.is_some()),
-        }
-    }
-}
-
-impl Stub {
-    pub(super) fn entry(self, priority: u8) -> Entry {
-        Entry {
-            message: None,
-            home: Some(self.home),
-            size: self.size,
-            priority,
-            attempts: DeliveryCounts { redeliveries: self.seen.into(), failures: 0 },
-            pinned: false,
-            expires: None,
-            group: None,
-            closes_group: false,
-            is_dead_letter: false,
+            is_dead_letter: message
+                .broker_annotations()
+                .is_some_and(|annotations| annotations.dead_letter.is_some()),
         }
     }
 }
@@ -162,8 +160,19 @@ impl NewEntry {
             is_delay_relative,
             last_value: last_value.map(Box::new),
             duplicate_id,
-            stashed: None,
+            stored: None,
         }
+    }
+
+    /// Prepares a message that comes from a queue of another broker, with the delivery counts that
+    /// it had there. That broker has already checked its duplicate id.
+    #[inline]
+    pub(crate) fn transferred(message: Message, mut counts: DeliveryCounts) -> Self {
+        let mut new_entry = Self::new(message);
+        counts.failures = counts.failures.min(MAX_FAILURE_COUNT);
+        new_entry.deliver_at.take_if(|_| counts != DeliveryCounts::default());
+        (new_entry.entry.counts, new_entry.duplicate_id) = (counts, None);
+        new_entry
     }
 
     pub(crate) fn message(&self) -> Option<&Message> {
@@ -174,40 +183,43 @@ impl NewEntry {
         self.entry.unpin(memory);
     }
 
-    /// How many messages it is, and their size.
+    /// Returns the number of messages that this stands for, and their total size.
     pub(crate) fn amount(&self) -> (usize, usize) {
-        self.stashed.as_ref().map_or((1, self.entry.size()), |run| {
+        self.stored.as_ref().map_or((1, self.entry.size()), |run| {
             (run.sizes.len(), run.sizes.iter().map(|size| *size as usize).sum())
         })
     }
 
-    /// Each message that it is, with where a log gets that from.
+    /// Calls `visit` for each message that this stands for, with the source that a log copies it
+    /// from.
     #[inline]
     pub(super) fn for_each(&self, mut visit: impl FnMut(Entry, Source<'_>)) {
         if let Some(message) = self.message() {
             visit(self.entry.clone(), Source::Memory(message));
-        } else if let Some(Run { stash, first, sizes }) = self.stashed.as_deref() {
+        } else if let Some(StoredRun { store, first, sizes }) = self.stored.as_deref() {
             for (seq, &size) in (*first..).zip(sizes) {
-                visit(Entry { size, ..self.entry.clone() }, Source::Stashed(*stash, seq));
+                visit(Entry { size, ..self.entry.clone() }, Source::Stashed(*store, seq));
             }
         }
     }
 
-    /// Lets go of the message, which is now in the log of each queue that it is for.
-    pub(crate) fn leave_in(&mut self, stash: QueueId, first: Seq) {
+    /// Drops the message from memory. `store` now has it under the sequence number `first`, in each
+    /// log that its target queues use.
+    pub(crate) fn leave_in(&mut self, store: QueueId, first: Seq) {
         self.entry.message = None;
-        self.stashed = Some(Run { stash, first, sizes: vec![self.entry.size] }.into());
+        self.stored = Some(StoredRun { store, first, sizes: vec![self.entry.size] }.into());
     }
 
-    /// Makes the next message on disk part of its run, if that loses nothing.
+    /// Appends `next` to this run on disk if the two differ only in size, and returns whether it
+    /// did.
     pub(crate) fn absorb(&mut self, next: &Self) -> bool {
-        let traits = |it: &Self| {
-            let is_plain = it.last_value.is_none() && it.duplicate_id.is_none();
-            let delay = (it.deliver_at, it.is_delay_relative);
-            is_plain.then_some((it.persistent, it.entry.priority, it.entry.expires, delay))
+        let attributes = |new: &Self| {
+            let is_plain = new.last_value.is_none() && new.duplicate_id.is_none();
+            let delay = (new.deliver_at, new.is_delay_relative);
+            is_plain.then_some((new.persistent, new.entry.priority, new.entry.expires, delay))
         };
-        let is_alike = traits(self).is_some() && traits(self) == traits(next);
-        match (&mut self.stashed, &next.stashed) {
+        let is_alike = attributes(self).is_some() && attributes(self) == attributes(next);
+        match (&mut self.stored, &next.stored) {
             (Some(run), Some(next))
                 if is_alike && run.first + run.sizes.len() as Seq == next.first =>
             {

@@ -1,63 +1,43 @@
-//! Last-value names: of two waiting messages with one name, the older is dropped.
+//! Last-value keys: of two messages in the backlog that have the same key, the older is dropped.
 
+use ferrymq_store::{KeyHash, Seq};
 use foldhash::HashMap;
 
-use super::State;
-use super::backlog::QueuePosition;
-use super::entry::Entry;
-use crate::effects::Effects;
-use ferrymq_store::{KeyHash, Seq};
+use super::backlog::{Backlog, QueuePosition};
 
+/// An index of the messages that have a last-value key.
 #[derive(Default)]
 pub(super) struct LastValues {
-    /// Of each message that has one, wherever it is.
-    names: HashMap<Seq, KeyHash>,
-    /// The last of each name to have joined the backlog.
-    places: HashMap<KeyHash, QueuePosition>,
+    /// The key of each message that has one, including delivered and deferred messages.
+    keys: HashMap<Seq, KeyHash>,
+    /// For each key, the message that last joined the backlog.
+    latest: HashMap<KeyHash, QueuePosition>,
 }
 
 impl LastValues {
-    pub(super) fn name(&mut self, seq: Seq, name: KeyHash) {
-        self.names.insert(seq, name);
+    pub(super) fn insert(&mut self, seq: Seq, key: KeyHash) {
+        self.keys.insert(seq, key);
     }
 
-    pub(super) fn forget(&mut self, seq: Seq) {
-        if !self.names.is_empty()
-            && let Some(name) = self.names.remove(&seq)
-            && self.places.get(&name).is_some_and(|place| place.seq() == seq)
+    pub(super) fn remove(&mut self, seq: Seq) {
+        if !self.keys.is_empty()
+            && let Some(key) = self.keys.remove(&seq)
+            && self.latest.get(&key).is_some_and(|position| position.seq() == seq)
         {
-            self.places.remove(&name);
+            self.latest.remove(&key);
         }
     }
-}
 
-impl State {
-    /// The waiting message that has the same name.
-    pub(super) fn rival(&self, seq: Seq) -> Option<QueuePosition> {
-        let place = self.last_values.places.get(self.last_values.names.get(&seq)?)?;
-        Some(*place).filter(|place| self.backlog.contains(*place))
+    /// Returns the message in `backlog` that has the same key as the message `seq`.
+    pub(super) fn same_key_in(&self, backlog: &Backlog, seq: Seq) -> Option<QueuePosition> {
+        let position = self.latest.get(self.keys.get(&seq)?)?;
+        Some(*position).filter(|position| backlog.contains(*position))
     }
 
-    /// Tells whether a message may join the backlog, and drops it or its rival as need be.
-    pub(super) fn outranks_rival(
-        &mut self,
-        seq: Seq,
-        entry: &Entry,
-        effects: &mut Effects,
-    ) -> bool {
-        let Some(&name) = self.last_values.names.get(&seq) else { return true };
-        match self.rival(seq) {
-            Some(rival) if rival.seq() > seq => {
-                self.discard(seq, entry, effects);
-                return false;
-            }
-            Some(rival) => {
-                let replaced = self.backlog.remove(rival).expect("a rival is waiting");
-                self.discard(rival.seq(), &replaced, effects);
-            }
-            None => {}
+    /// Records that a message joins the backlog at `position`.
+    pub(super) fn set_latest(&mut self, position: QueuePosition) {
+        if let Some(key) = self.keys.get(&position.seq()) {
+            self.latest.insert(*key, position);
         }
-        self.last_values.places.insert(name, QueuePosition::new(entry.priority, seq));
-        true
     }
 }

@@ -1,91 +1,118 @@
-//! Which of a queue's messages are in memory.
+//! Paging: which of a queue's messages are in memory.
 //!
-//! Once memory is crowded, what joins a backlog goes straight to disk: the newest messages are the
-//! last to be needed. Consumers that reach them have them read back, a window at a time.
+//! Once memory is crowded, messages that join a backlog go straight to disk, because the newest
+//! messages are the last to be needed. When consumers reach them, they are read back one page at a
+//! time. A page is the run of messages that one fetch reads.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ferrymq_jms::{ConsumerId, Headers, Message};
+use ferrymq_jms::ConsumerId;
+use ferrymq_store::Seq;
+use ferrymq_system::clock::MonotonicTime;
 
-use super::State;
-use super::backlog::{QueuePosition, earlier};
+use super::backlog::{Backlog, QueuePosition};
+use super::dead_letters::OutgoingDeadLetters;
+use super::earlier;
 use super::entry::Entry;
-use crate::dead_letters::Cause;
 use crate::disk::{Fetch, Log};
 use crate::effects::{Effects, Source};
 use crate::memory::{Memory, MemoryPermit, Pressure};
 use crate::stash::QueueStore;
-use ferrymq_store::Seq;
-use ferrymq_system::clock::MonotonicTime;
 
-/// How much is read back at a time, and how much when memory is tight.
-const WINDOW: usize = 2 << 20;
-const SMALL_WINDOW: usize = 48 << 10;
+/// The largest size of a page, and its size when memory is tight.
+const PAGE_BYTES: usize = 2 << 20;
+const SMALL_PAGE_BYTES: usize = 48 << 10;
 
-/// What was read back and not taken within this time is dropped again.
-const WINDOW_LIFE: Duration = Duration::from_secs(2);
+/// Messages that were paged in and not dispatched within this time are paged out again.
+const PAGE_LIFETIME: Duration = Duration::from_secs(2);
 
-/// How soon a queue asks again for the memory to read into.
-const ASK_AGAIN: Duration = Duration::from_millis(20);
+/// How soon a queue that got no memory permit for a fetch tries again.
+const PERMIT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Messages of one log, and the memory that they need.
+/// The messages to read from one log, and the memory that they need.
 type Selection = (Log, Vec<Seq>, usize);
 
+/// Moves a queue's messages between memory and disk.
 pub(super) struct Paging {
-    pub(super) stash: QueueStore,
+    store: QueueStore,
     memory: Arc<Memory>,
-    /// Where the last dispatch found consumers waiting for the disk.
-    pub(super) wanted: Vec<(ConsumerId, QueuePosition)>,
-    /// Messages for another queue, of which the first must be read back before any can move.
-    pub(super) exiling: BTreeMap<Seq, (Entry, Cause)>,
-    fetching: Fetching,
-    /// Counts fetches, so that consumers take turns.
+    fetch_state: FetchState,
+    /// Counts fetches, so that waiting consumers take turns.
     fetches: usize,
-    /// A sole consumer's huge messages are read back one at a time, each when the last is written.
+    /// The permit of the last huge message that was read. A queue with one consumer reads the next
+    /// huge message only when this one has been written to the socket.
     last_huge: Weak<MemoryPermit>,
-    windows: VecDeque<Vec<QueuePosition>>,
-    windows_end: Option<MonotonicTime>,
+    /// The pages that were read, oldest first.
+    pages: VecDeque<Vec<QueuePosition>>,
+    pages_expire_at: Option<MonotonicTime>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fetching {
-    No,
-    /// Waiting for memory since then.
-    Starved(MonotonicTime),
-    Yes,
+enum FetchState {
+    Idle,
+    /// The queue has been waiting for a memory permit since this time.
+    AwaitingMemory(MonotonicTime),
+    Reading,
+}
+
+/// What paging needs to know about a queue's consumers to choose a fetch.
+#[derive(Clone, Copy)]
+pub(super) struct Readers<'a> {
+    /// The consumers whose next message is paged out, each with the position of that message.
+    pub(super) waiting: &'a [(ConsumerId, QueuePosition)],
+    pub(super) has_any: bool,
+    pub(super) has_several: bool,
 }
 
 impl Paging {
-    pub(super) fn new(stash: QueueStore, memory: Arc<Memory>) -> Self {
-        let (wanted, exiling, last_huge, windows) = Default::default();
-        let fetching = Fetching::No;
+    pub(super) fn new(store: QueueStore, memory: Arc<Memory>) -> Self {
         Self {
-            stash,
+            store,
             memory,
-            wanted,
-            exiling,
-            fetching,
+            fetch_state: FetchState::Idle,
             fetches: 0,
-            last_huge,
-            windows,
-            windows_end: None,
+            last_huge: Weak::new(),
+            pages: VecDeque::new(),
+            pages_expire_at: None,
         }
     }
 
-    pub(super) fn is_awaited_by(&self, consumer: ConsumerId) -> bool {
-        self.wanted.iter().any(|(waiting, _)| *waiting == consumer)
+    /// Returns the queue's messages on disk.
+    pub(super) fn store_mut(&mut self) -> &mut QueueStore {
+        &mut self.store
     }
 
+    pub(super) fn is_disk_short(&self) -> bool {
+        self.memory.is_disk_short()
+    }
+
+    /// Returns when to retry a fetch or to drop unused pages.
     pub(super) fn deadline(&self, now: MonotonicTime) -> Option<MonotonicTime> {
-        let is_starved = matches!(self.fetching, Fetching::Starved(_));
-        earlier(is_starved.then(|| now + ASK_AGAIN), self.windows_end)
+        let awaits_memory = matches!(self.fetch_state, FetchState::AwaitingMemory(_));
+        earlier(awaits_memory.then(|| now + PERMIT_RETRY_INTERVAL), self.pages_expire_at)
     }
 
-    /// Makes a message that is going to stay a while cost no more than it must. It lets go of its
-    /// read buffer or, if memory is tight, of its bytes too.
-    pub(super) fn relieve(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
+    /// Returns whether a new message of `size` bytes goes straight to disk. `is_needed_soon` is
+    /// false if the message is deferred or the queue has no consumer.
+    pub(super) fn should_page_out(
+        &self,
+        size: usize,
+        is_needed_soon: bool,
+        backlog: &Backlog,
+    ) -> bool {
+        let allowance = match self.memory.pressure() {
+            Pressure::Low => return false,
+            _ if !is_needed_soon => 0,
+            pressure => self.memory.allowance(pressure),
+        };
+        backlog.memory_size() + size > allowance && self.memory.may_spill()
+    }
+
+    /// Shrinks a message that will stay for a while. It is paged out if memory is tight, and is
+    /// otherwise copied out of its read buffer.
+    pub(super) fn shrink(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
         self.evict_if_tight(seq, entry, effects);
         self.unpin(entry);
     }
@@ -94,183 +121,156 @@ impl Paging {
         entry.unpin(&self.memory);
     }
 
-    /// Drops the bytes of a delivered message that the disk has, if they are in the way. That costs
-    /// nothing, and a consumer may hold more than all our memory.
+    /// Pages out a delivered message that is on disk already, if it is huge or memory is tight.
+    /// That needs no write, and a consumer's unacked messages may exceed all of the memory.
     pub(super) fn evict_delivered(&self, entry: &mut Entry) {
-        if entry.home.is_some()
+        if entry.log.is_some()
             && (self.is_huge(entry.size()) || self.memory.pressure() >= Pressure::Tight)
         {
             entry.message = None;
         }
     }
 
-    pub(super) fn is_disk_short(&self) -> bool {
-        self.memory.is_disk_short()
+    /// Returns whether [`Self::evict_if_tight`] would page the message out.
+    pub(super) fn would_evict(&self, entry: &Entry) -> bool {
+        self.memory.pressure() >= Pressure::Tight
+            && (entry.log.is_some() || self.memory.may_spill())
     }
 
-    fn window(&self) -> usize {
+    /// Pages a message out if memory is tight, spilling it to the scratch log if no log has it.
+    pub(super) fn evict_if_tight(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
+        if self.memory.pressure() < Pressure::Tight {
+            return;
+        }
+        if let (None, Some(message)) = (entry.log, &entry.message)
+            && self.memory.may_spill()
+        {
+            self.store.put(Log::Scratch, Source::Memory(message), seq, effects);
+            entry.log = Some(Log::Scratch);
+        }
+        entry.message.take_if(|_| entry.log.is_some());
+    }
+
+    /// Returns the page to read now, if one is needed and there is memory for it. No other fetch
+    /// begins until [`Self::end_fetch`].
+    pub(super) fn next_fetch(
+        &mut self,
+        readers: Readers<'_>,
+        backlog: &Backlog,
+        dead_letters: &OutgoingDeadLetters,
+        now: MonotonicTime,
+    ) -> Option<Fetch> {
+        let since = match self.fetch_state {
+            FetchState::Reading => return None,
+            FetchState::AwaitingMemory(since) => since,
+            FetchState::Idle => now,
+        };
+        self.fetch_state = FetchState::Idle;
+        let (log, seqs, bytes) = (self.select_awaited(readers, backlog, dead_letters))
+            .or_else(|| self.select_read_ahead(readers, backlog))?;
+        self.fetch_state = FetchState::AwaitingMemory(since);
+        let (is_huge, waited) = (self.is_huge(bytes), now.since(since));
+        if is_huge
+            && !readers.has_several
+            && self.last_huge.strong_count() > 0
+            && waited < PAGE_LIFETIME
+        {
+            return None;
+        }
+        let permit = self.memory.reserve_to_deliver(bytes, self.memory.stuck_for(waited, now))?;
+        if is_huge {
+            self.memory.note_huge_read(now);
+            self.last_huge = Arc::downgrade(&permit);
+        }
+        self.fetch_state = FetchState::Reading;
+        self.fetches += 1;
+        Some(Fetch { log, seqs, permit })
+    }
+
+    pub(super) fn end_fetch(&mut self) {
+        self.fetch_state = FetchState::Idle;
+    }
+
+    /// Pages out the oldest pages before a new one is added.
+    pub(super) fn make_room_for_page(&mut self, backlog: &mut Backlog) {
+        // Each reader may use a page in each log, and one page is read ahead. Older pages hold only
+        // messages that selectors have skipped.
+        self.drop_pages(2 * backlog.readers() + 1, backlog);
+    }
+
+    /// Remembers the positions that a fetch has paged in, so that they can be paged out again.
+    pub(super) fn add_page(&mut self, page: Vec<QueuePosition>, now: MonotonicTime) {
+        self.pages.push_back(page);
+        self.pages_expire_at = Some(now + PAGE_LIFETIME);
+    }
+
+    pub(super) fn drop_expired_pages(&mut self, backlog: &mut Backlog, now: MonotonicTime) {
+        if self.pages_expire_at.take_if(|due| *due <= now).is_some() {
+            self.drop_pages(0, backlog);
+        }
+    }
+
+    /// Pages out all but the newest `keep` pages.
+    fn drop_pages(&mut self, keep: usize, backlog: &mut Backlog) {
+        let old = self.pages.len().saturating_sub(keep);
+        for position in self.pages.drain(..old).flatten() {
+            backlog.modify(position, |entry| entry.message = None);
+        }
+    }
+
+    /// Selects a page that a consumer or the dead letters wait for. They take turns.
+    fn select_awaited(
+        &self,
+        Readers { waiting, .. }: Readers<'_>,
+        backlog: &Backlog,
+        dead_letters: &OutgoingDeadLetters,
+    ) -> Option<Selection> {
+        match waiting.get(self.fetches % (waiting.len() + 1)) {
+            None if !dead_letters.is_empty() => select(dead_letters.run(), self.page_bytes()),
+            turn => select(backlog.run_from(turn.or(waiting.first())?.1), self.page_bytes()),
+        }
+    }
+
+    /// Selects the next page once consumers have begun on the last, so that they need not wait.
+    fn select_read_ahead(&self, readers: Readers<'_>, backlog: &Backlog) -> Option<Selection> {
+        let page = self.pages.back()?;
+        let (first, last) = (*page.first()?, *page.last()?);
+        let has_begun = readers.has_any && !backlog.contains(first);
+        let next = backlog
+            .paged_after(last)
+            .filter(|_| has_begun && self.page_bytes() > SMALL_PAGE_BYTES)?;
+        select(backlog.run_from(next), self.page_bytes())
+            .filter(|(.., bytes)| *bytes <= self.page_bytes())
+    }
+
+    fn page_bytes(&self) -> usize {
         let is_tight = self.memory.pressure() >= Pressure::Tight;
-        if is_tight { SMALL_WINDOW } else { WINDOW.min(self.memory.limit() / 64) }
+        if is_tight { SMALL_PAGE_BYTES } else { PAGE_BYTES.min(self.memory.limit() / 64) }
     }
 
     fn is_huge(&self, size: usize) -> bool {
         size > self.memory.limit() / 8
     }
-
-    /// Whether [`Self::evict_if_tight`] would free its bytes.
-    pub(super) fn would_evict(&self, entry: &Entry) -> bool {
-        self.memory.pressure() >= Pressure::Tight
-            && (entry.home.is_some() || self.memory.may_spill())
-    }
-
-    pub(super) fn evict_if_tight(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
-        if self.memory.pressure() < Pressure::Tight {
-            return;
-        }
-        if let (None, Some(message)) = (entry.home, &entry.message)
-            && self.memory.may_spill()
-        {
-            self.stash.put(Log::Scratch, Source::Memory(message), seq, effects);
-            entry.home = Some(Log::Scratch);
-        }
-        entry.message.take_if(|_| entry.home.is_some());
-    }
 }
 
-impl State {
-    /// Whether a new message of this size goes straight to disk.
-    pub(super) fn is_for_disk(&self, size: usize, is_deferred: bool) -> bool {
-        let memory = &self.paging.memory;
-        let allowance = match memory.pressure() {
-            Pressure::Low => return false,
-            _ if is_deferred || !self.has_consumers() => 0,
-            pressure => memory.allowance(pressure),
-        };
-        self.backlog.weight() + size > allowance && memory.may_spill()
-    }
-
-    /// What to read back now, if anything.
-    pub(crate) fn next_fetch(&mut self, now: MonotonicTime) -> Option<Fetch> {
-        let since = match self.paging.fetching {
-            Fetching::Yes => return None,
-            Fetching::Starved(since) => since,
-            Fetching::No => now,
-        };
-        self.paging.fetching = Fetching::No;
-        let (log, seqs, bytes) = self.awaited().or_else(|| self.ahead())?;
-        let (is_shared, paging) = (self.consumers.len() > 1, &mut self.paging);
-        paging.fetching = Fetching::Starved(since);
-        let (is_huge, waited) = (paging.is_huge(bytes), now.since(since));
-        if is_huge && !is_shared && paging.last_huge.strong_count() > 0 && waited < WINDOW_LIFE {
-            return None;
-        }
-        let permit =
-            paging.memory.reserve_to_deliver(bytes, paging.memory.stuck_for(waited, now))?;
-        if is_huge {
-            paging.memory.note_huge_read(now);
-            paging.last_huge = Arc::downgrade(&permit);
-        }
-        paging.fetching = Fetching::Yes;
-        paging.fetches += 1;
-        Some(Fetch { log, seqs, permit })
-    }
-
-    /// What consumers or exiles wait for, of which each gets its turn.
-    fn awaited(&self) -> Option<Selection> {
-        let Paging { wanted, exiling, fetches, .. } = &self.paging;
-        match wanted.get(fetches % (wanted.len() + 1)) {
-            None if !exiling.is_empty() => {
-                let dead_letters =
-                    exiling.iter().map(|(seq, (it, _))| (*seq, it.size(), it.only_in()));
-                choose(dead_letters, self.paging.window())
-            }
-            turn => self.window_from(turn.or(wanted.first())?.1),
-        }
-    }
-
-    /// The next window, once consumers have begun on the last, so that they need not wait for it.
-    fn ahead(&self) -> Option<Selection> {
-        let last = self.paging.windows.back()?;
-        let (first, last) = (*last.first()?, *last.last()?);
-        let has_begun = self.has_consumers() && !self.backlog.contains(first);
-        let next = self
-            .backlog
-            .paged_after(last)
-            .filter(|_| has_begun && self.paging.window() > SMALL_WINDOW)?;
-        self.window_from(next).filter(|(.., bytes)| *bytes <= self.paging.window())
-    }
-
-    fn window_from(&self, place: QueuePosition) -> Option<Selection> {
-        choose(self.backlog.lane(place).run_from(place.seq()), self.paging.window())
-    }
-
-    pub(crate) fn page_in(&mut self, messages: Vec<(Seq, Message)>, effects: &mut Effects) {
-        // Each reader may be in both logs, and a window ahead. Older ones hold what selectors passed.
-        self.drop_windows(2 * self.backlog.readers() + 1);
-        let mut window = Vec::with_capacity(messages.len());
-        for (seq, message) in messages {
-            if let Some((entry, _)) = self.paging.exiling.get_mut(&seq) {
-                entry.fill(message);
-            } else if self.abroad.is_outbox {
-                let place = *window.push_mut(QueuePosition::new(Headers::DEFAULT_PRIORITY, seq));
-                self.backlog.lane_mut(place).page_in(seq, message);
-                self.backlog.lane_mut(place).relieve(seq, Entry::flatten);
-            } else {
-                let place = *window.push_mut(QueuePosition::new(message.headers().priority, seq));
-                self.backlog.lane_mut(place).page_in(seq, message);
-            }
-        }
-        self.hand_over_exiles(effects);
-        self.paging.windows.push_back(window);
-        self.paging.windows_end = Some(effects.now.monotonic + WINDOW_LIFE);
-        self.upkeep.note_arrival(effects.now.monotonic);
-    }
-
-    pub(crate) fn end_fetch(&mut self, effects: &mut Effects) {
-        self.paging.fetching = Fetching::No;
-        if self.is_finished() {
-            self.paging.stash.delete(effects);
-        }
-    }
-
-    /// Whether it is closed, and its last dead letter has left.
-    pub(super) fn is_finished(&self) -> bool {
-        self.is_closed() && self.paging.exiling.is_empty()
-    }
-
-    pub(super) fn drop_stale_windows(&mut self, now: MonotonicTime) {
-        if self.paging.windows_end.take_if(|end| *end <= now).is_some() {
-            self.drop_windows(0);
-        }
-    }
-
-    /// Drops the bytes of all but the `newest` windows.
-    fn drop_windows(&mut self, newest: usize) {
-        let old = self.paging.windows.len().saturating_sub(newest);
-        for place in self.paging.windows.drain(..old).flatten() {
-            self.backlog.lane_mut(place).relieve(place.seq(), |entry| entry.message = None);
-        }
-    }
-}
-
-/// Of messages in order, each with its size and the log that it must be read from, those that are
-/// within `window` bytes of the first and in the same log.
-fn choose(
+/// Selects the messages that are within `page_bytes` of the first and are paged out to the same
+/// log. Each item is a sequence number, a size, and the log to read the message from.
+fn select(
     messages: impl Iterator<Item = (Seq, usize, Option<Log>)>,
-    window: usize,
+    page_bytes: usize,
 ) -> Option<Selection> {
     let mut messages = messages.peekable();
     let log = messages.peek()?.2?;
     let (mut seqs, mut spanned, mut needed) = (Vec::new(), 0, 0);
-    for (seq, size, home) in messages {
-        let weight = size + Memory::overhead(1);
-        if spanned > 0 && spanned + weight > window {
+    for (seq, size, paged_out_to) in messages {
+        let memory_size = size + Memory::overhead(1);
+        if spanned > 0 && spanned + memory_size > page_bytes {
             break;
-        } else if home == Some(log) {
+        } else if paged_out_to == Some(log) {
             seqs.push(seq);
-            needed += weight;
+            needed += memory_size;
         }
-        spanned += weight;
+        spanned += memory_size;
     }
     Some((log, seqs, needed))
 }

@@ -4,9 +4,8 @@
 //! once. The count lets the queue slow such a loop down with the retry delays.
 
 use ferrymq_jms::ConsumerId;
-use foldhash::HashMap;
-
 use ferrymq_store::Seq;
+use foldhash::HashMap;
 
 #[derive(Default)]
 pub(super) struct Releases {

@@ -1,0 +1,333 @@
+//! The messages that wait for a consumer, in the order of delivery.
+
+mod level;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use ferrymq_jms::{ConsumerId, Headers, Message, Timestamp};
+use ferrymq_store::{DeliveryCounts, Seq};
+use foldhash::HashMap;
+
+use self::level::{LevelCursor, PriorityLevel};
+use super::entry::Entry;
+use crate::disk::Log;
+use crate::memory::Memory;
+
+const LEVELS: usize = Headers::MAX_PRIORITY as usize + 1;
+
+/// A message's position in the order of delivery: its priority level, then its sequence number. The
+/// lower position is delivered first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct QueuePosition(pub(super) u64);
+
+/// The messages that are ready for delivery, whether in memory or paged out.
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// One level for each priority, from the highest down.
+    levels: [PriorityLevel; LEVELS],
+    /// One bit for each level that has ever had a message. Usually only one is set.
+    used_levels: u16,
+    len: usize,
+    bytes: usize,
+    /// A heap of expiry times. Those of messages that have left stay in it until they are due or
+    /// outnumber the others.
+    expiries: BinaryHeap<Reverse<(Timestamp, QueuePosition)>>,
+    /// How far each browser or filtering consumer has searched, so that it examines each message
+    /// once.
+    cursors: HashMap<ConsumerId, [LevelCursor; LEVELS]>,
+    /// Whether a message was offered again since the last call of [`Self::take_has_returns`].
+    has_returns: bool,
+}
+
+impl QueuePosition {
+    const SEQ_BITS: u32 = 60;
+
+    pub(super) fn new(priority: u8, seq: Seq) -> Self {
+        Self::in_level(Headers::MAX_PRIORITY.saturating_sub(priority).into(), seq)
+    }
+
+    pub(super) fn seq(self) -> Seq {
+        self.0 % (1 << Self::SEQ_BITS)
+    }
+
+    fn in_level(level: usize, seq: Seq) -> Self {
+        Self((level as u64) << Self::SEQ_BITS | seq)
+    }
+
+    fn level(self) -> usize {
+        (self.0 >> Self::SEQ_BITS) as usize
+    }
+
+    fn priority(self) -> u8 {
+        Headers::MAX_PRIORITY - self.level() as u8
+    }
+}
+
+impl Backlog {
+    pub(super) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Returns how much memory the backlog would take if none of it were paged out.
+    pub(super) fn memory_size(&self) -> usize {
+        self.bytes + self.len * Memory::overhead(1)
+    }
+
+    fn level(&self, of: QueuePosition) -> &PriorityLevel {
+        &self.levels[of.level()]
+    }
+
+    fn level_mut(&mut self, of: QueuePosition) -> &mut PriorityLevel {
+        &mut self.levels[of.level()]
+    }
+
+    /// Adds a message that no cursor has passed.
+    pub(super) fn push(&mut self, seq: Seq, entry: Entry) {
+        let position = self.count(seq, &entry);
+        if entry.message.is_some() {
+            self.level_mut(position).insert_resident(seq, entry);
+        } else if !self.level_mut(position).try_insert_paged(seq, &entry) {
+            self.offer_again(position, entry);
+        }
+    }
+
+    /// Puts a message that was delivered or deferred back at its original position.
+    pub(super) fn reinsert(&mut self, seq: Seq, entry: Entry) {
+        if self.cursors.is_empty()
+            && entry.group.is_none()
+            && entry.counts == DeliveryCounts::default()
+        {
+            // The entry has no history to keep, and there is no cursor that has passed it.
+            return self.push(seq, entry);
+        }
+        let position = self.count(seq, &entry);
+        self.offer_again(position, entry);
+    }
+
+    pub(super) fn contains(&self, position: QueuePosition) -> bool {
+        self.level(position).contains(position.seq())
+    }
+
+    /// Returns the entry at `position`, if its message is in memory.
+    pub(super) fn resident(&self, position: QueuePosition) -> Option<&Entry> {
+        self.level(position).get(position.seq()).filter(|entry| entry.message.is_some())
+    }
+
+    /// Returns copies of the entries from `from` on, in order of delivery, leaving out sequence
+    /// numbers from `end` on.
+    pub(super) fn iter_from(
+        &self,
+        from: QueuePosition,
+        end: Seq,
+    ) -> impl Iterator<Item = (QueuePosition, Entry)> {
+        levels_in(self.used_levels).filter(move |level| *level >= from.level()).flat_map(
+            move |index| {
+                let (level, start) =
+                    (&self.levels[index], from.max(QueuePosition::in_level(index, 0)).seq());
+                let seqs =
+                    std::iter::successors(level.first_from(start), |seq| level.first_from(seq + 1));
+                seqs.take_while(move |seq| *seq < end).filter_map(move |seq| {
+                    let position = QueuePosition::in_level(index, seq);
+                    Some((position, level.describe(seq, position.priority())?))
+                })
+            },
+        )
+    }
+
+    /// Returns the position of the message that arrived first.
+    pub(super) fn oldest(&self) -> Option<QueuePosition> {
+        let first_of =
+            |level: usize| Some(QueuePosition::in_level(level, self.levels[level].first_from(0)?));
+        levels_in(self.used_levels).filter_map(first_of).min_by_key(|position| position.seq())
+    }
+
+    /// Returns the first position from `position` on, at the same priority, that holds a compact
+    /// paged-out entry.
+    pub(super) fn paged_after(&self, position: QueuePosition) -> Option<QueuePosition> {
+        let seq = self.level(position).first_paged_from(position.seq())?;
+        Some(QueuePosition::in_level(position.level(), seq))
+    }
+
+    pub(super) fn remove(&mut self, position: QueuePosition) -> Option<Entry> {
+        let entry = self.level_mut(position).remove(position.seq(), position.priority())?;
+        self.uncount(&entry);
+        Some(entry)
+    }
+
+    /// Removes the [first](Self::first) message if it is in memory, has no group and has not
+    /// expired. This is the fast path of dispatch.
+    #[inline]
+    pub(super) fn pop_plain(&mut self, now: Timestamp) -> Option<(Seq, Entry)> {
+        let level =
+            levels_in(self.used_levels).find(|level| !self.levels[*level].offers_nothing())?;
+        let is_plain = |entry: &Entry| {
+            entry.message.is_some() && entry.group.is_none() && !entry.is_expired(now)
+        };
+        self.levels[level].pop_resident_if(is_plain).inspect(|(_, entry)| self.uncount(entry))
+    }
+
+    /// Hides a message from dispatch while it waits for its group.
+    pub(super) fn park(&mut self, position: QueuePosition) {
+        self.level_mut(position).park(position.seq());
+    }
+
+    /// Offers a parked message again, and returns whether it was still there.
+    pub(super) fn unpark(&mut self, position: QueuePosition) -> bool {
+        let parked = self.level_mut(position).remove_parked(position.seq());
+        parked.map(|entry| self.offer_again(position, entry)).is_some()
+    }
+
+    pub(super) fn take_has_returns(&mut self) -> bool {
+        std::mem::take(&mut self.has_returns)
+    }
+
+    pub(super) fn next_expiry(&self) -> Option<Timestamp> {
+        self.expiries.peek().map(|Reverse((due, _))| *due)
+    }
+
+    /// Returns the position of a message whose expiry time has passed. The message may already have
+    /// left the backlog.
+    pub(super) fn pop_expired(&mut self, now: Timestamp) -> Option<QueuePosition> {
+        self.next_expiry().filter(|due| *due <= now)?;
+        self.expiries.pop().map(|Reverse((_, position))| position)
+    }
+
+    /// Returns the next message for a consumer that has no filter.
+    pub(super) fn first(&self) -> Option<QueuePosition> {
+        levels_in(self.used_levels)
+            .find_map(|level| Some(QueuePosition::in_level(level, self.levels[level].first()?)))
+    }
+
+    /// Returns the next message that a consumer `wants`, or that must be paged in to find out. Each
+    /// skipped message costs one unit of `effort`, and the result is meaningless once that reaches
+    /// zero.
+    pub(super) fn search(
+        &mut self,
+        consumer: ConsumerId,
+        effort: &mut usize,
+        wants: impl Fn(Seq, &Entry) -> bool,
+    ) -> Option<QueuePosition> {
+        let cursors = self.cursors.entry(consumer).or_default();
+        levels_in(self.used_levels).find_map(|level| {
+            Some(QueuePosition::in_level(
+                level,
+                self.levels[level].search(&mut cursors[level], effort, &wants)?,
+            ))
+        })
+    }
+
+    /// Returns the next message that a browser has not seen. If that message is in memory, the
+    /// browser's cursor moves past it.
+    pub(super) fn browse(&mut self, browser: ConsumerId) -> Option<QueuePosition> {
+        let cursors =
+            self.cursors.entry(browser).or_default().each_ref().map(LevelCursor::next_seq);
+        let position = levels_in(self.used_levels).find_map(|level| {
+            Some(QueuePosition::in_level(level, self.levels[level].first_from(cursors[level])?))
+        })?;
+        if self.resident(position).is_some() {
+            self.cursors.entry(browser).or_default()[position.level()].move_to(position.seq() + 1);
+        }
+        Some(position)
+    }
+
+    /// Moves a browser's cursor back, so that it sees the message at `position` and all later ones
+    /// again.
+    pub(super) fn rewind_browser(&mut self, browser: ConsumerId, position: QueuePosition) {
+        let cursor = &mut self.cursors.entry(browser).or_default()[position.level()];
+        cursor.move_to(cursor.next_seq().min(position.seq()));
+    }
+
+    pub(super) fn forget_cursor(&mut self, consumer: ConsumerId) {
+        self.cursors.remove(&consumer);
+    }
+
+    /// Returns how many different positions consumers may be reading at.
+    pub(super) fn readers(&self) -> usize {
+        self.cursors.len() + 1
+    }
+
+    /// Returns the lowest sequence number from `seq` on that has a full entry.
+    pub(super) fn first_entry_from(&self, seq: Seq) -> Option<Seq> {
+        self.entries_from(seq).filter_map(|mut run| run.next()).map(QueuePosition::seq).min()
+    }
+
+    /// Returns the positions of the full entries whose sequence numbers are in `seqs`.
+    pub(super) fn entries_in(&self, seqs: Range<Seq>) -> Vec<QueuePosition> {
+        let runs = self.entries_from(seqs.start);
+        runs.flat_map(|run| run.take_while(|position| position.seq() < seqs.end)).collect()
+    }
+
+    /// Returns the positions of the full entries from `seq` on, as several sorted runs.
+    fn entries_from(&self, seq: Seq) -> impl Iterator<Item = impl Iterator<Item = QueuePosition>> {
+        levels_in(self.used_levels).flat_map(move |level| {
+            let parts = self.levels[level].entries_from(seq);
+            parts.map(move |part| part.map(move |seq| QueuePosition::in_level(level, seq)))
+        })
+    }
+
+    /// Returns the messages from `position` on that one fetch could read: the sequence number and
+    /// size of each, and its log if it is paged out.
+    pub(super) fn run_from(
+        &self,
+        position: QueuePosition,
+    ) -> impl Iterator<Item = (Seq, usize, Option<Log>)> {
+        self.level(position).run_from(position.seq())
+    }
+
+    /// Puts a message that was read from disk back into its entry, if the entry is still here.
+    pub(super) fn page_in(&mut self, position: QueuePosition, message: Message) {
+        self.level_mut(position).page_in(position.seq(), message);
+    }
+
+    /// Calls `change` on the full entry at `position`, if there is one. `change` may page it out.
+    pub(super) fn modify(&mut self, position: QueuePosition, change: impl FnOnce(&mut Entry)) {
+        self.level_mut(position).modify(position.seq(), change);
+    }
+
+    fn count(&mut self, seq: Seq, entry: &Entry) -> QueuePosition {
+        let position = QueuePosition::new(entry.priority, seq);
+        self.used_levels |= 1 << position.level();
+        self.len += 1;
+        self.bytes += entry.size();
+        self.expiries.extend(entry.expires.map(|expiry| Reverse((expiry, position))));
+        position
+    }
+
+    #[inline]
+    fn uncount(&mut self, entry: &Entry) {
+        self.len -= 1;
+        self.bytes -= entry.size();
+        if self.expiries.len() > 2 * self.len {
+            self.prune_expiries();
+        }
+    }
+
+    fn prune_expiries(&mut self) {
+        let mut expiries = std::mem::take(&mut self.expiries).into_vec();
+        expiries.retain(|Reverse((_, position))| self.contains(*position));
+        // A requeued message has two items in the heap.
+        expiries.sort_unstable_by_key(|Reverse(expiry)| *expiry);
+        expiries.dedup();
+        expiries.shrink_to(2 * expiries.len() + 64);
+        self.expiries = expiries.into();
+    }
+
+    fn offer_again(&mut self, position: QueuePosition, entry: Entry) {
+        self.level_mut(position).insert_returned(position.seq(), entry);
+        self.cursors
+            .values_mut()
+            .for_each(|cursors| cursors[position.level()].note_return(position.seq()));
+        self.has_returns = true;
+    }
+}
+
+fn levels_in(used_levels: u16) -> impl Iterator<Item = usize> {
+    (used_levels.trailing_zeros() as usize..LEVELS)
+        .filter(move |level| used_levels & (1 << level) != 0)
+}

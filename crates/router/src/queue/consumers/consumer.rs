@@ -1,0 +1,462 @@
+//! One consumer, as its queue sees it.
+//!
+//! Dispatch *assigns* a message to the consumer and signals its connection. The connection then
+//! *takes* the message, which makes it an unacked delivery. Until then the queue may *recall* it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem::{replace, take};
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrymq_jms::{
+    Access, ConsumerId, Delivery, Enlistment, Event, Flow, Message, MessageId, Outcome, Selector,
+    SelectorInput, Subscribe, Tag, Timestamp, TransactionId,
+};
+use ferrymq_store::{DeliveryCounts, Position, Seq};
+use foldhash::{HashMap, HashSet};
+
+use super::fallback::Fallback;
+use super::unacked::{TransactionAcks, Unacked, UnackedSet};
+use crate::effects::Effects;
+use crate::mailbox::Mailbox;
+use crate::queue::backlog::QueuePosition;
+use crate::queue::entry::{Entry, GroupId};
+use crate::queue::messages::Messages;
+use crate::queue::paging::Paging;
+use crate::queue::scan::{Location, ScannedMessage};
+use crate::queue::{BlockingConsumer, ConsumerFigures};
+
+/// The limit on messages that are assigned to a consumer and not yet taken. It is enough for one
+/// large write, and small enough that a stalled consumer keeps little from the others.
+const MAX_ASSIGNED_BYTES: usize = 512 << 10;
+
+/// Entries with their sequence numbers.
+type Entries = Vec<(Seq, Entry)>;
+
+/// A consumer's settings, its flow control, and the messages that it has.
+pub(crate) struct Consumer {
+    id: ConsumerId,
+    mailbox: Arc<Mailbox>,
+    access: Access,
+    settle_on_write: bool,
+    selector: Option<Selector>,
+    fallback: Option<Box<Fallback>>,
+    flow: Flow,
+    credit: usize,
+
+    /// Whether the connection has been told that there is something to take.
+    is_signalled: bool,
+    /// Whether the consumer is in a ready list.
+    is_ready: bool,
+    /// A detached consumer remains only for deliveries that are being written or committed.
+    is_detached: bool,
+    liveness: Liveness,
+
+    /// The messages that this consumer has declared undeliverable.
+    undeliverable_here: HashSet<Seq>,
+    /// Parked messages of this consumer's groups, which dispatch found for other consumers.
+    reserved: BTreeMap<QueuePosition, GroupId>,
+    assigned: VecDeque<(Seq, Entry)>,
+    assigned_bytes: usize,
+    unacked: UnackedSet,
+    transactions: HashMap<TransactionId, TransactionAcks>,
+    next_tag: Tag,
+}
+
+/// Whether a consumer's connection takes the messages that are assigned to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Liveness {
+    Active,
+    /// The connection has taken nothing since the last sweep.
+    Suspect,
+    /// The messages were recalled to free memory. No more are assigned until the next take.
+    Stalled,
+}
+
+/// The result of [`State::take`](crate::queue::State::take).
+#[derive(Default)]
+pub(crate) struct Taken {
+    /// The total size of the delivered messages.
+    pub bytes: usize,
+    /// More can be taken once this position is durable. Until then, the consumer is not signalled.
+    pub(crate) held_back: Option<Position>,
+}
+
+impl Consumer {
+    pub(crate) fn new(id: ConsumerId, mailbox: Arc<Mailbox>, request: Subscribe) -> Self {
+        Self {
+            id,
+            mailbox,
+            access: request.access,
+            settle_on_write: request.settle_on_write,
+            selector: request.selector,
+            fallback: None,
+            flow: request.flow,
+            credit: if request.flow == Flow::Credit { 0 } else { usize::MAX },
+            is_signalled: false,
+            is_ready: false,
+            is_detached: false,
+            liveness: Liveness::Active,
+            undeliverable_here: HashSet::default(),
+            reserved: BTreeMap::new(),
+            assigned: VecDeque::new(),
+            assigned_bytes: 0,
+            unacked: UnackedSet::default(),
+            transactions: HashMap::default(),
+            next_tag: 0,
+        }
+    }
+
+    /// Makes this a fallback consumer, which gets only messages that no ordinary consumer takes
+    /// now. If `defers` is true for a message, the consumer also leaves it for as long as any
+    /// ordinary consumer's selector matches it, even if that consumer has no room.
+    pub(crate) fn into_fallback(self, defers: impl Fn(&Message) -> bool + Send + 'static) -> Self {
+        Self { fallback: Some(Box::new(Fallback::new(defers))), ..self }
+    }
+
+    pub(super) fn id(&self) -> ConsumerId {
+        self.id
+    }
+
+    pub(super) fn access(&self) -> Access {
+        self.access
+    }
+
+    pub(super) fn selector(&self) -> Option<&Selector> {
+        self.selector.as_ref()
+    }
+
+    pub(super) fn is_browser(&self) -> bool {
+        self.access == Access::Browse
+    }
+
+    pub(super) fn is_fallback(&self) -> bool {
+        self.fallback.is_some()
+    }
+
+    pub(super) fn fallback_mut(&mut self) -> Option<&mut Fallback> {
+        self.fallback.as_deref_mut()
+    }
+
+    pub(super) fn is_attached(&self) -> bool {
+        !self.is_detached
+    }
+
+    /// Returns whether the consumer is attached, and is neither a browser nor a fallback.
+    pub(super) fn is_ordinary(&self) -> bool {
+        self.is_attached() && !self.is_fallback() && !self.is_browser()
+    }
+
+    /// Returns whether the consumer has detached and has no delivery left.
+    pub(super) fn is_finished(&self) -> bool {
+        self.is_detached && self.unacked.is_empty() && self.transactions.is_empty()
+    }
+
+    pub(super) fn shares_connection_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.mailbox, &other.mailbox)
+    }
+
+    pub(super) fn set_credit(&mut self, credit: usize) {
+        self.credit = credit;
+    }
+
+    /// Returns whether prefetch and credit allow another message to be assigned.
+    pub(super) fn has_room(&self) -> bool {
+        let unsettled = self.unacked.len() + self.assigned.len();
+        let is_within_prefetch = match self.flow {
+            Flow::Window { messages, bytes } => {
+                unsettled == 0
+                    || (unsettled < messages && self.unacked.bytes() + self.assigned_bytes < bytes)
+            }
+            Flow::Credit => true,
+        };
+        is_within_prefetch
+            && self.assigned.len() < self.credit
+            && self.assigned_bytes < MAX_ASSIGNED_BYTES
+            && !self.is_detached
+            && self.liveness != Liveness::Stalled
+    }
+
+    /// Returns how many more messages prefetch and credit allow.
+    pub(super) fn room(&self) -> usize {
+        let within_prefetch = match self.flow {
+            Flow::Window { messages, .. } => {
+                messages.saturating_sub(self.unacked.len() + self.assigned.len())
+            }
+            Flow::Credit => usize::MAX,
+        };
+        within_prefetch.min(self.credit.saturating_sub(self.assigned.len()))
+    }
+
+    /// Returns whether the consumer has neither credit nor deliveries, as between two polls.
+    pub(super) fn is_between_polls(&self) -> bool {
+        self.credit == 0 && self.unacked.is_empty()
+    }
+
+    pub(super) fn settled_count(&self) -> u64 {
+        self.next_tag - self.unacked.len() as u64
+    }
+
+    /// Returns whether the consumer must be added to a ready list, and notes that it then is in one.
+    pub(super) fn become_ready(&mut self) -> bool {
+        let becomes_ready = !self.is_ready && self.has_room();
+        self.is_ready |= becomes_ready;
+        becomes_ready
+    }
+
+    pub(super) fn leave_ready_list(&mut self) {
+        self.is_ready = false;
+    }
+
+    /// Returns whether the consumer may skip some messages.
+    pub(super) fn has_filter(&self) -> bool {
+        self.selector.is_some()
+            || !self.undeliverable_here.is_empty()
+            || self.fallback.as_ref().is_some_and(|fallback| fallback.may_leave_any())
+    }
+
+    /// Returns whether the consumer would take a message. For a message that is paged out, the
+    /// result says only whether it is worth paging in.
+    pub(super) fn wants(&self, seq: Seq, entry: &Entry) -> bool {
+        let selects = |(selector, message): (&Selector, _)| {
+            selector.matches(&SelectorInput::new(message, entry.counts.redeliveries.into()))
+        };
+        self.selector.as_ref().zip(entry.message.as_ref()).is_none_or(selects)
+            && !self.is_undeliverable(seq)
+            && !self.fallback.as_ref().is_some_and(|fallback| fallback.leaves(entry))
+    }
+
+    pub(super) fn is_undeliverable(&self, seq: Seq) -> bool {
+        self.undeliverable_here.contains(&seq)
+    }
+
+    pub(super) fn mark_undeliverable(&mut self, seq: Seq) {
+        self.undeliverable_here.insert(seq);
+    }
+
+    pub(super) fn reserve(&mut self, position: QueuePosition, group: GroupId) {
+        self.reserved.insert(position, group);
+    }
+
+    pub(super) fn first_reserved(&self) -> Option<QueuePosition> {
+        self.reserved.first_key_value().map(|(position, _)| *position)
+    }
+
+    /// Cancels the first reservation if it is for `position`, and returns its group.
+    pub(super) fn unreserve(&mut self, position: QueuePosition) -> Option<GroupId> {
+        Some(self.reserved.first_entry().filter(|first| *first.key() == position)?.remove())
+    }
+
+    pub(super) fn has_assigned(&self) -> bool {
+        !self.assigned.is_empty()
+    }
+
+    pub(super) fn assign(&mut self, seq: Seq, entry: Entry, effects: &mut Effects) {
+        self.assigned_bytes += entry.size();
+        self.assigned.push_back((seq, entry));
+        self.signal(effects);
+    }
+
+    /// Removes and returns all but the first `keep` assigned messages.
+    pub(super) fn recall(&mut self, keep: usize) -> VecDeque<(Seq, Entry)> {
+        let recalled = self.assigned.split_off(keep.min(self.assigned.len()));
+        self.assigned_bytes -= recalled.iter().map(|(_, entry)| entry.size()).sum::<usize>();
+        recalled
+    }
+
+    /// Tells the connection that there is something to take, unless it knows already.
+    pub(super) fn signal(&mut self, effects: &mut Effects) {
+        if !replace(&mut self.is_signalled, true) {
+            effects.wakers.extend(self.mailbox.post(self.id));
+        }
+    }
+
+    pub(super) fn signal_cancellation(&self, effects: &mut Effects) {
+        effects.wakers.extend(self.mailbox.post_cancellation(self.id));
+    }
+
+    /// Records that the connection is taking messages, and returns the previous liveness.
+    pub(super) fn mark_active(&mut self) -> Liveness {
+        replace(&mut self.liveness, Liveness::Active)
+    }
+
+    /// Lowers the liveness by one step and returns it, if the assigned messages hold memory that
+    /// paging would free.
+    pub(super) fn check_liveness(&mut self, paging: &Paging) -> Option<Liveness> {
+        self.assigned.back().filter(|(_, entry)| paging.would_evict(entry))?;
+        let was_active = self.liveness == Liveness::Active;
+        self.liveness = if was_active { Liveness::Suspect } else { Liveness::Stalled };
+        Some(self.liveness)
+    }
+
+    /// Adds a delivery to `events` for each assigned message that the barrier does not hold.
+    pub(super) fn take(
+        &mut self,
+        messages: &mut Messages,
+        events: &mut Vec<Event>,
+        effects: &mut Effects,
+    ) -> Taken {
+        let (mut taken, mut expired) = (Taken::default(), Vec::new());
+        while let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back) {
+            if !entry.is_expired(effects.now.wall) {
+                taken.bytes += entry.size();
+                events.push(Event::Delivery(self.deliver(seq, entry, messages)));
+            } else if !self.is_browser() {
+                expired.push((seq, entry));
+            }
+        }
+        self.is_signalled = taken.held_back.is_some();
+        expired.into_iter().for_each(|(seq, entry)| messages.expire_claimed(seq, entry, effects));
+        taken
+    }
+
+    /// Passes `send` each assigned message that the barrier does not hold, and makes its sequence
+    /// number its tag. Returns the position that the rest wait for.
+    pub(super) fn take_in_order(
+        &mut self,
+        messages: &mut Messages,
+        mut send: impl FnMut(Seq, DeliveryCounts, &Message),
+    ) -> Option<Position> {
+        let mut held_back = None;
+        while let Some((seq, mut entry)) = self.pop_assigned(messages, &mut held_back) {
+            let message = entry.message.as_ref().expect("an assigned message is in memory");
+            send(seq, entry.counts, message);
+            let id = message.metadata().id;
+            messages.paging().evict_delivered(&mut entry);
+            self.unacked.insert(seq, Unacked { seq, id, entry });
+        }
+        (self.liveness, self.is_signalled) = (Liveness::Active, held_back.is_some());
+        held_back
+    }
+
+    /// Removes all assigned messages. Returns those to transfer, which count as delivered and
+    /// settled, and those that have expired.
+    pub(super) fn take_for_transfer(&mut self, now: Timestamp) -> (Entries, Entries) {
+        let (mut live, mut expired) = (Vec::with_capacity(self.assigned.len()), Vec::new());
+        for (seq, entry) in self.assigned.drain(..) {
+            if entry.is_expired(now) { &mut expired } else { &mut live }.push((seq, entry));
+        }
+        self.credit = self.credit.saturating_sub(live.len());
+        self.next_tag += live.len() as u64;
+        (self.assigned_bytes, self.is_signalled, self.liveness) = (0, false, Liveness::Active);
+        (live, expired)
+    }
+
+    pub(super) fn has_unacked(&self) -> bool {
+        !self.unacked.is_empty()
+    }
+
+    pub(super) fn unacked_mut(&mut self) -> &mut UnackedSet {
+        &mut self.unacked
+    }
+
+    pub(super) fn find_delivery(&mut self, message: MessageId) -> Option<Tag> {
+        self.unacked.find(message, self.next_tag)
+    }
+
+    /// Moves the deliveries in `tags` into a transaction, where they wait for its end.
+    pub(super) fn settle_in_transaction(
+        &mut self,
+        tags: Range<Tag>,
+        outcome: &Outcome,
+        enlistment: Enlistment,
+        paging: &mut Paging,
+        effects: &mut Effects,
+    ) {
+        let acks = self.transactions.entry(enlistment.transaction).or_default();
+        self.unacked.drain(tags, |tag, mut unacked| {
+            paging.evict_if_tight(unacked.seq, &mut unacked.entry, effects);
+            acks.push(tag, unacked, outcome, enlistment.forgotten);
+        });
+    }
+
+    pub(super) fn end_transaction(&mut self, transaction: TransactionId) -> TransactionAcks {
+        self.transactions.remove(&transaction).unwrap_or_default()
+    }
+
+    /// Marks the consumer as detached, and returns its reservations and the deliveries that it gives
+    /// up. A consumer that settles on write keeps its deliveries while its connection `is_writing`.
+    pub(super) fn detach(
+        &mut self,
+        is_writing: bool,
+    ) -> (BTreeMap<QueuePosition, GroupId>, UnackedSet) {
+        self.is_detached = true;
+        let keeps_deliveries = is_writing && self.settle_on_write;
+        let unacked =
+            if keeps_deliveries { UnackedSet::default() } else { take(&mut self.unacked) };
+        (take(&mut self.reserved), unacked)
+    }
+
+    /// Shrinks the consumer's messages below the sequence number `end`. Assigned messages must stay
+    /// in memory, so they are only copied out of their read buffers.
+    pub(super) fn shrink_below(&mut self, end: Seq, paging: &mut Paging, effects: &mut Effects) {
+        self.unacked.sweep(end, |seq, entry| paging.shrink(seq, entry, effects));
+        let assigned = self.assigned.iter_mut().filter(|(seq, _)| *seq < end);
+        assigned.for_each(|(_, entry)| paging.unpin(entry));
+    }
+
+    /// Returns up to `most` of the consumer's messages from the tag `from` on. Assigned messages
+    /// appear under the tags that they are about to get.
+    pub(super) fn scan(&self, from: Tag, most: usize) -> Vec<ScannedMessage> {
+        let unacked = self.unacked.iter_from(from).take(most);
+        let in_transactions = self.transactions.values().flat_map(TransactionAcks::iter);
+        let assigned = (self.next_tag..).zip(&self.assigned).filter(|(tag, _)| *tag >= from);
+        let mut all: Vec<_> = (unacked.chain(in_transactions.filter(|(tag, _)| *tag >= from)))
+            .map(|(tag, unacked)| (tag, unacked.seq, &unacked.entry))
+            .chain(assigned.take(most).map(|(tag, (seq, entry))| (tag, *seq, entry)))
+            .collect();
+        all.sort_by_key(|(tag, ..)| *tag);
+        let scanned = |(tag, seq, entry): (Tag, Seq, &Entry)| {
+            ScannedMessage::new(Location::Unacked(self.id, tag), seq, entry.clone())
+        };
+        all.into_iter().take(most).map(scanned).collect()
+    }
+
+    pub(super) fn stats(&self) -> ConsumerFigures {
+        let in_transactions: usize = self.transactions.values().map(TransactionAcks::len).sum();
+        let unacked = self.unacked.len() + self.assigned.len() + in_transactions;
+        ConsumerFigures {
+            id: self.id.0,
+            connection: self.mailbox.connection,
+            access: format!("{:?}", self.access).to_lowercase(),
+            selector: self.selector.as_ref().map(|selector| selector.text().into()),
+            auto_acknowledge: self.settle_on_write,
+            room: self.room().min(u32::MAX as usize),
+            unacknowledged: if self.is_browser() { 0 } else { unacked },
+            delivered: self.next_tag,
+        }
+    }
+
+    pub(super) fn as_blocking(&self) -> BlockingConsumer {
+        BlockingConsumer { consumer: self.id.0, connection: self.mailbox.connection }
+    }
+
+    /// Removes the first assigned message. If the barrier holds it, sets `held_back` instead.
+    #[inline]
+    fn pop_assigned(
+        &mut self,
+        messages: &Messages,
+        held_back: &mut Option<Position>,
+    ) -> Option<(Seq, Entry)> {
+        let (seq, entry) = self.assigned.pop_front_if(|(seq, _)| {
+            *held_back = messages.barrier().awaited_by(*seq);
+            held_back.is_none()
+        })?;
+        self.assigned_bytes -= entry.size();
+        Some((seq, entry))
+    }
+
+    #[inline]
+    fn deliver(&mut self, seq: Seq, mut entry: Entry, messages: &mut Messages) -> Delivery {
+        let message = entry.message.clone().expect("an assigned message is in memory");
+        let (tag, redeliveries) = (self.next_tag, entry.counts.redeliveries.into());
+        self.next_tag += 1;
+        self.credit = self.credit.saturating_sub(1);
+        if !self.is_browser() {
+            messages.count_delivery(&entry);
+            messages.paging().evict_delivered(&mut entry);
+            self.unacked.insert(tag, Unacked { seq, id: message.metadata().id, entry });
+        }
+        Delivery { consumer: self.id, tag, redeliveries, message }
+    }
+}

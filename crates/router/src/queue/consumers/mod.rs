@@ -1,0 +1,296 @@
+//! The consumers of a queue, and the order in which they are served.
+//!
+//! `dispatch` assigns messages to them, `settle` applies their outcomes, and `inspect` answers
+//! questions about them.
+
+mod consumer;
+mod dispatch;
+mod fallback;
+mod inspect;
+mod settle;
+mod unacked;
+
+use std::collections::VecDeque;
+
+use ferrymq_jms::{Access, Condition, ConsumerId, DetachReason, Event, Message, Refusal};
+use ferrymq_store::{DeliveryCounts, Position, Seq};
+use foldhash::HashMap;
+
+use self::consumer::Liveness;
+pub(crate) use self::consumer::{Consumer, Taken};
+use self::dispatch::{DispatchResult, Dispatcher};
+use super::backlog::QueuePosition;
+use super::messages::Messages;
+use super::paging::{Paging, Readers};
+use crate::effects::Effects;
+
+/// The set of a queue's consumers.
+#[derive(Default)]
+pub(super) struct Consumers {
+    /// Whether the queue may have more than one consumer.
+    is_shared: bool,
+    by_id: HashMap<ConsumerId, Consumer>,
+    /// How many consumers have not detached.
+    attached: usize,
+    /// The ready list: the consumers that have room, in the order of their turns.
+    ready: VecDeque<ConsumerId>,
+    /// The exclusive consumers. Only the first is served.
+    exclusive: VecDeque<ConsumerId>,
+    /// The consumers that have asked to be told when no more messages are available.
+    draining: Vec<ConsumerId>,
+    /// The consumers that another connection has taken over from, and that have yet to be told.
+    taken_over: Vec<ConsumerId>,
+
+    fallbacks: Vec<ConsumerId>,
+    /// The ready list of the fallback consumers, which is served after `ready`.
+    ready_fallbacks: VecDeque<ConsumerId>,
+    /// Whether a consumer has attached or detached since the fallbacks were given the selectors.
+    are_fallbacks_stale: bool,
+
+    last_dispatch: DispatchResult,
+}
+
+impl Consumers {
+    pub(super) fn new(is_shared: bool) -> Self {
+        Self { is_shared, ..Self::default() }
+    }
+
+    /// Returns whether there is no consumer, not even a detached one that still has deliveries.
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub(super) fn attached_count(&self) -> usize {
+        self.attached
+    }
+
+    /// Returns whether any attached consumer is not a fallback.
+    pub(super) fn has_non_fallback(&self) -> bool {
+        self.attached > self.fallbacks.len()
+    }
+
+    /// Returns whether the consumer is in the set, or has yet to be told that it was taken over.
+    pub(super) fn knows(&self, id: ConsumerId) -> bool {
+        self.by_id.contains_key(&id) || self.taken_over.contains(&id)
+    }
+
+    /// Returns whether the last dispatch stopped early, and must be continued.
+    pub(super) fn is_dispatch_unfinished(&self) -> bool {
+        self.last_dispatch.is_unfinished()
+    }
+
+    pub(super) fn readers(&self) -> Readers<'_> {
+        Readers {
+            waiting: self.last_dispatch.waiting_for_disk(),
+            has_any: self.attached > 0,
+            has_several: self.by_id.len() > 1,
+        }
+    }
+
+    pub(super) fn attach(&mut self, consumer: Consumer) -> Result<(), Refusal> {
+        let is_private = |consumer: &Consumer| consumer.access() == Access::Private;
+        let has_private = self.exclusive.front().is_some_and(|id| is_private(&self.by_id[id]));
+        let competes = self.has_non_fallback() && !consumer.is_fallback();
+        if competes && (!self.is_shared || has_private || is_private(&consumer)) {
+            return Err(Condition::Locked.because("another consumer has it, and it is not shared"));
+        }
+        let id = consumer.id();
+        if matches!(consumer.access(), Access::Exclusive | Access::Private) {
+            self.exclusive.push_back(id);
+        }
+        self.fallbacks.extend(consumer.is_fallback().then_some(id));
+        self.are_fallbacks_stale = true;
+        self.by_id.insert(id, consumer);
+        self.attached += 1;
+        self.mark_ready(id);
+        Ok(())
+    }
+
+    /// Sets a consumer's credit, and recalls the assigned messages that exceed it.
+    pub(super) fn grant(
+        &mut self,
+        id: ConsumerId,
+        credit: usize,
+        drain: bool,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let consumer = self.by_id.get_mut(&id).filter(|consumer| consumer.is_attached());
+        let Some(consumer) = consumer else { return };
+        consumer.set_credit(credit);
+        self.recall(id, credit, messages, effects);
+        self.draining.retain(|other| *other != id);
+        self.draining.extend(drain.then_some(id));
+        self.mark_ready(id);
+    }
+
+    /// Assigns messages to the consumers that have room. While `is_paused`, only browsers get any.
+    pub(super) fn dispatch(
+        &mut self,
+        is_paused: bool,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        Dispatcher::new(self, is_paused, messages, effects).run();
+        for id in self.draining.iter().filter(|id| !self.last_dispatch.may_find_more(**id)) {
+            self.by_id.get_mut(id).expect("a draining consumer is in the set").signal(effects);
+        }
+    }
+
+    /// Turns a consumer's assigned messages into deliveries, and completes its drain if it has none.
+    pub(super) fn take(
+        &mut self,
+        id: ConsumerId,
+        durable: Position,
+        events: &mut Vec<Event>,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) -> Taken {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return Taken::default() };
+        let was_stalled = consumer.mark_active() == Liveness::Stalled;
+        // Every change ends with a dispatch, so if nothing is assigned then nothing is available.
+        if !consumer.has_assigned()
+            && !was_stalled
+            && self.draining.contains(&id)
+            && !self.last_dispatch.may_find_more(id)
+        {
+            self.draining.retain(|other| *other != id);
+            consumer.set_credit(0);
+            events.push(Event::Drained(id));
+        }
+        messages.barrier_mut().release(durable);
+        let taken = consumer.take(messages, events, effects);
+        self.mark_ready(id);
+        taken
+    }
+
+    /// See [`State::take_in_order`](super::State::take_in_order).
+    pub(super) fn take_in_order(
+        &mut self,
+        id: ConsumerId,
+        durable: Position,
+        messages: &mut Messages,
+        send: impl FnMut(Seq, DeliveryCounts, &Message),
+    ) -> Option<Position> {
+        let consumer = self.by_id.get_mut(&id)?;
+        messages.barrier_mut().release(durable);
+        let held_back = consumer.take_in_order(messages, send);
+        self.mark_ready(id);
+        held_back
+    }
+
+    /// Moves a consumer's assigned messages from `messages` to `target`, and returns their number.
+    pub(super) fn transfer(
+        &mut self,
+        id: ConsumerId,
+        messages: &mut Messages,
+        target: &mut Messages,
+        target_has_consumers: bool,
+        effects: &mut Effects,
+    ) -> u64 {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return 0 };
+        let (live, expired) = consumer.take_for_transfer(effects.now.wall);
+        messages.transfer(&live, target, target_has_consumers, effects);
+        expired.into_iter().for_each(|(seq, entry)| messages.expire_claimed(seq, entry, effects));
+        self.mark_ready(id);
+        live.len() as u64
+    }
+
+    /// Cancels an attached consumer that is on another connection than `successor`, if there is one.
+    pub(super) fn take_over(
+        &mut self,
+        successor: &Consumer,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let is_replaced =
+            |other: &&Consumer| other.is_attached() && !other.shares_connection_with(successor);
+        let Some(replaced) = self.by_id.values().find(is_replaced) else { return };
+        let id = replaced.id();
+        replaced.signal_cancellation(effects);
+        self.detach(id, DetachReason::Unsure, false, messages, effects);
+        self.taken_over.push(id);
+    }
+
+    /// Returns whether the consumer was taken over, and forgets that it was.
+    pub(super) fn remove_taken_over(&mut self, id: ConsumerId) -> bool {
+        self.taken_over.extract_if(.., |other| *other == id).next().is_some()
+    }
+
+    /// Cancels and removes all consumers of a queue that is being deleted.
+    pub(super) fn cancel_all(&mut self, effects: &mut Effects) {
+        self.by_id.drain().for_each(|(_, consumer)| consumer.signal_cancellation(effects));
+        (self.ready, self.draining, self.fallbacks, self.ready_fallbacks) = Default::default();
+    }
+
+    /// Recalls all assigned messages, except for the copies that browsers have.
+    pub(super) fn recall_all(&mut self, messages: &mut Messages, effects: &mut Effects) {
+        let affected = self.non_browsers().filter(|consumer| consumer.has_assigned());
+        for id in affected.map(Consumer::id).collect::<Vec<_>>() {
+            self.recall(id, 0, messages, effects);
+            self.mark_ready(id);
+        }
+    }
+
+    /// Recalls the messages of consumers that have taken nothing for two sweeps, if their memory is
+    /// needed. Returns whether another sweep must check a consumer again.
+    pub(super) fn recall_from_stalled(
+        &mut self,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) -> bool {
+        let (mut stalled, mut has_suspect) = (Vec::new(), false);
+        for consumer in self.by_id.values_mut() {
+            match consumer.check_liveness(messages.paging()) {
+                Some(Liveness::Stalled) => stalled.push(consumer.id()),
+                Some(Liveness::Suspect) => has_suspect = true,
+                Some(Liveness::Active) | None => {}
+            }
+        }
+        stalled.into_iter().for_each(|id| self.recall(id, 0, messages, effects));
+        has_suspect
+    }
+
+    /// Shrinks the consumers' messages below the sequence number `end`.
+    pub(super) fn shrink_below(&mut self, end: Seq, paging: &mut Paging, effects: &mut Effects) {
+        self.by_id.values_mut().for_each(|consumer| consumer.shrink_below(end, paging, effects));
+    }
+
+    fn non_browsers(&self) -> impl Iterator<Item = &Consumer> + Clone {
+        self.by_id.values().filter(|consumer| !consumer.is_browser())
+    }
+
+    /// Returns whether an exclusive consumer keeps this consumer from being served.
+    fn is_excluded(&self, id: ConsumerId) -> bool {
+        self.exclusive.front().is_some_and(|exclusive| *exclusive != id)
+    }
+
+    /// Adds a consumer to its ready list, if it has room and is not there already.
+    fn mark_ready(&mut self, id: ConsumerId) {
+        if let Some(consumer) = self.by_id.get_mut(&id)
+            && consumer.become_ready()
+        {
+            let is_fallback = consumer.is_fallback();
+            if is_fallback { &mut self.ready_fallbacks } else { &mut self.ready }.push_back(id);
+        }
+    }
+
+    /// Requeues all but the first `keep` of a consumer's assigned messages.
+    fn recall(
+        &mut self,
+        id: ConsumerId,
+        keep: usize,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        for (seq, entry) in consumer.recall(keep) {
+            if consumer.is_browser() {
+                messages.backlog_mut().rewind_browser(id, QueuePosition::new(entry.priority, seq));
+            } else {
+                messages.release_claim(entry.group);
+                messages.requeue(seq, entry, effects);
+            }
+        }
+    }
+}

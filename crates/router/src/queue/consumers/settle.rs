@@ -1,0 +1,212 @@
+//! Settling deliveries: their outcomes, transactions, and the deliveries of consumers that detach.
+
+use std::ops::Range;
+
+use ferrymq_jms::{ConsumerId, DetachReason, Enlistment, MessageId, Outcome, Tag, TransactionId};
+
+use super::unacked::Unacked;
+use super::{Consumer, Consumers};
+use crate::dead_letters::Cause;
+use crate::effects::Effects;
+use crate::queue::messages::Messages;
+
+/// A consumer's reason for a rejection is cut to this many characters in the dead letter.
+const MAX_REASON_LENGTH: usize = 500;
+
+impl Consumers {
+    pub(in crate::queue) fn has_unacked(&self, id: ConsumerId) -> bool {
+        self.by_id.get(&id).is_some_and(Consumer::has_unacked)
+    }
+
+    pub(in crate::queue) fn find_delivery(
+        &mut self,
+        id: ConsumerId,
+        message: MessageId,
+    ) -> Option<Tag> {
+        self.by_id.get_mut(&id)?.find_delivery(message)
+    }
+
+    /// Applies `outcome` to the deliveries in `tags`, now or when their transaction commits.
+    pub(in crate::queue) fn settle(
+        &mut self,
+        id: ConsumerId,
+        tags: Range<Tag>,
+        outcome: &Outcome,
+        enlistment: Option<Enlistment>,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        if let Some(enlistment) = enlistment {
+            consumer.settle_in_transaction(
+                tags,
+                outcome,
+                enlistment,
+                messages.paging_mut(),
+                effects,
+            );
+        } else {
+            // The deliveries are moved out for the moment, because an outcome may change the set.
+            let mut deliveries = std::mem::take(consumer.unacked_mut());
+            deliveries
+                .drain(tags, |_, unacked| self.apply(id, unacked, outcome, messages, effects));
+            *self.settling(id).unacked_mut() = deliveries;
+        }
+        self.after_settling(id, messages, effects);
+    }
+
+    pub(in crate::queue) fn commit(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        let acks = consumer.end_transaction(transaction);
+        acks.for_each(|_, unacked, run| self.apply(id, unacked, &run.outcome, messages, effects));
+        self.after_settling(id, messages, effects);
+    }
+
+    pub(in crate::queue) fn roll_back(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        let is_attached = consumer.is_attached();
+        consumer.end_transaction(transaction).for_each(|tag, unacked, run| {
+            if run.is_forgotten {
+                self.apply(id, unacked, &Outcome::Failed, messages, effects);
+            } else if is_attached {
+                self.settling(id).unacked_mut().reinsert(tag, unacked);
+            } else {
+                unacked.abandon(DetachReason::Unsure, messages, effects);
+            }
+        });
+        self.after_settling(id, messages, effects);
+    }
+
+    /// See [`State::detach`](crate::queue::State::detach).
+    pub(in crate::queue) fn detach(
+        &mut self,
+        id: ConsumerId,
+        reason: DetachReason,
+        is_writing: bool,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        self.taken_over.retain(|other| *other != id);
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        self.attached -= usize::from(consumer.is_attached());
+        let (reserved, mut deliveries) = consumer.detach(is_writing);
+        for list in [&mut self.ready, &mut self.ready_fallbacks, &mut self.exclusive] {
+            list.retain(|other| *other != id);
+        }
+        for list in [&mut self.draining, &mut self.fallbacks] {
+            list.retain(|other| *other != id);
+        }
+        self.are_fallbacks_stale = true;
+        messages.note_activity(effects.now.monotonic);
+
+        self.recall(id, 0, messages, effects);
+        messages.backlog_mut().forget_cursor(id);
+        for (position, group) in reserved {
+            messages.backlog_mut().unpark(position);
+            messages.release_claim(Some(group));
+        }
+        let oldest = deliveries.first_tag();
+        deliveries.drain(0..Tag::MAX, |tag, unacked| {
+            // Only the oldest delivery can have crashed a lost consumer, so only that one fails.
+            let is_spared = reason == DetachReason::Lost && Some(tag) != oldest;
+            unacked.abandon(
+                if is_spared { DetachReason::Unsure } else { reason },
+                messages,
+                effects,
+            );
+        });
+        self.after_settling(id, messages, effects);
+    }
+
+    fn settling(&mut self, id: ConsumerId) -> &mut Consumer {
+        self.by_id.get_mut(&id).expect("a consumer stays in the set while it settles")
+    }
+
+    /// Makes a consumer ready again, or removes it if it has detached and has no delivery left.
+    fn after_settling(&mut self, id: ConsumerId, messages: &mut Messages, effects: &mut Effects) {
+        if !self.by_id.get(&id).is_some_and(Consumer::is_finished) {
+            return self.mark_ready(id);
+        }
+        self.by_id.remove(&id);
+        if self.by_id.is_empty() {
+            messages.barrier_mut().lower_mark(effects);
+        }
+    }
+
+    /// Applies the outcome of one delivery to the consumer `id`.
+    fn apply(
+        &mut self,
+        id: ConsumerId,
+        Unacked { seq, entry, .. }: Unacked,
+        outcome: &Outcome,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        let group = entry.group;
+        if group.is_some() && *outcome != Outcome::Accepted {
+            // Later messages of the group must not overtake this one.
+            self.recall(id, 0, messages, effects);
+        }
+        if !matches!(outcome, Outcome::Released | Outcome::Requeued) {
+            messages.note_progress();
+        }
+        match outcome {
+            Outcome::Accepted => messages.acknowledge(seq, &entry, effects),
+            _ if entry.is_expired(effects.now.wall) => messages.expire(seq, entry, effects),
+            Outcome::Requeued => messages.requeue(seq, entry, effects),
+            Outcome::Released => {
+                let is_attached = |id| self.by_id.get(&id).is_some_and(Consumer::is_attached);
+                messages.release(seq, entry, id, is_attached, effects);
+            }
+            Outcome::Rejected { reason } if !entry.is_dead_letter => {
+                let detail =
+                    reason.as_ref().map(|reason| format!(": {reason:.MAX_REASON_LENGTH$}"));
+                let reason = format!("rejected by a consumer{}", detail.unwrap_or_default());
+                messages.dead_letter(seq, entry, Cause::Failed(reason), effects);
+            }
+            Outcome::Failed | Outcome::Rejected { .. } => messages.fail(seq, entry, true, effects),
+            Outcome::Undeliverable { .. } if !self.is_shared => {
+                let reason = "undeliverable to the subscription's only consumer";
+                messages.dead_letter(seq, entry, Cause::Failed(reason.into()), effects);
+            }
+            Outcome::Undeliverable { failed } => {
+                self.settling(id).mark_undeliverable(seq);
+                if *failed {
+                    messages.fail(seq, entry, true, effects);
+                } else {
+                    messages.requeue(seq, entry, effects);
+                }
+            }
+        }
+        messages.release_claim(group);
+    }
+}
+
+impl Unacked {
+    /// Returns to the queue a delivery whose consumer has detached without settling it.
+    fn abandon(self, reason: DetachReason, messages: &mut Messages, effects: &mut Effects) {
+        let Self { seq, mut entry, .. } = self;
+        let group = entry.group;
+        match reason {
+            DetachReason::Clean => messages.requeue(seq, entry, effects),
+            DetachReason::Unsure => {
+                messages.mark_redelivered(seq, &mut entry);
+                messages.requeue(seq, entry, effects);
+            }
+            DetachReason::Lost => messages.fail(seq, entry, false, effects),
+        }
+        messages.release_claim(group);
+    }
+}

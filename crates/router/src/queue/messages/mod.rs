@@ -1,0 +1,280 @@
+//! The messages of a queue: those that wait, and the accounts of those that consumers have.
+//!
+//! `intake` adds messages. `lifecycle` moves them between the parts of the queue and removes them.
+
+mod intake;
+mod lifecycle;
+
+use std::ops::Range;
+
+use ferrymq_jms::{Condition, ConsumerId, Headers, Message, Refusal, Timestamp};
+use ferrymq_store::{QueueId, Seq};
+use ferrymq_system::clock::MonotonicTime;
+
+use super::Queue;
+use super::backlog::{Backlog, QueuePosition};
+use super::barrier::DurabilityBarrier;
+use super::blocked::BlockedReason;
+use super::dead_letters::OutgoingDeadLetters;
+use super::deferred::DeferredMessages;
+use super::entry::{Entry, GroupId};
+use super::groups::Groups;
+use super::last_values::LastValues;
+use super::paging::{Paging, Readers};
+use super::releases::Releases;
+use super::scan::{Location, ScannedMessage};
+use super::stats::Tally;
+use crate::disk::{Fetch, Log};
+use crate::effects::Effects;
+use crate::policy::Policy;
+
+/// Numbers and counts a queue's messages, and keeps those that no consumer has.
+///
+/// Dispatch takes entries out of the backlog. They stay counted here until they are handed back
+/// through a method such as [`Self::acknowledge`], [`Self::requeue`] or [`Self::fail`].
+pub(super) struct Messages {
+    queue: QueueId,
+    policy: Policy,
+    /// Whether persistent messages are written to the journal.
+    is_durable: bool,
+    /// See [`State::open_strictly_ordered`](super::State::open_strictly_ordered).
+    is_strictly_ordered: bool,
+
+    next_seq: Seq,
+    /// The number and total size of all messages, including those that consumers have.
+    count: usize,
+    bytes: usize,
+    /// When a message was last removed or a consumer last detached.
+    last_activity: MonotonicTime,
+    tally: Tally,
+
+    backlog: Backlog,
+    deferred: DeferredMessages,
+    dead_letters: OutgoingDeadLetters,
+    groups: Groups,
+    last_values: LastValues,
+    releases: Releases,
+    paging: Paging,
+    barrier: DurabilityBarrier,
+}
+
+impl Messages {
+    pub(super) fn new(
+        queue: QueueId,
+        policy: Policy,
+        is_durable: bool,
+        paging: Paging,
+        now: MonotonicTime,
+    ) -> Self {
+        Self {
+            queue,
+            policy,
+            is_durable,
+            is_strictly_ordered: false,
+            next_seq: 0,
+            count: 0,
+            bytes: 0,
+            last_activity: now,
+            tally: Tally::default(),
+            backlog: Backlog::default(),
+            deferred: DeferredMessages::default(),
+            dead_letters: OutgoingDeadLetters::default(),
+            groups: Groups::default(),
+            last_values: LastValues::default(),
+            releases: Releases::default(),
+            paging,
+            barrier: DurabilityBarrier::new(queue, 0),
+        }
+    }
+
+    pub(super) fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    pub(super) fn next_seq(&self) -> Seq {
+        self.next_seq
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(super) fn deferred_count(&self) -> usize {
+        self.deferred.len()
+    }
+
+    /// Returns how many messages consumers have.
+    pub(super) fn unacked_count(&self) -> usize {
+        self.count - self.backlog.len() - self.deferred.len() - self.dead_letters.len()
+    }
+
+    /// Returns whether every message that could go to a consumer has been dispatched.
+    pub(super) fn are_all_dispatched(&self) -> bool {
+        self.backlog.is_empty() && self.deferred.is_empty()
+    }
+
+    pub(super) fn has_dead_letters(&self) -> bool {
+        !self.dead_letters.is_empty()
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    pub(super) fn last_activity(&self) -> MonotonicTime {
+        self.last_activity
+    }
+
+    pub(super) fn note_activity(&mut self, now: MonotonicTime) {
+        self.last_activity = now;
+    }
+
+    pub(super) fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
+    pub(super) fn backlog_mut(&mut self) -> &mut Backlog {
+        &mut self.backlog
+    }
+
+    pub(super) fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    pub(super) fn paging(&self) -> &Paging {
+        &self.paging
+    }
+
+    pub(super) fn barrier(&self) -> &DurabilityBarrier {
+        &self.barrier
+    }
+
+    pub(super) fn paging_mut(&mut self) -> &mut Paging {
+        &mut self.paging
+    }
+
+    pub(super) fn barrier_mut(&mut self) -> &mut DurabilityBarrier {
+        &mut self.barrier
+    }
+
+    /// Returns whether `size` bytes would fit if the queue were empty.
+    pub(super) fn could_hold(&self, size: usize) -> bool {
+        self.policy.max_bytes.is_none_or(|limit| size as u64 <= limit.0)
+    }
+
+    /// Refuses `count` more messages of `size` bytes in all if they would exceed a limit.
+    pub(super) fn check_room(
+        &self,
+        name: &Queue,
+        count: usize,
+        size: usize,
+    ) -> Result<(), Refusal> {
+        let limit = match (self.policy.max_messages, self.policy.max_bytes) {
+            (_, Some(limit)) if !self.could_hold(size) => {
+                let reason =
+                    format!("{size} bytes can never fit in {name}: its limit is {} bytes", limit.0);
+                return Err(Condition::LimitExceeded.because(reason));
+            }
+            (Some(limit), _) if self.count + count > limit => format!("{limit} messages"),
+            (_, Some(limit)) if (self.bytes + size) as u64 > limit.0 => {
+                format!("{} bytes", limit.0)
+            }
+            _ => return Ok(()),
+        };
+        Err(Condition::LimitExceeded.because(format!("{name} is full: its limit is {limit}")))
+    }
+
+    /// Records the queue in the journal if it is durable, so that it survives a restart while empty.
+    pub(super) fn define(&mut self, effects: &mut Effects) {
+        if self.is_durable {
+            self.paging.store_mut().define(Log::Journal, effects);
+        }
+    }
+
+    /// Claims a grouped message for a consumer. See [`Groups::claim`].
+    pub(super) fn claim(
+        &mut self,
+        group: GroupId,
+        position: QueuePosition,
+        finder: ConsumerId,
+        would_take: impl FnOnce(ConsumerId, &Entry) -> bool,
+    ) -> Option<ConsumerId> {
+        self.groups.claim(group, position, finder, would_take, &mut self.backlog)
+    }
+
+    #[inline]
+    pub(super) fn release_claim(&mut self, group: Option<GroupId>) {
+        self.groups.release_claim(group, &mut self.backlog);
+    }
+
+    pub(super) fn next_fetch(&mut self, readers: Readers<'_>, now: MonotonicTime) -> Option<Fetch> {
+        self.paging.next_fetch(readers, &self.backlog, &self.dead_letters, now)
+    }
+
+    /// Puts the messages that a fetch has read back into their entries.
+    pub(super) fn page_in(&mut self, fetched: Vec<(Seq, Message)>, effects: &mut Effects) {
+        self.paging.make_room_for_page(&mut self.backlog);
+        let mut page = Vec::with_capacity(fetched.len());
+        for (seq, message) in fetched {
+            if let Some(entry) = self.dead_letters.get_mut(seq) {
+                entry.fill(message);
+            } else if self.is_strictly_ordered {
+                let position = *page.push_mut(QueuePosition::new(Headers::DEFAULT_PRIORITY, seq));
+                self.backlog.page_in(position, message);
+                self.backlog.modify(position, Entry::clear_ordering);
+            } else {
+                let position = *page.push_mut(QueuePosition::new(message.headers().priority, seq));
+                self.backlog.page_in(position, message);
+            }
+        }
+        self.emit_dead_letters(effects);
+        self.paging.add_page(page, effects.now.monotonic);
+    }
+
+    pub(super) fn drop_expired_pages(&mut self, now: MonotonicTime) {
+        self.paging.drop_expired_pages(&mut self.backlog, now);
+    }
+
+    /// [Shrinks](Paging::shrink) the messages of the backlog whose sequence numbers are in `seqs`.
+    pub(super) fn shrink_backlog(&mut self, seqs: Range<Seq>, effects: &mut Effects) {
+        for position in self.backlog.entries_in(seqs) {
+            self.backlog
+                .modify(position, |entry| self.paging.shrink(position.seq(), entry, effects));
+        }
+    }
+
+    /// Returns the deferred messages and then the backlog, from `from` on. The backlog's messages
+    /// from the sequence number `end` on are left out.
+    pub(super) fn scan(&self, from: Location, end: Seq) -> impl Iterator<Item = ScannedMessage> {
+        let (deferred_start, backlog_start) = match from {
+            Location::Unacked(..) => (Some((Timestamp::MIN, 0)), QueuePosition(0)),
+            Location::Deferred(due, seq) => (Some((due, seq)), QueuePosition(0)),
+            Location::Backlog(position) => (None, position),
+        };
+        let deferred = deferred_start.into_iter().flat_map(|start| self.deferred.iter_from(start));
+        let deferred = deferred.map(|(due, seq, entry)| {
+            ScannedMessage::new(Location::Deferred(due, seq), seq, entry.clone())
+        });
+        deferred.chain(self.backlog.iter_from(backlog_start, end).map(|(position, entry)| {
+            ScannedMessage::new(Location::Backlog(position), position.seq(), entry)
+        }))
+    }
+
+    /// Returns the message of the backlog that arrived first.
+    pub(super) fn oldest_ready(&self) -> Option<ScannedMessage> {
+        self.scan(Location::Backlog(self.backlog.oldest()?), Seq::MAX).next()
+    }
+
+    /// Returns why a message is deferred until `due`.
+    pub(super) fn deferral_reason(&self, due: Timestamp, seq: Seq, failures: u16) -> BlockedReason {
+        match (self.releases.count(seq), failures) {
+            (0, 0) => BlockedReason::Scheduled(due),
+            (0, _) => BlockedReason::Retry { due, failures, last: self.policy.max_failures },
+            (releases, _) => BlockedReason::Released { due, releases },
+        }
+    }
+}

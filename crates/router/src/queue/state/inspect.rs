@@ -1,0 +1,163 @@
+//! Queries about a queue: its size and limits, its messages, its statistics and its demand.
+
+use std::sync::Arc;
+
+use ferrymq_jms::{Message, Refusal, Timestamp};
+use ferrymq_store::{AdminFlags, DeliveryCounts, Seq};
+use foldhash::HashMap;
+
+use super::State;
+use crate::queue::demand::{Demand, SelectorKey};
+use crate::queue::entry::{Entry, NewEntry};
+use crate::queue::scan::{Cursor, Location, ScanLimit, ScannedMessage};
+use crate::queue::stats::{Changes, ConsumerFigures, Reading};
+use crate::queue::{BlockedReason, Queue};
+
+impl State {
+    pub(crate) fn is_closed(&self) -> bool {
+        self.closed.is_some()
+    }
+
+    /// Returns whether a policy limits the number or size of the queue's messages.
+    pub(crate) fn is_bounded(&self) -> bool {
+        self.messages.policy().is_bounded()
+    }
+
+    pub(crate) fn has_consumers(&self) -> bool {
+        self.consumers.attached_count() > 0
+    }
+
+    /// Returns whether all messages have been dispatched to consumers.
+    pub(crate) fn keeps_up(&self) -> bool {
+        self.messages.are_all_dispatched()
+    }
+
+    /// Returns the number of messages, including deferred and unacknowledged ones.
+    pub(crate) fn depth(&self) -> usize {
+        self.messages.count()
+    }
+
+    /// Returns the total size of the messages, including those that are paged out.
+    pub(crate) fn bytes(&self) -> usize {
+        self.messages.bytes()
+    }
+
+    /// Returns the sequence number that the next message will get.
+    pub(crate) fn end(&self) -> Seq {
+        self.messages.next_seq()
+    }
+
+    /// Returns the flags that an operator has set.
+    pub(crate) fn orders(&self) -> AdminFlags {
+        self.admin_flags
+    }
+
+    /// Returns whether `size` bytes would fit if the queue were empty.
+    pub(crate) fn could_hold(&self, size: usize) -> bool {
+        self.messages.could_hold(size)
+    }
+
+    /// Refuses `count` more messages of `size` bytes in all if they would exceed a limit. The
+    /// refusal calls the queue `name`.
+    pub(crate) fn check_room(
+        &self,
+        name: &Queue,
+        count: usize,
+        size: usize,
+    ) -> Result<(), Refusal> {
+        self.messages.check_room(name, count, size)
+    }
+
+    /// Returns the messages from `from` on, and the cursor for the next scan if more remain.
+    pub(crate) fn scan(
+        &self,
+        from: Cursor,
+        limit: ScanLimit,
+    ) -> (Vec<ScannedMessage>, Option<Cursor>) {
+        let unacked = self.consumers.scan(from.location(), limit.messages + 1);
+        limit.apply(unacked.chain(self.messages.scan(from.location(), limit.end)))
+    }
+
+    /// Returns why the message that a scan found `at` a cursor has not left the queue. Without the
+    /// `message`, its group, its expiry and the consumers' selectors are not examined.
+    pub(crate) fn blocked_reason(
+        &self,
+        at: Cursor,
+        counts: DeliveryCounts,
+        message: Option<&Message>,
+        now: Timestamp,
+    ) -> BlockedReason {
+        let seq = match at.location() {
+            Location::Unacked(consumer, _) => return self.consumers.unacked_reason(consumer),
+            Location::Deferred(due, seq) => {
+                return self.messages.deferral_reason(due, seq, counts.failures);
+            }
+            Location::Backlog(position) => position.seq(),
+        };
+        let entry = message.map(|message| Entry { counts, ..NewEntry::new(message.clone()).entry });
+        if entry.as_ref().is_some_and(|entry| entry.is_expired(now)) {
+            BlockedReason::Expired
+        } else if self.admin_flags.paused {
+            BlockedReason::Paused
+        } else {
+            self.consumers.backlog_reason(seq, entry.as_ref(), self.messages.groups())
+        }
+    }
+
+    /// Returns the queue's statistics, or `None` if it is closed. The queue's next change is then
+    /// noted in [`Changes`] again.
+    pub(crate) fn report(&mut self) -> Option<Reading> {
+        if self.is_closed() {
+            return None;
+        }
+        self.stats.note_report();
+        let candidates = self.consumers.first_unacked().chain(self.messages.oldest_ready());
+        let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
+        Some(Reading {
+            ready: self.messages.backlog().len(),
+            delayed: self.messages.deferred_count(),
+            unacknowledged: self.messages.unacked_count(),
+            bytes: self.messages.bytes(),
+            consumers: self.consumers.attached_count(),
+            tally: self.messages.tally(),
+            orders: self.admin_flags,
+            oldest,
+            undated,
+        })
+    }
+
+    /// Remembers when the oldest message arrived, after the caller has read it from disk.
+    pub(crate) fn date(&mut self, seq: Seq, arrived: Timestamp) {
+        self.stats.set_oldest(seq, arrived);
+    }
+
+    /// Returns the statistics of the attached consumers, oldest first.
+    pub(crate) fn consumer_figures(&self) -> Vec<ConsumerFigures> {
+        self.consumers.stats()
+    }
+
+    /// Adds this state's `queue` to `changes`, as changed or as closed.
+    #[inline]
+    pub(in crate::queue) fn note_change(&mut self, queue: &Arc<Queue>, changes: &Changes) {
+        if self.is_closed() {
+            self.stats.note_close(self.id, self.messages.tally(), changes);
+        } else {
+            self.stats.note_change(queue, changes);
+        }
+    }
+
+    /// Returns the demand of the queue's ordinary consumers, by selector.
+    pub(crate) fn demand(&mut self) -> HashMap<SelectorKey, Demand> {
+        let demand = self.consumers.demand(self.messages.backlog());
+        self.demand_watch.note_query(!demand.is_empty());
+        demand
+    }
+
+    /// Returns whether an observer of [`Self::demand`] must be told to look at the queue again. That
+    /// is true once after each query, and once when the queue closes. A subscription is of interest
+    /// even while it has no consumer, and an internal queue never is.
+    pub(crate) fn take_news(&mut self, is_subscription: bool) -> bool {
+        let is_of_interest = is_subscription || self.consumers.has_non_fallback();
+        !self.is_internal && self.demand_watch.take_change(is_of_interest)
+    }
+}

@@ -1,0 +1,251 @@
+//! The mutable state of a queue, which coordinates the queue's parts.
+//!
+//! This file has the operations on the queue as a whole and the steps that end every change.
+//! `consuming` has the operations of consumers, and `inspect` the queries.
+
+mod consuming;
+mod inspect;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrymq_jms::{Message, Refusal};
+use ferrymq_store::{AdminFlags, Position, QueueId, QueueOp, Seq, StoredQueue};
+use ferrymq_system::clock::{MonotonicTime, Now};
+
+use super::consumers::Consumers;
+use super::demand::DemandWatch;
+use super::entry::NewEntry;
+use super::housekeeping::{DeadlineChange, Housekeeping};
+use super::messages::Messages;
+use super::paging::Paging;
+use super::scan::ScannedMessage;
+use super::stats::QueueStats;
+use super::{Role, earlier};
+use crate::disk::{Fetch, Log};
+use crate::effects::Effects;
+use crate::memory::Memory;
+use crate::policy::Policy;
+use crate::stash::QueueStore;
+
+/// A queue has stalled when no message has left it for this long.
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Everything in a queue that changes. It does no I/O and reads no clock: it takes the time from
+/// [`Effects`], and leaves there the records to write and the connections to wake.
+///
+/// The router ends every change by calling [`Self::dispatch`], staging the records, and then
+/// calling [`Self::staged_at`], [`Self::next_fetch`] and [`Self::update_deadline`].
+pub(crate) struct State {
+    id: QueueId,
+    is_durable: bool,
+    /// Whether the queue belongs to another part of the broker rather than to clients.
+    is_internal: bool,
+    /// Whether the queue is deleted once it has been idle for its policy's timeout.
+    is_removable: bool,
+    /// Why the queue was deleted, if it was.
+    closed: Option<Refusal>,
+    admin_flags: AdminFlags,
+    messages: Messages,
+    consumers: Consumers,
+    housekeeping: Housekeeping,
+    stats: QueueStats,
+    demand_watch: DemandWatch,
+}
+
+impl State {
+    pub(super) fn new(
+        id: QueueId,
+        role: &Role,
+        policy: Policy,
+        is_durable: bool,
+        store: QueueStore,
+        memory: &Arc<Memory>,
+        now: MonotonicTime,
+    ) -> Self {
+        let (is_shared, is_removable, is_internal) = match role {
+            Role::Queue(name) => (true, !name.kind().is_temporary(), false),
+            Role::Subscription(subscription) => (subscription.is_shared(), false, false),
+            Role::Outbox(..) => (true, false, true),
+        };
+        let paging = Paging::new(store, Arc::clone(memory));
+        Self {
+            id,
+            is_durable,
+            is_internal,
+            is_removable,
+            closed: None,
+            admin_flags: AdminFlags::default(),
+            messages: Messages::new(id, policy, is_durable, paging, now),
+            consumers: Consumers::new(is_shared),
+            housekeeping: Housekeeping::default(),
+            stats: if is_internal { QueueStats::unlisted() } else { QueueStats::default() },
+            demand_watch: DemandWatch::default(),
+        }
+    }
+
+    /// Records a durable queue in the journal, so that it survives a restart even while empty.
+    pub(crate) fn define(&mut self, effects: &mut Effects) {
+        self.messages.define(effects);
+    }
+
+    /// Fills a new queue with what the journal has of it. The messages stay paged out.
+    pub(crate) fn restore(&mut self, stored: &StoredQueue<'_>, effects: &mut Effects) {
+        self.admin_flags = stored.orders();
+        self.messages.restore(stored, effects);
+    }
+
+    /// Makes a new queue strictly ordered, and restores it if the journal has it.
+    ///
+    /// Such a queue delivers by sequence number alone, ignoring priority, expiry, delays, groups
+    /// and last-value keys. A persistent message is delivered only once it is durable, and no number
+    /// is used twice, even after a restart. One number therefore tells a receiver which messages it
+    /// already has. `epoch` is the broker's epoch, from which the numbers start.
+    pub(crate) fn open_strictly_ordered(
+        &mut self,
+        stored: Option<&StoredQueue<'_>>,
+        epoch: u64,
+        effects: &mut Effects,
+    ) {
+        self.admin_flags = stored.map(StoredQueue::orders).unwrap_or_default();
+        self.messages.open_strictly_ordered(stored, epoch, effects);
+    }
+
+    /// Adds a message, or the run of messages that `new_entry` stands for.
+    pub(crate) fn push(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
+        self.housekeeping.schedule_sweep(effects.now.monotonic);
+        self.messages.push(new_entry, self.has_consumers(), effects, |messages, effects| {
+            self.consumers.dispatch(self.admin_flags.paused, messages, effects);
+        });
+    }
+
+    /// Adds a message that was [transferred](NewEntry::transferred) from another broker, unless the
+    /// queue is closed or internal. A crash would make that broker send a persistent message again,
+    /// so consumers get it only once it is durable.
+    pub(crate) fn push_relayed(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
+        if self.is_internal || self.is_closed() {
+            return;
+        } else if new_entry.persistent {
+            self.hold_back_until_durable();
+        }
+        let seq = self.messages.next_seq();
+        self.push(new_entry, effects);
+        if new_entry.persistent {
+            self.messages.record_history(seq, new_entry.entry.counts, effects);
+        }
+    }
+
+    /// Holds the next message, and all after it, until the current change is durable. A consumer
+    /// must not see part of a transaction that a crash could still undo.
+    pub(crate) fn hold_back_until_durable(&mut self) {
+        self.messages.hold_back_until_durable();
+    }
+
+    /// Sets and journals an operator's flags. Pausing recalls the messages that are assigned to
+    /// consumers and not yet taken.
+    pub(crate) fn set_admin_flags(&mut self, flags: AdminFlags, effects: &mut Effects) {
+        if self.is_closed() {
+            return;
+        }
+        self.admin_flags = flags;
+        if flags.paused {
+            self.consumers.recall_all(&mut self.messages, effects);
+        }
+        if self.is_durable {
+            self.define(effects);
+            effects.note(Log::Journal, QueueOp::Order(self.id, flags));
+        }
+    }
+
+    /// Removes a message that a scan found, and returns whether it did. A message is not removed if
+    /// a consumer has it, or if it has moved since the scan.
+    pub(crate) fn remove_scanned(
+        &mut self,
+        scanned: &ScannedMessage,
+        effects: &mut Effects,
+    ) -> bool {
+        self.messages.remove_at(scanned.at.location(), effects)
+    }
+
+    /// Dead-letters every message that no consumer has.
+    pub(crate) fn dead_letter_all(&mut self, reason: &str, effects: &mut Effects) {
+        self.messages.dead_letter_all(reason, effects);
+    }
+
+    /// Deletes the queue: drops its messages, and cancels its consumers with the reason `why`.
+    pub(crate) fn close(&mut self, why: Refusal, effects: &mut Effects) {
+        self.messages.close(effects);
+        self.consumers.cancel_all(effects);
+        self.demand_watch.rearm();
+        self.closed = Some(why);
+    }
+
+    /// Assigns messages round-robin to the consumers that have room.
+    pub(crate) fn dispatch(&mut self, effects: &mut Effects) {
+        self.consumers.dispatch(self.admin_flags.paused, &mut self.messages, effects);
+    }
+
+    /// Tells the queue the journal position of the current change, and how far the journal is synced.
+    pub(crate) fn staged_at(&mut self, position: Position, durable: Position) {
+        self.messages.barrier_mut().staged_at(position, durable);
+    }
+
+    /// Returns the messages to read from disk now, if any. The caller passes them to
+    /// [`Self::page_in`], and then calls [`Self::end_fetch`].
+    pub(crate) fn next_fetch(&mut self, now: MonotonicTime) -> Option<Fetch> {
+        self.messages.next_fetch(self.consumers.readers(), now)
+    }
+
+    /// Takes the messages that a fetch has read.
+    pub(crate) fn page_in(&mut self, fetched: Vec<(Seq, Message)>, effects: &mut Effects) {
+        self.messages.page_in(fetched, effects);
+        self.housekeeping.schedule_sweep(effects.now.monotonic);
+    }
+
+    /// Allows the next fetch. A closed queue whose last dead letter has left is deleted from disk.
+    pub(crate) fn end_fetch(&mut self, effects: &mut Effects) {
+        self.messages.paging_mut().end_fetch();
+        if self.is_finished() {
+            self.messages.paging_mut().store_mut().delete(effects);
+        }
+    }
+
+    /// Returns how the time of the next [`Self::tick`] must change, if at all.
+    pub(crate) fn update_deadline(&mut self, now: Now) -> Option<DeadlineChange> {
+        if self.is_finished() {
+            return self.housekeeping.cancel_deadline();
+        }
+        let dispatch = self.consumers.is_dispatch_unfinished().then_some(now.monotonic);
+        let due = earlier(dispatch, earlier(self.messages.next_deadline(now), self.idle_at()));
+        self.housekeeping.advance_deadline(due)
+    }
+
+    /// Does a bounded amount of the work that is due. `deadline` is that of the timer that fired.
+    pub(crate) fn tick(&mut self, deadline: MonotonicTime, effects: &mut Effects) {
+        self.housekeeping.note_fired(deadline);
+        self.messages.process_due(effects);
+        self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
+        self.messages.drop_expired_pages(effects.now.monotonic);
+    }
+
+    /// Returns whether the queue has been unused for long enough to be deleted.
+    pub(crate) fn is_idle(&self, now: MonotonicTime) -> bool {
+        self.idle_at().is_some_and(|due| due <= now)
+    }
+
+    /// Returns whether the queue has at least `bytes` of messages, and its consumers have stalled.
+    pub(crate) fn has_stalled_with(&self, bytes: usize, now: MonotonicTime) -> bool {
+        self.bytes() >= bytes && now.since(self.messages.last_activity()) >= STALL_TIMEOUT
+    }
+
+    fn idle_at(&self) -> Option<MonotonicTime> {
+        let is_removable = self.is_removable && self.admin_flags.are_none();
+        let is_unused = is_removable && self.messages.count() == 0 && self.consumers.is_empty();
+        is_unused.then(|| self.messages.last_activity() + self.messages.policy().idle_timeout)
+    }
+
+    /// Returns whether the queue is closed and its last dead letter has left.
+    fn is_finished(&self) -> bool {
+        self.is_closed() && !self.messages.has_dead_letters()
+    }
+}

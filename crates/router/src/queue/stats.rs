@@ -1,0 +1,193 @@
+//! A queue's statistics, and how the management API learns which queues have changed.
+
+use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
+
+use ferrymq_jms::Timestamp;
+use ferrymq_store::{AdminFlags, QueueId, Seq};
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::scan::ScannedMessage;
+use super::{Queue, State};
+
+/// Counts of what happened to messages since the broker started or the queue was created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Tally {
+    /// Messages that were added.
+    pub enqueued: u64,
+    /// Deliveries to consumers. A message that is delivered several times counts each time.
+    pub delivered: u64,
+    /// Messages that consumers acknowledged.
+    pub acknowledged: u64,
+    /// Deliveries that were marked as redelivered.
+    pub redelivered: u64,
+    /// Messages that moved to a dead-letter queue.
+    pub dead_lettered: u64,
+    /// Messages that expired.
+    pub expired: u64,
+    /// Messages that an operator purged, deleted, moved or replayed.
+    pub removed: u64,
+}
+
+/// One consumer of a queue or subscription.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct ConsumerFigures {
+    /// The consumer's id.
+    pub id: u64,
+    /// The id of the consumer's connection.
+    pub connection: u64,
+    /// `compete`, `exclusive`, `private` or `browse`.
+    pub access: String,
+    /// The consumer's selector, if it has one.
+    pub selector: Option<String>,
+    /// Whether a message counts as acknowledged once it is written to the consumer.
+    pub auto_acknowledge: bool,
+    /// How many more messages the consumer would take now.
+    pub room: usize,
+    /// Messages that the consumer has not yet acknowledged.
+    pub unacknowledged: usize,
+    /// Deliveries to the consumer so far.
+    pub delivered: u64,
+}
+
+/// A snapshot of a queue's statistics.
+#[derive(Default)]
+pub(crate) struct Reading {
+    pub ready: usize,
+    pub delayed: usize,
+    pub unacknowledged: usize,
+    pub bytes: usize,
+    pub consumers: usize,
+    pub tally: Tally,
+    pub orders: AdminFlags,
+    /// When the oldest message arrived, as far as that is known.
+    pub oldest: Option<Timestamp>,
+    /// The oldest message, if it must be read from disk to learn when it arrived.
+    pub(crate) undated: Option<ScannedMessage>,
+}
+
+/// What a queue remembers between two reports of its statistics.
+#[derive(Default)]
+pub(super) struct QueueStats {
+    /// The sequence number and arrival time of the message that was last found to be the oldest.
+    oldest: Option<(Seq, Timestamp)>,
+    /// Whether the queue is in [`Changes`] already.
+    is_change_noted: bool,
+    /// Whether the queue has ever been reported.
+    is_listed: bool,
+    /// Whether [`Changes`] knows that the queue has closed.
+    is_close_noted: bool,
+}
+
+/// The queues that changed since the statistics were last collected. A busy queue is added once
+/// per collection, so it costs nothing while nobody collects.
+#[derive(Default)]
+pub(crate) struct Changes(Mutex<News>);
+
+/// The contents of [`Changes`].
+#[derive(Default)]
+pub(crate) struct News {
+    pub changed: HashMap<QueueId, Arc<Queue>>,
+    /// Queues that had been reported and have closed.
+    pub closed: Vec<QueueId>,
+    /// The sum of the final counters of all queues that have closed, reported or not.
+    pub(crate) written_off: Tally,
+}
+
+impl QueueStats {
+    /// Creates the statistics of a queue that appears in no list and no total.
+    pub(super) fn unlisted() -> Self {
+        Self { is_change_noted: true, is_close_noted: true, ..Self::default() }
+    }
+
+    /// Adds the open `queue` to `changes`, unless it is there already.
+    #[inline]
+    pub(super) fn note_change(&mut self, queue: &Arc<Queue>, changes: &Changes) {
+        if !std::mem::replace(&mut self.is_change_noted, true) {
+            changes.0.lock().changed.insert(queue.id, Arc::clone(queue));
+        }
+    }
+
+    /// Tells `changes`, once, that the queue has closed with the counters in `tally`.
+    pub(super) fn note_close(&mut self, queue: QueueId, tally: Tally, changes: &Changes) {
+        if !std::mem::replace(&mut self.is_close_noted, true) {
+            let mut pending = changes.0.lock();
+            pending.changed.remove(&queue);
+            pending.closed.extend(self.is_listed.then_some(queue));
+            pending.written_off += tally;
+        }
+    }
+
+    /// Records that the queue is being reported, so that its next change is noted again.
+    pub(super) fn note_report(&mut self) {
+        (self.is_change_noted, self.is_listed) = (false, true);
+    }
+
+    /// Takes the queue's `oldest` message, and returns the values of [`Reading::oldest`] and
+    /// [`Reading::undated`].
+    pub(super) fn update_oldest(
+        &mut self,
+        oldest: Option<ScannedMessage>,
+    ) -> (Option<Timestamp>, Option<ScannedMessage>) {
+        match &oldest {
+            Some(ScannedMessage { seq, message: Some(message), .. }) => {
+                self.set_oldest(*seq, message.metadata().arrived);
+            }
+            Some(_) => {}
+            None => self.oldest = None,
+        }
+        let undated = oldest.filter(|found| self.oldest.is_none_or(|(seq, _)| seq != found.seq));
+        (self.oldest.map(|(_, arrived)| arrived), undated)
+    }
+
+    pub(super) fn set_oldest(&mut self, seq: Seq, arrived: Timestamp) {
+        self.oldest = Some((seq, arrived));
+    }
+}
+
+impl Changes {
+    /// Notes that a queue has changed. The router calls this at the end of each change.
+    #[inline]
+    pub(crate) fn note(&self, queue: &Arc<Queue>, state: &mut State) {
+        state.note_change(queue, self);
+    }
+
+    /// Takes all noted changes, unless they concern more than `most` queues.
+    pub(crate) fn take(&self, most: usize) -> Option<News> {
+        let mut pending = self.0.lock();
+        (pending.changed.len() + pending.closed.len() <= most)
+            .then(|| std::mem::take(&mut *pending))
+    }
+
+    /// Returns the queue with this id, if it has changed since the last collection.
+    pub(crate) fn find(&self, id: QueueId) -> Option<Arc<Queue>> {
+        self.0.lock().changed.get(&id).cloned()
+    }
+}
+
+impl Tally {
+    fn combine(&mut self, other: Self, combine: fn(&mut u64, u64)) {
+        combine(&mut self.enqueued, other.enqueued);
+        combine(&mut self.delivered, other.delivered);
+        combine(&mut self.acknowledged, other.acknowledged);
+        combine(&mut self.redelivered, other.redelivered);
+        combine(&mut self.dead_lettered, other.dead_lettered);
+        combine(&mut self.expired, other.expired);
+        combine(&mut self.removed, other.removed);
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.combine(other, u64::add_assign);
+    }
+}
+
+impl SubAssign for Tally {
+    fn sub_assign(&mut self, other: Self) {
+        self.combine(other, u64::sub_assign);
+    }
+}
