@@ -1,4 +1,4 @@
-//! Where the database is: a URL as libpq reads it, and the variables that fill its gaps.
+//! Parses a database URL as libpq does, with environment variables for the parts that it omits.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,12 +11,12 @@ use tokio_postgres::Config;
 use tokio_postgres::config::Host;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::fault::causes;
+use super::error::describe;
 use super::tls::Tls;
 
 const SCHEMES: [&str; 2] = ["postgres://", "postgresql://"];
 
-/// Each parameter that we take, and the variable that stands in for it.
+/// Each supported URL parameter, and the environment variable that supplies its default.
 const PARAMETERS: [(&str, &str); 14] = [
     ("host", "PGHOST"),
     ("port", "PGPORT"),
@@ -36,7 +36,7 @@ const PARAMETERS: [(&str, &str); 14] = [
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// So that no firewall forgets a session that has nothing to write.
+/// The idle time before TCP keepalives start, so that firewalls do not drop an idle connection.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 type Parameters = BTreeMap<&'static str, String>;
@@ -45,13 +45,14 @@ type Parameters = BTreeMap<&'static str, String>;
 #[derive(Clone)]
 pub struct Database {
     pub(super) name: Arc<str>,
-    /// One for each host, to be tried in order.
+    /// The settings for each host, in the order in which the hosts are tried.
     pub(super) servers: Vec<Config>,
     pub(super) tls: MakeRustlsConnect,
 }
 
 impl Database {
-    /// Also reads the environment, and any certificates.
+    /// Parses a `postgres://` URL. This also reads the `PG*` environment variables and any
+    /// certificate files, but does not connect.
     pub fn parse(url: &str) -> Result<Self, InvalidUrl> {
         Self::parse_in(url, |name| std::env::var(name).ok()).map_err(InvalidUrl)
     }
@@ -81,7 +82,7 @@ impl Database {
     }
 }
 
-/// Takes `postgres://user:password@host:port,host:port/dbname?key=value` apart.
+/// Splits `postgres://user:password@host:port,host:port/dbname?key=value` into its parameters.
 fn split(url: &str) -> Result<Parameters, String> {
     let rest = SCHEMES.iter().find_map(|scheme| url.strip_prefix(scheme));
     let rest = rest.ok_or("expected one such as postgres://user@host/database")?;
@@ -100,7 +101,7 @@ fn split(url: &str) -> Result<Parameters, String> {
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (key, value) = pair.split_once('=').ok_or("a parameter has no `=`")?;
         let known = PARAMETERS.iter().find(|(known, _)| *known == key).ok_or_else(|| {
-            // What follows a stray `&` in a password looks like a key.
+            // The key is not quoted if it could be the part of a password after an unescaped `&`.
             let key = if query.contains("password=") { "a parameter" } else { key };
             format!("{key} is not among {}", PARAMETERS.map(|(known, _)| known).join(", "))
         })?;
@@ -130,7 +131,7 @@ fn server(host: &str, port: &str, given: &Parameters, tls: &Tls) -> Result<Confi
         .map(|(key, value)| format!("{key}={}", utf8_percent_encode(value, NON_ALPHANUMERIC)))
         .collect();
     let mut config: Config =
-        format!("postgres://?{}", query.join("&")).parse().map_err(|error| causes(&error))?;
+        format!("postgres://?{}", query.join("&")).parse().map_err(|error| describe(&error))?;
     // As in libpq, a Unix socket never has TLS.
     if !host.starts_with('/') {
         config.ssl_mode(tls.mode);

@@ -1,31 +1,33 @@
-//! Standing by: trying for the lock until this broker has it.
+//! The election: a standby broker polls for the leader lock until it gets it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use ferrymq_store::{BrokerAddress, Candidate, Error, SharedStore, Term};
 use tokio_util::sync::CancellationToken;
 
-use super::ballot::LeaderLock;
-use super::session::Session;
-use super::{Database, Fault, PostgresTerm};
-use ferrymq_store::{BrokerAddress, Candidate, Error, SharedStore, Term};
+use super::connection::Connection;
+use super::leader_lock::LeaderLock;
+use super::{Database, DatabaseError, PostgresTerm};
 
-/// A standby asks again and again, since one that waited inside a statement would hold up every
-/// vacuum in the database, and would be given the lock even if it had frozen.
+/// How often a standby tries to take the lock. It polls because a statement that waited for the
+/// lock would hold up every vacuum in the database, and would get the lock even if its broker had
+/// frozen.
 const TRY_EVERY: Duration = Duration::from_millis(200);
 
-/// A broker that would like to be the active one.
+/// A broker that takes part in the election.
 struct PostgresCandidate {
     database: Database,
-    contact: Option<BrokerAddress>,
-    /// Once the settings have worked, a refusal is the database's trouble, and may pass.
-    is_proven: AtomicBool,
+    address: Option<BrokerAddress>,
+    /// Whether the settings have worked once. After that, a refusal is treated as a temporary
+    /// problem of the database and not as a misconfiguration.
+    has_connected: AtomicBool,
 }
 
 impl SharedStore for Database {
-    fn candidate(&self, contact: Option<BrokerAddress>) -> Arc<dyn Candidate> {
-        Arc::new(PostgresCandidate { database: self.clone(), contact, is_proven: false.into() })
+    fn candidate(&self, address: Option<BrokerAddress>) -> Arc<dyn Candidate> {
+        Arc::new(PostgresCandidate { database: self.clone(), address, has_connected: false.into() })
     }
 }
 
@@ -35,23 +37,25 @@ impl Candidate for PostgresCandidate {
         stop: &CancellationToken,
         on_standby: &dyn Fn(),
     ) -> Result<Box<dyn Term>, Error> {
-        let session = Session::to_primary(&self.database, stop.clone())?;
-        let mut ballot = LeaderLock::new(session, self.contact.clone())?;
-        self.is_proven.store(true, Ordering::Relaxed);
+        let connection = Connection::to_primary(&self.database, stop.clone())?;
+        let mut lock = LeaderLock::new(connection, self.address.clone())?;
+        self.has_connected.store(true, Ordering::Relaxed);
         let mut on_standby = Some(on_standby);
-        while !ballot.try_lock()? {
+        while !lock.try_lock()? {
             if let Some(notify) = on_standby.take() {
                 notify();
             }
-            ballot.session.rest(TRY_EVERY)?;
+            lock.connection.sleep(TRY_EVERY)?;
         }
-        Ok(Box::new(PostgresTerm::begin(ballot)?))
+        Ok(Box::new(PostgresTerm::begin(lock)?))
     }
 
     fn should_retry(&self, error: &Error) -> bool {
-        match Fault::of(error) {
-            None | Some(Fault::NewerFormat(_) | Fault::Migration(_)) => false,
-            Some(fault) => self.is_proven.load(Ordering::Relaxed) || !fault.is_mistake(),
+        match DatabaseError::of(error) {
+            None | Some(DatabaseError::NewerFormat(_) | DatabaseError::Migration(_)) => false,
+            Some(cause) => {
+                self.has_connected.load(Ordering::Relaxed) || !cause.is_misconfiguration()
+            }
         }
     }
 }

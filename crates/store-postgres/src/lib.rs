@@ -1,32 +1,33 @@
-//! The journal in PostgreSQL, and the election of the one broker that uses it.
+//! Keeps FerryMQ's journal in PostgreSQL, and elects the one broker that uses it.
 //!
-//! Three things keep a second broker out, each for a case that the others miss:
+//! Three mechanisms keep a second broker out. Each covers a case that the others miss:
 //!
-//! | What | Decides | Because |
+//! | Mechanism | Decides | Why it is needed |
 //! |---|---|---|
-//! | an advisory lock | who is active | the server frees it when its holder dies or falls silent |
-//! | an epoch, which every write checks | who can write | a write may outlive its broker's lock |
-//! | a [`LeaderLease`](ferrymq_store::LeaderLease) | who can speak to clients | a broker may not know that it was deposed |
+//! | An advisory lock | who is active | The server frees it when its holder dies or falls silent. |
+//! | An epoch, checked by every write | who can write | A write may outlive its broker's lock. |
+//! | A leader lease | who can answer clients | A broker may not know that it has lost the lock. |
 //!
-//! Nothing here reconnects or retries within a term. A write whose answer is lost ends the
-//! term unconfirmed, and the next recovery finds out whether it was committed.
+//! This crate never reconnects or retries within a term. If the reply to a write is lost, the term
+//! ends without confirming the write, and the next recovery finds out whether it was committed.
 //!
-//! All of it blocks, and belongs on a thread of its own. `docs/failover.md` says how it behaves.
+//! Every call that reaches the database blocks, so it must not run in an async task.
+//! `docs/failover.md` describes the behaviour.
 
-mod ballot;
+mod cleaner;
+mod connection;
 mod database;
 mod election;
-mod fault;
+mod error;
 mod keepalive;
-mod rows;
+mod leader_lock;
+mod location;
 mod schema;
-mod session;
 mod settings;
-mod sweeper;
+mod storage;
 mod term;
 mod tls;
-mod transfer;
 
 pub use database::Database;
-use fault::Fault;
+use error::DatabaseError;
 use term::PostgresTerm;

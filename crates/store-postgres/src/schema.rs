@@ -1,8 +1,9 @@
-//! The tables, which `docs/formats.md` describes.
+//! Creates and migrates the tables, which `docs/formats.md` describes.
 
-use super::Fault;
-use super::session::Session;
 use ferrymq_store::Error;
+
+use super::DatabaseError;
+use super::connection::Connection;
 
 const VERSION: i32 = 2;
 
@@ -37,35 +38,42 @@ const MIGRATE_TO_2: &str = "
     CREATE TABLE ferrymq_segments (segment bigint PRIMARY KEY, size bigint NOT NULL);
     UPDATE ferrymq_store SET version = 2";
 
-/// Makes the tables, unless they are there. Only then does it need the right to.
-pub(super) fn create(session: &Session) -> Result<(), Error> {
-    if session.finds("SELECT WHERE current_setting('server_version_num')::integer < 140000")? {
-        return Err(session.error(Fault::OldServer));
+/// Creates the tables if they do not exist. Only then is the privilege to create tables needed.
+pub(super) fn create(connection: &Connection) -> Result<(), Error> {
+    if connection
+        .has_rows("SELECT WHERE current_setting('server_version_num')::integer < 140000")?
+    {
+        return Err(connection.error(DatabaseError::OldServer));
     }
-    if version(session)?.is_some() { Ok(()) } else { session.run(CREATE) }
+    if version(connection)?.is_some() { Ok(()) } else { connection.execute(CREATE) }
 }
 
 /// Brings the tables to the current version, in one transaction. Only the broker that holds the
 /// lock may call this, so that a standby never changes the tables under an older active broker.
-pub(super) fn migrate(session: &Session) -> Result<(), Error> {
-    if version(session)? == Some(VERSION) {
+pub(super) fn migrate(connection: &Connection) -> Result<(), Error> {
+    if version(connection)? == Some(VERSION) {
         return Ok(());
     }
-    session.run(MIGRATE_TO_2).map_err(|error| match error {
-        Error::Shared { cause, .. } if cause.downcast_ref().is_some_and(Fault::is_mistake) => {
-            session.error(Fault::Migration(cause))
+    connection.execute(MIGRATE_TO_2).map_err(|error| match error {
+        Error::Shared { cause, .. }
+            if cause.downcast_ref().is_some_and(DatabaseError::is_misconfiguration) =>
+        {
+            connection.error(DatabaseError::Migration(cause))
         }
         error => error,
     })
 }
 
-/// The version of the tables, if they are there. Those of a later release are an error.
-pub(super) fn version(session: &Session) -> Result<Option<i32>, Error> {
-    if session.finds("SELECT WHERE to_regclass('ferrymq_store') IS NULL")? {
+/// Returns the version of the tables, if they exist. Fails if a later release has written them.
+pub(super) fn version(connection: &Connection) -> Result<Option<i32>, Error> {
+    if connection.has_rows("SELECT WHERE to_regclass('ferrymq_store') IS NULL")? {
         return Ok(None);
     }
-    match session.ask("SELECT version FROM ferrymq_store", &[])?.first().map(|row| row.get(0)) {
-        Some(version) if version > VERSION => Err(session.error(Fault::NewerFormat(version))),
+    match connection.query("SELECT version FROM ferrymq_store", &[])?.first().map(|row| row.get(0))
+    {
+        Some(version) if version > VERSION => {
+            Err(connection.error(DatabaseError::NewerFormat(version)))
+        }
         version => Ok(version),
     }
 }

@@ -1,11 +1,12 @@
-//! The session settings that the store depends on, and the check that a session is its own.
+//! The PostgreSQL session settings that the store depends on, and the check for a connection
+//! pooler.
 
+use ferrymq_store::Error;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Config};
 
-use super::Fault;
-use super::session::Session;
-use ferrymq_store::Error;
+use super::DatabaseError;
+use super::connection::Connection;
 
 /// A value that a session has set overrides those of the server, the database and the role, and a
 /// reload of the server's configuration does not change it. So `search_path` is set to the value
@@ -52,19 +53,21 @@ impl PoolerCheck {
     }
 
     /// Restores the configured name and pins the settings. Changes nothing in a pooled session.
-    pub(super) async fn set_up(&self, client: &Client) -> Result<(), Fault> {
+    pub(super) async fn set_up(&self, client: &Client) -> Result<(), DatabaseError> {
         let names = [&self.unique_name, &self.configured_name].map(|name| (name as _, Type::TEXT));
         if client.query_typed(CLAIM_SESSION, &names).await?.is_empty() {
-            return Err(Fault::Pooler);
+            return Err(DatabaseError::Pooler);
         }
         Ok(client.batch_execute(PIN).await?)
     }
 }
 
-/// The values of `synchronous_commit` that the journal's commits may use from now on: the session's
-/// present one, or `on` if that is `off`, and then all that are stronger.
-pub(super) fn allowed_commit_levels(session: &Session) -> Result<&'static [&'static str], Error> {
-    let rows = session.ask("SELECT current_setting('synchronous_commit')", &[])?;
+/// Returns the values of `synchronous_commit` that the journal's commits may use from now on: the
+/// session's present one, or `on` if that is `off`, and then all that are stronger.
+pub(super) fn allowed_commit_levels(
+    connection: &Connection,
+) -> Result<&'static [&'static str], Error> {
+    let rows = connection.query("SELECT current_setting('synchronous_commit')", &[])?;
     let position = |level: &str| DURABLE_COMMIT_LEVELS.iter().position(|known| *known == level);
     let weakest = rows.first().and_then(|row| position(row.get(0))).or(position("on"));
     Ok(&DURABLE_COMMIT_LEVELS[weakest.expect("`on` is a durable level")..])

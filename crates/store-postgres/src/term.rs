@@ -1,68 +1,72 @@
-//! One broker's time as the active one.
+//! A broker's term as the leader, and the thread that renews its lease.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::ballot::LeaderLock;
+use ferrymq_store::{BrokerRegistry, ClockReading, Error, LeaderLease, Storage, Term};
+
+use super::cleaner::SegmentCleaner;
+use super::connection::Connection;
 use super::keepalive::keep_alive;
-use super::rows::{Rows, Writing};
+use super::leader_lock::LeaderLock;
 use super::schema;
-use super::session::Session;
-use super::sweeper::Sweeper;
-use ferrymq_store::Storage;
-use ferrymq_store::{BrokerRegistry, Error, Term};
-use ferrymq_store::{LeaderLease, Moment};
+use super::storage::{PostgresStorage, WriteState};
 
 const RENEW_EVERY: Duration = Duration::from_millis(400);
 
-/// What a successor waits beyond a lease's length, for clocks that run at different rates.
-const MARGIN: Duration = Duration::from_millis(100);
+/// How long a new leader waits beyond the lease's duration, to allow for clock drift.
+const CLOCK_DRIFT_MARGIN: Duration = Duration::from_millis(100);
 
-/// Holds the lock until it is dropped, or its lease is revoked.
+/// A term, which holds the leader lock until it is dropped or its lease is revoked.
 pub(crate) struct PostgresTerm {
-    /// It does not hold until the last broker's must have lapsed.
+    /// The lease is not valid until the previous leader's lease must have expired.
     lease: Arc<LeaderLease>,
-    roster: BrokerRegistry,
-    pub(super) session: Arc<Session>,
+    registry: BrokerRegistry,
+    pub(super) connection: Arc<Connection>,
     epoch: i64,
-    sweeper: Sweeper,
-    keeper: Option<JoinHandle<()>>,
+    cleaner: SegmentCleaner,
+    renewer: Option<JoinHandle<()>>,
 }
 
-/// Renews the lease for as long as the database says that the lock is ours.
+/// Renews the lease for as long as the database confirms that this broker is the leader.
 struct LeaseRenewer {
-    ballot: LeaderLock,
+    lock: LeaderLock,
     epoch: i64,
     lease: Arc<LeaderLease>,
-    roster: BrokerRegistry,
-    /// From when no earlier lease can hold.
-    alone_from: Instant,
+    registry: BrokerRegistry,
+    /// The time from which no earlier leader's lease can be valid.
+    exclusive_from: Instant,
 }
 
 impl PostgresTerm {
-    /// `ballot` has just taken the lock.
-    pub(super) fn begin(mut ballot: LeaderLock) -> Result<Self, Error> {
-        // The last broker may have lost the lock without hearing of it, as when the server restarts.
-        // It renewed its lease no later than now.
+    /// Begins a term. The caller has just acquired `lock`.
+    pub(super) fn begin(mut lock: LeaderLock) -> Result<Self, Error> {
+        // The previous leader may have lost the lock without knowing it, as when the server
+        // restarts. Its last renewal was no later than now.
         let locked = Instant::now();
-        let (epoch, had_resigned) = ballot.fence()?;
-        let alone_from = if had_resigned { locked } else { locked + LeaderLease::LENGTH + MARGIN };
+        let (epoch, had_resigned) = lock.fence()?;
+        let exclusive_from =
+            if had_resigned { locked } else { locked + LeaderLease::DURATION + CLOCK_DRIFT_MARGIN };
 
-        let (lease, roster) = (Arc::new(LeaderLease::default()), BrokerRegistry::default());
-        let session = keep_alive(ballot.enlist(lease.token())?);
-        let sweeper = Sweeper::start(ballot.enlist(lease.token())?, epoch, Arc::clone(&lease));
-        ballot.session.waiter.abandoned = lease.token();
-        let keeper = LeaseRenewer {
-            ballot,
+        let (lease, registry) = (Arc::new(LeaderLease::default()), BrokerRegistry::default());
+        let connection = keep_alive(lock.open_worker_connection(lease.token())?);
+        let cleaner = SegmentCleaner::start(
+            lock.open_worker_connection(lease.token())?,
+            epoch,
+            Arc::clone(&lease),
+        );
+        lock.connection.waiter.cancel = lease.token();
+        let renewer = LeaseRenewer {
+            lock,
             epoch,
             lease: lease.clone(),
-            roster: roster.clone(),
-            alone_from,
+            registry: registry.clone(),
+            exclusive_from,
         };
-        let keeper = Some(thread::spawn(|| keeper.run()));
-        Ok(Self { lease, roster, session, epoch, sweeper, keeper })
+        let renewer = Some(thread::spawn(|| renewer.run()));
+        Ok(Self { lease, registry, connection, epoch, cleaner, renewer })
     }
 }
 
@@ -72,41 +76,43 @@ impl Term for PostgresTerm {
     }
 
     fn registry(&self) -> BrokerRegistry {
-        Arc::clone(&self.roster)
+        Arc::clone(&self.registry)
     }
 
-    /// Migrates older tables first.
+    /// Migrates any older tables, and then opens the storage.
     fn storage(&self) -> Result<Box<dyn Storage>, Error> {
-        schema::migrate(&self.session)?;
-        let writing = Writing::new(&self.session, self.epoch, self.sweeper.clone())?;
-        Ok(Box::new(Rows::writable(Arc::clone(&self.session), writing)))
+        schema::migrate(&self.connection)?;
+        let write_state = WriteState::new(&self.connection, self.epoch, self.cleaner.clone())?;
+        Ok(Box::new(PostgresStorage::writable(Arc::clone(&self.connection), write_state)))
     }
 }
 
 impl Drop for PostgresTerm {
     fn drop(&mut self) {
         self.lease.revoke("the broker has resigned");
-        let _ = self.keeper.take().map(JoinHandle::join);
+        let _ = self.renewer.take().map(JoinHandle::join);
     }
 }
 
 impl LeaseRenewer {
     fn run(mut self) {
-        let Err(error) = self.keep();
+        let Err(error) = self.renew_until_error();
         self.lease.revoke(error);
-        if Instant::now() >= self.alone_from {
-            self.ballot.resign(self.epoch);
+        if Instant::now() >= self.exclusive_from {
+            self.lock.resign(self.epoch);
         }
     }
 
-    fn keep(&mut self) -> Result<Infallible, Error> {
-        self.ballot.session.rest(self.alone_from.saturating_duration_since(Instant::now()))?;
+    fn renew_until_error(&mut self) -> Result<Infallible, Error> {
+        self.lock
+            .connection
+            .sleep(self.exclusive_from.saturating_duration_since(Instant::now()))?;
         loop {
-            let asked = Moment::now();
-            let others = self.ballot.confirm(self.epoch)?;
-            *self.roster.write() = others;
-            self.lease.renew(asked);
-            self.ballot.session.rest(RENEW_EVERY)?;
+            let requested_at = ClockReading::now();
+            let others = self.lock.verify(self.epoch)?;
+            *self.registry.write() = others;
+            self.lease.renew(requested_at);
+            self.lock.connection.sleep(RENEW_EVERY)?;
         }
     }
 }

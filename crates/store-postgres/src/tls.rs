@@ -2,15 +2,14 @@
 
 use std::path::Path;
 
+use ferrymq_net::{self as net, Authorities};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use ferrymq_net::{self as net, Authorities};
-
-/// As `sslrootcert`, the authorities that the operating system trusts.
+/// The value of `sslrootcert` that selects the operating system's certificate authorities.
 const SYSTEM: &str = "system";
 
-/// Under the home directory.
+/// The default file of certificate authorities, relative to the home directory.
 const DEFAULT_ROOTS: &str = ".postgresql/root.crt";
 
 pub(super) struct Tls {
@@ -28,7 +27,7 @@ impl Tls {
     ) -> Result<Self, String> {
         let default_roots = home.map(|home| format!("{home}/{DEFAULT_ROOTS}"));
         let roots = roots.or(default_roots.filter(|path| Path::new(path).exists()));
-        let (mode, checks_name) = meaning(mode.as_deref(), roots.as_deref())?;
+        let (mode, checks_name) = interpret_mode(mode.as_deref(), roots.as_deref())?;
         let authorities = match roots.as_deref().filter(|_| mode != SslMode::Disable) {
             Some(SYSTEM) => Authorities::System,
             Some(path) => Authorities::File(path.as_ref()),
@@ -37,18 +36,21 @@ impl Tls {
         if certificate.is_some() != key.is_some() {
             return Err("sslcert and sslkey go together".into());
         }
-        let shown = certificate.as_deref().map(Path::new).zip(key.as_deref().map(Path::new));
-        let config =
-            net::client_config(authorities, checks_name, shown).map_err(|it| it.to_string())?;
+        let identity = certificate.as_deref().map(Path::new).zip(key.as_deref().map(Path::new));
+        let config = net::client_config(authorities, checks_name, identity)
+            .map_err(|error| error.to_string())?;
         Ok(Self { mode, connector: MakeRustlsConnect::new(config) })
     }
 }
 
-/// Whether to insist on TLS, and whether on the host's name.
-fn meaning(mode: Option<&str>, roots: Option<&str>) -> Result<(SslMode, bool), &'static str> {
+/// Returns the driver's TLS mode, and whether to verify the server's host name.
+fn interpret_mode(
+    mode: Option<&str>,
+    roots: Option<&str>,
+) -> Result<(SslMode, bool), &'static str> {
     match (mode, roots) {
         (None, Some(SYSTEM)) | (Some("verify-full"), Some(_)) => Ok((SslMode::Require, true)),
-        // Anyone can get a certificate from a public authority.
+        // Anyone can get a certificate from a public authority, so the host name must be verified.
         (_, Some(SYSTEM)) => Err("sslrootcert=system needs sslmode=verify-full"),
         (Some("verify-ca" | "verify-full"), None) => {
             Err("this sslmode needs sslrootcert: a file of authorities, or `system`")

@@ -1,29 +1,30 @@
-//! Builds one batch of frames.
+//! Encodes a batch: the frames that are written and synced together.
 
 use bytes::{BufMut, Bytes};
 use serde::Serialize;
 
 use super::Error;
+use super::checkpoint_record::CheckpointRecord;
 use super::ledger::Location;
 use super::record::QueueOp;
-use super::segment::{BATCH_HEADER_SIZE, BLOCK, Content, FRAME_HEADER_SIZE, Header};
-use super::statement::CheckpointRecord;
+use super::segment::{BATCH_HEADER_SIZE, BLOCK, FRAME_HEADER_SIZE, FrameKind, SegmentHeader};
 use super::storage::SegmentId;
 
-/// From this size, a message is written from where it lies.
+/// A message of at least this size is written from its own buffer, without a copy into the batch.
 const SPLICE_FROM: usize = 128 << 10;
 
-/// The most of its buffer that a batch keeps for the next.
+/// The most buffer capacity that is kept from one batch to the next.
 const KEPT_CAPACITY: usize = 8 << 20;
 
+/// The batch that is being encoded. The writer reuses one `Batch` for all its writes.
 pub(super) struct Batch {
-    /// Without this it holds only messages, and is not written at all if it has none.
+    /// False for the scratch log, whose batches hold only messages and are not written if empty.
     recoverable: bool,
-    segment: Header,
-    /// Where it will start in the segment.
+    segment: SegmentHeader,
+    /// The offset in the segment at which the batch will start.
     offset: u64,
     buffer: Vec<u8>,
-    /// Large messages, each with the index in `buffer` before which it goes.
+    /// The large messages, each with the index in `buffer` at which it is to be inserted.
     splices: Vec<(usize, Bytes)>,
     spliced: usize,
 }
@@ -31,14 +32,21 @@ pub(super) struct Batch {
 impl Batch {
     pub(super) fn recoverable() -> Self {
         let (buffer, splices) = Default::default();
-        Self { recoverable: true, segment: Header::none(), offset: 0, buffer, splices, spliced: 0 }
+        Self {
+            recoverable: true,
+            segment: SegmentHeader::none(),
+            offset: 0,
+            buffer,
+            splices,
+            spliced: 0,
+        }
     }
 
     pub(super) fn scratch() -> Self {
         Self { recoverable: false, ..Self::recoverable() }
     }
 
-    pub(super) fn begin(&mut self, segment: &Header, offset: u64) {
+    pub(super) fn begin(&mut self, segment: &SegmentHeader, offset: u64) {
         (self.segment, self.offset) = (*segment, offset);
         self.buffer.put_bytes(0, BATCH_HEADER_SIZE);
     }
@@ -47,24 +55,25 @@ impl Batch {
         self.segment.id
     }
 
-    pub(super) fn note(&mut self, note: &QueueOp) {
-        self.describe(Content::QueueOp, note);
+    pub(super) fn add_op(&mut self, op: &QueueOp) {
+        self.add_serialized(FrameKind::QueueOp, op);
     }
 
-    pub(super) fn state(&mut self, statement: &CheckpointRecord) {
-        self.describe(Content::CheckpointRecord, statement);
+    pub(super) fn add_checkpoint_record(&mut self, record: &CheckpointRecord) {
+        self.add_serialized(FrameKind::CheckpointRecord, record);
     }
 
-    /// Adds a frame whose payload is what `write` appends, and then `rest`.
+    /// Adds a frame and returns its location. The payload is value `write` appends, followed by
+    /// `rest`.
     pub(super) fn add(
         &mut self,
-        content: Content,
+        kind: FrameKind,
         write: impl FnOnce(&mut Vec<u8>),
         rest: &Bytes,
     ) -> Location {
         let (start, offset) = (self.buffer.len(), self.offset + self.size() as u64);
         self.buffer.put_bytes(0, FRAME_HEADER_SIZE);
-        self.buffer.push(content as u8);
+        self.buffer.push(kind as u8);
         write(&mut self.buffer);
         let spliced = if rest.len() < SPLICE_FROM {
             self.buffer.extend_from_slice(rest);
@@ -82,7 +91,8 @@ impl Batch {
         Location { segment: self.segment.id, offset, size }
     }
 
-    /// Hands the batch's bytes to `write`, in pieces, and returns how many they are.
+    /// Passes the batch's bytes to `write` as a list of slices, resets the batch, and returns the
+    /// number of bytes.
     pub(super) fn finish(
         &mut self,
         write: impl FnOnce(&[&[u8]]) -> Result<(), Error>,
@@ -103,7 +113,7 @@ impl Batch {
         size
     }
 
-    /// Gives up the buffer that it keeps for the next.
+    /// Frees the buffer capacity that was kept for the next batch.
     pub(super) fn shrink(&mut self) {
         self.buffer.shrink_to_fit();
     }
@@ -112,14 +122,15 @@ impl Batch {
         self.buffer.len() + self.spliced
     }
 
-    fn describe(&mut self, content: Content, what: &impl Serialize) {
+    fn add_serialized(&mut self, kind: FrameKind, value: &impl Serialize) {
         if self.recoverable {
-            self.add(content, |buffer| serialize(what, buffer), &Bytes::new());
+            self.add(kind, |buffer| serialize(value, buffer), &Bytes::new());
         }
     }
 }
 
 /// Appends a value in postcard's wire format.
 pub fn serialize(value: &impl Serialize, buffer: &mut Vec<u8>) {
-    *buffer = postcard::to_extend(value, std::mem::take(buffer)).expect("a Vec has no end");
+    *buffer = postcard::to_extend(value, std::mem::take(buffer))
+        .expect("a journal record can be serialized into a Vec");
 }

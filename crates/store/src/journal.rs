@@ -1,4 +1,4 @@
-//! Group commit: where the router's threads meet the writer's.
+//! Group commit: the hand-over between the router's threads and the writer's thread.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
@@ -8,54 +8,64 @@ use ferrymq_jms::{IncomingMessage, Metadata};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Error;
-use super::activity::JournalStats;
+use super::adaptive_spin::AdaptiveSpin;
 use super::record::{QueueId, QueueOp, Record, Seq};
-use super::vigil::AdaptiveSpin;
+use super::stats::JournalStats;
 use super::writer::Writer;
 
-/// Counts batches. All that was staged at a position is on disk once that position is durable.
+/// The number of a batch. Everything staged at a position is on disk once that position is durable.
 pub type Position = u64;
 
-/// Messages that were read back.
+/// Messages that were read back from a log.
 pub type Fetched = Vec<(Seq, IncomingMessage, Metadata)>;
 
-/// How long acknowledgements that nobody waits for look for a batch to ride in. A sync of their
-/// own would make the next send wait for two.
-const RIDE_WAIT: Duration = Duration::from_millis(2);
+/// How long acknowledgements that nobody waits for are held back, so that they can share a batch
+/// with other records. If they had their own sync, the next send would wait for two syncs.
+const ACK_LINGER: Duration = Duration::from_millis(2);
 
-/// A writer that has had nothing to do for this long frees its buffers.
-const REST_AFTER: Duration = Duration::from_secs(1);
+/// A writer that has been idle for this long frees its buffers.
+const RELEASE_MEMORY_AFTER: Duration = Duration::from_secs(1);
 
-/// So that many queues that page in at once delay a sync by little.
+/// The most read requests served between two batches, so that paging in many queues at once does
+/// not delay a sync for long.
 const FETCHES_PER_STEP: usize = 4;
 
-/// Records on their way to disk, and requests by some `R` to read messages back.
+/// The staging area for records that await writing, and for requests to read messages back. `R`
+/// identifies who made a read request.
 pub struct Journal<R> {
     staging: Mutex<Staging<R>>,
     staged: Condvar,
     durable: AtomicU64,
-    activity: Mutex<JournalStats>,
+    stats: Mutex<JournalStats>,
 }
 
 struct Staging<R> {
     records: Vec<Record>,
     fetches: Vec<(QueueId, Vec<Seq>, R)>,
-    /// The position of the last batch that the writer took.
+    /// The position of the last batch that the writer has taken.
     taken: Position,
     urgent: bool,
     closed: bool,
     waiters: Vec<(Position, Waker)>,
 }
 
+impl<R> Default for Journal<R> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl<R> Journal<R> {
+    /// Creates an empty staging area.
     pub fn new() -> Self {
         let (records, fetches, waiters) = Default::default();
         let staging = Staging { records, fetches, taken: 0, urgent: false, closed: false, waiters };
-        let (staged, durable, activity) = Default::default();
-        Self { staging: Mutex::new(staging), staged, durable, activity }
+        let (staged, durable, stats) = Default::default();
+        Self { staging: Mutex::new(staging), staged, durable, stats }
     }
 
-    /// Moves `records` into the next batch, which after a crash is there whole or not at all.
+    /// Adds `records` to the next batch, and returns its position. A batch is atomic across a
+    /// crash.
     pub fn stage(&self, mut records: Vec<Record>) -> Position {
         let urgent =
             records.iter().any(|record| !matches!(record, Record::QueueOp(QueueOp::Remove(..))));
@@ -75,7 +85,7 @@ impl<R> Journal<R> {
         position
     }
 
-    /// Asks for messages of a queue, which are read once all that is staged has been written.
+    /// Requests messages of a queue. The writer reads them after writing everything staged so far.
     pub fn fetch(&self, queue: QueueId, seqs: Vec<Seq>, requester: R) {
         let mut staging = self.staging.lock();
         staging.fetches.push((queue, seqs, requester));
@@ -83,15 +93,17 @@ impl<R> Journal<R> {
         self.staged.notify_one();
     }
 
+    /// Returns the highest position that is durable.
     pub fn durable(&self) -> Position {
         self.durable.load(Ordering::Acquire)
     }
 
+    /// Returns a copy of the log's statistics.
     pub fn activity(&self) -> JournalStats {
-        self.activity.lock().clone()
+        self.stats.lock().clone()
     }
 
-    /// Has `waker` woken once `position` is durable, which may be now.
+    /// Wakes `waker` once `position` is durable, or at once if it already is.
     pub fn wake_at(&self, position: Position, waker: &Waker) {
         let mut staging = self.staging.lock();
         if position <= self.durable() {
@@ -103,25 +115,26 @@ impl<R> Journal<R> {
         }
     }
 
-    /// Makes [`Self::run`] return once all that is staged is durable.
+    /// Makes [`Self::run`] return once everything staged is durable.
     pub fn close(&self) {
         self.staging.lock().closed = true;
         self.staged.notify_one();
     }
 
-    /// Writes and reads until closed. After an error nothing more is confirmed, since what a
-    /// failed write or sync left on disk cannot be known.
+    /// Writes batches and serves read requests until the journal is closed. An error ends the loop,
+    /// and nothing more is confirmed, because the state of the disk is unknown after a failed write
+    /// or sync.
     pub fn run(&self, mut writer: Writer, deliver: impl Fn(R, Fetched)) -> Result<(), Error> {
-        self.activity.lock().bytes = writer.size();
-        let mut vigil = AdaptiveSpin::default();
-        while self.wait_for_work(&mut writer, &mut vigil) {
+        self.stats.lock().bytes = writer.size();
+        let mut spin = AdaptiveSpin::default();
+        while self.wait_for_work(&mut writer, &mut spin) {
             self.step(&mut writer, &deliver)?;
-            self.activity.lock().bytes = writer.size();
+            self.stats.lock().bytes = writer.size();
         }
         writer.close()
     }
 
-    /// Writes what is staged, reads what is asked for, and does some upkeep.
+    /// Writes the staged records, serves some read requests, and does one step of maintenance.
     pub fn step(&self, writer: &mut Writer, deliver: impl Fn(R, Fetched)) -> Result<(), Error> {
         let mut staging = self.staging.lock();
         let records = std::mem::take(&mut staging.records);
@@ -134,7 +147,7 @@ impl<R> Journal<R> {
         if !records.is_empty() {
             let began = Instant::now();
             writer.append(&records)?;
-            self.activity.lock().note_sync(began.elapsed());
+            self.stats.lock().record_sync(began.elapsed());
             self.publish(position);
             drop(records);
         }
@@ -149,21 +162,23 @@ impl<R> Journal<R> {
         writer.maintain()
     }
 
-    /// False once it is closed and all is written.
-    fn wait_for_work(&self, writer: &mut Writer, vigil: &mut AdaptiveSpin) -> bool {
-        let is_busy = writer.is_busy();
-        let may_rest = |it: &mut Staging<R>| !it.urgent && !it.closed && !is_busy;
-        vigil.keep(|| !may_rest(&mut self.staging.lock()));
+    /// Blocks until there is work. Returns false once the journal is closed and fully written.
+    fn wait_for_work(&self, writer: &mut Writer, spin: &mut AdaptiveSpin) -> bool {
+        let is_checkpointing = writer.is_checkpointing();
+        let may_wait =
+            |staging: &mut Staging<R>| !staging.urgent && !staging.closed && !is_checkpointing;
+        spin.spin_until(|| !may_wait(&mut self.staging.lock()));
         let mut staging = self.staging.lock();
-        let is_idle = |it: &mut Staging<R>| may_rest(it) && it.records.is_empty();
-        if self.staged.wait_while_for(&mut staging, is_idle, REST_AFTER).timed_out() {
-            MutexGuard::unlocked(&mut staging, || writer.rest());
+        let is_idle = |staging: &mut Staging<R>| may_wait(staging) && staging.records.is_empty();
+        if self.staged.wait_while_for(&mut staging, is_idle, RELEASE_MEMORY_AFTER).timed_out() {
+            MutexGuard::unlocked(&mut staging, || writer.release_memory());
             self.staged.wait_while(&mut staging, is_idle);
         }
-        self.staged.wait_while_for(&mut staging, may_rest, RIDE_WAIT);
+        self.staged.wait_while_for(&mut staging, may_wait, ACK_LINGER);
         !(staging.closed && staging.records.is_empty())
     }
 
+    /// Marks `position` as durable, and wakes the tasks that wait for it.
     fn publish(&self, position: Position) {
         let mut staging = self.staging.lock();
         self.durable.store(position, Ordering::Release);

@@ -1,4 +1,4 @@
-//! A broker's right to speak for a journal that others could take over.
+//! The leader lease: a broker's right to serve a journal that other brokers could take over.
 
 use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
@@ -6,23 +6,24 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 
-/// While it holds, no other broker is serving the journal.
+/// While the lease is valid, no other broker is serving the journal.
 ///
-/// One that lapses may be renewed, and until then its broker says nothing to any client. One that
-/// is revoked is gone for good.
+/// An expired lease can be renewed, and until then the broker must send nothing to any client. A
+/// revoked lease can never be renewed.
 #[derive(Default)]
 pub struct LeaderLease {
-    renewed: RwLock<Option<Moment>>,
+    renewed: RwLock<Option<ClockReading>>,
     revoked: CancellationToken,
     cause: OnceLock<String>,
 }
 
-/// A reading of both clocks. The steady one stands still while a machine is suspended, and the
-/// wall clock may be set back.
+/// A reading of both the monotonic clock and the wall clock. Neither is enough alone: the monotonic
+/// clock stops while the machine is suspended, and the wall clock can be set back.
 #[derive(Clone, Copy)]
-pub struct Moment(Instant, SystemTime);
+pub struct ClockReading(Instant, SystemTime);
 
-impl Moment {
+impl ClockReading {
+    /// Reads both clocks.
     pub fn now() -> Self {
         Self(Instant::now(), SystemTime::now())
     }
@@ -33,17 +34,18 @@ impl Moment {
 }
 
 impl LeaderLease {
-    /// How long a renewal lasts, and so how long a successor must wait.
-    pub const LENGTH: Duration = Duration::from_secs(2);
+    /// How long the lease stays valid after a renewal, and so how long the next leader must wait.
+    pub const DURATION: Duration = Duration::from_secs(2);
 
-    /// How often to look again at one that does not hold.
+    /// How often to check again whether an expired lease has been renewed.
     pub const RECHECK: Duration = Duration::from_millis(50);
 
+    /// Returns whether the lease is valid now.
     pub fn holds(&self) -> bool {
-        self.renewed.read().is_some_and(|renewed| renewed.elapsed() < Self::LENGTH)
+        self.renewed.read().is_some_and(|renewed| renewed.elapsed() < Self::DURATION)
     }
 
-    /// Waits until it holds. False if it never will again.
+    /// Waits until the lease is valid. Returns false if it has been revoked.
     pub async fn held(&self) -> bool {
         while !self.holds() {
             if self.is_revoked() {
@@ -54,16 +56,18 @@ impl LeaderLease {
         true
     }
 
+    /// Returns whether the lease has been revoked.
     pub fn is_revoked(&self) -> bool {
         self.revoked.is_cancelled()
     }
 
-    /// Waits until it is revoked, and gives the first cause.
+    /// Waits until the lease is revoked, and returns the cause of the first revocation.
     pub async fn revoked(&self) -> &str {
         self.revoked.cancelled().await;
-        self.cause.get().expect("it is set first")
+        self.cause.get().expect("a revoked lease has a cause")
     }
 
+    /// Ends the lease permanently.
     pub fn revoke(&self, cause: impl ToString) {
         let mut renewed = self.renewed.write();
         *renewed = None;
@@ -71,13 +75,14 @@ impl LeaderLease {
         self.revoked.cancel();
     }
 
-    /// Counts from when the proof was `asked` for, since its answer may have been long on the way.
-    pub fn renew(&self, asked: Moment) {
+    /// Renews the lease, unless it has been revoked. The new period starts at `requested_at`, when the
+    /// broker asked the store to confirm its leadership, because the reply may have been delayed.
+    pub fn renew(&self, requested_at: ClockReading) {
         let mut renewed = self.renewed.write();
-        *renewed = (!self.is_revoked()).then_some(asked);
+        *renewed = (!self.is_revoked()).then_some(requested_at);
     }
 
-    /// Is cancelled when the lease is revoked.
+    /// Returns a token that is cancelled when the lease is revoked.
     pub fn token(&self) -> CancellationToken {
         self.revoked.child_token()
     }
@@ -88,24 +93,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_lapses_by_either_clock_and_can_be_renewed() {
-        let (lease, Moment(steady, wall)) = (LeaderLease::default(), Moment::now());
+    fn a_lease_expires_by_either_clock_and_can_be_renewed() {
+        let (lease, ClockReading(monotonic, wall)) = (LeaderLease::default(), ClockReading::now());
         assert!(!lease.holds());
-        for old in
-            [Moment(steady - LeaderLease::LENGTH, wall), Moment(steady, wall - LeaderLease::LENGTH)]
-        {
+        for old in [
+            ClockReading(monotonic - LeaderLease::DURATION, wall),
+            ClockReading(monotonic, wall - LeaderLease::DURATION),
+        ] {
             lease.renew(old);
             assert!(!lease.holds());
-            lease.renew(Moment::now());
+            lease.renew(ClockReading::now());
             assert!(lease.holds());
         }
     }
 
     #[test]
-    fn a_late_answer_does_not_revive_one_that_is_revoked() {
+    fn a_late_renewal_does_not_revive_a_revoked_lease() {
         let lease = LeaderLease::default();
         lease.revoke("deposed");
-        lease.renew(Moment::now());
+        lease.renew(ClockReading::now());
         assert!(!lease.holds());
     }
 }

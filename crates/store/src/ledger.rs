@@ -1,4 +1,4 @@
-//! What the journal still needs, and where it is.
+//! The ledger: the in-memory index of the journal's live queues and messages.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -12,11 +12,11 @@ use super::record::{
 use super::seq_map::SeqMap;
 use super::storage::SegmentId;
 
-/// About what these add to a checkpoint.
+/// The approximate bytes that a message's expiry, or its rare fields, add to a checkpoint.
 const EXPIRY_BYTES: u64 = 10;
-const RARITIES_BYTES: u64 = 20;
+const RARE_FIELDS_BYTES: u64 = 20;
 
-/// The frame that holds a message.
+/// The location of the frame that holds a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Location {
     pub(super) segment: SegmentId,
@@ -24,70 +24,72 @@ pub(super) struct Location {
     pub(super) size: u32,
 }
 
-/// All that is known of a message without reading it.
+/// A reference to a stored message: everything that is known without reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Item {
+pub(super) struct MessageRef {
     pub(super) location: Location,
     pub(super) summary: MessageSummary,
 }
 
-/// The outcome of all records so far. Writing and replaying go through the same methods, so they
-/// cannot disagree.
+/// The state that results from all records so far. Writing and replay update it through the same
+/// methods, so they cannot disagree.
 #[derive(Default)]
 pub(super) struct Ledger {
     pub(super) next_queue: QueueId,
-    pub(super) accounts: BTreeMap<QueueId, QueueIndex>,
+    pub(super) indexes: BTreeMap<QueueId, QueueIndex>,
     usage: Usage,
-    /// The id of the account that is a [`Definition::HasUsers`], if there has been one.
+    /// The id of the [`Definition::HasUsers`] marker, if one has been defined.
     users_marker: Option<QueueId>,
-    /// What the next [`QueueOp::Enqueue`] refers to, which is in the same batch.
-    pub(super) last_message: Item,
+    /// The message that the next [`QueueOp::Enqueue`] refers to. Both are always in one batch.
+    pub(super) last_message: MessageRef,
 }
 
-/// The live part of one queue. What few messages have is kept apart, so the rest cost 16 bytes.
+/// The index of one queue's live messages. Fields that few messages have are in separate maps, so
+/// that an ordinary message costs 16 bytes.
 pub(super) struct QueueIndex {
     pub(super) definition: Definition,
     pub(super) mark: Seq,
-    pub(super) orders: AdminFlags,
+    pub(super) admin_flags: AdminFlags,
     pub(super) duplicates: VecDeque<KeyHash>,
     definition_bytes: u64,
     slots: SeqMap<Slot>,
     expiries: SeqMap<Timestamp>,
-    rarities: SeqMap<Rarities>,
+    rare_fields: SeqMap<RareFields>,
 }
 
 #[derive(Clone, Copy)]
 struct Slot {
     segment: SegmentId,
     size: u32,
-    /// The priority is its lowest byte.
+    /// The offset shifted left by eight bits, with the priority in the lowest byte.
     offset_and_priority: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Rarities {
+struct RareFields {
     deliver_at: Option<Timestamp>,
     last_value: Option<KeyHash>,
     attempts: DeliveryCounts,
 }
 
-/// How much is live. A message counts once for each queue that has it.
+/// Totals of the live data. A message is counted once for each queue that holds it.
 #[derive(Default)]
 struct Usage {
     bytes_by_segment: HashMap<SegmentId, u64>,
     bytes: u64,
-    /// Messages and duplicate ids.
+    /// The number of messages and duplicate ids.
     entries: u64,
-    /// What a checkpoint spends beside: on definitions, expiries and rarities.
+    /// The further bytes that a checkpoint needs for definitions, expiries and rare fields.
     extra_bytes: u64,
     /// Whether a segment has lost its last live message.
     has_emptied: bool,
 }
 
 impl Ledger {
-    /// A note on what the ledger lacks is skipped. A commit may acknowledge messages of a deleted
-    /// subscription, and replay meets notes on messages that the checkpoint has yet to reach.
-    pub(super) fn apply(&mut self, note: &QueueOp) {
+    /// Applies an operation, or skips it if its queue or message is unknown. That happens when a
+    /// commit acknowledges messages of a deleted subscription, and when replay meets an operation
+    /// on a message that the checkpoint has not listed yet.
+    pub(super) fn apply(&mut self, op: &QueueOp) {
         let (QueueOp::Define(queue, _)
         | QueueOp::Delete(queue)
         | QueueOp::Enqueue(queue, _)
@@ -96,71 +98,67 @@ impl Ledger {
         | QueueOp::Mark(queue, _)
         | QueueOp::Order(queue, _)
         | QueueOp::Due(queue, _)
-        | QueueOp::Remember(queue, ..)) = *note;
-        match (note, self.accounts.get_mut(&queue)) {
+        | QueueOp::Remember(queue, ..)) = *op;
+        match (op, self.indexes.get_mut(&queue)) {
             (QueueOp::Define(_, definition), None) => {
                 self.next_queue = self.next_queue.max(queue + 1);
                 if **definition == Definition::HasUsers {
                     self.users_marker = Some(queue);
                 }
-                let account = QueueIndex::new(definition);
-                self.usage.extra_bytes += account.definition_bytes;
-                self.accounts.insert(queue, account);
+                let index = QueueIndex::new(definition);
+                self.usage.extra_bytes += index.definition_bytes;
+                self.indexes.insert(queue, index);
             }
-            (QueueOp::Define(_, definition), Some(account)) => {
-                account.definition = *definition.clone()
-            }
+            (QueueOp::Define(_, definition), Some(index)) => index.definition = *definition.clone(),
             (_, None) => {}
-            (QueueOp::Delete(_), Some(account)) => {
-                account.remove(0..Seq::MAX, &mut self.usage);
-                self.usage.entries -= account.duplicates.len() as u64;
-                self.usage.extra_bytes -= account.definition_bytes;
-                self.accounts.remove(&queue);
+            (QueueOp::Delete(_), Some(index)) => {
+                index.remove(0..Seq::MAX, &mut self.usage);
+                self.usage.entries -= index.duplicates.len() as u64;
+                self.usage.extra_bytes -= index.definition_bytes;
+                self.indexes.remove(&queue);
             }
-            (QueueOp::Enqueue(_, seq), Some(account)) => {
-                account.put([(*seq, self.last_message)].into_iter(), &mut self.usage);
+            (QueueOp::Enqueue(_, seq), Some(index)) => {
+                index.put([(*seq, self.last_message)].into_iter(), &mut self.usage);
             }
-            (QueueOp::Remove(_, seqs), Some(account)) => {
-                account.remove(seqs.clone(), &mut self.usage)
-            }
-            (QueueOp::Attempt(_, seq, attempts), Some(account)) => {
-                if let Some(mut item) = account.get(*seq) {
-                    item.summary.attempts = *attempts;
-                    account.put([(*seq, item)].into_iter(), &mut self.usage);
+            (QueueOp::Remove(_, seqs), Some(index)) => index.remove(seqs.clone(), &mut self.usage),
+            (QueueOp::Attempt(_, seq, attempts), Some(index)) => {
+                if let Some(mut message_ref) = index.get(*seq) {
+                    message_ref.summary.attempts = *attempts;
+                    index.put([(*seq, message_ref)].into_iter(), &mut self.usage);
                 }
             }
-            (QueueOp::Mark(_, seq), Some(account)) => account.mark = *seq,
-            (QueueOp::Order(_, orders), Some(account)) => account.orders = *orders,
-            (QueueOp::Due(_, seqs), Some(account)) => account.end_delays(seqs, &mut self.usage),
-            (QueueOp::Remember(_, id, window), Some(account)) => {
-                account.duplicates.push_back(*id);
-                let excess = account.duplicates.len().saturating_sub(*window);
-                account.duplicates.drain(..excess);
+            (QueueOp::Mark(_, seq), Some(index)) => index.mark = *seq,
+            (QueueOp::Order(_, admin_flags), Some(index)) => index.admin_flags = *admin_flags,
+            (QueueOp::Due(_, seqs), Some(index)) => index.end_delays(seqs, &mut self.usage),
+            (QueueOp::Remember(_, id, window), Some(index)) => {
+                index.duplicates.push_back(*id);
+                let excess = index.duplicates.len().saturating_sub(*window);
+                index.duplicates.drain(..excess);
                 self.usage.entries = self.usage.entries + 1 - excess as u64;
             }
         }
     }
 
-    pub(super) fn get(&self, queue: QueueId, seq: Seq) -> Option<Item> {
-        self.accounts.get(&queue)?.get(seq)
+    pub(super) fn get(&self, queue: QueueId, seq: Seq) -> Option<MessageRef> {
+        self.indexes.get(&queue)?.get(seq)
     }
 
-    /// Sets what is known of some messages of a queue, whether or not they were known before.
-    pub(super) fn put(&mut self, queue: QueueId, items: impl Iterator<Item = (Seq, Item)>) {
-        if let Some(account) = self.accounts.get_mut(&queue) {
-            account.put(items, &mut self.usage);
+    /// Inserts or replaces messages in a queue's index.
+    pub(super) fn put(&mut self, queue: QueueId, refs: impl Iterator<Item = (Seq, MessageRef)>) {
+        if let Some(index) = self.indexes.get_mut(&queue) {
+            index.put(refs, &mut self.usage);
         }
     }
 
     pub(super) fn set_duplicates(&mut self, queue: QueueId, ids: VecDeque<KeyHash>) {
-        if let Some(account) = self.accounts.get_mut(&queue) {
+        if let Some(index) = self.indexes.get_mut(&queue) {
             self.usage.entries += ids.len() as u64;
-            self.usage.entries -= std::mem::replace(&mut account.duplicates, ids).len() as u64;
+            self.usage.entries -= std::mem::replace(&mut index.duplicates, ids).len() as u64;
         }
     }
 
     pub(super) fn has_users(&self) -> bool {
-        self.users_marker.is_some_and(|id| self.accounts.contains_key(&id))
+        self.users_marker.is_some_and(|id| self.indexes.contains_key(&id))
     }
 
     pub(super) fn live_segments(&self) -> impl Iterator<Item = SegmentId> {
@@ -175,12 +173,12 @@ impl Ledger {
         self.usage.bytes_by_segment.get(&segment).copied().unwrap_or(0)
     }
 
-    /// Whether a segment has lost its last live message since this was last asked.
+    /// Returns whether a segment has lost its last live message since the previous call.
     pub(super) fn take_emptied(&mut self) -> bool {
         std::mem::take(&mut self.usage.has_emptied)
     }
 
-    /// About how many bytes a checkpoint would take.
+    /// Returns the approximate size of a checkpoint, in bytes.
     pub(super) fn checkpoint_size(&self) -> u64 {
         8 * self.usage.entries + self.usage.extra_bytes
     }
@@ -190,13 +188,14 @@ impl QueueIndex {
     fn new(definition: &Definition) -> Self {
         Self {
             definition: definition.clone(),
-            definition_bytes: 32 + postcard::to_stdvec(definition).map_or(0, |it| it.len() as u64),
+            definition_bytes: 32
+                + postcard::to_stdvec(definition).map_or(0, |bytes| bytes.len() as u64),
             mark: 0,
-            orders: AdminFlags::default(),
+            admin_flags: AdminFlags::default(),
             duplicates: VecDeque::new(),
             slots: SeqMap::default(),
             expiries: SeqMap::default(),
-            rarities: SeqMap::default(),
+            rare_fields: SeqMap::default(),
         }
     }
 
@@ -204,41 +203,48 @@ impl QueueIndex {
         self.slots.len()
     }
 
-    /// Above the numbers of all its messages.
+    /// Returns one more than the highest sequence number in the queue, or zero if it is empty.
     pub(super) fn end(&self) -> Seq {
         self.slots.last_key().map_or(0, |last| last + 1)
     }
 
-    pub(super) fn items_from(&self, seq: Seq) -> impl Iterator<Item = (Seq, Item)> {
-        self.slots.iter_from(seq).map(|(seq, slot)| (seq, self.item(seq, slot)))
+    pub(super) fn refs_from(&self, seq: Seq) -> impl Iterator<Item = (Seq, MessageRef)> {
+        self.slots.iter_from(seq).map(|(seq, slot)| (seq, self.message_ref(seq, slot)))
     }
 
-    fn get(&self, seq: Seq) -> Option<Item> {
-        Some(self.item(seq, self.slots.get(seq)?))
+    fn get(&self, seq: Seq) -> Option<MessageRef> {
+        Some(self.message_ref(seq, self.slots.get(seq)?))
     }
 
     #[inline]
-    fn item(&self, seq: Seq, &Slot { segment, size, offset_and_priority }: &Slot) -> Item {
-        let Rarities { deliver_at, last_value, attempts } =
-            self.rarities.get(seq).copied().unwrap_or_default();
+    fn message_ref(
+        &self,
+        seq: Seq,
+        &Slot { segment, size, offset_and_priority }: &Slot,
+    ) -> MessageRef {
+        let RareFields { deliver_at, last_value, attempts } =
+            self.rare_fields.get(seq).copied().unwrap_or_default();
         let (priority, expires) = (offset_and_priority as u8, self.expiries.get(seq).copied());
-        Item {
+        MessageRef {
             location: Location { segment, offset: offset_and_priority >> 8, size },
             summary: MessageSummary { priority, expires, deliver_at, last_value, attempts },
         }
     }
 
-    fn put(&mut self, items: impl Iterator<Item = (Seq, Item)>, usage: &mut Usage) {
-        let slots = items.map(|(seq, Item { location, summary })| {
-            // Usage knows a live segment by its bytes, and only a damaged record has none.
+    fn put(&mut self, refs: impl Iterator<Item = (Seq, MessageRef)>, usage: &mut Usage) {
+        let slots = refs.map(|(seq, MessageRef { location, summary })| {
+            // `Usage` treats a segment with zero live bytes as empty, so the size must be at least
+            // one. Only a damaged record has a size of zero.
             let (Location { segment, offset, .. }, size) = (location, location.size.max(1));
             let MessageSummary { priority, expires, deliver_at, last_value, attempts } = summary;
             if expires.is_some_and(|expiry| self.expiries.insert(seq, expiry).is_none()) {
                 usage.extra_bytes += EXPIRY_BYTES;
             }
-            let rarities = Rarities { deliver_at, last_value, attempts };
-            if rarities != Rarities::default() && self.rarities.insert(seq, rarities).is_none() {
-                usage.extra_bytes += RARITIES_BYTES;
+            let rare_fields = RareFields { deliver_at, last_value, attempts };
+            if rare_fields != RareFields::default()
+                && self.rare_fields.insert(seq, rare_fields).is_none()
+            {
+                usage.extra_bytes += RARE_FIELDS_BYTES;
             }
             let slot =
                 Slot { segment, size, offset_and_priority: offset << 8 | u64::from(priority) };
@@ -250,19 +256,19 @@ impl QueueIndex {
 
     fn end_delays(&mut self, seqs: &Range<Seq>, usage: &mut Usage) {
         let mut remaining = Vec::new();
-        self.rarities.drain(seqs.clone(), |seq, rarities| {
-            match (Rarities { deliver_at: None, ..rarities }) {
-                rest if rest == Rarities::default() => usage.extra_bytes -= RARITIES_BYTES,
+        self.rare_fields.drain(seqs.clone(), |seq, rare_fields| {
+            match (RareFields { deliver_at: None, ..rare_fields }) {
+                rest if rest == RareFields::default() => usage.extra_bytes -= RARE_FIELDS_BYTES,
                 rest => remaining.push((seq, rest)),
             }
         });
-        self.rarities.insert_all(remaining.into_iter());
+        self.rare_fields.insert_all(remaining.into_iter());
     }
 
     fn remove(&mut self, seqs: Range<Seq>, usage: &mut Usage) {
         self.slots.drain(seqs.clone(), |_, slot| usage.release(slot));
         self.expiries.drain(seqs.clone(), |_, _| usage.extra_bytes -= EXPIRY_BYTES);
-        self.rarities.drain(seqs, |_, _| usage.extra_bytes -= RARITIES_BYTES);
+        self.rare_fields.drain(seqs, |_, _| usage.extra_bytes -= RARE_FIELDS_BYTES);
     }
 }
 
@@ -274,7 +280,10 @@ impl Usage {
     }
 
     fn release(&mut self, slot: Slot) {
-        let live = self.bytes_by_segment.get_mut(&slot.segment).expect("it was held");
+        let live = self
+            .bytes_by_segment
+            .get_mut(&slot.segment)
+            .expect("a live message's segment has a usage count");
         *live -= u64::from(slot.size);
         if *live == 0 {
             self.bytes_by_segment.remove(&slot.segment);

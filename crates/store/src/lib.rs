@@ -1,23 +1,28 @@
-//! One segmented, checksummed, append-only journal for the whole broker.
+//! FerryMQ's message store: one segmented, checksummed, append-only journal for the whole broker.
 //!
-//! The router stages [`Record`]s in the [`Journal`]. One [`Writer`] appends whatever arrived during
-//! its last sync as a batch, and applies it to the ledger: its own account of what is still live,
-//! and where. So the store never has to ask a queue anything, and a queue can ask for any of its
-//! messages by number. A checkpoint restates the ledger, and [`recover`] replays from there.
+//! The router stages [`Record`]s in the [`Journal`]. One [`Writer`] appends everything that arrived
+//! during its last sync as one batch, and applies the batch to the ledger. The ledger is an
+//! in-memory index of the live messages and their locations. The store therefore never has to query
+//! a queue, and a queue can read any of its messages by sequence number. A checkpoint writes the
+//! ledger to the journal, and [`recover`] replays the journal from the last complete checkpoint.
 //!
-//! `docs/storage.md` describes how it behaves, and `docs/formats.md` its bytes.
+//! The segments are kept in a [`Storage`], such as the local [`Files`]. A store that several
+//! brokers share also implements [`SharedStore`], which elects the active broker.
+//!
+//! `docs/storage.md` describes the behaviour, and `docs/formats.md` describes the stored bytes.
 
 // The core modules have helpers that only the offline tools call.
 #![cfg_attr(not(feature = "tools"), allow(dead_code, unused_imports))]
 
-mod activity;
+mod adaptive_spin;
 mod batch;
 mod checkpoint;
+mod checkpoint_record;
 mod election;
 mod files;
-#[cfg(any(test, feature = "testing"))]
-pub mod forgery;
 mod journal;
+#[cfg(any(test, feature = "testing"))]
+pub mod journal_script;
 mod lease;
 mod ledger;
 mod location;
@@ -26,30 +31,28 @@ mod migration;
 mod record;
 mod recovery;
 mod segment;
+mod segment_set;
 mod seq_map;
-mod shelf;
 #[cfg(any(test, feature = "testing"))]
 mod simulated;
-mod statement;
+mod stats;
 mod storage;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "tools")]
 pub mod tools;
-mod vigil;
 mod writer;
 
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use activity::JournalStats;
 pub use batch::serialize;
 pub use election::{BrokerAddress, BrokerRegistry, Candidate, InvalidUrl, SharedStore, Term};
 pub use files::{Files, has_less_free_than};
 pub use journal::{Fetched, Journal, Position};
-pub use lease::{LeaderLease, Moment};
-pub use location::{JournalLocation, PendingJournal};
+pub use lease::{ClockReading, LeaderLease};
+pub use location::{JournalLocation, NewJournal, PendingJournal};
 pub use message::{decode_with, write_preamble};
 pub use record::{
     AdminFlags, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary, QueueId, QueueOp,
@@ -58,40 +61,39 @@ pub use record::{
 pub use recovery::{StoredQueue, recover};
 pub use seq_map::SeqMap;
 #[cfg(any(test, feature = "testing"))]
-pub use simulated::CrashOutcome;
-#[cfg(any(test, feature = "testing"))]
-pub use simulated::SimulatedDisk;
+pub use simulated::{CrashOutcome, SimulatedDisk};
+pub use stats::JournalStats;
 pub use storage::{SegmentId, Storage, SyncedOffset};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.
 pub const DEFAULT_DIRECTORY: &str = "ferrymq-data";
 
-/// The file of users in the data directory, unless the settings name another.
+/// The name of the users file in the data directory, unless the settings name another file.
 pub const USERS_FILE: &str = "users.toml";
 
 /// Why the store cannot be opened or written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Another broker has the data directory.
+    /// Another broker has locked the data directory.
     #[error(
         "another broker is using the data directory {0}; stop it, or choose another --data-dir"
     )]
     InUse(PathBuf),
-    /// A new journal would mix with what is there.
+    /// The directory for a new journal already contains files.
     #[error("{0} is not empty; name a new or empty directory")]
     NotEmpty(PathBuf),
-    /// A tool was stopped while it filled the directory.
+    /// An import or a repair was interrupted while it was filling the directory.
     #[error("{0} holds an import or repair that did not finish; empty it, and do that again")]
     Unfinished(PathBuf),
-    /// The operating system refused.
+    /// A file operation failed.
     #[error("cannot {action} {path}: {source}")]
     Io {
-        /// What we tried.
+        /// The operation, as a verb.
         action: &'static str,
-        /// On which file.
+        /// The file or directory.
         path: PathBuf,
-        /// Its answer.
+        /// The operating system's error.
         source: io::Error,
     },
     /// A shared store, such as a database, refused a request or cannot be reached.
@@ -102,22 +104,22 @@ pub enum Error {
         /// The error of the store's implementation.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
-    /// Data that was once confirmed is not as it was written.
+    /// Confirmed data has changed or is missing.
     #[error("{segment} is damaged at offset {offset}: {what}")]
     Damaged {
-        /// The segment, as its storage names it.
+        /// The segment's name, from [`Storage::describe`].
         segment: String,
-        /// Where in it.
+        /// The offset of the damage in the segment.
         offset: u64,
-        /// What is wrong there.
+        /// A description of the damage.
         what: &'static str,
     },
-    /// A later release wrote the data.
+    /// A later release of FerryMQ wrote the data.
     #[error("{segment} has format version {version}, which only a later FerryMQ can read")]
     NewerFormat {
-        /// The segment, as its storage names it.
+        /// The segment's name, from [`Storage::describe`].
         segment: String,
-        /// Its version.
+        /// The segment's format version.
         version: u16,
     },
 }

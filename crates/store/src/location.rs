@@ -5,6 +5,9 @@ use std::path::Path;
 
 use crate::{Error, Storage};
 
+/// The guard and the empty storage of a journal that is being created.
+pub type NewJournal = (Box<dyn PendingJournal>, Box<dyn Storage>);
+
 /// A place that can hold a journal, such as a data directory or a database.
 pub trait JournalLocation: Display {
     /// Opens a read-only view of the segments at one moment, even while a broker is running.
@@ -12,7 +15,7 @@ pub trait JournalLocation: Display {
     fn snapshot(&self) -> Result<Option<Box<dyn Storage>>, Error>;
 
     /// Begins a new journal. Fails if the location is in use or is not empty.
-    fn begin_new(&self) -> Result<(Box<dyn PendingJournal>, Box<dyn Storage>), Error>;
+    fn begin_new(&self) -> Result<NewJournal, Error>;
 
     /// Returns the path, if the location is a local directory.
     fn directory(&self) -> Option<&Path> {

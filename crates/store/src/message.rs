@@ -1,4 +1,4 @@
-//! A message as the journal holds it: a preamble, then the bytes it arrived in.
+//! The stored form of a message: a preamble of broker metadata, then the bytes that it arrived in.
 
 use bytes::Bytes;
 use ferrymq_jms::{
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::batch::serialize;
 use super::record::{DeliveryCounts, KeyHash, MessageSummary};
 
-/// On disk, a body type or a kind of destination is its index here.
+/// A body type or a destination kind is stored as its index in these tables.
 const BODY_TYPES: [BodyType; 6] = [
     BodyType::Message,
     BodyType::Text,
@@ -21,13 +21,14 @@ const BODY_TYPES: [BodyType; 6] = [
 ];
 const KINDS: [Kind; 4] = [Kind::Queue, Kind::Topic, Kind::TemporaryQueue, Kind::TemporaryTopic];
 
-/// Set in a preamble's format if the name of the user who sent the message follows it.
-const SIGNED: u8 = 0x80;
+/// A flag in the preamble's format byte: the name of the sending user follows the preamble.
+const HAS_USER: u8 = 0x80;
 
-/// Set in a preamble's format if the message's original id follows it, after any user name.
+/// A flag in the preamble's format byte: the message's original id follows the preamble, after any
+/// user name.
 const HAS_ORIGINAL_ID: u8 = 0x40;
 
-/// Milliseconds since the epoch, or zero for none.
+/// Milliseconds since the Unix epoch, or zero for no time.
 type Time = i64;
 type Name<'a> = (usize, &'a str);
 
@@ -48,26 +49,27 @@ struct Preamble<'a> {
     deliver_at: Time,
     reply_to: Option<Name<'a>>,
     content_type: Option<&'a str>,
-    fate: Fate<'a>,
+    dead_letter_state: DeadLetterState<'a>,
 }
 
-/// The origin, the reason and the expiry that it had.
-type Death<'a> = (Name<'a>, &'a str, Time);
+/// A dead letter's original destination, the reason for dead-lettering it, and its original expiry.
+type DeadLetterFields<'a> = (Name<'a>, &'a str, Time);
 
 #[derive(Serialize, Deserialize)]
-enum Fate<'a> {
-    Alive,
-    Dead(#[serde(borrow)] Death<'a>),
-    DeadInSubscription(#[serde(borrow)] Death<'a>, u64),
+enum DeadLetterState<'a> {
+    Normal,
+    DeadLettered(#[serde(borrow)] DeadLetterFields<'a>),
+    DeadLetteredFromSubscription(#[serde(borrow)] DeadLetterFields<'a>, u64),
     Revived,
 }
 
+/// Appends the preamble of `message` to `buffer`. The message's own bytes must follow it.
 pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut Vec<u8>) {
     let (metadata, headers, broker_annotations) =
         (message.metadata(), message.headers(), message.broker_annotations());
-    let user = broker_annotations.and_then(|amended| amended.user.as_deref());
-    let original_id = broker_annotations.and_then(|amended| amended.original_id);
-    let flags = user.map_or(0, |_| SIGNED) | original_id.map_or(0, |_| HAS_ORIGINAL_ID);
+    let user = broker_annotations.and_then(|annotations| annotations.user.as_deref());
+    let original_id = broker_annotations.and_then(|annotations| annotations.original_id);
+    let flags = user.map_or(0, |_| HAS_USER) | original_id.map_or(0, |_| HAS_ORIGINAL_ID);
     let preamble = Preamble {
         format: message.incoming().format.tag() | flags,
         id: (metadata.id.epoch, metadata.id.serial),
@@ -82,9 +84,12 @@ pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut 
         timestamp: time(headers.timestamp),
         expires: time(headers.expires),
         deliver_at: time(headers.deliver_at),
-        reply_to: broker_annotations.and_then(|amended| amended.reply_to.as_ref()).map(name),
-        content_type: broker_annotations.and_then(|amended| amended.content_type.as_deref()),
-        fate: broker_annotations.map_or(Fate::Alive, fate),
+        reply_to: broker_annotations
+            .and_then(|annotations| annotations.reply_to.as_ref())
+            .map(name),
+        content_type: broker_annotations
+            .and_then(|annotations| annotations.content_type.as_deref()),
+        dead_letter_state: broker_annotations.map_or(DeadLetterState::Normal, dead_letter_state),
     };
     serialize(&preamble, buffer);
     user.inspect(|user| serialize(user, buffer));
@@ -106,7 +111,8 @@ pub(super) fn decode(bytes: Bytes, formats: Formats) -> Option<(IncomingMessage,
     decode_with(bytes, formats, |format, encoded| format.layout(encoded))
 }
 
-/// As [`decode`], for one who has another way to find the parts of the message.
+/// Decodes a stored message, using `layout` to locate the parts of its bytes. Returns `None` if the
+/// preamble or the message is malformed.
 #[inline]
 pub fn decode_with(
     bytes: Bytes,
@@ -114,7 +120,7 @@ pub fn decode_with(
     layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
 ) -> Option<(IncomingMessage, Metadata)> {
     let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
-    let format = formats.by_tag(stored.format & !(SIGNED | HAS_ORIGINAL_ID))?;
+    let format = formats.by_tag(stored.format & !(HAS_USER | HAS_ORIGINAL_ID))?;
     let headers = Headers {
         body_type: *BODY_TYPES.get(stored.body_type)?,
         untyped: stored.untyped,
@@ -127,7 +133,7 @@ pub fn decode_with(
         is_delay_relative: false,
     };
     let mut broker_annotations = BrokerAnnotations::default();
-    if stored.format & SIGNED != 0 {
+    if stored.format & HAS_USER != 0 {
         let user;
         (user, encoded) = postcard::take_from_bytes::<&str>(encoded).ok()?;
         broker_annotations.user = Some(user.into());
@@ -141,13 +147,15 @@ pub fn decode_with(
         broker_annotations.reply_to = Some(destination(reply_to)?);
     }
     broker_annotations.content_type = stored.content_type.map(String::from);
-    match stored.fate {
-        Fate::Alive => {}
-        Fate::Dead(death) => broker_annotations.dead_letter = Some(dead_letter(death, None)?),
-        Fate::DeadInSubscription(death, id) => {
-            broker_annotations.dead_letter = Some(dead_letter(death, Some(id))?);
+    match stored.dead_letter_state {
+        DeadLetterState::Normal => {}
+        DeadLetterState::DeadLettered(fields) => {
+            broker_annotations.dead_letter = Some(dead_letter(fields, None)?)
         }
-        Fate::Revived => broker_annotations.revived = true,
+        DeadLetterState::DeadLetteredFromSubscription(fields, id) => {
+            broker_annotations.dead_letter = Some(dead_letter(fields, Some(id))?);
+        }
+        DeadLetterState::Revived => broker_annotations.revived = true,
     }
     let incoming = IncomingMessage {
         format,
@@ -165,18 +173,24 @@ pub fn decode_with(
     Some((incoming, metadata))
 }
 
-fn fate(broker_annotations: &BrokerAnnotations) -> Fate<'_> {
+fn dead_letter_state(broker_annotations: &BrokerAnnotations) -> DeadLetterState<'_> {
     let Some(DeadLetter { origin, subscription, reason, expired }) =
         &broker_annotations.dead_letter
     else {
-        return if broker_annotations.revived { Fate::Revived } else { Fate::Alive };
+        return if broker_annotations.revived {
+            DeadLetterState::Revived
+        } else {
+            DeadLetterState::Normal
+        };
     };
-    let death = (name(origin), reason.as_str(), time(*expired));
-    subscription.map_or(Fate::Dead(death), |id| Fate::DeadInSubscription(death, id))
+    let fields = (name(origin), reason.as_str(), time(*expired));
+    subscription.map_or(DeadLetterState::DeadLettered(fields), |id| {
+        DeadLetterState::DeadLetteredFromSubscription(fields, id)
+    })
 }
 
 fn dead_letter(
-    (origin, reason, expired): Death<'_>,
+    (origin, reason, expired): DeadLetterFields<'_>,
     subscription: Option<u64>,
 ) -> Option<DeadLetter> {
     let (origin, expired) = (destination(origin)?, Timestamp::from_millis(expired));
@@ -184,7 +198,10 @@ fn dead_letter(
 }
 
 fn index<T: PartialEq>(table: &[T], value: T) -> usize {
-    table.iter().position(|found| *found == value).expect("the table has every variant")
+    table
+        .iter()
+        .position(|found| *found == value)
+        .expect("every body type and destination kind has a stored index")
 }
 
 fn time(timestamp: Option<Timestamp>) -> Time {

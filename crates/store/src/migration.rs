@@ -1,4 +1,4 @@
-//! Gives stored messages that share an id an id each.
+//! The migration from format 1, which gives distinct ids to stored messages that share one.
 //!
 //! All copies of a published message have one id. In format 1 a copy kept that id when it left its
 //! subscription, so two copies could meet in one queue, where an id no longer named one message.
@@ -46,7 +46,8 @@ pub(super) fn separate_shared_ids(writer: &mut Writer) -> Result<(), Error> {
                 let is_due = incoming.headers.deliver_at.is_some() && summary.deliver_at.is_none();
                 records.push(Record::Message(Message::new(incoming, metadata, Arc::new(()))));
                 records.extend(
-                    QueueOp::restating(queue, seq, summary.attempts, is_due).map(Record::QueueOp),
+                    QueueOp::enqueue_with_history(queue, seq, summary.attempts, is_due)
+                        .map(Record::QueueOp),
                 );
             }
             if !records.is_empty() {
@@ -61,7 +62,8 @@ pub(super) fn separate_shared_ids(writer: &mut Writer) -> Result<(), Error> {
     Ok(())
 }
 
-/// The serials count down from the top of the node's range, which the router counts up through.
+/// Returns a new id for a copy. Its serial counts down from the top of the node's range, while the
+/// router's serials count up from the bottom.
 fn replacement_id(original: MessageId, epoch: u64, count: u64) -> MessageId {
     let last_serial_of_node = original.serial | ((1 << MessageId::NODE_SHIFT) - 1);
     MessageId { epoch, serial: last_serial_of_node - count }
@@ -77,7 +79,7 @@ fn window_from(writer: &Writer, queue: QueueId, from: Seq) -> Vec<(Seq, MessageS
     messages.map(|(seq, _, summary)| (seq, summary)).collect()
 }
 
-/// Leaves out damaged messages, which did not keep format 1 from starting either.
+/// Reads messages and skips the damaged ones, which did not stop a format 1 broker from starting.
 fn read_undamaged(writer: &Writer, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
     match writer.read(queue, seqs) {
         Err(Error::Damaged { .. }) if seqs.len() == 1 => Ok(Vec::new()),

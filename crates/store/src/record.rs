@@ -1,66 +1,78 @@
-//! What the journal records.
+//! The types of the records that the journal holds.
 //!
-//! The serialized types are the on-disk format: a variant or field is never moved or removed.
+//! The serialized types define the on-disk format, so never reorder or remove a variant or a field.
+//! Exports also contain the variant and field names of [`Definition`] and [`AdminFlags`].
 
 use std::ops::Range;
 
 use ferrymq_jms::{Keys, Message, Timestamp};
 use serde::{Deserialize, Serialize};
 
-/// Names a queue, a subscription or a window of duplicate ids. Never reused.
+/// Identifies a queue, a subscription, or anything else that has a [`Definition`]. An id is never
+/// reused.
 pub type QueueId = u64;
 
-/// Numbers a queue's messages in order of arrival.
+/// The sequence number of a message in its queue, in order of arrival.
 pub type Seq = u64;
 
-/// A hash that stands for a sender's key, so that keys of any length cost the same.
+/// The hash of a duplicate id or a last-value key, so that keys of any length cost the same.
 pub type KeyHash = [u8; 16];
 
+/// Returns the hash of a duplicate id or a last-value key.
 pub fn key_hash(key: &str) -> KeyHash {
     xxhash_rust::xxh3::xxh3_128(key.as_bytes()).to_le_bytes()
 }
 
-/// One step of the broker's durable history.
+/// One change to the broker's durable state.
 #[derive(Debug)]
 pub enum Record {
-    /// A message, stored once for all the [`QueueOp::Enqueue`]s that follow it.
+    /// A message, which is stored once for all the [`QueueOp::Enqueue`] operations that follow it.
     Message(Message),
-    /// Messages that a large transaction has here, and the queue that gets them from this number on.
+    /// Adds the stored messages of a large transaction to a queue, without writing them again.
     Transfer {
+        /// The transient queue that holds the transaction's messages.
         from: QueueId,
+        /// The messages' sequence numbers in `from`.
         seqs: Range<Seq>,
+        /// The queue that receives the messages.
         to: QueueId,
+        /// The sequence number that the first message gets in `to`.
         first: Seq,
     },
+    /// A change to one queue.
     QueueOp(QueueOp),
 }
 
-/// A change to one queue.
+/// An operation on one queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum QueueOp {
-    /// Precedes all other notes on a queue. A second one changes only its definition.
+    /// Creates the queue, and so precedes every other operation on it. If the queue exists, this
+    /// changes only its definition.
     Define(QueueId, Box<Definition>),
-    /// The queue is gone, with all that it held.
+    /// Deletes the queue and all its messages.
     Delete(QueueId),
-    /// The queue has the message that was recorded last.
+    /// Adds the most recently recorded message to the queue, with this sequence number.
     Enqueue(QueueId, Seq),
-    /// These messages are done with.
+    /// Removes these messages from the queue.
     Remove(QueueId, Range<Seq>),
-    /// A delivery of the message failed.
+    /// Sets a message's delivery counts after a failed delivery.
     Attempt(QueueId, Seq, DeliveryCounts),
-    /// Messages below this may have reached a consumer, and no others have.
+    /// Sets the delivery mark: only messages with a lower sequence number may have reached a
+    /// consumer.
     Mark(QueueId, Seq),
-    /// A duplicate id was seen, and the window holds this many.
+    /// Adds a duplicate id to the queue's history, and trims the history to this many ids.
     Remember(QueueId, KeyHash, usize),
-    /// An operator has changed how the queue is run.
+    /// Sets the flags that an operator controls.
     Order(QueueId, AdminFlags),
-    /// The delivery time of these messages has come, so a restart must not delay them again.
+    /// Records that the delivery time of these messages has come, so that a restart does not delay
+    /// them again.
     Due(QueueId, Range<Seq>),
 }
 
 impl QueueOp {
-    /// Returns the notes that put the message recorded last in a queue, with its delivery history.
-    pub(super) fn restating(
+    /// Returns the operations that add the most recently recorded message to a queue, with its
+    /// delivery history.
+    pub(super) fn enqueue_with_history(
         queue: QueueId,
         seq: Seq,
         attempts: DeliveryCounts,
@@ -73,109 +85,128 @@ impl QueueOp {
     }
 }
 
-/// What an operator has asked of a queue.
+/// The settings of a queue that an operator controls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AdminFlags {
-    /// It was made on purpose, so it stays while idle.
+    /// The queue was created explicitly, so it is not deleted when idle.
     pub kept: bool,
-    /// It gives its consumers nothing.
+    /// The queue delivers nothing to its consumers.
     pub paused: bool,
 }
 
 impl AdminFlags {
+    /// Returns whether no flag is set.
     pub fn are_none(&self) -> bool {
         *self == Self::default()
     }
 }
 
-/// What a [`QueueId`] stands for.
+/// What a [`QueueId`] identifies.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Definition {
-    /// The queue of this name.
+    /// A queue, with its name.
     Queue(String),
     /// A durable subscription.
     Subscription(SubscriptionRecord),
-    /// The duplicate ids of the queue of this name.
+    /// The history of duplicate ids for the queue with this name.
     QueueDuplicates(String),
-    /// The duplicate ids of the topic of this name.
+    /// The history of duplicate ids for the topic with this name.
     TopicDuplicates(String),
-    /// Messages that are here only to save memory, and go at the next start.
+    /// Messages that are stored only to save memory, and are discarded at the next start.
     Transient,
-    /// A durable subscription, and the user whom it belongs to.
+    /// A durable subscription, and the name of the user who owns it.
     OwnedSubscription(SubscriptionRecord, String),
-    /// What is on its way to the node of this name, and what names its numbering. No message has
-    /// had a number above its mark.
+    /// The store-and-forward queue for a peer: node name and stream id. No message has had a
+    /// sequence number above the queue's mark.
     Outbox(String, u64),
-    /// The numbering of that node's outbox. Its mark is above every message that has come from it.
+    /// The progress of receiving from a peer: node name and the stream id of its store-and-forward
+    /// queue. The mark is above the sequence number of every message received.
     Inbox(String, u64),
-    /// What subscribers on the node of this name want.
+    /// The interest of subscribers on the peer with this node name.
     Interest(String, Interest),
-    /// The name of the node whose journal this is.
+    /// The name of the node that owns this journal.
     Node(String),
     /// A marker which says that a broker with users has served this journal. It has no messages.
     HasUsers,
 }
 
-/// What one or more subscriptions on a node have in common.
+/// A topic and a selector that one or more subscriptions on a node have in common.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Interest {
-    /// The name of a topic, with wildcards.
+    /// The name of a topic, which may contain wildcards.
     pub topic: String,
-    /// A selector's text, and whether it converts all strings.
+    /// The text of the selector, and whether the selector converts all string properties.
     pub selector: Option<(Box<str>, bool)>,
+    /// Whether the subscriptions are durable.
     pub durable: bool,
 }
 
-/// A durable subscription. One with neither client id nor topic is in the global scope.
+/// The definition of a durable subscription. Its name is in the global scope if it has neither
+/// `of_client` nor `of_topic`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SubscriptionRecord {
+    /// The subscription's name, which is unique within its scope.
     pub name: String,
+    /// The client id, if the name is scoped to a client.
     pub of_client: Option<String>,
+    /// The topic, if the name is scoped to a topic.
     pub of_topic: Option<String>,
+    /// Whether the subscription may have several consumers at once.
     pub shared: bool,
-    /// Names of topics, with wildcards.
+    /// The names of the subscribed topics, which may contain wildcards.
     pub topics: Vec<String>,
+    /// The text of the selector.
     pub selector: Option<String>,
+    /// Whether the selector converts all string properties.
     pub selector_converts_strings: bool,
+    /// Whether messages that the subscriber itself published are left out.
     pub no_local: bool,
 }
 
-/// How a message's deliveries have gone so far.
+/// The delivery history of a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeliveryCounts {
-    /// How often it may have been seen, which consumers are told.
+    /// How many earlier deliveries may have reached a consumer. Consumers are told this count.
     pub redeliveries: u16,
-    /// How often it has failed, which in the end dead-letters it.
+    /// How many deliveries have failed. The message is dead-lettered when this reaches the limit.
     pub failures: u16,
 }
 
 impl DeliveryCounts {
-    /// Marks a message that is on its way to a dead-letter queue.
+    /// The special value that marks a message which is being moved to a dead-letter queue.
     pub const DEAD_LETTER_PENDING: Self = Self { redeliveries: 0, failures: u16::MAX };
 
+    /// Returns whether this is [`Self::DEAD_LETTER_PENDING`].
     pub fn is_dead_letter_pending(self) -> bool {
         self == Self::DEAD_LETTER_PENDING
     }
 }
 
-/// What a queue must know of a message that it leaves on disk.
+/// What a queue keeps in memory about a message that is paged out.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MessageSummary {
+    /// The priority, from 0 to 9.
     pub priority: u8,
+    /// When the message expires.
     pub expires: Option<Timestamp>,
+    /// The earliest time of delivery, if the message is delayed.
     pub deliver_at: Option<Timestamp>,
+    /// The hash of the message's last-value key.
     pub last_value: Option<KeyHash>,
+    /// The message's delivery history.
     pub attempts: DeliveryCounts,
 }
 
 impl MessageSummary {
+    /// Returns the summary of a message that has not been delivered yet.
     pub fn of(message: &Message, keys: &Keys<'_>) -> Self {
         let headers = message.headers();
-        // One dead letter must not replace another.
-        let is_alive =
-            || message.broker_annotations().is_none_or(|amended| amended.dead_letter.is_none());
-        let name = keys.last_value_name.as_deref().filter(|_| is_alive());
+        // A dead letter has no last-value key, because it must not replace another dead letter.
+        let is_not_dead_letter = || {
+            message.broker_annotations().is_none_or(|annotations| annotations.dead_letter.is_none())
+        };
+        let name = keys.last_value_name.as_deref().filter(|_| is_not_dead_letter());
         Self {
             priority: headers.priority,
             expires: headers.expires,

@@ -1,11 +1,13 @@
-//! Reads the journal back, from the start of the last complete checkpoint. Messages from before
-//! that stay on disk, unread.
+//! Recovery: replays the journal from the start of the last complete checkpoint. Older messages
+//! stay on disk and are not read.
 //!
-//! | A batch that is not whole, and | is | so |
+//! When replay reaches a batch that is not intact, it decides as follows:
+//!
+//! | Evidence | Meaning | Action |
 //! |---|---|---|
-//! | a later batch or segment, or the storage, vouches for it | damage | start-up stops |
-//! | there is a trace of it | a torn tail, never confirmed | it is set aside |
-//! | there is none | the end | |
+//! | A later batch or segment, or the storage, shows that it was synced. | Damage | Start-up fails. |
+//! | Only part of the batch is there. | A torn write, never confirmed | Its bytes are set aside. |
+//! | There is no trace of a batch. | The end of the segment | Replay goes on. |
 
 use std::collections::{BTreeMap, VecDeque, btree_map};
 use std::ops::Range;
@@ -14,11 +16,11 @@ use std::time::{Duration, Instant};
 use ferrymq_jms::{Headers, Timestamp};
 use tracing::{info, warn};
 
-use super::ledger::{Item, Ledger, Location, QueueIndex};
+use super::checkpoint_record::{CheckpointRecord, MAX_COUNT};
+use super::ledger::{Ledger, Location, MessageRef, QueueIndex};
 use super::record::{AdminFlags, Definition, KeyHash, MessageSummary, QueueId, QueueOp, Seq};
-use super::segment::{BLOCK, Content, Frame, Header, Salt};
-use super::shelf::{Segment, SegmentSet};
-use super::statement::{CheckpointRecord, MAX_COUNT};
+use super::segment::{BLOCK, Frame, FrameKind, Salt, SegmentHeader};
+use super::segment_set::{Segment, SegmentSet};
 use super::storage::{SegmentId, Storage, SyncedOffset};
 use super::writer::{Options, Writer};
 use super::{Error, message};
@@ -27,15 +29,15 @@ pub(super) const MISSING: &str = "the segment is missing";
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 
-/// Recovers all that was confirmed, and readies the storage for more.
+/// Recovers everything that was confirmed, and returns a writer that appends to the journal.
 pub fn recover(
     storage: Box<dyn Storage>,
     options: Options,
     now: Timestamp,
 ) -> Result<Writer, Error> {
-    let reach = storage.reach()?;
-    let tail = tail(&*storage, reach)?;
-    let (mut ledger, mut shelf) =
+    let synced_offset = storage.synced_offset()?;
+    let tail = tail(&*storage, synced_offset)?;
+    let (mut ledger, mut segment_set) =
         (Ledger::default(), SegmentSet { storage, segments: BTreeMap::new() });
     let mut reported = Instant::now();
     for (index, header) in tail.iter().enumerate() {
@@ -43,50 +45,62 @@ pub fn recover(
             info!("replaying segment {} of {}", index + 1, tail.len());
             reported = Instant::now();
         }
-        let vouched = tail.get(index + 1).map(|next| next.previous_end);
-        let size = restore(&mut *shelf.storage, header, vouched, reach, &mut ledger)?;
-        shelf.segments.insert(header.id, Segment { salt: header.salt, size });
+        let durable_end = tail.get(index + 1).map(|next| next.previous_end);
+        let size =
+            restore(&mut *segment_set.storage, header, durable_end, synced_offset, &mut ledger)?;
+        segment_set.segments.insert(header.id, Segment { salt: header.salt, size });
     }
     for segment in ledger.live_segments() {
-        if let btree_map::Entry::Vacant(older) = shelf.segments.entry(segment) {
-            let salt = Header::read(&*shelf.storage, segment)?.salt;
-            older.insert(Segment { salt, size: shelf.storage.size(segment)? });
+        if let btree_map::Entry::Vacant(older) = segment_set.segments.entry(segment) {
+            let salt = SegmentHeader::read(&*segment_set.storage, segment)?.salt;
+            older.insert(Segment { salt, size: segment_set.storage.size(segment)? });
         }
     }
-    let mut last = tail.last().copied().unwrap_or_else(Header::none);
+    let mut last = tail.last().copied().unwrap_or_else(SegmentHeader::none);
     last.epoch = now.millis().unsigned_abs().max(last.epoch + 1);
-    Writer::resume(options, ledger, shelf, last)
+    Writer::resume(options, ledger, segment_set, last)
 }
 
-/// One queue, as the journal has it.
+/// A view of one queue in the ledger.
 pub struct StoredQueue<'a> {
+    /// The queue's id.
     pub id: QueueId,
-    pub(super) account: &'a QueueIndex,
+    pub(super) index: &'a QueueIndex,
 }
 
 impl StoredQueue<'_> {
+    /// Returns what kind of queue this is, with its name.
     pub fn definition(&self) -> &Definition {
-        &self.account.definition
+        &self.index.definition
     }
 
-    /// Messages below this may have reached a consumer.
+    /// Returns the delivery mark. Messages with a lower sequence number may have reached a
+    /// consumer.
     pub fn mark(&self) -> Seq {
-        self.account.mark
+        self.index.mark
     }
 
+    /// Returns the flags that an operator has set.
     pub fn orders(&self) -> AdminFlags {
-        self.account.orders
+        self.index.admin_flags
     }
 
+    /// Returns the history of duplicate ids, oldest first.
     pub fn duplicates(&self) -> &VecDeque<KeyHash> {
-        &self.account.duplicates
+        &self.index.duplicates
     }
 
+    /// Returns the number of messages.
     pub fn len(&self) -> usize {
-        self.account.len()
+        self.index.len()
     }
 
-    /// Each with its size on disk.
+    /// Returns whether the queue has no messages.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Returns each message's sequence number, size on disk and summary, in sequence order.
     pub fn messages(&self) -> impl Iterator<Item = (Seq, u32, MessageSummary)> {
         self.messages_from(0)
     }
@@ -97,134 +111,143 @@ impl<'a> StoredQueue<'a> {
         &self,
         first: Seq,
     ) -> impl Iterator<Item = (Seq, u32, MessageSummary)> + use<'a> {
-        self.account.items_from(first).map(|(seq, item)| (seq, item.location.size, item.summary))
+        self.index
+            .refs_from(first)
+            .map(|(seq, message_ref)| (seq, message_ref.location.size, message_ref.summary))
     }
 }
 
-/// The segments to replay.
-fn tail(storage: &dyn Storage, reach: Option<SyncedOffset>) -> Result<Vec<Header>, Error> {
+/// Returns the headers of the segments to replay.
+fn tail(
+    storage: &dyn Storage,
+    synced_offset: Option<SyncedOffset>,
+) -> Result<Vec<SegmentHeader>, Error> {
     let newest = storage.segments()?.last().copied();
-    if let Some(lost) = reach.filter(|reach| Some(reach.segment) > newest) {
+    if let Some(lost) = synced_offset.filter(|synced_offset| Some(synced_offset.segment) > newest) {
         return Err(storage.damage(lost.segment, 0, MISSING));
     }
     let Some(newest) = newest else { return Ok(Vec::new()) };
-    let first = Header::read(storage, newest)?.replay_from;
-    (first..=newest).map(|segment| Header::read(storage, segment)).collect()
+    let first = SegmentHeader::read(storage, newest)?.replay_from;
+    (first..=newest).map(|segment| SegmentHeader::read(storage, segment)).collect()
 }
 
-/// Applies a segment's batches, and returns where they end.
+/// Applies a segment's batches to the ledger, and returns the offset at which they end.
 fn restore(
     storage: &mut dyn Storage,
-    &Header { id, salt, .. }: &Header,
-    vouched: Option<u64>,
-    reach: Option<SyncedOffset>,
+    &SegmentHeader { id, salt, .. }: &SegmentHeader,
+    durable_end: Option<u64>,
+    synced_offset: Option<SyncedOffset>,
     ledger: &mut Ledger,
 ) -> Result<u64, Error> {
-    let bytes = storage.read(id, 0..vouched.unwrap_or(u64::MAX))?;
-    let confirmed = vouched.or_else(|| reach?.within(id));
+    let bytes = storage.read(id, 0..durable_end.unwrap_or(u64::MAX))?;
+    let confirmed = durable_end.or_else(|| synced_offset?.within(id));
     match replay(id, salt, &bytes, BLOCK, confirmed, |entry| entry.apply(ledger)) {
-        Stop::End(end) => Ok(end as u64),
-        Stop::Torn(tail) => {
+        ReplayStop::End(end) => Ok(end as u64),
+        ReplayStop::Torn(tail) => {
             let end = tail.start as u64;
             let file = storage.set_aside(id, end, &bytes[tail])?;
             warn!(file, "the last write before the crash was not whole, and is set aside");
             Ok(end)
         }
-        Stop::Damage(at) => Err(storage.damage(id, at as u64, "a confirmed batch is not whole")),
-        Stop::Unreadable(at) => Err(Stop::unreadable(storage, id, at)),
+        ReplayStop::Damage(at) => {
+            Err(storage.damage(id, at as u64, "a confirmed batch is not whole"))
+        }
+        ReplayStop::Unreadable(at) => Err(ReplayStop::unreadable(storage, id, at)),
     }
 }
 
-/// Why the replay of a segment stopped, and where.
-pub(super) enum Stop {
+/// Why the replay of a segment stopped, and at which offset.
+pub(super) enum ReplayStop {
+    /// There are no more batches.
     End(usize),
-    /// The last batch is not whole, and nothing vouches for it.
+    /// The last batch is not intact, and nothing shows that it was synced.
     Torn(Range<usize>),
-    /// A confirmed batch is not whole.
+    /// A confirmed batch is not intact.
     Damage(usize),
-    /// A frame is as it was written, and still makes no sense.
+    /// A frame has a valid checksum, but its content is invalid.
     Unreadable(usize),
 }
 
-impl Stop {
+impl ReplayStop {
     pub(super) fn unreadable(storage: &dyn Storage, segment: SegmentId, offset: usize) -> Error {
         storage.damage(segment, offset as u64, "a record cannot be read")
     }
 }
 
-/// Hands `apply` all that is in a segment's whole batches, starting with the one at `from`.
-/// `vouched` is how much of the segment is known to have been durable.
+/// Passes every entry of a segment's intact batches to `apply`, starting with the batch at offset
+/// `from`. `durable_end` is the offset up to which the segment is known to have been synced.
 pub(super) fn replay(
     segment: SegmentId,
     salt: Salt,
     bytes: &[u8],
     from: usize,
-    vouched: Option<u64>,
-    mut apply: impl FnMut(Entry),
-) -> Stop {
+    durable_end: Option<u64>,
+    mut apply: impl FnMut(ReplayEntry),
+) -> ReplayStop {
     let mut end = from;
     while let Some((frames, next)) = salt.batch(bytes, end) {
         for frame in frames {
-            let Some(entry) = Entry::read(segment, &frame) else {
-                return Stop::Unreadable(frame.span.start);
+            let Some(entry) = ReplayEntry::read(segment, &frame) else {
+                return ReplayStop::Unreadable(frame.span.start);
             };
             apply(entry);
         }
         end = next;
     }
     let mut later = (end + BLOCK..bytes.len()).step_by(BLOCK);
-    // The first batch is written together with the header.
+    // The first batch is written atomically with the header, so it can never be torn.
     if end == BLOCK
-        || vouched.is_some_and(|vouched| (end as u64) < vouched)
+        || durable_end.is_some_and(|durable_end| (end as u64) < durable_end)
         || later.any(|offset| salt.batch_end(bytes, offset).is_some())
     {
-        Stop::Damage(end)
+        ReplayStop::Damage(end)
     } else if salt.has_trace_of_batch(bytes, end) {
-        Stop::Torn(end..salt.batch_end(bytes, end).unwrap_or(usize::MAX).min(bytes.len()))
+        ReplayStop::Torn(end..salt.batch_end(bytes, end).unwrap_or(usize::MAX).min(bytes.len()))
     } else {
-        Stop::End(end)
+        ReplayStop::End(end)
     }
 }
 
-/// What one frame tells the ledger.
-pub(super) enum Entry {
+/// The decoded content of one frame.
+pub(super) enum ReplayEntry {
     QueueOp(QueueOp),
     CheckpointRecord(CheckpointRecord),
-    Message(Item),
+    Message(MessageRef),
 }
 
-impl Entry {
+impl ReplayEntry {
     pub(super) fn read(segment: SegmentId, frame: &Frame<'_>) -> Option<Self> {
-        let entry = match frame.content {
-            Content::QueueOp => Self::QueueOp(postcard::from_bytes(frame.payload).ok()?),
-            Content::CheckpointRecord => {
+        let entry = match frame.kind {
+            FrameKind::QueueOp => Self::QueueOp(postcard::from_bytes(frame.payload).ok()?),
+            FrameKind::CheckpointRecord => {
                 Self::CheckpointRecord(postcard::from_bytes(frame.payload).ok()?)
             }
-            Content::Message => {
+            FrameKind::Message => {
                 let (offset, size) = (frame.span.start as u64, frame.span.len() as u32);
                 let summary = message::read_summary(frame.payload)?;
-                Self::Message(Item { location: Location { segment, offset, size }, summary })
+                Self::Message(MessageRef { location: Location { segment, offset, size }, summary })
             }
         };
         entry.is_in_range().then_some(entry)
     }
 
-    /// A checksum shows only that a frame is as someone wrote it.
+    /// Returns whether a broker could have written the entry's numbers. A valid checksum does not
+    /// prove that, since any program can compute one.
     fn is_in_range(&self) -> bool {
         match self {
             Self::QueueOp(QueueOp::Define(queue, _)) => *queue < MAX_COUNT,
             Self::QueueOp(QueueOp::Enqueue(queue, seq)) => *queue.max(seq) < MAX_COUNT,
             Self::QueueOp(_) => true,
-            Self::CheckpointRecord(statement) => statement.is_in_range(),
-            Self::Message(item) => item.summary.priority <= Headers::MAX_PRIORITY,
+            Self::CheckpointRecord(record) => record.is_in_range(),
+            Self::Message(message_ref) => message_ref.summary.priority <= Headers::MAX_PRIORITY,
         }
     }
 
     pub(super) fn apply(self, ledger: &mut Ledger) {
         match self {
-            Self::QueueOp(note) => ledger.apply(&note),
-            Self::CheckpointRecord(statement) => statement.apply(ledger),
-            Self::Message(item) => ledger.last_message = item,
+            Self::QueueOp(op) => ledger.apply(&op),
+            Self::CheckpointRecord(record) => record.apply(ledger),
+            Self::Message(message_ref) => ledger.last_message = message_ref,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The bytes of a segment: a header, then batches of frames. Numbers are little-endian.
+//! The format of a segment: a header, then batches of frames. Numbers are little-endian.
 //!
-//! Every checksum starts from the segment's random salt, so neither what an earlier use left in
-//! the file nor a message's body can pass for a batch.
+//! The checksum of every batch and frame is seeded with the segment's random salt. So neither the
+//! old content of a recycled file nor a message's body can be mistaken for a batch.
 
 use std::ops::Range;
 
@@ -10,13 +10,14 @@ use bytes::{Buf, BufMut};
 use super::Error;
 use super::storage::{SegmentId, Storage};
 
-/// The header and each batch are padded to this, so a torn write never touches an earlier batch.
+/// The header and each batch are padded to a multiple of this size, so that a torn write never
+/// affects an earlier batch.
 pub(super) const BLOCK: usize = 4096;
 
 const MAGIC: &[u8; 8] = b"FerryMQ\n";
 pub(super) const VERSION: u16 = 2;
 
-/// The bits of a header's flags, which are zero in format 1.
+/// The bits of the header's flags, which are all zero in format 1.
 const HAS_USERS: u16 = 1;
 const MAY_SHARE_IDS: u16 = 2;
 
@@ -26,7 +27,7 @@ pub(super) const FRAME_HEADER_SIZE: usize = 2 * 4;
 
 /// What a frame holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Content {
+pub(super) enum FrameKind {
     QueueOp = 0,
     Message = 1,
     CheckpointRecord = 2,
@@ -34,23 +35,23 @@ pub(super) enum Content {
 
 /// The first block of a segment.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
+pub(super) struct SegmentHeader {
     /// Repeats the users marker, so that a repair still knows of it if the marker itself is damaged.
     pub(super) has_users: bool,
-    /// Whether messages of format 1 are yet to be given ids of their own.
+    /// Whether the migration that gives distinct ids to format 1 messages has yet to finish.
     pub(super) may_share_ids: bool,
     pub(super) id: SegmentId,
-    /// The start of the broker that made it.
+    /// The epoch of the broker that created the segment. Each start has a higher epoch.
     pub(super) epoch: u64,
     pub(super) salt: Salt,
-    /// Where the segment before it ends, for which this vouches.
+    /// The end offset of the previous segment, which proves that it was synced up to there.
     pub(super) previous_end: u64,
     /// The segment in which the last complete checkpoint begins.
     pub(super) replay_from: SegmentId,
 }
 
-impl Header {
-    /// What the first segment follows.
+impl SegmentHeader {
+    /// Returns the placeholder header that precedes the first segment.
     pub(super) fn none() -> Self {
         Self {
             has_users: false,
@@ -67,11 +68,11 @@ impl Header {
         let mut block = MAGIC.to_vec();
         let flags = (u16::from(self.has_users) * HAS_USERS)
             | (u16::from(self.may_share_ids) * MAY_SHARE_IDS);
-        [VERSION, flags].into_iter().for_each(|it| block.put_u16_le(it));
-        [self.id, self.replay_from].into_iter().for_each(|it| block.put_u32_le(it));
+        [VERSION, flags].into_iter().for_each(|field| block.put_u16_le(field));
+        [self.id, self.replay_from].into_iter().for_each(|field| block.put_u32_le(field));
         [self.epoch, self.salt.0, self.previous_end]
             .into_iter()
-            .for_each(|it| block.put_u64_le(it));
+            .for_each(|field| block.put_u64_le(field));
         block.put_u32_le(crc32fast::hash(&block));
         block.resize(BLOCK, 0);
         block
@@ -105,15 +106,15 @@ impl Header {
     }
 }
 
-/// Random, and new for each use of a segment.
+/// The seed of a segment's checksums. It is random, and a recycled file gets a new one.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Salt(pub(super) u64);
 
-/// A frame whose checksum holds.
+/// A frame with a valid checksum.
 pub(super) struct Frame<'a> {
-    pub(super) content: Content,
+    pub(super) kind: FrameKind,
     pub(super) payload: &'a [u8],
-    /// Its bytes, header included, within those that it was read from.
+    /// The frame's byte range, header included, in the buffer that it was read from.
     pub(super) span: Range<usize>,
 }
 
@@ -128,19 +129,20 @@ impl Salt {
         hasher.finalize()
     }
 
-    /// The frame that starts at `offset`, if it is whole.
+    /// Returns the frame that starts at `offset`, if it is intact.
     pub(super) fn frame(self, bytes: &[u8], offset: usize) -> Option<Frame<'_>> {
         let mut rest = bytes.get(offset..)?;
         let (length, checksum) = (rest.try_get_u32_le().ok()?, rest.try_get_u32_le().ok()?);
-        let checked = rest.get(..length as usize).filter(|it| self.checksum(&[it]) == checksum)?;
-        let (&content, payload) = checked.split_first()?;
-        let content = [Content::QueueOp, Content::Message, Content::CheckpointRecord]
-            .get(content as usize)?;
+        let checked =
+            rest.get(..length as usize).filter(|data| self.checksum(&[data]) == checksum)?;
+        let (&kind, payload) = checked.split_first()?;
+        let kind = [FrameKind::QueueOp, FrameKind::Message, FrameKind::CheckpointRecord]
+            .get(kind as usize)?;
         let span = offset..offset + FRAME_HEADER_SIZE + checked.len();
-        Some(Frame { content: *content, payload, span })
+        Some(Frame { kind: *kind, payload, span })
     }
 
-    /// Where the batch at `offset` ends, before its padding, if its header is whole.
+    /// Returns the end of the batch at `offset`, without its padding, if its header is intact.
     pub(super) fn batch_end(self, segment: &[u8], offset: usize) -> Option<usize> {
         let header = segment.get(offset..offset + BATCH_HEADER_SIZE)?;
         let length = (&header[16..]).get_u64_le();
@@ -148,7 +150,8 @@ impl Salt {
             .then(|| offset + BATCH_HEADER_SIZE + length as usize)
     }
 
-    /// The frames of the batch at `offset` and where the next batch starts, if all of it is whole.
+    /// Returns the frames of the batch at `offset` and the offset of the next batch, if the entire
+    /// batch is intact.
     pub(super) fn batch(self, segment: &[u8], offset: usize) -> Option<(Vec<Frame<'_>>, usize)> {
         let end = self.batch_end(segment, offset)?;
         let (segment, mut at) = (segment.get(..end)?, offset + BATCH_HEADER_SIZE);
@@ -159,13 +162,14 @@ impl Salt {
         Some((frames, end.next_multiple_of(BLOCK)))
     }
 
-    /// Whether a batch was ever begun at `offset`, however little of it is left.
+    /// Returns whether a write of a batch was started at `offset`, however little of it remains.
     pub(super) fn has_trace_of_batch(self, segment: &[u8], offset: usize) -> bool {
         segment.get(offset..).is_some_and(|rest| rest.starts_with(&self.0.to_le_bytes()))
             || self.frame(segment, offset + BATCH_HEADER_SIZE).is_some()
     }
 
-    /// A batch's offset is also the durable position before it, since each is synced in turn.
+    /// Encodes a batch's header. The offset also proves that the segment was synced up to there,
+    /// because each batch is synced before the next is written.
     pub(super) fn batch_header(self, offset: u64, length: u64) -> [u8; BATCH_HEADER_SIZE] {
         let mut header = [0; BATCH_HEADER_SIZE];
         let (fields, checksum) = header.split_at_mut(BATCH_HEADER_SIZE - 4);

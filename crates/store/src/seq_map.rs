@@ -1,17 +1,18 @@
-//! A map for keys that come in runs.
+//! A compact ordered map for integer keys that are mostly consecutive.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
 const BLOCK: u64 = u64::BITS as u64;
 
-/// An ordered map for sequence numbers and delivery tags, which spends about a byte on each key.
+/// An ordered map for sequence numbers and delivery tags, with about a byte of overhead per key.
 ///
-/// Neighbouring keys share a block, in which one bit says whether each is there. So it grows and
-/// shrinks in small steps, where one array of millions would stall its queue to be copied.
+/// Each block covers 64 consecutive keys, with a bitmap of those that are present. The map
+/// therefore grows and shrinks in small steps. A single array of millions of entries would stall
+/// its queue whenever it was reallocated.
 #[derive(Debug)]
 pub struct SeqMap<T> {
-    /// By their first key. None is empty.
+    /// The blocks, by the lowest key that each can hold. No block is empty.
     blocks: BTreeMap<u64, Block<T>>,
     len: usize,
 }
@@ -29,14 +30,17 @@ impl<T> Default for SeqMap<T> {
 }
 
 impl<T> SeqMap<T> {
+    /// Returns the number of entries.
     pub fn len(&self) -> usize {
         self.len
     }
 
+    /// Returns whether the map has no entries.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
+    /// Returns the lowest key.
     pub fn first_key(&self) -> Option<u64> {
         let (base, block) = self.blocks.first_key_value()?;
         Some(base + u64::from(block.present.trailing_zeros()))
@@ -47,7 +51,7 @@ impl<T> SeqMap<T> {
         Some(base + u64::from(block.present.ilog2()))
     }
 
-    /// Returns the value that it replaces.
+    /// Inserts an entry, and returns the value that it replaces.
     #[inline]
     pub fn insert(&mut self, key: u64, value: T) -> Option<T> {
         let replaced = Self::block_for(&mut self.blocks, key).insert(key, value);
@@ -55,7 +59,8 @@ impl<T> SeqMap<T> {
         replaced
     }
 
-    /// Inserts many, with one search for each run of neighbours. Returns the values they replace.
+    /// Inserts many entries, with one search for each run of keys in the same block. Returns the
+    /// values that were replaced.
     pub(crate) fn insert_all(&mut self, entries: impl Iterator<Item = (u64, T)>) -> Vec<T> {
         let (mut entries, mut replaced) = (entries.peekable(), Vec::new());
         while let Some(&(first, _)) = entries.peek() {
@@ -72,16 +77,19 @@ impl<T> SeqMap<T> {
         replaced
     }
 
+    /// Returns the value for `key`.
     pub fn get(&self, key: u64) -> Option<&T> {
         let block = self.blocks.get(&base_of(key)).filter(|block| block.has(key))?;
         block.values.get(block.rank(key % BLOCK))
     }
 
+    /// Returns the value for `key`, for modification.
     pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
         let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
         block.values.get_mut(block.rank(key % BLOCK))
     }
 
+    /// Removes and returns the value for `key`.
     pub fn remove(&mut self, key: u64) -> Option<T> {
         let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
         let value = match block.rank(key % BLOCK) {
@@ -96,7 +104,7 @@ impl<T> SeqMap<T> {
         value
     }
 
-    /// Takes out the first value, if `is_wanted` says so.
+    /// Removes and returns the first entry, if `is_wanted` accepts it.
     #[inline]
     pub fn pop_first_if(&mut self, is_wanted: impl FnOnce(u64, &T) -> bool) -> Option<(u64, T)> {
         let mut first = self.blocks.first_entry()?;
@@ -111,7 +119,7 @@ impl<T> SeqMap<T> {
         Some((key, value))
     }
 
-    /// Takes out the values in `keys`, and hands them to `visit` in order.
+    /// Removes the entries in `keys`, and passes them to `visit` in key order.
     pub fn drain(&mut self, keys: Range<u64>, mut visit: impl FnMut(u64, T)) {
         if keys.is_empty() {
             return;
@@ -128,7 +136,7 @@ impl<T> SeqMap<T> {
         emptied.for_each(drop);
     }
 
-    /// The values from `key` on.
+    /// Iterates over the entries whose key is at least `key`.
     pub fn iter_from(&self, key: u64) -> impl Iterator<Item = (u64, &T)> {
         self.blocks.range(base_of(key)..).flat_map(move |(&base, block)| {
             let from = key.saturating_sub(base);
@@ -136,7 +144,7 @@ impl<T> SeqMap<T> {
         })
     }
 
-    /// The values from `key` on.
+    /// Iterates mutably over the entries whose key is at least `key`.
     pub fn iter_mut_from(&mut self, key: u64) -> impl Iterator<Item = (u64, &mut T)> {
         self.blocks.range_mut(base_of(key)..).flat_map(move |(&base, block)| {
             let from = key.saturating_sub(base);
@@ -147,14 +155,14 @@ impl<T> SeqMap<T> {
 
     #[inline]
     fn block_for(blocks: &mut BTreeMap<u64, Block<T>>, key: u64) -> &mut Block<T> {
-        // The last block is found without a search, and is nearly always the one.
+        // The key is nearly always in the last block, which can be found without a search.
         let last = blocks.last_key_value();
         if last.is_some_and(|(base, _)| *base == base_of(key)) {
-            return blocks.last_entry().expect("it is there").into_mut();
+            return blocks.last_entry().expect("a map with a last block is not empty").into_mut();
         }
-        // A block that follows a full one will most likely fill too.
-        let follows_full = last.is_some_and(|(base, it)| {
-            base_of(key).wrapping_sub(*base) == BLOCK && it.present == u64::MAX
+        // A block that follows a full block will most likely fill up too.
+        let follows_full = last.is_some_and(|(base, block)| {
+            base_of(key).wrapping_sub(*base) == BLOCK && block.present == u64::MAX
         });
         let values = || VecDeque::with_capacity(if follows_full { BLOCK as usize } else { 0 });
         blocks.entry(base_of(key)).or_insert_with(|| Block { present: 0, values: values() })
@@ -179,7 +187,7 @@ impl<T> Block<T> {
         self.present & (1 << (key % BLOCK)) != 0
     }
 
-    /// How many values come before that bit.
+    /// Returns how many values precede the one at `bit`.
     fn rank(&self, bit: u64) -> usize {
         (self.present & below(bit)).count_ones() as usize
     }
@@ -189,6 +197,7 @@ fn base_of(key: u64) -> u64 {
     key - key % BLOCK
 }
 
+/// Returns a mask of the bits that are lower than `bit`.
 fn below(bit: u64) -> u64 {
     if bit < BLOCK { (1 << bit) - 1 } else { u64::MAX }
 }

@@ -1,4 +1,5 @@
-//! A disk in memory that does the worst that [`Storage`] allows, as its seed decides.
+//! An in-memory disk for tests. It injects the worst faults that the contract of [`Storage`]
+//! allows, driven by a seed.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -10,30 +11,32 @@ use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::storage::{SegmentId, Storage};
-use super::{Error, JournalLocation, PendingJournal};
+use super::{Error, JournalLocation, NewJournal, PendingJournal};
 
 const SECTOR: usize = 512;
 
-/// Its clones are the same disk.
+/// A handle to a simulated disk. Clones refer to the same disk.
 #[derive(Clone)]
 pub struct SimulatedDisk(Arc<Mutex<DiskState>>);
 
+/// The content and the fault settings of a [`SimulatedDisk`].
 #[derive(Clone)]
 pub struct DiskState {
-    /// What a read sees, which may not be durable yet.
+    /// The bytes that a read sees, which may not be durable yet.
     pub(super) segments: BTreeMap<SegmentId, Vec<u8>>,
-    /// How many torn tails it was given.
+    /// How many torn writes recovery has set aside.
     pub set_aside: usize,
-    /// How many more writes succeed. The next fails, as do all others until the restart.
+    /// How many more writes will succeed. After those, every write fails until the next crash.
     pub writes_left: Option<usize>,
+    /// Whether the disk reports that it is low on space.
     pub is_short: bool,
-    /// Breaks the contract: appends return without their sync.
+    /// Whether appends return without a sync, which deliberately breaks the contract.
     pub skips_syncs: bool,
-    /// How much was written to each. One that was made from a removed segment may be longer.
+    /// How many bytes were written to each segment. A recycled segment may be longer than that.
     pub(super) ends: BTreeMap<SegmentId, usize>,
-    /// Each write that awaits a sync, with what was there before.
+    /// The writes that are not synced yet, each with the bytes that it overwrote.
     unsynced: Vec<(SegmentId, Range<usize>, Vec<u8>)>,
-    /// Removed segments, which may come back or be written over.
+    /// The removed segments, which may reappear after a crash or be recycled.
     removed: Vec<(SegmentId, Vec<u8>)>,
     has_failed: bool,
     rng: Rng,
@@ -42,21 +45,24 @@ pub struct DiskState {
 /// What a crash leaves of a write that was not synced.
 #[derive(Clone, Copy, Debug)]
 pub enum CrashOutcome {
+    /// None of the write reached the disk.
     Nothing,
-    /// As when only the sync failed.
+    /// All of the write reached the disk, as when only the sync failed.
     Everything,
-    /// As of a write that failed half-way.
+    /// Only the first sectors reached the disk, as when a write fails half-way.
     FirstSectors,
-    /// The disk wrote them out of order, and garbled some.
+    /// The disk wrote the sectors out of order, and corrupted some.
     AnySectors,
 }
 
 impl CrashOutcome {
+    /// Every outcome.
     pub const ALL: [Self; 4] =
         [Self::Nothing, Self::Everything, Self::FirstSectors, Self::AnySectors];
 }
 
 impl SimulatedDisk {
+    /// Creates an empty disk whose faults are determined by `seed`.
     pub fn new(seed: u64) -> Self {
         Self::of(DiskState {
             segments: BTreeMap::new(),
@@ -72,28 +78,29 @@ impl SimulatedDisk {
         })
     }
 
+    /// Gives access to the disk's state.
     pub fn lock(&self) -> MutexGuard<'_, DiskState> {
         self.0.lock()
     }
 
-    /// Another disk with the same content.
+    /// Returns an independent disk with the same content.
     pub fn copy(&self) -> Self {
         Self::of(self.lock().clone())
     }
 
-    /// Cuts the power, and turns it on again.
-    pub fn crash(&self, remains: CrashOutcome) {
+    /// Simulates a power cut followed by a restart.
+    pub fn crash(&self, outcome: CrashOutcome) {
         let DiskState { segments, unsynced, removed, rng, writes_left, has_failed, .. } =
             &mut *self.lock();
         (*writes_left, *has_failed) = (None, false);
         segments.extend(removed.drain(..).filter(|_| rng.bool()));
         for (segment, range, before) in unsynced.drain(..).rev() {
             let Some(bytes) = segments.get_mut(&segment) else { continue };
-            // A batch is mostly padding, so most tears aim at its start.
+            // A batch is mostly padding, so most tears are placed near its start.
             let torn_at = rng.usize(1..=range.len() / SECTOR).min(rng.usize(1..16));
             let sectors = bytes[range.clone()].chunks_mut(SECTOR).zip(before.chunks(SECTOR));
             for (index, (sector, before)) in sectors.enumerate() {
-                match (remains, rng.u8(..8)) {
+                match (outcome, rng.u8(..8)) {
                     (CrashOutcome::Everything, _) | (CrashOutcome::AnySectors, ..5) => {}
                     (CrashOutcome::FirstSectors, _) if index < torn_at => {}
                     (CrashOutcome::AnySectors, 5) => rng.fill(sector),
@@ -107,13 +114,14 @@ impl SimulatedDisk {
         }
     }
 
-    fn of(platter: DiskState) -> Self {
-        Self(Arc::new(Mutex::new(platter)))
+    fn of(state: DiskState) -> Self {
+        Self(Arc::new(Mutex::new(state)))
     }
 }
 
 impl DiskState {
-    /// Makes a change, unless an earlier one failed. One that fails has perhaps been made.
+    /// Applies a change, unless an earlier write has failed. A write that fails may still take
+    /// effect.
     fn write(&mut self, change: impl FnOnce(&mut Self)) -> Result<(), Error> {
         if !self.has_failed {
             self.has_failed = self.writes_left == Some(0);
@@ -146,7 +154,10 @@ impl Storage for SimulatedDisk {
             if let Some((_, spare)) = disk.removed.pop_if(|_| disk.rng.bool()) {
                 bytes.extend_from_slice(spare.get(bytes.len()..).unwrap_or_default());
             }
-            assert!(disk.segments.insert(segment, bytes).is_none(), "{segment} was replaced");
+            assert!(
+                disk.segments.insert(segment, bytes).is_none(),
+                "segment {segment} must not be created twice"
+            );
         })
     }
 
@@ -205,7 +216,7 @@ impl JournalLocation for SimulatedDisk {
         Ok(Some(Box::new(self.clone())))
     }
 
-    fn begin_new(&self) -> Result<(Box<dyn PendingJournal>, Box<dyn Storage>), Error> {
+    fn begin_new(&self) -> Result<NewJournal, Error> {
         Ok((Box::new(self.clone()), Box::new(self.clone())))
     }
 }

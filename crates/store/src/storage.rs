@@ -1,74 +1,80 @@
+//! The interface between the journal and the medium that holds its segments.
+
 use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::Error;
 
-/// Numbers the segments, in the order they were made.
+/// Identifies a segment. Ids increase in the order of creation.
 pub type SegmentId = u32;
 
-/// A point up to which a journal was once durable.
+/// A position up to which the journal is known to have been synced.
 #[derive(Clone, Copy)]
 pub struct SyncedOffset {
+    /// The segment.
     pub segment: SegmentId,
+    /// The offset in the segment at which the synced data ends.
     pub end: u64,
 }
 
 impl SyncedOffset {
-    /// How much of a segment it vouches for, if it lies there.
+    /// Returns the synced offset, if it is in `segment`.
     pub(super) fn within(self, segment: SegmentId) -> Option<u64> {
         (self.segment == segment).then_some(self.end)
     }
 }
 
-/// A place where a journal can live. It holds numbered runs of bytes, and knows nothing of them.
+/// A medium that holds a journal's segments, which it treats as opaque bytes.
 ///
-/// Whoever has opened it is its only user, and all that it reads is durable.
+/// The caller that opened the storage is its only user, and everything that it reads is durable.
 pub trait Storage: Send {
-    /// The segments there are, oldest first.
+    /// Returns the ids of all segments, oldest first.
     fn segments(&self) -> Result<Vec<SegmentId>, Error>;
 
-    /// How far it is known to have got, by other evidence than the segments.
-    fn reach(&self) -> Result<Option<SyncedOffset>, Error> {
+    /// Returns how far the journal was synced, if the storage records that outside the segments.
+    fn synced_offset(&self) -> Result<Option<SyncedOffset>, Error> {
         Ok(None)
     }
 
-    /// Makes a new segment that starts with `pieces`, durably, and either whole or not at all.
+    /// Creates a segment that starts with `pieces`, atomically and durably.
     fn create(&mut self, segment: SegmentId, pieces: &[&[u8]]) -> Result<(), Error>;
 
-    /// Adds to the segment that was created last, and returns once that is durable.
+    /// Appends to the most recently created segment, and returns once the data is durable.
     fn append(&mut self, pieces: &[&[u8]]) -> Result<(), Error>;
 
-    /// Reads as much of `range` as there is. Past what was appended there may be any bytes.
+    /// Reads as much of `range` as exists. Beyond the appended data there may be arbitrary bytes.
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error>;
 
-    /// The space that a segment takes.
+    /// Returns the space that a segment occupies.
     fn size(&self, segment: SegmentId) -> Result<u64, Error>;
 
-    /// Drops a segment, though after a crash it may be there again.
+    /// Removes a segment. The segment may reappear after a crash.
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error>;
 
-    /// Whether space is plentiful. Also keeps `reserve` bytes for when it runs out.
+    /// Returns whether there is plenty of free space. Also reserves `reserve` bytes for when the
+    /// space runs out.
     fn has_room(&mut self, reserve: u64) -> bool;
 
-    /// How much more fits, without the reserve.
+    /// Returns the free space in bytes, not counting the reserve.
     fn free_space(&self) -> u64 {
         u64::MAX
     }
 
-    /// Whether a crash can leave part of an append.
+    /// Returns whether a crash can leave an append partly written.
     fn can_tear(&self) -> bool {
         true
     }
 
-    /// Keeps bytes that recovery left out, for people to look at, and says where.
+    /// Saves the bytes of a torn write for inspection, and returns the name of the place that has
+    /// them.
     fn set_aside(&mut self, segment: SegmentId, offset: u64, bytes: &[u8])
     -> Result<String, Error>;
 
-    /// What to call a segment in a message.
+    /// Returns the name of a segment, for use in errors and reports.
     fn describe(&self, segment: SegmentId) -> String;
 
-    /// The error for damage in a segment.
+    /// Returns the error for damage in a segment.
     fn damage(&self, segment: SegmentId, offset: u64, what: &'static str) -> Error {
         Error::Damaged { segment: self.describe(segment), offset, what }
     }

@@ -1,4 +1,4 @@
-//! The journal over a disk that loses power, against a plain model of what it should hold.
+//! Tests the journal on a simulated disk that loses power, against a simple model of its content.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -19,12 +19,12 @@ use super::{Definition, DeliveryCounts, Error, Options, QueueId, QueueOp, Record
 const SEGMENT_SIZE: u64 = 8 * BLOCK as u64;
 const QUEUES: Range<QueueId> = 0..3;
 
-/// What the queues hold: each message's bytes, and its failures.
+/// The expected content of the queues: each message's bytes and its count of failed deliveries.
 type Model = BTreeMap<(QueueId, Seq), (Bytes, u16)>;
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// To the queues up to this one, with a body of this size.
+    /// Sends a message with a body of this size to every queue up to and including this one.
     Send(QueueId, usize),
     Acknowledge(prop::sample::Index, u64),
     Fail(prop::sample::Index),
@@ -56,15 +56,15 @@ fn open(disk: &SimulatedDisk) -> Result<(Model, Writer), Error> {
     Ok((model, writer))
 }
 
-/// A journal with its queues defined.
-struct Rig {
+/// A journal in which the queues are defined, and its model.
+struct Fixture {
     disk: SimulatedDisk,
     writer: Writer,
     model: Model,
     next: Seq,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         let disk = SimulatedDisk::new(1);
         let (model, mut writer) = open(&disk).unwrap();
@@ -74,7 +74,7 @@ impl Rig {
         Self { disk, writer, model, next: 0 }
     }
 
-    /// Changes the model, and writes the same as one batch.
+    /// Applies `steps` to the model, and writes them to the journal as one batch.
     fn write(&mut self, steps: &[Step]) -> Result<(), Error> {
         let mut records = Vec::new();
         for step in steps {
@@ -134,27 +134,27 @@ proptest! {
 
     #[test]
     fn a_power_cut_loses_no_confirmed_batch_and_leaves_no_half_of_another(
-        lives in prop::collection::vec((batches(), 0..50usize, prop::sample::select(&CrashOutcome::ALL), 0..4usize), 1..4),
+        runs in prop::collection::vec((batches(), 0..50usize, prop::sample::select(&CrashOutcome::ALL), 0..4usize), 1..4),
     ) {
-        let mut rig = Rig::new();
-        for (batches, writes, remains, writes_in_recovery) in lives {
-            rig.disk.lock().writes_left = Some(writes);
-            let mut confirmed = rig.model.clone();
+        let mut fixture = Fixture::new();
+        for (batches, writes, outcome, writes_in_recovery) in runs {
+            fixture.disk.lock().writes_left = Some(writes);
+            let mut confirmed = fixture.model.clone();
             let _ = batches.iter().try_for_each(|batch| {
-                rig.write(batch)?;
-                confirmed = rig.model.clone();
-                rig.writer.maintain()
+                fixture.write(batch)?;
+                confirmed = fixture.model.clone();
+                fixture.writer.maintain()
             });
-            rig.disk.crash(remains);
-            rig.disk.lock().writes_left = Some(writes_in_recovery);
-            let interrupted = open(&rig.disk);
+            fixture.disk.crash(outcome);
+            fixture.disk.lock().writes_left = Some(writes_in_recovery);
+            let interrupted = open(&fixture.disk);
             let is_damaged = matches!(interrupted, Err(Error::Damaged { .. }));
             prop_assert!(!is_damaged);
 
-            rig.disk.crash(remains);
-            let (found, writer) = open(&rig.disk).unwrap();
-            prop_assert!(found == confirmed || found == rig.model);
-            (rig.model, rig.writer) = (found, writer);
+            fixture.disk.crash(outcome);
+            let (found, writer) = open(&fixture.disk).unwrap();
+            prop_assert!(found == confirmed || found == fixture.model);
+            (fixture.model, fixture.writer) = (found, writer);
         }
     }
 
@@ -163,24 +163,24 @@ proptest! {
         batches in batches(),
         flips in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index)>(), 8),
     ) {
-        let mut rig = Rig::new();
+        let mut fixture = Fixture::new();
         for batch in &batches {
-            rig.write(batch).unwrap();
-            rig.writer.maintain().unwrap();
+            fixture.write(batch).unwrap();
+            fixture.writer.maintain().unwrap();
         }
-        rig.writer.close().unwrap();
+        fixture.writer.close().unwrap();
         for (segment, bit) in flips {
-            let copy = rig.disk.copy();
-            let mut platter = copy.lock();
-            let index = segment.index(platter.segments.len());
-            let bytes = platter.segments.values_mut().nth(index).unwrap();
-            // Most of a block is padding, so half of the flips aim at its start.
+            let copy = fixture.disk.copy();
+            let mut state = copy.lock();
+            let index = segment.index(state.segments.len());
+            let bytes = state.segments.values_mut().nth(index).unwrap();
+            // Most of a block is padding, so half of the flips are placed near its start.
             let bit = bit.index(8 * bytes.len());
             let byte = if bit % 2 == 0 { bit / 8 } else { bit / 8 / BLOCK * BLOCK + bit / 8 % 64 };
             bytes[byte] ^= 1 << (bit % 8);
-            drop(platter);
+            drop(state);
             match open(&copy) {
-                Ok((found, _)) => prop_assert!(found == rig.model),
+                Ok((found, _)) => prop_assert!(found == fixture.model),
                 Err(Error::Damaged { .. } | Error::NewerFormat { .. }) => {}
                 Err(other) => panic!("{other}"),
             }
@@ -190,54 +190,54 @@ proptest! {
 
 #[test]
 fn a_torn_tail_is_set_aside_once() {
-    let mut rig = Rig::new();
-    rig.write(&[Step::Send(0, 10)]).unwrap();
-    let confirmed = rig.model.clone();
-    rig.disk.lock().writes_left = Some(0);
-    rig.write(&[Step::Send(0, 20_000)]).unwrap_err();
-    rig.disk.crash(CrashOutcome::FirstSectors);
+    let mut fixture = Fixture::new();
+    fixture.write(&[Step::Send(0, 10)]).unwrap();
+    let confirmed = fixture.model.clone();
+    fixture.disk.lock().writes_left = Some(0);
+    fixture.write(&[Step::Send(0, 20_000)]).unwrap_err();
+    fixture.disk.crash(CrashOutcome::FirstSectors);
     for _ in 0..2 {
-        assert_eq!(open(&rig.disk).unwrap().0, confirmed);
-        assert_eq!(rig.disk.lock().set_aside, 1);
+        assert_eq!(open(&fixture.disk).unwrap().0, confirmed);
+        assert_eq!(fixture.disk.lock().set_aside, 1);
     }
 }
 
 #[test]
-fn stragglers_do_not_pin_their_segments() {
-    let mut rig = Rig::new();
+fn a_few_live_messages_do_not_pin_their_segments() {
+    let mut fixture = Fixture::new();
     for round in 0..2000 {
         let mut records = Vec::new();
-        rig.send(0..if round % 20 == 0 { 2 } else { 1 }, 100, &mut records);
-        rig.acknowledge(0, 0..rig.next, &mut records);
-        rig.writer.append(&records).unwrap();
-        rig.writer.maintain().unwrap();
-        assert!(rig.size() < 8 * SEGMENT_SIZE, "{} bytes in round {round}", rig.size());
+        fixture.send(0..if round % 20 == 0 { 2 } else { 1 }, 100, &mut records);
+        fixture.acknowledge(0, 0..fixture.next, &mut records);
+        fixture.writer.append(&records).unwrap();
+        fixture.writer.maintain().unwrap();
+        assert!(fixture.size() < 8 * SEGMENT_SIZE, "{} bytes in round {round}", fixture.size());
     }
-    assert_eq!(rig.model.len(), 100);
-    assert_eq!(open(&rig.disk).unwrap().0, rig.model);
+    assert_eq!(fixture.model.len(), 100);
+    assert_eq!(open(&fixture.disk).unwrap().0, fixture.model);
 }
 
 #[test]
 fn a_drained_backlog_gives_its_space_back_without_further_sends() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for _ in 0..200 {
-        rig.write(&[Step::Send(0, 3000)]).unwrap();
-        rig.writer.maintain().unwrap();
+        fixture.write(&[Step::Send(0, 3000)]).unwrap();
+        fixture.writer.maintain().unwrap();
     }
-    assert!(rig.size() > 20 * SEGMENT_SIZE);
-    rig.writer.append(&[Record::QueueOp(QueueOp::Remove(0, 0..200))]).unwrap();
-    rig.writer.maintain().unwrap();
-    while rig.writer.is_busy() {
-        rig.writer.maintain().unwrap();
+    assert!(fixture.size() > 20 * SEGMENT_SIZE);
+    fixture.writer.append(&[Record::QueueOp(QueueOp::Remove(0, 0..200))]).unwrap();
+    fixture.writer.maintain().unwrap();
+    while fixture.writer.is_checkpointing() {
+        fixture.writer.maintain().unwrap();
     }
-    assert!(rig.size() < 3 * SEGMENT_SIZE);
-    assert_eq!(open(&rig.disk).unwrap().0, Model::new());
+    assert!(fixture.size() < 3 * SEGMENT_SIZE);
+    assert_eq!(open(&fixture.disk).unwrap().0, Model::new());
 }
 
 #[test]
 fn a_later_format_is_refused_by_name() {
-    let rig = Rig::new();
-    rig.disk.lock().segments.get_mut(&1).unwrap()[8] = 3;
-    let error = open(&rig.disk).err().unwrap().to_string();
+    let fixture = Fixture::new();
+    fixture.disk.lock().segments.get_mut(&1).unwrap()[8] = 3;
+    let error = open(&fixture.disk).err().unwrap().to_string();
     assert_eq!(error, "segment 1 has format version 3, which only a later FerryMQ can read");
 }

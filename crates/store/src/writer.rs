@@ -1,31 +1,31 @@
-//! Appends batches, and keeps the journal no larger than it needs to be.
+//! The journal's writer, which appends batches, writes checkpoints and reclaims segments.
 
-use ferrymq_jms::Formats;
 use std::ops::Range;
 
+use ferrymq_jms::Formats;
 use tracing::info;
 
 use super::batch::Batch;
 use super::checkpoint::Checkpoint;
+use super::checkpoint_record::CheckpointRecord;
 use super::journal::Fetched;
-use super::ledger::{Item, Ledger};
+use super::ledger::{Ledger, MessageRef};
 use super::record::{MessageSummary, QueueId, Record, Seq};
 use super::recovery::StoredQueue;
-use super::segment::{BLOCK, Content, Header, Salt, VERSION};
-use super::shelf::{Segment, SegmentSet};
-use super::statement::CheckpointRecord;
+use super::segment::{BLOCK, FrameKind, Salt, SegmentHeader, VERSION};
+use super::segment_set::{Segment, SegmentSet};
 use super::storage::{SegmentId, Storage};
 use super::{Error, message, migration};
 
-/// A checkpoint is written only for a gain of this many times its own size.
+/// A checkpoint is written only if it saves at least this many times its own size.
 const CHECKPOINT_PAYBACK: u64 = 4;
 
-/// On a disk that is short of space, segments are this many times smaller, so they go sooner.
-const SHRINK_WHEN_SHORT: u64 = 64;
+/// When disk space is low, segments are this many times smaller, so that they are reclaimed sooner.
+const LOW_SPACE_DIVISOR: u64 = 64;
 
-const ROWS_PER_STATEMENT: usize = 4096;
+const ROWS_PER_RECORD: usize = 4096;
 
-/// What a writer needs to be told.
+/// The settings of a [`Writer`].
 #[derive(Clone)]
 pub struct Options {
     /// A segment is sealed once it is this large.
@@ -41,37 +41,39 @@ impl Options {
     }
 }
 
-/// The only one who touches the storage.
+/// The owner of a log's storage and ledger. All reads and writes of the log go through it.
 pub struct Writer {
     options: Options,
     ledger: Ledger,
-    shelf: SegmentSet,
-    active: Header,
-    /// The size of all other segments.
+    segment_set: SegmentSet,
+    active: SegmentHeader,
+    /// The total size of all segments except the active one.
     sealed_bytes: u64,
-    /// Of those, the ones that replay would read.
+    /// The total size of the sealed segments that replay would read.
     tail_bytes: u64,
     checkpoint: Option<Checkpoint>,
     batch: Batch,
 }
 
 impl Writer {
-    /// Goes on after `last`, in a new segment, so that no offset is written twice under one salt.
+    /// Creates a writer that continues after the segment `last`. It starts a new segment, so that
+    /// no offset is written twice with the same salt.
     pub(super) fn resume(
         options: Options,
         ledger: Ledger,
-        shelf: SegmentSet,
-        last: Header,
+        segment_set: SegmentSet,
+        last: SegmentHeader,
     ) -> Result<Self, Error> {
-        let mut writer = Self::new(options, ledger, shelf, last, Batch::recoverable());
+        let mut writer = Self::new(options, ledger, segment_set, last, Batch::recoverable());
         writer.roll(Some(Vec::new()))?;
-        // These are left by a crash just before they would have been removed.
-        for segment in writer.shelf.storage.segments()? {
-            if !writer.shelf.segments.contains_key(&segment) {
-                writer.shelf.storage.remove(segment)?;
+        // A crash may have left segments that were about to be removed.
+        for segment in writer.segment_set.storage.segments()? {
+            if !writer.segment_set.segments.contains_key(&segment) {
+                writer.segment_set.storage.remove(segment)?;
             }
         }
-        // New segments inherit the flag until this is done, so a crash makes it run again.
+        // New segments inherit the flag until the migration is done, so it runs again after a
+        // crash.
         if writer.active.may_share_ids {
             info!("upgrading the journal to format {VERSION}, which reads every stored message");
             migration::separate_shared_ids(&mut writer)?;
@@ -81,11 +83,17 @@ impl Writer {
         Ok(writer)
     }
 
-    /// A writer for messages that need not outlive it, which therefore records nothing about them.
+    /// Creates the writer of a scratch log. The log is never recovered, so it stores only messages,
+    /// without queue operations or checkpoints.
     pub fn scratch(storage: Box<dyn Storage>, options: Options) -> Result<Self, Error> {
-        let shelf = SegmentSet { storage, segments: Default::default() };
-        let mut writer =
-            Self::new(options, Ledger::default(), shelf, Header::none(), Batch::scratch());
+        let segment_set = SegmentSet { storage, segments: Default::default() };
+        let mut writer = Self::new(
+            options,
+            Ledger::default(),
+            segment_set,
+            SegmentHeader::none(),
+            Batch::scratch(),
+        );
         writer.roll(Some(Vec::new()))?;
         Ok(writer)
     }
@@ -93,14 +101,14 @@ impl Writer {
     fn new(
         options: Options,
         ledger: Ledger,
-        shelf: SegmentSet,
-        active: Header,
+        segment_set: SegmentSet,
+        active: SegmentHeader,
         batch: Batch,
     ) -> Self {
         Self {
             options,
             ledger,
-            shelf,
+            segment_set,
             active,
             sealed_bytes: 0,
             tail_bytes: 0,
@@ -109,61 +117,64 @@ impl Writer {
         }
     }
 
-    /// Above that of every earlier start.
+    /// Returns the epoch of this start, which is higher than that of every earlier start.
     pub fn epoch(&self) -> u64 {
         self.active.epoch
     }
 
+    /// Returns the lowest queue id that is above every id used so far.
     pub fn next_queue(&self) -> QueueId {
         self.ledger.next_queue
     }
 
+    /// Returns all queues, in order of id.
     pub fn queues(&self) -> impl Iterator<Item = StoredQueue<'_>> {
-        self.ledger.accounts.iter().map(|(&id, account)| StoredQueue { id, account })
+        self.ledger.indexes.iter().map(|(&id, index)| StoredQueue { id, index })
     }
 
     /// Returns one of the [`Self::queues`].
     pub(super) fn queue(&self, id: QueueId) -> StoredQueue<'_> {
-        StoredQueue { id, account: &self.ledger.accounts[&id] }
+        StoredQueue { id, index: &self.ledger.indexes[&id] }
     }
 
-    /// The size of all segments.
+    /// Returns the total size of all segments.
     pub(super) fn size(&self) -> u64 {
-        self.sealed_bytes + self.end()
+        self.sealed_bytes + self.active_size()
     }
 
     /// Writes one batch, and returns once it is durable.
     pub(super) fn append(&mut self, records: &[Record]) -> Result<(), Error> {
-        self.batch.begin(&self.active, self.end());
+        self.batch.begin(&self.active, self.active_size());
         for record in records {
             match record {
                 Record::Message(message) => {
                     let summary = MessageSummary::of(message, &message.keys());
                     let preamble =
                         |buffer: &mut _| message::write_preamble(message, &summary, buffer);
-                    let location = self.batch.add(Content::Message, preamble, message.encoded());
-                    self.ledger.last_message = Item { location, summary };
+                    let location = self.batch.add(FrameKind::Message, preamble, message.encoded());
+                    self.ledger.last_message = MessageRef { location, summary };
                 }
                 Record::Transfer { from, seqs, to, first } => {
                     self.transfer(*from, seqs, *to, *first)
                 }
-                Record::QueueOp(note) => {
-                    self.batch.note(note);
-                    self.ledger.apply(note);
+                Record::QueueOp(op) => {
+                    self.batch.add_op(op);
+                    self.ledger.apply(op);
                 }
             }
         }
         self.flush()
     }
 
-    /// Those of a queue's messages that are still live.
+    /// Reads messages of a queue, and skips those that are no longer live.
     pub(super) fn read(&self, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
         let live =
             seqs.iter().filter_map(|&seq| Some((self.ledger.get(queue, seq)?.location, seq)));
         let mut messages = Vec::with_capacity(seqs.len());
-        self.shelf.read(live.collect(), |at, &seq, payload| {
-            let damage =
-                || self.shelf.storage.damage(at.segment, at.offset, "a message cannot be read");
+        self.segment_set.read(live.collect(), |at, &seq, payload| {
+            let damage = || {
+                self.segment_set.storage.damage(at.segment, at.offset, "a message cannot be read")
+            };
             let (incoming, metadata) =
                 message::decode(payload, self.options.formats).ok_or_else(damage)?;
             messages.push((seq, incoming, metadata));
@@ -172,38 +183,44 @@ impl Writer {
         Ok(messages)
     }
 
-    /// Whether [`Self::maintain`] has more to do, even if nothing is appended.
-    pub(super) fn is_busy(&self) -> bool {
+    /// Returns whether a checkpoint is in progress, in which case [`Self::maintain`] has more to do
+    /// even if nothing is appended.
+    pub(super) fn is_checkpointing(&self) -> bool {
         self.checkpoint.is_some()
     }
 
-    /// Does a bounded part of the upkeep: moves on from a full segment, writes a slice of a
-    /// checkpoint, and gives back the space of consumed segments.
+    /// Does a bounded amount of maintenance: seals a full segment, writes a slice of a checkpoint,
+    /// and removes fully consumed segments.
     pub(super) fn maintain(&mut self) -> Result<(), Error> {
-        let worthwhile = CHECKPOINT_PAYBACK * self.ledger.checkpoint_size();
-        let mut unit = self.options.segment_size;
-        // Enough to go on recording acknowledgements until a checkpoint frees some space.
-        let reserve = worthwhile + if self.sealed_bytes < unit { unit / 16 } else { unit / 2 };
-        if !self.shelf.storage.has_room(reserve) {
-            unit = (unit / SHRINK_WHEN_SHORT).max(worthwhile).min(unit);
+        let min_gain = CHECKPOINT_PAYBACK * self.ledger.checkpoint_size();
+        let mut target_size = self.options.segment_size;
+        // The reserve must suffice to record acknowledgements until a checkpoint frees some space.
+        let reserve = min_gain
+            + if self.sealed_bytes < target_size { target_size / 16 } else { target_size / 2 };
+        if !self.segment_set.storage.has_room(reserve) {
+            target_size = (target_size / LOW_SPACE_DIVISOR).max(min_gain).min(target_size);
         }
-        // The next header must repeat a new users marker.
-        let is_full = self.end() >= unit || self.ledger.has_users() != self.active.has_users;
+        // A new users marker starts a new segment, because the newest header must repeat the
+        // marker.
+        let is_full =
+            self.active_size() >= target_size || self.ledger.has_users() != self.active.has_users;
         if let Some(checkpoint) = &mut self.checkpoint {
-            self.batch.begin(&self.active, self.shelf.segments[&self.active.id].size);
-            checkpoint.advance(&mut self.ledger, &self.shelf, &mut self.batch)?;
+            self.batch.begin(&self.active, self.segment_set.segments[&self.active.id].size);
+            checkpoint.advance(&mut self.ledger, &self.segment_set, &mut self.batch)?;
             let is_complete = checkpoint.is_complete();
             self.flush()?;
             if is_full || is_complete {
                 self.roll(None)?;
             }
             if is_complete {
-                // What was consumed meanwhile may call for another, and no batch may come to say so.
+                // Messages consumed during this checkpoint may justify another one, and there may
+                // be no further batch to trigger it.
                 return self.maintain();
             }
-        } else if is_full && self.tail_bytes + self.end() >= worthwhile {
-            self.roll(Some(self.victims(unit)))?;
-        } else if let Some(victims) = self.victims_worth(worthwhile.max(2 * unit), unit) {
+        } else if is_full && self.tail_bytes + self.active_size() >= min_gain {
+            self.roll(Some(self.victims(target_size)))?;
+        } else if let Some(victims) = self.victims_worth(min_gain.max(2 * target_size), target_size)
+        {
             self.roll(Some(victims))?;
         } else if is_full {
             self.roll(None)?;
@@ -211,54 +228,64 @@ impl Writer {
         if self.ledger.take_emptied() { self.drop_consumed() } else { Ok(()) }
     }
 
-    /// Frees the memory that only more work would need.
-    pub(super) fn rest(&mut self) {
+    /// Frees the memory that an idle writer does not need.
+    pub(super) fn release_memory(&mut self) {
         self.batch.shrink();
         ferrymq_system::allocator::release_free_memory();
     }
 
-    /// Adds an empty batch, which vouches for all before it.
+    /// Closes the log by appending an empty batch, which proves that all earlier batches were
+    /// synced.
     pub(super) fn close(mut self) -> Result<(), Error> {
         self.append(&[])
     }
 
-    /// Says where the messages lie, since a replay may not know their transaction.
+    /// Applies a [`Record::Transfer`]. It records the messages' locations, because replay may start
+    /// after the transaction's earlier records.
     fn transfer(&mut self, from: QueueId, seqs: &Range<Seq>, to: QueueId, first: Seq) {
-        for start in seqs.clone().step_by(ROWS_PER_STATEMENT) {
-            let part = (start..seqs.end).take(ROWS_PER_STATEMENT);
-            let item = |seq| self.ledger.get(from, seq).expect("it is live until its commit");
-            let items: Vec<_> = part.map(|seq| (first + seq - seqs.start, item(seq))).collect();
-            self.batch.state(&CheckpointRecord::committed(to, &items));
-            self.ledger.put(to, items.into_iter());
+        for start in seqs.clone().step_by(ROWS_PER_RECORD) {
+            let part = (start..seqs.end).take(ROWS_PER_RECORD);
+            let message_ref = |seq| {
+                self.ledger
+                    .get(from, seq)
+                    .expect("a transaction's message is live until the commit")
+            };
+            let refs: Vec<_> =
+                part.map(|seq| (first + seq - seqs.start, message_ref(seq))).collect();
+            self.batch.add_checkpoint_record(&CheckpointRecord::committed(to, &refs));
+            self.ledger.put(to, refs.into_iter());
         }
     }
 
-    fn end(&self) -> u64 {
-        self.shelf.segments.get(&self.active.id).map_or(0, |segment| segment.size)
+    /// Returns the size of the active segment.
+    fn active_size(&self) -> u64 {
+        self.segment_set.segments.get(&self.active.id).map_or(0, |segment| segment.size)
     }
 
-    fn victims_worth(&self, gain: u64, unit: u64) -> Option<Vec<SegmentId>> {
+    /// Returns the victims of a checkpoint, if removing them would free at least `gain` bytes.
+    fn victims_worth(&self, gain: u64, target_size: u64) -> Option<Vec<SegmentId>> {
         let garbage = self.sealed_bytes.saturating_sub(self.ledger.live_bytes());
-        let victims = (garbage >= gain).then(|| self.victims(unit))?;
-        (victims.iter().map(|id| self.shelf.segments[id].size).sum::<u64>() >= gain)
+        let victims = (garbage >= gain).then(|| self.victims(target_size))?;
+        (victims.iter().map(|id| self.segment_set.segments[id].size).sum::<u64>() >= gain)
             .then_some(victims)
     }
 
-    /// The segments that a checkpoint would be rid of, in order: the consumed ones and, while the
-    /// journal is more than twice its live data, the emptiest of those that stragglers pin.
-    fn victims(&self, unit: u64) -> Vec<SegmentId> {
+    /// Returns the sorted ids of the segments that a checkpoint should compact. They are the fully
+    /// consumed segments and, while the journal is more than twice the size of its live data, the
+    /// segments with the fewest live bytes.
+    fn victims(&self, target_size: u64) -> Vec<SegmentId> {
         let live = |segment: &SegmentId| self.ledger.live_bytes_in(*segment);
-        let sealed = self.shelf.segments.range(..self.active.id);
+        let sealed = self.segment_set.segments.range(..self.active.id);
         let mut victims: Vec<_> =
-            sealed.filter(|(id, it)| live(id) < it.size / 2).map(|(id, _)| *id).collect();
+            sealed.filter(|(id, segment)| live(id) < segment.size / 2).map(|(id, _)| *id).collect();
         victims.sort_by_key(live);
-        let (mut kept, tolerated) = (self.sealed_bytes, 2 * self.ledger.live_bytes() + unit);
-        // No victim goes until all are copied.
-        let mut room = self.shelf.storage.free_space() / 2;
+        let (mut kept, tolerated) = (self.sealed_bytes, 2 * self.ledger.live_bytes() + target_size);
+        // No victim is removed until all have been copied, so all the copies must fit on the disk.
+        let mut room = self.segment_set.storage.free_space() / 2;
         victims.retain(|id| {
             let is_chosen = live(id) == 0 || (kept > tolerated && live(id) <= room);
             if is_chosen {
-                (kept, room) = (kept - self.shelf.segments[id].size, room - live(id));
+                (kept, room) = (kept - self.segment_set.segments[id].size, room - live(id));
             }
             is_chosen
         });
@@ -266,12 +293,13 @@ impl Writer {
         victims
     }
 
-    /// Seals the active segment and starts the next, with a checkpoint if given its victims. A
-    /// checkpoint counts from the first header that is written after its last slice.
+    /// Seals the active segment and starts the next. If `checkpoint` lists victims, the new segment
+    /// begins a checkpoint. A checkpoint takes effect with the first header that is written after
+    /// its last slice.
     fn roll(&mut self, checkpoint: Option<Vec<SegmentId>>) -> Result<(), Error> {
-        let (id, salt, previous_end) = (self.active.id + 1, Salt::random(), self.end());
+        let (id, salt, previous_end) = (self.active.id + 1, Salt::random(), self.active_size());
         let has_users = self.ledger.has_users();
-        self.active = Header { id, salt, previous_end, has_users, ..self.active };
+        self.active = SegmentHeader { id, salt, previous_end, has_users, ..self.active };
         self.batch.begin(&self.active, BLOCK as u64);
         if let Some(victims) = checkpoint {
             let begun = Checkpoint::begin(
@@ -282,7 +310,7 @@ impl Writer {
             );
             self.checkpoint.insert(begun).advance(
                 &mut self.ledger,
-                &self.shelf,
+                &self.segment_set,
                 &mut self.batch,
             )?;
         }
@@ -290,23 +318,25 @@ impl Writer {
             self.active.replay_from = complete.start;
         }
         let header = self.active.encode();
-        let size = self
-            .batch
-            .finish(|pieces| self.shelf.storage.create(id, &[&[&header[..]], pieces].concat()))?;
-        self.shelf.segments.insert(id, Segment { salt, size: BLOCK as u64 + size });
+        let size = self.batch.finish(|pieces| {
+            self.segment_set.storage.create(id, &[&[&header[..]], pieces].concat())
+        })?;
+        self.segment_set.segments.insert(id, Segment { salt, size: BLOCK as u64 + size });
         self.drop_consumed()
     }
 
-    /// A segment that replay would read stays, or the acknowledgements in it would be forgotten.
+    /// Removes the fully consumed segments. A segment that replay would read is kept, because its
+    /// acknowledgements would otherwise be lost.
     fn drop_consumed(&mut self) -> Result<(), Error> {
-        let (segments, replay_from) = (&mut self.shelf.segments, self.active.replay_from);
+        let (segments, replay_from) = (&mut self.segment_set.segments, self.active.replay_from);
         let consumed =
             segments.extract_if(..replay_from, |id, _| self.ledger.live_bytes_in(*id) == 0);
         consumed
             .collect::<Vec<_>>()
             .into_iter()
-            .try_for_each(|(id, _)| self.shelf.storage.remove(id))?;
-        let size_from = |first| segments.range(first..self.active.id).map(|(_, it)| it.size).sum();
+            .try_for_each(|(id, _)| self.segment_set.storage.remove(id))?;
+        let size_from =
+            |first| segments.range(first..self.active.id).map(|(_, segment)| segment.size).sum();
         (self.sealed_bytes, self.tail_bytes) = (size_from(0), size_from(replay_from));
         Ok(())
     }
@@ -314,9 +344,13 @@ impl Writer {
     fn flush(&mut self) -> Result<(), Error> {
         let size = self.batch.finish(|pieces| match pieces {
             [] => Ok(()),
-            _ => self.shelf.storage.append(pieces),
+            _ => self.segment_set.storage.append(pieces),
         })?;
-        self.shelf.segments.get_mut(&self.active.id).expect("it was created").size += size;
+        self.segment_set
+            .segments
+            .get_mut(&self.active.id)
+            .expect("the active segment is in the segment set")
+            .size += size;
         Ok(())
     }
 }

@@ -1,18 +1,18 @@
-//! An export, in a form that a fuzzer can change: it has no checksums and no last line, and a
-//! message's bytes are not base64. On one that is imported, a broker starts and delivers every
-//! message over both protocols; and it is exported as it was.
+//! Fuzzes import. The input is an export in a form that a fuzzer can mutate: it has no checksums
+//! and no last line, and its messages are raw bytes instead of base64.
+//!
+//! If the import succeeds, a broker must start on the journal and deliver every message over both
+//! protocols, and exporting and importing again must not change the content.
 
-use crate::samples::FORMATS;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ferrymq_router::SimulatedBroker;
+use ferrymq_store::{SimulatedDisk, tools};
+use ferrymq_system::clock::Now;
 use memchr::memmem;
 
 use super::journal::sample_journals;
 use crate::crossing::{over_amqp, over_stomp};
-use crate::samples::{now, settings};
-use ferrymq_router::SimulatedBroker;
-use ferrymq_store::SimulatedDisk;
-use ferrymq_store::tools;
-use ferrymq_system::clock::Now;
+use crate::samples::{FORMATS, now, settings};
 
 pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
     {"Interest":["n",{"topic":"t","selector":["a",true],"durable":true}]} "TopicDuplicates" null
@@ -20,7 +20,7 @@ pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1
     "temporary_queue" "text" "bytes" "map" "stream" "object" "message" 4611686018427387903
     9223372036854775807 {"kind":"queue","name":"r"} \u0000"#;
 
-/// Bytes that no JSON has: one ends a line, and the other comes before a message's bytes.
+/// Two bytes that never occur in JSON. One ends a line, and the other precedes a message's bytes.
 const LINE_END: u8 = 0xfd;
 const MESSAGE: u8 = 0xfc;
 
@@ -28,26 +28,27 @@ const BASE64_FIELD: &str = r#","base64":""#;
 const CHECKSUM_FIELD: &str = r#","crc":""#;
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
-    sample_journals().iter().step_by(2).map(|disk| unseal(&export(disk))).collect()
+    sample_journals().iter().step_by(2).map(|disk| strip_checksums(&export(disk))).collect()
 }
 
 fn export(disk: &SimulatedDisk) -> String {
     let mut export = Vec::new();
-    tools::export(FORMATS, disk, &mut export, false).expect("it has no damage");
-    String::from_utf8(export).expect("it is JSON")
+    tools::export(FORMATS, disk, &mut export, false).expect("an undamaged journal can be exported");
+    String::from_utf8(export).expect("an export is UTF-8")
 }
 
-fn unseal(export: &str) -> Vec<u8> {
+fn strip_checksums(export: &str) -> Vec<u8> {
     let lines = export.lines().filter(|line| !line.starts_with(r#"{"end""#)).map(|line| {
-        let (content, _) = line.rsplit_once(CHECKSUM_FIELD).expect("every line has one");
+        let (content, _) =
+            line.rsplit_once(CHECKSUM_FIELD).expect("every line of an export has a checksum");
         let Some((fields, rest)) = content.rsplit_once(BASE64_FIELD) else { return content.into() };
         let message = BASE64_STANDARD.decode(rest.trim_end_matches(['"', '}']));
-        [fields.as_bytes(), &[MESSAGE], &message.expect("we wrote it")].concat()
+        [fields.as_bytes(), &[MESSAGE], &message.expect("an export has valid base64")].concat()
     });
     lines.collect::<Vec<_>>().join(&LINE_END)
 }
 
-fn seal(input: &[u8]) -> Vec<u8> {
+fn add_checksums(input: &[u8]) -> Vec<u8> {
     let count = |text: &str| memmem::find_iter(input, text).count();
     let (queues, messages) = (count(r#""is":"#), count(r#""number":"#));
     let end = format!(r#"{{"end":{{"queues":{queues},"messages":{messages}}}"#);
@@ -70,17 +71,17 @@ fn import(export: &[u8]) -> Result<SimulatedDisk, tools::Error> {
 }
 
 pub(super) fn check(input: &[u8]) {
-    let Ok(disk) = import(&seal(input)).or_else(|_| import(input)) else { return };
+    let Ok(disk) = import(&add_checksums(input)).or_else(|_| import(input)) else { return };
     let exported = export(&disk);
-    let again = export(&import(exported.as_bytes()).expect("we import what we export"));
-    // Each import begins a new epoch, which the first line has.
-    let content = |export| unseal(export).into_iter().skip_while(|byte| *byte != LINE_END);
+    let again = export(&import(exported.as_bytes()).expect("an export can be imported"));
+    // The first line is skipped, because it has the epoch, which each import advances.
+    let content = |export| strip_checksums(export).into_iter().skip_while(|byte| *byte != LINE_END);
     assert!(content(&exported).eq(content(&again)), "{exported} became {again}");
 
-    let mut machine = SimulatedBroker::boot(&disk, settings(1 << 20), Now::simulated(now()))
-        .expect("it was imported");
+    let mut broker = SimulatedBroker::boot(&disk, settings(1 << 20), Now::simulated(now()))
+        .expect("a broker can serve an imported journal");
     let deliver = |message: &_| drop((over_amqp(message, 1), over_stomp(message)));
-    machine.consume_all(deliver).expect("it was imported");
+    broker.consume_all(deliver).expect("a broker can serve an imported journal");
 }
 
 #[cfg(test)]
@@ -88,9 +89,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sealing_gets_the_seeds_past_the_checksums() {
+    fn adding_checksums_makes_the_seeds_importable() {
         for seed in seeds() {
-            assert!(export(&import(&seal(&seed)).unwrap()).contains(BASE64_FIELD));
+            assert!(export(&import(&add_checksums(&seed)).unwrap()).contains(BASE64_FIELD));
         }
     }
 
@@ -113,7 +114,7 @@ mod tests {
             let found = seeds.iter().find_map(|seed| Some((seed, memmem::find(seed, valid)?)));
             let (seed, at) = found.unwrap();
             let changed = [&seed[..at], invalid, &seed[at + valid.len()..]].concat();
-            let error = import(&seal(&changed)).err().unwrap().to_string();
+            let error = import(&add_checksums(&changed)).err().unwrap().to_string();
             assert!(error.starts_with("line ") && error.contains(cause), "{cause}: {error}");
         }
     }

@@ -1,9 +1,9 @@
-//! Reads and writes that go past the page cache.
+//! Direct I/O: reads and writes that bypass the page cache.
 //!
-//! Most messages are never read back, and the rest only once. To cache them would cost a fresh page
-//! for every 4 KiB, push out what other programs need, and leave a sync behind gigabytes of scratch
-//! data. Where a file system has no direct I/O, or needs a larger alignment than the journal's
-//! blocks have, the same calls go through the page cache.
+//! Most messages are never read back, and the rest are read only once. Caching them would cost a
+//! fresh page for every 4 KiB, evict what other programs need, and make a sync wait behind
+//! gigabytes of scratch data. If a file system has no direct I/O, or needs a larger alignment than
+//! the journal's block size, the same calls use the page cache.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -12,17 +12,17 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
+use ferrymq_system::allocator;
 use memmap2::MmapMut;
 
 use crate::segment::BLOCK;
-use ferrymq_system::allocator;
 
 const CHUNK: usize = 1 << 20;
 
-/// A read this small goes through the cache, since it may share its pages with those of other queues.
+/// A smaller read uses the page cache, because messages of other queues may share its pages.
 const DIRECT_FROM: u64 = 256 << 10;
 
-/// A read this large gets a mapping of its own.
+/// A read of at least this size gets its own memory mapping.
 const MAPPED_FROM: usize = 40 << 20;
 
 thread_local! {
@@ -53,9 +53,9 @@ pub(super) fn bypass_cache(file: &File) {
 #[cfg(not(target_os = "linux"))]
 pub(super) fn bypass_cache(_: &File) {}
 
-/// Writes `pieces` one after another from `offset`, and returns where they end.
+/// Writes `pieces` consecutively from `offset`, and returns the offset at which they end.
 pub(super) fn write(file: &File, pieces: &[&[u8]], mut offset: u64) -> io::Result<u64> {
-    // mimalloc aligns most large buffers, and those need no copy.
+    // mimalloc aligns most large buffers, and an aligned buffer can be written without a copy.
     if let [whole] = pieces
         && whole.as_ptr().addr().is_multiple_of(BLOCK)
     {
@@ -78,7 +78,7 @@ pub(super) fn write(file: &File, pieces: &[&[u8]], mut offset: u64) -> io::Resul
     Ok(offset)
 }
 
-/// As much of `range` as the file has.
+/// Reads as much of `range` as the file contains.
 pub(super) fn read(file: &File, range: Range<u64>) -> io::Result<Bytes> {
     let range = range.start..range.end.min(file.metadata()?.len()).max(range.start);
     let length = (range.end - range.start) as usize;
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_same_is_written_whether_or_not_it_lies_aligned() {
+    fn aligned_and_unaligned_buffers_are_written_alike() {
         const SIZE: usize = CHUNK + BLOCK;
         let mut memory = MmapMut::map_anon(SIZE + 1).unwrap();
         fastrand::Rng::with_seed(1).fill(&mut memory);

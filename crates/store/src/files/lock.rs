@@ -1,13 +1,14 @@
-//! The lock that gives one process a data directory.
+//! The lock that gives one process exclusive use of a data directory.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use ferrymq_system::files::open_lock_file;
+
 use super::failed;
 use crate::Error;
-use ferrymq_system::files::open_lock_file;
 
 /// The name of the lock file. Its content means nothing, and it stays when the lock is released.
 pub(super) const LOCK_FILE: &str = "lock";

@@ -1,10 +1,10 @@
-//! The journal as files in a directory.
+//! The storage that keeps each segment as a file in a directory.
 
-mod bookmark;
 mod direct;
 mod lock;
+mod pending;
 mod reserve;
-mod unfinished;
+mod sync_marker;
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -14,63 +14,65 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bookmark::Bookmark;
-pub(super) use bookmark::read_bookmark;
 use bytes::Bytes;
-use lock::{DirectoryLock, LOCK_FILE};
-use reserve::Reserve;
+use ferrymq_system::files::create_directory;
 use rustix::io::Errno;
 use tracing::warn;
-use unfinished::require_empty;
-pub(super) use unfinished::{Unfinished, refuse_unfinished};
 
 use super::Error;
 use super::segment::BLOCK;
 use super::storage::{SegmentId, Storage, SyncedOffset};
-use ferrymq_system::files::create_directory;
+use lock::{DirectoryLock, LOCK_FILE};
+use pending::require_empty;
+pub(super) use pending::{PendingDirectory, refuse_unfinished};
+use reserve::Reserve;
+use sync_marker::SyncMarker;
+pub(super) use sync_marker::read_sync_marker;
 
 pub(super) const SEGMENT: &str = "journal";
-/// A file whose content means nothing: a segment being made, or one kept to be written over.
+/// The extension of a file whose content is meaningless: a segment that is being created, or a
+/// removed segment that is kept for recycling.
 const SPARE: &str = "spare";
 const MAX_SPARES: usize = 2;
 
-/// A sync over blocks that a file already has is far cheaper than one that extends the file. So
-/// small appends are followed by this many zeros for the next ones, and segments are used again.
+/// How many zero bytes are preallocated after a small append. Syncing blocks that a file already
+/// has is far cheaper than extending the file, which is also why segment files are recycled.
 const GROWTH: usize = 1 << 20;
 
-/// Segments as files, under a lock on their directory.
+/// A directory of segment files, which is locked against other brokers.
 pub struct Files {
     path: PathBuf,
     lock: Arc<DirectoryLock>,
-    active: Option<Active>,
+    active: Option<ActiveSegment>,
     spares: Vec<PathBuf>,
-    /// Without this, nothing is synced, and nothing outlives the process.
+    /// False for the scratch log, which is never synced and is deleted when the process stops.
     durable: bool,
-    /// With less than this free, the disk is short.
+    /// The disk counts as low on space when it has fewer free bytes than this.
     min_free: u64,
-    has_less_free_than: bool,
+    is_low_on_space: bool,
     reserve: Reserve,
 }
 
-struct Active {
+struct ActiveSegment {
     segment: SegmentId,
     path: PathBuf,
     file: File,
     end: u64,
     allocated: u64,
-    /// Missing if nothing is synced.
-    bookmark: Option<Bookmark>,
+    /// `None` for the scratch log, which is never synced.
+    sync_marker: Option<SyncMarker>,
 }
 
-impl Active {
-    fn note_synced(&self) {
-        let reach = SyncedOffset { segment: self.segment, end: self.end };
-        self.bookmark.iter().for_each(|bookmark| bookmark.set(reach));
+impl ActiveSegment {
+    fn record_synced(&self) {
+        let synced_offset = SyncedOffset { segment: self.segment, end: self.end };
+        self.sync_marker.iter().for_each(|sync_marker| sync_marker.set(synced_offset));
     }
 }
 
 impl Files {
-    /// Opens the directory, making it if need be.
+    /// Opens and locks the directory, and creates it if necessary. The disk counts as low on space
+    /// when it has fewer than `min_free` bytes free.
     pub fn open(path: &Path, min_free: u64) -> Result<Self, Error> {
         create_directory(path).map_err(failed("create", path))?;
         let mut files = Self::lock(path, min_free, true)?;
@@ -83,7 +85,7 @@ impl Files {
                 .and_then(|file| file.sync_data())
                 .map_err(failed("sync", &newest))?;
         }
-        files.sync_names()?;
+        files.sync_directory()?;
         Ok(files)
     }
 
@@ -98,32 +100,23 @@ impl Files {
         Ok(files)
     }
 
-    /// An empty directory inside this one, for segments that are never synced.
+    /// Opens an empty subdirectory for the scratch log, whose segments are never synced.
     pub fn scratch(&self) -> Result<Self, Error> {
         let path = self.path.join("scratch");
         fs::create_dir_all(&path).map_err(failed("create", &path))?;
         let mut files = Self::lock(&path, self.min_free, false)?;
-        files.reserve.fall_back_on(&self.reserve);
-        files.wipe()?;
+        files.reserve.add_fallback(&self.reserve);
+        files.remove_all()?;
         Ok(files)
     }
 
     fn lock(path: &Path, min_free: u64, durable: bool) -> Result<Self, Error> {
         let lock = Arc::new(DirectoryLock::acquire(path)?);
         let (reserve, path, active, spares) = (Reserve::new(path), path.into(), None, Vec::new());
-        Ok(Self {
-            path,
-            lock,
-            active,
-            spares,
-            durable,
-            min_free,
-            has_less_free_than: false,
-            reserve,
-        })
+        Ok(Self { path, lock, active, spares, durable, min_free, is_low_on_space: false, reserve })
     }
 
-    fn wipe(&self) -> Result<(), Error> {
+    fn remove_all(&self) -> Result<(), Error> {
         for extension in [SEGMENT, SPARE] {
             for path in self.list(extension)?.into_iter().map(|id| self.file(id, extension)) {
                 fs::remove_file(&path).map_err(failed("remove", &path))?;
@@ -132,8 +125,8 @@ impl Files {
         Ok(())
     }
 
-    /// Tries a write that found the disk full again, with the space that we can give up.
-    /// That is safe where a failed sync would not be: the same bytes go to the same place.
+    /// Writes at `offset`. If the disk is full, this frees spare files or part of the reserve, and
+    /// retries. Unlike retrying a failed sync, that is safe: the same bytes go to the same place.
     fn write_at(&mut self, file: &File, pieces: &[&[u8]], offset: u64) -> io::Result<u64> {
         loop {
             let result = direct::write(file, pieces, offset);
@@ -143,13 +136,13 @@ impl Files {
                 return result;
             } else if !self.spares.is_empty() {
                 self.remove_spares();
-            } else if !self.reserve.give_up(pieces.iter().map(|it| it.len() as u64).sum()) {
+            } else if !self.reserve.release(pieces.iter().map(|piece| piece.len() as u64).sum()) {
                 return result;
             }
         }
     }
 
-    fn extend(&mut self, active: &mut Active, pieces: &[&[u8]]) -> io::Result<()> {
+    fn extend(&mut self, active: &mut ActiveSegment, pieces: &[&[u8]]) -> io::Result<()> {
         let start = active.end;
         active.end = self.write_at(&active.file, pieces, start)?;
         let is_small = active.end - start < GROWTH as u64 / 8;
@@ -157,21 +150,21 @@ impl Files {
             && start > 0
             && is_small
             && active.end > active.allocated
-            && !self.has_less_free_than
+            && !self.is_low_on_space
         {
-            // Only an aid to speed, which a full disk may well refuse.
+            // Preallocation is only an optimization, so a failure on a full disk is ignored.
             let _ = direct::write(&active.file, &[&[0; BLOCK][..]; GROWTH / BLOCK], active.end);
             active.allocated = active.end + GROWTH as u64;
         }
         if self.durable { active.file.sync_data() } else { Ok(()) }
     }
 
-    // One that cannot be removed is found and used at the next start.
+    // Deletes the spare files. A file that cannot be deleted is recycled after the next start.
     fn remove_spares(&mut self) {
         self.spares.drain(..).for_each(|spare| _ = fs::remove_file(spare));
     }
 
-    /// The journal's reserve comes before that of the scratch log.
+    /// Refills the journal's reserve. The scratch log does not compete with it for freed space.
     fn refill_reserve(&mut self) {
         if self.durable {
             self.reserve.refill();
@@ -186,7 +179,7 @@ impl Files {
         list(&self.path, extension)
     }
 
-    fn sync_names(&self) -> Result<(), Error> {
+    fn sync_directory(&self) -> Result<(), Error> {
         if self.durable {
             self.lock.sync_directory().map_err(failed("sync", &self.path))
         } else {
@@ -200,33 +193,33 @@ impl Storage for Files {
         self.list(SEGMENT)
     }
 
-    fn reach(&self) -> Result<Option<SyncedOffset>, Error> {
-        read_bookmark(&self.path)
+    fn synced_offset(&self) -> Result<Option<SyncedOffset>, Error> {
+        read_sync_marker(&self.path)
     }
 
     fn create(&mut self, segment: SegmentId, pieces: &[&[u8]]) -> Result<(), Error> {
-        let bookmark = self.durable.then(|| Bookmark::open(&self.path)).transpose()?;
+        let sync_marker = self.durable.then(|| SyncMarker::open(&self.path)).transpose()?;
         let spare = self.spares.pop().unwrap_or_else(|| self.file(segment, SPARE));
         let path = self.file(segment, SEGMENT);
         let create = || {
-            let file = open(private().truncate(false), &spare)?;
+            let file = open(owner_only().truncate(false), &spare)?;
             direct::bypass_cache(&file);
             let allocated = file.metadata()?.len();
-            let mut active = Active { segment, path, file, end: 0, allocated, bookmark };
+            let mut active = ActiveSegment { segment, path, file, end: 0, allocated, sync_marker };
             self.extend(&mut active, pieces)?;
             fs::rename(&spare, &active.path)?;
             Ok(active)
         };
         let active = create().map_err(failed("write", &spare))?;
-        self.sync_names()?;
-        self.active.insert(active).note_synced();
+        self.sync_directory()?;
+        self.active.insert(active).record_synced();
         Ok(())
     }
 
     fn append(&mut self, pieces: &[&[u8]]) -> Result<(), Error> {
         let mut active = self.active.take().expect("a segment is created before any append");
         self.extend(&mut active, pieces).map_err(failed("write", &active.path))?;
-        self.active.insert(active).note_synced();
+        self.active.insert(active).record_synced();
         Ok(())
     }
 
@@ -243,11 +236,11 @@ impl Storage for Files {
 
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error> {
         let path = self.file(segment, SEGMENT);
-        // A backup has a shared lock on each file that it reads, which must then stay as it is.
-        // NFS grants an exclusive lock only on a file that is open for writing.
+        // A backup holds a shared lock on each file that it reads, and such a file must not be
+        // recycled. NFS grants an exclusive lock only on a file that is open for writing.
         let file = File::options().write(true).open(&path);
         let lock = file.ok().filter(|file| file.try_lock().is_ok());
-        if lock.is_none() || self.spares.len() >= MAX_SPARES || self.has_less_free_than {
+        if lock.is_none() || self.spares.len() >= MAX_SPARES || self.is_low_on_space {
             fs::remove_file(&path).map_err(failed("remove", &path))?;
             drop(lock);
             self.refill_reserve();
@@ -256,19 +249,19 @@ impl Storage for Files {
         let spare = self.file(segment, SPARE);
         fs::rename(&path, &spare).map_err(failed("rename", &path))?;
         self.spares.push(spare);
-        // Otherwise a crash could show its next content under its old name.
-        self.sync_names()
+        // Without this sync, a crash could leave the file's next content under its old name.
+        self.sync_directory()
     }
 
     fn has_room(&mut self, reserve: u64) -> bool {
-        self.has_less_free_than = has_less_free_than(&self.path, self.min_free);
-        if self.has_less_free_than {
+        self.is_low_on_space = has_less_free_than(&self.path, self.min_free);
+        if self.is_low_on_space {
             self.remove_spares();
         }
-        if self.durable || !self.has_less_free_than {
-            self.reserve.hold(reserve, self.has_less_free_than);
+        if self.durable || !self.is_low_on_space {
+            self.reserve.hold(reserve, self.is_low_on_space);
         }
-        !self.has_less_free_than
+        !self.is_low_on_space
     }
 
     fn free_space(&self) -> u64 {
@@ -283,11 +276,11 @@ impl Storage for Files {
     ) -> Result<String, Error> {
         let path = self.file(segment, &format!("{offset}.torn"));
         let mut write = || {
-            let file = private().truncate(true).open(&path)?;
+            let file = owner_only().truncate(true).open(&path)?;
             self.write_at(&file, &[bytes], 0).and_then(|_| file.sync_data())
         };
         write().map_err(failed("write", &path))?;
-        self.sync_names()?;
+        self.sync_directory()?;
         Ok(path.display().to_string())
     }
 
@@ -296,14 +289,16 @@ impl Storage for Files {
     }
 }
 
-/// Makes a file that only its owner can read, since a directory that we did not make may let anyone.
-fn private() -> OpenOptions {
+/// Returns options that create a file which only its owner can read, because a directory that the
+/// broker did not create may be readable by anyone.
+fn owner_only() -> OpenOptions {
     let mut options = File::options();
     options.write(true).create(true).mode(0o600);
     options
 }
 
-/// Waits while there are no descriptors to be had, which is no reason to stop the broker.
+/// Opens a file. If file descriptors have run out, this waits for one instead of stopping the
+/// broker.
 fn open(options: &OpenOptions, path: &Path) -> io::Result<File> {
     loop {
         match options.open(path) {
@@ -323,7 +318,7 @@ impl Drop for Files {
         self.remove_spares();
         if !self.durable {
             self.reserve.remove();
-            let _ = self.wipe();
+            let _ = self.remove_all();
         }
     }
 }
@@ -343,7 +338,7 @@ pub(super) fn list(directory: &Path, extension: &str) -> Result<Vec<SegmentId>, 
     Ok(segments)
 }
 
-/// Whether the disk that has `path` has less than `min_free` bytes free.
+/// Returns whether the file system that contains `path` has fewer than `min_free` bytes free.
 pub fn has_less_free_than(path: &Path, min_free: u64) -> bool {
     fs4::available_space(path).is_ok_and(|free| free < min_free)
 }

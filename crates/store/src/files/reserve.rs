@@ -1,7 +1,7 @@
-//! Space that is held for when the disk is full, so that consumers can still drain their queues.
+//! Disk space that is reserved in a file, so that consumers can drain their queues on a full disk.
 //!
-//! It is given up a write at a time and taken back as segments go, because whatever filled the disk
-//! would take any space that we left free.
+//! The reserve is released one write at a time, and is refilled as segments are removed. Releasing
+//! it all at once would let whatever filled the disk take the space.
 
 use std::fs::File;
 use std::io;
@@ -11,32 +11,32 @@ use fs4::FileExt;
 
 const NAME: &str = "reserve";
 
-/// Covers what a file system needs beside the data.
+/// Extra bytes that are released with each write, for the file system's own metadata.
 const SLACK: u64 = 64 << 10;
 
-/// A file system that cannot set space aside has to do without, so no failure here is an error.
+/// A reserve file. Failures are ignored, because some file systems cannot preallocate space.
 pub(super) struct Reserve {
-    /// Our own file, then any that we may draw on once that is spent.
+    /// This reserve's own file, followed by the files to draw on once it is exhausted.
     paths: Vec<PathBuf>,
     wanted: u64,
-    is_whole: bool,
+    is_full: bool,
 }
 
 impl Reserve {
     pub(super) fn new(directory: &Path) -> Self {
-        Self { paths: vec![directory.join(NAME)], wanted: 0, is_whole: true }
+        Self { paths: vec![directory.join(NAME)], wanted: 0, is_full: true }
     }
 
-    pub(super) fn fall_back_on(&mut self, other: &Self) {
+    pub(super) fn add_fallback(&mut self, other: &Self) {
         self.paths.extend_from_slice(&other.paths);
     }
 
-    /// Holds at least `bytes` from now on, as far as there is space.
+    /// Reserves at least `bytes` from now on, as far as the free space allows.
     pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool) {
-        // Another may have drawn on it.
-        self.is_whole &= !is_disk_short;
+        // The scratch log may have drawn on this reserve.
+        self.is_full &= !is_disk_short;
         if !(bytes..4 * bytes).contains(&self.wanted) {
-            (self.wanted, self.is_whole) = (bytes + bytes / 4, false);
+            (self.wanted, self.is_full) = (bytes + bytes / 4, false);
         }
         self.refill();
     }
@@ -54,12 +54,13 @@ impl Reserve {
             }
             io::Result::Ok(size == wanted)
         };
-        self.is_whole = self.is_whole || wanted == 0 || resize().unwrap_or(true);
+        self.is_full = self.is_full || wanted == 0 || resize().unwrap_or(true);
     }
 
-    /// Frees enough for a write of `bytes`, if it can. False if there was nothing left.
-    pub(super) fn give_up(&mut self, bytes: u64) -> bool {
-        self.is_whole = false;
+    /// Releases enough space for a write of `bytes`, if possible. Returns false if the reserve was
+    /// already exhausted.
+    pub(super) fn release(&mut self, bytes: u64) -> bool {
+        self.is_full = false;
         let shrink = |path: &PathBuf| {
             let file = File::options().write(true).open(path)?;
             let held = file.metadata()?.len();

@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::snapshot::Snapshot;
-use crate::files::Unfinished;
-use crate::{Error, JournalLocation, PendingJournal, Storage};
+use crate::files::PendingDirectory;
+use crate::{Error, JournalLocation, NewJournal, Storage};
 
 /// The path of a data directory.
 pub struct Directory(pub PathBuf);
@@ -15,8 +15,8 @@ impl JournalLocation for Directory {
         Ok(Some(Box::new(Snapshot::take(&self.0)?)))
     }
 
-    fn begin_new(&self) -> Result<(Box<dyn PendingJournal>, Box<dyn Storage>), Error> {
-        let (pending, files) = Unfinished::begin(&self.0)?;
+    fn begin_new(&self) -> Result<NewJournal, Error> {
+        let (pending, files) = PendingDirectory::begin(&self.0)?;
         Ok((Box::new(pending), Box::new(files)))
     }
 

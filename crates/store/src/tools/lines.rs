@@ -1,4 +1,4 @@
-//! JSON lines, each of which ends with a checksum of itself and all before it.
+//! Reads and writes JSON lines. Each line ends with a checksum of itself and all earlier lines.
 
 use std::io::{BufRead, Read, Write};
 
@@ -8,15 +8,15 @@ use serde::de::DeserializeOwned;
 
 use super::Error;
 
-/// The first line says what the file is, so that no other file is read far.
+/// The first line identifies the file. Its low limit stops an unrelated file from being read far.
 const MAX_FIRST_LINE: u64 = 4 << 10;
-/// The largest message that a broker takes, as base64, and room to spare.
+/// Enough for the largest message that a broker accepts, in base64, with room to spare.
 const MAX_LINE: u64 = 3 << 29;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// What stands for the closing brace of a line's object.
-fn ending(checksum: &Hasher) -> String {
+/// Returns the checksum field that replaces the closing brace of a line's object.
+fn checksum_suffix(checksum: &Hasher) -> String {
     format!(r#","crc":"{:08x}"}}"#, checksum.clone().finalize())
 }
 
@@ -33,11 +33,12 @@ impl<W: Write> LineWriter<W> {
 
     pub(super) fn write(&mut self, object: &impl Serialize) -> Result<(), Error> {
         self.line.clear();
-        serde_json::to_writer(&mut self.line, object).expect("its keys are text");
+        serde_json::to_writer(&mut self.line, object)
+            .expect("an export line can be serialized as JSON");
         self.line.pop();
         self.checksum.update(&self.line);
         self.output.write_all(&self.line).map_err(Error::Write)?;
-        writeln!(self.output, "{}", ending(&self.checksum)).map_err(Error::Write)
+        writeln!(self.output, "{}", checksum_suffix(&self.checksum)).map_err(Error::Write)
     }
 
     pub(super) fn flush(&mut self) -> Result<(), Error> {
@@ -57,7 +58,8 @@ impl<R: BufRead> LineReader<R> {
         Self { input, line: Vec::new(), number: 0, checksum: Hasher::new() }
     }
 
-    /// The next line that is not blank, unchecked. What editors and transfers add is left out.
+    /// Reads the next line that is not blank, without verifying it. A byte order mark and trailing
+    /// white space, which editors and file transfers may add, are removed.
     pub(super) fn advance(&mut self) -> Result<Option<&[u8]>, Error> {
         let limit = if self.number == 0 { MAX_FIRST_LINE } else { MAX_LINE };
         loop {
@@ -76,11 +78,11 @@ impl<R: BufRead> LineReader<R> {
         }
     }
 
-    /// Checks and reads the line that [`Self::advance`] found.
+    /// Verifies and parses the line that [`Self::advance`] read.
     pub(super) fn parse<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
-        let content = self.line.len().saturating_sub(ending(&self.checksum).len());
+        let content = self.line.len().saturating_sub(checksum_suffix(&self.checksum).len());
         self.checksum.update(&self.line[..content]);
-        if self.line[content..] != *ending(&self.checksum).as_bytes() {
+        if self.line[content..] != *checksum_suffix(&self.checksum).as_bytes() {
             let what = "it fails its checksum: it was altered or cut short, \
                 or a line before it is missing";
             return Err(self.error(what));

@@ -1,58 +1,70 @@
-//! What an operator does with a journal: check it, repair it, export it and import it.
+//! The offline tools, which check, repair, export and import a journal.
 //!
-//! All but import read a `Snapshot`, which changes nothing and needs no broker to stop. A `Survey`
-//! replays it as start-up would, but goes on past damage. Whatever is written goes through a
-//! `Builder`, and so through the broker's own writer.
+//! All tools except import read a snapshot, so they change nothing and can run beside a broker. A
+//! `JournalScan` replays the snapshot as recovery would, but continues past damage. A new journal is
+//! written by a `JournalBuilder`, which uses the broker's own writer.
 
-mod archive;
 mod builder;
+mod damaged_region;
 mod directory;
+mod export_format;
 mod lines;
+mod rebuild;
 mod report;
-mod rubble;
-mod salvage;
+mod scan;
 mod snapshot;
-mod survey;
-mod usable;
+mod validate;
 
-use ferrymq_jms::Formats;
 use std::collections::VecDeque;
 use std::io::{self, BufRead, Write};
 
+use ferrymq_jms::Formats;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
 use super::{AdminFlags, Definition, JournalLocation, KeyHash, QueueId, Seq};
-use builder::Builder;
+use builder::JournalBuilder;
 pub use directory::Directory;
 pub use report::{Report, Totals};
-use survey::Survey;
+use scan::JournalScan;
 
-/// Why a tool could not do its job.
+/// Why a tool failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The journal cannot be read or written.
     #[error(transparent)]
     Store(#[from] super::Error),
+    /// There is no journal at this location.
     #[error("{0} holds no journal; name the broker's with --data-dir or --store")]
     NoJournal(String),
+    /// The target of a repair is inside the directory that is being repaired.
     #[error("{0} is inside the directory to repair, which must stay as it is")]
     Inside(String),
+    /// The journal is damaged, so it cannot be exported.
     #[error("{0}`ferrymq store repair --into NEW` salvages the rest")]
     Damaged(Box<Report>),
+    /// A line of the export is invalid.
     #[error("line {line} of the export: {what}")]
-    Line { line: u64, what: String },
+    Line {
+        /// The number of the line, counting from 1.
+        line: u64,
+        /// What is wrong with the line.
+        what: String,
+    },
+    /// Reading the export failed.
     #[error("cannot read the export: {0}")]
     Read(io::Error),
+    /// Writing the export failed.
     #[error("cannot write the export: {0}")]
     Write(io::Error),
 }
 
-/// A queue, a subscription or a window of duplicate ids, without its messages.
+/// Everything that is stored for one [`QueueId`], except its messages.
 struct Queue {
     id: QueueId,
     definition: Definition,
     mark: Seq,
-    orders: AdminFlags,
+    admin_flags: AdminFlags,
     duplicates: VecDeque<KeyHash>,
 }
 
@@ -62,10 +74,11 @@ impl Queue {
     }
 }
 
-/// A message's place in one queue. Its fields are part of the export format.
+/// A message's position and delivery state in one queue. The field names are part of the export
+/// format.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Place {
+struct QueueEntry {
     queue: QueueId,
     number: Seq,
     redeliveries: u16,
@@ -75,72 +88,75 @@ struct Place {
     due: bool,
 }
 
-/// Reads all that is confirmed.
-pub fn check(formats: Formats, home: &dyn JournalLocation) -> Result<Report, Error> {
-    let mut survey = Survey::take(home, formats)?;
-    survey.walk("checking", |_, _| Ok(()))?;
-    Ok(survey.into_report())
+/// Reads all confirmed data, and reports any damage.
+pub fn check(formats: Formats, location: &dyn JournalLocation) -> Result<Report, Error> {
+    let mut scan = JournalScan::open(location, formats)?;
+    scan.for_each_message("checking", |_, _| Ok(()))?;
+    Ok(scan.into_report())
 }
 
 /// Returns whether there is a journal that a broker with users has served. This replays the
 /// journal as start-up does.
-pub fn has_had_users(formats: Formats, home: &dyn JournalLocation) -> Result<bool, Error> {
-    match Survey::take(home, formats) {
-        Ok(survey) => Ok(survey.queues().any(|queue| queue.is_users_marker())),
+pub fn has_had_users(formats: Formats, location: &dyn JournalLocation) -> Result<bool, Error> {
+    match JournalScan::open(location, formats) {
+        Ok(scan) => Ok(scan.queues().any(|queue| queue.is_users_marker())),
         Err(Error::NoJournal(_)) => Ok(false),
         Err(error) => Err(error),
     }
 }
 
-/// The queues to copy. If the broker `has_users`, they include the marker that says so, which a
+/// Returns the queues to copy. If the broker `has_users`, they include the users marker, which a
 /// journal lacks if it was last served by version 0.1.0 or before its first user was added.
-fn queues_to_copy(survey: &Survey, has_users: bool) -> impl Iterator<Item = Queue> {
-    let has_users = has_users || survey.may_have_lost_users_marker();
-    let lacks_marker = has_users && !survey.queues().any(|queue| queue.is_users_marker());
+fn queues_to_copy(scan: &JournalScan, has_users: bool) -> impl Iterator<Item = Queue> {
+    let has_users = has_users || scan.may_have_lost_users_marker();
+    let lacks_marker = has_users && !scan.queues().any(|queue| queue.is_users_marker());
     let marker = lacks_marker.then(|| Queue {
-        id: survey.queues().map(|queue| queue.id).max().unwrap_or(0) + 1,
+        id: scan.queues().map(|queue| queue.id).max().unwrap_or(0) + 1,
         definition: Definition::HasUsers,
         mark: 0,
-        orders: AdminFlags::default(),
+        admin_flags: AdminFlags::default(),
         duplicates: VecDeque::new(),
     });
-    survey.queues().chain(marker)
+    scan.queues().chain(marker)
 }
 
-/// Copies all that is whole into a new journal.
+/// Copies all intact data into a new journal, and reports what was lost. If `has_users` is true,
+/// the new journal is marked as protected by users.
 pub fn repair(
     formats: Formats,
-    home: &dyn JournalLocation,
+    location: &dyn JournalLocation,
     into: &dyn JournalLocation,
     has_users: bool,
 ) -> Result<Report, Error> {
-    let mut survey = Survey::take(home, formats)?;
-    if directory::is_inside(into, home) {
+    let mut scan = JournalScan::open(location, formats)?;
+    if directory::is_inside(into, location) {
         return Err(Error::Inside(into.to_string()));
     }
-    let mut builder = Builder::create(into, survey.epoch(), formats)?;
-    queues_to_copy(&survey, has_users).try_for_each(|queue| builder.define(queue))?;
-    survey.walk("salvaging", |message, places| Ok(builder.add(message, &places)?))?;
+    let mut builder = JournalBuilder::create(into, scan.epoch(), formats)?;
+    queues_to_copy(&scan, has_users).try_for_each(|queue| builder.define(queue))?;
+    scan.for_each_message("salvaging", |message, places| Ok(builder.add(message, &places)?))?;
     builder.finish()?;
-    Ok(survey.into_report())
+    Ok(scan.into_report())
 }
 
-/// Writes all that is confirmed to `output`. That of a damaged journal never gets its last line.
+/// Writes all confirmed data to `output`. If the journal is damaged, this fails without writing the
+/// last line, so that the export cannot be imported. If `has_users` is true, the export is marked
+/// as protected by users.
 pub fn export(
     formats: Formats,
-    home: &dyn JournalLocation,
+    location: &dyn JournalLocation,
     output: impl Write,
     has_users: bool,
 ) -> Result<Totals, Error> {
-    let mut survey = Survey::take(home, formats)?;
-    let mut exporter = archive::Exporter::begin(output, survey.epoch())?;
+    let mut scan = JournalScan::open(location, formats)?;
+    let mut exporter = export_format::Exporter::begin(output, scan.epoch())?;
     let mut queues = 0;
-    for queue in queues_to_copy(&survey, has_users) {
+    for queue in queues_to_copy(&scan, has_users) {
         exporter.queue(queue)?;
         queues += 1;
     }
-    survey.walk("exporting", |message, places| exporter.message(&message, places))?;
-    let report = survey.into_report();
+    scan.for_each_message("exporting", |message, places| exporter.message(&message, places))?;
+    let report = scan.into_report();
     if report.has_damage() {
         return Err(Error::Damaged(report.into()));
     }
@@ -149,24 +165,24 @@ pub fn export(
     Ok(totals)
 }
 
-/// Makes a journal from an export of `size` bytes, if that is known.
+/// Creates a journal from an export. `size` is the export's length, if known, for the progress bar.
 pub fn import(
     formats: Formats,
     input: impl BufRead,
     size: Option<u64>,
     into: &dyn JournalLocation,
 ) -> Result<Totals, Error> {
-    archive::import(progress("importing", size).wrap_read(input), into, formats)
+    export_format::import(progress("importing", size).wrap_read(input), into, formats)
 }
 
-/// A bar of bytes on standard error, if that is a terminal.
-fn progress(doing: &'static str, size: Option<u64>) -> ProgressBar {
+/// Returns a progress bar that counts bytes. It is drawn only if standard error is a terminal.
+fn progress(label: &'static str, size: Option<u64>) -> ProgressBar {
     let (bar, template) = match size {
         Some(size) => {
             (ProgressBar::new(size), "{msg} {wide_bar} {bytes}/{total_bytes}, {eta} left")
         }
         None => (ProgressBar::no_length(), "{msg} {spinner} {bytes}"),
     };
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+    let style = ProgressStyle::with_template(template).expect("the progress bar template is valid");
+    bar.with_style(style).with_message(label).with_finish(ProgressFinish::AndClear)
 }

@@ -1,4 +1,4 @@
-//! What a survey found, in words.
+//! The report of a check or a repair, and its text.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,24 +9,26 @@ use serde::{Deserialize, Serialize};
 use crate::storage::{SegmentId, Storage};
 use crate::{Definition, QueueId, Seq};
 
-const LOST_NOTES: &str = "Where notes may be lost, messages and queues may be gone without a trace, \
+const LOST_OPS_WARNING: &str = "Where notes may be lost, messages and queues may be gone without a trace, \
     acknowledged messages may come back, a transaction may be partial, and failure counts and \
     duplicate ids may be out of date. Every message that is kept is marked as redelivered.";
 
-/// Damage of one kind with fewer bytes than this between is one place.
-const NEAR: u64 = 64;
+/// Two damaged ranges of the same kind are reported as one if they are fewer bytes apart than this.
+const MERGE_DISTANCE: u64 = 64;
 
+/// What a tool found in a journal.
 #[derive(Debug, Default)]
 pub struct Report {
-    /// What is whole.
+    /// The counts of the intact queues and messages.
     pub totals: Totals,
     damage: BTreeMap<(SegmentId, u64), Damage>,
     pub(super) torn_tail: Option<(String, usize)>,
-    /// The queues for messages whose own queue is not known, and how many each has.
+    /// The name and the message count of each lost-and-found queue.
     pub(super) found: Vec<(String, usize)>,
 }
 
-/// A message counts once for each queue that has it. The fields are part of the export format.
+/// Counts of queues and messages. A message is counted once for each queue that holds it. The field
+/// names are part of the export format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Totals {
@@ -34,18 +36,20 @@ pub struct Totals {
     pub(super) messages: u64,
 }
 
-/// One damaged place.
+/// One damaged range of a segment.
 #[derive(Debug, Default)]
 pub(super) struct Damage {
     file: String,
     end: u64,
     what: &'static str,
-    /// Whether it may have held more than messages.
-    pub(super) has_notes: bool,
+    /// Whether the range may have held queue operations or checkpoint records, and not only
+    /// messages.
+    pub(super) may_hold_ops: bool,
     lost: BTreeMap<String, Vec<Range<Seq>>>,
 }
 
 impl Report {
+    /// Returns whether any confirmed data is damaged.
     pub fn has_damage(&self) -> bool {
         !self.damage.is_empty()
     }
@@ -60,7 +64,7 @@ impl Report {
         self.damage.entry((segment, span.start)).or_insert(new)
     }
 
-    /// The known damage that `span` starts in or continues, or else a new one.
+    /// Returns the known damage that `span` starts in or continues, or else records a new one.
     pub(super) fn damage_around(
         &mut self,
         segment: SegmentId,
@@ -68,8 +72,10 @@ impl Report {
         what: &'static str,
     ) -> &mut Damage {
         let before = self.damage.range((segment, 0)..=(segment, span.start)).next_back();
-        let known = before
-            .filter(|(_, it)| span.start < it.end || it.what == what && span.start - it.end < NEAR);
+        let known = before.filter(|(_, damage)| {
+            span.start < damage.end
+                || damage.what == what && span.start - damage.end < MERGE_DISTANCE
+        });
         let start = known.map_or(span.start, |((_, start), _)| *start);
         let damage = self.damage(segment, start..span.end, what);
         damage.end = damage.end.max(span.end);
@@ -91,15 +97,15 @@ impl Damage {
     }
 }
 
-/// What to call a queue. No two that a broker has at once are called the same.
-pub(super) fn title(id: QueueId, definition: &Definition) -> String {
+/// Returns a queue's name for reports. It is unique among the queues that a broker has at one time.
+pub(super) fn display_name(id: QueueId, definition: &Definition) -> String {
     match definition {
         Definition::Queue(name) => format!("queue {name:?}"),
-        Definition::Subscription(it) | Definition::OwnedSubscription(it, _) => {
-            match (&it.of_client, &it.of_topic) {
-                (Some(client), _) => format!("subscription {:?} of client {client:?}", it.name),
-                (_, Some(topic)) => format!("subscription {:?} of topic {topic:?}", it.name),
-                _ => format!("subscription {:?}", it.name),
+        Definition::Subscription(record) | Definition::OwnedSubscription(record, _) => {
+            match (&record.of_client, &record.of_topic) {
+                (Some(client), _) => format!("subscription {:?} of client {client:?}", record.name),
+                (_, Some(topic)) => format!("subscription {:?} of topic {topic:?}", record.name),
+                _ => format!("subscription {:?}", record.name),
             }
         }
         Definition::QueueDuplicates(name) => format!("the duplicate ids of queue {name:?}"),
@@ -113,10 +119,10 @@ pub(super) fn title(id: QueueId, definition: &Definition) -> String {
     }
 }
 
-/// Whole lines, and none for a journal that is in order.
+/// Writes complete lines, and nothing for a journal without findings.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for ((_, offset), Damage { file, what, has_notes, lost, .. }) in &self.damage {
+        for ((_, offset), Damage { file, what, may_hold_ops, lost, .. }) in &self.damage {
             writeln!(f, "{file} is damaged at offset {offset}: {what}")?;
             for (queue, runs) in lost {
                 let runs = runs.iter().map(|run| match run.end - 1 {
@@ -125,14 +131,14 @@ impl fmt::Display for Report {
                 });
                 writeln!(f, "  lost from {queue}: {}", runs.collect::<Vec<_>>().join(", "))?;
             }
-            if *has_notes {
+            if *may_hold_ops {
                 writeln!(f, "  notes may be lost")?;
             } else if lost.is_empty() {
                 writeln!(f, "  no waiting message is lost")?;
             }
         }
-        if self.damage.values().any(|damage| damage.has_notes) {
-            writeln!(f, "{LOST_NOTES}")?;
+        if self.damage.values().any(|damage| damage.may_hold_ops) {
+            writeln!(f, "{LOST_OPS_WARNING}")?;
         }
         for (queue, count) in &self.found {
             writeln!(f, "repair keeps messages whose own queue is not known in {queue}: {count}")?;

@@ -1,4 +1,4 @@
-//! The segments of a data directory at one moment, whether or not a broker is using it.
+//! A read-only snapshot of a data directory's segments, which can be taken while a broker runs.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -14,34 +14,37 @@ use crate::files::{self, SEGMENT, failed};
 use crate::segment::BLOCK;
 use crate::storage::{SegmentId, Storage, SyncedOffset};
 
-/// Each segment is held open under a shared lock, which makes the broker unlink its file where it
-/// would have written over it. The locks and the space go with the process, however that ends.
+/// Holds each segment open under a shared lock, which makes the broker unlink the file instead of
+/// recycling it. The locks and the disk space are released when the process ends, however it ends.
 pub(super) struct Snapshot {
     path: PathBuf,
     segments: BTreeMap<SegmentId, File>,
-    /// Read before the segments, which a running broker only adds to.
-    reach: Option<SyncedOffset>,
+    /// This is read before the segments are opened, so a running broker cannot put it ahead of
+    /// them.
+    synced_offset: Option<SyncedOffset>,
 }
 
 impl Snapshot {
-    /// Ends with a listing that has nothing new. A segment that went before then was consumed by
-    /// batches in the segments that are held, so replaying those does not ask for it.
+    /// Opens segments until listing the directory finds no new one. A segment that was removed
+    /// before then was consumed by batches in the open segments, so replay does not need it.
     pub(super) fn take(path: &Path) -> Result<Self, Error> {
         files::refuse_unfinished(path)?;
-        let (reach, mut segments) = (files::read_bookmark(path)?, BTreeMap::new());
-        // A listing can miss both a segment that is being made and the one that it replaces.
+        let (synced_offset, mut segments) = (files::read_sync_marker(path)?, BTreeMap::new());
+        // One listing can miss both a segment that is being created and the segment that it
+        // replaces.
         let mut quiet_listings = 0;
         while quiet_listings < 2 {
             quiet_listings += 1;
             for id in files::list(path, SEGMENT)? {
                 if !segments.contains_key(&id) {
                     let file = files::name(path, id, SEGMENT);
-                    segments.extend(hold(&file).map_err(failed("open", &file))?.map(|it| (id, it)));
+                    segments
+                        .extend(hold(&file).map_err(failed("open", &file))?.map(|file| (id, file)));
                     quiet_listings = 0;
                 }
             }
         }
-        Ok(Self { path: path.into(), segments, reach })
+        Ok(Self { path: path.into(), segments, synced_offset })
     }
 
     fn with_file<T>(
@@ -59,7 +62,7 @@ impl Snapshot {
     }
 }
 
-/// `None` if the broker dropped the segment first.
+/// Opens a segment under a shared lock. Returns `None` if the broker removed the segment first.
 fn hold(path: &Path) -> io::Result<Option<File>> {
     let file = match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound && !path.is_symlink() => return Ok(None),
@@ -74,12 +77,13 @@ impl Storage for Snapshot {
         Ok(self.segments.keys().copied().collect())
     }
 
-    fn reach(&self) -> Result<Option<SyncedOffset>, Error> {
-        Ok(self.reach)
+    fn synced_offset(&self) -> Result<Option<SyncedOffset>, Error> {
+        Ok(self.synced_offset)
     }
 
-    /// The newest segment may be growing. Read backwards, it shows a batch only if those before it
-    /// are whole, so one that is being written looks like a torn tail and never like damage.
+    /// Reads the newest segment backwards, because it may be growing. A batch is then seen only if
+    /// all earlier batches are complete, so a write in progress looks like a torn tail and never
+    /// like damage.
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
         let is_newest = self.segments.keys().next_back() == Some(&segment);
         let step = if is_newest { BLOCK } else { usize::MAX };

@@ -1,4 +1,4 @@
-//! Keeps brokers off a directory until a tool has filled it.
+//! Keeps brokers out of a directory until an import or a repair has filled it.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,35 +9,37 @@ use super::lock::{DirectoryLock, LOCK_FILE};
 use super::{Files, failed};
 use crate::{Error, PendingJournal, USERS_FILE};
 
-/// The file that marks such a directory.
+/// The name of the marker file that such a directory contains.
 const UNFINISHED: &str = "unfinished";
 
-/// A directory that a tool is filling. Dropped before it is finished, it is as it was found.
-pub(crate) struct Unfinished {
+/// A directory that a tool is filling. Dropping this without a commit restores the directory to its
+/// earlier state.
+pub(crate) struct PendingDirectory {
     path: PathBuf,
-    /// Held until the work is finished or undone, which may be after the [`Files`] are dropped.
+    /// Held until the commit or the rollback, which may come after the [`Files`] are dropped.
     lock: Option<Arc<DirectoryLock>>,
-    was_there: bool,
+    existed: bool,
     is_finished: bool,
 }
 
-impl Unfinished {
-    /// Takes a directory that is new or empty.
+impl PendingDirectory {
+    /// Locks and marks a directory, which must be new or empty.
     pub(crate) fn begin(path: &Path) -> Result<(Self, Files), Error> {
-        let was_there = path.exists();
+        let existed = path.exists();
         let files = Files::open_empty(path)?;
         let lock = Some(Arc::clone(&files.lock));
-        let unfinished = Self { path: path.into(), lock, was_there, is_finished: false };
+        let unfinished = Self { path: path.into(), lock, existed, is_finished: false };
         File::create(path.join(UNFINISHED)).map_err(failed("write", path))?;
-        files.sync_names()?;
+        files.sync_directory()?;
         Ok((unfinished, files))
     }
 
-    /// The marker goes last, so whatever cannot be removed is still refused.
+    /// Removes what the tool wrote. The marker is removed last, so that brokers still refuse the
+    /// directory if a file cannot be removed.
     fn undo(&mut self) -> io::Result<()> {
         for entry in fs::read_dir(&self.path)? {
             let path = entry?.path();
-            if path.is_file() && !path.ends_with(UNFINISHED) && !is_bystander(&path) {
+            if path.is_file() && !path.ends_with(UNFINISHED) && !is_ignorable(&path) {
                 fs::remove_file(path)?;
             }
         }
@@ -46,11 +48,11 @@ impl Unfinished {
         fs::remove_file(self.path.join(LOCK_FILE))?;
         // NFS keeps a deleted file in its directory, under another name, until it is closed.
         self.lock = None;
-        if self.was_there { Ok(()) } else { fs::remove_dir(&self.path) }
+        if self.existed { Ok(()) } else { fs::remove_dir(&self.path) }
     }
 }
 
-impl PendingJournal for Unfinished {
+impl PendingJournal for PendingDirectory {
     fn commit(mut self: Box<Self>) -> Result<(), Error> {
         fs::remove_file(self.path.join(UNFINISHED))
             .and_then(|()| File::open(&self.path)?.sync_all())
@@ -60,7 +62,7 @@ impl PendingJournal for Unfinished {
     }
 }
 
-impl Drop for Unfinished {
+impl Drop for PendingDirectory {
     fn drop(&mut self) {
         if !self.is_finished {
             let _ = self.undo();
@@ -68,9 +70,9 @@ impl Drop for Unfinished {
     }
 }
 
-/// Whether a directory may have this entry and still count as empty: the users, a lock file, or
-/// what the root of a new file system has.
-fn is_bystander(path: &Path) -> bool {
+/// Returns whether a directory with this entry still counts as empty. That is true of the users
+/// file, the lock files, and the `lost+found` of a new file system.
+fn is_ignorable(path: &Path) -> bool {
     let names = [USERS_FILE, &format!("{USERS_FILE}.lock"), LOCK_FILE, "lost+found"];
     names.iter().any(|name| path.ends_with(name))
 }
@@ -79,7 +81,7 @@ fn is_bystander(path: &Path) -> bool {
 pub(super) fn require_empty(directory: &Path) -> Result<(), Error> {
     refuse_unfinished(directory)?;
     let mut entries = fs::read_dir(directory).map_err(failed("list", directory))?;
-    let is_empty = entries.all(|entry| entry.is_ok_and(|entry| is_bystander(&entry.path())));
+    let is_empty = entries.all(|entry| entry.is_ok_and(|entry| is_ignorable(&entry.path())));
     if is_empty { Ok(()) } else { Err(Error::NotEmpty(directory.into())) }
 }
 

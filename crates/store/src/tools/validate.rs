@@ -1,10 +1,12 @@
-//! Whether a broker could start on a definition, and deliver a message, that another program wrote.
+//! Validates imported definitions and messages, so that a broker can start on them and deliver
+//! them.
 
 use ferrymq_jms::{Body, BodyType, Conversion, IncomingMessage, Limits, Message, Selector};
 
 use crate::Definition;
 
-/// The most that any settings allow, where more would exhaust the stack or the memory.
+/// Returns the highest limits that any settings allow. Higher ones could exhaust the stack or
+/// memory.
 fn highest_limits() -> Limits {
     Limits {
         message_size: usize::MAX,
@@ -13,7 +15,7 @@ fn highest_limits() -> Limits {
         selector_size: usize::MAX,
         nesting: 128,
         elements: 100_000_000,
-        // A canonical name may be a little longer than its spelling.
+        // A canonical name may be a little longer than the name that the client wrote.
         name_size: 8 << 10,
         ..Limits::default()
     }
@@ -21,12 +23,13 @@ fn highest_limits() -> Limits {
 
 pub(super) fn check_definition(definition: &Definition) -> Result<(), String> {
     let (topics, selector) = match definition {
-        Definition::Subscription(it) | Definition::OwnedSubscription(it, _) => {
-            (&it.topics[..], it.selector.as_deref())
+        Definition::Subscription(record) | Definition::OwnedSubscription(record, _) => {
+            (&record.topics[..], record.selector.as_deref())
         }
-        Definition::Interest(_, it) => {
-            (std::slice::from_ref(&it.topic), it.selector.as_ref().map(|(text, _)| &**text))
-        }
+        Definition::Interest(_, interest) => (
+            std::slice::from_ref(&interest.topic),
+            interest.selector.as_ref().map(|(text, _)| &**text),
+        ),
         _ => return Ok(()),
     };
     let limits = highest_limits();
@@ -37,17 +40,18 @@ pub(super) fn check_definition(definition: &Definition) -> Result<(), String> {
     parsed.map(drop).map_err(|refusal| refusal.reason)
 }
 
-/// All who read a stored message rely on its having been validated on arrival.
+/// Validates a message as if a client had sent it. All code that reads a stored message relies on
+/// that validation.
 pub(super) fn check_message(message: &Message) -> Result<(), String> {
     let IncomingMessage { format, encoded, headers, .. } = message.incoming();
     let found = format
         .validate(encoded.clone(), &highest_limits(), message.timestamp())
         .map_err(|refusal| format!("its bytes are not a valid message: {refusal}"))?;
     let fits = match (found.headers.body_type, headers.body_type) {
-        // A dialect or a policy may choose between these two.
+        // A STOMP dialect or a policy may choose between a text body and a bytes body.
         (BodyType::Text, BodyType::Bytes) => true,
         (BodyType::Bytes, BodyType::Text) => {
-            matches!(message.body(), Body::Text(it) if str::from_utf8(&it).is_ok())
+            matches!(message.body(), Body::Text(text) if str::from_utf8(&text).is_ok())
         }
         (found, stated) => found == stated,
     };

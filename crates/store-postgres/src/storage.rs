@@ -1,35 +1,36 @@
-//! Segments as rows, a batch to a commit.
+//! The storage that keeps segments as table rows, with one commit for each batch.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferrymq_store::{Error, SegmentId, Storage, SyncedOffset};
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
-use super::session::Session;
-use super::sweeper::Sweeper;
-use super::{Fault, schema, settings};
-use ferrymq_store::Error;
-use ferrymq_store::{SegmentId, Storage, SyncedOffset};
+use super::cleaner::SegmentCleaner;
+use super::connection::Connection;
+use super::{DatabaseError, schema, settings};
 
-/// Fills a page of the table.
+/// The most bytes in one row, which then fills one page of the table.
 const ROW_SIZE: usize = 8000;
 
-/// Bounds the memory and the time of one statement, at about 4 MB.
+/// Limits one statement to about 4 MB, which bounds its memory and its duration.
 const ROWS_PER_STATEMENT: usize = 512;
 const BYTES_PER_STATEMENT: u64 = (ROW_SIZE * ROWS_PER_STATEMENT) as u64;
 
-/// The tools read one message at a time.
+/// How much is read ahead from a snapshot, because the tools read one message at a time.
 const TOOLS_READ_AHEAD: u64 = 256 << 10;
 
-/// The share lock lasts until the commit, so the epoch cannot move on between check and commit.
+/// Inserts rows, if the epoch is still this broker's. The share lock lasts until the commit, so the
+/// epoch cannot change between the check and the commit.
 ///
-/// The transaction pins `synchronous_commit` for itself: to the server's current value if `$6` allows
-/// that, and otherwise to the first of `$6`. So a reload can strengthen a commit but not weaken it.
+/// The transaction pins `synchronous_commit` for itself: to the server's current value if `$6`
+/// allows that, and otherwise to the first of `$6`. So a reload can strengthen a commit but not
+/// weaken it.
 ///
-/// The segment's new size is recorded in another table, so that deleted rows are missed. Each
+/// The segment's new size is recorded in another table, so that deleted rows are detected. Each
 /// segment has its own row there, which bounds the dead versions that an update must pass while a
 /// long transaction elsewhere keeps them from being pruned.
 const INSERT: &str = "
@@ -47,8 +48,9 @@ const INSERT: &str = "
 const COMMITTED_END: &str =
     "SELECT segment, size FROM ferrymq_segments ORDER BY segment DESC LIMIT 1";
 
-/// Once it has freed a block of 16 MB, glibc keeps twice that much for a process. Otherwise the
-/// server gives a batch's memory back after each commit, and faults it in again for the next.
+/// Makes the server process allocate and free 16 MB, after which glibc keeps twice that much memory
+/// for the process. Otherwise the server returns a batch's memory to the system after each commit,
+/// and faults it in again for the next.
 const WARM_UP: &str = "SELECT octet_length(repeat(repeat(' ', 4000), 4000))";
 
 const READ: &str = "
@@ -57,7 +59,7 @@ const READ: &str = "
 const SIZE: &str = "
     SELECT start + size FROM ferrymq_journal WHERE segment = $1 ORDER BY start DESC LIMIT 1";
 
-/// Hops through the index from each segment to the next, where `DISTINCT` would read every row.
+/// Lists the segments by skipping through the index, because `DISTINCT` would read every row.
 const SEGMENTS: &str = "
     WITH RECURSIVE found (id) AS (
         SELECT min(segment) FROM ferrymq_journal
@@ -66,37 +68,42 @@ const SEGMENTS: &str = "
         WHERE id IS NOT NULL)
     SELECT id FROM found WHERE id IS NOT NULL ORDER BY id";
 
-pub(super) struct Rows {
-    session: Arc<Session>,
+pub(super) struct PostgresStorage {
+    connection: Arc<Connection>,
     access: Access,
 }
 
 enum Access {
-    Write(Writing),
-    /// Of a snapshot, in which nothing changes: so the last bytes that were read can be kept.
+    Write(WriteState),
+    /// A snapshot. Its data never changes, so the last read is cached: segment, offset and bytes.
     Read(RefCell<(SegmentId, u64, Bytes)>),
 }
 
-pub(super) struct Writing {
+pub(super) struct WriteState {
     insert: Statement,
     epoch: i64,
     /// The values of `synchronous_commit` that a commit may use, the weakest first.
     commit_levels: &'static [&'static str],
-    sweeper: Sweeper,
+    cleaner: SegmentCleaner,
     /// The segment that was created last, and its size.
     end: (SegmentId, u64),
 }
 
-impl Writing {
-    pub(super) fn new(session: &Session, epoch: i64, sweeper: Sweeper) -> Result<Self, Error> {
-        session.run(WARM_UP)?;
-        let insert = session.waiter.wait(session.client.prepare(INSERT))?;
-        let commit_levels = settings::allowed_commit_levels(session)?;
-        Ok(Self { insert, epoch, commit_levels, sweeper, end: (0, 0) })
+impl WriteState {
+    pub(super) fn new(
+        connection: &Connection,
+        epoch: i64,
+        cleaner: SegmentCleaner,
+    ) -> Result<Self, Error> {
+        connection.execute(WARM_UP)?;
+        let insert = connection.waiter.wait(connection.client.prepare(INSERT))?;
+        let commit_levels = settings::allowed_commit_levels(connection)?;
+        Ok(Self { insert, epoch, commit_levels, cleaner, end: (0, 0) })
     }
 
-    /// A row leaves out the zeros at its end, which are most of a small batch.
-    fn insert(&mut self, session: &Session, rows: &[&[u8]]) -> Result<(), Error> {
+    /// Inserts rows at the end of the active segment. Trailing zeros, which are most of a small
+    /// batch, are not stored.
+    fn insert(&mut self, connection: &Connection, rows: &[&[u8]]) -> Result<(), Error> {
         let (segment, end) = &mut self.end;
         let (mut starts, mut sizes, mut bytes) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows {
@@ -106,31 +113,36 @@ impl Writing {
             *end += row.len() as u64;
         }
         let (segment, end) = (i64::from(*segment), end.cast_signed());
-        let inserted = session.waiter.wait(session.client.execute(
+        let inserted = connection.waiter.wait(connection.client.execute(
             &self.insert,
             &[&self.epoch, &segment, &starts, &sizes, &bytes, &self.commit_levels, &end],
         ))?;
-        if inserted == rows.len() as u64 { Ok(()) } else { Err(session.error(Fault::Deposed)) }
+        if inserted == rows.len() as u64 {
+            Ok(())
+        } else {
+            Err(connection.error(DatabaseError::Fenced))
+        }
     }
 }
 
-impl Rows {
-    pub(super) fn writable(session: Arc<Session>, writing: Writing) -> Self {
-        Self { session, access: Access::Write(writing) }
+impl PostgresStorage {
+    pub(super) fn writable(connection: Arc<Connection>, write_state: WriteState) -> Self {
+        Self { connection, access: Access::Write(write_state) }
     }
 
-    pub(super) fn read_only(session: Arc<Session>) -> Self {
-        Self { session, access: Access::Read(RefCell::default()) }
+    pub(super) fn read_only(connection: Arc<Connection>) -> Self {
+        Self { connection, access: Access::Read(RefCell::default()) }
     }
 
-    fn writing(&mut self) -> (&Session, &mut Writing) {
+    fn write_state(&mut self) -> (&Connection, &mut WriteState) {
         match &mut self.access {
-            Access::Write(writing) => (&self.session, writing),
-            Access::Read(_) => unreachable!("no writer is given a snapshot"),
+            Access::Write(write_state) => (&self.connection, write_state),
+            Access::Read(_) => unreachable!("a read-only snapshot is never given to a writer"),
         }
     }
 
-    /// A row that is missing reads as zeros, which no checksum lets pass.
+    /// Reads a range from the database. A missing row reads as zeros, which then fail their
+    /// checksum.
     fn fetch(&self, segment: SegmentId, mut range: Range<u64>) -> Result<Bytes, Error> {
         if range.end - range.start > BYTES_PER_STATEMENT {
             range.end = range.end.min(self.size(segment)?);
@@ -140,17 +152,17 @@ impl Rows {
             let after = from.cast_signed() - ROW_SIZE as i64;
             let before = range.end.min(from + BYTES_PER_STATEMENT).cast_signed();
             let bounds = [&segment, &after, &before].map(|bound| (bound as _, Type::INT8));
-            for row in self.session.ask(READ, &bounds)? {
+            for row in self.connection.query(READ, &bounds)? {
                 let (start, size) = (row.get::<_, i64>(0), row.get::<_, i32>(1));
-                lay(&mut bytes, &range, start.cast_unsigned(), size as usize, row.get(2));
+                copy_row(&mut bytes, &range, start.cast_unsigned(), size as usize, row.get(2));
             }
         }
         Ok(bytes.into())
     }
 }
 
-/// Copies to `bytes`, which stand for `range`, the part of a row that lies within that.
-fn lay(bytes: &mut Vec<u8>, range: &Range<u64>, start: u64, size: usize, row: &[u8]) {
+/// Copies the part of a row that is within `range` into `bytes`, the buffer for that range.
+fn copy_row(bytes: &mut Vec<u8>, range: &Range<u64>, start: u64, size: usize, row: &[u8]) {
     let index = |offset: u64| (offset.clamp(range.start, range.end) - range.start) as usize;
     let end = |length: usize| index(start.saturating_add(length as u64));
     bytes.resize(bytes.len().max(end(size.max(row.len()))), 0);
@@ -159,43 +171,45 @@ fn lay(bytes: &mut Vec<u8>, range: &Range<u64>, start: u64, size: usize, row: &[
     target.copy_from_slice(&row[skipped..][..target.len()]);
 }
 
-impl Storage for Rows {
+impl Storage for PostgresStorage {
     fn segments(&self) -> Result<Vec<SegmentId>, Error> {
-        let rows = self.session.ask(SEGMENTS, &[])?;
+        let rows = self.connection.query(SEGMENTS, &[])?;
         Ok(rows.iter().map(|row| row.get::<_, i64>(0) as SegmentId).collect())
     }
 
-    fn reach(&self) -> Result<Option<SyncedOffset>, Error> {
-        // The tools read older tables as they are.
-        if schema::version(&self.session)? < Some(schema::WITH_SEGMENT_SIZES) {
+    fn synced_offset(&self) -> Result<Option<SyncedOffset>, Error> {
+        // The tools read older tables without migrating them.
+        if schema::version(&self.connection)? < Some(schema::WITH_SEGMENT_SIZES) {
             return Ok(None);
         }
-        Ok(self.session.ask(COMMITTED_END, &[])?.first().map(|row| SyncedOffset {
+        Ok(self.connection.query(COMMITTED_END, &[])?.first().map(|row| SyncedOffset {
             segment: row.get::<_, i64>(0) as SegmentId,
             end: row.get::<_, i64>(1).cast_unsigned(),
         }))
     }
 
     fn create(&mut self, segment: SegmentId, pieces: &[&[u8]]) -> Result<(), Error> {
-        self.writing().1.end = (segment, 0);
+        self.write_state().1.end = (segment, 0);
         self.append(pieces)
     }
 
     fn append(&mut self, pieces: &[&[u8]]) -> Result<(), Error> {
-        let (session, writing) = self.writing();
+        let (connection, write_state) = self.write_state();
         let rows: Vec<_> = pieces.iter().flat_map(|piece| piece.chunks(ROW_SIZE)).collect();
-        let mut insert =
-            || rows.chunks(ROWS_PER_STATEMENT).try_for_each(|rows| writing.insert(session, rows));
-        if rows.len() <= ROWS_PER_STATEMENT { insert() } else { session.atomically(insert) }
+        let mut insert = || {
+            rows.chunks(ROWS_PER_STATEMENT)
+                .try_for_each(|rows| write_state.insert(connection, rows))
+        };
+        if rows.len() <= ROWS_PER_STATEMENT { insert() } else { connection.atomically(insert) }
     }
 
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
         let length = range.end - range.start;
-        let Access::Read(kept) = &self.access else { return self.fetch(segment, range) };
+        let Access::Read(cache) = &self.access else { return self.fetch(segment, range) };
         if length >= TOOLS_READ_AHEAD {
             return self.fetch(segment, range);
         }
-        let (id, start, bytes) = &mut *kept.borrow_mut();
+        let (id, start, bytes) = &mut *cache.borrow_mut();
         if *id != segment || range.start < *start || range.end > *start + bytes.len() as u64 {
             *bytes = self.fetch(segment, range.start..range.start + TOOLS_READ_AHEAD)?;
             (*id, *start) = (segment, range.start);
@@ -205,16 +219,16 @@ impl Storage for Rows {
     }
 
     fn size(&self, segment: SegmentId) -> Result<u64, Error> {
-        let rows = self.session.ask(SIZE, &[(&i64::from(segment), Type::INT8)])?;
+        let rows = self.connection.query(SIZE, &[(&i64::from(segment), Type::INT8)])?;
         Ok(rows.first().map_or(0, |row| row.get::<_, i64>(0).cast_unsigned()))
     }
 
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error> {
-        self.writing().1.sweeper.remove(segment);
+        self.write_state().1.cleaner.remove(segment);
         Ok(())
     }
 
-    /// A server does not say how full its disk is.
+    /// Always returns true, because PostgreSQL does not report its free disk space.
     fn has_room(&mut self, _: u64) -> bool {
         true
     }
@@ -228,7 +242,7 @@ impl Storage for Rows {
     }
 
     fn describe(&self, segment: SegmentId) -> String {
-        format!("segment {segment} in {}", self.session.name())
+        format!("segment {segment} in {}", self.connection.name())
     }
 }
 
@@ -245,7 +259,7 @@ mod tests {
             for end in start..15 {
                 let mut bytes = Vec::new();
                 for (at, size, row) in rows {
-                    lay(&mut bytes, &(start as u64..end as u64), at, size, row);
+                    copy_row(&mut bytes, &(start as u64..end as u64), at, size, row);
                 }
                 assert_eq!(bytes, whole[start.min(12)..end.min(12)], "{start}..{end}");
             }

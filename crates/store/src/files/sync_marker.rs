@@ -1,8 +1,9 @@
-//! The file that says how far the journal has been synced.
+//! The sync marker: a small file that records how far the journal has been synced.
 //!
-//! Nothing in a journal can vouch for its own end, so without this a damaged last batch would pass
-//! for a torn tail, and a lost segment would not be missed. It is written after each sync and is
-//! never synced itself: it may be behind after a power cut, and is never ahead.
+//! Nothing inside a journal can prove where it ends. Without the marker, a damaged last batch would
+//! look like a torn write, and the loss of the last segment would go unnoticed. The marker is
+//! written after each sync and is never synced itself, so after a power cut it may be behind the
+//! journal, but never ahead.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -11,28 +12,28 @@ use std::path::Path;
 
 use bytes::Buf;
 
-use super::{failed, open, private};
+use super::{failed, open, owner_only};
 use crate::Error;
 use crate::storage::SyncedOffset;
 
 const NAME: &str = "synced";
 
-pub(super) struct Bookmark(File);
+pub(super) struct SyncMarker(File);
 
-impl Bookmark {
+impl SyncMarker {
     pub(super) fn open(directory: &Path) -> Result<Self, Error> {
         let path = directory.join(NAME);
-        open(private().truncate(false), &path).map(Self).map_err(failed("write", &path))
+        open(owner_only().truncate(false), &path).map(Self).map_err(failed("write", &path))
     }
 
-    pub(super) fn set(&self, reach: SyncedOffset) {
-        // A full disk may refuse it, and what is there then is still true.
-        let _ = self.0.write_all_at(&encode(reach), 0);
+    pub(super) fn set(&self, synced_offset: SyncedOffset) {
+        // The write may fail on a full disk. The older value is then still a valid lower bound.
+        let _ = self.0.write_all_at(&encode(synced_offset), 0);
     }
 }
 
-/// `None` if it is not there, or not whole.
-pub(crate) fn read_bookmark(directory: &Path) -> Result<Option<SyncedOffset>, Error> {
+/// Reads the sync marker. Returns `None` if the file is missing or not intact.
+pub(crate) fn read_sync_marker(directory: &Path) -> Result<Option<SyncedOffset>, Error> {
     let path = directory.join(NAME);
     let bytes = match fs::read(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -42,7 +43,7 @@ pub(crate) fn read_bookmark(directory: &Path) -> Result<Option<SyncedOffset>, Er
     let fields = fields.try_get_u32_le().ok().zip(fields.try_get_u64_le().ok());
     Ok(fields
         .map(|(segment, end)| SyncedOffset { segment, end })
-        .filter(|it| encode(*it) == *bytes))
+        .filter(|offset| encode(*offset) == *bytes))
 }
 
 fn encode(SyncedOffset { segment, end }: SyncedOffset) -> [u8; 16] {

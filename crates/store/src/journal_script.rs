@@ -1,37 +1,40 @@
-//! Journals of any content with right checksums, from scripts that a fuzzer can change.
+//! Builds journals with arbitrary content and valid checksums, from scripts that a fuzzer can
+//! mutate.
 //!
-//! A script is a run of steps, each a byte that says which it is and then its own bytes:
+//! A script is a sequence of steps. Each step is an opcode byte followed by its operands:
 //!
-//! | Step | Its bytes | |
+//! | Opcode | Operands | Effect |
 //! |---|---|---|
-//! | 0 to 2 | a length in two, and the payload | adds a frame of that content |
-//! | 3 | | ends the batch |
-//! | 4 | how many segments back replay starts | begins a segment |
-//! | 5 to 7 | a block and a byte in it | in the end flips a bit, cuts, or drops the segment there |
+//! | 0 to 2 | a two-byte length and a payload | Adds a frame of that kind. |
+//! | 3 | none | Ends the batch. |
+//! | 4 | how many segments back replay starts | Begins a segment. |
+//! | 5 to 7 | a block and a byte in it | Afterwards flips a bit, truncates, or drops the segment. |
 
 use bytes::{Buf, Bytes};
 
 use super::SimulatedDisk;
 use super::batch::Batch;
-use super::segment::{BLOCK, Content, Header, Salt};
+use super::segment::{BLOCK, FrameKind, Salt, SegmentHeader};
 
-const CONTENTS: [Content; 3] = [Content::QueueOp, Content::Message, Content::CheckpointRecord];
+const FRAME_KINDS: [FrameKind; 3] =
+    [FrameKind::QueueOp, FrameKind::Message, FrameKind::CheckpointRecord];
 const END_BATCH: u8 = 3;
 const BEGIN_SEGMENT: u8 = 4;
 const FLIP: u8 = 5;
 const CUT: u8 = 6;
 
-/// Batches are padded, so a script could otherwise ask for thousands of times its size.
+/// Limits the size of a journal. Batches are padded, so a script could otherwise produce thousands
+/// of times its own size.
 const MAX_BLOCKS: usize = 24;
 
-/// The script of a journal that has no damage, and has lost no segment.
-pub fn script(disk: &SimulatedDisk) -> Vec<u8> {
+/// Returns the script that reproduces a journal. The journal must be undamaged.
+pub fn from_disk(disk: &SimulatedDisk) -> Vec<u8> {
     let mut script = Vec::new();
     let segments = disk.lock().segments.clone();
     let mut next = 1;
     for (id, bytes) in segments {
-        let header = Header::read(disk, id).expect("it has no damage");
-        // Messages are found by the number of their segment.
+        let header = SegmentHeader::read(disk, id).expect("a sample journal has intact headers");
+        // Checkpoints refer to messages by segment id, so removed segments need placeholders.
         for _ in std::mem::replace(&mut next, id + 1)..id {
             script.extend([BEGIN_SEGMENT, 0, END_BATCH]);
         }
@@ -39,7 +42,7 @@ pub fn script(disk: &SimulatedDisk) -> Vec<u8> {
         let mut at = BLOCK;
         while let Some((frames, next)) = header.salt.batch(&bytes, at) {
             for frame in frames {
-                script.push(frame.content as u8);
+                script.push(frame.kind as u8);
                 script.extend((frame.payload.len() as u16).to_le_bytes());
                 script.extend(frame.payload);
             }
@@ -50,9 +53,10 @@ pub fn script(disk: &SimulatedDisk) -> Vec<u8> {
     script
 }
 
-pub fn journal(mut script: &[u8]) -> SimulatedDisk {
+/// Runs a script, and returns the disk that holds the resulting journal.
+pub fn to_disk(mut script: &[u8]) -> SimulatedDisk {
     let (mut segments, mut damage) = (Vec::<Vec<u8>>::new(), Vec::new());
-    let (mut header, mut batch) = (Header::none(), None);
+    let (mut header, mut batch) = (SegmentHeader::none(), None);
     while let Ok(step) = script.try_get_u8()
         && segments.iter().map(Vec::len).sum::<usize>() < MAX_BLOCKS * BLOCK
     {
@@ -66,13 +70,13 @@ pub fn journal(mut script: &[u8]) -> SimulatedDisk {
             (BEGIN_SEGMENT, _) | (_, None) => {
                 let (id, back) = (header.id + 1, script.try_get_u8().unwrap_or(0));
                 let (salt, replay_from) = (Salt(id.into()), id.saturating_sub(back.into()));
-                header = Header {
+                header = SegmentHeader {
                     id,
                     epoch: 1 << 41,
                     salt,
                     previous_end: end,
                     replay_from,
-                    ..Header::none()
+                    ..SegmentHeader::none()
                 };
                 segments.push(header.encode());
                 batch = None;
@@ -82,12 +86,16 @@ pub fn journal(mut script: &[u8]) -> SimulatedDisk {
                     segment.extend(pieces.concat());
                     Ok(())
                 };
-                batch.take().unwrap_or_else(begin).finish(write).expect("a Vec has no end");
+                batch
+                    .take()
+                    .unwrap_or_else(begin)
+                    .finish(write)
+                    .expect("writing a batch to memory cannot fail");
             }
-            (content @ ..END_BATCH, _) => {
+            (kind @ ..END_BATCH, _) => {
                 let length = script.try_get_u16_le().map_or(0, usize::from).min(script.len());
                 let payload = Bytes::copy_from_slice(&script[..length]);
-                batch.get_or_insert_with(begin).add(CONTENTS[content as usize], |_| (), &payload);
+                batch.get_or_insert_with(begin).add(FRAME_KINDS[kind as usize], |_| (), &payload);
                 script.advance(length);
             }
             (how, _) => {
@@ -115,25 +123,27 @@ mod tests {
     use ferrymq_jms::Timestamp;
 
     use super::*;
-    use crate::ledger::{Item, Location};
-    use crate::statement::CheckpointRecord;
+    use crate::checkpoint_record::CheckpointRecord;
+    use crate::ledger::{Location, MessageRef};
     use crate::{Definition, MessageSummary, Options, QueueOp, recover, serialize};
 
-    fn frame(content: Content, what: &impl serde::Serialize) -> Vec<u8> {
+    fn frame(kind: FrameKind, what: &impl serde::Serialize) -> Vec<u8> {
         let mut payload = Vec::new();
         serialize(what, &mut payload);
-        [&[content as u8, payload.len() as u8, 0], &*payload].concat()
+        [&[kind as u8, payload.len() as u8, 0], &*payload].concat()
     }
 
     fn define(id: u64) -> Vec<u8> {
-        frame(Content::QueueOp, &QueueOp::Define(id, Definition::Transient.into()))
+        frame(FrameKind::QueueOp, &QueueOp::Define(id, Definition::Transient.into()))
     }
 
     fn row(seq: u64, offset: u64, priority: u8) -> Vec<u8> {
         let location = Location { segment: 1, offset, size: 9 };
-        let item =
-            Item { location, summary: MessageSummary { priority, ..MessageSummary::default() } };
-        frame(Content::CheckpointRecord, &CheckpointRecord::messages(1, &[(seq, item)]))
+        let message_ref = MessageRef {
+            location,
+            summary: MessageSummary { priority, ..MessageSummary::default() },
+        };
+        frame(FrameKind::CheckpointRecord, &CheckpointRecord::messages(1, &[(seq, message_ref)]))
     }
 
     #[test]
@@ -141,7 +151,7 @@ mod tests {
         let start = |frame: Vec<u8>| {
             let script = [vec![BEGIN_SEGMENT, 0], define(1), frame, vec![END_BATCH]].concat();
             recover(
-                Box::new(journal(&script)),
+                Box::new(to_disk(&script)),
                 Options::new(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS)),
                 Timestamp::MIN,
             )
@@ -150,8 +160,8 @@ mod tests {
         start(row(0, 0, 9)).unwrap();
         for frame in [
             define(u64::MAX),
-            frame(Content::QueueOp, &QueueOp::Enqueue(1, u64::MAX)),
-            frame(Content::CheckpointRecord, &CheckpointRecord::NextQueue(u64::MAX)),
+            frame(FrameKind::QueueOp, &QueueOp::Enqueue(1, u64::MAX)),
+            frame(FrameKind::CheckpointRecord, &CheckpointRecord::NextQueue(u64::MAX)),
             row(u64::MAX, 0, 9),
             row(0, u64::MAX, 9),
             row(0, 0, 10),
@@ -161,12 +171,12 @@ mod tests {
     }
 
     #[test]
-    fn notes_on_a_message_that_was_never_recorded_cause_no_panic() {
-        let enqueue = |seq| frame(Content::QueueOp, &QueueOp::Enqueue(1, seq));
+    fn operations_on_a_message_that_was_never_recorded_cause_no_panic() {
+        let enqueue = |seq| frame(FrameKind::QueueOp, &QueueOp::Enqueue(1, seq));
         let start = |removed| {
-            let remove = frame(Content::QueueOp, &QueueOp::Remove(1, 0..removed));
+            let remove = frame(FrameKind::QueueOp, &QueueOp::Remove(1, 0..removed));
             let frames = [define(1), enqueue(0), enqueue(1), remove].concat();
-            let disk = journal(&[&[BEGIN_SEGMENT, 0], &*frames, &[END_BATCH]].concat());
+            let disk = to_disk(&[&[BEGIN_SEGMENT, 0], &*frames, &[END_BATCH]].concat());
             recover(
                 Box::new(disk),
                 Options::new(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS)),
@@ -175,6 +185,6 @@ mod tests {
             .map(drop)
         };
         start(2).unwrap();
-        assert!(start(1).is_err(), "one of them is still wanted");
+        assert!(start(1).is_err(), "recovery must fail while a live message has no data");
     }
 }

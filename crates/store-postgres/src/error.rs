@@ -1,25 +1,26 @@
-//! What can go wrong with a database.
+//! The errors of the PostgreSQL store, and which of them are worth a retry.
 
 use std::error::Error;
 use std::io;
 use std::time::Duration;
 
-/// The classes of SQLSTATE for a refused login, no such database, no such schema, and no right.
-const MISTAKES: [&str; 4] = ["28", "3D", "3F", "42"];
+/// The SQLSTATE classes for a refused login, a missing database, a missing schema and a missing
+/// privilege.
+const MISCONFIGURATION_CLASSES: [&str; 4] = ["28", "3D", "3F", "42"];
 
 /// Why a database cannot be used.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Fault {
-    #[error("{}", causes(.0))]
+pub(crate) enum DatabaseError {
+    #[error("{}", describe(.0))]
     Driver(#[from] tokio_postgres::Error),
     #[error("cannot start a session: {0}")]
     Start(#[from] io::Error),
     #[error("no answer within {0:?}")]
-    Silent(Duration),
+    Timeout(Duration),
     #[error("the broker has stopped using it")]
-    Abandoned,
+    Cancelled,
     #[error("another broker has taken over")]
-    Deposed,
+    Fenced,
     #[error("FerryMQ needs PostgreSQL 14 or later")]
     OldServer,
     #[error("its tables have format version {0}, which only a later FerryMQ can read")]
@@ -37,8 +38,8 @@ pub(crate) enum Fault {
     NotEmpty,
 }
 
-impl Fault {
-    /// Returns the fault inside `error`, if the error came from the database.
+impl DatabaseError {
+    /// Returns the database error inside `error`, if there is one.
     pub(super) fn of(error: &ferrymq_store::Error) -> Option<&Self> {
         match error {
             ferrymq_store::Error::Shared { cause, .. } => cause.downcast_ref(),
@@ -46,8 +47,8 @@ impl Fault {
         }
     }
 
-    /// The fault for a failed login. PgBouncer refuses most of a URL's `options`, and PostgreSQL
-    /// itself never does so in these words.
+    /// Converts the error of a failed login. PgBouncer refuses most of a URL's `options` with a
+    /// message that PostgreSQL itself never uses.
     pub(super) fn from_login(error: tokio_postgres::Error) -> Self {
         match error.as_db_error() {
             Some(refusal) if refusal.message().starts_with("unsupported startup parameter") => {
@@ -57,8 +58,8 @@ impl Fault {
         }
     }
 
-    /// Whether it looks like a mistake in the settings, which no waiting would mend.
-    pub(super) fn is_mistake(&self) -> bool {
+    /// Returns whether the error looks like a misconfiguration, which retrying would not fix.
+    pub(super) fn is_misconfiguration(&self) -> bool {
         let Self::Driver(error) = self else {
             return matches!(
                 self,
@@ -66,16 +67,19 @@ impl Fault {
             );
         };
         match (error.code(), error.source().map(<dyn Error>::downcast_ref::<io::Error>)) {
-            (Some(state), _) => MISTAKES.iter().any(|class| state.code().starts_with(class)),
-            // That is how rustls reports a certificate that it does not trust.
+            (Some(state), _) => {
+                MISCONFIGURATION_CLASSES.iter().any(|class| state.code().starts_with(class))
+            }
+            // rustls reports an untrusted certificate as `InvalidData`.
             (_, Some(Some(error))) => error.kind() == io::ErrorKind::InvalidData,
             _ => !error.is_closed(),
         }
     }
 }
 
-/// The driver's own words name only the kind of error. The server's details may quote a row.
-pub(super) fn causes(error: &tokio_postgres::Error) -> String {
+/// Describes a driver error with its cause, because the driver's own text names only the kind of
+/// error. The server's details are left out, because they may quote a row.
+pub(super) fn describe(error: &tokio_postgres::Error) -> String {
     match (error.as_db_error(), error.source()) {
         (Some(refusal), _) => refusal.message().into(),
         (_, Some(cause)) => format!("{error}: {cause}"),

@@ -1,62 +1,64 @@
-//! How the journal restates what its ledger holds.
+//! The records of a checkpoint, which store the ledger's state in the journal.
 //!
-//! The serialized types are the on-disk format: a variant or field is never moved or removed.
+//! The serialized types define the on-disk format, so never reorder or remove a variant or a field.
 
 use std::collections::VecDeque;
 
 use ferrymq_jms::{Headers, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::ledger::{Item, Ledger, Location};
+use super::ledger::{Ledger, Location, MessageRef};
 use super::record::{Definition, DeliveryCounts, KeyHash, MessageSummary, QueueId, QueueOp, Seq};
 
-/// No broker counts its queues or messages this far, so there is always room to count on.
+/// The limit for stored queue ids and sequence numbers. No broker reaches it, and counting on from
+/// below it cannot overflow.
 pub(super) const MAX_COUNT: u64 = 1 << 63;
 
-/// The ledger keeps a priority in the same word as an offset.
+/// The limit for offsets, because the ledger packs an offset and a priority into one word.
 const MAX_OFFSET: u64 = 1 << 56;
 
-/// A part of the ledger as it stood at this point of the journal. To apply one twice is harmless.
+/// A part of the ledger as of this position in the journal. Applying a record twice is harmless.
 #[derive(Serialize, Deserialize)]
 pub(super) enum CheckpointRecord {
     /// No queue id below this may be used again.
     NextQueue(QueueId),
-    /// A queue without its messages: its mark, and its duplicate ids.
-    QueueIndex(QueueId, Definition, Seq, VecDeque<KeyHash>),
+    /// A queue without its messages: id, definition, delivery mark and duplicate ids.
+    Queue(QueueId, Definition, Seq, VecDeque<KeyHash>),
     /// Some messages of a queue.
     Messages(QueueId, Vec<Row>),
-    /// Messages from earlier in the journal, which a commit has put in a queue.
+    /// Messages from earlier in the journal that a transaction's commit has added to a queue.
     Committed(QueueId, Vec<Row>),
 }
 
-/// One message, as its differences from the one before, which usually makes it seven bytes.
+/// One message, delta-encoded against the previous row. A row usually takes seven bytes.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Row {
     seq: u64,
     segment: i32,
-    /// From the end of the one before.
+    /// The distance from the end of the previous row's message.
     offset: i64,
     size: u32,
     priority: u8,
     extras: Option<Box<Extras>>,
 }
 
-/// The expiry, the delivery time, the last-value name and the attempts. Zero is no time.
+/// The expiry, the delivery time, the last-value key and the delivery counts. A time of zero means
+/// that there is none.
 type Extras = (i64, i64, Option<KeyHash>, DeliveryCounts);
 
 impl CheckpointRecord {
-    pub(super) fn messages(queue: QueueId, items: &[(Seq, Item)]) -> Self {
-        Self::Messages(queue, rows(items))
+    pub(super) fn messages(queue: QueueId, refs: &[(Seq, MessageRef)]) -> Self {
+        Self::Messages(queue, rows(refs))
     }
 
-    pub(super) fn committed(queue: QueueId, items: &[(Seq, Item)]) -> Self {
-        Self::Committed(queue, rows(items))
+    pub(super) fn committed(queue: QueueId, refs: &[(Seq, MessageRef)]) -> Self {
+        Self::Committed(queue, rows(refs))
     }
 
-    /// Whether all its numbers are ones that a broker could have written.
+    /// Returns whether a broker could have written all the numbers in this record.
     pub(super) fn is_in_range(&self) -> bool {
         match self {
-            Self::NextQueue(queue) | Self::QueueIndex(queue, ..) => *queue < MAX_COUNT,
+            Self::NextQueue(queue) | Self::Queue(queue, ..) => *queue < MAX_COUNT,
             Self::Messages(queue, rows) | Self::Committed(queue, rows) => {
                 let last = rows.iter().try_fold((0u64, 0u64), |(seq, end), row| {
                     let seq = seq.checked_add(row.seq).filter(|seq| *seq < MAX_COUNT)?;
@@ -71,31 +73,34 @@ impl CheckpointRecord {
     pub(super) fn apply(self, ledger: &mut Ledger) {
         match self {
             Self::NextQueue(id) => ledger.next_queue = ledger.next_queue.max(id),
-            Self::QueueIndex(queue, definition, mark, duplicates) => {
+            Self::Queue(queue, definition, mark, duplicates) => {
                 ledger.apply(&QueueOp::Define(queue, definition.into()));
                 ledger.apply(&QueueOp::Mark(queue, mark));
                 ledger.set_duplicates(queue, duplicates);
             }
             Self::Messages(queue, rows) | Self::Committed(queue, rows) => {
-                let items = rows.into_iter().scan(Default::default(), |before, row| {
+                let refs = rows.into_iter().scan(Default::default(), |before, row| {
                     *before = row.after(before);
                     Some(*before)
                 });
-                ledger.put(queue, items);
+                ledger.put(queue, refs);
             }
         }
     }
 }
 
-fn rows(items: &[(Seq, Item)]) -> Vec<Row> {
+fn rows(refs: &[(Seq, MessageRef)]) -> Vec<Row> {
     let origin = Default::default();
-    let before = [&origin].into_iter().chain(items);
-    items.iter().zip(before).map(|(item, before)| Row::new(item, before)).collect()
+    let before = [&origin].into_iter().chain(refs);
+    refs.iter().zip(before).map(|(message_ref, before)| Row::new(message_ref, before)).collect()
 }
 
 impl Row {
-    fn new((seq, item): &(Seq, Item), (seq_before, before): &(Seq, Item)) -> Self {
-        let (at, summary) = (item.location, item.summary);
+    fn new(
+        (seq, message_ref): &(Seq, MessageRef),
+        (seq_before, before): &(Seq, MessageRef),
+    ) -> Self {
+        let (at, summary) = (message_ref.location, message_ref.summary);
         let millis = |time: Option<Timestamp>| time.map_or(0, Timestamp::millis);
         let is_plain =
             summary == MessageSummary { priority: summary.priority, ..MessageSummary::default() };
@@ -111,9 +116,9 @@ impl Row {
         }
     }
 
-    fn after(self, (seq_before, before): &(Seq, Item)) -> (Seq, Item) {
+    fn after(self, (seq_before, before): &(Seq, MessageRef)) -> (Seq, MessageRef) {
         let (expires, deliver_at, last_value, attempts) =
-            self.extras.map_or_else(Default::default, |it| *it);
+            self.extras.map_or_else(Default::default, |extras| *extras);
         let [expires, deliver_at] = [expires, deliver_at].map(Timestamp::from_millis);
         let location = Location {
             segment: before.location.segment.wrapping_add_signed(self.segment),
@@ -122,6 +127,6 @@ impl Row {
         };
         let summary =
             MessageSummary { priority: self.priority, expires, deliver_at, last_value, attempts };
-        (seq_before + self.seq, Item { location, summary })
+        (seq_before + self.seq, MessageRef { location, summary })
     }
 }

@@ -1,4 +1,4 @@
-//! The segments that the journal still has, and reading messages back from them.
+//! The set of segments that the journal retains, and reading messages back from them.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +9,13 @@ use super::ledger::Location;
 use super::segment::Salt;
 use super::storage::{SegmentId, Storage};
 
-/// Messages this close are read together, up to [`MAX_READ`] at a time.
+/// Messages that are less than this far apart are read together, about [`MAX_READ`] at a time.
 const MAX_GAP: u64 = 16 << 10;
 const MAX_READ: u64 = 4 << 20;
 
 pub(super) struct SegmentSet {
     pub(super) storage: Box<dyn Storage>,
-    /// Those that replay would read, and all that hold a live message.
+    /// The segments that replay would read, and all segments that hold a live message.
     pub(super) segments: BTreeMap<SegmentId, Segment>,
 }
 
@@ -32,8 +32,8 @@ impl Location {
 }
 
 impl SegmentSet {
-    /// Hands `visit` the payload of each message that is `wanted`, in the journal's order. Payloads
-    /// are slices of one buffer only where they are most of it.
+    /// Reads the `wanted` messages, and passes each payload to `visit` in journal order. Payloads
+    /// share the read buffer only if they make up most of it, and are copied otherwise.
     pub(super) fn read<T>(
         &self,
         mut wanted: Vec<(Location, T)>,
@@ -50,7 +50,7 @@ impl SegmentSet {
             let is_dense =
                 2 * run.iter().map(|(at, _)| at.size as usize).sum::<usize>() >= bytes.len();
             let salt = self.segments[&first.segment].salt;
-            for (at, whose) in run {
+            for (at, tag) in run {
                 let damage =
                     || self.storage.damage(at.segment, at.offset, "a message fails its checksum");
                 let frame =
@@ -59,7 +59,7 @@ impl SegmentSet {
                     true => bytes.slice_ref(frame.payload),
                     false => Bytes::copy_from_slice(frame.payload),
                 };
-                visit(*at, whose, payload)?;
+                visit(*at, tag, payload)?;
             }
         }
         Ok(())

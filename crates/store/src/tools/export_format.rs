@@ -1,8 +1,7 @@
-//! The export file: a heading, the queues, the messages and an end, one to a line.
+//! The export file: one line for the header, each queue, each message, and the final totals.
 //!
-//! The serialized types, with [`Definition`], are the format that `docs/formats.md` describes.
+//! The serialized types, with [`Definition`], define the format that `docs/formats.md` describes.
 
-use ferrymq_jms::Formats;
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, Write};
 use std::sync::Arc;
@@ -10,24 +9,24 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_jms::{
-    BodyType, BrokerAnnotations, DeadLetter, Destination, Headers, IncomingMessage, Kind, Message,
-    MessageId, Metadata, Timestamp,
+    BodyType, BrokerAnnotations, DeadLetter, Destination, Formats, Headers, IncomingMessage, Kind,
+    Message, MessageId, Metadata, Timestamp,
 };
 use serde::{Deserialize, Serialize};
 
-use super::builder::Builder;
+use super::builder::JournalBuilder;
 use super::lines::{LineReader, LineWriter};
-use super::report::title;
-use super::{Error, JournalLocation, Place, Queue, Totals, usable};
+use super::report::display_name;
+use super::{Error, JournalLocation, Queue, QueueEntry, Totals, validate};
 use crate::{AdminFlags, Definition, QueueId, Seq};
 
 const VERSION: u64 = 2;
 
-/// Ids, numbers and epochs stay below this, which leaves a broker room to count on.
+/// The limit for ids, sequence numbers and epochs, so that a broker can count on without overflow.
 const MAX_NUMBER: u64 = 1 << 62;
 
 #[derive(Serialize, Deserialize)]
-struct Heading {
+struct ExportHeader {
     ferrymq_export: u64,
     #[serde(default)]
     epoch: u64,
@@ -41,10 +40,10 @@ enum Line {
         is: Definition,
         mark: Seq,
         duplicates: Vec<String>,
-        #[serde(default, skip_serializing_if = "AdminFlags::are_none")]
-        orders: AdminFlags,
+        #[serde(rename = "orders", default, skip_serializing_if = "AdminFlags::are_none")]
+        admin_flags: AdminFlags,
     },
-    Message(Box<Exported>),
+    Message(Box<ExportedMessage>),
     End(Totals),
 }
 
@@ -53,11 +52,11 @@ type Time = i64;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Exported {
+struct ExportedMessage {
     id: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     original_id: Option<String>,
-    places: Vec<Place>,
+    places: Vec<QueueEntry>,
     destination: Name,
     arrived: Time,
     #[serde(with = "BodyTypeName")]
@@ -73,7 +72,7 @@ struct Exported {
     content_type: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     user: Option<String>,
-    dead_letter: Option<Death>,
+    dead_letter: Option<DeadLetterFields>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     revived: bool,
     format: u8,
@@ -82,7 +81,7 @@ struct Exported {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Death {
+struct DeadLetterFields {
     origin: Name,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     subscription: Option<QueueId>,
@@ -123,18 +122,22 @@ pub(super) struct Exporter<W>(LineWriter<W>);
 impl<W: Write> Exporter<W> {
     pub(super) fn begin(output: W, epoch: u64) -> Result<Self, Error> {
         let mut lines = LineWriter::new(output);
-        lines.write(&Heading { ferrymq_export: VERSION, epoch })?;
+        lines.write(&ExportHeader { ferrymq_export: VERSION, epoch })?;
         Ok(Self(lines))
     }
 
     pub(super) fn queue(&mut self, queue: Queue) -> Result<(), Error> {
-        let Queue { id, definition, mark, orders, duplicates } = queue;
+        let Queue { id, definition, mark, admin_flags, duplicates } = queue;
         let duplicates = duplicates.iter().map(|seen| BASE64_STANDARD.encode(seen)).collect();
-        self.0.write(&Line::Queue { id, is: definition, mark, duplicates, orders })
+        self.0.write(&Line::Queue { id, is: definition, mark, duplicates, admin_flags })
     }
 
-    pub(super) fn message(&mut self, message: &Message, places: Vec<Place>) -> Result<(), Error> {
-        self.0.write(&Line::Message(Exported::new(message, places).into()))
+    pub(super) fn message(
+        &mut self,
+        message: &Message,
+        places: Vec<QueueEntry>,
+    ) -> Result<(), Error> {
+        self.0.write(&Line::Message(ExportedMessage::new(message, places).into()))
     }
 
     pub(super) fn end(mut self, totals: Totals) -> Result<(), Error> {
@@ -149,26 +152,26 @@ pub(super) fn import(
     formats: Formats,
 ) -> Result<Totals, Error> {
     let mut lines = LineReader::new(input);
-    let epoch = read_heading(&mut lines)?;
-    let mut builder = Builder::create(into, epoch, formats)?;
-    let mut audit = Audit { epoch, ..Audit::default() };
+    let epoch = read_header(&mut lines)?;
+    let mut builder = JournalBuilder::create(into, epoch, formats)?;
+    let mut validator = ExportValidator { epoch, ..ExportValidator::default() };
     loop {
         if lines.advance()?.is_none() {
             return Err(lines.error("it is missing: the file is cut short"));
         }
         match lines.parse()? {
-            Line::Queue { id, is, mark, duplicates, orders } => {
-                usable::check_definition(&is).map_err(|what| lines.error(what))?;
-                let queue = audit.queue(id, is, mark, orders, &duplicates);
+            Line::Queue { id, is, mark, duplicates, admin_flags } => {
+                validate::check_definition(&is).map_err(|what| lines.error(what))?;
+                let queue = validator.queue(id, is, mark, admin_flags, &duplicates);
                 builder.define(queue.map_err(|what| lines.error(what))?)?;
             }
             Line::Message(exported) => {
                 let message =
-                    audit.message(&exported, formats).map_err(|what| lines.error(what))?;
-                usable::check_message(&message).map_err(|what| lines.error(what))?;
+                    validator.message(&exported, formats).map_err(|what| lines.error(what))?;
+                validate::check_message(&message).map_err(|what| lines.error(what))?;
                 builder.add(message, &exported.places)?;
             }
-            Line::End(totals) if totals == audit.totals => break,
+            Line::End(totals) if totals == validator.totals => break,
             Line::End(_) => return Err(lines.error("its totals are not those of the file")),
         }
     }
@@ -176,13 +179,15 @@ pub(super) fn import(
         return Err(lines.error("it comes after the end"));
     }
     builder.finish()?;
-    Ok(audit.totals)
+    Ok(validator.totals)
 }
 
-/// Gives the epoch. The version is read first, as a later one may have another checksum.
-fn read_heading(lines: &mut LineReader<impl BufRead>) -> Result<u64, Error> {
-    let heading = lines.advance()?.and_then(|line| serde_json::from_slice::<Heading>(line).ok());
-    match heading.map(|heading| heading.ferrymq_export) {
+/// Reads the first line, and returns its epoch. The version is checked before the checksum, because
+/// a later version may use a different checksum.
+fn read_header(lines: &mut LineReader<impl BufRead>) -> Result<u64, Error> {
+    let header =
+        lines.advance()?.and_then(|line| serde_json::from_slice::<ExportHeader>(line).ok());
+    match header.map(|header| header.ferrymq_export) {
         Some(1..=VERSION) => {}
         Some(version) if version > VERSION => {
             let what =
@@ -195,27 +200,29 @@ fn read_heading(lines: &mut LineReader<impl BufRead>) -> Result<u64, Error> {
             );
         }
     }
-    let Heading { epoch, .. } = lines.parse()?;
+    let ExportHeader { epoch, .. } = lines.parse()?;
     if epoch < MAX_NUMBER { Ok(epoch) } else { Err(lines.error("its epoch is too large")) }
 }
 
-/// Refuses what has a right checksum but makes no sense, since other programs write exports too.
+/// Rejects lines that have a valid checksum but inconsistent content, because other programs can
+/// write exports too.
 #[derive(Default)]
-struct Audit {
+struct ExportValidator {
     epoch: u64,
-    titles: HashSet<String>,
-    /// The lowest number that each queue's next message may have, if it can have messages.
+    names: HashSet<String>,
+    /// For each queue, the lowest sequence number that its next message may have. `None` means that
+    /// the definition cannot hold messages.
     next: HashMap<QueueId, Option<Seq>>,
     totals: Totals,
 }
 
-impl Audit {
+impl ExportValidator {
     fn queue(
         &mut self,
         id: QueueId,
         definition: Definition,
         mark: Seq,
-        orders: AdminFlags,
+        admin_flags: AdminFlags,
         duplicates: &[String],
     ) -> Result<Queue, &'static str> {
         use Definition::{HasUsers, Inbox, Interest, Node, QueueDuplicates, TopicDuplicates};
@@ -226,7 +233,7 @@ impl Audit {
         if id.max(mark) >= MAX_NUMBER {
             return Err("its id or mark is too large");
         } else if self.next.insert(id, (!has_no_messages).then_some(0)).is_some()
-            || !self.titles.insert(title(id, &definition))
+            || !self.names.insert(display_name(id, &definition))
         {
             return Err("an earlier queue has the same id or name");
         }
@@ -234,24 +241,28 @@ impl Audit {
         let duplicates = duplicates.iter().map(decode).collect::<Option<_>>();
         self.totals.queues += 1;
         let duplicates = duplicates.ok_or("a duplicate id is not 16 bytes of base64")?;
-        Ok(Queue { id, definition, mark, orders, duplicates })
+        Ok(Queue { id, definition, mark, admin_flags, duplicates })
     }
 
-    fn message(&mut self, exported: &Exported, formats: Formats) -> Result<Message, &'static str> {
+    fn message(
+        &mut self,
+        exported: &ExportedMessage,
+        formats: Formats,
+    ) -> Result<Message, &'static str> {
         if exported.places.is_empty() {
             return Err("it is in no queue");
         }
-        for place in &exported.places {
-            let next = self.next.get_mut(&place.queue).and_then(Option::as_mut);
+        for entry in &exported.places {
+            let next = self.next.get_mut(&entry.queue).and_then(Option::as_mut);
             let next = next.ok_or("no earlier line defines its queue")?;
-            if !(*next..MAX_NUMBER).contains(&place.number) {
+            if !(*next..MAX_NUMBER).contains(&entry.number) {
                 return Err("its number is too large, or not above the last of its queue");
             }
-            *next = place.number + 1;
+            *next = entry.number + 1;
             self.totals.messages += 1;
         }
         let (incoming, metadata) = (exported.incoming(formats)?, exported.metadata()?);
-        // Another node's epochs are its own.
+        // The epoch of a message from another node is unrelated to this journal's epoch.
         if metadata.id.epoch > self.epoch && metadata.id.node() == 0 {
             return Err("its id has a later epoch than the heading");
         }
@@ -259,8 +270,8 @@ impl Audit {
     }
 }
 
-impl Exported {
-    fn new(message: &Message, places: Vec<Place>) -> Self {
+impl ExportedMessage {
+    fn new(message: &Message, places: Vec<QueueEntry>) -> Self {
         let (metadata, headers) = (message.metadata(), message.headers());
         let BrokerAnnotations { reply_to, content_type, user, dead_letter, revived, original_id } =
             message.broker_annotations().cloned().unwrap_or_default();
@@ -282,7 +293,7 @@ impl Exported {
             content_type,
             user: user.as_deref().map(String::from),
             dead_letter: dead_letter.map(|DeadLetter { origin, subscription, reason, expired }| {
-                Death {
+                DeadLetterFields {
                     subscription,
                     origin: Name::of(&origin),
                     reason,
@@ -321,11 +332,11 @@ impl Exported {
             user: self.user.as_deref().map(Into::into),
             revived: self.revived,
             original_id: self.original_id.as_deref().map(parse_id).transpose()?,
-            dead_letter: self.dead_letter.as_ref().map(|death| DeadLetter {
-                origin: death.origin.destination(),
-                subscription: death.subscription,
-                reason: death.reason.clone(),
-                expired: time(death.expired),
+            dead_letter: self.dead_letter.as_ref().map(|fields| DeadLetter {
+                origin: fields.origin.destination(),
+                subscription: fields.subscription,
+                reason: fields.reason.clone(),
+                expired: time(fields.expired),
             }),
         };
         let broker_annotations =
