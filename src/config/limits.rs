@@ -1,4 +1,7 @@
-//! The `[limits]` table.
+//! The `[limits]` table of the settings file.
+//!
+//! The limits that protocols and the router enforce are listed in [`ferrymq_jms::with_limits`].
+//! This file adds the limits on connections, memory and disk, and checks the range of each value.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -7,98 +10,79 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 
 const KIB: u64 = 1 << 10;
-const GIB: u64 = 1 << 30;
-const MANY: usize = 1_000_000_000;
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Limits {
-    /// The journal's frames, like AMQP's sections, have 32-bit sizes.
-    message_size: Size<KIB, GIB>,
-    header_size: Size<256, GIB>,
-    header_count: Count<16, 1_000_000>,
-    /// Parsers recurse once for each level.
-    nesting: Count<4, 128>,
-    elements: Count<16, 100_000_000>,
-    selector_size: Size<1, GIB>,
-    /// Wildcard matching recurses once for each word.
-    name_size: Size<64, { 4 * KIB }>,
-    login_size: Size<KIB, GIB>,
-    #[serde(with = "humantime_serde")]
-    pub(crate) login_time: Duration,
-    pub(crate) connections: NonZeroUsize,
-    pub(crate) connections_per_address: NonZeroUsize,
-    pub(crate) connections_before_login: NonZeroUsize,
-    pub(crate) connections_before_login_per_address: NonZeroUsize,
-    /// AMQP numbers them with 16 bits.
-    sessions: Count<1, 65_536>,
-    links: Count<1, MANY>,
-    subscriptions: Count<1, MANY>,
-    transactions: Count<1, MANY>,
-    destinations: Count<1, MANY>,
-    pub(super) memory: Size<{ 64 * KIB }, { u64::MAX }>,
-    pub(crate) disk_free: ByteSize,
-    pub(super) subscriber_lag: Size<KIB, { u64::MAX }>,
-    #[serde(with = "humantime_serde")]
-    pub(crate) send_wait: Duration,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        let of_protocols = ferrymq_jms::Limits::default();
-        Self {
-            message_size: Size(of_protocols.message_size),
-            header_size: Size(of_protocols.header_size),
-            header_count: Count(of_protocols.header_count),
-            nesting: Count(of_protocols.nesting),
-            elements: Count(of_protocols.elements),
-            selector_size: Size(of_protocols.selector_size),
-            name_size: Size(of_protocols.name_size),
-            login_size: Size(of_protocols.login_size),
-            login_time: Duration::from_secs(10),
-            connections: const { NonZeroUsize::new(200_000).unwrap() },
-            connections_per_address: const { NonZeroUsize::new(50_000).unwrap() },
-            connections_before_login: const { NonZeroUsize::new(40_000).unwrap() },
-            connections_before_login_per_address: const { NonZeroUsize::new(10_000).unwrap() },
-            sessions: Count(of_protocols.sessions),
-            links: Count(of_protocols.links),
-            subscriptions: Count(of_protocols.subscriptions),
-            transactions: Count(of_protocols.transactions),
-            destinations: Count(of_protocols.destinations),
-            memory: Size(256 << 20),
-            disk_free: ByteSize::mib(256),
-            subscriber_lag: Size(1 << 30),
-            send_wait: Duration::from_secs(30),
+/// Defines [`Limits`] as one flat struct. With `#[serde(flatten)]`, an error would lose its line
+/// number, and an unknown key would not be answered with the list of valid keys.
+macro_rules! define_settings {
+    (
+        input {
+            $($(#[$_input_doc:meta])*
+            $input:ident: $unit:ident($min:expr, $max:expr) = $input_default:expr,)*
         }
-    }
-}
-
-impl Limits {
-    pub(crate) fn for_protocols(&self) -> ferrymq_jms::Limits {
-        ferrymq_jms::Limits {
-            message_size: self.message_size.0,
-            header_size: self.header_size.0,
-            header_count: self.header_count.0,
-            nesting: self.nesting.0,
-            elements: self.elements.0,
-            selector_size: self.selector_size.0,
-            name_size: self.name_size.0,
-            login_size: self.login_size.0,
-            sessions: self.sessions.0,
-            links: self.links.0,
-            subscriptions: self.subscriptions.0,
-            transactions: self.transactions.0,
-            destinations: self.destinations.0,
+        resources {
+            $($(#[$_resource_doc:meta])*
+            $resource:ident: Count($fewest:expr, $most:expr) = $resource_default:expr,)*
         }
-    }
+    ) => {
+        /// The values of the `[limits]` table.
+        #[derive(Clone, Debug, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub(crate) struct Limits {
+            $($input: $unit<{ $min }, { $max }>,)*
+            #[serde(with = "humantime_serde")]
+            pub(crate) login_time: Duration,
+            pub(crate) connections: NonZeroUsize,
+            pub(crate) connections_per_address: NonZeroUsize,
+            pub(crate) connections_before_login: NonZeroUsize,
+            pub(crate) connections_before_login_per_address: NonZeroUsize,
+            $($resource: Count<{ $fewest }, { $most }>,)*
+            pub(super) memory: Size<{ 64 * KIB }, { u64::MAX }>,
+            pub(crate) disk_free: ByteSize,
+            pub(super) subscriber_lag: Size<KIB, { u64::MAX }>,
+            #[serde(with = "humantime_serde")]
+            pub(crate) send_wait: Duration,
+        }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Self {
+                    $($input: $unit($input_default),)*
+                    login_time: Duration::from_secs(10),
+                    connections: const { NonZeroUsize::new(200_000).unwrap() },
+                    connections_per_address: const { NonZeroUsize::new(50_000).unwrap() },
+                    connections_before_login: const { NonZeroUsize::new(40_000).unwrap() },
+                    connections_before_login_per_address: const {
+                        NonZeroUsize::new(10_000).unwrap()
+                    },
+                    $($resource: Count($resource_default),)*
+                    memory: Size(256 << 20),
+                    disk_free: ByteSize::mib(256),
+                    subscriber_lag: Size(1 << 30),
+                    send_wait: Duration::from_secs(30),
+                }
+            }
+        }
+
+        impl Limits {
+            /// Returns the limits that protocols and the router enforce.
+            pub(crate) fn for_protocols(&self) -> ferrymq_jms::Limits {
+                ferrymq_jms::Limits {
+                    $($input: self.$input.0,)*
+                    $($resource: self.$resource.0,)*
+                }
+            }
+        }
+    };
 }
 
-/// A number of bytes within bounds.
+ferrymq_jms::with_limits!(define_settings);
+
+/// A size from `MIN` to `MAX` bytes, which may be written with a unit.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "ByteSize")]
 pub(super) struct Size<const MIN: u64, const MAX: u64>(pub(super) usize);
 
-/// A count within bounds.
+/// A count from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "usize")]
 struct Count<const MIN: usize, const MAX: usize>(usize);
@@ -121,5 +105,31 @@ impl<const MIN: usize, const MAX: usize> TryFrom<usize> for Count<MIN, MAX> {
     fn try_from(count: usize) -> Result<Self, String> {
         let within = (MIN..=MAX).contains(&count);
         within.then_some(Self(count)).ok_or(format!("expected a number from {MIN} to {MAX}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_overrides_only_its_own_default() {
+        let limits: Limits = toml::from_str("name_size = '2 KiB'\nlinks = 7").unwrap();
+        let expected = ferrymq_jms::Limits { name_size: 2048, links: 7, ..Default::default() };
+        assert_eq!(limits.for_protocols(), expected);
+    }
+
+    #[test]
+    fn a_value_out_of_range_or_an_unknown_key_is_refused() {
+        for (text, error) in [
+            ("header_size = 255", "expected at least 256 B"),
+            ("message_size = '3 GiB'", "expected at most 1.0 GiB"),
+            ("nesting = 129", "expected a number from 4 to 128"),
+            ("sessions = 0", "expected a number from 1 to 65536"),
+            ("link = 1", "unknown field `link`, expected one of `message_size`, `header_size`"),
+        ] {
+            let refused = toml::from_str::<Limits>(text).unwrap_err();
+            assert!(refused.message().starts_with(error), "{text}: {refused}");
+        }
     }
 }

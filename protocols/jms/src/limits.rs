@@ -1,50 +1,69 @@
-/// How much a peer may ask of us. Sizes are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Limits {
-    /// One whole message as it arrives.
-    pub message_size: usize,
-    /// A message's headers, annotations and properties together.
-    pub header_size: usize,
-    /// Entries among a message's headers, annotations and properties.
-    pub header_count: usize,
-    /// Depth of a structured value or a selector.
-    pub nesting: usize,
-    /// Elements in a structured body, zero-width ones included.
-    pub elements: usize,
-    /// A selector's text.
-    pub selector_size: usize,
-    /// The name of a destination, subscription or client.
-    pub name_size: usize,
-    /// What a peer may send before it has logged in.
-    pub login_size: usize,
-    /// AMQP sessions on one connection.
-    pub sessions: usize,
-    /// AMQP links on one connection.
-    pub links: usize,
-    /// Consumers on one connection, and also its temporary destinations.
-    pub subscriptions: usize,
-    /// Open transactions on one connection.
-    pub transactions: usize,
-    /// Queues, subscriptions and temporary destinations in the whole broker.
-    pub destinations: usize,
+//! The limits that protocols and the router enforce on peers.
+
+/// The single list of the limits in [`Limits`], with the default and the allowed range of each.
+///
+/// This calls the macro `$define` with the list. It is used here to define [`Limits`], and by the
+/// broker to define the matching keys of its `[limits]` settings. A `Size` is in bytes, and a
+/// `Count` is a plain number. Both give their smallest and largest allowed value.
+#[macro_export]
+macro_rules! with_limits {
+    ($define:ident) => {
+        $define! {
+            input {
+                /// The size of one whole message as it arrives. Its range is bounded because
+                /// journal records and AMQP sections have 32-bit sizes.
+                message_size: Size(1 << 10, 1 << 30) = 100 << 20,
+                /// The total size of a message's headers, annotations and properties.
+                header_size: Size(256, 1 << 30) = 1 << 20,
+                /// The total number of a message's headers, annotations and properties.
+                header_count: Count(16, 1_000_000) = 1000,
+                /// The nesting depth of a structured value or a selector. Its range is bounded
+                /// because parsers recurse once for each level.
+                nesting: Count(4, 128) = 64,
+                /// The number of elements in a structured body, including zero-width ones.
+                elements: Count(16, 100_000_000) = 1_000_000,
+                /// The size of a selector's text.
+                selector_size: Size(1, 1 << 30) = 64 << 10,
+                /// The size of the name of a destination, subscription or client. Its range is
+                /// bounded because wildcard matching recurses once for each word.
+                name_size: Size(64, 4 << 10) = 1 << 10,
+                /// The size of what a peer may send before it has logged in.
+                login_size: Size(1 << 10, 1 << 30) = 16 << 10,
+            }
+            resources {
+                /// The number of AMQP sessions on one connection. AMQP numbers them with 16 bits.
+                sessions: Count(1, 65_536) = 16_384,
+                /// The number of AMQP links on one connection.
+                links: Count(1, 1_000_000_000) = 65_536,
+                /// The number of consumers on one connection, and also the number of its temporary
+                /// destinations.
+                subscriptions: Count(1, 1_000_000_000) = 65_536,
+                /// The number of open transactions on one connection.
+                transactions: Count(1, 1_000_000_000) = 16_384,
+                /// The number of queues, subscriptions and temporary destinations in the broker.
+                destinations: Count(1, 1_000_000_000) = 250_000,
+            }
+        }
+    };
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            message_size: 100 << 20,
-            header_size: 1 << 20,
-            header_count: 1000,
-            nesting: 64,
-            elements: 1_000_000,
-            selector_size: 64 << 10,
-            name_size: 1 << 10,
-            login_size: 16 << 10,
-            sessions: 16_384,
-            links: 65_536,
-            subscriptions: 65_536,
-            transactions: 16_384,
-            destinations: 250_000,
+macro_rules! define_limits {
+    ($($group:ident {
+        $($(#[$doc:meta])* $name:ident: $unit:ident $range:tt = $default:expr,)*
+    })*) => {
+        /// The limits on what a peer may send, and on the resources that it may create. Sizes are
+        /// in bytes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct Limits {
+            $($($(#[$doc])* pub $name: usize,)*)*
         }
-    }
+
+        impl Default for Limits {
+            fn default() -> Self {
+                Self { $($($name: $default,)*)* }
+            }
+        }
+    };
 }
+
+with_limits!(define_limits);
