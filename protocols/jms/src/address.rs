@@ -1,4 +1,5 @@
-//! Addresses in any broker's spelling, which mean the same in every protocol.
+//! Parses addresses as ActiveMQ Classic, Artemis and RabbitMQ spell them. An address means the same
+//! in every protocol.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -9,33 +10,36 @@ use percent_encoding::percent_decode_str;
 use crate::destination::{DEFAULT_EXCHANGE, EXCHANGE, FANOUT, TOPIC_EXCHANGE};
 use crate::{Condition, Destination, Kind, Refusal};
 
-/// One of the things that an [`Address`] names.
+/// One destination within an [`Address`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     /// The queue or topic.
     pub destination: Destination,
-    /// The shared durable subscription on that topic, if the address names one.
+    /// The name of a shared durable subscription on the topic, if the address has the form
+    /// `topic::subscription`.
     pub subscription: Option<Arc<str>>,
 }
 
-/// What a client sends to or consumes from: one target, or a composite of several.
+/// What a client sends to or consumes from: one target, or a comma-separated list of targets, which
+/// is called a composite.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     targets: Arc<[Target]>,
     exclusive: bool,
 }
 
-/// How the rest of an address is read, once its prefix is known.
+/// Says how the text after an address's prefix is parsed.
 #[derive(Clone, Copy)]
 enum Form {
     Named(Kind, Escapes),
     Exchange(Escapes),
 }
 
+/// The escape sequences that a name may contain.
 #[derive(Clone, Copy)]
 enum Escapes {
     None,
-    /// RabbitMQ's older forms write a slash as `%2F`, and escape nothing else.
+    /// RabbitMQ's older address forms write a slash as `%2F`, and escape nothing else.
     Slash,
     Percent,
 }
@@ -57,9 +61,10 @@ const PREFIXES: [(&str, Form); 13] = [
 ];
 
 impl Address {
-    /// Reads an address in any spelling. `bare` says what a name without a prefix means.
+    /// Parses an address in any supported spelling. `bare` returns the kind of destination for a
+    /// name that has no prefix.
     pub fn parse(text: &str, bare: impl Fn(&str) -> Kind) -> Result<Self, Refusal> {
-        let invalid = |why| Condition::Invalid.because(format!("the address {text:?} {why}"));
+        let invalid = |reason| Condition::Invalid.because(format!("the address {text:?} {reason}"));
         let (names, exclusive) = match text.split_once('?') {
             Some((names, "consumer.exclusive=true" | "exclusive=true")) => (names, true),
             Some((_, options)) if options.contains('=') => {
@@ -70,12 +75,14 @@ impl Address {
         let mut targets = Vec::<Target>::new();
         for part in names.split(',') {
             let part = if part.len() < names.len() { part.trim() } else { part };
-            // In a composite, a bare name is of the same kind as the first.
+            // In a composite, a name without a prefix has the same kind as the first target.
             let first = targets.first().map(|first| first.destination.kind());
             let target = parse_target(part, |name| first.unwrap_or_else(|| bare(name)));
             let target = target.map_err(invalid)?;
-            if let Some(why) = unsupported(part, target.destination.name()) {
-                return Err(Condition::Unsupported.because(format!("the address {text:?} {why}")));
+            if let Some(reason) = unsupported(part, target.destination.name()) {
+                return Err(
+                    Condition::Unsupported.because(format!("the address {text:?} {reason}"))
+                );
             }
             if !targets.contains(&target) {
                 targets.push(target);
@@ -84,7 +91,7 @@ impl Address {
         Ok(Self { targets: targets.into(), exclusive })
     }
 
-    /// The address of all these destinations, of which there must be one at least.
+    /// Creates a composite address of these destinations. An empty list is refused.
     pub fn composite(destinations: impl Iterator<Item = Destination>) -> Result<Self, Refusal> {
         let targets: Arc<[Target]> =
             destinations.map(|destination| Target { destination, subscription: None }).collect();
@@ -94,7 +101,7 @@ impl Address {
         Ok(Self { targets, exclusive: false })
     }
 
-    /// The same address, with each destination as `rename` has it.
+    /// Returns a copy of the address in which `rename` has been applied to each destination.
     pub fn renamed(&self, rename: impl Fn(&Destination) -> Destination) -> Self {
         let mut targets = Vec::<Target>::new();
         for target in self.targets.iter() {
@@ -106,12 +113,14 @@ impl Address {
         Self { targets: targets.into(), exclusive: self.exclusive }
     }
 
-    /// Whether `text` lacks a prefix that says what kind of destination it names.
+    /// Returns whether `text` lacks a prefix, such as `/queue/`, that gives the kind of
+    /// destination.
     pub fn is_bare(text: &str) -> bool {
         PREFIXES.iter().all(|(prefix, _)| !text.starts_with(prefix))
     }
 
-    /// Whether RabbitMQ, given `text` as an AMQP link's target, routes each message by its subject.
+    /// Returns whether RabbitMQ routes each message by its subject when `text` is the target of an
+    /// AMQP link.
     pub fn routes_by_subject(text: &str) -> bool {
         text.strip_prefix(EXCHANGE).is_some_and(|rest| {
             let (exchange, key) = rest.split_once('/').unwrap_or((rest, ""));
@@ -119,17 +128,17 @@ impl Address {
         })
     }
 
-    /// What it names: at least one target, and none twice.
+    /// Returns the targets. There is at least one, and there are no duplicates.
     pub fn targets(&self) -> &[Target] {
         &self.targets
     }
 
-    /// The first target's destination, which in all but a composite is the only one.
+    /// Returns the destination of the first target. Only a composite has more than one.
     pub fn destination(&self) -> &Destination {
         &self.targets[0].destination
     }
 
-    /// Whether an option in the address asks for an exclusive consumer.
+    /// Returns whether an option in the address asks for an exclusive consumer.
     pub fn is_exclusive(&self) -> bool {
         self.exclusive
     }
@@ -185,13 +194,15 @@ fn parse_target(text: &str, bare: impl Fn(&str) -> Kind) -> Result<Target, &'sta
             return Err("has a control character");
         }
     }
-    // These have no spelling with escapes, so we could not write such a name down again.
+    // The names of subscriptions and temporary destinations have no escaped form, so an address
+    // with these characters could not be printed and parsed again.
     let unescapable = subscription.or(kind.is_temporary().then_some(name)).unwrap_or_default();
     if unescapable.contains([',', '?']) || unescapable.ends_with(char::is_whitespace) {
         return Err("names a subscription or a temporary with a comma, a ? or a space at its end");
     }
     let destination = if kind == Kind::Topic && name.contains('#') {
-        // One spelling, or a subscriber that changed it would seem to want other topics.
+        // `#` is normalized to `>`. Otherwise a subscriber that switched between the two would
+        // appear to ask for different topics.
         let words = name.split('.').map(|word| if word == "#" { ">" } else { word });
         Destination::new(kind, words.collect::<Vec<_>>().join("."))
     } else {
@@ -200,7 +211,8 @@ fn parse_target(text: &str, bare: impl Fn(&str) -> Kind) -> Result<Target, &'sta
     Ok(Target { destination, subscription: subscription.map(Arc::from) })
 }
 
-/// Why a name that another broker gives a meaning must not become an ordinary destination.
+/// Returns the reason to refuse a name that has a special meaning on another broker, such as a
+/// management address. Such a name must not silently become an ordinary destination.
 fn unsupported(spelling: &str, name: &str) -> Option<&'static str> {
     const MANAGEMENT: [&str; 3] =
         ["activemq.management", "activemq.notifications", "ActiveMQ.Scheduler.Management"];
@@ -217,6 +229,7 @@ fn unsupported(spelling: &str, name: &str) -> Option<&'static str> {
     }
 }
 
+/// Maps RabbitMQ's `exchange/routing-key` to the kind and canonical name of a destination.
 fn parse_exchange(text: &str, escapes: Escapes) -> Result<(Kind, Cow<'_, str>), &'static str> {
     let (exchange, key) = text.split_once('/').unwrap_or((text, ""));
     let key = unescape(key, escapes)?;

@@ -1,29 +1,34 @@
+//! A per-connection cache of parsed addresses.
+
 use foldhash::HashMap;
 
 use crate::{Address, Kind};
 
-/// A sender to ever new names starts afresh at this size, which is some 16,000 usual ones.
+/// The cache is emptied when it reaches this size, which is about 16,000 typical addresses.
 const CAPACITY_BYTES: usize = 4 << 20;
 
-/// About what an entry takes beside its text and the names in that.
+/// The approximate memory of one target, not counting the text of the address and its names.
 const TARGET_BYTES: usize = 192;
 
-/// The addresses that one connection's messages have named, so that each is parsed once.
+/// Caches the addresses that one connection has sent to, so that each is parsed only once.
 #[derive(Debug, Default)]
 pub struct AddressCache {
-    /// Each with the hint that it was resolved under.
+    /// Maps the text of an address to the kind hint that it was resolved with, and the result.
     addresses: HashMap<Box<str>, (Option<Kind>, Address)>,
     bytes: usize,
 }
 
 impl AddressCache {
-    /// What `text` was resolved to under the same hint.
+    /// Returns the cached address for `text`, if it was resolved with the same `hint`.
     #[inline]
     pub fn get(&self, text: &str, hint: Option<Kind>) -> Option<&Address> {
-        self.addresses.get(text).filter(|(under, _)| *under == hint).map(|(_, address)| address)
+        self.addresses
+            .get(text)
+            .filter(|(cached_hint, _)| *cached_hint == hint)
+            .map(|(_, address)| address)
     }
 
-    /// Remembers what `text` has been resolved to.
+    /// Caches `address` as the result of resolving `text` with `hint`, and returns it.
     pub fn insert(&mut self, text: &str, hint: Option<Kind>, address: Address) -> &Address {
         if self.bytes >= CAPACITY_BYTES {
             *self = Self::default();
@@ -38,8 +43,8 @@ mod tests {
     use super::*;
     use crate::Destination;
 
-    /// Whether the first of so many names, each of this length, is still known.
-    fn remembers(count: usize, length: usize) -> bool {
+    /// Inserts `count` names of `length` bytes, and returns whether the first is still cached.
+    fn keeps_first(count: usize, length: usize) -> bool {
         let (mut cache, name) = (AddressCache::default(), |n: usize| format!("{n:0length$}"));
         for name in (0..count).map(name) {
             cache.insert(&name, None, Destination::new(Kind::Queue, &*name).into());
@@ -49,8 +54,8 @@ mod tests {
     }
 
     #[test]
-    fn it_is_bounded_in_bytes() {
-        assert!(remembers(16_000, 30));
-        assert!(!remembers(2_000, 1024));
+    fn the_cache_is_bounded_in_bytes() {
+        assert!(keeps_first(16_000, 30));
+        assert!(!keeps_first(2_000, 1024));
     }
 }

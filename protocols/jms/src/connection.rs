@@ -1,4 +1,4 @@
-//! What the server needs of a protocol.
+//! The interface between the server and a protocol's state machine.
 
 use std::fmt;
 use std::time::Duration;
@@ -10,84 +10,88 @@ use crate::{
     Broker, DetachReason, Event, LoginRequest, LoginResult, Output, Refusal, Spool, Timestamp,
 };
 
-/// The broker's side of one connection, in one protocol. Owns no socket and reads no clock.
+/// The state machine of one connection in one protocol. It owns no socket and reads no clock.
 ///
-/// The server feeds it input and the router's events, and writes what it leaves in
-/// [`Context::output`], until it is [`Phase::Closed`]. The server also keeps the time: it sends
-/// heart-beats and gives up on a silent peer as [`Self::heartbeats`] says.
+/// The server passes it the bytes read from the socket and the router's events, and writes what it
+/// appends to [`Context::output`], until its phase is [`Phase::Closed`]. The server also runs the
+/// timers: it sends heart-beats and disconnects a silent peer according to [`Self::heartbeats`].
 pub trait Connection: Send {
-    /// Consumes every whole frame in `input`, leaving a partial one for the next call, at a cost
-    /// that does not grow with how often it is called on the same partial frame. A peer that
-    /// breaks the protocol gets its error, and the connection starts closing.
+    /// Consumes every complete frame in `input`, and leaves a partial frame for the next call. The
+    /// cost must not grow with the number of calls that see the same partial frame. If the peer
+    /// violates the protocol, it is sent an error and the connection starts closing.
     ///
-    /// A large message goes to [`Context::spool`] as it arrives, and frames behind it stay in
-    /// `input` until the spool has given it back.
+    /// A large message is moved to [`Context::spool`] as it arrives. The frames after it stay in
+    /// `input` until the spool has returned the complete message.
     ///
-    /// Only a [`IncomingMessage`](crate::Draft) may keep a slice of `input`: a slice pins the whole buffer.
+    /// Only an [`IncomingMessage`](crate::IncomingMessage) may keep a slice of `input`, because a
+    /// slice keeps the whole read buffer allocated.
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut);
 
-    /// The login that the last input made, once. No more is consumed until its verdict.
+    /// Takes the login request that the last input contained, if any. The connection consumes no
+    /// more input until [`Self::handle_login_result`] is called.
     fn poll_login(&mut self) -> Option<LoginRequest> {
         None
     }
 
-    /// Answers a login. Give it its input again afterwards.
+    /// Passes in the result of a login request. Call [`Self::handle_input`] again afterwards,
+    /// because frames may be waiting.
     fn handle_login_result(&mut self, _: &mut Context<'_>, _: LoginResult) {}
 
-    /// Turns the router's events into frames.
+    /// Handles the router's events, and writes the resulting frames.
     fn handle_events(&mut self, context: &mut Context<'_>, events: Drain<'_, Event>);
 
-    /// Starts closing for a reason of the server's own, which the peer is told.
+    /// Starts closing the connection on the server's initiative, and tells the peer the reason.
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal);
 
-    /// Writes the least that shows we are alive.
+    /// Writes one heart-beat.
     fn heart_beat(&mut self, output: &mut Output);
 
-    /// The heart-beats that were agreed.
+    /// Returns the negotiated heart-beat intervals.
     fn heartbeats(&self) -> Heartbeats;
 
-    /// How far along the connection is.
+    /// Returns the current phase of the connection.
     fn phase(&self) -> Phase<'_>;
 }
 
-/// What a [`Connection`] acts on during one call.
+/// Everything that a [`Connection`] can use during one call.
 pub struct Context<'a> {
-    /// The time, read once for the whole batch.
+    /// The current time, which is read once for a whole batch of input or events.
     pub now: Timestamp,
-    /// The router.
+    /// The connection's interface to the router.
     pub broker: &'a mut dyn Broker,
-    /// Bytes for the peer.
+    /// The buffer for bytes to write to the peer.
     pub output: &'a mut Output,
-    /// Keeps the messages that do not arrive in one piece.
+    /// Stores large messages while they are still arriving.
     pub spool: &'a mut dyn Spool,
 }
 
-/// The life of a connection.
+/// The phases that a connection goes through, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase<'a> {
-    /// The peer has not logged in yet.
+    /// The handshake is in progress, and the peer has not logged in yet.
     Greeting,
-    /// Frames flow.
+    /// The peer has logged in, and may send and receive messages.
     Open,
-    /// It takes no more input, and awaits confirmations that the peer is owed.
+    /// The connection takes no more input, and waits for confirmations that it must still send to
+    /// the peer.
     Closing,
-    /// Its last frame is in the output.
+    /// The connection has written its last frame to the output.
     Closed(&'a CloseReason),
 }
 
 /// Why a connection ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CloseReason {
-    /// The peer said goodbye, with the error that it gave, if any.
+    /// The peer closed the connection through the protocol, with this error text if it gave one.
     ClientClosed(Option<String>),
-    /// We told the peer why we would not go on.
+    /// The broker closed the connection, and told the peer why.
     Refused(Refusal),
-    /// The peer vanished, or fell silent.
+    /// The socket failed, or the peer stopped sending heart-beats.
     Lost(String),
 }
 
 impl CloseReason {
-    /// How the consumers that the protocol has not removed itself have left.
+    /// Returns the detach reason for the consumers that the protocol has not removed itself.
     pub fn detach_reason(&self) -> DetachReason {
         match self {
             Self::ClientClosed(_) | Self::Refused(_) => DetachReason::Unsure,
@@ -107,11 +111,11 @@ impl fmt::Display for CloseReason {
     }
 }
 
-/// The heart-beats of a connection, with any grace already included.
+/// The heart-beat intervals of a connection, including any grace period. `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Heartbeats {
-    /// How long we may stay silent.
+    /// The longest time that the broker may go without writing.
     pub send_within: Option<Duration>,
-    /// How long the peer may.
+    /// The longest time that the peer may go without writing.
     pub expect_within: Option<Duration>,
 }

@@ -1,11 +1,12 @@
-//! Queues and topics, by the one name that each has whatever a client called it.
+//! Queues and topics, identified by a canonical name that does not depend on how a client spelled
+//! the address.
 
 use std::fmt;
 use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-/// The four kinds of destination, each a namespace of its own.
+/// The four kinds of destination. Each kind has its own namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[expect(missing_docs, reason = "each is JMS's interface of that name")]
 pub enum Kind {
@@ -16,35 +17,36 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Whether every subscriber gets every message.
+    /// Returns whether this is a kind of topic, on which every subscriber gets every message.
     pub fn is_topic(self) -> bool {
         matches!(self, Self::Topic | Self::TemporaryTopic)
     }
 
-    /// Whether it lasts only as long as its creator's connection.
+    /// Returns whether the destination lasts only as long as the connection that created it.
     pub fn is_temporary(self) -> bool {
         matches!(self, Self::TemporaryQueue | Self::TemporaryTopic)
     }
 }
 
-/// A queue or topic by its canonical name. `Display` gives a spelling that parses back to it.
+/// A queue or topic, identified by its kind and canonical name. `Display` writes an address that
+/// parses back to the same destination.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Destination {
     kind: Kind,
     name: Arc<str>,
 }
 
-/// A word of a name that stands for others. Dots separate words.
+/// A wildcard in a destination's name. A name consists of words that are separated by dots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wildcard {
-    /// `*`
+    /// `*` matches exactly one word.
     OneWord,
-    /// `>` or `#`: no word, or any number.
+    /// `>` and `#` match zero or more words.
     AnyWords,
 }
 
 impl Wildcard {
-    /// The wildcard that `word` is, if any.
+    /// Returns the wildcard that `word` spells, if any.
     pub fn of(word: &str) -> Option<Self> {
         match word {
             "*" => Some(Self::OneWord),
@@ -54,45 +56,46 @@ impl Wildcard {
     }
 }
 
-/// Begins the names of topics on RabbitMQ exchanges other than `amq.topic`.
+/// The prefix of the names of topics on RabbitMQ exchanges other than `amq.topic`.
 pub(crate) const EXCHANGE: &str = "/exchange/";
-/// Its keys are the names of queues.
+/// The exchange whose routing keys are the names of queues.
 pub(crate) const DEFAULT_EXCHANGE: &str = "amq.default";
-/// Its keys are the names of ordinary topics.
+/// The exchange whose routing keys are the names of ordinary topics.
 pub(crate) const TOPIC_EXCHANGE: &str = "amq.topic";
-/// The one exchange that is known to ignore the key.
+/// The only exchange that is known to ignore the routing key.
 pub(crate) const FANOUT: &str = "amq.fanout";
 
 impl Destination {
-    /// Begins the name of a dead-letter queue.
+    /// The prefix of the name of every dead-letter queue (DLQ).
     pub const DEAD_LETTERS: &str = "DLQ.";
 
-    /// The destination of that kind and canonical name.
+    /// Creates a destination from its kind and canonical name.
     pub fn new(kind: Kind, name: impl Into<Arc<str>>) -> Self {
         Self { kind, name: name.into() }
     }
 
-    /// Its kind.
+    /// Returns the kind of destination.
     pub fn kind(&self) -> Kind {
         self.kind
     }
 
-    /// Its name, without any prefix.
+    /// Returns the canonical name, which has no prefix such as `/queue/`.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Whether the name has wildcards.
+    /// Returns whether the name contains a wildcard.
     pub fn is_pattern(&self) -> bool {
         self.name.split('.').any(|word| Wildcard::of(word).is_some())
     }
 
-    /// Whether it is a dead-letter queue.
+    /// Returns whether this is a dead-letter queue.
     pub fn holds_dead_letters(&self) -> bool {
         self.kind == Kind::Queue && self.name.starts_with(Self::DEAD_LETTERS)
     }
 
-    /// Whether it is a topic on a named exchange, which only patterns on that exchange match.
+    /// Returns whether this is a topic on a named RabbitMQ exchange. Only wildcards on the same
+    /// exchange match such a topic.
     pub fn is_on_exchange(&self) -> bool {
         self.kind == Kind::Topic && self.name.starts_with(EXCHANGE)
     }
@@ -118,14 +121,16 @@ impl fmt::Display for Destination {
     }
 }
 
-/// Whether a part of `name` would be read as syntax. A subscription or another target may follow.
+/// Returns whether part of `name` would be parsed as address syntax, including when a subscription
+/// or another target follows the name.
 fn is_ambiguous(name: &str) -> bool {
     name.contains([',', '%', '?'])
         || name.contains("::")
         || name.ends_with(|last: char| last == ':' || last.is_whitespace())
 }
 
-/// The exchange and the key that name this topic without an escape, if any do.
+/// Splits a topic's name into a RabbitMQ exchange and routing key, if the two can be written
+/// without escapes.
 fn exchange_and_key(topic: &str) -> Option<(&str, &str)> {
     let (exchange, rest) = topic.strip_prefix(EXCHANGE)?.split_once('/')?;
     let key = match rest {

@@ -1,3 +1,6 @@
+//! The [`Format`] trait, through which the broker reads a message in any protocol's encoding, and
+//! the types that it returns.
+
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 
@@ -5,18 +8,20 @@ use bytes::Bytes;
 
 use crate::{Id, IncomingMessage, Kind, Limits, Message, Refusal, Timestamp, Value};
 
-/// The content type of a serialized Java object, which nothing here ever deserializes.
+/// The content type of a serialized Java object. The broker never deserializes one.
 pub const SERIALIZED_OBJECT: &str = "application/x-java-serialized-object";
 
-/// How the bytes of one protocol's messages are read as the model.
+/// Reads the encoded messages of one protocol as JMS headers, properties and a body.
 ///
-/// A message was validated on arrival, so reading it cannot fail. Callers use the methods of
-/// [`Message`], which add what the broker has amended.
+/// A message is validated on arrival, so reading it cannot fail. Other code should call the methods
+/// of [`Message`], which also apply the broker's annotations.
 pub trait Format: Sync {
-    /// Names the format in the journal, so it never changes. STOMP has 1 to 15, AMQP 16 to 31.
+    /// Returns the number that identifies this format in the journal, which must never change.
+    /// STOMP uses 1 to 15, and AMQP uses 16 to 31.
     fn tag(&self) -> u8;
 
-    /// Whether the broker sets `JMSXUserID`. Otherwise it only checks what the sender has set.
+    /// Returns whether the broker sets `JMSXUserID` on messages in this format. Otherwise the
+    /// broker only checks the value that the sender set.
     fn is_signed_by_broker(&self) -> bool {
         false
     }
@@ -29,20 +34,21 @@ pub trait Format: Sync {
         now: Timestamp,
     ) -> Result<IncomingMessage, Refusal>;
 
-    /// Finds the parts of a stored message again; `None` if the bytes are not of this format.
+    /// Recomputes the [`Layout`] of a stored message. Returns `None` if the bytes are not in this
+    /// format.
     fn layout(&self, encoded: &[u8]) -> Option<Layout>;
 
-    /// The JMS headers that routing has no need of.
+    /// Decodes the JMS header fields that are not in [`Headers`](crate::Headers).
     fn fields<'a>(&self, message: &'a Message) -> Fields<'a>;
 
-    /// Shows `visit` each property once, in the sender's order, until it breaks.
+    /// Calls `visit` once for each property, in the sender's order, until it returns `Break`.
     fn properties<'a>(
         &self,
         message: &'a Message,
         visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
     );
 
-    /// The body, as the type in [`Headers::body_type`](crate::Headers::body_type).
+    /// Decodes the body as the type in [`Headers::body_type`](crate::Headers::body_type).
     fn body<'a>(&self, message: &'a Message) -> Body<'a>;
 }
 
@@ -59,14 +65,17 @@ impl Formats {
     }
 }
 
-/// What a format noted about a message on arrival, such as where its parts begin, so that it
-/// need not search for them again. Only that format knows the meaning. It is never stored.
+/// Offsets and flags that a format records when a message arrives, so that it need not parse the
+/// message again to find its parts. Only that format knows what they mean. A layout is never
+/// stored.
 pub type Layout = [u32; 6];
 
-/// The JMS headers that stay in the sender's bytes until someone asks.
+/// The JMS header fields that are decoded only on demand, by [`Message::fields`]. Those that
+/// routing needs for every message are in [`Headers`](crate::Headers).
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fields<'a> {
-    /// The id that the sender chose.
+    /// The message id that the sender chose. The broker's own id is a
+    /// [`MessageId`](crate::MessageId).
     pub message_id: Option<Id<'a>>,
     /// `JMSCorrelationID`.
     pub correlation_id: Option<Id<'a>>,
@@ -82,27 +91,29 @@ pub struct Fields<'a> {
     pub user_id: Option<Cow<'a, str>>,
     /// `JMSXGroupID`.
     pub group_id: Option<Cow<'a, str>>,
-    /// `JMSXGroupSeq`, which JMS makes an int and AMQP a uint with the same bits.
+    /// `JMSXGroupSeq`. It is an int in JMS, and a uint with the same bits in AMQP.
     pub group_sequence: Option<i32>,
 }
 
-/// Where replies go, as the sender spelled it.
+/// A reply-to address, as the sender spelled it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReplyTo<'a> {
-    /// Text for [`Address::parse`](crate::Address::parse), though a sender may write anything.
+    /// The text for [`Address::parse`](crate::Address::parse). It is not validated, so parsing may
+    /// fail.
     pub address: Cow<'a, str>,
-    /// What a bare name means, if the sender said.
+    /// The kind of destination that a name without a prefix means, if the sender specified it.
     pub kind: Option<Kind>,
 }
 
 /// An application property.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Property<'a> {
-    /// Its name.
+    /// The property's name.
     pub name: Cow<'a, str>,
-    /// Its value, of a simple type.
+    /// The property's value, which is never a list, map or other compound value.
     pub value: Value<'a>,
-    /// False for text whose sender named no type, which a selector may read as another.
+    /// Whether the sender declared the value's type. A selector may read an untyped string as a
+    /// number or a boolean.
     pub typed: bool,
 }
 
@@ -118,28 +129,29 @@ pub enum BodyType {
     Object,
 }
 
-/// A message's body. Octets borrow from [`Message::encoded`] unless they were in pieces.
+/// A decoded message body. Its bytes borrow from [`Message::encoded`], unless the body arrived in
+/// several pieces.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Body<'a> {
-    /// No body.
+    /// A plain JMS `Message`, which has no body.
     Message,
-    /// Valid UTF-8.
+    /// The body of a `TextMessage`, which is valid UTF-8.
     Text(Cow<'a, [u8]>),
-    /// Any octets.
+    /// The body of a `BytesMessage`.
     Bytes(Cow<'a, [u8]>),
-    /// Entries in the sender's order.
+    /// The entries of a `MapMessage`, in the sender's order.
     Map(Vec<(Value<'a>, Value<'a>)>),
-    /// Values in order.
+    /// The values of a `StreamMessage`.
     Stream(Vec<Value<'a>>),
-    /// An Object that holds a serialized Java object.
+    /// An `ObjectMessage` that holds a serialized Java object.
     Serialized(Cow<'a, [u8]>),
-    /// An Object that holds a typed value.
+    /// An `ObjectMessage` that holds a typed value.
     Object(Value<'a>),
 }
 
-/// Whether a body of this media type is UTF-8 text.
+/// Returns whether a body with this content type is UTF-8 text.
 pub fn is_textual(content_type: &str) -> bool {
-    // Most messages have one of these, which need no parsing.
+    // Most messages have one of these content types, which need no parsing.
     if matches!(content_type, "text/plain" | "text/plain;charset=utf-8" | "application/json") {
         return true;
     }

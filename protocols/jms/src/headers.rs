@@ -1,3 +1,6 @@
+//! The headers that routing needs, and the special properties that ask the broker for grouping,
+//! duplicate detection, last-value replacement or delayed delivery.
+
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::time::Duration;
@@ -10,24 +13,26 @@ const GROUP_ID: &str = "JMSXGroupID";
 const USER_ID: &str = "JMSXUserID";
 const ARTEMIS_GROUP_ID: &str = "_AMQ_GROUP_ID";
 
-/// What routing needs to know of every message, read once on arrival.
+/// The values that routing needs for every message. A protocol extracts them once, on arrival. The
+/// other JMS headers are in [`Fields`](crate::Fields).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Headers {
-    /// Which of the six JMS types the body is.
+    /// The JMS message type.
     pub body_type: BodyType,
-    /// The sender gave octets and said nothing of their type, so a policy may.
+    /// Whether the sender gave no content type or body type, in which case a policy may supply one.
     pub untyped: bool,
     /// Whether the message survives a restart.
     pub persistent: bool,
-    /// From 0 to [`Self::MAX_PRIORITY`].
+    /// The priority, from 0 to [`Self::MAX_PRIORITY`].
     pub priority: u8,
-    /// Whether the message may have any [`Keys`], or name a user.
+    /// Whether the message may have [`Keys`] or a `JMSXUserID`. If this is false, the router need
+    /// not decode the message to look for them.
     pub keyed: bool,
-    /// When the sender says it was sent.
+    /// The time at which the sender says that it sent the message.
     pub timestamp: Option<Timestamp>,
-    /// When it stops being worth delivering.
+    /// The time at which the message expires.
     pub expires: Option<Timestamp>,
-    /// When it starts being deliverable.
+    /// The time before which the message must not be delivered.
     pub deliver_at: Option<Timestamp>,
     /// Whether the sender gave a delay rather than a time. A step of the wall clock does not change
     /// how long a delay lasts. The journal does not store this field.
@@ -35,12 +40,12 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// The priority of a message that names none.
+    /// The priority of a message whose sender set none.
     pub const DEFAULT_PRIORITY: u8 = 4;
-    /// The most urgent priority.
+    /// The highest priority.
     pub const MAX_PRIORITY: u8 = 9;
 
-    /// The headers of a message that sets nothing else.
+    /// Creates the headers of a message that has the default priority, and no times or keys.
     pub fn new(body_type: BodyType, persistent: bool) -> Self {
         Self {
             body_type,
@@ -55,13 +60,17 @@ impl Headers {
         }
     }
 
-    /// Whether the message has expired.
+    /// Returns whether the message has expired at `now`.
     pub fn is_expired(&self, now: Timestamp) -> bool {
         self.expires.is_some_and(|expiry| expiry <= now)
     }
 
-    /// Takes in what a property asks of the broker. A protocol shows it each property of an
-    /// arriving message; `value` is called only for the few that ask for something.
+    /// Updates the headers if the property `name` has a special meaning, such as a delivery delay
+    /// or a group id. A protocol calls this for each property of an arriving message. `value` is
+    /// called only for the few properties whose value is needed.
+    ///
+    /// # Errors
+    /// A delay that is not a number is refused, and so is a request for repeated delivery.
     #[inline(always)]
     pub fn heed<'a>(
         &mut self,
@@ -71,14 +80,14 @@ impl Headers {
     ) -> Result<(), Refusal> {
         match name {
             [b'_' | b'A', b'A' | b'M', ..] | [b'J', b'M', ..] | [b'x', b'-', b'd', ..] => {}
-            // Any other may be the user's id behind padding.
+            // A name that starts with any other byte may be `JMSXUserID` with leading padding.
             [first, ..] if first.is_ascii_graphic() => return Ok(()),
             _ => {}
         }
-        self.heed_named(str::from_utf8(name).unwrap_or_default(), value, now)
+        self.apply_special_property(str::from_utf8(name).unwrap_or_default(), value, now)
     }
 
-    fn heed_named<'a>(
+    fn apply_special_property<'a>(
         &mut self,
         name: &str,
         value: impl FnOnce() -> Value<'a>,
@@ -86,7 +95,7 @@ impl Headers {
     ) -> Result<(), Refusal> {
         match name {
             DUPLICATE_ID | LAST_VALUE_NAME | GROUP_ID | ARTEMIS_GROUP_ID => self.keyed = true,
-            _ if names_the_user(name) => self.keyed = true,
+            _ if is_user_id_name(name) => self.keyed = true,
             "AMQ_SCHEDULED_DELAY" | "x-delay" => {
                 let delay = millis(name, &value())?.max(0).unsigned_abs();
                 self.delay_until(Some(now + Duration::from_millis(delay)), true);
@@ -103,7 +112,7 @@ impl Headers {
         Ok(())
     }
 
-    /// Keeps the latest of the delivery times that a message asks for.
+    /// Sets the delivery time, unless the message has already asked for a later one.
     fn delay_until(&mut self, time: Option<Timestamp>, is_relative: bool) {
         if time > self.deliver_at {
             (self.deliver_at, self.is_delay_relative) = (time, is_relative);
@@ -118,38 +127,44 @@ fn millis(name: &str, value: &Value<'_>) -> Result<i64, Refusal> {
     })
 }
 
-/// The values by which a message relates to others.
+/// The keys that relate a message to other messages.
 #[derive(Debug, Default, PartialEq)]
 pub struct Keys<'a> {
-    /// Messages of one group go to one consumer, in order.
+    /// The message group. All messages of a group go to one consumer, in order.
     pub group: Option<Cow<'a, str>>,
-    /// The last message of its group, after which any consumer may take the group over.
+    /// Whether this is the last message of its group, after which any consumer may be given the
+    /// group.
     pub closes_group: bool,
-    /// A message that repeats this is not stored again.
+    /// The id for duplicate detection. A later message with the same id is not stored.
     pub duplicate_id: Option<Cow<'a, str>>,
-    /// A message replaces the waiting one of this name.
+    /// The last-value key. The message replaces a waiting message that has the same key.
     pub last_value_name: Option<Cow<'a, str>>,
 }
 
-/// Some STOMP clients trim the names of headers.
+/// Returns whether a consumer could read this property name as `JMSXUserID`. Some STOMP clients
+/// trim header names, so padding is ignored.
 #[inline]
-fn names_the_user(property: &str) -> bool {
-    let is_padding = |it: char| it.is_whitespace() || it.is_control() || it == '\u{feff}';
+fn is_user_id_name(property: &str) -> bool {
+    let is_padding = |character: char| {
+        character.is_whitespace() || character.is_control() || character == '\u{feff}'
+    };
     property.len() >= USER_ID.len() && property.trim_matches(is_padding) == USER_ID
 }
 
 impl Message {
-    /// Whom a consumer may take for its sender: by the header, or by a property of the same name.
+    /// Returns every user name that a consumer could take for the sender's: the `JMSXUserID`
+    /// header, and the value of any property with that name.
     pub fn claimed_users(&self) -> impl Iterator<Item = String> + use<> {
         let mut users = Vec::from_iter(self.fields().user_id.map(String::from));
         self.properties(|property| {
-            users.extend(names_the_user(&property.name).then(|| property.value.to_string()));
+            users.extend(is_user_id_name(&property.name).then(|| property.value.to_string()));
             ControlFlow::Continue(())
         });
         users.into_iter()
     }
 
-    /// The message's keys. They are text, so that they compare equal across protocols.
+    /// Decodes the message's keys. They are converted to text, so that they compare equal across
+    /// protocols.
     pub fn keys(&self) -> Keys<'_> {
         if !self.headers().keyed {
             return Keys::default();
@@ -174,7 +189,7 @@ impl Message {
             };
             ControlFlow::Continue(())
         });
-        // Programs that always set a key leave it blank to mean none.
+        // Programs that always set a key use the empty string to mean that there is none.
         for key in [&mut keys.group, &mut keys.duplicate_id, &mut keys.last_value_name] {
             key.take_if(|text| text.is_empty());
         }

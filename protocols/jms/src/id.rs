@@ -1,56 +1,61 @@
+//! Message ids: the one that the broker assigns, and those that senders choose.
+
 use std::borrow::Cow;
 use std::fmt;
 
 use uuid::Uuid;
 
-const OURS: &str = "ID:ferrymq-";
+const BROKER_PREFIX: &str = "ID:ferrymq-";
 const UUID: &str = "ID:AMQP_UUID:";
 const ULONG: &str = "ID:AMQP_ULONG:";
 const BINARY: &str = "ID:AMQP_BINARY:";
 const STRING: &str = "ID:AMQP_STRING:";
 const NO_PREFIX: &str = "ID:AMQP_NO_PREFIX:";
 
-/// The broker's own id for a message, unique across restarts.
+/// The id that the broker assigns to a message. It is unique across restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MessageId {
-    /// The start of the broker that took the message in.
+    /// Identifies the run of the broker that received the message.
     pub epoch: u64,
-    /// Unique within the epoch.
+    /// A number that is unique within the epoch.
     pub serial: u64,
 }
 
 impl MessageId {
-    /// Stands between our id and the sender's [`Id`], where the text of one carries the other.
-    pub const CARRIES: char = '/';
+    /// Separates the broker's id from the sender's [`Id`] when one text holds both.
+    pub const SEPARATOR: char = '/';
 
-    /// The bits of a serial from this one up stand for the node that gave it.
+    /// The bits of a serial from this position up identify the node that assigned it.
     pub const NODE_SHIFT: u32 = 40;
 
-    /// Tells apart the ids of the nodes of a network. It is zero for a broker that is none.
+    /// Returns the bits that identify the node that assigned this id. They are zero for a broker
+    /// that is not part of a network.
     pub fn node(self) -> u64 {
         self.serial >> Self::NODE_SHIFT
     }
 
-    /// Reads our id, and the text of the sender's if it is carried.
+    /// Parses the text form of the broker's id. Also returns the text of the sender's id, if that
+    /// is appended.
     pub fn parse(text: &str) -> Option<(Self, Option<&str>)> {
-        let (epoch, rest) = text.strip_prefix(OURS)?.split_once('-')?;
-        let (serial, carried) =
-            rest.split_once(Self::CARRIES).map_or((rest, None), |(ours, id)| (ours, Some(id)));
-        Some((Self { epoch: epoch.parse().ok()?, serial: serial.parse().ok()? }, carried))
+        let (epoch, rest) = text.strip_prefix(BROKER_PREFIX)?.split_once('-')?;
+        let (serial, senders_id) = rest
+            .split_once(Self::SEPARATOR)
+            .map_or((rest, None), |(broker_id, id)| (broker_id, Some(id)));
+        Some((Self { epoch: epoch.parse().ok()?, serial: serial.parse().ok()? }, senders_id))
     }
 
-    /// Hands over the text form piece by piece, which is much quicker than `Display`.
+    /// Passes the text form to `write` in pieces, which is much faster than `Display`.
     #[inline]
     pub fn write(self, mut write: impl FnMut(&str)) {
         write("ID:");
-        self.write_rest(write);
+        self.write_without_prefix(write);
     }
 
-    /// The same, after the `ID:` that JMS has every id begin with.
+    /// Like [`Self::write`], but leaves out the `ID:` prefix that JMS requires of every id.
     #[inline(always)]
-    pub fn write_rest(self, mut write: impl FnMut(&str)) {
+    pub fn write_without_prefix(self, mut write: impl FnMut(&str)) {
         let mut digits = itoa::Buffer::new();
-        write(&OURS["ID:".len()..]);
+        write(&BROKER_PREFIX["ID:".len()..]);
         write(digits.format(self.epoch));
         write("-");
         write(digits.format(self.serial));
@@ -67,7 +72,8 @@ impl fmt::Display for MessageId {
 
 /// A message id or correlation id that a sender chose.
 ///
-/// Its text form, from `Display`, is the plain string or a prefixed form that keeps the type.
+/// `Display` writes a string id as it is, and the other types with a prefix that preserves the
+/// type.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the variants are AMQP's four types of id")]
 pub enum Id<'a> {
@@ -78,18 +84,17 @@ pub enum Id<'a> {
 }
 
 impl<'a> Id<'a> {
-    /// Reads the text form. A [`MessageId`] that carries a sender's id stands for that id, so a
-    /// responder may copy either into its correlation id.
+    /// Parses the text form. A [`MessageId`] with a sender's id appended parses as the sender's id,
+    /// so a responder may copy either of them into its correlation id.
     pub fn from_text(text: Cow<'a, str>) -> Self {
         Self::from_prefixed(&text).unwrap_or(Self::String(text))
     }
 
-    /// The id that `text` stands for, unless that is `text` itself.
+    /// Parses a text form that has a prefix. Returns `None` if `text` is an ordinary string id.
     fn from_prefixed(text: &str) -> Option<Id<'static>> {
         match MessageId::parse(text) {
-            Some((_, Some(carried))) => {
-                Self::from_typed(carried).or_else(|| Some(Id::String(carried.to_owned().into())))
-            }
+            Some((_, Some(senders_id))) => Self::from_typed(senders_id)
+                .or_else(|| Some(Id::String(senders_id.to_owned().into()))),
             _ => Self::from_typed(text),
         }
     }
@@ -105,11 +110,12 @@ impl<'a> Id<'a> {
         } else {
             Id::Binary(hex::decode(text.strip_prefix(BINARY)?).ok()?.into())
         };
-        // Another spelling of the same value would come back changed, so it stays a string.
+        // A non-canonical spelling, such as a number with a leading zero, would change in a round
+        // trip, so it stays a string.
         (id.to_string() == text).then_some(id)
     }
 
-    /// What a JMS client shows as `JMSMessageID`.
+    /// Returns the text that a JMS client reports as `JMSMessageID`.
     pub fn as_jms_message_id(&self) -> Cow<'_, str> {
         match self {
             Self::String(text) if !text.starts_with("ID:") => format!("{NO_PREFIX}{text}").into(),
@@ -117,7 +123,7 @@ impl<'a> Id<'a> {
         }
     }
 
-    /// What a JMS client shows as `JMSCorrelationID`.
+    /// Returns the text that a JMS client reports as `JMSCorrelationID`.
     pub fn as_jms_correlation_id(&self) -> Cow<'_, str> {
         let reserved = [UUID, ULONG, BINARY, STRING, NO_PREFIX];
         match self {
@@ -149,8 +155,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_id_regains_its_type_from_its_own_text_or_from_ours() {
-        let ours = MessageId { epoch: 7, serial: 9 };
+    fn an_id_keeps_its_type_in_text_form_and_after_a_broker_id() {
+        let broker_id = MessageId { epoch: 7, serial: 9 };
         for (id, text) in [
             (Id::String("order/1".into()), "order/1"),
             (Id::Ulong(42), "ID:AMQP_ULONG:42"),
@@ -163,9 +169,9 @@ mod tests {
         ] {
             assert_eq!(id.to_string(), text);
             assert_eq!(Id::from_text(text.into()), id);
-            let carrying = format!("{ours}{}{id}", MessageId::CARRIES);
-            assert_eq!(MessageId::parse(&carrying), Some((ours, Some(text))));
-            assert_eq!(Id::from_text(carrying.into()), id);
+            let combined = format!("{broker_id}{}{id}", MessageId::SEPARATOR);
+            assert_eq!(MessageId::parse(&combined), Some((broker_id, Some(text))));
+            assert_eq!(Id::from_text(combined.into()), id);
         }
     }
 }

@@ -1,45 +1,46 @@
-//! What passes between a connection and whoever checks its login.
+//! The requests and results that pass between a connection and the authenticator.
 
 use std::fmt;
 
 use crate::Refusal;
 
-/// What a client says of itself. Its connection takes no input until the [`LoginResult`].
+/// The credentials that a client presents. Its connection takes no input until it gets the
+/// [`LoginResult`].
 pub enum LoginRequest {
-    /// Nothing: it gave no login, or skipped SASL.
+    /// The client gave no credentials, or skipped SASL.
     Unnamed,
-    /// A name and a password.
+    /// The client gave a user name and a password.
     Password {
-        /// The name.
+        /// The user name.
         user: String,
-        /// The password, in each of the ways that it can be read.
+        /// Each possible decoding of the password. Some STOMP clients escape it, and others do not.
         readings: Vec<String>,
     },
-    /// The start of a SASL exchange.
+    /// The client starts a SASL exchange.
     Sasl {
-        /// The mechanism that it picked.
+        /// The SASL mechanism that the client chose.
         mechanism: String,
-        /// Its initial response.
+        /// The client's initial response, if it sent one.
         response: Option<Vec<u8>>,
     },
-    /// The answer to a [`LoginResult::Challenge`].
+    /// The client answers a [`LoginResult::Challenge`].
     Response(Vec<u8>),
 }
 
-/// The answer to an [`LoginRequest`].
+/// The authenticator's answer to a [`LoginRequest`].
 #[derive(Debug)]
 pub enum LoginResult {
-    /// The SASL exchange goes on.
+    /// The SASL exchange continues with this challenge.
     Challenge(Vec<u8>),
-    /// It is in, with SASL's last word to it, if there is one.
+    /// The login succeeded. The bytes are SASL's additional data for the client, and may be empty.
     Admitted(Vec<u8>),
-    /// It is not.
+    /// The login failed.
     Denied(Refusal),
 }
 
-/// Shows no secret.
+/// Prints no fields, so that credentials never reach a log.
 impl fmt::Debug for LoginRequest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Attempt").finish_non_exhaustive()
+        f.debug_tuple("LoginRequest").finish_non_exhaustive()
     }
 }

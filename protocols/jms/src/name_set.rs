@@ -1,30 +1,32 @@
+//! A small set for detecting duplicate property names.
+
 use std::hash::BuildHasher;
 
 use foldhash::HashSet;
 use foldhash::fast::FixedState;
 
-/// Finds a property that is given twice. For as many as most messages have, it allocates nothing,
-/// and seldom compares two names.
+/// A set of names for detecting a property that is given twice. For the number of properties that
+/// most messages have, it does not allocate and seldom compares two names.
 #[derive(Default)]
 pub struct NameSet<'a> {
-    /// One bit for the hash of each of the few.
+    /// A Bloom filter over `inline`, with one bit set for the hash of each name.
     hashes: [u64; 8],
-    few: [&'a [u8]; 24],
+    inline: [&'a [u8]; 24],
     count: usize,
-    more: Option<HashSet<&'a [u8]>>,
+    overflow: Option<HashSet<&'a [u8]>>,
 }
 
 impl<'a> NameSet<'a> {
-    /// Whether the name is new.
+    /// Adds a name, and returns whether it was not in the set yet.
     #[inline(always)]
     pub fn insert(&mut self, name: &'a [u8]) -> bool {
         let hash = FixedState::default().hash_one(name);
         let (word, bit) = (&mut self.hashes[(hash >> 61) as usize], 1 << (hash % 64));
-        if *word & bit != 0 && self.few[..self.count].contains(&name) {
+        if *word & bit != 0 && self.inline[..self.count].contains(&name) {
             return false;
         }
-        let Some(slot) = self.few.get_mut(self.count) else {
-            return self.more.get_or_insert_default().insert(name);
+        let Some(slot) = self.inline.get_mut(self.count) else {
+            return self.overflow.get_or_insert_default().insert(name);
         };
         (*slot, *word) = (name, *word | bit);
         self.count += 1;

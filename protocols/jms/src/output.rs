@@ -1,3 +1,6 @@
+//! The buffer of bytes that a connection has produced and the server has not yet written to the
+//! socket.
+
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -7,54 +10,57 @@ use bytes::{Buf, Bytes};
 
 use crate::{ConsumerId, Message, Tag};
 
-/// From this size, a body is written from where it lies. Below it, the kernel's cost for one more
-/// piece in a vectored write is higher than that of a copy.
-const SHARE_FROM: usize = 2048;
+/// A body of at least this size is written from the message's own buffer, without a copy. For a
+/// smaller body, one more slice in a vectored write costs the kernel more than a copy does.
+const MIN_SHARED_BODY: usize = 2048;
 
-/// From this size, a message counts until it is written. Smaller ones are part of a write's batch.
-const KEEP_FROM: usize = 1 << 20;
+/// A message of at least this size stays charged to the memory limit until it is written. Smaller
+/// messages are bounded by the size of a write batch.
+const MIN_RETAINED_MESSAGE: usize = 1 << 20;
 
+/// The capacity of the largest buffer that a thread keeps for reuse.
 const MAX_SPARE: usize = 2 << 20;
 
 thread_local! {
     static SPARE: Cell<Vec<u8>> = Cell::default();
 }
 
-/// Bytes on their way to a peer: frames in one buffer, with large bodies spliced in uncopied.
+/// The bytes that wait to be written to a peer. Frames are in one buffer, and large bodies are
+/// spliced in without being copied.
 ///
-/// Protocols append to it; the server takes from it as a [`Buf`], with vectored writes.
+/// Protocols append to it. The server reads it as a [`Buf`], with vectored writes.
 #[derive(Debug, Default)]
 pub struct Output {
     frames: Vec<u8>,
-    /// How much of `frames` is written.
+    /// The number of bytes of `frames` that have been written.
     cursor: usize,
-    /// Bodies, each with the offset in `frames` before which it goes.
+    /// The shared bodies, each with the offset in `frames` at which it is inserted.
     splices: VecDeque<(usize, Bytes)>,
     spliced_bytes: usize,
-    /// All bytes ever written.
+    /// The total number of bytes written so far.
     written: u64,
-    /// Deliveries, each with the value of `written` at which it has left.
-    departures: VecDeque<(u64, ConsumerId, Tag)>,
-    /// Large messages, likewise.
-    kept: VecDeque<(u64, Message)>,
-    /// The value of `written` at the end of each frame, for a transport that keeps frames apart.
+    /// The deliveries to settle on write, each with the value that `written` must reach first.
+    auto_acks: VecDeque<(u64, ConsumerId, Tag)>,
+    /// The large messages to keep alive, each with the value that `written` must reach first.
+    retained: VecDeque<(u64, Message)>,
+    /// The value of `written` at the end of each frame, if the transport needs frame boundaries.
     frame_ends: Option<VecDeque<u64>>,
     /// The largest frame that the peer accepts, if its protocol has such a limit.
     max_frame_size: Option<usize>,
 }
 
 impl Output {
-    /// The buffer to append frames to. What a caller appends it may patch or truncate again, until
-    /// it calls another method.
+    /// Returns the buffer to append frames to. The caller may patch or truncate what it has
+    /// appended until it calls another method.
     #[inline]
     pub fn frames(&mut self) -> &mut Vec<u8> {
         &mut self.frames
     }
 
-    /// Appends `part`, without a copy if it is large and lies within `owner`.
+    /// Appends `part`. It is shared and not copied if it is large and lies within `owner`.
     #[inline]
     pub fn share(&mut self, owner: &Bytes, part: &[u8]) {
-        if part.len() >= SHARE_FROM && owner.as_ptr_range().contains(&part.as_ptr()) {
+        if part.len() >= MIN_SHARED_BODY && owner.as_ptr_range().contains(&part.as_ptr()) {
             self.spliced_bytes += part.len();
             self.splices.push_back((self.frames.len(), owner.slice_ref(part)));
         } else {
@@ -62,33 +68,35 @@ impl Output {
         }
     }
 
-    /// Says that `message` has just been appended. A large one is kept until that is written, so
-    /// that its [`MemoryHandle`](crate::Hold) lasts as long as its bytes.
+    /// Keeps a large `message`, which has just been appended, alive until it is written. Its
+    /// [`MemoryHandle`](crate::MemoryHandle) then lasts as long as its bytes do.
     #[inline]
     pub fn keep(&mut self, message: &Message) {
-        if message.encoded().len() >= KEEP_FROM {
-            self.kept.push_back((self.end(), message.clone()));
+        if message.encoded().len() >= MIN_RETAINED_MESSAGE {
+            self.retained.push_back((self.end(), message.clone()));
         }
     }
 
-    /// Where the first message that is kept ends, in all that was ever appended.
+    /// Returns the position in the output stream at which the oldest retained message ends.
     pub fn first_kept(&self) -> Option<u64> {
-        self.kept.front().map(|(end, _)| *end)
+        self.retained.front().map(|(end, _)| *end)
     }
 
-    /// Has [`Self::end_frame`] take note from now on.
+    /// Makes [`Self::end_frame`] record frame boundaries from now on.
     pub fn keep_frame_ends(&mut self) {
         self.frame_ends.get_or_insert_default();
     }
 
-    /// Says that a frame is complete, in a protocol whose clients want one in each WebSocket message.
+    /// Marks the end of a frame. A protocol calls this if its clients expect one frame in each
+    /// WebSocket message.
     #[inline]
     pub fn end_frame(&mut self) {
         let end = self.end();
         self.frame_ends.iter_mut().for_each(|ends| ends.push_back(end));
     }
 
-    /// The size of the first frame, if its end was noted. Each is told once.
+    /// Removes the oldest recorded frame boundary, and returns the number of unwritten bytes before
+    /// it.
     pub fn next_frame(&mut self) -> Option<usize> {
         Some((self.frame_ends.as_mut()?.pop_front()? - self.written) as usize)
     }
@@ -99,12 +107,12 @@ impl Output {
         self.max_frame_size = Some(size);
     }
 
-    /// The limit that [`Self::set_max_frame_size`] last set.
+    /// Returns the limit that [`Self::set_max_frame_size`] last set.
     pub fn max_frame_size(&self) -> Option<usize> {
         self.max_frame_size
     }
 
-    /// Whether the first `size` bytes are UTF-8.
+    /// Returns whether the first `size` unwritten bytes are valid UTF-8.
     pub fn starts_with_text(&self, mut size: usize) -> bool {
         let mut pieces = self.pieces().map_while(|piece| {
             let part = &piece[..piece.len().min(size)];
@@ -114,41 +122,44 @@ impl Output {
         pieces.all(|piece| str::from_utf8(piece).is_ok())
     }
 
-    /// Has a delivery accepted once all that was appended so far is written to the socket.
+    /// Arranges for a delivery to be acknowledged once everything appended so far has been written
+    /// to the socket.
     #[inline]
     pub fn settle_when_written(&mut self, consumer: ConsumerId, tag: Tag) {
-        self.departures.push_back((self.end(), consumer, tag));
+        self.auto_acks.push_back((self.end(), consumer, tag));
     }
 
-    /// The next run of deliveries that [`Self::settle_when_written`] named and that are written.
+    /// Removes and returns the next range of consecutive deliveries that were passed to
+    /// [`Self::settle_when_written`] and have now been written.
     pub fn pop_written(&mut self) -> Option<(ConsumerId, Range<Tag>)> {
         let written = self.written;
-        let (_, consumer, first) = self.departures.pop_front_if(|(at, ..)| *at <= written)?;
+        let (_, consumer, first) = self.auto_acks.pop_front_if(|(at, ..)| *at <= written)?;
         let mut tags = first..first + 1;
-        while let Some((_, _, tag)) = self.departures.pop_front_if(|(at, whose, tag)| {
-            *at <= written && (*whose, *tag) == (consumer, tags.end)
+        while let Some((_, _, tag)) = self.auto_acks.pop_front_if(|(at, other, tag)| {
+            *at <= written && (*other, *tag) == (consumer, tags.end)
         }) {
             tags.end = tag + 1;
         }
         Some((consumer, tags))
     }
 
-    /// The unwritten bytes that are held here, rather than shared with a message.
+    /// Returns the number of unwritten bytes in the frame buffer, which excludes shared bodies.
     pub fn buffered(&self) -> usize {
         self.frames.len() - self.cursor
     }
 
-    /// Borrows this thread's spare buffer, if it has none, for a batch that may be large. That one is
-    /// still in the processor's cache, and has no need to grow.
+    /// Takes this thread's spare buffer if the output has no buffer yet. Call this before a batch
+    /// that may be large: the spare buffer is still in the processor's cache, and need not grow.
     pub fn prepare(&mut self) {
         if self.frames.capacity() == 0 {
             self.frames = SPARE.take();
         }
     }
 
-    /// Gives back its memory, if all is written and settled.
+    /// Frees the output's memory if everything has been written and settled. The frame buffer
+    /// becomes this thread's spare, unless it is too large.
     pub fn release(&mut self) {
-        if !self.has_remaining() && self.departures.is_empty() {
+        if !self.has_remaining() && self.auto_acks.is_empty() {
             let Self { frames, frame_ends, max_frame_size, .. } = std::mem::take(self);
             self.max_frame_size = max_frame_size;
             self.frame_ends = frame_ends.map(|_| VecDeque::new());
@@ -158,11 +169,13 @@ impl Output {
         }
     }
 
+    /// Returns the position in the output stream after the last appended byte.
     #[inline]
     fn end(&self) -> u64 {
         self.written + self.remaining() as u64
     }
 
+    /// Returns the unwritten bytes in order, as slices of the frame buffer and shared bodies.
     fn pieces(&self) -> impl Iterator<Item = &[u8]> {
         let tail = self.splices.back().map_or(self.cursor, |(offset, _)| *offset);
         let mut from = self.cursor;
@@ -175,7 +188,8 @@ impl Output {
             .filter(|piece| !piece.is_empty())
     }
 
-    /// Drops written frames once they outweigh the rest, so that moving the rest is amortized.
+    /// Removes the written bytes from the frame buffer once they outnumber the unwritten ones, so
+    /// that the cost of moving the rest is amortized.
     fn reclaim(&mut self) {
         if self.cursor >= self.buffered() + self.splices.len() {
             self.frames.drain(..self.cursor);
@@ -206,7 +220,10 @@ impl Buf for Output {
     }
 
     fn advance(&mut self, mut count: usize) {
-        assert!(count <= self.remaining(), "more was written than there is");
+        assert!(
+            count <= self.remaining(),
+            "the bytes written do not exceed the bytes in the output"
+        );
         self.written += count as u64;
         while let Some((offset, body)) = self.splices.front_mut() {
             let of_frames = count.min(*offset - self.cursor);
@@ -221,7 +238,7 @@ impl Buf for Output {
             self.splices.pop_front();
         }
         self.cursor += count;
-        while self.kept.pop_front_if(|(end, _)| *end <= self.written).is_some() {}
+        while self.retained.pop_front_if(|(end, _)| *end <= self.written).is_some() {}
         self.reclaim();
     }
 }
@@ -238,7 +255,7 @@ mod tests {
 
         #[test]
         fn bytes_leave_in_order_and_deliveries_settle_only_after_them(
-            steps in prop::collection::vec((0..3 * SHARE_FROM, 0..4 * SHARE_FROM), 1..20),
+            steps in prop::collection::vec((0..3 * MIN_SHARED_BODY, 0..4 * MIN_SHARED_BODY), 1..20),
         ) {
             let mut output = Output::default();
             let (mut expected, mut sent, mut ends, mut settled) = (vec![], vec![], vec![], 0);

@@ -1,35 +1,38 @@
-/// Why the broker will not do what a peer asked. Each protocol words it as its own error.
+//! The error type for everything that the broker refuses to do.
+
+/// The reason why the broker will not do what a peer asked. Each protocol maps it to its own kind
+/// of error.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
 pub struct Refusal {
-    /// The kind of cause, for programs.
+    /// The category of the error, which determines the protocol's error code.
     pub condition: Condition,
-    /// The cause, for people. It quotes a peer's text with `{:?}`.
+    /// A human-readable reason. Any text that came from a peer is quoted with `{:?}`.
     pub reason: String,
 }
 
-/// The kinds of [`Refusal`].
+/// The categories of [`Refusal`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// The bytes do not follow the protocol.
     Malformed,
-    /// A well-formed value makes no sense: a name, a selector, a header.
+    /// A value such as a name, a selector or a header is well-formed but not valid.
     Invalid,
-    /// We know what is meant, and do not do it.
+    /// The broker understands the request, but does not support it.
     Unsupported,
     /// The message is larger than [`Limits::message_size`](crate::Limits::message_size).
     TooLarge,
-    /// Any other limit is reached.
+    /// A limit other than the message size has been reached.
     LimitExceeded,
-    /// There is no such subscription.
+    /// The subscription does not exist.
     NotFound,
     /// The temporary destination or subscription has been deleted.
     Gone,
-    /// It belongs to someone else.
+    /// The client lacks the permission, or the resource belongs to someone else.
     Forbidden,
-    /// Someone else is using it.
+    /// Another client is using the resource.
     Locked,
-    /// The same client has taken it over, on another connection.
+    /// The same client has taken the resource over on another connection.
     TakenOver,
     /// Another connection holds the client id.
     ClientIdInUse,
@@ -44,7 +47,7 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// A refusal of this kind.
+    /// Creates a refusal with this condition and the given reason.
     #[cold]
     pub fn because(self, reason: impl Into<String>) -> Refusal {
         Refusal { condition: self, reason: reason.into() }

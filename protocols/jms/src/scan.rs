@@ -1,11 +1,12 @@
-//! Searches of short text, such as a header. For so few bytes, a call to `memchr` or to the
-//! standard library takes longer than the search.
+//! Fast searches in short text, such as a header. For so few bytes, the overhead of calling
+//! `memchr` or the standard library exceeds the cost of the search.
 
 use wide::u8x16;
 
 const WIDTH: usize = 16;
 
-/// The index of the first of `needles` at `from` or later. It may look at bytes before that.
+/// Returns the index of the first byte at or after `from` that is one of `needles`. It may read
+/// bytes before `from`.
 #[inline(always)]
 pub fn find<const N: usize>(bytes: &[u8], mut from: usize, needles: [u8; N]) -> Option<usize> {
     let matches = |block: &[u8; WIDTH]| {
@@ -26,7 +27,7 @@ pub fn find<const N: usize>(bytes: &[u8], mut from: usize, needles: [u8; N]) -> 
     }
 }
 
-/// Whether all of `bytes` are ASCII.
+/// Returns whether all of `bytes` are ASCII.
 #[inline(always)]
 pub fn is_ascii(bytes: &[u8]) -> bool {
     match (bytes.first_chunk(), bytes.last_chunk()) {
@@ -50,7 +51,7 @@ mod tests {
         })]
 
         #[test]
-        fn they_agree_with_a_plain_loop(text in "[a-z]{0,20}[:\né]?[a-z:]{0,30}", from in 0..60usize) {
+        fn the_searches_agree_with_a_plain_loop(text in "[a-z]{0,20}[:\né]?[a-z:]{0,30}", from in 0..60usize) {
             let bytes = text.as_bytes();
             let plain = (from..bytes.len()).find(|at| matches!(bytes[*at], b':' | b'\n'));
             prop_assert_eq!(find(bytes, from, [b':', b'\n']), plain);

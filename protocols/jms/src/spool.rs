@@ -1,4 +1,4 @@
-//! Where a message waits for the rest of its bytes.
+//! The interface to the spool, which stores large messages while they are still arriving.
 
 use std::fmt::Debug;
 use std::task::Poll;
@@ -7,26 +7,29 @@ use bytes::Bytes;
 
 use crate::Refusal;
 
-/// Keeps half-received messages, so that a protocol need not know whether they are in memory.
+/// Stores partly received messages, so that a protocol need not know whether they are in memory or
+/// on disk.
 pub trait Spool {
-    /// Starts a message, with the size that its sender claims for it, or that is likely.
+    /// Starts a new message. `claimed` is the size that the sender announced, or an estimate.
     fn begin(&mut self, claimed: Option<usize>) -> Box<dyn PartialMessage>;
 }
 
-/// A message of which some bytes have arrived. To drop it is to discard them.
+/// A partly received message. Dropping it discards the bytes received so far.
 pub trait PartialMessage: Debug + Send {
-    /// Adds the next bytes, once they are known to be within the limit on a message's size.
-    /// If they cannot be kept, [`Self::finish`] says why.
+    /// Appends the next bytes. The caller has already checked them against the message size limit.
+    /// If they cannot be stored, [`Self::finish`] reports the error.
     fn append(&mut self, piece: &[u8]);
 
-    /// All of the message, or why it is refused.
+    /// Returns the complete message, or the reason why it is refused.
     ///
-    /// While this is pending, the protocol consumes no more input, and asks again each time that
-    /// it is given any. The server reads no more, and gives it the same input when it is time.
+    /// While the result is pending, the protocol consumes no more input, and calls this again
+    /// whenever it is given input. The server stops reading from the socket, and passes the same
+    /// input again once the message is ready.
     fn finish(&mut self) -> Poll<Result<Bytes, Refusal>>;
 }
 
-/// A spool for clients, which has no budget and never waits.
+/// A spool that keeps messages on the heap, has no memory limit and never waits. It is meant for
+/// clients.
 #[derive(Debug)]
 pub struct HeapSpool;
 

@@ -1,29 +1,33 @@
+//! The request that creates a consumer, and the names of subscriptions.
+
 use std::sync::Arc;
 
 use crate::{Address, Selector};
 
-/// A request to consume.
+/// A request to create a consumer.
 #[derive(Clone, Debug)]
 pub struct Subscribe {
-    /// A queue, a subscription such as `t::q`, or one or more topics, with wildcards.
+    /// The source: a queue, a subscription such as `t::q`, or one or more topics, which may have
+    /// wildcards.
     pub address: Address,
-    /// Which messages are wanted.
+    /// If set, the consumer gets only the messages that match this selector.
     pub selector: Option<Selector>,
-    /// Leaves out what this client itself publishes to a topic.
+    /// Whether to leave out the messages that this client itself publishes to the topic.
     pub no_local: bool,
-    /// The subscription on a topic, if it outlives this consumer or is shared with others.
+    /// The topic subscription to use, if it is durable or shared.
     pub named: Option<NamedSubscription>,
-    /// How it shares the messages with other consumers.
+    /// How the consumer shares the messages with other consumers.
     pub access: Access,
-    /// How many messages it takes at a time.
+    /// The consumer's flow control.
     pub flow: Flow,
-    /// Deliveries need no acknowledgement: each is settled once written to the socket, through
-    /// [`Output::settle_when_written`](crate::Output::settle_when_written).
+    /// Whether deliveries are acknowledged automatically once they are written to the socket,
+    /// through [`Output::settle_when_written`](crate::Output::settle_when_written).
     pub settle_on_write: bool,
 }
 
 impl Subscribe {
-    /// A plain, acknowledging consumer.
+    /// Creates the request for an ordinary consumer, which has no selector and acknowledges its
+    /// messages.
     pub fn new(address: Address, flow: Flow) -> Self {
         Self {
             address,
@@ -37,60 +41,63 @@ impl Subscribe {
     }
 }
 
-/// How a consumer shares a queue.
+/// How a consumer shares a queue with other consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// It takes its turn with the others.
+    /// The consumer takes turns with the other consumers.
     Compete,
-    /// The oldest such consumer gets every message; the next takes over when it leaves.
+    /// The oldest exclusive consumer gets every message, and the next one takes over when it
+    /// leaves.
     Exclusive,
-    /// It is refused if the queue has a consumer, and others are refused while it stays.
+    /// The consumer must be the only one. It is refused if the queue has a consumer, and other
+    /// consumers are refused while it exists.
     Private,
-    /// It gets a copy of each waiting message, and removes none.
+    /// The consumer is a browser: it gets a copy of each waiting message, and removes none.
     Browse,
 }
 
-/// What limits the deliveries to a consumer.
+/// The flow control that limits the deliveries to a consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flow {
-    /// It gets what [`Broker::grant`](crate::Broker::grant) allows, which at first is nothing.
+    /// The consumer gets as many messages as [`Broker::grant`](crate::Broker::grant) gives it
+    /// credit for. It starts with no credit.
     Credit,
-    /// It gets more while it holds less than this, unsettled.
+    /// The consumer gets more messages while its unacked messages are below both prefetch limits.
     Window {
-        /// A count of messages.
+        /// The limit on the number of unacked messages.
         messages: usize,
-        /// Their size. The message that reaches it may pass it.
+        /// The limit on their total size. The last message delivered may exceed it.
         bytes: usize,
     },
 }
 
-/// A topic subscription that has a name.
+/// A topic subscription that has a name, because it is durable or shared.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NamedSubscription {
-    /// The name. Durable and non-durable subscriptions have separate namespaces.
+    /// The subscription's name. Durable and non-durable subscriptions have separate namespaces.
     pub name: SubscriptionName,
-    /// It collects messages while it has no consumer, and survives a restart.
+    /// Whether the subscription collects messages while it has no consumer, and survives a restart.
     pub durable: bool,
-    /// It may have several consumers at once.
+    /// Whether the subscription may have several consumers at once.
     pub shared: bool,
 }
 
-/// What identifies a named subscription.
+/// Identifies a named subscription.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SubscriptionName {
-    /// Among which others the name is unique.
+    /// The namespace in which the name is unique.
     pub scope: Scope,
-    /// The name.
+    /// The name that the client chose.
     pub name: Arc<str>,
 }
 
-/// The namespaces of subscriptions.
+/// The namespaces of subscription names.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
-    /// Those of one client id.
+    /// The subscriptions of one client id.
     Client(Arc<str>),
-    /// Those of all clients that have no id.
+    /// The subscriptions of all clients that have no client id.
     Global,
-    /// Those on the topic of this name, which an address such as `t::q` names.
+    /// The subscriptions on this topic that are named by an address such as `t::q`.
     Topic(Arc<str>),
 }

@@ -1,23 +1,25 @@
+//! The wall-clock time in message headers.
+
 use std::num::NonZeroU64;
 use std::ops::Add;
 use std::time::Duration;
 
-/// A moment, in milliseconds since the Unix epoch.
+/// A wall-clock time, in milliseconds since the Unix epoch.
 ///
-/// Never zero, which every protocol uses for "not set".
+/// It is never zero, because every protocol uses zero for "not set".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(NonZeroU64);
 
 impl Timestamp {
-    /// The earliest moment there is.
+    /// The earliest possible timestamp.
     pub const MIN: Self = Self(NonZeroU64::MIN);
 
-    /// The moment, or `None` for zero and below.
+    /// Creates a timestamp. Returns `None` if `millis` is zero or negative.
     pub fn from_millis(millis: i64) -> Option<Self> {
         u64::try_from(millis).ok().and_then(NonZeroU64::new).map(Self)
     }
 
-    /// Milliseconds since the epoch.
+    /// Returns the milliseconds since the Unix epoch.
     pub fn millis(self) -> i64 {
         i64::try_from(self.0.get()).unwrap_or(i64::MAX)
     }
@@ -27,7 +29,7 @@ impl Timestamp {
         Self::from_millis(self.millis().saturating_add(millis)).unwrap_or(Self::MIN)
     }
 
-    /// The time that passes from `earlier` to `self`; zero if `earlier` is later.
+    /// Returns the time from `earlier` to `self`, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.get().saturating_sub(earlier.0.get()))
     }
@@ -36,7 +38,7 @@ impl Timestamp {
 impl Add<Duration> for Timestamp {
     type Output = Self;
 
-    /// Saturates, because peers choose the durations.
+    /// Saturates on overflow, because peers choose the durations.
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(u64::try_from(duration.as_millis()).unwrap_or(u64::MAX)))
     }

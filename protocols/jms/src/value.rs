@@ -1,3 +1,5 @@
+//! The typed values of properties and structured bodies, and their text form.
+
 use std::borrow::Cow;
 use std::fmt;
 
@@ -8,8 +10,8 @@ use uuid::Uuid;
 
 /// A typed value in a property or a structured body.
 ///
-/// These are AMQP's types, which include all of JMS's, so that translation drops none. Text and
-/// binary borrow from the message where they can.
+/// These are AMQP's types, which include all of JMS's, so no type is lost in a conversion between
+/// protocols. Text and binary values borrow from the message where they can.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "the variants are the types of AMQP 1.0 part 1, section 1.6")]
 pub enum Value<'a> {
@@ -53,14 +55,14 @@ macro_rules! types {
         }
 
         impl Type {
-            /// AMQP's name for the type.
+            /// Returns AMQP's name for the type.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
                 }
             }
 
-            /// The type of that [name](Self::name).
+            /// Returns the type that has this [name](Self::name).
             pub fn named(name: &str) -> Option<Self> {
                 match name {
                     $($name => Some(Self::$variant),)*
@@ -70,7 +72,7 @@ macro_rules! types {
         }
 
         impl Value<'_> {
-            /// The value's type.
+            /// Returns the value's type.
             pub fn kind(&self) -> Type {
                 match self {
                     $(Self::$variant { .. } => Type::$variant,)*
@@ -101,14 +103,14 @@ macro_rules! conversions {
     )*};
 }
 
-// JMS's types only, since its clients cannot read an unsigned number.
+// Only JMS types have a `From` conversion, because JMS clients cannot read unsigned numbers.
 conversions! {
     Boolean bool, Byte i8, Short i16, Int i32, Long i64, Float f32, Double f64,
     String &'a str, String String, Binary &'a [u8], Binary Vec<u8>,
 }
 
 impl<'a> Value<'a> {
-    /// The text of a string or symbol.
+    /// Returns the text of a string or a symbol.
     pub fn as_str(&self) -> Option<&str> {
         match self {
             Self::String(text) | Self::Symbol(text) => Some(text),
@@ -116,7 +118,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Any integer that fits, or a timestamp.
+    /// Returns the value of a timestamp, or of any integer that fits in an `i64`.
     pub fn as_i64(&self) -> Option<i64> {
         match *self {
             Self::Ubyte(n) => Some(n.into()),
@@ -131,14 +133,15 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// Reads back what [`Display`](fmt::Display) wrote for a value of a simple type.
+    /// Parses the text that [`Display`](fmt::Display) writes for a value of the simple type `kind`.
+    /// Returns `None` if the text is not valid for that type.
     pub fn from_text(kind: Type, text: Cow<'a, str>) -> Option<Self> {
         let binary = || BASE64.decode(&*text).ok();
-        // Digits that are too large for a float parse as infinity.
+        // A number that is too large for a float parses as infinity, and must be refused.
         let fits = |finite| finite || !text.contains(|c: char| c.is_ascii_digit());
         Some(match kind {
             Type::Null => text.is_empty().then_some(Self::Null)?,
-            // Python spells them with capitals.
+            // Case is ignored because Python writes `True` and `False`.
             Type::Boolean if text.eq_ignore_ascii_case("true") => Self::Boolean(true),
             Type::Boolean if text.eq_ignore_ascii_case("false") => Self::Boolean(false),
             Type::Ubyte => Self::Ubyte(text.parse().ok()?),
@@ -165,8 +168,9 @@ impl<'a> Value<'a> {
     }
 }
 
-/// The text form of a simple value, which loses nothing but the type. Binary and the bits of a
-/// decimal are base64. A compound value has no text form, and shows as its type's name.
+/// Writes the text form of a simple value, which loses nothing but the type. Binary values and the
+/// bits of decimals are written in base64. A compound value has no text form, so the name of its
+/// type is written.
 impl fmt::Display for Value<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

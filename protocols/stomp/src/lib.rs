@@ -1,9 +1,11 @@
-//! STOMP 1.0 to 1.2 for FerryMQ, free of I/O.
+//! STOMP 1.0 to 1.2 for FerryMQ. This crate does no I/O.
 //!
-//! [`frame`] is the codec. A [`Connection`] turns a client's frames into commands for the router,
-//! and deliveries into `MESSAGE` frames. A message keeps the `SEND` frame that it arrived as,
-//! which one of the [`FORMATS`] reads as the JMS model for everyone else. A [`Bridge`] is a
-//! client of another broker.
+//! - [`frame`] is the codec.
+//! - A [`Connection`] turns a client's frames into commands for the router, and the router's
+//!   deliveries into `MESSAGE` frames.
+//! - A message is stored as the `SEND` frame that it arrived in. The router and the other protocols
+//!   read it through one of the [`FORMATS`].
+//! - A [`Bridge`] is a STOMP client that connects to another broker.
 
 mod bridge;
 mod connection;

@@ -1,4 +1,4 @@
-//! The values of headers, read strictly: a bad one is refused by name.
+//! Strict parsers for header values. Each error names the header.
 
 use std::borrow::Cow;
 use std::str::FromStr;
@@ -7,7 +7,7 @@ use ferrymq_jms::{Condition, Kind, Refusal};
 
 use crate::frame::Frame;
 
-/// As much of a client's text as a refusal should repeat.
+/// Shortens a client's text to the length that an error may quote.
 pub(crate) fn quoted(text: &str) -> &str {
     &text[..text.floor_char_boundary(100)]
 }
@@ -32,7 +32,7 @@ pub(crate) fn number<T: FromStr>(name: &str, expected: &str, value: &str) -> Res
     value.trim_ascii().parse().map_err(|_| invalid(name, expected, value))
 }
 
-/// The meaning of whichever of the `words` the value is, in any case.
+/// Returns the value that is paired with the word that `value` matches, ignoring case.
 #[inline]
 pub(crate) fn choice<T: Copy>(name: &str, words: &[(&str, T)], value: &str) -> Result<T, Refusal> {
     match words.iter().find(|(word, _)| word.eq_ignore_ascii_case(value.trim_ascii())) {
@@ -49,17 +49,23 @@ pub(crate) fn boolean(name: &str, value: &str) -> Result<bool, Refusal> {
     value.parse().or_else(|_| choice(name, &[("true", true), ("false", false)], value))
 }
 
-/// A boolean header, if the frame has it.
+/// Parses a boolean header. Returns `None` if the frame does not have it.
 pub(crate) fn flag(frame: &Frame<'_>, name: &str) -> Result<Option<bool>, Refusal> {
     frame.header(name).map(|value| boolean(name, &value)).transpose()
 }
 
-/// Artemis's way to say what a bare name means.
+/// Parses an Artemis routing type, which says whether a name without a prefix is a queue or a
+/// topic.
 pub(crate) fn routing_type(name: &str, value: &str) -> Result<Kind, Refusal> {
     choice(name, &[("ANYCAST", Kind::Queue), ("MULTICAST", Kind::Topic)], value)
 }
 
-/// A name that the connection is to remember.
+/// Parses the value of `JMSXGroupSeq`.
+pub(crate) fn group_sequence(name: &str, value: &str) -> Result<i32, Refusal> {
+    number(name, "a whole number of 32 bits", value)
+}
+
+/// Copies a name that the connection will keep, and refuses one that is longer than `limit`.
 pub(crate) fn name(header: &str, value: &str, limit: usize) -> Result<Box<str>, Refusal> {
     if value.len() > limit {
         let reason = format!("{header} passes the limit of {limit} bytes (name_size)");

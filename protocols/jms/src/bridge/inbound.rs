@@ -1,4 +1,5 @@
-//! From the other broker to a queue or topic here.
+//! The inbound direction of a bridge, which moves messages from the remote broker to a local queue
+//! or topic.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,96 +8,107 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Plan;
 use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 
-/// A bridge's sends, each with the `R` that acknowledges it at its source once it is confirmed.
+/// Publishes the messages that a bridge receives, and tracks them until the router confirms them.
+/// `R` is what the protocol needs to acknowledge one message to the remote broker.
 ///
-/// A message that is itself at fault is dead-lettered here, since many brokers drop what a consumer
-/// rejects. Any other refusal pauses the bridge, and leaves the message at its source.
+/// A message that is itself at fault is dead-lettered locally, because many brokers drop what a
+/// consumer rejects. Any other refusal pauses the bridge, and the message stays on the remote
+/// broker.
 pub struct Inbound<R> {
     plan: Arc<Plan>,
-    /// In the order of arrival.
-    pending: VecDeque<(RequestId, R, Fate)>,
-    trail: String,
+    /// The messages that await the router's confirmation, in order of arrival.
+    pending: VecDeque<(RequestId, R, Handling)>,
+    via: String,
 }
 
-enum Fate {
-    /// With the means to dead-letter it.
+/// What the bridge did with a received message.
+enum Handling {
+    /// The message was published. This copy is kept so that it can still be dead-lettered.
     Sent(IncomingMessage),
     DeadLettered,
     Dropped,
 }
 
-/// What a message's trail says of it.
+/// The result of checking a message's [`TRAIL`](super::TRAIL) for a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visit {
-    /// It is new here, or else is coming back to a queue for the first time.
+    /// The message is new to this bridge, or is returning to a queue for the first time. It is
+    /// published.
     Welcome,
-    /// It is a copy of one that was published on the local topic.
+    /// The message is a copy of one that was published on the local topic. It is dropped.
     Echo,
-    /// It goes round and round between queues.
+    /// The message keeps circulating between queues. It is dead-lettered.
     Looping,
 }
 
 impl<R> Inbound<R> {
-    /// Starts taking messages, now that the other broker is ready.
+    /// Starts the inbound direction. The protocol calls this once the remote broker is ready.
     pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
-        // The source sends again all that is behind a refused message, so none of it may be stored.
+        // The remote broker redelivers everything after a refused message, so none of those later
+        // messages may be stored.
         broker.make_refusals_fatal();
         plan.progress.connected.store(true, Relaxed);
-        Self { plan: Arc::clone(plan), pending: VecDeque::new(), trail: String::new() }
+        Self { plan: Arc::clone(plan), pending: VecDeque::new(), via: String::new() }
     }
 
-    /// Judges a message by its [`TRAIL`](super::TRAIL), and returns the one to give it.
+    /// Checks a message's [`TRAIL`](super::TRAIL) value for a loop. Also returns the new value to
+    /// set on the message, or `None` if this bridge does not record itself there.
     #[inline]
-    pub fn follow(&mut self, trail: &str) -> (Visit, Option<&str>) {
-        let visit = match self.plan.crossings(trail) {
+    pub fn follow(&mut self, via: &str) -> (Visit, Option<&str>) {
+        let check = match self.plan.count_crossings(via) {
             0 => Visit::Welcome,
-            _ if self.plan.takes_copies() => Visit::Echo,
+            _ if self.plan.is_local_topic() => Visit::Echo,
             1 => Visit::Welcome,
             _ => Visit::Looping,
         };
-        (visit, self.plan.extend(trail, &mut self.trail))
+        (check, self.plan.append_hop(via, &mut self.via))
     }
 
-    /// Takes a message in.
+    /// Publishes, drops or dead-letters a received message, according to its loop check and its
+    /// size.
     #[inline]
     pub fn take(
         &mut self,
         broker: &mut dyn Broker,
-        receipt: R,
+        ack: R,
         incoming: IncomingMessage,
-        visit: Visit,
+        check: Visit,
     ) {
         let limit = self.plan.limits.message_size;
-        let (request_id, fate) = match visit {
-            Visit::Echo => (broker.barrier(), Fate::Dropped),
-            Visit::Looping => self.bury(broker, incoming, "it goes round in a loop of bridges"),
+        let (request_id, handling) = match check {
+            Visit::Echo => (broker.barrier(), Handling::Dropped),
+            Visit::Looping => {
+                self.dead_letter(broker, incoming, "it goes round in a loop of bridges")
+            }
             Visit::Welcome if incoming.encoded.len() > limit => {
                 let why = format!("it passes the limit of {limit} bytes (message_size)");
-                self.bury(broker, incoming, &why)
+                self.dead_letter(broker, incoming, &why)
             }
             Visit::Welcome => {
-                (broker.send(&self.plan.local, incoming.clone(), None), Fate::Sent(incoming))
+                (broker.send(&self.plan.local, incoming.clone(), None), Handling::Sent(incoming))
             }
         };
-        self.pending.push_back((request_id, receipt, fate));
+        self.pending.push_back((request_id, ack, handling));
     }
 
-    /// Dead-letters a message that is not valid. The body of `wrapper` is all of it, as it came.
+    /// Dead-letters a message that failed validation. `wrapper` is a valid message whose body holds
+    /// the invalid one exactly as it arrived.
     pub fn take_invalid(
         &mut self,
         broker: &mut dyn Broker,
-        receipt: R,
+        ack: R,
         wrapper: IncomingMessage,
         why: &str,
     ) {
-        let (request_id, fate) = self.bury(broker, wrapper, why);
-        self.pending.push_back((request_id, receipt, fate));
+        let (request_id, handling) = self.dead_letter(broker, wrapper, why);
+        self.pending.push_back((request_id, ack, handling));
     }
 
-    /// Handles the router's refusal of a message, and dead-letters one that can never fit.
+    /// Handles the router's refusal of a message. A message that can never fit is dead-lettered.
     ///
     /// # Errors
-    /// The bridge is to pause, so the caller takes no more messages, and leaves.
+    /// Any other refusal is returned. The bridge must then pause, so the caller takes no more
+    /// messages and disconnects.
     pub fn on_refused(
         &mut self,
         broker: &mut dyn Broker,
@@ -106,52 +118,57 @@ impl<R> Inbound<R> {
         let Some(index) = self.pending.iter().position(|(sent, ..)| *sent == request_id) else {
             return Ok(());
         };
-        let (Fate::Sent(incoming), Condition::TooLarge) = (&self.pending[index].2, why.condition)
+        let (Handling::Sent(incoming), Condition::TooLarge) =
+            (&self.pending[index].2, why.condition)
         else {
-            // No send from this one on has taken effect, even that of an earlier dead letter.
+            // No send from this request id on has taken effect, not even the dead-lettering of an
+            // earlier message.
             let stored = self.pending.iter().take_while(|(sent, ..)| *sent < request_id).count();
             self.pending.truncate(stored);
             return Err(why);
         };
         (self.pending[index].0, self.pending[index].2) =
-            self.bury(broker, incoming.clone(), &why.reason);
+            self.dead_letter(broker, incoming.clone(), &why.reason);
         Ok(())
     }
 
-    /// Shows `acknowledge`, in order, the messages that are now safe here.
+    /// Handles the router's confirmation of all requests up to `request_id`. Calls `acknowledge`
+    /// for each message that it covers, in order of arrival.
     #[inline]
     pub fn on_confirmed(&mut self, request_id: RequestId, mut acknowledge: impl FnMut(R)) {
         let (progress, mut moved) = (&self.plan.progress, 0);
-        while let Some((_, receipt, fate)) = self.pending.pop_front_if(|(it, ..)| *it <= request_id)
+        while let Some((_, ack, handling)) =
+            self.pending.pop_front_if(|(pending, ..)| *pending <= request_id)
         {
-            match fate {
-                Fate::Sent(_) => moved += 1,
-                Fate::DeadLettered => _ = progress.dead_lettered.fetch_add(1, Relaxed),
-                Fate::Dropped => _ = progress.looped.fetch_add(1, Relaxed),
+            match handling {
+                Handling::Sent(_) => moved += 1,
+                Handling::DeadLettered => _ = progress.dead_lettered.fetch_add(1, Relaxed),
+                Handling::Dropped => _ = progress.looped.fetch_add(1, Relaxed),
             }
-            acknowledge(receipt);
+            acknowledge(ack);
         }
         progress.moved.fetch_add(moved, Relaxed);
     }
 
-    /// How many messages are not yet acknowledged.
+    /// Returns the number of messages that have not been acknowledged to the remote broker yet.
     pub fn unacknowledged(&self) -> usize {
         self.pending.len()
     }
 
+    /// Sends a message to the bridge's DLQ, without its expiry and its delivery time.
     #[cold]
-    fn bury(
+    fn dead_letter(
         &self,
         broker: &mut dyn Broker,
         mut incoming: IncomingMessage,
         why: &str,
-    ) -> (RequestId, Fate) {
+    ) -> (RequestId, Handling) {
         let origin = self.plan.local.destination().clone();
         let reason = format!("refused from the bridge {:?}: {why}", self.plan.name);
         let expired = incoming.headers.expires.take();
         incoming.headers.deliver_at = None;
         incoming.annotate().dead_letter =
             Some(DeadLetter { origin, subscription: None, reason, expired });
-        (broker.send(&self.plan.dead_letters, incoming, None), Fate::DeadLettered)
+        (broker.send(&self.plan.dead_letters, incoming, None), Handling::DeadLettered)
     }
 }

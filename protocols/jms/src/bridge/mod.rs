@@ -1,7 +1,8 @@
-//! What a bridge to another broker does, whichever protocol it speaks.
+//! The protocol-independent logic of a bridge, which moves messages to or from another broker.
 //!
-//! Each protocol has a [`Connection`](crate::Connection) that dials out and carries out a [`Plan`].
-//! It only translates: [`Outbound`] and [`Inbound`] decide what crosses, and when it is settled.
+//! Each protocol has a client-side [`Connection`](crate::Connection) that dials the remote broker
+//! described by a [`Plan`]. That connection only encodes and decodes frames. [`Outbound`] and
+//! [`Inbound`] decide which messages cross, and when each is settled.
 
 mod diagnosis;
 mod inbound;
@@ -16,59 +17,61 @@ pub use outbound::Outbound;
 use self::diagnosis::Diagnosis;
 use crate::{Address, Kind, Limits, Selector};
 
-/// The property in which a message lists the bridges that it has crossed.
+/// The property in which a message lists the bridges that it has crossed, separated by commas.
+/// Bridges use it to detect loops.
 pub const TRAIL: &str = "ferrymq_via";
 
 /// Which way a bridge moves messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// From this broker to the other.
+    /// From this broker to the remote broker.
     Out,
-    /// From the other broker to this one.
+    /// From the remote broker to this broker.
     In,
 }
 
-/// One bridge, which outlives its connections.
+/// The configuration and statistics of one bridge, shared by its successive connections.
 pub struct Plan {
-    /// Also names its durable subscription, if it takes from a topic.
+    /// The bridge's name. If its source is a topic, this also names its durable subscription.
     pub name: String,
-    /// Which way it goes.
+    /// Which way the bridge moves messages.
     pub direction: Direction,
-    /// The queue or topic here.
+    /// The local queue or topic.
     pub local: Address,
-    /// Where a message waits that this broker refuses from the other.
+    /// The DLQ for inbound messages that this broker refuses.
     pub dead_letters: Address,
-    /// The other end.
+    /// The remote broker, and the address there.
     pub remote: Remote,
-    /// Which messages cross.
+    /// If set, only the messages that match this selector cross the bridge.
     pub selector: Option<Selector>,
-    /// How many messages may be on their way at once.
+    /// The most messages that may be in flight at once.
     pub window: u32,
-    /// What it adds to a message's [`TRAIL`], if anything. Its opposite has the same.
+    /// The id that the bridge appends to a message's [`TRAIL`], or `None` if it appends nothing.
+    /// The bridge in the opposite direction has the same id.
     pub mark: Option<String>,
-    /// What this broker takes.
+    /// The limits of this broker.
     pub limits: Limits,
-    /// How it has fared.
+    /// The bridge's counters and connection state.
     pub progress: Progress,
 }
 
-/// The other broker's end of a bridge.
+/// The remote end of a bridge.
 pub struct Remote {
-    /// In that broker's own spelling.
+    /// The address of the queue or topic, in the remote broker's own spelling.
     pub address: String,
-    /// Whether that is a queue or a topic, unless it is a subscription such as `t::q`.
+    /// Whether the address is a queue or a topic. It is `None` for a subscription such as `t::q`.
     pub kind: Option<Kind>,
-    /// Its name in DNS.
+    /// The host name of the remote broker.
     pub host: String,
-    /// What to call it in the greeting, if not the protocol's usual.
+    /// The virtual host to name in the handshake, if it differs from the protocol's default.
     pub virtual_host: Option<String>,
-    /// Whom its durable subscription belongs to.
+    /// The client id that owns the bridge's durable subscription on the remote broker.
     pub client_id: String,
-    /// A user and a password.
+    /// The user name and password to log in with.
     pub login: Option<(String, String)>,
 }
 
-/// What a bridge's connections have done so far.
+/// The counters and connection state of a bridge, which are kept when it reconnects.
 #[derive(Default)]
 pub struct Progress {
     connected: AtomicBool,
@@ -79,65 +82,70 @@ pub struct Progress {
 }
 
 impl Plan {
-    /// The limits on what is read from the other broker. What passes only this broker's lower
-    /// ones must still be read, to be dead-lettered.
+    /// Returns the limits for decoding what the remote broker sends. They are never below the
+    /// defaults, because a message that exceeds only a lowered limit must still be read in order to
+    /// be dead-lettered.
     pub fn reading_limits(&self) -> Limits {
-        let (ours, usual) = (self.limits, Limits::default());
+        let (local, defaults) = (self.limits, Limits::default());
         Limits {
-            message_size: ours.message_size.max(usual.message_size),
-            header_size: ours.header_size.max(usual.header_size),
-            header_count: ours.header_count.max(usual.header_count),
-            ..ours
+            message_size: local.message_size.max(defaults.message_size),
+            header_size: local.header_size.max(defaults.header_size),
+            header_count: local.header_count.max(defaults.header_count),
+            ..local
         }
     }
 
-    /// How often a message with this trail has crossed this bridge or its opposite.
-    fn crossings(&self, trail: &str) -> usize {
-        self.mark.as_ref().map_or(0, |mark| trail.split(',').filter(|it| it == mark).count())
+    /// Returns how many times `via` lists this bridge or the one in the opposite direction.
+    fn count_crossings(&self, via: &str) -> usize {
+        self.mark.as_ref().map_or(0, |mark| via.split(',').filter(|id| id == mark).count())
     }
 
-    /// Sets `extended` to `trail` with this bridge at its end. `None` if it leaves no trail.
-    fn extend<'a>(&self, trail: &str, extended: &'a mut String) -> Option<&'a str> {
+    /// Writes `via` followed by this bridge's id into `extended`, and returns the result. Returns
+    /// `None` if the bridge has no id to append.
+    fn append_hop<'a>(&self, via: &str, extended: &'a mut String) -> Option<&'a str> {
         let mark = self.mark.as_ref()?;
         extended.clear();
-        extended.extend([trail, if trail.is_empty() { "" } else { "," }, mark]);
+        extended.extend([via, if via.is_empty() { "" } else { "," }, mark]);
         Some(extended)
     }
 }
 
 impl Progress {
-    /// Whether a connection is ready to move messages.
+    /// Returns whether the bridge has a connection that is ready to move messages.
     pub fn is_connected(&self) -> bool {
         self.connected.load(Relaxed)
     }
 
-    /// Notes that the connection has ended, and tells whether it ever got ready.
+    /// Records that the connection closed. Returns whether it had become ready to move messages.
     pub fn disconnect(&self) -> bool {
         self.connected.swap(false, Relaxed)
     }
 
-    /// Comes once after each attempt to connect. Tells whether to redial without a pause, because
-    /// the bridge must see whether the target accepts the message behind one that it just refused.
+    /// Returns whether to reconnect without a pause, because the bridge must find out whether the
+    /// target accepts the message after the one that it just refused. Call this exactly once after
+    /// each connection attempt.
     pub fn redials_at_once(&self) -> bool {
         self.diagnosis().on_disconnected()
     }
 
-    /// Messages that the target has confirmed.
+    /// Returns the number of messages that the target has confirmed.
     pub fn moved(&self) -> u64 {
         self.moved.load(Relaxed)
     }
 
-    /// Messages that were refused for a fault of their own.
+    /// Returns the number of messages that were dead-lettered because they were at fault.
     pub fn dead_lettered(&self) -> u64 {
         self.dead_lettered.load(Relaxed)
     }
 
-    /// Messages that were not moved, because they had crossed before.
+    /// Returns the number of messages that were not moved because they had crossed before.
     pub fn looped(&self) -> u64 {
         self.looped.load(Relaxed)
     }
 
     fn diagnosis(&self) -> MutexGuard<'_, Diagnosis> {
-        self.diagnosis.lock().expect("nothing panics while the diagnosis is locked")
+        self.diagnosis
+            .lock()
+            .expect("no thread panics while it holds the lock on a bridge's diagnosis")
     }
 }

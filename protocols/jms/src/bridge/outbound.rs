@@ -1,4 +1,5 @@
-//! From a queue or topic here to the other broker.
+//! The outbound direction of a bridge, which moves messages from a local queue or topic to the
+//! remote broker.
 
 use std::collections::VecDeque;
 use std::mem::take;
@@ -13,45 +14,49 @@ use crate::{
     NamedSubscription, Outcome, Refusal, Scope, Subscribe, SubscriptionName, Tag,
 };
 
-/// The size of the messages that may be on their way at once.
+/// The total size of the messages that may be in flight at once.
 const WINDOW_BYTES: usize = 8 << 20;
 
-/// The client id under which bridges keep their subscriptions here.
+/// The client id that owns the local durable subscriptions of bridges.
 const CLIENT_ID: &str = "ferrymq-bridge";
 
-/// A bridge's consumer, whose deliveries are settled once the other broker has accepted them.
+/// Consumes from the local source, and settles each delivery once the remote broker has accepted
+/// it.
 ///
-/// A refused delivery stays unsettled until the consumer leaves. It then returns to its place in
-/// the queue, with no failure counted.
+/// A refused delivery stays unsettled until the consumer is removed. It is then requeued in its
+/// original position, and no failure is counted.
 pub struct Outbound {
     plan: Arc<Plan>,
     consumer: Consumer,
-    /// Delivered, and not yet sent.
+    /// The deliveries that have not been sent to the remote broker yet.
     waiting: VecDeque<Delivery>,
-    /// Sent, and not yet answered, in order.
+    /// The deliveries that were sent and await the remote broker's answer, in tag order.
     sent: VecDeque<(Tag, MessageId)>,
-    /// Borrowed from the plan's progress for as long as the connection lasts.
+    /// Taken from [`Progress`](super::Progress) while the connection lasts, and put back on drop.
     diagnosis: Box<Diagnosis>,
     has_accepted: bool,
-    trail: String,
+    via: String,
 }
 
+/// The bridge's consumer on the local source.
 struct Consumer {
     id: ConsumerId,
     number: u64,
-    /// A probing consumer asks for one message at a time, and so can reach beyond the window.
+    /// A probing consumer asks for one message at a time, so it can reach messages beyond the
+    /// bridge's window.
     is_probing: bool,
-    /// Set while it has asked for a message: whether one has come.
+    /// `Some` while the consumer has asked for one message. The flag says whether it has arrived.
     request: Option<bool>,
 }
 
 impl Plan {
-    /// What the bridge consumes. On a topic that is a durable subscription.
+    /// Returns the request for the bridge's local consumer. On a topic, it names a durable
+    /// subscription.
     pub fn subscription(&self) -> Subscribe {
         let flow = Flow::Window { messages: self.window as usize, bytes: WINDOW_BYTES };
         let name = self.name.as_str().into();
         let name = SubscriptionName { scope: Scope::Client(CLIENT_ID.into()), name };
-        let is_topic = self.takes_copies() && self.local.targets()[0].subscription.is_none();
+        let is_topic = self.is_local_topic() && self.local.targets()[0].subscription.is_none();
         Subscribe {
             selector: self.selector.clone(),
             named: is_topic.then_some(NamedSubscription { name, durable: true, shared: false }),
@@ -59,8 +64,9 @@ impl Plan {
         }
     }
 
-    /// Whether others get the messages at the local end too.
-    pub(super) fn takes_copies(&self) -> bool {
+    /// Returns whether the local end is a topic, whose other subscribers get their own copy of each
+    /// message.
+    pub(super) fn is_local_topic(&self) -> bool {
         self.local.destination().kind().is_topic()
     }
 }
@@ -81,7 +87,8 @@ impl Consumer {
 }
 
 impl Outbound {
-    /// Starts consuming, now that the other broker is ready.
+    /// Starts consuming from the local source. The protocol calls this once the remote broker is
+    /// ready.
     pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
         let mut diagnosis = plan.progress.diagnosis();
         let consumer = Consumer::new(plan, &mut diagnosis, broker)?;
@@ -93,11 +100,11 @@ impl Outbound {
             sent: VecDeque::new(),
             diagnosis: Box::new(take(&mut *diagnosis)),
             has_accepted: false,
-            trail: String::new(),
+            via: String::new(),
         })
     }
 
-    /// Keeps a delivery until [`Self::next`].
+    /// Queues a delivery from the router until [`Self::next`] returns it.
     #[inline]
     pub fn hold(&mut self, delivery: Delivery) {
         self.consumer.request = self.consumer.request.map(|_| true);
@@ -111,52 +118,55 @@ impl Outbound {
         }
     }
 
-    /// The next message, which the caller must now send, and the [`TRAIL`] to give it.
+    /// Returns the next delivery, which the caller must now send, and the value for its [`TRAIL`]
+    /// property. Messages that have expired, would loop or are at fault are settled here and not
+    /// returned.
     #[inline]
     pub fn next(&mut self, context: &mut Context<'_>) -> Option<(Delivery, Option<&str>)> {
         loop {
             let delivery = self.waiting.pop_front_if(|_| !self.diagnosis.is_round_over())?;
             let (tag, message) = (delivery.tag, &delivery.message);
-            let mut trail = None;
+            let mut via = None;
             if self.plan.mark.is_some() {
                 message.properties(|property| {
-                    trail = (property.name == TRAIL).then_some(property.value);
-                    if trail.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                    via = (property.name == TRAIL).then_some(property.value);
+                    if via.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
                 });
             }
-            let trail = trail.as_ref().and_then(|it| it.as_str()).unwrap_or_default();
+            let via = via.as_ref().and_then(|value| value.as_str()).unwrap_or_default();
             let outcome = if message.headers().is_expired(context.now) {
                 Outcome::Requeued
-            } else if self.plan.crossings(trail) > 0 {
+            } else if self.plan.count_crossings(via) > 0 {
                 self.plan.progress.looped.fetch_add(1, Relaxed);
-                // In a queue it is the only copy, and stays for other consumers.
-                let stays = Outcome::Undeliverable { failed: false };
-                if self.plan.takes_copies() { Outcome::Accepted } else { stays }
+                // A queue holds the only copy of the message, so it is left for other consumers.
+                let undeliverable = Outcome::Undeliverable { failed: false };
+                if self.plan.is_local_topic() { Outcome::Accepted } else { undeliverable }
             } else {
                 let id = message.metadata().id;
                 match if self.consumer.is_probing { self.diagnosis.step(id) } else { Step::Send } {
                     Step::Send => {
                         self.sent.push_back((tag, id));
-                        let trail = self.plan.extend(trail, &mut self.trail);
-                        return Some((delivery, trail));
+                        let via = self.plan.append_hop(via, &mut self.via);
+                        return Some((delivery, via));
                     }
                     Step::Skip => continue,
-                    Step::DeadLetter(why) => self.dead_letter(1, &why),
+                    Step::DeadLetter(reason) => self.dead_letter(1, &reason),
                 }
             };
             self.settle(context.broker, tag..tag + 1, outcome);
         }
     }
 
-    /// Comes after the calls of [`Self::next`], and asks the router for more if that is needed.
+    /// Asks the router for the next message while probing, and resumes normal consumption when
+    /// probing ends. Call this after [`Self::next`] has returned `None`.
     ///
     /// # Errors
-    /// The bridge is to pause, so the caller leaves once [`Self::is_idle`].
+    /// The bridge must pause. The caller disconnects once [`Self::is_idle`] is true.
     #[inline]
     pub fn advance(&mut self, broker: &mut dyn Broker) -> Result<(), Refusal> {
         if self.diagnosis.is_round_over() {
-            let why = format!("the target refused a message: {}", self.diagnosis.last_refusal());
-            return Err(Condition::Gone.because(why));
+            let reason = format!("the target refused a message: {}", self.diagnosis.last_refusal());
+            return Err(Condition::Gone.because(reason));
         }
         let is_ready = self.consumer.request.is_none() && self.waiting.is_empty() && self.is_idle();
         if self.consumer.is_probing && is_ready {
@@ -171,7 +181,7 @@ impl Outbound {
         Ok(())
     }
 
-    /// The other broker has accepted these messages.
+    /// Settles the deliveries that the remote broker has accepted.
     #[inline]
     pub fn confirm(&mut self, broker: &mut dyn Broker, tags: Range<Tag>) {
         let mut answered = self.sent.drain(self.positions(&tags));
@@ -187,25 +197,28 @@ impl Outbound {
         self.plan.progress.moved.fetch_add(count, Relaxed);
     }
 
-    /// The other broker has not accepted these messages. Whose fault that is remains to be seen.
-    pub fn on_refused(&mut self, tags: Range<Tag>, why: &str) {
+    /// Records that the remote broker refused these deliveries. Probing then decides whether the
+    /// messages or the target are at fault.
+    pub fn on_refused(&mut self, tags: Range<Tag>, reason: &str) {
         for (tag, id) in self.sent.drain(self.positions(&tags)) {
             let order = (self.consumer.number, tag);
-            self.diagnosis.on_refused(id, order, why, self.plan.window as usize);
+            self.diagnosis.on_refused(id, order, reason, self.plan.window as usize);
             if !self.consumer.is_probing {
                 self.diagnosis.end_round();
             }
         }
     }
 
-    /// Dead-letters messages whose own fault the protocol has shown, such as their size.
-    pub fn reject(&mut self, broker: &mut dyn Broker, tags: Range<Tag>, why: &str) {
+    /// Dead-letters deliveries that the protocol knows to be at fault, for example because they are
+    /// too large.
+    pub fn reject(&mut self, broker: &mut dyn Broker, tags: Range<Tag>, reason: &str) {
         let count = self.sent.drain(self.positions(&tags)).len();
-        self.settle(broker, tags, self.dead_letter(count as u64, why));
+        self.settle(broker, tags, self.dead_letter(count as u64, reason));
     }
 
-    /// The other broker has ended the connection or the link, and may have named a message.
-    pub fn on_ended(&mut self, named: Option<Tag>, why: &str) {
+    /// Records that the remote broker closed the connection or the link. `named` is the delivery
+    /// that its error referred to, if any.
+    pub fn on_ended(&mut self, named: Option<Tag>, reason: &str) {
         let only = match self.sent.front() {
             Some((tag, _)) if self.sent.len() == 1 && !self.has_accepted => Some(*tag),
             Some((tag, _)) if self.consumer.is_probing => Some(*tag),
@@ -213,22 +226,25 @@ impl Outbound {
         };
         match named.or(only) {
             Some(tag) => {
-                // Those before it that have no answer will be sent first.
+                // The unanswered messages before it will be sent again first, so probing must cover
+                // them.
                 self.diagnosis.probe(self.positions(&(0..tag + 1)).len());
-                self.on_refused(tag..tag + 1, why);
+                self.on_refused(tag..tag + 1, reason);
             }
-            // A target that takes some messages and confirms none would get them for ever.
+            // Without probing, a target that stores some messages and closes before it confirms any
+            // would be sent the same messages for ever.
             None if !self.has_accepted => self.diagnosis.probe(self.sent.len()),
             None => {}
         }
     }
 
-    /// Whether all that was sent has its answer.
+    /// Returns whether the remote broker has answered every message that was sent.
     pub fn is_idle(&self) -> bool {
         self.sent.is_empty()
     }
 
-    /// Gives back all that the other broker has not accepted. What is unanswered may have arrived.
+    /// Removes the consumer, and requeues every delivery that the remote broker has not accepted. A
+    /// message that is still unanswered may have arrived, so it is marked as redelivered.
     pub fn stop(mut self, broker: &mut dyn Broker) {
         if self.is_idle() {
             return broker.unsubscribe(self.consumer.id, DetachReason::Clean);
@@ -240,7 +256,7 @@ impl Outbound {
         self.sent.clear();
     }
 
-    /// Where in [`Self::sent`] those of `tags` are that await an answer.
+    /// Returns the indexes in `self.sent` of the deliveries among `tags` that await an answer.
     #[inline]
     fn positions(&self, tags: &Range<Tag>) -> Range<usize> {
         let position = |tag| self.sent.partition_point(|(sent, _)| *sent < tag);
@@ -250,23 +266,25 @@ impl Outbound {
         }
     }
 
-    /// Counts dead letters, and returns their outcome.
-    fn dead_letter(&self, count: u64, why: &str) -> Outcome {
+    /// Adds `count` to the bridge's dead-letter counter, and returns the outcome that dead-letters
+    /// those messages.
+    fn dead_letter(&self, count: u64, reason: &str) -> Outcome {
         self.plan.progress.dead_lettered.fetch_add(count, Relaxed);
-        let reason = format!("the target of the bridge {:?} refused it: {why}", self.plan.name);
+        let reason = format!("the target of the bridge {:?} refused it: {reason}", self.plan.name);
         Outcome::Rejected { reason: Some(reason.into()) }
     }
 
     #[inline]
     fn settle(&self, broker: &mut dyn Broker, tags: Range<Tag>, outcome: Outcome) {
-        // Only an enlistment can be refused.
+        // A settlement can only be refused if it is part of a transaction.
         let _ = broker.settle(self.consumer.id, tags, outcome, None);
     }
 }
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        // Without `stop`, the socket has broken. RabbitMQ refuses a large STOMP frame in that way.
+        // If `stop` was not called, the socket has broken. That is how RabbitMQ refuses a large
+        // STOMP frame, so it may count as a refusal.
         self.on_ended(None, "it closed the connection without an answer");
         *self.plan.progress.diagnosis() = take(&mut *self.diagnosis);
     }

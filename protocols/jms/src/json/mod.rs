@@ -1,4 +1,4 @@
-//! [`Value`]s as JSON, for clients that have no other way to say a map or a list.
+//! Converts [`Value`]s to and from JSON, for clients whose protocol has no maps or lists.
 
 mod read;
 #[cfg(test)]
@@ -13,10 +13,10 @@ use crate::Value;
 pub use read::read;
 pub use write::write;
 
-/// The two ways to say a value in JSON.
+/// The two JSON representations of a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// What any program expects. Read back, a value has the nearest of JSON's own types.
+    /// Ordinary JSON. A value that is read back has the nearest of JSON's own types.
     Plain,
     /// Keeps every type. Null, booleans, strings and lists are JSON's own. Any other value is an
     /// object whose one key is its type:
@@ -31,8 +31,8 @@ pub enum Form {
     Typed,
 }
 
-/// Whether [`Form::Plain`] keeps every entry of every map in `value`. It does unless a key is
-/// compound, or two keys have the same text.
+/// Returns whether [`Form::Plain`] preserves every entry of every map in `value`. It does unless a
+/// key is a compound value, or two keys have the same text.
 pub fn fits_plain(value: &Value<'_>) -> bool {
     match value {
         Value::List(values) | Value::Array(_, values) => values.iter().all(fits_plain),
@@ -45,7 +45,7 @@ pub fn fits_plain(value: &Value<'_>) -> bool {
     }
 }
 
-/// The first key that `form` cannot tell from an earlier one.
+/// Returns the first key that is indistinguishable from an earlier key when written in `form`.
 pub fn repeated_key<'a>(entries: &'a [(Value<'_>, Value<'_>)], form: Form) -> Option<Cow<'a, str>> {
     let mut seen = HashSet::with_capacity(entries.len());
     let mut identities = entries.iter().map(|(key, _)| match (form, key) {

@@ -1,3 +1,5 @@
+//! Parses JSON into a [`Value`], within the broker's limits.
+
 use std::borrow::Cow;
 use std::cell::Cell;
 use std::fmt;
@@ -7,12 +9,13 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 use super::{Form, repeated_key};
 use crate::{Condition, Limits, Refusal, Type, Value};
 
-/// Reads JSON, and stops as soon as it passes the `nesting` or `elements` of `limits`.
+/// Parses JSON, and stops as soon as it exceeds `limits.nesting` or `limits.elements`.
 ///
-/// A whole number is an int, long or ulong, the first that holds it; any other is a double. What
-/// could only be read with loss is refused: a repeated key, or a whole number beyond 64 bits.
+/// A whole number becomes the first of int, long and ulong that can hold it. Any other number
+/// becomes a double. JSON that cannot be read without loss is refused: a repeated key, or a whole
+/// number that needs more than 64 bits.
 pub fn read<'a>(json: &'a [u8], form: Form, limits: &Limits) -> Result<Value<'a>, Refusal> {
-    let reading = Reading {
+    let state = ParseState {
         form,
         limits,
         elements: Cell::new(0),
@@ -20,22 +23,24 @@ pub fn read<'a>(json: &'a [u8], form: Form, limits: &Limits) -> Result<Value<'a>
         saw_huge_double: Cell::new(false),
     };
     let mut parser = serde_json::Deserializer::from_slice(json);
-    // Our own limit counts values, each of which may take three levels of typed JSON.
+    // `limits.nesting` applies instead. It counts values, and one value may take three levels of
+    // typed JSON.
     parser.disable_recursion_limit();
-    let parsed = Node { reading: &reading, depth: 0 }.deserialize(&mut parser);
+    let parsed = ValueReader { state: &state, depth: 0 }.deserialize(&mut parser);
     let value = parsed.and_then(|value| parser.end().map(|()| value)).map_err(|error| {
         let condition =
-            if reading.over_limit.get() { Condition::LimitExceeded } else { Condition::Invalid };
+            if state.over_limit.get() { Condition::LimitExceeded } else { Condition::Invalid };
         condition.because(format!("bad JSON: {error}"))
     })?;
-    if reading.saw_huge_double.get() && has_huge_integer(json) {
+    if state.saw_huge_double.get() && has_huge_integer(json) {
         let reason = "bad JSON: a whole number needs more than 64 bits; send it as a string";
         return Err(Condition::Invalid.because(reason));
     }
     Ok(value)
 }
 
-/// serde_json rounds such a number to a double, so only the text can tell it from one.
+/// Returns whether the JSON has a whole number that needs more than 64 bits. serde_json rounds such
+/// a number to a double, so only the text shows the difference.
 fn has_huge_integer(json: &[u8]) -> bool {
     let (mut quoted, mut escaped) = (false, false);
     let mut tokens = json.split(|&byte| {
@@ -53,7 +58,8 @@ fn has_huge_integer(json: &[u8]) -> bool {
     })
 }
 
-struct Reading<'r> {
+/// The settings and counters that are shared while one JSON text is parsed.
+struct ParseState<'r> {
     form: Form,
     limits: &'r Limits,
     elements: Cell<usize>,
@@ -61,54 +67,58 @@ struct Reading<'r> {
     saw_huge_double: Cell<bool>,
 }
 
-/// Reads one value, which lies within `depth` others.
+/// Reads one value that is nested inside `depth` other values.
 #[derive(Clone, Copy)]
-struct Node<'r> {
-    reading: &'r Reading<'r>,
+struct ValueReader<'r> {
+    state: &'r ParseState<'r>,
     depth: usize,
 }
 
-impl Node<'_> {
+impl ValueReader<'_> {
     fn exceeded<E: Error>(self, limit: usize, name: &str) -> E {
-        self.reading.over_limit.set(true);
+        self.state.over_limit.set(true);
         E::custom(format_args!("it passes the limit of {limit} ({name})"))
     }
 
-    /// The reader of what a compound value holds.
-    fn inside<E: Error>(self) -> Result<Self, E> {
-        match self.reading.limits.nesting {
+    /// Returns the reader for the elements of a compound value, or an error if they would be nested
+    /// too deeply.
+    fn nested<E: Error>(self) -> Result<Self, E> {
+        match self.state.limits.nesting {
             limit if self.depth >= limit => Err(self.exceeded(limit, "nesting")),
             _ => Ok(Self { depth: self.depth + 1, ..self }),
         }
     }
 
     fn map<'de, E: Error>(self, entries: Vec<(Value<'de>, Value<'de>)>) -> Result<Value<'de>, E> {
-        if let Some(key) = repeated_key(&entries, self.reading.form) {
+        if let Some(key) = repeated_key(&entries, self.state.form) {
             return Err(E::custom(format_args!("the key {key:?} is repeated")));
         }
         Ok(Value::Map(entries))
     }
 
-    /// Reads what follows the name of a type.
+    /// Reads the value of a typed object, whose key has named the type `kind`.
     fn content<'de, A: MapAccess<'de>>(
         self,
         kind: Type,
         object: &mut A,
     ) -> Result<Value<'de>, A::Error> {
         match kind {
-            Type::List => object.next_value_seed(Many(self.inside()?)).map(Value::List),
+            Type::List => object.next_value_seed(Many(self.nested()?)).map(Value::List),
             Type::Map => {
-                let inside = self.inside()?;
-                self.map(object.next_value_seed(Many(Pair(inside, inside)))?)
+                let nested = self.nested()?;
+                self.map(object.next_value_seed(Many(Pair(nested, nested)))?)
             }
             Type::Described => {
-                let inside = self.inside()?;
-                Ok(Value::Described(Box::new(object.next_value_seed(Pair(inside, inside))?)))
+                let nested = self.nested()?;
+                Ok(Value::Described(Box::new(object.next_value_seed(Pair(nested, nested))?)))
             }
             Type::Array => {
-                let (name, values) = object.next_value_seed(Pair(Text, Many(self.inside()?)))?;
+                let (name, values) = object.next_value_seed(Pair(Text, Many(self.nested()?)))?;
                 let kind = type_named(&name)?;
-                if values.iter().all(|value| value.kind() == kind && alike(value, &values[0])) {
+                if values
+                    .iter()
+                    .all(|value| value.kind() == kind && share_constructor(value, &values[0]))
+                {
                     return Ok(Value::Array(kind, values));
                 }
                 Err(Error::custom(format_args!("an array of {name} holds another type")))
@@ -119,11 +129,11 @@ impl Node<'_> {
     }
 }
 
-/// Whether two values can share the one constructor that an AMQP array has.
-fn alike(one: &Value<'_>, other: &Value<'_>) -> bool {
+/// Returns whether two values can be in the same AMQP array, whose elements share one constructor.
+fn share_constructor(one: &Value<'_>, other: &Value<'_>) -> bool {
     match (one, other) {
         (Value::Described(one), Value::Described(other)) => {
-            one.0 == other.0 && alike(&one.1, &other.1)
+            one.0 == other.0 && share_constructor(&one.1, &other.1)
         }
         _ => one.kind() == other.kind(),
     }
@@ -133,12 +143,12 @@ fn type_named<E: Error>(name: &str) -> Result<Type, E> {
     Type::named(name).ok_or_else(|| E::custom(format_args!("{name:?} is not the name of a type")))
 }
 
-impl<'de> DeserializeSeed<'de> for Node<'_> {
+impl<'de> DeserializeSeed<'de> for ValueReader<'_> {
     type Value = Value<'de>;
 
     fn deserialize<D: Deserializer<'de>>(self, json: D) -> Result<Value<'de>, D::Error> {
-        let Reading { elements, limits, .. } = self.reading;
-        // The outermost value is not an element.
+        let ParseState { elements, limits, .. } = self.state;
+        // The outermost value does not count as an element.
         if elements.replace(elements.get() + 1) > limits.elements {
             return Err(self.exceeded(limits.elements, "elements"));
         }
@@ -146,7 +156,7 @@ impl<'de> DeserializeSeed<'de> for Node<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Node<'_> {
+impl<'de> Visitor<'de> for ValueReader<'_> {
     type Value = Value<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -157,8 +167,8 @@ impl<'de> Visitor<'de> for Node<'_> {
         Ok(Value::Null)
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Value<'de>, E> {
-        Ok(Value::Boolean(truth))
+    fn visit_bool<E>(self, flag: bool) -> Result<Value<'de>, E> {
+        Ok(Value::Boolean(flag))
     }
 
     fn visit_i64<E>(self, number: i64) -> Result<Value<'de>, E> {
@@ -171,7 +181,7 @@ impl<'de> Visitor<'de> for Node<'_> {
 
     fn visit_f64<E>(self, number: f64) -> Result<Value<'de>, E> {
         if number.abs() >= i64::MAX as f64 {
-            self.reading.saw_huge_double.set(true);
+            self.state.saw_huge_double.set(true);
         }
         Ok(Value::Double(number))
     }
@@ -185,13 +195,13 @@ impl<'de> Visitor<'de> for Node<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, array: A) -> Result<Value<'de>, A::Error> {
-        Many(self.inside()?).visit_seq(array).map(Value::List)
+        Many(self.nested()?).visit_seq(array).map(Value::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Value<'de>, A::Error> {
-        if self.reading.form == Form::Plain {
-            let inside = self.inside()?;
-            let entries = std::iter::from_fn(|| object.next_entry_seed(inside, inside).transpose());
+        if self.state.form == Form::Plain {
+            let nested = self.nested()?;
+            let entries = std::iter::from_fn(|| object.next_entry_seed(nested, nested).transpose());
             return self.map(entries.collect::<Result<_, _>>()?);
         }
         let not_one_key = || Error::custom("a typed object has one key, which names its type");
@@ -201,7 +211,7 @@ impl<'de> Visitor<'de> for Node<'_> {
     }
 }
 
-/// Makes a visitor read a value through that method of the deserializer.
+/// Implements `DeserializeSeed` for a visitor by passing it to the given deserializer method.
 macro_rules! seed {
     ($method:ident: $visitor:ty $(where $($parameter:ident: $($bound:path)|+),+)?) => {
         impl<'de $($(, $parameter: $($bound +)+)+)?> DeserializeSeed<'de> for $visitor {
@@ -233,8 +243,8 @@ impl<'de> Visitor<'de> for Text {
         Ok("".into())
     }
 
-    fn visit_bool<E>(self, truth: bool) -> Result<Self::Value, E> {
-        Ok(truth.to_string().into())
+    fn visit_bool<E>(self, flag: bool) -> Result<Self::Value, E> {
+        Ok(flag.to_string().into())
     }
 
     fn visit_i64<E>(self, number: i64) -> Result<Self::Value, E> {
@@ -245,7 +255,8 @@ impl<'de> Visitor<'de> for Text {
         Ok(number.to_string().into())
     }
 
-    /// Keeps the point or exponent, so that no integer is read from what may have been rounded.
+    /// Keeps the decimal point or exponent, so that a number which may have been rounded is never
+    /// accepted as an integer.
     fn visit_f64<E>(self, number: f64) -> Result<Self::Value, E> {
         Ok(format!("{number:?}").into())
     }
@@ -275,7 +286,7 @@ impl<'de, S: DeserializeSeed<'de> + Copy> Visitor<'de> for Many<S> {
     }
 }
 
-/// Reads a JSON array of two.
+/// Reads a JSON array of exactly two elements.
 #[derive(Clone, Copy)]
 struct Pair<S, T>(S, T);
 

@@ -1,3 +1,5 @@
+//! Tests of the plain and typed JSON forms.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use uuid::Uuid;

@@ -1,15 +1,18 @@
+//! Writes a [`Value`] as JSON.
+
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use super::{Form, text};
 use crate::Value;
 
-/// Appends `value` as JSON. Ask [`fits_plain`](super::fits_plain) before choosing that form.
+/// Appends `value` to `out` as JSON. Check [`fits_plain`](super::fits_plain) before choosing
+/// [`Form::Plain`].
 pub fn write(out: &mut Vec<u8>, value: &Value<'_>, form: Form) {
     match form {
         Form::Plain => serde_json::to_writer(out, &Plain(value)),
         Form::Typed => serde_json::to_writer(out, &Typed(value)),
     }
-    .expect("every key is text, and appending to a vector does not fail");
+    .expect("writing JSON to a Vec cannot fail, because every map key is a string");
 }
 
 struct Plain<'v>(&'v Value<'v>);
@@ -48,7 +51,8 @@ impl Serialize for Typed<'_> {
         match self.0 {
             Value::Null | Value::Boolean(_) | Value::String(_) => Plain(self.0).serialize(json),
             Value::List(values) => Elements(values).serialize(json),
-            // JavaScript would round them as numbers.
+            // 64-bit integers are written as strings, because JavaScript would round them as
+            // numbers.
             Value::Long(_) | Value::Ulong(_) => tagged(json, name, format_args!("{}", self.0)),
             Value::Map(entries) => tagged(json, name, Pairs(entries)),
             Value::Array(kind, values) => tagged(json, name, (kind.name(), Elements(values))),

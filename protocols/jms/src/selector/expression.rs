@@ -1,35 +1,36 @@
-//! The compiled tree, and its evaluation in three-valued logic.
+//! A selector's expression tree, and its evaluation in SQL's three-valued logic.
 
 use std::collections::HashSet;
 
 use super::Conversion;
-use super::candidate::{SelectorInput, Variable};
+use super::input::{SelectorInput, Variable};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
 
-/// The list after `IN`.
+/// The list of strings after `IN`.
 pub(super) struct Strings(pub(super) HashSet<Box<str>>);
 
-/// A run of operators of one precedence is one node, so the tree is only as deep as the text nests.
+/// A node of the expression tree. A chain of operators with the same precedence is one node, so the
+/// depth of the tree is bounded by the nesting of the text.
 pub(super) enum Expression {
     /// A number or a boolean.
     Constant(Operand<'static>),
     String(Box<str>),
     Variable(Variable),
-    /// A first operand, and the steps that follow it from left to right.
+    /// The first operand, and the operations that are applied to it from left to right.
     Arithmetic(Box<Self>, Box<[(Arithmetic, Self)]>),
     Compare(Comparison, Box<[Self; 2]>),
     /// A value, its lower bound and its upper bound.
     Between(Box<[Self; 3]>),
-    /// Not the negation of [`Self::Between`]: both are false of a string.
+    /// `NOT BETWEEN` is not the negation of `BETWEEN`: both are false for a string.
     NotBetween(Box<[Self; 3]>),
-    /// `NOT IN` is not the negation of `IN`: both are false of a value that is not a string.
+    /// `NOT IN` is not the negation of `IN`: both are false for a value that is not a string.
     In {
         variable: Variable,
         strings: Box<Strings>,
         negated: bool,
     },
-    /// `LIKE` and `NOT LIKE` are also both false of a value that is not a string.
+    /// `LIKE` and `NOT LIKE` are also both false for a value that is not a string.
     Like {
         variable: Variable,
         pattern: Box<Pattern>,
@@ -42,7 +43,7 @@ pub(super) enum Expression {
 }
 
 impl Expression {
-    /// Whether some message could make it a number.
+    /// Returns whether the expression can evaluate to a number for some message.
     pub(super) fn may_be_number(&self) -> bool {
         matches!(
             self,
@@ -52,7 +53,7 @@ impl Expression {
         )
     }
 
-    /// Whether some message could make it true or false.
+    /// Returns whether the expression can evaluate to a boolean for some message.
     pub(super) fn may_be_boolean(&self) -> bool {
         match self {
             Self::Variable(variable) => variable.may_be_boolean(),
@@ -62,15 +63,15 @@ impl Expression {
     }
 }
 
-/// One selector's look at one message.
+/// The evaluation of one selector against one message.
 #[derive(Clone, Copy)]
 pub(super) struct Evaluation<'c, 'm> {
-    pub(super) candidate: &'c SelectorInput<'m>,
+    pub(super) input: &'c SelectorInput<'m>,
     pub(super) conversion: Conversion,
 }
 
 impl<'c> Evaluation<'c, '_> {
-    /// `None` is unknown.
+    /// Evaluates a condition. `None` is SQL's unknown.
     pub(super) fn truth(self, expression: &'c Expression) -> Option<bool> {
         use Comparison::{Greater, GreaterOrEqual, Less, LessOrEqual};
         match expression {
@@ -84,14 +85,12 @@ impl<'c> Evaluation<'c, '_> {
                 decide(true, self.against_bounds(operands, [Less, Greater]))
             }
             Expression::In { variable, strings, negated } => {
-                self.candidate.get(variable).test_text(|text| strings.0.contains(text) != *negated)
+                self.input.get(variable).test_text(|text| strings.0.contains(text) != *negated)
             }
             Expression::Like { variable, pattern, negated } => {
-                self.candidate.get(variable).test_text(|text| pattern.matches(text) != *negated)
+                self.input.get(variable).test_text(|text| pattern.matches(text) != *negated)
             }
-            Expression::IsNull(variable) => {
-                Some(matches!(self.candidate.get(variable), Operand::Null))
-            }
+            Expression::IsNull(variable) => Some(matches!(self.input.get(variable), Operand::Null)),
             Expression::Not(condition) => self.truth(condition).map(|truth| !truth),
             Expression::And(conditions) => decide(false, conditions.iter().map(|c| self.truth(c))),
             Expression::Or(conditions) => decide(true, conditions.iter().map(|c| self.truth(c))),
@@ -112,7 +111,7 @@ impl<'c> Evaluation<'c, '_> {
         match expression {
             Expression::Constant(constant) => *constant,
             Expression::String(text) => Operand::String(text),
-            Expression::Variable(variable) => self.candidate.get(variable),
+            Expression::Variable(variable) => self.input.get(variable),
             Expression::Arithmetic(first, steps) => self.compute(first, steps),
             condition => self.truth(condition).map_or(Operand::Null, Operand::Boolean),
         }
@@ -134,7 +133,8 @@ impl<'c> Evaluation<'c, '_> {
     }
 }
 
-/// OR, if true is `decisive`; AND, if false is. Stops at the first decisive truth.
+/// Computes a three-valued OR if `decisive` is true, and AND if it is false. Stops at the first
+/// operand that equals `decisive`.
 #[inline]
 fn decide(decisive: bool, truths: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
     let mut outcome = Some(!decisive);

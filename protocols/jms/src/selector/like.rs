@@ -1,25 +1,25 @@
-//! `LIKE`, in one pass over the text.
+//! Matches `LIKE` patterns in one pass over the text.
 //!
-//! The `%` signs cut a pattern into runs of fixed length. The first must begin the text and the
-//! last must end it. Each of the others takes the earliest place it can, which leaves the most
-//! room for those after it, so no choice is ever taken back.
+//! The `%` signs split a pattern into runs of fixed length. The first run must match the start of
+//! the text, and the last run must match its end. Each run in between takes its earliest match,
+//! which leaves the most text for the later runs, so the search never backtracks.
 
 use memchr::memmem::Finder;
 
-/// One place in a run: a character, or `None` for `_`.
-type Place = Option<char>;
+/// One position in a run: a literal character, or `None` for the wildcard `_`.
+type Position = Option<char>;
 
 /// A compiled pattern.
 pub(super) struct Pattern {
-    first: Vec<Place>,
+    first: Vec<Position>,
     middle: Vec<Search>,
-    /// `None` if there is no `%`.
-    last: Option<Vec<Place>>,
+    /// The run after the last `%`, or `None` if the pattern has no `%`.
+    last: Option<Vec<Position>>,
 }
 
 impl Pattern {
-    /// An `escape` makes the next character literal if that is a wildcard or another escape.
-    /// Elsewhere it stands for itself, as in ActiveMQ.
+    /// Compiles a pattern. The `escape` character makes the next character literal if that is a
+    /// wildcard or another escape. Anywhere else it matches itself, as in ActiveMQ.
     pub(super) fn new(pattern: &str, escape: Option<char>) -> Self {
         let is_escapable = |next: &char| matches!(next, '%' | '_') || Some(*next) == escape;
         let mut runs = Vec::new();
@@ -45,60 +45,61 @@ impl Pattern {
 
     pub(super) fn matches(&self, text: &str) -> bool {
         let mut rest = text.chars();
-        if !self.first.iter().all(|place| fits(*place, rest.next())) {
+        if !self.first.iter().all(|position| fits(*position, rest.next())) {
             return false;
         }
         let Some(last) = &self.last else { return rest.as_str().is_empty() };
-        last.iter().rev().all(|place| fits(*place, rest.next_back()))
+        last.iter().rev().all(|position| fits(*position, rest.next_back()))
             && self.middle.iter().try_fold(rest.as_str(), |rest, run| run.after(rest)).is_some()
     }
 }
 
-fn fits(place: Place, found: Option<char>) -> bool {
-    found.is_some() && (place.is_none() || place == found)
+fn fits(position: Position, found: Option<char>) -> bool {
+    found.is_some() && (position.is_none() || position == found)
 }
 
-/// A run that may lie anywhere.
+/// The search for a run between two `%` signs, which may match anywhere in the text.
 enum Search {
     Literal(Box<Finder<'static>>),
-    /// Searched by Shift-And, which tracks every partial match at once, 64 places to a word.
+    /// A run that contains `_`. It is searched with the Shift-And algorithm, which tracks all
+    /// partial matches at once, with 64 positions in each machine word.
     Gapped {
-        words: Vec<Word>,
-        last_place: u64,
+        words: Vec<Masks>,
+        last_position: u64,
     },
 }
 
 impl Search {
-    /// `run` is not empty.
-    fn new(run: &[Place]) -> Self {
+    /// Compiles the search for `run`, which must not be empty.
+    fn new(run: &[Position]) -> Self {
         match run.iter().copied().collect::<Option<String>>() {
             Some(literal) => Self::Literal(Box::new(Finder::new(&literal).into_owned())),
             None => Self::Gapped {
-                words: run.chunks(Word::PLACES).map(Word::new).collect(),
-                last_place: 1 << ((run.len() - 1) % Word::PLACES),
+                words: run.chunks(Masks::POSITIONS).map(Masks::new).collect(),
+                last_position: 1 << ((run.len() - 1) % Masks::POSITIONS),
             },
         }
     }
 
-    /// What follows the run's first occurrence in `text`.
+    /// Returns the text after the first match of the run in `text`.
     fn after<'t>(&self, text: &'t str) -> Option<&'t str> {
         match self {
             Self::Literal(finder) => {
                 text.get(finder.find(text.as_bytes())? + finder.needle().len()..)
             }
-            Self::Gapped { words, last_place } => {
-                // Bit n is set while the text so far ends with the run's first n + 1 places.
+            Self::Gapped { words, last_position } => {
+                // Bit n is set while the text read so far ends with the first n + 1 positions of
+                // the run.
                 let partial: &mut [u64] =
                     if words.len() == 1 { &mut [0] } else { &mut vec![0; words.len()] };
                 let mut rest = text.chars();
-                while partial.last()? & last_place == 0 {
+                while partial.last()? & last_position == 0 {
                     let character = rest.next()?;
                     let mut carry = 1;
                     for (bits, word) in partial.iter_mut().zip(words) {
                         let advanced = *bits << 1 | carry;
-                        carry = *bits >> (Word::PLACES - 1);
-                        *bits =
-                            if advanced == 0 { 0 } else { advanced & word.places_of(character) };
+                        carry = *bits >> (Masks::POSITIONS - 1);
+                        *bits = if advanced == 0 { 0 } else { advanced & word.mask_of(character) };
                     }
                 }
                 Some(rest.as_str())
@@ -107,20 +108,20 @@ impl Search {
     }
 }
 
-/// Up to 64 places of a run, one to a bit.
-struct Word {
+/// The bit masks for up to 64 positions of a run.
+struct Masks {
     gaps: u64,
-    /// The places of each character, sorted by character.
+    /// The mask of the positions at which each character occurs, sorted by character.
     characters: Vec<(char, u64)>,
 }
 
-impl Word {
-    const PLACES: usize = u64::BITS as usize;
+impl Masks {
+    const POSITIONS: usize = u64::BITS as usize;
 
-    fn new(places: &[Place]) -> Self {
+    fn new(positions: &[Position]) -> Self {
         let mut word = Self { gaps: 0, characters: Vec::new() };
-        for (bit, place) in places.iter().enumerate() {
-            match place.map(|character| (character, word.search(character))) {
+        for (bit, position) in positions.iter().enumerate() {
+            match position.map(|character| (character, word.search(character))) {
                 None => word.gaps |= 1 << bit,
                 Some((_, Ok(index))) => word.characters[index].1 |= 1 << bit,
                 Some((character, Err(index))) => {
@@ -131,8 +132,8 @@ impl Word {
         word
     }
 
-    /// The places that `character` fits.
-    fn places_of(&self, character: char) -> u64 {
+    /// Returns the mask of the positions that `character` matches.
+    fn mask_of(&self, character: char) -> u64 {
         self.gaps | self.search(character).map_or(0, |index| self.characters[index].1)
     }
 

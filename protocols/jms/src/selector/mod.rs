@@ -1,10 +1,11 @@
-//! Message selectors: Jakarta Messaging 3.8.1, with the spellings that other brokers add.
+//! Message selectors, as in section 3.8.1 of Jakarta Messaging, with the extensions of other
+//! brokers.
 //!
-//! Text becomes a tree once, in [`parser`]. The tree is evaluated against a [`SelectorInput`], which
-//! reads the message on behalf of all the selectors that examine it.
+//! `parser` compiles the text to a tree once. The tree is evaluated against a [`SelectorInput`],
+//! which decodes the message once for all the selectors that examine it.
 
-mod candidate;
 mod expression;
+mod input;
 mod like;
 mod operand;
 mod parser;
@@ -15,35 +16,37 @@ mod token;
 use std::fmt;
 use std::sync::Arc;
 
-pub use candidate::SelectorInput;
 use expression::{Evaluation, Expression};
+pub use input::SelectorInput;
 
 use crate::{Condition, Limits, Refusal};
 
-/// Which strings a selector reads as a number or boolean where the expression needs one.
+/// Says which strings a selector converts when the expression needs a number or a boolean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Conversion {
-    /// Only text whose sender named no type. A typed string follows JMS.
+    /// Converts only strings whose sender declared no type. Typed strings follow the JMS rules.
     Untyped,
-    /// Any string, as ActiveMQ does for STOMP subscribers.
+    /// Converts any string, as ActiveMQ does for STOMP subscribers.
     AllStrings,
 }
 
-/// A compiled selector. Cheap to clone. Two are equal if their text and conversion are.
+/// A compiled selector, which is cheap to clone. Two selectors are equal if their text and
+/// conversion are equal.
 #[derive(Clone)]
 pub struct Selector(Arc<Compiled>);
 
 struct Compiled {
     text: Box<str>,
-    /// What the subscriber's protocol asked for.
+    /// The conversion that the subscriber's protocol asked for.
     requested: Conversion,
-    /// The same, unless a prefix of the text overrides it.
+    /// The conversion in use. A prefix in the text can override the requested one.
     effective: Conversion,
     condition: Expression,
 }
 
 impl Selector {
-    /// Compiles `text`. Blank text is no selector. Bad syntax is refused with its position.
+    /// Compiles `text`. Returns `None` if the text is blank. A syntax error is refused with its
+    /// position.
     pub fn parse(
         text: &str,
         conversion: Conversion,
@@ -60,31 +63,31 @@ impl Selector {
             return Ok(None);
         }
         let (condition, effective) =
-            parser::parse(text, conversion, limits.nesting).map_err(|fault| fault.refusal(text))?;
+            parser::parse(text, conversion, limits.nesting).map_err(|error| error.refusal(text))?;
         let compiled = Compiled { text: text.into(), requested: conversion, effective, condition };
         Ok(Some(Self(Arc::new(compiled))))
     }
 
-    /// The text that it was compiled from.
+    /// Returns the text that the selector was compiled from.
     pub fn text(&self) -> &str {
         &self.0.text
     }
 
-    /// The conversion that it was compiled with.
+    /// Returns the conversion that was passed to [`Self::parse`].
     pub fn conversion(&self) -> Conversion {
         self.0.requested
     }
 
-    /// Whether the expression is true of the message.
+    /// Returns whether the selector evaluates to true for the message.
     #[inline]
-    pub fn matches(&self, candidate: &SelectorInput<'_>) -> bool {
-        self.truth(candidate) == Some(true)
+    pub fn matches(&self, input: &SelectorInput<'_>) -> bool {
+        self.truth(input) == Some(true)
     }
 
-    /// `None` is SQL's unknown.
+    /// Evaluates the selector. `None` is SQL's unknown.
     #[inline]
-    fn truth(&self, candidate: &SelectorInput<'_>) -> Option<bool> {
-        Evaluation { candidate, conversion: self.0.effective }.truth(&self.0.condition)
+    fn truth(&self, input: &SelectorInput<'_>) -> Option<bool> {
+        Evaluation { input, conversion: self.0.effective }.truth(&self.0.condition)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The values that a selector computes with, and what its operators make of them.
+//! The values that a selector computes with, and its comparison and arithmetic operators.
 
 use std::cmp::Ordering;
 
@@ -8,15 +8,15 @@ use crate::Value;
 /// A value during evaluation.
 #[derive(Clone, Copy)]
 pub(super) enum Operand<'a> {
-    /// Missing, or unknown.
+    /// A missing value, or SQL's unknown.
     Null,
     Boolean(bool),
     Integer(i64),
     Double(f64),
     String(&'a str),
-    /// Text whose sender named no type.
+    /// A string whose sender declared no type.
     Untyped(&'a str),
-    /// Present, but like nothing that a selector can spell.
+    /// A value of a type that selectors do not have, such as binary.
     Other,
 }
 
@@ -54,7 +54,7 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// Applies a test for strings, which is false of any other type and unknown of null.
+    /// Applies `test` to a string. The result is unknown for null, and false for any other type.
     #[inline]
     pub(super) fn test_text(self, test: impl FnOnce(&str) -> bool) -> Option<bool> {
         match self {
@@ -64,7 +64,7 @@ impl<'a> Operand<'a> {
         }
     }
 
-    /// The operand where the expression needs a number.
+    /// Converts a string to a number, if `conversion` allows it.
     #[inline]
     pub(super) fn for_number(self, conversion: Conversion) -> Self {
         self.convert(conversion, |text| {
@@ -72,7 +72,7 @@ impl<'a> Operand<'a> {
         })
     }
 
-    /// The operand where the expression needs a boolean.
+    /// Converts a string to a boolean, if `conversion` allows it.
     pub(super) fn for_boolean(self, conversion: Conversion) -> Self {
         self.convert(conversion, |text| {
             [("true", true), ("false", false)]
@@ -82,8 +82,9 @@ impl<'a> Operand<'a> {
         })
     }
 
-    /// Untyped text that does not parse is unknown, so that `NOT` cannot make a match of it.
-    /// A string that does not parse stays a string, as in ActiveMQ.
+    /// Converts a string with `parse`. An untyped string that does not parse becomes unknown, so
+    /// that `NOT` cannot turn it into a match. A typed string that does not parse stays a string,
+    /// as in ActiveMQ.
     #[inline]
     fn convert(self, conversion: Conversion, parse: impl FnOnce(&str) -> Option<Self>) -> Self {
         let (text, unparsed) = match self {
@@ -94,7 +95,7 @@ impl<'a> Operand<'a> {
         parse(text.trim_ascii()).unwrap_or(unparsed)
     }
 
-    /// Java's promotion of a number to double.
+    /// Promotes a number to a double, as Java does. Returns `None` for other types.
     fn promoted(self) -> Option<f64> {
         match self {
             Self::Integer(n) => Some(n as f64),
@@ -104,7 +105,8 @@ impl<'a> Operand<'a> {
     }
 }
 
-/// Rust reads the words `inf` and `nan` in any case. Only Java's spellings are numbers here.
+/// Parses a double. Rust accepts `inf` and `nan` in any case, but only Java's spellings, `Infinity`
+/// and `NaN`, count as numbers here.
 fn parse_double(text: &str) -> Option<f64> {
     let unsigned = text.trim_start_matches(['+', '-']);
     let numeric =
@@ -113,12 +115,13 @@ fn parse_double(text: &str) -> Option<f64> {
 }
 
 impl Comparison {
-    /// Whether it asks for an order, which only numbers have.
+    /// Returns whether this is `<`, `<=`, `>` or `>=`, which apply only to numbers.
     pub(super) fn is_ordering(self) -> bool {
         !matches!(self, Self::Equal | Self::NotEqual)
     }
 
-    /// Unknown if either side is null, and false if their types are unlike.
+    /// Compares two operands. The result is unknown if either is null, and false if their types are
+    /// not comparable.
     #[inline]
     pub(super) fn apply(
         self,
@@ -151,7 +154,7 @@ impl Comparison {
         }
     }
 
-    /// `order` is `None` if a side is NaN.
+    /// Returns whether the comparison holds for `order`, which is `None` if either side is NaN.
     #[inline]
     fn holds(self, order: Option<Ordering>) -> bool {
         match self {
@@ -166,7 +169,8 @@ impl Comparison {
 }
 
 impl Arithmetic {
-    /// Null unless both sides are numbers, or if integers overflow or divide by zero.
+    /// Applies the operator. The result is null if either side is not a number, and after an
+    /// integer overflow or an integer division by zero.
     pub(super) fn apply(self, left: Operand<'_>, right: Operand<'_>) -> Operand<'static> {
         let result = match (left, right) {
             (Operand::Integer(left), Operand::Integer(right)) => {

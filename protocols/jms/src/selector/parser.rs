@@ -22,21 +22,24 @@ use nom::sequence::{delimited, preceded, terminated};
 use nom::{Finish, Parser};
 
 use super::Conversion;
-use super::candidate::Variable;
 use super::expression::{Expression, Strings};
+use super::input::Variable;
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
-use super::token::{Fault, Parsed, Problem, expect, identifier, keyword, number, sign, string};
+use super::token::{
+    Parsed, Problem, SyntaxError, expect, identifier, keyword, number, string, symbol,
+};
 
 /// A rule of the grammar.
 type Rule = for<'a> fn(Grammar, &'a str) -> Parsed<'a, Expression>;
 
-/// The condition that `text` spells, and the conversion that its prefixes leave in force.
+/// Parses a selector. Returns its condition, and the conversion that applies after any prefixes in
+/// the text.
 pub(super) fn parse(
     text: &str,
     conversion: Conversion,
     max_depth: usize,
-) -> Result<(Expression, Conversion), Fault<'_>> {
+) -> Result<(Expression, Conversion), SyntaxError<'_>> {
     let grammar = Grammar { conversion, hyphens: false, depth: 0, max_depth };
     let (input, grammar) = grammar.prefixes(text.trim_start()).finish()?;
     let end = expect("an operator or the end", eof);
@@ -45,23 +48,24 @@ pub(super) fn parse(
     Ok((checked.finish()?.1, grammar.conversion))
 }
 
+/// The parser's settings and its current nesting depth. Its methods are the grammar's rules.
 #[derive(Clone, Copy)]
 struct Grammar {
     conversion: Conversion,
-    /// Whether a bare name may have hyphens.
+    /// Whether an unquoted identifier may contain hyphens.
     hyphens: bool,
     depth: usize,
     max_depth: usize,
 }
 
 impl Grammar {
-    /// ActiveMQ's switches, of which the last one wins.
+    /// Parses ActiveMQ's option prefixes. If two prefixes conflict, the last one applies.
     fn prefixes(self, input: &str) -> Parsed<'_, Self> {
         let prefix = alt((
-            value((Some(Conversion::AllStrings), None), sign("convert_string_expressions:")),
-            value((Some(Conversion::Untyped), None), sign("no_convert_string_expressions:")),
-            value((None, Some(true)), sign("hyphenated_props:")),
-            value((None, Some(false)), sign("no_hyphenated_props:")),
+            value((Some(Conversion::AllStrings), None), symbol("convert_string_expressions:")),
+            value((Some(Conversion::Untyped), None), symbol("no_convert_string_expressions:")),
+            value((None, Some(true)), symbol("hyphenated_props:")),
+            value((None, Some(false)), symbol("no_hyphenated_props:")),
         ));
         let switch = |grammar: Self, (conversion, hyphens): (Option<_>, Option<_>)| Self {
             conversion: conversion.unwrap_or(grammar.conversion),
@@ -71,8 +75,9 @@ impl Grammar {
         fold_many0(prefix, || self, switch).parse(input)
     }
 
-    /// The grammar inside the parenthesis or prefix operator that begins `input`.
-    fn nested(self, input: &str) -> Result<Self, nom::Err<Fault<'_>>> {
+    /// Returns the parser for the inside of the parenthesis or prefix operator at the start of
+    /// `input`, or an error if that is nested too deeply.
+    fn nested(self, input: &str) -> Result<Self, nom::Err<SyntaxError<'_>>> {
         if self.depth >= self.max_depth {
             return Err(Problem::DeeperThan(self.max_depth).at(input));
         }
@@ -90,13 +95,13 @@ impl Grammar {
     fn junction<'a>(
         self,
         input: &'a str,
-        joint: &'static str,
+        operator: &'static str,
         part: Rule,
         join: fn(Vec<Expression>) -> Expression,
     ) -> Parsed<'a, Expression> {
         let (mut rest, first) = part(self, input)?;
         let mut parts = Vec::new();
-        while let Ok((after, _)) = keyword(joint)(rest) {
+        while let Ok((after, _)) = keyword(operator)(rest) {
             let (after, condition) = self.condition(after, part)?;
             parts.push(condition);
             rest = after;
@@ -109,7 +114,7 @@ impl Grammar {
     }
 
     fn not(self, input: &str) -> Parsed<'_, Expression> {
-        // With hyphens, `not-found` is a name.
+        // If hyphens are allowed, `not-found` is an identifier and not the operator `NOT`.
         let mut operator = preceded(not(|input| identifier(input, self.hyphens)), keyword("NOT"));
         let Ok((rest, _)) = operator.parse(input) else { return self.predicate(input) };
         let (rest, condition) = self.nested(input)?.condition(rest, Self::not)?;
@@ -124,7 +129,7 @@ impl Grammar {
             }
             (Ok((rest, comparison)), _) => self.compare(rest, left, comparison),
             (_, Ok((rest, (not, _)))) => self.between(rest, numeric(left, input)?, not),
-            _ => test_of_name(rest, left, input),
+            _ => identifier_test(rest, left, input),
         }
     }
 
@@ -183,16 +188,16 @@ impl Grammar {
     }
 
     fn parenthesized(self, input: &str) -> Parsed<'_, Expression> {
-        let (rest, _) = sign("(")(input)?;
+        let (rest, _) = symbol("(")(input)?;
         let (rest, inner) = self.nested(input)?.or(rest)?;
-        expect("an operator or \")\"", sign(")"))(rest).map(|(rest, _)| (rest, inner))
+        expect("an operator or \")\"", symbol(")"))(rest).map(|(rest, _)| (rest, inner))
     }
 
     fn signed(self, input: &str) -> Parsed<'_, Expression> {
-        let factor = alt((value(1, sign("+")), value(-1, sign("-"))));
+        let factor = alt((value(1, symbol("+")), value(-1, symbol("-"))));
         let (rest, factor) = expect("a value", factor)(input)?;
         let (rest, operand) = self.nested(input)?.number(rest, Self::unary)?;
-        // Unlike a subtraction from zero, a product keeps the sign of -0.0.
+        // Negation multiplies by -1, because subtracting from zero would lose the sign of -0.0.
         let step = (Arithmetic::Multiply, Expression::Constant(Operand::Integer(factor)));
         Ok((rest, Expression::Arithmetic(operand.into(), [step].into())))
     }
@@ -208,19 +213,20 @@ impl Grammar {
         .parse(input)
     }
 
-    /// What `rule` reads, if that can be true or false.
+    /// Parses with `rule`, and fails unless the result can be a boolean.
     fn condition(self, input: &str, rule: Rule) -> Parsed<'_, Expression> {
         rule(self, input).and_then(|(rest, found)| Ok((rest, boolean(found, input)?)))
     }
 
-    /// What `rule` reads, if that can be a number.
+    /// Parses with `rule`, and fails unless the result can be a number.
     fn number(self, input: &str, rule: Rule) -> Parsed<'_, Expression> {
         rule(self, input).and_then(|(rest, found)| Ok((rest, numeric(found, input)?)))
     }
 }
 
-/// `IS NULL`, `IN` or `LIKE`, if one follows `left`, which began at `start`.
-fn test_of_name<'a>(input: &'a str, left: Expression, start: &'a str) -> Parsed<'a, Expression> {
+/// Parses an optional `IS NULL`, `IN` or `LIKE` after `left`. `start` is the input at which `left`
+/// began, for error positions.
+fn identifier_test<'a>(input: &'a str, left: Expression, start: &'a str) -> Parsed<'a, Expression> {
     if let Ok((rest, _)) = keyword("IS")(input) {
         let (rest, not) =
             terminated(opt(keyword("NOT")), expect("NULL", keyword("NULL"))).parse(rest)?;
@@ -240,17 +246,17 @@ fn test_of_name<'a>(input: &'a str, left: Expression, start: &'a str) -> Parsed<
     }
 }
 
-fn boolean(expression: Expression, start: &str) -> Result<Expression, nom::Err<Fault<'_>>> {
-    let fault = Problem::Expected("a condition").at(start);
-    expression.may_be_boolean().then_some(expression).ok_or(fault)
+fn boolean(expression: Expression, start: &str) -> Result<Expression, nom::Err<SyntaxError<'_>>> {
+    let error = Problem::Expected("a condition").at(start);
+    expression.may_be_boolean().then_some(expression).ok_or(error)
 }
 
-fn numeric(expression: Expression, start: &str) -> Result<Expression, nom::Err<Fault<'_>>> {
-    let fault = Problem::Expected("a number").at(start);
-    expression.may_be_number().then_some(expression).ok_or(fault)
+fn numeric(expression: Expression, start: &str) -> Result<Expression, nom::Err<SyntaxError<'_>>> {
+    let error = Problem::Expected("a number").at(start);
+    expression.may_be_number().then_some(expression).ok_or(error)
 }
 
-fn variable(expression: Expression, start: &str) -> Result<Variable, nom::Err<Fault<'_>>> {
+fn variable(expression: Expression, start: &str) -> Result<Variable, nom::Err<SyntaxError<'_>>> {
     match expression {
         Expression::Variable(variable) => Ok(variable),
         _ => Err(Problem::Expected("the name of a header or property").at(start)),
@@ -263,36 +269,38 @@ fn negated(not: Option<&str>, condition: Expression) -> Expression {
 
 fn comparison(input: &str) -> Parsed<'_, Comparison> {
     alt((
-        value(Comparison::Equal, sign("=")),
-        value(Comparison::NotEqual, alt((sign("<>"), sign("!=")))),
-        value(Comparison::LessOrEqual, sign("<=")),
-        value(Comparison::Less, sign("<")),
-        value(Comparison::GreaterOrEqual, sign(">=")),
-        value(Comparison::Greater, sign(">")),
+        value(Comparison::Equal, symbol("=")),
+        value(Comparison::NotEqual, alt((symbol("<>"), symbol("!=")))),
+        value(Comparison::LessOrEqual, symbol("<=")),
+        value(Comparison::Less, symbol("<")),
+        value(Comparison::GreaterOrEqual, symbol(">=")),
+        value(Comparison::Greater, symbol(">")),
     ))
     .parse(input)
 }
 
 fn additive(input: &str) -> Parsed<'_, Arithmetic> {
-    alt((value(Arithmetic::Add, sign("+")), value(Arithmetic::Subtract, sign("-")))).parse(input)
+    alt((value(Arithmetic::Add, symbol("+")), value(Arithmetic::Subtract, symbol("-"))))
+        .parse(input)
 }
 
 fn multiplicative(input: &str) -> Parsed<'_, Arithmetic> {
     alt((
-        value(Arithmetic::Multiply, sign("*")),
-        value(Arithmetic::Divide, sign("/")),
-        value(Arithmetic::Remainder, sign("%")),
+        value(Arithmetic::Multiply, symbol("*")),
+        value(Arithmetic::Divide, symbol("/")),
+        value(Arithmetic::Remainder, symbol("%")),
     ))
     .parse(input)
 }
 
 fn strings(input: &str) -> Parsed<'_, Strings> {
-    let strings = separated_list1(sign(","), expect("a string", string))
+    let strings = separated_list1(symbol(","), expect("a string", string))
         .map(|strings| Strings(strings.into_iter().map(Box::from).collect()));
-    delimited(expect("\"(\"", sign("(")), strings, expect("\",\" or \")\"", sign(")"))).parse(input)
+    delimited(expect("\"(\"", symbol("(")), strings, expect("\",\" or \")\"", symbol(")")))
+        .parse(input)
 }
 
-/// All that follows `LIKE`.
+/// Parses the pattern and the optional `ESCAPE` clause after `LIKE`.
 fn pattern(input: &str) -> Parsed<'_, Pattern> {
     let character = expect("a string of one character", map_opt(string, |s| s.parse().ok()));
     (expect("a string", string), opt(preceded(keyword("ESCAPE"), character)))

@@ -1,4 +1,5 @@
-//! The words, literals and signs of a selector. Each parser takes the blanks after its token.
+//! Parsers for the keywords, identifiers, literals and symbols of a selector. Each also consumes
+//! the white space after its token.
 
 use nom::branch::alt;
 use nom::bytes::complete::{tag, tag_no_case, take_till, take_while};
@@ -15,14 +16,14 @@ use crate::{Condition, Refusal};
 const KEYWORDS: [&str; 11] =
     ["AND", "BETWEEN", "ESCAPE", "FALSE", "IN", "IS", "LIKE", "NOT", "NULL", "OR", "TRUE"];
 
-/// How many characters from the place of a fault are quoted.
+/// The number of characters that an error quotes, starting at the error's position.
 const EXCERPT: usize = 24;
 
-pub(super) type Parsed<'a, T> = IResult<&'a str, T, Fault<'a>>;
+pub(super) type Parsed<'a, T> = IResult<&'a str, T, SyntaxError<'a>>;
 
-/// Why text is not a selector.
-pub(super) struct Fault<'a> {
-    /// The text from the place of the fault on.
+/// The reason why a text is not a valid selector.
+pub(super) struct SyntaxError<'a> {
+    /// The remaining text, starting at the error's position.
     rest: &'a str,
     problem: Problem,
 }
@@ -34,14 +35,14 @@ pub(super) enum Problem {
 }
 
 impl Problem {
-    /// A fault that ends parsing: no other reading is tried.
-    pub(super) fn at(self, rest: &str) -> nom::Err<Fault<'_>> {
-        nom::Err::Failure(Fault { rest, problem: self })
+    /// Returns a fatal error at the start of `rest`, after which no alternative is tried.
+    pub(super) fn at(self, rest: &str) -> nom::Err<SyntaxError<'_>> {
+        nom::Err::Failure(SyntaxError { rest, problem: self })
     }
 }
 
-impl Fault<'_> {
-    /// Positions count the characters of `text` from 1.
+impl SyntaxError<'_> {
+    /// Converts the error to a refusal. Its position counts the characters of `text` from 1.
     pub(super) fn refusal(&self, text: &str) -> Refusal {
         let position = text.chars().count() - self.rest.chars().count() + 1;
         match self.problem {
@@ -61,7 +62,7 @@ impl Fault<'_> {
     }
 }
 
-impl<'a> ParseError<&'a str> for Fault<'a> {
+impl<'a> ParseError<&'a str> for SyntaxError<'a> {
     fn from_error_kind(rest: &'a str, _: ErrorKind) -> Self {
         Self { rest, problem: Problem::Expected("a value") }
     }
@@ -71,10 +72,10 @@ impl<'a> ParseError<&'a str> for Fault<'a> {
     }
 }
 
-/// Makes it a fault for `parser` not to apply.
+/// Wraps `parser` so that a mismatch is a fatal error, which says that `expected` was expected.
 pub(super) fn expect<'a, T>(
     expected: &'static str,
-    mut parser: impl Parser<&'a str, Output = T, Error = Fault<'a>>,
+    mut parser: impl Parser<&'a str, Output = T, Error = SyntaxError<'a>>,
 ) -> impl FnMut(&'a str) -> Parsed<'a, T> {
     move |input| match parser.parse(input) {
         Err(nom::Err::Error(_)) => Err(Problem::Expected(expected).at(input)),
@@ -82,34 +83,35 @@ pub(super) fn expect<'a, T>(
     }
 }
 
-fn blanks(input: &str) -> Parsed<'_, &str> {
+fn whitespace(input: &str) -> Parsed<'_, &str> {
     take_while(char::is_whitespace)(input)
 }
 
-pub(super) fn sign<'a>(sign: &'static str) -> impl FnMut(&'a str) -> Parsed<'a, &'a str> {
-    move |input| terminated(tag(sign), blanks).parse(input)
+pub(super) fn symbol<'a>(symbol: &'static str) -> impl FnMut(&'a str) -> Parsed<'a, &'a str> {
+    move |input| terminated(tag(symbol), whitespace).parse(input)
 }
 
 pub(super) fn keyword<'a>(keyword: &'static str) -> impl FnMut(&'a str) -> Parsed<'a, &'a str> {
     move |input| verify(word(false), |word: &str| word.eq_ignore_ascii_case(keyword)).parse(input)
 }
 
-/// A Java identifier or a keyword.
+/// Parses a Java identifier or a keyword.
 fn word<'a>(hyphens: bool) -> impl FnMut(&'a str) -> Parsed<'a, &'a str> {
-    // Java counts currency signs as letters, and lets combining accents follow.
+    // Java counts currency signs as letters, and allows combining accents after the first
+    // character.
     let begins = |c: char| c.is_alphabetic() || matches!(c, '_' | '$' | '¢'..='¥' | '₠'..='₿');
     let continues = move |c: char| {
         begins(c) || c.is_numeric() || matches!(c, '\u{300}'..='\u{36f}') || hyphens && c == '-'
     };
     move |input| {
-        terminated(recognize((satisfy(begins), take_while(continues))), blanks).parse(input)
+        terminated(recognize((satisfy(begins), take_while(continues))), whitespace).parse(input)
     }
 }
 
-/// A name: bare, in double quotes as Artemis allows, or in brackets as RabbitMQ does.
+/// Parses an identifier: unquoted, in double quotes as in Artemis, or in brackets as in RabbitMQ.
 pub(super) fn identifier(input: &str, hyphens: bool) -> Parsed<'_, String> {
     let is_name = |word: &str| !KEYWORDS.iter().any(|keyword| word.eq_ignore_ascii_case(keyword));
-    let bracketed = delimited(char('['), take_till(|c| c == ']'), expect("\"]\"", sign("]")));
+    let bracketed = delimited(char('['), take_till(|c| c == ']'), expect("\"]\"", symbol("]")));
     alt((alt((verify(word(hyphens), is_name), bracketed)).map(str::to_owned), |i| quoted(i, "\"")))
         .parse(input)
 }
@@ -118,18 +120,19 @@ pub(super) fn string(input: &str) -> Parsed<'_, String> {
     quoted(input, "'")
 }
 
-/// Text between two of `quote`, in which two together stand for one.
+/// Parses text that is enclosed in `quote`. A doubled quote inside it stands for one quote.
 fn quoted<'a>(input: &'a str, quote: &'static str) -> Parsed<'a, String> {
     let closing = expect("a closing quote", tag(quote));
     let piece = delimited(tag(quote), take_till(|c| quote.starts_with(c)), closing);
-    let (rest, pieces) = terminated(recognize(many1_count(piece)), blanks).parse(input)?;
+    let (rest, pieces) = terminated(recognize(many1_count(piece)), whitespace).parse(input)?;
     Ok((rest, pieces[1..pieces.len() - 1].replace(&quote.repeat(2), quote)))
 }
 
-/// A Java number. It takes a minus sign itself, because the least integer has no positive twin.
+/// Parses a Java number literal. The minus sign is parsed here, because the magnitude of the
+/// smallest long does not fit in a long.
 pub(super) fn number(input: &str) -> Parsed<'_, Operand<'static>> {
     let (rest, (minus, value)) =
-        (opt(sign("-")), terminated(alt((double, integer)), blanks)).parse(input)?;
+        (opt(symbol("-")), terminated(alt((double, integer)), whitespace)).parse(input)?;
     let number = match (value, minus) {
         (Magnitude::Double(n), None) => Some(Operand::Double(n)),
         (Magnitude::Double(n), Some(_)) => Some(Operand::Double(-n)),
@@ -144,7 +147,7 @@ pub(super) fn number(input: &str) -> Parsed<'_, Operand<'static>> {
 enum Magnitude {
     Integer(u64),
     Double(f64),
-    /// Out of range, or octal with an 8 or 9.
+    /// The literal is out of range, or is octal and contains an 8 or a 9.
     Invalid,
 }
 

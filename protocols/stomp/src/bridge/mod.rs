@@ -1,4 +1,4 @@
-//! A bridge's connection to another broker, in STOMP 1.2.
+//! The client side of a STOMP 1.2 connection, which a bridge uses to reach another broker.
 
 mod receiver;
 mod server;
@@ -11,85 +11,89 @@ use ferrymq_jms::bridge::{Direction, Outbound, Plan};
 use ferrymq_jms::{CloseReason, Condition, Context, Event, Heartbeats, Output, Phase, Refusal};
 
 use self::receiver::Receiver;
-use self::server::Server;
+use self::server::RemoteBroker;
 use crate::frame::{Command, Decoder, Frame, Version, Writer};
-use crate::message::Recipient;
+use crate::message::MessageWriter;
 
 const VERSION: Version = Version::V1_2;
-/// The receipt of our `DISCONNECT`. That of a `SEND` is its tag.
-const FAREWELL: &str = "farewell";
+/// The receipt id of the bridge's `DISCONNECT`. The receipt id of a `SEND` is its delivery tag.
+const DISCONNECT_RECEIPT: &str = "farewell";
 
-/// The dialling side of a connection that carries out one [`Plan`].
+/// A STOMP client connection that moves messages for the bridge that a [`Plan`] describes.
 pub struct Bridge {
     decoder: Decoder,
-    dialogue: Dialogue,
+    handler: Handler,
 }
 
-/// All but the decoder, which a frame borrows from.
-struct Dialogue {
+/// The connection's state, apart from the decoder. The two are separate because a frame borrows
+/// from the decoder while it is handled.
+struct Handler {
     plan: Arc<Plan>,
-    server: Server,
-    stage: Stage,
-    /// Set while it only waits for the messages that are under way.
-    leaving: Option<Refusal>,
+    server: RemoteBroker,
+    state: State,
+    /// The reason for closing. It is set while the bridge waits for the messages that are in
+    /// flight.
+    closing: Option<Refusal>,
 }
 
-enum Stage {
+enum State {
     Connecting,
-    /// Messages may come before the receipt, and Artemis sends them so.
+    /// The bridge waits for the receipt of its `SUBSCRIBE`. Messages may arrive before it, as they
+    /// do from Artemis.
     Subscribing,
-    Sending(Outbound, Recipient),
+    Sending(Outbound, MessageWriter),
     Receiving(Receiver),
-    /// Our last acknowledgements would be lost if the socket closed before they were read.
+    /// The bridge waits for the receipt of its `DISCONNECT`. Its last acknowledgements would be
+    /// lost if the socket closed before the remote broker had read them.
     Disconnecting(Refusal),
     Closed(CloseReason),
 }
 
 impl Bridge {
-    /// A connection whose first bytes are now in `output`.
+    /// Creates the connection, and writes its `CONNECT` frame to `output`.
     pub fn dial(plan: Arc<Plan>, output: &mut Output) -> Self {
-        server::greet(&plan, output.frames());
+        server::write_connect(&plan, output.frames());
         let decoder = Decoder::new(VERSION, &plan.reading_limits());
-        let (server, stage) = (Server::default(), Stage::Connecting);
-        Self { decoder, dialogue: Dialogue { plan, server, stage, leaving: None } }
+        let (server, state) = (RemoteBroker::default(), State::Connecting);
+        Self { decoder, handler: Handler { plan, server, state, closing: None } }
     }
 
     fn read(&mut self, context: &mut Context<'_>, input: &mut BytesMut) -> Result<(), Refusal> {
         while let Some(frame) = self.decoder.decode_with(input, Some(&mut *context.spool))? {
-            self.dialogue.on_frame(context, &frame)?;
+            self.handler.on_frame(context, &frame)?;
         }
         Ok(())
     }
 }
 
-impl Dialogue {
+impl Handler {
     #[inline]
     fn on_frame(&mut self, context: &mut Context<'_>, frame: &Frame<'_>) -> Result<(), Refusal> {
         let tag = || frame.header("receipt-id")?.parse::<u64>().ok().filter(|tag| *tag < u64::MAX);
-        match (frame.command(), &mut self.stage) {
-            (Command::Receipt, Stage::Sending(outbound, _)) => {
+        match (frame.command(), &mut self.state) {
+            (Command::Receipt, State::Sending(outbound, _)) => {
                 tag().into_iter().for_each(|tag| outbound.confirm(context.broker, tag..tag + 1));
             }
-            (Command::Message, Stage::Receiving(receiver)) if self.leaving.is_none() => {
+            (Command::Message, State::Receiving(receiver)) if self.closing.is_none() => {
                 receiver.on_message(context, frame)?;
             }
-            (Command::Message | Command::Receipt, Stage::Subscribing) => {
-                self.stage = Stage::Receiving(Receiver::start(&self.plan, context.broker));
+            (Command::Message | Command::Receipt, State::Subscribing) => {
+                self.state = State::Receiving(Receiver::start(&self.plan, context.broker));
                 return self.on_frame(context, frame);
             }
-            (Command::Receipt, Stage::Disconnecting(why))
-                if frame.header("receipt-id").is_some_and(|id| id == FAREWELL) =>
+            (Command::Receipt, State::Disconnecting(reason))
+                if frame.header("receipt-id").is_some_and(|id| id == DISCONNECT_RECEIPT) =>
             {
-                return Err(why.clone());
+                return Err(reason.clone());
             }
             (Command::Message | Command::Receipt, _) => {}
-            (Command::Connected, Stage::Connecting) => self.on_connected(context, frame)?,
-            (Command::Error, stage) => {
-                let complaint = server::complaint(frame);
-                if let Stage::Sending(outbound, _) = stage {
-                    outbound.on_ended(tag(), &complaint);
+            (Command::Connected, State::Connecting) => self.on_connected(context, frame)?,
+            (Command::Error, state) => {
+                let error_text = server::error_text(frame);
+                if let State::Sending(outbound, _) = state {
+                    outbound.on_ended(tag(), &error_text);
                 }
-                return Err(Condition::Gone.because(complaint));
+                return Err(Condition::Gone.because(error_text));
             }
             (other, _) => {
                 return Err(Condition::Malformed.because(format!("it sent {}", other.name())));
@@ -103,44 +107,47 @@ impl Dialogue {
         context: &mut Context<'_>,
         frame: &Frame<'_>,
     ) -> Result<(), Refusal> {
-        self.server = Server::read(frame)?;
-        self.stage = match self.plan.direction {
-            Direction::Out => Stage::Sending(
+        self.server = RemoteBroker::read(frame)?;
+        self.state = match self.plan.direction {
+            Direction::Out => State::Sending(
                 Outbound::start(&self.plan, context.broker)?,
-                self.server.recipient(&self.plan.remote),
+                self.server.writer(&self.plan.remote),
             ),
             Direction::In => {
                 self.server.subscribe(&self.plan, context.output.frames())?;
-                Stage::Subscribing
+                State::Subscribing
             }
         };
         Ok(())
     }
 
-    /// Ends each batch of input or events: sends what can go, or closes if it is time.
-    fn proceed(&mut self, context: &mut Context<'_>, result: Result<(), Refusal>) {
-        let next = match (&mut self.stage, result, self.leaving.clone()) {
-            (Stage::Closed(_), ..) => return,
-            (_, Err(why), _) | (Stage::Connecting | Stage::Subscribing, _, Some(why)) => {
-                Stage::Closed(CloseReason::Refused(why))
+    /// Runs after each batch of input or events. Sends the deliveries that are ready, or moves on
+    /// with closing the connection.
+    fn advance(&mut self, context: &mut Context<'_>, result: Result<(), Refusal>) {
+        let next = match (&mut self.state, result, self.closing.clone()) {
+            (State::Closed(_), ..) => return,
+            (_, Err(reason), _) | (State::Connecting | State::Subscribing, _, Some(reason)) => {
+                State::Closed(CloseReason::Refused(reason))
             }
-            (Stage::Sending(outbound, recipient), _, None) => {
-                while let Some((delivery, trail)) = outbound.next(context) {
-                    recipient.write_onward(context.output, &delivery, trail);
+            (State::Sending(outbound, writer), _, None) => {
+                while let Some((delivery, via)) = outbound.next(context) {
+                    writer.write_send(context.output, &delivery, via);
                 }
                 let Err(pause) = outbound.advance(context.broker) else { return };
-                self.leaving = Some(pause);
-                return self.proceed(context, Ok(()));
+                self.closing = Some(pause);
+                return self.advance(context, Ok(()));
             }
-            (Stage::Sending(outbound, _), _, Some(why)) if outbound.is_idle() => {
-                disconnect(context.output, why)
+            (State::Sending(outbound, _), _, Some(reason)) if outbound.is_idle() => {
+                disconnect(context.output, reason)
             }
-            (Stage::Receiving(it), _, Some(why)) if it.inbound.unacknowledged() == 0 => {
-                disconnect(context.output, why)
+            (State::Receiving(receiver), _, Some(reason))
+                if receiver.inbound.unacknowledged() == 0 =>
+            {
+                disconnect(context.output, reason)
             }
             _ => return,
         };
-        if let Stage::Sending(outbound, _) = std::mem::replace(&mut self.stage, next) {
+        if let State::Sending(outbound, _) = std::mem::replace(&mut self.state, next) {
             outbound.stop(context.broker);
         }
     }
@@ -148,57 +155,61 @@ impl Dialogue {
 
 impl ferrymq_jms::Connection for Bridge {
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut) {
-        if !matches!(self.dialogue.stage, Stage::Closed(_)) {
+        if !matches!(self.handler.state, State::Closed(_)) {
             let result = self.read(context, input);
-            self.dialogue.proceed(context, result);
+            self.handler.advance(context, result);
         }
     }
 
     fn handle_events(&mut self, context: &mut Context<'_>, mut events: Drain<'_, Event>) {
         let result = events.try_for_each(|event| {
-            match (event, &mut self.dialogue.stage) {
-                (Event::Delivery(delivery), Stage::Sending(outbound, _)) => outbound.hold(delivery),
-                (Event::Drained(_), Stage::Sending(outbound, _)) => outbound.on_drained(),
-                (Event::Confirmed(request_id), Stage::Receiving(receiver)) => {
+            match (event, &mut self.handler.state) {
+                (Event::Delivery(delivery), State::Sending(outbound, _)) => outbound.hold(delivery),
+                (Event::Drained(_), State::Sending(outbound, _)) => outbound.on_drained(),
+                (Event::Confirmed(request_id), State::Receiving(receiver)) => {
                     receiver.on_confirmed(request_id, context.output);
                 }
-                (Event::Refused(request_id, why), Stage::Receiving(receiver)) => {
-                    let pause = receiver.inbound.on_refused(context.broker, request_id, why).err();
-                    self.dialogue.leaving = self.dialogue.leaving.take().or(pause);
+                (Event::Refused(request_id, reason), State::Receiving(receiver)) => {
+                    let pause =
+                        receiver.inbound.on_refused(context.broker, request_id, reason).err();
+                    self.handler.closing = self.handler.closing.take().or(pause);
                 }
-                (Event::Cancelled(_, why), _) => return Err(why),
+                (Event::Cancelled(_, reason), _) => return Err(reason),
                 _ => {}
             }
             Ok(())
         });
-        self.dialogue.proceed(context, result);
+        self.handler.advance(context, result);
     }
 
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal) {
-        // To wait for what is under way spares the next start from repeating it.
+        // At shutdown the bridge waits for the messages in flight, so that they are not sent again
+        // after the restart.
         let may_wait = reason.condition == Condition::ShuttingDown;
-        self.dialogue.leaving = may_wait.then(|| reason.clone());
-        self.dialogue.proceed(context, if may_wait { Ok(()) } else { Err(reason) });
+        self.handler.closing = may_wait.then(|| reason.clone());
+        self.handler.advance(context, if may_wait { Ok(()) } else { Err(reason) });
     }
 
     fn heart_beat(&mut self, output: &mut Output) {
-        self.dialogue.server.heart_beat(output.frames());
+        self.handler.server.heart_beat(output.frames());
     }
 
     fn heartbeats(&self) -> Heartbeats {
-        self.dialogue.server.heartbeats
+        self.handler.server.heartbeats
     }
 
     fn phase(&self) -> Phase<'_> {
-        match &self.dialogue.stage {
-            Stage::Connecting | Stage::Subscribing => Phase::Greeting,
-            Stage::Sending(..) | Stage::Receiving(_) | Stage::Disconnecting(_) => Phase::Open,
-            Stage::Closed(ending) => Phase::Closed(ending),
+        match &self.handler.state {
+            State::Connecting | State::Subscribing => Phase::Greeting,
+            State::Sending(..) | State::Receiving(_) | State::Disconnecting(_) => Phase::Open,
+            State::Closed(reason) => Phase::Closed(reason),
         }
     }
 }
 
-fn disconnect(output: &mut Output, why: Refusal) -> Stage {
-    Writer::new(output.frames(), VERSION, Command::Disconnect).raw("receipt", FAREWELL).end();
-    Stage::Disconnecting(why)
+fn disconnect(output: &mut Output, reason: Refusal) -> State {
+    Writer::new(output.frames(), VERSION, Command::Disconnect)
+        .raw("receipt", DISCONNECT_RECEIPT)
+        .end();
+    State::Disconnecting(reason)
 }

@@ -1,4 +1,4 @@
-//! The subscription of a bridge that moves messages in.
+//! Receives the messages of an inbound bridge from its STOMP subscription.
 
 use std::sync::Arc;
 
@@ -8,29 +8,31 @@ use ferrymq_jms::{
 };
 
 use super::VERSION;
-use crate::Dialect;
 use crate::frame::{Command, Frame, Writer};
-use crate::message::{Arrival, Known};
+use crate::message::{ReservedHeader, decode_send};
 use crate::values::missing;
 
-/// These speak of the delivery to the bridge, and would mean something else on a `SEND`.
-const OF_THE_DELIVERY: [&str; 7] =
+/// The headers of a `MESSAGE` that describe its delivery to the bridge. They would mean something
+/// else on a `SEND`, so they are not copied.
+const DELIVERY_HEADERS: [&str; 7] =
     ["destination", "subscription", "message-id", "ack", "redelivered", "JMSXDeliveryCount", TRAIL];
 
+/// Converts `MESSAGE` frames to local sends, and acknowledges them once they are confirmed.
 pub(super) struct Receiver {
-    /// Each with its `ack` header, as it came.
+    /// Tracks each message with the value of its `ack` header, still escaped.
     pub(super) inbound: Inbound<Box<str>>,
     limits: Limits,
 }
 
 impl Receiver {
     pub(super) fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
-        // One that is too large is still a message, and is dead-lettered as it is.
+        // An oversized message is still valid, so it is parsed here and `Inbound` dead-letters it
+        // intact.
         let limits = Limits { message_size: usize::MAX, ..plan.limits };
         Self { inbound: Inbound::start(plan, broker), limits }
     }
 
-    /// Takes in a `MESSAGE` as the `SEND` that it could have been.
+    /// Rewrites a `MESSAGE` frame as the equivalent `SEND`, and publishes it.
     #[inline]
     pub(super) fn on_message(
         &mut self,
@@ -39,32 +41,33 @@ impl Receiver {
     ) -> Result<(), Refusal> {
         let mut send = Vec::with_capacity(message.bytes().len() + 32);
         let mut frame = Writer::new(&mut send, VERSION, Command::Send);
-        let (mut ack, mut trail) = (None, None);
+        let (mut ack, mut via) = (None, None);
         for header in message.headers() {
             match header.raw_name() {
                 "ack" => _ = ack.get_or_insert(header.raw_value()),
-                TRAIL => _ = trail.get_or_insert(header.raw_value()),
-                name if OF_THE_DELIVERY.contains(&name) => {}
+                TRAIL => _ = via.get_or_insert(header.raw_value()),
+                name if DELIVERY_HEADERS.contains(&name) => {}
                 name => _ = frame.raw(name, header.raw_value()),
             }
         }
         let ack = ack.ok_or_else(|| missing(message, "ack"))?.into();
-        let (visit, extended) = self.inbound.follow(trail.unwrap_or_default());
-        if let Some(trail) = extended.or(trail) {
-            frame.raw(TRAIL, trail);
+        let (check, extended) = self.inbound.follow(via.unwrap_or_default());
+        if let Some(via) = extended.or(via) {
+            frame.raw(TRAIL, via);
         }
         frame.body(message.body());
         match read(send, &self.limits, context.now) {
-            Ok(incoming) => self.inbound.take(context.broker, ack, incoming, visit),
-            Err(why) => {
+            Ok(incoming) => self.inbound.take(context.broker, ack, incoming, check),
+            Err(reason) => {
                 let wrapper = wrap(message.bytes(), context.now)?;
-                self.inbound.take_invalid(context.broker, ack, wrapper, &why.reason);
+                self.inbound.take_invalid(context.broker, ack, wrapper, &reason.reason);
             }
         }
         Ok(())
     }
 
-    /// One acknowledgement covers all earlier messages.
+    /// Acknowledges the messages that the router has confirmed. One `ACK` is enough, because it
+    /// covers all earlier messages.
     #[inline]
     pub(super) fn on_confirmed(&mut self, request_id: RequestId, output: &mut Output) {
         let mut last = None;
@@ -77,15 +80,15 @@ impl Receiver {
 
 #[inline]
 fn read(send: Vec<u8>, limits: &Limits, now: Timestamp) -> Result<IncomingMessage, Refusal> {
-    Arrival { version: VERSION, dialect: Dialect::Default, limits, now }.read_whole(send.into())
+    decode_send(send.into(), VERSION, limits, now)
 }
 
-/// A persistent message whose body is all of `frame`.
+/// Creates a persistent message whose body is the whole of `frame`.
 #[cold]
 fn wrap(frame: &[u8], now: Timestamp) -> Result<IncomingMessage, Refusal> {
     let mut send = Vec::new();
     Writer::new(&mut send, VERSION, Command::Send)
-        .raw(Known::ContentType.name(), "application/octet-stream")
+        .raw(ReservedHeader::ContentType.name(), "application/octet-stream")
         .sized_body(frame);
     read(send, &Limits { message_size: usize::MAX, ..Limits::default() }, now)
 }

@@ -1,4 +1,4 @@
-//! What differs between the brokers that a bridge may dial.
+//! The handshake with a bridge's remote broker, and the differences between broker products.
 
 use std::time::Duration;
 
@@ -8,37 +8,39 @@ use ferrymq_jms::{Address, Condition, Heartbeats, Kind, Refusal};
 use super::VERSION;
 use crate::Dialect;
 use crate::frame::{Command, Frame, HEART_BEAT, Writer};
-use crate::message::{Known, Recipient};
+use crate::message::{MessageWriter, ReservedHeader};
 use crate::values::invalid;
 
-/// The heart-beat that we offer and ask for.
-const BEAT_MILLIS: u64 = 10_000;
+/// The heart-beat interval that the bridge offers and asks for.
+const HEARTBEAT_MILLIS: u64 = 10_000;
 
-/// The size of the messages that FerryMQ may send ahead of their acknowledgements.
-const WINDOW_BYTES: usize = 8 << 20;
+/// The total size of the unacked messages that a remote FerryMQ may send to the bridge.
+const PREFETCH_BYTES: usize = 8 << 20;
 
-/// How much of an `ERROR` is kept. The rest may be a stack trace.
-const COMPLAINT_SIZE: usize = 500;
+/// The number of bytes of an `ERROR` frame's text that are kept. The rest may be a stack trace.
+const MAX_ERROR_TEXT: usize = 500;
 
-/// Names the empty transaction that makes a broker without heart-beats answer, and its receipt.
+/// The transaction id and receipt id of a ping. A ping is an empty transaction, which makes a
+/// broker without heart-beats send a reply.
 const PING: &str = "ping";
 
-/// What `CONNECTED` says.
+/// What the remote broker said about itself in `CONNECTED`.
 #[derive(Default)]
-pub(super) struct Server {
+pub(super) struct RemoteBroker {
     name: String,
     pub(super) heartbeats: Heartbeats,
-    /// It sends no heart-beats, so it must be asked whether it is alive.
+    /// Whether the broker sends no heart-beats, so that the bridge must ping it.
     needs_ping: bool,
 }
 
-pub(super) fn greet(plan: &Plan, out: &mut Vec<u8>) {
+/// Writes the bridge's `CONNECT` frame.
+pub(super) fn write_connect(plan: &Plan, out: &mut Vec<u8>) {
     let remote = &plan.remote;
     let mut frame = Writer::new(out, VERSION, Command::Connect);
     frame.raw("accept-version", VERSION.name());
-    // RabbitMQ takes this for a virtual host, and the others ignore it.
+    // RabbitMQ reads `host` as a virtual host, and the other brokers ignore it.
     frame.header("host", remote.virtual_host.as_deref().unwrap_or("/"));
-    frame.display("heart-beat", format_args!("{BEAT_MILLIS},{BEAT_MILLIS}"));
+    frame.display("heart-beat", format_args!("{HEARTBEAT_MILLIS},{HEARTBEAT_MILLIS}"));
     if let Some((user, password)) = &remote.login {
         frame.header("login", user).header("passcode", password);
     }
@@ -48,7 +50,7 @@ pub(super) fn greet(plan: &Plan, out: &mut Vec<u8>) {
     frame.end();
 }
 
-impl Server {
+impl RemoteBroker {
     pub(super) fn read(frame: &Frame<'_>) -> Result<Self, Refusal> {
         let version = frame.header("version").unwrap_or_default();
         if version != VERSION.name() {
@@ -58,13 +60,14 @@ impl Server {
         let (sends, wants) = beats.split_once(',').unwrap_or_default();
         let interval = |text: &str| {
             let millis = text.trim_ascii().parse::<u32>().ok().filter(|millis| *millis > 0)?;
-            Some(Duration::from_millis(BEAT_MILLIS.max(millis.into())))
+            Some(Duration::from_millis(HEARTBEAT_MILLIS.max(millis.into())))
         };
-        let (usual, needs_ping) = (Duration::from_millis(BEAT_MILLIS), interval(sends).is_none());
+        let (default_interval, needs_ping) =
+            (Duration::from_millis(HEARTBEAT_MILLIS), interval(sends).is_none());
         let heartbeats = Heartbeats {
-            send_within: if needs_ping { Some(usual) } else { interval(wants) }
+            send_within: if needs_ping { Some(default_interval) } else { interval(wants) }
                 .map(|ours| ours / 2),
-            expect_within: Some(3 * interval(sends).unwrap_or(usual)),
+            expect_within: Some(3 * interval(sends).unwrap_or(default_interval)),
         };
         Ok(Self { name: frame.header("server").unwrap_or_default().into(), heartbeats, needs_ping })
     }
@@ -81,31 +84,35 @@ impl Server {
         }
     }
 
-    /// Whether it is ActiveMQ Classic or Artemis.
+    /// Returns whether the remote broker is ActiveMQ Classic or Artemis.
     fn is_activemq(&self) -> bool {
         self.name.starts_with("ActiveMQ") || self.name.contains("Artemis")
     }
 
-    /// Both ActiveMQs tell text from bytes by `content-length`.
+    /// Returns the dialect to write. ActiveMQ Classic and Artemis both distinguish text from bytes
+    /// by the presence of `content-length`.
     fn dialect(&self) -> Dialect {
         if self.is_activemq() { Dialect::ActiveMq } else { Dialect::Default }
     }
 
-    pub(super) fn recipient(&self, remote: &Remote) -> Recipient {
-        let mut opening = Vec::new();
-        let mut frame = Writer::new(&mut opening, VERSION, Command::Send);
-        frame.header(Known::Destination.name(), &remote.address);
+    /// Returns the writer for the `SEND` frames of an outbound bridge.
+    pub(super) fn writer(&self, remote: &Remote) -> MessageWriter {
+        let mut frame_start = Vec::new();
+        let mut frame = Writer::new(&mut frame_start, VERSION, Command::Send);
+        frame.header(ReservedHeader::Destination.name(), &remote.address);
         if let Some(routing) = self.routing_type(remote) {
-            frame.raw(Known::DestinationType.name(), routing);
+            frame.raw(ReservedHeader::DestinationType.name(), routing);
         }
-        Recipient::onward(VERSION, self.dialect(), opening)
+        MessageWriter::for_bridge(VERSION, self.dialect(), frame_start)
     }
 
-    /// Asks in every broker's words at once, since each ignores those of the others.
+    /// Writes the `SUBSCRIBE` frame of an inbound bridge. It has the headers of several broker
+    /// products at once, because each product ignores those of the others.
     pub(super) fn subscribe(&self, plan: &Plan, out: &mut Vec<u8>) -> Result<(), Refusal> {
-        // Classic sends a Map, Object or Stream as empty text, and Artemis as empty text or as a part
-        // of its encoding. Both send text without a length, so a NUL cuts it short. No header tells
-        // such a frame from a whole one, and to acknowledge it would destroy the message.
+        // Classic sends a Map, Object or Stream message as empty text, and Artemis sends it as
+        // empty text or as part of its encoding. Both send text without a length, so a NUL
+        // truncates it. No header distinguishes such a frame from a complete one, and acknowledging
+        // it would destroy the message.
         if self.is_activemq() {
             return Err(Condition::Unsupported.because(
                 "ActiveMQ Classic and Artemis drop the bodies of Map, Object and Stream messages \
@@ -119,7 +126,7 @@ impl Server {
         let mut frame = Writer::new(out, VERSION, Command::Subscribe);
         frame.header("id", &plan.name).header("destination", &plan.remote.address);
         frame.raw("ack", "client").raw("receipt", "subscribed");
-        frame.number("prefetch-count", plan.window).number("consumer-window-size", WINDOW_BYTES);
+        frame.number("prefetch-count", plan.window).number("consumer-window-size", PREFETCH_BYTES);
         if let Some(routing) = self.routing_type(&plan.remote) {
             frame.raw("subscription-type", routing);
         }
@@ -135,7 +142,8 @@ impl Server {
         Ok(())
     }
 
-    /// Without one, Artemis takes a new address for a topic, and drops what is sent there.
+    /// Returns the Artemis routing type to send, if one is needed. Without it, Artemis creates a
+    /// new address as a topic, and drops the messages that are sent there.
     fn routing_type(&self, remote: &Remote) -> Option<&'static str> {
         let is_needed = self.name.contains("Artemis") || Address::is_bare(&remote.address);
         let name = |kind: Kind| if kind.is_topic() { "MULTICAST" } else { "ANYCAST" };
@@ -147,8 +155,8 @@ fn is_topic(remote: &Remote) -> bool {
     remote.kind.is_some_and(Kind::is_topic)
 }
 
-/// What an `ERROR` says, on one line.
-pub(super) fn complaint(frame: &Frame<'_>) -> String {
+/// Returns the text of an `ERROR` frame as one line.
+pub(super) fn error_text(frame: &Frame<'_>) -> String {
     let message = frame.header("message").unwrap_or_default();
     let body = String::from_utf8_lossy(frame.body());
     let mut text = match body.lines().next().unwrap_or_default() {
@@ -156,6 +164,6 @@ pub(super) fn complaint(frame: &Frame<'_>) -> String {
         detail if detail.contains(&*message) => detail.into(),
         detail => format!("{message}: {detail}"),
     };
-    text.truncate(text.floor_char_boundary(COMPLAINT_SIZE));
+    text.truncate(text.floor_char_boundary(MAX_ERROR_TEXT));
     text.replace(char::is_control, " ")
 }

@@ -1,23 +1,26 @@
+//! Resolves the destinations in a client's frames, including its private temporary destinations.
+
 use ferrymq_jms::{Address, AddressCache, Broker, Kind, Refusal};
 use foldhash::HashMap;
 
 use crate::values;
 
-/// What the names that a client writes mean on its connection.
+/// The addresses and temporary destinations that one connection has used.
 #[derive(Default)]
 pub(super) struct Addresses {
     pub(super) cache: AddressCache,
     temporaries: HashMap<Box<str>, Temporary>,
 }
 
-/// A `/temp-queue/` or `/temp-topic/`, which is made when its name is first used.
+/// A `/temp-queue/` or `/temp-topic/` destination, which is created when its name is first used.
 pub(super) struct Temporary {
     pub(super) address: Address,
-    /// Whether it has ever had a subscription.
-    pub(super) claimed: bool,
+    /// Whether the client has ever been subscribed to this destination.
+    pub(super) was_subscribed: bool,
 }
 
 impl Addresses {
+    /// Resolves `text`, and adds the result to the cache.
     pub(super) fn resolve(
         &mut self,
         broker: &mut dyn Broker,
@@ -32,7 +35,8 @@ impl Addresses {
         Ok(self.cache.insert(text, hint, address))
     }
 
-    /// The temporary destination that `text` names, if it is of that form.
+    /// Returns the temporary destination that `text` names, and creates it on first use. Returns
+    /// `None` if `text` is not the name of a temporary destination.
     pub(super) fn temporary(
         &mut self,
         broker: &mut dyn Broker,
@@ -47,7 +51,7 @@ impl Addresses {
         if !self.temporaries.contains_key(text) {
             let name = values::name("the name of a temporary destination", text, name_size)?;
             let address = broker.create_temporary(kind)?.into();
-            self.temporaries.insert(name, Temporary { address, claimed: false });
+            self.temporaries.insert(name, Temporary { address, was_subscribed: false });
         }
         Ok(self.temporaries.get_mut(text))
     }

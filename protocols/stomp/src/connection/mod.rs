@@ -1,7 +1,7 @@
 //! The broker's side of a STOMP connection.
 
 mod addresses;
-mod greeting;
+mod handshake;
 mod receipts;
 mod request;
 mod session;
@@ -16,59 +16,64 @@ use ferrymq_jms::{
     LoginResult, Output, Phase, Refusal, RequestId, Spool,
 };
 
-use self::greeting::Greeting;
+use self::handshake::ConnectRequest;
 use self::receipts::Receipts;
-use self::session::{Session, Terms};
+use self::session::{Settings, StompSession};
 use crate::Dialect;
 use crate::frame::{Command, Decoder, Frame, HEART_BEAT, Version, Writer};
 
-/// The most that an `ERROR` says in its `message`. Some clients give up on a long header.
-const SUMMARY: usize = 400;
+/// The most bytes in the `message` header of an `ERROR`. Some clients fail on a long header, so the
+/// full text is in the body.
+const MAX_ERROR_HEADER: usize = 400;
 
-/// The broker's side of one STOMP connection. Owns no socket and reads no clock.
+/// The broker's side of one STOMP connection. It owns no socket and reads no clock.
 pub struct Connection {
     decoder: Decoder,
-    dialogue: Dialogue,
+    handler: Handler,
 }
 
-/// All but the decoder, which a frame borrows from.
-struct Dialogue {
-    terms: Terms,
-    /// There from `CONNECTED` on.
-    session: Option<Session>,
+/// The connection's state, apart from the decoder. The two are separate because a frame borrows
+/// from the decoder while it is handled.
+struct Handler {
+    settings: Settings,
+    /// `Some` once `CONNECTED` has been sent.
+    session: Option<StompSession>,
     heartbeats: Heartbeats,
     receipts: Receipts,
     state: State,
 }
 
 enum State {
-    Listening,
-    /// The `CONNECT` awaits the verdict on its login, which is here until the server takes it.
-    LoggingIn(Box<(Greeting, Option<LoginRequest>)>),
-    /// The last frame waits until this ticket is confirmed.
-    Closing(RequestId, LastWords),
+    Reading,
+    /// The `CONNECT` waits for the result of its login. The login request is kept here until the
+    /// server takes it.
+    LoggingIn(Box<(ConnectRequest, Option<LoginRequest>)>),
+    /// The final frame is written once the router has confirmed this request id.
+    Closing(RequestId, FinalFrame),
     Closed(CloseReason),
 }
 
-enum LastWords {
-    /// No more than the receipt, if `DISCONNECT` asked for one.
+/// What the broker writes last before it closes the connection.
+enum FinalFrame {
+    /// The client sent `DISCONNECT`, so nothing follows the receipt that it may have asked for.
     ClientClosed,
-    /// An `ERROR`, with the `receipt` of the frame at fault.
+    /// An `ERROR` frame, with the `receipt` of the frame that caused it.
     Error(Refusal, Option<String>),
 }
 
 impl Connection {
-    /// A connection that awaits `CONNECT`. `session` tells it from the broker's others.
-    pub fn new(limits: Limits, dialect: Dialect, session: u64) -> Self {
+    /// Creates a connection that waits for `CONNECT`. `session_id` must be unique among the
+    /// broker's connections.
+    pub fn new(limits: Limits, dialect: Dialect, session_id: u64) -> Self {
         let before_login = Limits { message_size: limits.login_size, ..limits };
         Self {
             decoder: Decoder::new(Version::V1_0, &before_login),
-            dialogue: Dialogue {
-                terms: Terms { version: Version::V1_0, dialect, limits, session },
+            handler: Handler {
+                settings: Settings { version: Version::V1_0, dialect, limits, session_id },
                 session: None,
                 heartbeats: Heartbeats::default(),
                 receipts: Receipts::default(),
-                state: State::Listening,
+                state: State::Reading,
             },
         }
     }
@@ -76,63 +81,68 @@ impl Connection {
 
 impl ferrymq_jms::Connection for Connection {
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut) {
-        let Self { decoder, dialogue } = self;
-        while matches!(dialogue.state, State::Listening) {
-            let greeting = dialogue.session.is_none();
-            // Nobody may use the disk before logging in.
-            let spool = (!greeting).then_some(&mut *context.spool as &mut dyn Spool);
+        let Self { decoder, handler } = self;
+        while matches!(handler.state, State::Reading) {
+            let in_handshake = handler.session.is_none();
+            // The spool may write to disk, so it is not available before login.
+            let spool = (!in_handshake).then_some(&mut *context.spool as &mut dyn Spool);
             match decoder.decode_with(input, spool) {
                 Ok(None) => return,
                 Ok(Some(frame)) => {
-                    if let Err(refusal) = dialogue.handle_frame(context, &frame) {
-                        dialogue.refuse(context, refusal, frame.header("receipt"));
+                    if let Err(refusal) = handler.handle_frame(context, &frame) {
+                        handler.refuse(context, refusal, frame.header("receipt"));
                     }
                 }
-                Err(refusal) if greeting && refusal.condition == Condition::TooLarge => {
-                    let refusal = greeting::too_large(&dialogue.terms.limits);
-                    dialogue.refuse(context, refusal, None);
+                Err(refusal) if in_handshake && refusal.condition == Condition::TooLarge => {
+                    let refusal = handshake::too_large(&handler.settings.limits);
+                    handler.refuse(context, refusal, None);
                 }
-                Err(refusal) => {
-                    dialogue.refuse(context, refusal, decoder.salvage(input, "receipt"))
-                }
+                Err(refusal) => handler.refuse(
+                    context,
+                    refusal,
+                    decoder.header_of_failed_frame(input, "receipt"),
+                ),
             }
-            // Either the version is now agreed, or the last frame need no longer pin its buffer.
-            if !matches!(dialogue.state, State::Listening) {
-                *decoder = Decoder::new(dialogue.terms.version, &dialogue.terms.limits);
+            // A new decoder uses the negotiated version and the limits that apply after login. If
+            // the connection is closing, this releases the buffer that the last frame kept alive.
+            if !matches!(handler.state, State::Reading) {
+                *decoder = Decoder::new(handler.settings.version, &handler.settings.limits);
             }
         }
-        if !matches!(dialogue.state, State::LoggingIn(_)) {
+        if !matches!(handler.state, State::LoggingIn(_)) {
             input.clear();
         }
     }
 
     fn poll_login(&mut self) -> Option<LoginRequest> {
-        let State::LoggingIn(waiting) = &mut self.dialogue.state else { return None };
+        let State::LoggingIn(waiting) = &mut self.handler.state else { return None };
         waiting.1.take()
     }
 
-    fn handle_login_result(&mut self, context: &mut Context<'_>, verdict: LoginResult) {
-        let dialogue = &mut self.dialogue;
-        match (std::mem::replace(&mut dialogue.state, State::Listening), verdict) {
-            (State::LoggingIn(_), LoginResult::Denied(why)) => dialogue.refuse(context, why, None),
+    fn handle_login_result(&mut self, context: &mut Context<'_>, result: LoginResult) {
+        let handler = &mut self.handler;
+        match (std::mem::replace(&mut handler.state, State::Reading), result) {
+            (State::LoggingIn(_), LoginResult::Denied(reason)) => {
+                handler.refuse(context, reason, None)
+            }
             (State::LoggingIn(waiting), LoginResult::Admitted(_)) => {
-                if let Err(refusal) = dialogue.connect(context, waiting.0) {
-                    dialogue.refuse(context, refusal, None);
+                if let Err(refusal) = handler.connect(context, waiting.0) {
+                    handler.refuse(context, refusal, None);
                 }
             }
-            (state, _) => dialogue.state = state,
+            (state, _) => handler.state = state,
         }
     }
 
     fn handle_events(&mut self, context: &mut Context<'_>, mut events: Drain<'_, Event>) {
         while let Some(event) = events.next() {
-            self.dialogue.handle_event(context, event, &mut events);
+            self.handler.handle_event(context, event, &mut events);
         }
     }
 
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal) {
-        if matches!(self.dialogue.state, State::Listening | State::LoggingIn(_)) {
-            self.dialogue.refuse(context, reason, None);
+        if matches!(self.handler.state, State::Reading | State::LoggingIn(_)) {
+            self.handler.refuse(context, reason, None);
         }
     }
 
@@ -142,42 +152,43 @@ impl ferrymq_jms::Connection for Connection {
     }
 
     fn heartbeats(&self) -> Heartbeats {
-        self.dialogue.heartbeats
+        self.handler.heartbeats
     }
 
     fn phase(&self) -> Phase<'_> {
-        match &self.dialogue.state {
-            State::Listening if self.dialogue.session.is_none() => Phase::Greeting,
+        match &self.handler.state {
+            State::Reading if self.handler.session.is_none() => Phase::Greeting,
             State::LoggingIn(_) => Phase::Greeting,
-            State::Listening => Phase::Open,
+            State::Reading => Phase::Open,
             State::Closing(..) => Phase::Closing,
-            State::Closed(ending) => Phase::Closed(ending),
+            State::Closed(reason) => Phase::Closed(reason),
         }
     }
 }
 
-impl Dialogue {
+impl Handler {
     #[inline]
     fn handle_frame(
         &mut self,
         context: &mut Context<'_>,
         frame: &Frame<'_>,
     ) -> Result<(), Refusal> {
-        // Such a body is most likely the next frame, behind a missing NUL, and would be lost.
+        // Only `SEND` may have a body. Any other body is most likely the next frame after a missing
+        // NUL, and ignoring it would lose that frame.
         if frame.command() != Command::Send && !frame.body().trim_ascii().is_empty() {
             let reason = format!("{} may not have a body", frame.command().name());
             return Err(Condition::Malformed.because(reason));
         }
         let Some(session) = &mut self.session else {
-            let greeting = Greeting::read(frame, &self.terms.limits)?;
-            self.terms.version = greeting.version;
-            self.state = State::LoggingIn((greeting, Some(greeting::login(frame))).into());
+            let connect = ConnectRequest::read(frame, &self.settings.limits)?;
+            self.settings.version = connect.version;
+            self.state = State::LoggingIn((connect, Some(handshake::login(frame))).into());
             return Ok(());
         };
         if frame.command() == Command::Send {
             let (request_id, receipt) = session.send(context, frame)?;
             if let Some(receipt) = receipt {
-                self.receipts.owe(request_id, &receipt);
+                self.receipts.push(request_id, &receipt);
             }
             return Ok(());
         }
@@ -188,24 +199,29 @@ impl Dialogue {
             Some(request_id) => request_id,
         };
         if let Some(receipt) = receipt {
-            self.receipts.owe(request_id, &receipt);
+            self.receipts.push(request_id, &receipt);
         }
         if frame.command() == Command::Disconnect {
-            self.state = State::Closing(request_id, LastWords::ClientClosed);
+            self.state = State::Closing(request_id, FinalFrame::ClientClosed);
         }
         Ok(())
     }
 
-    fn connect(&mut self, context: &mut Context<'_>, greeting: Greeting) -> Result<(), Refusal> {
-        context.broker.greet(Some(&format!("STOMP {}", greeting.version.name())))?;
-        if let Some(client_id) = &greeting.client_id {
+    /// Opens the session after a successful login, and writes `CONNECTED`.
+    fn connect(
+        &mut self,
+        context: &mut Context<'_>,
+        connect: ConnectRequest,
+    ) -> Result<(), Refusal> {
+        context.broker.greet(Some(&format!("STOMP {}", connect.version.name())))?;
+        if let Some(client_id) = &connect.client_id {
             context.broker.identify(client_id, true)?;
         }
         context.broker.make_refusals_fatal();
-        greeting.answer(context.output.frames(), self.terms.session);
+        connect.write_connected(context.output.frames(), self.settings.session_id);
         context.output.end_frame();
-        self.heartbeats = greeting.heartbeats();
-        self.session = Some(Session::new(self.terms, greeting.client_id, context.now));
+        self.heartbeats = connect.heartbeats();
+        self.session = Some(StompSession::new(self.settings, connect.client_id, context.now));
         Ok(())
     }
 
@@ -230,26 +246,29 @@ impl Dialogue {
                 }
             }
             Event::Confirmed(request_id) => self.confirm(context, request_id),
-            // An ERROR would end a responder's connection because a requester left.
+            // A send to a deleted temporary destination is confirmed. An `ERROR` would close a
+            // responder's connection only because a requester had left.
             Event::Refused(request_id, Refusal { condition: Condition::Gone, .. }) => {
                 self.confirm(context, request_id);
             }
             Event::Refused(request_id, refusal) => {
-                let receipt = self.receipts.withdraw_from(request_id);
+                let receipt = self.receipts.discard_all(request_id);
                 self.refuse(context, refusal, receipt.map(Cow::Owned));
             }
         }
     }
 
     fn confirm(&mut self, context: &mut Context<'_>, confirmed: RequestId) {
-        self.receipts.pay(context.output, self.terms.version, confirmed);
-        match std::mem::replace(&mut self.state, State::Listening) {
-            State::Closing(awaited, words) if awaited <= confirmed => self.finish(context, words),
+        self.receipts.write_confirmed(context.output, self.settings.version, confirmed);
+        match std::mem::replace(&mut self.state, State::Reading) {
+            State::Closing(awaited, final_frame) if awaited <= confirmed => {
+                self.finish(context, final_frame)
+            }
             state => self.state = state,
         }
     }
 
-    /// Ends the connection with an `ERROR`, after the receipts that are owed.
+    /// Closes the connection with an `ERROR` frame, after any pending receipts.
     #[cold]
     fn refuse(
         &mut self,
@@ -262,28 +281,28 @@ impl Dialogue {
             let detach_reason = if silent { DetachReason::Lost } else { DetachReason::Unsure };
             session.subscriptions.remove_all(context.broker, detach_reason);
         }
-        let words = LastWords::Error(refusal, receipt.map(Cow::into_owned));
-        match self.receipts.last_awaited() {
-            Some(request_id) => self.state = State::Closing(request_id, words),
-            None => self.finish(context, words),
+        let final_frame = FinalFrame::Error(refusal, receipt.map(Cow::into_owned));
+        match self.receipts.last_request_id() {
+            Some(request_id) => self.state = State::Closing(request_id, final_frame),
+            None => self.finish(context, final_frame),
         }
     }
 
-    fn finish(&mut self, context: &mut Context<'_>, words: LastWords) {
-        let LastWords::Error(refusal, receipt) = words else {
+    fn finish(&mut self, context: &mut Context<'_>, final_frame: FinalFrame) {
+        let FinalFrame::Error(refusal, receipt) = final_frame else {
             self.state = State::Closed(CloseReason::ClientClosed(None));
             return;
         };
         let reason = &refusal.reason;
-        // Until `CONNECTED` has named a version, a client undoes no escapes.
-        let version = if self.session.is_some() { self.terms.version } else { Version::V1_0 };
+        // A client does not decode escapes until `CONNECTED` has named a version.
+        let version = if self.session.is_some() { self.settings.version } else { Version::V1_0 };
         let mut frame = Writer::new(context.output.frames(), version, Command::Error);
-        frame.header("message", &reason[..reason.floor_char_boundary(SUMMARY)]);
+        frame.header("message", &reason[..reason.floor_char_boundary(MAX_ERROR_HEADER)]);
         if let Some(receipt) = receipt {
             frame.header("receipt-id", &receipt);
         }
         if self.session.is_none() {
-            frame.raw("version", greeting::VERSIONS);
+            frame.raw("version", handshake::VERSIONS);
         }
         frame.raw("content-type", "text/plain;charset=utf-8").sized_body(reason.as_bytes());
         context.output.end_frame();

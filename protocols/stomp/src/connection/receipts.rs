@@ -1,56 +1,63 @@
+//! The `RECEIPT` frames that wait for the router's confirmation.
+
 use std::collections::VecDeque;
 
 use ferrymq_jms::{Output, RequestId};
 
 use crate::frame::{Command, Version, Writer};
 
-/// An idle connection keeps room for no more ids than fit in this many bytes.
+/// When no receipt is pending, the buffer of ids is freed if its capacity exceeds this many bytes.
 const IDLE_CAPACITY: usize = 16 << 10;
 
 /// The receipts that a client has asked for, in order. Each waits for the router's confirmation,
-/// because a client may drop its own copy of a message on seeing one.
+/// because a client may discard its own copy of a message when it sees the receipt.
 #[derive(Default)]
 pub(super) struct Receipts {
-    /// Each receipt's ticket, and the length of its id.
-    owed: VecDeque<(RequestId, usize)>,
-    /// The ids, end to end. Those before `paid` have gone out.
+    /// The request id that each receipt waits for, and the length of its receipt id.
+    pending: VecDeque<(RequestId, usize)>,
+    /// The receipt ids, concatenated. Those before the offset `written` have been sent.
     ids: String,
-    paid: usize,
+    written: usize,
 }
 
 impl Receipts {
     #[inline]
-    pub(super) fn owe(&mut self, request_id: RequestId, id: &str) {
-        self.owed.push_back((request_id, id.len()));
+    pub(super) fn push(&mut self, request_id: RequestId, id: &str) {
+        self.pending.push_back((request_id, id.len()));
         self.ids.push_str(id);
     }
 
-    /// Writes the receipts up to a confirmed ticket.
-    pub(super) fn pay(&mut self, output: &mut Output, version: Version, confirmed: RequestId) {
+    /// Writes the receipts of all requests up to and including `confirmed`.
+    pub(super) fn write_confirmed(
+        &mut self,
+        output: &mut Output,
+        version: Version,
+        confirmed: RequestId,
+    ) {
         while let Some((_, length)) =
-            self.owed.pop_front_if(|(request_id, _)| *request_id <= confirmed)
+            self.pending.pop_front_if(|(request_id, _)| *request_id <= confirmed)
         {
-            let id = &self.ids[self.paid..][..length];
+            let id = &self.ids[self.written..][..length];
             Writer::new(output.frames(), version, Command::Receipt).header("receipt-id", id).end();
             output.end_frame();
-            self.paid += length;
+            self.written += length;
         }
-        if self.owed.is_empty() && self.ids.capacity() > IDLE_CAPACITY {
+        if self.pending.is_empty() && self.ids.capacity() > IDLE_CAPACITY {
             *self = Self::default();
-        } else if self.paid >= self.ids.len() / 2 {
-            self.ids.drain(..std::mem::take(&mut self.paid));
+        } else if self.written >= self.ids.len() / 2 {
+            self.ids.drain(..std::mem::take(&mut self.written));
         }
     }
 
-    /// Gives up on every receipt, since a receipt would vouch for the refused command before it.
-    /// Returns the id that this command itself asked for.
-    pub(super) fn withdraw_from(&mut self, refused: RequestId) -> Option<String> {
-        let Self { owed, ids, paid } = std::mem::take(self);
-        let (_, length) = owed.front().filter(|(request_id, _)| *request_id == refused)?;
-        Some(ids[paid..][..*length].to_owned())
+    /// Discards all pending receipts, because a later receipt would imply that the refused command
+    /// had succeeded. Returns the receipt id of the refused command, if it had one.
+    pub(super) fn discard_all(&mut self, refused: RequestId) -> Option<String> {
+        let Self { pending, ids, written } = std::mem::take(self);
+        let (_, length) = pending.front().filter(|(request_id, _)| *request_id == refused)?;
+        Some(ids[written..][..*length].to_owned())
     }
 
-    pub(super) fn last_awaited(&self) -> Option<RequestId> {
-        self.owed.back().map(|(request_id, _)| *request_id)
+    pub(super) fn last_request_id(&self) -> Option<RequestId> {
+        self.pending.back().map(|(request_id, _)| *request_id)
     }
 }

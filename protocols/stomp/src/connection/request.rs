@@ -1,4 +1,5 @@
-//! What the headers of `SUBSCRIBE` and `UNSUBSCRIBE` ask for, in any broker's spelling.
+//! Parses the headers of `SUBSCRIBE` and `UNSUBSCRIBE`, as ActiveMQ Classic, Artemis and RabbitMQ
+//! spell them.
 
 use std::sync::Arc;
 
@@ -11,13 +12,15 @@ use crate::frame::Frame;
 use crate::message::unsupported;
 use crate::values::{choice, flag, number};
 
-/// Unacknowledged messages that a subscription may hold, unless it asks otherwise.
-const PREFETCH: usize = 1000;
+/// The number of unacked messages that a subscription may hold, unless it sets its own prefetch.
+const DEFAULT_PREFETCH: usize = 1000;
 
-/// With `ack:auto`, the window only bounds what waits to be written.
-pub(super) const UNWRITTEN: Flow = Flow::Window { messages: 4096, bytes: 4 << 20 };
+/// The default prefetch with `ack:auto`, where it only limits the messages that wait to be written
+/// to the socket.
+pub(super) const AUTO_ACK_PREFETCH: Flow = Flow::Window { messages: 4096, bytes: 4 << 20 };
 
-/// ActiveMQ long took its header only with the misspelling.
+/// The headers that name a durable subscription. For a long time, ActiveMQ accepted only the
+/// misspelled one.
 const DURABLE_NAMES: [&str; 4] = [
     "durable-subscription-name",
     "durable-subscriber-name",
@@ -29,7 +32,7 @@ const NO_LOCAL: [&str; 2] = ["no-local", "activemq.noLocal"];
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum AckMode {
     Auto,
-    /// An acknowledgement covers the subscription's earlier messages too.
+    /// An acknowledgement also covers the subscription's earlier messages.
     Client,
     ClientIndividual,
 }
@@ -45,7 +48,7 @@ impl AckMode {
     }
 }
 
-/// The router's request for a `SUBSCRIBE` to `address`.
+/// Converts a `SUBSCRIBE` to `address` into a request for the router.
 pub(super) fn read(
     frame: &Frame<'_>,
     address: Address,
@@ -55,7 +58,7 @@ pub(super) fn read(
 ) -> Result<Subscribe, Refusal> {
     refuse_unsupported(frame)?;
     let access = access(frame)?;
-    let window = window(frame, ack_mode)?;
+    let prefetch = prefetch(frame, ack_mode)?;
     let selector = frame.header("selector").unwrap_or_default();
     let mut request = Subscribe {
         address,
@@ -63,7 +66,7 @@ pub(super) fn read(
         no_local: any_flag(frame, &NO_LOCAL)?,
         named: None,
         access,
-        flow: if access == Access::Browse { Flow::Credit } else { window },
+        flow: if access == Access::Browse { Flow::Credit } else { prefetch },
         settle_on_write: ack_mode == AckMode::Auto && access != Access::Browse,
     };
     match durable_name(frame, client_id)? {
@@ -76,7 +79,7 @@ pub(super) fn read(
         Some(name) => {
             request.named = Some(NamedSubscription { name, durable: true, shared: false })
         }
-        None => name_as_rabbitmq_does(frame, &mut request)?,
+        None => apply_rabbitmq_headers(frame, &mut request)?,
     }
     Ok(request)
 }
@@ -105,12 +108,13 @@ fn access(frame: &Frame<'_>) -> Result<Access, Refusal> {
     })
 }
 
-fn window(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
+fn prefetch(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
     let count = |name| {
         let count = frame.header(name).map(|text| number::<usize>(name, "a count", &text));
         count.transpose()
     };
-    // Zero is no limit to RabbitMQ, and the least there is to the others.
+    // Zero means unlimited in RabbitMQ's header, and the smallest prefetch in the other brokers'
+    // headers.
     let rabbitmq =
         count("prefetch-count")?.map(|count| if count == 0 { usize::MAX } else { count });
     let messages = count("activemq.prefetchSize")?.map(|count| count.max(1)).or(rabbitmq);
@@ -119,8 +123,8 @@ fn window(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
         _ => count("consumer-window-size")?.map(|bytes| bytes.max(1)),
     };
     Ok(match (messages, bytes) {
-        (None, None) if ack_mode == AckMode::Auto => UNWRITTEN,
-        (None, None) => Flow::Window { messages: PREFETCH, bytes: usize::MAX },
+        (None, None) if ack_mode == AckMode::Auto => AUTO_ACK_PREFETCH,
+        (None, None) => Flow::Window { messages: DEFAULT_PREFETCH, bytes: usize::MAX },
         _ => Flow::Window {
             messages: messages.unwrap_or(usize::MAX),
             bytes: bytes.unwrap_or(usize::MAX),
@@ -128,7 +132,7 @@ fn window(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
     })
 }
 
-/// The durable subscription that a frame names as ActiveMQ and Artemis do.
+/// Returns the durable subscription that a frame names with an ActiveMQ Classic or Artemis header.
 pub(super) fn durable_name(
     frame: &Frame<'_>,
     client_id: Option<&Arc<str>>,
@@ -149,29 +153,30 @@ pub(super) fn needs_topic(frame: &Frame<'_>) -> Result<bool, Refusal> {
         || any_flag(frame, &NO_LOCAL)?)
 }
 
-/// Whether a frame says, as RabbitMQ's do, that it means a durable subscription.
-pub(super) fn says_durable(frame: &Frame<'_>) -> Result<bool, Refusal> {
+/// Returns whether a frame has one of RabbitMQ's flags for a durable subscription.
+pub(super) fn has_durable_flag(frame: &Frame<'_>) -> Result<bool, Refusal> {
     any_flag(frame, &["durable", "persistent"])
 }
 
-/// RabbitMQ gives a topic's subscribers a queue, which they share if they give it the same name.
-/// It outlasts them unless it is `auto-delete`, as it is by default.
-fn name_as_rabbitmq_does(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(), Refusal> {
-    says_durable(frame)?;
+/// Applies RabbitMQ's headers for shared and durable subscriptions. RabbitMQ gives each subscriber
+/// of a topic a queue, and subscribers that use the same queue name share it. The queue outlives
+/// them only with `auto-delete:false`.
+fn apply_rabbitmq_headers(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(), Refusal> {
+    has_durable_flag(frame)?;
     let auto_delete = flag(frame, "auto-delete")?;
-    let lasting = auto_delete == Some(false);
+    let is_durable = auto_delete == Some(false);
     let is_plain_topic =
-        |t: &Target| t.destination.kind() == Kind::Topic && t.subscription.is_none();
+        |target: &Target| target.destination.kind() == Kind::Topic && target.subscription.is_none();
     if !request.address.targets().iter().any(is_plain_topic) {
         return Ok(());
     } else if auto_delete.is_none() && any_flag(frame, &["durable"])? {
         return Err(Condition::Invalid
             .because("durable:true keeps a subscription only with auto-delete:false"));
-    } else if !lasting && frame.header("x-queue-name").is_none() {
+    } else if !is_durable && frame.header("x-queue-name").is_none() {
         return Ok(());
     }
     let name = shared_name(frame, &request.address)?;
-    if lasting {
+    if is_durable {
         let destination = request.address.destination().clone();
         request.address = Target { destination, subscription: Some(name.name) }.into();
     } else {
@@ -180,7 +185,7 @@ fn name_as_rabbitmq_does(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(
     Ok(())
 }
 
-/// The subscription on `topic` that a frame names as RabbitMQ does.
+/// Returns the subscription on `topic` that a frame names with RabbitMQ's `x-queue-name` or `id`.
 fn shared_name(frame: &Frame<'_>, topic: &Address) -> Result<SubscriptionName, Refusal> {
     let name = frame.header("x-queue-name").or_else(|| frame.header("id"));
     match (topic.targets(), name.filter(|name| !name.is_empty())) {
@@ -190,7 +195,8 @@ fn shared_name(frame: &Frame<'_>, topic: &Address) -> Result<SubscriptionName, R
     }
 }
 
-/// The durable subscription that an `UNSUBSCRIBE` names by its address, having no consumer on it.
+/// Returns the durable subscription that an `UNSUBSCRIBE` names by its address. This is used when
+/// the connection has no consumer on the subscription.
 pub(super) fn inactive_durable(
     frame: &Frame<'_>,
     address: &Address,
@@ -203,7 +209,7 @@ pub(super) fn inactive_durable(
     }
 }
 
-/// The name of the durable subscription that a request consumes from, if it does.
+/// Returns the name of the durable subscription that a request consumes from, if any.
 pub(super) fn durable_of(request: &Subscribe) -> Option<SubscriptionName> {
     match &request.named {
         Some(named) => named.durable.then(|| named.name.clone()),
@@ -211,7 +217,7 @@ pub(super) fn durable_of(request: &Subscribe) -> Option<SubscriptionName> {
     }
 }
 
-/// The subscription in an address such as `t::q`.
+/// Returns the subscription that an address such as `t::q` names.
 fn named_by(address: &Address) -> Option<SubscriptionName> {
     let [target] = address.targets() else { return None };
     Some(on_topic(target, target.subscription.as_deref()?))

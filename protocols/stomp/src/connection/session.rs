@@ -1,4 +1,4 @@
-//! From the frames of a connected client to commands for the router.
+//! Converts the frames of a logged-in client into commands for the router.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -11,58 +11,60 @@ use foldhash::HashMap;
 
 use super::addresses::Addresses;
 use super::request::{self, AckMode};
-use super::subscriptions::{Label, Subscriptions};
+use super::subscriptions::{SubscriptionInfo, Subscriptions};
 use crate::Dialect;
 use crate::frame::{Command, Frame, Version};
-use crate::message::{Arrival, Known, Recipient, Wishes};
+use crate::message::{BodyEncodings, MessageWriter, ReservedHeader, parse_send};
 use crate::values::{self, flag, missing, required, routing_type};
 
-/// What holds for a whole connection.
+/// The settings that apply to a whole connection.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct Settings {
     pub(super) version: Version,
     pub(super) dialect: Dialect,
     pub(super) limits: Limits,
-    pub(super) session: u64,
+    pub(super) session_id: u64,
 }
 
-pub(super) struct Session {
-    terms: Terms,
+/// The state of a connection whose client has logged in.
+pub(super) struct StompSession {
+    settings: Settings,
     client_id: Option<Arc<str>>,
     addresses: Addresses,
     transactions: HashMap<Box<str>, TransactionId>,
     pub(super) subscriptions: Subscriptions,
 }
 
-impl Session {
-    pub(super) fn new(terms: Terms, client_id: Option<Arc<str>>, now: Timestamp) -> Self {
+impl StompSession {
+    pub(super) fn new(settings: Settings, client_id: Option<Arc<str>>, now: Timestamp) -> Self {
         Self {
-            terms,
+            settings,
             client_id,
             addresses: Addresses::default(),
             transactions: HashMap::default(),
-            subscriptions: Subscriptions::new(terms.version, terms.session, now),
+            subscriptions: Subscriptions::new(settings.version, settings.session_id, now),
         }
     }
 
-    /// Handles a `SEND`, and returns its `receipt` too, to spare a second search for it.
+    /// Handles a `SEND`. Returns its request id, and also its `receipt` header so that the caller
+    /// need not search for it again.
     #[inline]
     pub(super) fn send<'f>(
         &mut self,
         context: &mut Context<'_>,
         frame: &Frame<'f>,
     ) -> Result<(RequestId, Option<Cow<'f, str>>), Refusal> {
-        let Terms { version, dialect, ref limits, .. } = self.terms;
-        let (mut incoming, envelope) =
-            Arrival { version, dialect, limits, now: context.now }.read(frame)?;
-        let to = envelope.get(Known::Destination).ok_or_else(|| missing(frame, "destination"))?;
-        let given = envelope.parse(Known::DestinationType, routing_type)?;
+        let Settings { version, dialect, ref limits, .. } = self.settings;
+        let (mut incoming, index) = parse_send(frame, version, dialect, limits, context.now)?;
+        let to =
+            index.get(ReservedHeader::Destination).ok_or_else(|| missing(frame, "destination"))?;
+        let given = index.parse(ReservedHeader::DestinationType, routing_type)?;
         let (hint, may_be_queue) = (self.hint(given), self.may_name_queue(&to, given));
-        let transaction = self.transaction(envelope.get(Known::Transaction))?;
-        if let Some(reply_to) = envelope.get(Known::ReplyTo)
-            && let Some(meaning) = self.local_meaning(context.broker, &reply_to)?
+        let transaction = self.transaction(index.get(ReservedHeader::Transaction))?;
+        if let Some(reply_to) = index.get(ReservedHeader::ReplyTo)
+            && let Some(destination) = self.resolve_reply_to(context.broker, &reply_to)?
         {
-            incoming.annotate().reply_to = Some(meaning);
+            incoming.annotate().reply_to = Some(destination);
         }
         let address = match self.addresses.cache.get(&to, hint) {
             Some(address) => address,
@@ -70,10 +72,14 @@ impl Session {
         };
         let queues = may_be_queue.then(|| context.broker.prefer_existing_queues(address)).flatten();
         let address = queues.as_ref().unwrap_or(address);
-        Ok((context.broker.send(address, incoming, transaction), envelope.get(Known::Receipt)))
+        Ok((
+            context.broker.send(address, incoming, transaction),
+            index.get(ReservedHeader::Receipt),
+        ))
     }
 
-    /// Handles any other frame. Without a ticket, a barrier shows when it has taken effect.
+    /// Handles any frame other than `SEND`, and returns its request id if it has one. Otherwise the
+    /// caller can use a barrier to learn when the frame has taken effect.
     #[inline]
     pub(super) fn handle(
         &mut self,
@@ -100,16 +106,18 @@ impl Session {
         Ok(None)
     }
 
+    /// Returns the kind of destination for a name without a prefix: the one that the client gave,
+    /// or else the dialect's default.
     #[inline]
     fn hint(&self, given: Option<Kind>) -> Option<Kind> {
-        given.or((self.terms.dialect == Dialect::Artemis).then_some(Kind::Topic))
+        given.or((self.settings.dialect == Dialect::Artemis).then_some(Kind::Topic))
     }
 
     /// Returns whether `text` is read as a topic only for lack of any other sign, in which case a
     /// queue of that name takes precedence, as it does on Artemis.
     #[inline]
     fn may_name_queue(&self, text: &str, given: Option<Kind>) -> bool {
-        self.terms.dialect == Dialect::Artemis
+        self.settings.dialect == Dialect::Artemis
             && given.is_none()
             && text.split(',').all(|name| Address::is_bare(name.trim()))
     }
@@ -120,21 +128,23 @@ impl Session {
         text: &str,
         hint: Option<Kind>,
     ) -> Result<&Address, Refusal> {
-        self.addresses.resolve(broker, text, hint, self.terms.limits.name_size)
+        self.addresses.resolve(broker, text, hint, self.settings.limits.name_size)
     }
 
-    /// What a `reply-to` means here, if it would not mean that on another connection.
-    fn local_meaning(
+    /// Returns the destination to put in place of a `reply-to` that would mean something else on
+    /// another connection. In the RabbitMQ dialect, this also subscribes the client to a temporary
+    /// reply destination.
+    fn resolve_reply_to(
         &mut self,
         broker: &mut dyn Broker,
         reply_to: &str,
     ) -> Result<Option<Destination>, Refusal> {
-        let Terms { version, dialect, limits, .. } = self.terms;
+        let Settings { version, dialect, limits, .. } = self.settings;
         let Some(temporary) = self.addresses.temporary(broker, reply_to, limits.name_size)? else {
             if dialect != Dialect::Artemis || !Address::is_bare(reply_to) {
                 return Ok(None);
             }
-            // A reply-to may be any text.
+            // A `reply-to` may be any text, so one that is not an address is left as it is.
             let Ok(topic) = self.resolve(broker, reply_to, Some(Kind::Topic)) else {
                 return Ok(None);
             };
@@ -146,16 +156,17 @@ impl Session {
                 _ => None,
             });
         };
-        if dialect == Dialect::RabbitMq && !std::mem::replace(&mut temporary.claimed, true) {
+        if dialect == Dialect::RabbitMq && !std::mem::replace(&mut temporary.was_subscribed, true) {
             let address = &temporary.address;
-            let recipient = Recipient::new(version, dialect, Some(reply_to), reply_to, address);
+            let writer = MessageWriter::new(version, dialect, Some(reply_to), reply_to, address);
             let request = Subscribe {
                 settle_on_write: true,
-                ..Subscribe::new(address.clone(), request::UNWRITTEN)
+                ..Subscribe::new(address.clone(), request::AUTO_ACK_PREFETCH)
             };
             let (id, destination) = (reply_to.into(), reply_to.into());
-            let label = Label { id, destination, ack_mode: AckMode::Auto, implicit: true };
-            self.subscriptions.add(broker, request, label, recipient)?;
+            let info =
+                SubscriptionInfo { id, destination, ack_mode: AckMode::Auto, implicit: true };
+            self.subscriptions.add(broker, request, info, writer)?;
         }
         Ok(Some(temporary.address.destination().clone()))
     }
@@ -182,11 +193,11 @@ impl Session {
         broker: &mut dyn Broker,
         frame: &Frame<'_>,
     ) -> Result<RequestId, Refusal> {
-        let Terms { version, dialect, limits, .. } = self.terms;
+        let Settings { version, dialect, limits, .. } = self.settings;
         let destination = required(frame, "destination")?;
         let id = frame.header("id");
         let address = self.subscribed_address(broker, frame, &destination)?;
-        let label = Label {
+        let info = SubscriptionInfo {
             id: match &id {
                 Some(id) => values::name("id", id, limits.name_size)?,
                 None if version == Version::V1_0 => (*destination).into(),
@@ -196,18 +207,18 @@ impl Session {
             ack_mode: AckMode::of(frame)?,
             implicit: false,
         };
-        let recipient = Recipient::new(version, dialect, id.as_deref(), &destination, &address)
-            .with_wishes(Wishes::of_subscriber(frame)?);
+        let writer = MessageWriter::new(version, dialect, id.as_deref(), &destination, &address)
+            .with_encodings(BodyEncodings::of_subscriber(frame)?);
         let request =
-            request::read(frame, address, label.ack_mode, self.client_id.as_ref(), &limits)?;
+            request::read(frame, address, info.ack_mode, self.client_id.as_ref(), &limits)?;
         if let Some(temporary) = self.addresses.temporary(broker, &destination, limits.name_size)? {
-            temporary.claimed = true;
-            if self.subscriptions.get(&destination).is_some_and(|other| other.label.implicit) {
+            temporary.was_subscribed = true;
+            if self.subscriptions.get(&destination).is_some_and(|other| other.info.implicit) {
                 self.subscriptions.remove(broker, &destination);
             }
         }
         let browsing = request.access == Access::Browse;
-        let consumer = self.subscriptions.add(broker, request, label, recipient)?;
+        let consumer = self.subscriptions.add(broker, request, info, writer)?;
         let request_id = broker.barrier();
         if browsing {
             broker.grant(consumer, u32::MAX, true);
@@ -215,24 +226,25 @@ impl Session {
         Ok(request_id)
     }
 
-    /// An unknown subscription is no fault, unless it is a durable one that is to be deleted.
+    /// Handles an `UNSUBSCRIBE`. An unknown subscription is an error only if the frame asks to
+    /// delete a durable one.
     fn unsubscribe(&mut self, broker: &mut dyn Broker, frame: &Frame<'_>) -> Result<(), Refusal> {
         let named = request::durable_name(frame, self.client_id.as_ref())?;
-        let says_durable = request::says_durable(frame)?;
+        let has_durable_flag = request::has_durable_flag(frame)?;
         let removed = match (frame.header("id"), frame.header("destination")) {
             (Some(id), _) => self.subscriptions.remove(broker, &id),
             (None, _) if named.is_some() => None,
-            (None, Some(destination)) if self.terms.version == Version::V1_0 => {
-                self.subscriptions.remove_where(broker, DetachReason::Unsure, |s| {
-                    *s.label.destination == *destination
+            (None, Some(destination)) if self.settings.version == Version::V1_0 => {
+                self.subscriptions.remove_where(broker, DetachReason::Unsure, |subscription| {
+                    *subscription.info.destination == *destination
                 });
                 None
             }
             (None, _) => return Err(missing(frame, "id")),
         };
-        let doomed = match (named, removed) {
+        let to_delete = match (named, removed) {
             (Some(name), _) => Some(name),
-            (None, _) if !says_durable => None,
+            (None, _) if !has_durable_flag => None,
             (None, Some(removed)) => removed.durable,
             (None, None) => {
                 let destination = required(frame, "destination")?;
@@ -240,9 +252,10 @@ impl Session {
                 request::inactive_durable(frame, &address)?
             }
         };
-        let Some(name) = doomed else { return Ok(()) };
-        self.subscriptions
-            .remove_where(broker, DetachReason::Unsure, |s| s.durable.as_ref() == Some(&name));
+        let Some(name) = to_delete else { return Ok(()) };
+        self.subscriptions.remove_where(broker, DetachReason::Unsure, |subscription| {
+            subscription.durable.as_ref() == Some(&name)
+        });
         broker.delete_durable(&name)
     }
 
@@ -264,7 +277,7 @@ impl Session {
 
     fn begin(&mut self, broker: &mut dyn Broker, frame: &Frame<'_>) -> Result<(), Refusal> {
         let name = required(frame, "transaction")?;
-        let name = values::name("transaction", &name, self.terms.limits.name_size)?;
+        let name = values::name("transaction", &name, self.settings.limits.name_size)?;
         if self.transactions.contains_key(&name) {
             return Err(
                 Condition::Invalid.because(format!("the transaction {name:?} is open already"))
@@ -274,7 +287,8 @@ impl Session {
         Ok(())
     }
 
-    /// The open transaction that a frame joins, if it names one.
+    /// Returns the open transaction that a frame's `transaction` header names, if it has that
+    /// header.
     #[inline]
     fn transaction(&self, name: Option<Cow<'_, str>>) -> Result<Option<TransactionId>, Refusal> {
         name.map(|name| self.transactions.get(&*name).copied().ok_or_else(|| not_open(&name)))
@@ -286,7 +300,8 @@ impl Session {
         self.transactions.remove(&*name).ok_or_else(|| not_open(&name))
     }
 
-    /// Lets go of all that the client held, so that its receipt vouches for that too.
+    /// Rolls back the client's transactions and removes its subscriptions, so that the receipt of
+    /// its `DISCONNECT` confirms those steps too.
     fn disconnect(&mut self, broker: &mut dyn Broker) -> Result<RequestId, Refusal> {
         self.transactions.drain().try_for_each(|(_, transaction)| broker.rollback(transaction))?;
         self.subscriptions.remove_all(broker, DetachReason::Unsure);

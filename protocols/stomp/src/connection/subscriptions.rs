@@ -1,4 +1,5 @@
-//! A connection's subscriptions, and how an acknowledgement finds its delivery.
+//! Tracks a connection's subscriptions, writes their deliveries, and maps each `ACK` or `NACK` to
+//! the deliveries that it covers.
 
 use std::ops::Range;
 use std::vec::Drain;
@@ -11,41 +12,43 @@ use foldhash::HashMap;
 
 use super::request::{self, AckMode};
 use crate::frame::{Frame, Version};
-use crate::message::Recipient;
+use crate::message::MessageWriter;
 use crate::values::missing;
 
 pub(super) struct Subscriptions {
     by_consumer: HashMap<ConsumerId, Subscription>,
     by_id: HashMap<Box<str>, ConsumerId>,
     version: Version,
-    /// Begins every `ack` header, before `<consumer>.<tag>`. No other connection has the same, so
-    /// what a client acknowledges after reconnecting cannot settle some other message.
+    /// The start of every `ack` header, which is followed by `<consumer>.<tag>`. It is unique to
+    /// this connection, so an acknowledgement that a client sends after reconnecting cannot settle
+    /// a different message.
     ack_prefix: String,
 }
 
-/// What a client said of a subscription that the router has no need of.
-pub(super) struct Label {
-    /// Its `id`, or in STOMP 1.0 perhaps its destination.
+/// The details of a subscription that only the STOMP layer needs.
+pub(super) struct SubscriptionInfo {
+    /// The `id` header. In STOMP 1.0 it defaults to the destination.
     pub(super) id: Box<str>,
-    /// As the client spelled it.
+    /// The destination, as the client spelled it.
     pub(super) destination: Box<str>,
     pub(super) ack_mode: AckMode,
-    /// We made it for the client's `reply-to`, and it gives way to one of the client's own.
+    /// Whether the broker created the subscription for a `reply-to`. An explicit `SUBSCRIBE` to the
+    /// same destination replaces it.
     pub(super) implicit: bool,
 }
 
 pub(super) struct Subscription {
-    pub(super) label: Label,
+    pub(super) info: SubscriptionInfo,
     pub(super) durable: Option<SubscriptionName>,
-    recipient: Recipient,
+    writer: MessageWriter,
     settle_on_write: bool,
-    /// Every tag below this has been written.
+    /// Every delivery with a lower tag has been written to the output.
     next_tag: Tag,
 }
 
 impl Subscriptions {
-    pub(super) fn new(version: Version, session: u64, now: Timestamp) -> Self {
-        let ack_prefix = format!("{:x}.{session}.", now.millis());
+    pub(super) fn new(version: Version, session_id: u64, now: Timestamp) -> Self {
+        let ack_prefix = format!("{:x}.{session_id}.", now.millis());
         Self { by_consumer: HashMap::default(), by_id: HashMap::default(), version, ack_prefix }
     }
 
@@ -53,20 +56,20 @@ impl Subscriptions {
         &mut self,
         broker: &mut dyn Broker,
         request: Subscribe,
-        label: Label,
-        mut recipient: Recipient,
+        info: SubscriptionInfo,
+        mut writer: MessageWriter,
     ) -> Result<ConsumerId, Refusal> {
-        if self.by_id.contains_key(&label.id) {
-            let reason = format!("the subscription id {:?} is in use", label.id);
+        if self.by_id.contains_key(&info.id) {
+            let reason = format!("the subscription id {:?} is in use", info.id);
             return Err(Condition::Invalid.because(reason));
         }
         let (durable, settle_on_write) = (request::durable_of(&request), request.settle_on_write);
         let consumer = broker.subscribe(request)?;
-        if self.version == Version::V1_2 && label.ack_mode != AckMode::Auto {
-            recipient = recipient.with_ack(&format!("{}{}.", self.ack_prefix, consumer.0));
+        if self.version == Version::V1_2 && info.ack_mode != AckMode::Auto {
+            writer = writer.with_ack(&format!("{}{}.", self.ack_prefix, consumer.0));
         }
-        self.by_id.insert(label.id.clone(), consumer);
-        let subscription = Subscription { label, durable, recipient, settle_on_write, next_tag: 0 };
+        self.by_id.insert(info.id.clone(), consumer);
+        let subscription = Subscription { info, durable, writer, settle_on_write, next_tag: 0 };
         self.by_consumer.insert(consumer, subscription);
         Ok(consumer)
     }
@@ -75,10 +78,10 @@ impl Subscriptions {
         self.by_consumer.get(self.by_id.get(id)?)
     }
 
-    /// Drops a subscription whose consumer the router no longer has.
+    /// Removes a subscription without telling the router, which has already removed its consumer.
     pub(super) fn forget(&mut self, consumer: ConsumerId) -> Option<Subscription> {
         let subscription = self.by_consumer.remove(&consumer)?;
-        self.by_id.remove(&subscription.label.id);
+        self.by_id.remove(&subscription.info.id);
         Some(subscription)
     }
 
@@ -92,11 +95,12 @@ impl Subscriptions {
         &mut self,
         broker: &mut dyn Broker,
         detach_reason: DetachReason,
-        mut doomed: impl FnMut(&Subscription) -> bool,
+        mut should_remove: impl FnMut(&Subscription) -> bool,
     ) {
-        for (consumer, gone) in self.by_consumer.extract_if(|_, subscription| doomed(subscription))
+        for (consumer, removed) in
+            self.by_consumer.extract_if(|_, subscription| should_remove(subscription))
         {
-            self.by_id.remove(&gone.label.id);
+            self.by_id.remove(&removed.info.id);
             broker.unsubscribe(consumer, detach_reason);
         }
     }
@@ -105,6 +109,7 @@ impl Subscriptions {
         self.remove_where(broker, detach_reason, |_| true);
     }
 
+    /// Writes `first`, and the deliveries for the same consumer that directly follow it in `later`.
     #[inline]
     pub(super) fn deliver(
         &mut self,
@@ -116,11 +121,12 @@ impl Subscriptions {
         for delivery in first.with_its_run(later) {
             let Delivery { consumer, tag, .. } = delivery;
             let Some(subscription) = &mut subscription else {
-                // It will never be written. Only an outcome in a transaction can be refused.
+                // The subscription is gone, so the delivery is requeued. That cannot be refused,
+                // because it is not part of a transaction.
                 let _ = context.broker.settle(consumer, tag..tag + 1, Outcome::Requeued, None);
                 continue;
             };
-            subscription.recipient.write(context.output, &delivery);
+            subscription.writer.write(context.output, &delivery);
             subscription.next_tag = tag + 1;
             if subscription.settle_on_write {
                 context.output.settle_when_written(consumer, tag);
@@ -129,12 +135,13 @@ impl Subscriptions {
     }
 
     pub(super) fn end_browsing(&self, output: &mut Output, consumer: ConsumerId) {
-        if let Some(Subscription { recipient, label, .. }) = self.by_consumer.get(&consumer) {
-            recipient.write_end_of_browsing(output, &label.destination);
+        if let Some(Subscription { writer, info, .. }) = self.by_consumer.get(&consumer) {
+            writer.write_end_of_browsing(output, &info.destination);
         }
     }
 
-    /// The deliveries that an `ACK` or `NACK` covers; `None` if it is stale, which is no fault.
+    /// Returns the deliveries that an `ACK` or `NACK` covers. Returns `None` for a stale
+    /// acknowledgement, which is not an error.
     #[inline]
     pub(super) fn acknowledged(
         &self,
@@ -155,8 +162,11 @@ impl Subscriptions {
             }
         };
         Ok(found.and_then(|(consumer, tag)| {
-            let subscription = self.by_consumer.get(&consumer).filter(|s| tag < s.next_tag)?;
-            match subscription.label.ack_mode {
+            let subscription = self
+                .by_consumer
+                .get(&consumer)
+                .filter(|subscription| tag < subscription.next_tag)?;
+            match subscription.info.ack_mode {
                 AckMode::Auto => None,
                 AckMode::Client => Some((consumer, 0..tag + 1)),
                 AckMode::ClientIndividual => Some((consumer, tag..tag + 1)),
@@ -164,20 +174,21 @@ impl Subscriptions {
         }))
     }
 
+    /// Finds the unacked delivery of `message`, for an acknowledgement that gives a message id.
     fn find(
         &self,
         broker: &mut dyn Broker,
         frame: &Frame<'_>,
         message: MessageId,
     ) -> Option<(ConsumerId, Tag)> {
-        let mut held_by = |consumer| Some((consumer, broker.find_delivery(consumer, message)?));
+        let mut unacked_on = |consumer| Some((consumer, broker.find_delivery(consumer, message)?));
         match frame.header("subscription") {
-            Some(id) => held_by(*self.by_id.get(&*id)?),
+            Some(id) => unacked_on(*self.by_id.get(&*id)?),
             None => self
                 .by_consumer
                 .iter()
-                .filter(|(_, subscription)| subscription.label.ack_mode != AckMode::Auto)
-                .find_map(|(consumer, _)| held_by(*consumer)),
+                .filter(|(_, subscription)| subscription.info.ack_mode != AckMode::Auto)
+                .find_map(|(consumer, _)| unacked_on(*consumer)),
         }
     }
 }

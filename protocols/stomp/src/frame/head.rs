@@ -1,4 +1,4 @@
-//! Reading the headers of a frame that is known to be whole.
+//! Reads the headers of a complete frame.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -12,24 +12,25 @@ use super::{Command, Version};
 #[derive(Clone, Copy, Debug)]
 pub struct Head<'a> {
     text: &'a str,
-    /// Where the first header begins.
+    /// The offset of the first header.
     first: usize,
-    /// There is a backslash or a CR somewhere.
-    special: bool,
-    /// Lines may end in CR LF.
-    returns: bool,
-    spelling: Spelling,
+    /// Whether the head contains a backslash or a CR.
+    has_special: bool,
+    /// Whether a CR at the end of a line is part of the line ending.
+    strips_cr: bool,
+    encoding: Encoding,
 }
 
-/// What stands between the text of a name or value and its meaning.
+/// How header names and values are encoded: literally, with padding to trim (STOMP 1.0), or with
+/// backslash escapes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Spelling {
+enum Encoding {
     Literal,
     Padded,
     Escaped,
 }
 
-impl Spelling {
+impl Encoding {
     #[inline]
     fn read(self, text: &str) -> Cow<'_, str> {
         if self == Self::Escaped && text.contains('\\') {
@@ -45,22 +46,28 @@ impl<'a> Head<'a> {
     pub(crate) fn new(text: &'a str, command: Command, version: Version) -> Self {
         let after_command = command.name().len();
         let crlf = text.as_bytes().get(after_command) == Some(&b'\r');
-        let special = find(text.as_bytes(), 0, [b'\\', b'\r']).is_some();
-        let spelling = match version {
-            _ if command.is_greeting() => Spelling::Literal,
-            Version::V1_0 => Spelling::Padded,
-            _ if special => Spelling::Escaped,
-            _ => Spelling::Literal,
+        let has_special = find(text.as_bytes(), 0, [b'\\', b'\r']).is_some();
+        let encoding = match version {
+            _ if command.is_handshake() => Encoding::Literal,
+            Version::V1_0 => Encoding::Padded,
+            _ if has_special => Encoding::Escaped,
+            _ => Encoding::Literal,
         };
-        // Before 1.2 a CR is part of the value, unless the frame shows that it ends lines so.
-        let returns = special && (crlf || version == Version::V1_2 || command.is_greeting());
-        Self { text, first: after_command + 1 + usize::from(crlf), special, returns, spelling }
+        // Before STOMP 1.2, a CR is part of the value, unless the command line also ends in CR LF.
+        let strips_cr = has_special && (crlf || version == Version::V1_2 || command.is_handshake());
+        Self {
+            text,
+            first: after_command + 1 + usize::from(crlf),
+            has_special,
+            strips_cr,
+            encoding,
+        }
     }
 
     /// Refuses an escape that STOMP does not define.
     #[inline]
     pub(super) fn check_escapes(&self) -> Result<(), Refusal> {
-        let mut rest = if self.spelling == Spelling::Escaped { self.text } else { "" };
+        let mut rest = if self.encoding == Encoding::Escaped { self.text } else { "" };
         while !rest.is_empty()
             && let Some((_, after)) = rest.split_once('\\')
         {
@@ -75,13 +82,13 @@ impl<'a> Head<'a> {
         Ok(())
     }
 
-    /// Its length in bytes, which is where the body begins.
+    /// Returns the length of the head in bytes, which is the offset of the body.
     #[inline]
     pub fn size(&self) -> usize {
         self.text.len()
     }
 
-    /// The headers in order, repeats included.
+    /// Returns the headers in order, including repeated ones.
     #[inline]
     pub fn headers(self) -> impl Iterator<Item = Header<'a>> {
         let mut start = self.first;
@@ -99,10 +106,10 @@ impl<'a> Head<'a> {
                 let (mut name, mut value) =
                     (self.text.get(start..colon)?, self.text.get(colon + 1..end)?);
                 let span = std::mem::replace(&mut start, end + 1)..end + 1;
-                if self.returns {
+                if self.strips_cr {
                     value = value.strip_suffix('\r').unwrap_or(value);
                 }
-                if self.spelling == Spelling::Padded {
+                if self.encoding == Encoding::Padded {
                     (name, value) = (name.trim_ascii(), value.trim_ascii());
                 }
                 Some(Header {
@@ -110,69 +117,71 @@ impl<'a> Head<'a> {
                     value,
                     span,
                     has_colons,
-                    special: self.special,
-                    spelling: self.spelling,
+                    has_special: self.has_special,
+                    encoding: self.encoding,
                 })
             },
         )
     }
 
-    /// What the [raw value](Header::raw_value) of one of its headers means.
+    /// Decodes the [raw value](Header::raw_value) of one of this head's headers.
     #[inline]
-    pub(crate) fn meaning(&self, raw: &'a str) -> Cow<'a, str> {
-        self.spelling.read(raw)
+    pub(crate) fn decode_value(&self, raw: &'a str) -> Cow<'a, str> {
+        self.encoding.read(raw)
     }
 
-    /// The value of the first header of that name.
+    /// Returns the value of the first header with this name.
     #[inline]
     pub fn get(self, name: &str) -> Option<Cow<'a, str>> {
         self.headers().find(|header| header.name() == name).map(|header| header.value())
     }
 }
 
-/// One header. Reading it allocates only if it holds an escape.
+/// One header of a frame. Reading it allocates only if it contains an escape.
 #[derive(Clone, Debug)]
 pub struct Header<'a> {
     name: &'a str,
     value: &'a str,
     span: Range<usize>,
-    /// Whether the value has any.
+    /// Whether the value contains an unescaped colon.
     has_colons: bool,
-    special: bool,
-    spelling: Spelling,
+    has_special: bool,
+    encoding: Encoding,
 }
 
 impl<'a> Header<'a> {
-    /// Its name.
+    /// Returns the decoded name.
     #[inline]
     pub fn name(&self) -> Cow<'a, str> {
-        self.spelling.read(self.name)
+        self.encoding.read(self.name)
     }
 
-    /// Its value.
+    /// Returns the decoded value.
     #[inline]
     pub fn value(&self) -> Cow<'a, str> {
-        self.spelling.read(self.value)
+        self.encoding.read(self.value)
     }
 
-    /// Its name as it was sent, with any escapes.
+    /// Returns the name as it was sent, with any escapes.
     #[inline]
     pub fn raw_name(&self) -> &'a str {
         self.name
     }
 
-    /// Its value as it was sent, with any escapes, for [`Writer::raw`](super::Writer::raw) to echo.
+    /// Returns the value as it was sent, with any escapes, which
+    /// [`Writer::raw`](super::Writer::raw) can write back.
     #[inline]
     pub fn raw_value(&self) -> &'a str {
         self.value
     }
 
-    /// Where its line lies in the frame, if every version would write it in just those bytes.
+    /// Returns the range of this header's line in the frame, if every STOMP version would encode
+    /// the header as exactly those bytes.
     #[inline]
     pub(crate) fn portable_line(&self) -> Option<Range<usize>> {
         let exact = self.name.len() + self.value.len() + 2 == self.span.len();
-        let special = |text: &str| self.special && text.contains(['\\', '\r']);
-        (exact && !self.has_colons && !special(self.name) && !special(self.value))
+        let has_special = |text: &str| self.has_special && text.contains(['\\', '\r']);
+        (exact && !self.has_colons && !has_special(self.name) && !has_special(self.value))
             .then(|| self.span.clone())
     }
 }

@@ -36,17 +36,17 @@ pub(crate) use head::unescape;
 pub use head::{Head, Header};
 pub use writer::{END, Writer};
 
-/// A heart-beat.
+/// The bytes of a heart-beat.
 pub const HEART_BEAT: &[u8] = b"\n";
 
-/// The versions of STOMP, which differ in how they write a header.
+/// The versions of STOMP. They differ in how headers are encoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Version {
-    /// No escapes, and padding is dropped.
+    /// STOMP 1.0 has no escapes, and padding around names and values is trimmed.
     V1_0,
-    /// Escapes for line feed, colon and backslash.
+    /// STOMP 1.1 escapes line feed, colon and backslash.
     V1_1,
-    /// Also for carriage return, since lines may end in one.
+    /// STOMP 1.2 also escapes carriage return, because lines may end in CR LF.
     V1_2,
 }
 
@@ -54,7 +54,7 @@ impl Version {
     /// Every version, oldest first.
     pub const ALL: [Self; 3] = [Self::V1_0, Self::V1_1, Self::V1_2];
 
-    /// The version as `accept-version` spells it.
+    /// Returns the version as `accept-version` spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::V1_0 => "1.0",
@@ -63,7 +63,7 @@ impl Version {
         }
     }
 
-    /// The version of that [name](Self::name).
+    /// Returns the version that has this [name](Self::name).
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|version| version.name() == name)
     }
@@ -71,14 +71,14 @@ impl Version {
 
 macro_rules! commands {
     ($($variant:ident $name:literal)*) => {
-        /// What a frame is.
+        /// The command of a frame.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Command {
             $(#[doc = concat!("`", $name, "`")] $variant,)*
         }
 
         impl Command {
-            /// The command as a frame spells it.
+            /// Returns the command as it is spelled in a frame.
             #[inline]
             pub fn name(self) -> &'static str {
                 match self {
@@ -105,13 +105,13 @@ commands! {
 }
 
 impl Command {
-    /// Whether the frame passes before a version is agreed, so that nothing in it is escaped.
-    fn is_greeting(self) -> bool {
+    /// Returns whether the frame is sent before a version is negotiated, so that it has no escapes.
+    fn is_handshake(self) -> bool {
         matches!(self, Self::Connect | Self::Stomp | Self::Connected)
     }
 }
 
-/// A well-formed frame, which lies where it was read.
+/// A complete, well-formed frame that borrows the bytes it was decoded from.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
     command: Command,
@@ -120,37 +120,37 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// What it is.
+    /// Returns the frame's command.
     #[inline]
     pub fn command(&self) -> Command {
         self.command
     }
 
-    /// All of it, from its command to its NUL.
+    /// Returns all bytes of the frame, from the command to the final NUL.
     #[inline]
     pub fn bytes(&self) -> &'a Bytes {
         self.bytes
     }
 
-    /// What comes before its body.
+    /// Returns the part of the frame before the body.
     #[inline]
     pub fn head(&self) -> Head<'a> {
         self.head
     }
 
-    /// Its headers in order, repeats included.
+    /// Returns the headers in order, including repeated ones.
     #[inline]
     pub fn headers(&self) -> impl Iterator<Item = Header<'a>> + use<'a> {
         self.head.headers()
     }
 
-    /// The value of its first header of that name, which is the one that counts.
+    /// Returns the value of the first header with this name. STOMP ignores later ones.
     #[inline]
     pub fn header(&self, name: &str) -> Option<Cow<'a, str>> {
         self.head.get(name)
     }
 
-    /// Its body.
+    /// Returns the body.
     #[inline]
     pub fn body(&self) -> &'a [u8] {
         &self.bytes[self.head.size()..self.bytes.len() - 1]

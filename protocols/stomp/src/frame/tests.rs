@@ -1,3 +1,5 @@
+//! Tests of the frame decoder and the frame writer.
+
 use std::task::Poll;
 
 use bytes::BytesMut;
@@ -9,26 +11,26 @@ use super::*;
 
 type Parts = (Command, Vec<(String, String)>, Vec<u8>);
 
-fn small() -> Limits {
+fn small_limits() -> Limits {
     Limits { message_size: 400, header_size: 200, header_count: 8, ..Limits::default() }
 }
 
-/// Gives a frame back only when asked for the second time.
+/// A spool that returns a frame only on the second call to `finish`.
 #[derive(Debug, Default)]
-struct Slow {
+struct SlowSpool {
     bytes: Vec<u8>,
     asked: bool,
 }
 
-impl Spool for Slow {
+impl Spool for SlowSpool {
     fn begin(&mut self, _: Option<usize>) -> Box<dyn PartialMessage> {
         Box::new(Self::default())
     }
 }
 
-impl PartialMessage for Slow {
+impl PartialMessage for SlowSpool {
     fn append(&mut self, piece: &[u8]) {
-        assert!(!self.asked);
+        assert!(!self.asked, "no bytes are appended to a frame after it is finished");
         self.bytes.extend_from_slice(piece);
     }
 
@@ -37,7 +39,8 @@ impl PartialMessage for Slow {
     }
 }
 
-/// The frames in `wire` and the error that ends them, when it arrives `step` bytes at a time.
+/// Decodes `wire` in pieces of `step` bytes. Returns the frames, followed by the first error if
+/// there is one.
 fn decode(
     version: Version,
     limits: Limits,
@@ -53,7 +56,7 @@ fn decode(
     for piece in wire.chunks(step).flat_map(|piece| [piece, &[]]) {
         input.extend_from_slice(piece);
         while let Some(result) =
-            decoder.decode_with(&mut input, Some(&mut Slow::default())).transpose()
+            decoder.decode_with(&mut input, Some(&mut SlowSpool::default())).transpose()
         {
             if results.push_mut(result.map(parts)).is_err() {
                 return results;
@@ -63,8 +66,8 @@ fn decode(
     results
 }
 
-fn only(version: Version, wire: &[u8]) -> Result<Parts, Refusal> {
-    let [result] = decode(version, small(), wire, 1).try_into().unwrap();
+fn decode_one(version: Version, wire: &[u8]) -> Result<Parts, Refusal> {
+    let [result] = decode(version, small_limits(), wire, 1).try_into().unwrap();
     result
 }
 
@@ -78,14 +81,14 @@ fn each_version_reads_a_header_its_own_way() {
         (Version::V1_2, "\r\n\nSEND\na:x\r\n\n\0\r\n", "x"),
         (Version::V1_2, "CONNECT\na: x\\t\n\n\0", " x\\t"),
     ] {
-        assert_eq!(only(version, wire.as_bytes()).unwrap().1, [("a".into(), value.into())]);
+        assert_eq!(decode_one(version, wire.as_bytes()).unwrap().1, [("a".into(), value.into())]);
     }
 }
 
 #[test]
 fn the_first_content_length_decides_where_the_body_ends() {
     let wire = b"SEND\ncontent-length:3\ncontent-length:1\n\na\0b\0";
-    assert_eq!(only(Version::V1_2, wire).unwrap().2, b"a\0b");
+    assert_eq!(decode_one(Version::V1_2, wire).unwrap().2, b"a\0b");
 }
 
 #[test]
@@ -107,7 +110,7 @@ fn a_bad_frame_is_refused_with_the_cause_before_it_ends() {
         ([&b"SEND\n"[..], &[b'x'; 195]].concat(), "200 bytes (header_size)"),
         ([&b"SEND\n"[..], &b"a:b\n".repeat(9)].concat(), "8 entries (header_count)"),
     ] {
-        let reason = only(Version::V1_2, &wire).unwrap_err().reason;
+        let reason = decode_one(Version::V1_2, &wire).unwrap_err().reason;
         assert!(reason.contains(cause), "{reason}");
     }
 }
@@ -115,10 +118,10 @@ fn a_bad_frame_is_refused_with_the_cause_before_it_ends() {
 #[test]
 fn a_frame_of_exactly_the_limit_passes() {
     let wire = [&b"SEND\n\n"[..], &[b'x'; 393], b"\0"].concat();
-    assert_eq!(only(Version::V1_2, &wire).unwrap().2.len(), 393);
+    assert_eq!(decode_one(Version::V1_2, &wire).unwrap().2.len(), 393);
 }
 
-/// Searching from the start for each piece would take hours.
+/// This test would take hours if the decoder rescanned the frame for each piece.
 #[test]
 fn a_large_frame_may_arrive_in_tiny_pieces() {
     let wire = [&b"SEND\na:"[..], &[b'x'; 1_000_000], b"\n\n", &[b'y'; 4_000_000], b"\0"].concat();
@@ -168,7 +171,7 @@ fn encode(version: Version, headers: &[(String, String)], body: &[u8]) -> Vec<u8
     wire
 }
 
-/// Streams that are nearly frames, which reach further into the decoder than random bytes.
+/// Generates nearly valid streams, which exercise more of the decoder than random bytes do.
 fn noise() -> impl Strategy<Value = Vec<u8>> {
     let words = ["SEND\n", "\0ACK\r\n", "a:b\n", "content-length:2\n", "\n", "\r", "\0", ":", "\\"];
     let word = prop::sample::select(words.to_vec()).prop_map(|word| word.as_bytes().to_vec());
@@ -194,7 +197,7 @@ proptest! {
         let wire = encode(version, &headers, &body).repeat(2);
         headers.push(("content-length".into(), body.len().to_string()));
         let frame = Ok((Command::Message, headers, body));
-        prop_assert_eq!(decode(version, small(), &wire, step), [frame.clone(), frame]);
+        prop_assert_eq!(decode(version, small_limits(), &wire, step), [frame.clone(), frame]);
     }
 
     #[test]
@@ -203,7 +206,7 @@ proptest! {
         headers in headers("a:\\\\\n\r\0"),
     ) {
         let wire = encode(version, &headers, b"body");
-        let (_, read, body) = only(version, &wire).unwrap();
+        let (_, read, body) = decode_one(version, &wire).unwrap();
         prop_assert_eq!((read.len(), &*body), (headers.len() + 1, &b"body"[..]));
     }
 
@@ -213,7 +216,7 @@ proptest! {
         wire in prop_oneof![4 => noise(), 1 => prop::collection::vec(any::<u8>(), 1..40)],
         step in 1..20usize,
     ) {
-        let whole = decode(version, small(), &wire, wire.len());
-        prop_assert_eq!(decode(version, small(), &wire, step), whole);
+        let whole = decode(version, small_limits(), &wire, wire.len());
+        prop_assert_eq!(decode(version, small_limits(), &wire, step), whole);
     }
 }

@@ -1,13 +1,14 @@
-//! Writing frames, so that no text can break out of its header.
+//! Encodes frames. Header text is escaped, so that it cannot inject another header or frame.
 
 use std::fmt;
 
 use super::{Command, Version};
 
-/// What follows a body. The line feed is optional, and some clients cannot do without it.
+/// The bytes that end a frame. The line feed is optional in STOMP, but some clients need it.
 pub const END: &[u8] = b"\0\n";
 
-/// The bytes that some version must escape. A table is quicker than five comparisons.
+/// Marks the bytes that at least one version must escape. A table lookup is faster than five
+/// comparisons.
 const SPECIAL: [bool; 256] = {
     let mut table = [false; 256];
     let mut byte = 0;
@@ -18,11 +19,12 @@ const SPECIAL: [bool; 256] = {
     table
 };
 
-/// Appends one frame to a buffer: any headers, then one of the methods that end the head.
+/// Appends one frame to a buffer. Add the headers first, and then call one of the methods that end
+/// the head.
 ///
-/// No version can write a NUL in a header, so it becomes U+FFFD. STOMP 1.0 and the frames that
-/// connect have no escapes: there, a line break and a colon in a name are written as in 1.2, and
-/// the peer reads those two characters.
+/// No version can encode a NUL in a header, so it is replaced by U+FFFD. STOMP 1.0 and the
+/// handshake frames have no escapes. In those, a line break, or a colon in a name, is escaped as in
+/// 1.2 anyway, and the peer reads the two characters of the escape literally.
 #[derive(Debug)]
 pub struct Writer<'a> {
     out: &'a mut Vec<u8>,
@@ -35,10 +37,10 @@ impl<'a> Writer<'a> {
     pub fn new(out: &'a mut Vec<u8>, version: Version, command: Command) -> Self {
         out.extend_from_slice(command.name().as_bytes());
         out.push(b'\n');
-        Self { out, version: if command.is_greeting() { Version::V1_0 } else { version } }
+        Self { out, version: if command.is_handshake() { Version::V1_0 } else { version } }
     }
 
-    /// Carries on with a frame whose first lines are in `out`.
+    /// Continues a frame whose first lines are already in `out`.
     #[inline]
     pub(crate) fn resume(out: &'a mut Vec<u8>, version: Version) -> Self {
         Self { out, version }
@@ -50,7 +52,7 @@ impl<'a> Writer<'a> {
         self.name(name).text(value).end_line()
     }
 
-    /// Adds a header whose value is whatever `value` displays.
+    /// Adds a header whose value is the `Display` output of `value`.
     pub fn display(&mut self, name: &str, value: impl fmt::Display) -> &mut Self {
         self.name(name).displayed(value).end_line()
     }
@@ -73,13 +75,14 @@ impl<'a> Writer<'a> {
         self.body(b"");
     }
 
-    /// Ends the frame with a body, which holds no NUL unless a `content-length` was added.
+    /// Ends the frame with a body. The body must not contain a NUL unless a `content-length` was
+    /// added.
     #[inline]
     pub fn body(&mut self, body: &[u8]) {
         self.end_line().verbatim(body).verbatim(END);
     }
 
-    /// Ends the frame with a `content-length` and any body.
+    /// Adds a `content-length`, and ends the frame with a body that may contain any bytes.
     #[inline]
     pub fn sized_body(&mut self, body: &[u8]) {
         self.number("content-length", body.len()).body(body);
@@ -109,13 +112,13 @@ impl<'a> Writer<'a> {
         if self.version > Version::V1_0 { self.verbatim(b"\\c") } else { self.verbatim(b":") }
     }
 
-    /// Appends a piece of a value.
+    /// Escapes and appends part of a value.
     #[inline]
     pub(crate) fn text(&mut self, text: &str) -> &mut Self {
         self.escaped(text, self.version > Version::V1_0)
     }
 
-    /// Appends whatever `piece` displays, as a piece of a value.
+    /// Escapes and appends the `Display` output of `piece` as part of a value.
     pub(crate) fn displayed(&mut self, piece: impl fmt::Display) -> &mut Self {
         struct Escaping<'w, 'a>(&'w mut Writer<'a>);
         impl fmt::Write for Escaping<'_, '_> {
@@ -125,7 +128,7 @@ impl<'a> Writer<'a> {
             }
         }
         fmt::write(&mut Escaping(self), format_args!("{piece}"))
-            .expect("appending to a vector does not fail");
+            .expect("formatting a header value into a Vec cannot fail");
         self
     }
 

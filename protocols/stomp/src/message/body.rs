@@ -1,14 +1,14 @@
-//! Which of the six types a body is, and how the structured ones are written down.
+//! Determines the JMS type of a body, and encodes and decodes structured bodies, which are those of
+//! Map, Stream and Object messages.
 
 use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{Body, BodyType, Condition, Limits, Message, Refusal, SERIALIZED_OBJECT, Value};
 
 use super::classic_map;
-use super::draft::Arrival;
-use super::envelope::{Envelope, Notes};
-use super::format::Sent;
-use super::known::Known;
+use super::header_index::HeaderIndex;
+use super::reserved::ReservedHeader;
+use super::send_frame::SendFrame;
 use crate::Dialect;
 use crate::frame::{Frame, Writer};
 use crate::values::choice;
@@ -26,13 +26,13 @@ const TYPED_JSON: &str = "typed-json";
 const MAP_JSON: &str = "jms-map-json";
 const MAP_XML: &str = "jms-map-xml";
 
-/// The value of `body-type` for that type.
+/// Returns the value of the `body-type` header for this type.
 pub(super) fn type_name(body_type: BodyType) -> &'static str {
     let named = BODY_TYPES.iter().find(|(_, kind)| *kind == body_type);
-    named.expect("every type has a name").0
+    named.expect("BODY_TYPES lists every body type").0
 }
 
-/// The ways in which a structured body is written down.
+/// The text encodings of a structured body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Encoding {
     PlainJson,
@@ -54,8 +54,8 @@ impl Encoding {
     }
 }
 
-/// The encoding that a `transformation` gives maps. The others that ActiveMQ has would need Java
-/// objects to be deserialized.
+/// Parses a `transformation` header, and returns the encoding that it selects for maps. ActiveMQ's
+/// other transformations are refused, because they would need Java objects to be deserialized.
 fn transformation(name: &str, value: &str) -> Result<Option<Encoding>, Refusal> {
     let (json, xml) = (Some(Encoding::ClassicJson), Some(Encoding::ClassicXml));
     let words = [
@@ -72,22 +72,23 @@ fn body_format(name: &str, value: &str) -> Result<Encoding, Refusal> {
     choice(name, &[(TYPED_JSON, Encoding::TypedJson), ("json", Encoding::PlainJson)], value)
 }
 
-/// The encodings that the headers of a `SEND` or `SUBSCRIBE` name.
+/// The body encodings that a `SEND` declares or a `SUBSCRIBE` asks for. `transformation` applies to
+/// maps, and `body-format` to any structured body.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct BodyEncodings {
     maps: Option<Encoding>,
     any: Option<Encoding>,
 }
 
-impl Wishes {
+impl BodyEncodings {
     pub(crate) fn of_subscriber(frame: &Frame<'_>) -> Result<Self, Refusal> {
-        Self::of(&Envelope::of(frame.head()))
+        Self::of(&HeaderIndex::of(frame.head()))
     }
 
-    fn of(envelope: &Envelope<'_>) -> Result<Self, Refusal> {
+    fn of(index: &HeaderIndex<'_>) -> Result<Self, Refusal> {
         Ok(Self {
-            maps: envelope.parse(Known::Transformation, transformation)?.flatten(),
-            any: envelope.parse(Known::BodyFormat, body_format)?,
+            maps: index.parse(ReservedHeader::Transformation, transformation)?.flatten(),
+            any: index.parse(ReservedHeader::BodyFormat, body_format)?,
         })
     }
 
@@ -95,17 +96,23 @@ impl Wishes {
         self.maps.filter(|_| body_type == BodyType::Map).or(self.any)
     }
 
-    /// The body as this subscriber is to get it, unless that is as the message holds it.
+    /// Encodes a structured body for a subscriber that asked for these encodings. Returns `None` if
+    /// the body can be sent as it is stored. `send` is the stored frame, if the message arrived
+    /// over STOMP.
     #[inline]
-    pub(super) fn render(self, message: &Message, sent: Option<&Sent<'_>>) -> Option<Rendering> {
+    pub(super) fn render(
+        self,
+        message: &Message,
+        send: Option<&SendFrame<'_>>,
+    ) -> Option<Rendering> {
         let body_type = message.headers().body_type;
         if matches!(body_type, BodyType::Message | BodyType::Text | BodyType::Bytes) {
             return None;
         }
         let wanted = self.encoding(body_type);
-        if let Some(sent) = sent {
-            let has = Self::of(&sent.envelope()).ok()?.encoding(body_type);
-            if wanted? == has.unwrap_or(Encoding::PlainJson) {
+        if let Some(send) = send {
+            let stored = Self::of(&send.header_index()).ok()?.encoding(body_type);
+            if wanted? == stored.unwrap_or(Encoding::PlainJson) {
                 return None;
             }
         }
@@ -115,27 +122,28 @@ impl Wishes {
     }
 }
 
-/// The type of a `SEND`'s body, which is checked to be of that type.
+/// Determines the JMS type of a `SEND`'s body, and checks that the body is valid for that type.
 #[inline]
 pub(super) fn classify(
-    envelope: &Envelope<'_>,
-    notes: &Notes,
-    octets: &[u8],
-    arrival: &Arrival<'_>,
+    send: &SendFrame<'_>,
+    index: &HeaderIndex<'_>,
+    dialect: Dialect,
+    limits: &Limits,
 ) -> Result<BodyType, Refusal> {
-    let sized = envelope.has(Known::ContentLength);
-    let body_type = match if notes.declares_type { declared_type(envelope)? } else { None } {
+    let octets = send.body();
+    let has_length = index.has(ReservedHeader::ContentLength);
+    let body_type = match if send.declares_type { declared_type(index)? } else { None } {
         Some(declared) => declared,
-        None if sized && arrival.dialect == Dialect::ActiveMq => BodyType::Bytes,
-        None if notes.textual => BodyType::Text,
-        None if sized || envelope.has(Known::ContentType) => BodyType::Bytes,
+        None if has_length && dialect == Dialect::ActiveMq => BodyType::Bytes,
+        None if send.textual => BodyType::Text,
+        None if has_length || index.has(ReservedHeader::ContentType) => BodyType::Bytes,
         None => BodyType::Text,
     };
     match body_type {
         BodyType::Map | BodyType::Stream | BodyType::Object => {
-            decode(body_type, envelope, octets, arrival.limits).map(|_| body_type)
+            decode(body_type, index, octets, limits).map(|_| body_type)
         }
-        _ if envelope.has(Known::BodyFormat) => {
+        _ if index.has(ReservedHeader::BodyFormat) => {
             Err(Condition::Invalid.because("body-format needs body-type map, stream or object"))
         }
         BodyType::Message if !octets.is_empty() => {
@@ -146,58 +154,61 @@ pub(super) fn classify(
     }
 }
 
-fn declared_type(envelope: &Envelope<'_>) -> Result<Option<BodyType>, Refusal> {
-    let named = envelope.parse(Known::BodyType, |name, value| choice(name, &BODY_TYPES, value))?;
-    let transformed = envelope.parse(Known::Transformation, transformation)?;
+fn declared_type(index: &HeaderIndex<'_>) -> Result<Option<BodyType>, Refusal> {
+    let named =
+        index.parse(ReservedHeader::BodyType, |name, value| choice(name, &BODY_TYPES, value))?;
+    let transformed = index.parse(ReservedHeader::Transformation, transformation)?;
     let transformed = transformed.map(|maps| maps.map_or(BodyType::Bytes, |_| BodyType::Map));
     let words = [("text", BodyType::Text), ("bytes", BodyType::Bytes)];
-    let classic = envelope.parse(Known::ClassicType, |name, value| choice(name, &words, value))?;
+    let classic =
+        index.parse(ReservedHeader::ClassicType, |name, value| choice(name, &words, value))?;
     Ok(named.or(transformed).or(classic))
 }
 
-/// Whether the octets stand for values.
-pub(super) fn is_structured(body_type: BodyType, envelope: &Envelope<'_>) -> bool {
+/// Returns whether the body is an encoding of values, as opposed to text, bytes or a serialized
+/// Java object.
+pub(super) fn is_structured(body_type: BodyType, index: &HeaderIndex<'_>) -> bool {
     match body_type {
         BodyType::Message | BodyType::Text | BodyType::Bytes => false,
         BodyType::Map | BodyType::Stream => true,
-        BodyType::Object => envelope.get(Known::ContentType).is_none_or(|content_type| {
+        BodyType::Object => index.get(ReservedHeader::ContentType).is_none_or(|content_type| {
             let media_type = content_type.split(';').next().unwrap_or_default();
             !media_type.trim_ascii().eq_ignore_ascii_case(SERIALIZED_OBJECT)
         }),
     }
 }
 
-/// Reads a Map, Stream or Object.
+/// Decodes the body of a Map, Stream or Object message.
 pub(super) fn decode<'a>(
     body_type: BodyType,
-    envelope: &Envelope<'_>,
+    index: &HeaderIndex<'_>,
     octets: &'a [u8],
     limits: &Limits,
 ) -> Result<Body<'a>, Refusal> {
-    if !is_structured(body_type, envelope) {
+    if !is_structured(body_type, index) {
         return Ok(Body::Serialized(octets.into()));
     }
-    let unfit = |refusal: Refusal| {
+    let mismatch = |refusal: Refusal| {
         let name = type_name(body_type);
         refusal.condition.because(format!("the body does not fit the type {name}: {refusal}"))
     };
-    let value = match Wishes::of(envelope)?.encoding(body_type).unwrap_or(Encoding::PlainJson) {
+    let value = match BodyEncodings::of(index)?.encoding(body_type).unwrap_or(Encoding::PlainJson) {
         Encoding::PlainJson => json::read(octets, Form::Plain, limits),
         Encoding::TypedJson => json::read(octets, Form::Typed, limits),
         Encoding::ClassicJson => classic_map::read_json(octets, limits),
         Encoding::ClassicXml => classic_map::read_xml(octets, limits),
     };
-    match (body_type, value.map_err(unfit)?) {
+    match (body_type, value.map_err(mismatch)?) {
         (BodyType::Map, Value::Map(entries)) => Ok(Body::Map(entries)),
         (BodyType::Stream, Value::List(values)) => Ok(Body::Stream(values)),
         (BodyType::Object, value) => Ok(Body::Object(value)),
-        (_, value) => {
-            Err(unfit(Condition::Invalid.because(format!("its type is {}", value.kind().name()))))
-        }
+        (_, value) => Err(mismatch(
+            Condition::Invalid.because(format!("its type is {}", value.kind().name())),
+        )),
     }
 }
 
-/// A structured body written down, after one byte that says in which [`Encoding`].
+/// An encoded structured body. The first byte identifies its [`Encoding`], and the body follows.
 pub(super) struct Rendering(Bytes);
 
 impl Rendering {
@@ -209,25 +220,26 @@ impl Rendering {
         &self.0[1..]
     }
 
-    /// Adds the headers with which a `SEND` of these octets would be read back.
+    /// Writes the headers that describe the encoding, so that a client can send the body back with
+    /// the same headers and get the same message.
     pub(super) fn describe(&self, frame: &mut Writer<'_>, body_type: BodyType) {
         let encoding = Encoding::ALL[usize::from(self.0[0])];
         let (content_type, named_in) = match encoding {
             Encoding::PlainJson => ("application/json", None),
-            Encoding::TypedJson => ("application/json", Some(Known::BodyFormat)),
-            Encoding::ClassicJson => ("application/json", Some(Known::Transformation)),
-            Encoding::ClassicXml => ("application/xml", Some(Known::Transformation)),
+            Encoding::TypedJson => ("application/json", Some(ReservedHeader::BodyFormat)),
+            Encoding::ClassicJson => ("application/json", Some(ReservedHeader::Transformation)),
+            Encoding::ClassicXml => ("application/xml", Some(ReservedHeader::Transformation)),
         };
-        frame.raw(Known::ContentType.name(), content_type);
-        frame.raw(Known::BodyType.name(), type_name(body_type));
+        frame.raw(ReservedHeader::ContentType.name(), content_type);
+        frame.raw(ReservedHeader::BodyType.name(), type_name(body_type));
         if let Some(header) = named_in {
             frame.raw(header.name(), encoding.name());
         }
     }
 }
 
-/// The bytes of a [`Rendering`], or none if the body is not structured. Where the encoding that is
-/// wanted would lose part of the body, it is the nearest one that does not.
+/// Returns the bytes of a [`Rendering`], or no bytes if the body is not structured. If the `wanted`
+/// encoding would lose part of the body, the nearest lossless one is used.
 fn encode(body: Body<'_>, wanted: Encoding) -> Bytes {
     let value = match body {
         Body::Map(entries) => Value::Map(entries),

@@ -1,4 +1,4 @@
-//! Maps in the shape that ActiveMQ Classic's `transformation` gives them:
+//! Reads and writes maps in the XML and JSON forms of ActiveMQ Classic's `transformation` header:
 //!
 //! ```text
 //! <map><entry><string>n</string><int>7</int></entry></map>
@@ -18,7 +18,7 @@ type Entry<'a> = (Value<'a>, Value<'a>);
 
 const STRING: &str = "string";
 
-/// Each tag, with the types that it stands for. It is read as the first.
+/// Each element name, with the types that are written under it. It is read as the first of them.
 const TAGS: [(&str, &[Type]); 11] = [
     (STRING, &[Type::String, Type::Symbol, Type::Uuid]),
     ("boolean", &[Type::Boolean]),
@@ -40,7 +40,7 @@ fn refusal(reason: impl Display) -> Refusal {
 fn read_value(tag: &str, mut text: String) -> Result<Value<'static>, Refusal> {
     let known = TAGS.iter().find(|(name, _)| *name == tag);
     let kind = known.ok_or_else(|| refusal(format_args!("{tag:?} is not a JMS type")))?.1[0];
-    // Java breaks its base64 into lines.
+    // Java inserts line breaks into base64.
     if !matches!(kind, Type::String | Type::Char) {
         text.retain(|character| !character.is_ascii_whitespace());
     }
@@ -49,7 +49,7 @@ fn read_value(tag: &str, mut text: String) -> Result<Value<'static>, Refusal> {
 
 fn entry(parts: Vec<Value<'_>>) -> Result<Entry<'_>, Refusal> {
     match <[_; 2]>::try_from(parts) {
-        // A JSON library may have sorted the two.
+        // The key may come second, because a JSON library may have sorted the members.
         Ok([key @ Value::String(_), value] | [value, key @ Value::String(_)]) => Ok((key, value)),
         _ => Err(refusal("an entry is a string and one value")),
     }
@@ -62,7 +62,8 @@ fn map(entries: Vec<Entry<'_>>) -> Result<Value<'_>, Refusal> {
     Ok(Value::Map(entries))
 }
 
-/// Reads Classic's shape, or else plain JSON, which some clients send under the same name.
+/// Reads Classic's JSON form. Any other JSON is read as plain JSON, which some clients send with
+/// the same `transformation`.
 pub(super) fn read_json<'a>(octets: &'a [u8], limits: &Limits) -> Result<Value<'a>, Refusal> {
     let value = json::read(octets, Form::Plain, limits)?;
     let entries = match sole_member(&value, "map").map(one_or_many) {
@@ -85,7 +86,8 @@ fn sole_member<'v, 'a>(object: &'v Value<'a>, name: &str) -> Option<&'v Value<'a
     }
 }
 
-/// The JSON is made from XML, and an element becomes an array only when it is repeated.
+/// Returns the elements of an array, or a single value as one element. Classic derives its JSON
+/// from XML, and makes an array only of a repeated element.
 fn one_or_many<'v, 'a>(value: &'v Value<'a>) -> &'v [Value<'a>] {
     match value {
         Value::List(values) => values,
@@ -112,12 +114,12 @@ pub(super) fn read_xml(octets: &[u8], limits: &Limits) -> Result<Value<'static>,
     let mut reader = Reader::from_str(str::from_utf8(octets).map_err(refusal)?);
     reader.config_mut().expand_empty_elements = true;
     let mut xml = Xml(reader);
-    let misshapen = || refusal("the XML is not one <map> of <entry> elements");
-    xml.next_child()?.filter(|tag| tag == "map").ok_or_else(misshapen)?;
+    let malformed = || refusal("the XML is not one <map> of <entry> elements");
+    xml.next_child()?.filter(|tag| tag == "map").ok_or_else(malformed)?;
     let mut entries = Vec::new();
     while let Some(tag) = xml.next_child()? {
         if tag != "entry" {
-            return Err(misshapen());
+            return Err(malformed());
         } else if 2 * (entries.len() + 1) > limits.elements {
             let reason = format!("it passes the limit of {} (elements)", limits.elements);
             return Err(Condition::LimitExceeded.because(reason));
@@ -132,7 +134,7 @@ pub(super) fn read_xml(octets: &[u8], limits: &Limits) -> Result<Value<'static>,
     }
     match xml.next_markup()? {
         Event::Eof => map(entries),
-        _ => Err(misshapen()),
+        _ => Err(malformed()),
     }
 }
 
@@ -149,7 +151,8 @@ impl<'a> Xml<'a> {
         }
     }
 
-    /// Enters the next element, or leaves the current one if it has no more.
+    /// Enters the next child element and returns its name. If there is none, leaves the current
+    /// element and returns `None`.
     fn next_child(&mut self) -> Result<Option<String>, Refusal> {
         match self.next_markup()? {
             Event::Start(element) => Ok(Some(element.name().into_inner().to_owned())),
@@ -158,7 +161,7 @@ impl<'a> Xml<'a> {
         }
     }
 
-    /// The rest of the current element, which holds no other.
+    /// Reads the text up to the end of the current element, which must have no child elements.
     fn text(&mut self) -> Result<String, Refusal> {
         let mut text = String::new();
         loop {
@@ -183,7 +186,8 @@ impl<'a> Xml<'a> {
     }
 }
 
-/// The key, tag and value of each entry; `None` if a JMS map could not hold them all.
+/// Returns the key, element name and value of each entry, or `None` if a JMS map cannot hold them
+/// all.
 fn tagged<'v, 'a>(map: &'v Value<'a>) -> Option<Vec<(&'v str, &'static str, &'v Value<'a>)>> {
     let Value::Map(entries) = map else { return None };
     let tag = |value: &Value<'_>| match value {
@@ -193,6 +197,7 @@ fn tagged<'v, 'a>(map: &'v Value<'a>) -> Option<Vec<(&'v str, &'static str, &'v 
     entries.iter().map(|(key, value)| Some((key.as_str()?, tag(value)?, value))).collect()
 }
 
+/// Encodes a map in Classic's JSON form. Returns `None` if a JMS map cannot hold its entries.
 pub(super) fn to_json(map: &Value<'_>) -> Option<Vec<u8>> {
     let string = |text| Value::String(Cow::Borrowed(text));
     let object = |name, value| Value::Map(vec![(string(name), value)]);
@@ -206,7 +211,8 @@ pub(super) fn to_json(map: &Value<'_>) -> Option<Vec<u8>> {
     Some(octets)
 }
 
-/// Also `None` if the map has a character that XML forbids.
+/// Encodes a map in Classic's XML form. Returns `None` if a JMS map cannot hold its entries, or if
+/// it contains a character that XML forbids.
 pub(super) fn to_xml(map: &Value<'_>) -> Option<Vec<u8>> {
     let mut xml = String::from("<map>");
     for (key, tag, value) in tagged(map)? {

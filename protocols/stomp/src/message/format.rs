@@ -1,29 +1,62 @@
-//! A stored `SEND` frame, read as the JMS model.
+//! Implements [`Format`] for STOMP: turns a `SEND` frame into a message, and reads the stored frame
+//! as JMS headers, properties and a body.
 
-use super::Arrival;
-use crate::Dialect;
-use bytes::Bytes;
-use ferrymq_jms::{IncomingMessage, Refusal, Timestamp};
 use std::ops::ControlFlow;
 
-use ferrymq_jms::{Body, BodyType, Fields, Format, Id, Layout, Limits, Message, Property, ReplyTo};
+use bytes::Bytes;
+use ferrymq_jms::{
+    Body, BodyType, Condition, Fields, Format, Id, IncomingMessage, Layout, Limits, Message,
+    Property, Refusal, ReplyTo, Timestamp,
+};
 
-use super::draft::group_sequence;
-use super::envelope::{Envelope, Notes};
-use super::known::Known;
-use super::{body, properties};
-use crate::frame::{Command, Decoder, Head, Version};
+use super::header_index::HeaderIndex;
+use super::reserved::ReservedHeader;
+use super::send_frame::{SendFrame, format_tag};
+use super::{body, properties, validate};
+use crate::Dialect;
+use crate::frame::{Command, Decoder, Frame, Head, Version};
+use crate::values::group_sequence;
 
-/// The formats of messages that arrived over STOMP, one for each version's escaping.
+/// The formats of messages that arrived over STOMP. There is one for each version, because the
+/// versions escape headers differently.
 pub static FORMATS: [&dyn Format; 3] =
-    [&SendFrame(Version::V1_0), &SendFrame(Version::V1_1), &SendFrame(Version::V1_2)];
+    [&StompFormat(Version::V1_0), &StompFormat(Version::V1_1), &StompFormat(Version::V1_2)];
 
-pub(super) fn of(version: Version) -> &'static dyn Format {
-    FORMATS[version as usize]
+/// Validates a decoded `SEND` frame, and returns it as a message. The index is returned too,
+/// because it holds the frame's `destination`, `transaction` and `receipt`.
+#[inline(always)]
+pub(crate) fn parse_send<'f>(
+    frame: &Frame<'f>,
+    version: Version,
+    dialect: Dialect,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<(IncomingMessage, HeaderIndex<'f>), Refusal> {
+    let mut index = HeaderIndex::empty(frame.head());
+    let (headers, layout) = validate::check_send(frame, &mut index, version, dialect, limits, now)?;
+    let (format, encoded) = (FORMATS[version as usize], frame.bytes().clone());
+    Ok((IncomingMessage { format, encoded, layout, headers, broker_annotations: None }, index))
 }
 
-/// A message was checked on arrival, under limits that may have been higher than today's.
-pub(super) fn no_limits() -> Limits {
+/// Decodes one complete `SEND` frame from `bytes`, and validates it in the default dialect.
+#[inline]
+pub(crate) fn decode_send(
+    bytes: Bytes,
+    version: Version,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<IncomingMessage, Refusal> {
+    let mut decoder = Decoder::new(version, limits);
+    let frame = decoder.decode_whole(bytes)?;
+    if frame.command() != Command::Send {
+        return Err(Condition::Malformed.because("the frame is not a SEND"));
+    }
+    Ok(parse_send(&frame, version, Dialect::Default, limits, now)?.0)
+}
+
+/// Returns the limits for reading a stored message. It was validated on arrival, under limits that
+/// may have been higher than the current ones.
+fn no_limits() -> Limits {
     let max = usize::MAX;
     Limits {
         message_size: max,
@@ -35,54 +68,17 @@ pub(super) fn no_limits() -> Limits {
     }
 }
 
-/// A message that arrived over STOMP.
-#[derive(Clone, Copy)]
-pub(super) struct Sent<'a> {
-    pub(super) frame: &'a [u8],
-    pub(super) notes: Notes,
-    version: Version,
-}
+/// The format of the `SEND` frames of one STOMP version.
+struct StompFormat(Version);
 
-impl<'a> Sent<'a> {
-    #[inline]
-    pub(super) fn of(message: &'a Message) -> Option<Self> {
-        let tag = message.incoming().format.tag();
-        let version = Version::ALL.into_iter().find(|version| SendFrame(*version).tag() == tag)?;
-        Some(SendFrame(version).open(message))
-    }
-
-    pub(super) fn head(&self) -> Head<'a> {
-        let text = simdutf8::basic::from_utf8(&self.frame[..self.notes.head_size as usize]);
-        Head::new(text.unwrap_or_default(), Command::Send, self.version)
-    }
-
-    pub(super) fn envelope(&self) -> Envelope<'a> {
-        Envelope::of(self.head())
-    }
-
-    #[inline]
-    pub(super) fn body(&self) -> &'a [u8] {
-        &self.frame[self.notes.head_size as usize..self.frame.len() - 1]
-    }
-}
-
-struct SendFrame(Version);
-
-impl SendFrame {
-    #[inline]
-    fn open<'a>(&self, message: &'a Message) -> Sent<'a> {
-        Sent { frame: message.encoded(), notes: message.incoming().layout.into(), version: self.0 }
-    }
-}
-
-impl Format for SendFrame {
+impl Format for StompFormat {
     fn validate(
         &self,
         encoded: Bytes,
         limits: &Limits,
         now: Timestamp,
     ) -> Result<IncomingMessage, Refusal> {
-        Arrival { version: self.0, dialect: Dialect::default(), limits, now }.read_whole(encoded)
+        decode_send(encoded, self.0, limits, now)
     }
 
     fn is_signed_by_broker(&self) -> bool {
@@ -91,11 +87,7 @@ impl Format for SendFrame {
 
     #[inline]
     fn tag(&self) -> u8 {
-        match self.0 {
-            Version::V1_0 => 1,
-            Version::V1_1 => 2,
-            Version::V1_2 => 3,
-        }
+        format_tag(self.0)
     }
 
     fn layout(&self, encoded: &[u8]) -> Option<Layout> {
@@ -104,29 +96,35 @@ impl Format for SendFrame {
             return None;
         }
         let text = str::from_utf8(&encoded[..decoder.head_size()]).ok()?;
-        Some(Envelope::of(Head::new(text, Command::Send, self.0)).notes()?.into())
+        let index = HeaderIndex::of(Head::new(text, Command::Send, self.0));
+        Some(SendFrame::new(encoded, self.0, &index)?.layout())
     }
 
     fn fields<'a>(&self, message: &'a Message) -> Fields<'a> {
-        let sent = self.open(message);
-        if !sent.notes.has_fields && !message.headers().keyed {
+        let send = SendFrame::from_layout(message, self.0);
+        if !send.has_fields && !message.headers().keyed {
             return Fields::default();
         }
-        let envelope = sent.envelope();
-        // The content type of a structured body describes the JSON, which only STOMP gets.
-        let structured = body::is_structured(message.headers().body_type, &envelope);
-        let artemis_group =
-            || message.headers().keyed.then(|| envelope.head.get("_AMQ_GROUP_ID"))?;
+        let index = send.header_index();
+        // The content type of a structured body describes its JSON or XML encoding, which only
+        // STOMP consumers receive.
+        let structured = body::is_structured(message.headers().body_type, &index);
+        let artemis_group = || message.headers().keyed.then(|| index.head.get("_AMQ_GROUP_ID"))?;
         Fields {
-            message_id: envelope.get(Known::SendersId).map(Id::from_text),
-            correlation_id: envelope.get(Known::CorrelationId).map(Id::from_text),
-            reply_to: envelope.get(Known::ReplyTo).map(|address| ReplyTo { address, kind: None }),
-            subject: envelope.get(Known::Subject),
-            content_type: envelope.get(Known::ContentType).filter(|_| !structured),
-            content_encoding: envelope.get(Known::ContentEncoding),
-            user_id: envelope.get(Known::UserId),
-            group_id: envelope.get(Known::GroupId).or_else(artemis_group),
-            group_sequence: envelope.parse(Known::GroupSequence, group_sequence).ok().flatten(),
+            message_id: index.get(ReservedHeader::SendersId).map(Id::from_text),
+            correlation_id: index.get(ReservedHeader::CorrelationId).map(Id::from_text),
+            reply_to: index
+                .get(ReservedHeader::ReplyTo)
+                .map(|address| ReplyTo { address, kind: None }),
+            subject: index.get(ReservedHeader::Subject),
+            content_type: index.get(ReservedHeader::ContentType).filter(|_| !structured),
+            content_encoding: index.get(ReservedHeader::ContentEncoding),
+            user_id: index.get(ReservedHeader::UserId),
+            group_id: index.get(ReservedHeader::GroupId).or_else(artemis_group),
+            group_sequence: index
+                .parse(ReservedHeader::GroupSequence, group_sequence)
+                .ok()
+                .flatten(),
         }
     }
 
@@ -135,24 +133,24 @@ impl Format for SendFrame {
         message: &'a Message,
         visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
     ) {
-        let sent = self.open(message);
-        if !sent.notes.has_properties {
+        let send = SendFrame::from_layout(message, self.0);
+        if !send.has_properties {
             return;
         }
-        let types = sent.notes.declares_property_types.then(|| sent.envelope());
-        let types = types.and_then(|envelope| properties::Types::of(&envelope).ok());
+        let types = send.declares_property_types.then(|| send.header_index());
+        let types = types.and_then(|index| properties::Types::of(&index).ok());
         let _ =
-            properties::read(sent.head(), &types.unwrap_or_default()).flatten().try_for_each(visit);
+            properties::read(send.head(), &types.unwrap_or_default()).flatten().try_for_each(visit);
     }
 
     fn body<'a>(&self, message: &'a Message) -> Body<'a> {
-        let sent = self.open(message);
-        let octets = sent.body();
+        let send = SendFrame::from_layout(message, self.0);
+        let octets = send.body();
         match message.headers().body_type {
             BodyType::Message => Body::Message,
             BodyType::Text => Body::Text(octets.into()),
             BodyType::Bytes => Body::Bytes(octets.into()),
-            other => body::decode(other, &sent.envelope(), octets, &no_limits())
+            other => body::decode(other, &send.header_index(), octets, &no_limits())
                 .unwrap_or(Body::Bytes(octets.into())),
         }
     }

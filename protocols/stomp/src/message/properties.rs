@@ -1,4 +1,4 @@
-//! Properties as headers: their names, and their types in `property-types`.
+//! Maps JMS properties to STOMP headers and back. The `property-types` header carries their types.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -8,24 +8,26 @@ use ferrymq_jms::scan::find;
 use ferrymq_jms::{Message, NameSet, Property, Refusal, Type, Value};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
-use super::envelope::Envelope;
-use super::known::Known;
+use super::header_index::HeaderIndex;
+use super::reserved::ReservedHeader;
 use crate::frame::{Head, Writer};
 use crate::values::invalid;
 
+/// The prefix for a property whose name is empty or is that of a reserved header.
 const PREFIX: &str = "property.";
 
-/// What a name in `property-types` cannot hold as it is.
+/// The characters that are percent-encoded in a name within `property-types`.
 const SYNTAX: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b'=').add(b' ');
 
-/// Whether a header of this name would not be read as a property of this name.
+/// Returns whether a property with this name needs [`PREFIX`] in order to be read back under the
+/// same name.
 fn needs_prefix(name: &str) -> bool {
     let name = if name.starts_with(PREFIX) { name.trim_start_matches(PREFIX) } else { name };
     let name = name.trim_ascii();
-    name.is_empty() || Known::named(name).is_some()
+    name.is_empty() || ReservedHeader::named(name).is_some()
 }
 
-/// The property that a header stands for.
+/// Returns the name of the property that a header carries.
 #[inline(always)]
 pub(super) fn unprefixed(header: Cow<'_, str>) -> Cow<'_, str> {
     if header.strip_prefix(PREFIX).is_some_and(needs_prefix) {
@@ -48,8 +50,8 @@ fn without_prefix(header: Cow<'_, str>) -> Cow<'_, str> {
 pub(super) struct Types<'a>(Vec<(Cow<'a, str>, Type)>);
 
 impl<'a> Types<'a> {
-    pub(super) fn of(envelope: &Envelope<'a>) -> Result<Self, Refusal> {
-        match envelope.get(Known::PropertyTypes) {
+    pub(super) fn of(index: &HeaderIndex<'a>) -> Result<Self, Refusal> {
+        match index.get(ReservedHeader::PropertyTypes) {
             None => Ok(Self::default()),
             Some(Cow::Borrowed(list)) => Self::parse(list),
             Some(Cow::Owned(list)) => {
@@ -65,7 +67,8 @@ impl<'a> Types<'a> {
             let name = percent_decode_str(name.trim_ascii()).decode_utf8().ok()?;
             Some((unprefixed(name), Type::named(kind.trim_ascii())?))
         };
-        let bad = |pair| invalid(Known::PropertyTypes.name(), "pairs such as count=long", pair);
+        let bad =
+            |pair| invalid(ReservedHeader::PropertyTypes.name(), "pairs such as count=long", pair);
         let mut types = list
             .split(',')
             .filter(|pair| !pair.trim_ascii().is_empty())
@@ -82,16 +85,16 @@ impl<'a> Types<'a> {
     }
 }
 
-/// Refuses a value that does not fit its declared type.
+/// Refuses a property whose value is not valid for its declared type.
 #[inline]
-pub(super) fn check_types(envelope: &Envelope<'_>) -> Result<(), Refusal> {
-    if !envelope.has(Known::PropertyTypes) {
+pub(super) fn check_types(index: &HeaderIndex<'_>) -> Result<(), Refusal> {
+    if !index.has(ReservedHeader::PropertyTypes) {
         return Ok(());
     }
-    read(envelope.head, &Types::of(envelope)?).try_for_each(|property| property.map(drop))
+    read(index.head, &Types::of(index)?).try_for_each(|property| property.map(drop))
 }
 
-/// Each property once: of a repeated header, the first counts.
+/// Returns the properties in a frame's head. Of a repeated header, only the first is returned.
 pub(super) fn read<'a>(
     head: Head<'a>,
     types: &Types<'_>,
@@ -99,7 +102,8 @@ pub(super) fn read<'a>(
     let mut seen = NameSet::default();
     head.headers()
         .filter(move |header| {
-            Known::named(header.raw_name()).is_none() && seen.insert(header.raw_name().as_bytes())
+            ReservedHeader::named(header.raw_name()).is_none()
+                && seen.insert(header.raw_name().as_bytes())
         })
         .map(|header| {
             let name = unprefixed(header.name());
@@ -114,7 +118,7 @@ pub(super) fn read<'a>(
         })
 }
 
-/// Adds the properties of a message in another format.
+/// Writes the properties of a message that arrived over another protocol.
 pub(super) fn write(frame: &mut Writer<'_>, message: &Message) {
     let mut types = String::new();
     message.properties(|property| {
@@ -130,7 +134,7 @@ pub(super) fn write(frame: &mut Writer<'_>, message: &Message) {
         };
         match &property.value {
             Value::String(text) if !has_nul(text) => _ = frame.header(name, text),
-            // No header can hold a NUL, so such text goes as its octets, and is declared so.
+            // A header cannot contain a NUL, so such text is sent and declared as binary.
             value if *value == Value::Char('\0') || value.as_str().is_some_and(has_nul) => {
                 declare(&Value::Binary(value.to_string().into_bytes().into()));
             }
@@ -139,6 +143,6 @@ pub(super) fn write(frame: &mut Writer<'_>, message: &Message) {
         ControlFlow::Continue(())
     });
     if let Some(types) = types.strip_prefix(',') {
-        frame.header(Known::PropertyTypes.name(), types);
+        frame.header(ReservedHeader::PropertyTypes.name(), types);
     }
 }

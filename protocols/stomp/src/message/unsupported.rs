@@ -1,11 +1,11 @@
-//! The other brokers' headers that are refused, on `SUBSCRIBE` and on `SEND`.
+//! The headers of other brokers that are refused on `SUBSCRIBE` and `SEND`.
 
 use ferrymq_jms::{Condition, Refusal};
 
 use crate::frame::Header;
 
-/// Ignoring these would lose messages, keep ones that should go, or send them elsewhere than the
-/// client expects.
+/// Each unsupported header, with advice for the error. Ignoring one of them would lose messages,
+/// keep messages that should be dropped, or send them somewhere that the client does not expect.
 const UNSUPPORTED: [(&str, &str); 13] = [
     ("x-dead-letter-exchange", "dead letters go to the queue DLQ.<name>"),
     ("x-dead-letter-routing-key", "dead letters go to the queue DLQ.<name>"),
@@ -22,10 +22,10 @@ const UNSUPPORTED: [(&str, &str); 13] = [
     ("x-stream-filter", "use a selector"),
 ];
 
-/// Refuses a header that asks for what no queue or consumer here does.
+/// Refuses a header that asks for an unsupported feature of a queue or consumer.
 pub(crate) fn check(header: &Header<'_>) -> Result<(), Refusal> {
     match UNSUPPORTED.iter().find(|(name, _)| *name == header.raw_name()) {
-        Some((name, why)) => Err(refusal(name, why)),
+        Some((name, reason)) => Err(refusal(name, reason)),
         None if header.raw_name() == "x-queue-type" && header.value() == "stream" => {
             Err(refusal("x-queue-type:stream", "use a topic"))
         }
@@ -33,8 +33,9 @@ pub(crate) fn check(header: &Header<'_>) -> Result<(), Refusal> {
     }
 }
 
-/// RabbitMQ declares a queue with the arguments on a `SEND`. They all begin with `x`, and
-/// `x-priority` is not one: it ranks a consumer, and on a message is a common property.
+/// Refuses RabbitMQ's queue arguments on a `SEND`, where RabbitMQ uses them to declare the queue.
+/// They all begin with `x`. `x-priority` is allowed: it is a consumer argument, and on a message it
+/// is a common property.
 #[inline]
 pub(super) fn check_property(header: &Header<'_>) -> Result<(), Refusal> {
     let name = header.raw_name();
@@ -42,6 +43,6 @@ pub(super) fn check_property(header: &Header<'_>) -> Result<(), Refusal> {
 }
 
 #[cold]
-pub(crate) fn refusal(what: &str, why: &str) -> Refusal {
-    Condition::Unsupported.because(format!("{what} is not supported: {why}"))
+pub(crate) fn refusal(what: &str, reason: &str) -> Refusal {
+    Condition::Unsupported.because(format!("{what} is not supported: {reason}"))
 }

@@ -1,4 +1,4 @@
-//! The six bodies, and the ways to write down the structured ones.
+//! Tests of the six JMS body types, and of the encodings of structured bodies.
 
 use ferrymq_jms::{Body, BodyType, Message, Value};
 use ferrymq_stomp::Dialect;
@@ -20,7 +20,7 @@ fn the_dialect_decides_what_a_length_means() {
     let text = Peer::new().send(&headers, b"a").unwrap();
     assert_eq!(text.headers().body_type, BodyType::Text);
 
-    let mut classic = Peer::speaking(Version::V1_2, Dialect::ActiveMq);
+    let mut classic = Peer::with_dialect(Version::V1_2, Dialect::ActiveMq);
     assert_eq!(classic.send(&headers, b"a").unwrap().headers().body_type, BodyType::Bytes);
     assert_eq!(classic.receive("", &text).get("content-length"), None);
 }
@@ -29,7 +29,10 @@ fn the_dialect_decides_what_a_length_means() {
 fn text_with_a_nul_has_its_length_even_in_the_first_version() {
     let message =
         Peer::new().send(&[("body-type", "text"), ("content-length", "2")], b"a\0").unwrap();
-    assert_eq!(Peer::speaking(Version::V1_0, Dialect::Default).receive("", &message).body, b"a\0");
+    assert_eq!(
+        Peer::with_dialect(Version::V1_0, Dialect::Default).receive("", &message).body,
+        b"a\0"
+    );
 }
 
 #[test]
@@ -81,7 +84,7 @@ fn a_map_that_cannot_be_read_whole_is_refused() {
 fn a_subscriber_gets_a_map_as_it_asks_and_a_relay_keeps_it() {
     let typed = r#"{"map":[["s"," <\r"],["n",{"short":7}],["b",{"binary":"AP8="}],["z",null]]}"#;
     let message = map(TYPED, typed).unwrap();
-    for (wish, body) in [
+    for (headers, body) in [
         ("", typed),
         (
             "transformation:jms-json\n",
@@ -95,7 +98,7 @@ fn a_subscriber_gets_a_map_as_it_asks_and_a_relay_keeps_it() {
              <entry><string>z</string><null></null></entry></map>",
         ),
     ] {
-        let reply = Peer::new().receive(wish, &message);
+        let reply = Peer::new().receive(headers, &message);
         assert_eq!(str::from_utf8(&reply.body), Ok(body));
         assert_eq!(Peer::new().send(&reply.headers, &reply.body).unwrap().body(), message.body());
     }

@@ -1,4 +1,4 @@
-//! Headers and properties, from STOMP to the model and back.
+//! Tests that convert headers and properties from STOMP to the JMS model and back.
 
 use std::ops::ControlFlow;
 
@@ -23,16 +23,16 @@ fn properties(message: &Message) -> Vec<(String, Value<'_>)> {
     all
 }
 
-/// Another protocol's message, which has this content whatever its bytes.
-struct Foreign(Fields<'static>, Vec<(String, Value<'static>)>);
+/// Stands in for another protocol's format. It returns these fields and properties for any message.
+struct ForeignFormat(Fields<'static>, Vec<(String, Value<'static>)>);
 
-impl Format for Foreign {
+impl Format for ForeignFormat {
     fn validate(
         &self,
         _: bytes::Bytes,
         _: &ferrymq_jms::Limits,
-        _: ferrymq_jms::Timestamp,
-    ) -> Result<ferrymq_jms::IncomingMessage, ferrymq_jms::Refusal> {
+        _: Timestamp,
+    ) -> Result<IncomingMessage, ferrymq_jms::Refusal> {
         unreachable!("these tests neither import nor relay a message")
     }
 
@@ -61,7 +61,7 @@ impl Format for Foreign {
 
 fn foreign(fields: Fields<'static>, properties: Vec<(String, Value<'static>)>) -> Message {
     let model = Peer::new().send(&[("persistent", "false")], b"").unwrap();
-    let format = Box::leak(Box::new(Foreign(fields, properties)));
+    let format = Box::leak(Box::new(ForeignFormat(fields, properties)));
     let incoming = IncomingMessage { format, ..model.incoming().clone() };
     Message::new(incoming, model.metadata().clone(), std::sync::Arc::new(()))
 }
@@ -152,7 +152,7 @@ fn a_temporary_reply_to_is_given_its_public_name() {
 #[test]
 fn a_bare_reply_to_keeps_its_kind() {
     let reply_to = Some(ReplyTo { address: "t".into(), kind: Some(Kind::Topic) });
-    let mut artemis = Peer::speaking(Version::V1_2, Dialect::Artemis);
+    let mut artemis = Peer::with_dialect(Version::V1_2, Dialect::Artemis);
     let from_artemis = artemis.send(&[("reply-to", "t")], b"").unwrap();
     for message in [foreign(Fields { reply_to, ..Fields::default() }, vec![]), from_artemis] {
         assert_eq!(Peer::new().receive("", &message).get("reply-to"), Some("/topic/t"));
@@ -210,12 +210,12 @@ proptest! {
             true => (format!("x{}", text(&picks[..2])), text(&picks[2..])),
             false => ("ack".into(), "forged".into()),
         }).collect();
-        let speaking = |index: usize| Peer::speaking(Version::ALL[index], Dialect::Default);
-        let message = speaking(from).send(&headers, b"body").unwrap();
+        let with_dialect = |index: usize| Peer::with_dialect(Version::ALL[index], Dialect::Default);
+        let message = with_dialect(from).send(&headers, b"body").unwrap();
         let incoming = message.incoming();
         prop_assert_eq!(incoming.format.layout(&incoming.encoded), Some(incoming.layout));
 
-        let reply = speaking(to).receive("", &message);
+        let reply = with_dialect(to).receive("", &message);
         let own = |all: &[(String, String)]| {
             all.iter().filter(|(name, _)| name.starts_with('x')).cloned().collect::<Vec<_>>()
         };

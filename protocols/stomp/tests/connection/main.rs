@@ -1,4 +1,4 @@
-//! A connection driven in memory, against a router that only records.
+//! Tests that drive a STOMP connection in memory, against a fake router that records its commands.
 
 mod bodies;
 mod headers;

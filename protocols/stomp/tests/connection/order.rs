@@ -1,4 +1,4 @@
-//! Receipts, errors and acknowledgements.
+//! Tests of the order of receipts and errors, and of acknowledgements.
 
 use ferrymq_jms::{CloseReason, Condition, Connection, Event, Outcome, Phase, RequestId};
 use ferrymq_stomp::Dialect;
@@ -22,9 +22,15 @@ fn sends(receipts: &[&str]) -> String {
 fn a_receipt_waits_for_its_confirmation() {
     let mut peer = Peer::new();
     assert_eq!(peer.write(sends(&["a", "bb", "c\\cc"]) + "DISCONNECT\nreceipt:d\n\n\0"), []);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(2)))), ["RECEIPT a", "RECEIPT bb"]);
+    assert_eq!(
+        summary(&peer.handle_event(Event::Confirmed(RequestId(2)))),
+        ["RECEIPT a", "RECEIPT bb"]
+    );
     assert_eq!(peer.connection.phase(), Phase::Closing);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(4)))), ["RECEIPT c:c", "RECEIPT d"]);
+    assert_eq!(
+        summary(&peer.handle_event(Event::Confirmed(RequestId(4)))),
+        ["RECEIPT c:c", "RECEIPT d"]
+    );
     assert_eq!(peer.connection.phase(), Phase::Closed(&CloseReason::ClientClosed(None)));
 }
 
@@ -32,7 +38,10 @@ fn a_receipt_waits_for_its_confirmation() {
 fn an_error_follows_the_receipts_of_earlier_frames_and_ends_the_input() {
     let mut peer = Peer::new();
     assert_eq!(peer.write(sends(&["a"]) + "SEND\nreceipt:b\n\n\0" + &sends(&["c"])), []);
-    assert_eq!(summary(&peer.tell(Event::Confirmed(RequestId(1)))), ["RECEIPT a", "ERROR b"]);
+    assert_eq!(
+        summary(&peer.handle_event(Event::Confirmed(RequestId(1)))),
+        ["RECEIPT a", "ERROR b"]
+    );
     assert_eq!(peer.router.sent.len(), 1);
 }
 
@@ -43,9 +52,9 @@ fn no_receipt_follows_a_refused_send_unless_its_destination_is_gone() {
     let refused = |request_id, condition: Condition| {
         Event::Refused(RequestId(request_id), condition.because("no"))
     };
-    assert_eq!(summary(&peer.tell(refused(1, Condition::Gone))), ["RECEIPT a"]);
-    assert_eq!(summary(&peer.tell(refused(2, Condition::LimitExceeded))), ["ERROR b"]);
-    assert_eq!(peer.tell(Event::Confirmed(RequestId(3))), []);
+    assert_eq!(summary(&peer.handle_event(refused(1, Condition::Gone))), ["RECEIPT a"]);
+    assert_eq!(summary(&peer.handle_event(refused(2, Condition::LimitExceeded))), ["ERROR b"]);
+    assert_eq!(peer.handle_event(Event::Confirmed(RequestId(3))), []);
 }
 
 #[test]
@@ -92,7 +101,7 @@ proptest! {
         version in prop::sample::select(&Version::ALL[..]),
         dialect in prop::sample::select(&[Dialect::Artemis, Dialect::RabbitMq][..]),
     ) {
-        let mut peer = Peer::speaking(version, dialect);
+        let mut peer = Peer::with_dialect(version, dialect);
         peer.write(frames.concat());
         for message in &peer.router.sent {
             prop_assert_eq!(Peer::new().receive("", message).body.len(), {

@@ -1,3 +1,5 @@
+//! The test client and the fake router.
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,9 +19,10 @@ fn now() -> Timestamp {
     Timestamp::from_millis(NOW).unwrap()
 }
 
-/// Grants everything, and confirms nothing until a test says so.
+/// A fake router that accepts and records every command. It confirms nothing unless a test injects
+/// the event.
 #[derive(Default)]
-pub(crate) struct Recorder {
+pub(crate) struct FakeRouter {
     request_ids: u64,
     pub(crate) sent: Vec<Message>,
     pub(crate) requests: Vec<Subscribe>,
@@ -27,7 +30,7 @@ pub(crate) struct Recorder {
     pub(crate) deleted: Vec<SubscriptionName>,
 }
 
-impl Broker for Recorder {
+impl Broker for FakeRouter {
     fn greet(&mut self, _: Option<&str>) -> Result<(), Refusal> {
         Ok(())
     }
@@ -113,23 +116,23 @@ impl Reply {
     }
 }
 
-/// A connected client.
+/// A client that has logged in to a [`Connection`].
 pub(crate) struct Peer {
     pub(crate) connection: Connection,
-    pub(crate) router: Recorder,
+    pub(crate) router: FakeRouter,
     version: Version,
     output: Output,
 }
 
 impl Peer {
     pub(crate) fn new() -> Self {
-        Self::speaking(Version::V1_2, Dialect::Default)
+        Self::with_dialect(Version::V1_2, Dialect::Default)
     }
 
-    pub(crate) fn speaking(version: Version, dialect: Dialect) -> Self {
+    pub(crate) fn with_dialect(version: Version, dialect: Dialect) -> Self {
         let connection = Connection::new(Limits::default(), dialect, 7);
         let mut peer =
-            Self { connection, router: Recorder::default(), version, output: Output::default() };
+            Self { connection, router: FakeRouter::default(), version, output: Output::default() };
         let connect = format!("CONNECT\naccept-version:{}\nclient-id:me\n\n\0", version.name());
         assert_eq!(peer.write(connect), []);
         let admitted = ferrymq_jms::LoginResult::Admitted(Vec::new());
@@ -143,11 +146,11 @@ impl Peer {
         self.step(|connection, context| connection.handle_input(context, &mut wire.as_ref().into()))
     }
 
-    pub(crate) fn tell(&mut self, event: Event) -> Vec<Reply> {
+    pub(crate) fn handle_event(&mut self, event: Event) -> Vec<Reply> {
         self.step(|connection, context| connection.handle_events(context, vec![event].drain(..)))
     }
 
-    /// The message that a `SEND` becomes, or the cause in its `ERROR`.
+    /// Sends a `SEND` frame. Returns the resulting message, or the text of the `ERROR`.
     pub(crate) fn send(
         &mut self,
         headers: &[(impl AsRef<str>, impl AsRef<str>)],
@@ -165,7 +168,8 @@ impl Peer {
         }
     }
 
-    /// Subscribes with these extra header lines, and gets `message` as its first delivery.
+    /// Subscribes with the extra header `lines`, delivers `message`, and returns the frame that the
+    /// client receives.
     pub(crate) fn receive(&mut self, lines: &str, message: &Message) -> Reply {
         let id = self.router.requests.len();
         assert_eq!(
@@ -175,11 +179,12 @@ impl Peer {
         self.deliver(0, message)
     }
 
-    /// Delivers to the latest subscription.
+    /// Delivers `message` to the most recent subscription, and returns the frame that the client
+    /// receives.
     pub(crate) fn deliver(&mut self, tag: Tag, message: &Message) -> Reply {
         let consumer = ConsumerId(self.router.requests.len() as u64);
         let delivery = Delivery { consumer, tag, redeliveries: 0, message: message.clone() };
-        let [reply] = self.tell(Event::Delivery(delivery)).try_into().unwrap();
+        let [reply] = self.handle_event(Event::Delivery(delivery)).try_into().unwrap();
         reply
     }
 

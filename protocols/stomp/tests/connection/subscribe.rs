@@ -1,4 +1,4 @@
-//! What each broker's spelling of `SUBSCRIBE` asks of the router.
+//! Tests of the router request that each broker's `SUBSCRIBE` headers produce.
 
 use ferrymq_jms::{Access, Flow, Scope, Subscribe, SubscriptionName};
 use ferrymq_stomp::Dialect;
@@ -111,7 +111,7 @@ fn a_refused_queue_argument_names_what_to_use_instead() {
 #[test]
 fn only_rabbitmqs_dialect_subscribes_a_client_to_its_reply_to() {
     for (dialect, subscriptions) in [(Dialect::Default, 0), (Dialect::RabbitMq, 1)] {
-        let mut peer = Peer::speaking(Version::V1_2, dialect);
+        let mut peer = Peer::with_dialect(Version::V1_2, dialect);
         for _ in 0..2 {
             peer.send(&[("reply-to", "/temp-queue/x")], b"").unwrap();
         }

@@ -1,4 +1,4 @@
-//! Selectors whose meaning, or refusal, is known.
+//! Example selectors with their expected results or errors.
 
 use super::*;
 use crate::{Id, ReplyTo};
@@ -11,9 +11,9 @@ fn check(cases: &[(&str, &[Property<'static>], Option<bool>)]) {
 }
 
 #[track_caller]
-fn check_true(candidate: &SelectorInput<'_>, texts: &[&str]) {
+fn check_true(input: &SelectorInput<'_>, texts: &[&str]) {
     for text in texts {
-        assert!(compile(text).matches(candidate), "{text}");
+        assert!(compile(text).matches(input), "{text}");
     }
 }
 
@@ -166,7 +166,7 @@ fn typed_strings_convert_only_on_request() {
         ("convert_string_expressions:n = '2'", &[int("n", 2)], T),
         ("hyphenated_props:convert_string_expressions:a-b", &[string("a-b", "true")], T),
     ]);
-    let message = message(sample(Fields::default(), &[string("n", "5")]), persistent());
+    let message = message(fixed_format(Fields::default(), &[string("n", "5")]), persistent());
     for (text, expected) in [("n = 5", true), ("no_convert_string_expressions:n = 5", false)] {
         let selector =
             Selector::parse(text, Conversion::AllStrings, &Limits::default()).unwrap().unwrap();
@@ -191,7 +191,7 @@ fn headers_have_their_jms_and_artemis_names() {
     let (timestamp, expires) = (Timestamp::from_millis(5), Timestamp::from_millis(6));
     let headers = Headers { priority: 7, timestamp, expires, ..persistent() };
     check_true(
-        &SelectorInput::new(&message(sample(fields, &[]), headers), 2),
+        &SelectorInput::new(&message(fixed_format(fields, &[]), headers), 2),
         &[
             "JMSDeliveryMode = 'PERSISTENT' AND AMQDurable = 'DURABLE'",
             "JMSPriority = 7 AND AMQPriority = 7",
@@ -208,7 +208,7 @@ fn headers_have_their_jms_and_artemis_names() {
 
 #[test]
 fn headers_that_the_sender_left_out_have_defaults() {
-    let format = sample(Fields::default(), &[string("_AMQ_GROUP_ID", "g")]);
+    let format = fixed_format(Fields::default(), &[string("_AMQ_GROUP_ID", "g")]);
     check_true(
         &SelectorInput::new(&message(format, Headers::new(BodyType::Message, false)), 0),
         &[
@@ -224,14 +224,14 @@ fn headers_that_the_sender_left_out_have_defaults() {
 #[test]
 fn a_message_is_read_once_and_only_on_demand() {
     let properties: Vec<_> = (0..100).map(|n| int(&format!("p{n}"), n)).collect();
-    let format = sample(Fields::default(), &properties);
+    let format = fixed_format(Fields::default(), &properties);
     let message = message(format, persistent());
-    let candidate = SelectorInput::new(&message, 0);
+    let input = SelectorInput::new(&message, 0);
     let reads = || (format.property_reads.load(Relaxed), format.field_reads.load(Relaxed));
-    check_true(&candidate, &["JMSPriority = 4 OR p0 = 0"]);
+    check_true(&input, &["JMSPriority = 4 OR p0 = 0"]);
     assert_eq!(reads(), (0, 0));
     for n in 0..100 {
-        check_true(&candidate, &[&format!("p{n} = {n} AND p{n}x IS NULL AND JMSType IS NULL")]);
+        check_true(&input, &[&format!("p{n} = {n} AND p{n}x IS NULL AND JMSType IS NULL")]);
     }
     assert_eq!(reads(), (1, 1));
 }
@@ -323,7 +323,7 @@ fn twice_the_default_nesting_fits_an_ordinary_stack() {
         let through_every_rule = "a OR b AND n BETWEEN 1 AND 1 + 1 * (".repeat(129);
         assert_eq!(parse(&through_every_rule).unwrap_err().condition, Condition::LimitExceeded);
         let deep = ["FALSE OR TRUE AND TRUE = (".repeat(128), ")".repeat(128)].join("TRUE");
-        let message = message(sample(Fields::default(), &[]), persistent());
+        let message = message(fixed_format(Fields::default(), &[]), persistent());
         assert!(parse(&deep).unwrap().unwrap().matches(&SelectorInput::new(&message, 0)));
     };
     std::thread::Builder::new().stack_size(2 << 20).spawn(run).unwrap().join().unwrap();

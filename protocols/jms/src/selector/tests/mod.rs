@@ -1,3 +1,5 @@
+//! Helpers for the selector tests.
+
 mod examples;
 mod properties;
 
@@ -15,22 +17,22 @@ const T: Option<bool> = Some(true);
 const F: Option<bool> = Some(false);
 const U: Option<bool> = None;
 
-/// A format that has one message, and counts how often it is read.
+/// A format that returns fixed fields and properties, and counts how often they are read.
 #[derive(Default)]
-struct Sample {
+struct FixedFormat {
     fields: Fields<'static>,
     properties: Vec<Property<'static>>,
     field_reads: AtomicUsize,
     property_reads: AtomicUsize,
 }
 
-impl Format for Sample {
+impl Format for FixedFormat {
     fn validate(
         &self,
         _: bytes::Bytes,
-        _: &crate::Limits,
-        _: crate::Timestamp,
-    ) -> Result<crate::IncomingMessage, crate::Refusal> {
+        _: &Limits,
+        _: Timestamp,
+    ) -> Result<IncomingMessage, Refusal> {
         unreachable!("these tests neither import nor relay a message")
     }
 
@@ -61,15 +63,19 @@ impl Format for Sample {
     }
 }
 
-fn sample(fields: Fields<'static>, properties: &[Property<'static>]) -> &'static Sample {
-    Box::leak(Box::new(Sample { fields, properties: properties.to_vec(), ..Sample::default() }))
+fn fixed_format(fields: Fields<'static>, properties: &[Property<'static>]) -> &'static FixedFormat {
+    Box::leak(Box::new(FixedFormat {
+        fields,
+        properties: properties.to_vec(),
+        ..FixedFormat::default()
+    }))
 }
 
 fn persistent() -> Headers {
     Headers::new(BodyType::Message, true)
 }
 
-fn message(format: &'static Sample, headers: Headers) -> Message {
+fn message(format: &'static FixedFormat, headers: Headers) -> Message {
     let (encoded, layout) = ("12345".into(), Layout::default());
     let metadata = Metadata {
         id: MessageId { epoch: 7, serial: 9 },
@@ -114,6 +120,6 @@ fn compile(text: &str) -> Selector {
 
 #[track_caller]
 fn truth(text: &str, properties: &[Property<'static>]) -> Option<bool> {
-    let message = message(sample(Fields::default(), properties), persistent());
+    let message = message(fixed_format(Fields::default(), properties), persistent());
     compile(text).truth(&SelectorInput::new(&message, 0))
 }

@@ -1,4 +1,4 @@
-//! Generated selectors, checked against references too plain to be wrong.
+//! Property tests that compare generated selectors with simple reference implementations.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// `LIKE` without escapes, by the table of which prefixes match which.
+/// A reference implementation of `LIKE` without escapes, by dynamic programming over prefixes.
 fn like(pattern: &str, text: &str) -> bool {
     let text: Vec<_> = text.chars().collect();
     let mut matched: Vec<_> = (0..=text.len()).map(|length| length == 0).collect();
@@ -28,8 +28,9 @@ fn text_of(
     vec(select(alphabet.chars().collect::<Vec<_>>()), length).prop_map(String::from_iter)
 }
 
-/// Conditions with their truth as 0 (false), 1 (unknown) or 2 (true), which makes AND the
-/// minimum and OR the maximum. They are of a message with `t` true, `f` false and `n` 1.
+/// Generates conditions with their expected result: 0 for false, 1 for unknown and 2 for true, so
+/// that AND is the minimum and OR the maximum. They assume a message in which `t` is true, `f` is
+/// false and `n` is 1.
 fn conditions() -> impl Strategy<Value = (String, u8)> {
     let leaves = [("f", 0), ("n > 1", 0), ("u", 1), ("u = n", 1), ("t", 2), ("u IS NULL", 2)];
     let leaves = select(leaves.to_vec()).prop_map(|(text, truth)| (text.to_owned(), truth));
@@ -47,8 +48,8 @@ fn conditions() -> impl Strategy<Value = (String, u8)> {
     })
 }
 
-/// Evaluates whatever parses, and otherwise wants a position.
-fn survive(text: &str) {
+/// Checks that `text` either parses and can be evaluated, or is refused with a position.
+fn check_no_panic(text: &str) {
     match parse(text) {
         Ok(Some(_)) => drop(truth(text, &[typed("n", Value::Long(i64::MIN)), untyped("s", "é1")])),
         Ok(None) => assert!(text.trim().is_empty()),
@@ -102,7 +103,7 @@ proptest! {
 
     #[test]
     fn arbitrary_text_never_panics(characters in vec(any::<char>(), 0..12)) {
-        survive(&String::from_iter(characters));
+        check_no_panic(&String::from_iter(characters));
     }
 
     #[test]
@@ -110,7 +111,7 @@ proptest! {
         tokens in vec(select(FRAGMENTS.split(' ').collect::<Vec<_>>()), 0..6),
         start in select(vec!["", "n ", "n = ", "s LIKE "]),
     ) {
-        survive(&[start, &tokens.join(" ")].concat());
-        survive(&[start, &tokens.concat()].concat());
+        check_no_panic(&[start, &tokens.join(" ")].concat());
+        check_no_panic(&[start, &tokens.concat()].concat());
     }
 }

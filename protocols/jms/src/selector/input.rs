@@ -1,4 +1,4 @@
-//! What the names in a selector stand for in a message.
+//! Looks up the headers and properties that a selector's identifiers refer to.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -7,10 +7,10 @@ use std::ops::ControlFlow;
 use super::operand::Operand;
 use crate::{Fields, Message, Property, Timestamp};
 
-/// How many properties are kept without a heap allocation.
-const FEW: usize = 8;
+/// The number of properties that are stored without a heap allocation.
+const INLINE_PROPERTIES: usize = 8;
 
-/// What an identifier names.
+/// The header or property that an identifier refers to.
 pub(super) enum Variable {
     Header(Header),
     Property(Box<str>),
@@ -37,7 +37,7 @@ pub(super) enum Header {
 }
 
 impl Variable {
-    /// The names that begin with `AMQ` are Artemis's.
+    /// Resolves an identifier. The names that begin with `AMQ` come from Artemis.
     pub(super) fn named(name: &str) -> Self {
         Self::Header(match name {
             "JMSDeliveryMode" => Header::DeliveryMode,
@@ -49,7 +49,7 @@ impl Variable {
             "JMSXDeliveryCount" => Header::DeliveryCount,
             "JMSDestination" | "AMQAddress" => Header::Destination,
             "AMQSize" => Header::Size,
-            // Artemis's "user id" is the id that the user gave the message.
+            // Artemis's "user id" is the message id that the sender chose.
             "JMSMessageID" | "AMQUserID" => Header::MessageId,
             "JMSCorrelationID" => Header::CorrelationId,
             "JMSType" => Header::Type,
@@ -66,7 +66,8 @@ impl Variable {
     }
 }
 
-/// A message under examination, which any number of selectors can share the reading of.
+/// A message to evaluate selectors against. It caches what it decodes, so any number of selectors
+/// can share one decoding of the message.
 pub struct SelectorInput<'a> {
     message: &'a Message,
     redeliveries: u32,
@@ -77,7 +78,7 @@ pub struct SelectorInput<'a> {
 }
 
 impl<'a> SelectorInput<'a> {
-    /// Reads nothing until a selector asks.
+    /// Wraps a message. Nothing is decoded until a selector needs it.
     #[inline]
     pub fn new(message: &'a Message, redeliveries: u32) -> Self {
         Self {
@@ -109,7 +110,7 @@ impl<'a> SelectorInput<'a> {
         let headers = self.message.headers();
         let fields = || self.fields.get_or_init(|| self.message.fields());
         let persistence = |yes, no| String(if headers.persistent { yes } else { no });
-        // Some senders put in a property what others put in a field.
+        // Some senders put the group id and sequence in properties, and others in header fields.
         let property = |name| Some(self.property(name)).filter(|p| !matches!(p, Operand::Null));
         Some(match header {
             Header::DeliveryMode => persistence("PERSISTENT", "NON_PERSISTENT"),
@@ -121,13 +122,15 @@ impl<'a> SelectorInput<'a> {
             Header::DeliveryCount => Integer(i64::from(self.redeliveries) + 1),
             Header::Destination => String(self.message.metadata().destination.name()),
             Header::Size => Integer(self.message.encoded().len().try_into().ok()?),
-            Header::MessageId => String(spelled(&self.message_id, || match &fields().message_id {
-                Some(id) => id.as_jms_message_id(),
-                None => self.message.metadata().id.to_string().into(),
-            })),
+            Header::MessageId => {
+                String(cached_text(&self.message_id, || match &fields().message_id {
+                    Some(id) => id.as_jms_message_id(),
+                    None => self.message.metadata().id.to_string().into(),
+                }))
+            }
             Header::CorrelationId => {
                 let id = fields().correlation_id.as_ref()?;
-                String(spelled(&self.correlation_id, || id.as_jms_correlation_id()))
+                String(cached_text(&self.correlation_id, || id.as_jms_correlation_id()))
             }
             Header::Type => String(fields().subject.as_deref()?),
             Header::ReplyTo => String(&fields().reply_to.as_ref()?.address),
@@ -141,27 +144,27 @@ impl<'a> SelectorInput<'a> {
     }
 }
 
-/// The text from `spell`, which is `kept` if it had to be built.
-fn spelled<'c>(kept: &'c OnceCell<String>, spell: impl FnOnce() -> Cow<'c, str>) -> &'c str {
-    match kept.get().map_or_else(spell, Cow::from) {
+/// Returns the text from `compute`, and stores it in `cache` if it had to be allocated.
+fn cached_text<'c>(cache: &'c OnceCell<String>, compute: impl FnOnce() -> Cow<'c, str>) -> &'c str {
+    match cache.get().map_or_else(compute, Cow::from) {
         Cow::Borrowed(text) => text,
-        Cow::Owned(text) => kept.get_or_init(|| text),
+        Cow::Owned(text) => cache.get_or_init(|| text),
     }
 }
 
-/// A message's properties by name.
+/// A message's properties, indexed for lookup by name.
 #[derive(Default)]
 struct Properties<'a> {
-    /// The first few, in the sender's order.
-    few: [Option<Property<'a>>; FEW],
-    /// The others, sorted by name.
+    /// The first properties, in the sender's order.
+    inline: [Option<Property<'a>>; INLINE_PROPERTIES],
+    /// The remaining properties, sorted by name.
     rest: Vec<Property<'a>>,
 }
 
 impl<'a> Properties<'a> {
     fn read(message: &'a Message) -> Self {
         let mut properties = Self::default();
-        let mut free = properties.few.iter_mut();
+        let mut free = properties.inline.iter_mut();
         message.properties(|property| {
             match free.next() {
                 Some(slot) => *slot = Some(property),
@@ -175,7 +178,7 @@ impl<'a> Properties<'a> {
 
     #[inline]
     fn find(&self, name: &str) -> Option<&Property<'a>> {
-        for slot in &self.few {
+        for slot in &self.inline {
             let property = slot.as_ref()?;
             if property.name == name {
                 return Some(property);

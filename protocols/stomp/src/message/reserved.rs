@@ -1,25 +1,27 @@
-//! The headers of `SEND` and `MESSAGE` that are not properties.
+//! The reserved headers of `SEND` and `MESSAGE`. Every other header is an application property.
 
-/// What becomes of a header that a sender wrote.
+/// Says whether a reserved header of a `SEND` is forwarded to consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// It speaks of one frame, or the broker writes it afresh. It is not forwarded.
+pub(crate) enum HeaderRole {
+    /// The header applies to one frame only, or the broker writes its own value. It is not
+    /// forwarded.
     Frame,
-    /// It is forwarded as it came.
+    /// The header is forwarded unchanged.
     Field,
-    /// It is forwarded as long as the body is.
+    /// The header describes the body, and is forwarded only if the body is not re-encoded.
     Body,
 }
 
-macro_rules! known {
+macro_rules! reserved_headers {
     ($($role:ident { $($variant:ident $name:literal)* })*) => {
-        /// A header with a meaning of its own.
+        /// A header that has a meaning in STOMP or to the broker, and so is not an application
+        /// property.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Known {
+        pub(crate) enum ReservedHeader {
             $($($variant,)*)*
         }
 
-        impl Known {
+        impl ReservedHeader {
             pub(crate) const COUNT: usize = [$($($name,)*)*].len();
 
             #[inline]
@@ -38,16 +40,16 @@ macro_rules! known {
             }
 
             #[inline]
-            pub(crate) fn role(self) -> Role {
+            pub(crate) fn role(self) -> HeaderRole {
                 match self {
-                    $($(Self::$variant)|* => Role::$role,)*
+                    $($(Self::$variant)|* => HeaderRole::$role,)*
                 }
             }
         }
     };
 }
 
-known! {
+reserved_headers! {
     Frame {
         Destination "destination" DestinationType "destination-type"
         Receipt "receipt" Transaction "transaction" ContentLength "content-length"

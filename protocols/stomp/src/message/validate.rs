@@ -1,0 +1,77 @@
+//! Validates a `SEND` frame, and extracts the headers that routing needs.
+
+use std::time::Duration;
+
+use ferrymq_jms::{BodyType, Condition, Headers, Layout, Limits, Refusal, Timestamp, Value};
+
+use super::header_index::HeaderIndex;
+use super::reserved::ReservedHeader;
+use super::send_frame::SendFrame;
+use super::{body, properties, unsupported};
+use crate::Dialect;
+use crate::frame::{Frame, Version};
+use crate::values::{boolean, group_sequence, number};
+
+/// Checks everything in a `SEND` that a consumer will rely on, and returns the message's headers
+/// and layout. `index` must be empty, and is filled in the same pass over the headers.
+#[inline(always)]
+pub(super) fn check_send<'f>(
+    frame: &Frame<'f>,
+    index: &mut HeaderIndex<'f>,
+    version: Version,
+    dialect: Dialect,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<(Headers, Layout), Refusal> {
+    let mut headers = Headers::new(BodyType::Text, true);
+    for header in frame.headers() {
+        if matches!(
+            index.add(&header),
+            None | Some(ReservedHeader::GroupId | ReservedHeader::UserId)
+        ) {
+            unsupported::check_property(&header)?;
+            let name = properties::unprefixed(header.name());
+            headers.heed(name.as_bytes(), || Value::String(header.value()), now)?;
+        }
+    }
+    let send = SendFrame::new(frame.bytes(), version, index)
+        .ok_or_else(|| Condition::TooLarge.because("the headers pass 4 GiB"))?;
+    read_delivery_headers(index, &mut headers, now)?;
+    properties::check_types(index)?;
+    headers.body_type = body::classify(&send, index, dialect, limits)?;
+    headers.untyped = !send.declares_type && !index.has(ReservedHeader::ContentType);
+    Ok((headers, send.layout()))
+}
+
+/// Parses the persistence, priority, timestamp and expiry, and validates `JMSXGroupSeq`.
+#[inline]
+fn read_delivery_headers(
+    index: &HeaderIndex<'_>,
+    headers: &mut Headers,
+    now: Timestamp,
+) -> Result<(), Refusal> {
+    headers.persistent = index.parse(ReservedHeader::Persistent, boolean)?.unwrap_or(true);
+    headers.priority =
+        index.parse(ReservedHeader::Priority, priority)?.unwrap_or(Headers::DEFAULT_PRIORITY);
+    headers.timestamp = index.parse(ReservedHeader::Timestamp, timestamp)?.flatten();
+    let expires = index.parse(ReservedHeader::Expires, timestamp)?.flatten();
+    let time_to_live = index.parse(ReservedHeader::Expiration, duration)?;
+    headers.expires = expires.into_iter().chain(time_to_live.map(|ttl| now + ttl)).min();
+    index.parse(ReservedHeader::GroupSequence, group_sequence)?;
+    Ok(())
+}
+
+fn priority(name: &str, value: &str) -> Result<u8, Refusal> {
+    let priority: i64 = number(name, "a whole number", value)?;
+    Ok(priority.clamp(0, Headers::MAX_PRIORITY.into()) as u8)
+}
+
+/// Parses a time in milliseconds since the Unix epoch. Zero means that it is not set.
+fn timestamp(name: &str, value: &str) -> Result<Option<Timestamp>, Refusal> {
+    let millis: u64 = number(name, "whole milliseconds since 1970", value)?;
+    Ok(Timestamp::from_millis(millis.try_into().unwrap_or(i64::MAX)))
+}
+
+fn duration(name: &str, value: &str) -> Result<Duration, Refusal> {
+    number(name, "whole milliseconds", value).map(Duration::from_millis)
+}
