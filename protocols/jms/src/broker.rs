@@ -1,4 +1,5 @@
-//! What passes between a connection and the router.
+//! The interface between a connection and the router. The connection gives commands through
+//! [`Broker`], and the router answers with [`Event`]s.
 
 use std::ops::Range;
 use std::vec::Drain;
@@ -8,63 +9,71 @@ use crate::{
     PeerChannel, Refusal, Subscribe, SubscriptionName,
 };
 
-/// Names a consumer on its connection. Never reused there.
+/// Identifies a consumer within its connection. A connection never reuses an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerId(pub u64);
 
-/// Names a transaction on its connection. Never reused there.
+/// Identifies a transaction within its connection. A connection never reuses an id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TransactionId(pub u64);
 
-/// Names a command whose answer comes later, as an [`Event`]. Later commands have higher tickets.
+/// Identifies a command whose result arrives later, as [`Event::Confirmed`] or [`Event::Refused`].
+/// Later commands have higher request ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RequestId(pub u64);
 
-/// Numbers one consumer's deliveries: 0, 1, 2 and so on, with no gaps.
+/// A delivery tag. Each consumer's deliveries are numbered 0, 1, 2 and so on, with no gaps.
 pub type Tag = u64;
 
 /// The commands that one connection can give the router.
 ///
-/// They are cheap and never block. Sends and settlements are gathered, and reach their queues
-/// together once the connection has handled all its input, so a protocol need not batch them.
+/// The commands are cheap and never block. The router collects sends and settlements, and applies
+/// them to their queues together once the connection has handled all its input, so a protocol need
+/// not batch them.
+///
 /// When a connection ends, the router rolls back its transactions, deletes its temporary
-/// destinations, and parts from its remaining consumers as their [`CloseReason`](crate::Ending) says.
+/// destinations, and removes its remaining consumers according to its
+/// [`CloseReason`](crate::CloseReason).
 pub trait Broker {
-    /// Comes first, once the client is logged in, with the name of its library if it gave one. A
-    /// refusal ends the connection.
+    /// Announces a client that has logged in. This must be the first command. `product` is the name
+    /// of the client's library, if it gave one. A refusal closes the connection.
     fn greet(&mut self, product: Option<&str>) -> Result<(), Refusal>;
 
-    /// Says who the client is. A client id is refused while another connection has it, if either
-    /// asks to be its `sole` holder.
+    /// Sets the connection's client id. The id is refused while another connection has it, if
+    /// either connection asked to be its `sole` holder.
     fn identify(&mut self, client_id: &str, sole: bool) -> Result<(), Refusal>;
 
-    /// Says that any refusal but [`Gone`](crate::Condition::Gone) ends the connection. No send,
-    /// commit or settlement behind a refused command then takes effect, so a client that forwards
-    /// a message and then acknowledges it cannot lose it.
+    /// Tells the router that any refusal other than [`Gone`](crate::Condition::Gone) closes the
+    /// connection. No send, commit or settlement after a refused command then takes effect, so a
+    /// client that forwards a message and then acknowledges the original cannot lose it.
     fn make_refusals_fatal(&mut self);
 
-    /// Reads an address; `hint` is what the client said a bare name means. Worth caching.
+    /// Parses an address. `hint` is the kind of destination that the client gave for a name without
+    /// a prefix. Protocols should keep the result in an [`AddressCache`](crate::AddressCache).
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal>;
 
-    /// Gives bare names the meaning that they have on Artemis, where a name is a topic only until a
-    /// queue has it. `topics` is the address as resolved to topics. In the result, each name that
-    /// a queue has now means that queue, followed by the topic if the topic has subscriptions.
-    /// Returns `None` if no queue has any of the names. The result must not be cached.
+    /// Gives names without a prefix the meaning that they have on Artemis, where such a name is a
+    /// topic unless a queue of that name exists.
+    ///
+    /// `topics` is the address with its names resolved to topics. In the result, each name of an
+    /// existing queue means that queue, followed by the topic if the topic has subscriptions.
+    /// Returns `None` if none of the names is that of a queue. The result must not be cached.
     fn prefer_existing_queues(&mut self, _topics: &Address) -> Option<Address> {
         None
     }
 
-    /// Tells whether sends to `to` could succeed, for protocols that name a target in advance.
+    /// Checks that sends to `to` could succeed. This is for protocols that name a target before
+    /// they send to it.
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal>;
 
-    /// Makes a temporary queue or topic that only this connection may consume from.
+    /// Creates a temporary queue or topic that only this connection may consume from.
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal>;
 
     /// Deletes one of this connection's temporary destinations, and cancels its consumers.
     fn delete_temporary(&mut self, destination: &Destination);
 
-    /// Sends a message. It may have to wait for memory, so its confirmation is also the sign that
-    /// there is room for another. In a transaction, a refusal other than
+    /// Sends a message. The send may have to wait for memory, so its confirmation also signals that
+    /// there is room for another message. In a transaction, a refusal other than
     /// [`Gone`](crate::Condition::Gone) makes the commit fail.
     fn send(
         &mut self,
@@ -73,22 +82,25 @@ pub trait Broker {
         transaction: Option<TransactionId>,
     ) -> RequestId;
 
-    /// A ticket that is confirmed once every earlier command has taken effect and is on disk.
+    /// Returns a request id that is confirmed once every earlier command has taken effect and is on
+    /// disk.
     fn barrier(&mut self) -> RequestId;
 
-    /// Adds a consumer. Its first delivery comes after the confirmation of a [`Self::barrier`]
-    /// that directly follows this call.
+    /// Creates a consumer. If a [`Self::barrier`] directly follows this call, it is confirmed
+    /// before the consumer's first delivery.
     fn subscribe(&mut self, request: Subscribe) -> Result<ConsumerId, Refusal>;
 
-    /// Allows `credit` deliveries beyond those already handed over, in place of any earlier grant.
-    /// With `drain`, credit that cannot be used at once is dropped, and [`Event::Drained`] follows.
+    /// Sets a consumer's credit: it may get `credit` deliveries in addition to those that the
+    /// connection has already been given. This replaces any earlier credit. With `drain`, credit
+    /// that cannot be used at once is dropped, and [`Event::Drained`] follows.
     fn grant(&mut self, consumer: ConsumerId, credit: u32, drain: bool);
 
-    /// The tag of a consumer's unsettled delivery of that message.
+    /// Returns the tag of the consumer's unsettled delivery of `message`, if it has one.
     fn find_delivery(&mut self, consumer: ConsumerId, message: MessageId) -> Option<Tag>;
 
-    /// Settles deliveries. Tags that are unknown, settled or in a transaction are skipped, at no
-    /// cost, so a cumulative acknowledgement may start from zero.
+    /// Settles deliveries with `outcome`, in a transaction if `enlistment` is given. Tags that are
+    /// unknown, already settled or already in a transaction are skipped at no cost, so a cumulative
+    /// acknowledgement may start from zero.
     fn settle(
         &mut self,
         consumer: ConsumerId,
@@ -97,24 +109,30 @@ pub trait Broker {
         enlistment: Option<Enlistment>,
     ) -> Result<(), Refusal>;
 
-    /// Removes a consumer, and returns its unsettled deliveries to their queue. Those in a
-    /// transaction await its end. If it settles on write, all it was handed await their write, so
-    /// its protocol first settles as [`Outcome::Requeued`] any that it will not write.
+    /// Removes a consumer, and requeues its unsettled deliveries. Deliveries that are in a
+    /// transaction wait for the transaction to end.
+    ///
+    /// If the consumer settles on write, every delivery that the connection has been given waits to
+    /// be written. The protocol must therefore first settle those that it will not write, as
+    /// [`Outcome::Requeued`].
     fn unsubscribe(&mut self, consumer: ConsumerId, detach_reason: DetachReason);
 
-    /// The request that consumes from a durable subscription as it is, without replacing it.
+    /// Returns the request that consumes from an existing durable subscription without replacing
+    /// it.
     fn find_durable(&mut self, name: &SubscriptionName) -> Result<Subscribe, Refusal>;
 
-    /// Deletes a durable subscription with its messages. Refused while it has a consumer.
+    /// Deletes a durable subscription and its messages. This is refused while the subscription has
+    /// a consumer.
     fn delete_durable(&mut self, name: &SubscriptionName) -> Result<(), Refusal>;
 
-    /// Opens a transaction.
+    /// Begins a transaction.
     fn begin(&mut self) -> Result<TransactionId, Refusal>;
 
-    /// Applies all of a transaction or, with [`Event::Refused`], rolls it back.
+    /// Commits a transaction. If the commit fails, the transaction is rolled back and
+    /// [`Event::Refused`] follows.
     fn commit(&mut self, transaction: TransactionId) -> RequestId;
 
-    /// Undoes a transaction.
+    /// Rolls back a transaction.
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal>;
 
     /// Returns the channel through which this connection talks to another node of a network of
@@ -124,92 +142,107 @@ pub trait Broker {
     }
 }
 
-/// What a consumer did with a delivery.
+/// The outcome with which a delivery is settled.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// It is done with.
+    /// The consumer acknowledged the message, which is removed from its queue.
     Accepted,
-    /// The consumer did not process it, and it comes back unmarked. If that keeps happening while
-    /// the queue makes no progress, it comes back after the retry delays.
+    /// The consumer did not process the message, which is requeued without being marked as
+    /// redelivered. If that keeps happening while the queue makes no progress, the retry delays
+    /// apply.
     Released,
-    /// The broker itself gives back a delivery that it did not complete. It comes back unmarked, at
-    /// once and in its place.
+    /// The broker itself did not complete the delivery. The message returns to its position in the
+    /// queue at once, and is not marked as redelivered.
     Requeued,
-    /// Processing failed. It is retried, and in the end dead-lettered.
+    /// The consumer failed to process the message. It is redelivered, and is dead-lettered after
+    /// too many failures.
     Failed,
-    /// It must not come to this consumer again.
+    /// The message must not be delivered to this consumer again.
     Undeliverable {
-        /// Whether that also counts as [`Self::Failed`].
+        /// Whether the delivery also counts as [`Self::Failed`].
         failed: bool,
     },
-    /// It can never be processed, and is dead-lettered now.
+    /// The message can never be processed, and is dead-lettered immediately.
     Rejected {
-        /// The consumer's words, if it gave any.
+        /// The reason that the consumer gave, if any.
         reason: Option<Box<str>>,
     },
 }
 
-/// Makes an outcome part of a transaction.
+/// Makes a settlement part of a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Enlistment {
-    /// The transaction.
+    /// The transaction that the settlement belongs to.
     pub transaction: TransactionId,
-    /// The consumer has forgotten the delivery, so a rollback fails it. Otherwise a rollback
-    /// leaves it with the consumer, to be settled again.
+    /// Whether a rollback counts as a failed delivery, because the consumer no longer tracks the
+    /// delivery. Otherwise the delivery stays with the consumer after a rollback, to be settled
+    /// again.
     pub forgotten: bool,
 }
 
-/// How a consumer left, which decides what becomes of its unsettled deliveries.
+/// How a consumer was removed, which decides what happens to its unsettled deliveries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DetachReason {
-    /// It reported all that it had looked at. The rest come back unmarked.
+    /// The consumer settled every message that it had seen. The rest are requeued without being
+    /// marked as redelivered.
     Clean,
-    /// It may have looked at them. They come back marked as redelivered.
+    /// The consumer may have seen the unsettled messages, so they are requeued and marked as
+    /// redelivered.
     Unsure,
-    /// It vanished. As [`Self::Unsure`], and the oldest counts as a failure.
+    /// The consumer's connection was lost. This is like [`Self::Unsure`], and the oldest unsettled
+    /// delivery also counts as a failure.
     Lost,
 }
 
-/// A message on its way to a consumer.
+/// One delivery of a message to a consumer.
 #[derive(Clone, Debug)]
 pub struct Delivery {
-    /// Whom it is for.
+    /// The consumer that receives the message.
     pub consumer: ConsumerId,
-    /// What settles it. A browser's deliveries need no settling.
+    /// The tag with which the delivery is settled. A browser's deliveries need not be settled.
     pub tag: Tag,
-    /// How often it may have been seen before. Above zero, it is marked as redelivered.
+    /// How many times the message may have been delivered before. If this is above zero, the
+    /// message is marked as redelivered.
     pub redeliveries: u32,
-    /// The message.
+    /// The delivered message.
     pub message: Message,
 }
 
 impl Delivery {
-    /// It, and those for the same consumer that come next, so that a protocol looks that up once.
+    /// Returns this delivery, followed by the deliveries for the same consumer that come directly
+    /// next in `events`. A protocol thus looks the consumer up once for all of them.
     #[inline]
     pub fn with_its_run(self, events: &mut Drain<'_, Event>) -> impl Iterator<Item = Self> {
         let (consumer, mut first) = (self.consumer, Some(self));
         std::iter::from_fn(move || {
             first.take().or_else(|| {
-                let follows = matches!(events.as_slice(), [Event::Delivery(it), ..] if it.consumer == consumer);
-                if follows && let Some(Event::Delivery(next)) = events.next() { Some(next) } else { None }
+                let Some(Event::Delivery(next)) = events.as_slice().first() else { return None };
+                if next.consumer != consumer {
+                    return None;
+                }
+                let Some(Event::Delivery(next)) = events.next() else { return None };
+                Some(next)
             })
         })
     }
 }
 
-/// What the router tells a connection. An event may name a consumer that has just left.
+/// What the router reports to a connection. An event may refer to a consumer that the connection
+/// has just removed.
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// A consumer has a message.
+    /// A message is delivered to a consumer.
     Delivery(Delivery),
-    /// A drain is complete: all its deliveries came before, and the consumer has no credit.
+    /// A drain is complete. All its deliveries came before this event, and the consumer has no
+    /// credit left.
     Drained(ConsumerId),
-    /// The broker has removed a consumer.
+    /// The broker has removed a consumer, for the given reason.
     Cancelled(ConsumerId, Refusal),
-    /// A command failed. This comes before any confirmation that covers its ticket, and after the
-    /// confirmation of all earlier tickets.
+    /// A command failed. This event comes after the confirmation of all earlier request ids, and
+    /// before any confirmation that covers this one.
     Refused(RequestId, Refusal),
-    /// Every command up to this ticket, unless it was refused, has taken effect and is on disk.
+    /// Every command up to and including this request id has taken effect and is on disk, unless it
+    /// was refused.
     Confirmed(RequestId),
     /// A batch to send to the peer node. Only a connection with an open [`PeerChannel`] gets these.
     PeerBatch(Box<PeerBatch>),

@@ -1,9 +1,31 @@
-//! The model that FerryMQ's protocols and router share.
+//! The JMS message model, and the interfaces between FerryMQ's protocols, router and server. This
+//! crate uses no socket, async runtime or clock.
 //!
-//! A [`Message`] keeps the bytes it arrived in, and its protocol's [`Format`] reads them as JMS
-//! headers, properties and one of six bodies. A protocol's [`Connection`] turns frames into
-//! commands on a [`Broker`], and the broker's [`Event`]s back into frames. Nothing here knows a
-//! socket, a runtime or a clock.
+//! # Messages
+//!
+//! A protocol validates each message that it receives, and hands it to the router as an
+//! [`IncomingMessage`]. The router adds [`Metadata`], such as an id, which makes it a [`Message`].
+//! A message keeps the bytes that it arrived in, and is converted only for a consumer that uses
+//! another protocol. The [`Format`] of the sender's protocol reads those bytes as:
+//!
+//! - [`Headers`], the few JMS headers that routing needs, which are extracted on arrival;
+//! - [`Fields`], the other JMS headers, which are decoded on demand;
+//! - a list of [`Property`] values, and a [`Body`] of one of the six JMS types.
+//!
+//! A client names an [`Address`], in any supported spelling, which resolves to one or more queues
+//! or topics, each a [`Destination`]. A consumer is created with a [`Subscribe`] request, and may
+//! filter messages with a [`Selector`].
+//!
+//! # Connections
+//!
+//! 1. The server reads from a socket, and passes the bytes to the protocol's [`Connection`].
+//! 2. The connection decodes frames, and gives the router commands through [`Broker`].
+//! 3. The router answers with [`Event`]s, such as a confirmation or a [`Delivery`].
+//! 4. The connection encodes those as frames in its [`Output`], which the server writes to the
+//!    socket.
+//!
+//! Whatever the broker will not do is reported as a [`Refusal`]. The [`bridge`] module has the
+//! protocol-independent logic of bridges to other brokers.
 
 mod address;
 mod address_cache;
