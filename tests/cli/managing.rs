@@ -87,7 +87,7 @@ fn dead_letters_are_found_replayed_and_purged() {
     broker.run(&["replay", dead, "--id", id]).fails(1, "skipped 1 message");
     broker.run(&["browse", dead, "--id", id]).fails(5, "");
     broker.run(&["purge", dead, "--selector", ""]).fails(2, "--selector");
-    broker.run(&["purge", dead, "--selector", " "]).fails(2, "choose messages");
+    broker.run(&["purge", dead, "--selector", " "]).fails(2, "is blank");
     assert_eq!(broker.run(&["purge", dead, "-s", "n = 1"]).text(), "deleted 1 message\n");
     assert_eq!(broker.run(&["replay", dead, "-n1", "--json"]).json()[0]["done"], 1);
     assert_eq!(stomp.texts(2), ["2", "3"]);
