@@ -324,7 +324,7 @@ fn a_delivery_that_finds_its_credit_withdrawn_goes_back() {
     let (link, _) = rig.attach(Attach::receiver("link", "q"));
     rig.client.transport.grant(link, 1, false, &mut rig.client.output);
     assert!(matches!(rig.exchange(vec![delivery(0), delivery(1)])[..], [Event::Message(_)]));
-    assert!(rig.commands().ends_with(&["settle 1..2 Released".into(), "grant 0".into()]));
+    assert!(rig.commands().ends_with(&["settle 1..2 Requeued".into(), "grant 0".into()]));
 }
 
 #[test]
