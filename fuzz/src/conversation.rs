@@ -4,6 +4,7 @@
 //! queue has confirmed is there in the end, once, unless a client has had it and may have settled
 //! it. When all is consumed, no memory is held.
 
+use ferrymq_router::Principal;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -82,7 +83,8 @@ impl<S: Speaker> Line<S> {
     fn open(machine: &SimulatedBroker, dice: &mut Dice<'_>) -> Self {
         let mut said = Vec::new();
         let (speaker, connection) = S::arrive(dice, &mut said);
-        let client = ClientSession::new(Arc::clone(&machine.router), machine.now);
+        let client =
+            ClientSession::new(Arc::clone(&machine.router), Principal::Broker, machine.now);
         let (input, output, heard, has_ended) = Default::default();
         Self { speaker, connection, client, said, input, output, heard, has_ended }
     }

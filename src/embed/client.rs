@@ -1,8 +1,12 @@
 //! Sending.
 
+use super::link::after_turn;
+use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use std::fmt;
+use std::future::poll_fn;
 use std::mem::take;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use ferrymq_amqp::message::read_message;
@@ -11,7 +15,6 @@ use tokio::task::coop::consume_budget;
 
 use super::link::{Host, Link, Task};
 use super::{Consumer, Error, Message, Subscription};
-use ferrymq_system::clock::Now;
 
 /// A client waits while this many bytes of its messages have not been taken by its task.
 const BATCH_SIZE: usize = 256 << 10;
@@ -99,7 +102,7 @@ impl Client {
             Some(Ok(start == 0))
         });
         if added.await? {
-            self.link.for_task.notify_one();
+            self.link.wake_task();
         }
         self.fed += 1;
         Ok(())
@@ -162,34 +165,71 @@ impl Drop for Outbox {
     }
 }
 
-/// Each message takes one ticket, so tickets number the messages.
-async fn run(mut task: Task<Outbox>) {
-    let (mut to, mut events) = (Err(Condition::Invalid.because("no address")), Vec::new());
-    loop {
-        let now = Now::read();
-        let is_stopping = task.stopping.is_cancelled();
-        task.client.begin_turn(now, 0);
+/// The task behind a [`Client`]. Each message uses one request id, so request ids number the messages.
+struct Sender {
+    task: Task<Outbox>,
+    /// The address of the most recent message.
+    to: Result<Address, Refusal>,
+    has_worked: bool,
+    /// Whether the handle has closed and has no more messages.
+    is_last: bool,
+}
+
+async fn run(task: Task<Outbox>) {
+    let to = Err(Condition::Invalid.because("no address"));
+    let mut sender = Sender { task, to, has_worked: false, is_last: false };
+    // An error means that the broker was replaced, and the handle then reports that it is closed.
+    let _ = poll_fn(|task| poll_turns(&mut sender, task)).await;
+}
+
+impl Frontend for Sender {
+    fn session(&mut self) -> &mut ClientSession {
+        &mut self.task.client
+    }
+
+    fn read(&mut self, _: &mut Context<'_>) {
+        let (is_stopping, task) = (self.task.close_if_stopping(), &mut self.task);
         task.client.flush();
-        if is_stopping || !task.client.is_congested() {
-            send_batch(&mut task, &mut to, now);
-        }
+        self.has_worked =
+            (is_stopping || !task.client.is_congested()) && send_batch(task, &mut self.to);
         if is_stopping {
             task.client.admit_pending_sends();
         }
-        task.client.flush();
-        task.client.collect(0, &mut events);
-        if report(&task.link, &mut events) && task.client.is_settled() {
-            return;
-        }
-        task.rest().await;
+    }
+
+    fn room(&self) -> usize {
+        0
+    }
+
+    fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
+        (&mut self.task.client, &mut self.task.events)
+    }
+
+    fn has_output(&self) -> bool {
+        !self.task.events.is_empty()
+    }
+
+    fn write(&mut self, _: &mut Context<'_>) {
+        self.is_last = report(&self.task.link, &mut self.task.events);
+    }
+
+    fn end_turn(&mut self) -> TurnResult {
+        let is_done = self.is_last && self.task.client.is_settled() && !self.has_output();
+        after_turn(is_done, self.has_worked)
+    }
+
+    fn poll_wake(&mut self, task: &mut Context<'_>) -> Poll<()> {
+        self.task.poll_work(task)
     }
 }
 
-fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: Now) {
+/// Sends the messages that the handle has gathered, and returns whether there were any.
+fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>) -> bool {
+    let now = task.client.now();
     let Batch { bytes, messages } = {
         let outbox = &mut task.link.lock().state;
         if outbox.batch.messages.is_empty() {
-            return;
+            return false;
         }
         outbox.usual_size = outbox.batch.bytes.len().min(2 * BATCH_SIZE);
         take(&mut outbox.batch)
@@ -209,6 +249,7 @@ fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>, now: N
             Err(why) => task.link.lock().state.refuse(task.client.barrier().0, why),
         }
     }
+    true
 }
 
 fn inspect(encoded: Bytes, limits: &Limits, now: Timestamp) -> Result<IncomingMessage, Refusal> {

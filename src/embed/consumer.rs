@@ -1,10 +1,14 @@
 //! Receiving.
 
+use super::link::after_turn;
+use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use std::collections::VecDeque;
 use std::fmt;
+use std::future::poll_fn;
 use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use ferrymq_jms::{
@@ -18,7 +22,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::link::{Host, Link, Task};
 use super::{Delivery, Error};
-use ferrymq_system::clock;
 
 const DEFAULT_PREFETCH: usize = 1000;
 
@@ -158,10 +161,19 @@ impl Link<Inbox> {
         }
         drop(shared);
         if is_first {
-            self.for_task.notify_one();
+            self.wake_task();
         }
         Ok(())
     }
+}
+
+/// The task behind a [`Consumer`].
+struct Receiver {
+    task: Task<Inbox>,
+    id: ConsumerId,
+    /// This is cleared when the session is closed, after which the task waits for the journal.
+    is_open: bool,
+    has_worked: bool,
 }
 
 async fn run(mut task: Task<Inbox>, subscription: Subscription) {
@@ -169,21 +181,53 @@ async fn run(mut task: Task<Inbox>, subscription: Subscription) {
         Ok(id) => id,
         Err(why) => return task.link.lock().state.refusal = Some(why),
     };
-    let mut events = Vec::new();
-    while settle(&mut task, id) {
-        task.client.collect(usize::MAX, &mut events);
-        deliver(&task.link, &mut events);
-        task.rest().await;
+    let mut receiver = Receiver { task, id, is_open: true, has_worked: false };
+    let has_left = poll_fn(|task| poll_turns(&mut receiver, task)).await.is_ok();
+    receiver.task.link.lock().state.has_left = has_left;
+}
+
+impl Frontend for Receiver {
+    fn session(&mut self) -> &mut ClientSession {
+        &mut self.task.client
     }
-    task.client.close(DetachReason::Unsure, false);
-    task.client.barrier();
-    loop {
-        task.client.flush();
-        task.client.collect(0, &mut events);
-        if task.client.is_settled() {
-            return task.link.lock().state.has_left = true;
+
+    fn read(&mut self, _: &mut Context<'_>) {
+        self.has_worked = false;
+        self.task.close_if_stopping();
+        if self.is_open && !settle(&mut self.task, self.id) {
+            self.is_open = false;
+            self.task.client.close(DetachReason::Unsure, false);
+            self.task.client.barrier();
         }
-        task.rest().await;
+    }
+
+    fn room(&self) -> usize {
+        if self.is_open { usize::MAX } else { 0 }
+    }
+
+    fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
+        (&mut self.task.client, &mut self.task.events)
+    }
+
+    fn has_output(&self) -> bool {
+        !self.task.events.is_empty()
+    }
+
+    fn write(&mut self, _: &mut Context<'_>) {
+        self.has_worked = self.has_output();
+        match self.is_open {
+            true => deliver(&self.task.link, &mut self.task.events),
+            false => self.task.events.clear(),
+        }
+    }
+
+    fn end_turn(&mut self) -> TurnResult {
+        let is_done = !self.is_open && self.task.client.is_settled() && !self.has_output();
+        after_turn(is_done, self.has_worked)
+    }
+
+    fn poll_wake(&mut self, task: &mut Context<'_>) -> Poll<()> {
+        self.task.poll_work(task)
     }
 }
 
@@ -204,11 +248,9 @@ fn settle(task: &mut Task<Inbox>, id: ConsumerId) -> bool {
         settlements.push((unseen.tag..Tag::MAX, Outcome::Requeued));
     }
     drop(shared);
-    task.client.begin_turn(clock::Now::read(), 0);
     for (tags, outcome) in settlements {
         task.client.settle(id, tags, outcome, None).expect("only a transaction can be unknown");
     }
-    task.client.flush();
     is_open
 }
 
@@ -223,7 +265,7 @@ fn deliver(link: &Link<Inbox>, events: &mut Vec<Event>) {
             Event::Confirmed(_) => shared.state.is_subscribed = true,
             Event::Cancelled(_, why) | Event::Refused(_, why) => {
                 (shared.state.refusal, shared.is_closing) = (Some(why), true);
-                link.for_task.notify_one();
+                link.wake_task();
             }
             Event::Drained(_) | Event::PeerBatch(_) => {}
         }

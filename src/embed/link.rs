@@ -1,12 +1,17 @@
 //! What joins a handle to its task in the broker.
 
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
 
-use ferrymq_jms::Limits;
+use ferrymq_jms::{Event, Limits};
+use ferrymq_router::TurnResult;
+use futures_util::task::AtomicWaker;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::Error;
 use ferrymq_router::{self as router, Router};
@@ -28,7 +33,9 @@ pub(super) struct Host {
 #[derive(Default)]
 pub(super) struct Link<S> {
     shared: Mutex<Shared<S>>,
-    pub(super) for_task: Notify,
+    /// Set when the handle has left something for the task since the task last looked.
+    has_work: AtomicBool,
+    task_waker: AtomicWaker,
     pub(super) for_handle: Notify,
 }
 
@@ -46,6 +53,10 @@ pub(super) struct Task<S> {
     pub(super) client: router::ClientSession,
     pub(super) limits: Limits,
     pub(super) stopping: CancellationToken,
+    /// Completes when the broker stops.
+    stopped: Pin<Box<WaitForCancellationFutureOwned>>,
+    /// The events of the current turn.
+    pub(super) events: Vec<Event>,
 }
 
 impl Host {
@@ -58,9 +69,15 @@ impl Host {
         let _token = self.tasks.token();
         match self.router.upgrade().filter(|_| !self.stopping.is_cancelled()) {
             Some(router) => {
-                let client = router::ClientSession::new(router, clock::Now::read());
+                let client = router::ClientSession::new(
+                    router,
+                    router::Principal::Broker,
+                    clock::Now::read(),
+                );
                 let (limits, stopping) = (self.limits, self.stopping.child_token());
-                let task = Task { link: Arc::clone(&link), client, limits, stopping };
+                let (stopped, events) = (Box::pin(stopping.clone().cancelled_owned()), Vec::new());
+                let task =
+                    Task { link: Arc::clone(&link), client, limits, stopping, stopped, events };
                 self.tasks.spawn_on(run(task), &self.runtime);
             }
             None => link.end(),
@@ -95,7 +112,12 @@ impl<S> Link<S> {
     /// Has the task finish its work, and end.
     pub(super) fn close(&self) {
         self.lock().is_closing = true;
-        self.for_task.notify_one();
+        self.wake_task();
+    }
+
+    pub(super) fn wake_task(&self) {
+        self.has_work.store(true, Ordering::Release);
+        self.task_waker.wake();
     }
 
     fn end(&self) {
@@ -106,17 +128,37 @@ impl<S> Link<S> {
 }
 
 impl<S> Task<S> {
-    /// Returns when the handle or the router may have something new.
-    pub(super) async fn rest(&mut self) {
-        let is_closing = self.link.lock().is_closing;
-        // Whatever is ready, the other connections on this thread get their turn.
-        tokio::task::yield_now().await;
-        tokio::select! {
-            biased;
-            () = self.stopping.cancelled(), if !is_closing => self.link.close(),
-            () = self.link.for_task.notified() => {}
-            () = self.client.await_turn(true) => {}
+    /// Is ready when the handle has left something for the task, or the broker is stopping.
+    pub(super) fn poll_work(&mut self, task: &mut Context<'_>) -> Poll<()> {
+        if !self.link.lock().is_closing && self.stopped.as_mut().poll(task).is_ready() {
+            self.link.close();
         }
+        self.link.task_waker.register(task.waker());
+        if self.link.has_work.swap(false, Ordering::Acquire) {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    /// Makes the task finish if the broker is stopping. A task that is always busy is never idle, so
+    /// each turn must check this.
+    pub(super) fn close_if_stopping(&self) -> bool {
+        let is_stopping = self.stopping.is_cancelled();
+        if is_stopping {
+            self.link.lock().is_closing = true;
+        }
+        is_stopping
+    }
+}
+
+/// Returns how a task goes on after a turn. After any work it yields, so that the other connections on
+/// its thread get their turn.
+pub(super) fn after_turn(is_done: bool, has_worked: bool) -> TurnResult {
+    match (is_done, has_worked) {
+        (true, _) => TurnResult::Done,
+        (false, true) => TurnResult::Yield,
+        (false, false) => TurnResult::Idle,
     }
 }
 

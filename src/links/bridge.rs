@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::Error;
 use crate::config::BridgeSettings;
 use ferrymq_net::{Credentials, Dialer, Protocol, Url};
-use ferrymq_router::{ClientSession, Router};
+use ferrymq_router::{ClientSession, Principal, Router};
 use ferrymq_system::clock;
 
 /// How many messages may be on their way at once, unless the settings say.
@@ -63,7 +63,8 @@ impl Bridge {
         secret: u64,
     ) -> Result<Self, String> {
         let refused = |refusal: Refusal| refusal.reason;
-        let mut broker = ClientSession::new(Arc::clone(router), clock::Now::read());
+        let mut broker =
+            ClientSession::new(Arc::clone(router), Principal::Bridge, clock::Now::read());
         let url = Credentials::complete(settings.login.as_ref(), &settings.url)?;
         let dialer = Dialer::for_urls(&settings.tls, [&url])?;
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
@@ -95,8 +96,8 @@ impl Bridge {
 
     /// Tries its end here. If it takes from a topic, it has its subscription from now on.
     pub(crate) fn prepare(&self, router: &Arc<Router>) -> Result<(), Refusal> {
-        let mut client = ClientSession::new(Arc::clone(router), clock::Now::read());
-        client.act_as_bridge();
+        let mut client =
+            ClientSession::new(Arc::clone(router), Principal::Bridge, clock::Now::read());
         let tried = match self.plan.direction {
             Direction::Out => client.subscribe(self.plan.subscription()).map(drop),
             Direction::In => client.check_target(&self.plan.local),

@@ -25,7 +25,7 @@ impl Login<'_> {
         let Some(interview) = &mut self.interview else { return LoginResult::Admitted(Vec::new()) };
         let verdict = interview.authenticate(attempt).await;
         if let Some(user) = interview.user.take() {
-            client.act_as(user);
+            client.log_in(user);
             self.seat.iter_mut().for_each(|seat| seat.note_login());
         }
         verdict

@@ -18,7 +18,7 @@ use super::{Shared, greeting};
 use ferrymq_auth::SaslExchange;
 use ferrymq_net::{Protocol, Stream};
 use ferrymq_router::spool::Spool;
-use ferrymq_router::{ClientSession, Origin};
+use ferrymq_router::{ClientSession, Origin, Principal};
 use ferrymq_system::clock;
 
 /// How long we go on reading after our last frame. To close a socket with unread input resets it,
@@ -78,7 +78,11 @@ fn begin<'a>(
     shared: &Shared,
 ) -> (Driver<'a>, Box<Login<'a>>) {
     let Opened { stream, visitor, needs_tls } = opened;
-    let mut client = ClientSession::new(Arc::clone(&shared.router), clock::Now::read());
+    let mut client = ClientSession::new(
+        Arc::clone(&shared.router),
+        Principal::Unauthenticated,
+        clock::Now::read(),
+    );
     let (id, peer, transport) = (client.id(), caller.peer, stream.name());
     // Without TLS where it is needed, no password is asked for.
     let interview =

@@ -114,7 +114,7 @@ impl ReceiveLeases {
         }
         let session = &mut state.session;
         // This turn fails if the queue has been deleted since the receive.
-        session.turn(0)?;
+        session.check()?;
         session.client.settle(lease.consumer, tags, outcome, None)?;
         if is_last {
             session.client.unsubscribe(lease.consumer, DetachReason::Clean);

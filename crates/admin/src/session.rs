@@ -1,95 +1,60 @@
-//! The router's client behind one send, or one receive and its lease.
+//! The client session behind an HTTP send, or behind a receive and its lease.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
+use std::task::{Context, Waker};
 
 use ferrymq_jms::{Delivery, DetachReason, Event, Refusal};
-use futures_util::task::AtomicWaker;
-
-use ferrymq_router::ClientSession;
 use ferrymq_router::manage::Manager;
-use ferrymq_system::clock;
+use ferrymq_router::{ClientSession, Frontend, Principal, TurnResult, poll_turns, run_turn};
+use ferrymq_system::clock::Now;
 
-/// To drop it is to disconnect, so a request that is abandoned leaves nothing behind.
+/// Dropping it disconnects the client, so an abandoned request leaves nothing behind.
 pub(super) struct Session {
     pub(super) client: ClientSession,
+    /// Events that were collected, and are held back while the leader lease does not hold.
     events: Vec<Event>,
-    current_task: Arc<CurrentTask>,
 }
 
-/// Wakes whichever task is now waiting on a session.
-///
-/// A client gives the journal its waker once for each position that it waits for. A lease's session
-/// is used by one request after another, each in its own task, so it needs one waker for them all.
-#[derive(Default)]
-struct CurrentTask(AtomicWaker);
-
-impl Wake for CurrentTask {
-    fn wake(self: Arc<Self>) {
-        self.0.wake();
-    }
+/// One wait of a request on its session.
+struct Wait<'a> {
+    session: &'a mut Session,
+    /// The request waits for deliveries if this is set, and otherwise for all of its answers.
+    deliveries: Option<&'a mut Vec<Delivery>>,
+    has_delivered: bool,
+    is_drained: bool,
+    refusal: Option<Refusal>,
 }
 
 impl Session {
     pub(super) fn new(manager: &Manager) -> Self {
-        let mut client = ClientSession::new(Arc::clone(manager.router()), clock::Now::read());
-        client.act_as(Arc::clone(manager.user()));
-        Self { client, events: Vec::new(), current_task: Arc::default() }
+        let principal = Principal::User(Arc::clone(manager.user()));
+        let client = ClientSession::new(Arc::clone(manager.router()), principal, Now::read());
+        Self { client, events: Vec::new() }
     }
 
-    /// The client, ready for commands.
+    /// Returns the client session with its time brought up to date, ready for commands.
     pub(super) fn now(&mut self) -> &mut ClientSession {
-        self.client.begin_turn(clock::Now::read(), 0);
+        self.client.begin_turn(Now::read(), 0);
         &mut self.client
     }
 
-    /// Returns once all commands have taken effect and are durable, or one is refused.
+    /// Returns once all commands have taken effect and are durable, or one of them is refused.
     pub(super) async fn confirmation(&mut self) -> Result<(), Refusal> {
-        loop {
-            self.turn(0)?;
-            if self.client.is_settled() {
-                return Ok(());
-            }
-            self.await_turn(false).await;
-        }
+        Wait::new(self, None).run().await.map(drop)
     }
 
-    /// Adds the next deliveries to `all`, and tells whether a drain has ended. To cancel it loses none.
+    /// Adds the next deliveries to `all`, and returns whether a drain has ended. Cancelling the
+    /// future loses no delivery.
     pub(super) async fn deliveries(&mut self, all: &mut Vec<Delivery>) -> Result<bool, Refusal> {
-        loop {
-            let (deliveries, is_drained) = self.turn(1)?;
-            if is_drained || !deliveries.is_empty() {
-                all.extend(deliveries);
-                return Ok(is_drained);
-            }
-            self.await_turn(true).await;
-        }
+        Wait::new(self, Some(all)).run().await
     }
 
-    async fn await_turn(&mut self, has_room: bool) {
-        let waker = Waker::from(Arc::clone(&self.current_task));
-        let mut turn = pin!(self.client.await_turn(has_room));
-        poll_fn(|task| {
-            self.current_task.0.register(task.waker());
-            turn.as_mut().poll(&mut Context::from_waker(&waker))
-        })
-        .await;
-    }
-
-    /// Carries out the commands, and takes one round of deliveries if there is any `room`. Tells too
-    /// whether a drain has ended.
-    pub(super) fn turn(&mut self, room: usize) -> Result<(Vec<Delivery>, bool), Refusal> {
-        self.now().flush();
-        self.client.collect(room, &mut self.events);
-        let is_drained = self.events.iter().any(|event| matches!(event, Event::Drained(_)));
-        let deliveries = self.events.drain(..).filter_map(|event| match event {
-            Event::Delivery(delivery) => Some(Ok(delivery)),
-            Event::Refused(_, refusal) | Event::Cancelled(_, refusal) => Some(Err(refusal)),
-            Event::Confirmed(_) | Event::Drained(_) | Event::PeerBatch(_) => None,
-        });
-        Ok((deliveries.collect::<Result<_, _>>()?, is_drained))
+    /// Returns the reason if a command was refused or the consumer was cancelled. It does not wait.
+    pub(super) fn check(&mut self) -> Result<(), Refusal> {
+        let mut wait = Wait::new(self, None);
+        run_turn(&mut wait, &mut Context::from_waker(Waker::noop()));
+        wait.refusal.map_or(Ok(()), Err)
     }
 }
 
@@ -99,10 +64,68 @@ impl Drop for Session {
     }
 }
 
+impl<'a> Wait<'a> {
+    fn new(session: &'a mut Session, deliveries: Option<&'a mut Vec<Delivery>>) -> Self {
+        Self { session, deliveries, has_delivered: false, is_drained: false, refusal: None }
+    }
+
+    /// Returns whether a drain has ended.
+    async fn run(mut self) -> Result<bool, Refusal> {
+        poll_fn(|task| poll_turns(&mut self, task)).await?;
+        self.refusal.map_or(Ok(self.is_drained), Err)
+    }
+}
+
+impl Frontend for Wait<'_> {
+    fn session(&mut self) -> &mut ClientSession {
+        &mut self.session.client
+    }
+
+    /// One byte of room takes one round of deliveries.
+    fn room(&self) -> usize {
+        usize::from(self.deliveries.is_some())
+    }
+
+    fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
+        (&mut self.session.client, &mut self.session.events)
+    }
+
+    fn has_output(&self) -> bool {
+        !self.session.events.is_empty()
+    }
+
+    fn write(&mut self, _: &mut Context<'_>) {
+        for event in self.session.events.drain(..) {
+            match event {
+                Event::Delivery(delivery) => {
+                    self.has_delivered = true;
+                    if let Some(deliveries) = &mut self.deliveries {
+                        deliveries.push(delivery);
+                    }
+                }
+                Event::Drained(_) => self.is_drained = true,
+                Event::Refused(_, refusal) | Event::Cancelled(_, refusal) => {
+                    self.refusal.get_or_insert(refusal);
+                }
+                Event::Confirmed(_) | Event::PeerBatch(_) => {}
+            }
+        }
+    }
+
+    fn end_turn(&mut self) -> TurnResult {
+        let is_complete = match self.deliveries {
+            Some(_) => self.has_delivered || self.is_drained,
+            None => self.session.client.is_settled() && !self.has_output(),
+        };
+        if is_complete || self.refusal.is_some() { TurnResult::Done } else { TurnResult::Idle }
+    }
+}
+
 #[cfg(test)]
 mod tests {
+    use std::pin::pin;
     use std::sync::atomic::{AtomicBool, Ordering};
-    use std::task::Poll;
+    use std::task::{Poll, Wake};
     use std::time::Duration;
 
     use ferrymq_jms::{Broker, Kind, Limits};
@@ -145,11 +168,11 @@ mod tests {
             rules: Vec::new(),
         };
         let mut machine =
-            SimulatedBroker::boot(&SimulatedDisk::new(0), settings, clock::Now::read()).unwrap();
+            SimulatedBroker::boot(&SimulatedDisk::new(0), settings, Now::read()).unwrap();
         let manager = Manager::new(Arc::clone(&machine.router), User::anyone());
         let mut session = Session::new(&manager);
         let frame = "SEND\ndestination:q\n\nx\0".into();
-        let incoming = ferrymq_stomp::read_send(frame, manager.limits(), clock::now()).unwrap();
+        let incoming = ferrymq_stomp::read_send(frame, manager.limits(), Now::read().wall).unwrap();
         session.now().send(&manager.address(Kind::Queue, "q").unwrap(), incoming, None);
 
         let [first, second] = [(); 2].map(|()| Arc::<Task>::default());

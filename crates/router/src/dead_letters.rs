@@ -1,130 +1,108 @@
-//! Where messages go that failed or expired.
+//! Moves failed and expired messages to their dead-letter or expiry queue.
 
-use ferrymq_jms::{DeadLetter, Destination, IncomingMessage, Kind, Message, MessageId, Metadata};
+use ferrymq_jms::{DeadLetter, Destination, IncomingMessage, Kind, Message, Metadata};
+use ferrymq_store::{QueueId, Seq};
 use tracing::warn;
 
-use super::Router;
-use super::disk::Log;
-use super::effects::Effects;
-use super::queue::NewEntry;
-use super::stash::QueueStore;
-use ferrymq_store::{QueueId, Seq};
+use crate::Router;
+use crate::change::Change;
+use crate::disk::Log;
+use crate::effects::Effects;
+use crate::queue::NewEntry;
+use crate::stash::QueueStore;
 
-/// Begins the name of a dead-letter queue.
-pub(super) const DEAD_LETTERS: &str = "DLQ.";
-
-/// A message that its queue has let go of, and that the journal still has there.
-pub(super) struct PendingDeadLetter {
-    pub(super) message: Message,
-    pub(super) from: QueueId,
-    /// Whether the journal knows that queue.
-    pub(super) is_from_journal: bool,
-    /// Its place on disk, if it has one.
-    pub(super) stored: Option<(Log, Seq)>,
-    pub(super) cause: Cause,
+/// A message that its queue has given up, and that the journal still lists in that queue.
+pub(crate) struct PendingDeadLetter {
+    pub(crate) message: Message,
+    pub(crate) from: QueueId,
+    /// Whether the journal has a definition of the queue `from`.
+    pub(crate) is_from_journal: bool,
+    /// The log and the sequence number under which the message is stored, if it is on disk.
+    pub(crate) stored: Option<(Log, Seq)>,
+    pub(crate) cause: Cause,
 }
 
-pub(super) enum Cause {
-    /// With the expiry queue.
+/// Why a message is dead-lettered.
+pub(crate) enum Cause {
+    /// The message expired, and goes to this expiry queue.
     Expired(Destination),
-    /// With the reason.
+    /// Delivery failed for this reason.
     Failed(String),
 }
 
-impl Router {
-    /// Moves each exile in one journal batch, so a crash leaves it in exactly one of the places.
-    pub(super) fn dead_letter_pending(
-        &self,
-        dead_letters: Vec<PendingDeadLetter>,
-        effects: &mut Effects,
-    ) {
-        for PendingDeadLetter { message, from, is_from_journal, stored, cause } in dead_letters {
-            let note_removal = |effects: &mut Effects| {
-                stored.into_iter().for_each(|(log, seq)| effects.note_removal(log, from, seq));
-            };
-            let Some((dlq, reason)) = self.dlq(message.metadata(), cause) else {
-                note_removal(effects);
-                continue;
-            };
-            let subscription = message.metadata().destination.kind().is_topic().then_some(from);
-            if subscription.is_some() && !is_from_journal && self.disk.is_some() {
-                // The dead letter outlives its subscription, so no later start may reuse that id.
-                let mut stash = QueueStore::new(from, None);
-                stash.define(Log::Journal, effects);
-                stash.delete(effects);
-            }
-            let new_entry = NewEntry::new(self.dead_letter(&message, subscription, &dlq, reason));
-            self.with_queue(&dlq, effects, |state, effects| {
-                note_removal(effects);
-                // A restart or a failover could undo the move, and deliver the message again.
-                if new_entry.persistent {
-                    state.hold_back_until_durable();
-                }
-                state.push(&new_entry, effects);
-            });
+/// Moves a message in one journal batch, so that a crash leaves it in exactly one queue.
+pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
+    let PendingDeadLetter { message, from, is_from_journal, stored, cause } = pending;
+    let router = change.router;
+    let remove_from_source = |effects: &mut Effects| {
+        stored.into_iter().for_each(|(log, seq)| effects.note_removal(log, from, seq));
+    };
+    let Some((dlq, reason)) = choose_dlq(router, message.metadata(), cause) else {
+        return remove_from_source(change.effects);
+    };
+    let origin = message.metadata().destination.clone();
+    let subscription = origin.kind().is_topic().then_some(from);
+    if subscription.is_some() && !is_from_journal && router.disk.exists() {
+        // The dead letter names its subscription by id and outlives it. Defining and deleting that
+        // id in the journal keeps a later start from giving it to another queue.
+        let mut store = QueueStore::new(from, None);
+        store.define(Log::Journal, change.effects);
+        store.delete(change.effects);
+    }
+    let (mut incoming, metadata) = redirect(router, &message, &dlq);
+    let expired = incoming.headers.expires.take();
+    incoming.headers.deliver_at = None;
+    incoming.annotate().dead_letter = Some(DeadLetter { origin, subscription, reason, expired });
+    incoming.annotate().revived = false;
+    let entry = NewEntry::new(router.memory.adopt(incoming, metadata));
+    router.queues.update_or_create(change, &dlq, |state, effects| {
+        remove_from_source(effects);
+        // A restart or a failover could undo the move, and then deliver the message a second time.
+        if entry.persistent {
+            state.hold_back_until_durable();
         }
-    }
+        state.push(&entry, effects);
+    });
+}
 
-    fn dlq(&self, metadata: &Metadata, cause: Cause) -> Option<(Destination, String)> {
-        let (id, from) = (metadata.id, &metadata.destination);
-        match cause {
-            Cause::Expired(queue) => Some((queue, "expired".into())),
-            Cause::Failed(reason) if from.kind().is_temporary() => {
-                self.counts.dropped.add(1);
-                warn!(%id, reason, "dropped a message that failed on a temporary destination");
-                None
-            }
-            Cause::Failed(reason) => {
-                warn!(%id, %from, reason, "dead-lettered a message");
-                Some((self.dead_letters_of(from), reason))
-            }
+/// Returns the name of a destination's dead-letter queue, which is always on this node.
+pub(crate) fn dlq_name(router: &Router, destination: &Destination) -> Destination {
+    let name = [Destination::DEAD_LETTERS, destination.name()].concat();
+    router.network.without_node(&Destination::new(Kind::Queue, name))
+}
+
+/// Prepares a message that leaves its queue or subscription for another destination.
+///
+/// All copies of a published message share one id, and two of them may be moved to the same queue.
+/// A copy therefore gets an id of its own when it first leaves its subscription.
+pub(crate) fn redirect(
+    router: &Router,
+    message: &Message,
+    to: &Destination,
+) -> (IncomingMessage, Metadata) {
+    let mut incoming = message.incoming().clone();
+    let mut metadata = Metadata { destination: to.clone(), ..*message.metadata() };
+    if message.metadata().destination.kind().is_topic() && incoming.annotate().original_id.is_none()
+    {
+        let original = std::mem::replace(&mut metadata.id, router.ids.next_message_id());
+        incoming.annotate().original_id = Some(original);
+    }
+    (incoming, metadata)
+}
+
+/// Returns the queue and the reason for a dead letter, or `None` if the message is dropped instead.
+fn choose_dlq(router: &Router, metadata: &Metadata, cause: Cause) -> Option<(Destination, String)> {
+    let (id, from) = (metadata.id, &metadata.destination);
+    match cause {
+        Cause::Expired(queue) => Some((queue, "expired".into())),
+        Cause::Failed(reason) if from.kind().is_temporary() => {
+            router.counts.dropped.add(1);
+            warn!(%id, reason, "dropped a message that failed on a temporary destination");
+            None
         }
-    }
-
-    /// The dead-letter queue of a destination, which is always on this node.
-    pub fn dead_letters_of(&self, destination: &Destination) -> Destination {
-        let queue = Destination::new(Kind::Queue, [DEAD_LETTERS, destination.name()].concat());
-        self.without_node(&queue)
-    }
-
-    /// Prepares a message that leaves its queue or subscription for another destination.
-    ///
-    /// All copies of a published message share one id, and two of them may be moved to the same
-    /// queue. A copy therefore gets an id of its own when it first leaves its subscription.
-    pub(super) fn redirect(
-        &self,
-        message: &Message,
-        to: &Destination,
-    ) -> (IncomingMessage, Metadata) {
-        let mut incoming = message.incoming().clone();
-        let mut metadata = Metadata { destination: to.clone(), ..*message.metadata() };
-        if message.metadata().destination.kind().is_topic()
-            && incoming.annotate().original_id.is_none()
-        {
-            incoming.annotate().original_id =
-                Some(std::mem::replace(&mut metadata.id, self.new_id()));
+        Cause::Failed(reason) => {
+            warn!(%id, %from, reason, "dead-lettered a message");
+            Some((dlq_name(router, from), reason))
         }
-        (incoming, metadata)
-    }
-
-    pub(super) fn new_id(&self) -> MessageId {
-        MessageId { epoch: self.epoch, serial: self.serials.add(1) }
-    }
-
-    fn dead_letter(
-        &self,
-        message: &Message,
-        subscription: Option<QueueId>,
-        dlq: &Destination,
-        reason: String,
-    ) -> Message {
-        let (mut incoming, metadata) = self.redirect(message, dlq);
-        let origin = message.metadata().destination.clone();
-        let expired = incoming.headers.expires.take();
-        incoming.headers.deliver_at = None;
-        incoming.annotate().dead_letter =
-            Some(DeadLetter { origin, subscription, reason, expired });
-        incoming.annotate().revived = false;
-        self.memory.adopt(incoming, metadata)
     }
 }

@@ -1,155 +1,168 @@
-//! The router's side of the store: the journal, the scratch log beside it, and the free space.
+//! The router's side of the store: staging records in the two logs, and reading messages back.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
+use std::task::{Poll, Waker};
 
 use ferrymq_jms::Message;
+use ferrymq_store::{Error, Fetched, Journal, JournalStats, Position, QueueId, Seq, Writer};
+use ferrymq_system::clock::Now;
 use tokio::sync::oneshot;
 
-use super::Router;
-use super::effects::Effects;
-use super::memory::MemoryPermit;
-use super::queue::Queue;
-use ferrymq_store::{self as store, Fetched, Journal, Position, QueueId, Seq, Writer};
-use ferrymq_system::clock::{AtomicTime, MonotonicTime, Now};
+use crate::Router;
+use crate::effects::Effects;
+use crate::memory::MemoryPermit;
+use crate::queue::Queue;
 
-/// How old our knowledge of the free space may be.
-const SPACE_CHECK_EVERY: Duration = Duration::from_millis(10);
-
-/// Where a message is on disk.
+/// One of the two logs in which a message can be on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Log {
-    /// What must survive a restart.
+    /// The journal holds everything that must survive a restart.
     Journal,
-    /// What is only too much for memory. It is never synced, so it delays no confirmation.
+    /// The scratch log holds other messages that do not fit in memory. It is never synced, so it
+    /// delays no confirmation.
     Scratch,
 }
 
-pub(super) struct Disk {
-    logs: [Journal<Reader>; 2],
-    is_short: Box<dyn Fn(u64) -> bool + Send + Sync>,
-    checked_at: AtomicTime,
+/// The journal and the scratch log. An in-memory broker has neither, and all calls then do nothing.
+pub(crate) struct Disk {
+    logs: Option<[Journal<ReadRequest>; 2]>,
 }
 
-/// Messages that a queue wants back, and the memory for them.
-pub(super) struct Fetch {
-    pub(super) log: Log,
-    pub(super) seqs: Vec<Seq>,
-    pub(super) permit: Arc<MemoryPermit>,
+/// The messages that a queue wants read back from disk, with the memory reserved for them.
+pub(crate) struct Fetch {
+    pub(crate) log: Log,
+    pub(crate) seqs: Vec<Seq>,
+    pub(crate) permit: Arc<MemoryPermit>,
 }
 
-pub(super) struct Reader {
-    recipient: Recipient,
+/// Travels with a [`Fetch`] through a log's thread, and says who gets the messages.
+pub(crate) struct ReadRequest {
+    reader: Reader,
     permit: Arc<MemoryPermit>,
 }
 
-enum Recipient {
+enum Reader {
     Queue(Arc<Queue>),
-    /// Someone who only looks, so the queue goes on paging as its consumers need.
-    Onlooker(oneshot::Sender<Vec<(Seq, Message)>>),
+    /// An operator's request, which reads messages without paging them into their queue.
+    Browser(oneshot::Sender<Vec<(Seq, Message)>>),
 }
 
 impl Log {
-    pub(crate) const BOTH: [Self; 2] = [Self::Journal, Self::Scratch];
+    /// Both logs, in the order of their discriminants.
+    pub const BOTH: [Self; 2] = [Self::Journal, Self::Scratch];
 
-    /// Where a message goes when it goes to disk.
-    pub(super) fn of(queue_is_durable: bool, persistent: bool) -> Self {
+    /// Returns the log that holds a message when it is on disk.
+    pub(crate) fn of(queue_is_durable: bool, persistent: bool) -> Self {
         if queue_is_durable && persistent { Self::Journal } else { Self::Scratch }
     }
 }
 
 impl Disk {
-    pub(super) fn new(is_short: Box<dyn Fn(u64) -> bool + Send + Sync>) -> Self {
-        Self { logs: [Journal::new(), Journal::new()], is_short, checked_at: AtomicTime::default() }
+    pub(crate) fn new(exists: bool) -> Self {
+        Self { logs: exists.then(|| [Journal::new(), Journal::new()]) }
     }
 
-    pub(super) fn has_less_than(&self, free_bytes: u64) -> bool {
-        (self.is_short)(free_bytes)
+    #[inline]
+    pub(crate) fn exists(&self) -> bool {
+        self.logs.is_some()
     }
 
-    pub(super) fn log(&self, log: Log) -> &Journal<Reader> {
-        &self.logs[log as usize]
+    #[inline]
+    pub(crate) fn log(&self, log: Log) -> Option<&Journal<ReadRequest>> {
+        self.logs.as_ref().map(|logs| &logs[log as usize])
     }
 
-    pub(super) fn fetch(&self, queue: &Arc<Queue>, Fetch { log, seqs, permit }: Fetch) {
-        let recipient = Recipient::Queue(Arc::clone(queue));
-        self.log(log).fetch(queue.id, seqs, Reader { recipient, permit });
-    }
-
-    /// Reads those of a queue's messages that are still there, without giving them to the queue.
-    pub(super) async fn peek(&self, queue: QueueId, fetch: Fetch) -> Vec<(Seq, Message)> {
-        let (Fetch { log, seqs, permit }, (sender, messages)) = (fetch, oneshot::channel());
-        self.log(log).fetch(queue, seqs, Reader { recipient: Recipient::Onlooker(sender), permit });
-        messages.await.unwrap_or_default()
-    }
-}
-
-impl Router {
-    /// Writes and reads one log on this thread, until [`Self::close_logs`] or a failure.
-    pub fn run_log(&self, log: Log, writer: Writer) -> Result<(), store::Error> {
-        let deliver = |reader, fetched| self.page_in(reader, fetched, Now::read());
-        self.disk.as_ref().map_or(Ok(()), |disk| disk.log(log).run(writer, deliver))
-    }
-
-    pub fn close_logs(&self) {
-        self.disk.iter().flat_map(|disk| &disk.logs).for_each(Journal::close);
-    }
-
-    /// Whether there is a disk, with space for more messages.
-    pub(crate) fn has_disk_room(&self) -> bool {
-        self.check_disk(Now::read().monotonic)
-    }
-
-    /// Whether `bytes` would leave twice the free space that persistent sends need.
-    pub(crate) fn has_disk_to_spare(&self, bytes: u64) -> bool {
-        let needed = self.settings.disk_free.saturating_mul(2).saturating_add(bytes);
-        self.disk.as_ref().is_some_and(|disk| !disk.has_less_than(needed))
-    }
-
-    pub(super) fn check_disk(&self, now: MonotonicTime) -> bool {
-        if let Some(disk) = &self.disk
-            && now.since(disk.checked_at.get()) >= SPACE_CHECK_EVERY
-        {
-            disk.checked_at.set(now);
-            self.memory.note_disk(disk.has_less_than(self.settings.disk_free));
+    /// Hands the unstaged records to the logs' threads. Those of one log are written atomically.
+    #[inline]
+    pub(crate) fn stage(&self, effects: &mut Effects) {
+        let Some(logs) = &self.logs else { return };
+        for (log, journal) in Log::BOTH.into_iter().zip(logs) {
+            effects.stage_with(log, |records| journal.stage(records));
         }
-        self.memory.may_spill()
     }
 
-    pub(super) fn durable(&self, log: Log) -> Position {
-        self.disk.as_ref().map_or(0, |disk| disk.log(log).durable())
+    /// Returns the position up to which a log is written and, for the journal, synced.
+    #[inline]
+    pub(crate) fn durable(&self, log: Log) -> Position {
+        self.log(log).map_or(0, Journal::durable)
     }
 
-    /// Returns once all that `effects` has staged is written, and durable if it is to be.
-    pub(super) async fn written(&self, effects: &Effects) {
-        let Some(disk) = &self.disk else { return };
+    /// Wakes `waker` when a log has reached `position`.
+    pub(crate) fn wake_at(&self, log: Log, position: Position, waker: &Waker) {
+        self.log(log).inspect(|journal| journal.wake_at(position, waker));
+    }
+
+    /// Returns once everything that `effects` has staged is durable.
+    pub(crate) async fn written(&self, effects: &Effects) {
         for log in Log::BOTH {
-            let (journal, position) = (disk.log(log), effects.position(log));
-            poll_fn(|context| {
-                if position <= journal.durable() {
+            let position = effects.position(log);
+            poll_fn(|task| {
+                if position <= self.durable(log) {
                     return Poll::Ready(());
                 }
-                journal.wake_at(position, context.waker());
+                self.wake_at(log, position, task.waker());
                 Poll::Pending
             })
             .await;
         }
     }
 
-    pub(super) fn page_in(&self, Reader { recipient, permit }: Reader, fetched: Fetched, now: Now) {
-        let revive = move |(seq, incoming, metadata)| {
-            (seq, Message::new(incoming, metadata, permit.clone()))
-        };
-        let messages = fetched.into_iter().map(revive).collect();
-        let queue = match recipient {
-            Recipient::Queue(queue) => queue,
-            Recipient::Onlooker(onlooker) => return drop(onlooker.send(messages)),
+    /// Starts reading messages back into their queue.
+    pub(crate) fn fetch(&self, queue: &Arc<Queue>, fetch: Fetch) {
+        self.read(queue.id, fetch, Reader::Queue(Arc::clone(queue)));
+    }
+
+    /// Reads those of a queue's messages that are still stored, without giving them to the queue.
+    pub(crate) async fn peek(&self, queue: QueueId, fetch: Fetch) -> Vec<(Seq, Message)> {
+        let (sender, messages) = oneshot::channel();
+        self.read(queue, fetch, Reader::Browser(sender));
+        messages.await.unwrap_or_default()
+    }
+
+    pub(crate) fn stats(&self, log: Log) -> Option<JournalStats> {
+        self.log(log).map(Journal::activity)
+    }
+
+    /// Runs a log on the calling thread, and calls `complete` with the result of each read.
+    pub(crate) fn run(
+        &self,
+        log: Log,
+        writer: Writer,
+        complete: impl Fn(ReadRequest, Fetched),
+    ) -> Result<(), Error> {
+        self.log(log).map_or(Ok(()), |journal| journal.run(writer, complete))
+    }
+
+    pub(crate) fn close(&self) {
+        self.logs.iter().flatten().for_each(Journal::close);
+    }
+
+    fn read(&self, queue: QueueId, Fetch { log, seqs, permit }: Fetch, reader: Reader) {
+        if let Some(journal) = self.log(log) {
+            journal.fetch(queue, seqs, ReadRequest { reader, permit });
+        }
+    }
+}
+
+impl ReadRequest {
+    /// Gives the messages that were read to the queue or the browser that asked for them.
+    pub(crate) fn complete(self, router: &Router, fetched: Fetched, now: Now) {
+        let Self { reader, permit } = self;
+        let messages = fetched
+            .into_iter()
+            .map(move |(seq, incoming, metadata)| {
+                (seq, Message::new(incoming, metadata, permit.clone()))
+            })
+            .collect();
+        let queue = match reader {
+            Reader::Queue(queue) => queue,
+            Reader::Browser(browser) => return drop(browser.send(messages)),
         };
         let effects = &mut Effects::new(now);
-        self.update(&queue, effects, |state, effects| state.page_in(messages, effects));
-        // Only now that its dead letters have moved, or those of the next fetch could overtake them.
-        self.update(&queue, effects, |state, effects| state.end_fetch(effects));
+        router.update(&queue, effects, |state, effects| state.page_in(messages, effects));
+        // The fetch ends in a second change, after the dead letters of the first have moved.
+        // Otherwise the dead letters of the next fetch could overtake them.
+        router.update(&queue, effects, |state, effects| state.end_fetch(effects));
     }
 }

@@ -1,170 +1,220 @@
-//! Duplicate detection by `_AMQ_DUPL_ID`.
+//! Duplicate detection by the property `_AMQ_DUPL_ID`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
 use ferrymq_jms::{Destination, Kind, Target};
+use ferrymq_store::{Definition, KeyHash, Position, QueueId, QueueOp, StoredQueue, key_hash};
+use ferrymq_system::clock::MonotonicTime;
 use foldhash::HashSet;
 use parking_lot::Mutex;
 
-use super::Router;
-use super::disk::Log;
-use super::effects::Effects;
-use super::queue::{DeadlineChange, Queue};
-use super::stash::QueueStore;
-use ferrymq_store::{Definition, KeyHash, Position, QueueId, QueueOp, StoredQueue, key_hash};
-use ferrymq_system::clock::MonotonicTime;
+use crate::Router;
+use crate::change::Change;
+use crate::disk::Log;
+use crate::effects::Effects;
+use crate::queue::{DeadlineChange, Queue};
+use crate::stash::QueueStore;
 
-/// Whatever `duplicate_timeout` says, a window that is in use is not looked at more often.
-const LEAST_TIMEOUT: Duration = Duration::from_millis(100);
+/// A window that is in use is checked at most this often, whatever `duplicate_timeout` says.
+const MIN_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// What stands for a duplicate id in the window of `target`'s destination. A subscription that is
-/// addressed by name shares its topic's window, and none of its ids.
-pub(super) fn scoped(id: KeyHash, target: &Target) -> KeyHash {
+/// Keeps a window of duplicate ids for each destination that has been sent one.
+#[derive(Default)]
+pub(crate) struct DuplicateDetector {
+    windows: DashMap<Destination, Arc<DuplicateWindow>>,
+}
+
+/// The most recent duplicate ids of one destination. A window outlives an idle queue by the policy's
+/// `duplicate_timeout`.
+pub(crate) struct DuplicateWindow {
+    pub(crate) id: QueueId,
+    pub(crate) ids: Mutex<DuplicateIds>,
+}
+
+/// The contents of a [`DuplicateWindow`].
+pub(crate) struct DuplicateIds {
+    store: QueueStore,
+    capacity: usize,
+    oldest_first: VecDeque<KeyHash>,
+    set: HashSet<KeyHash>,
+    is_durable: bool,
+    /// When the detector will next check whether the window is still needed.
+    next_check: Option<MonotonicTime>,
+    /// Whether the window was needed at any time since the last check.
+    was_needed: bool,
+    /// The journal position at which every message in the window is durable.
+    position: Position,
+}
+
+/// Returns the key under which a duplicate id is kept. A subscription that is addressed by name
+/// uses its topic's window, but its ids must not collide with the topic's.
+pub(crate) fn scoped_id(id: KeyHash, target: &Target) -> KeyHash {
     let scope = target.subscription.as_deref().map(key_hash).unwrap_or_default();
     std::array::from_fn(|index| id[index] ^ scope[index])
 }
 
-/// The last duplicate ids of one destination. It outlives an idle queue, by `duplicate_timeout`.
-pub(super) struct DuplicateWindow {
-    pub(super) id: QueueId,
-    pub(super) seen: Mutex<DuplicateIds>,
-}
-
-pub(super) struct DuplicateIds {
-    stash: QueueStore,
-    capacity: usize,
-    in_order: VecDeque<KeyHash>,
-    all: HashSet<KeyHash>,
-    durable: bool,
-    /// When the router will next see whether it is still needed.
-    alarm: Option<MonotonicTime>,
-    /// Whether it was needed at any time since the router last looked.
-    was_needed: bool,
-    /// A duplicate is confirmed no sooner than its original, which is at this position or before.
-    pub(super) position: Position,
-}
-
 impl DuplicateIds {
-    pub(super) fn contains(&self, id: &KeyHash) -> bool {
-        self.all.contains(id)
+    pub(crate) fn contains(&self, id: &KeyHash) -> bool {
+        self.set.contains(id)
     }
 
-    /// Tells whether `id` is new. It survives a restart only if its message does, or else a second
-    /// try after a crash would be dropped with no first one to show for it.
-    pub(super) fn insert(&mut self, id: KeyHash, persistent: bool, effects: &mut Effects) -> bool {
+    /// Adds an id, and returns whether it is new.
+    ///
+    /// An id survives a restart only if its message does. Otherwise a send that is repeated after a
+    /// crash would be dropped although the first one was lost.
+    pub(crate) fn insert(&mut self, id: KeyHash, persistent: bool, effects: &mut Effects) -> bool {
         self.was_needed = true;
         if !self.remember(id) {
             return false;
         }
-        if persistent && self.durable {
-            self.stash.define(Log::Journal, effects);
-            effects.note(Log::Journal, QueueOp::Remember(self.stash.id, id, self.capacity));
+        if persistent && self.is_durable {
+            self.store.define(Log::Journal, effects);
+            effects.note(Log::Journal, QueueOp::Remember(self.store.id, id, self.capacity));
         }
         true
+    }
+
+    /// Ensures that a duplicate is confirmed no sooner than its original. It is called after the
+    /// records of a batch have been staged.
+    pub(crate) fn order_confirmations(&mut self, effects: &mut Effects) {
+        effects.depend_on(self.position);
+        self.position = effects.position(Log::Journal);
     }
 
     fn remember(&mut self, id: KeyHash) -> bool {
-        if !self.all.insert(id) {
+        if !self.set.insert(id) {
             return false;
         }
-        self.in_order.push_back(id);
-        if self.in_order.len() > self.capacity
-            && let Some(oldest) = self.in_order.pop_front()
+        self.oldest_first.push_back(id);
+        if self.oldest_first.len() > self.capacity
+            && let Some(oldest) = self.oldest_first.pop_front()
         {
-            self.all.remove(&oldest);
+            self.set.remove(&oldest);
         }
         true
     }
+
+    /// Sets the next check or, without one, deletes the window from the journal. The caller holds
+    /// the window's map entry, so the journal never has two windows for one destination.
+    fn keep_until(
+        &mut self,
+        change: &mut Change<'_>,
+        destination: &Destination,
+        to: Option<MonotonicTime>,
+    ) {
+        let from = std::mem::replace(&mut self.next_check, to);
+        change.router.timers.set_for_window(
+            self.store.id,
+            destination,
+            DeadlineChange { from, to },
+        );
+        if to.is_none() {
+            self.is_durable = false;
+            self.store.delete(change.effects);
+            change.stage();
+        }
+    }
 }
 
-impl Router {
-    pub(super) fn window(&self, destination: &Destination) -> Arc<DuplicateWindow> {
+impl DuplicateDetector {
+    /// Returns the number of windows.
+    pub(crate) fn len(&self) -> usize {
+        self.windows.len()
+    }
+
+    pub(crate) fn has_window(&self, destination: &Destination) -> bool {
+        self.windows.contains_key(destination)
+    }
+
+    /// Returns the window of a destination, which is created if necessary.
+    pub(crate) fn window(
+        &self,
+        router: &Router,
+        destination: &Destination,
+    ) -> Arc<DuplicateWindow> {
         let create = || {
             let name = destination.name().to_owned();
             let definition = match destination.kind() {
                 Kind::Topic => Definition::TopicDuplicates(name),
                 _ => Definition::QueueDuplicates(name),
             };
-            self.new_window(destination, QueueStore::new(self.ids.add(1), Some(definition)))
+            new_window(router, destination, QueueStore::new(router.ids.next(), Some(definition)))
         };
-        Arc::clone(&self.duplicates.entry(destination.clone()).or_insert_with(create))
+        Arc::clone(&self.windows.entry(destination.clone()).or_insert_with(create))
     }
 
-    pub(super) fn restore_window(&self, of: Destination, stored: &StoredQueue<'_>) {
-        let window = self.new_window(&of, QueueStore::restored(stored.id));
+    pub(crate) fn restore(
+        &self,
+        router: &Router,
+        destination: Destination,
+        stored: &StoredQueue<'_>,
+    ) {
+        let window = new_window(router, &destination, QueueStore::restored(stored.id));
         for id in stored.duplicates() {
-            window.seen.lock().remember(*id);
+            window.ids.lock().remember(*id);
         }
-        self.duplicates.insert(of, window);
+        self.windows.insert(destination, window);
     }
 
-    /// Forgets a destination's ids once it has been gone, and has had none, from one call to the next.
-    pub(super) fn review_duplicates(&self, of: &Destination, effects: &mut Effects) {
-        let exists = self.exists(of);
-        let timeout = self.policies.of(&self.without_node(of)).duplicate_timeout;
-        self.duplicates.remove_if(of, |_, window| {
-            let mut seen = window.seen.lock();
-            // A sender that has found it may be about to add to it.
+    /// Deletes a window if, since the previous check, its destination has not existed and no id has
+    /// been added. Otherwise it sets the next check.
+    pub(crate) fn expire_if_unused(&self, change: &mut Change<'_>, destination: &Destination) {
+        let router = change.router;
+        let exists = destination_exists(router, destination);
+        let timeout =
+            router.policies.of(&router.network.without_node(destination)).duplicate_timeout;
+        self.windows.remove_if(destination, |_, window| {
+            let mut ids = window.ids.lock();
+            // A sender that holds a reference to the window may be about to add to it.
             let is_needed = exists || Arc::strong_count(window) > 1;
-            let stays = std::mem::replace(&mut seen.was_needed, is_needed) || is_needed;
-            let next = stays.then(|| effects.now.monotonic + timeout.max(LEAST_TIMEOUT));
-            self.keep_until(of, &mut seen, next, effects);
+            let stays = std::mem::replace(&mut ids.was_needed, is_needed) || is_needed;
+            let next = stays.then(|| change.effects.now.monotonic + timeout.max(MIN_TIMEOUT));
+            ids.keep_until(change, destination, next);
             !stays
         });
     }
 
-    pub(super) fn forget_duplicates(&self, of: &Destination, effects: &mut Effects) {
-        self.duplicates.remove_if(of, |_, window| {
-            self.keep_until(of, &mut window.seen.lock(), None, effects);
+    /// Deletes the window of a destination.
+    pub(crate) fn forget(&self, change: &mut Change<'_>, destination: &Destination) {
+        self.windows.remove_if(destination, |_, window| {
+            window.ids.lock().keep_until(change, destination, None);
             true
         });
     }
+}
 
-    /// Sets a window's next review, or without one deletes it. That is staged while its entry is
-    /// held, so the journal never has two windows of one name.
-    fn keep_until(
-        &self,
-        of: &Destination,
-        seen: &mut DuplicateIds,
-        to: Option<MonotonicTime>,
-        effects: &mut Effects,
-    ) {
-        let from = std::mem::replace(&mut seen.alarm, to);
-        self.timers.set_for_window(seen.stash.id, of, DeadlineChange { from, to });
-        if to.is_none() {
-            seen.durable = false;
-            seen.stash.delete(effects);
-            self.stage(effects);
-        }
+/// A topic counts as existing while a subscription names it exactly. Counting wildcards would keep
+/// the window of every matching topic for ever.
+fn destination_exists(router: &Router, destination: &Destination) -> bool {
+    let names_topic = |queue: &Arc<Queue>| {
+        let mut topics = queue.subscription().into_iter().flat_map(|found| found.topics.targets());
+        topics.any(|topic| topic.destination == *destination)
+    };
+    match destination.kind().is_topic() {
+        true => router.subscriptions.matching(destination).iter().any(names_topic),
+        false => router.queues.contains(destination),
     }
+}
 
-    /// A topic exists while a subscription names it. A wildcard would keep every name for ever.
-    fn exists(&self, destination: &Destination) -> bool {
-        let names_it = |queue: &Arc<Queue>| {
-            let mut topics = queue.subscription().into_iter().flat_map(|it| it.topics.targets());
-            topics.any(|topic| topic.destination == *destination)
-        };
-        match destination.kind().is_topic() {
-            true => self.subscriptions.read().on(destination).iter().any(names_it),
-            false => self.queues.contains_key(destination),
-        }
-    }
-
-    fn new_window(&self, destination: &Destination, stash: QueueStore) -> Arc<DuplicateWindow> {
-        let (id, alarm) = (stash.id, Some(MonotonicTime::MIN));
-        self.timers.set_for_window(id, destination, DeadlineChange { from: None, to: alarm });
-        let seen = DuplicateIds {
-            stash,
-            capacity: self.policies.of(destination).duplicate_window,
-            in_order: VecDeque::new(),
-            all: HashSet::default(),
-            durable: self.disk.is_some() && !destination.kind().is_temporary(),
-            alarm,
-            was_needed: true,
-            position: 0,
-        };
-        Arc::new(DuplicateWindow { id, seen: Mutex::new(seen) })
-    }
+fn new_window(
+    router: &Router,
+    destination: &Destination,
+    store: QueueStore,
+) -> Arc<DuplicateWindow> {
+    let (id, next_check) = (store.id, Some(MonotonicTime::MIN));
+    router.timers.set_for_window(id, destination, DeadlineChange { from: None, to: next_check });
+    let ids = DuplicateIds {
+        store,
+        capacity: router.policies.of(destination).duplicate_window,
+        oldest_first: VecDeque::new(),
+        set: HashSet::default(),
+        is_durable: router.disk.exists() && !destination.kind().is_temporary(),
+        next_check,
+        was_needed: true,
+        position: 0,
+    };
+    Arc::new(DuplicateWindow { id, ids: Mutex::new(ids) })
 }

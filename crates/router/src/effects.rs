@@ -1,75 +1,83 @@
-//! What a queue asks of the world, and how the router sees to it.
+//! The work that a queue asks for while it is locked: journal records, wake-ups and dead letters.
 
 use std::ptr;
-use std::sync::Arc;
 use std::task::Waker;
 
 use ferrymq_jms::Message;
-use parking_lot::MutexGuard;
-
-use super::Router;
-use super::dead_letters::PendingDeadLetter;
-use super::disk::Log;
-use super::queue::{Queue, State};
 use ferrymq_store::{Position, QueueId, QueueOp, Record, Seq};
 use ferrymq_system::clock::Now;
 
-/// Gathered while queues are locked.
-pub(super) struct Effects {
-    pub(super) now: Now,
-    entries: [Entries; 2],
-    pub(super) wakers: Vec<Waker>,
-    pub(super) dead_letters: Vec<PendingDeadLetter>,
-    pub(super) expired: u64,
+use crate::dead_letters::PendingDeadLetter;
+use crate::disk::Log;
+
+/// Collects work while queues are locked. A [`Change`](crate::change::Change) carries it out.
+///
+/// A client session keeps one for its whole life, so that it knows the log position which all of its
+/// commands so far depend on.
+pub(crate) struct Effects {
+    /// The time of the current turn.
+    pub(crate) now: Now,
+    logs: [LogEffects; 2],
+    /// The connections to wake once no lock is held.
+    pub(crate) wakers: Vec<Waker>,
+    /// The messages to move to a dead-letter or expiry queue once no lock is held.
+    pub(crate) dead_letters: Vec<PendingDeadLetter>,
+    /// The number of expired messages that the broker's total does not yet include.
+    pub(crate) expired: u64,
 }
 
-/// What is for one log.
+/// The records for one log.
 #[derive(Default)]
-struct Entries {
+struct LogEffects {
+    /// The records that are not yet staged.
     records: Vec<Record>,
-    /// The index of the message that the next [`QueueOp::Enqueue`] would refer to.
+    /// The index in `records` of the message that a [`QueueOp::Enqueue`] would now refer to.
     last_message: Option<usize>,
-    /// Once this is durable, so is all that was staged from here.
+    /// Every record that was staged so far is durable once the log has reached this position.
     position: Position,
-    /// The size of all messages ever recorded.
+    /// The total size of all messages ever recorded.
     bytes: usize,
 }
 
-/// Where a log gets a message from.
+/// Where a log gets the bytes of a message that joins a queue.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'a> {
+pub(crate) enum Source<'a> {
     Memory(&'a Message),
-    /// It already has it, under this number.
+    /// The log already has the message, in that queue and under that sequence number.
     Stashed(QueueId, Seq),
 }
 
 impl Effects {
-    pub(super) fn new(now: Now) -> Self {
-        let (entries, wakers, dead_letters) = Default::default();
-        Self { now, entries, wakers, dead_letters, expired: 0 }
+    pub(crate) fn new(now: Now) -> Self {
+        let (logs, wakers, dead_letters) = Default::default();
+        Self { now, logs, wakers, dead_letters, expired: 0 }
     }
 
-    pub(super) fn note(&mut self, log: Log, note: QueueOp) {
-        self.entries[log as usize].records.push(Record::QueueOp(note));
+    /// Records an operation on a queue.
+    pub(crate) fn note(&mut self, log: Log, op: QueueOp) {
+        self.logs[log as usize].records.push(Record::QueueOp(op));
     }
 
-    /// Notes that a queue has a message, which is recorded once for all queues that get it in a row.
-    pub(super) fn note_arrival(&mut self, log: Log, source: Source<'_>, queue: QueueId, seq: Seq) {
-        let Entries { records, last_message, bytes, .. } = &mut self.entries[log as usize];
+    /// Records that a message has joined a queue. A message that joins several queues in a row is
+    /// stored only once.
+    pub(crate) fn note_arrival(&mut self, log: Log, source: Source<'_>, queue: QueueId, seq: Seq) {
+        let LogEffects { records, last_message, bytes, .. } = &mut self.logs[log as usize];
         match (source, records.last_mut()) {
             (Source::Memory(message), _) => {
-                let last = last_message.map(|index| &records[index]);
-                if !matches!(last, Some(Record::Message(it)) if ptr::eq(it.metadata(), message.metadata()))
-                {
+                let is_recorded = matches!(
+                    last_message.map(|index| &records[index]),
+                    Some(Record::Message(last)) if ptr::eq(last.metadata(), message.metadata())
+                );
+                if !is_recorded {
                     *last_message = Some(records.len());
                     *bytes += message.encoded().len() + Message::OVERHEAD;
                     records.push(Record::Message(message.clone()));
                 }
                 records.push(Record::QueueOp(QueueOp::Enqueue(queue, seq)));
             }
-            (Source::Stashed(stash, next), Some(Record::Transfer { from, seqs, to, first }))
+            (Source::Stashed(source, next), Some(Record::Transfer { from, seqs, to, first }))
                 if (*from, seqs.end, *to, *first + seqs.end - seqs.start)
-                    == (stash, next, queue, seq) =>
+                    == (source, next, queue, seq) =>
             {
                 seqs.end += 1;
             }
@@ -84,9 +92,9 @@ impl Effects {
         }
     }
 
-    /// Notes that a message is done with, in one range with its predecessor if it can.
-    pub(super) fn note_removal(&mut self, log: Log, queue: QueueId, seq: Seq) {
-        match self.entries[log as usize].records.last_mut() {
+    /// Records that a message has left a queue. Consecutive messages share one record.
+    pub(crate) fn note_removal(&mut self, log: Log, queue: QueueId, seq: Seq) {
+        match self.logs[log as usize].records.last_mut() {
             Some(Record::QueueOp(QueueOp::Remove(of, seqs))) if (*of, seqs.end) == (queue, seq) => {
                 seqs.end += 1;
             }
@@ -94,9 +102,9 @@ impl Effects {
         }
     }
 
-    /// Notes that a stored message's delay is over, in one range with its predecessor if it can.
-    pub(super) fn note_due(&mut self, queue: QueueId, seq: Seq) {
-        match self.entries[Log::Journal as usize].records.last_mut() {
+    /// Records that a stored message's delay is over. Consecutive messages share one record.
+    pub(crate) fn note_due(&mut self, queue: QueueId, seq: Seq) {
+        match self.logs[Log::Journal as usize].records.last_mut() {
             Some(Record::QueueOp(QueueOp::Due(of, seqs))) if (*of, seqs.end) == (queue, seq) => {
                 seqs.end += 1;
             }
@@ -104,87 +112,29 @@ impl Effects {
         }
     }
 
-    pub(super) fn position(&self, log: Log) -> Position {
-        self.entries[log as usize].position
+    /// Gives a log's unstaged records, if there are any, to `stage`, which returns their position.
+    #[inline]
+    pub(crate) fn stage_with(&mut self, log: Log, stage: impl FnOnce(Vec<Record>) -> Position) {
+        let effects = &mut self.logs[log as usize];
+        if !effects.records.is_empty() {
+            effects.position = stage(std::mem::take(&mut effects.records));
+            effects.last_message = None;
+        }
     }
 
-    /// Makes what follows depend on another's record in the journal.
-    pub(super) fn depend_on(&mut self, position: Position) {
-        let ours = &mut self.entries[Log::Journal as usize].position;
+    /// Returns the position at which everything that was staged in a log is durable.
+    pub(crate) fn position(&self, log: Log) -> Position {
+        self.logs[log as usize].position
+    }
+
+    /// Makes later confirmations also wait for a journal record that another session staged.
+    pub(crate) fn depend_on(&mut self, position: Position) {
+        let ours = &mut self.logs[Log::Journal as usize].position;
         *ours = position.max(*ours);
     }
 
-    /// The size of all messages that were ever recorded in a log from here.
-    pub(super) fn bytes(&self, log: Log) -> usize {
-        self.entries[log as usize].bytes
-    }
-}
-
-impl Router {
-    /// Changes one queue, and sees to all that follows from it.
-    pub(super) fn update<R>(
-        &self,
-        queue: &Arc<Queue>,
-        effects: &mut Effects,
-        change: impl FnOnce(&mut State, &mut Effects) -> R,
-    ) -> R {
-        let mut state = queue.lock();
-        let result = change(&mut state, effects);
-        self.unlock(&[queue], [state], effects);
-        self.run_deferred(effects);
-        result
-    }
-
-    /// Ends a change to `queues`: dispatches, and stages all its records as one. That happens
-    /// under their locks, so the journal has each queue's history in its true order.
-    pub(super) fn unlock<'a>(
-        &self,
-        queues: &[&Arc<Queue>],
-        mut states: impl AsMut<[MutexGuard<'a, State>]>,
-        effects: &mut Effects,
-    ) {
-        for state in states.as_mut() {
-            state.dispatch(effects);
-        }
-        self.stage(effects);
-        for (queue, state) in queues.iter().zip(states.as_mut()) {
-            state.staged_at(effects.position(Log::Journal), self.durable(Log::Journal));
-            if let Some(disk) = &self.disk
-                && let Some(fetch) = state.next_fetch(effects.now.monotonic)
-            {
-                disk.fetch(queue, fetch);
-            }
-            self.changes.note(queue, state);
-            if let Some(network) = &self.network
-                && state.take_news(queue.subscription().is_some())
-            {
-                network.stir(queue, effects);
-            }
-            if let Some(alarm) = state.update_deadline(effects.now) {
-                self.timers.set(queue, alarm);
-            }
-        }
-    }
-
-    /// Does what must wait until no lock is held.
-    pub(super) fn run_deferred(&self, effects: &mut Effects) {
-        while !effects.dead_letters.is_empty() {
-            self.dead_letter_pending(std::mem::take(&mut effects.dead_letters), effects);
-        }
-        self.stage(effects);
-        if effects.expired > 0 {
-            self.counts.expired.add(std::mem::take(&mut effects.expired));
-        }
-        effects.wakers.drain(..).for_each(Waker::wake);
-    }
-
-    pub(super) fn stage(&self, effects: &mut Effects) {
-        let Some(disk) = &self.disk else { return };
-        for (log, entries) in Log::BOTH.into_iter().zip(&mut effects.entries) {
-            if !entries.records.is_empty() {
-                entries.position = disk.log(log).stage(std::mem::take(&mut entries.records));
-                entries.last_message = None;
-            }
-        }
+    /// Returns the total size of all messages that were ever recorded for a log.
+    pub(crate) fn bytes(&self, log: Log) -> usize {
+        self.logs[log as usize].bytes
     }
 }

@@ -34,7 +34,7 @@ pub struct Memory {
 
 /// How much of the budget is held.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pressure {
+pub(crate) enum Pressure {
     Low,
     /// Half. What joins a backlog now goes to disk, so the rest stays free for what flows.
     Crowded,

@@ -1,12 +1,14 @@
-//! How many things clients may have the router keep.
+//! Limits on the number of things that clients may create.
+//!
+//! They are checked before a client's command, and never hold up a message that was already accepted.
 
 use ferrymq_jms::{Condition, Destination, Kind, Refusal, Target};
 
-use super::Router;
-use super::subscriptions::Subscription;
+use crate::Router;
+use crate::subscriptions::Subscription;
 
-/// Refuses one more of `what` if there are already as many as the setting allows.
-pub(super) fn check_quota(
+/// Refuses one more of `what` if there are already as many as the named setting allows.
+pub(crate) fn check_quota(
     count: usize,
     limit: usize,
     what: &str,
@@ -16,32 +18,31 @@ pub(super) fn check_quota(
     if count < limit { Ok(()) } else { Err(Condition::LimitExceeded.because(reason())) }
 }
 
-// These come before a client's command, and never in the way of a message that was taken in.
-impl Router {
-    pub(super) fn check_room_for_destination(&self) -> Result<(), Refusal> {
-        let others = self.subscriptions.read().len();
-        let what = "queues, subscriptions and temporary destinations";
-        let limit = self.settings.limits.destinations;
-        check_quota(self.queues.len() + others, limit, what, "destinations")
-    }
+/// Checks that one more queue, subscription or temporary destination may be created.
+pub(crate) fn check_new_destination(router: &Router) -> Result<(), Refusal> {
+    let count = router.subscriptions.len() + router.queues.len();
+    let what = "queues, subscriptions and temporary destinations";
+    check_quota(count, router.settings.limits.destinations, what, "destinations")
+}
 
-    /// Passes if using `target` would make nothing new.
-    pub(super) fn check_room_for(&self, target: &Target) -> Result<(), Refusal> {
-        let Target { destination, subscription } = target;
-        let is_new = match subscription {
-            Some(name) => {
-                !self.subscriptions.read().has(&Subscription::addressed(destination, name))
-            }
-            None => destination.kind() == Kind::Queue && !self.queues.contains_key(destination),
-        };
-        if is_new { self.check_room_for_destination() } else { Ok(()) }
-    }
+/// Checks that the queue or subscription of `target` exists or may be created.
+pub(crate) fn check_target(router: &Router, target: &Target) -> Result<(), Refusal> {
+    let Target { destination, subscription } = target;
+    let is_new = match subscription {
+        Some(name) => !router.subscriptions.contains(&Subscription::addressed(destination, name)),
+        None => destination.kind() == Kind::Queue && !router.queues.contains(destination),
+    };
+    if is_new { check_new_destination(router) } else { Ok(()) }
+}
 
-    pub(super) fn check_room_for_duplicate_ids(&self, of: &Destination) -> Result<(), Refusal> {
-        if self.duplicates.contains_key(of) {
-            return Ok(());
-        }
-        let (limit, what) = (self.settings.limits.destinations, "destinations with duplicate ids");
-        check_quota(self.duplicates.len(), limit, what, "destinations")
+/// Checks that a destination has a window of duplicate ids or may be given one.
+pub(crate) fn check_duplicate_window(
+    router: &Router,
+    destination: &Destination,
+) -> Result<(), Refusal> {
+    if router.duplicates.has_window(destination) {
+        return Ok(());
     }
+    let (limit, what) = (router.settings.limits.destinations, "destinations with duplicate ids");
+    check_quota(router.duplicates.len(), limit, what, "destinations")
 }

@@ -1,4 +1,4 @@
-//! Between what the router has and how the journal describes it.
+//! Rebuilds the router from a recovered journal, and converts between queues and their definitions.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,95 +6,100 @@ use ferrymq_jms::{
     Address, Condition, Conversion, Destination, Kind, Limits, NamedSubscription, Refusal, Scope,
     Selector, SubscriptionName,
 };
-
-use super::Router;
-use super::effects::Effects;
-use super::queue::Role;
-use super::stash::QueueStore;
-use super::subscriptions::{Filter, Publisher, Subscription};
 use ferrymq_store::{Definition, StoredQueue, SubscriptionRecord, Writer};
-use ferrymq_system::clock::Now;
 
-impl Router {
-    pub(super) fn restore(&self, journal: &Writer, now: Now) -> Result<(), Refusal> {
-        let mut effects = Effects::new(now);
-        self.sign_journal(journal, &mut effects)?;
-        for stored in journal.queues() {
-            let role = match stored.definition().clone() {
-                Definition::Queue(name) => Role::Queue(Destination::new(Kind::Queue, name)),
-                Definition::Subscription(record) => Role::Subscription(subscription(record)?),
-                Definition::OwnedSubscription(record, owner) => {
-                    let owner = Arc::<str>::from(owner).into();
-                    Role::Subscription(Subscription { owner, ..subscription(record)? })
-                }
-                Definition::QueueDuplicates(name) => {
-                    self.restore_window(Destination::new(Kind::Queue, name), &stored);
-                    continue;
-                }
-                Definition::TopicDuplicates(name) => {
-                    self.restore_window(Destination::new(Kind::Topic, name), &stored);
-                    continue;
-                }
-                Definition::Outbox(..) | Definition::Inbox(..) | Definition::Interest(..) => {
-                    self.restore_abroad(&stored, &mut effects);
-                    continue;
-                }
-                Definition::Node(_) => continue,
-                Definition::HasUsers => {
-                    self.users_marker.restore(stored.id);
-                    continue;
-                }
-                Definition::Transient => {
-                    self.wind_up(&stored, &mut effects);
-                    continue;
-                }
-            };
-            let queue = self.new_queue(stored.id, role, now);
-            match &queue.role {
-                Role::Queue(name) => _ = self.queues.insert(name.clone(), queue.clone()),
-                _ => self.subscriptions.write().insert(&queue),
+use crate::change::Change;
+use crate::queue::Role;
+use crate::stash::QueueStore;
+use crate::subscriptions::{Filter, Publisher, Subscription};
+
+/// Restores everything that the journal defines.
+///
+/// This is all one change, so pending dead letters move only once every dead-letter queue is back.
+pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), Refusal> {
+    let router = change.router;
+    router.network.record_node_name(change, journal)?;
+    for stored in journal.queues() {
+        match stored.definition().clone() {
+            Definition::Queue(name) => {
+                let name = Destination::new(Kind::Queue, name);
+                let queue = change.new_queue(stored.id, Role::Queue(name.clone()));
+                router.queues.insert(name, Arc::clone(&queue));
+                change.update(&queue, |state, effects| state.restore(&stored, effects));
             }
-            let mut state = queue.lock();
-            state.restore(&stored, &mut effects);
-            self.unlock(&[&queue], [state], &mut effects);
+            Definition::Subscription(record) => {
+                restore_subscription(change, &stored, from_record(record)?)
+            }
+            Definition::OwnedSubscription(record, owner) => {
+                let owner = Arc::<str>::from(owner).into();
+                restore_subscription(
+                    change,
+                    &stored,
+                    Subscription { owner, ..from_record(record)? },
+                );
+            }
+            Definition::QueueDuplicates(name) => {
+                router.duplicates.restore(router, Destination::new(Kind::Queue, name), &stored);
+            }
+            Definition::TopicDuplicates(name) => {
+                router.duplicates.restore(router, Destination::new(Kind::Topic, name), &stored);
+            }
+            Definition::HasUsers => router.users_marker.restore(stored.id),
+            Definition::Transient => delete_transient(change, &stored),
+            Definition::Outbox(..)
+            | Definition::Inbox(..)
+            | Definition::Interest(..)
+            | Definition::Node(_) => {
+                router.network.restore(change, &stored);
+            }
         }
-        // Only now, when every dead-letter queue is back.
-        self.run_deferred(&mut effects);
-        Ok(())
     }
+    Ok(())
+}
 
-    /// Deletes an unfinished transaction, or a deleted subscription once its dead letters have left.
-    fn wind_up(&self, stored: &StoredQueue<'_>, effects: &mut Effects) {
-        if !stored.messages().any(|(.., summary)| summary.attempts.is_dead_letter_pending()) {
-            return QueueStore::restored(stored.id).delete(effects);
-        }
-        let nameless = Role::Queue(Destination::new(Kind::TemporaryQueue, ""));
-        let queue = self.new_queue(stored.id, nameless, effects.now);
-        let mut state = queue.lock();
-        state.restore(stored, effects);
-        state.close(Condition::Gone.because("it was deleted"), effects);
-        self.unlock(&[&queue], [state], effects);
+fn restore_subscription(
+    change: &mut Change<'_>,
+    stored: &StoredQueue<'_>,
+    subscription: Subscription,
+) {
+    let queue = change.new_queue(stored.id, Role::Subscription(subscription));
+    change.router.subscriptions.insert(&queue);
+    change.update(&queue, |state, effects| state.restore(stored, effects));
+}
+
+/// Deletes an unfinished transaction or a deleted subscription. Any pending dead letters of the
+/// subscription are moved first.
+fn delete_transient(change: &mut Change<'_>, stored: &StoredQueue<'_>) {
+    if !stored.messages().any(|(.., summary)| summary.attempts.is_dead_letter_pending()) {
+        return QueueStore::restored(stored.id).delete(change.effects);
     }
+    let unnamed = Role::Queue(Destination::new(Kind::TemporaryQueue, ""));
+    change.update(&change.new_queue(stored.id, unnamed), |state, effects| {
+        state.restore(stored, effects);
+        state.close(Condition::Gone.because("the subscription was deleted"), effects);
+    });
 }
 
 impl Role {
-    /// How the journal describes the queue, if it is one that survives a restart.
-    pub(super) fn definition(&self) -> Option<Definition> {
+    /// Returns the journal's definition of the queue, if the queue survives a restart.
+    pub(crate) fn definition(&self) -> Option<Definition> {
         match self {
             Self::Queue(name) if name.kind().is_temporary() => None,
             Self::Queue(name) => Some(Definition::Queue(name.name().into())),
             Self::Outbox(node, stream) => Some(Definition::Outbox(node.to_string(), *stream)),
             Self::Subscription(subscription) => Some(match subscription.owner.get() {
                 Some(owner) => {
-                    Definition::OwnedSubscription(record(subscription)?, owner.to_string())
+                    Definition::OwnedSubscription(to_record(subscription)?, owner.to_string())
                 }
-                None => Definition::Subscription(record(subscription)?),
+                None => Definition::Subscription(to_record(subscription)?),
             }),
         }
     }
 }
 
-fn record(Subscription { topics, filter, named, .. }: &Subscription) -> Option<SubscriptionRecord> {
+fn to_record(
+    Subscription { topics, filter, named, .. }: &Subscription,
+) -> Option<SubscriptionRecord> {
     let NamedSubscription { name, shared, .. } = named.as_ref().filter(|named| named.durable)?;
     let (of_client, of_topic) = match &name.scope {
         Scope::Client(id) => (Some(id.to_string()), None),
@@ -114,10 +119,12 @@ fn record(Subscription { topics, filter, named, .. }: &Subscription) -> Option<S
     })
 }
 
-fn subscription(record: SubscriptionRecord) -> Result<Subscription, Refusal> {
+fn from_record(record: SubscriptionRecord) -> Result<Subscription, Refusal> {
     let name = record.name.clone();
-    let unfit = |why: Refusal| {
-        why.condition.because(format!("the durable subscription {name:?} makes no sense: {why}"))
+    let invalid = |cause: Refusal| {
+        cause
+            .condition
+            .because(format!("the durable subscription {name:?} makes no sense: {cause}"))
     };
     let scope = match (record.of_client, record.of_topic) {
         (Some(id), _) => Scope::Client(id.into()),
@@ -130,14 +137,14 @@ fn subscription(record: SubscriptionRecord) -> Result<Subscription, Refusal> {
     };
     let conversion =
         if record.selector_converts_strings { Conversion::AllStrings } else { Conversion::Untyped };
-    // It met the limits of its day, which may since have been lowered.
+    // The selector met the limits when it was stored, and they may have been lowered since.
     let limits = Limits { selector_size: usize::MAX, nesting: usize::MAX, ..Limits::default() };
     let selector = Selector::parse(&record.selector.unwrap_or_default(), conversion, &limits)
-        .map_err(unfit)?;
+        .map_err(invalid)?;
     let topics = record.topics.into_iter().map(|name| Destination::new(Kind::Topic, name));
     let name = SubscriptionName { scope, name: record.name.into() };
     Ok(Subscription {
-        topics: Address::composite(topics).map_err(unfit)?,
+        topics: Address::composite(topics).map_err(invalid)?,
         filter: Filter { selector, local },
         named: Some(NamedSubscription { name, durable: true, shared: record.shared }),
         owner: OnceLock::new(),

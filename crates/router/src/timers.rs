@@ -1,121 +1,129 @@
-//! Wakes each queue when it next has something to do, so that none is ever scanned.
+//! Wakes each queue at its next deadline, so that no queue is ever scanned.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::Destination;
+use ferrymq_store::QueueId;
+use ferrymq_system::clock::{MonotonicTime, Now};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Router;
-use super::effects::Effects;
-use super::queue::{DeadlineChange, Queue};
-use ferrymq_store::QueueId;
-use ferrymq_system::clock::{MonotonicTime, Now};
+use crate::Router;
+use crate::effects::Effects;
+use crate::queue::{DeadlineChange, Queue, Role};
 
 /// How soon a step of the wall clock is noticed while any timer is set.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// At most one alarm for each queue, and for each window of duplicate ids.
+/// Holds at most one timer for each queue and for each window of duplicate ids.
 #[derive(Default)]
-pub(super) struct Timers {
-    alarms: Mutex<BTreeMap<(MonotonicTime, QueueId), Sleeper>>,
-    earlier: Notify,
+pub(crate) struct Timers {
+    timers: Mutex<BTreeMap<(MonotonicTime, QueueId), Owner>>,
+    /// Notified when a timer is set that is due before all others.
+    has_new_first: Notify,
 }
 
-enum Sleeper {
+enum Owner {
     Queue(Arc<Queue>),
-    Window(Destination),
+    DuplicateWindow(Destination),
 }
 
 impl Timers {
-    pub(super) fn set(&self, queue: &Arc<Queue>, alarm: DeadlineChange) {
-        self.change(queue.id, alarm, || Sleeper::Queue(Arc::clone(queue)));
+    pub(crate) fn set_for_queue(&self, queue: &Arc<Queue>, deadline: DeadlineChange) {
+        self.set(queue.id, deadline, || Owner::Queue(Arc::clone(queue)));
     }
 
-    pub(super) fn set_for_window(&self, id: QueueId, of: &Destination, alarm: DeadlineChange) {
-        self.change(id, alarm, || Sleeper::Window(of.clone()));
+    pub(crate) fn set_for_window(
+        &self,
+        id: QueueId,
+        destination: &Destination,
+        deadline: DeadlineChange,
+    ) {
+        self.set(id, deadline, || Owner::DuplicateWindow(destination.clone()));
     }
 
-    fn change(
+    /// Fires each timer when it is due. It never returns.
+    pub(crate) async fn run(&self, router: &Router) {
+        let mut wall_offset = Now::read().wall_offset();
+        loop {
+            let (now, has_new_first) = (Now::read(), self.has_new_first.notified());
+            if std::mem::replace(&mut wall_offset, now.wall_offset()) != wall_offset {
+                self.follow_clock_step(router, now);
+            }
+            match self.fire_next(router, now) {
+                Ok(()) => tokio::task::yield_now().await,
+                Err(Some(due)) => {
+                    let wait = due.since(now.monotonic).min(CLOCK_CHECK_INTERVAL);
+                    let _ = tokio::time::timeout(wait, has_new_first).await;
+                }
+                Err(None) => has_new_first.await,
+            }
+        }
+    }
+
+    /// Fires one timer that is due. If none is, the error says when the next one will be.
+    pub(crate) fn fire_next(&self, router: &Router, now: Now) -> Result<(), Option<MonotonicTime>> {
+        let effects = &mut Effects::new(now);
+        match self.pop_due(now.monotonic)? {
+            (due, Owner::Queue(queue)) => tick_queue(router, &queue, due, effects),
+            (_, Owner::DuplicateWindow(destination)) => {
+                router.duplicates.expire_if_unused(&mut router.change(effects), &destination);
+            }
+        }
+        Ok(())
+    }
+
+    /// Has each queue compute its deadline again, because expiry and delivery times have moved
+    /// relative to the monotonic clock.
+    fn follow_clock_step(&self, router: &Router, now: Now) {
+        let queue_of = |owner: &Owner| match owner {
+            Owner::Queue(queue) => Some(Arc::clone(queue)),
+            Owner::DuplicateWindow(_) => None,
+        };
+        let queues: Vec<_> = self.timers.lock().values().filter_map(queue_of).collect();
+        let effects = &mut Effects::new(now);
+        queues.iter().for_each(|queue| router.update(queue, effects, |_, _| ()));
+    }
+
+    fn set(
         &self,
         id: QueueId,
         DeadlineChange { from, to }: DeadlineChange,
-        sleeper: impl FnOnce() -> Sleeper,
+        owner: impl FnOnce() -> Owner,
     ) {
-        let mut alarms = self.alarms.lock();
+        let mut timers = self.timers.lock();
         if let Some(from) = from {
-            alarms.remove(&(from, id));
+            timers.remove(&(from, id));
         }
         let Some(to) = to else { return };
-        if alarms.first_key_value().is_none_or(|((first, _), _)| to < *first) {
-            self.earlier.notify_one();
+        if timers.first_key_value().is_none_or(|((first, _), _)| to < *first) {
+            self.has_new_first.notify_one();
         }
-        alarms.insert((to, id), sleeper());
+        timers.insert((to, id), owner());
     }
 
-    fn pop(&self, now: MonotonicTime) -> Result<(MonotonicTime, Sleeper), Option<MonotonicTime>> {
-        let mut alarms = self.alarms.lock();
-        let first = alarms.first_entry().ok_or(None)?;
+    fn pop_due(&self, now: MonotonicTime) -> Result<(MonotonicTime, Owner), Option<MonotonicTime>> {
+        let mut timers = self.timers.lock();
+        let first = timers.first_entry().ok_or(None)?;
         let (due, _) = *first.key();
         if due > now { Err(Some(due)) } else { Ok((due, first.remove())) }
     }
 }
 
-impl Router {
-    /// Runs expiry, retries, delays and the removal of what is idle, for ever.
-    pub async fn run_timers(&self) {
-        let mut wall_offset = Now::read().wall_offset();
-        loop {
-            let (now, earlier) = (Now::read(), self.timers.earlier.notified());
-            if std::mem::replace(&mut wall_offset, now.wall_offset()) != wall_offset {
-                self.follow_clock_step(now);
-            }
-            match self.fire_next_timer(now) {
-                Ok(()) => tokio::task::yield_now().await,
-                Err(Some(due)) => {
-                    let wait = due.since(now.monotonic).min(CLOCK_CHECK_INTERVAL);
-                    let _ = tokio::time::timeout(wait, earlier).await;
-                }
-                Err(None) => earlier.await,
-            }
-        }
-    }
-
-    /// Has each queue work out its alarm again, because its expiry and delivery times have moved.
-    pub(super) fn follow_clock_step(&self, now: Now) {
-        let queue_of = |sleeper: &Sleeper| match sleeper {
-            Sleeper::Queue(queue) => Some(Arc::clone(queue)),
-            Sleeper::Window(_) => None,
-        };
-        let queues: Vec<_> = self.timers.alarms.lock().values().filter_map(queue_of).collect();
-        let effects = &mut Effects::new(now);
-        queues.iter().for_each(|queue| self.update(queue, effects, |_, _| ()));
-    }
-
-    /// Attends to one alarm that is due, or else says when one will be.
-    pub(super) fn fire_next_timer(&self, now: Now) -> Result<(), Option<MonotonicTime>> {
-        let effects = &mut Effects::new(now);
-        match self.timers.pop(now.monotonic)? {
-            (due, Sleeper::Queue(queue)) => self.wake(&queue, due, effects),
-            (_, Sleeper::Window(of)) => self.review_duplicates(&of, effects),
-        }
-        Ok(())
-    }
-
-    fn wake(&self, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
-        let now = effects.now.monotonic;
-        self.check_disk(now);
-        let lag = self.settings.subscriber_lag;
-        let (is_idle, lags) = self.update(queue, effects, |state, effects| {
-            state.tick(due, effects);
-            (state.is_idle(now), state.bytes() > lag && !state.is_closed())
-        });
-        if is_idle {
-            self.remove_if_idle(queue, effects);
-        } else if lags && queue.is_transient() {
-            self.cut_off(queue, lag, effects);
-        }
+/// Lets a queue do its timed work. An idle queue is then deleted, and a non-durable subscription that
+/// is too far behind is cancelled.
+fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
+    let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag);
+    router.resources.check_disk(now);
+    let (is_idle, is_lagging) = router.update(queue, effects, |state, effects| {
+        state.tick(due, effects);
+        (state.is_idle(now), state.bytes() > max_lag && !state.is_closed())
+    });
+    if is_idle && let Role::Queue(name) = &queue.role {
+        router.queues.remove_if_idle(&mut router.change(effects), name);
+    } else if is_lagging && queue.is_transient() {
+        router.subscriptions.cancel_slow(&mut router.change(effects), queue, max_lag);
     }
 }

@@ -1,6 +1,7 @@
 //! A structured body over STOMP, after a byte that picks its type and how it is written down.
 //! One that is accepted crosses, and each form that a subscriber can ask for is read back.
 
+use ferrymq_router::Principal;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
@@ -100,7 +101,8 @@ fn deliveries(send: &[u8]) -> BytesMut {
     settings.limits.subscriptions = FORMS.len();
     let mut connection = Connection::new(settings.limits, Dialect::Default, 0);
     let time = Now::simulated(now());
-    let mut client = ClientSession::new(Arc::new(Router::in_memory(settings, time)), time);
+    let mut client =
+        ClientSession::new(Arc::new(Router::in_memory(settings, time)), Principal::Broker, time);
     let (mut output, mut events) = (Output::default(), Vec::new());
     let subscribe = |form| format!("SUBSCRIBE\ndestination:/topic/t\nid:{form}\n{form}\n\n\0");
     let greeting = format!("CONNECT\naccept-version:1.2\n\n\0{}", FORMS.map(subscribe).concat());

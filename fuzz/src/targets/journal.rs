@@ -4,6 +4,7 @@
 //! A broker must either refuse the journal or deliver all of it. The tools must report damage in
 //! every journal that recovery refuses, and a repaired journal must have none.
 
+use ferrymq_router::Principal;
 use std::sync::Arc;
 
 use ferrymq_jms::{
@@ -41,7 +42,8 @@ pub(super) fn sample_journals() -> Vec<SimulatedDisk> {
 fn use_broker(disk: &SimulatedDisk, mut incoming: IncomingMessage) {
     let mut broker = SimulatedBroker::boot(disk, settings(1 << 20), Now::simulated(now()))
         .expect("a broker can start on an empty disk");
-    let mut client = ClientSession::new(Arc::clone(&broker.router), Now::simulated(now()));
+    let mut client =
+        ClientSession::new(Arc::clone(&broker.router), Principal::Broker, Now::simulated(now()));
     let address = |text| Address::parse(text, |_| Kind::Queue).expect("a sample address is valid");
     let flow = Flow::Window { messages: 9, bytes: usize::MAX };
     let name = SubscriptionName { scope: Scope::Global, name: "d".into() };

@@ -1,5 +1,6 @@
 //! Keeps a bridge connected.
 
+use ferrymq_router::Principal;
 use std::sync::Arc;
 
 use tokio::time::Instant;
@@ -22,8 +23,7 @@ async fn keep_up(bridge: Arc<Bridge>, shared: Arc<Shared>) -> Option<()> {
     let done = || progress.moved() + progress.dead_lettered();
     loop {
         let (began, done_before) = (Instant::now(), done());
-        let why = call(&shared, bridge.dialer.dial(&bridge.url), |client, output| {
-            client.act_as_bridge();
+        let why = call(&shared, Principal::Bridge, bridge.dialer.dial(&bridge.url), |_, output| {
             Ok(bridge.connection(output))
         });
         let (why, was_connected) = (why.await, progress.disconnect());

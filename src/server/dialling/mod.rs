@@ -15,8 +15,8 @@ use super::Shared;
 use super::driver::Driver;
 use crate::links::Links;
 use ferrymq_net::Stream;
-use ferrymq_router::ClientSession;
 use ferrymq_router::spool::Spool;
+use ferrymq_router::{ClientSession, Principal};
 use ferrymq_system::clock;
 
 /// How long the other broker may take to accept, and to log us in.
@@ -53,6 +53,7 @@ pub(super) fn start(links: &Links, shared: &Arc<Shared>) {
 /// Drives one connection to its end, and says why it ended. `None` if the broker is stopping.
 async fn call(
     shared: &Shared,
+    principal: Principal,
     dial: impl Future<Output = io::Result<Stream>>,
     begin: impl FnOnce(&mut ClientSession, &mut Output) -> Result<Box<dyn Connection>, Refusal>,
 ) -> Option<Refusal> {
@@ -62,7 +63,7 @@ async fn call(
         Ok(stream) => stream,
         Err(error) => return Some(Condition::Gone.because(format!("cannot connect: {error}"))),
     };
-    let mut client = ClientSession::new(Arc::clone(&shared.router), clock::Now::read());
+    let mut client = ClientSession::new(Arc::clone(&shared.router), principal, clock::Now::read());
     let (mut output, spool) =
         (stream.new_output(), Spool::new(Arc::clone(&shared.spools), client.id()));
     let connection = match begin(&mut client, &mut output) {

@@ -1,5 +1,6 @@
 //! Dials this node's peers, and the nodes that it learns of, whenever they are not linked.
 
+use ferrymq_router::Principal;
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -164,7 +165,7 @@ impl Dialling {
         };
         let container = format!("ferrymq-node-{}", router.node_name()?);
         let login = url.user_and_password();
-        let why = call(&self.shared, dial, |client, output| {
+        let why = call(&self.shared, Principal::Broker, dial, |client, output| {
             client.link_to_node(seen_at.get().copied(), Some(DialledNodeName::clone(meeting)))?;
             let limits = self.shared.limits;
             Ok(Box::new(ferrymq_amqp::Connection::dial_node(

@@ -1,7 +1,6 @@
-//! Heart-beats, time-outs and retries, on one timer for each connection.
+//! Heart-beats and time-outs, on one timer for each connection.
 
 use std::io;
-use std::task::{self, Poll};
 use std::time::Duration;
 
 use bytes::Buf;
@@ -10,7 +9,6 @@ use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
 use ferrymq_router::spool::HALF_SENT_PATIENCE;
-use ferrymq_store::LeaderLease;
 
 /// How long a connection that has ended waits for a peer that is not reading.
 const LAST_WRITE_WAIT: Duration = Duration::from_secs(5);
@@ -19,8 +17,7 @@ impl Driver<'_> {
     /// Acts on the deadlines that have passed, and returns the next.
     pub(super) fn keep_time(&mut self) -> Option<Instant> {
         let (now, heartbeats) = (self.now, self.connection.heartbeats());
-        let retry = self.client.retry_in().map(|wait| now + wait);
-        let mut next = retry.into_iter().chain(self.spool.due()).min();
+        let mut next = self.spool.due();
         let mut has_passed = |deadline: Option<Instant>| match deadline {
             Some(due) if due > now => {
                 next = Some(next.map_or(due, |other| other.min(due)));
@@ -76,26 +73,5 @@ impl Driver<'_> {
             return spools.check_stall(still).map(|()| HALF_SENT_PATIENCE);
         }
         spools.relieve_half_sent(output.remaining(), still, |spill| stream.spill(output, spill))
-    }
-
-    pub(super) fn poll_wake(
-        &mut self,
-        deadline: Option<Instant>,
-        task: &mut task::Context<'_>,
-    ) -> Poll<()> {
-        let recheck = self.is_muted.then(|| self.now + LeaderLease::RECHECK);
-        if let Some(deadline) = deadline.into_iter().chain(recheck).min() {
-            // A timer that fires early costs a turn; one moved for each read would cost more.
-            if self.timer.is_elapsed() || deadline < self.timer.deadline() {
-                self.timer.as_mut().reset(deadline);
-            }
-            if self.timer.as_mut().poll(task).is_ready() {
-                return Poll::Ready(());
-            }
-        }
-        if self.is_listening() && self.client.poll_close_request(task.waker()).is_ready() {
-            return Poll::Ready(());
-        }
-        self.client.poll_ready(self.room() > 0, task.waker())
     }
 }

@@ -1,6 +1,7 @@
 //! The one loop that drives a connection, whatever its protocol and transport.
 
 mod deadlines;
+mod turn;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -19,25 +20,17 @@ use tokio_util::sync::CancellationToken;
 use super::input::Input;
 use super::login::Login;
 use ferrymq_net::Stream;
-use ferrymq_router::ClientSession;
 use ferrymq_router::spool::{Admission, Progress, Spool};
+use ferrymq_router::{ClientSession, poll_turns};
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
-
-/// Deliveries are collected while less than this is unwritten.
-const WRITE_SIZE: usize = 512 << 10;
+use turn::TurnState;
 
 /// A blocked write never stops reading, unless the peer has left this much of our answers unread.
 const MAX_UNREAD_ANSWERS: usize = 16 << 20;
 
-/// A connection yields its thread after moving this much, or after this many turns. A yield wakes
-/// another thread, which a smaller batch is not worth.
-const FAIR_SHARE: usize = 128 << 10;
-const FAIR_TURNS: usize = 16;
-
-/// Less output than this is a flurry, if it comes within [`FLURRY_GAP`] of the last write.
-const FLURRY_SIZE: usize = 16 << 10;
-const FLURRY_GAP: Duration = Duration::from_micros(30);
+/// When the broker stops, a connection reads this many more times before it closes.
+const LAST_READS: usize = 16;
 
 /// How long a connection may take to end once the broker is stopping.
 const STOP_WAIT: Duration = Duration::from_secs(2);
@@ -51,8 +44,6 @@ pub(super) fn login_timeout(limit: Duration) -> Refusal {
 }
 
 /// Moves bytes between a stream and a protocol, and commands and events between that and the router.
-///
-/// Each turn is one read, one flush to the queues, one collection from them, and one write.
 pub(super) struct Driver<'a> {
     stream: &'a mut Stream,
     connection: Box<dyn Connection>,
@@ -70,10 +61,9 @@ pub(super) struct Driver<'a> {
     read_failure: Option<String>,
     /// Reading goes on after a failed write, since a client may send and close at once.
     write_failed: bool,
-    /// The last write was put off, because another broker may be active by now.
-    is_muted: bool,
     ending: Option<CloseReason>,
 
+    turn: TurnState,
     router_time: Now,
     now: Instant,
     last_read: Instant,
@@ -107,7 +97,7 @@ impl<'a> Driver<'a> {
             attempt: None,
             read_failure: None,
             write_failed: false,
-            is_muted: false,
+            turn: TurnState::default(),
             ending: None,
             router_time: Now::read(),
             now,
@@ -178,10 +168,10 @@ impl<'a> Driver<'a> {
             return;
         }
         // What has already reached us is processed first.
-        for _ in 0..FAIR_TURNS {
+        for _ in 0..LAST_READS {
             poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
             self.client.admit_pending_sends();
-            poll_fn(|task| Poll::Ready(self.read(task))).await;
+            poll_fn(|task| Poll::Ready(self.read_socket(task))).await;
         }
         poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
         self.close(shutting_down());
@@ -192,50 +182,15 @@ impl<'a> Driver<'a> {
         let _ = timeout(STOP_WAIT, ended).await;
     }
 
+    /// Runs turns until the connection has ended, or has made a login request.
     fn poll(&mut self, task: &mut task::Context<'_>) -> Poll<()> {
-        let mut moved = 0;
+        self.turn.moved = 0;
         self.output.prepare();
-        for _ in 0..FAIR_TURNS {
-            (self.now, self.router_time) = (Instant::now(), Now::read());
-            self.client.begin_turn(self.router_time, 0);
-            let before = (self.is_paused(), self.ending.is_some());
-            if let Some(why) = self.client.close_request().filter(|_| self.is_listening()) {
-                self.close(why.clone());
-            }
-            let read = self.read(task);
-            self.client.flush();
-            let is_behind = self.client.retry_in().is_some();
-            let admission = if is_behind { Admission::Behind } else { Admission::IfRoom };
-            // All else goes on meanwhile, and it wakes us when it is done.
-            let _ = self.poll_spool(admission, task);
-            let deadline = self.keep_time();
-            let was_sending = self.is_sending();
-            self.exchange_with_router();
-            if read + moved == 0 && !was_sending && self.is_in_flurry() {
-                // Many producers are each sending a little. Yield once, so one write carries all.
-                break;
-            }
-            let written = self.write(task);
-            let deadline = deadline.into_iter().chain(self.tend_half_sent()).min();
-            if self.is_finished() || (self.attempt.is_some() && self.ending.is_none()) {
-                return Poll::Ready(());
-            }
-            // A change of either calls for a read or a deadline that this turn has not set up.
-            let is_idle =
-                read + written == 0 && before == (self.is_paused(), self.ending.is_some());
-            moved += read + written;
-            if moved >= FAIR_SHARE {
-                break;
-            } else if is_idle && self.poll_wake(deadline, task).is_pending() {
-                self.rest();
-                return Poll::Pending;
-            }
-        }
-        task.waker().wake_by_ref();
-        Poll::Pending
+        // An error means that this broker has been replaced, so the connection ends without a word.
+        poll_turns(self, task).map(drop)
     }
 
-    fn read(&mut self, task: &mut task::Context<'_>) -> usize {
+    fn read_socket(&mut self, task: &mut task::Context<'_>) -> usize {
         if !self.is_listening() || self.attempt.is_some() {
             return 0;
         } else if self.is_paused() {
@@ -285,8 +240,8 @@ impl<'a> Driver<'a> {
         Poll::Ready(())
     }
 
-    fn exchange_with_router(&mut self) {
-        self.client.collect(self.room(), &mut self.events);
+    /// Turns the router's events into frames, and ends the session if the connection is over.
+    fn encode_events(&mut self) {
         if !self.events.is_empty() {
             let Self { connection, client, output, events, spool, .. } = self;
             let context =
@@ -305,12 +260,11 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn write(&mut self, task: &mut task::Context<'_>) -> usize {
+    fn write_socket(&mut self, task: &mut task::Context<'_>) -> usize {
         if self.write_failed {
             self.output = Output::default();
         }
-        self.is_muted = self.is_sending() && self.client.lease().is_some_and(|it| !it.holds());
-        if self.is_muted || !self.is_sending() {
+        if !self.is_sending() {
             return 0;
         }
         match self.stream.poll_send(task, &mut self.output) {
@@ -368,29 +322,11 @@ impl<'a> Driver<'a> {
             || self.output.buffered() > MAX_UNREAD_ANSWERS
     }
 
-    /// How many bytes of deliveries the output can take.
-    fn room(&self) -> usize {
-        let wanted = self.is_listening() && !self.write_failed && !self.stream.has_spilled();
-        if wanted { WRITE_SIZE.saturating_sub(self.output.remaining()) } else { 0 }
-    }
-
-    fn is_in_flurry(&self) -> bool {
-        self.is_sending()
-            && self.output.remaining() < FLURRY_SIZE
-            && self.now - self.last_write < FLURRY_GAP
-    }
-
     fn is_finished(&self) -> bool {
         self.ending.is_some() && self.client.is_settled() && !self.is_sending()
     }
 
     fn is_sending(&self) -> bool {
         !self.write_failed && (self.output.has_remaining() || self.stream.is_sending())
-    }
-
-    fn rest(&mut self) {
-        self.output.release();
-        self.events = Vec::new();
-        self.client.rest();
     }
 }

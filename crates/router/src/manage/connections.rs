@@ -8,7 +8,7 @@ use tracing::info;
 use utoipa::ToSchema;
 
 use super::{Listing, Manager, Page, Sort};
-use crate::ConnectionInfo;
+use crate::connections::ConnectionInfo;
 
 /// A client that is connected to a messaging port, or a bridge's connection.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -33,7 +33,7 @@ impl Manager {
         if listing.sort != Sort::default() {
             return Err(Condition::Unsupported.because("connections are in order of arrival"));
         }
-        let mut all: Vec<_> = self.router.connections.lock().values().cloned().collect();
+        let mut all: Vec<_> = self.router.connections.all();
         if listing.reverse {
             all.reverse();
         }
@@ -60,7 +60,7 @@ impl Manager {
     fn presence(&self, id: u64) -> Result<Arc<ConnectionInfo>, Refusal> {
         self.require_admin()?;
         let unknown = || Condition::NotFound.because(format!("there is no connection {id}"));
-        self.router.connections.lock().get(&id).cloned().ok_or_else(unknown)
+        self.router.connections.get(id).ok_or_else(unknown)
     }
 }
 

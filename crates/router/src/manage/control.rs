@@ -1,5 +1,6 @@
 //! Making, pausing and deleting queues and subscriptions. Each returns once it is durable.
 
+use crate::quotas;
 use ferrymq_jms::{Condition, Kind, Refusal};
 use tracing::info;
 
@@ -21,12 +22,16 @@ impl Manager {
             return Err(Condition::Invalid.because(reason));
         }
         self.check_destination(Some(Permission::Manage), name)?;
-        self.router.check_room_for(&address.targets()[0])?;
+        quotas::check_target(&self.router, &address.targets()[0])?;
         let effects = &mut Effects::new(Now::read());
-        self.router.with_queue(name, effects, |state, effects| {
-            state.set_admin_flags(AdminFlags { kept: true, ..state.orders() }, effects);
-        });
-        self.finish(effects).await;
+        self.router.queues.update_or_create(
+            &mut self.router.change(effects),
+            name,
+            |state, effects| {
+                state.set_admin_flags(AdminFlags { kept: true, ..state.orders() }, effects);
+            },
+        );
+        self.router.disk.written(effects).await;
         Ok(())
     }
 
@@ -35,15 +40,20 @@ impl Manager {
         let address = self.subscription_address(topic, name)?;
         let target = &address.targets()[0];
         self.check_target(Some(Permission::Manage), target)?;
-        self.router.check_room_for(target)?;
+        quotas::check_target(&self.router, target)?;
         let effects = &mut Effects::new(Now::read());
         let wanted = Subscription::addressed(&target.destination, &name.into());
-        let queue = self.router.with_subscription(wanted, None, effects, |state, effects| {
-            // If another made it just now, this waits until that is durable too.
-            state.set_admin_flags(state.orders(), effects);
-            Ok(())
-        })?;
-        self.finish(effects).await;
+        let queue = self.router.subscriptions.update_or_create(
+            &mut self.router.change(effects),
+            wanted,
+            None,
+            |state, effects| {
+                // If another made it just now, this waits until that is durable too.
+                state.set_admin_flags(state.orders(), effects);
+                Ok(())
+            },
+        )?;
+        self.router.disk.written(effects).await;
         Ok(queue.id)
     }
 
@@ -55,7 +65,7 @@ impl Manager {
             state.set_admin_flags(AdminFlags { paused, ..state.orders() }, effects);
             state.is_closed()
         });
-        self.finish(effects).await;
+        self.router.disk.written(effects).await;
         if was_closed {
             return Err(which.not_found());
         }
@@ -75,10 +85,10 @@ impl Manager {
         let (router, effects) = (&self.router, &mut Effects::new(Now::read()));
         let why = Condition::Gone.because(format!("{queue} was deleted by an operator"));
         match queue.name() {
-            Some(name) => router.delete_queue(name, why, effects),
-            None => router.cancel_subscription(&queue, why, effects),
+            Some(name) => router.queues.delete(&mut router.change(effects), name, why),
+            None => router.subscriptions.cancel(&mut router.change(effects), &queue, why),
         }
-        self.finish(effects).await;
+        self.router.disk.written(effects).await;
         self.log("deleted a queue", &queue);
         Ok(())
     }
@@ -87,8 +97,9 @@ impl Manager {
     pub async fn forget_node(&self, node: &str) -> Result<usize, Refusal> {
         self.require_admin()?;
         let mut effects = Effects::new(Now::read());
-        let messages = self.router.forget_node(node, &mut effects)?;
-        self.router.written(&effects).await;
+        let messages =
+            self.router.network.forget_node(&mut self.router.change(&mut effects), node)?;
+        self.router.disk.written(&effects).await;
         let user = self.user.name().map(|name| &**name);
         info!(user, node, messages, "an operator forgot a node");
         Ok(messages)
@@ -101,10 +112,5 @@ impl Manager {
             queue = queue.to_string(),
             "an operator {what}"
         );
-    }
-
-    async fn finish(&self, effects: &mut Effects) {
-        self.router.run_deferred(effects);
-        self.router.written(effects).await;
     }
 }

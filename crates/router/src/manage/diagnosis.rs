@@ -1,5 +1,7 @@
 //! Why messages are stuck, and what the user could do about it.
 
+use super::sampler::look;
+use super::scan::read_back;
 use ferrymq_jms::Refusal;
 
 use super::{BrowsedMessage, ConsumerView, Manager, QueueRef, Sort};
@@ -37,7 +39,7 @@ impl Manager {
             let reach = ScanLimit { messages: 1, bytes: 0, end: Seq::MAX, last_stage: stage };
             let (mut first, _) = queue.lock().scan(Cursor::start_of(stage), reach);
             if stage == Stage::Ready && first.iter().all(|it| it.size <= WORTH_READING) {
-                first = self.router.read_back(&queue, first).await?;
+                first = read_back(&self.router, &queue, first).await?;
             }
             obstacles.extend(first.first().map(|it| {
                 (
@@ -61,7 +63,7 @@ impl Manager {
         most: usize,
     ) -> Result<Vec<ConsumerView>, Refusal> {
         self.require_admin()?;
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         let consumed = [&census.queues, &census.subscriptions].into_iter().flat_map(|index| {
             let rows = index.keys(Sort::Consumers, false, "").map(|id| &census.rows[id]);
             rows.take_while(|row| row.figures.consumers > 0)

@@ -1,5 +1,6 @@
 //! Lists and single views, of only what the user may see.
 
+use super::sampler::look;
 use ferrymq_jms::{Condition, Destination, Kind, Refusal, Timestamp};
 use foldhash::HashSet;
 
@@ -21,12 +22,12 @@ impl Manager {
     /// For administrators.
     pub async fn overview(&self) -> Result<Overview, Refusal> {
         self.require_admin()?;
-        let (router, census) = (&self.router, self.router.look().await);
-        let logs = router.activity(Log::Journal).zip(router.activity(Log::Scratch));
+        let (router, census) = (&self.router, look(&self.router).await);
+        let logs = router.disk.stats(Log::Journal).zip(router.disk.stats(Log::Scratch));
         Ok(Overview {
             version: env!("CARGO_PKG_VERSION").into(),
             started: census.started.millis(),
-            connections: router.connections.lock().len(),
+            connections: router.connections.len(),
             queues: census.queues.len(),
             topics: census.topics.len(),
             subscriptions: census.subscriptions.len(),
@@ -38,7 +39,7 @@ impl Manager {
             storage: logs.map(|(journal, scratch)| StorageView {
                 journal_bytes: journal.bytes,
                 scratch_bytes: scratch.bytes,
-                short: !router.has_disk_room(),
+                short: !router.resources.has_disk_room(),
                 syncs: journal.sync_count(),
                 sync_latency_ms: census.sync_latency.map(|it| it.as_micros() as f64 / 1000.0),
             }),
@@ -49,7 +50,7 @@ impl Manager {
 
     /// How long the journal's syncs have taken. For administrators.
     pub fn journal_stats(&self) -> Result<Option<JournalStats>, Refusal> {
-        self.require_admin().map(|()| self.router.activity(Log::Journal))
+        self.require_admin().map(|()| self.router.disk.stats(Log::Journal))
     }
 
     /// The last minutes of one queue or, for administrators, of the whole broker. Points are kept
@@ -57,24 +58,24 @@ impl Manager {
     pub async fn history(&self, of: Option<&QueueRef>) -> Result<Vec<Point>, Refusal> {
         let Some(which) = of else {
             self.require_admin()?;
-            return Ok(self.router.look().await.history.iter().copied().collect());
+            return Ok(look(&self.router).await.history.iter().copied().collect());
         };
         let queue = self.open(which, None).await?;
-        Ok(self.router.look().await.chart(queue.id, clock::Now::read()))
+        Ok(look(&self.router).await.chart(queue.id, clock::Now::read()))
     }
 
     pub async fn queues(&self, listing: &Listing) -> Page<QueueView> {
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         self.list(&census, &census.queues, listing, Queue::as_queue)
     }
 
     pub async fn dead_letter_queues(&self, listing: &Listing) -> Page<QueueView> {
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         self.list(&census, &census.dead_letter_queues, listing, Queue::as_queue)
     }
 
     pub async fn subscriptions(&self, listing: &Listing) -> Page<SubscriptionView> {
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         self.list(&census, &census.subscriptions, listing, Queue::as_subscription)
     }
 
@@ -88,7 +89,7 @@ impl Manager {
             ids.take(most).filter_map(|id| view(census, *id, now, show)).collect()
         }
         self.require_admin()?;
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         let queues = top(&census, &census.queues, most, Queue::as_queue);
         Ok((queues, top(&census, &census.subscriptions, most, Queue::as_subscription)))
     }
@@ -103,7 +104,7 @@ impl Manager {
 
     /// The topics and patterns that have subscriptions.
     pub async fn topics(&self, listing: &Listing) -> Page<TopicView> {
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         let sees =
             self.unless_admin(|topic: &Destination| self.check_destination(None, topic).is_ok());
         let page = census.topic_index.page(listing, sees);
@@ -114,7 +115,7 @@ impl Manager {
 
     /// A topic with all subscriptions that a message sent to it reaches, of which there may be none.
     pub async fn topic(&self, name: &str) -> Result<TopicView, Refusal> {
-        let (name, census) = (self.topic_named(name)?, self.router.look().await);
+        let (name, census) = (self.topic_named(name)?, look(&self.router).await);
         Ok(self.topic_view(&census, &name, self.members(&census, &name).into_iter()))
     }
 
@@ -124,7 +125,7 @@ impl Manager {
         topic: &str,
         listing: &Listing,
     ) -> Result<Page<SubscriptionView>, Refusal> {
-        let (name, census) = (self.topic_named(topic)?, self.router.look().await);
+        let (name, census) = (self.topic_named(topic)?, look(&self.router).await);
         let mut index = Index::default();
         for row in self.members(&census, &name).iter().filter_map(|id| census.rows.get(id)) {
             index.set(&row.queue.id, || search_text(&row.queue), &row.figures);
@@ -151,7 +152,7 @@ impl Manager {
             let total = all.len();
             return Ok(listing.page(all.into_iter(), Some(total)));
         }
-        let census = self.router.look().await;
+        let census = look(&self.router).await;
         let sources = [&census.queues, &census.subscriptions].into_iter().flat_map(|index| {
             let rows = index.keys(Sort::Consumers, false, &listing.search);
             rows.map(|id| &census.rows[id]).take_while(|row| row.figures.consumers > 0)
@@ -163,7 +164,7 @@ impl Manager {
 
     async fn show<T>(&self, which: &QueueRef, show: Show<T>) -> Result<T, Refusal> {
         let queue = self.open(which, None).await?;
-        let mut census = self.router.look().await;
+        let mut census = look(&self.router).await;
         census.read(&queue, None);
         view(&census, queue.id, clock::now(), show).ok_or_else(|| which.not_found())
     }
@@ -192,7 +193,7 @@ impl Manager {
     fn members(&self, census: &StatsCache, topic: &Destination) -> HashSet<QueueId> {
         match census.topics.get(topic) {
             _ if !topic.is_pattern() => {
-                self.router.subscriptions.read().on(topic).iter().map(|queue| queue.id).collect()
+                self.router.subscriptions.matching(topic).iter().map(|queue| queue.id).collect()
             }
             pattern => pattern.cloned().unwrap_or_default(),
         }

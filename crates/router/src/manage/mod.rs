@@ -17,6 +17,7 @@ mod scan;
 mod shift;
 mod views;
 
+use crate::names;
 use std::sync::Arc;
 
 pub use browse::{BrowsePage, BrowsedMessage};
@@ -70,17 +71,17 @@ impl Manager {
     pub fn address(&self, kind: Kind, name: &str) -> Result<Address, Refusal> {
         let temporary = if kind.is_topic() { Kind::TemporaryTopic } else { Kind::TemporaryQueue };
         let temporary = Destination::new(temporary, name);
-        if self.router.temporaries.contains_key(&temporary) {
+        if self.router.queues.temporary_owner(&temporary).is_ok() {
             return Ok(temporary.into());
         }
-        self.router.resolve(&Destination::new(kind, name).to_string(), None)
+        names::resolve(&self.router, &Destination::new(kind, name).to_string(), None)
     }
 
     /// The address of the shared durable subscription that clients call `topic::name`.
     pub fn subscription_address(&self, topic: &str, name: &str) -> Result<Address, Refusal> {
         let destination = self.address(Kind::Topic, topic)?.destination().clone();
         let address = Address::from(Target { destination, subscription: Some(name.into()) });
-        if self.router.resolve(&address.to_string(), None)? != address {
+        if names::resolve(&self.router, &address.to_string(), None)? != address {
             let reason = format!("no address can spell the subscription {name:?}");
             return Err(Condition::Invalid.because(reason));
         }
@@ -91,8 +92,7 @@ impl Manager {
         match which {
             QueueRef::Queue(name) => {
                 let named = |kind| self.router.queues.get(&Destination::new(kind, name.as_str()));
-                let queue = named(Kind::Queue).or_else(|| named(Kind::TemporaryQueue));
-                queue.map(|queue| Arc::clone(&queue))
+                named(Kind::Queue).or_else(|| named(Kind::TemporaryQueue))
             }
             QueueRef::Subscription(id) => {
                 let listed = self.router.census.lock().await.find(*id, &self.router.changes);

@@ -11,7 +11,7 @@ use crate::Router;
 use crate::disk::{Fetch, Log};
 use crate::memory::{Memory, MemoryPermit};
 use crate::queue::{Cursor, Queue, ScanLimit, ScannedMessage, Stage};
-use crate::shortage::ResourceAlarm;
+use crate::resources::ResourceAlarm;
 use ferrymq_store::Seq;
 
 /// The most that is looked at under one lock, and the most that is read from disk at once.
@@ -102,7 +102,7 @@ impl<'a> Scan<'a> {
                 self.again_from.take()
             });
         if whole || is_selective {
-            found = self.router.read_back(self.queue, found).await?;
+            found = read_back(self.router, self.queue, found).await?;
             found.retain(|scanned| self.chooses(scanned));
         }
         self.next.take_if(|_| self.missing.as_ref().is_some_and(HashSet::is_empty));
@@ -117,43 +117,41 @@ impl<'a> Scan<'a> {
     }
 }
 
-impl Router {
-    /// Gives each sighting its message, and leaves out those that have since left the disk.
-    pub(super) async fn read_back(
-        &self,
-        queue: &Queue,
-        mut scanned_messages: Vec<ScannedMessage>,
-    ) -> Result<Vec<ScannedMessage>, Refusal> {
-        let Some(disk) = &self.disk else { return Ok(scanned_messages) };
-        let mut read = HashMap::<Seq, Message>::default();
-        for log in Log::BOTH {
-            let wanted =
-                scanned_messages.iter().filter(|it| it.message.is_none() && it.home == Some(log));
-            let bytes = wanted.clone().map(|it| it.size + Memory::overhead(1)).sum();
-            let seqs: Vec<_> = wanted.map(|scanned| scanned.seq).collect();
-            if !seqs.is_empty() {
-                let permit = self.room_to_read(bytes).await?;
-                read.extend(disk.peek(queue.id, Fetch { log, seqs, permit }).await);
-            }
+/// Gives each sighting its message, and leaves out those that have since left the disk.
+pub(super) async fn read_back(
+    router: &Router,
+    queue: &Queue,
+    mut scanned_messages: Vec<ScannedMessage>,
+) -> Result<Vec<ScannedMessage>, Refusal> {
+    let disk = &router.disk;
+    let mut read = HashMap::<Seq, Message>::default();
+    for log in Log::BOTH {
+        let wanted =
+            scanned_messages.iter().filter(|it| it.message.is_none() && it.home == Some(log));
+        let bytes = wanted.clone().map(|it| it.size + Memory::overhead(1)).sum();
+        let seqs: Vec<_> = wanted.map(|scanned| scanned.seq).collect();
+        if !seqs.is_empty() {
+            let permit = room_to_read(router, bytes).await?;
+            read.extend(disk.peek(queue.id, Fetch { log, seqs, permit }).await);
         }
-        scanned_messages.retain_mut(|scanned| {
-            scanned.message = scanned.message.take().or_else(|| read.remove(&scanned.seq));
-            scanned.message.is_some()
-        });
-        Ok(scanned_messages)
     }
+    scanned_messages.retain_mut(|scanned| {
+        scanned.message = scanned.message.take().or_else(|| read.remove(&scanned.seq));
+        scanned.message.is_some()
+    });
+    Ok(scanned_messages)
+}
 
-    async fn room_to_read(&self, bytes: usize) -> Result<Arc<MemoryPermit>, Refusal> {
-        let began = Instant::now();
-        loop {
-            if let Some(permit) = self.memory.reserve_to_deliver(bytes, began.elapsed()) {
-                return Ok(permit);
-            } else if began.elapsed() >= self.settings.send_wait {
-                let cause = self.describe(ResourceAlarm::Memory);
-                let reason = format!("there is no room to read messages into: {cause}");
-                return Err(Condition::LimitExceeded.because(reason));
-            }
-            tokio::time::sleep(ASK_AGAIN).await;
+async fn room_to_read(router: &Router, bytes: usize) -> Result<Arc<MemoryPermit>, Refusal> {
+    let began = Instant::now();
+    loop {
+        if let Some(permit) = router.memory.reserve_to_deliver(bytes, began.elapsed()) {
+            return Ok(permit);
+        } else if began.elapsed() >= router.settings.send_wait {
+            let cause = router.resources.describe(ResourceAlarm::Memory);
+            let reason = format!("there is no room to read messages into: {cause}");
+            return Err(Condition::LimitExceeded.because(reason));
         }
+        tokio::time::sleep(ASK_AGAIN).await;
     }
 }

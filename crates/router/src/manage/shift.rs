@@ -3,6 +3,10 @@
 //! Each window's removals and arrivals are one record of the journal, so a crash leaves every
 //! message in exactly one place. The next window waits until that is durable.
 
+use crate::dead_letters::redirect;
+use crate::names;
+use crate::quotas;
+use crate::routing::Route;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -15,7 +19,7 @@ use super::{Manager, QueueRef};
 use crate::Router;
 use crate::effects::Effects;
 use crate::queue::{NewEntry, Queue, ScannedMessage, Stage};
-use crate::shortage::ResourceAlarm;
+use crate::resources::ResourceAlarm;
 use ferrymq_auth::Permission;
 use ferrymq_store::QueueId;
 use ferrymq_system::clock::Now;
@@ -84,7 +88,7 @@ impl Manager {
         let (effects, handled) = (Effects::new(Now::read()), Handled::default());
         let mut job = Job { manager: self, source: &source, action, effects, handled };
         let result = job.run(selection, limit.unwrap_or(usize::MAX)).await;
-        self.router.written(&job.effects).await;
+        self.router.disk.written(&job.effects).await;
         if job.handled.done > 0 {
             let noun = if job.handled.done == 1 { "message" } else { "messages" };
             self.log(&format!("{verb} {} {noun}", job.handled.done), &source);
@@ -105,7 +109,7 @@ impl Manager {
         else {
             return Ok(None);
         };
-        let mut found = self.router.subscriptions.read().on(&target.destination);
+        let mut found = self.router.subscriptions.matching(&target.destination);
         found.retain(|queue| {
             let named = queue.subscription().and_then(|subscription| subscription.named.as_ref());
             named.is_some_and(|named| named.name.name == *name) && self.sees(queue)
@@ -152,7 +156,7 @@ impl Job<'_> {
                 None if deletes => self.delete(&window[..wanted.min(window.len())]),
                 None => self.replay(window, wanted)?,
             }
-            router.written(&self.effects).await;
+            router.disk.written(&self.effects).await;
         }
         if self.handled.done < limit {
             self.handled.skip(scan.missing(), || format!("{} has no such id", self.source));
@@ -184,7 +188,7 @@ impl Job<'_> {
 
     fn queue_by_address(&mut self, text: &str) -> Result<(Arc<Queue>, Destination), Refusal> {
         let router = &self.manager.router;
-        let address = router.resolve(text, None)?;
+        let address = names::resolve(router, text, None)?;
         let target = match address.targets() {
             [it] if it.subscription.is_some() || !it.destination.kind().is_topic() => it,
             _ => {
@@ -198,9 +202,8 @@ impl Job<'_> {
             return Ok((queue, target.destination.clone()));
         }
         self.manager.check_target(Some(Permission::Send), target)?;
-        router.check_room_for(target)?;
-        let queue = router.route(target, &mut self.effects)?.queues.remove(0);
-        router.run_deferred(&mut self.effects);
+        quotas::check_target(router, target)?;
+        let queue = Route::find(&mut router.change(&mut self.effects), target)?.queues.remove(0);
         Ok((queue, target.destination.clone()))
     }
 
@@ -249,7 +252,7 @@ impl Job<'_> {
     fn queue_for(&mut self, goal: &Goal) -> Result<Arc<Queue>, Refusal> {
         let (router, destination) = (&self.manager.router, goal.destination.clone());
         let queue = if destination.kind().is_topic() {
-            let subscriptions = router.subscriptions.read().on(&destination);
+            let subscriptions = router.subscriptions.matching(&destination);
             subscriptions.into_iter().find(|it| Some(it.id) == goal.subscription).ok_or_else(
                 || {
                     let reason = match goal.subscription {
@@ -263,7 +266,7 @@ impl Job<'_> {
             )?
         } else {
             let target = Target { destination, subscription: None };
-            router.route(&target, &mut self.effects)?.queues.remove(0)
+            Route::find(&mut router.change(&mut self.effects), &target)?.queues.remove(0)
         };
         if queue.id == self.source.id {
             return Err(Condition::Invalid.because("it is where it came from"));
@@ -277,32 +280,30 @@ impl Job<'_> {
         let messages = window.iter().filter_map(|scanned| scanned.message.as_ref());
         self.check_supply(messages.clone(), copies)?;
         let arrivals: Vec<_> =
-            messages.map(|it| router.readdress(it, &goal.destination, copies)).collect();
+            messages.map(|it| readdress(router, it, &goal.destination, copies)).collect();
         loop {
             let target = self.queue_for(goal)?;
-            let mut queues = [self.source, &target];
-            queues.sort_by_key(|queue| queue.id);
-            let mut states = queues.map(|queue| queue.lock());
-            let [from, to] = match &mut states {
-                [first, second] if queues[0].id == target.id => [second, first],
-                [first, second] => [first, second],
-            };
-            if to.is_closed() {
-                continue;
-            }
-            to.hold_back_until_durable();
             let (mut done, mut tried) = (0, 0);
-            let result = window.iter().zip(&arrivals).try_for_each(|(scanned, new_entry)| {
-                to.check_room(&target, 1, new_entry.amount().1)?;
-                tried += 1;
-                if copies || from.remove_scanned(scanned, &mut self.effects) {
-                    to.push(new_entry, &mut self.effects);
-                    done += 1;
-                }
-                Ok(())
-            });
-            router.unlock(&queues, states, &mut self.effects);
-            router.run_deferred(&mut self.effects);
+            let result = router.change(&mut self.effects).update_pair(
+                self.source,
+                &target,
+                |from, to, effects| {
+                    if to.is_closed() {
+                        return None;
+                    }
+                    to.hold_back_until_durable();
+                    Some(window.iter().zip(&arrivals).try_for_each(|(scanned, new_entry)| {
+                        to.check_room(&target, 1, new_entry.amount().1)?;
+                        tried += 1;
+                        if copies || from.remove_scanned(scanned, effects) {
+                            to.push(new_entry, effects);
+                            done += 1;
+                        }
+                        Ok(())
+                    }))
+                },
+            );
+            let Some(result) = result else { continue };
             self.handled.count(done, tried);
             return result;
         }
@@ -316,30 +317,28 @@ impl Job<'_> {
     ) -> Result<(), Refusal> {
         let router = &self.manager.router;
         let persistent = messages.any(|message| message.headers().persistent);
-        match router.supply(self.effects.now).lacks(persistent, || false) {
-            Some(it) if it == ResourceAlarm::Disk || (copies && router.disk.is_none()) => {
-                Err(Condition::LimitExceeded.because(router.describe(it)))
+        match router.resources.state(self.effects.now).alarm_for(persistent, || false) {
+            Some(it) if it == ResourceAlarm::Disk || (copies && !router.disk.exists()) => {
+                Err(Condition::LimitExceeded.because(router.resources.describe(it)))
             }
             _ => Ok(()),
         }
     }
 }
 
-impl Router {
-    /// A dead letter lives again, with no expiry, unless it goes to another dead-letter queue.
-    fn readdress(&self, message: &Message, to: &Destination, is_copy: bool) -> NewEntry {
-        let (mut incoming, mut metadata) = self.redirect(message, to);
-        if !to.holds_dead_letters()
-            && message.broker_annotations().is_some_and(|it| it.dead_letter.is_some())
-        {
-            let broker_annotations = incoming.annotate();
-            (broker_annotations.dead_letter, broker_annotations.revived) = (None, true);
-        }
-        if is_copy {
-            metadata.id = self.new_id();
-        }
-        NewEntry::new(self.memory.adopt(incoming, metadata))
+/// A dead letter lives again, with no expiry, unless it goes to another dead-letter queue.
+fn readdress(router: &Router, message: &Message, to: &Destination, is_copy: bool) -> NewEntry {
+    let (mut incoming, mut metadata) = redirect(router, message, to);
+    if !to.holds_dead_letters()
+        && message.broker_annotations().is_some_and(|it| it.dead_letter.is_some())
+    {
+        let broker_annotations = incoming.annotate();
+        (broker_annotations.dead_letter, broker_annotations.revived) = (None, true);
     }
+    if is_copy {
+        metadata.id = router.ids.next_message_id();
+    }
+    NewEntry::new(router.memory.adopt(incoming, metadata))
 }
 
 impl Handled {

@@ -206,7 +206,7 @@ impl Rates {
 }
 
 impl Queue {
-    pub(super) fn name(&self) -> Option<&Destination> {
+    pub(crate) fn name(&self) -> Option<&Destination> {
         if let Role::Queue(name) = &self.role { Some(name) } else { None }
     }
 

@@ -54,7 +54,8 @@ impl Demand {
     ) {
         match &queue.role {
             Role::Queue(name)
-                if name.kind() == Kind::Queue && router.other_node(name).is_none() =>
+                if name.kind() == Kind::Queue
+                    && router.network.mesh().is_none_or(|mesh| mesh.other_node(name).is_none()) =>
             {
                 self.review_wants(queue, name.name(), now, speaker);
             }

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferrymq_jms::{Condition, Destination, Message, Refusal, RequestId, Target};
 
+use super::interests::record;
+use super::names::check_relayed;
 use super::nodes::Node;
 use super::wire::{self, PeerFrame};
-use crate::destinations::Route;
+use crate::Router;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::memory::{Memory, MemoryPermit};
-use crate::post::{Mode, RoutedMessage};
+use crate::publish::{PublishMode, RoutedMessage, batch_has_room, publish};
 use crate::queue::NewEntry;
-use crate::route_cache::RouteCache;
+use crate::resources::ResourceAlarm;
+use crate::routing::{Route, RouteCache};
 use crate::stash::QueueStore;
-use crate::{ResourceAlarm, Router};
 use ferrymq_store::{Definition, DeliveryCounts, Position, QueueId, QueueOp, Seq, StoredQueue};
 use ferrymq_system::clock::MonotonicTime;
 
@@ -100,9 +102,9 @@ impl Intake {
         if inbox.stream.replace(stream) != Some(stream) {
             inbox.next = 0;
             let definition = Definition::Inbox(self.node.name.to_string(), stream);
-            router.record(QueueOp::Define(inbox.id, definition.into()), effects);
-            router.record(QueueOp::Mark(inbox.id, 0), effects);
-            router.run_deferred(effects);
+            record(router, QueueOp::Define(inbox.id, definition.into()), effects);
+            record(router, QueueOp::Mark(inbox.id, 0), effects);
+            router.disk.stage(effects);
         }
     }
 
@@ -134,7 +136,7 @@ impl Intake {
             self.post(router, &mut inbox, load, effects);
             if let Some(shortage) = shortage {
                 self.waiting_since = waiting_since.or(Some(effects.now.monotonic));
-                return router.report(shortage, effects.now);
+                return router.resources.log_alarm(shortage, effects.now);
             }
         }
     }
@@ -147,8 +149,8 @@ impl Intake {
         effects: &mut Effects,
         on_tally: &mut impl FnMut(u64, u64),
     ) -> Option<ResourceAlarm> {
-        let (supply, limits) = (router.supply(effects.now), &router.settings.limits);
-        while router.may_add_to_post(load.entries, load.bytes) {
+        let (supply, limits) = (router.resources.state(effects.now), &router.settings.limits);
+        while batch_has_room(&router.memory, load.entries, load.bytes) {
             let item = self.pending.pop_front()?;
             self.pending_bytes -= item.weight();
             let (seq, attempts, stored) = match item {
@@ -163,9 +165,9 @@ impl Intake {
                 wire::revive(stored.clone(), router.settings.formats, limits, effects.now.wall);
             let is_persistent =
                 revived.as_ref().is_ok_and(|(incoming, _)| incoming.headers.persistent);
-            let supply = if prepaid.is_some() { supply.prepaid() } else { supply };
+            let supply = if prepaid.is_some() { supply.with_reserved_memory() } else { supply };
             // It is let in until memory is quite full: to wait sooner could deadlock two outboxes.
-            if let Some(shortage) = supply.lacks(is_persistent, || true) {
+            if let Some(shortage) = supply.alarm_for(is_persistent, || true) {
                 let item = self.pending.push_front_mut(Item::Message(seq, attempts, stored));
                 (self.pending_bytes, self.prepaid) = (self.pending_bytes + item.weight(), prepaid);
                 return Some(shortage);
@@ -191,12 +193,12 @@ impl Intake {
                     let new_entry = NewEntry::relayed(message, attempts);
                     load.batch_messages.push(RoutedMessage {
                         request_id: RequestId(seq),
-                        new_entry,
+                        entry: new_entry,
                         route,
                     });
                 }
                 Ok(_) => {}
-                Err(gone) if gone.condition == Condition::Gone => router.count_drop(&gone),
+                Err(gone) if gone.condition == Condition::Gone => router.counts.count_drop(&gone),
                 Err(why) => load.refusals.push(PeerFrame::Refuse(seq, why.reason)),
             }
         }
@@ -213,8 +215,13 @@ impl Intake {
     ) {
         let Some(last) = load.last else { return };
         self.node.received.add(load.batch_messages.len() as u64);
-        let mark = (load.is_persistent && router.disk.is_some()).then_some((inbox.id, inbox.next));
-        let unroutable = router.post(&mut load.batch_messages, &[], Mode::Relay(mark), effects);
+        let mark = (load.is_persistent && router.disk.exists()).then_some((inbox.id, inbox.next));
+        let unroutable = publish(
+            &mut router.change(effects),
+            &mut load.batch_messages,
+            &[],
+            PublishMode::Relayed(mark),
+        );
         let refusal = |(RequestId(seq), why): (_, Refusal)| PeerFrame::Refuse(seq, why.reason);
         load.refusals.extend(unroutable.into_iter().map(refusal));
         effects.depend_on(inbox.position);
@@ -233,17 +240,22 @@ impl Intake {
         to: Destination,
         effects: &mut Effects,
     ) -> Result<(Destination, Arc<Route>), Refusal> {
-        let generation = router.generation.get();
+        let generation = router.route_generation.get();
         let is_current = |route: &Route| route.generation == generation;
         let route = match self.last_route.take().filter(|it| it.0 == to && is_current(&it.1)) {
             Some((_, route)) => route,
             None => match self.routes.get(&to, generation) {
                 Some(route) => route,
                 None => {
-                    let destination = router.localized(&to);
-                    router.check_relayed(&destination)?;
-                    let route =
-                        router.route(&Target { destination, subscription: None }, effects)?;
+                    let destination = router
+                        .network
+                        .mesh()
+                        .map_or_else(|| to.clone(), |mesh| mesh.localized(&to));
+                    check_relayed(router, &destination)?;
+                    let route = Route::find(
+                        &mut router.change(effects),
+                        &Target { destination, subscription: None },
+                    )?;
                     self.routes.insert(to.clone(), route)
                 }
             },

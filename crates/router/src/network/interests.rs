@@ -8,12 +8,12 @@ use ferrymq_jms::{Destination, Selector};
 use foldhash::HashMap;
 
 use super::nodes::Node;
-use super::{NodeName, selector_of};
+use super::{Mesh, NodeName, selector_of};
 use crate::Router;
-use crate::destinations::RemoteFilter;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::Queue;
+use crate::routing::RemoteFilter;
 use crate::trie::Trie;
 use ferrymq_store::{Definition, Interest, QueueId, QueueOp};
 
@@ -38,9 +38,9 @@ impl Interests {
         effects: &mut Effects,
     ) {
         if !self.by_node.get(&node.name).is_some_and(|known| known.contains_key(&it)) {
-            let id = router.ids.add(1);
+            let id = router.ids.next();
             let definition = Definition::Interest(node.name.to_string(), it.clone());
-            router.record(QueueOp::Define(id, definition.into()), effects);
+            record(router, QueueOp::Define(id, definition.into()), effects);
             self.insert(router, node, it, id);
         }
     }
@@ -50,7 +50,7 @@ impl Interests {
         let selector = selector_of(it.selector.as_ref(), &router.settings.limits).ok().flatten();
         self.topics.insert(&it.topic, id, (Arc::clone(&node.outbox), selector));
         self.by_node.entry(node.name.clone()).or_default().insert(it, id);
-        router.generation.add(1);
+        router.route_generation.add(1);
     }
 
     pub(super) fn remove(
@@ -62,8 +62,8 @@ impl Interests {
     ) {
         if let Some(id) = self.by_node.get_mut(&node.name).and_then(|known| known.remove(it)) {
             self.topics.remove(&it.topic, id);
-            router.record(QueueOp::Delete(id), effects);
-            router.generation.add(1);
+            record(router, QueueOp::Delete(id), effects);
+            router.route_generation.add(1);
         }
     }
 
@@ -81,17 +81,16 @@ impl Interests {
     }
 }
 
-impl Router {
+impl Mesh {
     /// Adds to a topic's `queues` the outboxes of the nodes that subscribe to it, each once, and
     /// returns the sieves of those that want only some messages.
-    pub(crate) fn add_outboxes(
+    pub(super) fn add_outboxes(
         &self,
         topic: &Destination,
         queues: &mut Vec<Arc<Queue>>,
     ) -> Vec<RemoteFilter> {
-        let Some(network) = &self.network else { return Vec::new() };
         let mut wanted = BTreeMap::<QueueId, Option<Vec<Selector>>>::new();
-        for (outbox, selector) in network.interests.read().topics.matches(topic) {
+        for (outbox, selector) in self.interests.read().topics.matches(topic) {
             let selectors = wanted.entry(outbox.id).or_insert_with(|| {
                 queues.push(Arc::clone(outbox));
                 Some(Vec::new())
@@ -104,11 +103,11 @@ impl Router {
         queues.sort_by_key(|queue| queue.id);
         wanted.into_iter().filter_map(|(outbox, selectors)| Some((outbox, selectors?))).collect()
     }
+}
 
-    /// Notes something for the journal, if there is one.
-    pub(super) fn record(&self, note: QueueOp, effects: &mut Effects) {
-        if self.disk.is_some() {
-            effects.note(Log::Journal, note);
-        }
+/// Records an operation in the journal, if there is one.
+pub(super) fn record(router: &Router, op: QueueOp, effects: &mut Effects) {
+    if router.disk.exists() {
+        effects.note(Log::Journal, op);
     }
 }

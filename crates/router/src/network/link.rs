@@ -1,5 +1,6 @@
 //! One connection to another node. Both ends say the same things, whichever dialled.
 
+use crate::change::Change;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use super::inbox::{Intake, Item};
 use super::nodes::{Attachment, Node};
 use super::supply::{Forwarder, WINDOW_BYTES};
 use super::wire::{self, Hello, PeerFrame, Speaker, VERSION};
-use super::{LinkNotifier, Network, NodeAddress, NodeName};
+use super::{LinkNotifier, Mesh, NodeAddress, NodeName};
 use crate::Router;
 use crate::disk::Log;
 use crate::effects::Effects;
@@ -52,7 +53,7 @@ impl Link {
         seen_at: String,
         meeting: Option<DialledNodeName>,
     ) -> Result<Self, Refusal> {
-        let Network { membership, instance, .. } = network_of(router)?;
+        let Mesh { membership, instance, .. } = network_of(router)?;
         let mut speaker = Speaker::default();
         speaker.say(&PeerFrame::Version(VERSION));
         speaker.say(&PeerFrame::Hello(Box::new(Hello {
@@ -121,7 +122,7 @@ impl Link {
         if let Some(Dialogue { supply, intake, demand, .. }) = &mut self.dialogue {
             // First, since it empties the mailbox, and later news rings again.
             supply.collect(router, has_room, speaker, effects);
-            let durable = router.durable(Log::Journal);
+            let durable = router.disk.durable(Log::Journal);
             while let Some((_, answer)) = intake.answers.pop_front_if(|(at, _)| *at <= durable) {
                 speaker.say(&answer);
             }
@@ -140,7 +141,7 @@ impl Link {
             }
         }
         speaker.finish(events);
-        router.run_deferred(effects);
+        router.change(effects).commit();
     }
 
     /// The position at which it has more to say.
@@ -163,7 +164,7 @@ impl Link {
     /// What it has not confirmed, the other node will send again.
     pub(crate) fn close(self, effects: &mut Effects) {
         let (Some(Dialogue { node, supply, .. }), Some(network)) =
-            (self.dialogue, &self.router.network)
+            (self.dialogue, self.router.network.mesh())
         else {
             return;
         };
@@ -189,8 +190,10 @@ impl Link {
         if is_namesake {
             return Err(Condition::TakenOver.because("this node has dialled itself"));
         }
-        let node = router.node(network, &name, effects);
-        let supply = self.attach(network, &node, hello, effects)?;
+        let mut change = router.change(effects);
+        let node = network.node(&mut change, &name);
+        let supply = self.attach(network, &node, hello, &mut change)?;
+        change.commit();
         info!(node = %name, "linked to a node");
         self.speaker.say(&PeerFrame::Stream(node.stream));
         network.bells.lock().push(Arc::clone(&self.bell));
@@ -198,8 +201,8 @@ impl Link {
         network.changes.send_replace(());
 
         let mut demand = Demand::default();
-        let mut queues = router.subscriptions.read().all();
-        queues.extend(router.queues.iter().map(|queue| Arc::clone(&queue)));
+        let mut queues = router.subscriptions.all();
+        queues.extend(router.queues.all());
         for queue in queues {
             demand.review(&router, &queue, effects.now.monotonic, &mut self.speaker);
         }
@@ -213,10 +216,10 @@ impl Link {
     /// whose name comes first.
     fn attach(
         &self,
-        network: &Network,
+        network: &Mesh,
         node: &Arc<Node>,
         Hello { instance, host, port, message_size, .. }: Hello,
-        effects: &mut Effects,
+        change: &mut Change<'_>,
     ) -> Result<Forwarder, Refusal> {
         let (is_dialled, mut presence) = (self.meeting.is_some(), node.presence.lock());
         presence.check_known()?;
@@ -226,18 +229,17 @@ impl Link {
             Some(other) if !is_preferred || other.is_dialled == is_dialled => {
                 return Err(already_linked());
             }
-            Some(other) => other.bell.ring(effects, |news| news.is_replaced = true),
+            Some(other) => other.bell.ring(change.effects, |news| news.is_replaced = true),
             None => {}
         }
         let (router, bell) = (&self.router, Arc::clone(&self.bell));
-        let consumer = ConsumerId(router.ids.add(1));
+        let consumer = ConsumerId(router.ids.next());
         let consumers = (consumer, presence.link.take().map(|other| other.consumer));
-        let supply =
-            Forwarder::start(router, node, &bell.mailbox, consumers, message_size, effects)?;
+        let supply = Forwarder::start(node, &bell.mailbox, consumers, message_size, change)?;
         presence.link = Some(Attachment { bell, consumer, instance, is_dialled });
         presence.contact =
             Some(NodeAddress { host: host.unwrap_or_else(|| self.seen_at.clone()), port });
-        presence.since = effects.now;
+        presence.since = change.effects.now;
         Ok(supply)
     }
 }
@@ -283,7 +285,9 @@ impl Dialogue {
             // Its successor may already have said otherwise.
             _ if bell.news.lock().is_replaced => {}
             // No topic here has so long a name.
-            PeerFrame::Subscribe(it) if router.check_destination_name(&it.topic).is_err() => {}
+            PeerFrame::Subscribe(it)
+                if crate::names::check_destination_name(&router.settings.limits, &it.topic)
+                    .is_err() => {}
             PeerFrame::Subscribe(interest) => {
                 self.restated.iter_mut().for_each(|all| _ = all.insert(interest.clone()));
                 interests.add(router, &self.node, interest, effects);
@@ -298,13 +302,13 @@ impl Dialogue {
             }
         }
         // Under the lock, so that the journal has them in their true order.
-        router.stage(effects);
+        router.disk.stage(effects);
         Ok(())
     }
 }
 
 fn introduce_all(router: &Router, speaker: &mut Speaker) {
-    for node in router.network.iter().flat_map(Network::all) {
+    for node in router.network.mesh().into_iter().flat_map(Mesh::all) {
         let presence = node.presence.lock();
         if let Some(contact) = presence.contact.clone().filter(|_| presence.link.is_some()) {
             speaker.say(&PeerFrame::Knows(node.name.to_string(), contact));
@@ -320,7 +324,7 @@ fn learn_of(
 ) -> Result<(), Refusal> {
     let (network, name) = (network_of(router)?, name.parse().map_err(|_| wire::garbled())?);
     if name != network.membership.name {
-        let node = router.node(network, &name, effects);
+        let node = network.node(&mut router.change(effects), &name);
         let mut presence = node.presence.lock();
         if presence.link.is_none() {
             presence.contact = Some(at);
@@ -330,9 +334,9 @@ fn learn_of(
     Ok(())
 }
 
-fn network_of(router: &Router) -> Result<&Network, Refusal> {
+fn network_of(router: &Router) -> Result<&Mesh, Refusal> {
     let alone = || Condition::Unsupported.because("this broker is not a node; give it --node");
-    router.network.as_ref().ok_or_else(alone)
+    router.network.mesh().ok_or_else(alone)
 }
 
 fn already_linked() -> Refusal {

@@ -12,6 +12,7 @@
 mod demand;
 mod inbox;
 mod interests;
+mod interface;
 mod link;
 mod names;
 mod nodes;
@@ -27,6 +28,7 @@ use std::sync::Arc;
 use ferrymq_jms::{ConsumerId, Conversion, Limits, MessageId, Refusal, Selector};
 use foldhash::HashMap;
 use interests::Interests;
+pub(crate) use interface::Network;
 pub use link::DialledNodeName;
 pub(super) use link::Link;
 pub use names::NodeName;
@@ -64,7 +66,7 @@ pub struct NodeAddress {
 pub(super) struct NodeIdPrefix(u64);
 
 /// Its locks come after those of the maps of names, and before those of queues.
-pub(super) struct Network {
+pub(crate) struct Mesh {
     membership: NodeSettings,
     instance: u64,
     nodes: RwLock<BTreeMap<NodeName, Arc<Node>>>,
@@ -106,19 +108,19 @@ impl NodeIdPrefix {
     }
 }
 
-impl Network {
-    pub(super) fn new(membership: NodeSettings) -> Self {
+impl Mesh {
+    fn new(membership: NodeSettings) -> Self {
         let (nodes, interests, bells) = Default::default();
         let changes = watch::Sender::new(());
         Self { membership, instance: rand::random(), nodes, interests, bells, changes }
     }
 
-    pub(super) fn home(&self) -> NodeIdPrefix {
+    fn home(&self) -> NodeIdPrefix {
         NodeIdPrefix::of(&self.membership.name)
     }
 
     /// Has every link look at a queue.
-    pub(super) fn stir(&self, queue: &Arc<Queue>, effects: &mut Effects) {
+    fn stir(&self, queue: &Arc<Queue>, effects: &mut Effects) {
         self.ring_all(effects, |news| _ = news.queues.insert(queue.id, Arc::clone(queue)));
     }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ferrymq_jms::{Condition, Destination, Kind, Refusal};
 use serde::Deserialize;
 
+use super::Mesh;
 use crate::Router;
 use crate::queue::Queue;
 
@@ -59,23 +60,23 @@ impl fmt::Display for NodeName {
     }
 }
 
-impl Router {
-    /// The name before the `@` and the node after it, if a destination is on one node of a network.
-    fn split_node<'a>(&self, destination: &'a Destination) -> Option<(&'a str, &'a str)> {
-        self.network.as_ref().filter(|_| destination.kind() != Kind::Topic)?;
-        let (name, node) = destination.name().rsplit_once('@')?;
-        (!name.is_empty() && NodeName::is_valid(node)).then_some((name, node))
-    }
+/// Splits `name@node` into its two parts, if a destination is on one particular node.
+fn split_node(destination: &Destination) -> Option<(&str, &str)> {
+    let (name, node) = destination.name().rsplit_once('@')?;
+    let is_on_node =
+        destination.kind() != Kind::Topic && !name.is_empty() && NodeName::is_valid(node);
+    is_on_node.then_some((name, node))
+}
 
+impl Mesh {
     /// The other node that a destination is on, if it names one.
-    pub(crate) fn other_node<'a>(&self, of: &'a Destination) -> Option<&'a str> {
-        let (_, node) = self.split_node(of)?;
-        Some(node).filter(|node| self.node_name().is_some_and(|ours| ours.as_str() != *node))
+    pub(super) fn other_node<'a>(&self, of: &'a Destination) -> Option<&'a str> {
+        let (_, node) = split_node(of)?;
+        Some(node).filter(|node| self.membership.name.as_str() != *node)
     }
 
-    /// The queue that `queue@node` is on that node, which is what permissions and policies name.
-    pub(crate) fn without_node(&self, destination: &Destination) -> Destination {
-        match self.split_node(destination) {
+    pub(super) fn without_node(destination: &Destination) -> Destination {
+        match split_node(destination) {
             Some((name, _)) if destination.kind() == Kind::Queue => {
                 Destination::new(Kind::Queue, name)
             }
@@ -84,26 +85,23 @@ impl Router {
     }
 
     /// What a destination is called here. Only a temporary one keeps this node's name.
-    pub(crate) fn localized(&self, destination: &Destination) -> Destination {
+    pub(super) fn localized(&self, destination: &Destination) -> Destination {
         let is_ours = self.other_node(destination).is_none();
-        if is_ours { self.without_node(destination) } else { destination.clone() }
+        if is_ours { Self::without_node(destination) } else { destination.clone() }
     }
 
-    /// The outbox that leads to a destination, if that is on another node.
-    pub(crate) fn outbox_to(
+    pub(super) fn outbox_to(
         &self,
         destination: &Destination,
     ) -> Result<Option<Arc<Queue>>, Refusal> {
-        let (Some(network), Some(name)) = (&self.network, self.other_node(destination)) else {
-            return Ok(None);
-        };
+        let Some(name) = self.other_node(destination) else { return Ok(None) };
         let is_temporary = destination.kind().is_temporary();
         let refuse = |why: &str| {
             let condition = if is_temporary { Condition::Gone } else { Condition::NotFound };
             Err(condition.because(format!("cannot send to {destination}: {why}")))
         };
-        match network.nodes.read().get(name) {
-            _ if self.split_node(&self.without_node(destination)).is_some() && !is_temporary => {
+        match self.nodes.read().get(name) {
+            _ if split_node(&Self::without_node(destination)).is_some() && !is_temporary => {
                 refuse("it names more than one node")
             }
             Some(node) => Ok(Some(Arc::clone(&node.outbox))),
@@ -112,17 +110,27 @@ impl Router {
     }
 
     /// Refuses a queue that is on another node, unless one here had that name before the network.
-    pub(crate) fn check_is_here(&self, queue: &Destination) -> Result<(), Refusal> {
-        match self.other_node(queue).filter(|_| !self.queues.contains_key(queue)) {
+    pub(super) fn check_is_here(
+        &self,
+        router: &Router,
+        queue: &Destination,
+    ) -> Result<(), Refusal> {
+        match self.other_node(queue).filter(|_| !router.queues.contains(queue)) {
             Some(node) => Err(Condition::Unsupported.because(format!(
                 "cannot consume from {queue}: connect to the node {node:?}, or leave out its name"
             ))),
             None => Ok(()),
         }
     }
+}
 
-    /// This node's name, if it is one.
-    pub fn node_name(&self) -> Option<&NodeName> {
-        self.network.as_ref().map(|network| &network.membership.name)
+/// Refuses a name from another node that no client here could have given.
+pub(super) fn check_relayed(router: &Router, name: &Destination) -> Result<(), Refusal> {
+    crate::names::check_destination_name(&router.settings.limits, name.name())?;
+    let is_odd = name.name().is_empty() || name.name().contains(char::is_control);
+    let is_elsewhere = router.network.mesh().is_some_and(|mesh| mesh.other_node(name).is_some());
+    if is_odd || name.is_pattern() || is_elsewhere {
+        return Err(Condition::Invalid.because(format!("{:?} is not on this node", name.name())));
     }
+    Ok(())
 }

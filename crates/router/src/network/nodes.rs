@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use ferrymq_jms::{Condition, ConsumerId, Refusal, Timestamp};
 use parking_lot::Mutex;
-use tokio::sync::watch;
 use tracing::warn;
 
 use super::inbox::Inbox;
-use super::{LinkNotifier, Network, NodeAddress, NodeName};
-use crate::effects::Effects;
+use super::interests::record;
+use super::{LinkNotifier, Mesh, NodeAddress, NodeName};
+use crate::change::Change;
+use crate::counters::Counter;
 use crate::queue::{Queue, Role};
-use crate::{Counter, Router};
 use ferrymq_store::{Definition, QueueOp, StoredQueue, Writer};
 use ferrymq_system::clock::Now;
 
@@ -70,53 +70,52 @@ impl LinkState {
     }
 }
 
-impl Router {
-    /// The node of that name, which from now on is known.
-    pub(super) fn node(
-        &self,
-        network: &Network,
-        name: &NodeName,
-        effects: &mut Effects,
-    ) -> Arc<Node> {
-        let mut nodes = network.nodes.write();
-        let node = nodes.entry(name.clone()).or_insert_with(|| {
-            network.changes.send_replace(());
-            self.new_node(name.clone(), rand::random(), None, effects)
-        });
-        Arc::clone(node)
-    }
+pub(super) fn unknown_node(name: &str) -> Refusal {
+    Condition::NotFound.because(format!("no node named {name:?} is known"))
+}
 
-    fn new_node(
-        &self,
+impl Node {
+    fn new(
+        change: &mut Change<'_>,
         name: NodeName,
         stream: u64,
         stored: Option<&StoredQueue<'_>>,
-        effects: &mut Effects,
-    ) -> Arc<Node> {
-        let id = stored.map_or_else(|| self.ids.add(1), |stored| stored.id);
-        let outbox = self.new_queue(id, Role::Outbox(name.clone(), stream), effects.now);
-        let mut state = outbox.lock();
-        state.open_outbox(stored, self.epoch, effects);
-        self.unlock(&[&outbox], [state], effects);
+    ) -> Arc<Self> {
+        let ids = &change.router.ids;
+        let id = stored.map_or_else(|| ids.next(), |stored| stored.id);
+        let outbox = change.new_queue(id, Role::Outbox(name.clone(), stream));
+        change.update(&outbox, |state, effects| state.open_outbox(stored, ids.epoch(), effects));
         let presence = Mutex::new(LinkState {
             link: None,
-            since: effects.now,
+            since: change.effects.now,
             contact: None,
             is_forgotten: false,
         });
         let (inbox, sent, received) =
-            (Inbox::new(self.ids.add(1)).into(), Counter::default(), Counter::default());
-        Arc::new(Node { name, outbox, stream, inbox, presence, sent, received })
+            (Inbox::new(ids.next()).into(), Counter::default(), Counter::default());
+        Arc::new(Self { name, outbox, stream, inbox, presence, sent, received })
+    }
+}
+
+impl Mesh {
+    /// The node of that name, which from now on is known.
+    pub(super) fn node(&self, change: &mut Change<'_>, name: &NodeName) -> Arc<Node> {
+        let mut nodes = self.nodes.write();
+        let node = nodes.entry(name.clone()).or_insert_with(|| {
+            self.changes.send_replace(());
+            Node::new(change, name.clone(), rand::random(), None)
+        });
+        Arc::clone(node)
     }
 
     /// Notes this node's name in its journal. Other nodes tell repeats by their sender's name, so
     /// under a new one, what was on its way could arrive twice.
-    pub(crate) fn sign_journal(
+    pub(super) fn sign_journal(
         &self,
+        change: &mut Change<'_>,
         journal: &Writer,
-        effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let Some(ours) = self.node_name() else { return Ok(()) };
+        let ours = &self.membership.name;
         let (mut signed, mut waiting) = (None, 0);
         for stored in journal.queues() {
             match stored.definition() {
@@ -126,7 +125,7 @@ impl Router {
             }
         }
         let id = match signed {
-            None => self.ids.add(1),
+            None => change.router.ids.next(),
             Some((_, name)) if name == ours.as_str() => return Ok(()),
             Some((_, name)) if waiting > 0 => {
                 return Err(Condition::Locked.because(format!(
@@ -139,26 +138,22 @@ impl Router {
                 id
             }
         };
-        self.record(QueueOp::Define(id, Definition::Node(ours.to_string()).into()), effects);
+        record(
+            change.router,
+            QueueOp::Define(id, Definition::Node(ours.to_string()).into()),
+            change.effects,
+        );
         Ok(())
     }
 
     /// Takes back one of the network's accounts. A node's outbox comes before its others.
-    pub(crate) fn restore_abroad(&self, stored: &StoredQueue<'_>, effects: &mut Effects) {
-        let Some(network) = &self.network else {
-            if let (Definition::Outbox(node, _), messages @ 1..) =
-                (stored.definition(), stored.len())
-            {
-                warn!(node, messages, "messages for another node wait until this is one (--node)");
-            }
-            return;
-        };
-        let known = |name: &str| network.nodes.read().get(name).cloned();
+    pub(super) fn restore(&self, change: &mut Change<'_>, stored: &StoredQueue<'_>) {
+        let known = |name: &str| self.nodes.read().get(name).cloned();
         match stored.definition() {
             Definition::Outbox(name, stream) => {
                 if let Ok(name) = name.parse::<NodeName>() {
-                    let node = self.new_node(name.clone(), *stream, Some(stored), effects);
-                    network.nodes.write().insert(name, node);
+                    let node = Node::new(change, name.clone(), *stream, Some(stored));
+                    self.nodes.write().insert(name, node);
                 }
             }
             Definition::Inbox(name, stream) => {
@@ -168,67 +163,72 @@ impl Router {
             }
             Definition::Interest(name, interest) => {
                 if let Some(node) = known(name) {
-                    network.interests.write().insert(self, &node, interest.clone(), stored.id);
+                    self.interests.write().insert(
+                        change.router,
+                        &node,
+                        interest.clone(),
+                        stored.id,
+                    );
                 }
             }
             _ => {}
         }
     }
 
-    /// Makes the nodes known that the settings name.
-    pub(crate) fn expect_nodes(&self, now: Now) {
-        let (Some(network), effects) = (&self.network, &mut Effects::new(now)) else { return };
-        for name in network.membership.expected.iter().filter(|it| Some(*it) != self.node_name()) {
-            self.node(network, name, effects);
+    pub(super) fn expect_nodes(&self, change: &mut Change<'_>) {
+        for name in self.membership.expected.iter().filter(|name| **name != self.membership.name) {
+            self.node(change, name);
         }
     }
 
-    /// Stops keeping messages for the non-durable subscribers of nodes that have long been away.
-    pub fn expire_absent_nodes(&self, now: Now) {
-        let (Some(network), effects) = (&self.network, &mut Effects::new(now)) else { return };
-        for node in network.all() {
-            let mut interests = network.interests.write();
+    pub(super) fn expire_absent_nodes(&self, change: &mut Change<'_>) {
+        let now = change.effects.now;
+        for node in self.all() {
+            let mut interests = self.interests.write();
             let presence = node.presence.lock();
             if presence.link.is_none() && now.monotonic.since(presence.since.monotonic) >= GRACE {
-                interests.retain(self, &node, effects, |interest| interest.durable);
+                interests.retain(change.router, &node, change.effects, |interest| interest.durable);
             }
         }
-        self.run_deferred(effects);
     }
 
-    /// Forgets a node that will not come back. What waited for it is dead-lettered, and counted.
-    pub(crate) fn forget_node(&self, name: &str, effects: &mut Effects) -> Result<usize, Refusal> {
-        let unknown = || Condition::NotFound.because(format!("no node named {name:?} is known"));
-        let network = self.network.as_ref().ok_or_else(unknown)?;
-        let node = network.nodes.read().get(name).cloned().ok_or_else(unknown)?;
+    pub(super) fn forget_node(
+        &self,
+        change: &mut Change<'_>,
+        name: &str,
+    ) -> Result<usize, Refusal> {
+        let router = change.router;
+        let node = self.nodes.read().get(name).cloned().ok_or_else(|| unknown_node(name))?;
         // Not under the locks below, which a link that is ending takes with its inbox held.
         let mut inbox = node.inbox.lock().stash();
-        let (mut interests, mut nodes) = (network.interests.write(), network.nodes.write());
-        nodes.get(name).filter(|known| Arc::ptr_eq(known, &node)).ok_or_else(unknown)?;
+        let (mut interests, mut nodes) = (self.interests.write(), self.nodes.write());
+        nodes
+            .get(name)
+            .filter(|known| Arc::ptr_eq(known, &node))
+            .ok_or_else(|| unknown_node(name))?;
         let mut presence = node.presence.lock();
         if presence.link.is_some() {
             return Err(Condition::Locked.because(format!("the node {name:?} is linked")));
         }
         presence.is_forgotten = true;
         nodes.remove(name);
-        interests.retain(self, &node, effects, |_| false);
-        inbox.delete(effects);
-        let (mut state, reason) = (node.outbox.lock(), format!("the node {name:?} was forgotten"));
-        let (messages, _) = state.outbox_extent();
-        state.empty_outbox(&reason, effects);
-        self.close(&mut state, Condition::Gone.because(reason), effects);
-        self.unlock(&[&node.outbox], [state], effects);
-        drop((presence, nodes, interests));
-        self.run_deferred(effects);
-        network.changes.send_replace(());
+        interests.retain(router, &node, change.effects, |_| false);
+        inbox.delete(change.effects);
+        let reason = format!("the node {name:?} was forgotten");
+        let messages = change.update(&node.outbox, |state, effects| {
+            let (messages, _) = state.outbox_extent();
+            state.empty_outbox(&reason, effects);
+            state.close(Condition::Gone.because(reason), effects);
+            router.route_generation.add(1);
+            messages
+        });
+        self.changes.send_replace(());
         Ok(messages)
     }
 
-    /// The other nodes, by name.
-    pub fn nodes(&self) -> Vec<NodeReport> {
-        let Some(network) = &self.network else { return Vec::new() };
+    pub(super) fn reports(&self) -> Vec<NodeReport> {
         let report = |node: Arc<Node>| {
-            let subscriptions = network.interests.read().count(&node);
+            let subscriptions = self.interests.read().count(&node);
             let (presence, outbox) = (node.presence.lock(), node.outbox.lock());
             NodeReport {
                 name: node.name.clone(),
@@ -241,16 +241,9 @@ impl Router {
                 subscriptions,
             }
         };
-        network.all().into_iter().map(report).collect()
+        self.all().into_iter().map(report).collect()
     }
 
-    /// Marked whenever a node or a link comes or goes.
-    pub fn watch_nodes(&self) -> Option<watch::Receiver<()>> {
-        self.network.as_ref().map(|network| network.changes.subscribe())
-    }
-}
-
-impl Network {
     pub(super) fn all(&self) -> Vec<Arc<Node>> {
         self.nodes.read().values().cloned().collect()
     }

@@ -1,11 +1,11 @@
 //! What a link sends: the node's outbox, which it fills from the queues that the node wants.
 
+use super::names::check_relayed;
+use crate::change::Change;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ferrymq_jms::{
-    Condition, ConsumerId, Destination, DetachReason, Flow, Kind, Outcome, Refusal, Subscribe,
-};
+use ferrymq_jms::{ConsumerId, Destination, DetachReason, Flow, Kind, Outcome, Refusal, Subscribe};
 use foldhash::HashMap;
 use tracing::warn;
 
@@ -58,20 +58,19 @@ struct Proxy {
 impl Forwarder {
     /// Becomes the consumer of the node's outbox, in place of any other.
     pub(super) fn start(
-        router: &Router,
         node: &Arc<Node>,
         mailbox: &Arc<Mailbox>,
         (consumer, predecessor): (ConsumerId, Option<ConsumerId>),
         message_size: u64,
-        effects: &mut Effects,
+        change: &mut Change<'_>,
     ) -> Result<Self, Refusal> {
         let request = Subscribe::new(Destination::new(Kind::Queue, "").into(), WINDOW);
-        let mut state = node.outbox.lock();
-        predecessor
-            .into_iter()
-            .for_each(|id| state.detach(id, DetachReason::Clean, false, effects));
-        let attached = state.attach(Consumer::new(consumer, Arc::clone(mailbox), request));
-        router.unlock(&[&node.outbox], [state], effects);
+        let attached = change.update(&node.outbox, |state, effects| {
+            predecessor
+                .into_iter()
+                .for_each(|id| state.detach(id, DetachReason::Clean, false, effects));
+            state.attach(Consumer::new(consumer, Arc::clone(mailbox), request))
+        });
         let (proxies, by_want, ready, tallies) = Default::default();
         attached.map(|()| Self {
             node: Arc::clone(node),
@@ -96,7 +95,7 @@ impl Forwarder {
     ) {
         self.unwant(router, want, effects);
         let name = Destination::new(Kind::Queue, queue);
-        let selector = router.check_relayed(&name);
+        let selector = check_relayed(router, &name);
         let selector =
             selector.and_then(|()| selector_of(selector_key.as_ref(), &router.settings.limits));
         match selector {
@@ -198,13 +197,14 @@ impl Forwarder {
         (limit, sent): (u64, u64),
         effects: &mut Effects,
     ) {
-        let id = ConsumerId(router.ids.add(1));
-        let home = router.network.as_ref().map_or(NodeIdPrefix(0), |network| network.home());
+        let id = ConsumerId(router.ids.next());
+        let home = router.network.mesh().map_or(NodeIdPrefix(0), |network| network.home());
         let proxy = Consumer::new(id, Arc::clone(&self.mailbox), request.clone()).into_proxy(home);
-        let (queue, attached) =
-            router
-                .with_queue(request.address.destination(), effects, |state, _| state.attach(proxy));
-        router.run_deferred(effects);
+        let (queue, attached) = router.queues.update_or_create(
+            &mut router.change(effects),
+            request.address.destination(),
+            |state, _| state.attach(proxy),
+        );
         if attached.is_ok() {
             self.by_want.insert(want, id);
             self.proxies.insert(id, Proxy { want, request, queue, limit, sent });
@@ -213,16 +213,14 @@ impl Forwarder {
 
     fn hand_over(&mut self, router: &Router, id: ConsumerId, effects: &mut Effects) {
         let Some(proxy) = self.proxies.get_mut(&id) else { return };
-        let mut queues = [&proxy.queue, &self.node.outbox];
-        queues.sort_by_key(|queue| queue.id);
-        let mut states = queues.map(|queue| queue.lock());
-        let [first, second] = &mut states;
-        let (from, to) =
-            if queues[0].id == proxy.queue.id { (first, second) } else { (second, first) };
-        let moved = if to.is_closed() { 0 } else { from.hand_over(id, to, effects) };
-        let (_, end) = to.outbox_extent();
-        router.unlock(&queues, states, effects);
-        router.run_deferred(effects);
+        let (moved, end) = router.change(effects).update_pair(
+            &proxy.queue,
+            &self.node.outbox,
+            |from, to, effects| {
+                let moved = if to.is_closed() { 0 } else { from.hand_over(id, to, effects) };
+                (moved, to.outbox_extent().1)
+            },
+        );
         if moved > 0 {
             proxy.sent += moved;
             self.tallies.push_back((end, PeerFrame::Sent(proxy.want, proxy.sent)));
@@ -230,7 +228,7 @@ impl Forwarder {
     }
 
     fn send(&mut self, router: &Router, speaker: &mut Speaker, effects: &mut Effects) {
-        let (durable, mut too_large) = (router.durable(Log::Journal), Vec::new());
+        let (durable, mut too_large) = (router.disk.durable(Log::Journal), Vec::new());
         self.held_back = router.update(&self.node.outbox, effects, |state, _| {
             state.take_outbound(self.consumer, durable, |seq, attempts, message| {
                 self.sent_to = seq + 1;
@@ -247,19 +245,5 @@ impl Forwarder {
         while let Some((_, tally)) = self.tallies.pop_front_if(|(end, _)| *end <= self.sent_to) {
             speaker.say(&tally);
         }
-    }
-}
-
-impl Router {
-    /// Refuses a name from another node that no client here could have given.
-    pub(super) fn check_relayed(&self, name: &Destination) -> Result<(), Refusal> {
-        self.check_destination_name(name.name())?;
-        let is_odd = name.name().is_empty() || name.name().contains(char::is_control);
-        if is_odd || name.is_pattern() || self.other_node(name).is_some() {
-            return Err(
-                Condition::Invalid.because(format!("{:?} is not on this node", name.name()))
-            );
-        }
-        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! Three routers, whose links carry, lose and garble bundles as a seed decides.
 
+use ferrymq_jms::PeerChannel;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,6 +56,7 @@ impl Wire {
         Self([0, 1].map(|end| {
             let mut client = ClientSession::new(
                 Arc::clone(&routers[(index + end) % 3]),
+                crate::Principal::Broker,
                 Now::simulated(Timestamp::MIN),
             );
             client.link_to_node(None, (end == 0).then(DialledNodeName::default)).unwrap();
@@ -66,7 +68,7 @@ impl Wire {
     fn turn(&mut self, end: usize, now: Now, tamper: impl FnOnce(Bytes) -> Bytes) -> bool {
         let ((client, incoming), mut events) = (&mut self.0[end], Vec::new());
         client.begin_turn(now, 0);
-        let heard = incoming.pop_front().map_or(Ok(()), |it| client.hear_node(&tamper(it)));
+        let heard = incoming.pop_front().map_or(Ok(()), |it| client.receive(&tamper(it)));
         client.flush();
         client.collect(usize::MAX, &mut events);
         for event in events {
@@ -106,7 +108,8 @@ impl World {
         let frame = format!("SEND\npriority:{priority}\n\n{}\0", self.sent);
         let incoming =
             ferrymq_stomp::read_send(frame.into(), &Limits::default(), self.now.wall).unwrap();
-        let mut producer = ClientSession::new(Arc::clone(&self.routers[node]), self.now);
+        let mut producer =
+            ClientSession::new(Arc::clone(&self.routers[node]), crate::Principal::Broker, self.now);
         let to = producer.resolve(to, None).unwrap();
         producer.send(&to, incoming, None);
         producer.flush();
@@ -119,7 +122,11 @@ impl World {
             old.close(DetachReason::Clean, false);
         }
         self.consumers[node] = (prefetch > 0).then(|| {
-            let mut client = ClientSession::new(Arc::clone(&self.routers[node]), self.now);
+            let mut client = ClientSession::new(
+                Arc::clone(&self.routers[node]),
+                crate::Principal::Broker,
+                self.now,
+            );
             let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
             let request = Subscribe::new(client.resolve("q", None).unwrap(), flow);
             let id = client.subscribe(request).unwrap();

@@ -8,7 +8,7 @@ use tokio::task::block_in_place;
 use tracing::warn;
 
 use super::{RETRY, Spools};
-use crate::Pressure;
+use crate::memory::Pressure;
 use ferrymq_system::Spill;
 
 /// How long a peer may take over a large message while others want its memory.

@@ -11,7 +11,9 @@ use tokio::time::Instant;
 
 use super::part::Part;
 use super::{Admission, RETRY};
-use crate::{Memory, MemoryPermit, Pressure, ResourceAlarm, Router};
+use crate::Router;
+use crate::memory::{Memory, MemoryPermit, Pressure};
+use crate::resources::ResourceAlarm;
 use ferrymq_system::clock;
 
 /// How much a connection keeps in buffers while memory is plentiful, and otherwise.
@@ -75,11 +77,11 @@ impl Spools {
     }
 
     pub(super) fn lacks_disk(&self) -> bool {
-        self.has_disk() && !self.router.has_disk_room()
+        self.has_disk() && !self.router.resources.has_disk_room()
     }
 
     pub(super) fn has_disk_to_spare(&self, size: usize) -> bool {
-        self.router.has_disk_to_spare(size as u64)
+        self.router.resources.has_disk_to_spare(size as u64)
     }
 
     pub(super) fn memory(&self) -> &Arc<Memory> {
@@ -202,11 +204,11 @@ impl Spools {
     pub(super) fn give_up(&self, part: &mut Part, waited: Duration) -> bool {
         let shortage = if self.lacks_disk() { ResourceAlarm::Disk } else { ResourceAlarm::Memory };
         if waited >= self.send_wait {
-            let (wait, cause) = (self.send_wait, self.router.describe(shortage));
+            let (wait, cause) = (self.send_wait, self.router.resources.describe(shortage));
             let reason = format!("a large message waited {wait:?} for room: {cause}");
             part.refuse(self.memory(), reason);
         } else if waited >= PROMPT {
-            self.router.report(shortage, clock::Now::read());
+            self.router.resources.log_alarm(shortage, clock::Now::read());
         }
         waited >= self.send_wait
     }

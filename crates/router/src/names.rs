@@ -1,0 +1,73 @@
+//! Turns the text of an address into destinations, and checks the length of names.
+
+use ferrymq_jms::{Address, Condition, Destination, Kind, Limits, Refusal, Target};
+use uuid::Uuid;
+
+use crate::Router;
+
+/// A composite address may be as long as this many names.
+const NAMES_PER_ADDRESS: usize = 16;
+
+/// Parses an address. `hint` is the kind of destination that the client said a bare name means.
+pub(crate) fn resolve(router: &Router, text: &str, hint: Option<Kind>) -> Result<Address, Refusal> {
+    let limits = &router.settings.limits;
+    check_length("an address", text, limits.name_size.saturating_mul(NAMES_PER_ADDRESS))?;
+    let is_temporary_name =
+        |name: &str| Uuid::try_parse(router.network.strip_node_suffix(name)).is_ok();
+    let address = Address::parse(text, |name| match hint {
+        // Qpid JMS gives a reply-to the kind of its consumer when the sender did not name a kind.
+        Some(kind) if kind.is_temporary() && is_temporary_name(name) => kind,
+        Some(Kind::Queue) => Kind::Queue,
+        Some(Kind::Topic | Kind::TemporaryTopic) => Kind::Topic,
+        _ if router.policies.declares_topic(name) => Kind::Topic,
+        _ => Kind::Queue,
+    })?;
+    for Target { destination, subscription } in address.targets() {
+        check_destination_name(limits, destination.name())?;
+        check_name(limits, "a subscription's name", subscription.as_deref().unwrap_or(""))?;
+    }
+    Ok(router.network.localize_address(address))
+}
+
+/// Implements [`ferrymq_jms::Broker::prefer_existing_queues`].
+pub(crate) fn prefer_existing_queues(router: &Router, topics: &Address) -> Option<Address> {
+    let is_topic =
+        |target: &Target| target.destination.kind() == Kind::Topic && target.subscription.is_none();
+    let topics = Some(topics.targets()).filter(|targets| targets.iter().all(is_topic))?;
+    let queue_for = |topic: &Destination| {
+        let queue = Destination::new(Kind::Queue, topic.name());
+        (router.queues.contains(&queue) && !router.policies.declares_topic(topic.name()))
+            .then_some(queue)
+    };
+    topics.iter().find_map(|topic| queue_for(&topic.destination))?;
+    let destinations = topics.iter().flat_map(|Target { destination: topic, .. }| {
+        let queue = queue_for(topic);
+        let has_subscribers = || {
+            let mut subscriptions = router.subscriptions.matching(topic);
+            router.network.add_remote_subscribers(topic, &mut subscriptions);
+            !subscriptions.is_empty()
+        };
+        let topic = (queue.is_none() || has_subscribers()).then(|| topic.clone());
+        queue.into_iter().chain(topic)
+    });
+    Address::composite(destinations).ok()
+}
+
+/// Checks the length of a destination's name. The prefix of a dead-letter queue does not count.
+pub(crate) fn check_destination_name(limits: &Limits, name: &str) -> Result<(), Refusal> {
+    let name = name.strip_prefix(Destination::DEAD_LETTERS).unwrap_or(name);
+    check_name(limits, "a destination's name", name)
+}
+
+/// Checks the length of any other name. `what` describes it in the error.
+pub(crate) fn check_name(limits: &Limits, what: &str, name: &str) -> Result<(), Refusal> {
+    check_length(what, name, limits.name_size)
+}
+
+fn check_length(what: &str, text: &str, limit: usize) -> Result<(), Refusal> {
+    if text.len() > limit {
+        let reason = format!("{what} is longer than the limit of {limit} bytes");
+        return Err(Condition::LimitExceeded.because(reason));
+    }
+    Ok(())
+}

@@ -1,0 +1,332 @@
+//! Publishes a batch of messages to all their queues, locking each queue once and staging one
+//! journal batch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrymq_jms::{Condition, ConsumerId, Refusal, RequestId, SelectorInput, TransactionId};
+use ferrymq_store::{KeyHash, QueueId, QueueOp, Seq};
+use parking_lot::MutexGuard;
+
+use crate::Router;
+use crate::change::Change;
+use crate::disk::Log;
+use crate::duplicates::{DuplicateIds, DuplicateWindow, scoped_id};
+use crate::effects::Effects;
+use crate::memory::Memory;
+use crate::queue::{NewEntry, Queue, State};
+use crate::routing::Route;
+use crate::subscriptions::Publisher;
+
+/// One batch creates at most this many queue entries, so a wide fan-out holds its locks briefly.
+pub(crate) const MAX_BATCH_ENTRIES: usize = 16 << 10;
+
+/// A message with its route. Adjacent messages with the same request id are accepted or refused
+/// together.
+pub(crate) struct RoutedMessage {
+    pub(crate) request_id: RequestId,
+    pub(crate) entry: NewEntry,
+    pub(crate) route: Arc<Route>,
+}
+
+/// What kind of batch is published, which decides what a refusal means for the rest of it.
+#[derive(Clone, Copy)]
+pub(crate) enum PublishMode<'a> {
+    /// A refusal affects only its own request.
+    Independent,
+    /// The messages after a refusal are dropped.
+    UntilRefused,
+    /// The whole batch has one request id, and commits a transaction.
+    Commit(&'a TransactionCommit<'a>),
+    /// Another broker has already confirmed the batch, so a full queue refuses nothing. The mark
+    /// that records the batch as received, if there is one, goes into the same journal batch.
+    Relayed(Option<(QueueId, Seq)>),
+}
+
+/// The transaction that a batch commits, and the consumers that have settled deliveries in it.
+pub(crate) struct TransactionCommit<'a> {
+    pub(crate) transaction: TransactionId,
+    pub(crate) consumers: &'a [(ConsumerId, Arc<Queue>)],
+}
+
+type Refusals = Vec<(RequestId, Refusal)>;
+
+/// What a batch will lock and where each message goes. It is computed with no lock held.
+#[derive(Default)]
+struct Plan<'a> {
+    /// The queues to lock, in order of id.
+    queues: Vec<&'a Arc<Queue>>,
+    /// The duplicate windows to lock, in order of id.
+    windows: Vec<Arc<DuplicateWindow>>,
+    steps: Vec<Step<'a>>,
+    /// Indices into `queues`, for all steps.
+    targets: Vec<usize>,
+}
+
+/// The part of a [`Plan`] for one message.
+struct Step<'a> {
+    message: &'a RoutedMessage,
+    /// The message's range of [`Plan::targets`].
+    targets: Range<usize>,
+    /// An index into [`Plan::windows`], and the message's duplicate id.
+    duplicate_id: Option<(usize, KeyHash)>,
+}
+
+/// A plan whose queues and duplicate windows are locked.
+struct LockedPlan<'a, 'w, 'q> {
+    plan: &'a Plan<'a>,
+    windows: &'a mut [MutexGuard<'w, DuplicateIds>],
+    states: &'a mut [MutexGuard<'q, State>],
+}
+
+/// Returns whether a batch of this size may take another message. The memory budget is checked
+/// between batches, so one batch must be a small part of it.
+#[inline]
+pub(crate) fn batch_has_room(memory: &Memory, entries: usize, bytes: usize) -> bool {
+    entries < MAX_BATCH_ENTRIES && bytes < memory.limit() / 64
+}
+
+/// Puts `messages` in their queues and empties the list. Returns, in order, the requests that were
+/// refused because a queue is full or can no longer be reached.
+pub(crate) fn publish(
+    change: &mut Change<'_>,
+    messages: &mut Vec<RoutedMessage>,
+    from: &[Publisher],
+    mode: PublishMode<'_>,
+) -> Refusals {
+    let mut unroutable = Vec::new();
+    let mut refused = loop {
+        while let Err((request_id, refusal)) = renew_routes(change, messages) {
+            unroutable.push((request_id, refusal));
+            match mode {
+                PublishMode::Independent | PublishMode::Relayed(_) => {
+                    messages.retain(|message| message.request_id != request_id);
+                }
+                PublishMode::UntilRefused => {
+                    messages.retain(|message| message.request_id < request_id)
+                }
+                PublishMode::Commit(_) => {
+                    messages.clear();
+                    return unroutable;
+                }
+            }
+        }
+        if let Some(refused) = Plan::new(change.router, messages, from, mode).execute(change, mode)
+        {
+            break refused;
+        }
+    };
+    messages.clear();
+    refused.append(&mut unroutable);
+    refused.sort_by_key(|(request_id, _)| *request_id);
+    refused
+}
+
+/// Replaces outdated routes. A message whose temporary destination has been deleted is dropped. Any
+/// other routing error is returned, with the request id of the first message that has one.
+fn renew_routes(
+    change: &mut Change<'_>,
+    messages: &mut Vec<RoutedMessage>,
+) -> Result<(), (RequestId, Refusal)> {
+    let generation = change.router.route_generation.get();
+    let (mut renewed, mut result) = (None::<Arc<Route>>, Ok(()));
+    messages.retain_mut(|message| {
+        // A published message that waits on disk goes to those who subscribed when it was sent.
+        let is_fixed = message.entry.message().is_none() && message.route.fans_out();
+        if message.route.generation >= generation || is_fixed || result.is_err() {
+            return true;
+        }
+        let known = renewed.take().filter(|route| route.target == message.route.target);
+        match known.map_or_else(|| Route::find(change, &message.route.target).map(Arc::new), Ok) {
+            Ok(route) => message.route = Arc::clone(renewed.insert(route)),
+            Err(gone) if gone.condition == Condition::Gone => {
+                change.router.counts.count_drop(&gone);
+                return false;
+            }
+            Err(refusal) => result = Err((message.request_id, refusal)),
+        }
+        true
+    });
+    result
+}
+
+impl<'a> PublishMode<'a> {
+    fn commit(self) -> Option<&'a TransactionCommit<'a>> {
+        if let Self::Commit(commit) = self { Some(commit) } else { None }
+    }
+}
+
+impl<'a> Plan<'a> {
+    fn new(
+        router: &Router,
+        messages: &'a [RoutedMessage],
+        from: &[Publisher],
+        mode: PublishMode<'a>,
+    ) -> Self {
+        let runs = || messages.chunk_by(|a, b| Arc::ptr_eq(&a.route, &b.route));
+        let consumed_from =
+            mode.commit().into_iter().flat_map(|commit| commit.consumers).map(|(_, queue)| queue);
+        let mut plan = Self { steps: Vec::with_capacity(messages.len()), ..Self::default() };
+        plan.queues = runs().flat_map(|run| &run[0].route.queues).chain(consumed_from).collect();
+        plan.queues.sort_by_key(|queue| queue.id);
+        plan.queues.dedup_by_key(|queue| queue.id);
+
+        let mut indices = Vec::new();
+        for run in runs() {
+            indices.clear();
+            indices.extend(run[0].route.queues.iter().map(|queue| plan.index_of(queue)));
+            run.iter().for_each(|message| plan.add_step(message, &indices, from));
+        }
+        if messages.iter().any(|message| message.entry.duplicate_id.is_some()) {
+            plan.add_duplicate_ids(router);
+        }
+        plan
+    }
+
+    /// Carries the plan out. Returns `None`, having changed nothing, if a queue was deleted after the
+    /// plan was made.
+    fn execute(&self, change: &mut Change<'_>, mode: PublishMode<'_>) -> Option<Refusals> {
+        let router = change.router;
+        let mut windows: Vec<_> = self.windows.iter().map(|window| window.ids.lock()).collect();
+        let refused = change.update_all(&self.queues, |states, effects| {
+            let mut locked = LockedPlan { plan: self, windows: &mut windows, states };
+            (!locked.has_closed_target()).then(|| match mode {
+                PublishMode::Relayed(mark) => locked.push_relayed(mark, effects),
+                _ => locked.push_all(router, mode, effects),
+            })
+        })?;
+        windows.iter_mut().for_each(|window| window.order_confirmations(change.effects));
+        Some(refused)
+    }
+
+    fn index_of(&self, queue: &Queue) -> usize {
+        self.queues.partition_point(|other| other.id < queue.id)
+    }
+
+    /// Adds a message whose route has the queues at `indices`, and evaluates their selectors.
+    fn add_step(&mut self, message: &'a RoutedMessage, indices: &[usize], from: &[Publisher]) {
+        let (start, route) = (self.targets.len(), &message.route);
+        match message.entry.message() {
+            Some(message) if route.unfiltered < indices.len() => {
+                let input = SelectorInput::new(message, 0);
+                let admits = |index: &&usize| route.admits(self.queues[**index], &input, from);
+                self.targets.extend(indices.iter().filter(admits));
+            }
+            _ => self.targets.extend_from_slice(indices),
+        }
+        self.steps.push(Step { message, targets: start..self.targets.len(), duplicate_id: None });
+    }
+
+    fn add_duplicate_ids(&mut self, router: &Router) {
+        let mut found = Vec::new();
+        for step in &mut self.steps {
+            if let Some(id) = &step.message.entry.duplicate_id {
+                let target = &step.message.route.target;
+                let window = router.duplicates.window(router, &target.destination);
+                found.push((self.windows.push_mut(window).id, scoped_id(**id, target), step));
+            }
+        }
+        self.windows.sort_by_key(|window| window.id);
+        self.windows.dedup_by_key(|window| window.id);
+        for (window_id, id, step) in found {
+            let index = self.windows.partition_point(|window| window.id < window_id);
+            step.duplicate_id = Some((index, id));
+        }
+    }
+
+    fn targets_of(&self, step: &Step<'_>) -> &[usize] {
+        &self.targets[step.targets.clone()]
+    }
+}
+
+impl LockedPlan<'_, '_, '_> {
+    fn has_closed_target(&self) -> bool {
+        self.states.iter().any(|state| state.is_closed())
+            && (self.plan.steps.iter().filter(|step| !step.message.route.fans_out()))
+                .any(|step| self.states[self.plan.targets_of(step)[0]].is_closed())
+    }
+
+    fn push_all(
+        &mut self,
+        router: &Router,
+        mode: PublishMode<'_>,
+        effects: &mut Effects,
+    ) -> Refusals {
+        let plan = self.plan;
+        let is_bounded = self.states.iter().any(|state| state.is_bounded());
+        let mut refused = Vec::new();
+        for request in plan.steps.chunk_by(|a, b| a.message.request_id == b.message.request_id) {
+            if is_bounded && let Err(full) = self.check_room(request) {
+                refused.push((request[0].message.request_id, full));
+                match mode {
+                    PublishMode::Independent | PublishMode::Relayed(_) => continue,
+                    PublishMode::UntilRefused | PublishMode::Commit(_) => break,
+                }
+            }
+            for step in request {
+                if self.is_new(step, effects) {
+                    // No consumer may see a message that a broker taking over would not have.
+                    let is_shared = router.lease().is_some() && step.message.entry.persistent;
+                    self.push(step, mode.commit().is_some() || is_shared, effects);
+                } else {
+                    router.counts.duplicates.add(1);
+                }
+            }
+        }
+        if let Some(commit) = mode.commit().filter(|_| refused.is_empty()) {
+            for (consumer, queue) in commit.consumers {
+                self.states[plan.index_of(queue)].commit(*consumer, commit.transaction, effects);
+            }
+        }
+        refused
+    }
+
+    fn push_relayed(&mut self, mark: Option<(QueueId, Seq)>, effects: &mut Effects) -> Refusals {
+        for step in &self.plan.steps {
+            for &index in self.plan.targets_of(step) {
+                self.states[index].push_relayed(&step.message.entry, effects);
+            }
+        }
+        if let Some((id, next)) = mark {
+            effects.note(Log::Journal, QueueOp::Mark(id, next));
+        }
+        Vec::new()
+    }
+
+    /// Checks that every queue has room for its share of one request. Duplicates do not count.
+    fn check_room(&self, request: &[Step<'_>]) -> Result<(), Refusal> {
+        let is_known = |(window, id): &(usize, KeyHash)| self.windows[*window].contains(id);
+        let mut additions: Vec<(usize, (usize, usize))> = Vec::new();
+        for step in request.iter().filter(|step| !step.duplicate_id.as_ref().is_some_and(is_known))
+        {
+            let amount = step.message.entry.amount();
+            additions.extend(self.plan.targets_of(step).iter().map(|index| (*index, amount)));
+        }
+        additions.sort_unstable();
+        additions.chunk_by(|a, b| a.0 == b.0).try_for_each(|same_queue| {
+            let (index, _) = same_queue[0];
+            let (count, bytes) = (same_queue.iter())
+                .fold((0, 0), |total, (_, (count, bytes))| (total.0 + count, total.1 + bytes));
+            self.states[index].check_room(self.plan.queues[index], count, bytes)
+        })
+    }
+
+    /// Returns whether a message is not a duplicate, and remembers its duplicate id.
+    fn is_new(&mut self, step: &Step<'_>, effects: &mut Effects) -> bool {
+        let persistent = step.message.entry.persistent;
+        step.duplicate_id
+            .is_none_or(|(window, id)| self.windows[window].insert(id, persistent, effects))
+    }
+
+    fn push(&mut self, step: &Step<'_>, waits_for_journal: bool, effects: &mut Effects) {
+        for &index in self.plan.targets_of(step) {
+            let state = &mut self.states[index];
+            if waits_for_journal {
+                state.hold_back_until_durable();
+            }
+            if !state.is_closed() {
+                state.push(&step.message.entry, effects);
+            }
+        }
+    }
+}

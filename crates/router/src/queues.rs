@@ -1,0 +1,148 @@
+//! The registry of named queues and of temporary destinations.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use ferrymq_jms::{Condition, Destination, Kind, Refusal};
+use tracing::debug;
+use uuid::Uuid;
+
+use crate::change::Change;
+use crate::effects::Effects;
+use crate::queue::{Queue, Role, State};
+
+/// Finds, creates and deletes queues by name.
+///
+/// A queue is closed while its entry is locked, and the route generation increases at the same
+/// time. A sender that finds its queue closed therefore looks the name up again.
+#[derive(Default)]
+pub(crate) struct QueueRegistry {
+    queues: DashMap<Destination, Arc<Queue>>,
+    /// The temporary queues and topics, each with the id of the connection that owns it.
+    temporary_owners: DashMap<Destination, u64>,
+}
+
+impl QueueRegistry {
+    pub(crate) fn len(&self) -> usize {
+        self.queues.len()
+    }
+
+    pub(crate) fn contains(&self, name: &Destination) -> bool {
+        self.queues.contains_key(name)
+    }
+
+    pub(crate) fn get(&self, name: &Destination) -> Option<Arc<Queue>> {
+        self.queues.get(name).map(|queue| Arc::clone(&queue))
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Queue>> {
+        self.queues.iter().map(|queue| Arc::clone(&queue)).collect()
+    }
+
+    /// Registers a queue that was restored from the journal.
+    pub(crate) fn insert(&self, name: Destination, queue: Arc<Queue>) {
+        self.queues.insert(name, queue);
+    }
+
+    pub(crate) fn get_or_create(&self, change: &mut Change<'_>, name: &Destination) -> Arc<Queue> {
+        self.get(name).unwrap_or_else(|| self.update_or_create(change, name, |_, _| ()).0)
+    }
+
+    /// Updates the queue with this name, which is created if necessary, and returns it.
+    pub(crate) fn update_or_create<R>(
+        &self,
+        change: &mut Change<'_>,
+        name: &Destination,
+        update: impl FnOnce(&mut State, &mut Effects) -> R,
+    ) -> (Arc<Queue>, R) {
+        // While the entry is locked, the queue cannot be removed for being idle.
+        let queue = (self.queues.entry(name.clone())).or_insert_with(|| {
+            change.new_queue(change.router.ids.next(), Role::Queue(name.clone()))
+        });
+        let result = change.update(&queue, update);
+        (Arc::clone(&queue), result)
+    }
+
+    /// Deletes the queue with this name if it has been idle for its policy's time-out.
+    pub(crate) fn remove_if_idle(&self, change: &mut Change<'_>, name: &Destination) {
+        self.remove_if(change, name, gone(name), |state, effects| {
+            let is_idle = state.is_idle(effects.now.monotonic);
+            if is_idle {
+                debug!(%name, "removed an idle queue");
+            }
+            is_idle
+        });
+    }
+
+    /// Deletes the queue with this name, if there is one, and the duplicate ids of the name. The
+    /// queue's consumers are cancelled with `reason`.
+    pub(crate) fn delete(&self, change: &mut Change<'_>, name: &Destination, reason: Refusal) {
+        change.router.duplicates.forget(change, name);
+        self.remove_if(change, name, reason, |_, _| true);
+    }
+
+    /// Creates a temporary queue or topic that belongs to the connection `owner`.
+    pub(crate) fn create_temporary(
+        &self,
+        change: &Change<'_>,
+        kind: Kind,
+        owner: u64,
+    ) -> Destination {
+        let router = change.router;
+        let kind = if kind.is_topic() { Kind::TemporaryTopic } else { Kind::TemporaryQueue };
+        // The node's name lets a reply find the destination from any other node.
+        let node = router.network.node_name().map(|node| format!("@{node}")).unwrap_or_default();
+        let name = Destination::new(kind, format!("{}{node}", Uuid::new_v4().simple()));
+        self.temporary_owners.insert(name.clone(), owner);
+        if kind == Kind::TemporaryTopic {
+            router.subscriptions.add_temporary_topic();
+        } else {
+            self.insert(
+                name.clone(),
+                change.new_queue(router.ids.next(), Role::Queue(name.clone())),
+            );
+        }
+        name
+    }
+
+    pub(crate) fn delete_temporary(&self, change: &mut Change<'_>, name: &Destination) {
+        self.temporary_owners.remove(name);
+        if name.kind().is_topic() {
+            change.router.subscriptions.delete_temporary_topic(change, name, &gone(name));
+        }
+        self.delete(change, name, gone(name));
+    }
+
+    pub(crate) fn temporary_queue(&self, name: &Destination) -> Result<Arc<Queue>, Refusal> {
+        self.get(name).ok_or_else(|| gone(name))
+    }
+
+    /// Returns the id of the connection that created a temporary destination.
+    pub(crate) fn temporary_owner(&self, name: &Destination) -> Result<u64, Refusal> {
+        self.temporary_owners.get(name).map(|owner| *owner).ok_or_else(|| gone(name))
+    }
+
+    fn remove_if(
+        &self,
+        change: &mut Change<'_>,
+        name: &Destination,
+        reason: Refusal,
+        should_remove: impl FnOnce(&State, &Effects) -> bool,
+    ) {
+        let route_generation = &change.router.route_generation;
+        self.queues.remove_if(name, |_, queue| {
+            change.update(queue, |state, effects| {
+                let is_removed = should_remove(state, effects);
+                if is_removed {
+                    state.close(reason, effects);
+                    route_generation.add(1);
+                }
+                is_removed
+            })
+        });
+    }
+}
+
+fn gone(name: &Destination) -> Refusal {
+    Condition::Gone.because(format!("{name} no longer exists"))
+}

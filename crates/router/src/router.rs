@@ -1,0 +1,233 @@
+//! The router: its parts, its settings, and the calls that the server makes on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrymq_jms::{Destination, Formats, Limits, Refusal};
+use ferrymq_store::{LeaderLease, Writer};
+use ferrymq_system::clock::Now;
+use tokio::sync::watch;
+
+use crate::change::Change;
+use crate::connections::{ClientIds, Connections};
+use crate::counters::{Counter, Ids, MessageCounts};
+use crate::disk::{Disk, Log};
+use crate::duplicates::DuplicateDetector;
+use crate::effects::Effects;
+use crate::manage::StatsCache;
+use crate::memory::Memory;
+use crate::network::{Network, NodeName, NodeReport, NodeSettings};
+use crate::policy::{Policies, PolicyRule, TopicPattern};
+use crate::queue::{Changes, Queue, State};
+use crate::queues::QueueRegistry;
+use crate::resources::{FreeSpaceCheck, Resources};
+use crate::subscriptions::SubscriptionRegistry;
+use crate::timers::Timers;
+use crate::transactions::TransactionManager;
+use crate::users_marker::UsersMarker;
+use crate::{dead_letters, restore};
+
+/// The settings that affect routing.
+pub struct Settings {
+    /// The formats that messages from other nodes may be in.
+    pub formats: Formats,
+    /// The limits on what one client may send or create.
+    pub limits: Limits,
+    /// The memory limit for messages, in bytes.
+    pub memory: usize,
+    /// Persistent sends wait while the disk has fewer free bytes than this.
+    pub disk_free: u64,
+    /// How many bytes a non-durable subscriber may fall behind before it is cancelled.
+    pub subscriber_lag: usize,
+    /// How long a send may wait for memory or disk space before it is refused.
+    pub send_wait: Duration,
+    /// The bare names that mean a topic.
+    pub topics: Vec<TopicPattern>,
+    /// The destination policies, in the order of the settings file.
+    pub rules: Vec<PolicyRule>,
+    /// The settings of this node, if the broker is part of a network.
+    pub membership: Option<NodeSettings>,
+}
+
+/// All destinations of a broker, with their messages.
+///
+/// The router only puts its parts together. Each part owns its data and keeps its fields private.
+pub struct Router {
+    pub(crate) settings: Settings,
+    pub(crate) policies: Policies,
+    pub(crate) ids: Ids,
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) resources: Resources,
+    pub(crate) disk: Disk,
+    pub(crate) queues: QueueRegistry,
+    pub(crate) subscriptions: SubscriptionRegistry,
+    /// Increases whenever a route may have changed, which invalidates every cached route.
+    pub(crate) route_generation: Counter,
+    pub(crate) duplicates: DuplicateDetector,
+    pub(crate) transactions: TransactionManager,
+    pub(crate) timers: Timers,
+    pub(crate) network: Network,
+    pub(crate) connections: Connections,
+    pub(crate) client_ids: ClientIds,
+    pub(crate) users_marker: UsersMarker,
+    pub(crate) counts: MessageCounts,
+    pub(crate) changes: Changes,
+    /// Operators' requests hold this lock across awaits. No client session takes it.
+    pub(crate) census: tokio::sync::Mutex<StatsCache>,
+    /// The leader lease, if another broker could take the journal over.
+    lease: Option<Arc<LeaderLease>>,
+}
+
+impl Router {
+    /// Creates a router that keeps everything in memory.
+    pub fn in_memory(settings: Settings, now: Now) -> Self {
+        let router = Self::new(settings, None, now.wall.millis().unsigned_abs(), 0);
+        router.network.add_expected_nodes(&mut router.change(&mut Effects::new(now)));
+        router
+    }
+
+    /// Creates a router with the contents of a recovered journal. The caller must then give that
+    /// writer to [`Self::run_log`]. `has_less_free_than` reports on the data directory's disk.
+    pub fn recovered(
+        settings: Settings,
+        journal: &Writer,
+        has_less_free_than: impl Fn(u64) -> bool + Send + Sync + 'static,
+        now: Now,
+    ) -> Result<Self, Refusal> {
+        let free_space: FreeSpaceCheck = Box::new(has_less_free_than);
+        let router = Self::new(settings, Some(free_space), journal.epoch(), journal.next_queue());
+        router.resources.check_disk(now.monotonic);
+        let effects = &mut Effects::new(now);
+        restore::restore(&mut router.change(effects), journal)?;
+        router.network.add_expected_nodes(&mut router.change(effects));
+        Ok(router)
+    }
+
+    /// Makes the router serve clients only while it holds this leader lease.
+    pub fn with_lease(self, lease: Option<Arc<LeaderLease>>) -> Self {
+        Self { lease, ..self }
+    }
+
+    /// Returns the leader lease, if the journal is shared. Nothing may be sent to a client unless
+    /// the lease holds.
+    pub fn lease(&self) -> Option<&LeaderLease> {
+        self.lease.as_deref()
+    }
+
+    /// Returns the memory budget for messages.
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// Describes the resource alarm that makes producers wait, if there is one.
+    pub fn resource_alarm(&self) -> Option<String> {
+        let alarm = self.resources.state(Now::read()).alarm_for(true, || false);
+        alarm.map(|alarm| self.resources.describe(alarm))
+    }
+
+    /// Writes and reads one log on the calling thread, until [`Self::close_logs`] or an error.
+    pub fn run_log(&self, log: Log, writer: Writer) -> Result<(), ferrymq_store::Error> {
+        self.disk
+            .run(log, writer, |request, messages| request.complete(self, messages, Now::read()))
+    }
+
+    /// Makes [`Self::run_log`] return once everything that is staged has been written.
+    pub fn close_logs(&self) {
+        self.disk.close();
+    }
+
+    /// Runs expiry, retries, delays and the removal of idle queues. It never returns.
+    pub async fn run_timers(&self) {
+        self.timers.run(self).await;
+    }
+
+    /// Returns whether the journal says that a broker with users has served it.
+    pub fn has_had_users(&self) -> bool {
+        self.users_marker.is_set()
+    }
+
+    /// Records whether the broker has users, and returns once that record is durable.
+    pub async fn record_users(&self, has_users: bool) {
+        self.users_marker.set(has_users, &self.ids, &self.disk).await;
+    }
+
+    /// Closes the connections of users whose login or permissions have been revoked.
+    pub fn close_revoked_connections(&self) {
+        self.connections.close_revoked();
+    }
+
+    /// Returns the name of a destination's dead-letter queue.
+    pub fn dead_letters_of(&self, destination: &Destination) -> Destination {
+        dead_letters::dlq_name(self, destination)
+    }
+
+    /// Returns the name of this node, if the broker is part of a network.
+    pub fn node_name(&self) -> Option<&NodeName> {
+        self.network.node_name()
+    }
+
+    /// Describes the other nodes of the network, in order of name.
+    pub fn nodes(&self) -> Vec<NodeReport> {
+        self.network.node_reports()
+    }
+
+    /// Returns a channel that is marked whenever a node or a link between nodes comes or goes.
+    pub fn watch_nodes(&self) -> Option<watch::Receiver<()>> {
+        self.network.watch()
+    }
+
+    /// Stops keeping messages for the non-durable subscribers of nodes that have long been away.
+    pub fn expire_absent_nodes(&self, now: Now) {
+        self.network.expire_absent_nodes(&mut self.change(&mut Effects::new(now)));
+    }
+
+    /// Begins a change. The caller must hold none of the router's locks until the change ends.
+    #[inline]
+    pub(crate) fn change<'a>(&'a self, effects: &'a mut Effects) -> Change<'a> {
+        Change::new(self, effects)
+    }
+
+    /// Makes a change that consists of one update of one queue.
+    #[inline]
+    pub(crate) fn update<R>(
+        &self,
+        queue: &Arc<Queue>,
+        effects: &mut Effects,
+        update: impl FnOnce(&mut State, &mut Effects) -> R,
+    ) -> R {
+        self.change(effects).update(queue, update)
+    }
+
+    /// A router without `free_space` has no disk.
+    fn new(
+        settings: Settings,
+        free_space: Option<FreeSpaceCheck>,
+        epoch: u64,
+        first_id: u64,
+    ) -> Self {
+        let network = Network::new(settings.membership.clone());
+        let memory = Memory::new(settings.memory);
+        Self {
+            policies: Policies::new(&settings.rules, &settings.topics),
+            ids: Ids::new(epoch, first_id, network.first_serial()),
+            disk: Disk::new(free_space.is_some()),
+            resources: Resources::new(Arc::clone(&memory), free_space, settings.disk_free),
+            memory,
+            settings,
+            queues: QueueRegistry::default(),
+            subscriptions: SubscriptionRegistry::default(),
+            route_generation: Counter::default(),
+            duplicates: DuplicateDetector::default(),
+            transactions: TransactionManager::default(),
+            timers: Timers::default(),
+            network,
+            connections: Connections::default(),
+            client_ids: ClientIds::default(),
+            users_marker: UsersMarker::default(),
+            counts: MessageCounts::default(),
+            changes: Changes::default(),
+            census: StatsCache::new(Now::read()).into(),
+            lease: None,
+        }
+    }
+}

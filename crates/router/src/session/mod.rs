@@ -1,0 +1,323 @@
+//! A client session: everything that one connection has in the router.
+//!
+//! [`ClientSession`] coordinates parts that each own their data. A protocol gives it commands through
+//! the [`Broker`](ferrymq_jms::Broker) trait, and [`poll_turns`] drives it.
+
+mod backpressure;
+mod batch;
+mod commands;
+mod consumers;
+mod context;
+mod identity;
+mod producer;
+mod requests;
+mod settlements;
+mod transactions;
+mod turn;
+mod user_id;
+mod wakeups;
+
+use std::net::IpAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use backpressure::JournalBackpressure;
+use consumers::Consumers;
+use context::SessionContext;
+use ferrymq_auth::User;
+use ferrymq_jms::{
+    Condition, ConsumerId, Destination, DetachReason, Enlistment, Event, MessageId, Refusal,
+    RequestId, Tag, TransactionId,
+};
+use ferrymq_store::LeaderLease;
+use ferrymq_system::clock::Now;
+use foldhash::HashSet;
+pub use identity::Principal;
+use producer::{Admission, Producer};
+use settlements::Settlements;
+use transactions::SessionTransactions;
+pub use turn::{Frontend, TurnResult, poll_turns, run_turn};
+use wakeups::Wakeups;
+
+use crate::Router;
+use crate::connections::Origin;
+use crate::disk::Log;
+use crate::memory::MemoryPermit;
+use crate::network::{DialledNodeName, Link};
+
+/// Gathers one connection's commands, and carries them out in batches.
+///
+/// A turn is [`Self::begin_turn`], any number of commands, [`Self::flush`] and [`Self::collect`].
+pub struct ClientSession {
+    context: SessionContext,
+    producer: Producer,
+    consumers: Consumers,
+    settlements: Settlements,
+    transactions: SessionTransactions,
+    temporaries: HashSet<Destination>,
+    /// This is set if the other end is a node of the network, which gives no other commands.
+    peer_link: Option<Box<Link>>,
+    backpressure: JournalBackpressure,
+    wakeups: Wakeups,
+}
+
+impl ClientSession {
+    /// Creates a session whose commands have the permissions of `principal`.
+    pub fn new(router: Arc<Router>, principal: Principal, now: Now) -> Self {
+        let context = SessionContext::new(router, principal, now);
+        Self {
+            producer: Producer::default(),
+            consumers: Consumers::new(context.identity.connection()),
+            settlements: Settlements::default(),
+            transactions: SessionTransactions::default(),
+            temporaries: HashSet::default(),
+            peer_link: None,
+            backpressure: JournalBackpressure::default(),
+            wakeups: Wakeups::default(),
+            context,
+        }
+    }
+
+    /// Returns the connection's id, which is unique since the broker started.
+    pub fn id(&self) -> u64 {
+        self.context.identity.connection()
+    }
+
+    /// Returns the time of the current turn.
+    #[inline]
+    pub fn now(&self) -> Now {
+        self.context.effects.now
+    }
+
+    /// Returns the router's [leader lease](Router::lease).
+    pub fn lease(&self) -> Option<&LeaderLease> {
+        self.context.router.lease()
+    }
+
+    /// Lists the session among the broker's connections until it is dropped.
+    pub fn register_connection(&mut self, origin: Origin) {
+        let SessionContext { router, effects, identity, .. } = &mut self.context;
+        identity.register(&router.connections, origin, effects.now.wall);
+    }
+
+    /// Replaces [`Principal::Unauthenticated`] with the user who has logged in.
+    pub fn log_in(&mut self, user: Arc<User>) {
+        self.context.identity.log_in(user);
+    }
+
+    /// Refuses the client at its greeting, which is where every protocol can report a reason.
+    pub fn refuse_at_greeting(&mut self, reason: Refusal) {
+        self.context.identity.refuse_at_greeting(reason);
+    }
+
+    /// Returns why the connection must close, if an operator or a revoked login requires that.
+    #[inline]
+    pub fn close_request(&self) -> Option<&Refusal> {
+        self.context.identity.connection_info()?.close_request()
+    }
+
+    /// Is ready once there is a [`Self::close_request`].
+    pub fn poll_close_request(&self, waker: &Waker) -> Poll<()> {
+        let info = self.context.identity.connection_info();
+        info.map_or(Poll::Pending, |info| info.poll_close_request(waker))
+    }
+
+    /// Makes the session a link to another node, whose connection comes from `peer_address`. If this
+    /// node dialled, `dialled` receives the other node's name.
+    pub fn link_to_node(
+        &mut self,
+        peer_address: Option<IpAddr>,
+        dialled: Option<DialledNodeName>,
+    ) -> Result<(), Refusal> {
+        // A node sends and receives every user's messages, under those users' names.
+        if self.context.identity.user()?.is_some_and(|user| !(user.is_trusted() && user.is_admin()))
+        {
+            let reason = "a node's user needs the permissions trusted and admin";
+            return Err(Condition::Forbidden.because(reason));
+        }
+        let host = peer_address.map(|ip| ip.to_canonical().to_string()).unwrap_or_default();
+        let link = Link::new(&self.context.router, self.consumers.mailbox(), host, dialled)?;
+        self.peer_link = Some(link.into());
+        Ok(())
+    }
+
+    /// Sets the time for the next commands. `buffer_size` is the size of the read buffer that their
+    /// messages are slices of, which counts against the memory budget.
+    #[inline]
+    pub fn begin_turn(&mut self, now: Now, buffer_size: usize) {
+        self.context.effects.now = now;
+        self.producer.set_buffer_size(buffer_size);
+    }
+
+    /// Gives the next send memory that is already reserved, so that it does not wait for more.
+    pub fn set_reserved_memory(&mut self, permit: Option<Arc<MemoryPermit>>) {
+        self.producer.set_reserved_memory(permit);
+    }
+
+    /// Returns the id of the last message that the session accepted. There must have been one.
+    pub fn last_id(&self) -> MessageId {
+        self.producer.last_message_id(&self.context.router)
+    }
+
+    /// Acknowledges deliveries that count as consumed once they are written to the socket.
+    pub fn settle_written(&mut self, consumer: ConsumerId, tags: Range<Tag>) {
+        self.settlements.add_written(consumer, tags);
+    }
+
+    /// Carries out the gathered commands, as far as memory and disk space allow.
+    pub fn flush(&mut self) {
+        // Sends go first, because a client that forwards a message acknowledges it after the send.
+        self.run_pending(Admission::IfRoom);
+        self.producer.finish_read(&mut self.context);
+        self.hold_settlements_behind_waiting_send();
+        if let Some(link) = &mut self.peer_link {
+            link.flush(&mut self.context.effects);
+        }
+        self.apply_settlements(self.context.requests.next_id());
+        self.context.change().commit();
+        let SessionContext { router, effects, requests, .. } = &mut self.context;
+        self.backpressure.update(&router.disk, effects);
+        let position = effects.position(Log::Journal);
+        requests.answer_up_to(self.producer.first_waiting(), position);
+        self.consumers.open_new_at(position);
+    }
+
+    /// Carries out the waiting sends although they exceed the budget, because the broker is stopping.
+    pub fn admit_pending_sends(&mut self) {
+        self.run_pending(Admission::Forced);
+        self.producer.finish_read(&mut self.context);
+    }
+
+    /// Adds the answers that are due to `events`, and then deliveries until they fill `room` bytes.
+    pub fn collect(&mut self, room: usize, events: &mut Vec<Event>) {
+        let durable = self.context.router.disk.durable(Log::Journal);
+        self.context.requests.take_answers(durable, events);
+        match &mut self.peer_link {
+            Some(link) => link.collect(room > 0, events, &mut self.context.effects),
+            None => self.consumers.collect(&mut self.context, durable, room, events),
+        }
+    }
+
+    /// Returns whether every command has been carried out and answered.
+    pub fn is_settled(&self) -> bool {
+        self.producer.first_waiting().is_none() && self.context.requests.next_answer_at().is_none()
+    }
+
+    /// Returns whether the connection should stop reading, because too many of its sends wait for
+    /// room or for the disk.
+    pub fn is_congested(&self) -> bool {
+        self.producer.is_congested(!self.consumers.is_empty())
+            || self.backpressure.is_active()
+            || self.peer_link.as_ref().is_some_and(|link| link.is_congested())
+    }
+
+    /// Returns when to retry the sends that wait for room, if any do. The interval grows with the
+    /// time that they have waited.
+    pub fn retry_in(&self) -> Option<Duration> {
+        let relayed = || self.peer_link.as_ref()?.waiting_since();
+        let since = self.producer.waiting_since().or_else(relayed)?;
+        let waited = self.now().monotonic.since(since);
+        Some((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)))
+    }
+
+    /// Gives up the session's consumers, open transactions, temporary destinations and client id, so
+    /// that the client can reconnect as soon as it has read the last frame. While the connection
+    /// `is_writing`, the deliveries that are settled by being written stay with it.
+    pub fn close(&mut self, reason: DetachReason, is_writing: bool) {
+        self.flush();
+        if let Some(link) = self.peer_link.take() {
+            link.close(&mut self.context.effects);
+            self.consumers.mailbox().clear();
+        }
+        self.transactions.roll_back_open(&mut self.context);
+        self.consumers.detach_all(&mut self.context, reason, is_writing);
+        let mut change = self.context.change();
+        for temporary in self.temporaries.drain() {
+            change.router.queues.delete_temporary(&mut change, &temporary);
+        }
+        change.commit();
+        self.context.identity.release_client_id(&self.context.router.client_ids);
+    }
+
+    /// Is ready when another turn has something to do. Deliveries count only if there is room for
+    /// them. `recheck` is an interval after which the caller needs a turn in any case.
+    fn poll_ready(
+        &mut self,
+        has_room: bool,
+        recheck: Option<Duration>,
+        task: &mut Context<'_>,
+    ) -> Poll<()> {
+        let journal = [
+            self.context.requests.next_answer_at(),
+            self.consumers.held_back_until().filter(|_| has_room),
+            self.peer_link.as_ref().and_then(|link| link.awaited(has_room)),
+            self.backpressure.awaited(Log::Journal),
+        ];
+        let positions =
+            [journal.into_iter().flatten().min(), self.backpressure.awaited(Log::Scratch)];
+        let interval = self.retry_in().into_iter().chain(recheck).min();
+        if self.wakeups.poll(&self.context.router.disk, positions, interval, task).is_ready() {
+            return Poll::Ready(());
+        }
+        self.consumers.poll_ready(has_room, task.waker())
+    }
+
+    /// Frees the memory that a burst has left in the session's buffers.
+    fn shrink_buffers(&mut self) {
+        self.producer.shrink_buffers();
+        self.settlements.shrink_buffers();
+    }
+
+    /// Carries out the pending sends and commits in order, up to the first send that must wait.
+    fn run_pending(&mut self, admission: Admission) {
+        while let Some((request_id, transaction)) =
+            self.producer.run_until_commit(&mut self.context, admission)
+        {
+            self.commit_transaction(transaction, request_id);
+        }
+    }
+
+    fn commit_transaction(&mut self, transaction: TransactionId, request_id: RequestId) {
+        self.apply_settlements(request_id);
+        if let Err(refusal) = self.transactions.commit(&mut self.context, transaction, request_id) {
+            self.context.requests.refuse(request_id, refusal);
+        }
+    }
+
+    /// Applies the settlements that were made before the request `end`.
+    fn apply_settlements(&mut self, end: RequestId) {
+        let due = self.settlements.take_before(end, self.context.requests.fatal_refusal());
+        self.consumers.settle(&mut self.context, due);
+    }
+
+    /// Protects a client that forwards a message and then acknowledges it.
+    ///
+    /// If the send is waiting for room and is refused in the end, the acknowledgement must not have
+    /// taken effect. Each settlement behind a waiting send therefore gets a transaction of its own,
+    /// whose commit waits behind that send.
+    fn hold_settlements_behind_waiting_send(&mut self) {
+        let waiting = self.producer.first_waiting();
+        let Some(waiting) = waiting.filter(|_| self.context.requests.are_refusals_fatal()) else {
+            return;
+        };
+        let manager = &self.context.router.transactions;
+        for settlement in self.settlements.unenlisted_after(waiting) {
+            let transaction = self.transactions.begin_ended(manager);
+            if let Some(queue) = self.consumers.queue_of(settlement.consumer) {
+                manager.enlist(transaction, settlement.consumer, queue);
+            }
+            settlement.enlistment = Some(Enlistment { transaction, forgotten: false });
+            self.producer.insert_commit(transaction, settlement.next_request);
+        }
+    }
+}
+
+impl Drop for ClientSession {
+    fn drop(&mut self) {
+        let SessionContext { router, identity, .. } = &self.context;
+        self.transactions.forget_all(&router.transactions);
+        identity.unregister(&router.connections);
+    }
+}

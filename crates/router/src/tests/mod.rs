@@ -1,0 +1,5 @@
+//! Tests of the whole router, through client sessions and with a simulated clock and disk.
+
+mod durability;
+mod queue_model;
+mod simulation;

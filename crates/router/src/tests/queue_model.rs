@@ -1,0 +1,404 @@
+//! Random use of one queue by several clients, under a clock of our own, against what JMS promises.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferrymq_jms::{
+    Access, Address, BodyType, Broker, ConsumerId, Conversion, Delivery, DetachReason, Enlistment,
+    Event, Flow, Headers, IncomingMessage, Limits, Message, Outcome, Selector, Subscribe,
+    Timestamp, TransactionId,
+};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+
+use crate::effects::Effects;
+use crate::queue::{Cursor, ScanLimit, Stage, State};
+use crate::{ClientSession, Router, Settings};
+use ferrymq_store::AdminFlags;
+use ferrymq_system::clock::Now;
+
+const SLOTS: usize = 3;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Send { group: Option<u8>, closes: bool, delay_ms: u64, ttl_ms: Option<u64> },
+    Subscribe { slot: usize, prefetch: usize, has_selector: bool, exclusive: bool },
+    Collect(usize),
+    Settle { slot: usize, which: Index, outcome: Outcome, in_transaction: bool },
+    EndTransaction { slot: usize, commit: bool },
+    Leave(usize, DetachReason),
+    Wait(u64),
+    Pause(bool),
+    Withdraw(Index),
+}
+
+struct Consumer {
+    client: ClientSession,
+    id: ConsumerId,
+    held: Vec<Delivery>,
+    transaction: TransactionId,
+    enlisted: Vec<(Delivery, Outcome)>,
+}
+
+struct World {
+    router: Arc<Router>,
+    now: Now,
+    producer: ClientSession,
+    consumers: [Option<Consumer>; SLOTS],
+    /// The group of each message.
+    sent: Vec<Option<u8>>,
+    /// And those that an operator deleted.
+    accepted: BTreeSet<usize>,
+    is_paused: bool,
+}
+
+fn number(delivery: &Delivery) -> usize {
+    number_of(&delivery.message)
+}
+
+fn number_of(message: &Message) -> usize {
+    let text = str::from_utf8(message.encoded()).unwrap();
+    text.rsplit_once('\n').unwrap().1.trim_end_matches('\0').parse().unwrap()
+}
+
+fn address(name: &str) -> Address {
+    Address::parse(name, |_| ferrymq_jms::Kind::Queue).unwrap()
+}
+
+impl World {
+    fn new() -> Self {
+        let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
+        let settings = Settings {
+            membership: None,
+            limits: Limits::default(),
+            memory: 1 << 30,
+            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
+            disk_free: 0,
+            subscriber_lag: usize::MAX,
+            send_wait: Duration::ZERO,
+            topics: Default::default(),
+            rules: vec![toml::from_str("queues = 'q'\nmax_failures = 4").unwrap()],
+        };
+        let router = Arc::new(Router::in_memory(settings, now));
+        let producer = ClientSession::new(Arc::clone(&router), crate::Principal::Broker, now);
+        let (sent, accepted, is_paused) = Default::default();
+        Self { router, now, producer, consumers: Default::default(), sent, accepted, is_paused }
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Send { group, closes, delay_ms, ttl_ms } => {
+                self.send(group, closes, delay_ms, ttl_ms)
+            }
+            Step::Subscribe { slot, prefetch, has_selector, exclusive } => {
+                self.close(slot, DetachReason::Unsure);
+                self.subscribe(slot, "q", prefetch, has_selector, exclusive);
+            }
+            Step::Collect(slot) => self.collect(slot),
+            Step::Settle { slot, which, outcome, in_transaction } => {
+                let held = self.consumers[slot].as_ref().map_or(0, |it| it.held.len());
+                if held > 0 {
+                    self.settle(slot, which.index(held), outcome, in_transaction);
+                }
+            }
+            Step::EndTransaction { slot, commit } => self.end_transaction(slot, commit),
+            Step::Leave(slot, detach_reason) => self.close(slot, detach_reason),
+            Step::Wait(millis) => self.wait(millis),
+            Step::Pause(paused) => {
+                self.is_paused = paused;
+                self.operate(|state, it| {
+                    state.set_admin_flags(AdminFlags { kept: false, paused }, it)
+                });
+            }
+            Step::Withdraw(which) => {
+                let withdrawn =
+                    self.operate(|state, effects| remove_scanned(state, which, effects));
+                self.accepted.extend(withdrawn);
+            }
+        }
+    }
+
+    fn operate<R>(&self, change: impl FnOnce(&mut State, &mut Effects) -> R) -> R {
+        let effects = &mut Effects::new(self.now);
+        let (_, result) = self.router.queues.update_or_create(
+            &mut self.router.change(effects),
+            address("q").destination(),
+            change,
+        );
+        result
+    }
+
+    fn send(&mut self, group: Option<u8>, closes: bool, delay_ms: u64, ttl_ms: Option<u64>) {
+        let group_header = group.map(|it| format!("JMSXGroupID:{it}\n")).unwrap_or_default();
+        let closing = if closes { "JMSXGroupSeq:-1\n" } else { "" };
+        self.post(&format!("{group_header}{closing}"), delay_ms, ttl_ms);
+        self.sent.push(group);
+    }
+
+    fn post(&mut self, headers: &str, delay_ms: u64, ttl_ms: Option<u64>) {
+        let incoming = self.incoming(headers, delay_ms, ttl_ms);
+        self.producer.send(&address("q"), incoming, None);
+        self.producer.flush();
+    }
+
+    fn incoming(&self, headers: &str, delay_ms: u64, ttl_ms: Option<u64>) -> IncomingMessage {
+        let n = self.sent.len();
+        let encoded = Bytes::from(format!("SEND\n{headers}n:{n}\n\n{n}\0"));
+        let after = |millis| self.now.wall + Duration::from_millis(millis);
+        let headers = Headers {
+            keyed: true,
+            deliver_at: Some(after(delay_ms)),
+            expires: ttl_ms.map(after),
+            ..Headers::new(BodyType::Text, false)
+        };
+        let format = ferrymq_stomp::FORMATS[0];
+        let layout = format.layout(&encoded).unwrap();
+        IncomingMessage { format, encoded, layout, headers, broker_annotations: None }
+    }
+
+    fn subscribe(
+        &mut self,
+        slot: usize,
+        name: &str,
+        prefetch: usize,
+        has_selector: bool,
+        exclusive: bool,
+    ) {
+        let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
+        let mut request = Subscribe::new(address(name), flow);
+        let selector = if has_selector { "n % 2 = 0" } else { "" };
+        request.selector =
+            Selector::parse(selector, Conversion::Untyped, &Limits::default()).unwrap();
+        request.access = if exclusive { Access::Exclusive } else { Access::Compete };
+        let mut client =
+            ClientSession::new(Arc::clone(&self.router), crate::Principal::Broker, self.now);
+        let (id, transaction) = (client.subscribe(request).unwrap(), client.begin().unwrap());
+        client.flush();
+        self.consumers[slot] =
+            Some(Consumer { client, id, transaction, held: vec![], enlisted: vec![] });
+    }
+
+    fn collect(&mut self, slot: usize) {
+        let Some(consumer) = &mut self.consumers[slot] else { return };
+        let mut events = Vec::new();
+        consumer.client.collect(usize::MAX, &mut events);
+        for event in events {
+            if let Event::Delivery(delivery) = event {
+                self.check(slot, &delivery);
+                self.consumers[slot].as_mut().unwrap().held.push(delivery);
+            }
+        }
+    }
+
+    fn check(&self, slot: usize, delivery: &Delivery) {
+        let (n, headers) = (number(delivery), delivery.message.headers());
+        assert!(!self.is_paused, "{n} came from a paused queue");
+        assert!(!self.accepted.contains(&n), "{n} came again after it was accepted");
+        assert!(!headers.is_expired(self.now.wall) && headers.deliver_at <= Some(self.now.wall));
+        let group = self.sent[n];
+        for (other, consumer) in self.consumers.iter().enumerate() {
+            let Some(Consumer { held, enlisted, .. }) = consumer else { continue };
+            for had in held.iter().chain(enlisted.iter().map(|(it, _)| it)).map(number) {
+                assert_ne!(had, n, "two consumers have one message");
+                let is_split = other != slot && group.is_some() && self.sent[had] == group;
+                assert!(!is_split, "{had} and {n} are of one group, with two consumers");
+            }
+        }
+    }
+
+    fn settle(&mut self, slot: usize, index: usize, outcome: Outcome, in_transaction: bool) {
+        let Some(consumer) = &mut self.consumers[slot] else { return };
+        let delivery = consumer.held.remove(index);
+        let enlistment = Enlistment { transaction: consumer.transaction, forgotten: false };
+        let (tags, enlistment) =
+            (delivery.tag..delivery.tag + 1, in_transaction.then_some(enlistment));
+        consumer.client.settle(consumer.id, tags, outcome.clone(), enlistment).unwrap();
+        consumer.client.flush();
+        if in_transaction {
+            consumer.enlisted.push((delivery, outcome));
+        } else if outcome == Outcome::Accepted {
+            self.accepted.insert(number(&delivery));
+        }
+    }
+
+    fn end_transaction(&mut self, slot: usize, commit: bool) {
+        let Some(consumer) = &mut self.consumers[slot] else { return };
+        let enlisted = std::mem::take(&mut consumer.enlisted).into_iter();
+        if commit {
+            consumer.client.commit(consumer.transaction);
+            let accepted = enlisted.filter(|(_, outcome)| *outcome == Outcome::Accepted);
+            self.accepted.extend(accepted.map(|(delivery, _)| number(&delivery)));
+        } else {
+            consumer.client.rollback(consumer.transaction).unwrap();
+            consumer.held.extend(enlisted.map(|(delivery, _)| delivery));
+        }
+        consumer.client.flush();
+        consumer.transaction = consumer.client.begin().unwrap();
+    }
+
+    fn close(&mut self, slot: usize, detach_reason: DetachReason) {
+        if let Some(mut consumer) = self.consumers[slot].take() {
+            consumer.client.close(detach_reason, false);
+        }
+    }
+
+    fn wait(&mut self, millis: u64) {
+        self.now = self.now + Duration::from_millis(millis);
+        self.producer.begin_turn(self.now, 0);
+        self.consumers.iter_mut().flatten().for_each(|it| it.client.begin_turn(self.now, 0));
+        while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
+    }
+
+    /// Accepts all that a queue has, and returns it in the order of delivery.
+    fn drain(&mut self, name: &str) -> Vec<usize> {
+        self.subscribe(0, name, 1, false, false);
+        let mut drained = Vec::new();
+        loop {
+            self.collect(0);
+            let Some(delivery) = self.consumers[0].as_ref().unwrap().held.first() else { break };
+            drained.push(number(delivery));
+            self.settle(0, 0, Outcome::Accepted, false);
+        }
+        self.close(0, DetachReason::Clean);
+        drained
+    }
+}
+
+/// Goes through a queue in small steps, finds each message once, and deletes one if it can.
+fn remove_scanned(state: &mut State, which: Index, effects: &mut Effects) -> Option<usize> {
+    let reach =
+        ScanLimit { messages: 2, bytes: usize::MAX, end: state.end(), last_stage: Stage::Ready };
+    let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
+    while let Some(from) = next {
+        let (found, rest) = state.scan(from.to_string().parse().unwrap(), reach);
+        all.extend(found);
+        next = rest;
+    }
+    let reading = state.report().unwrap();
+    let at = |stage| all.iter().filter(|it| it.at.stage() == stage).count();
+    assert_eq!(
+        [Stage::Unacknowledged, Stage::Delayed, Stage::Ready].map(at),
+        [reading.unacknowledged, reading.delayed, reading.ready]
+    );
+    assert_eq!(all.iter().map(|it| it.seq).collect::<BTreeSet<_>>().len(), all.len());
+    let chosen = all.get(which.index(all.len() + 1))?;
+    state.remove_scanned(chosen, effects).then(|| number_of(chosen.message.as_ref().unwrap()))
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let outcome = prop::sample::select(vec![
+        Outcome::Accepted,
+        Outcome::Accepted,
+        Outcome::Released,
+        Outcome::Failed,
+        Outcome::Failed,
+        Outcome::Undeliverable { failed: true },
+        Outcome::Rejected { reason: None },
+    ]);
+    let detach_reason =
+        prop::sample::select(vec![DetachReason::Clean, DetachReason::Unsure, DetachReason::Lost]);
+    let rarely = || prop::bool::weighted(0.2);
+    let millis = || prop::option::weighted(0.15, 1..400u64);
+    prop_oneof![
+        6 => (prop::option::weighted(0.8, 0..3u8), rarely(), millis(), millis()).prop_map(
+            |(group, closes, delay, ttl_ms)| Step::Send { group, closes, delay_ms: delay.unwrap_or(0), ttl_ms }
+        ),
+        2 => (0..SLOTS, 1..5usize, rarely(), rarely()).prop_map(
+            |(slot, prefetch, has_selector, exclusive)| Step::Subscribe { slot, prefetch, has_selector, exclusive }
+        ),
+        8 => (0..SLOTS).prop_map(Step::Collect),
+        8 => (0..SLOTS, any::<Index>(), outcome, rarely()).prop_map(
+            |(slot, which, outcome, in_transaction)| Step::Settle { slot, which, outcome, in_transaction }
+        ),
+        2 => (0..SLOTS, any::<bool>()).prop_map(|(slot, commit)| Step::EndTransaction { slot, commit }),
+        1 => (0..SLOTS, detach_reason).prop_map(|(slot, detach_reason)| Step::Leave(slot, detach_reason)),
+        2 => (1..150u64).prop_map(Step::Wait),
+        1 => rarely().prop_map(Step::Pause),
+        2 => any::<Index>().prop_map(Step::Withdraw),
+    ]
+}
+
+#[test]
+fn duplicate_ids_outlive_their_queue_by_a_day_and_then_go() {
+    const HOUR: u64 = 3_600_000;
+    let mut world = World::new();
+    let wait_hours = |world: &mut World, hours| (0..hours).for_each(|_| world.wait(HOUR));
+    let send = |world: &mut World| {
+        world.post("_AMQ_DUPL_ID:x\n", 0, None);
+        world.sent.push(None);
+    };
+    send(&mut world);
+    wait_hours(&mut world, 100);
+    send(&mut world);
+    assert_eq!(world.drain("q"), [0]);
+    world.close(0, DetachReason::Clean);
+    wait_hours(&mut world, 24);
+    assert!(world.router.queues.len() == 0);
+    send(&mut world);
+    assert_eq!(world.router.counts.duplicates.get(), 2);
+    wait_hours(&mut world, 50);
+    assert!(world.router.duplicates.len() == 0);
+    assert_eq!(world.router.timers.fire_next(&world.router, world.now), Err(None));
+}
+
+#[test]
+fn a_sender_keeps_no_queue_that_has_gone() {
+    let mut world = World::new();
+    world.post("", 0, Some(1));
+    let queue = Arc::downgrade(&world.router.queues.all()[0]);
+    (0..2).for_each(|_| world.wait(3_600_000));
+    let incoming = world.incoming("", 0, None);
+    world.producer.send(&address("other"), incoming, None);
+    world.producer.flush();
+    assert_eq!(queue.strong_count(), 0);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn every_message_ends_in_one_place_and_leaves_no_memory_behind(
+        steps in prop::collection::vec(step(), 0..200),
+    ) {
+        let mut world = World::new();
+        steps.into_iter().for_each(|step| world.take(step));
+        (0..SLOTS).for_each(|slot| world.close(slot, DetachReason::Unsure));
+        world.take(Step::Pause(false));
+        world.wait(60_000);
+        let left = world.drain("q");
+        prop_assert!(left.is_sorted(), "{left:?}");
+        world.drain("DLQ.q");
+        let expired = world.router.counts.expired.get() as usize;
+        prop_assert_eq!(world.accepted.len() + expired, world.sent.len());
+        prop_assert_eq!(world.router.memory.held(), 0);
+        world.wait(3_600_000);
+        prop_assert!(world.router.queues.len() == 0);
+    }
+
+    #[test]
+    fn a_group_is_accepted_in_order_through_retries_and_hand_overs(
+        groups in prop::collection::vec(0..4u8, 1..30),
+        turns in prop::collection::vec((0..SLOTS, 0..8u8), 0..300),
+    ) {
+        let mut world = World::new();
+        (0..SLOTS).for_each(|slot| world.subscribe(slot, "q", 1, false, false));
+        groups.iter().for_each(|group| world.send(Some(*group), false, 0, None));
+        let mut last_of_group = BTreeMap::new();
+        for (slot, choice) in turns {
+            world.collect(slot);
+            let Some(n) = world.consumers[slot].as_ref().unwrap().held.first().map(number) else {
+                world.wait(70);
+                continue;
+            };
+            prop_assert!(last_of_group.insert(groups[n], n) <= Some(n));
+            match choice {
+                0 => world.take(Step::Subscribe { slot, prefetch: 1, has_selector: false, exclusive: false }),
+                1..4 => world.settle(slot, 0, Outcome::Failed, false),
+                _ => world.settle(slot, 0, Outcome::Accepted, false),
+            }
+        }
+    }
+}

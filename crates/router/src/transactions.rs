@@ -1,0 +1,192 @@
+//! The transaction manager, which owns every open transaction.
+//!
+//! A client session holds only the ids of its transactions. A transaction keeps its messages until it
+//! commits. Deliveries that were settled in it stay in their queues until then.
+
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use ferrymq_jms::{Condition, ConsumerId, Refusal, RequestId, SelectorInput, TransactionId};
+use ferrymq_store::Seq;
+
+use crate::Router;
+use crate::counters::Counter;
+use crate::disk::Log;
+use crate::effects::{Effects, Source};
+use crate::memory::Pressure;
+use crate::publish::{PublishMode, RoutedMessage, TransactionCommit, publish};
+use crate::queue::Queue;
+use crate::stash::QueueStore;
+use crate::subscriptions::Publisher;
+
+/// A transaction that is larger than this is assumed to be slow, so its messages are copied out of
+/// their read buffers.
+const MAX_PINNED_BYTES: usize = 256 << 10;
+
+/// All open transactions. No other lock of the router is taken while an entry is locked.
+#[derive(Default)]
+pub(crate) struct TransactionManager {
+    next_id: Counter,
+    open: DashMap<TransactionId, Transaction, foldhash::fast::RandomState>,
+}
+
+#[derive(Default)]
+struct Transaction {
+    messages: Vec<RoutedMessage>,
+    /// The number of messages that were sent. One element of `messages` can stand for many.
+    count: Seq,
+    bytes: usize,
+    /// Holds the messages that wait on disk, once there are any.
+    store: Option<QueueStore>,
+    /// The consumers that have settled deliveries in the transaction, in order of id.
+    consumers: Vec<(ConsumerId, Arc<Queue>)>,
+    /// The reason why the transaction can no longer commit.
+    failure: Option<Refusal>,
+}
+
+impl TransactionManager {
+    pub(crate) fn begin(&self) -> TransactionId {
+        let id = TransactionId(self.next_id.add(1));
+        self.open.insert(id, Transaction::default());
+        id
+    }
+
+    /// Records that a consumer has settled a delivery in a transaction.
+    pub(crate) fn enlist(&self, id: TransactionId, consumer: ConsumerId, queue: &Arc<Queue>) {
+        if let Some(mut transaction) = self.open.get_mut(&id)
+            && let Err(index) = transaction.consumers.binary_search_by_key(&consumer, |(id, _)| *id)
+        {
+            transaction.consumers.insert(index, (consumer, Arc::clone(queue)));
+        }
+    }
+
+    /// Adds messages to a transaction. They are dropped if the transaction has failed, or was rolled
+    /// back while the send waited for memory.
+    pub(crate) fn add_messages(
+        &self,
+        id: TransactionId,
+        messages: impl Iterator<Item = RoutedMessage>,
+        from: &[Publisher],
+        router: &Router,
+        effects: &mut Effects,
+    ) {
+        if let Some(mut transaction) = self.open.get_mut(&id)
+            && transaction.failure.is_none()
+        {
+            messages.for_each(|message| transaction.add(message, from, router, effects));
+        }
+    }
+
+    /// Makes a transaction fail at its commit, and frees its messages.
+    pub(crate) fn fail(&self, id: TransactionId, cause: &Refusal) {
+        if let Some(mut transaction) = self.open.get_mut(&id) {
+            transaction.failure.get_or_insert_with(|| cause.clone());
+            transaction.messages = Vec::new();
+        }
+    }
+
+    /// Publishes a transaction's messages and applies its settlements in one journal batch. If that
+    /// is not possible, the transaction is rolled back.
+    pub(crate) fn commit(
+        &self,
+        id: TransactionId,
+        request_id: RequestId,
+        from: &[Publisher],
+        router: &Router,
+        effects: &mut Effects,
+    ) -> Result<(), Refusal> {
+        let (_, mut transaction) =
+            self.open.remove(&id).expect("a transaction is open until it ends");
+        let Transaction { messages, consumers, failure, .. } = &mut transaction;
+        let failure = failure.take().or_else(|| {
+            messages.iter_mut().for_each(|message| message.request_id = request_id);
+            let mode = PublishMode::Commit(&TransactionCommit { transaction: id, consumers });
+            publish(&mut router.change(effects), messages, from, mode).pop().map(|(_, cause)| cause)
+        });
+        let Some(cause) = failure else {
+            transaction.delete_stored_messages(effects);
+            return Ok(());
+        };
+        transaction.roll_back(id, router, effects);
+        Err(Condition::RolledBack.because(format!("the transaction rolled back: {cause}")))
+    }
+
+    /// Drops a transaction's messages and undoes its settlements.
+    pub(crate) fn roll_back(&self, id: TransactionId, router: &Router, effects: &mut Effects) {
+        if let Some((_, transaction)) = self.open.remove(&id) {
+            transaction.roll_back(id, router, effects);
+        }
+    }
+
+    /// Frees a transaction whose session was dropped without being closed.
+    pub(crate) fn forget(&self, id: TransactionId) {
+        self.open.remove(&id);
+    }
+}
+
+impl Transaction {
+    fn add(
+        &mut self,
+        mut message: RoutedMessage,
+        from: &[Publisher],
+        router: &Router,
+        effects: &mut Effects,
+    ) {
+        let (memory, (_, size)) = (&router.memory, message.entry.amount());
+        self.bytes += size;
+        self.count += 1;
+        // Nothing pages a transaction's messages out later, so under pressure it keeps none in memory.
+        let allowance = match memory.pressure() {
+            Pressure::Low => memory.limit() / 8,
+            Pressure::Crowded => memory.allowance(Pressure::Crowded),
+            Pressure::Tight | Pressure::High | Pressure::Full => 0,
+        };
+        if (self.bytes > allowance || self.store.is_some()) && memory.may_spill() {
+            let store = self.store.get_or_insert_with(|| QueueStore::new(router.ids.next(), None));
+            page_out(&mut message, store, self.count, from, effects);
+            let last =
+                self.messages.last_mut().filter(|last| Arc::ptr_eq(&last.route, &message.route));
+            if last.is_some_and(|last| last.entry.absorb(&message.entry)) {
+                return;
+            }
+        } else if self.bytes > MAX_PINNED_BYTES {
+            message.entry.unpin(memory);
+        }
+        self.messages.push(message);
+    }
+
+    fn roll_back(mut self, id: TransactionId, router: &Router, effects: &mut Effects) {
+        self.delete_stored_messages(effects);
+        for (consumer, queue) in self.consumers {
+            router.update(&queue, effects, |state, effects| state.roll_back(consumer, id, effects));
+        }
+    }
+
+    fn delete_stored_messages(&mut self, effects: &mut Effects) {
+        if let Some(store) = &mut self.store {
+            store.delete(effects);
+        }
+    }
+}
+
+/// Writes a message to each log that its queues use, and drops it from memory. Selectors are
+/// evaluated first, while the message can still be read.
+fn page_out(
+    routed: &mut RoutedMessage,
+    store: &mut QueueStore,
+    seq: Seq,
+    from: &[Publisher],
+    effects: &mut Effects,
+) {
+    let RoutedMessage { entry, route, .. } = routed;
+    let Some(message) = entry.message() else { return };
+    if route.unfiltered < route.queues.len() {
+        *route = route.narrowed_to(&SelectorInput::new(message, 0), from).into();
+    }
+    for log in Log::BOTH {
+        if route.queues.iter().any(|queue| Log::of(queue.durable, entry.persistent) == log) {
+            store.put(log, Source::Memory(message), seq, effects);
+        }
+    }
+    entry.leave_in(store.id, seq);
+}

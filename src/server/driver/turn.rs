@@ -1,0 +1,134 @@
+//! What a socket's connection does in each step of the router's turn loop.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Buf;
+use ferrymq_jms::Event;
+use ferrymq_router::spool::Admission;
+use ferrymq_router::{ClientSession, Frontend, TurnResult};
+use tokio::time::Instant;
+
+use super::Driver;
+
+/// Deliveries are collected while less than this many bytes are unwritten.
+const WRITE_SIZE: usize = 512 << 10;
+
+/// A connection yields its thread after reading and writing this many bytes. A yield wakes another
+/// thread, which a smaller amount of work is not worth.
+const YIELD_AFTER_BYTES: usize = 128 << 10;
+
+/// Write coalescing: within [`COALESCE_GAP`] of its last write, a connection with less than this much
+/// output yields once. When many producers each send a little, one write then carries it all.
+const COALESCE_SIZE: usize = 16 << 10;
+const COALESCE_GAP: Duration = Duration::from_micros(30);
+
+/// What the steps of a turn tell one another.
+#[derive(Default)]
+pub(super) struct TurnState {
+    /// The bytes read and written in earlier turns since the task was last polled.
+    pub(super) moved: usize,
+    read: usize,
+    written: usize,
+    /// Whether reading was paused, and whether the connection had ended, when the turn began.
+    before: (bool, bool),
+    was_sending: bool,
+    is_coalescing: bool,
+    /// The connection's next heart-beat, time-out or other deadline.
+    deadline: Option<Instant>,
+}
+
+impl Frontend for Driver<'_> {
+    fn session(&mut self) -> &mut ClientSession {
+        &mut self.client
+    }
+
+    fn read(&mut self, task: &mut Context<'_>) {
+        (self.now, self.router_time) = (Instant::now(), self.client.now());
+        let before = (self.is_paused(), self.ending.is_some());
+        if let Some(reason) = self.client.close_request().filter(|_| self.is_listening()) {
+            self.close(reason.clone());
+        }
+        let read = self.read_socket(task);
+        self.turn = TurnState { moved: self.turn.moved, read, before, ..TurnState::default() };
+    }
+
+    fn after_flush(&mut self, task: &mut Context<'_>) {
+        let is_behind = self.client.retry_in().is_some();
+        let admission = if is_behind { Admission::Behind } else { Admission::IfRoom };
+        // The turn goes on while the spool is busy. The spool wakes the task when it has finished.
+        let _ = self.poll_spool(admission, task);
+        self.turn.deadline = self.keep_time();
+        self.turn.was_sending = self.is_sending();
+    }
+
+    fn room(&self) -> usize {
+        let wants_deliveries =
+            self.is_listening() && !self.write_failed && !self.stream.has_spilled();
+        if wants_deliveries { WRITE_SIZE.saturating_sub(self.output.remaining()) } else { 0 }
+    }
+
+    fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
+        (&mut self.client, &mut self.events)
+    }
+
+    fn handle_events(&mut self) {
+        self.encode_events();
+    }
+
+    fn has_output(&self) -> bool {
+        self.is_sending()
+    }
+
+    fn write(&mut self, task: &mut Context<'_>) {
+        self.turn.is_coalescing = self.turn.read + self.turn.moved == 0
+            && !self.turn.was_sending
+            && self.is_sending()
+            && self.output.remaining() < COALESCE_SIZE
+            && self.now - self.last_write < COALESCE_GAP;
+        if !self.turn.is_coalescing {
+            self.turn.written = self.write_socket(task);
+        }
+    }
+
+    fn end_turn(&mut self) -> TurnResult {
+        if self.turn.is_coalescing {
+            return TurnResult::Yield;
+        }
+        self.turn.deadline = self.turn.deadline.into_iter().chain(self.tend_half_sent()).min();
+        let moved = self.turn.read + self.turn.written;
+        self.turn.moved += moved;
+        if self.is_finished() || (self.attempt.is_some() && self.ending.is_none()) {
+            TurnResult::Done
+        } else if self.turn.moved >= YIELD_AFTER_BYTES {
+            TurnResult::Yield
+        } else if moved == 0 && self.turn.before == (self.is_paused(), self.ending.is_some()) {
+            TurnResult::Idle
+        } else {
+            // A change of state calls for a read or a deadline that this turn has not set up.
+            TurnResult::Busy
+        }
+    }
+
+    fn poll_wake(&mut self, task: &mut Context<'_>) -> Poll<()> {
+        if let Some(deadline) = self.turn.deadline {
+            // A timer that fires early costs one turn. Moving it after each read would cost more.
+            if self.timer.is_elapsed() || deadline < self.timer.deadline() {
+                self.timer.as_mut().reset(deadline);
+            }
+            if self.timer.as_mut().poll(task).is_ready() {
+                return Poll::Ready(());
+            }
+        }
+        if self.is_listening() {
+            self.client.poll_close_request(task.waker())
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn shrink_buffers(&mut self) {
+        self.output.release();
+        self.events = Vec::new();
+    }
+}
