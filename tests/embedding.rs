@@ -1,4 +1,4 @@
-//! The library's broker and its in-process clients.
+//! Tests of the embedded broker and its in-process clients.
 
 mod common;
 
@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use common::{PATIENCE, Stomp};
+use common::{Stomp, TIMEOUT};
 use fe2o3_amqp::types::messaging::{Body as AmqpBody, Properties};
 use fe2o3_amqp::types::primitives::{SimpleValue, Value as AmqpValue};
 use fe2o3_amqp::{Connection, Receiver, Sender, Session};
@@ -18,7 +18,11 @@ use ferrymq::{
 use tempfile::TempDir;
 
 async fn next(consumer: &mut Consumer) -> Delivery {
-    consumer.receive_within(PATIENCE).await.unwrap().expect("a message comes")
+    consumer
+        .receive_within(TIMEOUT)
+        .await
+        .unwrap()
+        .expect("a message should arrive before the timeout")
 }
 
 async fn take(consumer: &mut Consumer) -> String {
@@ -28,8 +32,8 @@ async fn take(consumer: &mut Consumer) -> String {
     text
 }
 
-fn with_settings(home: &TempDir, toml: &str) -> Builder {
-    let file = home.path().join("settings.toml");
+fn with_settings(temp_dir: &TempDir, toml: &str) -> Builder {
+    let file = temp_dir.path().join("settings.toml");
     std::fs::write(&file, toml).unwrap();
     Broker::builder().config(file)
 }
@@ -41,19 +45,21 @@ fn condition<T: std::fmt::Debug>(result: Result<T, Error>) -> Condition {
     }
 }
 
-/// Writes a STOMP frame on a new connection, and returns all up to the end of the first `awaited`.
+/// Writes a STOMP frame on a new connection, and returns the first frame whose command is
+/// `awaited`.
 fn stomp(address: SocketAddr, frame: Vec<u8>, awaited: &str) -> String {
     let mut socket = TcpStream::connect(address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
         .write_all(&[Stomp::encode("CONNECT", &[("accept-version", "1.2")], ""), frame].concat())
         .unwrap();
-    let frames = BufReader::new(socket).split(0).map(|it| String::from_utf8(it.unwrap()).unwrap());
+    let frames =
+        BufReader::new(socket).split(0).map(|bytes| String::from_utf8(bytes.unwrap()).unwrap());
     frames.into_iter().find(|frame| frame.trim_start().starts_with(awaited)).unwrap()
 }
 
 #[test]
-fn with_nothing_set_it_has_no_port_and_needs_no_runtime() {
+fn the_default_broker_opens_no_port_and_needs_no_async_runtime() {
     let broker = Broker::in_memory().unwrap();
     assert!(broker.addresses().is_empty() && broker.http_addresses().is_empty());
     let mut client = broker.client();
@@ -65,7 +71,7 @@ fn with_nothing_set_it_has_no_port_and_needs_no_runtime() {
     });
     let mut task = Context::from_waker(Waker::noop());
     let hello = Poll::Ready("hello".to_owned());
-    common::eventually("it arrives", || work.as_mut().poll(&mut task) == hello);
+    common::eventually("the message arrives", || work.as_mut().poll(&mut task) == hello);
 }
 
 #[tokio::test]
@@ -79,24 +85,30 @@ async fn bodies_headers_and_properties_arrive_as_sent() {
     client.send("q", &Message::map([("x", 1.5.into()), ("y", "z".into())])).await.unwrap();
 
     let mut consumer = client.subscribe("/queue/q").await.unwrap();
-    let it = next(&mut consumer).await;
-    assert_eq!((it.text().unwrap(), it.priority(), it.is_persistent()), ("é".into(), 7, false));
-    assert_eq!(it.properties(), [("n".into(), Value::Long(2)), ("rush".into(), true.into())]);
-    assert_eq!((it.property("n"), it.property("m")), (Some(Value::Long(2)), None));
+    let delivery = next(&mut consumer).await;
     assert_eq!(
-        [it.id(), it.correlation_id().unwrap(), it.reply_to().unwrap()],
+        (delivery.text().unwrap(), delivery.priority(), delivery.is_persistent()),
+        ("é".into(), 7, false)
+    );
+    assert_eq!(delivery.properties(), [("n".into(), Value::Long(2)), ("rush".into(), true.into())]);
+    assert_eq!((delivery.property("n"), delivery.property("m")), (Some(Value::Long(2)), None));
+    assert_eq!(
+        [delivery.id(), delivery.correlation_id().unwrap(), delivery.reply_to().unwrap()],
         ["a", "b", "/topic/c"]
     );
-    assert_eq!([it.subject().unwrap(), it.group().unwrap()], ["d", "e"]);
-    let it = next(&mut consumer).await;
-    assert_eq!((it.text(), &*it.bytes().unwrap(), it.is_persistent()), (None, &b"{}"[..], true));
-    assert_eq!(it.content_type().unwrap(), "application/json");
-    let it = next(&mut consumer).await;
-    assert_eq!(it.map().unwrap(), [("x".into(), 1.5.into()), ("y".into(), "z".into())]);
+    assert_eq!([delivery.subject().unwrap(), delivery.group().unwrap()], ["d", "e"]);
+    let delivery = next(&mut consumer).await;
+    assert_eq!(
+        (delivery.text(), &*delivery.bytes().unwrap(), delivery.is_persistent()),
+        (None, &b"{}"[..], true)
+    );
+    assert_eq!(delivery.content_type().unwrap(), "application/json");
+    let delivery = next(&mut consumer).await;
+    assert_eq!(delivery.map().unwrap(), [("x".into(), 1.5.into()), ("y".into(), "z".into())]);
 }
 
 #[tokio::test]
-async fn it_talks_with_socket_clients_of_both_protocols() {
+async fn embedded_clients_exchange_messages_with_stomp_and_amqp_clients() {
     let broker = Broker::builder().listen("127.0.0.1:0").start().unwrap();
     let (address, mut client) = (broker.addresses()[0], broker.client());
     let mut consumer = client.subscribe("in").await.unwrap();
@@ -137,8 +149,8 @@ async fn selectors_topics_delays_and_expiry_work() {
     for n in 0..3 {
         client.feed("/topic/a.b", &Message::text(n.to_string()).property("n", n)).await.unwrap();
     }
-    let it = next(&mut consumer).await;
-    assert_eq!((&*it.text().unwrap(), &*it.destination()), ("2", "/topic/a.b"));
+    let delivery = next(&mut consumer).await;
+    assert_eq!((&*delivery.text().unwrap(), &*delivery.destination()), ("2", "/topic/a.b"));
 
     let (soon, never) = (Duration::from_millis(20), Duration::from_secs(3600));
     client.send("q", &Message::text("never").delay(never)).await.unwrap();
@@ -148,24 +160,24 @@ async fn selectors_topics_delays_and_expiry_work() {
 }
 
 #[tokio::test]
-async fn each_outcome_has_its_effect() {
+async fn release_and_fail_requeue_a_message_and_reject_dead_letters_it() {
     let broker = Broker::in_memory().unwrap();
     let mut client = broker.client();
     client.send("q", &Message::text("a")).await.unwrap();
     let mut consumer = client.subscribe("q").await.unwrap();
     next(&mut consumer).await.release().unwrap();
-    let it = next(&mut consumer).await;
-    assert_eq!(it.redeliveries(), 0);
-    it.fail().unwrap();
-    let it = next(&mut consumer).await;
-    assert_eq!(it.redeliveries(), 1);
-    it.reject("no good").unwrap();
+    let delivery = next(&mut consumer).await;
+    assert_eq!(delivery.redeliveries(), 0);
+    delivery.fail().unwrap();
+    let delivery = next(&mut consumer).await;
+    assert_eq!(delivery.redeliveries(), 1);
+    delivery.reject("no good").unwrap();
     let dead = next(&mut client.subscribe("DLQ.q").await.unwrap()).await;
     assert!(dead.dead_letter_reason().unwrap().contains("no good"));
 }
 
 #[tokio::test]
-async fn a_consumer_that_leaves_gives_back_what_it_has_and_marks_only_what_it_saw() {
+async fn closing_a_consumer_requeues_its_messages_and_marks_only_received_ones_redelivered() {
     let broker = Broker::in_memory().unwrap();
     let mut client = broker.client();
     for text in ["done", "seen", "unseen"] {
@@ -180,8 +192,8 @@ async fn a_consumer_that_leaves_gives_back_what_it_has_and_marks_only_what_it_sa
     let mut first = client.subscribe(Subscription::new("q").prefetch(1)).await.unwrap();
     let mut second = client.subscribe("q").await.unwrap();
     for (consumer, text, count) in [(&mut first, "seen", 1), (&mut second, "unseen", 0)] {
-        let it = next(consumer).await;
-        assert_eq!((&*it.text().unwrap(), it.redeliveries()), (text, count));
+        let delivery = next(consumer).await;
+        assert_eq!((&*delivery.text().unwrap(), delivery.redeliveries()), (text, count));
     }
     drop(first);
     assert_eq!(take(&mut second).await, "seen");
@@ -189,8 +201,8 @@ async fn a_consumer_that_leaves_gives_back_what_it_has_and_marks_only_what_it_sa
 
 #[tokio::test]
 async fn refusals_name_their_cause_and_harm_no_other_message() {
-    let home = TempDir::new().unwrap();
-    let broker = with_settings(&home, "limits.message_size = '1 KiB'").start().unwrap();
+    let temp_dir = TempDir::new().unwrap();
+    let broker = with_settings(&temp_dir, "limits.message_size = '1 KiB'").start().unwrap();
     let (mut client, good) = (broker.client(), Message::text("good"));
     let (large, nested) =
         (Message::bytes(&[0; 2000]), good.clone().property("p", Value::List(vec![])));
@@ -217,11 +229,11 @@ async fn refusals_name_their_cause_and_harm_no_other_message() {
 }
 
 #[test]
-fn a_flood_far_beyond_memory_arrives_whole_and_in_order() {
+fn a_backlog_far_larger_than_memory_arrives_complete_and_in_order() {
     const COUNT: u32 = 20_000;
     for settings in ["", "data_dir = 'data'"] {
-        let home = TempDir::new().unwrap();
-        let builder = with_settings(&home, &format!("{settings}\nlimits.memory = '2 MiB'"));
+        let temp_dir = TempDir::new().unwrap();
+        let builder = with_settings(&temp_dir, &format!("{settings}\nlimits.memory = '2 MiB'"));
         let broker = builder.start().unwrap();
         let send = async {
             let (mut client, mut random) = (broker.client(), fastrand::Rng::with_seed(6));
@@ -234,9 +246,9 @@ fn a_flood_far_beyond_memory_arrives_whole_and_in_order() {
         let receive = async {
             let mut consumer = broker.client().subscribe("q").await.unwrap();
             for number in 0..COUNT {
-                let it = next(&mut consumer).await;
-                assert_eq!(it.bytes().unwrap()[..4], number.to_be_bytes());
-                it.ack().unwrap();
+                let delivery = next(&mut consumer).await;
+                assert_eq!(delivery.bytes().unwrap()[..4], number.to_be_bytes());
+                delivery.ack().unwrap();
             }
         };
         broker.block_on(async { tokio::join!(send, receive) });
@@ -244,13 +256,13 @@ fn a_flood_far_beyond_memory_arrives_whole_and_in_order() {
 }
 
 #[tokio::test]
-async fn a_drop_keeps_all_work_and_frees_the_directory_and_the_ports() {
-    let home = TempDir::new().unwrap();
-    let on_disk = Broker::builder().data_dir(home.path());
+async fn dropping_the_broker_keeps_its_data_and_frees_the_directory_and_the_ports() {
+    let temp_dir = TempDir::new().unwrap();
+    let on_disk = Broker::builder().data_dir(temp_dir.path());
     let broker = on_disk.clone().listen("127.0.0.1:0").http("127.0.0.1:0").start().unwrap();
     let (port, http) = (broker.addresses()[0], broker.http_addresses()[0]);
     let second = on_disk.clone().start().unwrap_err().to_string();
-    assert!(second.contains(home.path().to_str().unwrap()), "{second}");
+    assert!(second.contains(temp_dir.path().to_str().unwrap()), "{second}");
 
     let mut client = broker.client();
     let (mut consumer, mut idle) =
@@ -265,7 +277,7 @@ async fn a_drop_keeps_all_work_and_frees_the_directory_and_the_ports() {
     client.flush().await.unwrap();
     assert!(matches!(client.send("q", &Message::text("late")).await, Err(Error::Closed)));
     assert!(matches!(client.subscribe("q").await, Err(Error::Closed)));
-    assert!(matches!(consumer.receive_within(PATIENCE).await, Err(Error::Closed)));
+    assert!(matches!(consumer.receive_within(TIMEOUT).await, Err(Error::Closed)));
     assert!(matches!(waiting.await.unwrap(), Err(Error::Closed)));
 
     let broker = on_disk.listen(port).http(http).start().unwrap();
@@ -274,22 +286,22 @@ async fn a_drop_keeps_all_work_and_frees_the_directory_and_the_ports() {
 }
 
 #[test]
-fn what_cannot_start_says_why() {
-    let home = TempDir::new().unwrap();
+fn a_failed_start_reports_its_cause() {
+    let temp_dir = TempDir::new().unwrap();
     let running = Broker::builder().listen("127.0.0.1:0").start().unwrap();
     let why = |builder: Builder| builder.start().unwrap_err().to_string();
     assert!(why(Broker::builder().listen(running.addresses()[0])).contains("cannot listen on"));
     assert!(why(Broker::builder().listen("5672")).contains("expected a host and port"));
-    assert!(why(with_settings(&home, "colour = 1")).contains("colour"));
+    assert!(why(with_settings(&temp_dir, "colour = 1")).contains("colour"));
     let database = format!("store = 'postgres://{}/x'", running.addresses()[0]);
-    assert!(why(with_settings(&home, &database)).contains("embedded"));
+    assert!(why(with_settings(&temp_dir, &database)).contains("embedded"));
 }
 
 #[test]
-fn data_that_has_had_users_opens_without_them_only_on_purpose() {
-    let home = TempDir::new().unwrap();
+fn a_directory_that_had_users_opens_without_them_only_after_forget_users() {
+    let temp_dir = TempDir::new().unwrap();
     let (on_disk, users) =
-        (Broker::builder().data_dir(home.path()), home.path().join("users.toml"));
+        (Broker::builder().data_dir(temp_dir.path()), temp_dir.path().join("users.toml"));
     std::fs::write(&users, "[users.ann]").unwrap();
     on_disk.clone().start().unwrap().stop().unwrap();
     std::fs::remove_file(&users).unwrap();

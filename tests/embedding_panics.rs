@@ -1,5 +1,6 @@
-//! An embedded broker after a panic in one of its tasks. The panics come from a log subscriber,
-//! which runs inside the task that logs. It is global, so these tests have a process of their own.
+//! Tests an embedded broker after a panic in one of its tasks. The panics come from a log
+//! subscriber, which runs inside the task that logs. The subscriber is global, so these tests need
+//! their own process.
 
 mod common;
 
@@ -7,13 +8,13 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::Once;
 
-use common::PATIENCE;
+use common::TIMEOUT;
 use ferrymq::{Broker, Builder, Error, Message};
 use tempfile::TempDir;
 
 const TRIGGER: &str = "panic-here";
 
-/// Panics on a line of the log that has the trigger.
+/// A log writer that panics on any line that contains [`TRIGGER`].
 struct PanickingLog;
 
 impl Write for PanickingLog {
@@ -27,34 +28,35 @@ impl Write for PanickingLog {
     }
 }
 
-fn builder(home: &TempDir) -> Builder {
+fn builder(temp_dir: &TempDir) -> Builder {
     static LOG: Once = Once::new();
     LOG.call_once(|| tracing_subscriber::fmt().with_writer(|| PanickingLog).init());
-    Broker::builder().data_dir(home.path()).listen("127.0.0.1:0").http("127.0.0.1:0")
+    Broker::builder().data_dir(temp_dir.path()).listen("127.0.0.1:0").http("127.0.0.1:0")
 }
 
-/// Has `provoke` cause a panic in a running broker, and checks all that must follow.
-async fn assert_stops_after(home: &TempDir, provoke: impl FnOnce(&Broker)) {
-    let broker = builder(home).start().unwrap();
+/// Calls `provoke` to cause a panic in a running broker, and asserts that the broker stops, closes
+/// its clients and keeps its data.
+async fn assert_stops_after(temp_dir: &TempDir, provoke: impl FnOnce(&Broker)) {
+    let broker = builder(temp_dir).start().unwrap();
     let mut client = broker.client();
     client.send("kept", &Message::text("confirmed")).await.unwrap();
     let mut consumer = client.subscribe("empty").await.unwrap();
     let mut bystander = TcpStream::connect(broker.addresses()[0]).unwrap();
-    bystander.set_read_timeout(Some(PATIENCE)).unwrap();
+    bystander.set_read_timeout(Some(TIMEOUT)).unwrap();
     bystander.write_all(b"CONNECT\n\n\0").unwrap();
     bystander.read_exact(&mut [0; 9]).unwrap();
 
     provoke(&broker);
-    let failure = tokio::time::timeout(PATIENCE, broker.failed()).await.unwrap();
+    let failure = tokio::time::timeout(TIMEOUT, broker.failed()).await.unwrap();
     assert_eq!(failure.to_string(), "the broker panicked: a planted fault");
     bystander.read_to_end(&mut Vec::new()).unwrap();
     assert!(matches!(client.send("kept", &Message::text("late")).await, Err(Error::Closed)));
     assert!(matches!(consumer.receive().await, Err(Error::Closed)));
     assert!(matches!(broker.client().subscribe("kept").await, Err(Error::Closed)));
 
-    // The directory is free, and the journal is whole.
-    let _ = std::fs::remove_file(home.path().join("users.toml"));
-    let successor = builder(home).start().unwrap();
+    // A new broker can lock the directory and recover the journal.
+    let _ = std::fs::remove_file(temp_dir.path().join("users.toml"));
+    let successor = builder(temp_dir).start().unwrap();
     let mut kept = successor.client().subscribe("kept").await.unwrap();
     assert_eq!(kept.receive().await.unwrap().text().unwrap(), "confirmed");
     assert_eq!(broker.stop().unwrap_err().to_string(), failure.to_string());
@@ -72,11 +74,13 @@ async fn a_panic_in_a_connection_stops_the_broker_and_tells_its_owner() {
 }
 
 #[tokio::test]
-async fn so_does_a_panic_in_a_background_task() {
-    // The task that follows the file of users logs its path.
-    let home = TempDir::with_prefix(TRIGGER).unwrap();
-    assert_stops_after(&home, |_| std::fs::write(home.path().join("users.toml"), "").unwrap())
-        .await;
+async fn a_panic_in_a_background_task_stops_the_broker_and_tells_its_owner() {
+    // The task that watches the users file logs the file's path.
+    let temp_dir = TempDir::with_prefix(TRIGGER).unwrap();
+    assert_stops_after(&temp_dir, |_| {
+        std::fs::write(temp_dir.path().join("users.toml"), "").unwrap()
+    })
+    .await;
 }
 
 #[test]

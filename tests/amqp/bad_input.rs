@@ -1,4 +1,5 @@
-//! Each fault gets the error that names it, and harms no more than it must.
+//! Tests that invalid AMQP input gets an error that names the cause, and closes no more than the
+//! link, session or connection at fault.
 
 use ferrymq_amqp::codec::condition::*;
 use ferrymq_amqp::codec::*;
@@ -6,7 +7,7 @@ use ferrymq_amqp::message::write_value;
 use ferrymq_jms::Value;
 
 use crate::common::Broker;
-use crate::peer::{OUT, Peer, assert_error, assert_rejected, next, text};
+use crate::peer::{Peer, SENDER, assert_error, assert_rejected, next, text};
 
 fn framed(channel: u16, body: &impl Encode) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -14,6 +15,7 @@ fn framed(channel: u16, body: &impl Encode) -> Vec<u8> {
     bytes
 }
 
+/// Wraps `body` in an AMQP frame header without checking it.
 fn raw(body: &[u8]) -> Vec<u8> {
     [&(body.len() as u32 + 8).to_be_bytes()[..], &[2, 0, 0, 0], body].concat()
 }
@@ -45,7 +47,7 @@ fn a_bad_frame_closes_only_its_own_connection() {
         (framed(0, &Begin::default()), ILLEGAL_STATE, "already begun"),
         (framed(u16::MAX, &Begin::default()), FRAMING_ERROR, "channel 65535"),
         (framed(7, &sender(1)), ILLEGAL_STATE, "no session has begun on channel 7"),
-        (framed(0, &sender(OUT)), HANDLE_IN_USE, "handle 0"),
+        (framed(0, &sender(SENDER)), HANDLE_IN_USE, "handle 0"),
         (framed(0, &sender(u32::MAX)), FRAMING_ERROR, "limit of 2147483647"),
         (framed(0, &backwards), INVALID_FIELD, "before its first"),
     ] {
@@ -60,7 +62,7 @@ fn a_bad_frame_closes_only_its_own_connection() {
 }
 
 #[test]
-fn a_bad_start_gets_an_open_and_then_the_error() {
+fn a_bad_first_frame_is_answered_with_an_open_and_a_close() {
     let broker = Broker::start();
     let open = |open: Open| framed(0, &open);
     for (bytes, condition, cause) in [
@@ -70,7 +72,7 @@ fn a_bad_start_gets_an_open_and_then_the_error() {
         (open(Open { max_frame_size: 100, ..Open::default() }), INVALID_FIELD, "max-frame-size"),
         (open(Open { idle_time_out: Some(1), ..Open::default() }), INVALID_FIELD, "idle-time-out"),
     ] {
-        let mut peer = Peer::greeted(&broker, frame::AMQP_HEADER);
+        let mut peer = Peer::after_header(&broker, frame::AMQP_HEADER);
         peer.write(&bytes);
         next!(peer, Open);
         assert_error(next!(peer, Close).error, condition, cause);
@@ -78,7 +80,7 @@ fn a_bad_start_gets_an_open_and_then_the_error() {
 }
 
 #[test]
-fn another_version_or_mechanism_is_turned_away() {
+fn an_unsupported_version_or_a_bad_sasl_init_is_refused() {
     let broker = Broker::start();
     let mut peer = Peer::socket(&broker);
     peer.write(b"AMQP\x00\x00\x09\x01");
@@ -86,10 +88,10 @@ fn another_version_or_mechanism_is_turned_away() {
     peer.expect_end_of_stream();
 
     for mechanism in ["EXTERNAL", "PLAIN"] {
-        let mut peer = Peer::greeted(&broker, frame::SASL_HEADER);
+        let mut peer = Peer::after_header(&broker, frame::SASL_HEADER);
         peer.frame();
         let (mechanism, initial_response) = (mechanism.into(), Some(&b"no NUL"[..]));
-        peer.put_frame(
+        peer.write_frame(
             frame::SASL,
             &sasl::Init { mechanism, initial_response, hostname: None },
             &[],
@@ -106,12 +108,12 @@ fn an_unknown_handle_ends_only_its_session() {
     let transfer = peer.delivery(9);
     (0..2).for_each(|_| peer.transfer(&transfer, &text("lost")));
     assert_error(next!(peer, End).error, UNATTACHED_HANDLE, "handle 9");
-    peer.put(&End::default());
+    peer.write_performative(&End::default());
     peer.begin();
 }
 
 #[test]
-fn a_malformed_message_is_rejected_and_its_link_goes_on() {
+fn a_malformed_message_is_rejected_and_its_link_stays_usable() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
     let value = |encoding: &[u8]| [&[0, 0x53, 0x77], encoding].concat();
@@ -129,7 +131,7 @@ fn a_malformed_message_is_rejected_and_its_link_goes_on() {
             "1000000",
         ),
     ] {
-        assert_rejected(peer.ask(OUT, None, &message), condition, cause);
+        assert_rejected(peer.round_trip(SENDER, None, &message), condition, cause);
     }
     broker.wait_for_log("rejected a message");
     peer.send("good");

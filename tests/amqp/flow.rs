@@ -1,4 +1,4 @@
-//! Windows, credit, settlement and heart-beats.
+//! Tests of AMQP session windows, link credit, settlement and heart-beats.
 
 use std::time::Duration;
 
@@ -6,14 +6,14 @@ use ferrymq_amqp::codec::*;
 use ferrymq_amqp::message::Header;
 
 use crate::common::Broker;
-use crate::peer::{IN, OUT, Peer, assert_error, next, text};
+use crate::peer::{Peer, RECEIVER, SENDER, assert_error, next, text};
 
 fn queue() -> Attach {
     Attach::receiver("in", "q")
 }
 
 #[test]
-fn a_shut_window_holds_frames_back_even_within_a_message() {
+fn a_closed_session_window_stops_transfers_even_within_a_message() {
     let broker = Broker::start();
     let long = "x".repeat(1500);
     Peer::filled(&broker, "q", &[&long, "next"]);
@@ -25,7 +25,7 @@ fn a_shut_window_holds_frames_back_even_within_a_message() {
         let (Performative::Transfer(Transfer { more, .. }), piece) = peer.next() else { panic!() };
         assert!(piece.len() < 512);
         joined.extend_from_slice(piece);
-        // The echo would come after the next frame, if the broker had sent that.
+        // If the broker had sent another transfer, that transfer would arrive before this echo.
         peer.window = 0;
         peer.flow(Flow { echo: true, ..Flow::default() });
         assert_eq!(next!(peer, Flow).next_outgoing_id, peer.frames_received);
@@ -40,7 +40,7 @@ fn a_shut_window_holds_frames_back_even_within_a_message() {
 }
 
 #[test]
-fn what_a_shut_window_kept_from_a_settling_consumer_is_not_lost() {
+fn presettled_deliveries_blocked_by_the_session_window_are_requeued_on_detach() {
     let broker = Broker::start();
     let long = "x".repeat(1500);
     let mut other = Peer::filled(&broker, "q", &[&long, "next"]);
@@ -48,13 +48,13 @@ fn what_a_shut_window_kept_from_a_settling_consumer_is_not_lost() {
     peer.window = 1;
     peer.consumer(Attach { snd_settle_mode: SenderSettleMode::Settled, ..queue() }, 10);
     assert!(next!(peer, Transfer).more);
-    peer.detach(IN, true);
+    peer.detach(RECEIVER, true);
     other.consumer(queue(), 10);
     assert_eq!(other.texts(2), [&long, "next"]);
 }
 
 #[test]
-fn a_message_that_expires_behind_a_shut_window_is_not_delivered() {
+fn a_message_that_expires_while_the_session_window_is_closed_is_not_delivered() {
     let broker = Broker::start();
     let mut producer = Peer::filled(&broker, "q", &[]);
     let mut peer = Peer::new(&broker);
@@ -62,13 +62,13 @@ fn a_message_that_expires_behind_a_shut_window_is_not_delivered() {
     peer.consumer(queue(), 2);
     let mut brief = Vec::new();
     Header { ttl: Some(200), ..Header::default() }.encode(&mut brief);
-    producer.ask(OUT, None, &[brief, text("stale")].concat());
+    producer.round_trip(SENDER, None, &[brief, text("stale")].concat());
     producer.send("fresh");
     std::thread::sleep(Duration::from_millis(250));
     peer.window = 10;
     peer.flow(Flow::default());
     assert_eq!(peer.receive().text, "fresh");
-    assert_eq!(broker.figure("counts/expired"), 1);
+    assert_eq!(broker.statistic("counts/expired"), 1);
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn a_message_over_a_consumers_own_limit_closes_its_link_and_is_kept() {
 fn a_resumed_delivery_is_not_stored_again() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &["once"]);
-    let again = Transfer { resume: true, ..peer.delivery(OUT) };
+    let again = Transfer { resume: true, ..peer.delivery(SENDER) };
     peer.transfer(&again, &text("once"));
     assert_error(next!(peer, Detach).error, condition::NOT_IMPLEMENTED, "resumed");
     assert_eq!(broker.depth("q"), 1);
@@ -114,17 +114,17 @@ fn credit_counts_from_the_receivers_delivery_count() {
     let mut peer = Peer::filled(&broker, "q", &["a", "b", "c", "d"]);
     peer.consumer(queue(), 2);
     assert_eq!(peer.texts(2), ["a", "b"]);
-    // Written as if "a" and "b" were still on their way, so it allows one more.
+    // This flow is written as if "a" and "b" were still in flight, so it allows one more delivery.
     peer.grant(0, 3, false);
     assert_eq!(peer.receive().text, "c");
-    peer.flow(Flow { handle: Some(IN), echo: true, ..Flow::default() });
+    peer.flow(Flow { handle: Some(RECEIVER), echo: true, ..Flow::default() });
     let echo = next!(peer, Flow);
     assert_eq!((echo.delivery_count, echo.link_credit), (Some(3), Some(0)));
     assert_eq!(echo.next_incoming_id, Some(1));
 }
 
 #[test]
-fn a_drain_sends_what_there_is_and_gives_back_the_rest_round_the_wrap() {
+fn a_drain_delivers_waiting_messages_and_uses_up_credit_across_counter_wraparound() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
     peer.consumer(queue(), 0);
@@ -143,12 +143,12 @@ fn a_drain_sends_what_there_is_and_gives_back_the_rest_round_the_wrap() {
 }
 
 #[test]
-fn a_producers_counters_wrap_and_no_range_of_outcomes_does() {
+fn disposition_ranges_are_split_where_delivery_ids_wrap_around() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
     let (mut batch, mut ids) = (Vec::new(), Vec::new());
     for _ in 0..6 {
-        let (transfer, message) = (peer.delivery(OUT), text("m"));
+        let (transfer, message) = (peer.delivery(SENDER), text("m"));
         frame::write(frame::AMQP, 0, &transfer, message.len(), &mut batch);
         batch.extend(message);
     }
@@ -161,16 +161,16 @@ fn a_producers_counters_wrap_and_no_range_of_outcomes_does() {
 }
 
 #[test]
-fn an_aborted_delivery_vanishes_while_another_links_goes_on() {
+fn an_aborted_delivery_is_discarded_without_affecting_another_link() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
     peer.producer(Attach { handle: 2, ..Attach::sender("second", "q") });
     let message = text("kept whole");
-    for handle in [OUT, 2] {
+    for handle in [SENDER, 2] {
         let first = Transfer { more: true, ..peer.delivery(handle) };
         peer.transfer(&first, &message[..6]);
     }
-    peer.transfer(&Transfer { handle: OUT, aborted: true, ..Transfer::default() }, b"junk");
+    peer.transfer(&Transfer { handle: SENDER, aborted: true, ..Transfer::default() }, b"junk");
     peer.transfer(&Transfer { handle: 2, ..Transfer::default() }, &message[6..]);
     assert_eq!(peer.disposition().first, u32::MAX - 1);
     peer.send("after");
@@ -183,21 +183,21 @@ fn an_aborted_delivery_vanishes_while_another_links_goes_on() {
 fn settled_transfers_need_no_outcome_in_either_direction() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
-    let settled = Transfer { settled: Some(true), ..peer.delivery(OUT) };
+    let settled = Transfer { settled: Some(true), ..peer.delivery(SENDER) };
     peer.transfer(&settled, &text("once"));
     peer.consumer(Attach { snd_settle_mode: SenderSettleMode::Settled, ..queue() }, 10);
     assert!(peer.receive().settled);
-    peer.detach(IN, true);
+    peer.detach(RECEIVER, true);
     peer.consumer(queue(), 0);
     peer.expect_empty(0);
 }
 
 #[test]
-fn a_receiver_that_settles_second_does_so_in_either_direction() {
+fn receiver_settle_mode_second_works_in_both_directions() {
     let broker = Broker::start();
     let (mut peer, rcv_settle_mode) = (Peer::new(&broker), ReceiverSettleMode::Second);
     peer.producer(Attach { rcv_settle_mode, ..Attach::sender("out", "q") });
-    let transfer = peer.delivery(OUT);
+    let transfer = peer.delivery(SENDER);
     peer.transfer(&transfer, &text("m"));
     let outcome = peer.disposition();
     assert_eq!((outcome.settled, outcome.state), (false, Some(Outcome::Accepted.into())));
@@ -210,12 +210,13 @@ fn a_receiver_that_settles_second_does_so_in_either_direction() {
 }
 
 #[test]
-fn each_outcome_has_its_effect() {
+fn each_outcome_removes_requeues_or_dead_letters_the_message() {
     let modified = |delivery_failed, undeliverable_here| {
         Some(Outcome::Modified { delivery_failed, undeliverable_here })
     };
     let broker = Broker::start();
-    // With the queue in which it is found next, and its delivery count there.
+    // Each case has an outcome, the prefix of the queue that then holds the message, and the
+    // message's delivery count there.
     for (index, (outcome, found)) in [
         (Some(Outcome::Accepted), None),
         (Some(Outcome::Released), Some(("", 0))),
@@ -234,9 +235,9 @@ fn each_outcome_has_its_effect() {
         attach.source.as_mut().unwrap().default_outcome = modified(true, false);
         peer.consumer(attach, 1);
         let id = peer.receive().id;
-        // A range may name deliveries that never were.
+        // The range of a disposition may include delivery ids that were never used.
         peer.dispose(id.wrapping_sub(5), id + 2_000_000_000, true, outcome.map(Into::into));
-        peer.detach(IN, true);
+        peer.detach(RECEIVER, true);
         let (prefix, count) = found.unwrap_or_default();
         peer.consumer(Attach::receiver("in", &format!("{prefix}{name}")), found.is_some().into());
         if found.is_some() {
@@ -247,12 +248,12 @@ fn each_outcome_has_its_effect() {
 }
 
 #[test]
-fn only_a_lost_connection_marks_its_unsettled_deliveries() {
+fn only_a_lost_connection_raises_the_delivery_count_of_unsettled_messages() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &["m"]);
     peer.consumer(queue(), 1);
     peer.receive();
-    peer.put(&End::default());
+    peer.write_performative(&End::default());
     assert_eq!(next!(peer, End).error, None);
     peer.begin();
     peer.consumer(queue(), 1);
@@ -269,7 +270,7 @@ fn a_peer_with_an_idle_time_out_gets_heart_beats() {
     let mut peer = Peer::with(&broker, Open { idle_time_out: Some(40), ..Open::default() });
     assert!((0..5).all(|_| peer.frame().body.is_empty()));
     peer.write(&frame::EMPTY);
-    peer.put(&Close::default());
+    peer.write_performative(&Close::default());
     assert_eq!(next!(peer, Close).error, None);
     peer.expect_end_of_stream();
 }

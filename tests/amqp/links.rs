@@ -1,14 +1,15 @@
-//! What an open or an attach can ask for.
+//! Tests of the options that an AMQP client can request in SASL, `open` and `attach`.
 
 use ferrymq_amqp::codec::*;
 use ferrymq_amqp::message::{Properties, write_application_properties};
 use ferrymq_jms::Value;
 
 use crate::common::Broker;
-use crate::peer::{IN, OUT, Peer, assert_error, assert_rejected, next, text};
+use crate::peer::{Peer, RECEIVER, SENDER, assert_error, assert_rejected, next, text};
 
-fn from(name: &str, address: &str, change: impl FnOnce(&mut Source)) -> Attach {
-    let mut attach = Attach { handle: IN, ..Attach::receiver(name, address) };
+/// Builds the attach of a receiver on `address`, after `change` has edited its source.
+fn receiver_with(name: &str, address: &str, change: impl FnOnce(&mut Source)) -> Attach {
+    let mut attach = Attach { handle: RECEIVER, ..Attach::receiver(name, address) };
     change(attach.source.as_mut().unwrap());
     attach
 }
@@ -16,18 +17,19 @@ fn from(name: &str, address: &str, change: impl FnOnce(&mut Source)) -> Attach {
 fn filtered(address: &str, descriptor: &str, value: &str) -> Attach {
     let halves = (Value::Symbol(descriptor.into()), Value::String(value.into()));
     let filter = ("any key".into(), Encoded::new(&Value::Described(Box::new(halves))));
-    from("in", address, |source| source.filter.0.push(filter))
+    receiver_with("in", address, |source| source.filter.0.push(filter))
 }
 
 fn durable() -> Attach {
-    from("s", "/topic/t", |source| source.durable = 2)
+    receiver_with("s", "/topic/t", |source| source.durable = 2)
 }
 
+/// Attaches a link that the broker must refuse, and returns the error of the detach.
 fn refusal(peer: &mut Peer, attach: Attach) -> Option<Error> {
     assert_eq!(peer.attach(attach).source, None);
     let detach = next!(peer, Detach);
     assert!(detach.closed);
-    peer.put(&Detach { handle: IN, closed: true, error: None });
+    peer.write_performative(&Detach { handle: RECEIVER, closed: true, error: None });
     detach.error
 }
 
@@ -38,25 +40,25 @@ fn addressed(to: Option<&str>) -> Vec<u8> {
 }
 
 #[test]
-fn plain_may_send_its_response_after_a_challenge() {
+fn sasl_plain_may_send_its_response_after_a_challenge() {
     let broker = Broker::start();
-    let mut peer = Peer::greeted(&broker, frame::SASL_HEADER);
+    let mut peer = Peer::after_header(&broker, frame::SASL_HEADER);
     let (offer, _) = peer.frame().decode::<sasl::Mechanisms>().unwrap();
     assert!(offer.sasl_server_mechanisms.contains("PLAIN"));
-    peer.put_frame(frame::SASL, &sasl::Init { mechanism: "PLAIN".into(), ..<_>::default() }, &[]);
+    peer.write_frame(frame::SASL, &sasl::Init { mechanism: "PLAIN".into(), ..<_>::default() }, &[]);
     peer.frame().decode::<sasl::Challenge<'_>>().unwrap();
-    peer.put_frame(frame::SASL, &sasl::Response { response: b"\0user\0secret" }, &[]);
+    peer.write_frame(frame::SASL, &sasl::Response { response: b"\0user\0secret" }, &[]);
     assert_eq!(peer.frame().decode::<sasl::Outcome>().unwrap().0.code, sasl::OK);
 }
 
 #[test]
-fn a_sole_container_id_is_refused_to_the_next_who_asks() {
+fn a_second_sole_connection_with_the_same_container_id_is_refused() {
     let broker = Broker::start();
     let desired_capabilities = ["sole-connection-for-container"].into_iter().collect();
     let open = Open { container_id: "one".into(), desired_capabilities, ..Open::default() };
     let _holder = Peer::with(&broker, open.clone());
-    let mut peer = Peer::greeted(&broker, frame::AMQP_HEADER);
-    peer.put(&open);
+    let mut peer = Peer::after_header(&broker, frame::AMQP_HEADER);
+    peer.write_performative(&open);
     assert!(next!(peer, Open).properties.get("amqp:connection-establishment-failed").is_some());
     let error = next!(peer, Close).error.unwrap();
     assert_eq!(error.info.get("invalid-field").unwrap().text(), Ok("container-id"));
@@ -68,7 +70,7 @@ fn a_selector_is_echoed_and_applied() {
     let mut peer = Peer::filled(&broker, "q", &["plain"]);
     let mut message = Vec::new();
     write_application_properties([("n", 7u32)], &mut message);
-    peer.ask(OUT, None, &[message, text("seven")].concat());
+    peer.round_trip(SENDER, None, &[message, text("seven")].concat());
     let attach = filtered("q", "apache.org:selector-filter:string", "n = 7");
     assert_eq!(peer.attach(attach.clone()).source, attach.source);
     peer.grant(0, 10, false);
@@ -89,7 +91,7 @@ fn no_local_leaves_out_a_connections_own_messages() {
 }
 
 #[test]
-fn a_refused_attach_names_the_cause_and_leaves_the_session_whole() {
+fn a_refused_attach_names_the_cause_and_leaves_the_session_usable() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &[]);
     for (attach, condition, cause) in [
@@ -100,22 +102,26 @@ fn a_refused_attach_names_the_cause_and_leaves_the_session_whole() {
         ),
         (filtered("q", "example:other", ""), condition::NOT_IMPLEMENTED, "any key"),
         (
-            from("in", "q", |source| source.distribution_mode = Some("peek".into())),
+            receiver_with("in", "q", |source| source.distribution_mode = Some("peek".into())),
             condition::NOT_IMPLEMENTED,
             "\"peek\"",
         ),
         (
-            from("in", "/topic/t", |source| source.expiry_policy = Some("never".into())),
+            receiver_with("in", "/topic/t", |source| source.expiry_policy = Some("never".into())),
             condition::NOT_IMPLEMENTED,
             "durable",
         ),
         (
-            from("in", "/topic/t", |source| source.timeout = 60),
+            receiver_with("in", "/topic/t", |source| source.timeout = 60),
             condition::NOT_IMPLEMENTED,
             "durable",
         ),
-        (from("in", "/queue/", |_| ()), condition::INVALID_FIELD, "empty name"),
-        (from(&"n".repeat(5000), "q", |_| ()), condition::RESOURCE_LIMIT_EXCEEDED, "link name"),
+        (receiver_with("in", "/queue/", |_| ()), condition::INVALID_FIELD, "empty name"),
+        (
+            receiver_with(&"n".repeat(5000), "q", |_| ()),
+            condition::RESOURCE_LIMIT_EXCEEDED,
+            "link name",
+        ),
         (Attach { source: None, ..durable() }, condition::NOT_FOUND, "\"s\""),
     ] {
         assert_error(refusal(&mut peer, attach), condition, cause);
@@ -128,21 +134,24 @@ fn qpid_jms_gets_the_condition_that_it_reads_as_an_invalid_destination() {
     let broker = Broker::start();
     let properties = Fields(vec![("product".into(), Encoded::new(&"QpidJMS"))]);
     let mut peer = Peer::with(&broker, Open { properties, ..Open::default() });
-    let error = refusal(&mut peer, from("in", "/queue/", |_| ()));
+    let error = refusal(&mut peer, receiver_with("in", "/queue/", |_| ()));
     assert_error(error, condition::NOT_FOUND, "empty name");
     assert_eq!(peer.attach(Attach::sender("out", "/topic/a.*")).target, None);
     assert_error(next!(peer, Detach).error, condition::NOT_FOUND, "wildcard");
 }
 
 #[test]
-fn a_browser_leaves_the_messages_where_they_are() {
+fn a_browser_does_not_consume_messages() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "q", &["a", "b"]);
     for mode in ["copy", "move"] {
-        peer.consumer(from("in", "q", |source| source.distribution_mode = Some(mode.into())), 10);
+        peer.consumer(
+            receiver_with("in", "q", |source| source.distribution_mode = Some(mode.into())),
+            10,
+        );
         assert_eq!(peer.texts(2), ["a", "b"]);
         peer.expect_empty(2);
-        peer.detach(IN, true);
+        peer.detach(RECEIVER, true);
     }
 }
 
@@ -151,7 +160,7 @@ fn detaching_keeps_a_durable_subscription_and_closing_deletes_it() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "/topic/t", &[]);
     peer.consumer(durable(), 0);
-    peer.detach(IN, false);
+    peer.detach(RECEIVER, false);
     peer.send("while away");
     peer.consumer(durable(), 1);
     assert_eq!(peer.receive().text, "while away");
@@ -159,8 +168,8 @@ fn detaching_keeps_a_durable_subscription_and_closing_deletes_it() {
     let lookup = || Attach { source: None, ..durable() };
     let mut other = Peer::new(&broker);
     assert_eq!(other.attach(lookup()).source.unwrap().address.unwrap(), "/topic/t");
-    assert_error(other.detach(IN, true), condition::RESOURCE_LOCKED, "\"s\"");
-    assert_eq!(peer.detach(IN, true), None);
+    assert_error(other.detach(RECEIVER, true), condition::RESOURCE_LOCKED, "\"s\"");
+    assert_eq!(peer.detach(RECEIVER, true), None);
     assert_error(refusal(&mut other, lookup()), condition::NOT_FOUND, "\"s\"");
 }
 
@@ -172,26 +181,26 @@ fn a_link_that_is_closed_over_an_error_keeps_its_durable_subscription() {
     assert_eq!(source.expiry_policy, Some("never".into()));
     peer.send("unreadable");
     let error = Some(Error::new(condition::DECODE_ERROR, "cannot read it"));
-    peer.put(&Detach { handle: IN, closed: true, error });
+    peer.write_performative(&Detach { handle: RECEIVER, closed: true, error });
     next!(peer, Detach);
     peer.consumer(durable(), 1);
     assert_eq!(peer.receive().text, "unreadable");
 }
 
 #[test]
-fn a_sender_that_does_not_know_rejected_is_told_by_a_detach() {
+fn a_sender_that_does_not_support_the_rejected_outcome_is_detached_instead() {
     let broker = Broker::with_settings("[[policy]]\nqueues = 'q'\nmax_messages = 0");
-    let knowing = |outcomes: &[&str]| {
+    let sender_supporting = |outcomes: &[&str]| {
         let source = Source { outcomes: outcomes.iter().copied().collect(), ..Source::default() };
         let mut peer = Peer::new(&broker);
         peer.producer(Attach { source: Some(source), ..Attach::sender("out", "q") });
-        let transfer = peer.delivery(OUT);
+        let transfer = peer.delivery(SENDER);
         peer.transfer(&transfer, &text("m"));
         peer
     };
     let full = condition::RESOURCE_LIMIT_EXCEEDED;
-    assert_error(next!(knowing(&["amqp:accepted:list"]), Detach).error, full, "/queue/q");
-    let mut peer = knowing(&["amqp:accepted:list", "amqp:rejected:list"]);
+    assert_error(next!(sender_supporting(&["amqp:accepted:list"]), Detach).error, full, "/queue/q");
+    let mut peer = sender_supporting(&["amqp:accepted:list", "amqp:rejected:list"]);
     assert_rejected(peer.disposition().state.unwrap(), full, "/queue/q");
 }
 
@@ -199,10 +208,10 @@ fn a_sender_that_does_not_know_rejected_is_told_by_a_detach() {
 fn closing_a_link_never_deletes_a_subscription_that_its_address_names() {
     let broker = Broker::start();
     let mut peer = Peer::filled(&broker, "/topic/t", &[]);
-    peer.consumer(from("in", "t::q", |source| source.durable = 2), 0);
-    peer.detach(IN, true);
+    peer.consumer(receiver_with("in", "t::q", |source| source.durable = 2), 0);
+    peer.detach(RECEIVER, true);
     peer.send("kept");
-    peer.consumer(from("other", "t::q", |_| ()), 1);
+    peer.consumer(receiver_with("other", "t::q", |_| ()), 1);
     assert_eq!(peer.receive().text, "kept");
 }
 
@@ -211,7 +220,7 @@ fn a_second_link_of_one_name_steals_from_the_first() {
     let broker = Broker::start();
     let mut peer = Peer::new(&broker);
     peer.consumer(durable(), 0);
-    peer.put(&Attach { handle: 2, ..durable() });
+    peer.write_performative(&Attach { handle: 2, ..durable() });
     assert_error(next!(peer, Detach).error, condition::STOLEN, "same name");
     assert!(next!(peer, Attach).source.is_some());
 }
@@ -230,10 +239,10 @@ fn a_durable_subscriber_that_reconnects_steals_from_its_old_connection() {
 }
 
 #[test]
-fn the_relay_reaches_a_dynamic_node_for_as_long_as_its_link_lives() {
+fn the_anonymous_relay_reaches_a_dynamic_node_until_its_link_is_closed() {
     let broker = Broker::start();
     let mut owner = Peer::new(&broker);
-    let dynamic = from("in", "", |source| (source.address, source.dynamic) = (None, true));
+    let dynamic = receiver_with("in", "", |source| (source.address, source.dynamic) = (None, true));
     let address = owner.attach(dynamic).source.unwrap().address.unwrap();
     owner.grant(0, 1, false);
 
@@ -242,15 +251,23 @@ fn the_relay_reaches_a_dynamic_node_for_as_long_as_its_link_lives() {
         target: Some(AnyTarget::Node(Target::default())),
         ..Attach::sender("out", "")
     });
-    assert_rejected(peer.ask(OUT, None, &addressed(None)), condition::INVALID_FIELD, "`to`");
-    assert_eq!(peer.ask(OUT, None, &addressed(Some(&address))), Outcome::Accepted.into());
+    assert_rejected(
+        peer.round_trip(SENDER, None, &addressed(None)),
+        condition::INVALID_FIELD,
+        "`to`",
+    );
+    assert_eq!(peer.round_trip(SENDER, None, &addressed(Some(&address))), Outcome::Accepted.into());
     assert_eq!(owner.receive().text, "m");
-    owner.detach(IN, true);
-    assert_rejected(peer.ask(OUT, None, &addressed(Some(&address))), condition::NOT_FOUND, "temp");
+    owner.detach(RECEIVER, true);
+    assert_rejected(
+        peer.round_trip(SENDER, None, &addressed(Some(&address))),
+        condition::NOT_FOUND,
+        "temp",
+    );
 }
 
 #[test]
-fn a_stopping_broker_says_so() {
+fn a_shutdown_closes_connections_with_connection_forced() {
     let mut broker = Broker::start();
     let mut peer = Peer::new(&broker);
     assert!(broker.stop_with(rustix::process::Signal::TERM).success());
@@ -264,13 +281,13 @@ fn the_security_and_management_nodes_are_refused() {
     peer.producer(Attach { target: None, ..Attach::sender("anonymous", "") });
     for address in ["$cbs", "$management", "orders/$management", "amqps://host/orders/$management"]
     {
-        let receiver = from("in", address, |_| ());
+        let receiver = receiver_with("in", address, |_| ());
         assert_error(refusal(&mut peer, receiver), condition::NOT_IMPLEMENTED, address);
-        let answer = peer.attach(Attach { handle: IN, ..Attach::sender("out", address) });
+        let answer = peer.attach(Attach { handle: RECEIVER, ..Attach::sender("out", address) });
         assert_eq!(answer.target, None);
         assert_error(next!(peer, Detach).error, condition::NOT_IMPLEMENTED, address);
-        peer.put(&Detach { handle: IN, closed: true, error: None });
-        let answer = peer.ask(OUT, None, &addressed(Some(address)));
+        peer.write_performative(&Detach { handle: RECEIVER, closed: true, error: None });
+        let answer = peer.round_trip(SENDER, None, &addressed(Some(address)));
         assert_rejected(answer, condition::NOT_IMPLEMENTED, address);
     }
     // A queue that already has such a name can still be drained.
@@ -282,12 +299,12 @@ fn the_security_and_management_nodes_are_refused() {
 fn a_time_out_or_a_shutdown_during_sasl_is_a_transient_failure() {
     let outcome = |peer: &mut Peer| peer.frame().decode::<sasl::Outcome>().unwrap().0.code;
     let offered = |broker: &Broker| {
-        let mut peer = Peer::greeted(broker, frame::SASL_HEADER);
+        let mut peer = Peer::after_header(broker, frame::SASL_HEADER);
         peer.frame().decode::<sasl::Mechanisms>().unwrap();
         peer
     };
-    let impatient = Broker::with_settings("[limits]\nlogin_time = '1s'");
-    assert_eq!(outcome(&mut offered(&impatient)), 4);
+    let short_timeout = Broker::with_settings("[limits]\nlogin_time = '1s'");
+    assert_eq!(outcome(&mut offered(&short_timeout)), 4);
 
     let mut broker = Broker::start();
     let mut peer = offered(&broker);
@@ -298,7 +315,7 @@ fn a_time_out_or_a_shutdown_during_sasl_is_a_transient_failure() {
 }
 
 #[test]
-fn a_null_source_with_credit_consumes_from_the_subscription_as_it_is() {
+fn an_attach_with_a_null_source_resumes_the_durable_subscription_unchanged() {
     let broker = Broker::start();
     let mut publisher =
         Peer::with(&broker, Open { container_id: "other".into(), ..<_>::default() });
@@ -311,11 +328,11 @@ fn a_null_source_with_credit_consumes_from_the_subscription_as_it_is() {
     for attach in [durable(), no_local, shared] {
         let mut peer = Peer::new(&broker);
         peer.consumer(attach, 0);
-        peer.detach(IN, false);
+        peer.detach(RECEIVER, false);
         publisher.send("while away");
         peer.consumer(Attach { source: None, ..durable() }, 10);
         assert_eq!(peer.receive().text, "while away");
-        assert_eq!(peer.detach(IN, true), None);
+        assert_eq!(peer.detach(RECEIVER, true), None);
         let deleted = refusal(&mut peer, Attach { source: None, ..durable() });
         assert_error(deleted, condition::NOT_FOUND, "\"s\"");
     }

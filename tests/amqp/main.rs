@@ -1,5 +1,5 @@
-//! AMQP through the real binary, mostly frame by frame: what stock clients cannot be made to send,
-//! or do not show.
+//! Tests AMQP against the real binary. Most tests work frame by frame, to cover what stock clients
+//! cannot send or do not expose.
 
 mod bad_input;
 #[path = "../common/mod.rs"]

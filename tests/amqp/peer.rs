@@ -1,4 +1,4 @@
-//! A client that writes whatever frames it is given, on channel 0.
+//! A frame-level AMQP test client. It writes any frame that it is given, on channel 0.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -7,22 +7,25 @@ use ferrymq_amqp::codec::frame::{self, Frame};
 use ferrymq_amqp::codec::*;
 use ferrymq_amqp::message::{Sections, write_value};
 
-use crate::common::{Broker, PATIENCE};
+use crate::common::{Broker, TIMEOUT};
 
-pub(crate) const OUT: u32 = 0;
-pub(crate) const IN: u32 = 1;
+/// The handle of the client's usual sending link.
+pub(crate) const SENDER: u32 = 0;
+/// The handle of the client's usual receiving link.
+pub(crate) const RECEIVER: u32 = 1;
 
-/// The next frame, which must be of this kind.
+/// Reads the next frame, and panics unless it is the given performative.
 macro_rules! next {
     ($peer:expr, $kind:ident) => {
         match $peer.next().0 {
             ferrymq_amqp::codec::Performative::$kind(frame) => frame,
-            other => panic!("{other:?} came in place of {}", stringify!($kind)),
+            other => panic!("got {other:?}, but expected {}", stringify!($kind)),
         }
     };
 }
 pub(crate) use next;
 
+/// Encodes a message whose body is a string value.
 pub(crate) fn text(body: &str) -> Vec<u8> {
     let mut message = Vec::new();
     write_value(&body, &mut message);
@@ -31,13 +34,14 @@ pub(crate) fn text(body: &str) -> Vec<u8> {
 
 /// A delivery from the broker.
 #[derive(Debug)]
-pub(crate) struct Got {
+pub(crate) struct Received {
     pub(crate) id: u32,
     pub(crate) settled: bool,
     pub(crate) text: String,
     pub(crate) delivery_count: u32,
 }
 
+/// One client connection with at most one session.
 pub(crate) struct Peer {
     stream: TcpStream,
     frame: Vec<u8>,
@@ -48,11 +52,13 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// Opens the socket and sends nothing.
     pub(crate) fn socket(broker: &Broker) -> Self {
         let stream = TcpStream::connect(broker.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
-        // Close to the wrap, so that every test of more than three sends crosses it.
+        // The counters start close to `u32::MAX`, so every test with more than three sends covers
+        // their wraparound.
         let first = u32::MAX - 2;
         Self {
             stream,
@@ -64,18 +70,18 @@ impl Peer {
         }
     }
 
-    /// Has exchanged protocol headers.
-    pub(crate) fn greeted(broker: &Broker, header: [u8; 8]) -> Self {
+    /// Connects and exchanges protocol headers.
+    pub(crate) fn after_header(broker: &Broker, header: [u8; 8]) -> Self {
         let mut peer = Self::socket(broker);
         peer.write(&header);
         assert_eq!(peer.header(), header);
         peer
     }
 
-    /// Has a session.
+    /// Connects with the given `open` frame and begins a session.
     pub(crate) fn with(broker: &Broker, open: Open) -> Self {
-        let mut peer = Self::greeted(broker, frame::AMQP_HEADER);
-        peer.put(&open);
+        let mut peer = Self::after_header(broker, frame::AMQP_HEADER);
+        peer.write_performative(&open);
         next!(peer, Open);
         peer.begin();
         peer
@@ -85,7 +91,7 @@ impl Peer {
         Self::with(broker, Open { container_id: "peer".into(), ..Open::default() })
     }
 
-    /// Has sent `bodies` to a queue over link [`OUT`].
+    /// Connects, attaches link [`SENDER`] to `queue`, and sends `bodies` over it.
     pub(crate) fn filled(broker: &Broker, queue: &str, bodies: &[&str]) -> Self {
         let mut peer = Self::new(broker);
         peer.producer(Attach::sender("out", queue));
@@ -95,7 +101,7 @@ impl Peer {
 
     pub(crate) fn begin(&mut self) {
         let (next_outgoing_id, incoming_window) = (self.frames_sent, self.window);
-        self.put(&Begin { next_outgoing_id, incoming_window, ..Begin::default() });
+        self.write_performative(&Begin { next_outgoing_id, incoming_window, ..Begin::default() });
         self.frames_received = next!(self, Begin).next_outgoing_id;
     }
 
@@ -103,11 +109,11 @@ impl Peer {
         self.stream.write_all(bytes).unwrap();
     }
 
-    pub(crate) fn put(&mut self, body: &impl Encode) {
-        self.put_frame(frame::AMQP, body, &[]);
+    pub(crate) fn write_performative(&mut self, body: &impl Encode) {
+        self.write_frame(frame::AMQP, body, &[]);
     }
 
-    pub(crate) fn put_frame(&mut self, kind: u8, body: &impl Encode, payload: &[u8]) {
+    pub(crate) fn write_frame(&mut self, kind: u8, body: &impl Encode, payload: &[u8]) {
         let mut bytes = Vec::new();
         frame::write(kind, 0, body, payload.len(), &mut bytes);
         self.write(&[&bytes, payload].concat());
@@ -127,7 +133,7 @@ impl Peer {
         Frame::parse(&self.frame, usize::MAX).unwrap().unwrap()
     }
 
-    /// The next frame that is not a heart-beat, and its payload.
+    /// Returns the next frame that is not a heart-beat, with its payload.
     pub(crate) fn next(&mut self) -> (Performative<'_>, &[u8]) {
         while self.frame().body.is_empty() {}
         let next = Frame::parse(&self.frame, usize::MAX).unwrap().unwrap().decode().unwrap();
@@ -140,7 +146,7 @@ impl Peer {
     }
 
     pub(crate) fn attach(&mut self, attach: Attach) -> Attach {
-        self.put(&attach);
+        self.write_performative(&attach);
         *next!(self, Attach)
     }
 
@@ -152,16 +158,16 @@ impl Peer {
         flow.link_credit.unwrap()
     }
 
-    /// Attaches link [`IN`], and gives it credit.
+    /// Attaches link [`RECEIVER`] and gives it credit.
     pub(crate) fn consumer(&mut self, attach: Attach, credit: u32) {
-        let answer = self.attach(Attach { handle: IN, ..attach });
+        let answer = self.attach(Attach { handle: RECEIVER, ..attach });
         assert!(answer.source.is_some(), "{:?}", self.next());
         self.grant(0, credit, false);
     }
 
     /// Sends a flow with the session's state filled in.
     pub(crate) fn flow(&mut self, flow: Flow) {
-        self.put(&Flow {
+        self.write_performative(&Flow {
             next_incoming_id: Some(self.frames_received),
             incoming_window: self.window,
             next_outgoing_id: self.frames_sent,
@@ -171,10 +177,16 @@ impl Peer {
 
     pub(crate) fn grant(&mut self, count: u32, credit: u32, drain: bool) {
         let (delivery_count, link_credit) = (Some(count), Some(credit));
-        self.flow(Flow { handle: Some(IN), delivery_count, link_credit, drain, ..Flow::default() });
+        self.flow(Flow {
+            handle: Some(RECEIVER),
+            delivery_count,
+            link_credit,
+            drain,
+            ..Flow::default()
+        });
     }
 
-    /// Shows that nothing more is on its way to [`IN`], which has had `count` deliveries.
+    /// Drains link [`RECEIVER`], which has had `count` deliveries, and asserts that no more arrive.
     pub(crate) fn expect_empty(&mut self, count: u32) {
         self.grant(count, 10, true);
         let flow = next!(self, Flow);
@@ -184,7 +196,7 @@ impl Peer {
         );
     }
 
-    /// The first frame of a new delivery.
+    /// Builds the first transfer frame of a new delivery.
     pub(crate) fn delivery(&mut self, handle: u32) -> Transfer<'static> {
         let delivery_id = Some(self.next_delivery);
         self.next_delivery = self.next_delivery.wrapping_add(1);
@@ -193,11 +205,16 @@ impl Peer {
 
     pub(crate) fn transfer(&mut self, transfer: &Transfer<'_>, payload: &[u8]) {
         self.frames_sent = self.frames_sent.wrapping_add(1);
-        self.put_frame(frame::AMQP, transfer, payload);
+        self.write_frame(frame::AMQP, transfer, payload);
     }
 
-    /// Sends a message, and returns what became of it.
-    pub(crate) fn ask(&mut self, handle: u32, id: Option<TxnId>, message: &[u8]) -> DeliveryState {
+    /// Sends a message, in transaction `id` if there is one, and returns its settled state.
+    pub(crate) fn round_trip(
+        &mut self,
+        handle: u32,
+        id: Option<TxnId>,
+        message: &[u8],
+    ) -> DeliveryState {
         let state = id.map(|id| DeliveryState::Transactional(id, None));
         let transfer = Transfer { state, ..self.delivery(handle) };
         self.transfer(&transfer, message);
@@ -206,29 +223,29 @@ impl Peer {
         disposition.state.unwrap()
     }
 
-    /// The next disposition. Credit may come before it.
+    /// Returns the next disposition, and skips any flow frames before it.
     pub(crate) fn disposition(&mut self) -> Disposition {
         loop {
             match self.next().0 {
                 Performative::Disposition(disposition) => return disposition,
                 Performative::Flow(_) => {}
-                other => panic!("{other:?} came in place of a disposition"),
+                other => panic!("expected a disposition, got {other:?}"),
             }
         }
     }
 
     pub(crate) fn send(&mut self, body: &str) {
-        assert_eq!(self.ask(OUT, None, &text(body)), Outcome::Accepted.into());
+        assert_eq!(self.round_trip(SENDER, None, &text(body)), Outcome::Accepted.into());
     }
 
-    /// A text message in one frame.
-    pub(crate) fn receive(&mut self) -> Got {
+    /// Receives a text message that fits in one frame.
+    pub(crate) fn receive(&mut self) -> Received {
         let (transfer, payload) = match self.next() {
             (Performative::Transfer(transfer), payload) => (transfer, payload),
-            (other, _) => panic!("{other:?} came in place of a transfer"),
+            (other, _) => panic!("expected a transfer, got {other:?}"),
         };
         let sections = Sections::parse(payload).unwrap();
-        Got {
+        Received {
             id: transfer.delivery_id.unwrap(),
             settled: transfer.settled.unwrap(),
             text: sections.value().unwrap(),
@@ -247,18 +264,24 @@ impl Peer {
         settled: bool,
         state: Option<DeliveryState>,
     ) {
-        self.put(&Disposition { role: Role::Receiver, first, last: Some(last), settled, state });
+        self.write_performative(&Disposition {
+            role: Role::Receiver,
+            first,
+            last: Some(last),
+            settled,
+            state,
+        });
     }
 
     pub(crate) fn detach(&mut self, handle: u32, closed: bool) -> Option<Error> {
-        self.put(&Detach { handle, closed, error: None });
+        self.write_performative(&Detach { handle, closed, error: None });
         next!(self, Detach).error
     }
 }
 
 #[track_caller]
 pub(crate) fn assert_error(error: Option<Error>, condition: &str, cause: &str) {
-    let error = error.expect("an error");
+    let error = error.expect("the frame should carry an error");
     assert_eq!(&*error.condition, condition, "{error}");
     assert!(error.to_string().contains(cause), "{error} does not name {cause:?}");
 }
@@ -268,7 +291,7 @@ pub(crate) fn assert_rejected(state: DeliveryState, condition: &str, cause: &str
     let (DeliveryState::Outcome(Outcome::Rejected(error))
     | DeliveryState::Transactional(_, Some(Outcome::Rejected(error)))) = state
     else {
-        panic!("{state:?} is no rejection")
+        panic!("expected a rejection, got {state:?}")
     };
     assert_error(error.map(|error| *error), condition, cause);
 }

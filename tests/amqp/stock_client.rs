@@ -1,4 +1,4 @@
-//! fe2o3-amqp, a stock client, against the real binary.
+//! Tests the real binary with fe2o3-amqp, a stock AMQP client.
 
 use fe2o3_amqp::connection::ConnectionHandle;
 use fe2o3_amqp::session::SessionHandle;
@@ -6,7 +6,7 @@ use fe2o3_amqp::types::messaging::{AmqpValue, Header, Message};
 use fe2o3_amqp::{Connection, Receiver, Sender, Session};
 use tokio::time::timeout;
 
-use crate::common::{Broker, PATIENCE};
+use crate::common::{Broker, TIMEOUT};
 
 struct Client {
     connection: ConnectionHandle<()>,
@@ -35,13 +35,13 @@ fn durable(text: &str) -> Message<AmqpValue<String>> {
 }
 
 async fn take(receiver: &mut Receiver) -> String {
-    let delivery = timeout(PATIENCE, receiver.recv::<String>()).await.unwrap().unwrap();
+    let delivery = timeout(TIMEOUT, receiver.recv::<String>()).await.unwrap().unwrap();
     receiver.accept(&delivery).await.unwrap();
     delivery.into_body()
 }
 
 #[tokio::test]
-async fn messages_of_any_size_go_round_with_or_without_a_login() {
+async fn messages_of_any_size_are_delivered_with_or_without_a_login() {
     let broker = Broker::start();
     for login in ["", "user:secret@"] {
         let mut client = Client::new(&broker, login).await;

@@ -1,18 +1,22 @@
+//! Tests of AMQP transactions: declaring, discharging, and transactional sends and outcomes.
+
 use ferrymq_amqp::codec::*;
 use ferrymq_amqp::message::write_value;
 
 use crate::common::Broker;
-use crate::peer::{IN, OUT, Peer, assert_error, assert_rejected, next, text};
+use crate::peer::{Peer, RECEIVER, SENDER, assert_error, assert_rejected, next, text};
 
-const CONTROL: u32 = 2;
+/// The handle of the link to the transaction coordinator.
+const COORDINATOR: u32 = 2;
 
+/// Returns a client that has sent `bodies` to `q` and has a link to the coordinator.
 fn controller(broker: &Broker, bodies: &[&str]) -> Peer {
-    in_control(Peer::filled(broker, "q", bodies))
+    attach_coordinator(Peer::filled(broker, "q", bodies))
 }
 
-fn in_control(mut peer: Peer) -> Peer {
+fn attach_coordinator(mut peer: Peer) -> Peer {
     let target = Some(AnyTarget::Coordinator(Coordinator::default()));
-    peer.producer(Attach { handle: CONTROL, target, ..Attach::sender("control", "") });
+    peer.producer(Attach { handle: COORDINATOR, target, ..Attach::sender("control", "") });
     peer
 }
 
@@ -23,14 +27,14 @@ fn control(body: &impl Encode) -> Vec<u8> {
 }
 
 fn declare(peer: &mut Peer) -> TxnId {
-    match peer.ask(CONTROL, None, &control(&Declare::default())) {
+    match peer.round_trip(COORDINATOR, None, &control(&Declare::default())) {
         DeliveryState::Outcome(Outcome::Declared(id)) => id,
         other => panic!("{other:?}"),
     }
 }
 
 fn discharge(peer: &mut Peer, txn_id: TxnId, fail: bool) -> DeliveryState {
-    peer.ask(CONTROL, None, &control(&Discharge { txn_id, fail: Some(fail) }))
+    peer.round_trip(COORDINATOR, None, &control(&Discharge { txn_id, fail: Some(fail) }))
 }
 
 fn accepted_in(id: TxnId) -> Option<DeliveryState> {
@@ -38,20 +42,20 @@ fn accepted_in(id: TxnId) -> Option<DeliveryState> {
 }
 
 #[test]
-fn only_a_commit_lets_sends_through() {
+fn transactional_sends_are_delivered_only_after_a_commit() {
     let broker = Broker::start();
     let mut peer = controller(&broker, &[]);
     let ids = ["rolled back", "committed", "abandoned"].map(|body| {
         let id = declare(&mut peer);
-        assert_eq!(Some(peer.ask(OUT, Some(id), &text(body))), accepted_in(id));
+        assert_eq!(Some(peer.round_trip(SENDER, Some(id), &text(body))), accepted_in(id));
         id
     });
     assert_eq!(discharge(&mut peer, ids[0], true), Outcome::Accepted.into());
     assert_eq!(discharge(&mut peer, ids[1], false), Outcome::Accepted.into());
     assert_rejected(discharge(&mut peer, ids[1], false), condition::UNKNOWN_TRANSACTION, "id");
-    peer.detach(CONTROL, true);
+    peer.detach(COORDINATOR, true);
     assert_rejected(
-        peer.ask(OUT, Some(ids[2]), &text("late")),
+        peer.round_trip(SENDER, Some(ids[2]), &text("late")),
         condition::UNKNOWN_TRANSACTION,
         "id",
     );
@@ -65,8 +69,12 @@ fn a_malformed_send_fails_its_commit() {
     let broker = Broker::start();
     let mut peer = controller(&broker, &[]);
     let id = declare(&mut peer);
-    peer.ask(OUT, Some(id), &text("good"));
-    assert_rejected(peer.ask(OUT, Some(id), &[0x01]), condition::DECODE_ERROR, "format code");
+    peer.round_trip(SENDER, Some(id), &text("good"));
+    assert_rejected(
+        peer.round_trip(SENDER, Some(id), &[0x01]),
+        condition::DECODE_ERROR,
+        "format code",
+    );
     assert_rejected(
         discharge(&mut peer, id, false),
         condition::TRANSACTION_ROLLBACK,
@@ -77,13 +85,13 @@ fn a_malformed_send_fails_its_commit() {
 }
 
 #[test]
-fn a_commit_that_overtakes_the_end_of_one_of_its_messages_rolls_back() {
+fn a_commit_before_the_last_frame_of_one_of_its_messages_rolls_back() {
     let broker = Broker::start();
     let mut peer = controller(&broker, &[]);
     let [id, other] = [(); 2].map(|()| declare(&mut peer));
-    peer.ask(OUT, Some(id), &text("whole"));
+    peer.round_trip(SENDER, Some(id), &text("whole"));
     let state = Some(DeliveryState::Transactional(id, None));
-    let first_frame = Transfer { state, more: true, ..peer.delivery(OUT) };
+    let first_frame = Transfer { state, more: true, ..peer.delivery(SENDER) };
     peer.transfer(&first_frame, &[]);
     assert_eq!(discharge(&mut peer, other, false), Outcome::Accepted.into());
     assert_rejected(discharge(&mut peer, id, false), condition::TRANSACTION_ROLLBACK, "last frame");
@@ -96,7 +104,7 @@ fn transactional_acquisition_closes_the_link_and_takes_nothing() {
     let mut peer = controller(&broker, &["m"]);
     let properties = Fields(vec![("txn-id".into(), Encoded::new(&declare(&mut peer)))]);
     peer.consumer(Attach::receiver("in", "q"), 0);
-    peer.flow(Flow { handle: Some(IN), link_credit: Some(1), properties, ..Flow::default() });
+    peer.flow(Flow { handle: Some(RECEIVER), link_credit: Some(1), properties, ..Flow::default() });
     assert_error(next!(peer, Detach).error, condition::NOT_IMPLEMENTED, "acquisition");
     assert_eq!(broker.depth("q"), 1);
 }
@@ -108,10 +116,11 @@ fn qpid_jms_gets_the_condition_that_it_reads_as_a_rollback() {
         [("other", condition::TRANSACTION_ROLLBACK), ("QpidJMS", condition::PRECONDITION_FAILED)]
     {
         let properties = Fields(vec![("product".into(), Encoded::new(&product))]);
-        let mut peer = in_control(Peer::with(&broker, Open { properties, ..Open::default() }));
+        let mut peer =
+            attach_coordinator(Peer::with(&broker, Open { properties, ..Open::default() }));
         peer.producer(Attach::sender("out", "q"));
         let id = declare(&mut peer);
-        (0..2).for_each(|_| drop(peer.ask(OUT, Some(id), &text("m"))));
+        (0..2).for_each(|_| drop(peer.round_trip(SENDER, Some(id), &text("m"))));
         assert_rejected(discharge(&mut peer, id, false), condition, "/queue/q");
     }
 }
@@ -129,7 +138,7 @@ fn an_unsettled_outcome_stays_after_a_rollback_and_is_settled_by_a_commit() {
 
     let txn_id = declare(&mut peer);
     peer.dispose(delivery, delivery, false, accepted_in(txn_id));
-    let commit = peer.delivery(CONTROL);
+    let commit = peer.delivery(COORDINATOR);
     peer.transfer(&commit, &control(&Discharge { txn_id, fail: None }));
     let settled = peer.disposition();
     assert_eq!((settled.role, settled.first, settled.settled), (Role::Sender, delivery, true));
@@ -137,7 +146,7 @@ fn an_unsettled_outcome_stays_after_a_rollback_and_is_settled_by_a_commit() {
 }
 
 #[test]
-fn a_rollback_redelivers_what_the_consumer_has_settled_at_once_or_since() {
+fn a_rollback_redelivers_messages_settled_with_or_after_their_outcome() {
     for at_once in [true, false] {
         let broker = Broker::start();
         let mut peer = controller(&broker, &["m"]);
@@ -158,8 +167,8 @@ fn an_outcome_after_a_detach_fails_the_commit() {
         let mut peer = controller(&broker, &["m"]);
         peer.consumer(Attach::receiver("in", "q"), 1);
         let (delivery, id) = (peer.receive().id, declare(&mut peer));
-        peer.ask(OUT, Some(id), &text("reply"));
-        peer.detach(IN, closed);
+        peer.round_trip(SENDER, Some(id), &text("reply"));
+        peer.detach(RECEIVER, closed);
         peer.dispose(delivery, delivery, settled, accepted_in(id));
         let answer = discharge(&mut peer, id, false);
         assert_rejected(answer, condition::TRANSACTION_ROLLBACK, "link had been detached");
@@ -176,7 +185,7 @@ fn an_outcome_before_a_detach_is_applied_even_if_it_is_settled_afterwards() {
     peer.consumer(Attach::receiver("in", "q"), 2);
     let (first, second, id) = (peer.receive().id, peer.receive().id, declare(&mut peer));
     peer.dispose(first, first, false, accepted_in(id));
-    peer.detach(IN, false);
+    peer.detach(RECEIVER, false);
     peer.dispose(first, first, true, accepted_in(id));
     let released = DeliveryState::Transactional(id, Some(Outcome::Released));
     peer.dispose(second, second, true, Some(released));
@@ -193,7 +202,7 @@ fn an_outcome_fails_the_commit_however_many_links_have_detached_since() {
     let deliveries = [(); 300].map(|()| {
         peer.consumer(Attach::receiver("in", "q"), 1);
         let delivery = peer.receive().id;
-        peer.detach(IN, false);
+        peer.detach(RECEIVER, false);
         delivery
     });
     let id = declare(&mut peer);
@@ -218,12 +227,12 @@ fn a_delivery_belongs_to_the_first_transaction_that_gives_it_an_outcome() {
 fn a_send_on_a_link_that_the_broker_has_closed_fails_the_commit() {
     let broker = Broker::start();
     let mut peer = controller(&broker, &[]);
-    let malformed = Transfer { settled: Some(true), ..peer.delivery(OUT) };
+    let malformed = Transfer { settled: Some(true), ..peer.delivery(SENDER) };
     peer.transfer(&malformed, &[0x01]);
     next!(peer, Detach);
     let id = declare(&mut peer);
     let state = Some(DeliveryState::Transactional(id, None));
-    let late = Transfer { state, ..peer.delivery(OUT) };
+    let late = Transfer { state, ..peer.delivery(SENDER) };
     peer.transfer(&late, &text("dropped"));
     let answer = discharge(&mut peer, id, false);
     assert_rejected(answer, condition::TRANSACTION_ROLLBACK, "link had been closed");

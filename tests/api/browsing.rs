@@ -1,11 +1,11 @@
-//! Looking at messages.
+//! Tests of browsing, downloading and rendering messages through the API.
 
 use fe2o3_amqp::types::messaging::{AmqpValue, ApplicationProperties, Message, Properties};
 use fe2o3_amqp::types::primitives::OrderedMap;
 use fe2o3_amqp::{Connection, Sender, Session};
 use serde_json::{Value, json};
 
-use crate::client::{Api, LITTLE_MEMORY, bodies, encoded, fill, numbers};
+use crate::client::{Api, LOW_MEMORY, bodies, encoded, fill, numbers};
 use crate::common::{Broker, Headers, Stomp, eventually};
 
 #[test]
@@ -30,7 +30,8 @@ fn every_message_is_found_with_its_state_and_none_is_consumed() {
     for limit in [1, 2, 100] {
         let all = api.browse(&format!("queues/q/messages?limit={limit}"));
         assert_eq!(bodies(&all), ["held", "scheduled", "failing", "high", "low"]);
-        let states: Vec<_> = all.iter().map(|it| json!([it["state"], it["failures"]])).collect();
+        let states: Vec<_> =
+            all.iter().map(|message| json!([message["state"], message["failures"]])).collect();
         let expected = json!([
             ["unacknowledged", 0],
             ["delayed", 0],
@@ -58,7 +59,7 @@ fn every_message_is_found_with_its_state_and_none_is_consumed() {
 #[test]
 fn a_backlog_on_disk_is_browsed_in_bounded_pages_and_stays_on_disk() {
     const COUNT: usize = 30_000;
-    let mut broker = Broker::with_settings(LITTLE_MEMORY);
+    let mut broker = Broker::with_settings(LOW_MEMORY);
     fill(&broker, "q", COUNT, &[]);
     broker.crash_and_restart();
     let api = Api::of(&broker);
@@ -72,19 +73,19 @@ fn a_backlog_on_disk_is_browsed_in_bounded_pages_and_stays_on_disk() {
     let found = api.browse(&path);
     assert_eq!(bodies(&found), numbers([7, 29_998, 29_999]));
 
-    // A cursor is only a hint, so one from behind the message finds it too.
+    // A cursor is only a hint, so a cursor that is past the message also finds it.
     let [early, late] = [&found[0], &found[2]]
-        .map(|it| (it["id"].as_str().unwrap(), it["cursor"].as_str().unwrap()));
+        .map(|message| (message["id"].as_str().unwrap(), message["cursor"].as_str().unwrap()));
     for (id, cursor) in [late, (early.0, late.1)] {
         assert_eq!(api.get(&format!("queues/q/messages/{id}?from={cursor}"))["id"], id);
     }
-    eventually("memory is free", || broker.figure("memory_used") == 0);
+    eventually("memory is free", || broker.statistic("memory_used") == 0);
     assert_eq!(Stomp::consumer(&broker, "q", &[]).receive().header("n"), Some("0"));
 }
 
 #[test]
 fn non_persistent_overflow_is_browsed_in_order() {
-    let broker = Broker::with_settings(LITTLE_MEMORY);
+    let broker = Broker::with_settings(LOW_MEMORY);
     fill(&broker, "q", 8000, &[("persistent", "false")]);
     let api = Api::of(&broker);
     assert_eq!(api.texts("q"), numbers(0..8000));
@@ -106,7 +107,10 @@ fn a_body_is_shown_readably_and_downloaded_as_it_is() {
         let sent = api.try_call("POST", &format!("queues/q/messages?{query}"), headers, body);
         let path = format!("queues/q/messages/{}", sent.unwrap().ok()["id"].as_str().unwrap());
         let view = &api.get(&format!("{path}?body=4"))["body"];
-        assert_eq!(json!(["type", "encoding", "content", "truncated"].map(|it| &view[it])), shown);
+        assert_eq!(
+            json!(["type", "encoding", "content", "truncated"].map(|key| &view[key])),
+            shown
+        );
         let download = api.call("GET", &format!("{path}/body"), "");
         assert_eq!(download.body, body);
         assert_eq!(download.headers["content-type"], "application/octet-stream");
@@ -133,7 +137,7 @@ fn a_structured_body_is_downloaded_as_the_bytes_that_were_sent() {
         producer.send("q", headers, sent);
         let received = api.post("queues/q/receive")["messages"][0].take();
         assert_eq!([&received["body"]["encoding"], &received["body"]["content"]], ["json", shown]);
-        // A dead letter is the same message with amendments.
+        // A dead letter keeps the original body, and only gains annotations.
         api.post(&format!("receipts/{}/reject", received["receipt"].as_str().unwrap()));
         let id = api.column("queues/DLQ.q/messages", "id")[0].take();
         let path = format!("queues/DLQ.q/messages/{}/body", id.as_str().unwrap());
@@ -142,10 +146,10 @@ fn a_structured_body_is_downloaded_as_the_bytes_that_were_sent() {
     }
 }
 
-/// The type and value of a field of a rendering.
+/// Returns the type and value of one field of a rendering.
 fn field(rendering: &Value, section: &str, name: &str) -> Value {
     let named = |all: &Value, name: &str| {
-        let found = all.as_array().unwrap().iter().find(|it| it["name"] == name);
+        let found = all.as_array().unwrap().iter().find(|entry| entry["name"] == name);
         found.unwrap_or_else(|| panic!("no {name} in {all}")).clone()
     };
     let field = named(&named(&rendering["sections"], section)["fields"], name);
@@ -180,9 +184,12 @@ async fn one_message_is_shown_as_each_kind_of_consumer_gets_it() {
 
     let frame = Stomp::consumer(&broker, "/queue/q", &[("ack", "auto")]).receive();
     let shown = stomp["sections"][0]["fields"].as_array().unwrap().iter();
-    let shown: Vec<_> = shown.map(|it| json!([it["name"], it["value"]])).collect();
-    let got: Vec<_> =
-        frame.headers.iter().map(|it| json!([it.0, it.1.replace("\\c", ":")])).collect();
+    let shown: Vec<_> = shown.map(|field| json!([field["name"], field["value"]])).collect();
+    let got: Vec<_> = frame
+        .headers
+        .iter()
+        .map(|header| json!([header.0, header.1.replace("\\c", ":")]))
+        .collect();
     assert_eq!(shown, got);
     assert_eq!(stomp["body"]["content"], frame.text());
 }

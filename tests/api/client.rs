@@ -1,4 +1,4 @@
-//! An HTTP client that shares no code with the broker.
+//! An HTTP test client that shares no code with the broker.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -6,10 +6,10 @@ use serde_json::Value;
 use ureq::Agent;
 use ureq::http::Request;
 
-use crate::common::{Broker, Headers, PATIENCE, Stomp};
+use crate::common::{Broker, Headers, Stomp, TIMEOUT};
 
-/// Settings under which a few thousand small messages go to disk.
-pub(crate) const LITTLE_MEMORY: &str = "[limits]\nmemory = '4 MiB'";
+/// Settings under which a few thousand small messages are paged out to disk.
+pub(crate) const LOW_MEMORY: &str = "[limits]\nmemory = '4 MiB'";
 
 #[derive(Clone)]
 pub(crate) struct Api {
@@ -19,7 +19,7 @@ pub(crate) struct Api {
 }
 
 #[derive(Debug)]
-pub(crate) struct Reply {
+pub(crate) struct Response {
     pub(crate) status: u16,
     pub(crate) headers: ureq::http::HeaderMap,
     pub(crate) body: Vec<u8>,
@@ -28,7 +28,7 @@ pub(crate) struct Reply {
 impl Api {
     pub(crate) fn of(broker: &Broker) -> Self {
         let config = Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = config.timeout_global(Some(3 * PATIENCE)).build().into();
+        let agent = config.timeout_global(Some(3 * TIMEOUT)).build().into();
         Self { agent, base: format!("http://{}", broker.http), login: None }
     }
 
@@ -37,14 +37,14 @@ impl Api {
         Self { login: Some(format!("Basic {login}")), ..self.clone() }
     }
 
-    /// A `path` with no leading slash is under `/api`.
+    /// Sends a request. A `path` with no leading slash is relative to `/api`.
     pub(crate) fn try_call(
         &self,
         method: &str,
         path: &str,
         headers: Headers,
         body: &[u8],
-    ) -> Result<Reply, ureq::Error> {
+    ) -> Result<Response, ureq::Error> {
         let root = if path.starts_with('/') { "" } else { "/api/" };
         let mut request = Request::builder().method(method).uri([&self.base, root, path].concat());
         let login = self.login.as_deref().map(|login| ("authorization", login));
@@ -53,11 +53,11 @@ impl Api {
         }
         let (head, mut body) = self.agent.run(request.body(body)?)?.into_parts();
         let body = body.with_config().limit(u64::MAX).read_to_vec()?;
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body })
+        Ok(Response { status: head.status.as_u16(), headers: head.headers, body })
     }
 
     #[track_caller]
-    pub(crate) fn call(&self, method: &str, path: &str, body: impl AsRef<[u8]>) -> Reply {
+    pub(crate) fn call(&self, method: &str, path: &str, body: impl AsRef<[u8]>) -> Response {
         self.try_call(method, path, &[], body.as_ref()).unwrap()
     }
 
@@ -77,8 +77,8 @@ impl Api {
     }
 
     #[track_caller]
-    pub(crate) fn act(&self, path: &str, choice: Value) -> Value {
-        self.call("POST", path, choice.to_string()).ok()
+    pub(crate) fn post_json(&self, path: &str, body: Value) -> Value {
+        self.call("POST", path, body.to_string()).ok()
     }
 
     /// Sends text, and returns the message's id.
@@ -90,7 +90,7 @@ impl Api {
         sent["id"].as_str().unwrap().into()
     }
 
-    /// Every page of a browse, whose `path` has a query.
+    /// Returns the items of every page of a browse. `path` must already have a query string.
     #[track_caller]
     pub(crate) fn browse(&self, path: &str) -> Vec<Value> {
         let (mut all, mut page) = (Vec::new(), self.get(path));
@@ -101,7 +101,7 @@ impl Api {
         }
     }
 
-    /// The beginnings of the bodies of all that a queue has.
+    /// Returns the first 16 bytes of the body of each message in a queue.
     #[track_caller]
     pub(crate) fn texts(&self, queue: &str) -> Vec<String> {
         bodies(&self.browse(&format!("queues/{queue}/messages?limit=1000&body=16")))
@@ -112,14 +112,14 @@ impl Api {
         self.get(&format!("queues/{queue}"))["messages"].as_u64().unwrap()
     }
 
-    /// One field of each item of a list.
+    /// Returns one field of each item of a list.
     #[track_caller]
     pub(crate) fn column(&self, path: &str, field: &str) -> Value {
-        self.get(path)["items"].as_array().unwrap().iter().map(|it| it[field].clone()).collect()
+        self.get(path)["items"].as_array().unwrap().iter().map(|item| item[field].clone()).collect()
     }
 }
 
-impl Reply {
+impl Response {
     pub(crate) fn text(&self) -> &str {
         str::from_utf8(&self.body).unwrap()
     }
@@ -130,7 +130,7 @@ impl Reply {
         if self.status == 204 { Value::Null } else { serde_json::from_slice(&self.body).unwrap() }
     }
 
-    /// Asserts that it is an error in JSON, whose cause has these words.
+    /// Asserts that the response is a JSON error with this status, whose text contains `words`.
     #[track_caller]
     pub(crate) fn fails(self, status: u16, words: &str) {
         let problem: Value =
@@ -145,7 +145,10 @@ pub(crate) fn encoded(text: &str) -> String {
 }
 
 pub(crate) fn bodies(messages: &[Value]) -> Vec<String> {
-    messages.iter().map(|it| it["body"]["content"].as_str().unwrap().trim_end().into()).collect()
+    messages
+        .iter()
+        .map(|message| message["body"]["content"].as_str().unwrap().trim_end().into())
+        .collect()
 }
 
 /// Sends the numbers below `count`, each as the property `n` and as a body of 200 bytes.

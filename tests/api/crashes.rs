@@ -1,21 +1,21 @@
-//! What an operator did, across `kill -9`.
+//! Tests that administrative actions survive `kill -9`.
 
 use std::thread;
 
 use serde_json::json;
 
-use crate::client::{Api, LITTLE_MEMORY, fill, numbers};
+use crate::client::{Api, LOW_MEMORY, fill, numbers};
 use crate::common::{Broker, Stomp, eventually, ferrymq};
 
 const COUNT: usize = 12_000;
 
 /// Kills the broker once an action on `queue` has made some progress, and starts it again.
-fn interrupt(broker: &mut Broker, queue: &str, action: &str, choice: serde_json::Value) -> Api {
+fn interrupt(broker: &mut Broker, queue: &str, action: &str, body: serde_json::Value) -> Api {
     let (api, path) = (Api::of(broker), format!("queues/{queue}/{action}"));
     let before = api.depth(queue);
     thread::scope(|scope| {
-        scope.spawn(|| api.try_call("POST", &path, &[], choice.to_string().as_bytes()));
-        eventually("it has begun", || api.depth(queue) < before.max(1));
+        scope.spawn(|| api.try_call("POST", &path, &[], body.to_string().as_bytes()));
+        eventually("the action has removed a message", || api.depth(queue) < before.max(1));
         broker.kill();
     });
     broker.restart();
@@ -24,15 +24,15 @@ fn interrupt(broker: &mut Broker, queue: &str, action: &str, choice: serde_json:
 
 #[test]
 fn an_interrupted_move_leaves_each_message_in_one_place() {
-    let mut broker = Broker::with_settings(LITTLE_MEMORY);
+    let mut broker = Broker::with_settings(LOW_MEMORY);
     fill(&broker, "from", COUNT, &[]);
     Api::of(&broker).put("queues/to");
-    let choice = json!({"all": true, "to": "to"});
+    let body = json!({"all": true, "to": "to"});
     for _ in 0..3 {
-        let api = interrupt(&mut broker, "from", "move", choice.clone());
+        let api = interrupt(&mut broker, "from", "move", body.clone());
         assert_eq!(api.depth("from") + api.depth("to"), COUNT as u64);
     }
-    Api::of(&broker).act("queues/from/move", choice);
+    Api::of(&broker).post_json("queues/from/move", body);
     broker.crash_and_restart();
     let api = Api::of(&broker);
     assert_eq!(api.depth("from"), 0);
@@ -42,21 +42,21 @@ fn an_interrupted_move_leaves_each_message_in_one_place() {
 #[test]
 fn an_interrupted_replay_leaves_each_message_in_one_place() {
     let policy = "[[policy]]\nqueues = 'q'\nexpiry_queue = 'late'";
-    let mut broker = Broker::with_settings(&format!("{LITTLE_MEMORY}\n{policy}"));
+    let mut broker = Broker::with_settings(&format!("{LOW_MEMORY}\n{policy}"));
     let api = Api::of(&broker);
     api.put("queues/late");
     fill(&broker, "q", COUNT / 2, &[("expires", "1")]);
-    eventually("all have expired", || api.depth("late") == COUNT as u64 / 2);
+    eventually("all messages have expired", || api.depth("late") == COUNT as u64 / 2);
     let expired = api.texts("late");
-    // Its answer shows that all before it is durable.
+    // The response to this request shows that all earlier changes are durable.
     api.put("queues/q");
     let api = interrupt(&mut broker, "late", "replay", json!({"all": true}));
     assert_eq!([api.texts("q"), api.texts("late")].concat(), expired);
 }
 
 #[test]
-fn a_purge_or_deletion_that_was_answered_is_not_undone() {
-    let mut broker = Broker::with_settings(LITTLE_MEMORY);
+fn a_confirmed_purge_or_deletion_survives_a_crash() {
+    let mut broker = Broker::with_settings(LOW_MEMORY);
     for queue in ["purged", "deleted"] {
         fill(&broker, queue, COUNT / 2, &[]);
     }
@@ -72,7 +72,7 @@ fn a_purge_or_deletion_that_was_answered_is_not_undone() {
 }
 
 #[test]
-fn orders_survive_crashes_checkpoints_and_an_export() {
+fn kept_and_paused_flags_survive_crashes_checkpoints_and_an_export() {
     let mut broker = Broker::start();
     let api = Api::of(&broker);
     api.put("queues/kept");
@@ -101,7 +101,7 @@ fn orders_survive_crashes_checkpoints_and_an_export() {
     assert_eq!(api.column("queues", "kept"), json!([false, true, false]));
     assert_eq!(api.column("queues", "paused"), json!([false, false, true]));
     Stomp::consumer(&broker, "paused", &[]).expect_silence();
-    api.act("queues/DLQ.t/replay", json!({"all": true}));
+    api.post_json("queues/DLQ.t/replay", json!({"all": true}));
     let subscription = api.get(&subscription);
     assert_eq!(json!([subscription["paused"], subscription["messages"]]), json!([true, 1]));
 }

@@ -1,11 +1,11 @@
-//! The console's forms, posted as a browser posts them.
+//! Tests of the console's forms, which are posted as a browser would post them.
 
 use serde_json::json;
 
-use crate::client::{Api, Reply, encoded, fill, numbers};
+use crate::client::{Api, Response, encoded, fill, numbers};
 use crate::common::{Broker, Headers, Stomp};
 
-fn post(api: &Api, path: &str, fields: Headers) -> Reply {
+fn post(api: &Api, path: &str, fields: Headers) -> Response {
     let pairs = fields.iter().map(|(name, value)| format!("{name}={}", encoded(value)));
     let body = pairs.collect::<Vec<_>>().join("&");
     let form = [("content-type", "application/x-www-form-urlencoded")];
@@ -13,15 +13,15 @@ fn post(api: &Api, path: &str, fields: Headers) -> Reply {
 }
 
 #[track_caller]
-fn expect(reply: Reply, status: u16, words: &str) {
-    let page = reply.text().replace("&quot;", "'");
-    assert!(reply.status == status && page.contains(words), "{}: {page}", reply.status);
+fn expect(response: Response, status: u16, words: &str) {
+    let page = response.text().replace("&quot;", "'");
+    assert!(response.status == status && page.contains(words), "{}: {page}", response.status);
 }
 
 const YES: (&str, &str) = ("confirmed", "yes");
 
 #[test]
-fn every_form_refuses_what_it_would_not_act_on() {
+fn every_form_refuses_fields_that_it_would_ignore() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     fill(&broker, "q", 2, &[]);
@@ -100,7 +100,7 @@ fn the_send_form_keeps_every_header_line() {
 }
 
 #[test]
-fn move_and_create_make_no_stray_queue() {
+fn the_move_and_create_forms_create_no_unintended_queue() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "moves");

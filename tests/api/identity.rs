@@ -1,4 +1,5 @@
-//! An id names one message of a queue, and a displayed name means the subscription that it shows.
+//! Tests that a message id is unique within a queue, and that a subscription's displayed name
+//! addresses that subscription.
 
 use serde_json::{Value, json};
 
@@ -38,7 +39,7 @@ fn each_dead_letter_of_a_published_message_has_its_own_id() {
     let api = Api::of(&broker);
     assert_eq!(api.column("queues/DLQ.ev/messages", "id"), ids);
     assert_eq!(api.column("queues/DLQ.ev/messages", "original_id"), json!([published, published]));
-    api.act("queues/DLQ.ev/replay", json!({"ids": [ids[1]]}));
+    api.post_json("queues/DLQ.ev/replay", json!({"ids": [ids[1]]}));
     assert_eq!(api.column("queues/DLQ.ev/messages", "id"), json!([ids[0]]));
     Stomp::consumer(&broker, "ev::a", &[]).expect_silence();
     let replayed = Stomp::consumer(&broker, "ev::b", &[]).receive();
@@ -51,11 +52,11 @@ fn a_copy_that_is_moved_beside_another_copy_gets_its_own_id() {
     let api = Api::of(&broker);
     let published = publish_to_two_subscriptions(&broker, &api);
     let (a, b) = (subscription(&api, "a"), subscription(&api, "b"));
-    api.act(&format!("{a}/move"), json!({"all": true, "to": "ev::b"}));
+    api.post_json(&format!("{a}/move"), json!({"all": true, "to": "ev::b"}));
     let ids = api.column(&format!("{b}/messages"), "id");
     assert!(ids[0] == published && ids[1] != published, "{ids}");
 
-    api.act(&format!("{b}/move"), json!({"all": true, "to": "q"}));
+    api.post_json(&format!("{b}/move"), json!({"all": true, "to": "q"}));
     let moved = api.column("queues/q/messages", "id");
     assert!(moved[0] != moved[1] && moved[1] == ids[1], "{moved}");
     assert_eq!(api.column("queues/q/messages", "original_id"), json!([published, published]));
@@ -73,7 +74,7 @@ fn a_move_to_a_displayed_name_reaches_the_clients_own_subscription() {
     let api = Api::of(&broker);
     let mut first = subscribe_durably(&broker, "first");
     api.send("q", "", "moved");
-    api.act("queues/q/copy", json!({"all": true, "to": "prices::audit"}));
+    api.post_json("queues/q/copy", json!({"all": true, "to": "prices::audit"}));
     assert_eq!(first.texts(1), ["moved"]);
     assert_eq!(api.column("subscriptions", "client_id"), json!(["first"]));
 
@@ -82,7 +83,10 @@ fn a_move_to_a_displayed_name_reaches_the_clients_own_subscription() {
     let choices = format!("choose one of /subscriptions/{}, /subscriptions/{}", ids[0], ids[1]);
     let request = json!({"all": true, "to": "prices::audit"}).to_string();
     api.call("POST", "queues/q/move", request).fails(400, &choices);
-    api.act("queues/q/move", json!({"all": true, "to": format!("/subscriptions/{}", ids[1])}));
+    api.post_json(
+        "queues/q/move",
+        json!({"all": true, "to": format!("/subscriptions/{}", ids[1])}),
+    );
     assert_eq!(second.texts(1), ["moved"]);
     first.expect_silence();
 }

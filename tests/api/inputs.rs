@@ -1,4 +1,4 @@
-//! Every route honours or refuses each query parameter and body field.
+//! Tests that every route either uses or refuses each query parameter and body field.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::client::{Api, encoded, fill, numbers};
 use crate::common::Broker;
 
-/// An operation of the OpenAPI document, with a path that names things which exist.
+/// An operation of the OpenAPI document, with its path filled in to name existing resources.
 struct Operation {
     method: String,
     path: String,
@@ -61,11 +61,13 @@ fn assert_untouched(api: &Api) {
 }
 
 #[test]
-fn every_operation_refuses_each_name_that_it_does_not_describe() {
+fn every_operation_refuses_undocumented_parameters_and_fields() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     let all = operations(&broker, &api);
-    let described = all.iter().flat_map(|it| it.parameters.iter().chain(&it.fields).cloned());
+    let described = all
+        .iter()
+        .flat_map(|operation| operation.parameters.iter().chain(&operation.fields).cloned());
     let names: BTreeSet<_> = described.chain(["if-empty".into()]).collect();
     for Operation { method, path, parameters, fields } in &all {
         for name in names.iter().filter(|name| !parameters.contains(name)) {
@@ -82,7 +84,7 @@ fn every_operation_refuses_each_name_that_it_does_not_describe() {
 }
 
 #[test]
-fn every_operation_reads_each_name_that_it_describes() {
+fn every_operation_validates_its_documented_parameters_and_fields() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     for Operation { method, path, parameters, fields } in &operations(&broker, &api) {
@@ -92,8 +94,8 @@ fn every_operation_reads_each_name_that_it_describes() {
             if name == "search" {
                 assert_eq!(api.get(&format!("{path}?search=absent"))["items"], json!([]), "{path}");
             } else if name != "reason" {
-                let reply = api.call(method, &format!("{path}?{name}=("), "");
-                assert_eq!(reply.status, 400, "{method} {path} ignores {name}");
+                let response = api.call(method, &format!("{path}?{name}=("), "");
+                assert_eq!(response.status, 400, "{method} {path} ignores {name}");
             }
         }
         for name in fields {
@@ -108,18 +110,18 @@ fn a_purge_deletes_only_what_its_selector_matches() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     fill(&broker, "q", 4, &[]);
-    assert_eq!(api.act("queues/q/purge", json!({"selector": "n = 0"}))["done"], 1);
+    assert_eq!(api.post_json("queues/q/purge", json!({"selector": "n = 0"}))["done"], 1);
     assert_eq!(api.post(&format!("queues/q/purge?selector={}", encoded("n = 2")))["done"], 1);
     api.call("POST", "queues/q/purge?selector=", "").fails(400, "blank");
     api.call("POST", "queues/q/purge?selector=n%3D1", r#"{"selector": "n=3"}"#).fails(400, "both");
     assert_eq!(api.texts("q"), numbers([1, 3]));
     for (body, done) in [(json!({}), 2), (Value::Null, 0)] {
-        assert_eq!(api.act("queues/q/purge", body)["done"], done);
+        assert_eq!(api.post_json("queues/q/purge", body)["done"], done);
     }
 }
 
 #[test]
-fn a_refusal_says_where_the_name_belongs() {
+fn the_error_for_a_misplaced_parameter_says_where_it_belongs() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "stays");

@@ -1,4 +1,4 @@
-//! Queues, topics, subscriptions, consumers and connections.
+//! Tests of listing and managing queues, topics, subscriptions, consumers and connections.
 
 use serde_json::json;
 
@@ -6,7 +6,7 @@ use crate::client::{Api, encoded, fill};
 use crate::common::{Broker, Stomp, eventually};
 
 #[test]
-fn a_queue_shows_where_its_messages_are_and_what_became_of_the_others() {
+fn a_queue_reports_its_depth_by_state_and_its_message_counters() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     let first = api.send("q", "", "acknowledged");
@@ -26,17 +26,17 @@ fn a_queue_shows_where_its_messages_are_and_what_became_of_the_others() {
     let message = consumer.receive();
     consumer.nack(&message);
     assert_eq!(consumer.receive().text(), "retried");
-    eventually("it has expired", || api.get("queues/q")["counts"]["expired"] == 1);
+    eventually("the message has expired", || api.get("queues/q")["counts"]["expired"] == 1);
 
     let queue = api.get("queues/q");
     let depth =
-        ["messages", "ready", "delayed", "unacknowledged", "consumers"].map(|it| &queue[it]);
+        ["messages", "ready", "delayed", "unacknowledged", "consumers"].map(|key| &queue[key]);
     assert_eq!(depth, [3, 1, 1, 1, 1]);
     let counts = json!({"enqueued": 6, "delivered": 4, "acknowledged": 1, "redelivered": 1,
         "dead_lettered": 1, "expired": 1, "removed": 0});
     assert_eq!(queue["counts"], counts);
-    let held = &api.get("queues/q/messages?state=unacknowledged")["items"][0];
-    assert_eq!(queue["oldest_arrived"], held["arrived"]);
+    let unacked = &api.get("queues/q/messages?state=unacknowledged")["items"][0];
+    assert_eq!(queue["oldest_arrived"], unacked["arrived"]);
     assert_eq!(api.column("dead-letters", "name"), json!(["DLQ.q"]));
     assert_eq!(api.get("overview")["dead_letters"], 1);
 }
@@ -48,7 +48,7 @@ fn lists_are_sorted_searched_and_paged() {
     for (queue, depth) in [("b.Orders", 1), ("c", 3), ("a.orders", 2)] {
         fill(&broker, queue, depth, &[]);
         let arrived = api.get(&format!("queues/{queue}"));
-        eventually("a moment has passed", || {
+        eventually("the oldest message has aged", || {
             api.get(&format!("queues/{queue}"))["oldest_age_ms"] != arrived["oldest_age_ms"]
         });
     }
@@ -82,7 +82,7 @@ fn many_queues_that_change_at_once_are_all_listed() {
         producer.write("SEND", &[("destination", &format!("q{n:04}"))], "x");
     }
     producer.sync();
-    eventually("all are counted", || api.get("overview")["messages"] == 1500);
+    eventually("all messages are counted", || api.get("overview")["messages"] == 1500);
     assert_eq!(api.column("queues?offset=1498", "name"), json!(["q1498", "q1499"]));
     assert_eq!(api.get("queues?limit=5000")["next"], 1000);
 }
@@ -112,7 +112,7 @@ fn a_name_may_have_any_characters() {
 }
 
 #[test]
-fn a_queue_that_was_made_on_purpose_or_paused_outlasts_idleness() {
+fn an_explicitly_created_or_paused_queue_is_not_removed_when_idle() {
     let broker = Broker::with_settings("[[policy]]\nqueues = '>'\nidle_timeout = '300ms'");
     let api = Api::of(&broker);
     api.put("queues/kept");
@@ -120,13 +120,15 @@ fn a_queue_that_was_made_on_purpose_or_paused_outlasts_idleness() {
     api.post("queues/paused/pause");
     consumer.disconnect();
     Stomp::consumer(&broker, "passing", &[]).disconnect();
-    eventually("one is gone", || api.column("queues", "name") == json!(["kept", "paused"]));
+    eventually("the idle queue is removed", || {
+        api.column("queues", "name") == json!(["kept", "paused"])
+    });
     api.post("queues/paused/resume");
-    eventually("another is", || api.column("queues", "name") == json!(["kept"]));
+    eventually("the resumed queue is removed", || api.column("queues", "name") == json!(["kept"]));
 }
 
 #[test]
-fn a_paused_queue_takes_messages_and_gives_none() {
+fn a_paused_queue_accepts_messages_but_delivers_none() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     let mut consumer = Stomp::consumer(&broker, "q", &[]);
@@ -160,7 +162,7 @@ fn subscriptions_are_listed_under_their_topics_and_managed_like_queues() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     let durable = api.put("topics/prices.eu/subscriptions/audit")["id"].clone();
-    let mut passing = Stomp::consumer(&broker, "/topic/prices.*", &[("selector", "n > 0")]);
+    let mut non_durable = Stomp::consumer(&broker, "/topic/prices.*", &[("selector", "n > 0")]);
     assert_eq!(api.column("topics", "name"), json!(["prices.*", "prices.eu"]));
     assert_eq!(api.column("subscriptions", "durable"), json!([false, true]));
     assert_eq!(api.column("topics/prices.eu/subscriptions", "selector"), json!(["n > 0", null]));
@@ -175,7 +177,7 @@ fn subscriptions_are_listed_under_their_topics_and_managed_like_queues() {
     assert_eq!(api.post(&format!("subscriptions/{durable}/purge"))["done"], 3);
 
     api.call("DELETE", &format!("subscriptions/{id}"), "").ok();
-    assert!(passing.expect("ERROR").text().contains("deleted by an operator"));
+    assert!(non_durable.expect("ERROR").text().contains("deleted by an operator"));
     assert_eq!(api.column("topics", "name"), json!(["prices.eu"]));
     api.call("GET", &format!("subscriptions/{id}"), "").fails(404, "no subscription");
     api.call("GET", "subscriptions/audit", "").fails(400, "id");
@@ -200,7 +202,9 @@ fn a_consumer_leads_to_its_connection_which_can_be_closed() {
     assert_eq!(api.column("connections?search=WORK", "id"), json!([consumer["connection"]]));
     api.call("DELETE", &path, "").ok();
     assert!(client.expect("ERROR").text().contains("operator"));
-    eventually("it is back", || api.column("queues/q/messages", "state") == json!(["ready"]));
+    eventually("the message is requeued", || {
+        api.column("queues/q/messages", "state") == json!(["ready"])
+    });
     drop(client);
-    eventually("it is gone", || api.call("GET", &path, "").status == 404);
+    eventually("the connection is removed", || api.call("GET", &path, "").status == 404);
 }

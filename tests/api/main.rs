@@ -1,4 +1,4 @@
-//! The HTTP API, through the real binary.
+//! Tests the HTTP API against the real binary.
 
 mod browsing;
 mod client;
@@ -10,7 +10,7 @@ mod identity;
 mod inputs;
 mod lists;
 mod messaging;
+mod monitoring;
 mod moving;
 mod names;
 mod permissions;
-mod watching;

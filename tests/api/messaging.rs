@@ -1,4 +1,4 @@
-//! Sending and receiving.
+//! Tests of sending and receiving messages over HTTP.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -6,17 +6,17 @@ use std::thread;
 
 use serde_json::{Value, json};
 
-use crate::client::{Api, LITTLE_MEMORY, bodies, fill, numbers};
-use crate::common::{Broker, PATIENCE, Stomp, eventually};
+use crate::client::{Api, LOW_MEMORY, bodies, fill, numbers};
+use crate::common::{Broker, Stomp, TIMEOUT, eventually};
 
-fn settle(api: &Api, received: &Value, how: &str) -> crate::client::Reply {
+fn settle(api: &Api, received: &Value, how: &str) -> crate::client::Response {
     api.call("POST", &format!("receipts/{}/{how}", received["receipt"].as_str().unwrap()), "")
 }
 
-/// Begins a request by hand.
+/// Writes the head of a POST request to a raw socket, and returns the socket.
 fn begin(broker: &Broker, path: &str, header: &str) -> TcpStream {
     let mut stream = TcpStream::connect(broker.http).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     write!(stream, "POST /api/{path} HTTP/1.1\r\nHost: localhost\r\n{header}\r\n\r\n").unwrap();
     stream
 }
@@ -28,20 +28,20 @@ fn status(mut stream: TcpStream) -> String {
 }
 
 #[test]
-fn a_send_means_what_a_stomp_send_would_and_is_durable() {
+fn an_http_send_takes_stomp_headers_and_is_durable() {
     let mut broker = Broker::start();
     let query = "priority=7&correlation-id=c%3A1&Count=3&property-types=Count=long&note=a+b%0Ac";
     let form = [("content-type", "application/x-www-form-urlencoded")];
     let path = format!("queues/q/messages?{query}");
-    let reply = Api::of(&broker).try_call("POST", &path, &form, "grüße".as_bytes()).unwrap();
-    assert_eq!(reply.status, 201);
+    let response = Api::of(&broker).try_call("POST", &path, &form, "grüße".as_bytes()).unwrap();
+    assert_eq!(response.status, 201);
     broker.crash_and_restart();
 
     let message = Stomp::consumer(&broker, "q", &[("selector", "Count = 3")]).receive();
     assert_eq!(message.text(), "grüße");
-    assert_eq!(message.header("message-id").unwrap().replace("\\c", ":"), reply.ok()["id"]);
-    let headers =
-        ["priority", "correlation-id", "note", "body-type"].map(|it| message.header(it).unwrap());
+    assert_eq!(message.header("message-id").unwrap().replace("\\c", ":"), response.ok()["id"]);
+    let headers = ["priority", "correlation-id", "note", "body-type"]
+        .map(|name| message.header(name).unwrap());
     assert_eq!(headers, ["7", "c\\c1", "a b\\nc", "text"]);
 }
 
@@ -88,7 +88,7 @@ fn a_send_that_cannot_be_honoured_is_refused_with_its_cause() {
 }
 
 #[test]
-fn an_answer_that_leaves_the_body_unread_says_that_the_connection_closes() {
+fn a_response_that_leaves_the_request_body_unread_has_connection_close() {
     let broker = Broker::start();
     let closes = |path, body: &str| {
         let mut stream = begin(&broker, path, "Content-Length: 1");
@@ -110,8 +110,9 @@ fn stalled_receivers_hold_no_memory_and_get_every_byte() {
         begin(&broker, &format!("queues/q{n}/receive?wait=20s"), "Connection: close")
     };
     let stalled: Vec<_> = (0..3).map(receive).collect();
-    let is_on_disk = || broker.spills().len() == 3 && broker.figure("memory_used") < 1 << 20;
-    eventually("their answers are on disk", is_on_disk);
+    let is_on_disk =
+        || broker.spill_files().len() == 3 && broker.statistic("memory_used") < 1 << 20;
+    eventually("the responses are spilled to disk", is_on_disk);
     for (n, stream) in stalled.into_iter().enumerate() {
         let answer = std::io::read_to_string(stream).unwrap();
         let json: Value = serde_json::from_str(answer.split_once("\r\n\r\n").unwrap().1).unwrap();
@@ -120,7 +121,7 @@ fn stalled_receivers_hold_no_memory_and_get_every_byte() {
 }
 
 #[test]
-fn a_body_past_the_limit_is_refused_before_it_has_come() {
+fn an_oversized_body_is_refused_before_it_has_fully_arrived() {
     let broker = Broker::with_settings("[limits]\nmessage_size = '64 KiB'");
     assert_eq!(status(begin(&broker, "queues/q/messages", "Content-Length: 99999999999")), "413");
     let mut endless = begin(&broker, "queues/q/messages", "Transfer-Encoding: chunked");
@@ -161,7 +162,7 @@ fn a_receive_waits_for_a_message_and_an_ack_is_durable() {
     assert_eq!(api.post("queues/q/receive?wait=20ms"), json!({"receipt": null, "messages": []}));
     let received = thread::scope(|scope| {
         let waiting = scope.spawn(|| api.post("queues/q/receive?wait=20s&selector=n%3D1"));
-        eventually("it waits", || api.get("queues/q")["consumers"] == 1);
+        eventually("the receiver is waiting", || api.get("queues/q")["consumers"] == 1);
         fill(&broker, "q", 2, &[]);
         waiting.join().unwrap()
     });
@@ -197,7 +198,7 @@ fn each_message_of_a_lease_has_its_own_outcome() {
 }
 
 #[test]
-fn a_message_comes_back_when_its_lease_ends() {
+fn a_message_is_redelivered_when_its_lease_expires() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "slow");
@@ -219,13 +220,13 @@ fn a_message_comes_back_when_its_lease_ends() {
 }
 
 #[test]
-fn a_receiver_that_hangs_up_takes_nothing_with_it() {
+fn a_receiver_that_disconnects_while_waiting_consumes_nothing() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     let waiting = begin(&broker, "queues/q/receive?wait=5m", "Content-Length: 0");
-    eventually("it waits", || api.get("overview")["consumers"] == 1);
+    eventually("the receiver is waiting", || api.get("overview")["consumers"] == 1);
     drop(waiting);
-    eventually("it has left", || api.get("overview")["consumers"] == 0);
+    eventually("the receiver is removed", || api.get("overview")["consumers"] == 0);
 
     api.send("q", "", "for the next receiver");
     assert_eq!(api.column("queues/q/messages", "state"), json!(["ready"]));
@@ -235,8 +236,8 @@ fn a_receiver_that_hangs_up_takes_nothing_with_it() {
 }
 
 #[test]
-fn a_receive_with_no_time_to_wait_still_gets_what_is_on_disk() {
-    let mut broker = Broker::with_settings(LITTLE_MEMORY);
+fn a_receive_without_a_wait_still_gets_paged_out_messages() {
+    let mut broker = Broker::with_settings(LOW_MEMORY);
     fill(&broker, "q", 3000, &[]);
     broker.crash_and_restart();
     let received = Api::of(&broker).post("queues/q/receive?selector=n%3D2999");
@@ -244,13 +245,13 @@ fn a_receive_with_no_time_to_wait_still_gets_what_is_on_disk() {
 }
 
 #[test]
-fn a_long_poll_does_not_hold_up_a_stop() {
+fn a_long_poll_does_not_delay_a_shutdown() {
     let mut broker = Broker::start();
     let api = Api::of(&broker);
     api.send("leased", "", "comes back");
     api.post("queues/leased/receive?lease=1h");
     let _waiting = begin(&broker, "queues/q/receive?wait=5m", "Content-Length: 0");
-    eventually("it waits", || api.get("overview")["consumers"] == 2);
+    eventually("the receiver is waiting", || api.get("overview")["consumers"] == 2);
     broker.stop_and_restart();
     assert_eq!(Api::of(&broker).column("queues/leased/messages", "redeliveries"), json!([1]));
 }

@@ -1,4 +1,4 @@
-//! Names that would make a stray queue, topic or subscription.
+//! Tests that a mistyped name does not create an unintended queue, topic or subscription.
 
 use serde_json::json;
 
@@ -62,7 +62,7 @@ fn an_odd_name_that_a_client_uses_stays_usable() {
 }
 
 #[test]
-fn a_blank_selector_widens_no_action() {
+fn a_blank_selector_is_refused_instead_of_matching_everything() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "stays");
@@ -74,7 +74,7 @@ fn a_blank_selector_widens_no_action() {
 }
 
 #[test]
-fn the_displayed_name_of_a_subscription_is_no_queue_or_topic() {
+fn a_subscription_name_is_refused_as_a_queue_or_topic_name() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.put("topics/prices/subscriptions/audit");

@@ -1,4 +1,4 @@
-//! The API with users.
+//! Tests of authentication and permissions in the API.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -10,7 +10,7 @@ use crate::common::{Broker, Stomp, ferrymq};
 
 const PASSWORD: &str = "correct horse: battery";
 
-/// Adds a user, and returns a client that logs in as that.
+/// Adds a user, and returns a client that logs in as that user.
 fn user(broker: &Broker, name: &str, rights: &str) -> Api {
     let mut add = ferrymq();
     add.args(["user", "add", name, "--data-dir"]).arg(broker.data_dir()).args(rights.split(' '));
@@ -27,12 +27,13 @@ fn with_users_everything_but_health_and_the_description_needs_a_login() {
     let description = nobody.get("openapi.json");
     for (template, operations) in description["paths"].as_object().unwrap() {
         for method in operations.as_object().unwrap().keys() {
-            let reply = nobody.call(&method.to_uppercase(), &template.replace(['{', '}'], ""), "");
+            let response =
+                nobody.call(&method.to_uppercase(), &template.replace(['{', '}'], ""), "");
             if ["/healthz", "/readyz"].contains(&template.as_str()) {
-                assert_eq!(reply.status, 200);
+                assert_eq!(response.status, 200);
             } else {
-                assert!(reply.headers.contains_key("www-authenticate"), "{method} {template}");
-                reply.fails(401, "login");
+                assert!(response.headers.contains_key("www-authenticate"), "{method} {template}");
+                response.fails(401, "login");
             }
         }
     }
@@ -102,13 +103,13 @@ fn a_replay_needs_send_on_the_origin() {
         "receipts/{}/reject",
         root.post("queues/q/receive")["receipt"].as_str().unwrap()
     ));
-    let outcome = clerk.act("queues/DLQ.q/replay", json!({"all": true}));
+    let outcome = clerk.post_json("queues/DLQ.q/replay", json!({"all": true}));
     assert!(outcome["reason"].as_str().unwrap().contains("no send permission"), "{outcome}");
     assert_eq!(root.depth("DLQ.q"), 1);
 }
 
 #[test]
-fn others_subscriptions_and_temporary_queues_are_hidden() {
+fn other_users_subscriptions_and_temporary_queues_are_hidden() {
     let broker = Broker::start();
     let root = user(&broker, "root", "--admin");
     let [ann, bob] = ["ann", "bob"].map(|name| user(&broker, name, "--consume >"));

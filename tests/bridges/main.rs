@@ -1,11 +1,11 @@
-//! Bridges between two FerryMQs, in both protocols and both directions.
+//! Tests bridges between two FerryMQ brokers, in both protocols and both directions.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;
+mod fixture;
+mod forwarding;
+mod heartbeats;
 mod mock;
-mod moving;
 mod refusals;
-mod rig;
 mod settings;
-mod silence;

@@ -1,4 +1,4 @@
-//! A STOMP server whose answers a test chooses. It agrees to no heart-beats.
+//! A mock STOMP server whose answers the test chooses. It negotiates no heart-beats.
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
@@ -9,7 +9,7 @@ use crate::common::*;
 
 pub(crate) enum Answer {
     Accept,
-    /// An `ERROR` in words that no broker uses.
+    /// Sends an `ERROR` whose text matches that of no known broker.
     Refuse,
     HangUp,
 }
@@ -20,7 +20,7 @@ pub(crate) struct MockTarget {
 }
 
 impl MockTarget {
-    /// `answer` is given the body of each `SEND`.
+    /// Starts the server, which calls `answer` with the body of each `SEND`.
     pub(crate) fn start(mut answer: impl FnMut(&str) -> Answer + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let target = Self { address: listener.local_addr().unwrap(), accepted: Arc::default() };
@@ -46,7 +46,7 @@ fn serve(
     while let Some(frame) = bridge.read() {
         let receipt = [("receipt-id", frame.header("receipt").unwrap_or_default())];
         let mut write = |command, headers: Headers| {
-            // The bridge may have left.
+            // The write may fail because the bridge has disconnected.
             let _ = bridge.stream.get_mut().write_all(&Stomp::encode(command, headers, ""));
         };
         match frame.command.as_str() {
@@ -58,7 +58,7 @@ fn serve(
                 }
                 Answer::Refuse => {
                     write("ERROR", &[receipt[0], ("message", "E4711")]);
-                    // To close with frames unread could discard the answers.
+                    // Closing with unread input resets the socket, which could discard the answers.
                     while bridge.read().is_some() {}
                     return;
                 }

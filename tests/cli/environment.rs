@@ -1,7 +1,7 @@
-//! Flags and variables that stand in for the settings file, as they do in a container.
+//! Tests of the flags and environment variables that replace the settings file in a container.
 
 use crate::common::{Broker, ferrymq};
-use crate::rig::{Ran, run};
+use crate::helpers::{CommandOutput, run};
 
 #[test]
 fn allowed_hosts_and_origins_come_from_a_flag_a_variable_or_the_file_in_that_order() {
@@ -34,12 +34,12 @@ fn allowed_hosts_and_origins_come_from_a_flag_a_variable_or_the_file_in_that_ord
     assert_allows(&broker, &["flag"]);
 
     for flag in ["--allowed-hosts=*", "--allowed-origins=app.example"] {
-        Ran(ferrymq().args(["check", flag]).output().unwrap()).fails(2, "wildcard");
+        CommandOutput(ferrymq().args(["check", flag]).output().unwrap()).fails(2, "wildcard");
     }
 }
 
 #[test]
-fn the_commands_find_the_broker_by_its_own_variables() {
+fn client_commands_find_the_broker_through_its_listen_variables() {
     let broker = Broker::start();
     for host in ["127.0.0.1", "localhost", "0.0.0.0", "[::]"] {
         let with_variables = |arguments: &[&str]| {

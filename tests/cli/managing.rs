@@ -1,16 +1,16 @@
-//! `queues`, `browse`, `purge`, `replay` and `status`.
+//! Tests of the `queues`, `browse`, `purge`, `replay` and `status` commands.
 
 use serde_json::json;
 
 use crate::common::{Broker, Stomp, eventually};
 
-/// The words of each line.
+/// Splits each line of a table into words.
 fn cells(table: &str) -> Vec<Vec<&str>> {
     table.lines().map(|line| line.split_whitespace().collect()).collect()
 }
 
 #[test]
-fn lists_go_on_across_pages() {
+fn listings_follow_pagination() {
     let broker = Broker::start();
     let mut stomp = Stomp::connect(&broker);
     for number in 0..1100 {
@@ -23,18 +23,19 @@ fn lists_go_on_across_pages() {
         }
     }
     stomp.sync();
-    eventually("all are listed", || broker.run(&["queues", "--json"]).json().len() == 1101);
+    eventually("all queues are listed", || broker.run(&["queues", "--json"]).json().len() == 1101);
     let table = broker.run(&["queues", "--sort", "depth", "-n1"]).text();
     let starts: Vec<_> = cells(&table).iter().map(|row| row[..2].join(" ")).collect();
     assert_eq!(starts, ["QUEUE READY", "deep 1100"]);
     assert_eq!(broker.run(&["queues", "Q109", "--json"]).json().len(), 10);
 
     let all = broker.run(&["browse", "/queue/deep", "--all", "--json"]).json();
-    let bodies =
-        all.iter().map(|it| it["body"]["content"].as_str().unwrap().parse::<u32>().unwrap());
+    let bodies = all
+        .iter()
+        .map(|message| message["body"]["content"].as_str().unwrap().parse::<u32>().unwrap());
     assert!(bodies.eq(0..1100));
     let some = broker.run(&["browse", "deep"]);
-    assert!(some.complaint().contains("stopped at 20"));
+    assert!(some.stderr().contains("stopped at 20"));
     assert_eq!(some.text().lines().count(), 21);
 
     let status = &broker.run(&["status", "--json"]).json()[0];
@@ -50,7 +51,7 @@ fn status_shows_each_bridge_and_node() {
     let network = format!("network = {{ node = 'near', peers = ['{url}'] }}");
     let near = Broker::with_settings(&format!("{network}\n[[bridge]]\n{bridge}"));
     let await_rows = |rows: &[&str]| {
-        eventually(&format!("it shows {rows:?}"), || {
+        eventually(&format!("the status shows {rows:?}"), || {
             let shown = cells(&near.run(&["status"]).text()).concat().join(" ");
             rows.iter().all(|row| shown.contains(row))
         });
@@ -71,7 +72,7 @@ fn dead_letters_are_found_replayed_and_purged() {
         stomp.request("NACK", &[("id", frame.header("ack").unwrap()), ("requeue", "false")], "");
     }
     let queues = broker.run(&["queues", "--dead-letters", "--json"]).json();
-    assert_eq!(queues.iter().map(|it| &it["name"]).collect::<Vec<_>>(), ["DLQ.a/b c"]);
+    assert_eq!(queues.iter().map(|queue| &queue["name"]).collect::<Vec<_>>(), ["DLQ.a/b c"]);
     let dead = "DLQ.a/b c";
     let table = broker.run(&["browse", dead, "--selector", "n = 2"]).text();
     let rows = cells(&table);
@@ -101,7 +102,7 @@ fn dead_letters_are_found_replayed_and_purged() {
 }
 
 #[test]
-fn no_text_of_a_message_can_command_a_terminal() {
+fn terminal_control_characters_in_messages_are_escaped() {
     let (broker, text) = (Broker::start(), "a\x1b[2J\u{9b}\u{202e}\r\x07b");
     let property = format!("{text}={text}");
     broker.run(&["send", "q", text, "--subject", text, "-p", &property]).bytes();

@@ -1,4 +1,4 @@
-//! `send` and `receive`.
+//! Tests of the `send` and `receive` commands.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -7,10 +7,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use crate::common::{Broker, Stomp, eventually};
-use crate::rig::{Ran, run};
+use crate::helpers::{CommandOutput, run};
 
 #[test]
-fn any_bytes_survive_the_pipes() {
+fn binary_bodies_pass_unchanged_through_stdin_and_stdout() {
     let (broker, mut random) = (Broker::start(), fastrand::Rng::with_seed(6));
     for size in [0, 1, 255, 256, 70_000, 3 << 20] {
         let body: Vec<u8> = (0..size).map(|_| random.u8(..)).collect();
@@ -22,7 +22,7 @@ fn any_bytes_survive_the_pipes() {
 }
 
 #[test]
-fn lines_keep_their_order_and_lose_only_their_ends() {
+fn line_mode_keeps_order_and_strips_only_line_endings() {
     let broker = Broker::start();
     let numbers: String = (0..3000).map(|number| format!("{number}\n")).collect();
     let input = format!("\u{feff}a\r\n\n{numbers}last");
@@ -32,7 +32,7 @@ fn lines_keep_their_order_and_lose_only_their_ends() {
     );
     assert_eq!(broker.run(&["receive", "q", "-n", "3002"]).text(), format!("a\n\n{numbers}"));
     assert_eq!(broker.run(&["receive", "q", "--all", "--timeout", "2s"]).text(), "last\n");
-    assert_eq!(broker.of_queue("q", "/messages"), 0);
+    assert_eq!(broker.queue_statistic("q", "/messages"), 0);
 }
 
 #[test]
@@ -75,19 +75,21 @@ fn headers_typed_properties_and_maps_cross_to_and_from_stomp() {
 }
 
 #[test]
-fn it_takes_no_more_than_it_was_asked_for() {
+fn receive_consumes_no_more_messages_than_requested() {
     let broker = Broker::start();
     broker.run(&["send", "q", "a", "b", "c", "d", "e", "f"]).bytes();
     broker.run(&["send", "q", "red", "-p", "colour=red"]).bytes();
     assert_eq!(broker.run(&["receive", "q", "--selector", "colour = 'red'"]).text(), "red\n");
     assert_eq!(broker.run(&["receive", "q", "-n3", "--prefetch", "2"]).text(), "a\nb\nc\n");
-    eventually("only those were delivered", || broker.of_queue("q", "/counts/delivered") == 4);
+    eventually("exactly four messages were delivered", || {
+        broker.queue_statistic("q", "/counts/delivered") == 4
+    });
     let short = broker.run(&["receive", "q", "-n5", "-t2s"]).fails(6, "after 3 of 5");
     assert_eq!(short.0.stdout, b"d\ne\nf\n");
 }
 
 #[test]
-fn what_cannot_be_written_stays_in_the_queue() {
+fn a_message_that_cannot_be_written_to_stdout_stays_in_the_queue() {
     let broker = Broker::start();
     broker.run(&["send", "q", "a", "b"]).bytes();
     let full = File::options().write(true).open("/dev/full").unwrap();
@@ -95,9 +97,9 @@ fn what_cannot_be_written_stays_in_the_queue() {
     for arguments in [&["receive", "q", "-n2"][..], &["queues"], &["browse", "q", "--json"]] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
-        // A process that another test is starting may hold the other end for a moment.
+        // A process that another test is starting may briefly hold the read end of the pipe.
         eventually("the pipe is closed", || (&writer).write(b"x").is_err());
-        assert_eq!(run(broker.client(arguments).stdout(writer), "").fails(141, "").complaint(), "");
+        assert_eq!(run(broker.client(arguments).stdout(writer), "").fails(141, "").stderr(), "");
     }
     let file = broker.data_dir().with_file_name("out");
     run(broker.client(&["receive", "q", "-n2"]).stdout(File::create(&file).unwrap()), "").bytes();
@@ -105,7 +107,7 @@ fn what_cannot_be_written_stays_in_the_queue() {
 }
 
 #[test]
-fn a_stream_flows_as_it_comes_until_it_is_stopped() {
+fn receive_follow_streams_messages_until_it_is_stopped() {
     let mut broker = Broker::start();
     let follow = ["receive", "/topic/t::mine", "--follow"];
     broker.run(&["receive", follow[1], "-t1ms"]).fails(6, "no message");
@@ -121,13 +123,13 @@ fn a_stream_flows_as_it_comes_until_it_is_stopped() {
     };
     let first = start("one");
     kill_process(Pid::from_child(&first), Signal::TERM).unwrap();
-    Ran(first.wait_with_output().unwrap()).bytes();
+    CommandOutput(first.wait_with_output().unwrap()).bytes();
     let second = start("two");
     broker.kill();
-    Ran(second.wait_with_output().unwrap()).fails(3, "lost");
-    // It has ended by now if the broker died before it confirmed the second.
+    CommandOutput(second.wait_with_output().unwrap()).fails(3, "lost");
+    // The sender has already exited if the broker died before confirming the second message.
     let _ = say("three");
-    Ran(sender.wait_with_output().unwrap()).fails(3, "lost");
+    CommandOutput(sender.wait_with_output().unwrap()).fails(3, "lost");
 }
 
 #[test]
@@ -139,8 +141,8 @@ fn a_send_ends_if_the_broker_dies_before_it_confirms() {
     let mut sender = broker.client(&["send", "q", "waits for room"]).spawn().unwrap();
     broker.wait_for_log("producers are waiting");
     broker.kill();
-    eventually("it ends", || sender.try_wait().unwrap().is_some());
-    Ran(sender.wait_with_output().unwrap())
+    eventually("the sender exits", || sender.try_wait().unwrap().is_some());
+    CommandOutput(sender.wait_with_output().unwrap())
         .fails(3, "message 1: the connection to the broker is lost");
 }
 
@@ -149,7 +151,7 @@ fn a_refusal_says_which_message_and_why() {
     let settings = "limits.message_size = '1 KiB'\n[[policy]]\nqueues = 'small'\nmax_messages = 2";
     let broker = Broker::with_settings(settings);
     let full = broker.run(&["send", "small", "a", "b", "c"]).fails(1, "message 3: ");
-    assert!(full.complaint().contains("confirmed 2 messages"), "{full:?}");
+    assert!(full.stderr().contains("confirmed 2 messages"), "{full:?}");
     broker.pipe(&["send", "q"], [0; 2000]).fails(1, "1024");
     broker.pipe(&["send", "q", "--lines"], b"a\n\xff\n").fails(2, "message 2: it is not UTF-8");
     broker.run(&["send", "q", "[1]", "--body-type", "map"]).fails(2, "JSON object");
@@ -157,5 +159,5 @@ fn a_refusal_says_which_message_and_why() {
     broker.run(&["send", "q", "--file", "missing"]).fails(2, "cannot read missing");
     broker.run(&["send", "q?a=b", "x"]).fails(1, "has an option");
     broker.run(&["receive", "q", "--selector", "a ="]).fails(1, "selector");
-    assert_eq!(broker.of_queue("q", "/messages"), 1);
+    assert_eq!(broker.queue_statistic("q", "/messages"), 1);
 }

@@ -1,4 +1,4 @@
-//! `ferrymq perf` against the real broker, and against one that is broken on purpose.
+//! Tests `ferrymq perf` against the real broker, and against a deliberately faulty mock.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -12,11 +12,11 @@ use serde_json::Value;
 
 use crate::common::{Broker, ferrymq};
 
-/// The report of a run, whose exit status must agree with it.
+/// Runs `ferrymq perf` and returns its report, after checking that the exit status agrees with it.
 fn perf(options: &str) -> Value {
     let output = ferrymq().args(["perf", "--json"]).args(options.split(' ')).output().unwrap();
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let report: Value = serde_json::from_slice(&output.stdout).expect(&complaint);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let report: Value = serde_json::from_slice(&output.stdout).expect(&stderr);
     assert_eq!(output.status.success(), report["error"].is_null(), "{report}");
     report
 }
@@ -30,7 +30,7 @@ fn urls(broker: &Broker, producer: &str, consumer: &str) -> String {
     format!("--producer-url {producer}://{address} --consumer-url {consumer}://{address}")
 }
 
-/// Runs `options` in all four pairings, and expects these totals of each.
+/// Runs `options` with all four pairs of producer and consumer protocol, and checks the totals.
 fn check(options: &str, [sent, confirmed, received]: [u64; 3]) {
     for producer in ["stomp", "amqp"] {
         for consumer in ["stomp", "amqp"] {
@@ -63,7 +63,7 @@ fn text_maps_and_properties_survive_translation() {
 }
 
 #[test]
-fn subscribers_take_turns_at_protocols_beside_idle_connections() {
+fn subscribers_alternate_between_protocols_alongside_idle_connections() {
     let broker = Broker::start();
     let mixed =
         format!("{} --consumer-url stomp://{}", urls(&broker, "amqp", "amqp"), broker.address);
@@ -84,7 +84,7 @@ fn either_protocol_goes_over_websocket() {
 }
 
 #[test]
-fn visits_are_counted_as_messages_are() {
+fn reconnect_mode_counts_one_message_per_connection() {
     check("--reconnect --producers 3", [20, 0, 20]);
 }
 
@@ -93,7 +93,7 @@ fn the_warm_up_is_checked_but_not_measured() {
     let broker = Broker::start();
     let report = perf(&format!("{} --warm-up 600 --until-eof", urls(&broker, "stomp", "amqp")));
     assert_eq!((&report["error"], &report["measured"]), (&Value::Null, &0.into()));
-    let lossy = faulty(|bodies| bodies.swap(4, 5));
+    let lossy = start_faulty_broker(|bodies| bodies.swap(4, 5));
     assert!(error_of(&format!("--url {lossy} --warm-up 600 --window 10")).contains("reordered"));
 }
 
@@ -113,7 +113,7 @@ fn a_topic_fans_out() {
 }
 
 #[test]
-fn wildcards_get_their_own_keys() {
+fn wildcard_subscriptions_receive_only_their_own_keys() {
     check("--to /topic/{key}.a --from /topic/{key}.* --keys 20 --subscriptions 20", [200, 0, 200]);
 }
 
@@ -148,18 +148,18 @@ fn a_fixed_rate_is_never_exceeded() {
 #[test]
 fn sending_ends_with_the_count_the_duration_or_the_input() {
     let broker = Broker::start();
-    // The input of these runs is empty.
-    for (ending, most) in
+    // Standard input is empty in these runs, so `--until-eof` ends at once.
+    for (stop_option, most) in
         [("--count 3 --duration 999", 3), ("--count 999 --duration 0.1", 10), ("--until-eof", 499)]
     {
-        let report = perf(&format!("{} --rate 100 {ending}", urls(&broker, "stomp", "amqp")));
+        let report = perf(&format!("{} --rate 100 {stop_option}", urls(&broker, "stomp", "amqp")));
         assert_eq!(report["error"], Value::Null);
-        assert!(report["sent"].as_u64().unwrap() <= most, "{ending}: {report}");
+        assert!(report["sent"].as_u64().unwrap() <= most, "{stop_option}: {report}");
     }
 }
 
 #[test]
-fn one_run_receives_what_another_left() {
+fn a_receive_only_run_drains_the_backlog_of_a_send_only_run() {
     for (producer, consumer) in [("stomp", "amqp"), ("amqp", "stomp")] {
         let broker = Broker::start();
         let both = format!("{} --count 500 --producers 3", urls(&broker, producer, consumer));
@@ -188,7 +188,7 @@ fn a_receiving_run_fails_on_anything_but_its_own_backlog() {
 }
 
 #[test]
-fn a_refusal_is_passed_on() {
+fn a_refusal_by_the_broker_is_reported() {
     let broker = Broker::start();
     for consumer in ["stomp", "amqp"] {
         let error = error_of(&format!("{} --selector (", urls(&broker, "stomp", consumer)));
@@ -199,36 +199,41 @@ fn a_refusal_is_passed_on() {
 #[test]
 fn contradictory_options_are_refused_before_connecting() {
     let options = ["perf", "--count", "1", "--confirm", "1", "--backlog", "2"];
-    let output = ferrymq().args(options).args(["--url", &faulty(|_| ())]).output().unwrap();
+    let output =
+        ferrymq().args(options).args(["--url", &start_faulty_broker(|_| ())]).output().unwrap();
     assert!(!output.status.success());
     assert!(String::from_utf8_lossy(&output.stderr).contains("--backlog cannot be more"));
 }
 
-/// Does something to the bodies of all ten messages of a run, before they are delivered.
+/// Alters the bodies of the ten messages of a run before they are delivered.
 type Fault = fn(&mut Vec<Vec<u8>>);
 
-/// Starts a STOMP broker with one subscriber that never confirms a send, and returns its URL.
-fn faulty(fault: Fault) -> String {
+/// Starts a mock STOMP broker that serves one subscriber and never confirms a send, and returns its
+/// URL.
+fn start_faulty_broker(fault: Fault) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("stomp://{}", listener.local_addr().unwrap());
     let subscriber = Arc::new(Mutex::new(None));
     thread::spawn(move || {
         for socket in listener.incoming().take(2) {
-            let peer =
-                Peer { socket: socket.unwrap(), bodies: vec![], subscriber: subscriber.clone() };
-            thread::spawn(move || peer.serve(fault));
+            let connection = MockConnection {
+                socket: socket.unwrap(),
+                bodies: vec![],
+                subscriber: subscriber.clone(),
+            };
+            thread::spawn(move || connection.serve(fault));
         }
     });
     url
 }
 
-struct Peer {
+struct MockConnection {
     socket: TcpStream,
     bodies: Vec<Vec<u8>>,
     subscriber: Arc<Mutex<Option<TcpStream>>>,
 }
 
-impl Peer {
+impl MockConnection {
     fn serve(mut self, fault: Fault) -> std::io::Result<()> {
         let mut decoder = Decoder::new(Version::V1_2, &Limits::default());
         let (mut input, mut chunk) = (BytesMut::new(), [0; 4096]);
@@ -271,7 +276,7 @@ impl Peer {
 
 #[test]
 fn each_fault_of_a_broker_fails_the_run() {
-    let run = |fault| format!("--url {} --count 10 --stall 2", faulty(fault));
+    let run = |fault| format!("--url {} --count 10 --stall 2", start_faulty_broker(fault));
     assert_eq!(perf(&run(|_| ()))["error"], Value::Null);
     let faults: [(Fault, &str); 4] = [
         (|bodies| drop(bodies.remove(4)), "1 of 10 deliveries were lost"),
@@ -288,12 +293,13 @@ fn each_fault_of_a_broker_fails_the_run() {
 
 #[test]
 fn confirmations_that_never_come_are_a_stall() {
-    let error = error_of(&format!("--url {} --confirm 5 --stall 2", faulty(|_| ())));
+    let error = error_of(&format!("--url {} --confirm 5 --stall 2", start_faulty_broker(|_| ())));
     assert_eq!(error, "stalled for 2s while sending");
 }
 
 #[test]
 fn the_time_limit_is_told_apart_from_a_fault() {
-    let report = perf(&format!("--url {} --confirm 5 --time-limit 0.2", faulty(|_| ())));
+    let report =
+        perf(&format!("--url {} --confirm 5 --time-limit 0.2", start_faulty_broker(|_| ())));
     assert_eq!(report["timed_out"], true);
 }

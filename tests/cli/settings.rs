@@ -1,8 +1,8 @@
-//! The settings file, the environment, and `ferrymq check`.
+//! Tests of the settings file, environment variables and `ferrymq check`.
 
 use crate::common::{Broker, Stomp, ferrymq};
 
-/// What `ferrymq check` says, and whether it is content.
+/// Runs `ferrymq check` on a settings file, and returns its standard error if it fails.
 fn check(file: impl AsRef<[u8]>, environment: &[(&str, &str)]) -> Result<(), String> {
     let path = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&path, file).unwrap();
@@ -13,7 +13,7 @@ fn check(file: impl AsRef<[u8]>, environment: &[(&str, &str)]) -> Result<(), Str
 }
 
 #[test]
-fn the_example_in_the_manual_is_valid_however_it_is_saved() {
+fn the_example_in_the_manual_is_valid_also_with_a_bom_and_crlf() {
     let manual = include_str!("../../docs/settings.md");
     let example = manual.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
     assert!(example.contains("[[policy]]"));
@@ -83,5 +83,5 @@ fn a_later_policy_overrides_only_what_it_sets() {
     ["a", "b"].iter().for_each(|body| client.send("wide.x", &[], body));
     client.subscribe("wide.x", &[]);
     assert_eq!(client.receive().header("content-type"), Some("text/csv"));
-    assert_eq!(client.ask("SEND", &[("destination", "wide.x")], "c").command, "ERROR");
+    assert_eq!(client.round_trip("SEND", &[("destination", "wide.x")], "c").command, "ERROR");
 }

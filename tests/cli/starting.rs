@@ -1,4 +1,4 @@
-//! Starting and stopping the binary, its ports, and its log.
+//! Tests of starting and stopping the binary, of its ports, and of its log.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -9,14 +9,14 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::common::{Broker, Stomp, Users, eventually, ferrymq};
 
-fn complaint(output: Output) -> String {
+fn failure_stderr(output: Output) -> String {
     assert_eq!(output.status.code(), Some(1));
     assert_eq!(output.stdout, b"");
     String::from_utf8(output.stderr).unwrap()
 }
 
 #[test]
-fn both_signals_stop_it_cleanly_and_tell_its_clients() {
+fn sigterm_and_sigint_stop_the_broker_cleanly_and_notify_clients() {
     for signal in [Signal::TERM, Signal::INT] {
         let mut broker = Broker::start();
         let mut client = Stomp::connect(&broker);
@@ -31,7 +31,9 @@ fn sighup_is_logged_and_drops_no_client() {
     let mut client = Stomp::connect(&broker);
     for count in 1..=2 {
         broker.signal(Signal::HUP);
-        eventually("it is logged", || broker.log().matches("ignoring SIGHUP").count() == count);
+        eventually("the signal is logged", || {
+            broker.log().matches("ignoring SIGHUP").count() == count
+        });
         client.send("a", &[], "still connected");
     }
     assert!(broker.stop_with(Signal::TERM).success());
@@ -40,8 +42,8 @@ fn sighup_is_logged_and_drops_no_client() {
 #[test]
 fn sighup_does_not_end_a_broker_that_is_still_starting() {
     // Reading the settings from a pipe blocks the thread that would go on to recover the journal.
-    let home = tempfile::tempdir().unwrap();
-    let (pipe, log) = (home.path().join("settings"), home.path().join("log"));
+    let temp_dir = tempfile::tempdir().unwrap();
+    let (pipe, log) = (temp_dir.path().join("settings"), temp_dir.path().join("log"));
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     let mut command = ferrymq();
     command.args(["serve", "--listen=127.0.0.1:0", "--http=127.0.0.1:0", "--config"]).arg(&pipe);
@@ -49,7 +51,9 @@ fn sighup_does_not_end_a_broker_that_is_still_starting() {
     let mut broker = command.spawn().unwrap();
     let mut settings = File::options().write(true).open(&pipe).unwrap();
     kill_process(Pid::from_child(&broker), Signal::HUP).unwrap();
-    eventually("it is logged", || fs::read_to_string(&log).unwrap().contains("ignoring SIGHUP"));
+    eventually("the signal is logged", || {
+        fs::read_to_string(&log).unwrap().contains("ignoring SIGHUP")
+    });
     writeln!(settings, "data_dir = 'data'").unwrap();
     drop(settings);
     let mut lines = BufReader::new(broker.stdout.take().unwrap()).lines();
@@ -70,7 +74,7 @@ fn the_harness_fails_a_test_whose_broker_has_panicked() {
 #[test]
 fn a_second_broker_on_the_data_directory_is_refused() {
     let broker = Broker::start();
-    assert!(complaint(broker.command().output().unwrap()).contains("another broker is using"));
+    assert!(failure_stderr(broker.command().output().unwrap()).contains("another broker is using"));
     Stomp::connect(&broker).send("a", &[], "the first carries on");
 }
 
@@ -79,14 +83,14 @@ fn a_busy_port_is_named() {
     let broker = Broker::start();
     let address = broker.address.to_string();
     let output = ferrymq().args(["serve", "--in-memory", "--listen", &address]).output().unwrap();
-    assert!(complaint(output).contains(&format!("cannot listen on {address}")));
+    assert!(failure_stderr(output).contains(&format!("cannot listen on {address}")));
 }
 
 #[test]
 fn an_address_beyond_loopback_needs_allow_anonymous() {
     for flag in ["--listen", "--http"] {
         let output = ferrymq().args(["serve", "--in-memory", flag, "0.0.0.0:0"]).output().unwrap();
-        assert!(complaint(output).contains("--allow-anonymous"));
+        assert!(failure_stderr(output).contains("--allow-anonymous"));
         let allowed = ferrymq().args(["check", flag, "0.0.0.0:0", "--allow-anonymous"]).output();
         assert!(allowed.unwrap().status.success());
     }
@@ -108,18 +112,18 @@ fn users_beyond_loopback_need_a_certificate_or_explicit_plain_text() {
             check("", &[exposed, "--allow-anonymous"], &[]),
             check(in_file, &[exposed, "--plaintext=loopback"], &variable),
         ] {
-            assert!(complaint(refused).contains("--plaintext always"));
+            assert!(failure_stderr(refused).contains("--plaintext always"));
         }
         assert!(check("", &[exposed, "--plaintext=always"], &[]).status.success());
         assert!(check("", &[exposed], &variable).status.success());
         assert!(check(in_file, &[exposed], &[]).status.success());
     }
     assert!(check("", &["--listen=127.0.0.1:0"], &[]).status.success());
-    assert!(complaint(check("", &["--plaintext=never"], &[])).contains("no certificate"));
+    assert!(failure_stderr(check("", &["--plaintext=never"], &[])).contains("no certificate"));
 }
 
 #[test]
-fn in_memory_it_writes_nothing_and_keeps_nothing() {
+fn an_in_memory_broker_writes_no_files_and_keeps_no_messages() {
     let mut broker = Broker::with_settings("in_memory = true");
     Stomp::connect(&broker).send("a", &[], "lost");
     broker.stop_and_restart();
@@ -128,7 +132,7 @@ fn in_memory_it_writes_nothing_and_keeps_nothing() {
 }
 
 #[test]
-fn an_http_request_on_a_messaging_port_is_answered_and_its_body_is_no_frames() {
+fn stomp_frames_in_an_http_body_on_a_messaging_port_are_not_executed() {
     let broker = Broker::start();
     let frames = "CONNECT\n\n\0SEND\ndestination:a\n\nsmuggled\0";
     let mut stream = TcpStream::connect(broker.address).unwrap();
@@ -172,6 +176,6 @@ fn the_log_says_why_each_connection_closed_in_one_line() {
     broker.wait_for_log("closed: the client disconnected");
     Stomp::connect(&broker).write_bytes("SEND\ndestin");
     broker.wait_for_log("closed: the client closed its socket in the middle of a frame");
-    Stomp::connect(&broker).ask("SEND", &[("destination", "a\\nFORGED")], "");
+    Stomp::connect(&broker).round_trip("SEND", &[("destination", "a\\nFORGED")], "");
     broker.wait_for_log(r#"closed: the address "a\nFORGED" has a control character"#);
 }

@@ -1,4 +1,4 @@
-//! Finding the broker, logging in, and help.
+//! Tests how the commands find the broker, log in and print help.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
 use crate::common::{Broker, ferrymq};
-use crate::rig::{Ran, command_at, run};
+use crate::helpers::{CommandOutput, command_at, run};
 
 const COMMANDS: [&[&str]; 7] = [
     &["send", "q", "x"],
@@ -21,8 +21,8 @@ const COMMANDS: [&[&str]; 7] = [
 ];
 
 #[test]
-fn a_missing_broker_gets_advice() {
-    // The port stays ours, and nothing listens on it.
+fn the_error_for_an_unreachable_broker_suggests_a_fix() {
+    // This socket reserves a port on which nothing listens.
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket.bind(&"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap().into()).unwrap();
     let port = socket.local_addr().unwrap().as_socket().unwrap();
@@ -68,13 +68,14 @@ fn a_login_needs_no_password_on_the_command_line_and_none_is_shown() {
         malformed.env("FERRYMQ_URL", url("amqp")).env("FERRYMQ_API", url("http"));
         let (refused, help) =
             (run(&mut malformed, "").fails(2, ""), run(malformed.arg("--help"), ""));
-        assert!(!(wrong.complaint() + &refused.complaint() + &help.text()).contains("s3cret"));
+        assert!(!(wrong.stderr() + &refused.stderr() + &help.text()).contains("s3cret"));
     }
 }
 
 #[test]
 fn each_command_has_examples_and_completions() {
-    let text = |arguments: &[&str]| Ran(ferrymq().args(arguments).output().unwrap()).text();
+    let text =
+        |arguments: &[&str]| CommandOutput(ferrymq().args(arguments).output().unwrap()).text();
     let script = text(&["completions", "bash"]);
     for name in COMMANDS.map(|arguments| arguments[0]) {
         assert!(text(&[name, "--help"]).contains(&format!("Examples:\n  ferrymq {name}")));
@@ -87,7 +88,7 @@ fn each_command_has_examples_and_completions() {
 }
 
 #[test]
-fn logs_can_be_json_to_the_last_line() {
+fn the_json_log_format_covers_startup_and_fatal_errors() {
     let mut broker = Broker::start();
     let start = |broker: &Broker| {
         let mut command = broker.command();
@@ -95,16 +96,16 @@ fn logs_can_be_json_to_the_last_line() {
         command.spawn().unwrap()
     };
     let parse = |line: &str| serde_json::from_str::<Value>(line).unwrap();
-    let second = Ran(start(&broker).wait_with_output().unwrap()).fails(1, "");
-    assert_eq!(parse(&second.complaint())["level"], "ERROR");
+    let second = CommandOutput(start(&broker).wait_with_output().unwrap()).fails(1, "");
+    assert_eq!(parse(&second.stderr())["level"], "ERROR");
 
     broker.kill();
     let mut serving = start(&broker);
     let lines =
-        BufReader::new(serving.stdout.take().unwrap()).lines().map(|it| parse(&it.unwrap()));
+        BufReader::new(serving.stdout.take().unwrap()).lines().map(|line| parse(&line.unwrap()));
     assert!(lines.into_iter().any(|line| line["message"].as_str().unwrap().starts_with("ready")));
     serving.kill().unwrap();
-    let log = Ran(serving.wait_with_output().unwrap()).complaint();
+    let log = CommandOutput(serving.wait_with_output().unwrap()).stderr();
     let recovered = log.lines().map(parse).find(|line| line["message"] == "recovered the journal");
     assert_eq!(recovered.unwrap()["messages"], 0);
 }

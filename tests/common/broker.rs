@@ -1,3 +1,5 @@
+//! The fixture that runs the real broker binary, and helpers that wait for a condition.
+
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -10,17 +12,17 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// How long a test waits for something that should happen.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The binary, with no arguments yet.
+/// Returns a command for the `ferrymq` binary, with no arguments.
 pub(crate) fn ferrymq() -> Command {
     Command::new(env!("CARGO_BIN_EXE_ferrymq"))
 }
 
-/// Waits until `condition` holds.
+/// Polls until `condition` holds, and fails the test after [`TIMEOUT`].
 #[track_caller]
 pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         sleep(Duration::from_millis(10));
@@ -36,13 +38,13 @@ pub(crate) fn assert_no_panic(log: &str) {
     }
 }
 
-/// `ferrymq serve` on free ports, with a data directory of its own. When dropped, it is killed, and
-/// fails the test if it has panicked in any of its runs.
+/// A `ferrymq serve` process on free ports, with its own data directory. Dropping it kills the
+/// process, and fails the test if the broker panicked in any of its runs.
 pub(crate) struct Broker {
     pub(crate) address: SocketAddr,
     pub(crate) http: SocketAddr,
     process: Child,
-    home: TempDir,
+    temp_dir: TempDir,
 }
 
 impl Broker {
@@ -50,27 +52,27 @@ impl Broker {
         Self::with_settings("")
     }
 
-    /// Settings that have a `[[listener]]` give it the address `127.0.0.1:0`.
+    /// Starts a broker with these settings. Any `[[listener]]` in them must use `127.0.0.1:0`.
     pub(crate) fn with_settings(toml: &str) -> Self {
-        let home = TempDir::new().unwrap();
+        let temp_dir = TempDir::new().unwrap();
         let listener = "[[listener]]\naddress = '127.0.0.1:0'";
         let listener = if toml.contains("[[listener]]") { "" } else { listener };
         let settings = format!("data_dir = 'data'\nhttp = '127.0.0.1:0'\n{toml}\n{listener}");
-        fs::write(home.path().join("settings.toml"), settings).unwrap();
-        let (process, address, http) = spawn(&mut command(&home), &home);
-        Self { address, http, process, home }
+        fs::write(temp_dir.path().join("settings.toml"), settings).unwrap();
+        let (process, address, http) = spawn(&mut command(&temp_dir), &temp_dir);
+        Self { address, http, process, temp_dir }
     }
 
     pub(crate) fn data_dir(&self) -> PathBuf {
-        self.home.path().join("data")
+        self.temp_dir.path().join("data")
     }
 
-    /// The command that starts this broker.
+    /// Returns the command that starts this broker.
     pub(crate) fn command(&self) -> Command {
-        command(&self.home)
+        command(&self.temp_dir)
     }
 
-    /// `kill -9`.
+    /// Kills the broker with SIGKILL, and waits for it to exit.
     pub(crate) fn kill(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
@@ -85,14 +87,15 @@ impl Broker {
         self.process.wait().unwrap()
     }
 
-    /// Starts it again, on new ports.
+    /// Starts the stopped broker again, on new ports.
     pub(crate) fn restart(&mut self) {
         self.restart_with(|command| command);
     }
 
-    /// The same, with more flags or variables for this run alone.
+    /// Starts the stopped broker again, with extra flags or variables for this run only.
     pub(crate) fn restart_with(&mut self, adjust: impl FnOnce(&mut Command) -> &mut Command) {
-        (self.process, self.address, self.http) = spawn(adjust(&mut self.command()), &self.home);
+        (self.process, self.address, self.http) =
+            spawn(adjust(&mut self.command()), &self.temp_dir);
     }
 
     pub(crate) fn crash_and_restart(&mut self) {
@@ -106,7 +109,7 @@ impl Broker {
     }
 
     pub(crate) fn log_file(&self) -> PathBuf {
-        self.home.path().join("log")
+        self.temp_dir.path().join("log")
     }
 
     pub(crate) fn log(&self) -> String {
@@ -126,8 +129,9 @@ impl Broker {
         self.process_bytes("VmHWM:")
     }
 
-    /// The temporary files that it has open, which have no other path.
-    pub(crate) fn spills(&self) -> Vec<PathBuf> {
+    /// Returns the `/proc` paths of the broker's open spill files, which are unlinked temporary
+    /// files.
+    pub(crate) fn spill_files(&self) -> Vec<PathBuf> {
         let is_spill = |path: &PathBuf| {
             let target = fs::read_link(path).unwrap_or_default();
             let name = target.file_name().unwrap_or_default().to_string_lossy();
@@ -143,7 +147,7 @@ impl Broker {
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
     }
 
-    /// The whole response of the HTTP port to a GET. Each header ends with CRLF.
+    /// Sends a GET to the HTTP port and returns the raw response. Each header must end with CRLF.
     pub(crate) fn get(&self, path: &str, headers: &str) -> String {
         let mut stream = TcpStream::connect(self.http).unwrap();
         write!(stream, "GET {path} HTTP/1.1\r\nConnection: close\r\n{headers}\r\n").unwrap();
@@ -152,21 +156,21 @@ impl Broker {
         response
     }
 
-    /// A number in the API's overview, such as `memory_used` or `counts/expired`.
+    /// Returns a number from the API's overview, such as `memory_used` or `counts/expired`.
     #[track_caller]
-    pub(crate) fn figure(&self, path: &str) -> usize {
+    pub(crate) fn statistic(&self, path: &str) -> usize {
         let overview = self.json("/api/overview");
-        let figure = overview.pointer(&format!("/{path}")).and_then(|it| it.as_u64());
-        figure.unwrap_or_else(|| panic!("{overview}")) as usize
+        let statistic = overview.pointer(&format!("/{path}")).and_then(|value| value.as_u64());
+        statistic.unwrap_or_else(|| panic!("{overview}")) as usize
     }
 
-    /// What the API answers to a GET.
+    /// Sends a GET to the API and returns the JSON body.
     pub(crate) fn json(&self, path: &str) -> serde_json::Value {
         let response = self.get(path, "Host: localhost\r\n");
         serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
     }
 
-    /// How many messages a queue has, if it exists.
+    /// Returns the number of messages in a queue, or 0 if the queue does not exist.
     pub(crate) fn depth(&self, queue: &str) -> u64 {
         self.json(&format!("/api/queues/{queue}"))["messages"].as_u64().unwrap_or(0)
     }
@@ -189,21 +193,23 @@ impl Drop for Broker {
     }
 }
 
-fn command(home: &TempDir) -> Command {
+fn command(temp_dir: &TempDir) -> Command {
     let mut command = ferrymq();
-    command.args(["serve", "--config"]).arg(home.path().join("settings.toml"));
+    command.args(["serve", "--config"]).arg(temp_dir.path().join("settings.toml"));
     command
 }
 
-fn spawn(command: &mut Command, home: &TempDir) -> (Child, SocketAddr, SocketAddr) {
-    let log = home.path().join("log");
+fn spawn(command: &mut Command, temp_dir: &TempDir) -> (Child, SocketAddr, SocketAddr) {
+    let log = temp_dir.path().join("log");
     let stderr = File::options().create(true).append(true).open(&log).unwrap();
     let mut process = command.stdout(Stdio::piped()).stderr(stderr).spawn().unwrap();
     let lines = BufReader::new(process.stdout.take().unwrap()).lines().map(Result::unwrap);
     let lines: Vec<_> = lines.take_while(|line| !line.starts_with("ready")).collect();
     let address = |prefix| {
         let address = lines.iter().find_map(|line| line.strip_prefix(prefix)?.parse().ok());
-        address.unwrap_or_else(|| panic!("no start: {}", fs::read_to_string(&log).unwrap()))
+        address.unwrap_or_else(|| {
+            panic!("the broker did not start: {}", fs::read_to_string(&log).unwrap())
+        })
     };
     (process, address("listening on "), address("http on "))
 }

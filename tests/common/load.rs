@@ -1,3 +1,5 @@
+//! Helpers that send many numbered messages and check the order in which they arrive.
+
 use std::io::Write;
 use std::thread::{self, JoinHandle};
 
@@ -5,13 +7,14 @@ use super::{Headers, Stomp};
 
 pub(crate) const KIB: usize = 1024;
 
-/// A SEND with the header `n`, whose body is made of that number. Not persistent unless it says so.
+/// Encodes a `SEND` with the header `n` and a body that repeats that number. The message is not
+/// persistent unless `headers` say so.
 pub(crate) fn numbered(destination: &str, headers: Headers, n: usize, size: usize) -> Vec<u8> {
     let ours = [("destination", destination), ("persistent", "false"), ("n", &n.to_string())];
     Stomp::encode("SEND", &[headers, &ours].concat(), format!("{n:08}").repeat(size / 8))
 }
 
-/// Sends from a thread of its own, which ends when the broker has read it all.
+/// Writes `frames` from a new thread, which ends when all of them are written.
 pub(crate) fn flood(
     client: &Stomp,
     frames: impl Iterator<Item = Vec<u8>> + Send + 'static,

@@ -1,14 +1,15 @@
-//! The real binary, and a STOMP client that shows its frames as they are.
+//! Fixtures that the integration tests share: a broker process, a frame-level STOMP client, a
+//! fault-injecting proxy and load generators.
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
 mod broker;
-mod cable;
 mod load;
+mod proxy;
 mod stomp;
 mod traffic;
 mod users;
 
 pub(crate) use broker::*;
 #[allow(unused_imports, reason = "not every test binary speaks STOMP")]
-pub(crate) use {cable::*, load::*, stomp::*, traffic::*, users::*};
+pub(crate) use {load::*, proxy::*, stomp::*, traffic::*, users::*};

@@ -1,13 +1,15 @@
+//! A frame-level STOMP test client.
+
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use super::{Broker, PATIENCE};
+use super::{Broker, TIMEOUT};
 
 pub(crate) type Headers<'a> = &'a [(&'a str, &'a str)];
 
-/// A frame from the broker. Its headers are as on the wire, escapes and all.
+/// A frame from the broker. Its headers are not unescaped.
 #[derive(Clone, Debug)]
 pub(crate) struct Frame {
     pub(crate) command: String,
@@ -28,19 +30,19 @@ impl Frame {
 /// A blocking STOMP client that shares no code with the broker, and escapes nothing.
 pub(crate) struct Stomp {
     pub(crate) stream: BufReader<TcpStream>,
-    /// Messages that came while a receipt was awaited.
+    /// Messages that arrived while the client was waiting for a receipt.
     early: VecDeque<Frame>,
 }
 
 impl Stomp {
-    /// Only opens the socket.
+    /// Opens the socket and sends nothing.
     pub(crate) fn dial(broker: &Broker) -> Self {
         Self::over(TcpStream::connect(broker.address).unwrap())
     }
 
     pub(crate) fn over(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self { stream: BufReader::new(stream), early: VecDeque::new() }
     }
 
@@ -78,7 +80,12 @@ impl Stomp {
     }
 
     /// Writes a frame, and returns the RECEIPT or ERROR that answers it.
-    pub(crate) fn ask(&mut self, command: &str, headers: Headers, body: impl AsRef<[u8]>) -> Frame {
+    pub(crate) fn round_trip(
+        &mut self,
+        command: &str,
+        headers: Headers,
+        body: impl AsRef<[u8]>,
+    ) -> Frame {
         self.write(command, &[headers, &[("receipt", "r")]].concat(), body);
         loop {
             match self.read_from_socket().expect("the broker closed the connection") {
@@ -91,7 +98,7 @@ impl Stomp {
     /// Writes a frame, and waits for its receipt.
     #[track_caller]
     pub(crate) fn request(&mut self, command: &str, headers: Headers, body: impl AsRef<[u8]>) {
-        let answer = self.ask(command, headers, body);
+        let answer = self.round_trip(command, headers, body);
         assert_eq!(answer.command, "RECEIPT", "{answer:?}");
     }
 
@@ -116,7 +123,7 @@ impl Stomp {
         self.request("NACK", &[("id", message.header("ack").unwrap())], "");
     }
 
-    /// Waits until all that was written has taken effect.
+    /// Waits until the broker has processed every frame written so far.
     pub(crate) fn sync(&mut self) {
         self.write("BEGIN", &[("transaction", "sync")], "");
         self.request("ABORT", &[("transaction", "sync")], "");
@@ -127,7 +134,7 @@ impl Stomp {
         while self.read().is_some() {}
     }
 
-    /// The next frame, or `None` once the broker has closed the connection.
+    /// Returns the next frame, or `None` once the broker has closed the connection.
     pub(crate) fn read(&mut self) -> Option<Frame> {
         self.early.pop_front().or_else(|| self.read_from_socket())
     }
@@ -144,13 +151,13 @@ impl Stomp {
         self.expect("MESSAGE")
     }
 
-    /// The bodies of the next `count` messages.
+    /// Returns the bodies of the next `count` messages.
     #[track_caller]
     pub(crate) fn texts(&mut self, count: usize) -> Vec<String> {
         (0..count).map(|_| self.receive().text().into()).collect()
     }
 
-    /// Asserts that no frame comes for a moment.
+    /// Asserts that no frame arrives within 150 ms.
     #[track_caller]
     pub(crate) fn expect_silence(&mut self) {
         assert!(self.early.is_empty(), "{:?}", self.early);
@@ -159,7 +166,7 @@ impl Stomp {
             assert_eq!(bytes, b"\n", "unexpected: {:?}", String::from_utf8_lossy(bytes));
             self.stream.consume(1);
         }
-        self.stream.get_ref().set_read_timeout(Some(PATIENCE)).unwrap();
+        self.stream.get_ref().set_read_timeout(Some(TIMEOUT)).unwrap();
     }
 
     fn read_from_socket(&mut self) -> Option<Frame> {
@@ -171,7 +178,8 @@ impl Stomp {
         while let Some((name, value)) = self.read_line()?.split_once(':') {
             frame.headers.push((name.into(), value.into()));
         }
-        frame.body = vec![0; frame.header("content-length").map_or(0, |it| it.parse().unwrap())];
+        frame.body =
+            vec![0; frame.header("content-length").map_or(0, |length| length.parse().unwrap())];
         self.stream.read_exact(&mut frame.body).ok()?;
         self.stream.read_until(0, &mut frame.body).ok()?;
         frame.body.pop_if(|last| *last == 0).map(|_| frame)
@@ -180,7 +188,11 @@ impl Stomp {
     fn read_line(&mut self) -> Option<String> {
         let mut line = String::new();
         if let Err(error) = self.stream.read_line(&mut line) {
-            assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "nothing came: {error}");
+            assert_eq!(
+                error.kind(),
+                std::io::ErrorKind::ConnectionReset,
+                "expected a frame from the broker: {error}"
+            );
         }
         line.pop().filter(|last| *last == '\n').map(|_| line)
     }

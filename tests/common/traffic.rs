@@ -1,4 +1,5 @@
-//! Producers and consumers that outlive their connections, and an account of every message.
+//! A load generator whose producers and consumers reconnect after failures, and which records the
+//! deliveries of every message.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -11,10 +12,10 @@ use std::time::Duration;
 use super::{Headers, Stomp, eventually};
 
 const BATCH: usize = 40;
-/// A producer pauses while the first book lacks this many confirmed messages.
+/// Producers pause while the slowest consumer group is this many confirmed messages behind.
 const MAX_AHEAD: usize = 2000;
 
-/// Persistent messages with numbers that are each sent once.
+/// A stream of numbered persistent messages. Each number is sent only once.
 #[derive(Default)]
 pub(crate) struct Traffic {
     shared: Arc<Shared>,
@@ -26,16 +27,18 @@ pub(crate) struct Traffic {
 struct Shared {
     next: AtomicUsize,
     confirmed: Mutex<HashSet<usize>>,
-    /// What the consumers that share each queue or subscription have had.
-    books: Mutex<HashMap<String, HashMap<usize, Fate>>>,
+    /// The deliveries to each consumer group, by message number. A group is the consumers that
+    /// share one queue or subscription.
+    groups: Mutex<HashMap<String, HashMap<usize, DeliveryCounts>>>,
     sockets: Mutex<Vec<TcpStream>>,
     stops_sending: AtomicBool,
     stops_receiving: AtomicBool,
 }
 
-/// How often one message came.
+/// How often one message was delivered to one consumer group, and acknowledged by it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Fate {
+pub(crate) struct DeliveryCounts {
+    /// Deliveries that were not marked as redelivered.
     pub(crate) unmarked: usize,
     /// Acknowledgements that the broker confirmed.
     pub(crate) settled: usize,
@@ -52,14 +55,15 @@ impl Traffic {
         }));
     }
 
-    /// Consumers with one `book` share the messages. On a topic, it is also their subscription.
-    pub(crate) fn consume(&mut self, address: SocketAddr, destination: &str, book: &str) {
-        let (shared, destination, book) =
-            (Arc::clone(&self.shared), destination.to_owned(), book.to_owned());
-        shared.books.lock().unwrap().entry(book.clone()).or_default();
+    /// Starts a consumer. Consumers in the same `group` share the messages. On a topic, `group` is
+    /// also the name of their subscription.
+    pub(crate) fn consume(&mut self, address: SocketAddr, destination: &str, group: &str) {
+        let (shared, destination, group) =
+            (Arc::clone(&self.shared), destination.to_owned(), group.to_owned());
+        shared.groups.lock().unwrap().entry(group.clone()).or_default();
         self.consumers.push(thread::spawn(move || {
             while !shared.stops_receiving.load(SeqCst) {
-                shared.receive(address, &destination, &book);
+                shared.receive(address, &destination, &group);
                 thread::sleep(Duration::from_millis(20));
             }
         }));
@@ -69,34 +73,36 @@ impl Traffic {
     pub(crate) fn await_sends(&self, count: usize) {
         let confirmed = || self.shared.confirmed.lock().unwrap().len();
         let goal = confirmed() + count;
-        eventually("more is confirmed", || confirmed() >= goal || self.shared.is_far_ahead());
-    }
-
-    /// Waits until every book has `count` more messages.
-    pub(crate) fn await_deliveries(&self, count: usize) {
-        let goal = self.shared.books.lock().unwrap().clone();
-        eventually("more is delivered", || {
-            let books = self.shared.books.lock().unwrap();
-            books.iter().all(|(name, book)| book.len() >= goal[name].len() + count)
+        eventually("more sends are confirmed", || {
+            confirmed() >= goal || self.shared.is_far_ahead()
         });
     }
 
-    /// Stops sending, waits until every book has all that was confirmed and `is_drained`, and
-    /// returns the fate of each message in each book.
-    pub(crate) fn finish(mut self, is_drained: impl Fn() -> bool) -> Vec<(usize, Fate)> {
+    /// Waits until every consumer group has received `count` more messages.
+    pub(crate) fn await_deliveries(&self, count: usize) {
+        let goal = self.shared.groups.lock().unwrap().clone();
+        eventually("more messages are delivered", || {
+            let groups = self.shared.groups.lock().unwrap();
+            groups.iter().all(|(name, group)| group.len() >= goal[name].len() + count)
+        });
+    }
+
+    /// Stops sending, and waits until every group has received all confirmed messages and
+    /// `is_drained` holds. Returns the counts for each message in each group.
+    pub(crate) fn finish(mut self, is_drained: impl Fn() -> bool) -> Vec<(usize, DeliveryCounts)> {
         let shared = Arc::clone(&self.shared);
         shared.stops_sending.store(true, SeqCst);
         self.producers.drain(..).for_each(|thread| thread.join().unwrap());
         let confirmed = shared.confirmed.lock().unwrap().clone();
         assert!(!confirmed.is_empty());
         eventually("every confirmed message has arrived", || {
-            let books = shared.books.lock().unwrap();
-            books.values().all(|book| confirmed.iter().all(|n| book.contains_key(n)))
+            let groups = shared.groups.lock().unwrap();
+            groups.values().all(|group| confirmed.iter().all(|n| group.contains_key(n)))
         });
-        eventually("nothing is left", is_drained);
+        eventually("all queues are drained", is_drained);
         shared.stop();
         self.consumers.drain(..).for_each(|thread| thread.join().unwrap());
-        shared.books.lock().unwrap().values().flatten().map(|(n, fate)| (*n, *fate)).collect()
+        shared.groups.lock().unwrap().values().flatten().map(|(n, counts)| (*n, *counts)).collect()
     }
 }
 
@@ -110,11 +116,11 @@ impl Shared {
     fn stop(&self) {
         self.stops_sending.store(true, SeqCst);
         self.stops_receiving.store(true, SeqCst);
-        self.sockets.lock().unwrap().iter().for_each(|it| _ = it.shutdown(Shutdown::Both));
+        self.sockets.lock().unwrap().iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
     }
 
     fn is_far_ahead(&self) -> bool {
-        let least = self.books.lock().unwrap().values().map(HashMap::len).min().unwrap_or(0);
+        let least = self.groups.lock().unwrap().values().map(HashMap::len).min().unwrap_or(0);
         self.confirmed.lock().unwrap().len() > least + MAX_AHEAD
     }
 
@@ -149,10 +155,10 @@ impl Shared {
         None
     }
 
-    fn receive(&self, address: SocketAddr, destination: &str, book: &str) -> Option<()> {
+    fn receive(&self, address: SocketAddr, destination: &str, group: &str) -> Option<()> {
         let is_topic = destination.starts_with("/topic/");
         let destination =
-            if is_topic { format!("{destination}::{book}") } else { destination.into() };
+            if is_topic { format!("{destination}::{group}") } else { destination.into() };
         let mut client = self.connect(address, &[])?;
         let headers = [("id", "0"), ("ack", "client-individual"), ("prefetch-count", "100")];
         write(
@@ -165,14 +171,14 @@ impl Shared {
             let frame = client.read().filter(|frame| frame.command != "ERROR")?;
             let number = frame.header("receipt-id").unwrap_or_else(|| &frame.text()[..8]);
             let n = number.parse().unwrap();
-            let mut books = self.books.lock().unwrap();
-            let fate = books.get_mut(book).unwrap().entry(n).or_default();
+            let mut groups = self.groups.lock().unwrap();
+            let counts = groups.get_mut(group).unwrap().entry(n).or_default();
             if frame.command == "RECEIPT" {
-                fate.settled += 1;
+                counts.settled += 1;
                 continue;
             }
-            fate.unmarked += usize::from(frame.header("redelivered") == Some("false"));
-            drop(books);
+            counts.unmarked += usize::from(frame.header("redelivered") == Some("false"));
+            drop(groups);
             assert_eq!(frame.text(), body(n));
             write(&mut client, "ACK", &[("id", frame.header("ack")?), ("receipt", number)], "")?;
         }

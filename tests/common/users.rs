@@ -1,3 +1,5 @@
+//! A fixture that creates a users file.
+
 use std::io::Write;
 use std::process::Stdio;
 
@@ -5,27 +7,31 @@ use tempfile::TempDir;
 
 use super::ferrymq;
 
-/// Everybody's.
+/// The password of every test user.
 pub(crate) const PASSWORD: &str = "correct-horse";
 
-/// A file of users.
+/// A users file in a temporary directory.
 pub(crate) struct Users(TempDir);
 
 impl Users {
-    /// Each is a name, and the flags of `ferrymq user add`.
+    /// Creates the file. Each user is a name followed by flags for `ferrymq user add`.
     pub(crate) fn of(users: &[&[&str]]) -> Self {
-        let home = TempDir::new().unwrap();
+        let temp_dir = TempDir::new().unwrap();
         for user in users {
             let mut command = ferrymq();
-            command.args(["user", "add"]).args(*user).arg("--users").arg(home.path().join("users"));
+            command
+                .args(["user", "add"])
+                .args(*user)
+                .arg("--users")
+                .arg(temp_dir.path().join("users"));
             let mut process = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
             writeln!(process.stdin.take().unwrap(), "{PASSWORD}").unwrap();
             assert!(process.wait().unwrap().success());
         }
-        Self(home)
+        Self(temp_dir)
     }
 
-    /// The line of the settings that names it.
+    /// Returns the line of settings that points a broker at this file.
     pub(crate) fn setting(&self) -> String {
         format!("users = {:?}\n", self.0.path().join("users"))
     }

@@ -1,29 +1,29 @@
-//! Broken links and crashes, with every message checked.
+//! Tests of broken links and crashed nodes, which account for every message.
 
 use crate::common::*;
-use crate::rig::*;
+use crate::fixture::*;
 
 const Q: &str = "/queue/q";
 
 #[test]
-fn a_message_in_doubt_is_given_to_nobody_else_and_arrives_once() {
-    // The message itself is lost on the way, or only its confirmation is.
+fn an_unconfirmed_forwarded_message_is_not_delivered_locally_and_arrives_once() {
+    // Either the message itself is lost in transit, or only its confirmation is.
     for (has_arrived, crashes) in [(false, false), (true, false), (false, true), (true, true)] {
         let [mut a, mut b] = chain();
         let mut remote = Stomp::consumer(&b, Q, &[]);
         Stomp::connect(&a).send(Q, &[], "the demand is known");
         let first = remote.receive();
         remote.ack(&first);
-        a.await_view("b", "sent", 1);
-        a.cable.swallow(true, !has_arrived);
+        a.await_peer_status("b", "sent", 1);
+        a.proxy.discard(true, !has_arrived);
         Stomp::connect(&a).send(Q, &[], "in doubt");
-        a.await_view("b", "waiting_messages", 1);
+        a.await_peer_status("b", "waiting_messages", 1);
         if has_arrived {
             let message = remote.receive();
             remote.ack(&message);
         }
-        part(&a, &b);
-        a.cable.cut();
+        partition(&a, &b);
+        a.proxy.close_connections();
         remote.disconnect();
         if crashes {
             a.crash_and_restart();
@@ -34,13 +34,13 @@ fn a_message_in_doubt_is_given_to_nobody_else_and_arrives_once() {
         local.disconnect();
 
         heal(&[&a, &b]);
-        a.await_view("b", "waiting_messages", 0);
+        a.await_peer_status("b", "waiting_messages", 0);
         assert_eq!((a.depth("q"), b.depth("q")), (0, u64::from(!has_arrived)));
     }
 }
 
 #[test]
-fn numbers_that_a_crash_has_wiped_out_are_not_used_again() {
+fn sequence_numbers_lost_in_a_crash_are_not_reused() {
     let [mut a, b] = chain();
     let mut consumer = Stomp::consumer(&b, Q, &[]);
     for text in ["one", "two"] {
@@ -51,14 +51,15 @@ fn numbers_that_a_crash_has_wiped_out_are_not_used_again() {
     a.kill();
     std::fs::remove_dir_all(a.data_dir()).unwrap();
     a.restart();
-    a.await_view("b", "linked", true);
+    a.await_peer_status("b", "linked", true);
     Stomp::connect(&a).send("/queue/q@b", &[], "from a new store");
     assert_eq!(consumer.texts(1), ["from a new store"]);
 }
 
-/// `FERRYMQ_NETWORK_ROUNDS` makes it longer.
-fn weather(nodes: &mut [Node; 3], traffic: &Traffic) {
-    let rounds = std::env::var("FERRYMQ_NETWORK_ROUNDS").map_or(6, |it| it.parse().unwrap());
+/// Alternates between killing a node and partitioning two, under load. `FERRYMQ_NETWORK_ROUNDS`
+/// sets the number of rounds.
+fn inject_faults(nodes: &mut [Node; 3], traffic: &Traffic) {
+    let rounds = std::env::var("FERRYMQ_NETWORK_ROUNDS").map_or(6, |text| text.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(8);
     for round in 0..rounds {
         traffic.await_deliveries(300);
@@ -68,7 +69,7 @@ fn weather(nodes: &mut [Node; 3], traffic: &Traffic) {
             traffic.await_sends(random.usize(..200));
             nodes[one].restart();
         } else {
-            part(&nodes[one], &nodes[other]);
+            partition(&nodes[one], &nodes[other]);
             traffic.await_sends(random.usize(..200));
         }
         heal(&nodes.each_ref());
@@ -76,14 +77,17 @@ fn weather(nodes: &mut [Node; 3], traffic: &Traffic) {
     traffic.await_deliveries(300);
 }
 
-fn check(nodes: &[Node; 3], traffic: Traffic) {
+fn assert_no_loss_or_duplicates(nodes: &[Node; 3], traffic: Traffic) {
     let is_drained = |node: &Node| {
-        let outboxes = node.json("/api/network")["nodes"].take();
-        outboxes.as_array().unwrap().iter().all(|it| it["waiting_messages"] == 0)
+        let peers = node.json("/api/network")["nodes"].take();
+        peers.as_array().unwrap().iter().all(|peer| peer["waiting_messages"] == 0)
             && node.json("/api/overview")["messages"] == 0
     };
-    for (n, fate) in traffic.finish(|| nodes.iter().all(is_drained)) {
-        assert!(fate.unmarked <= 1 && fate.settled <= 1, "message {n} was repeated: {fate:?}");
+    for (n, counts) in traffic.finish(|| nodes.iter().all(is_drained)) {
+        assert!(
+            counts.unmarked <= 1 && counts.settled <= 1,
+            "message {n} was repeated: {counts:?}"
+        );
     }
 }
 
@@ -91,14 +95,14 @@ fn check(nodes: &[Node; 3], traffic: Traffic) {
 fn a_queue_on_three_nodes_loses_and_repeats_nothing() {
     let mut nodes = chain();
     let mut traffic = Traffic::default();
-    let [a, b, c] = nodes.each_ref().map(|node: &Node| node.cable.address);
+    let [a, b, c] = nodes.each_ref().map(|node: &Node| node.proxy.address);
     traffic.consume(b, Q, "all");
     traffic.consume(c, Q, "all");
     traffic.produce(a, Q);
     traffic.produce(b, Q);
     traffic.produce(c, "/queue/q@a");
-    weather(&mut nodes, &traffic);
-    check(&nodes, traffic);
+    inject_faults(&mut nodes, &traffic);
+    assert_no_loss_or_duplicates(&nodes, traffic);
 }
 
 #[test]
@@ -106,13 +110,13 @@ fn a_topic_on_three_nodes_loses_and_repeats_nothing() {
     let mut nodes = chain();
     let mut traffic = Traffic::default();
     for node in &nodes {
-        traffic.consume(node.cable.address, "/topic/t", node.name);
+        traffic.consume(node.proxy.address, "/topic/t", node.name);
     }
     for node in &nodes {
         let others = nodes.iter().filter(|other| other.name != node.name);
-        others.for_each(|other| node.await_view(other.name, "subscriptions", 1));
+        others.for_each(|other| node.await_peer_status(other.name, "subscriptions", 1));
     }
-    nodes.iter().for_each(|node| traffic.produce(node.cable.address, "/topic/t"));
-    weather(&mut nodes, &traffic);
-    check(&nodes, traffic);
+    nodes.iter().for_each(|node| traffic.produce(node.proxy.address, "/topic/t"));
+    inject_faults(&mut nodes, &traffic);
+    assert_no_loss_or_duplicates(&nodes, traffic);
 }

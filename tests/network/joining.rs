@@ -1,10 +1,11 @@
-//! Who may join, how nodes find each other, and how one is retired.
+//! Tests which brokers may join a network, how nodes discover each other, and how a node is
+//! removed.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
 use crate::common::*;
-use crate::rig::*;
+use crate::fixture::*;
 
 fn node(name: &str, peer: &str, before: &str) -> Broker {
     Broker::with_settings(&format!("{before}[network]\nnode = '{name}'\npeers = [{peer}]"))
@@ -12,7 +13,7 @@ fn node(name: &str, peer: &str, before: &str) -> Broker {
 
 fn links(broker: &Broker) -> usize {
     let nodes = broker.json("/api/network")["nodes"].take();
-    nodes.as_array().unwrap().iter().filter(|it| it["linked"] == true).count()
+    nodes.as_array().unwrap().iter().filter(|node| node["linked"] == true).count()
 }
 
 #[track_caller]
@@ -25,7 +26,7 @@ fn a_star_becomes_a_mesh_that_outlives_its_hub() {
     let mut hub = node("hub", "", "");
     let peer = format!("'amqp://localhost:{}'", hub.address.port());
     let leaves = ["a", "b", "c"].map(|name| node(name, &peer, ""));
-    eventually("all are linked", || leaves.iter().all(|leaf| links(leaf) == 3));
+    eventually("all nodes are linked", || leaves.iter().all(|leaf| links(leaf) == 3));
     hub.kill();
     Stomp::connect(&leaves[0]).send("/queue/q", &[], "direct");
     assert_eq!(Stomp::consumer(&leaves[2], "/queue/q", &[]).texts(1), ["direct"]);
@@ -33,13 +34,14 @@ fn a_star_becomes_a_mesh_that_outlives_its_hub() {
 
 #[test]
 fn nodes_that_all_list_each_other_and_themselves_keep_one_link_each() {
-    let cables = [Cable::new(), Cable::new(), Cable::new()];
-    let peers = cables.each_ref().map(|it| format!("'amqp://{}'", it.address)).join(",");
+    let proxies = [Proxy::new(), Proxy::new(), Proxy::new()];
+    let peers = proxies.each_ref().map(|proxy| format!("'amqp://{}'", proxy.address)).join(",");
     let nodes = ["a", "b", "c"].map(|name| node(name, &peers, ""));
-    cables.iter().zip(&nodes).for_each(|(cable, node)| cable.plug(node.address));
-    eventually("each two have one connection", || {
-        let is_settled = |it| links(it) == 2 && it.json("/api/network")["failures"][0].is_null();
-        let accepted = |it: &Broker| it.json("/api/connections")["total"].as_u64().unwrap();
+    proxies.iter().zip(&nodes).for_each(|(proxy, node)| proxy.set_target(node.address));
+    eventually("each pair of nodes has one connection", || {
+        let is_settled =
+            |node| links(node) == 2 && node.json("/api/network")["failures"][0].is_null();
+        let accepted = |node: &Broker| node.json("/api/connections")["total"].as_u64().unwrap();
         nodes.iter().all(is_settled) && nodes.iter().map(accepted).sum::<u64>() == 3
     });
 }
@@ -71,17 +73,17 @@ fn a_queue_on_a_node_has_the_permissions_of_its_name() {
     let broker = Broker::with_settings(&settings);
     let mut producer = Stomp::connect_with(&broker, &[("login", "shop"), ("passcode", PASSWORD)]);
     producer.send("/queue/orders@b", &[], "");
-    let answer = producer.ask("SEND", &[("destination", "/queue/other@b")], "");
+    let answer = producer.round_trip("SEND", &[("destination", "/queue/other@b")], "");
     assert!(answer.text().contains("permission"), "{answer:?}");
 }
 
 #[test]
-fn a_namesake_or_a_broker_that_is_no_node_is_refused_with_the_reason() {
+fn a_duplicate_node_name_or_a_standalone_peer_is_refused_with_the_reason() {
     let [a, b] = chain();
     for name in ["a", "b"] {
         await_error(&node(name, &format!("'amqp://{}'", a.address), ""), "two brokers");
     }
-    assert_eq!(b.view("a")["linked"], true);
+    assert_eq!(b.peer_status("a")["linked"], true);
     let alone = Broker::start();
     await_error(&node("c", &format!("'amqp://{}'", alone.address), ""), "not a node");
 }
@@ -99,17 +101,17 @@ fn a_node_that_is_forgotten_has_its_messages_dead_lettered() {
         response
     };
     Stomp::consumer(&b, "/topic/t::s", &[]).disconnect();
-    a.await_view("b", "subscriptions", 1);
+    a.await_peer_status("b", "subscriptions", 1);
     assert!(forget(&a).starts_with("HTTP/1.1 409"));
     b.kill();
-    a.await_view("b", "linked", false);
+    a.await_peer_status("b", "linked", false);
     Stomp::connect(&a).send("/queue/q@b", &[], "stranded");
     a.crash_and_restart();
     let metrics = a.get("/metrics", "Host: localhost\r\n");
     assert!(metrics.contains(r#"ferrymq_node_waiting_messages{node="b"} 1"#), "{metrics}");
     assert!(forget(&a).starts_with("HTTP/1.1 200"));
     a.crash_and_restart();
-    assert!(a.view("b").is_null());
+    assert!(a.peer_status("b").is_null());
     assert_eq!(Stomp::consumer(&a, "/queue/DLQ.q", &[]).texts(1), ["stranded"]);
 }
 
@@ -130,9 +132,9 @@ fn export_and_import(node: &Node) {
 fn a_nodes_data_can_be_exported_and_imported() {
     let [mut a, mut b] = chain();
     Stomp::consumer(&a, "/topic/t::s", &[]).disconnect();
-    b.await_view("a", "subscriptions", 1);
+    b.await_peer_status("a", "subscriptions", 1);
     Stomp::connect(&b).send("/topic/t", &[], "with a later epoch than a's");
-    b.await_view("a", "sent", 1);
+    b.await_peer_status("a", "sent", 1);
     a.kill();
     Stomp::connect(&b).send("/topic/t", &[], "in the outbox");
     b.kill();
@@ -145,27 +147,27 @@ fn a_nodes_data_can_be_exported_and_imported() {
 }
 
 #[test]
-fn a_node_keeps_its_name_while_it_has_messages_for_another() {
+fn a_node_cannot_be_renamed_while_it_holds_messages_for_another() {
     let [mut a, mut b] = chain();
     b.kill();
     Stomp::connect(&a).send("/queue/q@b", &[], "on its way");
     a.kill();
     export_and_import(&a);
     let refused = a.command().args(["--node", "c"]).output().unwrap();
-    let complaint = String::from_utf8_lossy(&refused.stderr);
-    assert!(!refused.status.success() && complaint.contains("keep --node a"), "{complaint}");
+    let stderr = String::from_utf8_lossy(&refused.stderr);
+    assert!(!refused.status.success() && stderr.contains("keep --node a"), "{stderr}");
 
     a.restart();
     b.restart();
     assert_eq!(Stomp::consumer(&b, "/queue/q", &[]).texts(1), ["on its way"]);
-    a.await_view("b", "waiting_messages", 0);
+    a.await_peer_status("b", "waiting_messages", 0);
     assert!(a.broker.stop_with(rustix::process::Signal::TERM).success());
     let settings = a.data_dir().with_file_name("settings.toml");
     let renamed = std::fs::read_to_string(&settings).unwrap().replace("node = 'a'", "node = 'c'");
     std::fs::write(settings, renamed).unwrap();
     a.restart();
     a.wait_for_log("this node was a");
-    b.await_view("c", "linked", true);
+    b.await_peer_status("c", "linked", true);
 }
 
 #[test]
@@ -178,8 +180,8 @@ fn check_names_what_is_wrong_with_the_network_and_shows_no_password() {
         ("--node a --advertise host", "host and port"),
     ] {
         let output = ferrymq().arg("check").args(flags.split(' ')).output().unwrap();
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && complaint.contains(cause), "{flags}: {complaint}");
-        assert!(!complaint.contains("hunter2"), "{complaint}");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && stderr.contains(cause), "{flags}: {stderr}");
+        assert!(!stderr.contains("hunter2"), "{stderr}");
     }
 }

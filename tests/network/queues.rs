@@ -1,12 +1,12 @@
-//! One queue on several nodes, `queue@node`, and replies.
+//! Tests of a queue that spans several nodes, of `queue@node` addresses, and of replies.
 
 use crate::common::*;
-use crate::rig::*;
+use crate::fixture::*;
 
 const Q: &str = "/queue/q";
 
 #[test]
-fn a_message_moves_only_toward_demand_and_arrives_as_it_was() {
+fn a_message_is_forwarded_unchanged_and_only_to_a_node_with_a_consumer() {
     let [a, b, c] = chain();
     let headers =
         [("priority", "7"), ("expires", "4000000000000"), ("JMSXGroupID", "g"), ("x", "a\\cb")];
@@ -24,11 +24,11 @@ fn a_message_moves_only_toward_demand_and_arrives_as_it_was() {
     expected.retain(|(name, _)| name != "ack");
     assert_eq!((moved.text(), &moved.headers), ("hello", &expected));
     assert!(consumer.receive().text() == large);
-    assert_eq!(b.view("a")["received"], 0);
+    assert_eq!(b.peer_status("a")["received"], 0);
 }
 
 #[test]
-fn a_long_queue_crosses_in_order() {
+fn a_long_queue_is_forwarded_in_order() {
     let [a, b] = chain();
     let producer = Stomp::connect(&a);
     let persistence =
@@ -38,7 +38,7 @@ fn a_long_queue_crosses_in_order() {
 }
 
 #[test]
-fn selectors_choose_what_moves() {
+fn only_messages_that_match_a_remote_selector_are_forwarded() {
     let [a, b, c] = chain();
     let mut producer = Stomp::connect(&a);
     for colour in ["red", "green", "blue", "red"] {
@@ -51,7 +51,7 @@ fn selectors_choose_what_moves() {
 }
 
 #[test]
-fn local_consumers_come_first_and_others_get_what_they_have_no_room_for() {
+fn remote_consumers_get_only_what_local_consumers_have_no_credit_for() {
     let [a, b] = chain();
     let mut remote = Stomp::consumer(&b, Q, &[]);
     let mut producer = Stomp::connect(&a);
@@ -80,7 +80,7 @@ fn a_message_that_has_moved_stays_until_its_consumer_leaves() {
     let busy = Stomp::consumer(&b, Q, &[("prefetch-count", "1")]);
     let mut producer = Stomp::connect(&a);
     ["held", "waiting"].iter().for_each(|text| producer.send("/queue/q@b", &[], text));
-    eventually("both are there", || b.depth("q") == 2);
+    eventually("both messages are on node b", || b.depth("q") == 2);
     let mut idle = Stomp::consumer(&c, Q, &[]);
     b.await_consumers("q", 2);
     idle.expect_silence();
@@ -124,13 +124,13 @@ fn a_group_from_one_node_goes_to_one_consumer_in_order() {
     a.await_consumers("q", 2);
     let mut producer = Stomp::connect(&a);
     (0..300).for_each(|n| producer.write_bytes(numbered(Q, &[("JMSXGroupID", "g")], n, 8)));
-    let received = |node: &Node| node.view("a")["received"] != 0;
-    eventually("one has begun", || received(&b) || received(&c));
+    let received = |node: &Node| node.peer_status("a")["received"] != 0;
+    eventually("one node has received a message", || received(&b) || received(&c));
     expect_in_order(&mut consumers[usize::from(received(&c))], 0..300);
 }
 
 #[test]
-fn a_send_to_a_node_that_is_away_waits_on_disk() {
+fn a_send_to_an_offline_node_waits_on_disk() {
     let [mut a, mut b] = chain();
     b.kill();
     let mut producer = Stomp::connect(&a);
@@ -141,9 +141,9 @@ fn a_send_to_a_node_that_is_away_waits_on_disk() {
     producer.request("COMMIT", &[("transaction", "t")], "");
     producer.send("/queue/q@a", &[], "here");
     a.crash_and_restart();
-    assert_eq!(a.view("b")["waiting_messages"], 3);
+    assert_eq!(a.peer_status("b")["waiting_messages"], 3);
     b.restart();
-    a.await_view("b", "waiting_messages", 0);
+    a.await_peer_status("b", "waiting_messages", 0);
 
     let mut consumer = Stomp::consumer(&b, "/queue/q@b", &[]);
     let high = consumer.receive();
@@ -152,7 +152,7 @@ fn a_send_to_a_node_that_is_away_waits_on_disk() {
 }
 
 #[test]
-fn an_outbox_larger_than_memory_keeps_its_order() {
+fn a_store_and_forward_queue_larger_than_memory_keeps_its_order() {
     let a = Node::start("a", None, "nodes = ['b']\n[limits]\nmemory = '4 MiB'");
     let mut producer = Stomp::connect(&a);
     let frames = (0..6000).map(|n| {
@@ -173,7 +173,8 @@ fn a_name_with_an_at_sign_is_never_misrouted() {
         ("SEND", "/queue/q@a@b", "more than one node"),
         ("SUBSCRIBE", "/queue/q@b", "connect to the node"),
     ] {
-        let answer = Stomp::connect(&a).ask(command, &[("destination", name), ("id", "0")], "");
+        let answer =
+            Stomp::connect(&a).round_trip(command, &[("destination", name), ("id", "0")], "");
         assert!(answer.text().contains(cause), "{answer:?}");
     }
     Stomp::connect(&a).send("/queue/ann@example.com", &[], "mail");
@@ -197,12 +198,12 @@ fn a_reply_finds_its_temporary_destination_on_another_node() {
         requester.disconnect();
         responder.send(request.header("reply-to").unwrap(), &[], "too late");
     }
-    c.await_view("a", "sent", 4);
-    assert_eq!(a.view("c")["received"], 2);
+    c.await_peer_status("a", "sent", 4);
+    assert_eq!(a.peer_status("c")["received"], 2);
 }
 
 #[test]
-fn a_message_that_passes_the_other_nodes_limits_is_dead_lettered() {
+fn a_message_that_exceeds_the_other_nodes_limits_is_dead_lettered() {
     let a = Node::start("a", None, "nodes = ['b']");
     let b = Node::start("b", Some(&a), "[limits]\nmessage_size = 2000\nheader_size = 500");
     let mut producer = Stomp::connect(&a);

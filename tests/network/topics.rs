@@ -1,5 +1,7 @@
+//! Tests of topics whose publishers and subscribers are on different nodes.
+
 use crate::common::*;
-use crate::rig::*;
+use crate::fixture::*;
 
 #[test]
 fn each_subscriber_gets_a_message_once_and_it_crosses_each_link_once() {
@@ -7,42 +9,42 @@ fn each_subscriber_gets_a_message_once_and_it_crosses_each_link_once() {
     let mut subscribers = [(&a, "t.x"), (&b, "t.x"), (&b, "t.>"), (&c, "t.*")]
         .map(|(node, topic)| Stomp::consumer(node, &format!("/topic/{topic}"), &[]));
     for (node, other, count) in [(&a, "b", 2), (&a, "c", 1), (&b, "a", 1), (&b, "c", 1)] {
-        node.await_view(other, "subscriptions", count);
+        node.await_peer_status(other, "subscriptions", count);
     }
     for (node, text) in [(&a, "from a"), (&b, "from b")] {
         Stomp::connect(node).send("/topic/t.x", &[], text);
-        subscribers.iter_mut().for_each(|it| assert_eq!(it.texts(1), [text]));
+        subscribers.iter_mut().for_each(|subscriber| assert_eq!(subscriber.texts(1), [text]));
     }
     subscribers[0].expect_silence();
-    let received = |node: &Node, from| node.view(from)["received"].clone();
+    let received = |node: &Node, from| node.peer_status(from)["received"].clone();
     let crossings = [(&a, "b"), (&b, "a"), (&c, "a"), (&c, "b"), (&a, "c"), (&b, "c")];
     assert_eq!(crossings.map(|(node, from)| received(node, from)), [1, 1, 1, 1, 0, 0]);
 }
 
 #[test]
-fn only_what_a_subscriber_wants_crosses() {
+fn only_messages_that_match_a_remote_subscription_are_forwarded() {
     let [a, b] = chain();
     let mut subscriber = Stomp::consumer(&b, "/topic/t", &[("selector", "n > 1")]);
-    a.await_view("b", "subscriptions", 1);
+    a.await_peer_status("b", "subscriptions", 1);
     let mut publisher = Stomp::connect(&a);
     publisher.send("/topic/other", &[("n", "2")], "another topic");
     publisher.send("/topic/t", &[("n", "1")], "not selected");
     publisher.send("/topic/t", &[("n", "2")], "wanted");
     assert_eq!(subscriber.texts(1), ["wanted"]);
     subscriber.disconnect();
-    a.await_view("b", "subscriptions", 0);
+    a.await_peer_status("b", "subscriptions", 0);
     publisher.send("/topic/t", &[("n", "2")], "nobody is left");
     publisher.send("/queue/last@b", &[], "");
-    eventually("the last has come", || b.depth("last") == 1);
-    assert_eq!(b.view("a")["received"], 2);
+    eventually("the last message has arrived", || b.depth("last") == 1);
+    assert_eq!(b.peer_status("a")["received"], 2);
 }
 
 #[test]
 fn a_durable_subscriber_gets_what_was_published_during_a_partition_and_restarts() {
     let [mut a, mut b] = chain();
     Stomp::consumer(&b, "/topic/t::s", &[]).disconnect();
-    a.await_view("b", "subscriptions", 1);
-    part(&a, &b);
+    a.await_peer_status("b", "subscriptions", 1);
+    partition(&a, &b);
     Stomp::connect(&a).send("/topic/t", &[], "before the crash");
     a.crash_and_restart();
     b.crash_and_restart();
@@ -54,15 +56,15 @@ fn a_durable_subscriber_gets_what_was_published_during_a_partition_and_restarts(
 }
 
 #[test]
-fn a_short_break_costs_a_plain_subscriber_nothing_and_one_that_left_meanwhile_is_forgotten() {
+fn a_short_partition_loses_no_message_and_ended_subscriptions_are_dropped_after_it() {
     let [a, b] = chain();
     let mut stays = Stomp::consumer(&b, "/topic/t", &[]);
     let leaves = Stomp::consumer(&b, "/topic/u", &[]);
-    a.await_view("b", "subscriptions", 2);
-    part(&a, &b);
+    a.await_peer_status("b", "subscriptions", 2);
+    partition(&a, &b);
     leaves.disconnect();
     Stomp::connect(&a).send("/topic/t", &[("persistent", "false")], "meanwhile");
     heal(&[&a, &b]);
     assert_eq!(stays.texts(1), ["meanwhile"]);
-    a.await_view("b", "subscriptions", 1);
+    a.await_peer_status("b", "subscriptions", 1);
 }

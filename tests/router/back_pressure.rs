@@ -1,10 +1,10 @@
-//! What happens when unconsumed messages fill the memory limit, and there is no disk.
+//! Tests of back-pressure when unconsumed messages fill the memory limit and cannot go to disk.
 
 use crate::common::{Broker, KIB, Stomp, eventually, expect_in_order, flood, numbered};
 
-fn wait_until_short(broker: &Broker) {
+fn wait_for_memory_alarm(broker: &Broker) {
     let health = || broker.get("/healthz", "Host: localhost\r\n");
-    eventually("memory is short", || health().contains("producers may be waiting"));
+    eventually("the memory alarm is raised", || health().contains("producers may be waiting"));
 }
 
 #[test]
@@ -13,7 +13,7 @@ fn a_producer_waits_for_its_consumer_while_other_queues_flow() {
     let idle = broker.resident_bytes();
     let producer = Stomp::connect(&broker);
     let sending = flood(&producer, (0..12_800).map(|n| numbered("backlog", &[], n, 16 * KIB)));
-    wait_until_short(&broker);
+    wait_for_memory_alarm(&broker);
 
     let mut other = Stomp::consumer(&broker, "other", &[("ack", "auto")]);
     for _ in 0..100 {
@@ -31,14 +31,14 @@ fn a_send_that_waits_too_long_is_refused_with_the_reason() {
     let broker =
         Broker::with_settings("in_memory = true\n[limits]\nmemory = '1 MiB'\nsend_wait = '200ms'");
     let mut producer = Stomp::connect(&broker);
-    let mut send = || producer.ask("SEND", &[("destination", "q")], "x".repeat(200 * KIB));
+    let mut send = || producer.round_trip("SEND", &[("destination", "q")], "x".repeat(200 * KIB));
     let error = (0..10).map(|_| send()).find(|answer| answer.command == "ERROR").unwrap();
     assert!(error.text().contains("memory limit of 1.0 MiB"), "{error:?}");
     broker.wait_for_log("memory limit of 1.0 MiB");
 }
 
 #[test]
-fn sends_do_not_wait_for_the_room_that_acknowledgements_behind_them_would_make() {
+fn a_blocked_send_does_not_deadlock_with_the_acks_that_follow_it() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '1 MiB'");
     let mut client = Stomp::consumer(&broker, "q", &[("prefetch-count", "1")]);
     client.write_bytes((0..100).flat_map(|n| numbered("q", &[], n, 32 * KIB)).collect::<Vec<_>>());
@@ -57,13 +57,13 @@ fn forward(client: &mut Stomp, headers: &[(&str, &str)]) {
 }
 
 #[test]
-fn an_acknowledgement_falls_with_the_waiting_send_before_it() {
+fn an_ack_is_discarded_if_the_blocked_send_before_it_is_refused() {
     let broker = Broker::with_settings("[limits]\ndisk_free = '1000 PB'\nsend_wait = '300ms'");
     let mut forwarder = Stomp::consumer(&broker, "in", &[("prefetch-count", "1")]);
-    let (bodies, fleeting) = (["done", "first", "second"], [("persistent", "false")]);
-    bodies.iter().for_each(|body| forwarder.send("in", &fleeting, body));
-    forward(&mut forwarder, &fleeting);
-    // These wait for the disk, and the consumer goes on meanwhile.
+    let (bodies, non_persistent) = (["done", "first", "second"], [("persistent", "false")]);
+    bodies.iter().for_each(|body| forwarder.send("in", &non_persistent, body));
+    forward(&mut forwarder, &non_persistent);
+    // These sends are blocked by the disk alarm, while the consumer keeps receiving.
     (0..2).for_each(|_| forward(&mut forwarder, &[]));
     forwarder.write("DISCONNECT", &[("receipt", "all done")], "");
     assert!(forwarder.expect("ERROR").text().contains("waited"));
@@ -76,7 +76,7 @@ fn an_acknowledgement_that_waits_behind_a_send_takes_effect_with_it() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '1 MiB'");
     let mut forwarder = Stomp::consumer(&broker, "in", &[]);
     ["a", "b"].iter().for_each(|body| forwarder.send("in", &[], body));
-    // More than may be overdrawn.
+    // This message exceeds the memory limit by more than sends followed by an ack are allowed to.
     Stomp::connect(&broker).send("ballast", &[], vec![b'x'; 14 * KIB * KIB]);
     (0..2).for_each(|_| forward(&mut forwarder, &[]));
     forwarder.write("DISCONNECT", &[("receipt", "all done")], "");
@@ -84,7 +84,9 @@ fn an_acknowledgement_that_waits_behind_a_send_takes_effect_with_it() {
     assert_eq!([broker.depth("in"), broker.depth("out")], [2, 0]);
     Stomp::consumer(&broker, "ballast", &[("ack", "auto")]).receive();
     forwarder.expect("RECEIPT");
-    eventually("both have moved", || [broker.depth("in"), broker.depth("out")] == [0, 2]);
+    eventually("both messages are forwarded", || {
+        [broker.depth("in"), broker.depth("out")] == [0, 2]
+    });
 }
 
 #[test]
@@ -101,7 +103,7 @@ fn a_stalled_subscriber_is_cut_off_and_the_others_get_everything() {
 }
 
 #[test]
-fn small_messages_that_linger_do_not_pin_their_read_buffers() {
+fn small_queued_messages_do_not_pin_their_read_buffers() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '32 MiB'");
     let mut consumer = Stomp::consumer(&broker, "fast", &[("ack", "auto")]);
     let producer = Stomp::connect(&broker);
@@ -110,7 +112,7 @@ fn small_messages_that_linger_do_not_pin_their_read_buffers() {
     expect_in_order(&mut consumer, 0..2000);
     sending.join().unwrap();
     eventually("only the small messages are held", || {
-        (1 << 10..1 << 20).contains(&broker.figure("memory_used"))
+        (1 << 10..1 << 20).contains(&broker.statistic("memory_used"))
     });
     expect_in_order(&mut Stomp::consumer(&broker, "slow", &[("ack", "auto")]), 0..2000);
 }

@@ -1,4 +1,4 @@
-//! Messages that are large beside the memory budget, and senders that stop halfway.
+//! Tests of messages that are large relative to the memory limit, and of senders that stop halfway.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -9,11 +9,11 @@ use ferrymq_amqp::codec::{Attach, Outcome, Transfer, condition};
 use rustix::process::Signal;
 
 use crate::common::{Broker, Stomp, eventually};
-use crate::peer::{OUT, Peer, assert_rejected, text};
+use crate::peer::{Peer, SENDER, assert_rejected, text};
 
 pub(crate) const MIB: usize = 1 << 20;
 
-/// Text that differs from one `n` to the next, and shows any piece that is out of place.
+/// Returns text that is different for each `n`, and in which any misplaced chunk is detectable.
 pub(crate) fn body(n: usize, size: usize) -> String {
     let filler = "x".repeat(1000);
     let mut body: String = (0..size / 1000 + 1).map(|at| format!("{n}:{at}:{filler}")).collect();
@@ -21,14 +21,14 @@ pub(crate) fn body(n: usize, size: usize) -> String {
     body
 }
 
-/// A `SEND` to `q` that asks for a receipt. Every other `n` gets a `content-length`.
+/// Encodes a `SEND` to `q` that asks for a receipt. It has a `content-length` if `n` is odd.
 fn frame(n: usize, size: usize) -> Vec<u8> {
     let length = ("content-length", &*size.to_string());
     let headers = [("destination", "q"), ("receipt", "large"), length];
     Stomp::encode("SEND", &headers[..2 + n % 2], body(n, size))
 }
 
-/// An AMQP client with `links` senders to `q`, which have the handles from zero on.
+/// Connects an AMQP client with `links` senders to `q`, whose handles start at zero.
 fn amqp_sender(broker: &Broker, links: u32) -> Peer {
     let mut peer = Peer::new(broker);
     for handle in 0..links {
@@ -37,7 +37,8 @@ fn amqp_sender(broker: &Broker, links: u32) -> Peer {
     peer
 }
 
-/// Sends a message of `size` on each link, a frame of each in turn, all but their empty last frames.
+/// Starts a message of `size` bytes on each link, with their frames interleaved. Returns the
+/// transfers, whose empty last frames the caller must send.
 fn start_transfers(peer: &mut Peer, numbers: &[usize], size: usize) -> Vec<Transfer<'static>> {
     let messages: Vec<_> = numbers.iter().map(|n| text(&body(*n, size))).collect();
     let transfers: Vec<_> = (0..numbers.len() as u32).map(|link| peer.delivery(link)).collect();
@@ -83,7 +84,7 @@ pub(crate) fn expect_bodies(broker: &Broker, count: usize, size: usize) {
     assert!(numbers.into_iter().eq(0..count));
 }
 
-/// Twelve messages at once: six over STOMP, and three on each of two AMQP connections.
+/// Sends twelve messages at once: six over STOMP, and three on each of two AMQP connections.
 fn send_a_dozen(broker: &Broker, size: usize) {
     thread::scope(|scope| {
         for n in 0..6 {
@@ -96,11 +97,11 @@ fn send_a_dozen(broker: &Broker, size: usize) {
 }
 
 pub(crate) fn holds_under_a_mebibyte(broker: &Broker) -> bool {
-    broker.figure("memory_used") < 1 << 20
+    broker.statistic("memory_used") < 1 << 20
 }
 
 #[test]
-fn many_at_once_stay_near_the_budget() {
+fn concurrent_large_messages_keep_memory_near_the_limit() {
     let broker = Broker::with_settings("[limits]\nmemory = '32 MiB'");
     let idle = broker.resident_bytes();
     send_a_dozen(&broker, 14 * MIB);
@@ -110,7 +111,7 @@ fn many_at_once_stay_near_the_budget() {
 }
 
 #[test]
-fn without_a_disk_they_take_turns() {
+fn without_a_disk_large_messages_are_admitted_in_turn() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '80 MiB'");
     thread::scope(|scope| {
         scope.spawn(|| expect_bodies(&broker, 12, 9 * MIB));
@@ -119,7 +120,7 @@ fn without_a_disk_they_take_turns() {
 }
 
 #[test]
-fn without_a_disk_or_a_consumer_one_is_refused_with_the_reason() {
+fn without_a_disk_or_a_consumer_a_large_message_is_refused_with_the_reason() {
     let settings = "in_memory = true\n[limits]\nmemory = '8 MiB'\nsend_wait = '200ms'";
     let broker = Broker::with_settings(settings);
     send_by_stomp(&broker, 0, 6 * MIB);
@@ -132,7 +133,7 @@ fn without_a_disk_or_a_consumer_one_is_refused_with_the_reason() {
 }
 
 #[test]
-fn one_that_is_larger_than_the_budget_still_passes() {
+fn a_message_larger_than_the_memory_limit_is_still_delivered() {
     for place in ["", "in_memory = true"] {
         let broker = Broker::with_settings(&format!("{place}\n[limits]\nmemory = '2 MiB'"));
         send_by_stomp(&broker, 0, 6 * MIB);
@@ -141,8 +142,8 @@ fn one_that_is_larger_than_the_budget_still_passes() {
 }
 
 #[test]
-fn one_that_waits_for_room_is_not_kept_out_by_its_own_connection() {
-    // The budget is filled by its last frame, or else by two messages that have only begun.
+fn a_large_message_is_not_blocked_by_memory_that_its_own_connection_holds() {
+    // Memory is filled either by the message's own last frame, or by two other unfinished messages.
     for (last_frame, begun) in [(100_000, 0), (0, 2)] {
         let broker = Broker::with_settings("[limits]\nmemory = '64 KiB'\nsend_wait = '1500ms'");
         let (mut peer, message) = (amqp_sender(&broker, 1 + begun), text(&body(0, MIB)));
@@ -151,7 +152,7 @@ fn one_that_waits_for_room_is_not_kept_out_by_its_own_connection() {
         for piece in start.chunks(100_000) {
             peer.transfer(&Transfer { more: true, ..large.clone() }, piece);
         }
-        eventually("most of it is on disk", || broker.figure("memory_used") < 64 << 10);
+        eventually("most of the message is on disk", || broker.statistic("memory_used") < 64 << 10);
         for link in 1..=begun {
             let other = Transfer { more: true, ..peer.delivery(link) };
             peer.transfer(&other, &message[..40_000]);
@@ -163,7 +164,7 @@ fn one_that_waits_for_room_is_not_kept_out_by_its_own_connection() {
 }
 
 #[test]
-fn stalled_senders_hold_no_memory_and_hold_up_nobody() {
+fn stalled_senders_hold_no_memory_and_block_no_other_sender() {
     let broker = Broker::with_settings("[limits]\nmemory = '16 MiB'");
     let stalled = [(0, 9 * MIB), (1, 3 * MIB)].map(|(n, sent)| {
         let (mut client, mut start) = (Stomp::connect(&broker), frame(n, 10 * MIB));
@@ -173,7 +174,7 @@ fn stalled_senders_hold_no_memory_and_hold_up_nobody() {
     });
     let mut peer = amqp_sender(&broker, 1);
     let transfers = start_transfers(&mut peer, &[2], 10 * MIB);
-    eventually("their bytes are on disk", || holds_under_a_mebibyte(&broker));
+    eventually("the partial messages are on disk", || holds_under_a_mebibyte(&broker));
 
     send_by_stomp(&broker, 3, 10 * MIB);
     for (mut client, rest) in stalled {
@@ -186,23 +187,27 @@ fn stalled_senders_hold_no_memory_and_hold_up_nobody() {
 }
 
 #[test]
-fn what_is_abandoned_halfway_is_given_back() {
+fn the_memory_of_an_abandoned_message_is_released() {
     let broker = Broker::with_settings("in_memory = true");
     let mut client = Stomp::connect(&broker);
     client.write_bytes(&frame(0, 6 * MIB)[..5 * MIB]);
-    eventually("it is charged for", || (broker.figure("memory_used") >> 10).abs_diff(5 << 10) < 51);
+    eventually("the partial message counts toward memory", || {
+        (broker.statistic("memory_used") >> 10).abs_diff(5 << 10) < 51
+    });
     drop(client);
-    eventually("it is gone", || holds_under_a_mebibyte(&broker));
+    eventually("the memory is released", || holds_under_a_mebibyte(&broker));
 
     let mut peer = amqp_sender(&broker, 1);
     let transfer = start_transfers(&mut peer, &[0], 5 * MIB).remove(0);
-    eventually("it is charged for", || (broker.figure("memory_used") >> 10).abs_diff(5 << 10) < 51);
+    eventually("the partial message counts toward memory", || {
+        (broker.statistic("memory_used") >> 10).abs_diff(5 << 10) < 51
+    });
     peer.transfer(&Transfer { aborted: true, ..transfer }, &[]);
-    eventually("it is gone", || holds_under_a_mebibyte(&broker));
+    eventually("the memory is released", || holds_under_a_mebibyte(&broker));
 }
 
 #[test]
-fn frames_behind_it_keep_their_order_though_the_client_closes_at_once() {
+fn frames_after_a_large_message_keep_their_order_when_the_client_closes_at_once() {
     let mut broker = Broker::start();
     let mut client = Stomp::connect(&broker);
     let sizes = [6 * MIB, 10, 5 * MIB, 10];
@@ -217,7 +222,7 @@ fn frames_behind_it_keep_their_order_though_the_client_closes_at_once() {
 }
 
 #[test]
-fn a_file_that_cannot_be_made_refuses_only_its_message() {
+fn a_failure_to_create_a_spool_file_refuses_only_that_message() {
     let broker = Broker::start();
     let elsewhere = broker.data_dir().with_file_name("elsewhere");
     let (mut client, mut peer) = (Stomp::connect(&broker), amqp_sender(&broker, 1));
@@ -231,12 +236,12 @@ fn a_file_that_cannot_be_made_refuses_only_its_message() {
     assert_rejected(state, condition::RESOURCE_LIMIT_EXCEEDED, "No such file");
 
     fs::rename(&elsewhere, broker.data_dir()).unwrap();
-    assert_eq!(peer.ask(OUT, None, &text(&body(0, 100))), Outcome::Accepted.into());
+    assert_eq!(peer.round_trip(SENDER, None, &text(&body(0, 100))), Outcome::Accepted.into());
     expect_bodies(&broker, 1, 100);
 }
 
 #[test]
-fn a_connection_may_leave_only_so_many_unfinished() {
+fn unfinished_messages_per_connection_are_limited() {
     let broker = Broker::start();
     let mut peer = amqp_sender(&broker, 1025);
     let transfers = start_transfers(&mut peer, &[0; 1025], 10);
@@ -248,12 +253,12 @@ fn a_connection_may_leave_only_so_many_unfinished() {
 }
 
 #[test]
-fn with_the_disk_short_a_sender_waits_with_its_heart_beats_and_is_then_told_why() {
+fn under_a_disk_alarm_a_sender_gets_heart_beats_and_then_a_refusal() {
     let broker = Broker::with_settings("[limits]\ndisk_free = '1000 TiB'\nsend_wait = '3s'");
     let mut client = Stomp::connect_with(&broker, &[("heart-beat", "500,500")]);
     let mut socket = client.stream.get_ref().try_clone().unwrap();
     let sending = thread::spawn(move || socket.write_all(&frame(0, 6 * MIB)).unwrap());
-    // The first may be the end of CONNECTED.
+    // The first newline may be the end of the `CONNECTED` frame.
     let mut beats = [0; 3];
     client.stream.read_exact(&mut beats).unwrap();
     assert_eq!(&beats, b"\n\n\n");

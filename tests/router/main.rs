@@ -1,9 +1,8 @@
-//! The rules of messaging and the memory budget, through the real binary.
+//! Tests message routing and the memory limit against the real binary.
 
 mod back_pressure;
 #[path = "../common/mod.rs"]
 mod common;
-mod half_sent;
 mod large_messages;
 mod paging;
 #[allow(unused, reason = "the AMQP tests use the rest")]
@@ -11,3 +10,4 @@ mod paging;
 mod peer;
 mod queues;
 mod refusals;
+mod stalled_consumers;

@@ -1,4 +1,4 @@
-//! Backlogs many times the memory limit, persistent or not, behave as small ones do.
+//! Tests that a backlog many times the memory limit, persistent or not, behaves like a small one.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -8,7 +8,7 @@ const COUNT: usize = 6000;
 const SIZE: usize = 4 * KIB;
 const AUTO: Headers = &[("ack", "auto")];
 
-fn small(more: &str) -> Broker {
+fn low_memory_broker(more: &str) -> Broker {
     Broker::with_settings(&format!("[limits]\nmemory = '2 MiB'\n{more}"))
 }
 
@@ -23,16 +23,16 @@ fn fill(client: &mut Stomp, to: &str, headers: impl Fn(usize) -> Vec<(&'static s
 }
 
 fn filled(headers: impl Fn(usize) -> Vec<(&'static str, String)>) -> Broker {
-    let broker = small("[[policy]]\nqueues = 'q'\nexpiry_queue = 'late'");
+    let broker = low_memory_broker("[[policy]]\nqueues = 'q'\nexpiry_queue = 'late'");
     fill(&mut Stomp::connect(&broker), "q", headers);
-    assert_within_budget(&broker);
+    assert_within_memory_limit(&broker);
     broker
 }
 
 #[track_caller]
-fn assert_within_budget(broker: &Broker) {
-    let held = broker.figure("memory_used");
-    assert!(held < 2200 << 10, "{held}");
+fn assert_within_memory_limit(broker: &Broker) {
+    let used = broker.statistic("memory_used");
+    assert!(used < 2200 << 10, "{used}");
 }
 
 fn in_a_second() -> String {
@@ -43,7 +43,7 @@ fn in_a_second() -> String {
 fn a_backlog_drains_in_order_and_leaves_nothing_behind() {
     let broker = filled(|_| vec![]);
     expect_in_order(&mut Stomp::consumer(&broker, "q", AUTO), 0..COUNT);
-    eventually("all memory is free", || broker.figure("memory_used") == 0);
+    eventually("all memory is free", || broker.statistic("memory_used") == 0);
 }
 
 #[test]
@@ -52,21 +52,21 @@ fn priorities_hold_before_and_after_a_crash() {
     let by_priority = || (0..10).rev().flat_map(|priority| (priority..COUNT).step_by(10));
     let browse = [("browser", "true"), ("ack", "auto")];
     expect_in_order(&mut Stomp::consumer(&broker, "q", &browse), by_priority());
-    assert_within_budget(&broker);
+    assert_within_memory_limit(&broker);
     broker.crash_and_restart();
-    assert_eq!(broker.figure("memory_used"), 0);
+    assert_eq!(broker.statistic("memory_used"), 0);
     expect_in_order(&mut Stomp::consumer(&broker, "q", AUTO), by_priority().filter(|n| n % 3 == 0));
 }
 
 #[test]
-fn selectors_find_theirs_while_another_consumer_takes_the_rest() {
+fn selectors_match_paged_out_messages_and_leave_the_rest() {
     let broker = filled(|_| vec![]);
-    let has_selector =
+    let selective_consumer =
         |rest| Stomp::consumer(&broker, "q", &[("selector", &format!("n % 1000 = {rest}"))]);
-    let (mut first, mut second) = (has_selector(998), has_selector(999));
+    let (mut first, mut second) = (selective_consumer(998), selective_consumer(999));
     expect_in_order(&mut first, (998..COUNT).step_by(1000));
     expect_in_order(&mut second, (999..COUNT).step_by(1000));
-    assert_within_budget(&broker);
+    assert_within_memory_limit(&broker);
     expect_in_order(
         &mut Stomp::consumer(&broker, "q", AUTO),
         (0..COUNT).filter(|n| n % 1000 < 998),
@@ -76,7 +76,7 @@ fn selectors_find_theirs_while_another_consumer_takes_the_rest() {
 #[test]
 fn messages_expire_on_disk_with_no_consumer() {
     let broker = filled(|n| if n % 5 > 0 { vec![("expires", in_a_second())] } else { vec![] });
-    eventually("they have expired", || broker.figure("counts/expired") == COUNT / 5 * 4);
+    eventually("the messages have expired", || broker.statistic("counts/expired") == COUNT / 5 * 4);
     let mut late = Stomp::consumer(&broker, "late", AUTO);
     let mut numbers: Vec<usize> =
         (0..COUNT / 5 * 4).map(|_| late.receive().header("n").unwrap().parse().unwrap()).collect();
@@ -108,32 +108,32 @@ fn a_group_stays_in_order_while_its_consumer_is_slow() {
     expect_in_order(&mut slow, [0]);
     let mut quick = Stomp::consumer(&broker, "q", AUTO);
     expect_in_order(&mut quick, (1..COUNT).step_by(2));
-    assert_within_budget(&broker);
+    assert_within_memory_limit(&broker);
     slow.disconnect();
     expect_in_order(&mut quick, (0..COUNT).step_by(2));
 }
 
 #[test]
-fn a_consumer_may_hold_more_than_all_memory_and_give_it_back_or_reject_it() {
+fn unacked_messages_may_exceed_memory_and_be_requeued_or_rejected() {
     let broker = filled(|_| vec![]);
     let everything = [("prefetch-count", "1000000"), ("ack", "client")];
-    let mut hoarder = Stomp::consumer(&broker, "q", &everything);
-    expect_in_order(&mut hoarder, 0..COUNT);
-    assert_within_budget(&broker);
-    hoarder.disconnect();
+    let mut consumer = Stomp::consumer(&broker, "q", &everything);
+    expect_in_order(&mut consumer, 0..COUNT);
+    assert_within_memory_limit(&broker);
+    consumer.disconnect();
 
-    let mut hoarder = Stomp::consumer(&broker, "q", &everything);
-    expect_in_order(&mut hoarder, 0..COUNT - 1);
-    let last = hoarder.receive();
+    let mut consumer = Stomp::consumer(&broker, "q", &everything);
+    expect_in_order(&mut consumer, 0..COUNT - 1);
+    let last = consumer.receive();
     assert_eq!(last.header("redelivered"), Some("true"));
-    hoarder.request("NACK", &[("id", last.header("ack").unwrap()), ("requeue", "false")], "");
+    consumer.request("NACK", &[("id", last.header("ack").unwrap()), ("requeue", "false")], "");
     expect_in_order(&mut Stomp::consumer(&broker, "DLQ.q", AUTO), 0..COUNT);
 }
 
 #[test]
-fn a_transaction_larger_than_memory_is_whole_or_absent() {
-    let mut broker = small("");
-    let mut has_selector =
+fn a_transaction_larger_than_memory_is_atomic() {
+    let mut broker = low_memory_broker("");
+    let mut selective_consumer =
         Stomp::consumer(&broker, "/topic/t", &[("selector", "n % 2 = 0"), ("ack", "auto")]);
     let mut client = Stomp::connect(&broker);
     for (name, to) in [("committed", "/topic/t,/queue/q"), ("aborted", "q"), ("open", "q")] {
@@ -142,10 +142,10 @@ fn a_transaction_larger_than_memory_is_whole_or_absent() {
         match name {
             "committed" => client.request("COMMIT", &[("transaction", name)], ""),
             "aborted" => client.request("ABORT", &[("transaction", name)], ""),
-            _ => assert_within_budget(&broker),
+            _ => assert_within_memory_limit(&broker),
         }
     }
-    expect_in_order(&mut has_selector, (0..COUNT).step_by(2));
+    expect_in_order(&mut selective_consumer, (0..COUNT).step_by(2));
     broker.crash_and_restart();
     let mut consumer = Stomp::consumer(&broker, "q", AUTO);
     expect_in_order(&mut consumer, (0..COUNT).step_by(3));
@@ -154,7 +154,7 @@ fn a_transaction_larger_than_memory_is_whole_or_absent() {
 
 #[test]
 fn a_stalled_subscriber_slows_nobody_and_catches_up_or_is_cut_off_at_its_limit() {
-    let broker = small("subscriber_lag = '40 MiB'");
+    let broker = low_memory_broker("subscriber_lag = '40 MiB'");
     let stalled = || Stomp::consumer(&broker, "/topic/t", AUTO);
     let (mut recovers, mut never) = (stalled(), Stomp::consumer(&broker, "/topic/t", &[]));
     let mut publisher = Stomp::connect(&broker);
@@ -168,7 +168,7 @@ fn a_stalled_subscriber_slows_nobody_and_catches_up_or_is_cut_off_at_its_limit()
 
 #[test]
 fn deleting_a_subscription_purges_what_it_has_on_disk() {
-    let mut broker = small("");
+    let mut broker = low_memory_broker("");
     let name = [("activemq.subscriptionName", "s")];
     let subscriber = |broker: &Broker| {
         let mut client = Stomp::connect_with(broker, &[("client-id", "c")]);
@@ -184,13 +184,15 @@ fn deleting_a_subscription_purges_what_it_has_on_disk() {
 }
 
 #[test]
-fn a_message_that_keeps_coming_back_does_not_starve_a_selector() {
-    let broker = small("[[policy]]\nqueues = 'q'\nmax_failures = 60000\nretry_delay = '0s'");
+fn a_repeatedly_redelivered_message_does_not_starve_a_selector() {
+    let broker =
+        low_memory_broker("[[policy]]\nqueues = 'q'\nmax_failures = 60000\nretry_delay = '0s'");
     let mut failing = Stomp::consumer(&broker, "q", &[("selector", "n = 0")]);
     fill(&mut Stomp::connect(&broker), "q", |_| vec![("AMQ_SCHEDULED_DELAY", "500".into())]);
     let last = COUNT - 1;
-    let mut has_selector = Stomp::consumer(&broker, "q", &[("selector", &format!("n = {last}"))]);
-    let waiting = std::thread::spawn(move || expect_in_order(&mut has_selector, [last]));
+    let mut selective_consumer =
+        Stomp::consumer(&broker, "q", &[("selector", &format!("n = {last}"))]);
+    let waiting = std::thread::spawn(move || expect_in_order(&mut selective_consumer, [last]));
     while !waiting.is_finished() {
         let message = failing.receive();
         failing.nack(&message);
@@ -200,7 +202,7 @@ fn a_message_that_keeps_coming_back_does_not_starve_a_selector() {
 
 #[test]
 fn stalled_browsers_give_their_memory_back_and_still_see_everything() {
-    let broker = small("");
+    let broker = low_memory_broker("");
     let mut client = Stomp::connect(&broker);
     let (queues, each) = (12, 400);
     for queue in (0..queues).map(|n| format!("q{n}")) {
@@ -228,12 +230,12 @@ fn stalled_browsers_give_their_memory_back_and_still_see_everything() {
 
 #[test]
 fn many_small_transactions_wait_on_disk_too() {
-    let broker = small("");
+    let broker = low_memory_broker("");
     let mut client = Stomp::connect(&broker);
     for name in (0..2000).map(|n| n.to_string()) {
         client.write("BEGIN", &[("transaction", &name)], "");
         client.write_bytes(numbered("q", &[("transaction", &name)], 0, 3 * KIB));
     }
     client.send("other", &[], "passes");
-    assert_within_budget(&broker);
+    assert_within_memory_limit(&broker);
 }

@@ -1,4 +1,4 @@
-//! Queues: order, competing consumers, and what becomes of unacknowledged messages.
+//! Tests of queue order, competing consumers and redelivery.
 
 use crate::common::{Broker, Stomp};
 
@@ -12,7 +12,7 @@ fn filled(bodies: &[&str]) -> Broker {
 }
 
 #[test]
-fn every_spelling_names_the_same_queue_and_topics_are_apart() {
+fn every_address_form_names_the_same_queue_and_topics_are_separate() {
     let broker = Broker::start();
     let mut producer = Stomp::connect(&broker);
     producer.send("/topic/a", &[], "elsewhere");
@@ -22,7 +22,7 @@ fn every_spelling_names_the_same_queue_and_topics_are_apart() {
 }
 
 #[test]
-fn priority_comes_first_and_then_arrival() {
+fn messages_are_ordered_by_priority_and_then_by_arrival() {
     let broker = Broker::start();
     let mut producer = Stomp::connect(&broker);
     for (priority, body) in [("0", "e"), ("4", "c"), ("9", "a"), ("4", "d"), ("9", "b")] {
@@ -32,7 +32,7 @@ fn priority_comes_first_and_then_arrival() {
 }
 
 #[test]
-fn consumers_with_room_take_turns() {
+fn consumers_with_credit_are_served_round_robin() {
     let broker = Broker::start();
     let mut narrow = Stomp::consumer(&broker, QUEUE, &[("prefetch-count", "2")]);
     let mut wide = Stomp::consumer(&broker, QUEUE, &[]);
@@ -46,8 +46,8 @@ fn consumers_with_room_take_turns() {
 fn unacknowledged_messages_regain_their_place_marked_as_redelivered() {
     let broker = filled(&["a", "b", "c", "d"]);
     let mut first = Stomp::consumer(&broker, QUEUE, &[("prefetch-count", "3")]);
-    let held = [first.receive(), first.receive(), first.receive()];
-    let ack = Stomp::encode("ACK", &[("id", held[1].header("ack").unwrap())], "");
+    let unacked = [first.receive(), first.receive(), first.receive()];
+    let ack = Stomp::encode("ACK", &[("id", unacked[1].header("ack").unwrap())], "");
     first.write_bytes([ack, Stomp::encode("DISCONNECT", &[("receipt", "bye")], "")].concat());
     first.expect("RECEIPT");
 
@@ -83,20 +83,21 @@ fn a_selector_finds_its_messages_deep_in_a_backlog_and_leaves_the_rest() {
     };
     producer.write_bytes((0..40_000).flat_map(send).collect::<Vec<_>>());
     producer.sync();
-    let mut has_selector = Stomp::consumer(&broker, QUEUE, &[("selector", "n % 19000 = 1")]);
-    assert_eq!(has_selector.texts(3), ["1", "19001", "38001"]);
+    let mut selective_consumer = Stomp::consumer(&broker, QUEUE, &[("selector", "n % 19000 = 1")]);
+    assert_eq!(selective_consumer.texts(3), ["1", "19001", "38001"]);
     assert_eq!(Stomp::consumer(&broker, QUEUE, &[]).texts(3), ["0", "2", "3"]);
 }
 
 #[test]
-fn a_selector_sees_a_message_that_comes_back_behind_its_cursor() {
+fn a_selector_sees_a_message_that_is_requeued_behind_its_cursor() {
     let broker = filled(&["a"]);
     let mut first = Stomp::consumer(&broker, QUEUE, &[]);
     first.receive();
-    let mut has_selector = Stomp::consumer(&broker, QUEUE, &[("selector", "JMSPriority = 4")]);
+    let mut selective_consumer =
+        Stomp::consumer(&broker, QUEUE, &[("selector", "JMSPriority = 4")]);
     Stomp::connect(&broker).send(QUEUE, &[], "b");
     first.disconnect();
-    let mut texts = has_selector.texts(2);
+    let mut texts = selective_consumer.texts(2);
     texts.sort();
     assert_eq!(texts, ["a", "b"]);
 }
@@ -124,7 +125,7 @@ fn a_full_queue_refuses_rather_than_drops() {
     let broker = Broker::with_settings("[[policy]]\nqueues = 'q'\nmax_messages = 2");
     let mut producer = Stomp::connect(&broker);
     ["a", "b"].iter().for_each(|body| producer.send(QUEUE, &[], body));
-    let error = producer.ask("SEND", &[("destination", "/queue/other,/queue/q")], "c");
+    let error = producer.round_trip("SEND", &[("destination", "/queue/other,/queue/q")], "c");
     assert!(error.text().contains("its limit is 2 messages"), "{error:?}");
     Stomp::consumer(&broker, "/queue/other", &[]).expect_silence();
 

@@ -1,9 +1,9 @@
-//! A refusal, or a name that has gone, loses nothing else.
+//! Tests that a refused send or a deleted destination loses no other message.
 
 use crate::common::{Broker, PASSWORD, Stomp, Users};
 
 #[test]
-fn nothing_behind_a_refused_send_takes_effect() {
+fn frames_after_a_refused_send_have_no_effect() {
     let broker = Broker::with_settings("[[policy]]\nqueues = 'out'\nmax_messages = 0");
     let mut forwarder = Stomp::consumer(&broker, "in", &[]);
     forwarder.send("in", &[], "precious");
@@ -26,7 +26,7 @@ fn a_composite_reaches_the_targets_that_still_exist() {
     let broker = Broker::start();
     Stomp::connect(&broker).send("/remote-temp-queue/gone,/queue/audit", &[], "copy");
     assert_eq!(Stomp::consumer(&broker, "audit", &[]).texts(1), ["copy"]);
-    assert_eq!(broker.figure("dropped"), 1);
+    assert_eq!(broker.statistic("dropped"), 1);
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn one_duplicate_id_may_go_to_each_subscription_of_a_topic() {
 #[test]
 fn a_send_cannot_make_a_subscription_with_wildcards() {
     let broker = Broker::start();
-    let error = Stomp::connect(&broker).ask("SEND", &[("destination", "/topic/#::all")], "");
+    let error = Stomp::connect(&broker).round_trip("SEND", &[("destination", "/topic/#::all")], "");
     assert!(error.text().contains("wildcard"), "{error:?}");
 }
 
@@ -59,7 +59,7 @@ fn another_spelling_of_its_topics_resumes_a_durable_subscription() {
 }
 
 #[test]
-fn the_log_counts_the_messages_that_go_with_a_changed_subscription() {
+fn the_log_counts_the_messages_deleted_when_a_subscription_changes() {
     let broker = Broker::start();
     for topic in ["/topic/old", "/topic/new"] {
         let mut client = Stomp::connect_with(&broker, &[("client-id", "c")]);
@@ -95,7 +95,7 @@ fn the_dead_letters_of_the_longest_name_can_be_consumed() {
 }
 
 #[test]
-fn a_frozen_consumer_gives_back_what_was_never_written_to_it() {
+fn messages_never_written_to_a_frozen_consumer_are_requeued() {
     let broker = Broker::start();
     let mut producer = Stomp::connect(&broker);
     (0..40).for_each(|_| producer.send("q", &[("persistent", "false")], "x".repeat(1 << 20)));

@@ -1,4 +1,4 @@
-//! Under the Artemis dialect a bare name means a topic, unless a queue has that name.
+//! Tests that in the Artemis dialect a bare name means a topic, unless a queue has that name.
 
 use crate::common::{Broker, Stomp};
 

@@ -1,4 +1,4 @@
-//! Bad input gets an ERROR that names the cause, and harms nobody else.
+//! Tests that invalid STOMP input gets an `ERROR` that names the cause, and harms no other client.
 
 use std::io::Write;
 
@@ -17,7 +17,7 @@ fn assert_refused(broker: &Broker, mut client: Stomp, cause: &str) {
 }
 
 #[test]
-fn each_bad_frame_is_named_while_another_client_carries_on() {
+fn each_bad_frame_gets_a_specific_error_and_other_clients_are_unaffected() {
     let broker = Broker::with_settings("[limits]\nmessage_size = '64 KiB'");
     let mut bystander = Stomp::consumer(&broker, QUEUE, &[]);
     let send = |rest: &[u8]| [b"SEND\ndestination:/queue/q\n", rest].concat();
@@ -53,7 +53,7 @@ fn each_bad_frame_is_named_while_another_client_carries_on() {
 }
 
 #[test]
-fn before_login_only_a_small_connect_is_taken() {
+fn before_login_only_a_small_connect_frame_is_accepted() {
     let broker = Broker::start();
     for (wire, cause) in [
         (Stomp::encode("SEND", &[("destination", QUEUE)], ""), "must be CONNECT"),
@@ -80,18 +80,18 @@ fn an_endless_header_is_refused_and_not_kept() {
 }
 
 #[test]
-fn a_claimed_length_takes_no_memory_and_its_half_frame_is_never_delivered() {
+fn a_declared_content_length_reserves_no_memory_and_a_partial_frame_is_not_delivered() {
     let broker = Broker::start();
     let before = broker.resident_bytes();
-    let liars = [(); 10].map(|()| {
-        let mut liar = Stomp::connect(&broker);
-        liar.write_bytes("SEND\ndestination:/queue/q\ncontent-length:100000000\n\nshort\0");
-        liar
+    let clients = [(); 10].map(|()| {
+        let mut client = Stomp::connect(&broker);
+        client.write_bytes("SEND\ndestination:/queue/q\ncontent-length:100000000\n\nshort\0");
+        client
     });
     let mut consumer = Stomp::consumer(&broker, QUEUE, &[]);
     consumer.expect_silence();
     assert!(broker.resident_bytes() < before + (32 << 20));
-    drop(liars);
+    drop(clients);
     broker.wait_for_log("in the middle of a frame");
     consumer.expect_silence();
 }

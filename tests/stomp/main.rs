@@ -1,4 +1,4 @@
-//! STOMP through the real binary, frame by frame.
+//! Tests STOMP against the real binary, frame by frame.
 
 mod artemis_names;
 mod bad_input;

@@ -1,4 +1,4 @@
-//! STOMP itself: negotiation, escaping, heart-beats and receipts.
+//! Tests of STOMP version negotiation, escaping, heart-beats and receipts.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
@@ -9,7 +9,7 @@ use crate::common::{Broker, Stomp};
 
 const QUEUE: &str = "/queue/q";
 
-fn speaking(broker: &Broker, version: &str) -> Stomp {
+fn connect_with_version(broker: &Broker, version: &str) -> Stomp {
     Stomp::connect_with(broker, &[("accept-version", version)])
 }
 
@@ -31,7 +31,7 @@ fn the_highest_shared_version_is_agreed() {
 }
 
 #[test]
-fn with_no_shared_version_the_error_lists_ours() {
+fn with_no_shared_version_the_error_lists_the_supported_ones() {
     let broker = Broker::start();
     let mut client = Stomp::dial(&broker);
     client.write("CONNECT", &[("accept-version", "2.0")], "");
@@ -45,7 +45,7 @@ fn a_header_is_escaped_for_each_subscribers_version() {
     let versions =
         [("1.0", "a:b\\nc\\d\\re"), ("1.1", "a\\cb\\nc\\\\d\re"), ("1.2", "a\\cb\\nc\\\\d\\re")];
     let subscribers = versions.map(|(version, value)| {
-        let mut subscriber = speaking(&broker, version);
+        let mut subscriber = connect_with_version(&broker, version);
         subscriber.subscribe("/topic/t", &[]);
         (subscriber, value)
     });
@@ -56,9 +56,9 @@ fn a_header_is_escaped_for_each_subscribers_version() {
 }
 
 #[test]
-fn the_first_versions_headers_keep_their_meaning_across_a_restart() {
+fn stomp_1_0_headers_keep_their_meaning_across_a_restart() {
     let mut broker = Broker::start();
-    speaking(&broker, "1.0").send(" /queue/q", &[("path", " C:\\new ")], "body");
+    connect_with_version(&broker, "1.0").send(" /queue/q", &[("path", " C:\\new ")], "body");
     broker.crash_and_restart();
     let message = Stomp::consumer(&broker, QUEUE, &[]).receive();
     assert_eq!((message.header("path"), message.text()), (Some("C\\c\\\\new"), "body"));
@@ -88,12 +88,12 @@ fn a_large_body_arrives_whole() {
 }
 
 #[test]
-fn the_broker_beats_when_asked_and_keeps_a_client_that_offered_none() {
+fn the_broker_sends_heart_beats_on_request_and_keeps_a_client_that_offered_none() {
     let broker = Broker::start();
     let mut client = Stomp::dial(&broker);
     client.write("CONNECT", &[("accept-version", "1.1"), ("heart-beat", "0,100")], "");
     assert_eq!(client.expect("CONNECTED").header("heart-beat"), Some("100,0"));
-    // So many take longer than any grace.
+    // Thirty heart-beats take longer than any grace period for a silent client.
     let mut beats = [0; 30];
     client.stream.read_exact(&mut beats).unwrap();
     assert_eq!(beats, [b'\n'; 30]);
@@ -101,7 +101,7 @@ fn the_broker_beats_when_asked_and_keeps_a_client_that_offered_none() {
 }
 
 #[test]
-fn a_client_stays_while_it_beats_and_is_dropped_when_it_stops() {
+fn a_client_is_disconnected_only_when_its_heart_beats_stop() {
     let broker = Broker::start();
     let mut client = Stomp::connect_with(&broker, &[("heart-beat", "100,0")]);
     for _ in 0..30 {
@@ -141,7 +141,7 @@ fn receipts_keep_the_order_of_their_frames() {
 fn a_subscriptions_receipt_comes_before_its_first_message() {
     let broker = Broker::start();
     let mut client = Stomp::connect(&broker);
-    // The receipt has to wait for this message to reach the disk. Its delivery would not.
+    // The receipt must wait until this message is on disk, but its delivery need not.
     let send = Stomp::encode("SEND", &[("destination", QUEUE)], "");
     let subscribe = [("destination", QUEUE), ("id", "0"), ("receipt", "r")];
     client.write_bytes([send, Stomp::encode("SUBSCRIBE", &subscribe, "")].concat());

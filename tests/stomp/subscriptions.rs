@@ -1,11 +1,11 @@
-//! STOMP's ways to subscribe and to acknowledge.
+//! Tests of STOMP's subscription options and acknowledgement modes.
 
 use crate::common::{Broker, Frame, Stomp};
 
 const QUEUE: &str = "/queue/q";
 
-/// A broker whose queue holds the texts `0`, `1` and so on.
-fn holding(count: usize) -> Broker {
+/// Starts a broker whose queue holds the texts `0`, `1` and so on.
+fn broker_with_messages(count: usize) -> Broker {
     let broker = Broker::start();
     let mut producer = Stomp::connect(&broker);
     (0..count).for_each(|n| producer.write("SEND", &[("destination", QUEUE)], n.to_string()));
@@ -20,8 +20,8 @@ fn assert_left(broker: &Broker, texts: &[&str]) {
     next.expect_silence();
 }
 
-/// The headers by which that version names a delivery.
-fn names<'a>(version: &str, message: &'a Frame) -> Vec<(&'static str, &'a str)> {
+/// Returns the headers that identify a delivery in an `ACK` of this STOMP version.
+fn ack_headers<'a>(version: &str, message: &'a Frame) -> Vec<(&'static str, &'a str)> {
     let header = |name| message.header(name).unwrap();
     match version {
         "1.0" => vec![("message-id", header("message-id"))],
@@ -31,14 +31,14 @@ fn names<'a>(version: &str, message: &'a Frame) -> Vec<(&'static str, &'a str)> 
 }
 
 #[test]
-fn each_ack_mode_settles_its_share_in_each_version() {
+fn client_acks_are_cumulative_and_individual_acks_are_not_in_each_version() {
     for version in ["1.0", "1.1", "1.2"] {
         for (mode, left) in [("client", &["2"][..]), ("client-individual", &["0", "2"])] {
-            let broker = holding(3);
+            let broker = broker_with_messages(3);
             let mut client = Stomp::connect_with(&broker, &[("accept-version", version)]);
             client.subscribe(QUEUE, &[("ack", mode)]);
             let messages = [(); 3].map(|()| client.receive());
-            client.request("ACK", &names(version, &messages[1]), "");
+            client.request("ACK", &ack_headers(version, &messages[1]), "");
             client.disconnect();
             assert_left(&broker, left);
         }
@@ -46,8 +46,8 @@ fn each_ack_mode_settles_its_share_in_each_version() {
 }
 
 #[test]
-fn auto_needs_no_ack_and_is_not_held_up_by_a_window() {
-    let broker = holding(5000);
+fn auto_mode_needs_no_ack_and_is_not_limited_by_prefetch() {
+    let broker = broker_with_messages(5000);
     let mut client = Stomp::consumer(&broker, QUEUE, &[("ack", "auto")]);
     assert_eq!(client.receive().header("ack"), None);
     assert_eq!(client.texts(4999)[4998], "4999");
@@ -57,7 +57,7 @@ fn auto_needs_no_ack_and_is_not_held_up_by_a_window() {
 
 #[test]
 fn a_message_id_may_stand_in_for_the_ack_header() {
-    let broker = holding(2);
+    let broker = broker_with_messages(2);
     let mut client = Stomp::consumer(&broker, QUEUE, &[]);
     let first = client.receive();
     client.request("ACK", &[("id", first.header("message-id").unwrap())], "");
@@ -67,7 +67,7 @@ fn a_message_id_may_stand_in_for_the_ack_header() {
 
 #[test]
 fn an_ack_from_an_earlier_connection_settles_nothing() {
-    let broker = holding(2);
+    let broker = broker_with_messages(2);
     let mut earlier = Stomp::consumer(&broker, QUEUE, &[]);
     let first = earlier.receive();
     earlier.ack(&first);
@@ -81,7 +81,7 @@ fn an_ack_from_an_earlier_connection_settles_nothing() {
 
 #[test]
 fn nack_retries_unless_it_says_not_to_requeue() {
-    let broker = holding(1);
+    let broker = broker_with_messages(1);
     let mut client = Stomp::consumer(&broker, QUEUE, &[]);
     let first = client.receive();
     client.nack(&first);
@@ -95,26 +95,26 @@ fn nack_retries_unless_it_says_not_to_requeue() {
 
 #[test]
 fn a_subscription_holds_no_more_than_its_prefetch() {
-    for (header, held) in [
+    for (header, prefetch) in [
         (("other", "header"), 1000),
         (("activemq.prefetchSize", "3"), 3),
         (("prefetch-count", "2"), 2),
         (("consumer-window-size", "0"), 1),
     ] {
-        let broker = holding(held + 2);
+        let broker = broker_with_messages(prefetch + 2);
         let mut client = Stomp::consumer(&broker, QUEUE, &[header]);
         let first = client.receive();
-        client.texts(held - 1);
+        client.texts(prefetch - 1);
         client.expect_silence();
         client.ack(&first);
-        assert_eq!(client.texts(1), [held.to_string()]);
+        assert_eq!(client.texts(1), [prefetch.to_string()]);
         client.expect_silence();
     }
 }
 
 #[test]
-fn the_first_version_needs_no_subscription_id() {
-    let broker = holding(1);
+fn stomp_1_0_needs_no_subscription_id() {
+    let broker = broker_with_messages(1);
     let mut client = Stomp::connect_with(&broker, &[("accept-version", "1.0")]);
     client.request("SUBSCRIBE", &[("destination", QUEUE)], "");
     assert_eq!(client.receive().header("subscription"), None);
@@ -124,9 +124,9 @@ fn the_first_version_needs_no_subscription_id() {
 }
 
 #[test]
-fn a_browser_sees_all_that_waits_and_then_the_end() {
+fn a_browser_gets_every_waiting_message_and_then_an_end_marker() {
     for count in [0, 3000] {
-        let broker = holding(count);
+        let broker = broker_with_messages(count);
         let mut client = Stomp::connect(&broker);
         let headers = [("destination", QUEUE), ("id", "b"), ("browser", "true"), ("receipt", "r")];
         client.write("SUBSCRIBE", &headers, "");
@@ -139,7 +139,7 @@ fn a_browser_sees_all_that_waits_and_then_the_end() {
 }
 
 #[test]
-fn each_brokers_durable_subscription_collects_until_it_is_deleted() {
+fn a_durable_subscription_in_each_dialect_collects_messages_until_it_is_deleted() {
     for naming in [
         &[("activemq.subscriptionName", "n")][..],
         &[("durable-subscription-name", "n")],
@@ -171,7 +171,7 @@ fn subscribers_that_name_one_rabbitmq_queue_share_a_topic() {
 }
 
 #[test]
-fn in_rabbitmqs_dialect_replies_come_unasked_until_the_client_subscribes() {
+fn in_rabbitmqs_dialect_replies_arrive_with_or_without_a_subscription() {
     let broker =
         Broker::with_settings("[[listener]]\naddress = '127.0.0.1:0'\ndialect = 'rabbitmq'");
     let mut requester = Stomp::connect(&broker);

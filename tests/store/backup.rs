@@ -1,4 +1,4 @@
-//! `export` and `import`.
+//! Tests of `ferrymq store export` and `ferrymq store import`.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -11,17 +11,17 @@ use tempfile::TempDir;
 
 use crate::common::{Broker, Stomp, eventually, ferrymq};
 use crate::format_1::EXPORT;
-use crate::rig::*;
+use crate::helpers::*;
 
-fn import(home: &Path, text: &str) -> Command {
-    fs::write(home.join("export"), text).unwrap();
-    let mut command = store(&home.join("data"), &["import"]);
-    command.arg(home.join("export"));
+fn import(temp_dir: &Path, text: &str) -> Command {
+    fs::write(temp_dir.join("export"), text).unwrap();
+    let mut command = store(&temp_dir.join("data"), &["import"]);
+    command.arg(temp_dir.join("export"));
     command
 }
 
-/// Gives each line the checksum that it should have.
-fn sealed(text: &str) -> String {
+/// Recomputes the checksum of each line of an export.
+fn with_checksums(text: &str) -> String {
     let mut checksum = crc32fast::Hasher::new();
     let seal = |line: &str| {
         let (content, _) = line.rsplit_once(",\"crc\"").unwrap();
@@ -36,8 +36,8 @@ fn an_altered_or_truncated_export_is_refused_with_its_line_and_leaves_nothing() 
     let lines: Vec<_> = EXPORT.split_inclusive('\n').collect();
     let line_of = |text| lines.iter().position(|line| line.contains(text)).unwrap() + 1;
     let changed = |from, to| (EXPORT.replacen(from, to, 1), line_of(from));
-    let forged = |from, to| (sealed(&EXPORT.replacen(from, to, 1)), line_of(from));
-    assert_eq!(sealed(EXPORT), EXPORT);
+    let forged = |from, to| (with_checksums(&EXPORT.replacen(from, to, 1)), line_of(from));
+    assert_eq!(with_checksums(EXPORT), EXPORT);
     for ((text, line), why) in [
         ((String::new(), 1), "it is not the UTF-8 heading"),
         (changed("\"ferrymq_export\":1", "\"ferrymq_export\":3"), "it has format version 3"),
@@ -52,29 +52,29 @@ fn an_altered_or_truncated_export_is_refused_with_its_line_and_leaves_nothing() 
         (forged("\"number\":1", "\"number\":0"), "its number"),
         (forged("\"messages\":", "\"messages\":1"), "its totals"),
     ] {
-        let home = TempDir::new().unwrap();
-        fail(&mut import(home.path(), &text), &format!("line {line} of the export: {why}"));
-        assert!(!home.path().join("data").exists());
+        let temp_dir = TempDir::new().unwrap();
+        fail(&mut import(temp_dir.path(), &text), &format!("line {line} of the export: {why}"));
+        assert!(!temp_dir.path().join("data").exists());
     }
 }
 
 #[test]
-fn an_export_that_passed_through_windows_is_the_same() {
-    let home = TempDir::new().unwrap();
-    succeed(&mut import(home.path(), &format!("\u{feff}{}\r\n", EXPORT.replace('\n', "\r\n"))));
-    assert_eq!(lines(&export(&home.path().join("data")), "message"), lines(EXPORT, "message"));
-    fail(&mut import(home.path(), EXPORT), "is not empty");
-    succeed(&mut store(&home.path().join("data"), &["check"]));
+fn an_export_with_a_bom_and_crlf_is_imported_unchanged() {
+    let temp_dir = TempDir::new().unwrap();
+    succeed(&mut import(temp_dir.path(), &format!("\u{feff}{}\r\n", EXPORT.replace('\n', "\r\n"))));
+    assert_eq!(lines(&export(&temp_dir.path().join("data")), "message"), lines(EXPORT, "message"));
+    fail(&mut import(temp_dir.path(), EXPORT), "is not empty");
+    succeed(&mut store(&temp_dir.path().join("data"), &["check"]));
 }
 
 #[test]
-fn an_import_joins_the_users_and_only_its_owner_can_read_it() {
-    let home = TempDir::new().unwrap();
-    let data = home.path().join("data");
+fn an_import_keeps_the_users_file_and_is_readable_only_by_its_owner() {
+    let temp_dir = TempDir::new().unwrap();
+    let data = temp_dir.path().join("data");
     succeed(ferrymq().args(["user", "add", "ann", "--no-password", "--data-dir"]).arg(&data));
     let users = fs::read(data.join("users.toml")).unwrap();
-    fail(&mut import(home.path(), &EXPORT[..EXPORT.len() - 9]), "it fails its checksum");
-    succeed(&mut import(home.path(), EXPORT));
+    fail(&mut import(temp_dir.path(), &EXPORT[..EXPORT.len() - 9]), "it fails its checksum");
+    succeed(&mut import(temp_dir.path(), EXPORT));
     assert_eq!(fs::read(data.join("users.toml")).unwrap(), users);
     assert_eq!(lines(&export(&data), "message"), lines(EXPORT, "message"));
     let segment = fs::metadata(data.join("0000000001.journal")).unwrap();
@@ -87,7 +87,9 @@ fn no_broker_starts_on_a_killed_import() {
     let mut import =
         store(directory.path(), &["import", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     import.stdin.as_mut().unwrap().write_all(&EXPORT.as_bytes()[..EXPORT.len() / 2]).unwrap();
-    eventually("it has begun", || directory.path().join("0000000001.journal").exists());
+    eventually("the import has created a segment", || {
+        directory.path().join("0000000001.journal").exists()
+    });
     import.kill().unwrap();
     import.wait().unwrap();
     let mut serve = ferrymq();
@@ -102,7 +104,7 @@ fn send_mebibytes(client: &mut Stomp, queue: &str, count: usize) {
 }
 
 #[test]
-fn a_slow_backup_keeps_its_moment_while_the_broker_drops_and_reuses_segments() {
+fn a_slow_backup_keeps_its_snapshot_while_the_broker_drops_and_reuses_segments() {
     let broker = Broker::start();
     let mut client = Stomp::connect(&broker);
     send_mebibytes(&mut client, "q", 3);
@@ -116,7 +118,9 @@ fn a_slow_backup_keeps_its_moment_while_the_broker_drops_and_reuses_segments() {
         send_mebibytes(&mut client, "q", 1);
         client.receive();
     }
-    eventually("its segment is dropped", || !broker.data_dir().join("0000000001.journal").exists());
+    eventually("the first segment is deleted", || {
+        !broker.data_dir().join("0000000001.journal").exists()
+    });
     output.read_to_end(&mut text).unwrap();
     assert!(backup.wait().unwrap().success());
     assert!(String::from_utf8(text).unwrap().contains(r#"{"end":{"queues":1,"messages":3}"#));
@@ -124,13 +128,14 @@ fn a_slow_backup_keeps_its_moment_while_the_broker_drops_and_reuses_segments() {
 
 #[test]
 fn a_backup_under_load_has_whole_transactions_and_all_that_was_confirmed() {
-    let (broker, confirmed, home) = (Broker::start(), AtomicUsize::new(0), TempDir::new().unwrap());
+    let (broker, confirmed, temp_dir) =
+        (Broker::start(), AtomicUsize::new(0), TempDir::new().unwrap());
     let backups = || {
         for round in 0..8 {
-            eventually("more is confirmed", || confirmed.load(Ordering::SeqCst) > round);
+            eventually("more commits are confirmed", || confirmed.load(Ordering::SeqCst) > round);
             let before = confirmed.load(Ordering::SeqCst);
             let (file, restored) =
-                (home.path().join("backup"), home.path().join(round.to_string()));
+                (temp_dir.path().join("backup"), temp_dir.path().join(round.to_string()));
             succeed(store(&broker.data_dir(), &["export"]).arg(&file));
             succeed(&mut store(&broker.data_dir(), &["check"]));
             succeed(store(&restored, &["import"]).arg(&file));
@@ -138,7 +143,10 @@ fn a_backup_under_load_has_whole_transactions_and_all_that_was_confirmed() {
             let mut client = Stomp::connect(&restored);
             let [left, right] = ["left", "right"].map(|queue| {
                 let messages = browse(&mut client, queue).unwrap();
-                messages.iter().map(|it| it.text().parse().unwrap()).collect::<Vec<usize>>()
+                messages
+                    .iter()
+                    .map(|message| message.text().parse().unwrap())
+                    .collect::<Vec<usize>>()
             });
             assert!(
                 left == right && left.len() >= before && left.iter().copied().eq(0..left.len())

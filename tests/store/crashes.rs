@@ -1,5 +1,5 @@
-//! `kill -9` of the real binary, again and again, while both protocols send, acknowledge and commit
-//! over backlogs that do not fit its memory. `FERRYMQ_KILLS=200` runs more rounds.
+//! Kills the real binary repeatedly while clients of both protocols send, acknowledge and commit,
+//! with backlogs larger than its memory. `FERRYMQ_KILLS=200` runs more rounds.
 
 use std::io::Write;
 use std::ops::Range;
@@ -16,12 +16,13 @@ use crate::common::{Broker, Frame, Stomp, eventually};
 
 const BURST: usize = 10;
 const MAX_BACKLOG: usize = 500;
-const MOMENT: Duration = Duration::from_millis(1);
+const TICK: Duration = Duration::from_millis(1);
 
-/// Where a transaction puts copies of each message that it acknowledges.
+/// The queues to which a transaction copies each message that it acknowledges.
 const COPIES: [&str; 2] = ["left", "right"];
 
-/// Numbered messages from one producer to one consumer. Each counter is the next number.
+/// Numbered messages from one producer to one consumer. Each counter holds the number of the next
+/// message to reach that stage.
 #[derive(Default)]
 struct Stream {
     to: &'static str,
@@ -33,7 +34,8 @@ struct Stream {
     acknowledgements_confirmed: AtomicUsize,
 }
 
-/// The time between a start and a kill. Its clients return `None` when they lose the broker.
+/// One run of the broker, from a start to a kill. Clients return `None` when they lose the
+/// connection.
 struct Round {
     /// How many messages consumers leave waiting.
     backlog: usize,
@@ -54,7 +56,7 @@ fn write(client: &mut Stomp, frames: &[Vec<u8>]) -> Option<()> {
     client.stream.get_mut().write_all(&frames.concat()).ok()
 }
 
-/// The number after the one that a RECEIPT confirms.
+/// Returns the number after the one that a `RECEIPT` confirms.
 fn confirmed_by(frame: &Frame) -> usize {
     assert_eq!(frame.command, "RECEIPT", "{frame:?}");
     frame.header("receipt-id").unwrap().parse::<usize>().unwrap() + 1
@@ -82,7 +84,8 @@ impl Stream {
         n
     }
 
-    /// Checks what a restart has kept, and goes on from there. `if_empty` is where that would be.
+    /// Checks which messages survived a restart, resets the counters to match, and returns the
+    /// first waiting number. That number is `if_empty` if the queue is empty.
     fn resume(&self, broker: &Broker, if_empty: usize) -> usize {
         let mut browser =
             Stomp::consumer(broker, self.from, &[("browser", "true"), ("ack", "auto")]);
@@ -111,7 +114,7 @@ impl Stream {
 impl Round {
     fn wait_until(&self, condition: impl Fn() -> bool) -> Option<()> {
         while !condition() {
-            (!self.is_over.load(SeqCst)).then(|| thread::sleep(MOMENT))?;
+            (!self.is_over.load(SeqCst)).then(|| thread::sleep(TICK))?;
         }
         Some(())
     }
@@ -122,7 +125,10 @@ impl Round {
             for n in stream.next_burst() {
                 let kept = [("destination", stream.to), ("receipt", &n.to_string())];
                 let ballast = [("destination", "ballast"), ("persistent", "false")];
-                write(&mut client, &[kept, ballast].map(|it| Stomp::encode("SEND", &it, body(n))))?;
+                write(
+                    &mut client,
+                    &[kept, ballast].map(|headers| Stomp::encode("SEND", &headers, body(n))),
+                )?;
             }
             for _ in 0..BURST {
                 stream.sends_confirmed.store(confirmed_by(&client.read()?), SeqCst);
@@ -168,7 +174,7 @@ impl Round {
         }
     }
 
-    /// The broker does not confirm these acknowledgements.
+    /// Consumes over AMQP, where the broker does not confirm acknowledgements.
     async fn consume_amqp(&self, session: &mut SessionHandle<()>, stream: &Stream) -> Option<()> {
         let mut receiver = Receiver::attach(session, "in", stream.from).await.ok()?;
         loop {
@@ -186,7 +192,7 @@ impl Round {
         };
         let end = async {
             while !self.is_over.load(SeqCst) {
-                tokio::time::sleep(50 * MOMENT).await;
+                tokio::time::sleep(50 * TICK).await;
             }
         };
         let runtime =
@@ -194,22 +200,32 @@ impl Round {
         runtime.unwrap().block_on(async { tokio::select!(_ = client => (), () = end => ()) });
     }
 
-    /// Runs all clients until each stream has moved on by `progress`, and kills the broker `after`.
+    /// Runs all clients until each stream has advanced by `progress`, waits for `after`, and then
+    /// kills the broker.
     fn run(&self, broker: &mut Broker, streams: &[Stream; 3], progress: usize, after: Duration) {
         let [to_amqp, to_stomp, forwarded] = streams;
         let url = &format!("amqp://{}", broker.address);
-        let consumer = |it: &Stream| Stomp::consumer(broker, it.from, &[("prefetch-count", "20")]);
+        let consumer =
+            |stream: &Stream| Stomp::consumer(broker, stream.from, &[("prefetch-count", "20")]);
         let (producer, plain, forwarder) =
             (Stomp::connect(broker), consumer(to_stomp), consumer(forwarded));
-        let goals = streams.each_ref().map(|it| (it, it.acknowledged.load(SeqCst) + progress));
+        let goals =
+            streams.each_ref().map(|stream| (stream, stream.acknowledged.load(SeqCst) + progress));
         thread::scope(|scope| {
-            // Also if the test fails, since the scope waits for the clients.
-            let _kill = Kill(self, broker);
+            // The guard also kills the broker if the test fails. Otherwise the scope would wait for
+            // the clients forever.
+            let _kill = KillGuard(self, broker);
             scope.spawn(|| self.produce_stomp(producer, to_amqp));
-            scope.spawn(|| self.with_amqp(url, async |it| self.consume_amqp(it, to_amqp).await));
-            scope.spawn(|| self.with_amqp(url, async |it| self.produce_amqp(it, to_stomp).await));
+            scope.spawn(|| {
+                self.with_amqp(url, async |session| self.consume_amqp(session, to_amqp).await)
+            });
+            scope.spawn(|| {
+                self.with_amqp(url, async |session| self.produce_amqp(session, to_stomp).await)
+            });
             scope.spawn(|| self.consume_stomp(plain, to_stomp, acknowledge));
-            scope.spawn(|| self.with_amqp(url, async |it| self.produce_amqp(it, forwarded).await));
+            scope.spawn(|| {
+                self.with_amqp(url, async |session| self.produce_amqp(session, forwarded).await)
+            });
             scope.spawn(|| self.consume_stomp(forwarder, forwarded, forward));
             eventually("every stream has moved on", || {
                 goals.iter().all(|(stream, goal)| stream.acknowledged.load(SeqCst) >= *goal)
@@ -219,10 +235,10 @@ impl Round {
     }
 }
 
-/// Ends a round when dropped.
-struct Kill<'a>(&'a Round, &'a mut Broker);
+/// A guard that kills the broker and ends the round when it is dropped.
+struct KillGuard<'a>(&'a Round, &'a mut Broker);
 
-impl Drop for Kill<'_> {
+impl Drop for KillGuard<'_> {
     fn drop(&mut self) {
         self.1.kill();
         self.0.is_over.store(true, SeqCst);
@@ -260,7 +276,7 @@ fn drain(broker: &Broker, queue: &str) -> Vec<usize> {
 }
 
 #[test]
-fn kill_9_under_mixed_load_loses_and_revives_nothing_confirmed_and_splits_no_transaction() {
+fn kill_9_under_mixed_load_keeps_confirmed_sends_and_acks_and_splits_no_transaction() {
     let rounds = std::env::var("FERRYMQ_KILLS").map_or(10, |text| text.parse().unwrap());
     let mut rng = fastrand::Rng::with_seed(1);
     let mut broker = Broker::with_settings("[limits]\nmemory = '1 MiB'");
@@ -269,7 +285,7 @@ fn kill_9_under_mixed_load_loses_and_revives_nothing_confirmed_and_splits_no_tra
     let mut forwarded = 0;
     for _ in 0..rounds {
         let round = Round { backlog: rng.choice([0, 400, 400]).unwrap(), is_over: false.into() };
-        round.run(&mut broker, &streams, rng.usize(1..300), rng.u32(..30) * MOMENT);
+        round.run(&mut broker, &streams, rng.usize(1..300), rng.u32(..30) * TICK);
         broker.restart();
 
         for stream in &streams[..2] {

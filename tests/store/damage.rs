@@ -1,4 +1,4 @@
-//! `check` and `repair`, on one journal that is damaged in many ways.
+//! Tests `ferrymq store check` and `repair` on one journal that is damaged in many ways.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
@@ -14,24 +14,25 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::common::{Broker, Stomp, eventually};
-use crate::rig::*;
+use crate::helpers::*;
 
 const QUEUES: [&str; 5] = ["a", "b", "late", "t::one", "t::two"];
 
-/// The bodies in each queue, with their numbers, by what a report calls the queue.
+/// The number and body of each message in each queue, keyed by the queue's title in a report.
 type Contents = BTreeMap<String, Vec<(u64, String)>>;
 
-/// Three runs of a broker. The third segment has the checkpoint, and the others only messages.
+/// The journal left by three runs of a broker. The third segment has the current checkpoint, and
+/// the other two are needed only for their messages.
 static JOURNAL: LazyLock<Segments> = LazyLock::new(|| {
     let mut broker = Broker::start();
     ["t::one", "t::two"].iter().for_each(|name| Stomp::consumer(&broker, name, &[]).disconnect());
-    for life in 0..3 {
+    for broker_run in 0..3 {
         let mut client = Stomp::connect(&broker);
-        let body = |queue: &str, n| format!("<{queue} {life}.{n}>");
+        let body = |queue: &str, n| format!("<{queue} {broker_run}.{n}>");
         (0..3).for_each(|n| client.send("a", &[], body("a", n)));
         client.send("/topic/t", &[], body("t", 0));
         client.request("BEGIN", &[("transaction", "x")], "");
-        for queue in &QUEUES[..if life == 2 { 3 } else { 2 }] {
+        for queue in &QUEUES[..if broker_run == 2 { 3 } else { 2 }] {
             (3..5).for_each(|n| client.send(queue, &[("transaction", "x")], body(queue, n)));
         }
         client.request("COMMIT", &[("transaction", "x")], "");
@@ -39,7 +40,7 @@ static JOURNAL: LazyLock<Segments> = LazyLock::new(|| {
         let first = client.receive();
         client.ack(&first);
         assert!(broker.stop_with(Signal::TERM).success());
-        if life < 2 {
+        if broker_run < 2 {
             broker.restart();
         }
     }
@@ -51,7 +52,7 @@ static JOURNAL: LazyLock<Segments> = LazyLock::new(|| {
     segments
 });
 
-static WHOLE: LazyLock<Contents> = LazyLock::new(|| contents(directory_of(&JOURNAL).path()));
+static UNDAMAGED: LazyLock<Contents> = LazyLock::new(|| contents(directory_of(&JOURNAL).path()));
 
 fn segment(number: usize) -> String {
     format!("{number:010}.journal")
@@ -69,7 +70,10 @@ fn contents(directory: &Path) -> Contents {
         for place in message["places"].as_array().unwrap() {
             let is = &queues.iter().find(|queue| queue["id"] == place["queue"]).unwrap()["is"];
             let title = match is.get("Subscription") {
-                Some(it) => format!("subscription {} of topic {}", it["name"], it["of_topic"]),
+                Some(subscription) => format!(
+                    "subscription {} of topic {}",
+                    subscription["name"], subscription["of_topic"]
+                ),
                 None => format!("queue {}", is["Queue"]),
             };
             let entry = (place["number"].as_u64().unwrap(), body_in(&bytes(&message)).unwrap());
@@ -79,7 +83,7 @@ fn contents(directory: &Path) -> Contents {
     contents
 }
 
-/// The frame of each message in a segment, with its body.
+/// Returns the byte range and the body of each message in a segment.
 fn messages(name: &str) -> Vec<(Range<usize>, String)> {
     let bytes = &JOURNAL[name];
     let frames = batches(bytes).into_iter().flat_map(|(_, frames)| frames);
@@ -87,10 +91,11 @@ fn messages(name: &str) -> Vec<(Range<usize>, String)> {
     frames.map(|frame| (frame.clone(), body_in(&bytes[frame]).unwrap())).collect()
 }
 
-/// What `check` says of a journal whose segment `name` is damaged in `span`, and what `repair`
-/// keeps. Every message outside the span must be kept, and none may be altered or made up.
+/// Runs `check` and `repair` on a journal whose segment `name` is damaged in `span`, and returns
+/// the report and the repaired contents. Asserts that every message outside the span is kept, and
+/// that none is altered or invented.
 #[track_caller]
-fn salvage(segments: &Segments, name: &str, span: Range<usize>) -> (String, Contents) {
+fn check_and_repair(segments: &Segments, name: &str, span: Range<usize>) -> (String, Contents) {
     let (damaged, new) = (directory_of(segments), TempDir::new().unwrap());
     let (status, report) = run(&mut store(damaged.path(), &["check"]));
     let listing = succeed(store(damaged.path(), &["repair", "--into"]).arg(new.path()));
@@ -104,36 +109,42 @@ fn salvage(segments: &Segments, name: &str, span: Range<usize>) -> (String, Cont
         let hits = |frame: &Range<usize>| frame.start < span.end && span.start < frame.end;
         messages(name).iter().any(|(frame, found)| found == body && hits(frame))
     };
-    let may_lack_notes = report.contains("acknowledged messages may come back");
+    let may_lack_queue_ops = report.contains("acknowledged messages may come back");
     let is_found = |body| {
         let found = kept.iter().filter(|(title, _)| title.contains("lost-and-found"));
-        may_lack_notes && found.flat_map(|(_, all)| all).any(|(_, found)| found == body)
+        may_lack_queue_ops && found.flat_map(|(_, all)| all).any(|(_, found)| found == body)
     };
-    for (title, whole) in &*WHOLE {
-        for entry @ (number, body) in whole {
+    for (title, undamaged) in &*UNDAMAGED {
+        for entry @ (number, body) in undamaged {
             let is_kept = kept.get(title).is_some_and(|kept| kept.contains(entry));
             assert!(is_kept || is_hit(body) || is_found(body), "{title} lacks {body}: {report}");
             let is_listed = report.contains(&format!("lost from {title}: {number}\n"));
-            assert!(is_kept || is_listed || may_lack_notes || span.len() > 1, "{body}: {report}");
+            assert!(
+                is_kept || is_listed || may_lack_queue_ops || span.len() > 1,
+                "{body}: {report}"
+            );
         }
     }
     for (title, entry @ (_, body)) in
         kept.iter().flat_map(|(t, all)| all.iter().map(move |e| (t, e)))
     {
-        let was_there = WHOLE.get(title).is_some_and(|whole| whole.contains(entry));
-        let was_sent = JOURNAL.keys().flat_map(|name| messages(name)).any(|(_, it)| it == *body);
-        assert!(was_there || may_lack_notes && was_sent, "{title} has {body}: {report}");
+        let was_there = UNDAMAGED.get(title).is_some_and(|undamaged| undamaged.contains(entry));
+        let was_sent =
+            JOURNAL.keys().flat_map(|name| messages(name)).any(|(_, sent)| sent == *body);
+        assert!(was_there || may_lack_queue_ops && was_sent, "{title} has {body}: {report}");
     }
     (report, kept)
 }
 
-fn with(name: &str, harm: impl FnOnce(&mut Vec<u8>)) -> Segments {
+/// Returns a copy of the journal in which `damage` has changed the segment `name`.
+fn damaged_journal(name: &str, damage: impl FnOnce(&mut Vec<u8>)) -> Segments {
     let mut segments = JOURNAL.clone();
-    harm(segments.get_mut(name).unwrap());
+    damage(segments.get_mut(name).unwrap());
     segments
 }
 
-/// What a broker delivers from each queue, and whether it stopped for damage before the end.
+/// Starts a broker on `segments`. Returns what it delivers from each queue, and whether it stopped
+/// early because of damage.
 fn deliveries(broker: &mut Broker, segments: &Segments) -> (Vec<Vec<String>>, bool) {
     write_segments(&broker.data_dir(), segments);
     let mut process =
@@ -144,7 +155,8 @@ fn deliveries(broker: &mut Broker, segments: &Segments) -> (Vec<Vec<String>>, bo
         broker.address = line.strip_prefix("listening on ").unwrap().parse().unwrap();
         let mut client = Stomp::connect(broker);
         let queues = QUEUES.iter().map_while(|queue| browse(&mut client, queue));
-        delivered.extend(queues.map(|all| all.iter().map(|it| it.text().into()).collect()));
+        delivered
+            .extend(queues.map(|all| all.iter().map(|message| message.text().into()).collect()));
     }
     let has_stopped = delivered.len() < QUEUES.len();
     if !has_stopped {
@@ -158,12 +170,14 @@ fn deliveries(broker: &mut Broker, segments: &Segments) -> (Vec<Vec<String>>, bo
 }
 
 #[test]
-fn a_flipped_bit_is_harmless_or_found_and_costs_no_other_message() {
-    // Nearly all else is padding, which a tenth of the flips may hit.
+fn a_flipped_bit_is_harmless_or_detected_and_loses_no_other_message() {
+    // Most flips target the bytes in use. The rest is nearly all padding, which gets about a tenth
+    // of the flips.
     let mut targets = Vec::new();
     for (name, bytes) in &*JOURNAL {
-        let used =
-            batches(bytes).into_iter().map(|(at, all)| at..all.last().map_or(at + 28, |it| it.end));
+        let used = batches(bytes)
+            .into_iter()
+            .map(|(at, all)| at..all.last().map_or(at + 28, |frame| frame.end));
         let weight = if *name == segment(3) { 3 } else { 1 };
         let used =
             used.chain(std::iter::once(0..48)).flatten().chain((0..bytes.len()).step_by(301));
@@ -172,20 +186,20 @@ fn a_flipped_bit_is_harmless_or_found_and_costs_no_other_message() {
     let mut broker = Broker::start();
     broker.kill();
     let bodies = |all: &Vec<(u64, String)>| all.iter().map(|(_, body)| body.clone()).collect();
-    let whole: Vec<Vec<String>> = WHOLE.values().map(bodies).collect();
-    assert_eq!(deliveries(&mut broker, &JOURNAL), (whole.clone(), false));
+    let undamaged: Vec<Vec<String>> = UNDAMAGED.values().map(bodies).collect();
+    assert_eq!(deliveries(&mut broker, &JOURNAL), (undamaged.clone(), false));
 
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() };
     let flips = prop::collection::vec((prop::sample::select(targets), 0..8u8), 70);
     let (flips, mut found) = (flips.new_tree(&mut TestRunner::new(config)).unwrap().current(), 0);
     for ((name, at), bit) in flips {
         println!("bit {bit} at {at} in {name}");
-        let segments = with(name, |bytes| bytes[at] ^= 1 << bit);
-        let (report, kept) = salvage(&segments, name, at..at + 1);
+        let segments = damaged_journal(name, |bytes| bytes[at] ^= 1 << bit);
+        let (report, kept) = check_and_repair(&segments, name, at..at + 1);
         let (delivered, has_stopped) = deliveries(&mut broker, &segments);
-        assert!(whole.starts_with(&delivered), "{delivered:?}");
+        assert!(undamaged.starts_with(&delivered), "{delivered:?}");
         assert_eq!(has_stopped, report.contains("is damaged"), "{report}");
-        assert!(has_stopped || kept == *WHOLE);
+        assert!(has_stopped || kept == *UNDAMAGED);
         found += usize::from(has_stopped);
     }
     assert!((35..70).contains(&found), "{found} were found");
@@ -195,8 +209,8 @@ fn a_flipped_bit_is_harmless_or_found_and_costs_no_other_message() {
 fn a_damaged_message_is_named_by_file_offset_queue_and_number() {
     for (name, body, number) in [(segment(1), "<t 0.0>", 0), (segment(3), "<t 2.0>", 2)] {
         let (frame, _) = messages(&name).into_iter().find(|(_, found)| found == body).unwrap();
-        let segments = with(&name, |bytes| bytes[frame.end - 3] ^= 1);
-        let (report, _) = salvage(&segments, &name, frame.clone());
+        let segments = damaged_journal(&name, |bytes| bytes[frame.end - 3] ^= 1);
+        let (report, _) = check_and_repair(&segments, &name, frame.clone());
         assert!(report.contains(&format!("{name} is damaged at offset {}:", frame.start)));
         for subscription in ["one", "two"] {
             let line =
@@ -210,53 +224,53 @@ fn a_damaged_message_is_named_by_file_offset_queue_and_number() {
 }
 
 #[test]
-fn a_damaged_header_of_a_segment_or_batch_costs_nothing() {
+fn a_damaged_segment_or_batch_header_loses_no_message() {
     let of_segments = (1..=3).flat_map(|number| [0..48, 8..9].map(|span| (segment(number), span)));
     let of_batches = [BLOCK, 3 * BLOCK].map(|start| (segment(3), start..start + 28));
     for (name, span) in of_segments.chain(of_batches) {
-        let segments = with(&name, |bytes| bytes[span.clone()].fill(0xEE));
-        let (report, kept) = salvage(&segments, &name, span.clone());
+        let segments = damaged_journal(&name, |bytes| bytes[span.clone()].fill(0xEE));
+        let (report, kept) = check_and_repair(&segments, &name, span.clone());
         assert!(report.contains(&format!("offset {}:", span.start / BLOCK * BLOCK)), "{report}");
-        assert_eq!(kept, *WHOLE, "{report}");
+        assert_eq!(kept, *UNDAMAGED, "{report}");
     }
 }
 
 #[test]
-fn each_part_of_a_damaged_checkpoint_is_made_good_from_older_segments() {
+fn each_part_of_a_damaged_checkpoint_is_rebuilt_from_older_segments() {
     let (_, frames) = batches(&JOURNAL[&segment(3)]).remove(0);
     for span in frames.into_iter().chain(std::iter::once(0..2 * BLOCK)) {
-        let segments = with(&segment(3), |bytes| bytes[span.clone()].fill(0));
-        let (report, kept) = salvage(&segments, &segment(3), span);
+        let segments = damaged_journal(&segment(3), |bytes| bytes[span.clone()].fill(0));
+        let (report, kept) = check_and_repair(&segments, &segment(3), span);
         assert!(report.contains("a transaction may be partial"), "{report}");
-        assert_eq!(kept, *WHOLE, "{report}");
+        assert_eq!(kept, *UNDAMAGED, "{report}");
     }
 }
 
 #[test]
-fn a_queue_whose_definition_is_lost_keeps_its_messages_under_a_name_that_says_so() {
+fn a_queue_whose_definition_is_lost_keeps_its_messages_in_lost_and_found() {
     let bytes = &JOURNAL[&segment(3)];
     let mut frames = batches(bytes).into_iter().flat_map(|(_, frames)| frames);
     let definition = frames.find(|frame| bytes[frame.clone()].ends_with(b"\x04late")).unwrap();
-    let segments = with(&segment(3), |bytes| bytes[definition.end - 1] ^= 1);
-    let (report, _) = salvage(&segments, &segment(3), definition);
+    let segments = damaged_journal(&segment(3), |bytes| bytes[definition.end - 1] ^= 1);
+    let (report, _) = check_and_repair(&segments, &segment(3), definition);
 
     let (damaged, new) = (directory_of(&segments), TempDir::new().unwrap());
     succeed(store(damaged.path(), &["repair", "--into"]).arg(new.path()));
-    let name = report.split('"').find(|it| it.starts_with("lost-and-found.")).unwrap();
+    let name = report.split('"').find(|part| part.starts_with("lost-and-found.")).unwrap();
     let broker = serve(new.path());
     assert_eq!(Stomp::consumer(&broker, name, &[]).texts(2), ["<late 2.3>", "<late 2.4>"]);
 }
 
 #[test]
-fn a_missing_or_truncated_segment_costs_only_what_was_in_it() {
+fn a_missing_or_truncated_segment_loses_only_its_own_messages() {
     let mut segments = JOURNAL.clone();
     segments.remove(&segment(2));
-    let (report, _) = salvage(&segments, &segment(2), 0..usize::MAX);
+    let (report, _) = check_and_repair(&segments, &segment(2), 0..usize::MAX);
     assert!(report.contains("the segment is missing\n  lost from queue \"a\": 5-9\n"), "{report}");
 
-    let (frame, _) = messages(&segment(2)).into_iter().find(|(_, it)| it == "<b 1.3>").unwrap();
-    let segments = with(&segment(2), |bytes| bytes.truncate(frame.start + 20));
-    let (report, _) = salvage(&segments, &segment(2), frame.start..usize::MAX);
+    let (frame, _) = messages(&segment(2)).into_iter().find(|(_, body)| body == "<b 1.3>").unwrap();
+    let segments = damaged_journal(&segment(2), |bytes| bytes.truncate(frame.start + 20));
+    let (report, _) = check_and_repair(&segments, &segment(2), frame.start..usize::MAX);
     assert!(
         report.contains("the segment is cut short\n  lost from queue \"b\": 2-3\n"),
         "{report}"
@@ -264,7 +278,7 @@ fn a_missing_or_truncated_segment_costs_only_what_was_in_it() {
 }
 
 #[test]
-fn a_checkpoint_in_slices_is_made_good_when_its_segment_is_missing_or_truncated() {
+fn a_sliced_checkpoint_is_rebuilt_when_its_segment_is_missing_or_truncated() {
     let mut broker = Broker::start();
     let mut client = Stomp::connect(&broker);
     (0..17_000).for_each(|n| client.write("SEND", &[("destination", QUEUES[n % 2])], ""));
@@ -274,15 +288,15 @@ fn a_checkpoint_in_slices_is_made_good_when_its_segment_is_missing_or_truncated(
     assert!(broker.stop_with(Signal::TERM).success());
 
     let file = broker.data_dir().join(segment(2));
-    let verdict = |what| {
+    let assert_check_reports = |what| {
         let (_, report) = run(&mut store(&broker.data_dir(), &["check"]));
         assert_eq!(report.matches("is damaged at").count(), 1, "{report}");
         assert!(report.contains(what) && report.contains("keep 17001 messages"), "{report}");
     };
     std::fs::File::options().write(true).open(&file).unwrap().set_len(80_000).unwrap();
-    verdict("the segment is cut short");
+    assert_check_reports("the segment is cut short");
     std::fs::remove_file(&file).unwrap();
-    verdict("the segment is missing");
+    assert_check_reports("the segment is missing");
 }
 
 #[test]
@@ -306,16 +320,16 @@ fn a_subscription_whose_deletion_is_lost_does_not_hide_its_successor() {
 
     let (damaged, new) = (directory_of(&segments), TempDir::new().unwrap());
     let report = succeed(store(damaged.path(), &["repair", "--into"]).arg(new.path()));
-    let name = report.split('"').find(|it| it.starts_with("lost-and-found.")).unwrap();
+    let name = report.split('"').find(|part| part.starts_with("lost-and-found.")).unwrap();
     let broker = serve(new.path());
     assert_eq!(subscribe(&broker, "2 = 2").texts(1), ["new"]);
     assert_eq!(Stomp::consumer(&broker, name, &[]).texts(1), ["old"]);
 }
 
 #[test]
-fn a_torn_tail_is_reported_and_is_no_damage() {
+fn a_torn_tail_is_reported_but_not_treated_as_damage() {
     let (frame, _) = messages(&segment(3)).pop().unwrap();
-    let torn = directory_of(&with(&segment(3), |bytes| bytes.truncate(frame.end - 1)));
+    let torn = directory_of(&damaged_journal(&segment(3), |bytes| bytes.truncate(frame.end - 1)));
     let report = succeed(&mut store(torn.path(), &["check"]));
     assert!(report.contains(&format!("torn tail at offset {}", frame.start / BLOCK * BLOCK)));
     assert_eq!(std::fs::read_dir(torn.path()).unwrap().count(), 3);

@@ -1,4 +1,4 @@
-//! What survives `kill -9` and a clean stop, and what the journal does with its files.
+//! Tests what survives `kill -9` and a clean stop, and how the journal manages its files.
 
 use std::fs;
 use std::io::Write;
@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use tempfile::TempDir;
 
 use crate::common::{Broker, Stomp, eventually};
-use crate::rig::{BLOCK, fail, read_segments, serve, store, succeed};
+use crate::helpers::{BLOCK, fail, read_segments, serve, store, succeed};
 
 fn files(broker: &Broker) -> Vec<(PathBuf, u64)> {
     let entries = fs::read_dir(broker.data_dir()).unwrap().map(Result::unwrap);
     let entries = entries.filter(|entry| entry.path().extension().is_some());
     let mut files: Vec<_> =
-        entries.filter_map(|it| Some((it.path(), it.metadata().ok()?.len()))).collect();
+        entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?.len()))).collect();
     files.sort();
     files
 }
@@ -80,7 +80,7 @@ fn only_persistent_messages_survive_and_ids_never_repeat() {
 }
 
 #[test]
-fn a_message_that_no_consumer_can_have_seen_is_not_marked_after_a_restart() {
+fn an_undelivered_message_is_not_marked_redelivered_after_a_restart() {
     let mut broker = Broker::start();
     let mut client = Stomp::consumer(&broker, "consumed", &[("prefetch-count", "1")]);
     ["seen", "unseen"].iter().for_each(|body| client.send("consumed", &[], body));
@@ -104,7 +104,7 @@ fn a_duplicate_is_confirmed_and_not_stored_while_its_id_is_in_the_window() {
     ["a", "a", "b"].iter().for_each(|id| send(&broker, *id));
     broker.crash_and_restart();
     ["a", "b", "c", "a"].iter().for_each(|id| send(&broker, *id));
-    assert_eq!(broker.figure("duplicates"), 2);
+    assert_eq!(broker.statistic("duplicates"), 2);
     assert_eq!(Stomp::consumer(&broker, "q", &[]).texts(4), ["a", "b", "c", "a"]);
 }
 
@@ -150,14 +150,14 @@ fn damage_stops_the_start_with_file_and_offset_and_changes_nothing() {
 }
 
 #[test]
-fn harm_to_the_confirmed_end_of_a_killed_brokers_journal_is_no_torn_tail() {
-    type Harm = fn(&Path, usize);
-    let harms: [(Harm, &str); 3] = [
+fn damage_to_the_last_confirmed_write_is_not_mistaken_for_a_torn_tail() {
+    type Damage = fn(&Path, usize);
+    let damages: [(Damage, &str); 3] = [
         (|file, at| writable(file).write_all_at(b"!", at as u64).unwrap(), "is not whole"),
         (|file, at| writable(file).set_len((at / BLOCK * BLOCK) as u64).unwrap(), "cut short"),
         (|file, _| fs::remove_file(file).unwrap(), "the segment is missing"),
     ];
-    for (harm, finding) in harms {
+    for (damage, finding) in damages {
         let mut broker = Broker::start();
         Stomp::connect(&broker).send("q", &[], "older");
         broker.crash_and_restart();
@@ -165,7 +165,7 @@ fn harm_to_the_confirmed_end_of_a_killed_brokers_journal_is_no_torn_tail() {
         broker.kill();
         let (name, bytes) = read_segments(&broker.data_dir()).pop_last().unwrap();
         let at = bytes.windows(8).position(|window| window == b"precious").unwrap();
-        harm(&broker.data_dir().join(&name), at);
+        damage(&broker.data_dir().join(&name), at);
 
         fail(&mut store(&broker.data_dir(), &["check"]), finding);
         fail(&mut broker.command(), &format!("{name} is damaged"));
@@ -180,7 +180,7 @@ fn writable(file: &Path) -> fs::File {
 }
 
 #[test]
-fn a_record_of_the_last_sync_that_is_behind_or_not_whole_costs_nothing() {
+fn a_stale_or_corrupt_synced_file_loses_no_message() {
     let mut broker = Broker::start();
     let record = broker.data_dir().join("synced");
     let behind = fs::read(&record).unwrap();

@@ -1,5 +1,5 @@
-//! A data directory and an export of format 1, which every later version must read as this does.
-//! The fixtures are never written again.
+//! Tests that a data directory and an export in format 1 can still be read. Every later release
+//! must pass these tests, so the fixtures must never be regenerated.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use fe2o3_amqp::{Connection, Receiver, Session};
 use tempfile::TempDir;
 
 use crate::common::{Broker, Frame, Stomp};
-use crate::rig::*;
+use crate::helpers::*;
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
 pub(crate) const EXPORT: &str = include_str!("../fixtures/format-1.jsonl");
@@ -34,7 +34,7 @@ fn expect_the_fixture(broker: &Broker) {
     expect(&mut orders, "once", &[]);
     expect(&mut orders, "after the checkpoint", &[("expires", "4102444800000")]);
     orders.send("orders", &[("_AMQ_DUPL_ID", "order-1")], "twice");
-    // The other message waits for the year 2100.
+    // The remaining message is scheduled for the year 2100.
     orders.expect_silence();
 
     let mut retried = Stomp::consumer(broker, "retried", &[]);
@@ -57,12 +57,12 @@ fn expect_the_fixture(broker: &Broker) {
 }
 
 #[test]
-fn the_directory_delivers_what_it_was_given() {
+fn a_format_1_directory_delivers_its_messages() {
     expect_the_fixture(&serve(Path::new(DIRECTORY)));
 }
 
 #[test]
-fn the_export_delivers_the_same() {
+fn a_format_1_export_delivers_its_messages() {
     let (file, restored) = (format!("{DIRECTORY}.jsonl"), TempDir::new().unwrap());
     succeed(&mut store(restored.path(), &["import", &file]));
     expect_the_fixture(&serve(restored.path()));
@@ -76,7 +76,7 @@ fn export_and_repair_keep_every_detail() {
         let export = export(directory);
         ["queue", "message"]
             .iter()
-            .for_each(|it| assert_eq!(lines(&export, it), lines(EXPORT, it)));
+            .for_each(|kind| assert_eq!(lines(&export, kind), lines(EXPORT, kind)));
     }
 }
 
@@ -88,7 +88,7 @@ async fn an_amqp_client_gets_the_same_bodies() {
     let mut session = Session::begin(&mut connection).await.unwrap();
     let mut orders = Receiver::attach(&mut session, "in", "orders").await.unwrap();
     for body in ["urgent", "from stomp", "from amqp", "once", "after the checkpoint"] {
-        let delivery = tokio::time::timeout(crate::common::PATIENCE, orders.recv::<String>());
+        let delivery = tokio::time::timeout(crate::common::TIMEOUT, orders.recv::<String>());
         assert_eq!(delivery.await.unwrap().unwrap().body(), body);
     }
 }
@@ -106,7 +106,9 @@ fn a_later_format_is_refused_by_name_and_left_alone() {
     let (directory, new) = (broker.data_dir(), new.path().to_str().unwrap());
     write_segments(&directory, &segments);
     let tools = [&["check"][..], &["export", "-"], &["repair", "--into", new]];
-    for mut command in tools.map(|it| store(&directory, it)).into_iter().chain([broker.command()]) {
+    for mut command in
+        tools.map(|arguments| store(&directory, arguments)).into_iter().chain([broker.command()])
+    {
         fail(&mut command, "has format version 3, which only a later FerryMQ can read");
     }
     assert!(read_segments(&directory) == segments);

@@ -1,4 +1,4 @@
-//! What the real binary keeps through crashes, and `ferrymq store`.
+//! Tests what the real binary keeps through crashes, and the `ferrymq store` commands.
 
 mod backup;
 #[path = "../common/mod.rs"]
@@ -7,5 +7,5 @@ mod crashes;
 mod damage;
 mod durability;
 mod format_1;
-mod rig;
+mod helpers;
 mod shared_ids;

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::rig::*;
+use crate::helpers::*;
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1-shared-ids");
 
@@ -29,7 +29,7 @@ fn separated_messages(directory: &Path) -> Vec<Value> {
 }
 
 #[test]
-fn the_first_start_separates_them_for_good() {
+fn the_first_start_gives_each_copy_its_own_permanent_id() {
     let mut broker = serve(Path::new(DIRECTORY));
     let messages = separated_messages(&broker.data_dir());
     assert_eq!([broker.depth("DLQ.ev"), broker.depth("kept")], [2, 1]);
@@ -38,7 +38,7 @@ fn the_first_start_separates_them_for_good() {
 }
 
 #[test]
-fn import_and_repair_separate_them_too() {
+fn import_and_repair_give_each_copy_its_own_id() {
     let (imported, repaired) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     succeed(&mut store(imported.path(), &["import", &format!("{DIRECTORY}.jsonl")]));
     separated_messages(imported.path());

@@ -1,3 +1,5 @@
+//! Helpers that run the client commands and check their output.
+
 use std::io::Write;
 use std::net::SocketAddr;
 use std::process::{Command, Output, Stdio};
@@ -6,11 +8,11 @@ use serde_json::Value;
 
 use crate::common::{Broker, assert_no_panic, ferrymq};
 
-/// How a command ended.
+/// The exit status and output of a finished command.
 #[derive(Debug)]
-pub(crate) struct Ran(pub(crate) Output);
+pub(crate) struct CommandOutput(pub(crate) Output);
 
-/// A command for the broker at these ports, with pipes and none of the developer's settings.
+/// Builds a command for the broker at these addresses, with piped streams and a clean environment.
 pub(crate) fn command_at(amqp: SocketAddr, http: SocketAddr, arguments: &[&str]) -> Command {
     let mut command = ferrymq();
     command.args(arguments).env_clear();
@@ -21,15 +23,15 @@ pub(crate) fn command_at(amqp: SocketAddr, http: SocketAddr, arguments: &[&str])
     command
 }
 
-pub(crate) fn run(command: &mut Command, input: impl AsRef<[u8]>) -> Ran {
+pub(crate) fn run(command: &mut Command, input: impl AsRef<[u8]>) -> CommandOutput {
     let mut child = command.spawn().unwrap();
     let (mut stdin, input) = (child.stdin.take().unwrap(), input.as_ref());
     std::thread::scope(|scope| {
-        // A command that fails may not read it all.
+        // The write may fail, because a failing command may exit before it reads all its input.
         scope.spawn(move || stdin.write_all(input));
-        let ran = Ran(child.wait_with_output().unwrap());
-        assert_no_panic(&ran.complaint());
-        ran
+        let output = CommandOutput(child.wait_with_output().unwrap());
+        assert_no_panic(&output.stderr());
+        output
     })
 }
 
@@ -38,26 +40,27 @@ impl Broker {
         command_at(self.address, self.http, arguments)
     }
 
-    pub(crate) fn run(&self, arguments: &[&str]) -> Ran {
+    pub(crate) fn run(&self, arguments: &[&str]) -> CommandOutput {
         self.pipe(arguments, "")
     }
 
-    pub(crate) fn pipe(&self, arguments: &[&str], input: impl AsRef<[u8]>) -> Ran {
+    pub(crate) fn pipe(&self, arguments: &[&str], input: impl AsRef<[u8]>) -> CommandOutput {
         run(&mut self.client(arguments), input)
     }
 
-    /// One figure of a queue.
-    pub(crate) fn of_queue(&self, queue: &str, pointer: &str) -> u64 {
+    /// Returns the number at the JSON `pointer` in a queue's statistics, or 0 if there is no such
+    /// queue.
+    pub(crate) fn queue_statistic(&self, queue: &str, pointer: &str) -> u64 {
         let queues = self.run(&["queues", "--json"]).json();
-        let queue = queues.iter().find(|it| it["name"] == queue);
+        let queue = queues.iter().find(|entry| entry["name"] == queue);
         queue.map_or(0, |queue| queue.pointer(pointer).unwrap().as_u64().unwrap())
     }
 }
 
-impl Ran {
+impl CommandOutput {
     #[track_caller]
     pub(crate) fn bytes(self) -> Vec<u8> {
-        assert!(self.0.status.success(), "{}: {}", self.0.status, self.complaint());
+        assert!(self.0.status.success(), "{}: {}", self.0.status, self.stderr());
         self.0.stdout
     }
 
@@ -71,14 +74,14 @@ impl Ran {
         self.text().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// Asserts how it failed.
+    /// Asserts that the command exited with `code`, and that its standard error contains `words`.
     #[track_caller]
     pub(crate) fn fails(self, code: i32, words: &str) -> Self {
-        assert!(self.0.status.code() == Some(code) && self.complaint().contains(words), "{self:?}");
+        assert!(self.0.status.code() == Some(code) && self.stderr().contains(words), "{self:?}");
         self
     }
 
-    pub(crate) fn complaint(&self) -> String {
+    pub(crate) fn stderr(&self) -> String {
         String::from_utf8_lossy(&self.0.stderr).into()
     }
 }

@@ -1,4 +1,4 @@
-//! Metrics, history, health and the description of the API.
+//! Tests of metrics, history, health checks and the OpenAPI document.
 
 use std::collections::{HashMap, HashSet};
 
@@ -8,9 +8,9 @@ use crate::client::{Api, encoded, fill};
 use crate::common::{Broker, eventually};
 
 fn scrape(api: &Api, query: &str) -> HashMap<String, f64> {
-    let reply = api.call("GET", &format!("/metrics{query}"), "");
-    assert!(reply.text().ends_with("# EOF\n"), "{}", reply.text());
-    let samples = reply.text().lines().filter(|line| !line.starts_with('#'));
+    let response = api.call("GET", &format!("/metrics{query}"), "");
+    assert!(response.text().ends_with("# EOF\n"), "{}", response.text());
+    let samples = response.text().lines().filter(|line| !line.starts_with('#'));
     let samples = samples.map(|line| line.rsplit_once(' ').unwrap());
     samples.map(|(name, value)| (name.into(), value.parse().unwrap())).collect()
 }
@@ -49,9 +49,12 @@ fn metrics_cover_the_broker_and_each_queue() {
     let syncs = metrics["ferrymq_journal_sync_seconds_count"];
     assert!(syncs >= 5.0 && metrics["ferrymq_journal_bytes"] > 0.0);
     assert_eq!(metrics[r#"ferrymq_journal_sync_seconds_bucket{le="+Inf"}"#], syncs);
-    eventually("it ages", || scrape(&api, "")["ferrymq_oldest_message_age_seconds"] > 0.0);
-    let top =
-        scrape(&api, "?top=1").into_keys().filter(|it| it.starts_with("ferrymq_queue_messages{"));
+    eventually("the oldest message has aged", || {
+        scrape(&api, "")["ferrymq_oldest_message_age_seconds"] > 0.0
+    });
+    let top = scrape(&api, "?top=1")
+        .into_keys()
+        .filter(|name| name.starts_with("ferrymq_queue_messages{"));
     assert_eq!(top.collect::<Vec<_>>(), [r#"ferrymq_queue_messages{queue="q"}"#]);
 }
 
@@ -62,14 +65,17 @@ fn rates_rise_with_traffic_fall_without_it_and_leave_a_history() {
     api.put("queues/a.quiet");
     api.put("queues/busy");
     api.get("queues/busy/history");
-    eventually("it is the busiest", || {
+    eventually("the busy queue has the highest rate", || {
         api.send("busy", "persistent=false", "x");
         api.column("queues?sort=rate", "name")[0] == "busy"
     });
-    eventually("it is quiet again", || api.get("queues/busy")["rates"]["enqueued"] == 0.0);
+    eventually("the rate falls to zero", || api.get("queues/busy")["rates"]["enqueued"] == 0.0);
     for path in ["history", "queues/busy/history"] {
         let Value::Array(points) = api.get(path) else { panic!() };
-        assert!(points.iter().any(|it| it["rates"]["enqueued"].as_f64() > Some(0.0)), "{points:?}");
+        assert!(
+            points.iter().any(|point| point["rates"]["enqueued"].as_f64() > Some(0.0)),
+            "{points:?}"
+        );
         assert_eq!(points.last().unwrap()["messages"], api.depth("busy"));
     }
 }
@@ -78,16 +84,16 @@ fn rates_rise_with_traffic_fall_without_it_and_leave_a_history() {
 fn a_broker_that_takes_clients_is_healthy_and_ready() {
     let broker = Broker::start();
     for path in ["/healthz", "/readyz"] {
-        let reply = Api::of(&broker).call("GET", path, "");
-        assert_eq!((reply.status, reply.text()), (200, "ok\n"));
+        let response = Api::of(&broker).call("GET", path, "");
+        assert_eq!((response.status, response.text()), (200, "ok\n"));
     }
 }
 
 #[test]
-fn a_probe_under_any_host_gets_the_status_and_nothing_else_is_served() {
+fn an_unlisted_host_header_is_allowed_only_for_health_probes() {
     let broker = Broker::with_settings("[limits]\ndisk_free = '1000 PiB'");
     let detailed = || broker.get("/healthz", "Host: localhost\r\n");
-    eventually("the disk is short", || detailed().contains("producers may be waiting"));
+    eventually("the disk alarm is raised", || detailed().contains("producers may be waiting"));
     for host in ["Host: 10.42.0.17:8161\r\n", "Host: [fd00::11]:8161\r\n", "Host: mq.example\r\n"] {
         for path in ["/healthz", "/readyz"] {
             let answer = broker.get(path, host);
@@ -102,13 +108,13 @@ fn a_probe_under_any_host_gets_the_status_and_nothing_else_is_served() {
 }
 
 #[test]
-fn a_page_from_elsewhere_can_neither_read_nor_change_anything() {
+fn a_cross_origin_request_can_neither_read_nor_change_anything() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "stays");
     for (method, path) in [("GET", "queues"), ("GET", "/metrics"), ("POST", "queues/q/purge")] {
-        let reply = api.try_call(method, path, &[("origin", "https://example.com")], b"");
-        assert_eq!(reply.unwrap().status, 403);
+        let response = api.try_call(method, path, &[("origin", "https://example.com")], b"");
+        assert_eq!(response.unwrap().status, 403);
     }
     assert_eq!(api.depth("q"), 1);
 }
@@ -123,14 +129,16 @@ fn every_described_operation_is_served_and_every_schema_is_there() {
         for (method, operation) in operations.as_object().unwrap() {
             assert!(ids.insert(operation["operationId"].as_str().unwrap()), "{operation}");
             let parameters = operation["parameters"].as_array().into_iter().flatten();
-            let path =
-                parameters.filter(|it| it["in"] == "path").fold(template.clone(), |path, it| {
-                    path.replace(&format!("{{{}}}", it["name"].as_str().unwrap()), "999")
-                });
+            let path = parameters.filter(|parameter| parameter["in"] == "path").fold(
+                template.clone(),
+                |path, parameter| {
+                    path.replace(&format!("{{{}}}", parameter["name"].as_str().unwrap()), "999")
+                },
+            );
             assert!(!path.contains('{'), "{path}");
-            let reply = api.call(&method.to_uppercase(), &path, "");
-            let is_served = reply.status != 405 && !reply.text().contains("no such path");
-            assert!(is_served && reply.status < 500, "{method} {path}: {}", reply.text());
+            let response = api.call(&method.to_uppercase(), &path, "");
+            let is_served = response.status != 405 && !response.text().contains("no such path");
+            assert!(is_served && response.status < 500, "{method} {path}: {}", response.text());
         }
     }
     for id in ["queues_browse", "queues_send_to_queue", "subscriptions_replay", "receipts_ack"] {

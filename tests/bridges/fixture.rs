@@ -1,21 +1,24 @@
+//! The fixture for bridge tests: two brokers and a proxy between them.
+
 use serde_json::Value;
 
 use crate::common::*;
 
 pub(crate) const PROTOCOLS: [&str; 2] = ["amqp", "stomp"];
 
-/// Two brokers, of which `near` has the bridges and reaches `far` through a cable.
-pub(crate) struct Rig {
+/// Two brokers. `near` runs the bridge, and connects to `far` through the proxy.
+pub(crate) struct BridgeFixture {
     pub(crate) near: Broker,
     pub(crate) far: Broker,
-    pub(crate) cable: Cable,
+    pub(crate) proxy: Proxy,
     pub(crate) direction: &'static str,
 }
 
-/// Runs a test for each protocol and direction, side by side.
-pub(crate) fn every_way(test: impl Fn(&'static str, &'static str) + Sync) {
+/// Runs a test for each protocol and direction, in parallel.
+pub(crate) fn for_each_protocol_and_direction(test: impl Fn(&'static str, &'static str) + Sync) {
     std::thread::scope(|scope| {
-        for (protocol, direction) in PROTOCOLS.into_iter().flat_map(|it| [(it, "out"), (it, "in")])
+        for (protocol, direction) in
+            PROTOCOLS.into_iter().flat_map(|protocol| [(protocol, "out"), (protocol, "in")])
         {
             let (thread, test) = (std::thread::Builder::new(), &test);
             let thread = thread.name(format!("{protocol} {direction}"));
@@ -24,12 +27,14 @@ pub(crate) fn every_way(test: impl Fn(&'static str, &'static str) + Sync) {
     });
 }
 
+/// Returns the settings of one bridge. `keys` holds further lines of TOML.
 pub(crate) fn bridge(url: &str, direction: &str, keys: &str) -> String {
     format!("[[bridge]]\nname = '{direction}'\ndirection = '{direction}'\nurl = '{url}'\n{keys}\n")
 }
 
-impl Rig {
-    /// A bridge from `from` on the source to `to` on the target, which has `settings`.
+impl BridgeFixture {
+    /// Starts a bridge from `from` on the source to `to` on the target, and waits until it
+    /// connects. `keys` is added to the bridge's settings, and `settings` to the target broker's.
     pub(crate) fn new(
         protocol: &str,
         direction: &'static str,
@@ -42,17 +47,17 @@ impl Rig {
             _ => ([to, from], [settings, ""]),
         };
         let far = Broker::with_settings(far);
-        let cable = Cable::to(far.address);
+        let proxy = Proxy::to(far.address);
         let keys = format!("local = '{local}'\nremote = '{remote}'\n{keys}");
-        let bridge = bridge(&format!("{protocol}://{}", cable.address), direction, &keys);
-        let rig = Self {
+        let bridge = bridge(&format!("{protocol}://{}", proxy.address), direction, &keys);
+        let fixture = Self {
             near: Broker::with_settings(&format!("{near}\n{bridge}")),
             far,
-            cable,
+            proxy,
             direction,
         };
-        rig.await_connected(true);
-        rig
+        fixture.await_connected(true);
+        fixture
     }
 
     pub(crate) fn source(&self) -> &Broker {
@@ -68,7 +73,7 @@ impl Rig {
     }
 }
 
-/// What the API says of a broker's first bridge.
+/// Returns the state of a broker's first bridge, as the API reports it.
 pub(crate) fn state(broker: &Broker) -> Value {
     broker.json("/api/bridges")["items"][0].take()
 }

@@ -1,4 +1,5 @@
-//! A bridge tells a frozen broker from an idle one, even if that broker asks for no heart-beats.
+//! Tests that a bridge distinguishes a frozen broker from an idle one, even if that broker asks for
+//! no heart-beats.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -6,13 +7,13 @@ use std::thread;
 use std::time::Duration;
 
 use crate::common::*;
+use crate::fixture::*;
 use crate::mock::{Answer, MockTarget};
-use crate::rig::*;
 
 /// How long a bridge lets the other broker stay silent.
-const SILENCE: Duration = Duration::from_secs(30);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A proxy for one connection, which sets the idle time-out in a FerryMQ's open frame to zero.
+/// Starts a proxy for one connection, which sets the idle time-out in the broker's `open` to zero.
 fn without_idle_time_out(broker: SocketAddr) -> SocketAddr {
     const THIRTY_SECONDS: [u8; 5] = [0x70, 0, 0, 0x75, 0x30];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -38,23 +39,23 @@ fn without_idle_time_out(broker: SocketAddr) -> SocketAddr {
 }
 
 #[test]
-fn a_frozen_broker_is_given_up_and_an_idle_one_is_not() {
+fn a_bridge_disconnects_from_a_frozen_broker_but_not_from_an_idle_one() {
     let (far, mut targets, mut bridges) = (Broker::start(), Vec::new(), Vec::new());
     for is_frozen in [false, true] {
         for (protocol, direction) in [("amqp", "out"), ("amqp", "in"), ("stomp", "out")] {
-            let cable = Cable::to(match protocol {
+            let proxy = Proxy::to(match protocol {
                 "amqp" => without_idle_time_out(far.address),
                 _ => targets.push_mut(MockTarget::start(|_| Answer::Accept)).address,
             });
             let keys = format!("local = 'q'\nclient_id = '{}'", bridges.len());
-            let url = format!("{protocol}://{}", cable.address);
+            let url = format!("{protocol}://{}", proxy.address);
             let near = Broker::with_settings(&bridge(&url, direction, &keys));
             await_state(&near, "connected", true);
-            cable.swallow(false, is_frozen);
-            bridges.push((near, cable, is_frozen));
+            proxy.discard(false, is_frozen);
+            bridges.push((near, proxy, is_frozen));
         }
     }
-    thread::sleep(SILENCE);
+    thread::sleep(SILENCE_TIMEOUT);
     for (near, ..) in bridges.iter().filter(|(.., is_frozen)| *is_frozen) {
         near.wait_for_log("no heart-beat");
     }

@@ -1,14 +1,14 @@
-//! What crosses, and in what shape.
+//! Tests which messages a bridge forwards, and that it preserves their content.
 
 use crate::common::*;
-use crate::rig::*;
+use crate::fixture::*;
 
 const QUEUES: [&str; 2] = ["/queue/from", "/queue/to"];
 
 #[test]
-fn a_message_crosses_with_its_headers_and_body() {
-    every_way(|protocol, direction| {
-        let rig = Rig::new(protocol, direction, QUEUES, "", "");
+fn a_message_is_forwarded_with_its_headers_and_body() {
+    for_each_protocol_and_direction(|protocol, direction| {
+        let fixture = BridgeFixture::new(protocol, direction, QUEUES, "", "");
         let headers = [
             ("priority", "7"),
             ("expires", "4000000000000"),
@@ -21,13 +21,13 @@ fn a_message_crosses_with_its_headers_and_body() {
             ("body-type", "map"),
         ];
         let large = vec![0xff; 3 << 20];
-        let mut producer = Stomp::connect(rig.source());
+        let mut producer = Stomp::connect(fixture.source());
         producer.send(QUEUES[0], &headers, r#"{"n":1}"#);
         producer.send(QUEUES[0], &[("content-length", "3"), ("persistent", "false")], "a\0b");
         producer.send(QUEUES[0], &[("content-length", &large.len().to_string())], &large);
-        await_state(&rig.near, "moved", 3);
+        await_state(&fixture.near, "moved", 3);
 
-        let mut consumer = Stomp::consumer(rig.target(), QUEUES[1], &[]);
+        let mut consumer = Stomp::consumer(fixture.target(), QUEUES[1], &[]);
         let (map, bytes) = (consumer.receive(), consumer.receive());
         for (name, value) in headers.into_iter().chain([("persistent", "true")]) {
             assert_eq!(map.header(name), Some(value), "{name}");
@@ -35,53 +35,60 @@ fn a_message_crosses_with_its_headers_and_body() {
         assert_eq!(map.text(), r#"{"n":1}"#);
         assert_eq!((bytes.text(), bytes.header("persistent")), ("a\0b", Some("false")));
         assert!(consumer.receive().body == large);
-        eventually("the source is empty", || rig.source().depth("from") == 0);
+        eventually("the source is empty", || fixture.source().depth("from") == 0);
     });
 }
 
 #[test]
-fn more_than_a_window_crosses_in_order_and_the_selector_leaves_the_rest() {
-    every_way(|protocol, direction| {
-        let rig = Rig::new(protocol, direction, QUEUES, "window = 16\nselector = 'n >= 10'", "");
-        let producer = Stomp::connect(rig.source());
+fn messages_that_match_the_selector_are_forwarded_in_order_and_the_rest_stay() {
+    for_each_protocol_and_direction(|protocol, direction| {
+        let fixture = BridgeFixture::new(
+            protocol,
+            direction,
+            QUEUES,
+            "window = 16\nselector = 'n >= 10'",
+            "",
+        );
+        let producer = Stomp::connect(fixture.source());
         flood(&producer, (0..500).map(|n| numbered(QUEUES[0], &[], n, 64)));
-        expect_in_order(&mut Stomp::consumer(rig.target(), QUEUES[1], &[]), 10..500);
-        expect_in_order(&mut Stomp::consumer(rig.source(), QUEUES[0], &[]), 0..10);
+        expect_in_order(&mut Stomp::consumer(fixture.target(), QUEUES[1], &[]), 10..500);
+        expect_in_order(&mut Stomp::consumer(fixture.source(), QUEUES[0], &[]), 0..10);
     });
 }
 
 #[test]
 fn a_bridge_from_a_topic_misses_nothing_while_it_is_down() {
-    every_way(|protocol, direction| {
-        let mut rig = Rig::new(protocol, direction, ["/topic/t.>", QUEUES[1]], "", "");
-        rig.cable.unplug();
-        rig.await_connected(false);
-        Stomp::connect(rig.source()).send("/topic/t.a", &[], "before");
-        rig.near.crash_and_restart();
-        rig.far.crash_and_restart();
-        Stomp::connect(rig.source()).send("/topic/t.b", &[], "after");
-        rig.cable.plug(rig.far.address);
-        assert_eq!(Stomp::consumer(rig.target(), QUEUES[1], &[]).texts(2), ["before", "after"]);
+    for_each_protocol_and_direction(|protocol, direction| {
+        let mut fixture =
+            BridgeFixture::new(protocol, direction, ["/topic/t.>", QUEUES[1]], "", "");
+        fixture.proxy.clear_target();
+        fixture.await_connected(false);
+        Stomp::connect(fixture.source()).send("/topic/t.a", &[], "before");
+        fixture.near.crash_and_restart();
+        fixture.far.crash_and_restart();
+        Stomp::connect(fixture.source()).send("/topic/t.b", &[], "after");
+        fixture.proxy.set_target(fixture.far.address);
+        assert_eq!(Stomp::consumer(fixture.target(), QUEUES[1], &[]).texts(2), ["before", "after"]);
     });
 }
 
 #[test]
 fn a_bridge_from_a_topic_collects_before_it_has_ever_connected() {
-    let cable = Cable::new();
-    let url = format!("amqp://{}", cable.address);
+    let proxy = Proxy::new();
+    let url = format!("amqp://{}", proxy.address);
     let near = Broker::with_settings(&bridge(&url, "out", "local = '/topic/t'\nremote = 'q'"));
     Stomp::connect(&near).send("/topic/t", &[], "early");
     let far = Broker::start();
-    cable.plug(far.address);
+    proxy.set_target(far.address);
     assert_eq!(Stomp::consumer(&far, "/queue/q", &[]).texts(1), ["early"]);
 }
 
 #[test]
-fn what_waited_for_a_bridge_is_dead_lettered_when_its_selector_changes() {
-    let cable = Cable::new();
+fn a_bridges_backlog_is_dead_lettered_when_its_selector_changes() {
+    let proxy = Proxy::new();
     let keys = "local = '/topic/t'\nremote = 'q'\nselector = '1 = 1'";
     let mut near =
-        Broker::with_settings(&bridge(&format!("amqp://{}", cable.address), "out", keys));
+        Broker::with_settings(&bridge(&format!("amqp://{}", proxy.address), "out", keys));
     let mut publisher = Stomp::connect(&near);
     ["a", "b"].iter().for_each(|body| publisher.send("/topic/t", &[], body));
     publisher.send("/topic/t", &[("AMQ_SCHEDULED_DELAY", "3600000")], "delayed");
@@ -92,13 +99,14 @@ fn what_waited_for_a_bridge_is_dead_lettered_when_its_selector_changes() {
     assert_eq!(Stomp::consumer(&near, "DLQ.t", &[]).texts(3), ["a", "b", "delayed"]);
 }
 
+/// Starts two brokers with a bridge in each direction on `address`.
 fn opposite(protocols: [&str; 2], address: &str) -> (Broker, Broker) {
     let far = Broker::start();
     let keys = format!("local = '{address}'");
     let one =
         |protocol, direction| bridge(&format!("{protocol}://{}", far.address), direction, &keys);
     let near = Broker::with_settings(&(one(protocols[0], "out") + &one(protocols[1], "in")));
-    eventually("both are connected", || {
+    eventually("both bridges are connected", || {
         let bridges = near.json("/api/bridges");
         (0..2).all(|index| bridges["items"][index]["connected"] == true)
     });
@@ -109,12 +117,12 @@ fn opposite(protocols: [&str; 2], address: &str) -> (Broker, Broker) {
 fn opposite_bridges_give_each_subscriber_each_message_once() {
     for protocols in [["amqp", "stomp"], ["stomp", "amqp"]] {
         let (near, far) = opposite(protocols, "/topic/t");
-        let mut subscribers = [&near, &far].map(|it| Stomp::consumer(it, "/topic/t", &[]));
+        let mut subscribers = [&near, &far].map(|broker| Stomp::consumer(broker, "/topic/t", &[]));
         for (broker, text) in [(&near, "here"), (&far, "there")] {
             Stomp::connect(broker).send("/topic/t", &[], text);
-            subscribers.iter_mut().for_each(|it| assert_eq!(it.texts(1), [text]));
+            subscribers.iter_mut().for_each(|subscriber| assert_eq!(subscriber.texts(1), [text]));
         }
-        eventually("each has turned its echo away", || {
+        eventually("each bridge has detected one loop", || {
             let bridges = near.json("/api/bridges");
             (0..2).all(|index| bridges["items"][index]["looped"] == 1)
         });
@@ -123,7 +131,7 @@ fn opposite_bridges_give_each_subscriber_each_message_once() {
 }
 
 #[test]
-fn a_message_comes_to_rest_between_opposite_bridges_on_a_queue() {
+fn a_queued_message_does_not_loop_between_opposite_bridges() {
     let (near, _far) = opposite(["stomp", "amqp"], "/queue/q");
     Stomp::connect(&near).send("/queue/q", &[], "restless");
     await_state(&near, "looped", 1);
@@ -133,22 +141,22 @@ fn a_message_comes_to_rest_between_opposite_bridges_on_a_queue() {
 
 #[test]
 fn a_message_that_two_brokers_pull_from_each_other_is_dead_lettered() {
-    let cables = [Cable::new(), Cable::new()];
-    let puller = |cable: &Cable| bridge(&format!("amqp://{}", cable.address), "in", "local = 'q'");
-    let brokers = cables.each_ref().map(|cable| Broker::with_settings(&puller(cable)));
-    cables[0].plug(brokers[1].address);
-    cables[1].plug(brokers[0].address);
+    let proxies = [Proxy::new(), Proxy::new()];
+    let puller = |proxy: &Proxy| bridge(&format!("amqp://{}", proxy.address), "in", "local = 'q'");
+    let brokers = proxies.each_ref().map(|proxy| Broker::with_settings(&puller(proxy)));
+    proxies[0].set_target(brokers[1].address);
+    proxies[1].set_target(brokers[0].address);
     Stomp::connect(&brokers[0]).send("/queue/q", &[], "dizzy");
     let dead = Stomp::consumer(&brokers[1], "/queue/DLQ.q", &[]).receive();
     assert!(dead.header("dead-letter-reason").unwrap().contains("loop"), "{dead:?}");
 }
 
 #[test]
-fn without_the_loop_guard_nothing_is_added() {
-    every_way(|protocol, direction| {
-        let rig = Rig::new(protocol, direction, QUEUES, "loop_guard = false", "");
-        Stomp::connect(rig.source()).send(QUEUES[0], &[], "plain");
-        let message = Stomp::consumer(rig.target(), QUEUES[1], &[]).receive();
+fn without_the_loop_guard_no_via_header_is_added() {
+    for_each_protocol_and_direction(|protocol, direction| {
+        let fixture = BridgeFixture::new(protocol, direction, QUEUES, "loop_guard = false", "");
+        Stomp::connect(fixture.source()).send(QUEUES[0], &[], "plain");
+        let message = Stomp::consumer(fixture.target(), QUEUES[1], &[]).receive();
         assert_eq!((message.text(), message.header("ferrymq_via")), ("plain", None));
     });
 }

@@ -1,4 +1,4 @@
-//! Large messages on their way to consumers that have stopped reading.
+//! Tests of large messages that are partly written to consumers that have stopped reading.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -9,30 +9,30 @@ use crate::common::{Broker, Stomp, eventually};
 use crate::large_messages::{MIB, body, expect_bodies, holds_under_a_mebibyte, send_by_stomp};
 use crate::peer::Peer;
 
-/// More than half the budget, and far more than sockets hold.
+/// A message size above half the memory limit, and far above what socket buffers hold.
 const SIZE: usize = 20 * MIB;
 
 fn broker() -> Broker {
     Broker::with_settings("[limits]\nmemory = '32 MiB'")
 }
 
-/// Asks for no receipt, which could be behind a message.
+/// Subscribes without asking for a receipt, because the receipt could queue behind a message.
 fn stalled_on(broker: &Broker, queue: &str, ack: &str) -> Stomp {
     let mut consumer = Stomp::connect(broker);
     consumer.write("SUBSCRIBE", &[("destination", queue), ("id", "0"), ("ack", ack)], "");
     consumer
 }
 
-/// A consumer that is given the one message of `q`, and reads none of it.
+/// Sends one large message to `q`, and returns a consumer of `q` that reads nothing.
 fn stalled(broker: &Broker, ack: &str) -> Stomp {
     send_by_stomp(broker, 0, SIZE);
-    eventually("the sender's file is closed", || broker.spills().is_empty());
+    eventually("the sender's file is closed", || broker.spill_files().is_empty());
     stalled_on(broker, "q", ack)
 }
 
 fn await_spills(broker: &Broker, count: usize) {
-    let is_done = || broker.spills().len() == count && holds_under_a_mebibyte(broker);
-    eventually("what is unwritten is on disk", is_done);
+    let is_done = || broker.spill_files().len() == count && holds_under_a_mebibyte(broker);
+    eventually("the unwritten output is spilled to disk", is_done);
 }
 
 #[test]
@@ -55,15 +55,17 @@ fn stalled_consumers_hold_no_memory_and_get_every_byte() {
     let growth = broker.peak_resident_bytes() - idle;
     assert!(growth < 120 * MIB, "180 MiB of messages took {} MiB", growth / MIB);
 
-    let texts = stomp.into_iter().map(|mut it| it.texts(2));
-    for (n, texts) in texts.chain(amqp.into_iter().map(|mut it| it.texts(2))).enumerate() {
+    let texts = stomp.into_iter().map(|mut consumer| consumer.texts(2));
+    for (n, texts) in
+        texts.chain(amqp.into_iter().map(|mut consumer| consumer.texts(2))).enumerate()
+    {
         assert!(texts == [body(n, SIZE), "behind".into()], "consumer {n} got something else");
     }
     await_spills(&broker, 0);
 }
 
 #[test]
-fn what_waits_for_a_sessions_window_counts() {
+fn a_message_blocked_by_the_session_window_counts_toward_memory() {
     let broker = broker();
     send_by_stomp(&broker, 0, SIZE);
     let open = Open { container_id: "peer".into(), max_frame_size: 4096, ..Open::default() };
@@ -73,13 +75,13 @@ fn what_waits_for_a_sessions_window_counts() {
     assert!(matches!(peer.next().0, Performative::Transfer(first) if first.more));
     peer.flow(Flow { echo: true, ..Flow::default() });
     while !matches!(peer.next().0, Performative::Flow(_)) {}
-    assert!(broker.figure("memory_used") >= SIZE);
+    assert!(broker.statistic("memory_used") >= SIZE);
     drop(peer);
     expect_bodies(&broker, 1, SIZE);
 }
 
 #[test]
-fn a_message_that_waits_on_disk_is_not_yet_acknowledged() {
+fn a_spilled_delivery_is_not_auto_acknowledged_before_it_is_written() {
     let broker = broker();
     let consumer = stalled(&broker, "auto");
     await_spills(&broker, 1);
@@ -88,11 +90,11 @@ fn a_message_that_waits_on_disk_is_not_yet_acknowledged() {
 }
 
 #[test]
-fn bytes_that_the_disk_has_changed_are_never_sent() {
+fn a_corrupted_spill_file_is_never_sent() {
     let broker = broker();
     let mut consumer = stalled(&broker, "auto");
     await_spills(&broker, 1);
-    let file = File::options().write(true).open(&broker.spills()[0]).unwrap();
+    let file = File::options().write(true).open(&broker.spill_files()[0]).unwrap();
     file.write_all_at(b"!", file.metadata().unwrap().len() - 1000).unwrap();
 
     let mut received = Vec::new();
@@ -103,24 +105,25 @@ fn bytes_that_the_disk_has_changed_are_never_sent() {
 }
 
 #[test]
-fn where_no_file_can_be_made_it_stays_in_memory_and_counts() {
+fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
     let broker = Broker::with_settings("[limits]\nmemory = '48 MiB'");
     let mut consumer = stalled(&broker, "client");
-    eventually("it is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
+    eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
 
     let elsewhere = broker.data_dir().with_file_name("elsewhere");
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
-    // What it leaves unacknowledged takes memory past the half.
-    let mut crowder = Stomp::consumer(&broker, "other", &[]);
-    (0..60).for_each(|n| crowder.send("other", &[("persistent", "false")], body(n, 100_000)));
+    // This consumer's unacked messages push memory use past half the limit.
+    let mut other_consumer = Stomp::consumer(&broker, "other", &[]);
+    (0..60)
+        .for_each(|n| other_consumer.send("other", &[("persistent", "false")], body(n, 100_000)));
     broker.wait_for_log("a half-sent message has to stay in memory");
-    assert!(broker.figure("memory_used") >= 24 * MIB);
+    assert!(broker.statistic("memory_used") >= 24 * MIB);
     fs::rename(&elsewhere, broker.data_dir()).unwrap();
     assert!(consumer.texts(1) == [body(0, SIZE)]);
 }
 
 #[test]
-fn with_the_disk_short_stalled_consumers_are_cut_off_before_they_starve_others() {
+fn under_a_disk_alarm_stalled_consumers_are_disconnected_before_they_starve_others() {
     let mut broker = broker();
     let mut producer = Stomp::connect(&broker);
     (0..3).for_each(|n| producer.send(&format!("q{n}"), &[], body(n, SIZE)));
@@ -131,9 +134,11 @@ fn with_the_disk_short_stalled_consumers_are_cut_off_before_they_starve_others()
     broker.stop_and_restart();
 
     let _stalled = [0, 1, 2].map(|n| stalled_on(&broker, &format!("q{n}"), "client"));
-    eventually("they fill memory", || broker.figure("memory_used") >= 3 * SIZE);
+    eventually("the stalled deliveries fill memory", || {
+        broker.statistic("memory_used") >= 3 * SIZE
+    });
     expect_bodies(&broker, 1, MIB);
     broker.wait_for_log("the client has stopped reading a large message");
-    assert!(broker.spills().is_empty());
+    assert!(broker.spill_files().is_empty());
     assert_eq!([0, 1, 2].map(|n| broker.depth(&format!("q{n}"))), [1; 3]);
 }

@@ -1,4 +1,5 @@
-//! Runs the tools, and reads their files as `docs/formats.md` says to, with no code of the broker's.
+//! Helpers that run the store commands and parse their files. The parsers follow `docs/formats.md`,
+//! and share no code with the broker.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -22,7 +23,7 @@ pub(crate) fn store(directory: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-/// Its exit status, and all that it printed.
+/// Runs a command, and returns its exit status and everything that it printed.
 pub(crate) fn run(command: &mut Command) -> (i32, String) {
     let output = command.output().unwrap();
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -52,13 +53,13 @@ pub(crate) fn export(directory: &Path) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The lines of one kind in an export.
+/// Returns the lines of one kind in an export.
 pub(crate) fn lines(export: &str, kind: &str) -> Vec<Value> {
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
     export.lines().filter_map(|line| parse(line).get(kind).cloned()).collect()
 }
 
-/// The bytes in which an exported message arrived.
+/// Returns the original encoded bytes of an exported message.
 pub(crate) fn bytes(message: &Value) -> Vec<u8> {
     use base64::prelude::{BASE64_STANDARD, Engine};
     BASE64_STANDARD.decode(message["base64"].as_str().unwrap()).unwrap()
@@ -71,7 +72,7 @@ pub(crate) fn read_segments(directory: &Path) -> Segments {
     names.map(|name| (name.clone(), fs::read(directory.join(name)).unwrap())).collect()
 }
 
-/// Makes `directory` hold these and nothing else.
+/// Replaces the contents of `directory` with `segments`.
 pub(crate) fn write_segments(directory: &Path, segments: &Segments) {
     fs::remove_dir_all(directory).unwrap();
     fs::create_dir(directory).unwrap();
@@ -84,7 +85,7 @@ pub(crate) fn directory_of(segments: &Segments) -> TempDir {
     directory
 }
 
-/// A broker on a copy of `directory`.
+/// Starts a broker on a copy of `directory`.
 pub(crate) fn serve(directory: &Path) -> Broker {
     let mut broker = Broker::start();
     broker.kill();
@@ -93,7 +94,7 @@ pub(crate) fn serve(directory: &Path) -> Broker {
     broker
 }
 
-/// The waiting messages of a queue, unless the broker stops first.
+/// Returns the waiting messages of a queue, or `None` if the broker stops first.
 pub(crate) fn browse(client: &mut Stomp, queue: &str) -> Option<Vec<Frame>> {
     client.write("SUBSCRIBE", &[("destination", queue), ("id", queue), ("browser", "true")], "");
     let mut messages = Vec::new();
@@ -105,7 +106,7 @@ pub(crate) fn browse(client: &mut Stomp, queue: &str) -> Option<Vec<Frame>> {
     }
 }
 
-/// The batches of a segment, each as where it starts and where its frames are.
+/// Returns the batches of a segment, each as its offset and the byte ranges of its frames.
 pub(crate) fn batches(segment: &[u8]) -> Vec<(usize, Vec<Range<usize>>)> {
     let length = |at: usize| u32::from_le_bytes(segment[at..at + 4].try_into().unwrap()) as usize;
     let (mut start, mut batches) = (BLOCK, Vec::new());
