@@ -1,4 +1,4 @@
-//! Whatever one protocol accepts must reach consumers of both, and mean the same to them.
+//! Checks that a message accepted in one protocol reaches consumers of both with the same meaning.
 
 use std::ops::ControlFlow;
 
@@ -12,18 +12,18 @@ use ferrymq_stomp::frame::{Command, Decoder, Version};
 
 use super::samples::{now, read_amqp, stamped};
 
-/// Checks a message that has just been accepted.
+/// Checks the translations of an accepted message, both as it is and as a dead letter.
 pub(super) fn check(mut incoming: IncomingMessage) {
     assert_eq!(
         incoming.format.layout(&incoming.encoded),
         Some(incoming.layout),
-        "read back from disk"
+        "the layout should be the same when read back from disk"
     );
     let message = stamped(incoming.clone());
     assert_eq!(meaning(&over_amqp(&message, 0)), meaning(&message), "over AMQP");
     match relayed(&over_stomp(&message)) {
         Ok(relayed) => compare_relayed(&message, &relayed),
-        // A property may be named like a header that asks STOMP for what we do not do.
+        // A property may have the name of a STOMP header that requests an unsupported feature.
         Err(refusal) => assert_eq!(refusal.condition, Condition::Unsupported, "{refusal}"),
     }
 
@@ -36,34 +36,35 @@ pub(super) fn check(mut incoming: IncomingMessage) {
     over_stomp(&dead_letter);
 }
 
-/// What an AMQP consumer gets, which must be a valid message.
+/// Returns the message as an AMQP consumer receives it. Panics if that is not valid AMQP.
 pub(super) fn over_amqp(message: &Message, redeliveries: u32) -> Message {
     let encoded = Renderer::default()
         .render(message, redeliveries, now(), |payload| [payload.head, payload.tail].concat());
-    stamped(read_amqp(&encoded, &roomy()).expect("we write valid AMQP"))
+    stamped(read_amqp(&encoded, &relaxed_limits()).expect("we write valid AMQP"))
 }
 
-/// What a STOMP subscriber gets, which must be one valid frame.
+/// Returns the message as a STOMP subscriber receives it. Panics unless that is one valid frame.
 pub(super) fn over_stomp(message: &Message) -> Bytes {
     let wire = ferrymq_stomp::write_message(message, 0);
-    let mut decoder = Decoder::new(Version::V1_2, &roomy());
+    let mut decoder = Decoder::new(Version::V1_2, &relaxed_limits());
     let frame = decoder.decode_whole(wire.clone()).expect("we write valid STOMP");
-    assert_eq!(&wire[frame.bytes().len()..], b"\n", "something broke out of its frame");
+    assert_eq!(&wire[frame.bytes().len()..], b"\n", "only a newline should follow the frame");
     frame.bytes().clone()
 }
 
-/// The message that a relay makes by sending a `MESSAGE` on with all its headers.
+/// Returns the message that results when a client sends a `MESSAGE` frame on with all its headers.
 pub(super) fn relayed(frame: &[u8]) -> Result<Message, Refusal> {
     let send = [Command::Send.name().as_bytes(), &frame[Command::Message.name().len()..]].concat();
-    ferrymq_stomp::read_send(send.into(), &roomy(), now()).map(stamped)
+    ferrymq_stomp::read_send(send.into(), &relaxed_limits(), now()).map(stamped)
 }
 
-/// Translation adds headers, and plain JSON a level for each descriptor.
-fn roomy() -> Limits {
+/// Returns relaxed limits, because translation adds headers, and plain JSON adds a nesting level
+/// for each descriptor.
+fn relaxed_limits() -> Limits {
     Limits { nesting: 512, header_count: 10_000, ..Limits::default() }
 }
 
-/// As text, so that a NaN equals itself.
+/// Returns the content that translation must preserve. It is text, so that a NaN equals itself.
 fn meaning(message: &Message) -> String {
     let (headers, fields) = (message.headers(), message.fields());
     let routing = (headers.persistent, headers.priority, message.keys());
@@ -80,7 +81,8 @@ fn properties(message: &Message) -> Vec<(String, Value<'_>)> {
     all
 }
 
-/// Plain JSON keeps no types, and no header can hold a NUL. All else is kept.
+/// Asserts that relaying over STOMP preserves the message, with two exceptions: plain JSON keeps no
+/// types, and a header cannot hold a NUL.
 fn compare_relayed(message: &Message, relayed: &Message) {
     let (sent, got) = (message.headers(), relayed.headers());
     assert_eq!((sent.persistent, sent.priority), (got.persistent, got.priority));

@@ -1,4 +1,7 @@
-/// Choices that a fuzzer's input makes. Once it is spent, each is the first.
+//! Turns a fuzzer's input into choices.
+
+/// Reads a fuzzer's input as a sequence of choices. Once the input is exhausted, every choice is
+/// the first option.
 pub(super) struct Dice<'a>(pub(super) &'a [u8]);
 
 impl Dice<'_> {
@@ -6,7 +9,7 @@ impl Dice<'_> {
         self.0.is_empty()
     }
 
-    /// A number below `sides`, of which there are at most 256.
+    /// Returns a number below `sides`, which must be at most 256.
     pub(super) fn roll(&mut self, sides: usize) -> usize {
         self.0.split_off_first().map_or(0, |byte| usize::from(*byte) % sides)
     }
@@ -20,7 +23,7 @@ impl Dice<'_> {
     }
 }
 
-/// Inputs for a target that only rolls dice, where any bytes are as good as others.
+/// Returns random seed inputs, for a target that reads its whole input as choices.
 pub(super) fn throws() -> Vec<Vec<u8>> {
     let mut rng = fastrand::Rng::with_seed(1);
     (0..20).map(|_| (0..400).map(|_| rng.u8(..)).collect()).collect()

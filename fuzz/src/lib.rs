@@ -1,5 +1,5 @@
-//! What `fuzz/run` feeds with generated input. It is here so that it reaches the router and the
-//! store, and so that the tests run and lint it.
+//! The fuzz targets. They are in a library so that `cargo test` and clippy cover them without
+//! libFuzzer. `fuzz/run` runs them under libFuzzer.
 
 mod conversation;
 mod crossing;
@@ -9,15 +9,15 @@ mod targets;
 
 pub use targets::TARGETS;
 
-/// Something that takes input from outside, and what must hold of it.
+/// A fuzz target: code that takes untrusted input, and the invariants that must hold for it.
 pub struct Target {
-    /// That of its file.
+    /// The target's name, which is also the name of its module.
     pub name: &'static str,
-    /// Panics if the input brings out a fault.
+    /// Runs one input, and panics if an invariant is broken.
     pub check: fn(&[u8]),
-    /// Inputs to start from.
+    /// Returns the inputs of the initial corpus.
     pub seeds: fn() -> Vec<Vec<u8>>,
-    /// Pieces that are worth inserting, between white space.
+    /// The tokens of the fuzzer's dictionary, separated by white space.
     pub words: &'static str,
 }
 

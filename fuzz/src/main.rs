@@ -1,4 +1,5 @@
-//! Runs the target that `FUZZ_TARGET` names, after writing its seeds and dictionary. `run` starts it.
+//! The libFuzzer binary, which `fuzz/run` starts. It writes the seeds and the dictionary of the
+//! target that `FUZZ_TARGET` names, and then fuzzes that target.
 
 #![no_main]
 
@@ -16,12 +17,13 @@ libfuzzer_sys::fuzz_target!(init: prepare(), |input: &[u8]| (TARGET.check)(input
 
 fn prepare() {
     for (index, seed) in (TARGET.seeds)().iter().enumerate() {
-        fs::write(format!("corpus/seed-{index}"), seed).expect("there is a corpus here");
+        fs::write(format!("corpus/seed-{index}"), seed)
+            .expect("the working directory has a writable corpus folder");
     }
     let entries = TARGET.words.split_whitespace().map(|word| {
         format!("\"{}\"\n", word.bytes().map(|byte| format!("\\x{byte:02x}")).collect::<String>())
     });
-    // libFuzzer takes an empty file for a missing one.
+    // libFuzzer treats an empty dictionary as a missing one, so the file always has a comment.
     let dictionary: String = entries.chain(["# The end.".into()]).collect();
-    fs::write("dictionary", dictionary).expect("this directory can be written");
+    fs::write("dictionary", dictionary).expect("the working directory is writable");
 }

@@ -1,4 +1,4 @@
-//! Valid input, and the circumstances in which all input is read.
+//! Valid sample inputs, and the time, limits and settings that the targets share.
 
 use ferrymq_jms::Formats;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub(super) fn now() -> Timestamp {
     Timestamp::MIN + Duration::from_secs(1_700_000_000)
 }
 
-/// Low enough for a small input to reach.
+/// Returns limits that are low enough for a small input to reach.
 pub(super) fn limits() -> Limits {
     Limits {
         message_size: 3000,
@@ -53,6 +53,7 @@ pub(super) fn settings(memory: usize) -> Settings {
     }
 }
 
+/// Gives an incoming message the id, arrival time and destination that the router would.
 pub(super) fn stamped(incoming: IncomingMessage) -> Message {
     let (id, destination) = (MessageId { epoch: 1, serial: 2 }, Destination::new(Kind::Queue, "a"));
     Message::new(incoming, Metadata { id, arrived: now(), destination }, Arc::new(()))
@@ -62,7 +63,7 @@ pub(super) fn read_amqp(encoded: &[u8], limits: &Limits) -> Result<IncomingMessa
     Ok(Inspection::of(encoded, limits, now())?.into_constructor()(encoded.to_vec().into()))
 }
 
-/// One of each type that holds no others.
+/// Returns one value of each non-compound type.
 fn simple_values() -> Vec<Value<'static>> {
     let unsigned = [Value::Ubyte(1), Value::Ushort(2), Value::Uint(300), Value::Ulong(u64::MAX)];
     let signed = [Value::Byte(-1), Value::Short(2), Value::Int(-300), Value::Long(4)];
@@ -146,7 +147,7 @@ pub(super) const SENDS: [&str; 5] = [
     "SEND\nbody-type:map\n\n{\"n\":[1,2.5]}\0",
 ];
 
-/// The formats of all protocols.
+/// The message formats of all protocols.
 pub(crate) static FORMATS: Formats = Formats(&[
     ferrymq_stomp::FORMATS[0],
     ferrymq_stomp::FORMATS[1],

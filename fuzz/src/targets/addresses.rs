@@ -1,4 +1,5 @@
-//! Addresses and ids: the text that we write for one is read back as the same.
+//! Fuzzes addresses and message ids. Formatting one and parsing the result must give the same
+//! value.
 
 use ferrymq_jms::{Address, Id, Kind};
 

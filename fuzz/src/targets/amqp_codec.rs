@@ -1,5 +1,6 @@
-//! The same bytes as an AMQP value, as a frame or its body, and as a message. What is read is
-//! written back with the same meaning, and a valid message crosses.
+//! Fuzzes the AMQP codec. The input is decoded as a value, as a frame or frame body, and as a
+//! message. Whatever decodes must survive a round trip, and a valid message must translate to both
+//! protocols.
 
 use std::fmt::Debug;
 
@@ -27,7 +28,7 @@ fn encoded(value: &impl Encode) -> Vec<u8> {
     out
 }
 
-/// As text, so that a NaN equals itself.
+/// Compares two values as text, so that a NaN equals itself.
 fn assert_same(read: &impl Debug, again: &impl Debug) {
     assert_eq!(format!("{read:?}"), format!("{again:?}"));
 }
@@ -35,7 +36,8 @@ fn assert_same(read: &impl Debug, again: &impl Debug) {
 pub(super) fn check(input: &[u8]) {
     if let Ok((_, value)) = decode_value(input, &limits()) {
         let written = encoded(&value);
-        let (rest, again) = decode_value(&written, &Limits::default()).expect("we wrote it");
+        let (rest, again) =
+            decode_value(&written, &Limits::default()).expect("an encoded value decodes again");
         assert!(rest.is_empty());
         assert_same(&value, &again);
     }

@@ -1,10 +1,11 @@
-//! One file for each target, which is how `fuzz/run` finds their names.
+//! The list of targets. Each has one file or folder here, which is how `fuzz/run` finds their
+//! names.
 
 use super::Target;
 
 macro_rules! targets {
     ($($name:ident)*) => {
-        /// All of them.
+        /// Every fuzz target.
         pub const TARGETS: [Target; [$(stringify!($name)),*].len()] = [$(Target {
             name: stringify!($name),
             check: $name::check,

@@ -1,5 +1,5 @@
-//! A selector on the first line, and the headers of a message on the others. Its logic holds,
-//! and it picks the same messages whichever protocol they came by.
+//! Fuzzes selectors. The first line of the input is a selector, and the others are a message's
+//! headers. Boolean identities must hold, and a message must match alike in both protocols.
 
 use ferrymq_jms::{Conversion, Selector, SelectorInput};
 
@@ -29,7 +29,8 @@ pub(super) fn check(input: &[u8]) {
     let send = |headers| {
         ferrymq_stomp::read_send(format!("SEND\n{headers}\n\n\0").into(), &limits(), now())
     };
-    let message = stamped(send(headers).or_else(|_| send("n:1")).expect("that one is valid"));
+    let message =
+        stamped(send(headers).or_else(|_| send("n:1")).expect("the fallback header is valid"));
     let translated = over_amqp(&message, 0);
     for conversion in [Conversion::Untyped, Conversion::AllStrings] {
         let parse = |text: &str| Selector::parse(text, conversion, &limits());
@@ -43,15 +44,16 @@ pub(super) fn check(input: &[u8]) {
         };
         let candidate = SelectorInput::new(&message, 0);
         let matches = selector.matches(&candidate);
-        // A prefix, or a limit, may forbid these.
+        // These may fail to parse because of a prefix or a limit, which gives `None`.
         let of = |text: String| Some(parse(&text).ok()??.matches(&candidate));
         assert_ne!(of(format!("NOT (NOT ({text}))")), Some(!matches));
         assert_ne!(of(format!("({text}) OR FALSE")), Some(!matches));
         assert_ne!(of(format!("({text}) AND NOT ({text})")), Some(true));
-        // These are about how the message is written down.
-        let is_of_form = ["Size", "MessageID", "AMQUserID", "ReplyTo"].map(|it| text.contains(it));
+        // These fields depend on how the message is encoded, so they may differ between protocols.
+        let depends_on_encoding =
+            ["Size", "MessageID", "AMQUserID", "ReplyTo"].map(|field| text.contains(field));
         let in_amqp = selector.matches(&SelectorInput::new(&translated, 0));
-        if conversion == Conversion::AllStrings && !is_of_form.contains(&true) {
+        if conversion == Conversion::AllStrings && !depends_on_encoding.contains(&true) {
             assert_eq!(in_amqp, matches, "over AMQP");
         }
     }

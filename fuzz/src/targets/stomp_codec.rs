@@ -1,5 +1,6 @@
-//! STOMP frames, after a byte that picks the version and the size of a read. They are the same
-//! however they are cut, are written back as they were read, and cross if they are a valid `SEND`.
+//! Fuzzes the STOMP codec. The first byte picks the version and the read size, and the rest is
+//! frames. They must decode alike however they are split, and survive a round trip. A valid `SEND`
+//! must translate to both protocols.
 
 use bytes::BytesMut;
 use ferrymq_jms::{Limits, Refusal};
@@ -17,21 +18,21 @@ pub(super) const WORDS: &str = "SEND MESSAGE CONNECT UNSUBSCRIBE content-length:
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let others = "CONNECT\nlogin: a\\b\n\n\0\r\n\nACK\nid:1\n\n\0";
     let frames = SENDS.into_iter().chain([others]);
-    frames.flat_map(|frame| [0, 1, 8].map(|how| [&[how], frame.as_bytes()].concat())).collect()
+    frames.flat_map(|frame| [0, 1, 8].map(|mode| [&[mode], frame.as_bytes()].concat())).collect()
 }
 
 type Content = (Command, Vec<(String, String)>, Vec<u8>);
 
 fn content(frame: &Frame<'_>) -> Content {
-    let headers = frame.headers().map(|it| match (it.name(), it.value()) {
-        // Before 1.2 a CR is part of a value, though a length is read without it.
+    let headers = frame.headers().map(|header| match (header.name(), header.value()) {
+        // Before STOMP 1.2 a trailing CR is part of a value, but the length parser ignores it.
         (name, length) if name == "content-length" => (name.into(), length.trim_end().into()),
         (name, value) => (name.into(), value.into()),
     });
     (frame.command(), headers.collect(), frame.body().into())
 }
 
-/// Shows `visit` each frame of a stream that arrives `step` bytes at a time.
+/// Calls `visit` with each frame of a stream that arrives `step` bytes at a time.
 fn read(
     wire: &[u8],
     step: usize,
@@ -49,21 +50,22 @@ fn read(
 }
 
 pub(super) fn check(input: &[u8]) {
-    let Some((&how, wire)) = input.split_first() else { return };
-    let (version, step) = (Version::ALL[usize::from(how % 3)], usize::from(how / 3) + 1);
+    let Some((&mode, wire)) = input.split_first() else { return };
+    let (version, step) = (Version::ALL[usize::from(mode % 3)], usize::from(mode / 3) + 1);
     let (decoder, mut whole, mut cut) = (|| Decoder::new(version, &limits()), vec![], vec![]);
-    let ending = read(wire, usize::MAX, decoder(), |frame| {
+    let result = read(wire, usize::MAX, decoder(), |frame| {
         let format = ferrymq_stomp::FORMATS[version as usize];
         if let Ok(incoming) = format.validate(frame.bytes().clone(), &limits(), now()) {
             crossing::check(incoming);
         }
         whole.push(content(&frame));
     });
-    assert_eq!(read(wire, step, decoder(), |frame| cut.push(content(&frame))), ending);
+    assert_eq!(read(wire, step, decoder(), |frame| cut.push(content(&frame))), result);
     assert_eq!(cut, whole);
 
-    // Only 1.2 can write every header, and not in a greeting.
-    whole.retain(|it| !matches!(it.0, Command::Connect | Command::Stomp | Command::Connected));
+    // Only STOMP 1.2 can escape every header, and it escapes none in the frames of the handshake.
+    whole
+        .retain(|frame| !matches!(frame.0, Command::Connect | Command::Stomp | Command::Connected));
     let (mut written, mut again) = (Vec::new(), Vec::new());
     for (command, headers, body) in &whole {
         let mut frame = Writer::new(&mut written, Version::V1_2, *command);
@@ -73,6 +75,6 @@ pub(super) fn check(input: &[u8]) {
             .body(body);
     }
     let decoder = Decoder::new(Version::V1_2, &Limits::default());
-    assert_eq!(read(&written, usize::MAX, decoder, |it| again.push(content(&it))), Ok(()));
+    assert_eq!(read(&written, usize::MAX, decoder, |frame| again.push(content(&frame))), Ok(()));
     assert_eq!(again, whole);
 }

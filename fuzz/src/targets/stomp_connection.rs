@@ -1,5 +1,6 @@
-//! A [conversation] in STOMP, of any version and dialect. Receipts come in order with none left
-//! out, and nothing follows an `ERROR`.
+//! Fuzzes STOMP connections of every version and dialect with generated frame sequences. Besides
+//! the invariants of [conversation], every receipt must arrive in order, and no frame may follow an
+//! `ERROR`.
 
 use std::collections::VecDeque;
 
@@ -27,8 +28,8 @@ const OTHER_ADDRESSES: [&str; 9] = [
     "/remote-temp-queue/gone",
 ];
 
-/// None of these lets a queue drop the message.
-const HARMLESS: [&str; 7] = [
+/// Headers that do not allow a queue to drop the message.
+const LOSSLESS_HEADERS: [&str; 7] = [
     "persistent:false",
     "priority:9",
     "JMSXGroupID:g",
@@ -37,8 +38,8 @@ const HARMLESS: [&str; 7] = [
     "AMQ_SCHEDULED_DELAY:1000",
     "reply-to:/temp-queue/x",
 ];
-const LOSSY: [&str; 3] = ["expiration:100", "_AMQ_DUPL_ID:d", "_AMQ_LVQ_NAME:l"];
-const OF_SUBSCRIBE: [&str; 12] = [
+const LOSSY_HEADERS: [&str; 3] = ["expiration:100", "_AMQ_DUPL_ID:d", "_AMQ_LVQ_NAME:l"];
+const SUBSCRIBE_HEADERS: [&str; 12] = [
     "prefetch-count:1",
     "consumer-window-size:0",
     "selector:n=1",
@@ -60,20 +61,21 @@ pub(super) fn check(input: &[u8]) {
 struct Client {
     version: Version,
     decoder: Decoder,
-    /// The number of each receipt that is asked for, and that of a message which it makes safe.
+    /// Each outstanding receipt id, with the number of the message that the broker must keep once
+    /// it sends that receipt.
     awaited: VecDeque<(u32, Option<u32>)>,
     receipts: u32,
-    /// For each `MESSAGE`, the headers that acknowledge it.
+    /// The headers that acknowledge each received `MESSAGE`.
     received: Vec<Vec<(&'static str, String)>>,
-    /// The last reply-to, which may be another connection's temporary queue.
+    /// The last `reply-to` received, which may be another connection's temporary queue.
     reply_to: String,
     transactions: Vec<usize>,
-    last_heard: Option<Command>,
+    last_command: Option<Command>,
 }
 
-fn add_some(frame: &mut Writer<'_>, lines: &[&str], dice: &mut Dice<'_>, count: usize) {
+fn add_headers(frame: &mut Writer<'_>, lines: &[&str], dice: &mut Dice<'_>, count: usize) {
     for _ in 0..count {
-        let (name, value) = dice.pick(lines).split_once(':').expect("it is a header");
+        let (name, value) = dice.pick(lines).split_once(':').expect("a sample header has a colon");
         frame.header(name, value);
     }
 }
@@ -83,7 +85,7 @@ impl Client {
         let mut frame = Writer::new(wire, self.version, Command::Connect);
         frame.header("accept-version", self.version.name());
         let lines = ["client-id:one", "client-id:two", "client-id:two", "heart-beat:100,100"];
-        add_some(&mut frame, &lines, dice, 1);
+        add_headers(&mut frame, &lines, dice, 1);
         if dice.one_in(64) {
             frame.header("login", "stranger");
         }
@@ -105,7 +107,7 @@ impl Speaker for Client {
         let dialects = [Dialect::Default, Dialect::ActiveMq, Dialect::Artemis, Dialect::RabbitMq];
         let (version, dialect) = (dice.pick(&Version::ALL), dice.pick(&dialects));
         let decoder = Decoder::new(version, &Limits::default());
-        let (awaited, receipts, received, transactions, last_heard) = Default::default();
+        let (awaited, receipts, received, transactions, last_command) = Default::default();
         let reply_to = OTHER_ADDRESSES[0].into();
         let client = Self {
             version,
@@ -115,7 +117,7 @@ impl Speaker for Client {
             received,
             reply_to,
             transactions,
-            last_heard,
+            last_command,
         };
         if !dice.one_in(32) {
             client.connect(dice, wire);
@@ -136,7 +138,7 @@ impl Speaker for Client {
             62 => dice.pick(&[Command::Disconnect, Command::Disconnect, Command::Message]),
             _ => return self.connect(dice, wire),
         };
-        // A frame about a transaction that is not open ends the connection, so few are.
+        // A frame for a transaction that is not open ends the connection, so such frames are rare.
         let open = self.transactions.iter().nth_back(dice.roll(2)).or(self.transactions.last());
         let open = open.copied().or_else(|| dice.one_in(16).then_some(0));
         let (command, transaction) = match (command, open) {
@@ -153,15 +155,15 @@ impl Speaker for Client {
         if let Some(transaction) = transaction {
             frame.number("transaction", transaction);
         }
-        let (mut body, mut safe, count) = (String::new(), None, dice.roll(3));
+        let (mut body, mut retained, count) = (String::new(), None, dice.roll(3));
         match command {
             Command::Send => {
                 let (to, is_lossy) = (self.address(dice), dice.one_in(4));
                 let number;
                 (number, body) = tally.next_body(dice);
-                add_some(frame.header("destination", to), &HARMLESS, dice, count);
-                add_some(frame, &LOSSY, dice, is_lossy.into());
-                safe =
+                add_headers(frame.header("destination", to), &LOSSLESS_HEADERS, dice, count);
+                add_headers(frame, &LOSSY_HEADERS, dice, is_lossy.into());
+                retained =
                     (QUEUES.contains(&to) && !is_lossy && transaction.is_none()).then_some(number);
             }
             Command::Subscribe | Command::Unsubscribe => {
@@ -171,7 +173,7 @@ impl Speaker for Client {
                 if !dice.one_in(16) {
                     frame.number("id", dice.roll(4));
                 }
-                add_some(frame, &OF_SUBSCRIBE, dice, count);
+                add_headers(frame, &SUBSCRIBE_HEADERS, dice, count);
             }
             Command::Ack | Command::Nack => {
                 tally.may_consume |= command == Command::Ack;
@@ -185,7 +187,7 @@ impl Speaker for Client {
         }
         if !dice.one_in(3) {
             self.receipts += 1;
-            self.awaited.push_back((self.receipts, safe));
+            self.awaited.push_back((self.receipts, retained));
             frame.number("receipt", self.receipts);
         }
         frame.body(body.as_bytes());
@@ -193,13 +195,14 @@ impl Speaker for Client {
 
     fn hear(&mut self, wire: &mut BytesMut, tally: &mut Tally) {
         while let Some(frame) = self.decoder.decode(wire).expect("we write valid STOMP") {
-            match (self.last_heard.replace(frame.command()), frame.command()) {
+            match (self.last_command.replace(frame.command()), frame.command()) {
                 (Some(Command::Error), _) => panic!("{frame:?} follows an ERROR"),
                 (None, Command::Connected) | (_, Command::Error) => {}
                 (Some(_), Command::Receipt) => {
-                    let (receipt, safe) = self.awaited.pop_front().expect("one was asked for");
+                    let (receipt, retained) =
+                        self.awaited.pop_front().expect("the client asked for this receipt");
                     assert_eq!(frame.header("receipt-id"), Some(receipt.to_string().into()));
-                    tally.confirmed.extend(safe);
+                    tally.confirmed.extend(retained);
                 }
                 (Some(_), Command::Message) => {
                     tally.see(frame.body());

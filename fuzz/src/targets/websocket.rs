@@ -1,5 +1,6 @@
-//! WebSocket frames, after a byte that picks our role and the size of a read. They are the same
-//! however they are cut, and hold what tungstenite finds in them. It can read all that we write.
+//! Fuzzes WebSocket framing. The first byte picks our role and the read size, and the rest is
+//! frames. They must decode alike however they are split, and agree with tungstenite. Tungstenite
+//! must also be able to read everything that we write.
 
 use std::io::{self, Cursor, Read, Write};
 use std::task::{Context, Waker};
@@ -22,14 +23,14 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         let (ping, pong) = (Message::Ping("?".into()), Message::Pong("!".into()));
         let (text, binary) = (Message::text("é"), Message::binary(vec![7; 130]));
         for message in [text, ping, binary, pong, Message::Close(None)] {
-            peer.send(message).expect("a Vec has no end");
+            peer.send(message).expect("writing to a Vec succeeds");
         }
         [&[ours][..], peer.get_ref().get_ref()].concat()
     };
     vec![seed(0), seed(1)]
 }
 
-/// Bytes to read, on a socket that drops the answers.
+/// A fake socket that yields fixed bytes and discards writes.
 struct Replay<'a>(&'a [u8]);
 
 impl Read for Replay<'_> {
@@ -48,7 +49,8 @@ impl Write for Replay<'_> {
     }
 }
 
-/// The payload that tungstenite finds before the first fault, and whether it got to a close.
+/// Returns the payload that tungstenite reads before its first error, and whether it reached a
+/// close frame.
 fn reference(wire: &[u8], role: Role) -> (Vec<u8>, bool) {
     let config = WebSocketConfig::default().read_buffer_size(4096).max_frame_size(Some(1 << 16));
     let mut peer = tungstenite::WebSocket::from_raw_socket(Replay(wire), role, Some(config));
@@ -73,12 +75,13 @@ fn read(wire: &[u8], step: usize, role: Role) -> (WebSocket, Vec<u8>) {
 }
 
 pub(super) fn check(input: &[u8]) {
-    let Some((&how, wire)) = input.split_first() else { return };
-    let (ours, theirs) = (ROLES[usize::from(how % 2)], ROLES[usize::from(1 - how % 2)]);
+    let Some((&mode, wire)) = input.split_first() else { return };
+    let (ours, theirs) = (ROLES[usize::from(mode % 2)], ROLES[usize::from(1 - mode % 2)]);
     let (whole, payload) = read(wire, usize::MAX, ours);
-    let (mut cut, in_pieces) = read(wire, usize::from(how / 2) + 1, ours);
+    let (mut cut, in_pieces) = read(wire, usize::from(mode / 2) + 1, ours);
     assert_eq!((&in_pieces, cut.is_open().ok()), (&payload, whole.is_open().ok()));
-    // We hand on the start of a message, where it waits for the end.
+    // Our decoder passes on the start of an unfinished message, whereas tungstenite waits for its
+    // end.
     let (expected, is_closed) = reference(wire, ours);
     assert!(payload.starts_with(&expected), "{payload:?} is not {expected:?}");
     assert!(!is_closed || whole.is_open().ok() == Some(false));

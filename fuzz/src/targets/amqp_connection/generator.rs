@@ -1,4 +1,5 @@
-//! Valid frames, about few enough channels, handles and names for them to meet.
+//! Generates valid AMQP frames. They use only a few channels, handles and names, so that frames
+//! often refer to the same link.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ use ferrymq_amqp::codec::{
 use ferrymq_amqp::message::{Header, Properties, write_application_properties, write_value};
 use ferrymq_jms::Value;
 
-use super::listener::Listener;
+use super::checker::FrameChecker;
 use crate::conversation::{QUEUES, Tally};
 use crate::dice::Dice;
 
@@ -20,26 +21,27 @@ const CAPABILITIES: [&[&str]; 6] =
     [&[], &[], &["topic"], &["shared"], &["shared", "global"], &["temporary-topic"]];
 const COUNTS: [u32; 8] = [100, 100, 1, 0, 2, 3, 1 << 31, u32::MAX];
 
-/// Most frames use a handle for its usual purpose, so that some sequences get far.
+/// Most frames use each handle for its usual purpose, so that some sequences reach deep states.
 const SENDER: u32 = 0;
 const RECEIVER: u32 = 1;
 const COORDINATOR: u32 = 2;
 const HANDLES: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Talker {
+pub(super) struct FrameGenerator {
     has_small_frames: bool,
-    /// By channel and handle, as last attached.
+    /// The most recently attached link for each channel and handle.
     links: BTreeMap<(u16, u32), Link>,
-    /// For each delivery id, the number of a message that is safe once that is accepted.
+    /// For each delivery id, the number of the message that the broker must keep once it accepts
+    /// that delivery.
     deliveries: Vec<Option<u32>>,
 }
 
 #[derive(Default)]
 struct Link {
-    /// Whether what is sent on it goes to one of [`QUEUES`].
-    keeps: bool,
-    /// What is yet to be sent of a message.
+    /// Whether messages sent on this link go to one of [`QUEUES`].
+    targets_queue: bool,
+    /// The unsent rest of a message that spans several frames.
     rest: Option<Vec<u8>>,
 }
 
@@ -55,16 +57,16 @@ fn error(dice: &mut Dice<'_>) -> Option<Error> {
     dice.one_in(4).then(|| Error::new("amqp:internal-error", "it broke"))
 }
 
-fn transaction(dice: &mut Dice<'_>, heard: &Listener) -> TxnId {
-    heard.declared.iter().nth_back(dice.pick(&[0, 0, 0, 1, 2])).copied().unwrap_or_default()
+fn transaction(dice: &mut Dice<'_>, checker: &FrameChecker) -> TxnId {
+    checker.declared.iter().nth_back(dice.pick(&[0, 0, 0, 1, 2])).copied().unwrap_or_default()
 }
 
-fn address<'a>(dice: &mut Dice<'_>, heard: &'a Listener) -> &'a str {
+fn address<'a>(dice: &mut Dice<'_>, checker: &'a FrameChecker) -> &'a str {
     match dice.roll(16) {
         0..6 => QUEUES[0],
         6..9 => dice.pick(&QUEUES),
         9..15 => dice.pick(&OTHER_ADDRESSES),
-        _ => heard.dynamic.as_deref().unwrap_or(QUEUES[0]),
+        _ => checker.dynamic.as_deref().unwrap_or(QUEUES[0]),
     }
 }
 
@@ -104,13 +106,13 @@ fn log_in(dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
     }
 }
 
-fn source(dice: &mut Dice<'_>, heard: &Listener, tally: &mut Tally) -> Source {
+fn source(dice: &mut Dice<'_>, checker: &FrameChecker, tally: &mut Tally) -> Source {
     let filter = |code, value| {
         let filter = Value::Described(Box::new((Value::Ulong(code), value)));
         Fields(vec![("filter".into(), Encoded::new(&filter))])
     };
     Source {
-        address: Some(address(dice, heard).into()),
+        address: Some(address(dice, checker).into()),
         durable: dice.pick(&[0, 0, 2]),
         dynamic: dice.one_in(12),
         distribution_mode: dice.one_in(8).then(|| "copy".into()),
@@ -125,8 +127,8 @@ fn source(dice: &mut Dice<'_>, heard: &Listener, tally: &mut Tally) -> Source {
     }
 }
 
-fn flow(channel: u16, dice: &mut Dice<'_>, heard: &Listener) -> Flow {
-    let next_transfer = heard.session(channel).map(|session| session.next_transfer);
+fn flow(channel: u16, dice: &mut Dice<'_>, checker: &FrameChecker) -> Flow {
+    let next_transfer = checker.session(channel).map(|session| session.next_transfer);
     Flow {
         next_incoming_id: if dice.one_in(16) { Some(dice.pick(&COUNTS)) } else { next_transfer },
         incoming_window: dice.pick(&COUNTS),
@@ -143,13 +145,13 @@ fn flow(channel: u16, dice: &mut Dice<'_>, heard: &Listener) -> Flow {
 fn disposition(
     channel: u16,
     dice: &mut Dice<'_>,
-    heard: &Listener,
+    checker: &FrameChecker,
     tally: &mut Tally,
 ) -> Disposition {
-    let next = heard.session(channel).map_or(0, |session| session.next_delivery);
+    let next = checker.session(channel).map_or(0, |session| session.next_delivery);
     let first = next.wrapping_sub(dice.pick(&[1, 1, 2, 3, 0, next]));
     let state = match (dice.roll(8), outcome(dice, tally)) {
-        (5 | 6, outcome) => Some(DeliveryState::Transactional(transaction(dice, heard), outcome)),
+        (5 | 6, outcome) => Some(DeliveryState::Transactional(transaction(dice, checker), outcome)),
         (7, None) => Some(DeliveryState::Received(0, 0)),
         (_, outcome) => outcome.map(DeliveryState::from),
     };
@@ -162,7 +164,7 @@ fn disposition(
     }
 }
 
-/// The number of a message, unless a queue may drop it.
+/// Encodes a message into `out`. Returns its number, or `None` if a queue may legitimately drop it.
 fn message(dice: &mut Dice<'_>, tally: &mut Tally, out: &mut Vec<u8>) -> Option<u32> {
     let (number, body) = tally.next_body(dice);
     let (ttl, priority) = (dice.one_in(8).then_some(100), dice.pick(&[4, 9]));
@@ -175,17 +177,18 @@ fn message(dice: &mut Dice<'_>, tally: &mut Tally, out: &mut Vec<u8>) -> Option<
     (ttl.is_none() && !name.starts_with('_')).then_some(number)
 }
 
-impl Talker {
+impl FrameGenerator {
     pub(super) fn max_frame_size(&self) -> usize {
         if self.has_small_frames { frame::MIN_MAX_SIZE as usize } else { 1 << 20 }
     }
 
-    pub(super) fn safe_message(&self, delivery_id: u32) -> Option<u32> {
-        *self.deliveries.get(delivery_id as usize).expect("only what was sent is accepted")
+    pub(super) fn retained_message(&self, delivery_id: u32) -> Option<u32> {
+        *self.deliveries.get(delivery_id as usize).expect("an accepted delivery id has been sent")
     }
 
-    /// Says the usual first things, or only some of them.
-    pub(super) fn greet(&mut self, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+    /// Writes the protocol header, `open` and `begin`, sometimes after SASL. Occasionally it stops
+    /// early.
+    pub(super) fn write_handshake(&mut self, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
         self.has_small_frames = dice.one_in(2);
         if dice.one_in(4) {
             wire.extend(frame::SASL_HEADER);
@@ -204,16 +207,16 @@ impl Talker {
     pub(super) fn say(
         &mut self,
         dice: &mut Dice<'_>,
-        heard: &Listener,
+        checker: &FrameChecker,
         tally: &mut Tally,
         wire: &mut Vec<u8>,
     ) {
         let channel = if dice.one_in(16) { if dice.one_in(16) { 2 } else { 1 } } else { 0 };
-        if channel > 0 && heard.session(channel).is_none() && !dice.one_in(4) {
+        if channel > 0 && checker.session(channel).is_none() && !dice.one_in(4) {
             return begin(channel, dice, wire);
         }
         let mut kind = dice.roll(64);
-        // A frame about a link that was never attached ends the session, so few are left so.
+        // A frame for an unattached link ends the session, so it is usually replaced by an attach.
         let usual = match kind {
             0..16 => SENDER,
             16..24 => COORDINATOR,
@@ -223,11 +226,11 @@ impl Talker {
             kind = 46;
         }
         match kind {
-            0..24 => self.transfer(channel, usual, dice, heard, tally, wire),
-            24..34 => write(channel, &flow(channel, dice, heard), wire),
-            34..46 => write(channel, &disposition(channel, dice, heard, tally), wire),
-            46 => self.attach(channel, usual, dice, heard, tally, wire),
-            47..51 => self.attach(channel, dice.roll(3) as u32, dice, heard, tally, wire),
+            0..24 => self.transfer(channel, usual, dice, checker, tally, wire),
+            24..34 => write(channel, &flow(channel, dice, checker), wire),
+            34..46 => write(channel, &disposition(channel, dice, checker, tally), wire),
+            46 => self.attach(channel, usual, dice, checker, tally, wire),
+            47..51 => self.attach(channel, dice.roll(3) as u32, dice, checker, tally, wire),
             51..57 => {
                 let (handle, closed) = (dice.roll(HANDLES) as u32, dice.one_in(2));
                 self.links.remove(&(channel, handle));
@@ -268,7 +271,7 @@ impl Talker {
         channel: u16,
         purpose: u32,
         dice: &mut Dice<'_>,
-        heard: &Listener,
+        checker: &FrameChecker,
         tally: &mut Tally,
         wire: &mut Vec<u8>,
     ) {
@@ -284,21 +287,22 @@ impl Talker {
             max_message_size: dice.one_in(16).then_some(600),
             ..Attach::default()
         };
-        let mut keeps = false;
+        let mut targets_queue = false;
         if purpose == RECEIVER {
             attach.role = Role::Receiver;
             tally.may_consume |= attach.snd_settle_mode == SenderSettleMode::Settled;
-            attach.source = (!dice.one_in(12)).then(|| source(dice, heard, tally));
+            attach.source = (!dice.one_in(12)).then(|| source(dice, checker, tally));
             attach.desired_capabilities = dice.pick(&CAPABILITIES).iter().copied().collect();
         } else if purpose == SENDER {
-            let (to, dynamic) = ((!dice.one_in(4)).then(|| address(dice, heard)), dice.one_in(12));
-            keeps = !dynamic && to.is_none_or(|to| QUEUES.contains(&to));
+            let (to, dynamic) =
+                ((!dice.one_in(4)).then(|| address(dice, checker)), dice.one_in(12));
+            targets_queue = !dynamic && to.is_none_or(|to| QUEUES.contains(&to));
             let target = Target { address: to.map(String::from), dynamic, ..Target::default() };
             attach.target = Some(AnyTarget::Node(target));
         } else {
             attach.target = Some(AnyTarget::Coordinator(Coordinator::default()));
         }
-        self.links.insert((channel, handle), Link { keeps, rest: None });
+        self.links.insert((channel, handle), Link { targets_queue, rest: None });
         write(channel, &attach, wire);
     }
 
@@ -307,7 +311,7 @@ impl Talker {
         channel: u16,
         purpose: u32,
         dice: &mut Dice<'_>,
-        heard: &Listener,
+        checker: &FrameChecker,
         tally: &mut Tally,
         wire: &mut Vec<u8>,
     ) {
@@ -319,18 +323,18 @@ impl Talker {
             if purpose == SENDER {
                 number = message(dice, tally, &mut payload);
             } else if dice.one_in(2) {
-                let (txn_id, fail) = (transaction(dice, heard), Some(dice.one_in(3)));
+                let (txn_id, fail) = (transaction(dice, checker), Some(dice.one_in(3)));
                 write_value(&Discharge { txn_id, fail }, &mut payload);
             } else {
                 write_value(&Declare::default(), &mut payload);
             }
-            let enlisted = dice.one_in(4).then(|| transaction(dice, heard));
+            let enlisted = dice.one_in(4).then(|| transaction(dice, checker));
             transfer.state = enlisted.map(|id| DeliveryState::Transactional(id, None));
             transfer.delivery_id = Some(self.deliveries.len() as u32);
             transfer.delivery_tag = Some(b"tag");
             transfer.message_format = Some(dice.one_in(32).into());
             transfer.settled = Some(dice.one_in(8));
-            self.deliveries.push(number.filter(|_| link.keeps && enlisted.is_none()));
+            self.deliveries.push(number.filter(|_| link.targets_queue && enlisted.is_none()));
             payload
         });
         transfer.more = dice.one_in(6);
