@@ -8,7 +8,6 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use common::{Stomp, TIMEOUT};
 use fe2o3_amqp::types::messaging::{Body as AmqpBody, Properties};
 use fe2o3_amqp::types::primitives::{SimpleValue, Value as AmqpValue};
 use fe2o3_amqp::{Connection, Receiver, Sender, Session};
@@ -16,6 +15,8 @@ use ferrymq::{
     Broker, Builder, Condition, Consumer, Delivery, Error, Message, Subscription, Value,
 };
 use tempfile::TempDir;
+
+use common::{Stomp, TIMEOUT};
 
 async fn next(consumer: &mut Consumer) -> Delivery {
     consumer

@@ -8,9 +8,10 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::sync::Once;
 
-use common::TIMEOUT;
 use ferrymq::{Broker, Builder, Error, Message};
 use tempfile::TempDir;
+
+use common::TIMEOUT;
 
 const TRIGGER: &str = "panic-here";
 

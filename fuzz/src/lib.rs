@@ -1,10 +1,10 @@
 //! The fuzz targets. They are in a library so that `cargo test` and clippy cover them without
 //! libFuzzer. `fuzz/run` runs them under libFuzzer.
 
-mod conversation;
+mod choices;
 mod crossing;
-mod dice;
 mod samples;
+mod scenario;
 mod targets;
 
 pub use targets::TARGETS;

@@ -1,6 +1,5 @@
 //! Valid sample inputs, and the time, limits and settings that the targets share.
 
-use ferrymq_jms::Formats;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,13 +7,13 @@ use ferrymq_amqp::codec::{Encode, SymbolRef, descriptor};
 use ferrymq_amqp::message::{
     Header, Inspection, Properties, write_application_properties, write_data, write_value,
 };
+use ferrymq_jms::Formats;
 use ferrymq_jms::{
     Destination, Id, IncomingMessage, Kind, Limits, Message, MessageId, Metadata, Refusal,
     Timestamp, Type, Value,
 };
-use uuid::Uuid;
-
 use ferrymq_router::Settings;
+use uuid::Uuid;
 
 pub(super) fn now() -> Timestamp {
     Timestamp::MIN + Duration::from_secs(1_700_000_000)

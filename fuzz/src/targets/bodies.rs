@@ -1,7 +1,7 @@
-//! A structured body over STOMP, after a byte that picks its type and how it is written down.
-//! One that is accepted crosses, and each form that a subscriber can ask for is read back.
+//! Fuzzes structured bodies sent over STOMP. The first byte picks the body's type and format. An
+//! accepted body must translate to both protocols, and must be readable in every format that a
+//! subscriber can request.
 
-use ferrymq_router::Principal;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
@@ -9,20 +9,20 @@ use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{
     Body, Connection as _, Context, DetachReason, HeapSpool, Limits, LoginResult, Output, Value,
 };
+use ferrymq_router::{ClientSession, Principal, Router};
 use ferrymq_stomp::frame::{Command, Decoder, Version};
 use ferrymq_stomp::{Connection, Dialect};
+use ferrymq_system::clock::Now;
 
 use crate::crossing;
 use crate::samples::{compound_values, limits, now, settings, stamped};
-use ferrymq_router::{ClientSession, Router};
-use ferrymq_system::clock::Now;
 
 pub(super) const WORDS: &str = r#"{"map": {"array": {"described": {"list": {"float": {"long": "NaN"
     {"entry": "string" "byte-array" "char" "null" \u0000 \ud83d\ude00 1e308 -0.0 18446744073709551616
     <entry> </entry> <string> </string> <char> <float> <null/> <byte-array> &#13; &#0; &amp; <![CDATA[
     ]]> <!-- --> <?xml"#;
 
-/// The header that names each form, on a `SEND` and on a `SUBSCRIBE`.
+/// The header that selects each body format, on a `SEND` or a `SUBSCRIBE`.
 const FORMS: [&str; 4] = [
     "body-format:json",
     "body-format:typed-json",
@@ -38,17 +38,17 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         b"\x03<map><entry><string>n&lt;</string><double>1.5</double></entry></map>".into(),
     ];
     for value in compound_values() {
-        for (form, how) in [(Form::Plain, 8), (Form::Typed, 9)] {
+        for (form, mode) in [(Form::Plain, 8), (Form::Typed, 9)] {
             let is_map = matches!(value, Value::Map(_));
-            json::write(seeds.push_mut(vec![if is_map { how - 8 } else { how }]), &value, form);
+            json::write(seeds.push_mut(vec![if is_map { mode - 8 } else { mode }]), &value, form);
         }
     }
     seeds
 }
 
 pub(super) fn check(input: &[u8]) {
-    let Some((&how, body)) = input.split_first() else { return };
-    let (form, kind) = (FORMS[usize::from(how % 4)], TYPES[usize::from(how / 4 % 3)]);
+    let Some((&mode, body)) = input.split_first() else { return };
+    let (form, kind) = (FORMS[usize::from(mode % 4)], TYPES[usize::from(mode / 4 % 3)]);
     let length = body.len();
     let head = format!("SEND\ndestination:/topic/t\nbody-type:{kind}\n{form}\ncontent-length:");
     let send = [format!("{head}{length}\n\n").as_bytes(), body, b"\0"].concat();
@@ -74,7 +74,7 @@ pub(super) fn check(input: &[u8]) {
     assert_eq!(forms, FORMS.len());
 }
 
-/// The other forms lose types, but no key, string or element.
+/// Asserts that no key, string or element was lost. Untyped formats may lose only the types.
 fn assert_same_outline<'a>(sent: Body<'a>, got: Body<'a>) {
     let pairs: Vec<_> = match (sent, got) {
         (Body::Map(sent), Body::Map(got)) if sent.len() == got.len() => {
@@ -95,7 +95,7 @@ fn assert_same_outline<'a>(sent: Body<'a>, got: Body<'a>) {
     }
 }
 
-/// All that a client gets who subscribes in each form, and then sends this.
+/// Returns the bytes received by a client that subscribes in each format and then writes `send`.
 fn deliveries(send: &[u8]) -> BytesMut {
     let mut settings = settings(1 << 20);
     settings.limits.subscriptions = FORMS.len();
@@ -105,9 +105,9 @@ fn deliveries(send: &[u8]) -> BytesMut {
         ClientSession::new(Arc::new(Router::in_memory(settings, time)), Principal::Broker, time);
     let (mut output, mut events) = (Output::default(), Vec::new());
     let subscribe = |form| format!("SUBSCRIBE\ndestination:/topic/t\nid:{form}\n{form}\n\n\0");
-    let greeting = format!("CONNECT\naccept-version:1.2\n\n\0{}", FORMS.map(subscribe).concat());
-    for said in [greeting.as_bytes(), send, b""] {
-        let (broker, output, input) = (&mut client, &mut output, &mut said.into());
+    let handshake = format!("CONNECT\naccept-version:1.2\n\n\0{}", FORMS.map(subscribe).concat());
+    for bytes in [handshake.as_bytes(), send, b""] {
+        let (broker, output, input) = (&mut client, &mut output, &mut bytes.into());
         let context = &mut Context { now: now(), broker, output, spool: &mut HeapSpool };
         connection.handle_events(context, events.drain(..));
         connection.handle_input(context, input);

@@ -1,5 +1,5 @@
 //! Fuzzes STOMP connections of every version and dialect with generated frame sequences. Besides
-//! the invariants of [conversation], every receipt must arrive in order, and no frame may follow an
+//! the invariants of [scenario], every receipt must arrive in order, and no frame may follow an
 //! `ERROR`.
 
 use std::collections::VecDeque;
@@ -9,10 +9,10 @@ use ferrymq_jms::Limits;
 use ferrymq_stomp::frame::{Command, Decoder, Version, Writer};
 use ferrymq_stomp::{Connection, Dialect};
 
-use crate::conversation::{self, QUEUES, Speaker, Tally};
-use crate::dice::Dice;
-pub(super) use crate::dice::throws as seeds;
+use crate::choices::Choices;
+pub(super) use crate::choices::random_seeds as seeds;
 use crate::samples::limits;
+use crate::scenario::{self, FuzzClient, MessageTracker, QUEUES};
 
 pub(super) const WORDS: &str = "";
 
@@ -55,7 +55,7 @@ const SUBSCRIBE_HEADERS: [&str; 12] = [
 ];
 
 pub(super) fn check(input: &[u8]) {
-    conversation::check::<Client>(input);
+    scenario::check::<Client>(input);
 }
 
 struct Client {
@@ -73,39 +73,43 @@ struct Client {
     last_command: Option<Command>,
 }
 
-fn add_headers(frame: &mut Writer<'_>, lines: &[&str], dice: &mut Dice<'_>, count: usize) {
+fn add_headers(frame: &mut Writer<'_>, lines: &[&str], choices: &mut Choices<'_>, count: usize) {
     for _ in 0..count {
-        let (name, value) = dice.pick(lines).split_once(':').expect("a sample header has a colon");
+        let (name, value) =
+            choices.pick(lines).split_once(':').expect("a sample header has a colon");
         frame.header(name, value);
     }
 }
 
 impl Client {
-    fn connect(&self, dice: &mut Dice<'_>, wire: &mut Vec<u8>) {
+    fn connect(&self, choices: &mut Choices<'_>, wire: &mut Vec<u8>) {
         let mut frame = Writer::new(wire, self.version, Command::Connect);
         frame.header("accept-version", self.version.name());
         let lines = ["client-id:one", "client-id:two", "client-id:two", "heart-beat:100,100"];
-        add_headers(&mut frame, &lines, dice, 1);
-        if dice.one_in(64) {
+        add_headers(&mut frame, &lines, choices, 1);
+        if choices.one_in(64) {
             frame.header("login", "stranger");
         }
         frame.end();
     }
 
-    fn address(&self, dice: &mut Dice<'_>) -> &str {
-        match dice.roll(16) {
+    fn address(&self, choices: &mut Choices<'_>) -> &str {
+        match choices.below(16) {
             0..4 => QUEUES[0],
-            4..8 => dice.pick(&QUEUES),
-            8..15 => dice.pick(&OTHER_ADDRESSES),
+            4..8 => choices.pick(&QUEUES),
+            8..15 => choices.pick(&OTHER_ADDRESSES),
             _ => &self.reply_to,
         }
     }
 }
 
-impl Speaker for Client {
-    fn arrive(dice: &mut Dice<'_>, wire: &mut Vec<u8>) -> (Self, Box<dyn ferrymq_jms::Connection>) {
+impl FuzzClient for Client {
+    fn start(
+        choices: &mut Choices<'_>,
+        wire: &mut Vec<u8>,
+    ) -> (Self, Box<dyn ferrymq_jms::Connection>) {
         let dialects = [Dialect::Default, Dialect::ActiveMq, Dialect::Artemis, Dialect::RabbitMq];
-        let (version, dialect) = (dice.pick(&Version::ALL), dice.pick(&dialects));
+        let (version, dialect) = (choices.pick(&Version::ALL), choices.pick(&dialects));
         let decoder = Decoder::new(version, &Limits::default());
         let (awaited, receipts, received, transactions, last_command) = Default::default();
         let reply_to = OTHER_ADDRESSES[0].into();
@@ -119,14 +123,19 @@ impl Speaker for Client {
             transactions,
             last_command,
         };
-        if !dice.one_in(32) {
-            client.connect(dice, wire);
+        if !choices.one_in(32) {
+            client.connect(choices, wire);
         }
         (client, Box::new(Connection::new(limits(), dialect, 0)))
     }
 
-    fn say(&mut self, dice: &mut Dice<'_>, tally: &mut Tally, wire: &mut Vec<u8>) {
-        let command = match dice.roll(64) {
+    fn write_frame(
+        &mut self,
+        choices: &mut Choices<'_>,
+        tracker: &mut MessageTracker,
+        wire: &mut Vec<u8>,
+    ) {
+        let command = match choices.below(64) {
             0..20 => Command::Send,
             20..30 => Command::Subscribe,
             30..37 => Command::Ack,
@@ -135,57 +144,59 @@ impl Speaker for Client {
             51..57 => Command::Begin,
             57..60 => Command::Commit,
             60..62 => Command::Abort,
-            62 => dice.pick(&[Command::Disconnect, Command::Disconnect, Command::Message]),
-            _ => return self.connect(dice, wire),
+            62 => choices.pick(&[Command::Disconnect, Command::Disconnect, Command::Message]),
+            _ => return self.connect(choices, wire),
         };
         // A frame for a transaction that is not open ends the connection, so such frames are rare.
-        let open = self.transactions.iter().nth_back(dice.roll(2)).or(self.transactions.last());
-        let open = open.copied().or_else(|| dice.one_in(16).then_some(0));
+        let open = self.transactions.iter().nth_back(choices.below(2)).or(self.transactions.last());
+        let open = open.copied().or_else(|| choices.one_in(16).then_some(0));
         let (command, transaction) = match (command, open) {
             (Command::Begin, _) | (Command::Commit | Command::Abort, None) => {
-                (Command::Begin, Some(*self.transactions.push_mut(dice.roll(8))))
+                (Command::Begin, Some(*self.transactions.push_mut(choices.below(8))))
             }
             (Command::Commit | Command::Abort, _) => {
                 self.transactions.retain(|other| Some(*other) != open);
                 (command, open)
             }
-            _ => (command, open.filter(|_| dice.one_in(2))),
+            _ => (command, open.filter(|_| choices.one_in(2))),
         };
         let frame = &mut Writer::new(wire, self.version, command);
         if let Some(transaction) = transaction {
             frame.number("transaction", transaction);
         }
-        let (mut body, mut retained, count) = (String::new(), None, dice.roll(3));
+        let (mut body, mut retained, count) = (String::new(), None, choices.below(3));
         match command {
             Command::Send => {
-                let (to, is_lossy) = (self.address(dice), dice.one_in(4));
+                let (to, is_lossy) = (self.address(choices), choices.one_in(4));
                 let number;
-                (number, body) = tally.next_body(dice);
-                add_headers(frame.header("destination", to), &LOSSLESS_HEADERS, dice, count);
-                add_headers(frame, &LOSSY_HEADERS, dice, is_lossy.into());
+                (number, body) = tracker.next_body(choices);
+                add_headers(frame.header("destination", to), &LOSSLESS_HEADERS, choices, count);
+                add_headers(frame, &LOSSY_HEADERS, choices, is_lossy.into());
                 retained =
                     (QUEUES.contains(&to) && !is_lossy && transaction.is_none()).then_some(number);
             }
             Command::Subscribe | Command::Unsubscribe => {
-                let ack = dice.pick(&["client", "client-individual", "auto"]);
-                tally.may_consume |= ack == "auto";
-                frame.header("destination", self.address(dice)).header("ack", ack);
-                if !dice.one_in(16) {
-                    frame.number("id", dice.roll(4));
+                let ack = choices.pick(&["client", "client-individual", "auto"]);
+                tracker.may_consume |= ack == "auto";
+                frame.header("destination", self.address(choices)).header("ack", ack);
+                if !choices.one_in(16) {
+                    frame.number("id", choices.below(4));
                 }
-                add_headers(frame, &SUBSCRIBE_HEADERS, dice, count);
+                add_headers(frame, &SUBSCRIBE_HEADERS, choices, count);
             }
             Command::Ack | Command::Nack => {
-                tally.may_consume |= command == Command::Ack;
+                tracker.may_consume |= command == Command::Ack;
                 let stale = vec![("id", "0.0".into())];
-                for (name, value) in self.received.iter().nth_back(dice.roll(4)).unwrap_or(&stale) {
+                for (name, value) in
+                    self.received.iter().nth_back(choices.below(4)).unwrap_or(&stale)
+                {
                     frame.header(name, value);
                 }
                 frame.display("requeue", count < 2);
             }
             _ => {}
         }
-        if !dice.one_in(3) {
+        if !choices.one_in(3) {
             self.receipts += 1;
             self.awaited.push_back((self.receipts, retained));
             frame.number("receipt", self.receipts);
@@ -193,7 +204,7 @@ impl Speaker for Client {
         frame.body(body.as_bytes());
     }
 
-    fn hear(&mut self, wire: &mut BytesMut, tally: &mut Tally) {
+    fn read_frames(&mut self, wire: &mut BytesMut, tracker: &mut MessageTracker) {
         while let Some(frame) = self.decoder.decode(wire).expect("we write valid STOMP") {
             match (self.last_command.replace(frame.command()), frame.command()) {
                 (Some(Command::Error), _) => panic!("{frame:?} follows an ERROR"),
@@ -202,10 +213,10 @@ impl Speaker for Client {
                     let (receipt, retained) =
                         self.awaited.pop_front().expect("the client asked for this receipt");
                     assert_eq!(frame.header("receipt-id"), Some(receipt.to_string().into()));
-                    tally.confirmed.extend(retained);
+                    tracker.confirmed.extend(retained);
                 }
                 (Some(_), Command::Message) => {
-                    tally.see(frame.body());
+                    tracker.record_delivery(frame.body());
                     let names = [("id", "ack"), ("message-id", "message-id")];
                     let names = names.into_iter().chain([("subscription", "subscription")]);
                     let copy = |(name, from)| Some((name, frame.header(from)?.into()));

@@ -7,10 +7,9 @@ use std::task::{Context, Waker};
 
 use bytes::Buf;
 use ferrymq_jms::Output;
+use ferrymq_net::WebSocket;
 use tungstenite::Message;
 use tungstenite::protocol::{Role, WebSocketConfig};
-
-use ferrymq_net::WebSocket;
 
 pub(super) const WORDS: &str = "é";
 

@@ -7,8 +7,8 @@ use ferrymq_amqp::codec::frame::{self, Frame};
 use ferrymq_amqp::codec::{DeliveryState, Disposition, Outcome, Performative, Role, TxnId};
 use ferrymq_jms::Limits;
 
-use crate::conversation::Tally;
 use crate::samples::read_amqp;
+use crate::scenario::MessageTracker;
 
 #[derive(Default)]
 pub(super) struct FrameChecker {
@@ -43,7 +43,12 @@ impl FrameChecker {
         self.sessions.values().find(|session| session.client_channel == client_channel)
     }
 
-    pub(super) fn hear(&mut self, wire: &mut BytesMut, max_size: usize, tally: &mut Tally) {
+    pub(super) fn read_frames(
+        &mut self,
+        wire: &mut BytesMut,
+        max_size: usize,
+        tracker: &mut MessageTracker,
+    ) {
         loop {
             if [frame::AMQP_HEADER, frame::SASL_HEADER]
                 .iter()
@@ -61,7 +66,7 @@ impl FrameChecker {
             assert!(!self.has_closed, "{frame:?} follows the close");
             if frame.kind == frame::AMQP && !frame.body.is_empty() {
                 let (performative, payload) = frame.decode().expect("we write valid AMQP");
-                self.check_frame(frame.channel, performative, payload, tally);
+                self.check_frame(frame.channel, performative, payload, tracker);
             }
             let size = frame.size;
             wire.advance(size);
@@ -73,7 +78,7 @@ impl FrameChecker {
         channel: u16,
         received: Performative<'_>,
         payload: &[u8],
-        tally: &mut Tally,
+        tracker: &mut MessageTracker,
     ) {
         let is_open = matches!(received, Performative::Open(_));
         assert_ne!(std::mem::replace(&mut self.has_opened, true), is_open, "{received:?}");
@@ -122,7 +127,7 @@ impl FrameChecker {
                 let message = link.partial.take_if(|_| !transfer.more || transfer.aborted);
                 if let Some(message) = message.filter(|_| !transfer.aborted) {
                     read_amqp(&message, &Limits::default()).expect("we write valid messages");
-                    tally.see(&message);
+                    tracker.record_delivery(&message);
                 }
             }
             (Performative::Disposition(disposition), Some(_)) => {

@@ -1,4 +1,4 @@
-//! Fuzzes AMQP connections with generated frame sequences. See [conversation] for the invariants.
+//! Fuzzes AMQP connections with generated frame sequences. See [scenario] for the invariants.
 
 mod checker;
 mod generator;
@@ -8,24 +8,25 @@ use ferrymq_amqp::Connection;
 
 use self::checker::FrameChecker;
 use self::generator::FrameGenerator;
-use crate::conversation::{self, Speaker, Tally};
-use crate::dice::Dice;
-pub(super) use crate::dice::throws as seeds;
+use crate::choices::Choices;
+pub(super) use crate::choices::random_seeds as seeds;
 use crate::samples::limits;
+use crate::scenario::{self, FuzzClient, MessageTracker};
 
 pub(super) const WORDS: &str = "";
 
 pub(super) fn check(input: &[u8]) {
-    conversation::check::<Client>(input);
+    scenario::check::<Client>(input);
 }
 
 /// Returns sample frames of most kinds.
 pub(super) fn sample_frames() -> Vec<Vec<u8>> {
-    let (mut generator, checker, mut tally) = <(FrameGenerator, FrameChecker, Tally)>::default();
-    let throws = seeds().concat();
-    let (dice, mut frames) = (&mut Dice(&throws), Vec::new());
+    let (mut generator, checker, mut tracker) =
+        <(FrameGenerator, FrameChecker, MessageTracker)>::default();
+    let random_seeds = seeds().concat();
+    let (choices, mut frames) = (&mut Choices(&random_seeds), Vec::new());
     while frames.len() < 150 {
-        generator.say(dice, &checker, &mut tally, frames.push_mut(Vec::new()));
+        generator.write_frame(choices, &checker, &mut tracker, frames.push_mut(Vec::new()));
     }
     frames.retain(|frame| (9..300).contains(&frame.len()));
     frames
@@ -37,20 +38,28 @@ struct Client {
     checker: FrameChecker,
 }
 
-impl Speaker for Client {
-    fn arrive(dice: &mut Dice<'_>, wire: &mut Vec<u8>) -> (Self, Box<dyn ferrymq_jms::Connection>) {
+impl FuzzClient for Client {
+    fn start(
+        choices: &mut Choices<'_>,
+        wire: &mut Vec<u8>,
+    ) -> (Self, Box<dyn ferrymq_jms::Connection>) {
         let mut client = Self::default();
-        client.generator.write_handshake(dice, wire);
+        client.generator.write_handshake(choices, wire);
         (client, Box::new(Connection::new(limits(), "broker", &["ANONYMOUS", "PLAIN"])))
     }
 
-    fn say(&mut self, dice: &mut Dice<'_>, tally: &mut Tally, wire: &mut Vec<u8>) {
-        self.generator.say(dice, &self.checker, tally, wire);
+    fn write_frame(
+        &mut self,
+        choices: &mut Choices<'_>,
+        tracker: &mut MessageTracker,
+        wire: &mut Vec<u8>,
+    ) {
+        self.generator.write_frame(choices, &self.checker, tracker, wire);
     }
 
-    fn hear(&mut self, wire: &mut BytesMut, tally: &mut Tally) {
-        self.checker.hear(wire, self.generator.max_frame_size(), tally);
+    fn read_frames(&mut self, wire: &mut BytesMut, tracker: &mut MessageTracker) {
+        self.checker.read_frames(wire, self.generator.max_frame_size(), tracker);
         let accepted = self.checker.accepted.drain(..);
-        tally.confirmed.extend(accepted.filter_map(|id| self.generator.retained_message(id)));
+        tracker.confirmed.extend(accepted.filter_map(|id| self.generator.retained_message(id)));
     }
 }
