@@ -1,4 +1,4 @@
-//! A bridge's connection to another broker: one session, with one link.
+//! A bridge's connection to a remote broker, which has one session with one link.
 
 mod receiver;
 mod sender;
@@ -18,27 +18,27 @@ use self::sender::Sender;
 use crate::codec::{Attach, Error, Symbols, condition};
 use crate::transport::{Config, Event, LinkId, Login, Transport};
 
-/// The other broker is given up after twice this long in silence.
+/// The connection is closed when the remote broker has been silent for twice this long.
 const IDLE_TIME_OUT_MILLIS: u32 = 15_000;
 
-/// The dialling side of a connection that carries out one [`Plan`].
+/// The client's side of a connection that moves messages as a [`Plan`] describes.
 pub struct Bridge {
     plan: Arc<Plan>,
     transport: Transport,
     stage: Stage,
-    /// Set while it only waits for the messages that are under way.
-    leaving: Option<Refusal>,
+    /// Why the bridge is stopping. While this is set, it only waits for the messages in flight.
+    stopping: Option<Refusal>,
 }
 
 enum Stage {
-    Greeting,
+    Handshake,
     Sending(Sender),
     Receiving(Receiver),
     Closed(CloseReason),
 }
 
 impl Bridge {
-    /// A connection whose first bytes are now in `output`.
+    /// Creates the connection, and writes its first bytes to `output`.
     pub fn dial(plan: Arc<Plan>, output: &mut Output) -> Self {
         let remote = &plan.remote;
         let mut config = Config::new(&remote.client_id);
@@ -46,22 +46,22 @@ impl Bridge {
         config.open.idle_time_out = Some(IDLE_TIME_OUT_MILLIS);
         config.open.hostname = Some(remote.virtual_host.as_ref().unwrap_or(&remote.host).clone());
         let transport = Transport::dial(config, Login::from(remote.login.clone()), output);
-        Self { plan, transport, stage: Stage::Greeting, leaving: None }
+        Self { plan, transport, stage: Stage::Handshake, stopping: None }
     }
 
     #[inline]
     fn on_event(&mut self, context: &mut Context<'_>, event: Event) -> Result<(), Refusal> {
         match (event, &mut self.stage) {
-            (Event::Message(message), Stage::Receiving(receiver)) if self.leaving.is_none() => {
+            (Event::Message(message), Stage::Receiving(receiver)) if self.stopping.is_none() => {
                 receiver.on_message(context, message);
             }
             (Event::Disposition { sent, state, settled }, Stage::Sending(sender)) => {
                 sender.on_disposition(context, &mut self.transport, &sent, state, settled);
             }
-            (Event::Opened(_), _) => self.attach(context.output).map_err(outage)?,
+            (Event::Opened(_), _) => self.attach(context.output).map_err(remote_failure)?,
             (Event::Attached(link, answer), _) => self.on_attached(context, link, &answer)?,
             (Event::Discarded(_, why), _) => return Err(*why),
-            (Event::Violated(_, error), _) => return Err(outage(error)),
+            (Event::Violated(_, error), _) => return Err(remote_failure(error)),
             (
                 Event::Detached { error, .. } | Event::Ended { error, .. } | Event::Closed(error),
                 stage,
@@ -71,7 +71,7 @@ impl Bridge {
                 if let Stage::Sending(sender) = stage {
                     sender.outbound.on_ended(None, &error.to_string());
                 }
-                return Err(outage(error));
+                return Err(remote_failure(error));
             }
             _ => {}
         }
@@ -81,8 +81,8 @@ impl Bridge {
     fn attach(&mut self, output: &mut Output) -> Result<(), Error> {
         let session = self.transport.begin(output)?;
         let attach = match self.plan.direction {
-            Direction::Out => sender::request(&self.plan),
-            Direction::In => receiver::request(&self.plan),
+            Direction::Out => sender::attach_frame(&self.plan),
+            Direction::In => receiver::attach_frame(&self.plan),
         };
         self.transport.attach(session, attach, output).map(drop)
     }
@@ -100,34 +100,36 @@ impl Bridge {
             (Direction::In, Some(source)) => {
                 Stage::Receiving(Receiver::start(&self.plan, context, link, source)?)
             }
-            // It refuses, and its detach will say why.
+            // The remote broker refuses the link, and its detach will give the reason.
             _ => return Ok(()),
         };
         Ok(())
     }
 
-    /// Ends each batch of input or events: sends what can go, or closes if it is time.
-    fn proceed(&mut self, context: &mut Context<'_>, result: Result<(), Refusal>) {
+    /// Runs after each batch of input or events. Sends what it can, or closes the connection after
+    /// an error or once a stopping bridge is idle.
+    fn finish_batch(&mut self, context: &mut Context<'_>, result: Result<(), Refusal>) {
         let transport = &mut self.transport;
-        let is_idle = match (&mut self.stage, &self.leaving) {
+        let is_idle = match (&mut self.stage, &self.stopping) {
             (Stage::Closed(_), _) => return,
-            (Stage::Greeting, _) => true,
+            (Stage::Handshake, _) => true,
             _ if result.is_err() => true,
             (Stage::Sending(sender), Some(_)) => sender.outbound.is_idle(),
             (Stage::Receiving(receiver), Some(_)) => receiver.inbound.unacknowledged() == 0,
             (Stage::Sending(sender), None) => {
-                sender.pump(context, transport);
-                // To leave before all is answered would repeat what the target has accepted.
-                self.leaving = sender.outbound.advance(context.broker).err();
+                sender.send_available(context, transport);
+                // Closing before every outcome has arrived would duplicate messages that the remote
+                // broker has accepted.
+                self.stopping = sender.outbound.advance(context.broker).err();
                 sender.outbound.is_idle()
             }
             (Stage::Receiving(receiver), None) => {
-                receiver.replenish(transport, context.output);
+                receiver.replenish_credit(transport, context.output);
                 false
             }
         };
         transport.flush(context.output);
-        if let Some(why) = result.err().or(self.leaving.take_if(|_| is_idle)) {
+        if let Some(why) = result.err().or(self.stopping.take_if(|_| is_idle)) {
             transport.close(None, context.output);
             let closed = Stage::Closed(CloseReason::Refused(why));
             if let Stage::Sending(sender) = std::mem::replace(&mut self.stage, closed) {
@@ -137,8 +139,10 @@ impl Bridge {
     }
 
     fn read(&mut self, context: &mut Context<'_>, input: &mut BytesMut) -> Result<(), Refusal> {
-        while let Some(event) =
-            self.transport.poll_event_with(input, context.output, context.spool).map_err(outage)?
+        while let Some(event) = self
+            .transport
+            .poll_event_with(input, context.output, context.spool)
+            .map_err(remote_failure)?
         {
             self.on_event(context, event)?;
         }
@@ -150,35 +154,38 @@ impl jms::Connection for Bridge {
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut) {
         if !matches!(self.stage, Stage::Closed(_)) {
             let result = self.read(context, input);
-            self.proceed(context, result);
+            self.finish_batch(context, result);
         }
     }
 
     fn handle_events(&mut self, context: &mut Context<'_>, mut events: Drain<'_, jms::Event>) {
         let result = events.try_for_each(|event| {
             match (event, &mut self.stage) {
-                (jms::Event::Delivery(delivery), Stage::Sending(it)) => it.outbound.hold(delivery),
+                (jms::Event::Delivery(delivery), Stage::Sending(sender)) => {
+                    sender.outbound.hold(delivery)
+                }
                 (jms::Event::Drained(_), Stage::Sending(sender)) => sender.outbound.on_drained(),
                 (jms::Event::Confirmed(request_id), Stage::Receiving(receiver)) => {
                     receiver.on_confirmed(request_id, &mut self.transport, context.output);
                 }
                 (jms::Event::Refused(request_id, why), Stage::Receiving(receiver)) => {
                     let pause = receiver.inbound.on_refused(context.broker, request_id, why).err();
-                    self.leaving = self.leaving.take().or(pause);
+                    self.stopping = self.stopping.take().or(pause);
                 }
                 (jms::Event::Cancelled(_, why), _) => return Err(why),
                 _ => {}
             }
             Ok(())
         });
-        self.proceed(context, result);
+        self.finish_batch(context, result);
     }
 
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal) {
-        // To wait for what is under way spares the next start from repeating it.
+        // On shutdown, waiting for the messages in flight keeps the next start from duplicating
+        // them.
         let may_wait = reason.condition == Condition::ShuttingDown;
-        self.leaving = may_wait.then(|| reason.clone());
-        self.proceed(context, if may_wait { Ok(()) } else { Err(reason) });
+        self.stopping = may_wait.then(|| reason.clone());
+        self.finish_batch(context, if may_wait { Ok(()) } else { Err(reason) });
     }
 
     fn heart_beat(&mut self, output: &mut Output) {
@@ -186,16 +193,17 @@ impl jms::Connection for Bridge {
     }
 
     fn heartbeats(&self) -> Heartbeats {
-        // Section 2.4.5: our idle time-out binds the other broker, even if it states none itself.
+        // Section 2.4.5: the remote broker must honour our idle time-out, even if it announces none
+        // itself.
         let allowed = 2 * Duration::from_millis(IDLE_TIME_OUT_MILLIS.into());
         Heartbeats { expect_within: Some(allowed), ..self.transport.heartbeats() }
     }
 
     fn phase(&self) -> Phase<'_> {
         match &self.stage {
-            Stage::Greeting => Phase::Greeting,
+            Stage::Handshake => Phase::Greeting,
             Stage::Sending(_) | Stage::Receiving(_) => Phase::Open,
-            Stage::Closed(ending) => Phase::Closed(ending),
+            Stage::Closed(reason) => Phase::Closed(reason),
         }
     }
 }
@@ -206,12 +214,13 @@ impl From<Option<(String, String)>> for Login {
     }
 }
 
-/// Without one, Artemis takes a new address for a topic, and drops what is sent there.
+/// Returns the terminus capability for the remote destination's kind. Without one, Artemis treats a
+/// new address as a topic, and drops what is sent there.
 fn capabilities(plan: &Plan) -> Symbols {
     let name = |kind: Kind| if kind.is_topic() { "topic" } else { "queue" };
     plan.remote.kind.into_iter().map(name).collect()
 }
 
-fn outage(error: Error) -> Refusal {
+fn remote_failure(error: Error) -> Refusal {
     Condition::Gone.because(error.to_string())
 }

@@ -1,4 +1,4 @@
-//! The link of a bridge that moves messages in.
+//! The link of an inbound bridge, which receives messages from the remote broker.
 
 use std::sync::Arc;
 
@@ -12,22 +12,22 @@ use super::capabilities;
 use crate::codec::{
     Attach, Encode, Encoded, Fields, Outcome, SenderSettleMode, Source, descriptor,
 };
-use crate::message::trail::Cut;
+use crate::message::trail::SplitMessage;
 use crate::message::{Header, Inspection, read_message, write_data};
-use crate::transport::{Incoming, LinkId, Received, Transport};
+use crate::transport::{Incoming, LinkId, ReceivedDeliveries, Transport};
 
 const SELECTOR: &str = "jms-selector";
-/// The terminus durability that keeps unsettled state too.
+/// The terminus durability `unsettled-state` (section 3.5.5).
 const UNSETTLED_STATE: u32 = 2;
 
 pub(super) struct Receiver {
-    pub(super) inbound: Inbound<Received>,
+    pub(super) inbound: Inbound<ReceivedDeliveries>,
     link: LinkId,
     window: u32,
     limits: Limits,
 }
 
-pub(super) fn request(plan: &Plan) -> Attach {
+pub(super) fn attach_frame(plan: &Plan) -> Attach {
     let selector = plan.selector.iter().map(|selector| {
         let text = Value::String(selector.text().into());
         let filter = (Value::Ulong(descriptor::SELECTOR_FILTER), text);
@@ -39,7 +39,7 @@ pub(super) fn request(plan: &Plan) -> Attach {
         durable: if is_topic { UNSETTLED_STATE } else { 0 },
         expiry_policy: is_topic.then(|| "never".into()),
         filter: Fields(selector.collect()),
-        // What is unsettled when a connection breaks has not failed.
+        // Deliveries that are unsettled when the connection breaks must not count as failed.
         default_outcome: Some(Outcome::Released),
         capabilities: capabilities(plan),
         ..Source::default()
@@ -52,7 +52,8 @@ pub(super) fn request(plan: &Plan) -> Attach {
 }
 
 impl Receiver {
-    /// `source` is the other broker's, which has only the filters that it applies (section 3.5.3).
+    /// Starts receiving. `source` is the remote broker's answer, which lists only the filters that
+    /// it applies (section 3.5.3).
     pub(super) fn start(
         plan: &Arc<Plan>,
         context: &mut Context<'_>,
@@ -90,11 +91,11 @@ impl Receiver {
         self.inbound.on_confirmed(request_id, accept);
     }
 
-    /// Tops up the credit once half of the window is free.
-    pub(super) fn replenish(&self, transport: &mut Transport, output: &mut Output) {
-        let held = u32::try_from(self.inbound.unacknowledged()).unwrap_or(u32::MAX);
-        if transport.credit(self.link).saturating_add(held) <= self.window / 2 {
-            transport.grant(self.link, self.window - held, false, output);
+    /// Tops up the credit once half of the credit limit is free.
+    pub(super) fn replenish_credit(&self, transport: &mut Transport, output: &mut Output) {
+        let unacked = u32::try_from(self.inbound.unacknowledged()).unwrap_or(u32::MAX);
+        if transport.credit(self.link).saturating_add(unacked) <= self.window / 2 {
+            transport.grant(self.link, self.window - unacked, false, output);
         }
     }
 
@@ -108,13 +109,13 @@ impl Receiver {
         if *format != 0 {
             return Err(Condition::Unsupported.because(format!("unknown message-format {format}")));
         }
-        let cut = Cut::of(payload);
-        let (visit, trail) = self.inbound.follow(cut.trail()?);
+        let split = SplitMessage::of(payload);
+        let (visit, trail) = self.inbound.follow(split.trail()?);
         let encoded = match trail {
             Some(trail) => {
                 let mut marked = Vec::with_capacity(payload.len() + trail.len() + 32);
-                cut.write_start(trail, &mut marked)?;
-                marked.extend_from_slice(cut.after);
+                split.write_start(trail, &mut marked)?;
+                marked.extend_from_slice(split.after);
                 marked.into()
             }
             None => payload.clone(),
@@ -123,12 +124,13 @@ impl Receiver {
     }
 }
 
-/// A persistent message whose body is `payload`.
+/// Wraps an invalid payload as the body of a valid, persistent message.
 #[cold]
 fn wrap(payload: &[u8], now: Timestamp) -> IncomingMessage {
     let mut encoded = Vec::new();
     Header { durable: true, ..Header::default() }.encode(&mut encoded);
     write_data(payload, &mut encoded);
-    let inspection = Inspection::of(&encoded, &Limits::default(), now).expect("we wrote it");
+    let inspection = Inspection::of(&encoded, &Limits::default(), now)
+        .expect("a header and a data section form a valid message");
     inspection.into_constructor()(Bytes::from(encoded))
 }

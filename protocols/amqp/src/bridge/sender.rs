@@ -1,4 +1,4 @@
-//! The link of a bridge that moves messages out.
+//! The link of an outbound bridge, which sends messages to the remote broker.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::codec::{
 };
 use crate::message::Renderer;
 use crate::message::format::TAG;
-use crate::message::trail::Cut;
+use crate::message::trail::SplitMessage;
 use crate::transport::{LinkId, Payload, Sending, Sent, Transport};
 
 /// The specification defines these errors as faults of the message that they reject.
@@ -20,13 +20,13 @@ const MESSAGE_FAULTS: [&str; 2] = [condition::DECODE_ERROR, condition::MESSAGE_S
 pub(super) struct Sender {
     pub(super) outbound: Outbound,
     link: LinkId,
-    /// The largest message that the other broker takes.
+    /// The remote broker's max-message-size.
     max_size: u64,
     renderer: Renderer,
     head: Vec<u8>,
 }
 
-pub(super) fn request(plan: &Plan) -> Attach {
+pub(super) fn attach_frame(plan: &Plan) -> Attach {
     let address = Some(plan.remote.address.clone());
     let target = Target { address, capabilities: capabilities(plan), ..Target::default() };
     let outcomes =
@@ -51,8 +51,8 @@ impl Sender {
         Ok(Self { outbound, link, max_size, renderer: Renderer::default(), head: Vec::new() })
     }
 
-    /// Sends all that the other broker has room for.
-    pub(super) fn pump(&mut self, context: &mut Context<'_>, transport: &mut Transport) {
+    /// Sends messages while the link has credit and the session window is open.
+    pub(super) fn send_available(&mut self, context: &mut Context<'_>, transport: &mut Transport) {
         let Self { outbound, link, max_size, renderer, head } = self;
         transport.flush(context.output);
         while transport.can_send(*link)
@@ -112,7 +112,8 @@ impl Sender {
     }
 }
 
-/// The properties are in the tail of an AMQP message, and in the head of a translated one.
+/// Returns `payload` with its trail replaced. The application properties are in the tail of an AMQP
+/// message, and in the head of a translated one.
 #[inline]
 fn with_trail<'a>(
     payload: Payload<'a>,
@@ -122,8 +123,10 @@ fn with_trail<'a>(
 ) -> Payload<'a> {
     head.clear();
     head.extend_from_slice(if is_amqp { payload.head } else { &[] });
-    let cut = Cut::of(if is_amqp { payload.tail } else { payload.head });
-    cut.write_start(trail, head).expect("arrival validated it");
-    head.extend_from_slice(if is_amqp { &[] } else { cut.after });
-    Payload { head, tail: if is_amqp { cut.after } else { payload.tail }, owner: payload.owner }
+    let split = SplitMessage::of(if is_amqp { payload.tail } else { payload.head });
+    split
+        .write_start(trail, head)
+        .expect("the application properties of a validated message decode");
+    head.extend_from_slice(if is_amqp { &[] } else { split.after });
+    Payload { head, tail: if is_amqp { split.after } else { payload.tail }, owner: payload.owner }
 }

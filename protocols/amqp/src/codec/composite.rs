@@ -1,4 +1,4 @@
-//! Described lists whose elements are named fields (section 1.4).
+//! Composite types: described lists whose elements are named fields (section 1.4).
 
 use super::format_code::NULL;
 use super::{Compound, DecodeError, Encode, Item, descriptor};
@@ -9,7 +9,7 @@ pub(crate) trait Composite<'a>: Sized {
     fn from_list(list: Item<'a>) -> Result<Self, DecodeError>;
 }
 
-/// Writes the fields of a composite, leaving out the nulls at the end.
+/// Writes the fields of a composite, omitting trailing nulls.
 pub(crate) struct FieldWriter<'a> {
     out: &'a mut Vec<u8>,
     list: Compound,
@@ -77,8 +77,9 @@ macro_rules! composite {
             ) -> Result<Self, $crate::codec::DecodeError> {
                 let mut fields = list.list().map_err(|error| error.in_field($label))?;
                 let decoded = Self {$(
-                    // Most fields are absent, and with a constant their decoding costs nothing.
-                    $field: match fields.present()? {
+                    // Most fields are absent. Decoding a constant null lets the compiler remove
+                    // that work.
+                    $field: match fields.next_non_null()? {
                         Some(item) => composite!(@decode item, $kind $(, $default)?),
                         None => composite!(@decode $crate::codec::Item::NULL, $kind $(, $default)?),
                     }

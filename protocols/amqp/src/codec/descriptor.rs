@@ -1,4 +1,5 @@
-//! The descriptors that we know. We read both spellings, and write the number.
+//! The descriptors of the described types that the broker knows. Both the symbolic and the numeric
+//! form are read, and the numeric form is written.
 
 use super::format_code::DESCRIBED;
 use super::{Decode, DecodeError, Encode, Item};
@@ -59,21 +60,21 @@ descriptors! {
         "apache.org:jms-selector-filter:string",
 }
 
-/// The number that a descriptor is, or stands for.
+/// Returns the numeric form of a descriptor.
 #[inline]
 pub(super) fn read(descriptor: Item<'_>) -> Result<u64, DecodeError> {
     u64::decode(descriptor)
         .or_else(|_| descriptor.text().ok().and_then(named).ok_or(DecodeError::UnknownDescriptor))
 }
 
-/// Begins a described value: the value itself must follow.
+/// Writes the start of a described value. The caller must append the value.
 #[inline]
 pub fn write(descriptor: u64, out: &mut Vec<u8>) {
     out.push(DESCRIBED);
     descriptor.encode(out);
 }
 
-/// Whether an encoded value is described by a name, and not by a number.
+/// Returns whether an encoded value has a symbolic descriptor rather than a numeric one.
 #[inline]
 pub(crate) fn is_symbolic(encoded: &[u8]) -> bool {
     let [DESCRIBED, descriptor @ ..] = encoded else { return false };

@@ -17,7 +17,7 @@ pub(crate) struct Compound {
 }
 
 impl Compound {
-    /// The code, size and count of the narrow form.
+    /// The size of the format code, size and count in the one-byte encoding.
     const PREFIX: usize = 3;
 
     #[inline]
@@ -37,7 +37,7 @@ impl Compound {
         Self { start }
     }
 
-    /// Ends it after `count` elements, of which a map has two for each entry.
+    /// Fills in the size and the `count` of elements. A map has two elements for each entry.
     #[inline]
     pub(crate) fn end(self, count: usize, out: &mut Vec<u8>) {
         let Self { start } = self;
@@ -55,13 +55,13 @@ impl Compound {
     }
 }
 
-/// Begins a binary: `size` octets must follow.
+/// Writes the start of a binary. The caller must append `size` octets.
 #[inline]
 pub(crate) fn write_binary_prefix(size: usize, out: &mut Vec<u8>) {
     write_prefix(code::BINARY_8, size, out);
 }
 
-/// Begins a string: `size` bytes of UTF-8 must follow.
+/// Writes the start of a string. The caller must append `size` bytes of UTF-8.
 #[inline]
 pub(crate) fn write_string_prefix(size: usize, out: &mut Vec<u8>) {
     write_prefix(code::STRING_8, size, out);
@@ -87,13 +87,13 @@ pub(super) fn write_fixed<const WIDTH: usize>(code: u8, content: [u8; WIDTH], ou
     out.extend_from_slice(&content);
 }
 
-/// A size or count in four bytes. Limits keep every message far below what they can hold.
+/// Encodes a size or count in four bytes. The limits keep every message far below 4 GiB.
 #[inline]
 fn wide(length: usize) -> [u8; 4] {
     (length as u32).to_be_bytes()
 }
 
-/// Writes back the bytes that it was read from.
+/// Writes the bytes from which the item was read.
 impl Encode for Item<'_> {
     fn encode(&self, out: &mut Vec<u8>) {
         out.push(self.code);
@@ -123,10 +123,10 @@ impl Encode for Value<'_> {
                 write_entries(entries, out);
                 map.end(2 * entries.len(), out);
             }
-            Self::Described(halves) => {
+            Self::Described(described) => {
                 out.push(code::DESCRIBED);
-                halves.0.encode(out);
-                halves.1.encode(out);
+                described.0.encode(out);
+                described.1.encode(out);
             }
             Self::Array(_, values) if !is_uniform(values) => write_list(values, out),
             _ => {
@@ -156,16 +156,18 @@ fn write_entries(entries: &[(Value<'_>, Value<'_>)], out: &mut Vec<u8>) {
     }
 }
 
-/// Whether one constructor can stand for all of `values`. If not, only a list can hold them.
+/// Returns whether `values` can share one array constructor. If not, they are written as a list.
 fn is_uniform(values: &[Value<'_>]) -> bool {
-    fn alike(a: &Value<'_>, b: &Value<'_>) -> bool {
+    fn same_constructor(a: &Value<'_>, b: &Value<'_>) -> bool {
         match (a, b) {
-            (Value::Described(a), Value::Described(b)) => a.0 == b.0 && alike(&a.1, &b.1),
+            (Value::Described(a), Value::Described(b)) => {
+                a.0 == b.0 && same_constructor(&a.1, &b.1)
+            }
             (_, Value::Array(_, inner)) if !is_uniform(inner) => false,
             _ => a.kind() == b.kind(),
         }
     }
-    values.iter().all(|value| alike(&values[0], value))
+    values.iter().all(|value| same_constructor(&values[0], value))
 }
 
 /// Writes a value without its constructor, in the widest encoding of its type.
@@ -203,16 +205,16 @@ fn write_element(value: &Value<'_>, out: &mut Vec<u8>) {
             write_constructor(*kind, values.first(), out);
             values.iter().for_each(|value| write_element(value, out));
         }),
-        Value::Described(halves) => write_element(&halves.1, out),
+        Value::Described(described) => write_element(&described.1, out),
     }
 }
 
 fn write_constructor(kind: Type, example: Option<&Value<'_>>, out: &mut Vec<u8>) {
     match example {
-        Some(Value::Described(halves)) => {
+        Some(Value::Described(described)) => {
             out.push(code::DESCRIBED);
-            halves.0.encode(out);
-            write_constructor(kind, Some(&halves.1), out);
+            described.0.encode(out);
+            write_constructor(kind, Some(&described.1), out);
         }
         Some(value) => out.push(code::widest(value.kind())),
         None if kind == Type::Described => out.push(code::NULL),

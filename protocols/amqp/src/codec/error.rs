@@ -1,3 +1,5 @@
+//! Errors: the AMQP error type with its conditions, and the errors of decoding.
+
 use std::fmt;
 
 use ferrymq_jms::{Condition, Refusal};
@@ -33,7 +35,8 @@ pub mod condition {
 /// Why bytes are not the value that was expected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each variant's message documents it")]
-// All in whole words. A byte here would have every `Ok` pointer beside it stored in pieces.
+// The tag and all fields are whole words. With a one-byte field, the compiler would store the
+// pointer in the `Ok` of each `Result` in pieces, which is slower.
 #[repr(u64)]
 pub enum DecodeError {
     #[error("a size or count claims more bytes than there are")]
@@ -57,7 +60,8 @@ pub enum DecodeError {
 }
 
 impl DecodeError {
-    /// Names the field that was being read, unless a field within it is named already.
+    /// Adds the name of the field that was being read, unless the error already names an inner
+    /// field.
     #[cold]
     pub(crate) fn in_field(self, name: &'static str) -> Self {
         match self {
@@ -99,7 +103,7 @@ impl From<DecodeError> for Refusal {
 }
 
 composite! {
-    /// An error as it goes over the wire (section 2.8.14).
+    /// An error as it is sent to the peer (section 2.8.14).
     Error = descriptor::ERROR, "error" {
         condition: Symbol,
         description: Option<String>,
@@ -108,16 +112,21 @@ composite! {
 }
 
 impl Error {
-    /// An error of one of the [conditions](condition).
+    /// Creates an error with one of the [conditions](condition).
     #[cold]
     pub fn new(condition: &str, description: impl Into<String>) -> Self {
         let description = Some(description.into());
         Self { condition: condition.into(), description, info: Fields::default() }
     }
 
-    /// Cuts each field of a peer's error down to about a kilobyte. The error of a rejection is
-    /// copied for every run of deliveries that it covers, so its size must not be the peer's choice.
-    pub(super) fn abridged(self) -> Self {
+    /// Creates an `amqp:illegal-state` error.
+    pub(crate) fn illegal_state(description: impl Into<String>) -> Self {
+        Self::new(condition::ILLEGAL_STATE, description)
+    }
+
+    /// Truncates each field of a peer's error to about a kilobyte. The error of a rejection is
+    /// copied for every run of deliveries that it covers, so the peer must not control its size.
+    pub(super) fn truncated(self) -> Self {
         const MAX_FIELD_SIZE: usize = 1024;
         fn cut(text: &str) -> &str {
             &text[..text.floor_char_boundary(MAX_FIELD_SIZE)]
@@ -168,7 +177,7 @@ impl From<Refusal> for Error {
         };
         let mut error = Self::new(condition, refusal.reason);
         if refusal.condition == Condition::ClientIdInUse {
-            // This is what makes Qpid JMS throw InvalidClientIDException.
+            // This entry makes Qpid JMS throw InvalidClientIDException.
             error.info.0.push(("invalid-field".into(), Encoded::new(&SymbolRef("container-id"))));
         }
         error

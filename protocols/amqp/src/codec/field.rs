@@ -1,4 +1,4 @@
-//! The types that the fields of composites have.
+//! Encodes and decodes the types that occur as fields of composites.
 
 use std::ops::Deref;
 
@@ -6,15 +6,15 @@ use ferrymq_jms::{Id, Timestamp, Type, Value};
 
 use super::encode::{write_fixed, write_sized};
 use super::format_code as code;
-use super::{Budget, Compound, DecodeError, Encode, Item};
+use super::{Compound, DecodeError, Encode, Item, Validator};
 
 /// A type that can be read from one encoded value.
 pub trait Decode<'a>: Sized {
-    /// Reads it, or says why the value is not one.
+    /// Decodes the item, or returns why it is not a value of this type.
     fn decode(item: Item<'a>) -> Result<Self, DecodeError>;
 }
 
-/// Implements both directions for a type, from one expression for each.
+/// Implements `Decode` and `Encode` for a type, from one expression for each.
 macro_rules! codec {
     ($($kind:ty: |$item:ident| $decode:expr, |$this:ident, $out:ident| $encode:expr;)*) => {$(
         impl<'a> Decode<'a> for $kind {
@@ -87,7 +87,8 @@ codec! {
     SymbolRef<'a>: |item| item.of(Type::Symbol)?.text().map(SymbolRef),
         |symbol, out| write_sized(code::SYMBOL_8, symbol.0.as_bytes(), out);
 
-    // The owned forms are for performatives, where clients mix strings and symbols up.
+    // The owned types are used in performatives, and accept both strings and symbols because
+    // clients confuse the two.
     String: |item| item.text().map(String::from), |text, out| text.as_str().encode(out);
 
     Symbol: |item| item.text().map(Symbol::from), |symbol, out| SymbolRef(symbol).encode(out);
@@ -101,7 +102,8 @@ codec! {
     };
 
     Encoded: |item| {
-        Budget::new(Encoded::MAX_NESTING, Encoded::MAX_ELEMENTS.min(item.body.len())).check(item)?;
+        let max_elements = Encoded::MAX_ELEMENTS.min(item.body.len());
+        Validator::new(Encoded::MAX_NESTING, max_elements).check(item)?;
         Ok(Encoded::new(&item))
     }, |encoded, out| out.extend_from_slice(&encoded.0);
 
@@ -133,7 +135,7 @@ codec! {
     };
 }
 
-/// Zero and below mean that the time is not set.
+/// A timestamp of zero or less means that the time is not set.
 impl Decode<'_> for Option<Timestamp> {
     #[inline]
     fn decode(item: Item<'_>) -> Result<Self, DecodeError> {
@@ -190,12 +192,12 @@ impl Deref for Symbol {
     }
 }
 
-/// Capabilities and the like: an array of symbols, or one on its own.
+/// A multiple-valued symbol field, such as capabilities. On the wire it is an array or one symbol.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Symbols(pub Vec<Symbol>);
 
 impl Symbols {
-    /// Whether `name` is among them.
+    /// Returns whether `name` is one of the symbols.
     pub fn contains(&self, name: &str) -> bool {
         self.0.iter().any(|symbol| &**symbol == name)
     }
@@ -213,7 +215,7 @@ pub struct Encoded(Vec<u8>);
 
 impl Encoded {
     const MAX_NESTING: usize = 64;
-    /// It may also have no more elements than bytes, which bounds the work for a whole frame.
+    /// A value may also have no more elements than bytes, which bounds the work for a whole frame.
     const MAX_ELEMENTS: usize = 65_536;
 
     /// Encodes `value`.
@@ -223,12 +225,12 @@ impl Encoded {
         Self(bytes)
     }
 
-    /// The size of its encoding.
+    /// Returns the size of the encoding in bytes.
     pub fn size(&self) -> usize {
         self.0.len()
     }
 
-    /// The value, to read.
+    /// Returns the value as an item that can be decoded.
     pub fn item(&self) -> Item<'_> {
         Item::parse(&self.0).map_or(Item::NULL, |(_, item)| item)
     }
@@ -239,7 +241,7 @@ impl Encoded {
 pub struct Fields(pub Vec<(Symbol, Encoded)>);
 
 impl Fields {
-    /// The value under `key`.
+    /// Returns the value for `key`.
     pub fn get(&self, key: &str) -> Option<Item<'_>> {
         self.0.iter().find(|(name, _)| &**name == key).map(|(_, value)| value.item())
     }

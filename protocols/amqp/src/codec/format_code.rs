@@ -1,4 +1,5 @@
-//! The first byte of each encoding (section 1.6). Its high half gives the width of what follows.
+//! Format codes: the first byte of each encoding (section 1.6). The high four bits give the width
+//! of what follows.
 
 use ferrymq_jms::Type;
 
@@ -48,7 +49,7 @@ pub(super) const WIDE: u8 = 0x10;
 
 macro_rules! encodings {
     ($($kind:ident: $widest:ident $($narrow:ident)*,)*) => {
-        /// The type that a code encodes.
+        /// Returns the type that a format code encodes.
         #[inline]
         pub(super) fn type_of(code: u8) -> Option<Type> {
             static TYPES: [Option<Type>; 256] = {
@@ -62,7 +63,7 @@ macro_rules! encodings {
             TYPES[usize::from(code)]
         }
 
-        /// The encoding that fits every value of a type.
+        /// Returns the format code that can encode every value of a type.
         pub(super) fn widest(kind: Type) -> u8 {
             match kind {
                 $(Type::$kind => $widest,)*

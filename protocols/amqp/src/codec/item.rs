@@ -1,6 +1,6 @@
-//! Finds where values begin and end.
+//! Finds where encoded values begin and end.
 //!
-//! These few lines run several times for each message, and passing their results through memory
+//! These functions run several times for each message, and returning their results through memory
 //! costs more than their work, so they are always inlined.
 
 use ferrymq_jms::Type;
@@ -15,53 +15,55 @@ use nom::{IResult, Parser};
 use super::format_code::{self as code, DESCRIBED, WIDE};
 use super::{DecodeError, descriptor};
 
-/// How many descriptors may stack up on one value. Finding its end takes a step for each.
+/// The most descriptors that one value may have. Finding the value's end takes a step for each.
 const MAX_DESCRIPTORS: usize = 64;
 
 type Parsed<'a, T> = IResult<&'a [u8], T, DecodeError>;
 
-/// One encoded value, whose content has not been looked at.
+/// One encoded value, whose content has not been parsed or validated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Item<'a> {
     pub(super) code: u8,
-    /// What follows the code and the size.
+    /// The bytes after the format code and the size.
     pub(super) body: &'a [u8],
 }
 
 impl<'a> Item<'a> {
-    /// Null, which is also what a field that was left out reads as.
+    /// The null value. An omitted field also reads as null.
     pub const NULL: Self = Self { code: code::NULL, body: &[] };
 
-    /// Splits the first value off `input`.
+    /// Parses the first value in `input`. Returns the remaining input and the value.
     #[inline(always)]
     pub fn parse(input: &'a [u8]) -> Result<(&'a [u8], Self), DecodeError> {
         Ok(item(input)?)
     }
 
-    /// [`Self::parse`] and [`Self::described`] in one step.
+    /// Combines [`Self::parse`] and [`Self::described`]. Returns the remaining input, the
+    /// descriptor and the value.
     #[inline(always)]
     pub fn parse_described(input: &'a [u8]) -> Result<(&'a [u8], u64, Self), DecodeError> {
         if let [DESCRIBED, code::ULONG_8, descriptor, code @ 1..=u8::MAX, value @ ..] = input {
-            let (rest, value) = plain(*code, value)?;
+            let (rest, value) = undescribed(*code, value)?;
             return Ok((rest, (*descriptor).into(), value));
         }
         let (rest, item) = Self::parse(input)?;
-        item.halves().and_then(|(name, value)| Ok((rest, descriptor::read(name)?, value)))
+        item.descriptor_and_value()
+            .and_then(|(name, value)| Ok((rest, descriptor::read(name)?, value)))
     }
 
-    /// Its type.
+    /// Returns the type of the value.
     #[inline(always)]
     pub fn kind(self) -> Result<Type, DecodeError> {
         code::type_of(self.code).ok_or(DecodeError::UnknownCode(self.code.into()))
     }
 
-    /// Whether it is null.
+    /// Returns whether the value is null.
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.code == code::NULL
     }
 
-    /// The octets of a binary, a string or a symbol, unchecked.
+    /// Returns the octets of a binary, a string or a symbol, without validating them.
     #[inline(always)]
     pub fn octets(self) -> Result<&'a [u8], DecodeError> {
         match self.code & !WIDE {
@@ -70,7 +72,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The text of a string or a symbol.
+    /// Returns the text of a string or a symbol.
     #[inline(always)]
     pub fn text(self) -> Result<&'a str, DecodeError> {
         match self.code & !WIDE {
@@ -81,7 +83,8 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The same as bytes, which for ASCII is checked several times as fast.
+    /// Returns the validated text as bytes. For ASCII, this is several times as fast as
+    /// [`Self::text`].
     #[inline(always)]
     pub fn utf8(self) -> Result<&'a [u8], DecodeError> {
         match self.code & !WIDE {
@@ -90,17 +93,17 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The descriptor of a described value, as a number, and the value.
+    /// Returns the numeric descriptor and the value of a described value.
     #[inline(always)]
     pub fn described(self) -> Result<(u64, Self), DecodeError> {
         if let (DESCRIBED, [code::ULONG_8, descriptor, value @ ..]) = (self.code, self.body) {
             return Ok(((*descriptor).into(), item(value)?.1));
         }
-        let (descriptor, value) = self.halves()?;
+        let (descriptor, value) = self.descriptor_and_value()?;
         Ok((descriptor::read(descriptor)?, value))
     }
 
-    /// The elements of a list.
+    /// Returns the elements of a list.
     #[inline(always)]
     pub fn list(self) -> Result<Items<'a>, DecodeError> {
         match self.code {
@@ -110,7 +113,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The keys and values of a map, in turn. Null reads as an empty map.
+    /// Returns the alternating keys and values of a map. Null reads as an empty map.
     #[inline(always)]
     pub fn map(self) -> Result<Items<'a>, DecodeError> {
         match self.code {
@@ -123,7 +126,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// The descriptors that all elements of an array have, outermost first, and the elements.
+    /// Returns the descriptors that an array's elements share, outermost first, and the elements.
     pub(super) fn array(self) -> Result<(impl Iterator<Item = Self>, Items<'a>), DecodeError> {
         if self.code & !WIDE != code::ARRAY_8 {
             return Err(DecodeError::Mismatch);
@@ -143,8 +146,8 @@ impl<'a> Item<'a> {
         Ok((descriptors, Items { rest, left, shared_code: Some(code) }))
     }
 
-    /// The descriptor and the value of a described value.
-    pub(super) fn halves(self) -> Result<(Self, Self), DecodeError> {
+    /// Returns the undecoded descriptor and the value of a described value.
+    pub(super) fn descriptor_and_value(self) -> Result<(Self, Self), DecodeError> {
         if self.code != DESCRIBED {
             return Err(DecodeError::Mismatch);
         }
@@ -159,23 +162,23 @@ impl<'a> Item<'a> {
     }
 }
 
-/// The elements of a list, map or array. Their count is the peer's claim until all are read.
+/// The elements of a list, map or array. The count is unverified until all have been read.
 #[derive(Clone, Debug, Default)]
 pub struct Items<'a> {
     rest: &'a [u8],
     left: usize,
-    /// In an array, the code that no element repeats.
+    /// The format code that all elements of an array share.
     pub(super) shared_code: Option<u8>,
 }
 
 impl<'a> Items<'a> {
-    /// How many elements are left.
+    /// Returns how many elements are left.
     #[inline(always)]
     pub fn left(&self) -> usize {
         self.left
     }
 
-    /// The next element, or null after the last.
+    /// Returns the next element, or null after the last.
     #[inline(always)]
     pub fn field(&mut self) -> Result<Item<'a>, DecodeError> {
         if self.left == 0 {
@@ -184,15 +187,15 @@ impl<'a> Items<'a> {
         self.left -= 1;
         let (rest, found) = match self.shared_code {
             None => item(self.rest)?,
-            Some(code) => plain(code, self.rest)?,
+            Some(code) => undescribed(code, self.rest)?,
         };
         self.rest = rest;
         Ok(found)
     }
 
-    /// The next field of a list, unless it is null or left out.
+    /// Returns the next field of a list, or `None` if it is null or omitted.
     #[inline(always)]
-    pub(crate) fn present(&mut self) -> Result<Option<Item<'a>>, DecodeError> {
+    pub(crate) fn next_non_null(&mut self) -> Result<Option<Item<'a>>, DecodeError> {
         match self.rest {
             _ if self.left == 0 => Ok(None),
             [code::NULL, rest @ ..] => {
@@ -203,7 +206,7 @@ impl<'a> Items<'a> {
         }
     }
 
-    /// The next key and value of a map.
+    /// Returns the next key and value of a map.
     #[inline(always)]
     pub fn entry(&mut self) -> Result<Option<(Item<'a>, Item<'a>)>, DecodeError> {
         Ok(if self.left == 0 { None } else { Some((self.field()?, self.field()?)) })
@@ -232,17 +235,19 @@ impl<'a> Iterator for Items<'a> {
 fn item(input: &[u8]) -> Parsed<'_, Item<'_>> {
     let (input, code) = be_u8(input)?;
     let rest = match (code, input) {
-        (1.., _) => return plain(code, input),
-        // Nearly every descriptor is a small number, on a value that has no other.
-        (DESCRIBED, [code::ULONG_8, _, code @ 1..=u8::MAX, value @ ..]) => plain(*code, value)?.0,
+        (1.., _) => return undescribed(code, input),
+        // Fast path: nearly every described value has one descriptor, which is a small number.
+        (DESCRIBED, [code::ULONG_8, _, code @ 1..=u8::MAX, value @ ..]) => {
+            undescribed(*code, value)?.0
+        }
         (DESCRIBED, _) => skip_described(input)?.0,
     };
     Ok((rest, Item { code, body: &input[..input.len() - rest.len()] }))
 }
 
-/// What follows the code of a value that is not described.
+/// Parses what follows the format code of a value that is not described.
 #[inline(always)]
-fn plain(code: u8, input: &[u8]) -> Parsed<'_, Item<'_>> {
+fn undescribed(code: u8, input: &[u8]) -> Parsed<'_, Item<'_>> {
     let (input, size) = match code {
         0x40..0x50 => return Ok((input, Item { code, body: &[] })),
         0xa0.. => length(code, input)?,
@@ -254,7 +259,8 @@ fn plain(code: u8, input: &[u8]) -> Parsed<'_, Item<'_>> {
     Ok((rest, Item { code, body }))
 }
 
-/// A descriptor and a value. Either may be described in turn, which a loop follows on no stack.
+/// Skips a descriptor and its value. Either may itself be described, so this loops rather than
+/// recursing, which keeps the stack bounded.
 #[cold]
 fn skip_described(input: &[u8]) -> Parsed<'_, ()> {
     let (mut rest, mut wanted, mut descriptors) = (input, 2, 1);
@@ -267,13 +273,13 @@ fn skip_described(input: &[u8]) -> Parsed<'_, ()> {
                 descriptors += 1;
                 (rest, wanted + 1)
             }
-            (rest, code) => (plain(code, rest)?.0, wanted - 1),
+            (rest, code) => (undescribed(code, rest)?.0, wanted - 1),
         };
     }
     Ok((rest, ()))
 }
 
-/// A size or count, in the width that `code` gives it.
+/// Parses a size or count, whose width depends on `code`.
 #[inline(always)]
 fn length(code: u8, input: &[u8]) -> Parsed<'_, usize> {
     if code & WIDE == 0 {

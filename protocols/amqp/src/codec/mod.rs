@@ -1,8 +1,8 @@
-//! AMQP's encodings.
+//! AMQP's type system and frame encodings (parts 1 and 2).
 //!
-//! An [`Item`] is one encoded value, found without looking inside it. From there, [`Decode`] reads
-//! the types that frames are made of with no tree in between, [`Budget::check`] validates any value
-//! without allocating, and [`Item::to_value`] builds a [`Value`](ferrymq_jms::Value).
+//! An [`Item`] is one encoded value whose content has not been parsed. [`Decode`] reads the fields
+//! of frames directly from items, without building a tree. [`decode_value`] validates a value of
+//! any type against limits, and builds a [`Value`](ferrymq_jms::Value) from it.
 
 mod composite;
 pub mod descriptor;
@@ -32,4 +32,5 @@ pub use performative::{
 pub(crate) use plain_transfer::PlainTransfer;
 pub use state::{Declare, DeliveryState, Discharge, Outcome, TxnId};
 pub use terminus::{AnyTarget, Coordinator, Source, Target};
-pub use value::{Budget, decode_value};
+pub(crate) use value::Validator;
+pub use value::decode_value;

@@ -1,4 +1,4 @@
-//! The bodies of AMQP frames (section 2.7).
+//! The performatives, which are the bodies of AMQP frames (section 2.7).
 
 use super::field::codec;
 use super::{
@@ -9,15 +9,15 @@ use super::{
 /// Which end of a link an endpoint is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Role {
-    /// Messages leave it.
+    /// The endpoint sends messages.
     #[default]
     Sender,
-    /// Messages arrive at it.
+    /// The endpoint receives messages.
     Receiver,
 }
 
 impl Role {
-    /// The role of the other end.
+    /// Returns the role of the other end.
     pub fn opposite(self) -> Self {
         if self == Self::Sender { Self::Receiver } else { Self::Sender }
     }
@@ -26,20 +26,20 @@ impl Role {
 /// Whether a sender settles its deliveries as it sends them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SenderSettleMode {
-    /// Never.
+    /// The sender sends every delivery unsettled.
     Unsettled,
-    /// Always.
+    /// The sender sends every delivery pre-settled.
     Settled,
-    /// As it likes.
+    /// The sender chooses for each delivery.
     Mixed,
 }
 
 /// When a receiver settles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReceiverSettleMode {
-    /// As it gives the outcome.
+    /// The receiver settles as it sends the outcome.
     First,
-    /// Once the sender has seen the outcome and settled.
+    /// The receiver settles after the sender has seen the outcome and settled.
     Second,
 }
 
@@ -156,7 +156,7 @@ composite! {
     }
 }
 
-/// The body of any AMQP frame. The large and rare ones are boxed.
+/// The body of any AMQP frame. The large and rare performatives are boxed.
 #[derive(Clone, Debug, PartialEq)]
 #[expect(missing_docs, reason = "each holds the type of its name")]
 pub enum Performative<'a> {
@@ -200,13 +200,13 @@ codec! {
 }
 
 impl Attach {
-    /// Asks for a link that sends to `address`.
+    /// Returns an attach for a link that sends to `address`.
     pub fn sender(name: &str, address: &str) -> Self {
         let target = super::Target { address: Some(address.into()), ..Default::default() };
         Self::between(name, Role::Sender, Source::default(), target)
     }
 
-    /// Asks for a link that receives from `address`.
+    /// Returns an attach for a link that receives from `address`.
     pub fn receiver(name: &str, address: &str) -> Self {
         let source = Source { address: Some(address.into()), ..Source::default() };
         Self::between(name, Role::Receiver, source, super::Target::default())

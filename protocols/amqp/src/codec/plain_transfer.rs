@@ -1,8 +1,7 @@
-//! A short cut for the transfer that nearly every message comes in.
+//! A fast path for the simple transfer performative that carries nearly every message.
 //!
-//! The general codec looks for any encoding of each of a transfer's ten fields, which takes more
-//! time than anything else that is done for a small message. It remains the judge of all that does
-//! not match here.
+//! The general codec accepts any encoding of each of a transfer's ten fields, which costs more than
+//! any other step for a small message. It still handles every frame that does not match here.
 
 use super::format_code::{
     BINARY_8, DESCRIBED, FALSE, LIST, LIST_8, NULL, TRUE, UINT, UINT_0, UINT_8, ULONG_8,
@@ -11,7 +10,7 @@ use super::{Transfer, descriptor, frame};
 
 const DESCRIPTOR: [u8; 3] = [DESCRIBED, ULONG_8, descriptor::TRANSFER as u8];
 
-/// For each field after `settled`, what says "not in use" as null does: `false` for the flags.
+/// For each field after `settled`, the encoding that means the same as null: `false` for the flags.
 const UNUSED: [u8; 6] = [FALSE, NULL, NULL, FALSE, FALSE, FALSE];
 
 /// The transfer of a whole message in the standard's format, outside any transaction.
@@ -19,13 +18,14 @@ const UNUSED: [u8; 6] = [FALSE, NULL, NULL, FALSE, FALSE, FALSE];
 pub(crate) struct PlainTransfer<'a> {
     pub(crate) handle: u32,
     pub(crate) delivery_id: u32,
-    /// No more than 32 bytes, if it is to be written.
+    /// The delivery tag. [`Self::write`] requires at most 32 bytes.
     pub(crate) tag: &'a [u8],
     pub(crate) settled: Option<bool>,
 }
 
 impl<'a> PlainTransfer<'a> {
-    /// Reads the body of a frame, and returns the payload that follows too.
+    /// Parses a frame body into the transfer and its payload. Returns `None` if the general codec
+    /// is needed.
     #[inline(always)]
     pub(crate) fn parse(body: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (size, count, rest) = match body.strip_prefix(&DESCRIPTOR)? {
@@ -51,10 +51,10 @@ impl<'a> PlainTransfer<'a> {
         is_plain.then_some((Self { handle, delivery_id, tag, settled }, payload))
     }
 
-    /// Appends its frame, whose last `payload_size` bytes the caller appends next.
+    /// Appends the transfer frame. The caller must then append `payload_size` bytes of payload.
     #[inline(always)]
     pub(crate) fn write(self, channel: u16, payload_size: usize, out: &mut Vec<u8>) {
-        // Numbers have their full width, so that everything before the tag has a fixed place.
+        // Numbers are written at full width, so that everything before the tag has a fixed offset.
         const LIST_AT: usize = 13;
         let settled = self.settled.map_or(NULL, |settled| if settled { TRUE } else { FALSE });
         let (mut start, end) = ([0; 26], [UINT_0, settled]);
@@ -101,7 +101,7 @@ mod tests {
     use crate::codec::frame::Frame;
     use crate::codec::{Decode, Encode, Item};
 
-    fn short_cut(body: &[u8]) -> Option<(Transfer<'_>, &[u8])> {
+    fn fast_path(body: &[u8]) -> Option<(Transfer<'_>, &[u8])> {
         PlainTransfer::parse(body).map(|(plain, payload)| (plain.into(), payload))
     }
 
@@ -111,17 +111,17 @@ mod tests {
     }
 
     #[test]
-    fn it_agrees_with_the_general_codec_whatever_one_byte_is_changed_to() {
+    fn the_fast_path_agrees_with_the_general_codec_after_any_one_byte_change() {
         let fields = [UINT_0, UINT_8, 7, BINARY_8, 1, 9, UINT_0, TRUE, FALSE, NULL, NULL, FALSE];
         for list in [&[LIST_8, 13, 9][..], &[LIST, 0, 0, 0, 16, 0, 0, 0, 9]] {
             let body = [&DESCRIPTOR, list, &fields, &[FALSE; 3]].concat();
-            assert!(short_cut(&body).is_some());
-            for (at, byte) in (0..body.len()).flat_map(|at| (0..=255).map(move |it| (at, it))) {
+            assert!(fast_path(&body).is_some());
+            for (at, byte) in (0..body.len()).flat_map(|at| (0..=255).map(move |byte| (at, byte))) {
                 let mut changed = body.clone();
                 changed[at] = byte;
                 for body in [&changed, &changed[..=at]] {
                     assert!(
-                        short_cut(body).is_none() || short_cut(body) == general(body),
+                        fast_path(body).is_none() || fast_path(body) == general(body),
                         "{body:x?}"
                     );
                 }
@@ -143,12 +143,12 @@ mod tests {
             let (mut ours, mut theirs) = (Vec::new(), Vec::new());
             plain.write(channel, 2, &mut ours);
             Transfer::from(plain).encode(&mut theirs);
-            [&mut ours, &mut theirs].into_iter().for_each(|it| it.extend_from_slice(b"hi"));
+            [&mut ours, &mut theirs].into_iter().for_each(|bytes| bytes.extend_from_slice(b"hi"));
             let frame = Frame::parse(&ours, 512).unwrap().unwrap();
             prop_assert_eq!((frame.size, frame.kind, frame.channel), (ours.len(), frame::AMQP, channel));
             let expected = Some((plain.into(), &b"hi"[..]));
             prop_assert_eq!(&general(frame.body), &expected);
-            prop_assert_eq!(&short_cut(&theirs), &expected);
+            prop_assert_eq!(&fast_path(&theirs), &expected);
         }
     }
 }

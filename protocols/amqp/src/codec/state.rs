@@ -7,7 +7,7 @@ use super::{
 
 /// The id of a transaction, held without an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// Aligned, so that what holds one is moved in whole words.
+// The alignment lets types that contain an id be moved in whole words.
 #[repr(align(8))]
 pub struct TxnId {
     length: u32,
@@ -21,42 +21,42 @@ impl Default for TxnId {
 }
 
 impl TxnId {
-    /// The id of these octets, of which there may be 36. The standard allows 32, and Artemis
-    /// uses the text of a UUID.
+    /// Creates an id, or returns `None` for more than 36 octets. The standard allows 32, but
+    /// Artemis uses the text of a UUID.
     pub fn new(octets: &[u8]) -> Option<Self> {
         let mut id = Self { length: octets.len().try_into().ok()?, ..Self::default() };
         id.octets.get_mut(..octets.len())?.copy_from_slice(octets);
         Some(id)
     }
 
-    /// Its octets.
+    /// Returns the octets of the id.
     pub fn octets(&self) -> &[u8] {
         &self.octets[..self.length as usize]
     }
 }
 
-/// How a delivery ended.
+/// The terminal state of a delivery.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
-    /// It was processed.
+    /// The receiver has processed the message.
     Accepted,
-    /// It is invalid, and cannot be processed.
+    /// The message is invalid, and cannot be processed.
     Rejected(Option<Box<Error>>),
-    /// It was not acted on.
+    /// The receiver has not acted on the message.
     Released,
-    /// It was not processed.
+    /// The receiver has not processed the message, and says how to redeliver it.
     Modified {
-        /// The attempt counts as a failed one.
+        /// Whether the attempt counts as a failed delivery.
         delivery_failed: bool,
-        /// It must not come over this link again.
+        /// Whether the message must not be delivered on this link again.
         undeliverable_here: bool,
     },
-    /// It was a [`Declare`], and this is the new transaction.
+    /// The message was a [`Declare`], and this is the id of the new transaction.
     Declared(TxnId),
 }
 
 impl Outcome {
-    /// A rejection that gives its cause.
+    /// Returns a `rejected` outcome with an error.
     pub fn rejected(error: impl Into<Error>) -> Self {
         Self::Rejected(Some(Box::new(error.into())))
     }
@@ -69,7 +69,7 @@ impl Outcome {
             descriptor::RELEASED => Self::Released,
             descriptor::REJECTED => {
                 let error = Option::<Error>::decode(fields.field()?)?;
-                Self::Rejected(error.map(|error| Box::new(error.abridged())))
+                Self::Rejected(error.map(|error| Box::new(error.truncated())))
             }
             descriptor::MODIFIED => Self::Modified {
                 delivery_failed: Option::decode(fields.field()?)?.unwrap_or(false),
@@ -81,14 +81,14 @@ impl Outcome {
     }
 }
 
-/// What one end knows of a delivery.
+/// The state of a delivery at one end of its link.
 #[derive(Clone, Debug, PartialEq)]
 pub enum DeliveryState {
-    /// It has arrived up to this section, and this offset within it.
+    /// The message has arrived up to this section number, and this offset within the section.
     Received(u32, u64),
-    /// It has ended.
+    /// The delivery has reached a terminal state.
     Outcome(Outcome),
-    /// It is part of a transaction, and has this outcome if that commits.
+    /// The delivery belongs to a transaction, and gets this outcome if the transaction commits.
     Transactional(TxnId, Option<Outcome>),
 }
 
@@ -99,7 +99,7 @@ impl From<Outcome> for DeliveryState {
     }
 }
 
-/// Writes a composite whose fields are at hand.
+/// Writes a composite from a list of field values.
 macro_rules! write_fields {
     ($out:ident, $descriptor:ident $(, $field:expr)*) => {{
         let fields: &[&dyn Fn(&mut FieldWriter<'_>)] = &[$(&|writer| writer.field($field)),*];

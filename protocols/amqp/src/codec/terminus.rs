@@ -1,4 +1,4 @@
-//! The two ends of a link (sections 3.5 and 4.5.1).
+//! Sources and targets, which are the termini of a link (sections 3.5 and 4.5.1).
 
 use super::field::codec;
 use super::{
@@ -42,9 +42,9 @@ composite! {
 /// Where a link's messages go.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AnyTarget {
-    /// To a queue, a topic or the like.
+    /// A node, such as a queue or a topic.
     Node(Target),
-    /// To the transaction coordinator.
+    /// The transaction coordinator.
     Coordinator(Coordinator),
 }
 

@@ -7,41 +7,41 @@ use uuid::Uuid;
 use super::format_code as code;
 use super::{Decode, DecodeError, Encode, Item, Items};
 
-/// An array states its descriptor once, and decoding repeats it for each element. So that a long
-/// one cannot multiply without bound, this many of its bytes count as one more element.
+/// An array states its descriptor once, but decoding copies it to each element. To bound that
+/// growth, every this many bytes of a descriptor count as one more element.
 const DESCRIPTOR_BYTES_PER_ELEMENT: usize = 64;
 
 const REPEATED_KEY: DecodeError = DecodeError::Invalid("a map has the same key twice");
 
-/// Validates and decodes the first value in `input`, and returns what follows it too.
+/// Validates and decodes the first value in `input`. Returns the remaining input and the value.
 pub fn decode_value<'a>(
     input: &'a [u8],
     limits: &Limits,
 ) -> Result<(&'a [u8], Value<'a>), DecodeError> {
     let (rest, item) = Item::parse(input)?;
-    Budget::new(limits.nesting, limits.elements).check(item)?;
+    Validator::new(limits.nesting, limits.elements).check(item)?;
     Ok((rest, item.to_value()?))
 }
 
-/// How deep values may nest, and how many elements they may have in all.
+/// Validates values, and limits their nesting depth and their total number of elements.
 #[derive(Debug)]
-pub struct Budget {
+pub(crate) struct Validator {
     nesting: usize,
     elements: usize,
-    spent: usize,
+    counted: usize,
     /// Whether any value that was checked holds a symbol that is not ASCII.
     pub(crate) saw_non_ascii_symbol: bool,
 }
 
-impl Budget {
-    /// A budget of which nothing is spent.
-    pub fn new(nesting: usize, elements: usize) -> Self {
-        Self { nesting, elements, spent: 0, saw_non_ascii_symbol: false }
+impl Validator {
+    /// Creates a validator that has counted no elements yet.
+    pub(crate) fn new(nesting: usize, elements: usize) -> Self {
+        Self { nesting, elements, counted: 0, saw_non_ascii_symbol: false }
     }
 
-    /// Validates all of a value, without building it.
+    /// Validates a whole value, without building it.
     #[inline]
-    pub fn check(&mut self, item: Item<'_>) -> Result<(), DecodeError> {
+    pub(crate) fn check(&mut self, item: Item<'_>) -> Result<(), DecodeError> {
         self.check_at(item, 0)
     }
 
@@ -67,8 +67,8 @@ impl Budget {
             }
             Type::Array => self.check_array(item, depth + 1),
             _ => {
-                let (descriptor, value) = item.halves()?;
-                self.spend(2, depth + 1)?;
+                let (descriptor, value) = item.descriptor_and_value()?;
+                self.count_elements(2, depth + 1)?;
                 self.check_at(descriptor, depth + 1)?;
                 self.check_at(value, depth + 1)
             }
@@ -76,8 +76,8 @@ impl Budget {
     }
 
     fn check_all(&mut self, mut items: Items<'_>, depth: usize) -> Result<(), DecodeError> {
-        // Paid in advance, because elements of no width take time and no bytes.
-        self.spend(items.left(), depth)?;
+        // The elements are counted first, because zero-width elements take time but no bytes.
+        self.count_elements(items.left(), depth)?;
         items.try_for_each(|item| self.check_at(item?, depth))?;
         items.finish()
     }
@@ -87,20 +87,20 @@ impl Budget {
         element_type(&items)?;
         for descriptor in descriptors {
             depth += 1;
-            let before = self.spent;
-            self.spend(2 + descriptor.body.len() / DESCRIPTOR_BYTES_PER_ELEMENT, depth)?;
+            let before = self.counted;
+            self.count_elements(2 + descriptor.body.len() / DESCRIPTOR_BYTES_PER_ELEMENT, depth)?;
             self.check_at(descriptor, depth)?;
             let repeats = items.left().saturating_sub(1);
-            self.spend((self.spent - before).saturating_mul(repeats), depth)?;
+            self.count_elements((self.counted - before).saturating_mul(repeats), depth)?;
         }
         self.check_all(items, depth)
     }
 
-    fn spend(&mut self, elements: usize, depth: usize) -> Result<(), DecodeError> {
-        self.spent = self.spent.saturating_add(elements);
+    fn count_elements(&mut self, elements: usize, depth: usize) -> Result<(), DecodeError> {
+        self.counted = self.counted.saturating_add(elements);
         if depth > self.nesting {
             Err(DecodeError::Nesting(self.nesting))
-        } else if self.spent > self.elements {
+        } else if self.counted > self.elements {
             Err(DecodeError::Elements(self.elements))
         } else {
             Ok(())
@@ -109,13 +109,13 @@ impl Budget {
 }
 
 impl<'a> Item<'a> {
-    /// Whether it is a symbol with a character that section 1.6.21 does not allow.
+    /// Returns whether this is a symbol with a character that section 1.6.21 does not allow.
     #[inline(always)]
     pub(crate) fn is_non_ascii_symbol(self) -> bool {
         self.kind() == Ok(Type::Symbol) && !self.body.is_ascii()
     }
 
-    /// Validates a value that holds no others.
+    /// Validates a value that contains no other values.
     #[inline(always)]
     pub(crate) fn check_simple(self) -> Result<(), DecodeError> {
         match self.kind()? {
@@ -125,8 +125,8 @@ impl<'a> Item<'a> {
         }
     }
 
-    /// Decodes the value. A peer's compound value must first pass [`Budget::check`], which is what
-    /// bounds the stack and the memory that this takes.
+    /// Decodes the value. A compound value from a peer must have been validated first, as
+    /// [`decode_value`] does, because only that bounds the stack and the memory that this uses.
     #[inline]
     pub fn to_value(self) -> Result<Value<'a>, DecodeError> {
         Ok(match self.kind()? {
@@ -160,7 +160,7 @@ impl<'a> Item<'a> {
             Type::Map => Value::Map(self.map()?.into_entries()?),
             Type::Array => self.to_array()?,
             Type::Described => {
-                let (descriptor, value) = self.halves()?;
+                let (descriptor, value) = self.descriptor_and_value()?;
                 Value::Described(Box::new((descriptor.to_value()?, value.to_value()?)))
             }
         })
@@ -211,7 +211,8 @@ fn check_keys(mut entries: Items<'_>) -> Result<(), DecodeError> {
         match key.kind()? {
             Type::String if strings.insert(key.body) => continue,
             Type::String => return Err(REPEATED_KEY),
-            // These count as they are written: to decode one again at each level costs too much.
+            // Compound keys are compared as encoded, because decoding them at each level of nesting
+            // would cost too much.
             Type::List | Type::Map | Type::Array | Type::Described => key.encode(&mut encoded),
             _ => key.to_value()?.encode(&mut encoded),
         }

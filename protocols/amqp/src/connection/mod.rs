@@ -1,83 +1,61 @@
-//! The broker's side of a connection. It translates; the router has every rule of messaging.
+//! The broker's side of a connection. It translates frames into the router's commands, and the
+//! router's events into frames. All messaging rules are in the router.
+//!
+//! [`Connection`] handles the login and the open frames, and then passes each event to [`Links`],
+//! or to [`PeerLinks`] if the peer is another node. The other modules are the parts of those two.
 
 mod address;
 mod attach;
+mod client;
 mod consumer;
-mod coordinator;
+mod disposition;
+mod endpoint;
+mod links;
 mod node;
+mod outcome;
 mod pending;
 mod producer;
 mod recovery;
 mod reply;
 mod source;
+mod stage;
+mod terminus;
+mod transactions;
 
-use std::collections::VecDeque;
 use std::vec::Drain;
 
 use bytes::BytesMut;
 use ferrymq_jms::{
-    self as jms, AddressCache, CloseReason, Condition, ConsumerId, Context, DetachReason,
-    Heartbeats, Limits, LoginRequest, LoginResult, Output, Phase, Refusal, RequestId,
-    TransactionId, Value,
+    self as jms, CloseReason, Condition, Context, DetachReason, Heartbeats, Limits, LoginRequest,
+    LoginResult, Output, Phase, Refusal, Value,
 };
-use foldhash::HashMap;
 
-use self::attach::{Endpoint, LinkName};
-use self::coordinator::Transaction;
-use self::node::Node;
-use self::pending::PendingOutcomes;
-use self::reply::Reply;
+use self::client::check_name;
+use self::links::Links;
+use self::node::PeerLinks;
+use self::stage::Stage;
 use crate::codec::{Encoded, Error, Open, condition};
-use crate::message::Renderer;
-use crate::transport::{Config, Event, LinkId, SessionId, Transport};
+use crate::transport::{Config, Event, Login, Transport};
 
 const SOLE_CONNECTION: &str = "sole-connection-for-container";
 const CAPABILITIES: [&str; 4] =
     ["ANONYMOUS-RELAY", "DELAYED_DELIVERY", "SHARED-SUBS", SOLE_CONNECTION];
-/// Keeps every offset within a message, and what we add to it, inside 31 bits.
+/// Keeps every offset within a message below 2^31, with room for what the broker adds to it.
 const MAX_MESSAGE_SIZE: usize = (1 << 31) - (1 << 24);
 
 /// The broker's side of one AMQP connection, from the first byte of its protocol header.
 #[derive(Debug)]
 pub struct Connection {
-    transport: Transport,
-    limits: Limits,
-    stage: Stage,
-    /// The peer's container id, which is its JMS client id.
-    client_id: Box<str>,
-    is_qpid_jms: bool,
-    /// The `failover-server-list`, until the client has logged in.
+    links: Links,
+    /// The `failover-server-list` property, which is withheld until the client has logged in.
     standbys: Option<Encoded>,
-    endpoints: HashMap<LinkId, Endpoint>,
-    /// The link that has each name, until another steals it.
-    names: HashMap<LinkName, LinkId>,
-    consumers: HashMap<ConsumerId, LinkId>,
-    /// Consumers that wait for room in a session's window, or among the pending outcomes.
-    stalled: Vec<LinkId>,
-    transactions: HashMap<TransactionId, Transaction>,
-    pending_outcomes: PendingOutcomes,
-    /// What the peer is owed once the router confirms each ticket, in order.
-    replies: VecDeque<(RequestId, Reply)>,
-    /// Those of anonymous producers.
-    addresses: AddressCache,
-    renderer: Renderer,
-    /// Set if the peer is another node, and no client.
-    node: Option<Box<Node>>,
-}
-
-#[derive(Debug)]
-enum Stage {
-    /// With a login that the server is yet to take.
-    Greeting(Option<Box<LoginRequest>>),
-    Open,
-    /// With why it ends, and what our close frame will say.
-    Closing(CloseReason, Option<Error>),
-    Closed(CloseReason),
+    /// Present if the peer is another node rather than a client.
+    peer: Option<Box<PeerLinks>>,
 }
 
 impl Connection {
-    /// A connection on which nothing has been read. `container_id` names the broker, which offers
-    /// these SASL `mechanisms`.
+    /// Creates the broker's side of an accepted connection. `container_id` names the broker, which
+    /// offers these SASL `mechanisms`.
     pub fn new(limits: Limits, container_id: &str, mechanisms: &[&'static str]) -> Self {
         let mut config = Config::with_limits(container_id, &limits);
         config.message_size = limits.message_size.min(MAX_MESSAGE_SIZE);
@@ -85,32 +63,26 @@ impl Connection {
         config.open.properties.0 = [("product", "FerryMQ"), ("version", env!("CARGO_PKG_VERSION"))]
             .map(|(key, value)| (key.into(), Encoded::new(&value)))
             .into();
-        Self::over(Transport::accept(config, mechanisms), limits)
+        let links = Links::new(Transport::accept(config, mechanisms), limits);
+        Self { links, standbys: None, peer: None }
     }
 
-    fn over(transport: Transport, limits: Limits) -> Self {
-        Self {
-            transport,
-            limits,
-            stage: Stage::Greeting(None),
-            client_id: Box::default(),
-            is_qpid_jms: false,
-            standbys: None,
-            endpoints: HashMap::default(),
-            names: HashMap::default(),
-            consumers: HashMap::default(),
-            stalled: Vec::new(),
-            transactions: HashMap::default(),
-            pending_outcomes: PendingOutcomes::default(),
-            replies: VecDeque::new(),
-            addresses: AddressCache::default(),
-            renderer: Renderer::default(),
-            node: None,
-        }
+    /// Creates the dialling side of a connection to another node, and writes its first bytes.
+    pub fn dial_node(
+        limits: Limits,
+        container_id: &str,
+        login: Login,
+        output: &mut Output,
+    ) -> Self {
+        let mut config = Config::with_limits(container_id, &limits);
+        node::configure(&mut config, &limits);
+        config.open.desired_capabilities = [node::CAPABILITY].into_iter().collect();
+        let links = Links::new(Transport::dial(config, login, output), limits);
+        Self { links, standbys: None, peer: Some(Box::default()) }
     }
 
-    /// Tells the client the hosts and ports of the brokers that could take over. It keeps the
-    /// scheme that it came by.
+    /// Announces the hosts and ports of the standby brokers to the client. It will reconnect to
+    /// them with the URL scheme that it used for this connection.
     pub fn with_standbys(self, standbys: &[(String, u16)]) -> Self {
         let entries = standbys.iter().map(|(host, port)| {
             Value::Map(vec![
@@ -122,36 +94,54 @@ impl Connection {
         Self { standbys: list, ..self }
     }
 
-    fn takes_input(&self) -> bool {
-        matches!(self.stage, Stage::Greeting(_) | Stage::Open)
+    fn accepts_input(&self) -> bool {
+        matches!(self.links.stage, Stage::Handshake(_) | Stage::Open)
     }
 
     #[inline]
     fn on_event(&mut self, context: &mut Context<'_>, event: Event) {
         match event {
-            Event::Message(incoming) => self.on_message(context, incoming, None),
-            Event::Discarded(incoming, why) => self.on_message(context, incoming, Some(why)),
-            Event::Disposition { sent, state, settled } => {
-                self.on_disposition(context, sent, state, settled);
+            Event::Message(incoming) => self.links.on_message(context, incoming, None),
+            Event::Discarded(incoming, refusal) => {
+                self.links.on_message(context, incoming, Some(refusal))
             }
-            Event::WorkDropped(transaction) => self.on_work_dropped(*transaction),
-            Event::Flow(link) => self.on_flow(context, link),
-            Event::Writable(_) => self.on_writable(context),
-            Event::Login(attempt) => self.stage = Stage::Greeting(Some(attempt)),
+            Event::Disposition { sent, state, settled } => {
+                self.links.on_disposition(context, sent, state, settled);
+            }
+            Event::WorkDropped(transaction) => self.links.on_work_dropped(*transaction),
+            Event::Flow(link) => self.links.on_flow(context, link),
+            Event::Writable(_) => self.links.resume_stalled_consumers(context),
+            Event::Login(request) => self.links.stage = Stage::Handshake(Some(request)),
             Event::Opened(open) => self.on_open(context, &open),
-            Event::Attaching(link, attach) => self.on_attach(context, link, *attach),
-            // We never ask for a link.
+            Event::Attaching(link, attach) => self.links.on_attach(context, link, *attach),
+            // The broker never initiates a link to a client.
             Event::Attached(..) => {}
-            Event::Violated(link, error) => self.fail_link(context, link, error),
+            Event::Violated(link, error) => self.links.fail_link(context, link, error),
             Event::Detached { link, closed, error } => {
-                self.on_detach(context, link, closed, detach_reason(error.as_ref()));
+                self.links.on_detach(context, link, closed, detach_reason(error.as_ref()));
             }
             Event::Ended { session, links, error } => {
-                self.on_end(context, session, &links, detach_reason(error.as_ref()));
+                self.links.on_end(context, session, &links, detach_reason(error.as_ref()));
             }
             Event::Closed(error) => {
-                let farewell = CloseReason::ClientClosed(error.as_ref().map(Error::to_string));
-                self.start_closing(context, farewell, None, detach_reason(error.as_ref()));
+                let reason = CloseReason::ClientClosed(error.as_ref().map(Error::to_string));
+                self.links.start_closing(context, reason, None, detach_reason(error.as_ref()));
+            }
+        }
+    }
+
+    fn on_peer_event(&mut self, context: &mut Context<'_>, event: Event) {
+        let (links, Some(peer)) = (&mut self.links, &mut self.peer) else { return };
+        match event {
+            Event::Detached { error, .. } | Event::Ended { error, .. } | Event::Closed(error) => {
+                links.start_closing(context, node::close_reason(error), None, DetachReason::Clean);
+            }
+            _ => {
+                if let Err(refusal) =
+                    peer.on_event(context, &mut links.transport, &mut links.stage, event)
+                {
+                    jms::Connection::close(self, context, refusal);
+                }
             }
         }
     }
@@ -162,8 +152,9 @@ impl Connection {
             ["product", "version"].map(|key| open.properties.get(key)?.text().ok());
         let library = product
             .map(|name| [Some(name), version].into_iter().flatten().collect::<Vec<_>>().join(" "));
+        let name_size = self.links.limits().name_size;
         let identified = (context.broker.greet(library.as_deref()))
-            .and_then(|()| check_name("container-id", &open.container_id, self.limits.name_size))
+            .and_then(|()| check_name("container-id", &open.container_id, name_size))
             .and_then(|()| context.broker.identify(&open.container_id, sole))
             .and_then(|()| match open.desired_capabilities.contains(node::CAPABILITY) {
                 true => self.accept_node(context),
@@ -172,141 +163,123 @@ impl Connection {
         if let Err(refusal) = identified {
             return jms::Connection::close(self, context, refusal);
         }
-        self.client_id = open.container_id.as_str().into();
-        self.is_qpid_jms = product == Some("QpidJMS");
-        if self.is_qpid_jms {
-            self.renderer = Renderer::joining_bodies();
-        }
+        self.links.set_client(&open.container_id, product == Some("QpidJMS"));
         if let Some(standbys) = self.standbys.take() {
-            self.transport.offer_property("failover-server-list", standbys);
+            self.links.transport.offer_property("failover-server-list", standbys);
         }
-        self.transport.open(context.output);
-        self.stage = Stage::Open;
+        self.links.transport.open(context.output);
+        self.links.stage = Stage::Open;
     }
 
-    fn on_end(
-        &mut self,
-        context: &mut Context<'_>,
-        session: SessionId,
-        links: &[LinkId],
-        detach_reason: DetachReason,
-    ) {
-        let mut owed = false;
-        for link in links {
-            self.retire(context, *link, detach_reason);
-            owed |= self.is_owed(*link);
-        }
-        self.reply(context, owed, Reply::End(session, links.into()));
+    /// Turns this into a connection between nodes, if the router accepts the peer as a node.
+    fn accept_node(&mut self, context: &mut Context<'_>) -> Result<(), Refusal> {
+        context.broker.peer_channel()?.open()?;
+        let limits = self.links.limits();
+        let config = self.links.transport.config_mut();
+        node::configure(config, &limits);
+        config.open.offered_capabilities = [node::CAPABILITY].into_iter().collect();
+        self.peer = Some(Box::default());
+        Ok(())
     }
 
-    fn on_violation(&mut self, context: &mut Context<'_>, error: Error) {
+    fn on_protocol_error(&mut self, context: &mut Context<'_>, error: Error) {
         let condition = match &*error.condition {
             condition::RESOURCE_LIMIT_EXCEEDED => Condition::LimitExceeded,
             condition::UNAUTHORIZED_ACCESS => Condition::Forbidden,
             condition::CONNECTION_FORCED => Condition::Gone,
             _ => Condition::Malformed,
         };
-        let ending = CloseReason::Refused(condition.because(error.to_string()));
-        self.start_closing(context, ending, Some(error), DetachReason::Unsure);
-    }
-
-    fn start_closing(
-        &mut self,
-        context: &mut Context<'_>,
-        ending: CloseReason,
-        error: Option<Error>,
-        detach_reason: DetachReason,
-    ) {
-        // The answer to a goodbye vouches for all that came before it, acknowledgements included.
-        let owed = !self.replies.is_empty() || matches!(ending, CloseReason::ClientClosed(_));
-        self.stage = Stage::Closing(ending, error);
-        for link in self.consumers.values().copied().collect::<Vec<_>>() {
-            self.retire(context, link, detach_reason);
-        }
-        self.reply(context, owed, Reply::Close);
+        let reason = CloseReason::Refused(condition.because(error.to_string()));
+        self.links.start_closing(context, reason, Some(error), DetachReason::Unsure);
     }
 }
 
 impl jms::Connection for Connection {
     fn handle_input(&mut self, context: &mut Context<'_>, input: &mut BytesMut) {
-        while self.takes_input() {
-            match self.transport.poll_event_with(input, context.output, context.spool) {
-                Ok(Some(event)) if self.node.is_some() => self.on_node_event(context, event),
+        while self.accepts_input() {
+            match self.links.transport.poll_event_with(input, context.output, context.spool) {
+                Ok(Some(event)) if self.peer.is_some() => self.on_peer_event(context, event),
                 Ok(Some(event)) => self.on_event(context, event),
                 Ok(None) => break,
-                Err(error) => self.on_violation(context, error),
+                Err(error) => self.on_protocol_error(context, error),
             }
         }
-        self.transport.flush(context.output);
+        self.links.transport.flush(context.output);
     }
 
     fn poll_login(&mut self) -> Option<LoginRequest> {
-        let Stage::Greeting(attempt) = &mut self.stage else { return None };
-        attempt.take().map(|attempt| *attempt)
+        let Stage::Handshake(request) = &mut self.links.stage else { return None };
+        request.take().map(|request| *request)
     }
 
-    fn handle_login_result(&mut self, context: &mut Context<'_>, verdict: LoginResult) {
-        match verdict {
+    fn handle_login_result(&mut self, context: &mut Context<'_>, result: LoginResult) {
+        match result {
             LoginResult::Challenge(challenge) => {
-                self.transport.challenge(&challenge, context.output)
+                self.links.transport.challenge(&challenge, context.output)
             }
-            LoginResult::Admitted(proof) => self.transport.admit(&proof, context.output),
-            LoginResult::Denied(why) => self.close(context, why),
+            LoginResult::Admitted(proof) => self.links.transport.admit(&proof, context.output),
+            LoginResult::Denied(refusal) => self.close(context, refusal),
         }
     }
 
     fn handle_events(&mut self, context: &mut Context<'_>, mut events: Drain<'_, jms::Event>) {
         while let Some(event) = events.next() {
             match event {
-                jms::Event::Delivery(first) => self.on_deliveries(context, first, &mut events),
-                jms::Event::Confirmed(request_id) => self.on_confirmed(context, request_id),
-                jms::Event::Refused(request_id, refusal) => {
-                    self.on_refused(context, request_id, refusal)
+                jms::Event::Delivery(first) => {
+                    self.links.on_deliveries(context, first, &mut events)
                 }
-                jms::Event::Drained(consumer) => self.on_drained(context, consumer),
-                jms::Event::PeerBatch(bundle) => self.send_bundles(Some(bundle), context.output),
-                jms::Event::Cancelled(_, why) if self.node.is_some() => self.close(context, why),
-                jms::Event::Cancelled(consumer, why) => self.on_cancelled(context, consumer, why),
+                jms::Event::Confirmed(request_id) => self.links.on_confirmed(context, request_id),
+                jms::Event::Refused(request_id, refusal) => {
+                    self.links.on_refused(context, request_id, refusal)
+                }
+                jms::Event::Drained(consumer) => self.links.on_drained(context, consumer),
+                jms::Event::PeerBatch(batch) => {
+                    if let Some(peer) = &mut self.peer {
+                        peer.send(&mut self.links.transport, Some(batch), context.output);
+                    }
+                }
+                jms::Event::Cancelled(_, refusal) if self.peer.is_some() => {
+                    self.close(context, refusal)
+                }
+                jms::Event::Cancelled(consumer, refusal) => {
+                    self.links.on_cancelled(context, consumer, refusal)
+                }
             }
         }
-        self.transport.flush(context.output);
+        self.links.transport.flush(context.output);
     }
 
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal) {
-        if self.takes_input() {
+        if self.accepts_input() {
             let error = Some(reason.clone().into());
-            self.start_closing(context, CloseReason::Refused(reason), error, DetachReason::Unsure);
+            self.links.start_closing(
+                context,
+                CloseReason::Refused(reason),
+                error,
+                DetachReason::Unsure,
+            );
         }
     }
 
     fn heart_beat(&mut self, output: &mut Output) {
-        self.transport.heart_beat(output);
+        self.links.transport.heart_beat(output);
     }
 
     fn heartbeats(&self) -> Heartbeats {
-        self.transport.heartbeats()
+        self.links.transport.heartbeats()
     }
 
     fn phase(&self) -> Phase<'_> {
-        match &self.stage {
-            Stage::Greeting(_) => Phase::Greeting,
+        match &self.links.stage {
+            Stage::Handshake(_) => Phase::Greeting,
             Stage::Open => Phase::Open,
             Stage::Closing(..) => Phase::Closing,
-            Stage::Closed(ending) => Phase::Closed(ending),
+            Stage::Closed(reason) => Phase::Closed(reason),
         }
     }
 }
 
-/// A peer that leaves with an error may not have reported all that it looked at.
+/// A client that leaves with an error may have processed deliveries that it has not settled.
 fn detach_reason(error: Option<&Error>) -> DetachReason {
     if error.is_some() { DetachReason::Unsure } else { DetachReason::Clean }
-}
-
-/// `limit` comes from the setting `name_size`.
-fn check_name(what: &str, text: &str, limit: usize) -> Result<(), Refusal> {
-    if text.len() <= limit {
-        return Ok(());
-    }
-    Err(Condition::LimitExceeded
-        .because(format!("the {what} passes the limit of {limit} bytes (name_size)")))
 }

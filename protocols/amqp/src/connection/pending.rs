@@ -57,8 +57,8 @@ impl PendingOutcomes {
         }
     }
 
-    /// Whether deliveries must pause. The router has already let go of a delivery whose outcome
-    /// waits for the disk, so nothing else limits how many of them a consumer can pile up.
+    /// Returns whether deliveries must pause. The router no longer counts a delivery whose outcome
+    /// waits for the disk, so nothing else limits how many of them a consumer can accumulate.
     pub(super) fn is_full(&self) -> bool {
         self.awaiting_disk >= MAX_AWAITING_DISK
     }

@@ -4,19 +4,17 @@
 //! it. It becomes a consumer only at its first credit, so that an attempt to delete a subscription
 //! that is in use does not take it away from its consumer.
 
-use ferrymq_jms::{Broker, Context, Refusal, Scope, Subscribe, SubscriptionName, Value};
+use ferrymq_jms::{Broker, Refusal, Scope, Subscribe, SubscriptionName, Value};
 
-use super::Connection;
-use super::attach::{Endpoint, Granted, Purpose};
+use super::client::ClientInfo;
 use super::consumer::Consumer;
-use super::source::{GLOBAL, NEVER, SHARED, max_message_size};
+use super::terminus::{GLOBAL, NEVER, SHARED, max_message_size};
 use crate::codec::{Attach, Encoded, Fields, SenderSettleMode, Source, descriptor};
-use crate::transport::LinkId;
 
-/// The terminus durability that keeps unsettled state too.
+/// The terminus durability `unsettled-state` (section 3.5.5).
 const UNSETTLED_STATE: u32 = 2;
 
-/// The subscription that a link has found, and what its attach asked of deliveries.
+/// The durable subscription that a link has found, and the delivery options of its attach.
 #[derive(Debug)]
 pub(super) struct Lookup {
     pub(super) name: SubscriptionName,
@@ -24,42 +22,27 @@ pub(super) struct Lookup {
     max_size: u64,
 }
 
-impl Connection {
-    /// Answers an attach that has no source with the source of its durable subscription.
-    pub(super) fn look_up(
-        &self,
+impl Lookup {
+    /// Finds the durable subscription that `attach` names, and puts its source in `answer`.
+    pub(super) fn find(
+        client: &ClientInfo,
         broker: &mut dyn Broker,
         attach: &Attach,
         answer: &mut Attach,
-    ) -> Result<Granted, Refusal> {
+    ) -> Result<Self, Refusal> {
         let desires = |capability| attach.desired_capabilities.contains(capability);
-        let name = self.subscription_name(&attach.name, desires(SHARED), desires(GLOBAL))?;
+        let name = client.subscription_name(&attach.name, desires(SHARED), desires(GLOBAL))?;
         let found = broker.find_durable(&name).map_err(|refusal| {
             refusal.condition.because(format!("no address was given, and {refusal}"))
         })?;
         answer.source = Some(source_of(&found));
         let presettled = attach.snd_settle_mode == SenderSettleMode::Settled;
-        Ok(Purpose::Lookup(Lookup { name, presettled, max_size: max_message_size(attach) }).into())
+        Ok(Self { name, presettled, max_size: max_message_size(attach) })
     }
 
-    /// Makes a consumer of a link that has looked up its subscription and now has credit.
-    pub(super) fn recover(&mut self, context: &mut Context<'_>, link: LinkId) {
-        let Some(Endpoint { purpose, .. }) = self.endpoints.get_mut(&link) else { return };
-        let Purpose::Lookup(lookup) = purpose else { return };
-        match lookup.subscribe(context.broker) {
-            Ok(consumer) => {
-                self.consumers.insert(consumer.id, link);
-                *purpose = Purpose::Consumer(consumer);
-                self.pump(context, link);
-            }
-            Err(refusal) => self.fail_link(context, link, refusal.into()),
-        }
-    }
-}
-
-impl Lookup {
-    /// Finds the subscription again, because it may have been changed or deleted since the attach.
-    fn subscribe(&self, broker: &mut dyn Broker) -> Result<Consumer, Refusal> {
+    /// Subscribes. It looks the subscription up again, because it may have been changed or deleted
+    /// since the attach.
+    pub(super) fn subscribe(&self, broker: &mut dyn Broker) -> Result<Consumer, Refusal> {
         let found = broker.find_durable(&self.name)?;
         let request = Subscribe { settle_on_write: self.presettled, ..found };
         let mut consumer = Consumer::new(broker.subscribe(request.clone())?, &request);
@@ -68,7 +51,7 @@ impl Lookup {
     }
 }
 
-/// The source with which a client would attach to the same subscription.
+/// Returns the source with which a client would attach to the same subscription.
 fn source_of(subscription: &Subscribe) -> Source {
     let filter = |key: &str, descriptor, value| {
         let described = Value::Described(Box::new((Value::Ulong(descriptor), value)));

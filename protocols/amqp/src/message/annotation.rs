@@ -1,4 +1,4 @@
-//! The message annotations of the JMS mapping, and ours for dead letters.
+//! The message annotations of the AMQP JMS mapping, and those that FerryMQ adds to dead letters.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ pub(super) const DESTINATION_KIND: &str = "x-opt-jms-dest";
 pub(super) const REPLY_TO_KIND: &str = "x-opt-jms-reply-to";
 pub(super) const DELIVERY_TIME: &str = "x-opt-delivery-time";
 const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
-/// The annotations with which ActiveMQ Classic's clients ask for a message to be delivered repeatedly.
+/// The annotations with which ActiveMQ Classic's clients ask for a message to be delivered
+/// repeatedly.
 const SCHEDULES: [&str; 3] =
     ["x-opt-delivery-cron", "x-opt-delivery-period", "x-opt-delivery-repeat"];
 pub(super) const ORIGINAL_MESSAGE_ID: &str = "x-opt-original-message-id";
@@ -20,7 +21,7 @@ pub(super) const ORIGINAL_DESTINATION: &str = "x-opt-original-destination";
 pub(super) const DEAD_LETTER_REASON: &str = "x-opt-dead-letter-reason";
 pub(super) const ORIGINAL_EXPIRY: &str = "x-opt-original-expiry";
 
-/// In the order of their codes.
+/// The body types, indexed by their code in [`BODY_TYPE`].
 pub(super) const BODY_TYPES: [BodyType; 6] = [
     BodyType::Message,
     BodyType::Object,
@@ -29,12 +30,13 @@ pub(super) const BODY_TYPES: [BodyType; 6] = [
     BodyType::Stream,
     BodyType::Text,
 ];
-/// In the order of their codes.
+/// The destination kinds, indexed by their code in [`DESTINATION_KIND`] and [`REPLY_TO_KIND`].
 pub(super) const KINDS: [Kind; 4] =
     [Kind::Queue, Kind::Topic, Kind::TemporaryQueue, Kind::TemporaryTopic];
 
-/// Appends the message annotations that name a body's type and a delay, if either is given.
-/// The delay starts at the accompanying time. Some brokers read only the resulting delivery time.
+/// Appends the message annotations for a body type and a delivery delay, if either is given.
+/// `delay` holds the start and the length of the delay. The resulting delivery time is written too,
+/// because some brokers read only that.
 #[inline]
 pub fn write_jms_annotations(
     body_type: Option<BodyType>,
@@ -53,7 +55,7 @@ pub fn write_jms_annotations(
     section.end();
 }
 
-/// What a sender's annotations say.
+/// The message annotations of an incoming message that the broker acts on.
 #[derive(Debug, Default)]
 pub(super) struct Annotations {
     pub(super) body_type: Option<BodyType>,
@@ -63,7 +65,8 @@ pub(super) struct Annotations {
     pub(super) delivery_delay: Option<i64>,
     /// The name of an annotation that asks for repeated delivery.
     pub(super) schedule: Option<&'static str>,
-    /// A key is not an ASCII symbol, or a code is not a byte, which stock clients cannot read.
+    /// Whether a key is not an ASCII symbol or a code is not a byte. Stock clients cannot read
+    /// either.
     pub(super) needs_rewrite: bool,
 }
 
@@ -73,7 +76,7 @@ impl Annotations {
         let mut read = Self::default();
         while let Some((key, value)) = entries.entry()? {
             read.needs_rewrite |= key.kind()? != Type::Symbol || key.is_non_ascii_symbol();
-            // As bytes, which spares a check of their UTF-8.
+            // Keys are compared as bytes, which avoids validating their UTF-8.
             let is = |name: &str| key.octets() == Ok(name.as_bytes()) && !value.is_null();
             if is(BODY_TYPE) {
                 read.body_type = read.code(BODY_TYPE, value, &BODY_TYPES)?;

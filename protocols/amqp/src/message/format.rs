@@ -1,4 +1,4 @@
-//! Reads a stored AMQP message as the JMS model.
+//! Presents a stored AMQP message as the JMS model.
 
 use bytes::Bytes;
 use ferrymq_jms::{IncomingMessage, Limits, Refusal, Timestamp};
@@ -15,15 +15,17 @@ use super::repair;
 use super::sections::{Header, Part, Sections};
 use crate::codec::{DecodeError, Item, descriptor};
 
+/// Identifies the AMQP format in stored messages.
 pub(crate) const TAG: u8 = 16;
 
-/// The bit of a layout's word that holds a [`Flag`]. The rest of the word is an offset.
+/// The bit in each word of a `Layout` that holds a [`Flag`]. The other bits hold a section's end
+/// offset.
 const FLAG_BIT: u32 = 1 << 31;
 
 /// A reason why a message cannot be delivered as it arrived. Each uses one word of the layout.
 #[derive(Clone, Copy)]
 pub(super) enum Flag {
-    /// The header and the annotations must be written again.
+    /// The header and the annotations must be encoded again.
     NeedsRewrite,
     /// The bare message must be encoded again. [`Self::NeedsRewrite`] is set too.
     NeedsRepair,
@@ -38,7 +40,8 @@ pub static FORMAT: AmqpFormat = AmqpFormat;
 #[derive(Debug)]
 pub struct AmqpFormat;
 
-// Arrival validated all that is read here, so the errors that are dropped do not occur.
+// Each message was validated when it arrived, so the decode errors that are ignored here cannot
+// occur.
 impl Format for AmqpFormat {
     #[inline]
     fn validate(
@@ -125,7 +128,7 @@ fn body<'a>(sections: &Sections<'a>, body_type: BodyType) -> Result<Body<'a>, De
     })
 }
 
-/// The octets of a body, joined if they are in several sections.
+/// Returns the octets of a body, joined if they are in several sections.
 pub(super) fn octets<'a>(sections: &Sections<'a>) -> Cow<'a, [u8]> {
     let mut pieces = sections.body().filter_map(|(_, content)| content.octets().ok());
     let mut octets = Cow::from(pieces.next().unwrap_or_default());
@@ -133,17 +136,24 @@ pub(super) fn octets<'a>(sections: &Sections<'a>) -> Cow<'a, [u8]> {
     octets
 }
 
+/// Returns the section offsets and the flags that are stored with a message.
 #[inline]
-pub(super) fn layout(sections: &Sections<'_>, header: &Header, notes: &Annotations) -> Layout {
+pub(super) fn layout(
+    sections: &Sections<'_>,
+    header: &Header,
+    annotations: &Annotations,
+) -> Layout {
     let needs_repair =
         repair::has_invalid_properties(sections) || repair::has_symbolic_section(sections);
     let needs_rewrite = needs_repair
         || header.delivery_count > 0
         || header.ttl.is_some()
-        || notes.needs_rewrite
+        || annotations.needs_rewrite
         || !sections.bytes(Part::DeliveryAnnotations).is_empty()
         || repair::has_unreadable_start(sections)
-        || notes.body_type.is_some_and(|named| repair::readable_type(sections, named) != named);
+        || annotations
+            .body_type
+            .is_some_and(|named| repair::readable_type(sections, named) != named);
     let mut layout = sections.ends;
     for (flag, is_set) in [
         (Flag::NeedsRewrite, needs_rewrite),
@@ -160,7 +170,7 @@ pub(super) fn has(message: &Message, flag: Flag) -> bool {
     message.incoming().layout[flag as usize] & FLAG_BIT != 0
 }
 
-/// The sections of a message of this format.
+/// Returns the sections of an AMQP message from its stored layout, without parsing it again.
 #[inline]
 pub(super) fn sections(message: &Message) -> Sections<'_> {
     Sections {

@@ -1,4 +1,4 @@
-//! Validates an arriving message, and reads what routing needs.
+//! Validates an incoming message, and extracts what routing needs.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use ferrymq_jms::{
 use super::annotation::Annotations;
 use super::format::{FORMAT, layout, octets};
 use super::sections::{Part, Sections};
-use crate::codec::{Budget, Decode, DecodeError, Item, Items, descriptor};
+use crate::codec::{Decode, DecodeError, Item, Items, Validator, descriptor};
 
 const MAPS: [Part; 4] = [
     Part::DeliveryAnnotations,
@@ -20,13 +20,13 @@ const MAPS: [Part; 4] = [
     Part::Footer,
 ];
 
-/// What was learnt of a valid message.
+/// The result of validating a message.
 #[derive(Clone, Copy, Debug)]
 pub struct Inspection<'a> {
     to: Option<&'a [u8]>,
-    /// What the address that the message names means if it is a bare name.
+    /// The kind of destination that the message's `to` address refers to, if that is a bare name.
     pub to_kind: Option<Kind>,
-    /// What routing needs.
+    /// The headers that routing needs.
     pub headers: Headers,
     layout: Layout,
     is_empty: bool,
@@ -34,9 +34,9 @@ pub struct Inspection<'a> {
     schedule: Option<&'static str>,
 }
 
-/// What routing needs of the properties section.
+/// The fields of the properties section that routing needs.
 #[derive(Default)]
-struct Particulars<'a> {
+struct RoutingProperties<'a> {
     to: Option<&'a [u8]>,
     content_type: Option<&'a [u8]>,
     names_user_or_group: bool,
@@ -44,8 +44,9 @@ struct Particulars<'a> {
     created: Option<Timestamp>,
 }
 
-impl<'a> Particulars<'a> {
-    /// Accepts what [`Sections::properties`] does, at half the cost, since it makes no `str`.
+impl<'a> RoutingProperties<'a> {
+    /// Accepts the same input as [`Sections::properties`] at half the cost, because it builds no
+    /// `str`.
     #[inline(always)]
     fn read(list: Item<'a>) -> Result<Self, DecodeError> {
         let (mut read, mut fields) = (Self::default(), list.list()?);
@@ -53,7 +54,7 @@ impl<'a> Particulars<'a> {
             if item.kind()? == kind { item.utf8() } else { Err(DecodeError::Mismatch) }
         };
         for index in 0..fields.left().min(13) {
-            let Some(item) = fields.present()? else { continue };
+            let Some(item) = fields.next_non_null()? else { continue };
             match index {
                 0 | 5 if matches!(item.kind()?, Type::Uuid | Type::Ulong | Type::Binary) => {}
                 1 => read.names_user_or_group = !<&[u8]>::decode(item)?.is_empty(),
@@ -74,7 +75,7 @@ impl<'a> Particulars<'a> {
 }
 
 impl<'a> Inspection<'a> {
-    /// The address that the message itself names.
+    /// Returns the `to` address from the message's properties.
     pub fn to(&self) -> Option<&'a str> {
         str::from_utf8(self.to?).ok()
     }
@@ -96,16 +97,18 @@ impl<'a> Inspection<'a> {
         })
     }
 
-    /// Validates all of a message that arrived `now`.
+    /// Validates a whole message. `now` is its arrival time, from which its time to live and delay
+    /// count.
     pub fn of(encoded: &'a [u8], limits: &Limits, now: Timestamp) -> Result<Self, Refusal> {
         let sections = Sections::parse(encoded)?;
-        let [mut map_budget, mut body_budget] =
-            [(); 2].map(|()| Budget::new(limits.nesting, limits.elements));
-        check_maps(&sections, limits, &mut map_budget)?;
-        let shape = check_body(&sections, &mut body_budget).map_err(name_setting)?;
+        let [mut map_validator, mut body_validator] =
+            [(); 2].map(|()| Validator::new(limits.nesting, limits.elements));
+        check_maps(&sections, limits, &mut map_validator)?;
+        let shape = check_body(&sections, &mut body_validator).map_err(refusal_naming_setting)?;
         let header = sections.header()?;
-        let properties = sections.content(Part::Properties)?.map(Particulars::read).transpose();
-        // The full codec names the field that is wrong.
+        let properties =
+            sections.content(Part::Properties)?.map(RoutingProperties::read).transpose();
+        // The full decoder's error names the invalid field.
         let name_field = |error| sections.properties().err().unwrap_or(error);
         let properties = properties.map_err(name_field)?.unwrap_or_default();
         let annotations = Annotations::read(sections.message_annotations()?)?;
@@ -128,7 +131,12 @@ impl<'a> Inspection<'a> {
             deliver_at: delivery_time.or(delay.map(|delay| after(delay.unsigned_abs()))),
             is_delay_relative: delay.is_some(),
         };
-        heed_properties(sections.application_properties()?, &mut headers, &mut map_budget, now)?;
+        apply_application_properties(
+            sections.application_properties()?,
+            &mut headers,
+            &mut map_validator,
+            now,
+        )?;
         let layout = layout(&sections, &header, &annotations);
         Ok(Self {
             to: properties.to,
@@ -136,13 +144,14 @@ impl<'a> Inspection<'a> {
             headers,
             layout,
             is_empty: encoded.is_empty(),
-            has_non_ascii_symbol: map_budget.saw_non_ascii_symbol
-                || body_budget.saw_non_ascii_symbol,
+            has_non_ascii_symbol: map_validator.saw_non_ascii_symbol
+                || body_validator.saw_non_ascii_symbol,
             schedule: annotations.schedule,
         })
     }
 
-    /// Parts with the borrow of the bytes, so that the same bytes can be moved into a draft.
+    /// Returns a function that builds the [`IncomingMessage`] from the inspected bytes. This ends
+    /// the borrow of those bytes, so that they can be moved rather than cloned.
     #[inline]
     pub fn into_constructor(self) -> impl FnOnce(Bytes) -> IncomingMessage + use<> {
         let Self { headers, layout, .. } = self;
@@ -156,7 +165,7 @@ impl<'a> Inspection<'a> {
     }
 }
 
-/// Validates a whole message, for those who need nothing of it but the draft.
+/// Validates a whole message, and returns it in the form that the router accepts.
 #[inline]
 pub fn read_message(
     encoded: Bytes,
@@ -166,8 +175,8 @@ pub fn read_message(
     Ok(Inspection::of(&encoded, limits, now)?.into_constructor()(encoded))
 }
 
-/// Says which setting a value has passed, if that is what is wrong with it.
-fn name_setting(error: DecodeError) -> Refusal {
+/// Converts a decode error to a refusal, and adds the name of the setting if a limit was exceeded.
+fn refusal_naming_setting(error: DecodeError) -> Refusal {
     let mut refusal = Refusal::from(error);
     refusal.reason.push_str(match error {
         DecodeError::Nesting(_) => " (nesting)",
@@ -177,11 +186,12 @@ fn name_setting(error: DecodeError) -> Refusal {
     refusal
 }
 
-/// Checks all that is around the body.
+/// Checks the size of everything but the body, the number of map entries, and the annotations and
+/// footer.
 fn check_maps(
     sections: &Sections<'_>,
     limits: &Limits,
-    budget: &mut Budget,
+    validator: &mut Validator,
 ) -> Result<(), Refusal> {
     let exceeded = |reason| Err(Condition::LimitExceeded.because(reason));
     let size = sections.encoded.len() - sections.bytes(Part::Body).len();
@@ -211,23 +221,29 @@ fn check_maps(
                 return Err(DecodeError::Field("the key of an annotation").into());
             }
             // A key that is a string is delivered as a symbol.
-            budget.saw_non_ascii_symbol |= key.octets().is_ok_and(|name| !name.is_ascii());
-            budget.check(key).and_then(|()| budget.check(value)).map_err(name_setting)?;
+            validator.saw_non_ascii_symbol |= key.octets().is_ok_and(|name| !name.is_ascii());
+            validator
+                .check(key)
+                .and_then(|()| validator.check(value))
+                .map_err(refusal_naming_setting)?;
         }
         entries.finish()?;
     }
     Ok(())
 }
 
-/// Checks the body, and returns the descriptor of its sections and the type of what they hold.
-fn check_body(sections: &Sections<'_>, budget: &mut Budget) -> Result<(u64, Type), DecodeError> {
+/// Validates the body. Returns the descriptor of its sections and the type of their content.
+fn check_body(
+    sections: &Sections<'_>,
+    validator: &mut Validator,
+) -> Result<(u64, Type), DecodeError> {
     let mut shape = (descriptor::AMQP_VALUE, Type::Null);
     for (descriptor, content) in sections.body() {
         shape = (descriptor, content.kind()?);
         match shape {
             (descriptor::DATA, Type::Binary) => {}
             (descriptor::AMQP_VALUE, _) | (descriptor::AMQP_SEQUENCE, Type::List) => {
-                budget.check(content)?;
+                validator.check(content)?;
             }
             _ => return Err(DecodeError::Field("the content of a body section")),
         }
@@ -235,7 +251,8 @@ fn check_body(sections: &Sections<'_>, budget: &mut Budget) -> Result<(u64, Type
     Ok(shape)
 }
 
-/// The type that the sender named if the body can be read as that, or else the body's own.
+/// Returns the JMS body type that the sender `named`, if the body can be read as that type.
+/// Otherwise it returns the type that the body's content implies.
 #[inline(always)]
 pub(super) fn body_type(
     sections: &Sections<'_>,
@@ -268,12 +285,13 @@ pub(super) fn body_type(
     }
 }
 
-/// Checks the application properties (section 3.2.5), and takes in what they ask of the broker.
+/// Validates the application properties (section 3.2.5), and applies those that instruct the broker
+/// to `headers`.
 #[inline(always)]
-fn heed_properties(
+fn apply_application_properties(
     mut entries: Items<'_>,
     headers: &mut Headers,
-    budget: &mut Budget,
+    validator: &mut Validator,
     now: Timestamp,
 ) -> Result<(), Refusal> {
     if entries.left() == 0 {
@@ -291,7 +309,7 @@ fn heed_properties(
         } else if !names.insert(name) {
             return Err(malformed("is given twice"));
         }
-        budget.check(value)?;
+        validator.check(value)?;
         headers.heed(name, || value.to_value().unwrap_or(Value::Null), now)?;
     }
     Ok(entries.finish()?)
@@ -330,15 +348,19 @@ mod tests {
                 prop::option::weighted(0.15, prop::sample::select(&VALUES)), 0..15,
             ),
         ) {
-            let content = fields.iter().map(|it| it.unwrap_or(b"\x40")).collect::<Vec<_>>().concat();
+            let content = fields.iter().map(|field| field.unwrap_or(b"\x40"));
+            let content = content.collect::<Vec<_>>().concat();
             let list = [&[0xc0, content.len() as u8 + 1, fields.len() as u8], &*content].concat();
             let list = Item::parse(&list).unwrap().1;
-            let quick = Particulars::read(list)
-                .map(|it| (it.to, it.content_type, it.names_user_or_group, it.expires, it.created));
-            let full = Properties::from_list(list).map(|it| {
-                let is_named = it.group_id.is_some() || it.user_id.is_some_and(|id| !id.is_empty());
-                let (to, kind) = (it.to.map(str::as_bytes), it.content_type.map(|it| it.0.as_bytes()));
-                (to, kind, is_named, it.absolute_expiry_time, it.creation_time)
+            let quick = RoutingProperties::read(list).map(|read| {
+                (read.to, read.content_type, read.names_user_or_group, read.expires, read.created)
+            });
+            let full = Properties::from_list(list).map(|read| {
+                let is_named =
+                    read.group_id.is_some() || read.user_id.is_some_and(|id| !id.is_empty());
+                let to = read.to.map(str::as_bytes);
+                let kind = read.content_type.map(|symbol| symbol.0.as_bytes());
+                (to, kind, is_named, read.absolute_expiry_time, read.creation_time)
             });
             prop_assert_eq!(quick.ok(), full.ok());
         }

@@ -1,4 +1,4 @@
-//! Writes a message of any format for an AMQP consumer.
+//! Encodes a message of any format for delivery to an AMQP consumer.
 
 use std::borrow::Cow;
 use std::ops::ControlFlow;
@@ -30,12 +30,14 @@ pub struct Renderer {
 }
 
 impl Renderer {
-    /// A renderer for Qpid JMS, which keeps only the last section of a body that has several.
+    /// Creates a renderer that joins a body's sections into one, because Qpid JMS keeps only the
+    /// last.
     pub(crate) fn joining_bodies() -> Self {
         Self { joins_bodies: true, ..Self::default() }
     }
 
-    /// Hands `send` the bytes for a delivery of `message` that leaves `now`.
+    /// Calls `send` with the bytes for a delivery of `message`. The remaining time to live counts
+    /// from `now`.
     #[inline]
     pub fn render<T>(
         &mut self,
@@ -70,8 +72,8 @@ impl Renderer {
                 Some(copy) => Sections::parse(copy).expect("a repaired message is valid"),
                 None => format::sections(message),
             };
-            let tail = forward(message, &sections, header, &mut self.head);
-            let tail = tail.expect("arrival validated it");
+            let tail = rewrite_sections(message, &sections, header, &mut self.head);
+            let tail = tail.expect("the sections of a validated message decode");
             send(Payload { head: &self.head, tail, owner: copy.as_ref().unwrap_or(owner) })
         } else {
             header.encode(&mut self.head);
@@ -86,10 +88,11 @@ impl Renderer {
         sent
     }
 
-    /// Writes all that follows the header, up to the bulk of the body.
+    /// Translates a message of another format. Writes everything between the header and the body's
+    /// content to `self.head`, and returns that content.
     fn translate<'a>(&mut self, message: &'a Message) -> Tail<'a> {
         let (mut fields, out) = (message.fields(), &mut self.head);
-        let reply_to = fields.reply_to.take().map(usable);
+        let reply_to = fields.reply_to.take().map(self_describing_reply_to);
         write_annotations(message, reply_to.as_ref().and_then(|reply_to| reply_to.kind), out);
 
         let body_type = message.headers().body_type;
@@ -107,7 +110,8 @@ impl Renderer {
             }
             _ => {
                 let section = message.rendering("amqp", || body_section(message.body()));
-                // The sender's content type is that of its own spelling of the value.
+                // The sender's content type describes the original encoding, so it no longer
+                // applies.
                 let is_data = Sections::parse(&section)
                     .is_ok_and(|body| body.body().any(|(kind, _)| kind == descriptor::DATA));
                 fields.content_type = is_data.then_some(SERIALIZED_OBJECT.into());
@@ -131,9 +135,9 @@ impl Renderer {
     }
 }
 
-/// The bulk of a translated body.
+/// The part of a translated body that is not copied into the head.
 enum Tail<'a> {
-    /// The content of a section that the head began.
+    /// The content of a section whose start is in the head.
     Octets(Cow<'a, [u8]>),
     /// A whole section, which all consumers of the message share.
     Section(Bytes),
@@ -143,18 +147,19 @@ impl Tail<'_> {
     const NOTHING: Self = Self::Octets(Cow::Borrowed(&[]));
 }
 
-/// The copy to deliver in place of an AMQP message, if its bare message has to change.
+/// Returns the copy to deliver in place of an AMQP message, if its bare message has to change.
 #[inline]
 fn repaired(message: &Message, join_body: bool) -> Option<Bytes> {
     (join_body || format::has(message, Flag::NeedsRepair)).then(|| {
         message.rendering(if join_body { "amqp-joined" } else { "amqp-repaired" }, || {
-            repair::repaired(&format::sections(message), join_body).expect("arrival validated it")
+            repair::repaired(&format::sections(message), join_body)
+                .expect("a validated message can be repaired")
         })
     })
 }
 
-/// Writes what changes of an AMQP message, and returns the rest of it.
-fn forward<'a>(
+/// Writes the sections of an AMQP message that change on delivery, and returns the unchanged rest.
+fn rewrite_sections<'a>(
     message: &Message,
     sections: &Sections<'a>,
     ours: Header,
@@ -164,10 +169,10 @@ fn forward<'a>(
     let first_acquirer = first_acquirer && ours.delivery_count == 0;
     Header { priority, first_acquirer, ..ours }.encode(out);
     let dead_letter = dead_letter(message);
-    let has_died =
-        dead_letter.is_some() || message.broker_annotations().is_some_and(|it| it.revived);
-    if !has_died && !format::has(message, Flag::NeedsRewrite) {
-        return Ok(sections.onward(Part::MessageAnnotations));
+    let was_dead_lettered =
+        dead_letter.is_some() || message.broker_annotations().is_some_and(|added| added.revived);
+    if !was_dead_lettered && !format::has(message, Flag::NeedsRewrite) {
+        return Ok(sections.bytes_from(Part::MessageAnnotations));
     }
 
     use annotation::{BODY_TYPE, DESTINATION_KIND, REPLY_TO_KIND};
@@ -194,11 +199,11 @@ fn forward<'a>(
     section.end();
 
     let mut properties = sections.properties()?;
-    if has_died && properties.absolute_expiry_time.take().is_some() {
+    if was_dead_lettered && properties.absolute_expiry_time.take().is_some() {
         properties.encode(out);
-        return Ok(sections.onward(Part::ApplicationProperties));
+        return Ok(sections.bytes_from(Part::ApplicationProperties));
     }
-    Ok(sections.onward(Part::Properties))
+    Ok(sections.bytes_from(Part::Properties))
 }
 
 fn dead_letter(message: &Message) -> Option<&DeadLetter> {
@@ -213,7 +218,7 @@ fn annotate_dead_letter(letter: &DeadLetter, section: &mut MapSection<'_>) {
     }
 }
 
-/// The annotation value that stands for `meaning`.
+/// Returns the annotation value for `meaning`, which is its index in `meanings`.
 fn code<T: PartialEq>(meanings: &[T], meaning: T) -> Value<'static> {
     Value::Byte(meanings.iter().take_while(|other| **other != meaning).count() as i8)
 }
@@ -263,7 +268,8 @@ fn write_properties(
     .encode(out);
 }
 
-/// The bare name, which is what a JMS program compares, unless that would read as another.
+/// Returns the destination's bare name, which is what a JMS program compares. It returns the full
+/// address if the bare name would resolve to a different destination.
 fn jms_name(destination: &Destination) -> Cow<'_, str> {
     let name = destination.name();
     let has_syntax = name.bytes().any(|byte| matches!(byte, b'/' | b':' | b',' | b'?'));
@@ -274,8 +280,8 @@ fn jms_name(destination: &Destination) -> Cow<'_, str> {
     }
 }
 
-/// Spells a reply-to so that it means the same to a client that ignores the annotation.
-fn usable(reply_to: ReplyTo<'_>) -> ReplyTo<'_> {
+/// Rewrites a reply-to address so that it means the same to a client that ignores its annotation.
+fn self_describing_reply_to(reply_to: ReplyTo<'_>) -> ReplyTo<'_> {
     let ReplyTo { address, kind } = reply_to;
     let Ok(parsed) = Address::parse(&address, |_| kind.unwrap_or(Kind::Queue)) else {
         return ReplyTo { address, kind };

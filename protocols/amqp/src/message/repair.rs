@@ -1,4 +1,4 @@
-//! Finds and repairs what Proton or Qpid JMS could not read in a message that the broker can.
+//! Detects and repairs messages that the broker can read but Proton or Qpid JMS cannot.
 //!
 //! The stored bytes never change. Repairs are made on delivery, so they also cover messages that
 //! come from an earlier release's journal, from an export or over a bridge.
@@ -15,8 +15,8 @@ use crate::codec::{Compound, DecodeError, Encode, Item, descriptor};
 const HEADER_FIELDS: usize = 5;
 const PROPERTIES_FIELDS: usize = 13;
 
-/// Whether the message has no bytes, a header with extra fields, or a header or message annotations
-/// with a symbolic descriptor, which Proton would skip.
+/// Returns whether the message has no bytes, a header with extra fields, or a header or message
+/// annotations with a symbolic descriptor, which Proton would skip.
 #[inline]
 pub(super) fn has_unreadable_start(sections: &Sections<'_>) -> bool {
     let is_symbolic = |part| descriptor::is_symbolic(sections.bytes(part));
@@ -26,7 +26,8 @@ pub(super) fn has_unreadable_start(sections: &Sections<'_>) -> bool {
         || is_symbolic(Part::MessageAnnotations)
 }
 
-/// Whether the properties have extra fields, or an application property's name is not a string.
+/// Returns whether the properties have extra fields, or an application property's name is not a
+/// string.
 #[inline]
 pub(super) fn has_invalid_properties(sections: &Sections<'_>) -> bool {
     let mut entries = sections.application_properties().unwrap_or_default();
@@ -38,9 +39,9 @@ pub(super) fn has_invalid_properties(sections: &Sections<'_>) -> bool {
     field_count(sections, Part::Properties) > PROPERTIES_FIELDS
 }
 
-/// Whether a section of the bare message has a symbolic descriptor that should become a number.
-/// Proton silently skips such a section. It is valid, so it is kept if the message has a footer,
-/// which may hold a signature of the exact bytes.
+/// Returns whether a section of the bare message has a symbolic descriptor that should become a
+/// number. Proton silently skips such a section. The section is valid, so it is kept if the message
+/// has a footer, which may hold a signature of the exact bytes.
 #[inline]
 pub(super) fn has_symbolic_section(sections: &Sections<'_>) -> bool {
     let parts = [Part::Properties, Part::ApplicationProperties, Part::Body];
@@ -48,14 +49,16 @@ pub(super) fn has_symbolic_section(sections: &Sections<'_>) -> bool {
         && parts.into_iter().any(|part| descriptor::is_symbolic(sections.bytes(part)))
 }
 
-/// The JMS type that the sender `named` if Qpid JMS can read the body as that, or else the body's own.
+/// Returns the JMS body type that the sender `named`, if Qpid JMS can read the body as that type.
+/// Otherwise it returns the type that the body's content implies.
 #[inline]
 pub(super) fn readable_type(sections: &Sections<'_>, named: BodyType) -> BodyType {
     let (section, content) = sections.body().next().unwrap_or((descriptor::AMQP_VALUE, Item::NULL));
     body_type(sections, (section, content.kind().unwrap_or(Type::Null)), None, Some(named))
 }
 
-/// A copy of the message with valid properties, numeric descriptors and, if `join_body`, with its body in one section.
+/// Returns a copy of the message with valid properties and numeric descriptors. With `join_body`,
+/// the copy has its body in one section.
 #[cold]
 pub(super) fn repaired(sections: &Sections<'_>, join_body: bool) -> Result<Bytes, DecodeError> {
     let mut out = Vec::with_capacity(sections.encoded.len());

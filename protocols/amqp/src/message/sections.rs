@@ -1,3 +1,5 @@
+//! Finds, reads and writes the sections of a message (section 3.2).
+
 use ferrymq_jms::{Id, Timestamp};
 
 use crate::codec::{
@@ -6,7 +8,7 @@ use crate::codec::{
 };
 
 composite! {
-    /// How a message is to be delivered. Brokers may change it.
+    /// The header section, which says how a message is to be delivered. Brokers may change it.
     Header = descriptor::HEADER, "header" {
         durable: bool = false,
         priority: u8 = 4,
@@ -45,26 +47,26 @@ pub fn write_application_properties<'a, V: Encode>(
     section.end();
 }
 
-/// Appends a body of octets.
+/// Appends a data section.
 pub fn write_data(octets: &[u8], out: &mut Vec<u8>) {
     write_data_prefix(octets.len(), out);
     out.extend_from_slice(octets);
 }
 
-/// Begins a body of octets: `size` of them must follow.
+/// Writes the start of a data section. The caller must append `size` octets.
 #[inline]
 pub fn write_data_prefix(size: usize, out: &mut Vec<u8>) {
     descriptor::write(descriptor::DATA, out);
     write_binary_prefix(size, out);
 }
 
-/// Appends a body that is one value.
+/// Appends an amqp-value section.
 pub fn write_value(value: &impl Encode, out: &mut Vec<u8>) {
     descriptor::write(descriptor::AMQP_VALUE, out);
     value.encode(out);
 }
 
-/// A section that is a map, while it is written. It vanishes if it gets no entry.
+/// Writes a section that is a map. The section is omitted if it gets no entry.
 pub(super) struct MapSection<'a> {
     out: &'a mut Vec<u8>,
     start: usize,
@@ -108,11 +110,12 @@ pub(super) enum Part {
     Footer,
 }
 
-/// A message whose sections are found and in order. What they hold is checked as it is read.
+/// A message whose sections have been located and are in the right order. Their content is
+/// validated only as it is read.
 #[derive(Clone, Copy, Debug)]
 pub struct Sections<'a> {
     pub(super) encoded: &'a [u8],
-    /// Where each [`Part`] but the footer ends.
+    /// The end offset of each [`Part`] except the footer.
     pub(super) ends: [u32; 6],
 }
 
@@ -153,7 +156,7 @@ impl<'a> Sections<'a> {
         Ok(Self { encoded, ends })
     }
 
-    /// The header, or its defaults.
+    /// Returns the header, or its defaults if the message has none.
     #[inline(always)]
     pub fn header(&self) -> Result<Header, DecodeError> {
         match self.content(Part::Header)? {
@@ -162,7 +165,7 @@ impl<'a> Sections<'a> {
         }
     }
 
-    /// The standard properties, or their defaults.
+    /// Returns the standard properties, or their defaults if the message has none.
     #[inline(always)]
     pub fn properties(&self) -> Result<Properties<'a>, DecodeError> {
         match self.content(Part::Properties)? {
@@ -171,19 +174,19 @@ impl<'a> Sections<'a> {
         }
     }
 
-    /// The keys and values of the message annotations.
+    /// Returns the keys and values of the message annotations.
     #[inline(always)]
     pub fn message_annotations(&self) -> Result<Items<'a>, DecodeError> {
         self.map(Part::MessageAnnotations)
     }
 
-    /// The keys and values of the application properties.
+    /// Returns the keys and values of the application properties.
     #[inline(always)]
     pub fn application_properties(&self) -> Result<Items<'a>, DecodeError> {
         self.map(Part::ApplicationProperties)
     }
 
-    /// The descriptor and content of each section of the body.
+    /// Returns the descriptor and content of each section of the body.
     #[inline]
     pub fn body(&self) -> impl Iterator<Item = (u64, Item<'a>)> + use<'a> {
         let mut rest = self.bytes(Part::Body);
@@ -198,13 +201,13 @@ impl<'a> Sections<'a> {
         )
     }
 
-    /// The octets of the body's first section, if that is data, a binary or a string.
+    /// Returns the octets of the body's first section, if it holds data, a binary or a string.
     #[inline]
     pub fn octets(&self) -> Option<&'a [u8]> {
         self.body().next()?.1.octets().ok()
     }
 
-    /// The body, if it is one value of that type.
+    /// Decodes the body, which must be an amqp-value section of type `T`.
     pub fn value<T: Decode<'a>>(&self) -> Result<T, DecodeError> {
         match self.body().next() {
             Some((descriptor::AMQP_VALUE, value)) => T::decode(value),
@@ -220,7 +223,7 @@ impl<'a> Sections<'a> {
         }
     }
 
-    /// What a part's descriptor describes, if the part is there.
+    /// Returns the value of a part without its descriptor, or `None` if the part is absent.
     #[inline(always)]
     pub(super) fn content(&self, part: Part) -> Result<Option<Item<'a>>, DecodeError> {
         match self.bytes(part) {
@@ -229,9 +232,9 @@ impl<'a> Sections<'a> {
         }
     }
 
-    /// All from the start of a part to the end of the message.
+    /// Returns the bytes from the start of a part to the end of the message.
     #[inline]
-    pub(super) fn onward(&self, part: Part) -> &'a [u8] {
+    pub(super) fn bytes_from(&self, part: Part) -> &'a [u8] {
         &self.encoded[self.start(part)..]
     }
 

@@ -1,19 +1,20 @@
-//! Reads and replaces the property in which a message lists the bridges that it has crossed.
+//! Reads and replaces a message's trail: the application property that lists the bridges which the
+//! message has crossed.
 
 use ferrymq_jms::bridge::TRAIL;
 
 use super::sections::MapSection;
 use crate::codec::{DecodeError, Item, Items, descriptor};
 
-/// A run of sections, cut around the application properties or the place for them.
-pub(crate) struct Cut<'a> {
+/// A message's sections, split at the application properties or at the place where they would be.
+pub(crate) struct SplitMessage<'a> {
     before: &'a [u8],
     properties: Option<Item<'a>>,
-    /// The body, which may be only the start of one, and the footer.
+    /// The body, which may be incomplete, and the footer.
     pub(crate) after: &'a [u8],
 }
 
-impl<'a> Cut<'a> {
+impl<'a> SplitMessage<'a> {
     #[inline]
     pub(crate) fn of(sections: &'a [u8]) -> Self {
         let mut rest = sections;
@@ -30,7 +31,7 @@ impl<'a> Cut<'a> {
         }
     }
 
-    /// The trail that it has, which may be empty.
+    /// Returns the trail, which is empty if the message has none.
     #[inline]
     pub(crate) fn trail(&self) -> Result<&'a str, DecodeError> {
         let mut entries = self.entries()?;
@@ -42,7 +43,7 @@ impl<'a> Cut<'a> {
         Ok("")
     }
 
-    /// Appends all but [`Self::after`], with this trail.
+    /// Appends everything before [`Self::after`], with the trail replaced by `trail`.
     #[inline]
     pub(crate) fn write_start(&self, trail: &str, out: &mut Vec<u8>) -> Result<(), DecodeError> {
         out.extend_from_slice(self.before);

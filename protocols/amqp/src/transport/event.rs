@@ -1,3 +1,5 @@
+//! The events that a transport reports, and the ids of the sessions, links and deliveries in them.
+
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
@@ -6,14 +8,14 @@ use ferrymq_jms::{LoginRequest, Refusal};
 
 use crate::codec::{Attach, DeliveryState, Error, Open, TxnId};
 
-/// Names a session on its connection. Never reused there.
+/// Identifies a session. Unlike a channel number, it is never reused on its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SessionId {
     pub(super) serial: u64,
     pub(super) channel: u16,
 }
 
-/// Names a link on its connection. Never reused there.
+/// Identifies a link. Unlike a handle, it is never reused on its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LinkId {
     pub(super) serial: u64,
@@ -22,8 +24,8 @@ pub struct LinkId {
 }
 
 impl LinkId {
-    /// Whether two links that both still exist are on one session.
-    pub fn shares_session_with(self, other: Self) -> bool {
+    /// Returns whether two links are on the same session. Both links must still exist.
+    pub(crate) fn shares_session_with(self, other: Self) -> bool {
         self.channel == other.channel
     }
 }
@@ -35,105 +37,110 @@ impl Hash for LinkId {
     }
 }
 
-/// What the peer did.
+/// Something that the peer has done.
 #[derive(Debug)]
 #[repr(u64)]
 pub enum Event {
-    /// It says who it is. The accepting side answers with [`admit`](super::Transport::admit),
-    /// [`challenge`](super::Transport::challenge) or [`close`](super::Transport::close), and reads
-    /// nothing until then.
+    /// The peer wants to authenticate. The server answers with [`admit`](super::Transport::admit),
+    /// [`challenge`](super::Transport::challenge) or [`close`](super::Transport::close). No input
+    /// is read until then.
     Login(Box<LoginRequest>),
-    /// It opened the connection. The accepting side answers with [`open`](super::Transport::open)
+    /// The peer's open frame has arrived. The server answers with [`open`](super::Transport::open)
     /// or [`close`](super::Transport::close) before it polls again.
     Opened(Box<Open>),
-    /// It asks for a link. Answer with [`answer_attach`](super::Transport::answer_attach).
+    /// The peer attaches a new link. Answer with
+    /// [`answer_attach`](super::Transport::answer_attach).
     Attaching(LinkId, Box<Attach>),
-    /// It answered our attach. If its own terminus is null it refuses, and a detach follows.
+    /// The peer has answered our attach. If its own terminus is null, it refuses the link, and a
+    /// detach follows.
     Attached(LinkId, Box<Attach>),
     /// A link's credit or drain flag may have changed.
     Flow(LinkId),
-    /// A session's window was shut, and has opened.
+    /// The peer's incoming window for a session was closed, and has reopened.
     Writable(SessionId),
-    /// It sent a whole message.
+    /// A whole message has arrived.
     Message(Incoming),
-    /// It sent a whole message, whose payload the spool could not keep.
+    /// A whole message has arrived, but the spool could not keep its payload.
     Discarded(Incoming, Box<Refusal>),
-    /// It gave the state of deliveries that we sent unsettled. Their link may have been detached
-    /// since, but only if the state is transactional.
+    /// The peer has reported the state of deliveries that we sent unsettled. If the state is
+    /// transactional, their link may already be detached.
     Disposition {
-        /// Which.
+        /// The deliveries.
         sent: Sent,
-        /// What became of them.
+        /// The state of the deliveries.
         state: Option<DeliveryState>,
-        /// Whether it has forgotten them. If not, it awaits
+        /// Whether the peer has settled the deliveries. If not, it waits for
         /// [`settle_sent`](super::Transport::settle_sent).
         settled: bool,
     },
     /// A transfer or a disposition of this transaction was dropped, because its link or session had
     /// been closed. The transaction must not commit.
     WorkDropped(Box<TxnId>),
-    /// It broke a link's rules, and its further transfers there are dropped. Answer with
-    /// [`detach`](super::Transport::detach) and this error.
+    /// The peer has caused a link error, and its further transfers on the link are dropped. Answer
+    /// with [`detach`](super::Transport::detach) and this error.
     Violated(LinkId, Error),
-    /// It detached a link that we had not. Answer with [`detach`](super::Transport::detach).
+    /// The peer has detached a link first. Answer with [`detach`](super::Transport::detach).
     Detached {
-        /// Which.
+        /// The link.
         link: LinkId,
-        /// Whether it means the link to be gone for good.
+        /// Whether the peer closes the link, rather than suspending it.
         closed: bool,
-        /// Its reason.
+        /// The peer's error, if it gave one.
         error: Option<Error>,
     },
-    /// It ended a session, or broke its rules. Answer with [`end`](super::Transport::end).
+    /// The peer has ended a session, or has caused a session error. Answer with
+    /// [`end`](super::Transport::end).
     Ended {
-        /// Which.
+        /// The session.
         session: SessionId,
-        /// The links that end with it.
+        /// The links that end with the session.
         links: Vec<LinkId>,
-        /// The reason.
+        /// The error that ends the session, if there is one.
         error: Option<Error>,
     },
-    /// It closed the connection, with this reason. Answer with [`close`](super::Transport::close).
+    /// The peer has closed the connection, perhaps with an error. Answer with
+    /// [`close`](super::Transport::close).
     Closed(Option<Error>),
 }
 
-/// A message that has arrived.
+/// A complete incoming delivery.
 #[derive(Debug)]
 pub struct Incoming {
-    /// What [`settle`](super::Transport::settle) needs.
-    pub delivery: Received,
-    /// The transaction that it is part of.
+    /// Identifies the delivery to [`settle`](super::Transport::settle).
+    pub delivery: ReceivedDeliveries,
+    /// The transaction that the delivery belongs to.
     pub transaction: Option<Box<TxnId>>,
-    /// Zero for the standard's own format.
+    /// The transfer's `message-format`, which is zero for the standard's own format.
     pub format: u32,
-    /// Its sections: a slice of the input, if they came in one frame.
+    /// The encoded message. It is a slice of the input if it arrived in one frame.
     pub payload: Bytes,
 }
 
-/// A delivery from the peer, or a run of them that share their fate.
+/// One or more consecutive incoming deliveries on a link, which get the same outcome.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Received {
-    /// The link that it came over.
+pub struct ReceivedDeliveries {
+    /// The link on which the deliveries arrived.
     pub link: LinkId,
-    /// Whether the peer has settled it, and so wants no outcome.
+    /// Whether the deliveries were pre-settled, so that the peer wants no outcome.
     pub settled: bool,
     pub(super) id: u32,
-    /// How many more follow it.
+    /// How many deliveries follow the first, whose delivery id is `id`.
     pub(super) more: u32,
-    /// Whether the peer is to settle before we do.
+    /// Whether `rcv-settle-mode` is `second`, so that the peer settles before we do.
     pub(super) settle_second: bool,
 }
 
-impl Received {
-    /// How many deliveries it is.
+impl ReceivedDeliveries {
+    /// Returns the number of deliveries.
     #[inline]
-    pub fn count(&self) -> u32 {
+    pub(crate) fn count(&self) -> u32 {
         self.more + 1
     }
 
-    /// Takes in the next delivery, if one disposition can answer both. No run wraps.
+    /// Appends `next` if one disposition can cover both, and returns whether it did. The ids of a
+    /// run never wrap around.
     #[inline]
-    pub fn absorb(&mut self, next: &Self) -> bool {
+    pub(crate) fn try_merge(&mut self, next: &Self) -> bool {
         let follows = (self.id + self.more).checked_add(1) == Some(next.id)
             && (self.link.serial, self.settled, self.settle_second)
                 == (next.link.serial, next.settled, next.settle_second);
@@ -141,27 +148,27 @@ impl Received {
         follows
     }
 
-    /// Gives up its first `count` deliveries, which must be fewer than all.
-    pub fn split_to(&mut self, count: u32) -> Self {
+    /// Splits off the first `count` deliveries. At least one must remain.
+    pub(crate) fn split_to(&mut self, count: u32) -> Self {
         let first = Self { more: count - 1, ..*self };
         (self.id, self.more) = (self.id + count, self.more - count);
         first
     }
 }
 
-/// Consecutive deliveries of ours on one link.
+/// Consecutive outgoing deliveries on one link.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sent {
     /// The link.
     pub link: LinkId,
     /// The [tags](super::Sending::tag) that they were sent with.
     pub tags: Range<u64>,
-    /// The delivery id of the first, in a form that does not wrap.
+    /// The first delivery id, widened to 64 bits so that it does not wrap around.
     pub(super) first_id: u64,
 }
 
 impl Sent {
-    /// Those with these tags, which must be among its own.
+    /// Returns the deliveries with these tags, which must lie within `self.tags`.
     pub(crate) fn part(&self, tags: Range<u64>) -> Self {
         Self { link: self.link, first_id: self.first_id + (tags.start - self.tags.start), tags }
     }
@@ -171,7 +178,7 @@ impl Sent {
         self.first_id..self.first_id + (self.tags.end - self.tags.start)
     }
 
-    /// Those whose ids are among `ids`, which must overlap its own.
+    /// Returns the deliveries whose ids are among `ids`, which must overlap this run.
     #[inline]
     pub(super) fn within(&self, ids: Range<u64>) -> Self {
         let (start, end) = (ids.start.max(self.first_id), ids.end.min(self.ids().end));

@@ -1,23 +1,26 @@
-//! The start and the end of a connection: headers, SASL (section 5.3), open and close.
+//! Opens and closes a connection: protocol headers, SASL (section 5.3), and the open and close
+//! frames.
 
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use ferrymq_jms::{LoginRequest, Output};
 
-use super::{Config, Event, Step, Transport, expect_kind, illegal};
+use super::event::Event;
+use super::shared::Shared;
 use crate::codec::frame::{self, AMQP_HEADER, Frame, SASL_HEADER};
 use crate::codec::{Close, Encode, Encoded, Error, Open, Performative, Symbols, condition, sasl};
 
 const PLAIN: &str = "PLAIN";
 const ANONYMOUS: &str = "ANONYMOUS";
-/// A shorter idle time-out would have us do little but send heart-beats.
+/// The shortest idle time-out that a peer may ask for. With less, we would do little but send
+/// heartbeats.
 const MIN_IDLE_TIME_OUT_MILLIS: u32 = 20;
 
-/// How the dialling side logs in.
+/// How the client's end authenticates.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Login {
-    /// It skips SASL.
+    /// No SASL layer.
     None,
     /// SASL ANONYMOUS.
     Anonymous,
@@ -30,7 +33,7 @@ pub enum Login {
     },
 }
 
-/// Shows no password.
+/// Omits the credentials.
 impl std::fmt::Debug for Login {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
@@ -41,262 +44,313 @@ impl std::fmt::Debug for Login {
     }
 }
 
-/// What must come next from the peer.
+/// What the peer must send next.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Awaiting {
-    // The accepting side.
-    /// With the mechanisms to offer.
+enum Awaiting {
+    // States of the server's end.
+    /// A SASL or an AMQP protocol header. The value lists the SASL mechanisms to offer.
     EitherHeader(Vec<&'static str>),
     SaslInit,
     SaslResponse,
     LoginResult,
-    // The dialling side.
+    // States of the client's end.
     SaslHeader(Login),
     SaslMechanisms(Login),
     SaslOutcome,
-    // Both.
+    // States of either end.
     AmqpHeader,
     Open,
     Frames,
     Nothing,
 }
 
-/// How far our own side has got, which decides how it can say goodbye.
+/// The last step of the handshake that this end has sent, which determines how it can close.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Spoken {
+enum LastSent {
     Nothing,
-    SaslRequest,
-    SaslOffer,
+    SaslHeader,
+    SaslMechanisms,
     AmqpHeader,
     Open,
     Close,
 }
 
-impl Transport {
-    /// The side that accepted the socket, and offers these SASL mechanisms.
-    pub fn accept(config: Config, mechanisms: &[&'static str]) -> Self {
-        Self::new(config, Awaiting::EitherHeader(mechanisms.into()))
+/// Tracks how far each end has got in opening and closing the connection.
+#[derive(Debug)]
+pub(super) struct Handshake {
+    awaiting: Awaiting,
+    last_sent: LastSent,
+    /// How many more bytes the peer may send before the end of its open frame.
+    login_bytes_left: usize,
+    peer_idle_time_out: Option<Duration>,
+}
+
+impl Handshake {
+    fn new(shared: &Shared, awaiting: Awaiting) -> Self {
+        let login_bytes_left = shared.config.login_size;
+        Self { awaiting, last_sent: LastSent::Nothing, login_bytes_left, peer_idle_time_out: None }
+    }
+
+    /// Starts the server's side, which offers these SASL mechanisms.
+    pub(super) fn accept(shared: &Shared, mechanisms: &[&'static str]) -> Self {
+        Self::new(shared, Awaiting::EitherHeader(mechanisms.into()))
+    }
+
+    /// Starts the client's side, and writes its first protocol header.
+    pub(super) fn dial(shared: &mut Shared, login: Login, output: &mut Output) -> Self {
+        let mut handshake = Self::new(shared, Awaiting::SaslHeader(login.clone()));
+        if login == Login::None {
+            handshake.start_amqp(shared, output);
+        } else {
+            output.frames().extend_from_slice(&SASL_HEADER);
+            handshake.last_sent = LastSent::SaslHeader;
+        }
+        handshake
+    }
+
+    /// Returns whether the peer's open frame has arrived and input is still being read.
+    #[inline(always)]
+    pub(super) fn expects_frames(&self) -> bool {
+        matches!(self.awaiting, Awaiting::Frames)
+    }
+
+    /// Returns whether this end has sent its open frame and has not closed.
+    #[inline(always)]
+    pub(super) fn is_open(&self) -> bool {
+        self.last_sent == LastSent::Open
+    }
+
+    /// Returns whether this end has closed.
+    pub(super) fn is_closed(&self) -> bool {
+        self.last_sent == LastSent::Close
+    }
+
+    pub(super) fn peer_idle_time_out(&self) -> Option<Duration> {
+        self.peer_idle_time_out
+    }
+
+    /// Discards all further input.
+    pub(super) fn stop_reading(&mut self) {
+        self.awaiting = Awaiting::Nothing;
     }
 
     /// Answers an [`Event::Login`] with a SASL challenge.
-    pub fn challenge(&mut self, challenge: &[u8], output: &mut Output) {
-        if (&self.awaiting, self.spoken) == (&Awaiting::LoginResult, Spoken::SaslOffer) {
+    pub(super) fn challenge(&mut self, challenge: &[u8], output: &mut Output) {
+        if (&self.awaiting, self.last_sent) == (&Awaiting::LoginResult, LastSent::SaslMechanisms) {
             write_sasl(&sasl::Challenge { challenge }, output);
             self.awaiting = Awaiting::SaslResponse;
         }
     }
 
-    /// Answers an [`Event::Login`] by letting the peer in, with any last word of the mechanism.
-    pub fn admit(&mut self, proof: &[u8], output: &mut Output) {
-        match (&self.awaiting, self.spoken) {
-            (Awaiting::LoginResult, Spoken::SaslOffer) => {
+    /// Answers an [`Event::Login`] with success. `proof` is the SASL outcome's additional data.
+    pub(super) fn admit(&mut self, proof: &[u8], output: &mut Output) {
+        match (&self.awaiting, self.last_sent) {
+            (Awaiting::LoginResult, LastSent::SaslMechanisms) => {
                 let additional_data = (!proof.is_empty()).then_some(proof);
                 write_sasl(&sasl::Outcome { code: sasl::OK, additional_data }, output);
-                (self.awaiting, self.spoken) = (Awaiting::AmqpHeader, Spoken::Nothing);
+                (self.awaiting, self.last_sent) = (Awaiting::AmqpHeader, LastSent::Nothing);
             }
             (Awaiting::LoginResult, _) => self.awaiting = Awaiting::Open,
             _ => {}
         }
     }
 
-    /// The side that dialled. It may [begin](Self::begin) sessions after [`Event::Opened`].
-    pub fn dial(config: Config, login: Login, output: &mut Output) -> Self {
-        let mut transport = Self::new(config, Awaiting::SaslHeader(login.clone()));
-        if login == Login::None {
-            transport.start_amqp(output);
-        } else {
-            output.frames().extend_from_slice(&SASL_HEADER);
-            transport.spoken = Spoken::SaslRequest;
-        }
-        transport
-    }
-
-    /// What may still be changed, until our open frame is written.
-    pub(crate) fn config_mut(&mut self) -> &mut Config {
-        &mut self.config
-    }
-
-    /// Adds a property to our open frame, if the peer's own has said that it would still fit.
-    pub fn offer_property(&mut self, key: &str, value: Encoded) {
-        if frame::MIN_MAX_SIZE as usize + key.len() + value.size() <= self.writer.max_frame_size {
-            self.config.open.properties.0.push((key.into(), value));
+    /// Writes our open frame, unless it has been written.
+    pub(super) fn open(&mut self, shared: &mut Shared, output: &mut Output) {
+        if self.last_sent == LastSent::AmqpHeader {
+            shared.writer.frame(0, &shared.config.open, output);
+            self.last_sent = LastSent::Open;
         }
     }
 
-    /// Writes our open frame, unless that is done.
-    pub fn open(&mut self, output: &mut Output) {
-        if self.spoken == Spoken::AmqpHeader {
-            self.writer.frame(0, &self.config.open, output);
-            self.spoken = Spoken::Open;
-        }
-    }
-
-    /// Writes the last that we have to say, as well as the stage of the handshake allows.
-    pub fn close(&mut self, error: Option<Error>, output: &mut Output) {
-        if self.spoken == Spoken::AmqpHeader {
-            // Only an open connection can carry an error. This says that one is about to follow.
+    /// Writes a close frame, or whatever reports a failure at the current step of the handshake.
+    pub(super) fn close(&mut self, shared: &mut Shared, error: Option<Error>, output: &mut Output) {
+        if self.last_sent == LastSent::AmqpHeader {
+            // Only a close frame can carry an error, and an open frame must precede it. This
+            // property tells the peer that the close follows at once.
             let failed = ("amqp:connection-establishment-failed".into(), Encoded::new(&true));
-            self.config.open.properties.0.push(failed);
-            self.open(output);
+            shared.config.open.properties.0.push(failed);
+            self.open(shared, output);
         }
-        match std::mem::replace(&mut self.spoken, Spoken::Close) {
-            Spoken::Open => {
-                self.writer.frame(0, &Close { error: self.writer.fitted(error) }, output);
-                self.sessions.clear();
+        match std::mem::replace(&mut self.last_sent, LastSent::Close) {
+            LastSent::Open => {
+                shared.writer.frame(0, &Close { error: shared.writer.fit_error(error) }, output);
                 return;
             }
-            Spoken::Close => return,
-            Spoken::Nothing => output.frames().extend_from_slice(&AMQP_HEADER),
-            Spoken::SaslOffer => {
+            LastSent::Close => return,
+            LastSent::Nothing => output.frames().extend_from_slice(&AMQP_HEADER),
+            LastSent::SaslMechanisms => {
                 let code = failure_code(error.as_ref());
                 write_sasl(&sasl::Outcome { code, additional_data: None }, output);
             }
-            Spoken::SaslRequest | Spoken::AmqpHeader => {}
+            LastSent::SaslHeader | LastSent::AmqpHeader => {}
         }
         self.awaiting = Awaiting::Nothing;
     }
 
-    /// Takes one step towards an open connection.
-    pub(super) fn read_handshake(
+    /// Handles one protocol header or frame of the handshake. Returns whether it consumed one.
+    pub(super) fn read(
         &mut self,
+        shared: &mut Shared,
         input: &mut BytesMut,
         output: &mut Output,
-    ) -> Result<Step, Error> {
+    ) -> Result<bool, Error> {
         let size = match self.awaiting {
             Awaiting::Nothing => {
                 input.clear();
-                return Ok(Step::Starved);
+                return Ok(false);
             }
-            Awaiting::LoginResult => return Ok(Step::Starved),
+            Awaiting::LoginResult => return Ok(false),
             Awaiting::EitherHeader(_) | Awaiting::SaslHeader(_) | Awaiting::AmqpHeader => {
-                let Some(header) = input.first_chunk() else { return Ok(Step::Starved) };
-                self.on_header(*header, output)?;
+                let Some(header) = input.first_chunk() else { return Ok(false) };
+                self.on_header(shared, *header, output)?;
                 header.len()
             }
             _ => {
-                let frame = Frame::parse(input, self.login_left).map_err(|mut error| {
-                    let limit = self.config.login_size;
+                let frame = Frame::parse(input, self.login_bytes_left).map_err(|mut error| {
+                    let limit = shared.config.login_size;
                     let note = format!(": {limit} bytes may come before login (login_size)");
                     error.description.get_or_insert_default().push_str(&note);
                     error
                 })?;
-                let Some(frame) = frame else { return Ok(Step::Starved) };
+                let Some(frame) = frame else { return Ok(false) };
                 match self.awaiting {
-                    Awaiting::Open => self.on_first_frame(&frame, output)?,
-                    _ => self.on_sasl(&frame, output)?,
+                    Awaiting::Open => self.on_first_frame(shared, &frame, output)?,
+                    _ => self.on_sasl(shared, &frame, output)?,
                 }
                 frame.size
             }
         };
-        self.login_left = self.login_left.saturating_sub(size);
+        self.login_bytes_left = self.login_bytes_left.saturating_sub(size);
         input.advance(size);
-        Ok(Step::Taken)
+        Ok(true)
     }
 
-    fn on_header(&mut self, header: [u8; 8], output: &mut Output) -> Result<(), Error> {
+    fn on_header(
+        &mut self,
+        shared: &mut Shared,
+        header: [u8; 8],
+        output: &mut Output,
+    ) -> Result<(), Error> {
         self.awaiting = match (&self.awaiting, header) {
             (Awaiting::EitherHeader(mechanisms), SASL_HEADER) => {
                 output.frames().extend_from_slice(&SASL_HEADER);
                 let sasl_server_mechanisms: Symbols = mechanisms.iter().copied().collect();
                 write_sasl(&sasl::Mechanisms { sasl_server_mechanisms }, output);
-                self.spoken = Spoken::SaslOffer;
+                self.last_sent = LastSent::SaslMechanisms;
                 Awaiting::SaslInit
             }
             (Awaiting::SaslHeader(login), SASL_HEADER) => Awaiting::SaslMechanisms(login.clone()),
             (Awaiting::EitherHeader(_), AMQP_HEADER) => {
                 output.frames().extend_from_slice(&AMQP_HEADER);
-                self.spoken = Spoken::AmqpHeader;
-                self.ask_for_verdict(LoginRequest::Unnamed)
+                self.last_sent = LastSent::AmqpHeader;
+                self.request_authentication(shared, LoginRequest::Unnamed)
             }
             (Awaiting::AmqpHeader, AMQP_HEADER) => {
-                if self.spoken == Spoken::Nothing {
+                if self.last_sent == LastSent::Nothing {
                     output.frames().extend_from_slice(&AMQP_HEADER);
-                    self.spoken = Spoken::AmqpHeader;
+                    self.last_sent = LastSent::AmqpHeader;
                 }
                 Awaiting::Open
             }
             _ => {
-                let fault = format!("unexpected protocol header \"{}\"", header.escape_ascii());
-                return Err(Error::new(condition::FRAMING_ERROR, fault));
+                let description =
+                    format!("unexpected protocol header \"{}\"", header.escape_ascii());
+                return Err(Error::new(condition::FRAMING_ERROR, description));
             }
         };
         Ok(())
     }
 
-    fn on_sasl(&mut self, frame: &Frame<'_>, output: &mut Output) -> Result<(), Error> {
-        expect_kind(frame, frame::SASL)?;
+    fn on_sasl(
+        &mut self,
+        shared: &mut Shared,
+        frame: &Frame<'_>,
+        output: &mut Output,
+    ) -> Result<(), Error> {
+        frame.expect_kind(frame::SASL)?;
         match &self.awaiting {
             Awaiting::SaslInit => {
                 let (init, _) = frame.decode::<sasl::Init<'_>>()?;
                 let (mechanism, response) =
                     (&*init.mechanism, init.initial_response.map(Vec::from));
-                self.awaiting = self
-                    .ask_for_verdict(LoginRequest::Sasl { mechanism: mechanism.into(), response });
+                self.awaiting = self.request_authentication(
+                    shared,
+                    LoginRequest::Sasl { mechanism: mechanism.into(), response },
+                );
             }
             Awaiting::SaslResponse => {
                 let response = frame.decode::<sasl::Response<'_>>()?.0.response;
-                self.awaiting = self.ask_for_verdict(LoginRequest::Response(response.into()));
+                self.awaiting =
+                    self.request_authentication(shared, LoginRequest::Response(response.into()));
             }
             Awaiting::SaslMechanisms(login) => {
-                request_login(login, &frame.decode()?.0, output)?;
+                write_sasl_init(login, &frame.decode()?.0, output)?;
                 self.awaiting = Awaiting::SaslOutcome;
             }
             _ => match frame.decode::<sasl::Outcome<'_>>()?.0.code {
-                sasl::OK => self.start_amqp(output),
+                sasl::OK => self.start_amqp(shared, output),
                 sasl::SYS_TEMP => {
                     let cause = "the peer cannot accept a login at the moment (SASL code 4)";
                     return Err(Error::new(condition::CONNECTION_FORCED, cause));
                 }
-                code => return Err(denied(format!("the login failed with SASL code {code}"))),
+                code => {
+                    return Err(unauthorized(format!("the login failed with SASL code {code}")));
+                }
             },
         }
         Ok(())
     }
 
-    fn ask_for_verdict(&mut self, attempt: LoginRequest) -> Awaiting {
-        self.events.push_back(Event::Login(attempt.into()));
+    fn request_authentication(&mut self, shared: &mut Shared, request: LoginRequest) -> Awaiting {
+        shared.events.push_back(Event::Login(request.into()));
         Awaiting::LoginResult
     }
 
-    fn start_amqp(&mut self, output: &mut Output) {
+    fn start_amqp(&mut self, shared: &mut Shared, output: &mut Output) {
         output.frames().extend_from_slice(&AMQP_HEADER);
-        (self.awaiting, self.spoken) = (Awaiting::AmqpHeader, Spoken::AmqpHeader);
-        self.open(output);
+        (self.awaiting, self.last_sent) = (Awaiting::AmqpHeader, LastSent::AmqpHeader);
+        self.open(shared, output);
     }
 
-    fn on_first_frame(&mut self, frame: &Frame<'_>, output: &mut Output) -> Result<(), Error> {
-        expect_kind(frame, frame::AMQP)?;
+    fn on_first_frame(
+        &mut self,
+        shared: &mut Shared,
+        frame: &Frame<'_>,
+        output: &mut Output,
+    ) -> Result<(), Error> {
+        frame.expect_kind(frame::AMQP)?;
         if frame.body.is_empty() {
             return Ok(());
         }
         let (Performative::Open(open), _) = frame.decode()? else {
-            return Err(illegal("the first frame must be an open"));
+            return Err(Error::illegal_state("the first frame must be an open"));
         };
         check_open(&open)?;
         let idle_time_out = open.idle_time_out.filter(|millis| *millis > 0);
         self.peer_idle_time_out = idle_time_out.map(|millis| Duration::from_millis(millis.into()));
-        self.peer_channel_max = open.channel_max;
-        self.writer.max_frame_size = open.max_frame_size as usize;
-        output.set_max_frame_size(self.writer.max_frame_size);
+        shared.peer_channel_max = open.channel_max;
+        shared.writer.max_frame_size = open.max_frame_size as usize;
+        output.set_max_frame_size(shared.writer.max_frame_size);
         self.awaiting = Awaiting::Frames;
-        self.events.push_back(Event::Opened(open));
+        shared.events.push_back(Event::Opened(open));
         Ok(())
     }
 }
 
 fn check_open(open: &Open) -> Result<(), Error> {
-    let fault = if open.max_frame_size < frame::MIN_MAX_SIZE {
+    let description = if open.max_frame_size < frame::MIN_MAX_SIZE {
         format!("max-frame-size must be at least {}", frame::MIN_MAX_SIZE)
     } else if open.idle_time_out.is_some_and(|ms| (1..MIN_IDLE_TIME_OUT_MILLIS).contains(&ms)) {
         format!("idle-time-out must be at least {MIN_IDLE_TIME_OUT_MILLIS} ms")
     } else {
         return Ok(());
     };
-    Err(Error::new(condition::INVALID_FIELD, fault))
+    Err(Error::new(condition::INVALID_FIELD, description))
 }
 
-/// The SASL code for a login that ends with `error`. Clients stop reconnecting after any code but
-/// `sys-temp`, so the other code is used only when the same attempt would fail again.
+/// Returns the SASL code for a login that ends with `error`. Clients stop reconnecting after any
+/// code but `sys-temp`, so `auth` is used only when the same attempt would fail again.
 fn failure_code(error: Option<&Error>) -> u8 {
     match error.map(|error| &*error.condition) {
         Some(
@@ -306,13 +360,13 @@ fn failure_code(error: Option<&Error>) -> u8 {
     }
 }
 
-fn request_login(login: &Login, offer: &sasl::Mechanisms, out: &mut Output) -> Result<(), Error> {
+fn write_sasl_init(login: &Login, offer: &sasl::Mechanisms, out: &mut Output) -> Result<(), Error> {
     let (mechanism, response) = match login {
         Login::Plain { user, password } => (PLAIN, format!("\0{user}\0{password}")),
         Login::None | Login::Anonymous => (ANONYMOUS, String::new()),
     };
     if !offer.sasl_server_mechanisms.contains(mechanism) {
-        return Err(denied(format!("the peer does not offer SASL {mechanism}")));
+        return Err(unauthorized(format!("the peer does not offer SASL {mechanism}")));
     }
     let initial_response = Some(response.as_bytes());
     write_sasl(&sasl::Init { mechanism: mechanism.into(), initial_response, hostname: None }, out);
@@ -323,6 +377,6 @@ fn write_sasl(body: &impl Encode, output: &mut Output) {
     frame::write(frame::SASL, 0, body, 0, output.frames());
 }
 
-fn denied(description: impl Into<String>) -> Error {
+fn unauthorized(description: impl Into<String>) -> Error {
     Error::new(condition::UNAUTHORIZED_ACCESS, description)
 }

@@ -1,217 +1,294 @@
-//! Attaching and detaching links (section 2.6).
+//! One link endpoint (section 2.6): its attach state, its credit and its incoming transfers.
 
-use ferrymq_jms::Output;
+use ferrymq_jms::Spool;
 
-use super::receive::Assembly;
-use super::session::HANDLE_MAX;
-use super::{Event, LinkId, SessionId, Transport, illegal};
-use crate::codec::{Attach, Detach, Encoded, Error, ReceiverSettleMode, Role, condition};
+use super::event::{Event, LinkId, ReceivedDeliveries};
+use super::incoming::{DeliveryStart, PartialDelivery, dropped_work};
+use super::serial::distance_ahead;
+use super::shared::Shared;
+use crate::codec::{Attach, Error, Flow, ReceiverSettleMode, Role, Transfer, TxnId, condition};
 
-/// Room for what an answer may add to the attach that it echoes.
-const ANSWER_OVERHEAD: usize = 128;
-
+/// The state of this end of a link. Its session writes the frames.
 #[derive(Debug)]
 pub(super) struct Link {
-    pub(super) id: LinkId,
-    /// Our own role.
-    pub(super) role: Role,
-    pub(super) ours: Stage,
-    pub(super) theirs: Stage,
-    /// Set once the peer has broken the link's rules.
-    pub(super) violated: bool,
-    pub(super) delivery_count: u32,
-    pub(super) credit: u32,
-    /// Whether the receiver wants the credit used up or given back.
-    pub(super) drain: bool,
-    /// Whether a flow must follow our attach.
-    pub(super) flow_owed: bool,
-    pub(super) rcv_settle_mode: ReceiverSettleMode,
-    pub(super) assembly: Option<Box<Assembly>>,
+    id: LinkId,
+    /// The role of this end.
+    role: Role,
+    local: AttachState,
+    remote: AttachState,
+    /// Whether the peer has caused a link error, after which its transfers are dropped.
+    failed: bool,
+    delivery_count: u32,
+    credit: u32,
+    /// Whether the receiver has asked for the credit to be used up or returned.
+    drain: bool,
+    /// Whether a flow frame was held back until our attach has been written.
+    flow_deferred: bool,
+    rcv_settle_mode: ReceiverSettleMode,
+    partial: Option<Box<PartialDelivery>>,
 }
 
-/// The last that one end said of a link.
+/// The last frame that one end has sent for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    Nothing,
+enum AttachState {
+    Unattached,
     Attached,
     Detached,
 }
 
 impl Link {
-    /// Zero only if no message has begun.
-    pub(super) fn partial_size(&self) -> usize {
-        self.assembly.as_ref().map_or(0, |assembly| assembly.size.max(1))
-    }
-}
-
-impl Transport {
-    /// Asks for a link. Its handle, first delivery count and largest message are filled in here.
-    ///
-    /// # Errors
-    /// The session has ended, has a request of that name open, or has no room for a link.
-    pub fn attach(
-        &mut self,
-        session: SessionId,
-        attach: Attach,
-        output: &mut Output,
-    ) -> Result<LinkId, Error> {
-        let key = (attach.name.clone(), attach.role);
-        if self.session(session).is_none_or(|session| session.unanswered.contains_key(&key)) {
-            return Err(illegal("the session has ended, or is attaching a link of that name"));
-        }
-        let id = self.add_link(session.channel.into(), attach.role)?;
-        self.sessions[session.channel.into()].unanswered.insert(key, id.handle);
-        self.answer_attach(id, attach, output);
-        Ok(id)
-    }
-
-    /// Answers [`Event::Attaching`]. The role, and what [`Self::attach`] fills in, are filled in
-    /// here. To refuse, answer with our terminus null, and then [detach](Self::detach).
-    pub fn answer_attach(&mut self, id: LinkId, mut attach: Attach, output: &mut Output) {
-        let message_size = self.config.message_size as u64;
-        let Some(link) = self.link_mut(id).filter(|link| link.ours == Stage::Nothing) else {
-            return;
-        };
-        link.ours = Stage::Attached;
-        link.rcv_settle_mode = attach.rcv_settle_mode;
-        (attach.handle, attach.role) = (id.handle, link.role);
-        // A go-amqp receiver would take a sender's largest message as its own limit.
-        (attach.initial_delivery_count, attach.max_message_size) = match link.role {
-            Role::Sender => (Some(0), None),
-            Role::Receiver => (None, Some(message_size)),
-        };
-        let flow_owed = link.flow_owed;
-        self.writer.frame(id.channel, &attach, output);
-        if flow_owed {
-            self.write_link_flow(id, false, output);
-        }
-    }
-
-    /// Whether we have attached a link, and not detached it.
-    #[inline]
-    pub fn is_attached(&self, id: LinkId) -> bool {
-        self.link(id).is_some_and(|link| link.ours == Stage::Attached)
-    }
-
-    /// Whether an answer that echoes `attach` would fit in the peer's largest frame.
-    pub fn can_echo(&self, attach: &Attach) -> bool {
-        Encoded::new(attach).size() + ANSWER_OVERHEAD <= self.writer.max_frame_size
-    }
-
-    /// Detaches a link that we have attached, or answers the peer's detach. Its unsettled
-    /// deliveries are forgotten.
-    pub fn detach(&mut self, id: LinkId, closed: bool, error: Option<Error>, output: &mut Output) {
-        let Some(link) = self.link_mut(id).filter(|link| link.ours == Stage::Attached) else {
-            return;
-        };
-        link.ours = Stage::Detached;
-        let error = self.writer.fitted(error);
-        self.writer.frame(id.channel, &Detach { handle: id.handle, closed, error }, output);
-        self.wind_up(id);
-    }
-
-    #[inline]
-    pub(super) fn link(&self, id: LinkId) -> Option<&Link> {
-        let session = self.sessions.get(id.channel.into())?;
-        session.links.get(id.handle as usize).filter(|link| link.id == id)
-    }
-
-    #[inline]
-    pub(super) fn link_mut(&mut self, id: LinkId) -> Option<&mut Link> {
-        let session = self.sessions.get_mut(id.channel.into())?;
-        session.links.get_mut(id.handle as usize).filter(|link| link.id == id)
-    }
-
-    pub(super) fn on_attach(&mut self, channel: u16, attach: Box<Attach>) -> Result<(), Error> {
-        let Some(channel) = self.our_channel(channel)? else { return Ok(()) };
-        let (session, handle, role) = (&mut self.sessions[channel], attach.handle, attach.role);
-        if handle > HANDLE_MAX {
-            let fault = format!("handle {handle} is above the limit of {HANDLE_MAX}");
-            return Err(Error::new(condition::FRAMING_ERROR, fault));
-        } else if session.handles.contains_key(&handle) {
-            let fault = format!("a link is already attached with handle {handle}");
-            return Err(Error::new(condition::HANDLE_IN_USE, fault));
-        }
-        let requested = session.unanswered.remove(&(attach.name.clone(), role.opposite()));
-        let ours = match requested {
-            Some(ours) => ours,
-            None => self.add_link(channel, role.opposite())?.handle,
-        };
-        let session = &mut self.sessions[channel];
-        session.handles.insert(handle, ours);
-        let link = &mut session.links[ours as usize];
-        link.theirs = Stage::Attached;
-        if role == Role::Sender {
-            link.delivery_count = attach.initial_delivery_count.unwrap_or(0);
-        }
-        self.events.push_back(match requested {
-            Some(_) => Event::Attached(link.id, attach),
-            None => Event::Attaching(link.id, attach),
-        });
-        Ok(())
-    }
-
-    pub(super) fn on_detach(
-        &mut self,
-        channel: u16,
-        detach: Detach,
-        output: &mut Output,
-    ) -> Result<(), Error> {
-        let Some(channel) = self.our_channel(channel)? else { return Ok(()) };
-        let Some(handle) = self.our_handle(channel, detach.handle, output) else { return Ok(()) };
-        let session = &mut self.sessions[channel];
-        session.handles.remove(&detach.handle);
-        let link = &mut session.links[handle];
-        link.theirs = Stage::Detached;
-        let id = link.id;
-        if link.ours != Stage::Detached {
-            let Detach { closed, error, .. } = detach;
-            self.events.push_back(Event::Detached { link: id, closed, error });
-        }
-        self.wind_up(id);
-        Ok(())
-    }
-
-    /// Stops the transfers of a link that one end has detached, and drops it once both have.
-    fn wind_up(&mut self, id: LinkId) {
-        let session = &mut self.sessions[id.channel.into()];
-        session.remainder.take_if(|remainder| remainder.link == id);
-        session.unsettled.forget_link(id);
-        let link = &mut session.links[id.handle as usize];
-        self.partial_bytes -= link.partial_size();
-        (link.assembly, link.credit) = (None, 0);
-        if (link.ours, link.theirs) == (Stage::Detached, Stage::Detached) {
-            session.links.remove(id.handle as usize);
-            self.link_count -= 1;
-        }
-    }
-
-    fn add_link(&mut self, channel: usize, role: Role) -> Result<LinkId, Error> {
-        let serial = self.serial();
-        let session = &mut self.sessions[channel];
-        let handle = session.links.vacant_key() as u32;
-        let exceeded = |fault| Err(Error::new(condition::RESOURCE_LIMIT_EXCEEDED, fault));
-        let limit = self.config.links;
-        if self.link_count >= limit {
-            return exceeded(format!("a connection may have at most {limit} links (links)"));
-        } else if handle > session.peer_handle_max {
-            return exceeded(format!("a handle-max of {} is used up", session.peer_handle_max));
-        }
-        let id = LinkId { serial, handle, channel: session.id.channel };
-        session.links.insert(Link {
+    pub(super) fn new(id: LinkId, role: Role) -> Self {
+        Self {
             id,
             role,
-            ours: Stage::Nothing,
-            theirs: Stage::Nothing,
-            violated: false,
+            local: AttachState::Unattached,
+            remote: AttachState::Unattached,
+            failed: false,
             delivery_count: 0,
             credit: 0,
             drain: false,
-            flow_owed: false,
+            flow_deferred: false,
             rcv_settle_mode: ReceiverSettleMode::First,
-            assembly: None,
-        });
-        self.link_count += 1;
-        Ok(id)
+            partial: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> LinkId {
+        self.id
+    }
+
+    #[inline]
+    pub(super) fn credit(&self) -> u32 {
+        self.credit
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.drain
+    }
+
+    /// Returns whether this end has attached and has not detached.
+    #[inline]
+    pub(super) fn is_attached(&self) -> bool {
+        self.local == AttachState::Attached
+    }
+
+    /// Returns whether both ends have detached.
+    pub(super) fn is_fully_detached(&self) -> bool {
+        (self.local, self.remote) == (AttachState::Detached, AttachState::Detached)
+    }
+
+    pub(super) fn has_deferred_flow(&self) -> bool {
+        self.flow_deferred
+    }
+
+    /// Returns whether this end is an attached sender with credit.
+    #[inline]
+    pub(super) fn can_send(&self) -> bool {
+        (self.role, self.local) == (Role::Sender, AttachState::Attached) && self.credit > 0
+    }
+
+    /// Returns the size of the partly received message. It is zero only if there is none.
+    pub(super) fn partial_size(&self) -> usize {
+        self.partial.as_ref().map_or(0, |partial| partial.size().max(1))
+    }
+
+    pub(super) fn is_receiving_in(&self, transaction: TxnId) -> bool {
+        self.partial.as_ref().is_some_and(|partial| partial.is_in_transaction(transaction))
+    }
+
+    /// Attaches this end and completes its attach frame. Returns false if it has attached before.
+    pub(super) fn attach(&mut self, attach: &mut Attach, max_message_size: u64) -> bool {
+        if self.local != AttachState::Unattached {
+            return false;
+        }
+        self.local = AttachState::Attached;
+        self.rcv_settle_mode = attach.rcv_settle_mode;
+        (attach.handle, attach.role) = (self.id.handle, self.role);
+        // A sender states no max-message-size, because a go-amqp receiver adopts it as its limit.
+        (attach.initial_delivery_count, attach.max_message_size) = match self.role {
+            Role::Sender => (Some(0), None),
+            Role::Receiver => (None, Some(max_message_size)),
+        };
+        true
+    }
+
+    pub(super) fn on_attach(&mut self, attach: &Attach) {
+        self.remote = AttachState::Attached;
+        if attach.role == Role::Sender {
+            self.delivery_count = attach.initial_delivery_count.unwrap_or(0);
+        }
+    }
+
+    pub(super) fn detach(&mut self) {
+        self.local = AttachState::Detached;
+    }
+
+    /// Records the peer's detach. Returns whether this end still has to answer it.
+    pub(super) fn on_detach(&mut self) -> bool {
+        self.remote = AttachState::Detached;
+        self.local != AttachState::Detached
+    }
+
+    /// Drops the credit and any partly received message.
+    pub(super) fn stop_transfers(&mut self, shared: &mut Shared) {
+        shared.partial_bytes -= self.partial_size();
+        (self.partial, self.credit) = (None, 0);
+    }
+
+    /// Replaces a receiver's credit. Returns false if this end is a sender.
+    pub(super) fn grant(&mut self, credit: u32, drain: bool) -> bool {
+        if self.role != Role::Receiver {
+            return false;
+        }
+        (self.credit, self.drain) = (credit, drain);
+        true
+    }
+
+    /// Uses up a sender's remaining credit. Returns false if the peer has asked for no drain.
+    pub(super) fn finish_drain(&mut self) -> bool {
+        if self.role != Role::Sender || !self.drain {
+            return false;
+        }
+        self.delivery_count = self.delivery_count.wrapping_add(self.credit);
+        (self.credit, self.drain) = (0, false);
+        true
+    }
+
+    /// Counts one outgoing delivery. The caller has checked [`Self::can_send`].
+    #[inline]
+    pub(super) fn use_credit(&mut self) {
+        self.credit -= 1;
+        self.delivery_count = self.delivery_count.wrapping_add(1);
+    }
+
+    /// Returns the link's fields of a flow frame, or `None` if no flow may be sent now. A flow that
+    /// would precede our attach is deferred.
+    pub(super) fn prepare_flow(&mut self, drain: bool) -> Option<Flow> {
+        self.flow_deferred = self.local == AttachState::Unattached;
+        // A receiver does not know the delivery count until the sender has attached.
+        let knows_count = self.role == Role::Sender || self.remote == AttachState::Attached;
+        (self.is_attached() && self.remote != AttachState::Detached).then(|| Flow {
+            handle: Some(self.id.handle),
+            delivery_count: knows_count.then_some(self.delivery_count),
+            link_credit: Some(self.credit),
+            drain,
+            ..Flow::default()
+        })
+    }
+
+    /// Applies the peer's flow state (section 2.6.7). Returns false if this end has detached.
+    pub(super) fn on_flow(&mut self, flow: &Flow) -> bool {
+        if self.local == AttachState::Detached {
+            return false;
+        }
+        match self.role {
+            Role::Sender => {
+                if let Some(credit) = flow.link_credit {
+                    let in_flight =
+                        distance_ahead(self.delivery_count, flow.delivery_count.unwrap_or(0));
+                    self.credit = credit.saturating_sub(in_flight);
+                }
+                self.drain = flow.drain;
+            }
+            Role::Receiver => {
+                // A sender returns credit by advancing its delivery count without sending.
+                let count = flow.delivery_count.unwrap_or(self.delivery_count);
+                let advance = count.wrapping_sub(self.delivery_count);
+                if advance <= self.credit || distance_ahead(count, self.delivery_count) > 0 {
+                    self.credit = self.credit.saturating_sub(advance);
+                    self.delivery_count = count;
+                }
+                self.drain &= self.credit > 0;
+            }
+        }
+        true
+    }
+
+    /// Handles a transfer frame. If the frame holds a whole delivery, this returns its start, and
+    /// the caller adds the payload without copying it.
+    #[inline(always)]
+    pub(super) fn on_transfer(
+        &mut self,
+        shared: &mut Shared,
+        transfer: &Transfer<'_>,
+        payload: &[u8],
+        spool: &mut dyn Spool,
+    ) -> Result<Option<DeliveryStart>, Error> {
+        if self.role == Role::Sender {
+            return Err(Error::illegal_state("a transfer came from the receiving end of a link"));
+        } else if self.local == AttachState::Detached || self.failed {
+            shared.events.extend(dropped_work(transfer));
+            return Ok(None);
+        }
+        let limit = shared.config.message_size;
+        let is_whole = self.partial.is_none() && !transfer.more && !transfer.aborted;
+        let result = if is_whole && payload.len() <= limit {
+            match self.start_delivery(transfer) {
+                Ok(start) => return Ok(Some(start)),
+                Err(error) => Err(error),
+            }
+        } else {
+            shared.partial_bytes -= self.partial_size();
+            let result = self.append_frame(transfer, payload, limit, shared.partial_bytes, spool);
+            shared.partial_bytes += self.partial_size();
+            result
+        };
+        self.failed = result.is_err();
+        match result {
+            Ok(_) if transfer.aborted => shared.events.push_back(Event::Flow(self.id)),
+            Ok(completed) => shared.completed = completed,
+            Err(error) => {
+                shared.events.push_back(Event::Violated(self.id, error));
+                shared.events.extend(dropped_work(transfer));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Adds a frame to a multi-frame delivery, and returns the delivery if that frame is its last.
+    fn append_frame(
+        &mut self,
+        transfer: &Transfer<'_>,
+        payload: &[u8],
+        max_size: usize,
+        on_other_links: usize,
+        spool: &mut dyn Spool,
+    ) -> Result<Option<Box<PartialDelivery>>, Error> {
+        let mut partial = match self.partial.take() {
+            Some(partial) => partial,
+            None => {
+                Box::new(PartialDelivery::new(self.start_delivery(transfer)?, payload.len(), spool))
+            }
+        };
+        if transfer.aborted {
+            return Ok(None);
+        }
+        partial.append(transfer, payload, max_size, on_other_links)?;
+        self.partial = Some(partial);
+        Ok(self.partial.take_if(|_| !transfer.more))
+    }
+
+    /// Checks the first frame of a delivery, and uses one unit of credit for it.
+    #[inline(always)]
+    fn start_delivery(&mut self, transfer: &Transfer<'_>) -> Result<DeliveryStart, Error> {
+        let Some(id) = transfer.delivery_id else {
+            let description = "the first transfer of a delivery has no delivery-id";
+            return Err(Error::new(condition::INVALID_FIELD, description));
+        };
+        if transfer.resume {
+            let description = "no delivery can be resumed: send it again as a new one";
+            return Err(Error::new(condition::NOT_IMPLEMENTED, description));
+        }
+        self.credit = self.credit.checked_sub(1).ok_or_else(|| {
+            Error::new(condition::TRANSFER_LIMIT_EXCEEDED, "a message was sent without credit")
+        })?;
+        self.drain &= self.credit > 0;
+        self.delivery_count = self.delivery_count.wrapping_add(1);
+        let mode = transfer.rcv_settle_mode.unwrap_or(self.rcv_settle_mode);
+        let (settled, settle_second) =
+            (transfer.settled == Some(true), mode == ReceiverSettleMode::Second);
+        let delivery = ReceivedDeliveries { link: self.id, settled, id, more: 0, settle_second };
+        Ok(DeliveryStart::new(delivery, transfer))
     }
 }

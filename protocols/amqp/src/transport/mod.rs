@@ -1,7 +1,7 @@
-//! Either end of an AMQP connection: the login, sessions, links, credit and settlement.
+//! Either end of an AMQP connection: SASL, sessions, links, credit and settlement.
 //!
-//! A [`Transport`] owns no socket. Give [`Transport::poll_event`] what was read until it returns
-//! `None`, act on each [`Event`], call [`Transport::flush`], and write what is in the [`Output`].
+//! A [`Transport`] owns no socket. After each read, call [`Transport::poll_event`] until it returns
+//! `None` and handle each [`Event`]. Then call [`Transport::flush`] and write out the [`Output`].
 //!
 //! ```
 //! use bytes::{Bytes, BytesMut};
@@ -38,136 +38,70 @@
 //! let transport = Transport::dial(Config::new("example"), Login::Anonymous, &mut output);
 //! ```
 
+mod config;
 mod event;
-mod flow;
 mod handshake;
+mod incoming;
 mod link;
-mod receive;
-mod send;
+mod outgoing;
+mod reader;
+mod serial;
 mod session;
+mod session_table;
+mod shared;
 mod unsettled;
 mod writer;
 
-use std::collections::VecDeque;
+use std::ops::Range;
 use std::task::Poll;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
-use ferrymq_jms::{HeapSpool, Heartbeats, Limits, Output, Spool};
-use foldhash::HashMap;
-use slab::Slab;
+use bytes::BytesMut;
+use ferrymq_jms::{HeapSpool, Heartbeats, Output, Spool};
 
-pub use self::event::{Event, Incoming, LinkId, Received, Sent, SessionId};
+pub use self::config::Config;
+pub use self::event::{Event, Incoming, LinkId, ReceivedDeliveries, Sent, SessionId};
+use self::handshake::Handshake;
 pub use self::handshake::Login;
-use self::handshake::{Awaiting, Spoken};
-use self::receive::{Assembly, Start};
-pub use self::send::{Payload, Sending};
-use self::session::Session;
-use self::writer::Writer;
-use crate::codec::frame::{self, Frame};
-use crate::codec::{
-    Composite, Decode, Disposition, Error, Item, Open, Performative, PlainTransfer, Transfer,
-    condition, descriptor,
-};
+use self::link::Link;
+pub use self::outgoing::{Payload, Sending};
+use self::reader::{ReadStep, read_frame};
+use self::session_table::SessionTable;
+use self::shared::Shared;
+use crate::codec::{Attach, DeliveryState, Disposition, Encoded, Error, Role, TxnId, frame};
 
-/// How many of the largest messages a connection's half-received ones may come to in all.
-const MAX_HALF_RECEIVED: usize = 32;
+/// The most bytes that our attach adds to the fields that it echoes from the peer's.
+const ATTACH_ANSWER_OVERHEAD: usize = 128;
 
-/// What one end tells the other, and what it puts up with.
-#[derive(Clone, Debug)]
-pub struct Config {
-    /// Our open frame.
-    pub open: Open,
-    /// The size of the largest message that we take.
-    pub message_size: usize,
-    /// How many bytes the peer may send up to the end of its open frame.
-    pub login_size: usize,
-    /// How many links there may be at once, on all sessions. [`Open::channel_max`] limits those.
-    pub links: usize,
-}
-
-impl Config {
-    /// Frames of 1 MiB, heart-beats every 30 seconds, and the default [`Limits`].
-    pub fn new(container_id: &str) -> Self {
-        Self::with_limits(container_id, &Limits::default())
-    }
-
-    /// The same, with other limits.
-    pub fn with_limits(container_id: &str, limits: &Limits) -> Self {
-        let open = Open {
-            container_id: container_id.into(),
-            max_frame_size: 1 << 20,
-            channel_max: limits.sessions.saturating_sub(1).try_into().unwrap_or(u16::MAX),
-            idle_time_out: Some(30_000),
-            ..Open::default()
-        };
-        let Limits { message_size, login_size, links, .. } = *limits;
-        Self { open, message_size, login_size, links }
-    }
-}
-
-/// One end of a connection.
-///
-/// Methods that name a session or link that has gone do nothing.
+/// One end of a connection. Methods that name a session or link that no longer exists do nothing.
 #[derive(Debug)]
 pub struct Transport {
-    config: Config,
-    awaiting: Awaiting,
-    spoken: Spoken,
-    /// What is left of [`Config::login_size`].
-    login_left: usize,
-    peer_idle_time_out: Option<Duration>,
-    peer_channel_max: u16,
-    writer: Writer,
-    /// By our channel.
-    sessions: Slab<Session>,
-    /// Our channel for each of the peer's.
-    channels: HashMap<u16, u16>,
-    link_count: usize,
-    /// Tells apart the sessions and links that use one channel or handle in turn.
-    next_serial: u64,
-    /// The size of all half-received messages.
-    partial_bytes: usize,
-    /// A message whose last frame is in. No other is read until the spool gives it back.
-    assembled: Option<Box<Assembly>>,
-    events: VecDeque<Event>,
-}
-
-/// What came of trying to read a frame or a protocol header.
-#[repr(u64)]
-enum Step {
-    /// Not all of it is there yet.
-    Starved,
-    Taken,
-    /// It held a whole message, whose payload of this size is now first in the input.
-    Message(Start, usize),
+    handshake: Handshake,
+    sessions: SessionTable,
+    shared: Shared,
 }
 
 impl Transport {
-    fn new(config: Config, awaiting: Awaiting) -> Self {
-        Self {
-            login_left: config.login_size,
-            config,
-            awaiting,
-            spoken: Spoken::Nothing,
-            peer_idle_time_out: None,
-            peer_channel_max: 0,
-            writer: Writer::new(),
-            sessions: Slab::new(),
-            channels: HashMap::default(),
-            link_count: 0,
-            next_serial: 0,
-            partial_bytes: 0,
-            assembled: None,
-            events: VecDeque::new(),
-        }
+    /// Creates the server's end of a connection, which offers these SASL mechanisms.
+    pub fn accept(config: Config, mechanisms: &[&'static str]) -> Self {
+        let shared = Shared::new(config);
+        let handshake = Handshake::accept(&shared, mechanisms);
+        Self { handshake, sessions: SessionTable::default(), shared }
     }
 
-    /// Consumes frames from `input` until one has something to tell. `None` asks for more input.
+    /// Creates the client's end. It may [begin](Self::begin) sessions after [`Event::Opened`].
+    pub fn dial(config: Config, login: Login, output: &mut Output) -> Self {
+        let mut shared = Shared::new(config);
+        let handshake = Handshake::dial(&mut shared, login, output);
+        Self { handshake, sessions: SessionTable::default(), shared }
+    }
+
+    /// Consumes frames from `input` until one causes an event. Returns `None` if it needs more
+    /// input.
     ///
     /// # Errors
-    /// The peer broke the protocol or refused our login, and no more input will be read. Tell it
-    /// so with [`Self::close`].
+    /// The peer broke the protocol or refused our login, and no more input will be read. Pass the
+    /// error to [`Self::close`].
     #[inline(always)]
     pub fn poll_event(
         &mut self,
@@ -177,7 +111,7 @@ impl Transport {
         self.poll_event_with(input, output, &mut HeapSpool)
     }
 
-    /// As [`Self::poll_event`], but a message of several frames waits for its last in `spool`.
+    /// Works like [`Self::poll_event`], but collects multi-frame messages in `spool`.
     #[inline(always)]
     pub(crate) fn poll_event_with(
         &mut self,
@@ -185,151 +119,257 @@ impl Transport {
         output: &mut Output,
         spool: &mut dyn Spool,
     ) -> Result<Option<Event>, Error> {
-        while self.events.is_empty() {
-            if let Some(assembled) = &mut self.assembled {
-                let Poll::Ready(event) = assembled.finish() else { return Ok(None) };
-                self.assembled = None;
+        let Self { handshake, sessions, shared } = self;
+        while shared.events.is_empty() {
+            if let Some(completed) = &mut shared.completed {
+                let Poll::Ready(event) = completed.finish() else { return Ok(None) };
+                shared.completed = None;
                 return Ok(Some(event));
             }
-            let step = match self.awaiting {
-                Awaiting::Frames => self.read_frame(input, output, spool),
-                _ => self.read_handshake(input, output),
+            let step = if handshake.expects_frames() {
+                read_frame(handshake, sessions, shared, input, output, spool)
+            } else {
+                let consumed = handshake.read(shared, input, output);
+                consumed.map(|any| if any { ReadStep::Consumed } else { ReadStep::Incomplete })
             };
             match step {
-                Ok(Step::Message(start, size)) => {
-                    return Ok(Some(Event::Message(start.with(input.split_to(size).freeze()))));
+                Ok(ReadStep::Message(start, size)) => {
+                    let payload = input.split_to(size).freeze();
+                    return Ok(Some(Event::Message(start.with_payload(payload))));
                 }
-                Ok(Step::Taken) => {}
-                Ok(Step::Starved) => return Ok(None),
+                Ok(ReadStep::Consumed) => {}
+                Ok(ReadStep::Incomplete) => return Ok(None),
                 Err(error) => {
-                    self.awaiting = Awaiting::Nothing;
+                    handshake.stop_reading();
                     return Err(error);
                 }
             }
         }
-        Ok(self.events.pop_front())
+        Ok(shared.events.pop_front())
     }
 
     /// Writes the disposition that was held back in case the next one would extend its range.
     #[inline]
     pub fn flush(&mut self, output: &mut Output) {
-        self.writer.flush(output);
+        self.shared.writer.flush(output);
+    }
+
+    /// Answers an [`Event::Login`] with a SASL challenge.
+    pub fn challenge(&mut self, challenge: &[u8], output: &mut Output) {
+        self.handshake.challenge(challenge, output);
+    }
+
+    /// Answers an [`Event::Login`] with success. `proof` is the SASL outcome's additional data.
+    pub fn admit(&mut self, proof: &[u8], output: &mut Output) {
+        self.handshake.admit(proof, output);
+    }
+
+    /// Returns the settings, which may be changed until our open frame is written.
+    pub(crate) fn config_mut(&mut self) -> &mut Config {
+        &mut self.shared.config
+    }
+
+    /// Adds a property to our open frame, if the frame still fits the peer's max-frame-size.
+    pub(crate) fn offer_property(&mut self, key: &str, value: Encoded) {
+        let size = frame::MIN_MAX_SIZE as usize + key.len() + value.size();
+        if size <= self.shared.writer.max_frame_size {
+            self.shared.config.open.properties.0.push((key.into(), value));
+        }
+    }
+
+    /// Writes our open frame, unless it has been written.
+    pub fn open(&mut self, output: &mut Output) {
+        self.handshake.open(&mut self.shared, output);
+    }
+
+    /// Closes the connection. Before the open frames, this writes what the handshake allows in
+    /// place of a close frame, such as a failed SASL outcome.
+    pub fn close(&mut self, error: Option<Error>, output: &mut Output) {
+        self.handshake.close(&mut self.shared, error, output);
+        self.sessions = SessionTable::default();
     }
 
     /// Writes an empty frame, if the connection is open.
     pub fn heart_beat(&self, output: &mut Output) {
-        if self.spoken == Spoken::Open {
+        if self.handshake.is_open() {
             output.frames().extend_from_slice(&frame::EMPTY);
         }
     }
 
-    /// The heart-beats that were agreed. A peer that asked for none may itself stay silent.
+    /// Returns the heartbeat intervals. A peer that asks for no heartbeats need not send any.
     pub fn heartbeats(&self) -> Heartbeats {
-        // Section 2.4.5: each side states half of the silence that it really allows.
-        let ours = self.config.open.idle_time_out.filter(|millis| *millis > 0);
-        let allowed = ours.map(|millis| 2 * Duration::from_millis(millis.into()));
+        // Section 2.4.5: each end announces half of the idle time that it really allows.
+        let local = self.shared.config.open.idle_time_out.filter(|millis| *millis > 0);
+        let allowed = local.map(|millis| 2 * Duration::from_millis(millis.into()));
+        let remote = self.handshake.peer_idle_time_out();
         Heartbeats {
-            send_within: self.peer_idle_time_out.map(|time_out| time_out / 2),
-            expect_within: self.peer_idle_time_out.and(allowed),
+            send_within: remote.map(|time_out| time_out / 2),
+            expect_within: remote.and(allowed),
         }
     }
 
-    /// Handles one frame of an open connection.
-    #[inline(always)]
-    fn read_frame(
-        &mut self,
-        input: &mut BytesMut,
-        output: &mut Output,
-        spool: &mut dyn Spool,
-    ) -> Result<Step, Error> {
-        let max_size = self.config.open.max_frame_size as usize;
-        let Some(frame) = Frame::parse(input, max_size)? else { return Ok(Step::Starved) };
-        let Frame { size, channel, body, .. } = frame;
-        expect_kind(&frame, frame::AMQP)?;
-        let (start, payload) = match PlainTransfer::parse(body) {
-            Some((transfer, payload)) if self.spoken == Spoken::Open => {
-                (self.on_transfer(channel, &transfer.into(), payload, output, spool)?, payload)
-            }
-            _ if body.is_empty() => (None, body),
-            _ => self.on_frame(channel, body, output, spool)?,
-        };
-        let kept = if start.is_some() { payload.len() } else { 0 };
-        input.advance(size - kept);
-        Ok(start.map_or(Step::Taken, |start| Step::Message(start, kept)))
+    /// Begins a session. Links may be attached to it at once.
+    ///
+    /// # Errors
+    /// The connection is not open, or has as many sessions as one end allows.
+    pub fn begin(&mut self, output: &mut Output) -> Result<SessionId, Error> {
+        if !self.handshake.is_open() {
+            return Err(Error::illegal_state("the connection is not open"));
+        }
+        let session = self.sessions.add(&mut self.shared)?;
+        session.begin(&mut self.shared, None, output);
+        Ok(session.id())
     }
 
-    /// Handles the body of any frame. Returns what [`Self::on_transfer`] does, and the payload.
-    #[inline(always)]
-    fn on_frame<'a>(
-        &mut self,
-        channel: u16,
-        body: &'a [u8],
-        output: &mut Output,
-        spool: &mut dyn Spool,
-    ) -> Result<(Option<Start>, &'a [u8]), Error> {
-        let (payload, item) = Item::parse(body)?;
-        let start = match item.described()? {
-            // These two are read in place: to move one through a `Performative` costs more.
-            (descriptor::TRANSFER, list) if self.spoken == Spoken::Open => {
-                self.on_transfer(channel, &Transfer::from_list(list)?, payload, output, spool)?
-            }
-            (descriptor::DISPOSITION, list) if self.spoken == Spoken::Open => {
-                self.on_disposition(channel, Disposition::from_list(list)?).map(|()| None)?
-            }
-            _ => {
-                self.on_performative(channel, Performative::decode(item)?, output).map(|()| None)?
-            }
-        };
-        Ok((start, payload))
+    /// Ends a session with all its links, or answers the peer's end.
+    pub fn end(&mut self, id: SessionId, error: Option<Error>, output: &mut Output) {
+        self.sessions.end(&mut self.shared, id, error, output);
     }
 
-    fn on_performative(
+    /// Attaches a link, filling in `handle`, `initial-delivery-count` and `max-message-size`.
+    ///
+    /// # Errors
+    /// The session has ended, is already attaching a link of that name, or has too many links.
+    pub fn attach(
         &mut self,
-        channel: u16,
-        performative: Performative<'_>,
+        session: SessionId,
+        attach: Attach,
         output: &mut Output,
-    ) -> Result<(), Error> {
-        match performative {
-            Performative::Close(close) => {
-                self.awaiting = Awaiting::Nothing;
-                self.events.push_back(Event::Closed(close.error));
-                Ok(())
-            }
-            // What crossed our close on the wire is of no more use.
-            _ if self.spoken == Spoken::Close => Ok(()),
-            _ if self.spoken != Spoken::Open => Err(illegal("a frame came before our open")),
-            Performative::Open(_) => Err(illegal("a second open came on one connection")),
-            // While we are open, `on_frame` takes these itself.
-            Performative::Transfer(_) | Performative::Disposition(_) => Ok(()),
-            Performative::Begin(begin) => self.on_begin(channel, &begin, output),
-            Performative::Attach(attach) => self.on_attach(channel, attach),
-            Performative::Flow(flow) => self.on_flow(channel, &flow, output),
-            Performative::Detach(detach) => self.on_detach(channel, detach, output),
-            Performative::End(end) => self.on_end(channel, end),
+    ) -> Result<LinkId, Error> {
+        match self.sessions.get_mut(session).filter(|session| !session.is_attaching(&attach)) {
+            Some(session) => session.attach(&mut self.shared, attach, output),
+            None => Err(Error::illegal_state(
+                "the session has ended, or is attaching a link of that name",
+            )),
         }
     }
 
-    fn serial(&mut self) -> u64 {
-        self.next_serial += 1;
-        self.next_serial
+    /// Answers [`Event::Attaching`], filling in the role and the same fields as [`Self::attach`].
+    /// To refuse the link, answer with a null local terminus, and then [detach](Self::detach).
+    pub fn answer_attach(&mut self, id: LinkId, attach: Attach, output: &mut Output) {
+        if let Some(session) = self.sessions.of_link_mut(id) {
+            session.write_attach(&mut self.shared, id, attach, output);
+        }
     }
-}
 
-#[inline]
-fn expect_kind(frame: &Frame<'_>, kind: u8) -> Result<(), Error> {
-    if frame.kind == kind {
-        return Ok(());
+    /// Returns whether this end has attached a link and has not detached it.
+    #[inline]
+    pub fn is_attached(&self, id: LinkId) -> bool {
+        self.sessions.link(id).is_some_and(Link::is_attached)
     }
-    let fault = format!("a frame of type {} came in place of one of type {kind}", frame.kind);
-    Err(Error::new(condition::FRAMING_ERROR, fault))
-}
 
-fn illegal(description: impl Into<String>) -> Error {
-    Error::new(condition::ILLEGAL_STATE, description)
-}
+    /// Returns whether an answer that echoes `attach` would fit the peer's max-frame-size.
+    pub(crate) fn can_echo(&self, attach: &Attach) -> bool {
+        Encoded::new(attach).size() + ATTACH_ANSWER_OVERHEAD <= self.shared.writer.max_frame_size
+    }
 
-/// How far counter `a` is ahead of `b`, or zero if it is behind. Counters wrap (RFC 1982).
-#[inline]
-fn lead(a: u32, b: u32) -> u32 {
-    a.wrapping_sub(b).cast_signed().max(0).cast_unsigned()
+    /// Detaches an attached link, or answers the peer's detach. Its unsettled deliveries are
+    /// forgotten.
+    pub fn detach(&mut self, id: LinkId, closed: bool, error: Option<Error>, output: &mut Output) {
+        if let Some(session) = self.sessions.of_link_mut(id) {
+            session.detach(&mut self.shared, id, closed, error, output);
+        }
+    }
+
+    /// Returns a link's credit: how many more messages its sender may send.
+    #[inline]
+    pub fn credit(&self, link: LinkId) -> u32 {
+        self.sessions.link(link).map_or(0, Link::credit)
+    }
+
+    /// Returns whether a drain has been requested on a link and is not complete.
+    pub fn is_draining(&self, link: LinkId) -> bool {
+        self.sessions.link(link).is_some_and(Link::is_draining)
+    }
+
+    /// Sets the peer's credit, replacing any earlier grant. With `drain`, the peer returns the
+    /// credit that it cannot use at once. Call this after [`Event::Attached`] or
+    /// [`Self::answer_attach`].
+    pub fn grant(&mut self, id: LinkId, credit: u32, drain: bool, output: &mut Output) {
+        if let Some(session) = self.sessions.of_link_mut(id) {
+            session.grant(&mut self.shared, id, credit, drain, output);
+        }
+    }
+
+    /// Completes a drain that the peer requested, by returning the remaining credit.
+    pub fn finish_drain(&mut self, id: LinkId, output: &mut Output) {
+        if let Some(session) = self.sessions.of_link_mut(id) {
+            session.finish_drain(&mut self.shared, id, output);
+        }
+    }
+
+    /// Returns whether a link has credit and the peer's session window is open. Ask again after
+    /// [`Event::Flow`] and [`Event::Writable`].
+    #[inline]
+    pub fn can_send(&self, id: LinkId) -> bool {
+        self.sessions.of_link(id).is_some_and(|session| session.can_send(id))
+    }
+
+    /// Sends a message in as many frames as it needs. Returns false if the peer's session window
+    /// closed before the last frame. The remaining frames are written when it reopens.
+    ///
+    /// # Panics
+    /// Panics unless [`Self::can_send`] is true.
+    #[inline]
+    pub fn send(
+        &mut self,
+        link: LinkId,
+        sending: Sending,
+        payload: Payload<'_>,
+        output: &mut Output,
+    ) -> bool {
+        let session = self.sessions.of_link_mut(link).filter(|session| session.can_send(link));
+        let session = session.expect("a link that sends has credit and an open session window");
+        session.send(link, sending, payload, self.shared.writer.max_frame_size, output)
+    }
+
+    /// Returns whether part of a link's last message still waits for the peer's session window.
+    pub(crate) fn is_sending(&self, link: LinkId) -> bool {
+        self.sessions.of_link(link).is_some_and(|session| session.outgoing.is_sending(link))
+    }
+
+    /// Settles sent deliveries that the peer has not settled. Call [`Self::flush`] after a batch.
+    pub fn settle_sent(&mut self, sent: &Sent, state: &DeliveryState, output: &mut Output) {
+        if let Some(session) = self.sessions.of_link_mut(sent.link)
+            && session.link(sent.link).is_some()
+        {
+            session.outgoing.settle(sent, state, &mut self.shared.writer, output);
+        }
+    }
+
+    /// Returns the tags among `sent` that are settled, or all of them if the link no longer exists.
+    pub(crate) fn settled_among(&mut self, sent: &Sent) -> Vec<Range<u64>> {
+        match self.sessions.of_link_mut(sent.link) {
+            Some(session) if session.link(sent.link).is_some() => {
+                session.outgoing.settled_among(sent)
+            }
+            _ => vec![sent.tags.clone()],
+        }
+    }
+
+    /// Sends the outcome of received deliveries, unless the peer has already settled them. Call
+    /// [`Self::flush`] after a batch.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        delivery: ReceivedDeliveries,
+        state: DeliveryState,
+        output: &mut Output,
+    ) {
+        if !delivery.settled && self.is_attached(delivery.link) {
+            let disposition = Disposition {
+                role: Role::Receiver,
+                first: delivery.id,
+                last: (delivery.more > 0).then(|| delivery.id + delivery.more),
+                settled: !delivery.settle_second,
+                state: Some(state),
+            };
+            self.shared.writer.disposition(delivery.link.channel, disposition, output);
+        }
+    }
+
+    /// Returns whether a message of this transaction is partly received.
+    pub(crate) fn is_receiving_in(&self, transaction: TxnId) -> bool {
+        self.shared.partial_bytes > 0 && self.sessions.is_receiving_in(transaction)
+    }
 }

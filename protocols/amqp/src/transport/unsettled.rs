@@ -1,41 +1,46 @@
+//! Tracks the unsettled outgoing deliveries of a session.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldhash::HashSet;
 
-use super::{LinkId, Sent};
+use super::event::{LinkId, Sent};
 
-/// Numbers a session's outgoing deliveries, and remembers those that are unsettled.
+/// Assigns a session's outgoing delivery ids, and records which deliveries are unsettled.
 ///
-/// They are kept as runs, so a batch costs one entry, and one old delivery holds back no other.
+/// Consecutive deliveries on one link are stored as one run. A batch therefore costs one entry, and
+/// an old unsettled delivery does not keep later entries alive.
 #[derive(Debug)]
 pub(super) struct Unsettled {
-    /// The next delivery id, with its wraps counted in the high half.
+    /// The next delivery id. The high 32 bits count how often the id on the wire has wrapped
+    /// around.
     next_id: u64,
-    /// By the id that they began with, which stays as they are settled from the front.
+    /// The runs, keyed by their original first id. The key stays when a run's first deliveries
+    /// settle.
     runs: BTreeMap<u64, Sent>,
-    /// Links that have gone, whose runs stay until there are enough to be worth a sweep.
-    gone: HashSet<LinkId>,
-    /// The swept runs. They are remembered so that a transaction which gives one of them an outcome
-    /// can be refused its commit.
+    /// Detached links whose runs are still in `runs`, until there are enough to be worth a sweep.
+    unswept_links: HashSet<LinkId>,
+    /// The runs that a sweep removed. They are kept so that a transaction which gives one of them
+    /// an outcome can be made to fail its commit.
     detached: BTreeMap<u64, Sent>,
     /// A range that covers all runs that were dropped from `detached` to keep it small.
     forgotten: Option<Range<u64>>,
 }
 
 impl Unsettled {
-    /// A sweep visits every run, so it waits for one link to go for each this many runs.
+    /// A sweep visits every run, so it waits until one link has detached per this many runs.
     const RUNS_PER_SWEPT_LINK: usize = 1024;
     const MAX_DETACHED_RUNS: usize = 256;
 
     pub(super) fn new(first_id: u32) -> Self {
-        // One wrap in, so that every id on the wire has a place in the past.
+        // The count starts at one wrap, so that `widen_id` cannot underflow for any id on the wire.
         let next_id = (1 << 32) + u64::from(first_id);
-        let (runs, gone, detached) = Default::default();
-        Self { next_id, runs, gone, detached, forgotten: None }
+        let (runs, unswept_links, detached) = Default::default();
+        Self { next_id, runs, unswept_links, detached, forgotten: None }
     }
 
-    /// Takes an id for a delivery, which is unsettled if it has a tag.
+    /// Assigns the next delivery id. The delivery is recorded as unsettled if `tag` is given.
     #[inline]
     pub(super) fn next_id(&mut self, link: LinkId, tag: Option<u64>) -> u32 {
         let id = self.next_id;
@@ -51,14 +56,14 @@ impl Unsettled {
         id as u32
     }
 
-    /// The latest id that goes by this number on the wire.
+    /// Returns the most recent 64-bit id whose low 32 bits are `id`.
     #[inline]
-    pub(super) fn unwrap(&self, id: u32) -> u64 {
+    pub(super) fn widen_id(&self, id: u32) -> u64 {
         self.next_id - u64::from((self.next_id as u32).wrapping_sub(id))
     }
 
-    /// Shows `visit` the unsettled deliveries of attached links among `ids`, in order, and forgets
-    /// them if `settle`.
+    /// Calls `visit` in order for the unsettled runs among `ids` whose link is attached. With
+    /// `settle`, the deliveries are also removed.
     pub(super) fn visit(&mut self, ids: Range<u64>, settle: bool, mut visit: impl FnMut(Sent)) {
         self.visit_all(ids, settle, |sent, is_attached| {
             if is_attached {
@@ -67,7 +72,8 @@ impl Unsettled {
         });
     }
 
-    /// The same for all links, telling `visit` whether each run's link is still attached.
+    /// Works like [`Self::visit`] for all links, and tells `visit` whether each run's link is
+    /// attached.
     pub(super) fn visit_all(
         &mut self,
         ids: Range<u64>,
@@ -75,7 +81,7 @@ impl Unsettled {
         mut visit: impl FnMut(Sent, bool),
     ) {
         visit_runs(&mut self.runs, &ids, settle, |sent| {
-            let is_attached = !self.gone.contains(&sent.link);
+            let is_attached = !self.unswept_links.contains(&sent.link);
             visit(sent, is_attached);
         });
         if !self.detached.is_empty() {
@@ -84,16 +90,17 @@ impl Unsettled {
         }
     }
 
-    /// Whether `ids` may include a delivery of a detached link that is no longer remembered.
+    /// Returns whether `ids` may include a delivery of a detached link that is no longer recorded.
     pub(super) fn may_have_forgotten(&self, ids: &Range<u64>) -> bool {
         self.forgotten.as_ref().is_some_and(|span| span.start < ids.end && ids.start < span.end)
     }
 
     pub(super) fn forget_link(&mut self, link: LinkId) {
-        self.gone.insert(link);
-        if self.gone.len() * Self::RUNS_PER_SWEPT_LINK > self.runs.len() {
-            self.detached.extend(self.runs.extract_if(.., |_, run| self.gone.contains(&run.link)));
-            self.gone.clear();
+        self.unswept_links.insert(link);
+        if self.unswept_links.len() * Self::RUNS_PER_SWEPT_LINK > self.runs.len() {
+            self.detached
+                .extend(self.runs.extract_if(.., |_, run| self.unswept_links.contains(&run.link)));
+            self.unswept_links.clear();
             self.trim_detached();
         }
     }
@@ -109,7 +116,7 @@ impl Unsettled {
     }
 }
 
-/// Shows `visit` the parts of `runs` that are among `ids`, in order, and removes them if `settle`.
+/// Calls `visit` in order for the parts of `runs` among `ids`, and removes them if `settle` is set.
 fn visit_runs(
     runs: &mut BTreeMap<u64, Sent>,
     ids: &Range<u64>,
@@ -170,7 +177,7 @@ mod tests {
                     plain.push(tag.map(|tag| (id, tag)));
                 }
                 let offset = offset % plain.len() as u32;
-                let (start, mut seen) = (unsettled.unwrap(first_id.wrapping_add(offset)), vec![]);
+                let (start, mut seen) = (unsettled.widen_id(first_id.wrapping_add(offset)), vec![]);
                 unsettled.visit(start..start + count, settle, |run| {
                     seen.extend(run.tags.map(|tag| (run.link, tag)));
                 });

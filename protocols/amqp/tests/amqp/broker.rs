@@ -1,18 +1,18 @@
-//! A router that does nothing but write down what it is told.
+//! A mock broker that records the commands which it receives.
 
 use std::ops::Range;
 
 use ferrymq_jms::*;
 
 #[derive(Default)]
-pub(crate) struct Recorder {
+pub(crate) struct RecordingBroker {
     pub(crate) commands: Vec<String>,
     pub(crate) requests: Vec<Subscribe>,
     pub(crate) request_ids: u64,
 }
 
-impl Recorder {
-    fn note(&mut self, command: String) -> Result<(), Refusal> {
+impl RecordingBroker {
+    fn record(&mut self, command: String) -> Result<(), Refusal> {
         self.commands.push(command);
         Ok(())
     }
@@ -24,7 +24,7 @@ impl Recorder {
     }
 }
 
-impl Broker for Recorder {
+impl Broker for RecordingBroker {
     fn greet(&mut self, _: Option<&str>) -> Result<(), Refusal> {
         Ok(())
     }
@@ -36,7 +36,7 @@ impl Broker for Recorder {
     fn make_refusals_fatal(&mut self) {}
 
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal> {
-        self.note(format!("resolve {address}"))?;
+        self.record(format!("resolve {address}"))?;
         Address::parse(address, |_| hint.unwrap_or(Kind::Queue))
     }
 
@@ -80,7 +80,7 @@ impl Broker for Recorder {
         outcome: Outcome,
         _: Option<Enlistment>,
     ) -> Result<(), Refusal> {
-        self.note(format!("settle {tags:?} {outcome:?}"))
+        self.record(format!("settle {tags:?} {outcome:?}"))
     }
 
     fn unsubscribe(&mut self, _: ConsumerId, detach_reason: DetachReason) {
@@ -92,7 +92,7 @@ impl Broker for Recorder {
     }
 
     fn delete_durable(&mut self, name: &SubscriptionName) -> Result<(), Refusal> {
-        self.note(format!("delete {}", name.name))
+        self.record(format!("delete {}", name.name))
     }
 
     fn begin(&mut self) -> Result<TransactionId, Refusal> {
@@ -104,6 +104,6 @@ impl Broker for Recorder {
     }
 
     fn rollback(&mut self, _: TransactionId) -> Result<(), Refusal> {
-        self.note("rollback".into())
+        self.record("rollback".into())
     }
 }

@@ -1,4 +1,5 @@
-//! What only a router under the test's control can show: what waits for a confirmation.
+//! Tests the broker's side of a connection against a mock broker, which lets each test decide when
+//! requests are confirmed.
 
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_amqp::Connection;
@@ -15,8 +16,8 @@ use ferrymq_jms::{
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::broker::Recorder;
-use crate::messages::{arrive, at, stamped};
+use crate::broker::RecordingBroker;
+use crate::messages::{at, validated, with_metadata};
 use crate::performatives::performative;
 use crate::transport::End;
 use crate::values::mutated;
@@ -24,14 +25,14 @@ use crate::{encoded, seeded};
 
 struct Server {
     connection: Connection,
-    router: Recorder,
+    router: RecordingBroker,
     input: BytesMut,
 }
 
 impl Server {
     fn new() -> Self {
         let connection = Connection::new(Limits::default(), "broker", &["ANONYMOUS"]);
-        Self { connection, router: Recorder::default(), input: BytesMut::new() }
+        Self { connection, router: RecordingBroker::default(), input: BytesMut::new() }
     }
 
     fn handle(&mut self, bytes: &[u8], mut events: Vec<jms::Event>) -> Bytes {
@@ -57,13 +58,13 @@ impl Server {
     }
 }
 
-struct Rig {
+struct Fixture {
     client: End,
     server: Server,
     session: SessionId,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         let (mut client, mut server) = (End::dial(Config::new("me"), Login::None), Server::new());
         let answer = server.handle(&client.take_output(), vec![]);
@@ -72,7 +73,8 @@ impl Rig {
         Self { client, server, session }
     }
 
-    /// What the client hears once the broker has had its frames, and then `events`.
+    /// Gives the broker the client's frames and then `events`, and returns the client's resulting
+    /// events.
     fn exchange(&mut self, events: Vec<jms::Event>) -> Vec<Event> {
         let answer = self.server.handle(&self.client.take_output(), events);
         self.client.read(&answer, usize::MAX)
@@ -98,13 +100,13 @@ impl Rig {
 }
 
 fn delivery(tag: u64) -> jms::Event {
-    let message = stamped(arrive(&[]).unwrap());
+    let message = with_metadata(validated(&[]).unwrap());
     jms::Event::Delivery(Delivery { consumer: ConsumerId(0), tag, redeliveries: 0, message })
 }
 
-/// The error with which the broker refuses a link, if it does.
+/// Returns the error with which the broker refuses a link, if it does.
 fn refusal_of(attach: Attach) -> Option<String> {
-    Rig::new().attach(attach).1.into_iter().find_map(|event| match event {
+    Fixture::new().attach(attach).1.into_iter().find_map(|event| match event {
         Event::Detached { error, .. } => error.map(|error| error.to_string()),
         _ => None,
     })
@@ -139,51 +141,51 @@ fn a_target_that_rabbitmq_routes_by_subject_is_refused() {
 
 #[test]
 fn outcomes_and_credit_wait_for_the_router() {
-    let mut rig = Rig::new();
-    let (link, _) = rig.attach(Attach::sender("link", "q"));
-    let credit = rig.client.transport.credit(link).into();
-    (0..credit).for_each(|tag| rig.send(link, Sending::unsettled(tag), "q"));
-    assert!(rig.exchange(vec![]).is_empty());
+    let mut fixture = Fixture::new();
+    let (link, _) = fixture.attach(Attach::sender("link", "q"));
+    let credit = fixture.client.transport.credit(link).into();
+    (0..credit).for_each(|tag| fixture.send(link, Sending::unsettled(tag), "q"));
+    assert!(fixture.exchange(vec![]).is_empty());
 
-    let accepted = rig.confirm().into_iter().flat_map(|event| match event {
+    let accepted = fixture.confirm().into_iter().flat_map(|event| match event {
         Event::Disposition {
             sent, state: Some(DeliveryState::Outcome(Outcome::Accepted)), ..
         } => sent.tags,
         _ => 0..0,
     });
     assert!(accepted.eq(0..credit));
-    assert!(rig.client.transport.credit(link) > 8000);
+    assert!(fixture.client.transport.credit(link) > 8000);
 }
 
 #[test]
 fn an_anonymous_producer_resolves_each_address_once() {
-    let mut rig = Rig::new();
-    let (link, _) = rig.attach(Attach { target: None, ..Attach::sender("link", "") });
-    ["a", "/topic/b", "a"].into_iter().for_each(|to| rig.send(link, Sending::settled(0), to));
-    rig.exchange(vec![]);
+    let mut fixture = Fixture::new();
+    let (link, _) = fixture.attach(Attach { target: None, ..Attach::sender("link", "") });
+    ["a", "/topic/b", "a"].into_iter().for_each(|to| fixture.send(link, Sending::settled(0), to));
+    fixture.exchange(vec![]);
     let expected =
         ["resolve a", "send /queue/a", "resolve /topic/b", "send /topic/b", "send /queue/a"];
-    assert_eq!(rig.commands(), expected);
+    assert_eq!(fixture.commands(), expected);
 }
 
 #[test]
-fn a_refused_settled_send_is_told_on_whichever_frame_comes_next() {
+fn a_refused_presettled_send_is_reported_in_the_next_detach_end_or_close() {
     for leaving in ["not", "link", "session", "connection"] {
-        let mut rig = Rig::new();
-        let (link, _) = rig.attach(Attach::sender("link", "q"));
-        rig.send(link, Sending::settled(0), "q");
-        let End { transport, output, .. } = &mut rig.client;
+        let mut fixture = Fixture::new();
+        let (link, _) = fixture.attach(Attach::sender("link", "q"));
+        fixture.send(link, Sending::settled(0), "q");
+        let End { transport, output, .. } = &mut fixture.client;
         match leaving {
             "link" => transport.detach(link, true, None, output),
-            "session" => transport.end(rig.session, None, output),
+            "session" => transport.end(fixture.session, None, output),
             "connection" => transport.close(None, output),
             _ => {}
         }
-        assert!(rig.exchange(vec![]).is_empty());
+        assert!(fixture.exchange(vec![]).is_empty());
         let refused =
             jms::Event::Refused(RequestId(1), Condition::LimitExceeded.because("it is full"));
-        let events = [vec![refused], rig.server.confirmation()].concat();
-        let answer = rig.server.handle(&[], events);
+        let events = [vec![refused], fixture.server.confirmation()].concat();
+        let answer = fixture.server.handle(&[], events);
         let frame = frame::Frame::parse(&answer, usize::MAX).unwrap().unwrap();
         let error = match (leaving, frame.decode().unwrap().0) {
             ("not" | "link", Performative::Detach(detach)) => detach.error,
@@ -196,65 +198,67 @@ fn a_refused_settled_send_is_told_on_whichever_frame_comes_next() {
 }
 
 #[test]
-fn a_goodbye_is_answered_once_all_before_it_is_on_disk() {
-    let mut rig = Rig::new();
-    rig.attach(Attach::receiver("link", "q"));
-    rig.client.transport.close(None, &mut rig.client.output);
-    assert!(rig.exchange(vec![]).is_empty());
-    assert_eq!(rig.server.connection.phase(), Phase::Closing);
-    assert!(rig.commands().ends_with(&["unsubscribe Clean".into(), "barrier".into()]));
-    assert!(matches!(rig.confirm()[..], [Event::Closed(None)]));
+fn a_close_is_answered_once_all_earlier_work_is_on_disk() {
+    let mut fixture = Fixture::new();
+    fixture.attach(Attach::receiver("link", "q"));
+    fixture.client.transport.close(None, &mut fixture.client.output);
+    assert!(fixture.exchange(vec![]).is_empty());
+    assert_eq!(fixture.server.connection.phase(), Phase::Closing);
+    assert!(fixture.commands().ends_with(&["unsubscribe Clean".into(), "barrier".into()]));
+    assert!(matches!(fixture.confirm()[..], [Event::Closed(None)]));
     assert!(matches!(
-        rig.server.connection.phase(),
+        fixture.server.connection.phase(),
         Phase::Closed(jms::CloseReason::ClientClosed(None))
     ));
 }
 
 #[test]
 fn a_durable_subscription_is_on_disk_before_its_attach_and_its_deletion_are_answered() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let mut attach = Attach::receiver("s|global2", "/topic/t");
     let source = attach.source.as_mut().unwrap();
     (source.durable, source.capabilities) = (2, ["shared", "global"].into_iter().collect());
-    let (link, heard) = rig.attach(attach);
-    assert!(heard.is_empty());
-    let named = rig.server.router.requests[0].named.clone().unwrap();
+    let (link, events) = fixture.attach(attach);
+    assert!(events.is_empty());
+    let named = fixture.server.router.requests[0].named.clone().unwrap();
     assert_eq!((&*named.name.name, named.name.scope), ("s", Scope::Global));
     assert!(named.durable && named.shared);
-    assert!(matches!(rig.confirm()[..], [Event::Attached(..)]));
+    assert!(matches!(fixture.confirm()[..], [Event::Attached(..)]));
 
-    rig.commands();
-    rig.client.transport.detach(link, true, None, &mut rig.client.output);
-    assert!(rig.server.handle(&rig.client.take_output(), vec![]).is_empty());
-    assert_eq!(rig.commands(), ["unsubscribe Clean", "delete s", "barrier"]);
+    fixture.commands();
+    fixture.client.transport.detach(link, true, None, &mut fixture.client.output);
+    assert!(fixture.server.handle(&fixture.client.take_output(), vec![]).is_empty());
+    assert_eq!(fixture.commands(), ["unsubscribe Clean", "delete s", "barrier"]);
 }
 
 #[test]
 fn a_consumer_that_settles_second_waits_for_the_disk() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let rcv_settle_mode = ReceiverSettleMode::Second;
-    let (link, _) = rig.attach(Attach { rcv_settle_mode, ..Attach::receiver("link", "q") });
-    rig.client.transport.grant(link, 1, false, &mut rig.client.output);
-    let Some(Event::Message(incoming)) = rig.exchange(vec![delivery(0)]).pop() else { panic!() };
-    rig.commands();
-    rig.client.transport.settle(
+    let (link, _) = fixture.attach(Attach { rcv_settle_mode, ..Attach::receiver("link", "q") });
+    fixture.client.transport.grant(link, 1, false, &mut fixture.client.output);
+    let Some(Event::Message(incoming)) = fixture.exchange(vec![delivery(0)]).pop() else {
+        panic!("expected a message")
+    };
+    fixture.commands();
+    fixture.client.transport.settle(
         incoming.delivery,
         Outcome::Accepted.into(),
-        &mut rig.client.output,
+        &mut fixture.client.output,
     );
-    assert!(rig.server.handle(&rig.client.take_output(), vec![]).is_empty());
-    assert_eq!(rig.commands(), ["settle 0..1 Accepted", "barrier"]);
-    assert!(!rig.server.handle(&[], rig.server.confirmation()).is_empty());
+    assert!(fixture.server.handle(&fixture.client.take_output(), vec![]).is_empty());
+    assert_eq!(fixture.commands(), ["settle 0..1 Accepted", "barrier"]);
+    assert!(!fixture.server.handle(&[], fixture.server.confirmation()).is_empty());
 }
 
-/// Has a consumer with `count` unsettled deliveries, whose ids start at zero.
-fn holding(count: u32) -> Rig {
-    let mut rig = Rig::new();
-    let (link, _) = rig.attach(Attach::receiver("link", "q"));
-    rig.client.transport.grant(link, count + 5, false, &mut rig.client.output);
-    rig.exchange((0..count.into()).map(delivery).collect());
-    rig.commands();
-    rig
+/// Returns a fixture whose consumer has `count` unsettled deliveries, with ids from zero.
+fn with_unsettled_deliveries(count: u32) -> Fixture {
+    let mut fixture = Fixture::new();
+    let (link, _) = fixture.attach(Attach::receiver("link", "q"));
+    fixture.client.transport.grant(link, count + 5, false, &mut fixture.client.output);
+    fixture.exchange((0..count.into()).map(delivery).collect());
+    fixture.commands();
+    fixture
 }
 
 fn unsettled(first: u32, last: u32, state: DeliveryState) -> Vec<u8> {
@@ -272,80 +276,81 @@ fn unsettled(first: u32, last: u32, state: DeliveryState) -> Vec<u8> {
 
 #[test]
 fn a_repeated_outcome_is_recorded_once() {
-    let mut rig = holding(5);
+    let mut fixture = with_unsettled_deliveries(5);
     for (first, last) in [(1, 2), (1, 2), (2, 2), (0, 4), (0, 4)] {
-        rig.server.handle(&unsettled(first, last, Outcome::Accepted.into()), vec![]);
+        fixture.server.handle(&unsettled(first, last, Outcome::Accepted.into()), vec![]);
     }
     let expected =
         ["1..3", "0..1", "3..5"].map(|tags| [format!("settle {tags} Accepted"), "barrier".into()]);
-    assert_eq!(rig.commands(), expected.concat());
+    assert_eq!(fixture.commands(), expected.concat());
 }
 
 #[test]
 fn a_repeated_transactional_outcome_is_recorded_once() {
-    let mut rig = holding(2);
+    let mut fixture = with_unsettled_deliveries(2);
     let target = Some(AnyTarget::Coordinator(Coordinator::default()));
-    let (control, _) = rig.attach(Attach { target, ..Attach::sender("control", "") });
+    let (control, _) = fixture.attach(Attach { target, ..Attach::sender("control", "") });
     let mut declare = Vec::new();
     write_value(&Declare::default(), &mut declare);
-    let End { transport, output, .. } = &mut rig.client;
+    let End { transport, output, .. } = &mut fixture.client;
     transport.send(control, Sending::unsettled(0), (&Bytes::from(declare)).into(), output);
     let Some(Event::Disposition {
         state: Some(DeliveryState::Outcome(Outcome::Declared(id))), ..
-    }) = rig.exchange(vec![]).pop()
+    }) = fixture.exchange(vec![]).pop()
     else {
         panic!("no transaction was declared")
     };
     let accepted = DeliveryState::Transactional(id, Some(Outcome::Accepted));
-    rig.server.handle(&unsettled(0, 1, accepted).repeat(100), vec![]);
-    assert_eq!(rig.commands(), ["settle 0..2 Accepted"]);
+    fixture.server.handle(&unsettled(0, 1, accepted).repeat(100), vec![]);
+    assert_eq!(fixture.commands(), ["settle 0..2 Accepted"]);
 }
 
 #[test]
 fn deliveries_pause_while_many_outcomes_wait_for_the_disk() {
-    let mut rig = holding(16_384);
+    let mut fixture = with_unsettled_deliveries(16_384);
     let outcomes = (0..16_384).flat_map(|id| unsettled(id, id, Outcome::Released.into()));
-    rig.server.handle(&outcomes.collect::<Vec<_>>(), vec![]);
-    assert_eq!(rig.commands().last().unwrap(), "grant 0");
-    rig.confirm();
-    assert_eq!(rig.commands(), ["grant 5"]);
+    fixture.server.handle(&outcomes.collect::<Vec<_>>(), vec![]);
+    assert_eq!(fixture.commands().last().unwrap(), "grant 0");
+    fixture.confirm();
+    assert_eq!(fixture.commands(), ["grant 5"]);
 }
 
 #[test]
 fn only_the_start_of_a_long_rejection_is_kept_and_repeated() {
-    let mut rig = holding(1);
+    let mut fixture = with_unsettled_deliveries(1);
     let mut error = Error::new(&"c".repeat(100_000), "d".repeat(100_000));
     error.info.0.push(("key".into(), Encoded::new(&"i".repeat(100_000))));
-    rig.server.handle(&unsettled(0, 0, Outcome::rejected(error).into()), vec![]);
-    let settlement = rig.server.handle(&[], rig.server.confirmation());
+    fixture.server.handle(&unsettled(0, 0, Outcome::rejected(error).into()), vec![]);
+    let settlement = fixture.server.handle(&[], fixture.server.confirmation());
     assert!((2048..2200).contains(&settlement.len()), "{} bytes", settlement.len());
 }
 
 #[test]
-fn a_delivery_that_finds_its_credit_withdrawn_goes_back() {
-    let mut rig = Rig::new();
-    let (link, _) = rig.attach(Attach::receiver("link", "q"));
-    rig.client.transport.grant(link, 1, false, &mut rig.client.output);
-    assert!(matches!(rig.exchange(vec![delivery(0), delivery(1)])[..], [Event::Message(_)]));
-    assert!(rig.commands().ends_with(&["settle 1..2 Requeued".into(), "grant 0".into()]));
+fn a_delivery_without_credit_is_requeued() {
+    let mut fixture = Fixture::new();
+    let (link, _) = fixture.attach(Attach::receiver("link", "q"));
+    fixture.client.transport.grant(link, 1, false, &mut fixture.client.output);
+    assert!(matches!(fixture.exchange(vec![delivery(0), delivery(1)])[..], [Event::Message(_)]));
+    assert!(fixture.commands().ends_with(&["settle 1..2 Requeued".into(), "grant 0".into()]));
 }
 
 #[test]
-fn a_stolen_link_is_closed_before_the_thief_is_answered() {
-    let mut rig = Rig::new();
-    let (old, _) = rig.attach(Attach::sender("link", "q"));
-    rig.send(old, Sending::unsettled(0), "q");
-    assert!(rig.attach(Attach::sender("link", "q")).1.is_empty());
-    let heard = rig.confirm();
+fn a_stolen_link_is_closed_before_the_new_attach_is_answered() {
+    let mut fixture = Fixture::new();
+    let (old, _) = fixture.attach(Attach::sender("link", "q"));
+    fixture.send(old, Sending::unsettled(0), "q");
+    assert!(fixture.attach(Attach::sender("link", "q")).1.is_empty());
+    let events = fixture.confirm();
     let [Event::Disposition { .. }, Event::Detached { link, error, .. }, Event::Attached(..), ..] =
-        &heard[..]
+        &events[..]
     else {
-        panic!("{heard:?}")
+        panic!("{events:?}")
     };
     assert_eq!((*link, &*error.as_ref().unwrap().condition), (old, condition::STOLEN));
 }
 
-/// An open connection and session, then frames whose handles are few enough to meet.
+/// Generates an open connection and session, then random frames whose handles often refer to real
+/// links.
 fn conversation() -> impl Strategy<Value = Vec<u8>> {
     let likely = |performative: &Performative<'_>| {
         !matches!(
@@ -353,25 +358,28 @@ fn conversation() -> impl Strategy<Value = Vec<u8>> {
             Performative::Open(_) | Performative::Begin(_) | Performative::Close(_)
         )
     };
-    vec(performative().prop_filter("would end it", likely), 1..12).prop_map(|performatives| {
-        let begin = Begin { incoming_window: 2, ..Begin::default() };
-        let receiver = Attach { handle: 1, ..Attach::receiver("in", "q") };
-        let attaches =
-            [Attach::sender("out", "q"), receiver].map(|a| Performative::Attach(a.into()));
-        let start = [Performative::Open(Open::default().into()), Performative::Begin(begin)];
-        let mut bytes = frame::AMQP_HEADER.to_vec();
-        for (index, mut next) in (0..).zip(start.into_iter().chain(attaches).chain(performatives)) {
-            match &mut next {
-                Performative::Attach(attach) if index > 3 => attach.handle = index,
-                Performative::Flow(flow) => flow.handle = flow.handle.map(|handle| handle % 2),
-                Performative::Transfer(transfer) => transfer.handle = 0,
-                Performative::Detach(detach) => detach.handle %= 2,
-                _ => {}
+    vec(performative().prop_filter("the frame must not end the connection", likely), 1..12)
+        .prop_map(|performatives| {
+            let begin = Begin { incoming_window: 2, ..Begin::default() };
+            let receiver = Attach { handle: 1, ..Attach::receiver("in", "q") };
+            let attaches =
+                [Attach::sender("out", "q"), receiver].map(|a| Performative::Attach(a.into()));
+            let start = [Performative::Open(Open::default().into()), Performative::Begin(begin)];
+            let mut bytes = frame::AMQP_HEADER.to_vec();
+            for (index, mut next) in
+                (0..).zip(start.into_iter().chain(attaches).chain(performatives))
+            {
+                match &mut next {
+                    Performative::Attach(attach) if index > 3 => attach.handle = index,
+                    Performative::Flow(flow) => flow.handle = flow.handle.map(|handle| handle % 2),
+                    Performative::Transfer(transfer) => transfer.handle = 0,
+                    Performative::Detach(detach) => detach.handle %= 2,
+                    _ => {}
+                }
+                frame::write(frame::AMQP, 0, &next, 0, &mut bytes);
             }
-            frame::write(frame::AMQP, 0, &next, 0, &mut bytes);
-        }
-        bytes
-    })
+            bytes
+        })
 }
 
 proptest! {
@@ -386,7 +394,7 @@ proptest! {
             let mut server = Server::new();
             bytes.chunks(step).for_each(|piece| drop(server.handle(piece, vec![])));
             server.handle(&[], [vec![delivery(0), delivery(1)], server.confirmation()].concat());
-            // Links leave in no particular order.
+            // Consumers are unsubscribed in no particular order.
             server.router.commands.sort();
             (format!("{:?}", server.connection.phase()), server.router.commands)
         });

@@ -1,4 +1,5 @@
-//! The codec against an independent one, and the state machines joined in memory.
+//! Tests the codec against an independent implementation (fe2o3), and the state machines by
+//! connecting them in memory.
 
 mod broker;
 mod connection;

@@ -1,3 +1,5 @@
+//! Tests how messages are validated, read as the JMS model, and encoded for delivery.
+
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -22,12 +24,12 @@ pub(crate) fn at(millis: i64) -> Timestamp {
     Timestamp::from_millis(millis).unwrap()
 }
 
-pub(crate) fn stamped(incoming: IncomingMessage) -> Message {
+pub(crate) fn with_metadata(incoming: IncomingMessage) -> Message {
     let (id, destination) = (MessageId { epoch: 1, serial: 2 }, Destination::new(Kind::Queue, "q"));
     Message::new(incoming, Metadata { id, arrived: at(1000), destination }, Arc::new(()))
 }
 
-pub(crate) fn arrive(bytes: &[u8]) -> Result<IncomingMessage, Refusal> {
+pub(crate) fn validated(bytes: &[u8]) -> Result<IncomingMessage, Refusal> {
     let inspection = Inspection::of(bytes, &Limits::default(), at(1000))?;
     let incoming = inspection.into_constructor()(Bytes::copy_from_slice(bytes));
     assert_eq!(FORMAT.layout(bytes), Some(incoming.layout));
@@ -69,7 +71,8 @@ fn properties_of(message: &Message) -> Vec<(String, Value<'_>)> {
     found
 }
 
-/// Another protocol's format, which happens to keep its messages as AMQP does.
+/// Stands in for another protocol's format. It stores messages as AMQP does, but has another tag,
+/// so its messages are translated on delivery.
 struct Foreign;
 
 impl Format for Foreign {
@@ -104,7 +107,7 @@ impl Format for Foreign {
 }
 
 fn foreign(bytes: &[u8]) -> Message {
-    stamped(IncomingMessage { format: &Foreign, ..arrive(bytes).unwrap() })
+    with_metadata(IncomingMessage { format: &Foreign, ..validated(bytes).unwrap() })
 }
 
 prop_compose! {
@@ -141,7 +144,7 @@ proptest! {
     #[test]
     fn a_message_from_fe2o3_reads_as_the_model((sent, properties, body) in their_message()) {
         let bytes = to_bytes(&sent);
-        let message = stamped(arrive(&bytes).unwrap());
+        let message = with_metadata(validated(&bytes).unwrap());
         let (header, headers) = (sent.header.unwrap(), message.headers());
         prop_assert_eq!(headers.persistent, header.durable);
         prop_assert_eq!(headers.priority, header.priority.0);
@@ -167,7 +170,7 @@ proptest! {
         prop_assert_eq!((got.header, got.properties), (sent.header, expected));
         let sent_properties = sent.application_properties.filter(|map| !map.is_empty());
         prop_assert_eq!(got.application_properties, sent_properties);
-        let again = stamped(arrive(&bytes).unwrap());
+        let again = with_metadata(validated(&bytes).unwrap());
         prop_assert_eq!(again.body(), message.body());
         prop_assert_eq!(*again.headers(), Headers { untyped: false, ..*message.headers() });
     }
@@ -176,10 +179,10 @@ proptest! {
     fn a_damaged_message_is_refused_or_can_be_delivered(
         bytes in mutated(their_message().prop_map(|(message, ..)| to_bytes(&message))),
     ) {
-        if let Ok(incoming) = arrive(&bytes) {
-            let message = stamped(incoming);
+        if let Ok(incoming) = validated(&bytes) {
+            let message = with_metadata(incoming);
             for delivered in [render(&message, 1), render(&foreign(&bytes), 1)] {
-                let again = stamped(arrive(&delivered).unwrap());
+                let again = with_metadata(validated(&delivered).unwrap());
                 prop_assert_eq!(format!("{:?}", again.body()), format!("{:?}", message.body()));
             }
         }
@@ -213,8 +216,11 @@ fn the_body_and_its_labels_decide_the_type() {
         (vec![named(0), value(Value::String("a".into()))], Body::Text(b"a".into())),
     ] {
         let bytes = sections.concat();
-        assert_eq!(stamped(arrive(&bytes).unwrap()).body(), expected);
-        assert_eq!(stamped(arrive(&render(&foreign(&bytes), 0)).unwrap()).body(), expected);
+        assert_eq!(with_metadata(validated(&bytes).unwrap()).body(), expected);
+        assert_eq!(
+            with_metadata(validated(&render(&foreign(&bytes), 0)).unwrap()).body(),
+            expected
+        );
     }
 }
 
@@ -226,15 +232,15 @@ fn forwarding_changes_only_the_header_and_annotations() {
     bare.extend(map(descriptor::FOOTER, &[("x-signature", Value::Int(7))]));
     let header = Header { ttl: Some(2000), priority: 200, first_acquirer: true, ..<_>::default() };
     let hop = map(descriptor::DELIVERY_ANNOTATIONS, &[("x-hop", Value::Null)]);
-    let notes = |code| {
+    let annotations = |code| {
         map(descriptor::MESSAGE_ANNOTATIONS, &[("x-opt-jms-dest", code), ("x-own", Value::Int(1))])
     };
-    let sent = [encoded(&header), hop, notes(Value::Uint(1)), bare.clone()].concat();
-    let message = stamped(arrive(&sent).unwrap());
+    let sent = [encoded(&header), hop, annotations(Value::Uint(1)), bare.clone()].concat();
+    let message = with_metadata(validated(&sent).unwrap());
     assert_eq!((message.headers().priority, message.headers().expires), (9, Some(at(3000))));
 
     let header = Header { ttl: Some(1500), first_acquirer: false, delivery_count: 3, ..header };
-    assert_eq!(render(&message, 3), [encoded(&header), notes(Value::Byte(1)), bare].concat());
+    assert_eq!(render(&message, 3), [encoded(&header), annotations(Value::Byte(1)), bare].concat());
 }
 
 #[test]
@@ -257,18 +263,19 @@ fn what_stock_clients_cannot_read_is_repaired_on_delivery() {
         (named(2), named(3)),
         (named(5), named(3)),
     ] {
-        let message = stamped(arrive(&[sent, body.clone()].concat()).unwrap());
+        let message = with_metadata(validated(&[sent, body.clone()].concat()).unwrap());
         assert_eq!(
             render(&message, 0),
             [encoded(&Header::default()), delivered, body.clone()].concat()
         );
     }
-    assert_eq!(render(&stamped(arrive(&[]).unwrap()), 0), encoded(&Header::default()));
+    assert_eq!(render(&with_metadata(validated(&[]).unwrap()), 0), encoded(&Header::default()));
 }
 
 #[test]
 fn a_ttl_of_zero_is_no_expiry() {
-    let expiry = |ttl| arrive(&encoded(&Header { ttl, ..<_>::default() })).unwrap().headers.expires;
+    let expiry =
+        |ttl| validated(&encoded(&Header { ttl, ..<_>::default() })).unwrap().headers.expires;
     assert_eq!([Some(0), Some(1)].map(expiry), [None, Some(at(1001))]);
 }
 
@@ -278,13 +285,13 @@ fn a_dead_letter_says_why_and_does_not_expire() {
         map(descriptor::MESSAGE_ANNOTATIONS, &[("x-opt-dead-letter-reason", Value::Null)]);
     Properties { absolute_expiry_time: Some(at(9000)), ..<_>::default() }.encode(&mut bytes);
     for format in [&FORMAT as &dyn Format, &Foreign] {
-        let mut incoming = IncomingMessage { format, ..arrive(&bytes).unwrap() };
+        let mut incoming = IncomingMessage { format, ..validated(&bytes).unwrap() };
         let (origin, expired) =
             (Destination::new(Kind::Queue, "a"), incoming.headers.expires.take());
         incoming.annotate().dead_letter =
             Some(DeadLetter { origin, subscription: None, reason: "bad".into(), expired });
-        let delivered = render(&stamped(incoming), 0);
-        assert_eq!(arrive(&delivered).unwrap().headers.expires, None);
+        let delivered = render(&with_metadata(incoming), 0);
+        assert_eq!(validated(&delivered).unwrap().headers.expires, None);
         for (name, value) in [
             ("x-opt-original-destination", Value::String("/queue/a".into())),
             ("x-opt-dead-letter-reason", Value::String("bad".into())),
@@ -310,7 +317,7 @@ fn a_translated_message_has_our_id_and_a_reply_to_that_stands_alone() {
 #[test]
 fn a_delivery_time_beats_a_delay() {
     let due = |entries| {
-        arrive(&map(descriptor::MESSAGE_ANNOTATIONS, entries)).unwrap().headers.deliver_at
+        validated(&map(descriptor::MESSAGE_ANNOTATIONS, entries)).unwrap().headers.deliver_at
     };
     let both = [
         ("x-opt-delivery-delay", Value::Uint(50)),
@@ -325,7 +332,7 @@ fn a_map_with_the_same_key_twice_is_refused_however_that_is_written() {
     let with_keys = |one: &[u8], other: &[u8]| {
         let entries = [one, b"\x40", other, b"\x40"].concat();
         let map = [&[0xc1, entries.len() as u8 + 1, 4], &*entries].concat();
-        arrive(&[b"\0\x53\x77\xc0", &[map.len() as u8 + 1, 1][..], &map].concat())
+        validated(&[b"\0\x53\x77\xc0", &[map.len() as u8 + 1, 1][..], &map].concat())
     };
     let (string, symbol, int, list) = (b"\xa1\x01k", b"\xa3\x01k", b"\x54\x01", b"\x45");
     let (wide_string, wide_int) = (b"\xb1\0\0\0\x01k", b"\x71\0\0\0\x01");
@@ -363,7 +370,7 @@ fn a_malformed_message_is_refused_with_the_cause() {
             "msg-type",
         ),
     ] {
-        let reason = arrive(&bytes).unwrap_err().reason;
+        let reason = validated(&bytes).unwrap_err().reason;
         assert!(reason.contains(cause), "{cause}: {reason}");
     }
 }

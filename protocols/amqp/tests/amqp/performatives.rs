@@ -1,3 +1,5 @@
+//! Tests the encoding of performatives against fe2o3.
+
 use fe2o3_amqp_types::performatives::Performative as Theirs;
 use ferrymq_amqp::codec::*;
 use ferrymq_jms::Value;
@@ -66,8 +68,8 @@ prop_compose! {
         selector in maybe(Just("a = 1")),
     ) -> Source {
         let filter = selector.map(|text| {
-            let halves = (Value::Ulong(descriptor::SELECTOR_FILTER), Value::String(text.into()));
-            ("selector".into(), Encoded::new(&Value::Described(Box::new(halves))))
+            let described = (Value::Ulong(descriptor::SELECTOR_FILTER), Value::String(text.into()));
+            ("selector".into(), Encoded::new(&Value::Described(Box::new(described))))
         });
         Source {
             address, durable, dynamic, default_outcome, capabilities,
@@ -178,7 +180,8 @@ pub(crate) fn performative() -> impl Strategy<Value = Performative<'static>> {
     .boxed()
 }
 
-/// The numbers that each codec's own names lead to, which a round trip alone could mix up.
+/// Returns whether both codecs have the same values in the fields of the same name. A round trip
+/// alone would miss swapped fields.
 fn named_fields_agree(ours: &Performative<'_>, theirs: &Theirs) -> bool {
     match (ours, theirs) {
         (Performative::Open(a), Theirs::Open(b)) => {
@@ -215,7 +218,8 @@ fn named_fields_agree(ours: &Performative<'_>, theirs: &Theirs) -> bool {
     }
 }
 
-/// fe2o3 knows these only with a feature that would spread to every build in the workspace.
+/// Returns whether the performative uses transactions. fe2o3 supports them only with a Cargo
+/// feature that would apply to every build in the workspace.
 fn is_transactional(performative: &Performative<'_>) -> bool {
     match performative {
         Performative::Attach(attach) => matches!(attach.target, Some(AnyTarget::Coordinator(_))),
@@ -252,10 +256,10 @@ proptest! {
 fn a_descriptor_may_be_a_symbol_and_a_capability_may_stand_alone() {
     let mut fields = vec![Value::Null; 8];
     (fields[0], fields[7]) = (Value::String("c".into()), Value::Symbol("x".into()));
-    let halves = (Value::Symbol("amqp:open:list".into()), Value::List(fields));
+    let described = (Value::Symbol("amqp:open:list".into()), Value::List(fields));
     let offered_capabilities = ["x"].into_iter().collect();
     let open = Open { container_id: "c".into(), offered_capabilities, ..Open::default() };
-    let bytes = encoded(&Value::Described(Box::new(halves)));
+    let bytes = encoded(&Value::Described(Box::new(described)));
     assert_eq!(decode(&bytes), Ok(Performative::Open(Box::new(open))));
 }
 

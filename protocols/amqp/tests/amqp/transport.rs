@@ -1,3 +1,5 @@
+//! Tests two transports that are connected in memory.
+
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -27,7 +29,7 @@ impl End {
         self.output.copy_to_bytes(self.output.remaining())
     }
 
-    /// Reads `bytes` in pieces of `step`.
+    /// Reads `bytes` in pieces of `step` bytes, and returns the events.
     pub(crate) fn read(&mut self, bytes: &[u8], step: usize) -> Vec<Event> {
         let mut events = Vec::new();
         for piece in bytes.chunks(step) {
@@ -68,23 +70,26 @@ impl Pair {
         Self { sender, receiver, step, session }
     }
 
-    fn forth(&mut self) -> Vec<Event> {
+    fn flush_sender(&mut self) -> Vec<Event> {
         self.receiver.read(&self.sender.take_output(), self.step)
     }
 
-    fn back(&mut self) -> Vec<Event> {
+    fn flush_receiver(&mut self) -> Vec<Event> {
         self.sender.read(&self.receiver.take_output(), self.step)
     }
 
-    /// The two ends of a new link.
+    /// Attaches a link, and returns its ids at the sender and at the receiver.
     fn link(&mut self, credit: u32) -> (LinkId, LinkId) {
         let End { transport, output, .. } = &mut self.sender;
         let ours = transport.attach(self.session, Attach::sender("link", "q"), output).unwrap();
-        let Some(Event::Attaching(theirs, attach)) = self.forth().pop() else { panic!() };
+        let Some(Event::Attaching(theirs, attach)) = self.flush_sender().pop() else {
+            panic!("expected an attach")
+        };
         let End { transport, output, .. } = &mut self.receiver;
         transport.answer_attach(theirs, *attach, output);
         transport.grant(theirs, credit, false, output);
-        assert!(matches!(self.back()[..], [Event::Attached(..), Event::Flow(id)] if id == ours));
+        let events = self.flush_receiver();
+        assert!(matches!(events[..], [Event::Attached(..), Event::Flow(id)] if id == ours));
         (ours, theirs)
     }
 
@@ -120,7 +125,7 @@ proptest! {
         prop_assert!(!pair.sender.transport.can_send(link));
 
         let mut received = Vec::new();
-        for event in pair.forth() {
+        for event in pair.flush_sender() {
             let Event::Message(incoming) = event else { panic!("{event:?}") };
             let End { transport, output, .. } = &mut pair.receiver;
             transport.settle(incoming.delivery, Outcome::Accepted.into(), output);
@@ -128,8 +133,10 @@ proptest! {
         }
         prop_assert_eq!(received, sent);
         // The batch is answered by one frame.
-        let answer = pair.back();
-        let [Event::Disposition { sent, state, settled: true }] = &answer[..] else { panic!() };
+        let answer = pair.flush_receiver();
+        let [Event::Disposition { sent, state, settled: true }] = &answer[..] else {
+            panic!("expected one disposition")
+        };
         prop_assert_eq!(&sent.tags, &(0..sizes.len() as u64));
         prop_assert_eq!(state, &Some(DeliveryState::Outcome(Outcome::Accepted)));
     }
@@ -143,21 +150,21 @@ fn a_payload_in_one_frame_is_not_copied() {
     let mut input = BytesMut::from(pair.sender.take_output());
     let end = input.as_ptr_range().end;
     let event = pair.receiver.transport.poll_event(&mut input, &mut pair.receiver.output);
-    let Ok(Some(Event::Message(incoming))) = event else { panic!() };
+    let Ok(Some(Event::Message(incoming))) = event else { panic!("expected a message") };
     assert_eq!(incoming.payload.as_ptr_range().end, end);
 }
 
 #[test]
-fn drains_give_credit_back_and_take_the_count_round_its_wrap() {
+fn drains_return_credit_and_wrap_the_delivery_count() {
     let mut pair = Pair::new(Config::new("receiver"), Login::None, usize::MAX);
     let (ours, theirs) = pair.link(0);
     for tag in 0..5 {
         pair.receiver.transport.grant(theirs, 1 << 30, true, &mut pair.receiver.output);
-        pair.back();
+        pair.flush_receiver();
         assert_eq!(pair.sender.transport.credit(ours), 1 << 30);
         pair.send(ours, tag, b"last");
         pair.sender.transport.finish_drain(ours, &mut pair.sender.output);
-        assert!(matches!(pair.forth()[..], [Event::Message(_), Event::Flow(_)]));
+        assert!(matches!(pair.flush_sender()[..], [Event::Message(_), Event::Flow(_)]));
         let receiver = &pair.receiver.transport;
         assert_eq!((receiver.credit(theirs), receiver.is_draining(theirs)), (0, false));
     }
@@ -172,21 +179,21 @@ fn a_message_past_the_limit_breaks_only_its_link() {
     pair.send(big, 0, &[0; 2001]);
     pair.send(big, 1, b"dropped");
     pair.send(small, 0, &[0; 2000]);
-    let [Event::Violated(link, error), Event::Message(incoming)] = &pair.forth()[..] else {
-        panic!()
+    let [Event::Violated(link, error), Event::Message(incoming)] = &pair.flush_sender()[..] else {
+        panic!("expected a link error and then a message")
     };
     assert_eq!((*link, &*error.condition), (their_big, condition::MESSAGE_SIZE_EXCEEDED));
     assert_eq!(incoming.payload.len(), 2000);
 }
 
 #[test]
-fn a_link_that_has_gone_is_not_confused_with_the_next_on_its_handle() {
+fn a_detached_link_is_not_confused_with_the_next_on_its_handle() {
     let mut pair = Pair::new(Config::new("receiver"), Login::None, usize::MAX);
     let (old, theirs) = pair.link(1);
     pair.sender.transport.detach(old, true, None, &mut pair.sender.output);
-    assert!(matches!(pair.forth()[..], [Event::Detached { closed: true, error: None, .. }]));
+    assert!(matches!(pair.flush_sender()[..], [Event::Detached { closed: true, error: None, .. }]));
     pair.receiver.transport.detach(theirs, true, None, &mut pair.receiver.output);
-    assert!(pair.back().is_empty());
+    assert!(pair.flush_receiver().is_empty());
     let (new, _) = pair.link(1);
     assert_eq!([old, new].map(|link| pair.sender.transport.can_send(link)), [false, true]);
 }
@@ -198,7 +205,9 @@ fn a_long_error_is_cut_to_the_peers_frame_size() {
     let mut pair = Pair::new(config, Login::None, usize::MAX);
     let error = Error::new(condition::NOT_FOUND, "é".repeat(1000));
     pair.sender.transport.close(Some(error), &mut pair.sender.output);
-    let [Event::Closed(Some(error))] = &pair.forth()[..] else { panic!() };
+    let [Event::Closed(Some(error))] = &pair.flush_sender()[..] else {
+        panic!("expected a close with an error")
+    };
     assert!(error.description.as_ref().unwrap().starts_with("ééé"));
 }
 

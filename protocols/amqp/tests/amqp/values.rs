@@ -1,3 +1,5 @@
+//! Tests the encoding of values against fe2o3, and the limits on decoding.
+
 use ferrymq_amqp::codec::{DecodeError, decode_value};
 use ferrymq_jms::{Limits, Type, Value};
 use proptest::collection::vec;
@@ -50,7 +52,7 @@ pub(crate) fn simple() -> impl Strategy<Value = Value<'static>> {
     (0..21u8).prop_flat_map(of_type)
 }
 
-/// Every shape that both codecs can hold.
+/// Generates every kind of value that both codecs can represent.
 pub(crate) fn value() -> impl Strategy<Value = Value<'static>> {
     // In an array, serde_amqp sizes a string in characters rather than bytes.
     let ascii = || text(' '..='~').prop_map(|text| Value::String(text.into())).boxed();
@@ -65,7 +67,7 @@ pub(crate) fn value() -> impl Strategy<Value = Value<'static>> {
                 Value::Map(values.into_iter().enumerate().map(keyed).collect())
             }),
             (prop_oneof![of_type(4), of_type(19)], inner)
-                .prop_map(|halves| Value::Described(Box::new(halves))),
+                .prop_map(|described| Value::Described(Box::new(described))),
         ]
     })
 }
@@ -98,17 +100,17 @@ pub(crate) fn theirs(value: &Value<'_>) -> Theirs {
             Theirs::Map(entries.iter().map(|(key, value)| (theirs(key), theirs(value))).collect())
         }
         Value::Array(_, values) => Theirs::Array(Array(values.iter().map(theirs).collect())),
-        Value::Described(halves) => {
-            let descriptor = match &halves.0 {
+        Value::Described(described) => {
+            let descriptor = match &described.0 {
                 Value::Ulong(code) => Descriptor::Code(*code),
                 name => Descriptor::Name(name.to_string().into()),
             };
-            Theirs::Described(Box::new(Described { descriptor, value: theirs(&halves.1) }))
+            Theirs::Described(Box::new(Described { descriptor, value: theirs(&described.1) }))
         }
     }
 }
 
-/// Overwrites a few bytes, and perhaps cuts the end off.
+/// Overwrites a few bytes, and sometimes removes the last one.
 pub(crate) fn mutated(bytes: impl Strategy<Value = Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let changes = vec(any::<(prop::sample::Index, u8)>(), 1..4);
     (bytes, changes, 0..4usize).prop_map(|(mut bytes, changes, cut)| {
