@@ -1,74 +1,81 @@
-//! The budget for messages in memory.
+//! The memory budget for messages, and the permits that count against it.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ferrymq_jms::{IncomingMessage, MemoryHandle, Message, Metadata};
+use ferrymq_system::clock::{AtomicTime, MonotonicTime};
 use parking_lot::Mutex;
 
-use ferrymq_system::clock::{AtomicTime, MonotonicTime};
-
-/// About what a queue spends on its entry for a message.
+/// The approximate size of a queue's entry for one message, in bytes.
 const ENTRY_SIZE: usize = 56;
 
-/// What is this small never waits for a reservation, so that large messages hold up no others.
-const TRIFLE: usize = 64 << 10;
+/// A reservation of up to this many bytes never waits, so large messages do not delay small ones.
+const SMALL_RESERVATION: usize = 64 << 10;
 
-/// After this long, a reservation no longer waits for all the room that it needs. Memory that has
-/// not come free by then may never.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// After waiting this long, a reservation may exceed the budget. Memory that has not been freed by
+/// then may never be freed.
+const OVERCOMMIT_AFTER: Duration = Duration::from_secs(2);
 
-/// How much memory messages hold, and may hold.
+/// The broker's memory budget: how many bytes messages use, and how many they may use.
 pub struct Memory {
     limit: usize,
     held: AtomicUsize,
-    /// Whether there is a disk with room for what does not fit.
+    /// Whether the broker has a disk with space for messages that do not fit in memory.
     may_spill: AtomicBool,
     is_disk_short: AtomicBool,
-    /// The one read that may exceed a budget that is already spent.
+    /// The permit of the one disk read that may exceed a budget which is already exhausted.
     overdraft: Mutex<Weak<MemoryPermit>>,
-    /// When a consumer last got the room for a huge message.
-    line_moved: AtomicTime,
+    /// When a consumer last reserved memory to read a huge message (over an eighth of the budget).
+    last_huge_read: AtomicTime,
 }
 
-/// How much of the budget is held.
+/// How much of the memory budget is in use. Each level includes the measures of the lower ones.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pressure {
+    /// Less than half of the budget is in use.
     Low,
-    /// Half. What joins a backlog now goes to disk, so the rest stays free for what flows.
+    /// At least half is in use. Messages that join a backlog are paged out, so that the rest of the
+    /// budget stays free for queues whose consumers keep up.
     Crowded,
-    /// Three quarters. So does whatever lingers, wherever it is.
+    /// At least three quarters are in use. Any message that stays in the broker is paged out,
+    /// whether or not it is in a backlog.
     Tight,
-    /// Seven eighths. Where there is no disk to go to, sends to a backlog wait.
+    /// At least seven eighths are in use. If messages cannot be paged out, sends to a queue with a
+    /// backlog wait.
     High,
-    /// All. Every send waits.
+    /// The whole budget is in use. Every send waits.
     Full,
 }
 
-/// A part of the budget, given back when the last message that shares it is gone.
+/// A share of the memory budget, which is released when the permit is dropped.
 ///
-/// The messages of one read share one charge, as they share its buffer. So the budget counts what
-/// is really held, at the cost of two updates per batch.
+/// The messages from one socket read share one permit, just as they share one buffer. The budget
+/// therefore counts the memory that is really in use, at the cost of two updates per batch.
 pub struct MemoryPermit {
     memory: Arc<Memory>,
     bytes: AtomicUsize,
 }
 
 impl Memory {
-    pub fn new(limit: usize) -> Arc<Self> {
-        let (held, may_spill, is_disk_short, overdraft, line_moved) = Default::default();
-        Arc::new(Self { limit, held, may_spill, is_disk_short, overdraft, line_moved })
+    /// Creates a budget of `limit` bytes.
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        let (held, may_spill, is_disk_short, overdraft, last_huge_read) = Default::default();
+        Arc::new(Self { limit, held, may_spill, is_disk_short, overdraft, last_huge_read })
     }
 
-    pub fn limit(&self) -> usize {
+    /// Returns the size of the budget, in bytes.
+    pub(crate) fn limit(&self) -> usize {
         self.limit
     }
 
+    /// Returns the number of bytes that all permits cover together. It can exceed the limit.
     pub fn held(&self) -> usize {
         self.held.load(Ordering::Relaxed)
     }
 
+    /// Returns the current level of memory pressure.
     pub(crate) fn pressure(&self) -> Pressure {
         let held = self.held();
         if held < self.limit / 2 {
@@ -82,22 +89,24 @@ impl Memory {
         }
     }
 
+    /// Returns whether the broker has a disk with space for messages that do not fit in memory.
     pub(super) fn may_spill(&self) -> bool {
         self.may_spill.load(Ordering::Relaxed)
     }
 
-    /// Whether there is a disk, and it has no such room.
+    /// Returns whether the broker has a disk that is low on free space.
     pub(super) fn is_disk_short(&self) -> bool {
         self.is_disk_short.load(Ordering::Relaxed)
     }
 
+    /// Records the result of a check of free disk space. A broker without a disk never calls this.
     pub(super) fn note_disk(&self, is_short: bool) {
         self.may_spill.store(!is_short, Ordering::Relaxed);
         self.is_disk_short.store(is_short, Ordering::Relaxed);
     }
 
-    /// How much one queue or transaction may keep waiting in memory that is under `pressure`, so
-    /// that a burst on a queue that keeps up does not go to disk.
+    /// Returns how many bytes one queue or transaction may keep in memory under `pressure`. The
+    /// allowance keeps a short burst from being paged out when consumers keep up.
     pub(super) fn allowance(&self, pressure: Pressure) -> usize {
         match pressure {
             Pressure::Low => usize::MAX,
@@ -106,24 +115,28 @@ impl Memory {
         }
     }
 
-    /// Nothing yet, to add to.
+    /// Creates an empty memory permit.
     pub fn permit(self: &Arc<Self>) -> Arc<MemoryPermit> {
         Arc::new(MemoryPermit { memory: Arc::clone(self), bytes: AtomicUsize::new(0) })
     }
 
-    /// Makes room for bytes that are about to be read from disk, for one who has `waited` so far.
+    /// Reserves memory for bytes that are about to be read from disk. Returns `None` if the caller
+    /// must wait and try again. `waited` is how long the caller has waited so far.
     pub fn reserve(self: &Arc<Self>, bytes: usize, waited: Duration) -> Option<Arc<MemoryPermit>> {
         let fits = |held: usize| {
-            let is_overdue = waited >= PATIENCE && held < self.limit;
-            let may = bytes <= TRIFLE || held == 0 || held + bytes <= self.limit || is_overdue;
-            may.then_some(held + bytes)
+            let is_overdue = waited >= OVERCOMMIT_AFTER && held < self.limit;
+            let is_allowed =
+                bytes <= SMALL_RESERVATION || held == 0 || held + bytes <= self.limit || is_overdue;
+            is_allowed.then_some(held + bytes)
         };
         self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).ok()?;
         Some(Arc::new(MemoryPermit { memory: Arc::clone(self), bytes: bytes.into() }))
     }
 
-    /// As [`Self::reserve`], for a consumer. It must get its turn even if what fills the memory
-    /// cannot leave, since on a full disk nothing else would make room.
+    /// Reserves memory as [`Self::reserve`] does, for a delivery to a consumer.
+    ///
+    /// One delivery at a time may exceed even an exhausted budget. When the disk is full, the
+    /// messages in memory cannot be paged out, so only consumers can free memory.
     pub(super) fn reserve_to_deliver(
         self: &Arc<Self>,
         bytes: usize,
@@ -131,40 +144,44 @@ impl Memory {
     ) -> Option<Arc<MemoryPermit>> {
         self.reserve(bytes, waited).or_else(|| {
             let mut overdraft = self.overdraft.lock();
-            let permit =
-                (waited >= PATIENCE && overdraft.strong_count() == 0).then(|| self.permit())?;
+            let permit = (waited >= OVERCOMMIT_AFTER && overdraft.strong_count() == 0)
+                .then(|| self.permit())?;
             permit.add(bytes);
             *overdraft = Arc::downgrade(&permit);
             Some(permit)
         })
     }
 
+    /// Records that a consumer has reserved memory to read a huge message.
     pub(super) fn note_huge_read(&self, now: MonotonicTime) {
-        self.line_moved.set(now);
+        self.last_huge_read.set(now);
     }
 
-    /// How much of a consumer's wait counts toward passing the budget. Little does while others
-    /// get their turns, since each is soon done with its room.
+    /// Returns how much of a consumer's wait counts toward [`OVERCOMMIT_AFTER`].
+    ///
+    /// As little as an eighth counts while other consumers keep getting their reservations, because
+    /// each of them will soon release its memory.
     pub(super) fn stuck_for(&self, waited: Duration, now: MonotonicTime) -> Duration {
-        now.since(self.line_moved.get()).clamp(waited / 8, waited)
+        now.since(self.last_huge_read.get()).clamp(waited / 8, waited)
     }
 
-    /// Makes a message that has its bytes to itself.
+    /// Creates a message with a memory permit of its own. The message must not share its buffer.
     pub(super) fn adopt(
         self: &Arc<Self>,
         incoming: IncomingMessage,
         metadata: Metadata,
     ) -> Message {
-        let hold = self.hold(incoming.encoded.len());
-        Message::new(incoming, metadata, hold)
+        let permit = self.hold(incoming.encoded.len());
+        Message::new(incoming, metadata, permit)
     }
 
-    /// What a message in `queues` queues takes beside its bytes.
+    /// Returns the memory that a message in `queues` queues uses in addition to its encoded bytes.
     pub(super) const fn overhead(queues: usize) -> usize {
         Message::OVERHEAD + queues * ENTRY_SIZE
     }
 
-    /// The charge for one message of this size.
+    /// Creates a permit for one message of `size` bytes in one queue, even if that exceeds the
+    /// budget.
     pub(super) fn hold(self: &Arc<Self>, size: usize) -> MemoryHandle {
         let permit = self.permit();
         permit.add(size + Self::overhead(1));
@@ -173,10 +190,12 @@ impl Memory {
 }
 
 impl MemoryPermit {
+    /// Returns the number of bytes that the permit covers.
     pub(super) fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)
     }
 
+    /// Adds `bytes` to the permit, even if that exceeds the budget.
     pub fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
         self.memory.held.fetch_add(bytes, Ordering::Relaxed);

@@ -1,10 +1,11 @@
-//! What differs from one destination to another.
+//! Per-destination settings, and the `[[policy]]` rules that set them.
 
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use ferrymq_auth::check_wildcards;
 use ferrymq_jms::{
     Address, Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, is_textual,
 };
@@ -12,14 +13,13 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::trie::Trie;
-use ferrymq_auth::check_wildcards;
 
-/// The settings of one destination. A subscription has those of its topic.
+/// The settings of one destination. A subscription uses the settings of its topic.
 #[derive(Clone, Debug)]
 pub(super) struct Policy {
     pub(super) max_messages: Option<usize>,
     pub(super) max_bytes: Option<ByteSize>,
-    /// The failure that dead-letters a message.
+    /// A message is dead-lettered when this many of its deliveries have failed.
     pub(super) max_failures: u16,
     retry_delay: Duration,
     max_retry_delay: Duration,
@@ -50,35 +50,38 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// Returns whether the destination limits the number or the total size of its messages.
     pub(super) fn is_bounded(&self) -> bool {
         self.max_messages.is_some() || self.max_bytes.is_some()
     }
 
-    /// How long a message waits after its `failures`th failure.
+    /// Returns the redelivery delay for a message that has failed `failures` times. The first retry
+    /// is immediate, and the delay then doubles up to `max_retry_delay`.
     pub(super) fn back_off(&self, failures: u16) -> Duration {
         let Some(doublings) = failures.checked_sub(2) else { return Duration::ZERO };
         let factor = 2u32.saturating_pow(doublings.into());
         self.retry_delay.saturating_mul(factor).min(self.max_retry_delay)
     }
 
-    /// Fills in what the sender left open.
+    /// Applies the default time to live and content type to a message whose sender set none.
     pub(super) fn complete(&self, incoming: &mut IncomingMessage, metadata: &Metadata) {
         if let Some(ttl) = self.default_ttl {
             incoming.headers.expires.get_or_insert(metadata.arrived + ttl);
         }
         if let Some(content_type) = &self.default_content_type
             && incoming.headers.untyped
-            && let Body::Text(octets) | Body::Bytes(octets) =
+            && let Body::Text(bytes) | Body::Bytes(bytes) =
                 Message::new(incoming.clone(), metadata.clone(), Arc::new(())).body()
         {
-            let is_text = is_textual(content_type) && str::from_utf8(&octets).is_ok();
+            let is_text = is_textual(content_type) && str::from_utf8(&bytes).is_ok();
             incoming.headers.body_type = if is_text { BodyType::Text } else { BodyType::Bytes };
             incoming.annotate().content_type = Some(content_type.clone());
         }
     }
 }
 
-/// One `[[policy]]` of the settings: what it changes for the destinations that it names.
+/// One `[[policy]]` table of the configuration, which overrides settings for the destinations that
+/// match its patterns.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PolicyRule {
@@ -104,7 +107,8 @@ pub struct PolicyRule {
 }
 
 impl PolicyRule {
-    /// What it lacks, if all or part of it would apply to nothing.
+    /// Returns a description of the missing key, if all or part of the rule would apply to no
+    /// destination.
     pub fn lacks(&self) -> Option<&'static str> {
         match (&self.queues, &self.topics) {
             (None, None) => Some("`queues` or `topics`"),
@@ -115,8 +119,9 @@ impl PolicyRule {
         }
     }
 
+    /// Returns `policy` with the settings of this rule applied to it.
     fn apply(&self, policy: Policy) -> Policy {
-        // A cap that it only inherits must not undo its own delay.
+        // An inherited `max_retry_delay` must not shorten the `retry_delay` that this rule sets.
         let inherited_cap = policy.max_retry_delay.max(self.retry_delay.unwrap_or_default());
         Policy {
             max_messages: self.max_messages.or(policy.max_messages),
@@ -125,7 +130,11 @@ impl PolicyRule {
             retry_delay: self.retry_delay.unwrap_or(policy.retry_delay),
             max_retry_delay: self.max_retry_delay.unwrap_or(inherited_cap),
             default_ttl: self.default_ttl.or(policy.default_ttl).filter(|ttl| !ttl.is_zero()),
-            expiry_queue: self.expiry_queue.clone().map(|QueueName(it)| it).or(policy.expiry_queue),
+            expiry_queue: self
+                .expiry_queue
+                .clone()
+                .map(|QueueName(name)| name)
+                .or(policy.expiry_queue),
             default_content_type: self.default_content_type.clone().or(policy.default_content_type),
             idle_timeout: self.idle_timeout.unwrap_or(policy.idle_timeout),
             duplicate_window: self.duplicate_window.unwrap_or(policy.duplicate_window),
@@ -134,7 +143,8 @@ impl PolicyRule {
     }
 }
 
-/// All rules, by pattern. Each that matches applies, and a later one overrides an earlier one.
+/// All policy rules, indexed by pattern. Every matching rule applies, and a later rule overrides an
+/// earlier one.
 #[derive(Default)]
 pub(super) struct Policies {
     queues: Trie<PolicyRule>,
@@ -159,11 +169,12 @@ impl Policies {
         policies
     }
 
-    /// Whether a bare name means a topic.
+    /// Returns whether the configuration declares that `name`, without a prefix, is a topic.
     pub(super) fn declares_topic(&self, name: &str) -> bool {
         self.declared_topics.matches(&Destination::new(Kind::Topic, name)).next().is_some()
     }
 
+    /// Returns the policy of a destination. Temporary destinations always have the default policy.
     pub(super) fn of(&self, destination: &Destination) -> Policy {
         let rules = match destination.kind() {
             Kind::Queue => &self.queues,
@@ -174,14 +185,17 @@ impl Policies {
     }
 }
 
+/// A topic name in the configuration, which may contain wildcards.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TopicPattern(Destination);
 
+/// A queue name in the configuration, which may contain wildcards.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 struct QueuePattern(Destination);
 
+/// A queue name in the configuration, without wildcards.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "QueuePattern")]
 struct QueueName(Destination);
@@ -190,7 +204,7 @@ impl TryFrom<String> for TopicPattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        pattern(&text, Kind::Topic, "topic").map(Self)
+        parse_pattern(&text, Kind::Topic, "topic").map(Self)
     }
 }
 
@@ -198,7 +212,7 @@ impl TryFrom<String> for QueuePattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        pattern(&text, Kind::Queue, "queue").map(Self)
+        parse_pattern(&text, Kind::Queue, "queue").map(Self)
     }
 }
 
@@ -210,8 +224,8 @@ impl TryFrom<QueuePattern> for QueueName {
     }
 }
 
-/// Reads a name in any spelling that a client could use.
-fn pattern(text: &str, kind: Kind, noun: &str) -> Result<Destination, String> {
+/// Parses one destination name or pattern of the given kind, in any syntax that a client could use.
+fn parse_pattern(text: &str, kind: Kind, noun: &str) -> Result<Destination, String> {
     if text.trim() != text {
         return Err("expected no space at either end".into());
     }
@@ -225,6 +239,7 @@ fn pattern(text: &str, kind: Kind, noun: &str) -> Result<Destination, String> {
     }
 }
 
+/// Deserializes a media type, which must be printable ASCII and contain a slash.
 fn media_type<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
     let text = String::deserialize(input)?;
     if text.contains('/') && text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {

@@ -1,25 +1,31 @@
-//! One run of the broker: the real router and both real logs, with no thread and no clock.
+//! A deterministic broker for tests and fuzzing.
 
 use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::{Broker, DetachReason, Event, Flow, Message, Outcome, Subscribe};
-
-use super::queue::Role;
-use super::{ClientSession, Log, Router, Settings};
 use ferrymq_store::{self as store, Options, SimulatedDisk, Writer};
 use ferrymq_system::clock::Now;
 
+use super::queue::Role;
+use super::{ClientSession, Log, Router, Settings};
+
+/// One run of the real router, journal and scratch log, on simulated disks.
+///
+/// The broker has no threads and never reads the clock. The caller steps the logs and advances
+/// time.
 pub struct SimulatedBroker {
+    /// The router, on which the caller opens client sessions.
     pub router: Arc<Router>,
+    /// The simulated time.
     pub now: Now,
-    /// A log that has failed has none.
+    /// The writer of each log, indexed by [`Log`]. It is `None` once that log has failed.
     pub(super) writers: [Option<Writer>; 2],
 }
 
 impl SimulatedBroker {
-    /// With segments so small that a short run fills some.
+    /// Recovers a broker from `journal`, with segments so small that a short run fills several.
     pub fn boot(
         journal: &SimulatedDisk,
         settings: Settings,
@@ -29,6 +35,7 @@ impl SimulatedBroker {
         Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now)
     }
 
+    /// Recovers a broker from `journal`, with the given scratch disk and store options.
     pub(super) fn boot_with(
         journal: &SimulatedDisk,
         scratch: &SimulatedDisk,
@@ -43,7 +50,8 @@ impl SimulatedBroker {
         Ok(Self { router: router.into(), now, writers: [Some(writer), Some(scratch)] })
     }
 
-    /// One turn of a log's thread.
+    /// Runs one iteration of the loop of a log's thread. After an error, that log does nothing
+    /// more.
     pub fn try_step(&mut self, log: Log) -> Result<(), store::Error> {
         let Self { router, now, writers } = self;
         let Some(mut writer) = writers[log as usize].take() else { return Ok(()) };
@@ -55,39 +63,41 @@ impl SimulatedBroker {
         Ok(())
     }
 
+    /// Advances the simulated time, checks the free disk space and fires the timers that are due.
     pub(super) fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
         self.router.resources.check_disk(self.now.monotonic);
         while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
     }
 
-    /// Gives both logs a turn, and lets time pass.
+    /// Steps both logs once, and then advances the time by `millis` milliseconds.
     pub fn try_round(&mut self, millis: u64) -> Result<(), store::Error> {
         Log::BOTH.into_iter().try_for_each(|log| self.try_step(log))?;
         self.wait(millis);
         Ok(())
     }
 
-    /// Consumes from each queue and durable subscription until none has more, and shows `visit`
-    /// every message.
+    /// Consumes from every queue and durable subscription until all are empty, and calls `visit`
+    /// with each message.
     pub fn consume_all(&mut self, mut visit: impl FnMut(&Message)) -> Result<(), Box<dyn Error>> {
-        const QUIET_ROUNDS: usize = 8;
-        let (mut clients, mut attended, mut quiet) = (Vec::new(), Vec::new(), 0);
-        while quiet < QUIET_ROUNDS {
-            quiet += 1;
-            // Dead letters make queues as they go.
-            for (id, request) in self.requests() {
-                if !attended.contains(&id) {
+        const IDLE_ROUNDS: usize = 8;
+        let (mut clients, mut subscribed, mut idle_rounds) = (Vec::new(), Vec::new(), 0);
+        while idle_rounds < IDLE_ROUNDS {
+            idle_rounds += 1;
+            // Dead-lettering can create new queues, so each round looks for them.
+            for (id, request) in self.subscribe_requests() {
+                if !subscribed.contains(&id) {
                     let client = clients.push_mut(ClientSession::new(
                         Arc::clone(&self.router),
                         crate::Principal::Broker,
                         self.now,
                     ));
-                    // A queue of a forged journal may have a name that no client can ask for.
+                    // A queue from a fuzzed journal may have a name that no client can subscribe
+                    // to.
                     drop(client.subscribe(request));
                     client.flush();
-                    attended.push(id);
-                    quiet = 0;
+                    subscribed.push(id);
+                    idle_rounds = 0;
                 }
             }
             for client in &mut clients {
@@ -95,30 +105,35 @@ impl SimulatedBroker {
                 client.begin_turn(self.now, 0);
                 client.collect(usize::MAX, &mut events);
                 for event in events {
-                    let Event::Delivery(it) = event else { continue };
-                    visit(&it.message);
-                    client.settle(it.consumer, it.tag..it.tag + 1, Outcome::Accepted, None)?;
-                    quiet = 0;
+                    let Event::Delivery(delivery) = event else { continue };
+                    visit(&delivery.message);
+                    client.settle(
+                        delivery.consumer,
+                        delivery.tag..delivery.tag + 1,
+                        Outcome::Accepted,
+                        None,
+                    )?;
+                    idle_rounds = 0;
                 }
                 client.flush();
             }
-            // Longer than any retry waits, once all that is ready has come.
-            self.try_round(if quiet == QUIET_ROUNDS / 2 - 1 { 60_000 } else { 0 })?;
+            // Once all ready messages have arrived, skip past the longest redelivery delay.
+            self.try_round(if idle_rounds == IDLE_ROUNDS / 2 - 1 { 60_000 } else { 0 })?;
         }
         clients.iter_mut().for_each(|client| client.close(DetachReason::Clean, false));
         Ok(self.try_round(0)?)
     }
 
-    /// What to ask for, to consume from each queue.
-    fn requests(&self) -> Vec<(store::QueueId, Subscribe)> {
+    /// Returns a subscribe request for each queue and subscription, with the id of its queue.
+    fn subscribe_requests(&self) -> Vec<(store::QueueId, Subscribe)> {
         let flow = Flow::Window { messages: usize::MAX, bytes: usize::MAX };
         let queues = self.router.queues.all().into_iter();
-        let mut requests: Vec<_> = queues
-            .map(|it| {
+        let mut subscribe_requests: Vec<_> = queues
+            .map(|queue| {
                 (
-                    it.id,
+                    queue.id,
                     Subscribe::new(
-                        it.name().expect("a registered queue has a name").clone().into(),
+                        queue.name().expect("a registered queue has a name").clone().into(),
                         flow,
                     ),
                 )
@@ -131,8 +146,8 @@ impl SimulatedBroker {
                 selector: subscription.filter.selector.clone(),
                 ..Subscribe::new(subscription.topics.clone(), flow)
             };
-            requests.push((queue.id, request));
+            subscribe_requests.push((queue.id, request));
         }
-        requests
+        subscribe_requests
     }
 }

@@ -1,32 +1,38 @@
-//! The messages that one queue, or one large transaction, has on disk.
+//! Records the messages of one queue, or of one large transaction, in the journal and the scratch
+//! log.
+
+use ferrymq_store::{Definition, QueueId, QueueOp, Seq};
 
 use super::disk::Log;
 use super::effects::{Effects, Source};
-use ferrymq_store::{Definition, QueueId, QueueOp, Seq};
 
+/// A queue's identity in the logs. The queue is defined in a log when it first needs that log.
 pub(super) struct QueueStore {
     pub(super) id: QueueId,
-    /// What the journal is to be told, which for an empty queue it never needs to be.
+    /// The definition that has yet to be written to the journal. A queue that stays empty does not
+    /// need to write it.
     definition: Option<Box<Definition>>,
-    /// Which logs know of it.
+    /// Whether the queue is defined in each log, indexed by [`Log`].
     is_defined: [bool; 2],
 }
 
 impl QueueStore {
-    /// Without a definition, it does not outlive the broker.
+    /// Creates the store of a new queue. A queue without a definition does not survive a restart.
     pub(super) fn new(id: QueueId, definition: Option<Definition>) -> Self {
         Self { id, definition: definition.map(Box::new), is_defined: [false; 2] }
     }
 
-    /// One that the journal already knows.
+    /// Creates the store of a queue that was recovered from the journal.
     pub(super) fn restored(id: QueueId) -> Self {
         Self { id, definition: None, is_defined: [true, false] }
     }
 
+    /// Returns whether the queue is defined in `log`.
     pub(super) fn is_in(&self, log: Log) -> bool {
         self.is_defined[log as usize]
     }
 
+    /// Defines the queue in `log`, unless it is already defined there.
     pub(super) fn define(&mut self, log: Log, effects: &mut Effects) {
         if !std::mem::replace(&mut self.is_defined[log as usize], true) {
             let definition = self.definition.take_if(|_| log == Log::Journal);
@@ -37,18 +43,20 @@ impl QueueStore {
         }
     }
 
+    /// Records in `log` that a message has joined the queue with the sequence number `seq`.
     pub(super) fn put(&mut self, log: Log, source: Source<'_>, seq: Seq, effects: &mut Effects) {
         self.define(log, effects);
         effects.note_arrival(log, source, self.id, seq);
     }
 
-    /// Keeps its messages for now, though it no longer outlives the broker.
+    /// Makes the queue transient. It keeps its messages for now, but does not survive a restart.
     pub(super) fn abandon(&self, effects: &mut Effects) {
         if self.is_in(Log::Journal) {
             effects.note(Log::Journal, QueueOp::Define(self.id, Definition::Transient.into()));
         }
     }
 
+    /// Deletes the queue and its messages from each log in which it is defined.
     pub(super) fn delete(&mut self, effects: &mut Effects) {
         for (log, is_defined) in Log::BOTH.into_iter().zip(std::mem::take(&mut self.is_defined)) {
             if is_defined {

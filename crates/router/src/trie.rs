@@ -1,4 +1,4 @@
-//! Finds the patterns that match a name.
+//! A trie that finds the wildcard patterns which match a destination name.
 
 use std::collections::BTreeMap;
 use std::ptr;
@@ -9,55 +9,58 @@ use foldhash::HashMap;
 const ONE_WORD: &str = "*";
 const ANY_WORDS: &str = "#";
 
-/// Values filed by id under patterns of dot-separated words.
+/// Maps patterns of dot-separated words to values. Each value has an id that is unique in the trie.
 pub(super) struct Trie<T> {
     children: HashMap<Box<str>, Self>,
     values: BTreeMap<u64, T>,
-    /// Reached by [`ANY_WORDS`], so it takes any further word as well.
-    absorbs: bool,
+    /// Whether this node stands for [`ANY_WORDS`], and so matches any number of further words.
+    is_any_words: bool,
 }
 
 impl<T> Default for Trie<T> {
     fn default() -> Self {
-        Self { children: HashMap::default(), values: BTreeMap::new(), absorbs: false }
+        Self { children: HashMap::default(), values: BTreeMap::new(), is_any_words: false }
     }
 }
 
 impl<T> Trie<T> {
+    /// Adds a value under `pattern`.
     pub(super) fn insert(&mut self, pattern: &str, id: u64, value: T) {
         let node = words(pattern).fold(self, |node, word| {
-            let child = || Self { absorbs: word == ANY_WORDS, ..Self::default() };
+            let child = || Self { is_any_words: word == ANY_WORDS, ..Self::default() };
             node.children.entry(word.into()).or_insert_with(child)
         });
         node.values.insert(id, value);
     }
 
+    /// Removes the value with this pattern and id, and any nodes that this leaves empty.
     pub(super) fn remove(&mut self, pattern: &str, id: u64) {
         self.remove_below(&mut words(pattern), id);
     }
 
-    /// The values whose pattern matches, in order of id, and each once.
+    /// Returns the values whose patterns match `destination`, once each and in order of id.
     ///
-    /// It follows all branches in step, so several `#` in a pattern cause no backtracking.
+    /// The search follows all branches at once, so several `#` in a pattern cause no backtracking.
     pub(super) fn matches(&self, destination: &Destination) -> impl Iterator<Item = &T> {
-        // An exchange is a namespace: a wildcard does not stand for its name.
-        let mut wild = !destination.is_on_exchange();
+        // An exchange is a namespace, so no wildcard matches the first word, which is its name.
+        let mut allows_wildcards = !destination.is_on_exchange();
         let mut nodes = vec![self];
         for word in destination.name().split('.') {
-            if wild {
-                Self::add_skips(&mut nodes);
+            if allows_wildcards {
+                Self::add_empty_matches(&mut nodes);
             }
             let steps = nodes.iter().flat_map(|&node| {
-                let one_word = node.children.get(ONE_WORD).filter(|_| wild);
-                [node.children.get(word), one_word, node.absorbs.then_some(node)]
+                let one_word = node.children.get(ONE_WORD).filter(|_| allows_wildcards);
+                [node.children.get(word), one_word, node.is_any_words.then_some(node)]
             });
             nodes = steps.flatten().collect();
-            wild = true;
+            allows_wildcards = true;
         }
-        Self::add_skips(&mut nodes);
+        Self::add_empty_matches(&mut nodes);
         nodes.into_iter().flat_map(|node| &node.values).collect::<BTreeMap<_, _>>().into_values()
     }
 
+    /// Returns all values, in no particular order.
     pub(super) fn values(&self) -> Vec<&T> {
         let (mut nodes, mut values) = (vec![self], Vec::new());
         while let Some(node) = nodes.pop() {
@@ -67,8 +70,8 @@ impl<T> Trie<T> {
         values
     }
 
-    /// Adds the nodes that a `#` reaches by matching no word.
-    fn add_skips(nodes: &mut Vec<&Self>) {
+    /// Adds the nodes that a `#` reaches by matching zero words, and removes duplicates.
+    fn add_empty_matches(nodes: &mut Vec<&Self>) {
         for index in 0..nodes.len() {
             nodes.extend(nodes[index].children.get(ANY_WORDS));
         }
@@ -90,15 +93,15 @@ impl<T> Trie<T> {
     }
 }
 
-/// A pattern's words, with one spelling for each wildcard and no `#` next to another.
+/// Splits a pattern into words, with one spelling for each wildcard and consecutive `#` merged.
 fn words(pattern: &str) -> impl Iterator<Item = &str> {
     let mut previous = "";
-    let spelled = pattern.split('.').map(|word| match Wildcard::of(word) {
+    let normalized = pattern.split('.').map(|word| match Wildcard::of(word) {
         Some(Wildcard::OneWord) => ONE_WORD,
         Some(Wildcard::AnyWords) => ANY_WORDS,
         None => word,
     });
-    spelled.filter(move |word| {
+    normalized.filter(move |word| {
         (std::mem::replace(&mut previous, word), *word) != (ANY_WORDS, ANY_WORDS)
     })
 }
@@ -111,6 +114,7 @@ mod tests {
 
     use super::*;
 
+    /// The reference implementation, which matches by backtracking.
     fn matches(pattern: &[&str], name: &[&str]) -> bool {
         match (pattern, name) {
             ([], _) => name.is_empty(),
@@ -122,7 +126,7 @@ mod tests {
         }
     }
 
-    fn phrase(words: &'static [&'static str]) -> impl Strategy<Value = Vec<&'static str>> {
+    fn word_list(words: &'static [&'static str]) -> impl Strategy<Value = Vec<&'static str>> {
         prop::collection::vec(prop::sample::select(words), 1..5)
     }
 
@@ -131,8 +135,8 @@ mod tests {
 
         #[test]
         fn agrees_with_backtracking_and_leaves_nothing_behind(
-            patterns in prop::collection::vec(phrase(&["a", "b", "*", "#", ">"]), 0..12),
-            name in phrase(&["a", "b", "c"]),
+            patterns in prop::collection::vec(word_list(&["a", "b", "*", "#", ">"]), 0..12),
+            name in word_list(&["a", "b", "c"]),
         ) {
             let mut trie = Trie::default();
             for (id, pattern) in (0..).zip(&patterns) {

@@ -1,11 +1,12 @@
-//! Half-received and half-sent messages, kept within the memory budget.
+//! Keeps partly received and partly sent messages within the memory budget.
 //!
-//! One that is small and quick to arrive stays in memory, and is charged for. Any other goes on into
-//! a temporary file, and is read back once it is complete and there is room for all of it.
+//! An incoming message that is small and arrives quickly stays in memory, under a memory permit.
+//! Any other message is spilled to a temporary file. It is read back when it is complete and the
+//! budget has space for all of it.
 
-mod half_sent;
-mod part;
-mod room;
+mod manager;
+mod message;
+mod output;
 
 use std::fmt;
 use std::pin::Pin;
@@ -15,68 +16,75 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferrymq_jms::{PartialMessage, Refusal};
-pub use half_sent::HALF_SENT_PATIENCE;
+use ferrymq_system::tasks::spawn_blocking;
 use parking_lot::Mutex;
-use part::Part;
-pub use room::Spools;
-use room::{AMPLE, PROMPT};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
+pub use self::manager::Spools;
+use self::manager::{LARGE_BUFFER_LIMIT, SLOW_MESSAGE_TIME};
+use self::message::SpooledMessage;
+pub use self::output::HALF_SENT_PATIENCE;
 use crate::MemoryPermit;
-use ferrymq_system::tasks::spawn_blocking;
 
-/// Less than this is not worth a write of its own.
-const WRITE_SIZE: usize = 64 << 10;
+/// A buffer smaller than this is not worth a file write of its own.
+const MIN_SPILL_SIZE: usize = 64 << 10;
 
-/// How many messages one connection may be in the middle of. Each may hold a file open.
-const MAX_PARTS: usize = 1024;
+/// How many partly received messages one connection may have. Each may keep a file open.
+const MAX_PARTIAL_MESSAGES: usize = 1024;
 
-/// How often a message that waits for room asks again.
-const RETRY: Duration = Duration::from_millis(10);
+/// How often a message that waits for memory or disk space tries again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
-/// One connection's half-received messages. Its protocol owns them, and only ever adds to their
-/// buffers. All else happens in [`Self::poll_tend`], once a turn.
+/// The partly received messages of one connection.
+///
+/// The protocol owns the messages, and only appends to their buffers. Spilling and loading happen
+/// in [`Self::poll_tend`], which the connection calls once per turn.
 pub struct Spool {
     shared: Arc<Spools>,
     connection: u64,
-    parts: Vec<Weak<Mutex<Part>>>,
+    messages: Vec<Weak<Mutex<SpooledMessage>>>,
     resident: usize,
-    /// A write or a read, on another thread. The protocol gets no input meanwhile.
+    /// A spill or a load that is running on a blocking thread. The protocol gets no input
+    /// meanwhile.
     job: Option<JoinHandle<Progress>>,
-    /// Since when the connection has waited for room.
+    /// When the connection began to wait for memory or disk space.
     waiting_since: Option<Instant>,
     due: Option<Instant>,
 }
 
-/// Whether a complete message may take the memory that it needs.
+/// Whether a completely received message may reserve the memory that it needs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
-    /// Not yet: earlier sends of its connection are waiting, and it would take their room.
+    /// The message must wait, because earlier sends of its connection are waiting and it would take
+    /// the memory that they need.
     Behind,
+    /// The message is admitted when the memory budget allows it.
     IfRoom,
-    /// Over the budget if need be, because the broker is stopping.
+    /// The message is admitted even if it exceeds the budget, because the broker is stopping.
     Forced,
 }
 
-/// What came of tending a spool.
+/// The result of [`Spool::poll_tend`].
 pub enum Progress {
-    /// There is nothing to do before the next read, or before [`Spool::due`].
+    /// There is nothing to do until the next socket read, or until [`Spool::due`].
     Idle,
-    /// The protocol can have its message, which this charge covers, or else its refusal. Give it
-    /// its input again, and then tend the spool again, before any more is read.
+    /// The protocol can now take its message, which this permit covers, or its refusal if there is
+    /// no permit. Before reading from the socket again, the caller must run the protocol on its
+    /// input and then poll the spool again.
     Ready(Option<Arc<MemoryPermit>>),
 }
 
-/// A protocol's end of a [`Part`].
-struct Handle(Arc<Mutex<Part>>);
+/// The protocol's handle to a [`SpooledMessage`].
+struct MessageHandle(Arc<Mutex<SpooledMessage>>);
 
 impl Spool {
+    /// Creates an empty spool for the connection with this id.
     pub fn new(shared: Arc<Spools>, connection: u64) -> Self {
         Self {
             shared,
             connection,
-            parts: Vec::new(),
+            messages: Vec::new(),
             resident: 0,
             job: None,
             waiting_since: None,
@@ -84,17 +92,18 @@ impl Spool {
         }
     }
 
-    /// Whether the connection must read no more for now.
+    /// Returns whether the connection must stop reading from its socket for now.
     pub fn is_paused(&self) -> bool {
         self.job.is_some() || self.waiting_since.is_some()
     }
 
-    /// When to tend it again, if nothing is read before.
+    /// Returns when to poll the spool again, if nothing is read before then.
     pub fn due(&self) -> Option<Instant> {
         self.due
     }
 
-    /// Moves bytes out of memory, or back into it. Pending while they are on their way.
+    /// Spills buffers that are too large or too old, and loads the message that the protocol waits
+    /// for. Returns `Pending` while a spill or a load is running.
     pub fn poll_tend(
         &mut self,
         now: Instant,
@@ -110,136 +119,156 @@ impl Spool {
                     return Poll::Ready(ready);
                 }
             }
-            self.parts.retain(|part| part.strong_count() > 0);
+            self.messages.retain(|message| message.strong_count() > 0);
             let waiting_since = self.waiting_since.take();
-            if self.parts.is_empty() {
-                self.note_resident(0);
+            if self.messages.is_empty() {
+                self.update_resident(0);
                 return Poll::Ready(Progress::Idle);
             }
-            let parts: Vec<_> = self.parts.iter().filter_map(Weak::upgrade).collect();
-            self.job = self.relieve(&parts, waiting_since.is_some(), now);
+            let messages: Vec<_> = self.messages.iter().filter_map(Weak::upgrade).collect();
+            self.job = self.start_spill(&messages, waiting_since.is_some(), now);
             if self.job.is_some() {
                 self.waiting_since = waiting_since;
                 continue;
             }
-            let progress = self.seek_room(&parts, admission, waiting_since.unwrap_or(now), now);
+            let progress =
+                self.admit_or_pause(&messages, admission, waiting_since.unwrap_or(now), now);
             if self.job.is_none() {
                 return Poll::Ready(progress);
             }
         }
     }
 
+    /// Returns the state that the spools of all connections share.
     pub fn shared(&self) -> &Spools {
         &self.shared
     }
 
-    /// Discards everything, because the connection has ended.
+    /// Discards all partly received messages, because the connection has ended.
     pub fn clear(&mut self) {
-        let parts = self.parts.drain(..).filter_map(|part| part.upgrade());
-        // A job may hold one for a moment. Then they go with the protocol instead.
-        for part in parts.filter(|_| self.job.is_none()) {
-            part.lock().refuse(self.shared.memory(), "the connection has ended".into());
+        let messages = self.messages.drain(..).filter_map(|message| message.upgrade());
+        // A running job may hold a message's lock. In that case the messages are freed when the
+        // protocol is dropped.
+        for message in messages.filter(|_| self.job.is_none()) {
+            message.lock().refuse(self.shared.memory(), "the connection has ended".into());
         }
     }
 
-    fn note_resident(&mut self, resident: usize) {
+    /// Updates this connection's share of the total that all spools have in memory.
+    fn update_resident(&mut self, resident: usize) {
         if self.resident != resident {
-            self.shared.note_resident(std::mem::replace(&mut self.resident, resident), resident);
+            self.shared.update_resident(std::mem::replace(&mut self.resident, resident), resident);
         }
     }
 
-    /// Sets about emptying a buffer that is too large or too old, if there is one. A connection
-    /// that `is_waiting` for room empties them all, or they could be what it waits for.
-    fn relieve(
+    /// Starts to spill a buffer that is too large or too old, if there is one.
+    ///
+    /// A connection that is waiting for memory spills all its buffers, because they could be using
+    /// the memory that it waits for.
+    fn start_spill(
         &mut self,
-        parts: &[Arc<Mutex<Part>>],
+        messages: &[Arc<Mutex<SpooledMessage>>],
         is_waiting: bool,
         now: Instant,
     ) -> Option<JoinHandle<Progress>> {
-        let buffered: usize = parts.iter().map(|part| part.lock().buffered()).sum();
-        self.note_resident(parts.iter().map(|part| part.lock().resident()).sum());
-        let is_over = buffered > self.shared.allowance();
-        let must_move = |part: &&Arc<Mutex<Part>>| {
-            let part = part.lock();
-            let is_sizeable = part.buffered() >= WRITE_SIZE;
-            let late_from = (is_sizeable && self.shared.has_disk()).then_some(part.begun + PROMPT);
-            self.due = self.due.into_iter().chain(late_from.filter(|late| *late > now)).min();
-            let is_due = is_over && part.buffered() * parts.len() >= buffered
-                || is_sizeable && part.has_overflowed()
-                || late_from.is_some_and(|late| late <= now);
-            let is_in_the_way = is_waiting && self.shared.has_disk() && part.buffered() > 0;
-            is_due && !part.is_awaited() || is_in_the_way
+        let buffered: usize = messages.iter().map(|message| message.lock().buffered()).sum();
+        self.update_resident(messages.iter().map(|message| message.lock().resident()).sum());
+        let is_over_limit = buffered > self.shared.buffer_limit();
+        let must_spill = |message: &&Arc<Mutex<SpooledMessage>>| {
+            let message = message.lock();
+            let is_worth_spilling = message.buffered() >= MIN_SPILL_SIZE;
+            let slow_at = (is_worth_spilling && self.shared.has_disk())
+                .then_some(message.started_at + SLOW_MESSAGE_TIME);
+            self.due = self.due.into_iter().chain(slow_at.filter(|late| *late > now)).min();
+            let is_due = is_over_limit && message.buffered() * messages.len() >= buffered
+                || is_worth_spilling && message.has_overflowed()
+                || slow_at.is_some_and(|late| late <= now);
+            let may_block_admission =
+                is_waiting && self.shared.has_disk() && message.buffered() > 0;
+            is_due && !message.is_awaiting_load() || may_block_admission
         };
-        let part = parts.iter().find(must_move).filter(|_| !self.shared.lacks_disk())?;
-        let (shared, part) = (Arc::clone(&self.shared), Arc::clone(part));
+        let message = messages.iter().find(must_spill).filter(|_| !self.shared.is_disk_low())?;
+        let (shared, message) = (Arc::clone(&self.shared), Arc::clone(message));
         Some(spawn_blocking(move || {
-            let part = &mut part.lock();
-            let was_awaited = part.is_awaited();
-            shared.empty_buffer(part);
-            // A failure has refused it, and no more input will come to tell its protocol.
-            if was_awaited && !part.is_awaited() { Progress::Ready(None) } else { Progress::Idle }
+            let message = &mut message.lock();
+            let was_awaiting_load = message.is_awaiting_load();
+            shared.spill_buffer(message);
+            // A failed spill refuses the message. If the message was complete, no further input
+            // will make the protocol notice the refusal, so report it here.
+            if was_awaiting_load && !message.is_awaiting_load() {
+                Progress::Ready(None)
+            } else {
+                Progress::Idle
+            }
         }))
     }
 
-    /// Sets about bringing back the message that the protocol awaits, or lets the others grow, or
-    /// waits for the room to do so.
-    fn seek_room(
+    /// Starts to load the message that the protocol waits for. If there is none, checks that the
+    /// incomplete messages may grow. Pauses the connection if memory or disk space is lacking.
+    fn admit_or_pause(
         &mut self,
-        parts: &[Arc<Mutex<Part>>],
+        messages: &[Arc<Mutex<SpooledMessage>>],
         admission: Admission,
         since: Instant,
         now: Instant,
     ) -> Progress {
-        if let Some(awaited) = parts.iter().find(|part| part.lock().is_awaited()) {
-            let part = &mut awaited.lock();
-            if let Some(permit) = self.shared.admit(self.connection, part, admission, since, now) {
-                let (shared, part) = (Arc::clone(&self.shared), Arc::clone(awaited));
-                let load = move || Progress::Ready(shared.load(&mut part.lock(), permit));
+        if let Some(awaited) = messages.iter().find(|message| message.lock().is_awaiting_load()) {
+            let message = &mut awaited.lock();
+            if let Some(permit) = self.shared.admit(self.connection, message, admission, since, now)
+            {
+                let (shared, message) = (Arc::clone(&self.shared), Arc::clone(awaited));
+                let load = move || Progress::Ready(shared.load(&mut message.lock(), permit));
                 self.job = Some(spawn_blocking(load));
                 return Progress::Idle;
-            } else if self.shared.give_up(part, now - since) {
+            } else if self.shared.refuse_if_timed_out(message, now - since) {
                 return Progress::Ready(None);
             }
         } else {
-            let size = parts.iter().map(|part| part.lock().size()).sum();
+            let size = messages.iter().map(|message| message.lock().size()).sum();
             if self.shared.may_grow(self.connection, size, now) {
                 return Progress::Idle;
-            } else if let Some(largest) = parts.iter().max_by_key(|part| part.lock().size()) {
-                self.shared.give_up(&mut largest.lock(), now - since);
+            } else if let Some(largest) =
+                messages.iter().max_by_key(|message| message.lock().size())
+            {
+                self.shared.refuse_if_timed_out(&mut largest.lock(), now - since);
             }
         }
-        (self.waiting_since, self.due) = (Some(since), Some(now + RETRY));
+        (self.waiting_since, self.due) = (Some(since), Some(now + RETRY_INTERVAL));
         Progress::Idle
     }
 }
 
 impl Drop for Spool {
     fn drop(&mut self) {
-        self.note_resident(0);
+        self.update_resident(0);
     }
 }
 
 impl ferrymq_jms::Spool for Spool {
-    fn begin(&mut self, claimed: Option<usize>) -> Box<dyn PartialMessage> {
+    fn begin(&mut self, declared_size: Option<usize>) -> Box<dyn PartialMessage> {
         let memory = self.shared.memory();
-        let mut part = Part::new(memory, claimed.filter(|size| *size <= AMPLE).unwrap_or(0));
-        if self.parts.len() == MAX_PARTS {
-            self.parts.retain(|part| part.strong_count() > 0);
+        let mut message = SpooledMessage::new(
+            memory,
+            declared_size.filter(|size| *size <= LARGE_BUFFER_LIMIT).unwrap_or(0),
+        );
+        if self.messages.len() == MAX_PARTIAL_MESSAGES {
+            self.messages.retain(|message| message.strong_count() > 0);
         }
-        if self.parts.len() == MAX_PARTS {
-            let reason = format!("a connection may be sending {MAX_PARTS} messages at once");
-            part.refuse(memory, reason + ", and no more");
-            return Box::new(Handle(Arc::new(Mutex::new(part))));
+        if self.messages.len() == MAX_PARTIAL_MESSAGES {
+            let reason =
+                format!("a connection may be sending {MAX_PARTIAL_MESSAGES} messages at once");
+            message.refuse(memory, reason + ", and no more");
+            return Box::new(MessageHandle(Arc::new(Mutex::new(message))));
         }
-        let part = Arc::new(Mutex::new(part));
-        self.parts.push(Arc::downgrade(&part));
-        Box::new(Handle(part))
+        let message = Arc::new(Mutex::new(message));
+        self.messages.push(Arc::downgrade(&message));
+        Box::new(MessageHandle(message))
     }
 }
 
-impl PartialMessage for Handle {
-    fn append(&mut self, piece: &[u8]) {
-        self.0.lock().append(piece);
+impl PartialMessage for MessageHandle {
+    fn append(&mut self, chunk: &[u8]) {
+        self.0.lock().append(chunk);
     }
 
     fn finish(&mut self) -> Poll<Result<Bytes, Refusal>> {
@@ -247,7 +276,7 @@ impl PartialMessage for Handle {
     }
 }
 
-impl fmt::Debug for Handle {
+impl fmt::Debug for MessageHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Handle").field("size", &self.0.lock().size()).finish_non_exhaustive()
     }

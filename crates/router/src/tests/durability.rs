@@ -1,4 +1,4 @@
-//! What must wait for the journal, and what must fail, checked one journal step at a time.
+//! Checks what must wait for a journal sync and what must fail, by stepping the journal manually.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,15 +7,15 @@ use ferrymq_jms::{
     Broker, Condition, ConsumerId, Delivery, DetachReason, Event, Flow, Limits, Outcome, Subscribe,
     Timestamp, TransactionId,
 };
-
-use crate::effects::Effects;
-use crate::{ClientSession, Log, NodeSettings, Settings, SimulatedBroker};
 use ferrymq_store::SimulatedDisk;
 use ferrymq_system::clock::Now;
 
+use crate::effects::Effects;
+use crate::{ClientSession, Log, NodeSettings, Settings, SimulatedBroker};
+
 /// A broker with a simulated disk and clock, and one client.
 struct Fixture {
-    machine: SimulatedBroker,
+    broker: SimulatedBroker,
     client: ClientSession,
 }
 
@@ -33,16 +33,16 @@ impl Fixture {
             rules: Vec::new(),
         };
         let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
-        let machine = SimulatedBroker::boot(&SimulatedDisk::new(0), settings, now).unwrap();
+        let broker = SimulatedBroker::boot(&SimulatedDisk::new(0), settings, now).unwrap();
         Self {
-            client: ClientSession::new(Arc::clone(&machine.router), crate::Principal::Broker, now),
-            machine,
+            client: ClientSession::new(Arc::clone(&broker.router), crate::Principal::Broker, now),
+            broker,
         }
     }
 
     fn send(&mut self, to: &str, headers: &str, transaction: Option<TransactionId>) {
         let frame = format!("SEND\n{headers}\nbody\0").into();
-        let incoming = ferrymq_stomp::read_send(frame, &Limits::default(), self.machine.now.wall);
+        let incoming = ferrymq_stomp::read_send(frame, &Limits::default(), self.broker.now.wall);
         let address = self.client.resolve(to, None).unwrap();
         self.client.send(&address, incoming.unwrap(), transaction);
         self.client.flush();
@@ -62,21 +62,22 @@ impl Fixture {
     }
 
     fn deliveries(&mut self) -> Vec<Delivery> {
-        let delivery = |event| if let Event::Delivery(it) = event { Some(it) } else { None };
+        let delivery =
+            |event| if let Event::Delivery(delivery) = event { Some(delivery) } else { None };
         self.events().into_iter().filter_map(delivery).collect()
     }
 
     fn sync(&mut self) {
         self.client.flush();
-        self.machine.try_step(Log::Journal).unwrap();
+        self.broker.try_step(Log::Journal).unwrap();
     }
 
     fn wait(&mut self, millis: u64) {
-        self.machine.wait(millis);
-        self.client.begin_turn(self.machine.now, 0);
+        self.broker.wait(millis);
+        self.client.begin_turn(self.broker.now, 0);
     }
 
-    /// Settles the one delivery that is due.
+    /// Syncs the journal, expects exactly one delivery, and settles it.
     fn settle_next(&mut self, outcome: Outcome) -> Delivery {
         self.sync();
         let [delivery] = self.deliveries().try_into().unwrap();
@@ -89,75 +90,75 @@ impl Fixture {
 
 #[test]
 fn a_dead_letter_is_delivered_only_once_its_move_is_durable() {
-    let mut broker = Fixture::start(None);
-    let (_, dlq) = (broker.subscribe("q"), broker.subscribe("DLQ.q"));
-    // This makes the redelivery mark of the dead-letter queue durable, so it holds nothing back.
-    broker.send("DLQ.q", "", None);
-    broker.settle_next(Outcome::Accepted);
-    broker.send("q", "", None);
-    broker.settle_next(Outcome::Rejected { reason: None });
-    assert!(broker.deliveries().is_empty());
-    assert_eq!(broker.settle_next(Outcome::Accepted).consumer, dlq);
+    let mut fixture = Fixture::start(None);
+    let (_, dlq) = (fixture.subscribe("q"), fixture.subscribe("DLQ.q"));
+    // This makes the DLQ's redelivery mark durable, so that the mark delays no later delivery.
+    fixture.send("DLQ.q", "", None);
+    fixture.settle_next(Outcome::Accepted);
+    fixture.send("q", "", None);
+    fixture.settle_next(Outcome::Rejected { reason: None });
+    assert!(fixture.deliveries().is_empty());
+    assert_eq!(fixture.settle_next(Outcome::Accepted).consumer, dlq);
 }
 
 #[test]
 fn a_delayed_message_is_delivered_only_once_the_end_of_its_delay_is_durable() {
-    let mut broker = Fixture::start(None);
-    broker.subscribe("q");
-    broker.send("q", "x-delay:300\n", None);
-    broker.send("q", "", None);
-    broker.settle_next(Outcome::Accepted);
-    broker.wait(300);
-    assert!(broker.deliveries().is_empty());
-    assert!(broker.settle_next(Outcome::Accepted).message.headers().deliver_at.is_some());
+    let mut fixture = Fixture::start(None);
+    fixture.subscribe("q");
+    fixture.send("q", "x-delay:300\n", None);
+    fixture.send("q", "", None);
+    fixture.settle_next(Outcome::Accepted);
+    fixture.wait(300);
+    assert!(fixture.deliveries().is_empty());
+    assert!(fixture.settle_next(Outcome::Accepted).message.headers().deliver_at.is_some());
 }
 
 #[test]
 fn a_message_that_keeps_being_released_waits_as_a_retry_does_and_never_fails() {
-    let mut broker = Fixture::start(None);
-    broker.subscribe("q");
-    broker.send("q", "JMSXGroupID:g\n", None);
-    broker.settle_next(Outcome::Released);
+    let mut fixture = Fixture::start(None);
+    fixture.subscribe("q");
+    fixture.send("q", "JMSXGroupID:g\n", None);
+    fixture.settle_next(Outcome::Released);
     for delay in (0..12).map(|doublings| (100 << doublings).min(30_000)) {
-        assert_eq!(broker.settle_next(Outcome::Released).redeliveries, 0);
-        broker.sync();
-        broker.wait(delay - 1);
-        assert!(broker.deliveries().is_empty());
-        broker.wait(1);
+        assert_eq!(fixture.settle_next(Outcome::Released).redeliveries, 0);
+        fixture.sync();
+        fixture.wait(delay - 1);
+        assert!(fixture.deliveries().is_empty());
+        fixture.wait(1);
     }
-    broker.settle_next(Outcome::Accepted);
+    fixture.settle_next(Outcome::Accepted);
 }
 
 #[test]
 fn consumers_that_release_their_prefetch_as_they_close_delay_nothing() {
-    let mut broker = Fixture::start(None);
-    broker.send("q", "", None);
+    let mut fixture = Fixture::start(None);
+    fixture.send("q", "", None);
     for _ in 0..5 {
-        let consumer = broker.subscribe("q");
-        broker.settle_next(Outcome::Released);
-        broker.client.unsubscribe(consumer, DetachReason::Clean);
+        let consumer = fixture.subscribe("q");
+        fixture.settle_next(Outcome::Released);
+        fixture.client.unsubscribe(consumer, DetachReason::Clean);
     }
 }
 
 #[test]
 fn a_commit_fails_if_its_message_can_no_longer_be_routed() {
     let (name, expected) = ("a".parse().unwrap(), vec!["b".parse().unwrap()]);
-    let mut broker = Fixture::start(Some(NodeSettings { name, expected, host: None, port: 1 }));
-    broker.subscribe("local");
-    let transaction = broker.client.begin().unwrap();
-    ["local", "q@b"].iter().for_each(|to| broker.send(to, "", Some(transaction)));
-    let router = &broker.machine.router;
+    let mut fixture = Fixture::start(Some(NodeSettings { name, expected, host: None, port: 1 }));
+    fixture.subscribe("local");
+    let transaction = fixture.client.begin().unwrap();
+    ["local", "q@b"].iter().for_each(|to| fixture.send(to, "", Some(transaction)));
+    let router = &fixture.broker.router;
     router
         .network
-        .forget_node(&mut router.change(&mut Effects::new(broker.machine.now)), "b")
+        .forget_node(&mut router.change(&mut Effects::new(fixture.broker.now)), "b")
         .unwrap();
-    let commit = broker.client.commit(transaction);
-    broker.sync();
-    let events = broker.events();
+    let commit = fixture.client.commit(transaction);
+    fixture.sync();
+    let events = fixture.events();
     let is_rollback = |event: &Event| {
-        matches!(event, Event::Refused(request_id, why)
-            if (*request_id, why.condition) == (commit, Condition::RolledBack)
-                && why.reason.contains("no node named \"b\""))
+        matches!(event, Event::Refused(request_id, refusal)
+            if (*request_id, refusal.condition) == (commit, Condition::RolledBack)
+                && refusal.reason.contains("no node named \"b\""))
     };
     assert!(events.iter().any(is_rollback), "{events:?}");
     assert!(!events.iter().any(|event| matches!(event, Event::Delivery(_))), "{events:?}");
@@ -165,15 +166,15 @@ fn a_commit_fails_if_its_message_can_no_longer_be_routed() {
 
 #[test]
 fn a_prefetch_that_is_released_at_every_rollback_is_not_delayed() {
-    let mut broker = Fixture::start(None);
-    let consumer = broker.subscribe("q");
-    (0..6).for_each(|_| broker.send("q", "", None));
+    let mut fixture = Fixture::start(None);
+    let consumer = fixture.subscribe("q");
+    (0..6).for_each(|_| fixture.send("q", "", None));
     for remaining in (1..=6).rev() {
-        broker.sync();
-        let deliveries = broker.deliveries();
+        fixture.sync();
+        let deliveries = fixture.deliveries();
         assert_eq!(deliveries.len(), remaining);
         let first = deliveries[0].tag;
-        broker.client.settle(consumer, first + 1..first + 6, Outcome::Released, None).unwrap();
-        broker.client.settle(consumer, first..first + 1, Outcome::Accepted, None).unwrap();
+        fixture.client.settle(consumer, first + 1..first + 6, Outcome::Released, None).unwrap();
+        fixture.client.settle(consumer, first..first + 1, Outcome::Accepted, None).unwrap();
     }
 }

@@ -1,4 +1,5 @@
-//! Random use of one queue by several clients, under a clock of our own, against what JMS promises.
+//! Property tests in which several clients use one queue at random under a simulated clock. The
+//! results are checked against the guarantees of JMS.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,6 +11,8 @@ use ferrymq_jms::{
     Event, Flow, Headers, IncomingMessage, Limits, Message, Outcome, Selector, Subscribe,
     Timestamp, TransactionId,
 };
+use ferrymq_store::AdminFlags;
+use ferrymq_system::clock::Now;
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
@@ -17,40 +20,40 @@ use proptest::test_runner::RngSeed;
 use crate::effects::Effects;
 use crate::queue::{Cursor, ScanLimit, Stage, State};
 use crate::{ClientSession, Router, Settings};
-use ferrymq_store::AdminFlags;
-use ferrymq_system::clock::Now;
 
+/// How many consumers can be open at once.
 const SLOTS: usize = 3;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Send { group: Option<u8>, closes: bool, delay_ms: u64, ttl_ms: Option<u64> },
+    Send { group: Option<u8>, closes_group: bool, delay_ms: u64, ttl_ms: Option<u64> },
     Subscribe { slot: usize, prefetch: usize, has_selector: bool, exclusive: bool },
     Collect(usize),
     Settle { slot: usize, which: Index, outcome: Outcome, in_transaction: bool },
     EndTransaction { slot: usize, commit: bool },
-    Leave(usize, DetachReason),
+    Close(usize, DetachReason),
     Wait(u64),
     Pause(bool),
-    Withdraw(Index),
+    Delete(Index),
 }
 
 struct Consumer {
     client: ClientSession,
     id: ConsumerId,
-    held: Vec<Delivery>,
+    unacked: Vec<Delivery>,
     transaction: TransactionId,
     enlisted: Vec<(Delivery, Outcome)>,
 }
 
-struct World {
+/// An in-memory router with one producer and several consumers, and a record of what they did.
+struct Fixture {
     router: Arc<Router>,
     now: Now,
     producer: ClientSession,
     consumers: [Option<Consumer>; SLOTS],
-    /// The group of each message.
+    /// The group of each message that was sent, indexed by message number.
     sent: Vec<Option<u8>>,
-    /// And those that an operator deleted.
+    /// The messages that a consumer accepted or an operator deleted.
     accepted: BTreeSet<usize>,
     is_paused: bool,
 }
@@ -68,7 +71,7 @@ fn address(name: &str) -> Address {
     Address::parse(name, |_| ferrymq_jms::Kind::Queue).unwrap()
 }
 
-impl World {
+impl Fixture {
     fn new() -> Self {
         let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
         let settings = Settings {
@@ -88,10 +91,10 @@ impl World {
         Self { router, now, producer, consumers: Default::default(), sent, accepted, is_paused }
     }
 
-    fn take(&mut self, step: Step) {
+    fn apply(&mut self, step: Step) {
         match step {
-            Step::Send { group, closes, delay_ms, ttl_ms } => {
-                self.send(group, closes, delay_ms, ttl_ms)
+            Step::Send { group, closes_group, delay_ms, ttl_ms } => {
+                self.send(group, closes_group, delay_ms, ttl_ms)
             }
             Step::Subscribe { slot, prefetch, has_selector, exclusive } => {
                 self.close(slot, DetachReason::Unsure);
@@ -99,29 +102,31 @@ impl World {
             }
             Step::Collect(slot) => self.collect(slot),
             Step::Settle { slot, which, outcome, in_transaction } => {
-                let held = self.consumers[slot].as_ref().map_or(0, |it| it.held.len());
-                if held > 0 {
-                    self.settle(slot, which.index(held), outcome, in_transaction);
+                let unacked =
+                    self.consumers[slot].as_ref().map_or(0, |consumer| consumer.unacked.len());
+                if unacked > 0 {
+                    self.settle(slot, which.index(unacked), outcome, in_transaction);
                 }
             }
             Step::EndTransaction { slot, commit } => self.end_transaction(slot, commit),
-            Step::Leave(slot, detach_reason) => self.close(slot, detach_reason),
+            Step::Close(slot, detach_reason) => self.close(slot, detach_reason),
             Step::Wait(millis) => self.wait(millis),
             Step::Pause(paused) => {
                 self.is_paused = paused;
-                self.operate(|state, it| {
-                    state.set_admin_flags(AdminFlags { kept: false, paused }, it)
+                self.update_queue(|state, effects| {
+                    state.set_admin_flags(AdminFlags { kept: false, paused }, effects)
                 });
             }
-            Step::Withdraw(which) => {
-                let withdrawn =
-                    self.operate(|state, effects| remove_scanned(state, which, effects));
-                self.accepted.extend(withdrawn);
+            Step::Delete(which) => {
+                let deleted =
+                    self.update_queue(|state, effects| remove_scanned(state, which, effects));
+                self.accepted.extend(deleted);
             }
         }
     }
 
-    fn operate<R>(&self, change: impl FnOnce(&mut State, &mut Effects) -> R) -> R {
+    /// Updates the queue directly, as an operator's command does.
+    fn update_queue<R>(&self, change: impl FnOnce(&mut State, &mut Effects) -> R) -> R {
         let effects = &mut Effects::new(self.now);
         let (_, result) = self.router.queues.update_or_create(
             &mut self.router.change(effects),
@@ -131,14 +136,14 @@ impl World {
         result
     }
 
-    fn send(&mut self, group: Option<u8>, closes: bool, delay_ms: u64, ttl_ms: Option<u64>) {
-        let group_header = group.map(|it| format!("JMSXGroupID:{it}\n")).unwrap_or_default();
-        let closing = if closes { "JMSXGroupSeq:-1\n" } else { "" };
-        self.post(&format!("{group_header}{closing}"), delay_ms, ttl_ms);
+    fn send(&mut self, group: Option<u8>, closes_group: bool, delay_ms: u64, ttl_ms: Option<u64>) {
+        let group_header = group.map(|id| format!("JMSXGroupID:{id}\n")).unwrap_or_default();
+        let closing = if closes_group { "JMSXGroupSeq:-1\n" } else { "" };
+        self.publish(&format!("{group_header}{closing}"), delay_ms, ttl_ms);
         self.sent.push(group);
     }
 
-    fn post(&mut self, headers: &str, delay_ms: u64, ttl_ms: Option<u64>) {
+    fn publish(&mut self, headers: &str, delay_ms: u64, ttl_ms: Option<u64>) {
         let incoming = self.incoming(headers, delay_ms, ttl_ms);
         self.producer.send(&address("q"), incoming, None);
         self.producer.flush();
@@ -178,7 +183,7 @@ impl World {
         let (id, transaction) = (client.subscribe(request).unwrap(), client.begin().unwrap());
         client.flush();
         self.consumers[slot] =
-            Some(Consumer { client, id, transaction, held: vec![], enlisted: vec![] });
+            Some(Consumer { client, id, transaction, unacked: vec![], enlisted: vec![] });
     }
 
     fn collect(&mut self, slot: usize) {
@@ -188,30 +193,35 @@ impl World {
         for event in events {
             if let Event::Delivery(delivery) = event {
                 self.check(slot, &delivery);
-                self.consumers[slot].as_mut().unwrap().held.push(delivery);
+                self.consumers[slot].as_mut().unwrap().unacked.push(delivery);
             }
         }
     }
 
     fn check(&self, slot: usize, delivery: &Delivery) {
         let (n, headers) = (number(delivery), delivery.message.headers());
-        assert!(!self.is_paused, "{n} came from a paused queue");
-        assert!(!self.accepted.contains(&n), "{n} came again after it was accepted");
+        assert!(!self.is_paused, "message {n} was delivered from a paused queue");
+        assert!(!self.accepted.contains(&n), "message {n} was redelivered after it was accepted");
         assert!(!headers.is_expired(self.now.wall) && headers.deliver_at <= Some(self.now.wall));
         let group = self.sent[n];
         for (other, consumer) in self.consumers.iter().enumerate() {
-            let Some(Consumer { held, enlisted, .. }) = consumer else { continue };
-            for had in held.iter().chain(enlisted.iter().map(|(it, _)| it)).map(number) {
-                assert_ne!(had, n, "two consumers have one message");
-                let is_split = other != slot && group.is_some() && self.sent[had] == group;
-                assert!(!is_split, "{had} and {n} are of one group, with two consumers");
+            let Some(Consumer { unacked, enlisted, .. }) = consumer else { continue };
+            for other_number in
+                unacked.iter().chain(enlisted.iter().map(|(delivery, _)| delivery)).map(number)
+            {
+                assert_ne!(other_number, n, "message {n} was delivered while it was still unacked");
+                let is_split = other != slot && group.is_some() && self.sent[other_number] == group;
+                assert!(
+                    !is_split,
+                    "messages {other_number} and {n} of one group went to two consumers"
+                );
             }
         }
     }
 
     fn settle(&mut self, slot: usize, index: usize, outcome: Outcome, in_transaction: bool) {
         let Some(consumer) = &mut self.consumers[slot] else { return };
-        let delivery = consumer.held.remove(index);
+        let delivery = consumer.unacked.remove(index);
         let enlistment = Enlistment { transaction: consumer.transaction, forgotten: false };
         let (tags, enlistment) =
             (delivery.tag..delivery.tag + 1, in_transaction.then_some(enlistment));
@@ -233,7 +243,7 @@ impl World {
             self.accepted.extend(accepted.map(|(delivery, _)| number(&delivery)));
         } else {
             consumer.client.rollback(consumer.transaction).unwrap();
-            consumer.held.extend(enlisted.map(|(delivery, _)| delivery));
+            consumer.unacked.extend(enlisted.map(|(delivery, _)| delivery));
         }
         consumer.client.flush();
         consumer.transaction = consumer.client.begin().unwrap();
@@ -248,17 +258,20 @@ impl World {
     fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
         self.producer.begin_turn(self.now, 0);
-        self.consumers.iter_mut().flatten().for_each(|it| it.client.begin_turn(self.now, 0));
+        self.consumers
+            .iter_mut()
+            .flatten()
+            .for_each(|consumer| consumer.client.begin_turn(self.now, 0));
         while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
     }
 
-    /// Accepts all that a queue has, and returns it in the order of delivery.
+    /// Accepts every message in a queue, and returns their numbers in the order of delivery.
     fn drain(&mut self, name: &str) -> Vec<usize> {
         self.subscribe(0, name, 1, false, false);
         let mut drained = Vec::new();
         loop {
             self.collect(0);
-            let Some(delivery) = self.consumers[0].as_ref().unwrap().held.first() else { break };
+            let Some(delivery) = self.consumers[0].as_ref().unwrap().unacked.first() else { break };
             drained.push(number(delivery));
             self.settle(0, 0, Outcome::Accepted, false);
         }
@@ -267,23 +280,24 @@ impl World {
     }
 }
 
-/// Goes through a queue in small steps, finds each message once, and deletes one if it can.
+/// Scans a queue in small steps and checks that each message is found once. Then tries to delete
+/// one message, and returns its number if that succeeds.
 fn remove_scanned(state: &mut State, which: Index, effects: &mut Effects) -> Option<usize> {
-    let reach =
+    let limit =
         ScanLimit { messages: 2, bytes: usize::MAX, end: state.end(), last_stage: Stage::Ready };
     let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
     while let Some(from) = next {
-        let (found, rest) = state.scan(from.to_string().parse().unwrap(), reach);
+        let (found, rest) = state.scan(from.to_string().parse().unwrap(), limit);
         all.extend(found);
         next = rest;
     }
-    let reading = state.report().unwrap();
-    let at = |stage| all.iter().filter(|it| it.at.stage() == stage).count();
+    let report = state.report().unwrap();
+    let at = |stage| all.iter().filter(|scanned| scanned.at.stage() == stage).count();
     assert_eq!(
         [Stage::Unacknowledged, Stage::Delayed, Stage::Ready].map(at),
-        [reading.unacknowledged, reading.delayed, reading.ready]
+        [report.unacknowledged, report.delayed, report.ready]
     );
-    assert_eq!(all.iter().map(|it| it.seq).collect::<BTreeSet<_>>().len(), all.len());
+    assert_eq!(all.iter().map(|scanned| scanned.seq).collect::<BTreeSet<_>>().len(), all.len());
     let chosen = all.get(which.index(all.len() + 1))?;
     state.remove_scanned(chosen, effects).then(|| number_of(chosen.message.as_ref().unwrap()))
 }
@@ -304,7 +318,7 @@ fn step() -> impl Strategy<Value = Step> {
     let millis = || prop::option::weighted(0.15, 1..400u64);
     prop_oneof![
         6 => (prop::option::weighted(0.8, 0..3u8), rarely(), millis(), millis()).prop_map(
-            |(group, closes, delay, ttl_ms)| Step::Send { group, closes, delay_ms: delay.unwrap_or(0), ttl_ms }
+            |(group, closes_group, delay, ttl_ms)| Step::Send { group, closes_group, delay_ms: delay.unwrap_or(0), ttl_ms }
         ),
         2 => (0..SLOTS, 1..5usize, rarely(), rarely()).prop_map(
             |(slot, prefetch, has_selector, exclusive)| Step::Subscribe { slot, prefetch, has_selector, exclusive }
@@ -314,45 +328,45 @@ fn step() -> impl Strategy<Value = Step> {
             |(slot, which, outcome, in_transaction)| Step::Settle { slot, which, outcome, in_transaction }
         ),
         2 => (0..SLOTS, any::<bool>()).prop_map(|(slot, commit)| Step::EndTransaction { slot, commit }),
-        1 => (0..SLOTS, detach_reason).prop_map(|(slot, detach_reason)| Step::Leave(slot, detach_reason)),
+        1 => (0..SLOTS, detach_reason).prop_map(|(slot, detach_reason)| Step::Close(slot, detach_reason)),
         2 => (1..150u64).prop_map(Step::Wait),
         1 => rarely().prop_map(Step::Pause),
-        2 => any::<Index>().prop_map(Step::Withdraw),
+        2 => any::<Index>().prop_map(Step::Delete),
     ]
 }
 
 #[test]
-fn duplicate_ids_outlive_their_queue_by_a_day_and_then_go() {
+fn duplicate_ids_outlive_their_queue_by_a_day_and_then_expire() {
     const HOUR: u64 = 3_600_000;
-    let mut world = World::new();
-    let wait_hours = |world: &mut World, hours| (0..hours).for_each(|_| world.wait(HOUR));
-    let send = |world: &mut World| {
-        world.post("_AMQ_DUPL_ID:x\n", 0, None);
-        world.sent.push(None);
+    let mut fixture = Fixture::new();
+    let wait_hours = |fixture: &mut Fixture, hours| (0..hours).for_each(|_| fixture.wait(HOUR));
+    let send = |fixture: &mut Fixture| {
+        fixture.publish("_AMQ_DUPL_ID:x\n", 0, None);
+        fixture.sent.push(None);
     };
-    send(&mut world);
-    wait_hours(&mut world, 100);
-    send(&mut world);
-    assert_eq!(world.drain("q"), [0]);
-    world.close(0, DetachReason::Clean);
-    wait_hours(&mut world, 24);
-    assert!(world.router.queues.len() == 0);
-    send(&mut world);
-    assert_eq!(world.router.counts.duplicates.get(), 2);
-    wait_hours(&mut world, 50);
-    assert!(world.router.duplicates.len() == 0);
-    assert_eq!(world.router.timers.fire_next(&world.router, world.now), Err(None));
+    send(&mut fixture);
+    wait_hours(&mut fixture, 100);
+    send(&mut fixture);
+    assert_eq!(fixture.drain("q"), [0]);
+    fixture.close(0, DetachReason::Clean);
+    wait_hours(&mut fixture, 24);
+    assert!(fixture.router.queues.len() == 0);
+    send(&mut fixture);
+    assert_eq!(fixture.router.counts.duplicates.get(), 2);
+    wait_hours(&mut fixture, 50);
+    assert!(fixture.router.duplicates.len() == 0);
+    assert_eq!(fixture.router.timers.fire_next(&fixture.router, fixture.now), Err(None));
 }
 
 #[test]
-fn a_sender_keeps_no_queue_that_has_gone() {
-    let mut world = World::new();
-    world.post("", 0, Some(1));
-    let queue = Arc::downgrade(&world.router.queues.all()[0]);
-    (0..2).for_each(|_| world.wait(3_600_000));
-    let incoming = world.incoming("", 0, None);
-    world.producer.send(&address("other"), incoming, None);
-    world.producer.flush();
+fn a_producer_does_not_keep_a_deleted_queue_alive() {
+    let mut fixture = Fixture::new();
+    fixture.publish("", 0, Some(1));
+    let queue = Arc::downgrade(&fixture.router.queues.all()[0]);
+    (0..2).for_each(|_| fixture.wait(3_600_000));
+    let incoming = fixture.incoming("", 0, None);
+    fixture.producer.send(&address("other"), incoming, None);
+    fixture.producer.flush();
     assert_eq!(queue.strong_count(), 0);
 }
 
@@ -360,22 +374,22 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn every_message_ends_in_one_place_and_leaves_no_memory_behind(
+    fn every_message_has_one_outcome_and_releases_its_memory(
         steps in prop::collection::vec(step(), 0..200),
     ) {
-        let mut world = World::new();
-        steps.into_iter().for_each(|step| world.take(step));
-        (0..SLOTS).for_each(|slot| world.close(slot, DetachReason::Unsure));
-        world.take(Step::Pause(false));
-        world.wait(60_000);
-        let left = world.drain("q");
+        let mut fixture = Fixture::new();
+        steps.into_iter().for_each(|step| fixture.apply(step));
+        (0..SLOTS).for_each(|slot| fixture.close(slot, DetachReason::Unsure));
+        fixture.apply(Step::Pause(false));
+        fixture.wait(60_000);
+        let left = fixture.drain("q");
         prop_assert!(left.is_sorted(), "{left:?}");
-        world.drain("DLQ.q");
-        let expired = world.router.counts.expired.get() as usize;
-        prop_assert_eq!(world.accepted.len() + expired, world.sent.len());
-        prop_assert_eq!(world.router.memory.held(), 0);
-        world.wait(3_600_000);
-        prop_assert!(world.router.queues.len() == 0);
+        fixture.drain("DLQ.q");
+        let expired = fixture.router.counts.expired.get() as usize;
+        prop_assert_eq!(fixture.accepted.len() + expired, fixture.sent.len());
+        prop_assert_eq!(fixture.router.memory.held(), 0);
+        fixture.wait(3_600_000);
+        prop_assert!(fixture.router.queues.len() == 0);
     }
 
     #[test]
@@ -383,21 +397,21 @@ proptest! {
         groups in prop::collection::vec(0..4u8, 1..30),
         turns in prop::collection::vec((0..SLOTS, 0..8u8), 0..300),
     ) {
-        let mut world = World::new();
-        (0..SLOTS).for_each(|slot| world.subscribe(slot, "q", 1, false, false));
-        groups.iter().for_each(|group| world.send(Some(*group), false, 0, None));
+        let mut fixture = Fixture::new();
+        (0..SLOTS).for_each(|slot| fixture.subscribe(slot, "q", 1, false, false));
+        groups.iter().for_each(|group| fixture.send(Some(*group), false, 0, None));
         let mut last_of_group = BTreeMap::new();
         for (slot, choice) in turns {
-            world.collect(slot);
-            let Some(n) = world.consumers[slot].as_ref().unwrap().held.first().map(number) else {
-                world.wait(70);
+            fixture.collect(slot);
+            let Some(n) = fixture.consumers[slot].as_ref().unwrap().unacked.first().map(number) else {
+                fixture.wait(70);
                 continue;
             };
             prop_assert!(last_of_group.insert(groups[n], n) <= Some(n));
             match choice {
-                0 => world.take(Step::Subscribe { slot, prefetch: 1, has_selector: false, exclusive: false }),
-                1..4 => world.settle(slot, 0, Outcome::Failed, false),
-                _ => world.settle(slot, 0, Outcome::Accepted, false),
+                0 => fixture.apply(Step::Subscribe { slot, prefetch: 1, has_selector: false, exclusive: false }),
+                1..4 => fixture.settle(slot, 0, Outcome::Failed, false),
+                _ => fixture.settle(slot, 0, Outcome::Accepted, false),
             }
         }
     }

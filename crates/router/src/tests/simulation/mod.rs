@@ -1,30 +1,32 @@
-//! The real router and journal over a disk that fails, against a plain model.
+//! Crash simulation: runs the real router and journal on a failing disk, and checks them against a
+//! simple model.
 //!
-//! The journal is one sequence, so a restart must find exactly what the model had after some
-//! command, and none before the last that was confirmed. That one check covers loss, duplicates,
-//! order, acknowledgements, failure counts, and half a transaction or dead-letter move.
+//! The journal is a single sequence. A restart must therefore recover exactly the state that the
+//! model had after some command, and that command must not precede the last confirmed one. This one
+//! check covers lost and duplicated messages, order, acknowledgements, failure counts, and partly
+//! applied transactions or dead-letter moves.
 //!
 //! `FERRYMQ_SEEDS=0..20000` runs other seeds, each with [`CRASHES_PER_SEED`] crashes.
 
-mod machine;
+mod broker;
+mod client;
 mod model;
-mod session;
 mod workload;
 
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use crate::SimulatedBroker;
 use fastrand::Rng;
 use ferrymq_jms::Timestamp;
-use machine::{Sizes, expect_fault};
-use model::{Contents, Model};
-use workload::Workload;
-
 use ferrymq_store::{CrashOutcome, SimulatedDisk};
 use ferrymq_system::clock::Now;
 
-/// Not counting those during recovery.
+use crate::SimulatedBroker;
+use broker::{Sizes, expect_fault};
+use model::{Contents, Model};
+use workload::Workload;
+
+/// The number of crashes per seed, not counting crashes during recovery.
 const CRASHES_PER_SEED: usize = 5;
 
 struct Simulation {
@@ -43,43 +45,43 @@ impl Simulation {
         Self { rng, sizes, disk, model: Model::new(), now: Now::simulated(Timestamp::MIN) }
     }
 
-    /// Returns what each restart found.
+    /// Runs all crashes of the seed, and returns what each restart recovered.
     fn run(&mut self) -> Vec<Contents> {
         let mut restarts = Vec::new();
         for _ in 0..CRASHES_PER_SEED {
             if self.rng.u8(..8) == 0 {
-                self.live(true);
-                restarts.push(self.inspect());
+                self.run_until_crash(true);
+                restarts.push(self.check_recovery());
             }
-            self.live(false);
+            self.run_until_crash(false);
             while self.rng.u8(..3) == 0 {
                 self.crash_in_recovery();
             }
-            restarts.push(self.inspect());
+            restarts.push(self.check_recovery());
         }
         restarts
     }
 
-    /// Runs the broker until a write fails, or else until the power does or it is stopped.
-    fn live(&mut self, stops_cleanly: bool) {
+    /// Runs the broker until a write fails, the power is cut or the broker stops cleanly.
+    fn run_until_crash(&mut self, stops_cleanly: bool) {
         let scratch = SimulatedDisk::new(self.rng.u64(..));
-        let machine = SimulatedBroker::start(&self.disk, &scratch, self.sizes, self.now).unwrap();
+        let broker = SimulatedBroker::start(&self.disk, &scratch, self.sizes, self.now).unwrap();
         self.disk.lock().writes_left = (!stops_cleanly).then(|| self.rng.usize(..50));
         scratch.lock().writes_left = Some(self.rng.usize(..200));
-        let (actions, short_from) = (self.rng.usize(..250), self.rng.usize(..600));
-        let mut workload = Workload::new(machine, &mut self.model, &mut self.rng);
-        // Clients carry on for a moment after a failure, and must be promised nothing more.
+        let (actions, disk_low_from) = (self.rng.usize(..250), self.rng.usize(..600));
+        let mut workload = Workload::new(broker, &mut self.model, &mut self.rng);
+        // Clients continue briefly after a failure, and nothing more may be confirmed to them.
         let mut grace = 4;
         for action in 0..actions {
-            self.disk.lock().is_short = (short_from..short_from + 40).contains(&action);
+            self.disk.lock().is_short = (disk_low_from..disk_low_from + 40).contains(&action);
             workload.act();
-            grace -= u8::from(workload.machine.has_failed());
+            grace -= u8::from(workload.broker.has_failed());
             if grace == 0 {
                 break;
             }
         }
         workload.collect();
-        self.now = workload.machine.now;
+        self.now = workload.broker.now;
         if stops_cleanly {
             workload.stop();
         }
@@ -90,9 +92,9 @@ impl Simulation {
         self.disk.lock().writes_left = Some(self.rng.usize(..6));
         let started =
             SimulatedBroker::start(&self.disk, &SimulatedDisk::new(0), self.sizes, self.now);
-        if let Ok(mut machine) = started.map_err(expect_fault) {
-            // The checkpoint that a start begins may take several slices.
-            (0..3).for_each(|_| machine.round());
+        if let Ok(mut broker) = started.map_err(expect_fault) {
+            // The checkpoint that begins at start-up may take several steps to write.
+            (0..3).for_each(|_| broker.round());
         }
         self.crash();
     }
@@ -101,11 +103,13 @@ impl Simulation {
         self.disk.crash(self.rng.choice(CrashOutcome::ALL).unwrap());
     }
 
-    /// Drains a copy of the disk, so that the next life starts from the crash itself.
-    fn inspect(&mut self) -> Contents {
+    /// Recovers a copy of the disk and checks its contents against the model. Using a copy lets the
+    /// next run start from the disk as the crash left it.
+    fn check_recovery(&mut self) -> Contents {
         let copy =
             SimulatedBroker::start(&self.disk.copy(), &SimulatedDisk::new(0), self.sizes, self.now);
-        let found = copy.unwrap_or_else(|error| panic!("{error}")).inventory(&self.model);
+        let found =
+            copy.unwrap_or_else(|error| panic!("recovery failed: {error}")).contents(&self.model);
         self.model.restart(found.clone());
         found
     }
@@ -142,6 +146,8 @@ fn the_model_catches_a_disk_that_skips_its_syncs() {
         };
         catch_unwind(run).err()?.downcast::<String>().ok()
     };
-    // Often recovery notices first, and reports damage.
-    assert!((0..100).filter_map(failure).any(|it| it.contains("neither what was confirmed")));
+    // With many seeds, recovery reports damage before the model can notice the loss.
+    assert!(
+        (0..100).filter_map(failure).any(|message| message.contains("neither what was confirmed"))
+    );
 }

@@ -1,42 +1,43 @@
-//! What the broker should hold, as plain lists, and each state that a crash may take it back to.
+//! The model: what the broker should contain, as plain lists, and every state that a restart may
+//! recover.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use ferrymq_jms::{Delivery, Outcome};
-
 use ferrymq_store::{KeyHash, key_hash};
 
 pub(super) const MAX_FAILURES: u16 = 3;
 
-/// Where messages wait. All subscriptions are on the topic `t`.
+/// A queue or a subscription of the model. All subscriptions are on the topic `t`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
+pub(super) enum ModelQueue {
     Queue(&'static str),
-    /// The one named `even` selects the messages with even numbers.
+    /// A durable subscription. The one named `even` selects the messages with even numbers.
     Durable(&'static str),
     NonDurable,
-    DeadLetters(&'static str),
+    Dlq(&'static str),
 }
 
-pub(super) const PLACES: [Place; 8] = [
-    Place::Queue("a"),
-    Place::Queue("b"),
-    Place::Durable("all"),
-    Place::Durable("even"),
-    Place::NonDurable,
-    Place::DeadLetters("a"),
-    Place::DeadLetters("b"),
-    Place::DeadLetters("t"),
+pub(super) const QUEUES: [ModelQueue; 8] = [
+    ModelQueue::Queue("a"),
+    ModelQueue::Queue("b"),
+    ModelQueue::Durable("all"),
+    ModelQueue::Durable("even"),
+    ModelQueue::NonDurable,
+    ModelQueue::Dlq("a"),
+    ModelQueue::Dlq("b"),
+    ModelQueue::Dlq("t"),
 ];
 
 /// A message's index in [`Model::sent`].
-pub(super) type Number = usize;
+pub(super) type MessageNumber = usize;
 
-/// An index into the history since the last start.
+/// An index into the model's history of states since the last start.
 pub(super) type Version = usize;
 
-pub(super) struct Sent {
+/// A message as the producer sent it.
+pub(super) struct SentMessage {
     pub(super) to: &'static str,
     pub(super) encoded: Bytes,
     pub(super) persistent: bool,
@@ -44,53 +45,54 @@ pub(super) struct Sent {
     pub(super) duplicate_id: Option<String>,
 }
 
-/// What is kept across a restart, or, with all else added, what the running broker has.
+/// The contents of the broker: either all that it has while running, or what survives a restart.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Contents {
-    /// Each message with its failures, in the order of delivery. Dead letters are in no promised
-    /// order, so they go by number.
-    pub(super) places: BTreeMap<Place, Vec<(Number, u16)>>,
+    /// The messages of each queue with their failure counts, in the order of delivery. Dead letters
+    /// have no guaranteed order, so they are sorted by number.
+    pub(super) queues: BTreeMap<ModelQueue, Vec<(MessageNumber, u16)>>,
     pub(super) duplicate_ids: BTreeSet<KeyHash>,
 }
 
 #[derive(Default)]
 pub(super) struct Model {
-    pub(super) sent: Vec<Sent>,
+    pub(super) sent: Vec<SentMessage>,
     contents: Contents,
-    /// What would be kept, after each command that changed it.
+    /// The durable contents after each command that changed them.
     history: Vec<Contents>,
-    /// No crash may go back beyond this.
+    /// The oldest version that a restart may recover.
     confirmed: Version,
-    /// The duplicate ids since the last start, each with the version that has its first message.
+    /// The known duplicate ids, each with the version that added its first message.
     originals: BTreeMap<KeyHash, Version>,
-    /// For each message that was committed since the last start, the version that has it.
-    commits: BTreeMap<Number, Version>,
-    /// What was delivered since the last start, and what of that is with a consumer now.
-    delivered: BTreeSet<(Place, Number)>,
-    held: BTreeSet<(Place, Number)>,
-    /// What a consumer may have looked at, ever.
-    seen: BTreeSet<(Place, Number)>,
+    /// For each message that was committed since the last start, the version that added it.
+    commits: BTreeMap<MessageNumber, Version>,
+    /// The messages that were delivered since the last start.
+    delivered: BTreeSet<(ModelQueue, MessageNumber)>,
+    /// The messages that a consumer has now.
+    unacked: BTreeSet<(ModelQueue, MessageNumber)>,
+    /// The messages that a consumer may have seen in any run. They must be marked as redelivered.
+    seen: BTreeSet<(ModelQueue, MessageNumber)>,
 }
 
-impl Place {
+impl ModelQueue {
     pub(super) fn is_subscription(self) -> bool {
         matches!(self, Self::Durable(_) | Self::NonDurable)
     }
 
-    /// Where its failures go, for the places in which the simulation lets messages fail.
-    pub(super) fn dead_letters(self) -> Option<Self> {
+    /// Returns the DLQ of this queue, if the simulation lets its messages fail.
+    pub(super) fn dlq(self) -> Option<Self> {
         match self {
-            Self::Queue(name) => Some(Self::DeadLetters(name)),
-            Self::Durable(_) => Some(Self::DeadLetters("t")),
-            Self::NonDurable | Self::DeadLetters(_) => None,
+            Self::Queue(name) => Some(Self::Dlq(name)),
+            Self::Durable(_) => Some(Self::Dlq("t")),
+            Self::NonDurable | Self::Dlq(_) => None,
         }
     }
 }
 
 impl Contents {
     pub(super) fn empty() -> Self {
-        let queues = PLACES.into_iter().filter(|place| !place.is_subscription());
-        Self { places: queues.map(|place| (place, Vec::new())).collect(), ..Self::default() }
+        let queues = QUEUES.into_iter().filter(|queue| !queue.is_subscription());
+        Self { queues: queues.map(|queue| (queue, Vec::new())).collect(), ..Self::default() }
     }
 }
 
@@ -99,23 +101,25 @@ impl Model {
         Self { contents: Contents::empty(), history: vec![Contents::empty()], ..Self::default() }
     }
 
-    /// How many messages a place has, if it exists.
-    pub(super) fn len(&self, place: Place) -> Option<usize> {
-        self.contents.places.get(&place).map(Vec::len)
+    /// Returns the number of messages in a queue, or `None` if the queue does not exist.
+    pub(super) fn len(&self, queue: ModelQueue) -> Option<usize> {
+        self.contents.queues.get(&queue).map(Vec::len)
     }
 
-    pub(super) fn create(&mut self, place: Place) {
-        self.contents.places.entry(place).or_default();
+    pub(super) fn create(&mut self, queue: ModelQueue) {
+        self.contents.queues.entry(queue).or_default();
     }
 
-    pub(super) fn delete(&mut self, place: Place) {
-        self.contents.places.remove(&place);
+    pub(super) fn delete(&mut self, queue: ModelQueue) {
+        self.contents.queues.remove(&queue);
     }
 
-    /// Returns the version that confirming it vouches for, if it is a duplicate.
-    pub(super) fn send(&mut self, n: Number, in_transaction: bool) -> Version {
-        let Sent { to, persistent, priority, ref duplicate_id, .. } = self.sent[n];
-        // That is the next, if this message is kept.
+    /// Adds a message to the queues that it is routed to. If it is a duplicate, returns the version
+    /// of the original, which confirming the duplicate guarantees to be durable. Otherwise returns
+    /// 0.
+    pub(super) fn send(&mut self, n: MessageNumber, in_transaction: bool) -> Version {
+        let SentMessage { to, persistent, priority, ref duplicate_id, .. } = self.sent[n];
+        // A persistent message is part of the next version.
         let version = if persistent { self.history.len() } else { 0 };
         if let Some(id) = duplicate_id.as_deref().map(key_hash) {
             if let Some(original) = self.originals.get(&id) {
@@ -124,17 +128,18 @@ impl Model {
             self.originals.insert(id, version);
             self.contents.duplicate_ids.extend(persistent.then_some(id));
         }
-        for (place, messages) in &mut self.contents.places {
-            let takes = match *place {
-                Place::Queue(name) => name == to,
-                Place::Durable("even") => to == "t" && n.is_multiple_of(2),
-                Place::Durable(_) | Place::NonDurable => to == "t",
-                Place::DeadLetters(_) => false,
+        for (queue, messages) in &mut self.contents.queues {
+            let takes = match *queue {
+                ModelQueue::Queue(name) => name == to,
+                ModelQueue::Durable("even") => to == "t" && n.is_multiple_of(2),
+                ModelQueue::Durable(_) | ModelQueue::NonDurable => to == "t",
+                ModelQueue::Dlq(_) => false,
             };
             if takes {
-                let at = messages.partition_point(|(it, _)| self.sent[*it].priority >= priority);
+                let at =
+                    messages.partition_point(|(other, _)| self.sent[*other].priority >= priority);
                 messages.insert(at, (n, 0));
-                if in_transaction && *place != Place::NonDurable {
+                if in_transaction && *queue != ModelQueue::NonDurable {
                     self.commits.insert(n, version);
                 }
             }
@@ -142,73 +147,83 @@ impl Model {
         0
     }
 
-    /// Checks a delivery to a place's only consumer.
-    pub(super) fn deliver(&mut self, place: Place, delivery: &Delivery) -> Number {
-        let n = self.identify(place, delivery);
-        let messages = &self.contents.places[&place];
-        let at = messages.iter().position(|(it, _)| *it == n);
-        let at = at.unwrap_or_else(|| panic!("{place:?} delivered {n}, and has only {messages:?}"));
-        if matches!(place, Place::DeadLetters(_)) {
+    /// Checks and records a delivery to a queue's only consumer. Returns the message's number.
+    pub(super) fn deliver(&mut self, queue: ModelQueue, delivery: &Delivery) -> MessageNumber {
+        let n = self.identify(queue, delivery);
+        let messages = &self.contents.queues[&queue];
+        let at = messages.iter().position(|(other, _)| *other == n);
+        let at = at.unwrap_or_else(|| panic!("{queue:?} delivered {n}, and has only {messages:?}"));
+        if matches!(queue, ModelQueue::Dlq(_)) {
             return n;
         }
-        let overtaken = messages[..at].iter().find(|(it, _)| {
-            self.sent[*it].priority == self.sent[n].priority
-                && !self.delivered.contains(&(place, *it))
+        let overtaken = messages[..at].iter().find(|(other, _)| {
+            self.sent[*other].priority == self.sent[n].priority
+                && !self.delivered.contains(&(queue, *other))
         });
-        assert_eq!(overtaken, None, "{n} overtook another in {place:?}");
-        assert!(self.held.insert((place, n)), "{place:?} delivered {n} twice");
-        self.delivered.insert((place, n));
-        self.seen.insert((place, n));
-        // No crash may undo a transaction of which a consumer has seen a part.
+        assert_eq!(overtaken, None, "message {n} overtook an earlier message in {queue:?}");
+        assert!(self.unacked.insert((queue, n)), "{queue:?} delivered {n} twice");
+        self.delivered.insert((queue, n));
+        self.seen.insert((queue, n));
+        // No crash may undo a transaction once a consumer has received one of its messages.
         self.confirm(self.commits.get(&n).copied().unwrap_or(0));
         n
     }
 
-    /// Checks that a delivery is as it was sent, and marked if it must be.
-    pub(super) fn identify(&self, place: Place, delivery: &Delivery) -> Number {
+    /// Checks that a delivered message is unaltered, and that it is marked as redelivered if it
+    /// must be. Returns the message's number.
+    pub(super) fn identify(&self, queue: ModelQueue, delivery: &Delivery) -> MessageNumber {
         let (encoded, headers) = (delivery.message.encoded(), delivery.message.headers());
-        let n: Number = str::from_utf8(&encoded["SEND\nn:".len()..][..6]).unwrap().parse().unwrap();
+        let n: MessageNumber =
+            str::from_utf8(&encoded["SEND\nn:".len()..][..6]).unwrap().parse().unwrap();
         let sent = &self.sent[n];
-        assert!(*encoded == sent.encoded, "{n} was altered");
+        assert!(*encoded == sent.encoded, "message {n} differs from what was sent");
         assert_eq!((headers.persistent, headers.priority), (sent.persistent, sent.priority));
-        let is_marked = delivery.redeliveries > 0;
-        assert!(is_marked || !self.seen.contains(&(place, n)), "{n} is unmarked in {place:?}");
+        let is_redelivered = delivery.redeliveries > 0;
+        assert!(
+            is_redelivered || !self.seen.contains(&(queue, n)),
+            "message {n} is not marked as redelivered in {queue:?}"
+        );
         n
     }
 
-    /// Takes a message back from its consumer, who may say that it never looked.
-    pub(super) fn take_back(&mut self, place: Place, n: Number, is_unseen: bool) {
-        self.held.remove(&(place, n));
+    /// Records that a consumer no longer has a message. `is_unseen` means that the consumer
+    /// declared that it never processed the message.
+    pub(super) fn end_delivery(&mut self, queue: ModelQueue, n: MessageNumber, is_unseen: bool) {
+        self.unacked.remove(&(queue, n));
         if is_unseen {
-            self.seen.remove(&(place, n));
+            self.seen.remove(&(queue, n));
         }
     }
 
-    pub(super) fn settle(&mut self, place: Place, n: Number, outcome: &Outcome) {
-        let messages = self.contents.places.get_mut(&place).unwrap();
-        let at = messages.iter().position(|(it, _)| *it == n).unwrap();
+    pub(super) fn settle(&mut self, queue: ModelQueue, n: MessageNumber, outcome: &Outcome) {
+        let messages = self.contents.queues.get_mut(&queue).unwrap();
+        let at = messages.iter().position(|(other, _)| *other == n).unwrap();
         match outcome {
             Outcome::Released | Outcome::Requeued => {}
             Outcome::Accepted => _ = messages.remove(at),
             Outcome::Failed if messages[at].1 + 1 < MAX_FAILURES => messages[at].1 += 1,
             _ => {
                 messages.remove(at);
-                let dead = self.contents.places.get_mut(&place.dead_letters().unwrap()).unwrap();
+                let dead = self.contents.queues.get_mut(&queue.dlq().unwrap()).unwrap();
                 dead.push((n, 0));
                 dead.sort_unstable();
             }
         }
     }
 
-    /// Ends a command, which a crash leaves whole or absent. Returns its version, if it made one.
+    /// Ends a command, which a crash must leave either complete or absent. Returns the version that
+    /// the command created, or 0 if it changed nothing durable.
     pub(super) fn end_command(&mut self) -> Version {
-        let mut kept = self.contents.clone();
-        kept.places.remove(&Place::NonDurable);
-        kept.places.values_mut().for_each(|it| it.retain(|(n, _)| self.sent[*n].persistent));
-        if self.history.last() == Some(&kept) {
+        let mut durable = self.contents.clone();
+        durable.queues.remove(&ModelQueue::NonDurable);
+        durable
+            .queues
+            .values_mut()
+            .for_each(|messages| messages.retain(|(n, _)| self.sent[*n].persistent));
+        if self.history.last() == Some(&durable) {
             return 0;
         }
-        self.history.push(kept);
+        self.history.push(durable);
         self.history.len() - 1
     }
 
@@ -220,16 +235,16 @@ impl Model {
         self.confirm(self.history.len() - 1);
     }
 
-    /// Checks what a restart found, and goes on from that.
+    /// Checks that a restart recovered an allowed state, and continues from that state.
     pub(super) fn restart(&mut self, found: Contents) {
         let allowed = &self.history[self.confirmed..];
         assert!(
             allowed.contains(&found),
             "the restart found neither what was confirmed nor a later state\n\
              found:     {:?}\nconfirmed: {:?}\nlatest:    {:?}",
-            found.places,
-            allowed[0].places,
-            allowed[allowed.len() - 1].places,
+            found.queues,
+            allowed[0].queues,
+            allowed[allowed.len() - 1].queues,
         );
         *self = Self {
             originals: found.duplicate_ids.iter().map(|id| (*id, 0)).collect(),

@@ -1,73 +1,74 @@
-//! What happens between a start and a crash, as the seed decides.
+//! Generates the seeded random client activity between a start and a crash.
 
 use fastrand::Rng;
 use ferrymq_jms::{DetachReason, Outcome};
 
-use super::machine::PATIENCE;
-use super::model::{Model, PLACES, Place, Sent};
-use super::session::Session;
-use crate::Log;
-use crate::SimulatedBroker;
+use super::broker::STALL_ROUNDS;
+use super::client::SimulatedClient;
+use super::model::{Model, ModelQueue, QUEUES, SentMessage};
+use crate::{Log, SimulatedBroker};
 
+/// A running broker with one client for each of the model's queues.
 pub(super) struct Workload<'a> {
-    pub(super) machine: SimulatedBroker,
-    sessions: [Session; PLACES.len()],
+    pub(super) broker: SimulatedBroker,
+    clients: [SimulatedClient; QUEUES.len()],
     model: &'a mut Model,
     rng: &'a mut Rng,
 }
 
 impl<'a> Workload<'a> {
-    pub(super) fn new(machine: SimulatedBroker, model: &'a mut Model, rng: &'a mut Rng) -> Self {
-        let sessions = PLACES.map(|place| Session::new(place, &machine));
-        Self { machine, sessions, model, rng }
+    pub(super) fn new(broker: SimulatedBroker, model: &'a mut Model, rng: &'a mut Rng) -> Self {
+        let clients = QUEUES.map(|queue| SimulatedClient::new(queue, &broker));
+        Self { broker, clients, model, rng }
     }
 
+    /// Performs one random action: a client command, a log step or a wait.
     pub(super) fn act(&mut self) {
-        // The first places are the busy ones.
-        let who = self.rng.usize(..PLACES.len()).min(self.rng.usize(..PLACES.len() + 2));
-        self.sessions[who].set_time(self.machine.now);
+        // The choice favours the first queues, so that they are the busiest.
+        let index = self.rng.usize(..QUEUES.len()).min(self.rng.usize(..QUEUES.len() + 2));
+        self.clients[index].set_time(self.broker.now);
         match self.rng.u8(..100) {
-            ..14 => self.send(who, false),
-            14..19 => (0..self.rng.u8(1..8)).for_each(|_| self.send(who, true)),
-            19..27 => self.sessions[who].commit(self.model),
-            27..29 => self.sessions[who].roll_back(self.model),
-            29..55 => self.consume(who),
+            ..14 => self.send(index, false),
+            14..19 => (0..self.rng.u8(1..8)).for_each(|_| self.send(index, true)),
+            19..27 => self.clients[index].commit(self.model),
+            27..29 => self.clients[index].roll_back(self.model),
+            29..55 => self.consume(index),
             55..58 => {
                 let detach_reason = self.rng.choice([
                     DetachReason::Clean,
                     DetachReason::Unsure,
                     DetachReason::Lost,
                 ]);
-                self.sessions[who].reconnect(detach_reason.unwrap(), &self.machine, self.model);
+                self.clients[index].reconnect(detach_reason.unwrap(), &self.broker, self.model);
             }
-            58..60 => self.delete_durable(who),
-            60 => self.drain(who),
+            58..60 => self.delete_durable(index),
+            60 => self.drain(index),
             61..69 => self.collect(),
-            69..88 => self.machine.step(Log::Journal),
-            88..95 => self.machine.step(Log::Scratch),
-            95.. => self.machine.wait(self.rng.u64(..300)),
+            69..88 => self.broker.step(Log::Journal),
+            88..95 => self.broker.step(Log::Scratch),
+            95.. => self.broker.wait(self.rng.u64(..300)),
         }
     }
 
-    /// Has every client read what the broker has for it.
+    /// Makes every client collect its events from the broker.
     pub(super) fn collect(&mut self) {
-        for session in &mut self.sessions {
-            session.set_time(self.machine.now);
-            session.collect(self.model);
+        for client in &mut self.clients {
+            client.set_time(self.broker.now);
+            client.collect(self.model);
         }
     }
 
-    /// Stops the broker cleanly, if its disk lets it.
+    /// Stops the broker cleanly, unless a disk fault prevents that.
     pub(super) fn stop(mut self) {
-        for session in &mut self.sessions {
-            session.reconnect(DetachReason::Unsure, &self.machine, self.model);
+        for client in &mut self.clients {
+            client.reconnect(DetachReason::Unsure, &self.broker, self.model);
         }
-        if self.machine.stop() {
+        if self.broker.stop() {
             self.model.confirm_all();
         }
     }
 
-    fn send(&mut self, who: usize, in_transaction: bool) {
+    fn send(&mut self, index: usize, in_transaction: bool) {
         let (n, rng) = (self.model.sent.len(), &mut *self.rng);
         let to = rng.choice(["a", "a", "b", "t", "t"]).unwrap();
         let duplicate_id =
@@ -81,19 +82,19 @@ impl<'a> Workload<'a> {
         let body = format!("{n:06}").repeat(size / 6);
         let encoded = format!("SEND\nn:{n:06}\n{}\n{body}\0", header.unwrap_or_default()).into();
         let (persistent, priority) = (rng.u8(..4) > 0, rng.choice([4, 4, 4, 0, 9]).unwrap());
-        self.model.sent.push(Sent { to, encoded, persistent, priority, duplicate_id });
-        self.sessions[who].send(n, in_transaction, self.model);
+        self.model.sent.push(SentMessage { to, encoded, persistent, priority, duplicate_id });
+        self.clients[index].send(n, in_transaction, self.model);
     }
 
-    fn consume(&mut self, who: usize) {
-        if !self.subscribe(who) {
+    fn consume(&mut self, index: usize) {
+        if !self.subscribe(index) {
             return;
         }
-        let (session, rng) = (&mut self.sessions[who], &mut *self.rng);
-        session.collect(self.model);
-        let may_fail = session.place.dead_letters().is_some();
+        let (client, rng) = (&mut self.clients[index], &mut *self.rng);
+        client.collect(self.model);
+        let may_fail = client.queue.dlq().is_some();
         let forgotten = (rng.u8(..4) == 0).then(|| may_fail && rng.bool());
-        for tag in session.held() {
+        for tag in client.unacked() {
             let outcome = match rng.u8(..12) {
                 ..3 => continue,
                 3 => Outcome::Released,
@@ -101,52 +102,53 @@ impl<'a> Workload<'a> {
                 7 if may_fail => Outcome::Rejected { reason: None },
                 _ => Outcome::Accepted,
             };
-            session.settle(tag, outcome, forgotten, self.model);
+            client.settle(tag, outcome, forgotten, self.model);
         }
     }
 
-    /// Tells whether the session now has its consumer.
-    fn subscribe(&mut self, who: usize) -> bool {
-        // Whether a new subscription gets what is sent but not yet committed is left open.
-        let mut uncommitted = self.sessions.iter().flat_map(Session::uncommitted);
-        let is_unclear = self.model.len(PLACES[who]).is_none()
+    /// Subscribes the client if possible, and returns whether it now has a consumer.
+    fn subscribe(&mut self, index: usize) -> bool {
+        // It is unspecified whether a new subscription gets messages that were sent but not yet
+        // committed, so the workload avoids that case.
+        let mut uncommitted = self.clients.iter().flat_map(SimulatedClient::uncommitted);
+        let is_unclear = self.model.len(QUEUES[index]).is_none()
             && uncommitted.any(|n| self.model.sent[*n].to == "t");
-        if !self.sessions[who].is_consuming() && !is_unclear {
-            self.sessions[who].subscribe(self.rng.usize(1..12), self.model);
+        if !self.clients[index].is_consuming() && !is_unclear {
+            self.clients[index].subscribe(self.rng.usize(1..12), self.model);
         }
-        self.sessions[who].is_consuming()
+        self.clients[index].is_consuming()
     }
 
-    fn delete_durable(&mut self, who: usize) {
-        if let Place::Durable(name) = PLACES[who]
-            && self.model.len(PLACES[who]).is_some()
+    fn delete_durable(&mut self, index: usize) {
+        if let ModelQueue::Durable(name) = QUEUES[index]
+            && self.model.len(QUEUES[index]).is_some()
         {
-            self.sessions[who].reconnect(DetachReason::Unsure, &self.machine, self.model);
-            self.sessions[who].delete_durable(name, self.model);
+            self.clients[index].reconnect(DetachReason::Unsure, &self.broker, self.model);
+            self.clients[index].delete_durable(name, self.model);
         }
     }
 
-    /// Empties a place, which shows that the running broker has lost nothing, persistent or not.
-    fn drain(&mut self, who: usize) {
-        if !self.subscribe(who) {
+    /// Empties a queue, which shows that the running broker has lost no message, persistent or not.
+    fn drain(&mut self, index: usize) {
+        if !self.subscribe(index) {
             return;
         }
-        let (session, mut idle_rounds) = (&mut self.sessions[who], 0);
-        session.roll_back(self.model);
-        while self.model.len(session.place) > Some(0) && !self.machine.has_failed() {
-            self.machine.round();
-            session.set_time(self.machine.now);
-            session.collect(self.model);
+        let (client, mut idle_rounds) = (&mut self.clients[index], 0);
+        client.roll_back(self.model);
+        while self.model.len(client.queue) > Some(0) && !self.broker.has_failed() {
+            self.broker.round();
+            client.set_time(self.broker.now);
+            client.collect(self.model);
             idle_rounds += 1;
-            for tag in session.held() {
-                session.settle(tag, Outcome::Accepted, None, self.model);
+            for tag in client.unacked() {
+                client.settle(tag, Outcome::Accepted, None, self.model);
                 idle_rounds = 0;
             }
-            let memory = &self.machine.router.memory;
+            let memory = &self.broker.router.memory;
             assert!(
-                idle_rounds < PATIENCE,
+                idle_rounds < STALL_ROUNDS,
                 "{:?} has stalled or lost a message, with {} of {} bytes of memory held",
-                session.place,
+                client.queue,
                 memory.held(),
                 memory.limit()
             );

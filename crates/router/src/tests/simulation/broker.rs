@@ -1,4 +1,4 @@
-//! A [`SimulatedBroker`] whose disks fail, and what it has afterwards.
+//! Runs a [`SimulatedBroker`] on failing disks, and lists what it contains after a restart.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -9,16 +9,17 @@ use ferrymq_jms::{
     Address, Broker, ConsumerId, Conversion, Event, Flow, Kind, Limits, NamedSubscription, Scope,
     Selector, Subscribe, SubscriptionName,
 };
-
-use super::model::{Contents, MAX_FAILURES, Model, PLACES, Place};
-use crate::{ClientSession, Log, PolicyRule, Settings, SimulatedBroker};
 use ferrymq_store::{self as store, Definition, Options, SimulatedDisk};
 use ferrymq_system::clock::Now;
 
-/// How many rounds without progress make a stall. They take longer than any wait in the router.
-pub(super) const PATIENCE: usize = 300;
+use super::model::{Contents, MAX_FAILURES, Model, ModelQueue, QUEUES};
+use crate::{ClientSession, Log, PolicyRule, Settings, SimulatedBroker};
 
-/// The sizes that one seed runs with.
+/// How many rounds without progress count as a stall. Together they last longer than any wait in
+/// the router.
+pub(super) const STALL_ROUNDS: usize = 300;
+
+/// The segment size and the memory budget that one seed runs with.
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
     pub(super) segment: u64,
@@ -57,18 +58,18 @@ impl SimulatedBroker {
         self.writers.iter().any(Option::is_none)
     }
 
-    /// One turn of a log's thread.
+    /// Steps a log once, and tolerates injected write faults.
     pub(super) fn step(&mut self, log: Log) {
         self.try_step(log).unwrap_or_else(expect_fault);
     }
 
-    /// Gives both logs and the timers a turn.
+    /// Steps both logs once, and then advances the time.
     pub(super) fn round(&mut self) {
         Log::BOTH.into_iter().for_each(|log| self.step(log));
         self.wait(50);
     }
 
-    /// Tells whether the journal closed cleanly.
+    /// Stops the broker, and returns whether the journal closed cleanly.
     pub(super) fn stop(mut self) -> bool {
         self.router.close_logs();
         let journal = self.router.disk.log(Log::Journal).expect("a simulated broker has a disk");
@@ -79,39 +80,47 @@ impl SimulatedBroker {
         writer.is_some_and(|writer| journal.run(writer, deliver).map_err(expect_fault).is_ok())
     }
 
-    /// All that a broker has which has just started, as consumers get it. Only failure counts and
-    /// duplicate ids, which they are not shown, come straight from the journal.
-    pub(super) fn inventory(mut self, model: &Model) -> Contents {
+    /// Returns the contents of a broker that has just started, as consumers receive them. Only the
+    /// failure counts and duplicate ids, which consumers cannot see, are read directly from the
+    /// journal.
+    pub(super) fn contents(mut self, model: &Model) -> Contents {
         let (mut found, mut failures, mut missing) = (Contents::empty(), BTreeMap::new(), 0);
         for stored in self.writers[Log::Journal as usize].as_ref().unwrap().queues() {
             found.duplicate_ids.extend(stored.duplicates());
             let mut summaries: Vec<_> = stored.messages().map(|(.., summary)| summary).collect();
-            missing += summaries.extract_if(.., |it| it.attempts.is_dead_letter_pending()).count();
-            let Some(place) = place_of(stored.definition()) else { continue };
+            missing += summaries
+                .extract_if(.., |summary| summary.attempts.is_dead_letter_pending())
+                .count();
+            let Some(queue) = model_queue(stored.definition()) else { continue };
             summaries.sort_by_key(|summary| Reverse(summary.priority));
             missing += summaries.len();
             let counts = summaries.into_iter().map(|summary| summary.attempts.failures);
-            failures.insert(place, counts);
-            found.places.insert(place, Vec::new());
+            failures.insert(queue, counts);
+            found.queues.insert(queue, Vec::new());
         }
-        let mut client =
+        let mut session =
             ClientSession::new(Arc::clone(&self.router), crate::Principal::Broker, self.now);
-        let consumers: BTreeMap<_, _> =
-            found.places.keys().map(|it| (subscribe(&mut client, *it, usize::MAX), *it)).collect();
+        let consumers: BTreeMap<_, _> = found
+            .queues
+            .keys()
+            .map(|queue| (subscribe(&mut session, *queue, usize::MAX), *queue))
+            .collect();
         for round in 0.. {
-            assert!(round < 10 * PATIENCE, "{missing} messages never came");
-            client.flush();
+            assert!(round < 10 * STALL_ROUNDS, "{missing} recovered messages were never delivered");
+            session.flush();
             self.round();
-            client.begin_turn(self.now, 0);
+            session.begin_turn(self.now, 0);
             let mut events = Vec::new();
-            client.collect(usize::MAX, &mut events);
+            session.collect(usize::MAX, &mut events);
             for event in events {
-                let Event::Delivery(delivery) = event else { panic!("{event:?}") };
-                let place = consumers[&delivery.consumer];
-                let failures = failures.get_mut(&place).and_then(Iterator::next).unwrap_or(0);
-                let messages = found.places.get_mut(&place).unwrap();
-                messages.push((model.identify(place, &delivery), failures));
-                if matches!(place, Place::DeadLetters(_)) {
+                let Event::Delivery(delivery) = event else {
+                    panic!("expected a delivery, got {event:?}")
+                };
+                let queue = consumers[&delivery.consumer];
+                let failures = failures.get_mut(&queue).and_then(Iterator::next).unwrap_or(0);
+                let messages = found.queues.get_mut(&queue).unwrap();
+                messages.push((model.identify(queue, &delivery), failures));
+                if matches!(queue, ModelQueue::Dlq(_)) {
                     messages.sort_unstable();
                 }
                 missing -= 1;
@@ -124,9 +133,12 @@ impl SimulatedBroker {
     }
 }
 
-/// Only the faults that we inject may make the store fail.
+/// Asserts that a store error is one of the write faults that the simulation injects.
 pub(super) fn expect_fault(error: store::Error) {
-    assert!(matches!(error, store::Error::Io { action: "write", .. }), "{error}");
+    assert!(
+        matches!(error, store::Error::Io { action: "write", .. }),
+        "expected an injected write fault, got: {error}"
+    );
 }
 
 pub(super) fn address(name: &str) -> Address {
@@ -137,31 +149,35 @@ pub(super) fn subscription_name(name: &str) -> SubscriptionName {
     SubscriptionName { scope: Scope::Global, name: name.into() }
 }
 
-pub(super) fn subscribe(client: &mut ClientSession, place: Place, prefetch: usize) -> ConsumerId {
+pub(super) fn subscribe(
+    session: &mut ClientSession,
+    queue: ModelQueue,
+    prefetch: usize,
+) -> ConsumerId {
     let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
-    let mut request = Subscribe::new(address(&queue_name(place).unwrap_or("t".into())), flow);
-    if let Place::Durable(name) = place {
+    let mut request = Subscribe::new(address(&queue_name(queue).unwrap_or("t".into())), flow);
+    if let ModelQueue::Durable(name) = queue {
         let selector = if name == "even" { "n % 2 = 0" } else { "" };
         request.selector =
             Selector::parse(selector, Conversion::Untyped, &Limits::default()).unwrap();
         request.named =
             Some(NamedSubscription { name: subscription_name(name), durable: true, shared: false });
     }
-    client.subscribe(request).unwrap()
+    session.subscribe(request).unwrap()
 }
 
-fn queue_name(place: Place) -> Option<String> {
-    match place {
-        Place::Queue(name) => Some(name.into()),
-        Place::DeadLetters(name) => Some(format!("DLQ.{name}")),
-        Place::Durable(_) | Place::NonDurable => None,
+fn queue_name(queue: ModelQueue) -> Option<String> {
+    match queue {
+        ModelQueue::Queue(name) => Some(name.into()),
+        ModelQueue::Dlq(name) => Some(format!("DLQ.{name}")),
+        ModelQueue::Durable(_) | ModelQueue::NonDurable => None,
     }
 }
 
-fn place_of(definition: &Definition) -> Option<Place> {
-    PLACES.into_iter().find(|place| match (definition, place) {
-        (Definition::Queue(name), _) => queue_name(*place).as_ref() == Some(name),
-        (Definition::Subscription(record), Place::Durable(name)) => record.name == *name,
+fn model_queue(definition: &Definition) -> Option<ModelQueue> {
+    QUEUES.into_iter().find(|queue| match (definition, queue) {
+        (Definition::Queue(name), _) => queue_name(*queue).as_ref() == Some(name),
+        (Definition::Subscription(record), ModelQueue::Durable(name)) => record.name == *name,
         _ => false,
     })
 }
