@@ -1,4 +1,4 @@
-"""Every test gets a broker of its own, so names are short and nothing is left from another."""
+"""Shared fixtures. Each test gets its own broker, so no state is left from another test."""
 
 import shutil
 from contextlib import closing
@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.broker import Broker  # noqa: E402
 from harness.cluster import Cluster  # noqa: E402
-from harness.ways import CLIENTS, Way, both_ways  # noqa: E402
+from harness.protocol_pairs import CLIENTS, ProtocolPair, both_directions  # noqa: E402
 from racing.database.postgres import Postgres  # noqa: E402
 
 
@@ -23,7 +23,7 @@ def broker(request, tmp_path):
 
 @pytest.fixture(scope="session")
 def postgres():
-    # With this delay, a commit that does not wait for the disk is sure to be lost in a crash.
+    # With this WAL delay, a crash is certain to lose a commit that did not wait for the disk.
     with Postgres.running(settings="wal_writer_delay = 10s\n") as postgres:
         yield postgres
 
@@ -37,7 +37,7 @@ def cluster(postgres, tmp_path):
 
 @pytest.fixture
 def connect(broker):
-    """Opens a connection of a kind in `CLIENTS`, and sees that it does not outlive the test."""
+    """Opens a connection of one of the kinds in `CLIENTS`, and drops it when the test ends."""
     clients = []
 
     def connect(kind, listener=0, **options):
@@ -59,16 +59,17 @@ def amqp(connect):
     return connect("amqp")
 
 
-@pytest.fixture(params=both_ways("stomp"))
-def way(request, connect):
-    return Way(request.param, connect)
+@pytest.fixture(params=both_directions("stomp"))
+def pair(request, connect):
+    """Runs the test twice: from a STOMP producer to an AMQP consumer, and the reverse."""
+    return ProtocolPair(request.param, connect)
 
 
 @pytest.fixture
-def producer(way):
-    return way.producer()
+def producer(pair):
+    return pair.producer()
 
 
 @pytest.fixture
-def consumer(way):
-    return way.consumer()
+def consumer(pair):
+    return pair.consumer()

@@ -1,21 +1,23 @@
-"""The HTTP API of brokers that share a database."""
+"""Tests of the HTTP API during a failover between brokers that share a database."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
 
-from harness.client import PATIENCE, until
+from harness.client import TIMEOUT_SECONDS, wait_until
 
 
 def call(node, method: str, path: str, body: str | None = None):
-    with closing(HTTPConnection(node.origin.removeprefix("http://"), timeout=PATIENCE)) as page:
+    with closing(
+        HTTPConnection(node.origin.removeprefix("http://"), timeout=TIMEOUT_SECONDS)
+    ) as page:
         page.request(method, f"/api/{path}", body)
-        answer = page.getresponse()
-        return answer.status, json.loads(answer.read() or "null")
+        response = page.getresponse()
+        return response.status, json.loads(response.read() or "null")
 
 
-def test_a_deposed_broker_ends_its_requests_and_the_next_one_has_its_queues(cluster):
+def test_a_fenced_broker_fails_its_requests_and_the_new_leader_has_its_queues(cluster):
     old = cluster.add().await_active()
     new = cluster.add().await_standby()
     status, problem = call(new, "GET", "queues")
@@ -26,7 +28,7 @@ def test_a_deposed_broker_ends_its_requests_and_the_next_one_has_its_queues(clus
     assert call(old, "POST", "queues/q/pause")[0] == 204
     with ThreadPoolExecutor() as pool:
         poll = pool.submit(call, old, "POST", "queues/q/receive?wait=5m")
-        until(lambda: call(old, "GET", "queues/q")[1]["consumers"] == 2, "the receive to wait")
+        wait_until(lambda: call(old, "GET", "queues/q")[1]["consumers"] == 2, "the receive to wait")
         old.freeze()
         cluster.break_lock()
         new.await_active()

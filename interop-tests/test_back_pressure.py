@@ -1,4 +1,4 @@
-"""When messages fill the memory limit, producers wait and nothing is lost."""
+"""Tests that producers wait, and nothing is lost, when messages reach the memory limit."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +8,8 @@ from proton import Message
 from harness.client import Refused
 
 PADDING = "." * 20_000
-TEXTS = [f"{number}{PADDING}" for number in range(200)]  # four times the limit
+# These texts total four times the memory limit.
+TEXTS = [f"{number}{PADDING}" for number in range(200)]
 
 
 def small_memory(send_wait: str):
@@ -27,7 +28,7 @@ def test_a_waiting_producer_resumes_as_a_consumer_catches_up(broker, stomp, amqp
 
 
 @small_memory(send_wait="100ms")
-def test_a_send_that_has_waited_too_long_is_refused_with_the_reason(way, producer, consumer):
+def test_a_send_that_has_waited_too_long_is_refused_with_the_reason(pair, producer, consumer):
     confirmed = []
 
     def send_all():
@@ -40,19 +41,21 @@ def test_a_send_that_has_waited_too_long_is_refused_with_the_reason(way, produce
     assert len(confirmed) > 10
     subscription = consumer.subscribe("/queue/a")
     subscription.expect(*confirmed)
-    way.producer().send("/queue/a", "room again")
+    pair.producer().send("/queue/a", "room again")
     subscription.expect("room again")
 
 
 @small_memory(send_wait="1h")
 def test_a_stomp_client_that_produces_and_consumes_does_not_deadlock(stomp):
     subscription = stomp.subscribe("/queue/a")
-    texts = TEXTS[:70]  # more than fits, so its first ACK comes behind sends that wait
+    # These texts exceed the limit, so the first ACK is queued behind blocked sends.
+    texts = TEXTS[:70]
     for text in texts:
         stomp.connection.send("/queue/a", text)
     for text in texts:
-        [message] = subscription.hold(text)
-        stomp.connection.ack(message.headers["ack"])  # a receipt would wait for the sends
+        [message] = subscription.expect_unacked(text)
+        # The ACK asks for no receipt, because a receipt would wait for the blocked sends.
+        stomp.connection.ack(message.headers["ack"])
     stomp.round_trip()
 
 

@@ -1,4 +1,4 @@
-"""Translation of bodies between STOMP and AMQP, beyond the plain cases of the matrix."""
+"""Tests of body translation between STOMP and AMQP, beyond the cases in test_matrix.py."""
 
 import json
 import math
@@ -44,8 +44,9 @@ from harness.client import Refused
 
 SERIALIZED_TYPE = "application/x-java-serialized-object"
 UUID = uuid.UUID("00112233-4455-6677-8899-aabbccddeeff")
-MESSAGE, OBJECT, MAP, BYTES, STREAM, TEXT = range(6)  # x-opt-jms-msg-type
-LENGTH = {"content-length": 0}  # stomp.py puts in the true length
+# These are the values of the x-opt-jms-msg-type annotation.
+MESSAGE, OBJECT, MAP, BYTES, STREAM, TEXT = range(6)
+LENGTH = {"content-length": 0}  # stomp.py replaces the 0 with the actual length.
 
 
 def content_type(name: str) -> bytes:
@@ -81,7 +82,7 @@ def to_stomp(stomp, amqp):
 @pytest.mark.parametrize(
     ("headers", "body", "kind", "arrives"),
     [
-        # body-type comes first.
+        # The body-type header has the highest precedence.
         ({"body-type": "message"}, b"", MESSAGE, (VALUE, None)),
         ({"body-type": "text", "amq-msg-type": "bytes"} | LENGTH, b"a", TEXT, (VALUE, "a")),
         ({"body-type": "bytes", "content-type": "text/plain"}, b"a", BYTES, (DATA, b"a")),
@@ -89,11 +90,11 @@ def to_stomp(stomp, amqp):
         ({"body-type": "map"}, b"{}", MAP, (VALUE, {})),
         ({"body-type": "stream"}, b'["a"]', STREAM, (SEQUENCE, ["a"])),
         ({"body-type": "object", "content-type": SERIALIZED_TYPE}, b"?", OBJECT, (DATA, b"?")),
-        # Then transformation, then amq-msg-type.
+        # The transformation header is next, followed by amq-msg-type.
         ({"transformation": "jms-map-json", "amq-msg-type": "text"}, b"{}", MAP, (VALUE, {})),
         ({"amq-msg-type": "text", "content-type": "image/png"} | LENGTH, b"a", TEXT, (VALUE, "a")),
         ({"amq-msg-type": "bytes", "content-type": "text/plain"}, b"a", BYTES, (DATA, b"a")),
-        # Then the content type, then the length.
+        # The content-type header is next, followed by content-length.
         ({"content-type": "text/csv"} | LENGTH, b"a", TEXT, (VALUE, "a")),
         ({"content-type": "text/plain; charset=UTF-8"} | LENGTH, b"a", TEXT, (VALUE, "a")),
         ({"content-type": "application/json"} | LENGTH, b"{}", TEXT, (VALUE, "{}")),
@@ -102,7 +103,8 @@ def to_stomp(stomp, amqp):
         (LENGTH, b"a", BYTES, (DATA, b"a")),
         ({}, b"a", TEXT, (VALUE, "a")),
         ({}, b"", TEXT, (VALUE, "")),
-        # The content is never a reason to guess, but it can rule Text out.
+        # The broker never guesses a type from the body, but a body that is not UTF-8 cannot be
+        # Text.
         (LENGTH, b'{"a":1}', BYTES, (DATA, b'{"a":1}')),
         ({}, b'{"a":1}', TEXT, (VALUE, '{"a":1}')),
         ({}, b"\xff", BYTES, (DATA, b"\xff")),
@@ -259,7 +261,7 @@ def test_typed_json_keeps_every_amqp_type_through_stomp(to_stomp, stomp, amqp, b
 
 @pytest.mark.parametrize("crash", [False, True], ids=["live", "from the journal"])
 def test_amqp_to_amqp_the_bare_message_and_footer_arrive_byte_for_byte(broker, connect, crash):
-    # Wide encodings and a symbolic descriptor, which any decoding and encoding would change.
+    # The message uses wide encodings and a symbolic descriptor, which re-encoding would change.
     wide_text = b"\xb1\x00\x00\x00\x02hi"
     bare = (
         section(PROPERTIES, [UUID, None, "elsewhere", None, None, None, None])

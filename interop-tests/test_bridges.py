@@ -1,4 +1,7 @@
-"""Bridges to a real RabbitMQ, Artemis and ActiveMQ Classic, installed as for the benchmark."""
+"""Tests of bridges to a real RabbitMQ, Artemis and ActiveMQ Classic.
+
+The benchmark harness installs those brokers.
+"""
 
 import itertools
 import json
@@ -14,7 +17,7 @@ from stomp.exception import NotConnectedException
 
 from harness.amqp_client import AmqpClient
 from harness.broker import Broker
-from harness.client import PATIENCE, Disconnected
+from harness.client import TIMEOUT_SECONDS, Disconnected
 from harness.stomp_client import StompClient
 from racing.brokers import Artemis, Classic, RabbitMQ
 from racing.process import free_ports
@@ -25,8 +28,8 @@ QUEUES = ["via-amqp", "via-stomp", "sink", "mixed", "bodies"]
 pytestmark = pytest.mark.timeout(600)  # The first run downloads the brokers.
 
 
-class Other:
-    """The other broker, which comes back on the same ports and data after a `kill -9`."""
+class RemoteBroker:
+    """The remote broker, which restarts on the same ports and data after a `kill -9`."""
 
     def __init__(self, kind, directory):
         self.kind, self._directory, self._process = kind, directory, ExitStack()
@@ -39,11 +42,11 @@ class Other:
         self._process.close()
 
     def inbound(self, protocol):
-        """That protocol, if a bridge can take messages from this broker in it."""
+        """Returns `protocol` if an inbound bridge can use it with this broker, or else AMQP."""
         return protocol if isinstance(self.kind, RabbitMQ) else "amqp"
 
     def bridge(self, direction, protocol, local, queue=None, **keys):
-        """One `[[bridge]]`, which has the name of its local queue."""
+        """Returns the TOML of one `[[bridge]]`, which is named after its local queue."""
         keys = {
             "name": local,
             "direction": direction,
@@ -58,9 +61,9 @@ class Other:
 def running(kind, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys.modules[type(kind).__module__], "free_ports", cache(free_ports))
-        other = Other(kind, tmp_path_factory.mktemp(kind.name))
-        yield other
-        other.kill()
+        remote_broker = RemoteBroker(kind, tmp_path_factory.mktemp(kind.name))
+        yield remote_broker
+        remote_broker.kill()
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +92,7 @@ on_rabbitmq, on_artemis, on_classic = map(
 @pytest.fixture(
     params=[pytest.param("rabbitmq", marks=on_rabbitmq), pytest.param("artemis", marks=on_artemis)]
 )
-def other(request):
+def remote_broker(request):
     return request.getfixturevalue(request.param)
 
 
@@ -101,25 +104,27 @@ def activemq(request):
 
 
 def bridges(broker):
-    return {it["name"]: it for it in json.loads(broker.get("/api/bridges"))["items"]}
+    return {bridge["name"]: bridge for bridge in json.loads(broker.get("/api/bridges"))["items"]}
 
 
 def eventually(condition, broker):
-    deadline = time.monotonic() + 3 * PATIENCE
+    deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
     while not condition(bridges(broker)):
         assert time.monotonic() < deadline, str(bridges(broker))
         time.sleep(0.05)
 
 
 def await_connected(broker):
-    eventually(lambda now: all(it["connected"] for it in now.values()), broker)
+    eventually(lambda now: all(bridge["connected"] for bridge in now.values()), broker)
 
 
-def round_trips(other, **keys):
-    """Out in each protocol, and back in the other where that is possible."""
+def round_trips(remote_broker, **keys):
+    """Returns bridges that send in each protocol, and receive in the other where possible."""
     return "".join(
-        other.bridge("out", out, f"out-{out}", f"via-{out}", **keys)
-        + other.bridge("in", other.inbound(back), f"back-{out}", f"via-{out}", **keys)
+        remote_broker.bridge("out", out, f"out-{out}", f"via-{out}", **keys)
+        + remote_broker.bridge(
+            "in", remote_broker.inbound(back), f"back-{out}", f"via-{out}", **keys
+        )
         for out, back in itertools.permutations(PROTOCOLS)
     )
 
@@ -138,7 +143,8 @@ class Load(threading.Thread):
             while not self.stopping.wait(0.05):
                 batch = [str(n) for n in itertools.islice(self.numbers, 10)]
                 for protocol, text in itertools.product(PROTOCOLS, batch):
-                    # As bytes, since RabbitMQ garbles AMQP's text for STOMP.
+                    # The length makes the body bytes, because RabbitMQ garbles AMQP text when it
+                    # delivers over STOMP.
                     length = {"content-length": str(len(text))}
                     self.client.connection.send(f"out-{protocol}", text, headers=length)
                 self.client.round_trip()
@@ -155,15 +161,15 @@ def await_flow(broker):
     eventually(lambda now: all(now[n]["moved"] > before[n]["moved"] + 100 for n in now), broker)
 
 
-def test_nothing_is_lost_when_either_side_is_killed_under_load(other, tmp_path):
+def test_nothing_is_lost_when_either_side_is_killed_under_load(remote_broker, tmp_path):
     numbers, confirmed = itertools.count(), set()
-    with Broker(tmp_path, round_trips(other)) as broker:
+    with Broker(tmp_path, round_trips(remote_broker)) as broker:
         await_connected(broker)
         load = Load(broker, numbers, confirmed)
         await_flow(broker)
-        other.kill()
+        remote_broker.kill()
         load.stop()
-        other.start()
+        remote_broker.start()
         load = Load(broker, numbers, confirmed)
         await_flow(broker)
         broker.crash()
@@ -186,10 +192,10 @@ def test_nothing_is_lost_when_either_side_is_killed_under_load(other, tmp_path):
         assert json.loads(broker.get("/api/dead-letters"))["items"] == []
 
 
-def test_a_message_keeps_its_body_and_headers(other, tmp_path):
+def test_a_message_keeps_its_body_and_headers(remote_broker, tmp_path):
     for protocol in PROTOCOLS:
-        settings = other.bridge("out", protocol, "there", "mixed")
-        settings += other.bridge("in", other.inbound(protocol), "back", "mixed")
+        settings = remote_broker.bridge("out", protocol, "there", "mixed")
+        settings += remote_broker.bridge("in", remote_broker.inbound(protocol), "back", "mixed")
         with Broker(tmp_path, settings) as broker:
             client = StompClient(broker.port)
             properties = {"colour": "red: and\nblue", "content-type": "text/plain"}
@@ -240,7 +246,7 @@ def test_what_rabbitmq_refuses_is_dead_lettered(rabbitmq, protocol, tmp_path):
 
 @on_rabbitmq
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_what_rabbitmq_refuses_as_a_whole_is_an_outage(rabbitmq, protocol, tmp_path):
+def test_a_refused_login_address_or_selector_on_rabbitmq_is_an_outage(rabbitmq, protocol, tmp_path):
     url = rabbitmq.kind.url(protocol, rabbitmq.ports).replace(":race@", ":hunter2@")
     settings = (
         rabbitmq.bridge("out", protocol, "login", "sink", url=url)
@@ -251,10 +257,10 @@ def test_what_rabbitmq_refuses_as_a_whole_is_an_outage(rabbitmq, protocol, tmp_p
         client = StompClient(broker.port)
         for queue in ("login", "address"):
             client.send(queue, "kept")
-        eventually(lambda now: all(it["outages"] > 3 for it in now.values()), broker)
+        eventually(lambda now: all(bridge["outages"] > 3 for bridge in now.values()), broker)
         state = bridges(broker)
         assert "selector" in state["selector"]["last_error"]
-        assert [it["moved"] + it["dead_lettered"] for it in state.values()] == [0, 0, 0]
+        assert [bridge["moved"] + bridge["dead_lettered"] for bridge in state.values()] == [0, 0, 0]
         assert "hunter2" not in broker.log + json.dumps(state)
         client.drop()
 
@@ -286,7 +292,7 @@ def receive_bodies(broker, count):
     return bodies
 
 
-def test_no_message_is_taken_from_activemq_in_stomp_and_all_come_whole_in_amqp(activemq, tmp_path):
+def test_a_bridge_from_activemq_refuses_stomp_and_keeps_every_body_in_amqp(activemq, tmp_path):
     out = activemq.bridge("out", "amqp", "there", "bodies")
     with Broker(tmp_path, out + activemq.bridge("in", "stomp", "back", "bodies")) as broker:
         bodies = send_bodies(broker)
@@ -300,13 +306,13 @@ def test_no_message_is_taken_from_activemq_in_stomp_and_all_come_whole_in_amqp(a
 
 
 @on_rabbitmq
-def test_rabbitmq_gives_every_body_whole_in_stomp(rabbitmq, tmp_path):
+def test_a_stomp_bridge_from_rabbitmq_keeps_every_body(rabbitmq, tmp_path):
     out = rabbitmq.bridge("out", "amqp", "there", "bodies")
     with Broker(tmp_path, out + rabbitmq.bridge("in", "stomp", "back", "bodies")) as broker:
         mapping, stream, serialized, text = send_bodies(broker)
         received = receive_bodies(broker, 4)
     assert received.pop(2) == serialized
-    # What is not bytes comes as the AMQP section that held it.
+    # RabbitMQ delivers a body that is not bytes as its encoded AMQP section.
     for encoded, body in zip(received, [mapping, stream, text], strict=True):
         section = Data()
         section.decode(encoded)
@@ -321,7 +327,7 @@ def send_backlog(broker, count):
 
 
 def await_pause(broker):
-    """Returns the bridge's state once it has tried often enough to dead-letter a message."""
+    """Returns the bridge's state after enough retries to have dead-lettered a message."""
     time.sleep(7)
     eventually(lambda now: now["there"]["outages"] >= 6, broker)
     return bridges(broker)["there"]
@@ -356,19 +362,21 @@ def test_an_exchange_without_a_queue_pauses_the_bridge(rabbitmq, tmp_path):
 
 @on_artemis
 def test_a_full_disk_on_artemis_pauses_the_bridge(tmp_path, monkeypatch):
-    # The other tests' Artemis may be running, on the ports that are kept for it.
+    # The Artemis of the other tests may still be running on the cached ports, so this one needs new
+    # ones.
     monkeypatch.setattr(sys.modules[Artemis.__module__], "free_ports", free_ports)
     kind = Artemis(paging=True)
-    # No disk has this much free.
+    # No disk has this much free space, so Artemis considers its disk full.
     kind.properties = {"diskScanPeriod": 100, "minDiskFree": 1 << 60}
     (tmp_path / "artemis").mkdir()
-    artemis = Other(kind, tmp_path / "artemis")
+    artemis = RemoteBroker(kind, tmp_path / "artemis")
     try:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while "AMQ224128" not in (tmp_path / "artemis/log").read_text():
             assert time.monotonic() < deadline, "Artemis has not noticed that its disk is full"
             time.sleep(0.05)
-        # In AMQP it withholds credit, and so refuses nothing.
+        # The bridge uses STOMP, because over AMQP Artemis withholds credit instead of refusing
+        # messages.
         with Broker(tmp_path, artemis.bridge("out", "stomp", "there", "sink")) as broker:
             send_backlog(broker, 20)
             state = await_pause(broker)

@@ -1,4 +1,7 @@
-"""Steps of the wall clock, made with libfaketime. Intervals keep their length, and times do not."""
+"""Tests of wall-clock steps, made with libfaketime.
+
+Delays keep their length across a step, while absolute times follow the clock.
+"""
 
 from pathlib import Path
 
@@ -6,13 +9,13 @@ import pytest
 
 from harness.broker import Broker
 from harness.client import now_ms
-from harness.ways import CLIENTS
+from harness.protocol_pairs import CLIENTS
 
 HOUR = 3_600_000
 
 
 class SteppedBroker(Broker):
-    """A broker whose wall clock is ahead of the real one by what `step` last said."""
+    """A broker whose wall clock differs from the real one by the offset given to `step`."""
 
     def __init__(self, directory):
         self._offset, self._clients = directory / "offset", []
@@ -49,7 +52,7 @@ def broker(tmp_path):
 
 
 @pytest.mark.parametrize("step", ["+1h", "-1h"])
-def test_a_delay_keeps_its_length(broker, step):
+def test_a_delay_keeps_its_length_when_the_clock_steps(broker, step):
     client = broker.client()
     client.send("/queue/a", "in half an hour", properties={"x-delay": HOUR // 2})
     client.send("/queue/a", "sent before", properties={"x-delay": 500})
@@ -77,7 +80,7 @@ def test_a_delivery_time_follows_the_wall_clock(broker):
     subscription.expect("in an hour")
 
 
-def test_a_repeat_is_marked_after_a_restart_with_an_earlier_clock(broker):
+def test_a_redelivery_is_marked_after_a_restart_with_an_earlier_clock(broker):
     client = broker.client()
     client.send("/queue/a", "delivered", properties={"x-delay": 100})
     client.send("/queue/a", "waiting", properties={"AMQ_SCHEDULED_TIME": now_ms() + HOUR})

@@ -1,4 +1,4 @@
-"""The client commands at a terminal, over TLS and WebSocket, and beside a stock client."""
+"""Tests of the client commands on a terminal, over TLS and WebSocket, and with stock clients."""
 
 import json
 import os
@@ -9,10 +9,10 @@ import subprocess
 import pytest
 from proton import UNDESCRIBED, Array, Data, Message, int32, symbol
 
-from harness.access import Certificate
 from harness.amqp_client import ANNOTATIONS, DATA, SEQUENCE, VALUE, section
 from harness.broker import BINARY
-from harness.client import PATIENCE
+from harness.client import TIMEOUT_SECONDS
+from harness.client_config import Certificate
 from harness.secured import SecuredBroker, tls_settings
 
 
@@ -37,16 +37,16 @@ def environment(broker, amqp="amqp", http="http") -> dict:
 
 
 def run(env: dict, *arguments, stdin=b"", status=0) -> bytes:
-    """What a command prints, or if it is to fail, its complaint."""
+    """Runs a command, and returns its output, or its error output if `status` is not 0."""
     done = subprocess.run(
-        [BINARY, *arguments], env=env, input=stdin, capture_output=True, timeout=PATIENCE
+        [BINARY, *arguments], env=env, input=stdin, capture_output=True, timeout=TIMEOUT_SECONDS
     )
     assert done.returncode == status, done.stderr
     return done.stderr if status else done.stdout
 
 
 def at_terminal(env: dict, *arguments, prompt=b"", answer=b"") -> tuple[int, bytes]:
-    """Returns the status of a command, and all that the terminal showed."""
+    """Runs a command on a pseudo-terminal, and returns its exit status and the output."""
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", BINARY, *arguments]
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
@@ -54,12 +54,12 @@ def at_terminal(env: dict, *arguments, prompt=b"", answer=b"") -> tuple[int, byt
     os.close(theirs)
     shown = b""
     try:
-        while select.select([ours], [], [], PATIENCE)[0] and (more := os.read(ours, 4096)):
+        while select.select([ours], [], [], TIMEOUT_SECONDS)[0] and (more := os.read(ours, 4096)):
             shown += more
             if answer and prompt in shown:
                 answer = answer[os.write(ours, answer) :]
-    except OSError:  # Linux's way to say that the other end is closed
-        process.wait(PATIENCE)
+    except OSError:  # Linux reports EIO when the other end has closed.
+        process.wait(TIMEOUT_SECONDS)
     finally:
         process.kill()
         os.close(ours)
@@ -88,9 +88,9 @@ def test_a_certificate_is_checked_and_can_be_a_login(broker, certificates):
 
 
 def test_a_self_signed_certificate_that_is_not_trusted_is_called_unknown(tmp_path):
-    (home := tmp_path / "own").mkdir()
-    own = Certificate(home, "broker", is_ca=True)
-    with SecuredBroker(home, tls_settings(own)) as broker:
+    (broker_directory := tmp_path / "own").mkdir()
+    own = Certificate(broker_directory, "broker", is_ca=True)
+    with SecuredBroker(broker_directory, tls_settings(own)) as broker:
         env = environment(broker, "amqps")
         assert b"UnknownIssuer" in run(env, "send", "q", "x", status=3)
 
@@ -112,7 +112,7 @@ def test_a_password_comes_from_a_prompt(broker):
     assert (status, b"connections" in shown) == (0, True), shown
 
 
-def test_a_body_cannot_command_a_terminal(broker):
+def test_escape_sequences_in_a_body_are_not_passed_to_a_terminal(broker):
     run(environment(broker), "send", "q", stdin=b"a\x1b]0;title\x07\xff\nb")
     shown = b"a\\u{1b}]0;title\\u{7}\\xff\r\nb\r\n"
     assert at_terminal(environment(broker), "receive", "q") == (0, shown)
@@ -130,7 +130,7 @@ def test_a_stock_client_gets_each_type_of_body(broker, amqp):
         assert messages.take().body == body
 
 
-def test_any_body_of_a_stock_client_is_written(broker, amqp):
+def test_receive_prints_every_type_of_body_from_a_stock_client(broker, amqp):
     annotated = section(ANNOTATIONS, {symbol("x-list"): [1]})
     for message, written in [
         (annotated + section(VALUE, "a"), b"a\n"),

@@ -1,4 +1,4 @@
-"""STOMP's three versions, and keeping idle connections alive in both protocols."""
+"""Tests of the three STOMP versions, and of heartbeats in both protocols."""
 
 import time
 
@@ -17,7 +17,7 @@ def test_each_stomp_version_sends_receives_and_acknowledges(connect, amqp, versi
     stomp.send("/queue/out", "to AMQP")
     amqp.subscribe("out").expect("to AMQP")
     amqp.send_each("in", "1", "2")
-    stomp.subscribe("/queue/in", ack="client").hold("1", "2")[0].ack()
+    stomp.subscribe("/queue/in", ack="client").expect_unacked("1", "2")[0].ack()
     stomp.close()
     amqp.subscribe("in").expect("2")
 
@@ -43,7 +43,7 @@ def test_a_property_cannot_forge_a_header(connect, amqp, version):
 
 
 @pytest.mark.parametrize("version", ["1.1", "1.2"])
-def test_nack_in_each_version_that_has_it(connect, amqp, version):
+def test_a_nack_redelivers_in_stomp_1_1_and_1_2(connect, amqp, version):
     amqp.send("a", "x")
     subscription = connect("stomp", version=version).subscribe("/queue/a")
     subscription.receive().fail()
@@ -55,7 +55,7 @@ def test_frames_sent_just_before_the_socket_closes_are_processed(stomp, amqp):
     for number in numbers:
         stomp.connection.send("/queue/a", number)
     stomp.drop()
-    amqp.subscribe("a").hold(*numbers)
+    amqp.subscribe("a").expect_unacked(*numbers)
 
 
 def test_the_broker_sends_the_heart_beats_that_a_client_asks_for(connect):
@@ -64,26 +64,26 @@ def test_the_broker_sends_the_heart_beats_that_a_client_asks_for(connect):
     stomp.wait(lambda: stomp.heartbeats >= 3, "heart-beats")
 
 
-def test_only_a_client_that_breaks_its_promise_of_heart_beats_is_dropped(connect, amqp):
-    no_promise = connect("stomp")
-    beating = connect("stomp", heartbeats=(500, 0))
-    fallen_silent = connect("stomp", heartbeats=(1000, 0))
+def test_only_a_client_that_misses_its_negotiated_heart_beats_is_dropped(connect, amqp):
+    without_heartbeats = connect("stomp")
+    with_heartbeats = connect("stomp", heartbeats=(500, 0))
+    silent = connect("stomp", heartbeats=(1000, 0))
     amqp.send("a", "x")
-    fallen_silent.subscribe("/queue/a").hold("x")
-    fallen_silent.connection.heartbeat_terminate_event.set()
+    silent.subscribe("/queue/a").expect_unacked("x")
+    silent.connection.heartbeat_terminate_event.set()
 
     with pytest.raises((Refused, Disconnected)):
-        fallen_silent.wait(lambda: False, "the broker to give up")
+        silent.wait(lambda: False, "the broker to give up")
     assert amqp.subscribe("a").take().redelivered
-    no_promise.round_trip()
-    beating.round_trip()
+    without_heartbeats.round_trip()
+    with_heartbeats.round_trip()
 
 
 def test_the_broker_keeps_an_amqp_client_with_an_idle_time_out_alive(connect):
     amqp = connect("amqp", heartbeat=2)
     transport = amqp.connection.conn.transport
-    frames, until = transport.frames_input, time.monotonic() + 2.5
-    amqp.wait(lambda: time.monotonic() > until, "the time-out to pass")
+    frames, deadline = transport.frames_input, time.monotonic() + 2.5
+    amqp.wait(lambda: time.monotonic() > deadline, "the time-out to pass")
     assert transport.frames_input > frames
     amqp.round_trip()
 
@@ -98,7 +98,7 @@ def test_the_broker_keeps_an_amqp_client_with_an_idle_time_out_alive(connect):
     ],
     ids=["no SASL", "ANONYMOUS", "PLAIN", "the smallest frames"],
 )
-def test_ways_to_open_an_amqp_connection(connect, stomp, options):
+def test_an_amqp_connection_opens_with_each_sasl_and_frame_size_option(connect, stomp, options):
     text = "0123456789" * 1000
     stomp.send("/queue/a", text)
     connect("amqp", **options).subscribe("a").expect(text)

@@ -1,4 +1,4 @@
-"""What is confirmed survives `kill -9`, and SIGTERM is a clean stop."""
+"""Tests that confirmed messages survive `kill -9`, and that SIGTERM stops the broker cleanly."""
 
 import itertools
 import random
@@ -9,11 +9,11 @@ import pytest
 
 from harness.client import Disconnected, Refused, texts
 
-ENDINGS = pytest.mark.parametrize("how", ["crash", "restart"])
+CRASH_OR_RESTART = pytest.mark.parametrize("how", ["crash", "restart"])
 
 
 def repeat_until_killed(broker, step, kill_after: int) -> list:
-    """Takes steps while another thread kills the broker, and returns those that were confirmed."""
+    """Repeats `step` until another thread kills the broker, and returns the confirmed results."""
     killer = threading.Timer(random.Random(kill_after).uniform(0, 0.02), broker.kill)
     confirmed = []
     try:
@@ -27,9 +27,9 @@ def repeat_until_killed(broker, step, kill_after: int) -> list:
     return confirmed
 
 
-def contents(way, queue: str) -> list[str]:
-    way.producer().send(queue, "end")
-    subscription = way.consumer().subscribe(queue, prefetch=100_000)
+def contents(pair, queue: str) -> list[str]:
+    pair.producer().send(queue, "end")
+    subscription = pair.consumer().subscribe(queue, prefetch=100_000)
     return list(iter(lambda: subscription.receive().text, "end"))
 
 
@@ -38,14 +38,14 @@ def send_numbered(producer, prefix: str, number: int) -> str:
     return f"{prefix}-{number}"
 
 
-def test_kill_9_in_mid_flow_loses_nothing_that_was_confirmed(broker, way):
+def test_kill_9_in_mid_flow_loses_nothing_that_was_confirmed(broker, pair):
     confirmed, in_doubt = [], set()
     for prefix, kill_after in ("a", 100), ("b", 0), ("c", 37):
-        step = partial(send_numbered, way.producer(), prefix)
+        step = partial(send_numbered, pair.producer(), prefix)
         confirmed_now = repeat_until_killed(broker, step, kill_after)
         confirmed += confirmed_now
         in_doubt.add(f"{prefix}-{len(confirmed_now)}")
-    assert [text for text in contents(way, "/queue/a") if text not in in_doubt] == confirmed
+    assert [text for text in contents(pair, "/queue/a") if text not in in_doubt] == confirmed
 
 
 def move_one(subscription, _number: int) -> str:
@@ -59,16 +59,16 @@ def move_one(subscription, _number: int) -> str:
     return message.text
 
 
-def test_kill_9_in_mid_flow_never_splits_a_transaction(broker, way):
-    way.producer().send_each("/queue/ring", "0", "1", "2")
+def test_kill_9_in_mid_flow_never_splits_a_transaction(broker, pair):
+    pair.producer().send_each("/queue/ring", "0", "1", "2")
     kills, confirmed = range(5), 0
     for kill_after in kills:
-        step = partial(move_one, way.consumer().subscribe("/queue/ring"))
+        step = partial(move_one, pair.consumer().subscribe("/queue/ring"))
         confirmed += len(repeat_until_killed(broker, step, kill_after))
-    moves = contents(way, "/queue/left")
+    moves = contents(pair, "/queue/left")
     assert confirmed <= len(moves) <= confirmed + len(kills)
-    assert contents(way, "/queue/right") == moves
-    history = moves + contents(way, "/queue/ring")
+    assert contents(pair, "/queue/right") == moves
+    history = moves + contents(pair, "/queue/ring")
     assert history == [str(number % 3) for number in range(len(moves) + 3)]
 
 
@@ -79,52 +79,52 @@ def test_one_receipt_covers_every_earlier_frame(broker, connect):
         stomp.connection.send("/queue/a", number)
     stomp.send("/queue/b", "not itself persistent", persistent=False)
     broker.crash()
-    connect("amqp").subscribe("a").hold(*numbers)
+    connect("amqp").subscribe("a").expect_unacked(*numbers)
 
 
 def test_an_acknowledgement_with_a_receipt_survives_kill_9(broker, connect):
     connect("amqp").send_each("a", "1", "2", "3")
-    connect("stomp").subscribe("/queue/a").hold("1", "2", "3")[1].ack()
+    connect("stomp").subscribe("/queue/a").expect_unacked("1", "2", "3")[1].ack()
     broker.crash()
     messages = connect("amqp").subscribe("a").expect("1", "3")
     assert all(message.redelivered for message in messages)
 
 
-@ENDINGS
-def test_a_message_comes_back_whole(broker, way, how):
+@CRASH_OR_RESTART
+def test_a_message_is_intact_after_a_crash_or_restart(broker, pair, how):
     options = {"priority": 8, "group": "g", "correlation_id": "c-1", "reply_to": "/queue/r"}
-    producer = way.producer()
+    producer = pair.producer()
     producer.send("/queue/a", "ordinary")
     producer.send("/queue/a", "é" * 100_000, properties={"colour": "red"}, **options)
     getattr(broker, how)()
-    message, _ = way.consumer().subscribe("/queue/a").expect("é" * 100_000, "ordinary")
+    message, _ = pair.consumer().subscribe("/queue/a").expect("é" * 100_000, "ordinary")
     assert {name: getattr(message, name) for name in options} == options
     assert message.properties["colour"] == "red"
 
 
-@ENDINGS
-def test_non_persistent_messages_do_not_survive(broker, way, how):
-    producer = way.producer()
+@CRASH_OR_RESTART
+def test_non_persistent_messages_do_not_survive(broker, pair, how):
+    producer = pair.producer()
     producer.send("/queue/a", "lost", persistent=False)
     producer.send("/queue/a", "kept")
     getattr(broker, how)()
-    way.consumer().subscribe("/queue/a").expect("kept")
+    pair.consumer().subscribe("/queue/a").expect("kept")
 
 
-def test_after_a_crash_a_message_that_was_delivered_is_marked(broker, way):
-    way.producer().send("/queue/a", "x")
-    way.consumer().subscribe("/queue/a").hold("x")
+def test_after_a_crash_a_message_that_was_delivered_is_marked(broker, pair):
+    pair.producer().send("/queue/a", "x")
+    pair.consumer().subscribe("/queue/a").expect_unacked("x")
     broker.crash()
-    assert way.consumer().subscribe("/queue/a").take().redelivered
+    assert pair.consumer().subscribe("/queue/a").take().redelivered
 
 
-def test_a_clean_stop_keeps_acknowledgements_and_marks_only_what_was_delivered(broker, way):
-    way.producer().send_each("/queue/a", "1", "2", "3")
-    subscription = way.consumer().subscribe("/queue/a", prefetch=1)
+def test_a_clean_stop_keeps_acknowledgements_and_marks_only_what_was_delivered(broker, pair):
+    pair.producer().send_each("/queue/a", "1", "2", "3")
+    subscription = pair.consumer().subscribe("/queue/a", prefetch=1)
     subscription.take()
-    subscription.hold("2")
+    subscription.expect_unacked("2")
     broker.restart()
-    messages = way.consumer().subscribe("/queue/a").expect("2", "3")
+    messages = pair.consumer().subscribe("/queue/a").expect("2", "3")
     assert texts([message for message in messages if message.redelivered]) == ["2"]
 
 

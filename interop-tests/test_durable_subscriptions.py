@@ -1,58 +1,58 @@
-"""Durable and shared subscriptions, and the client ids they belong to."""
+"""Tests of durable and shared subscriptions, and of client ids."""
 
 import pytest
 
-from harness.client import Refused, share_out, texts
-from harness.ways import both_ways, each_dialect
+from harness.client import Refused, receive_across, texts
+from harness.protocol_pairs import both_directions, each_dialect
 
 
-def resume(way, topic="/topic/t", **options):
-    return way.consumer(client_id="app").subscribe(topic, durable="s", **options)
+def resume(pair, topic="/topic/t", **options):
+    return pair.consumer(client_id="app").subscribe(topic, durable="s", **options)
 
 
-def create(way, **options):
-    resume(way, **options).client.close()
+def create(pair, **options):
+    resume(pair, **options).client.close()
 
 
 @each_dialect
-def test_a_durable_subscription_collects_while_its_client_is_away(way, producer):
+def test_a_durable_subscription_collects_while_its_client_is_away(pair, producer):
     producer.send("/topic/t", "too early")
-    create(way)
+    create(pair)
     producer.send_each("/topic/t", "1", "2")
-    subscription = resume(way)
+    subscription = resume(pair)
     subscription.expect("1", "2")
     subscription.close()
     producer.send("/topic/t", "3")
     subscription.client.close()
-    resume(way).expect("3")
+    resume(pair).expect("3")
 
 
 @each_dialect
 @pytest.mark.parametrize("how", ["crash", "restart"])
-def test_a_durable_subscription_survives_with_its_selector(broker, way, how):
-    create(way, topic="/topic/t.*", selector="JMSPriority = 4")
-    way.producer().send("/topic/t.a", "before")
+def test_a_durable_subscription_survives_with_its_selector(broker, pair, how):
+    create(pair, topic="/topic/t.*", selector="JMSPriority = 4")
+    pair.producer().send("/topic/t.a", "before")
     getattr(broker, how)()
-    producer = way.producer()
+    producer = pair.producer()
     producer.send("/topic/t.b", "unwanted", priority=5)
     producer.send("/topic/t.b", "after")
-    resume(way, topic="/topic/t.*", selector="JMSPriority = 4").expect("before", "after")
+    resume(pair, topic="/topic/t.*", selector="JMSPriority = 4").expect("before", "after")
 
 
-@pytest.mark.parametrize("way", both_ways("stomp", "artemis"), indirect=True)
-def test_a_changed_selector_starts_the_subscription_afresh(way, producer):
-    create(way)
+@pytest.mark.parametrize("pair", both_directions("stomp", "artemis"), indirect=True)
+def test_a_changed_selector_starts_the_subscription_afresh(pair, producer):
+    create(pair)
     producer.send("/topic/t", "old", priority=9)
-    subscription = resume(way, selector="JMSPriority = 9")
+    subscription = resume(pair, selector="JMSPriority = 9")
     producer.send("/topic/t", "unwanted")
     producer.send("/topic/t", "new", priority=9)
     subscription.expect("new")
 
 
-def test_a_changed_topic_starts_the_subscription_afresh(way, producer):
-    create(way)
+def test_a_changed_topic_starts_the_subscription_afresh(pair, producer):
+    create(pair)
     producer.send("/topic/t", "old")
-    subscription = resume(way, topic="/topic/u")
+    subscription = resume(pair, topic="/topic/u")
     producer.send("/topic/t", "unwanted")
     producer.send("/topic/u", "new")
     subscription.expect("new")
@@ -60,30 +60,30 @@ def test_a_changed_topic_starts_the_subscription_afresh(way, producer):
 
 @each_dialect
 @pytest.mark.parametrize("crash", [False, True], ids=["live", "then a crash"])
-def test_an_idle_subscription_can_be_deleted(broker, way, crash):
-    create(way)
-    way.producer().send("/topic/t", "before")
-    owner = way.consumer(client_id="app")
+def test_an_idle_subscription_can_be_deleted(broker, pair, crash):
+    create(pair)
+    pair.producer().send("/topic/t", "before")
+    owner = pair.consumer(client_id="app")
     owner.delete_subscription("s", "/topic/t")
     owner.close()
     if crash:
         broker.crash()
-    way.producer().send("/topic/t", "after")
-    resume(way).expect_nothing()
+    pair.producer().send("/topic/t", "after")
+    resume(pair).expect_nothing()
 
 
 @each_dialect
-def test_a_subscription_can_be_deleted_by_its_own_consumer(way, producer):
-    subscription = resume(way)
+def test_a_subscription_can_be_deleted_by_its_own_consumer(pair, producer):
+    subscription = resume(pair)
     producer.send("/topic/t", "before")
-    subscription.hold("before")
-    if way.consumer_kind == "amqp":
+    subscription.expect_unacked("before")
+    if pair.consumer_kind == "amqp":
         subscription.destroy()
     else:
         subscription.client.delete_subscription("s", "/topic/t")
     subscription.client.close()
     producer.send("/topic/t", "after")
-    resume(way).expect_nothing()
+    resume(pair).expect_nothing()
 
 
 def test_deleting_an_unknown_subscription_is_refused_in_amqp(amqp):
@@ -92,27 +92,27 @@ def test_deleting_an_unknown_subscription_is_refused_in_amqp(amqp):
     assert refusal.value.condition == "amqp:not-found"
 
 
-def test_a_subscription_made_in_one_protocol_resumes_in_the_other(way, producer):
-    create(way)
+def test_a_subscription_made_in_one_protocol_resumes_in_the_other(pair, producer):
+    create(pair)
     producer.send("/topic/t", "x")
-    way.producer(client_id="app").subscribe("/topic/t", durable="s").expect("x")
+    pair.producer(client_id="app").subscribe("/topic/t", durable="s").expect("x")
 
 
-def test_each_client_id_has_its_own_subscription_names(way, producer):
-    create(way)
-    other = way.consumer(client_id="other").subscribe("/topic/t", durable="s")
+def test_each_client_id_has_its_own_subscription_names(pair, producer):
+    create(pair)
+    other = pair.consumer(client_id="other").subscribe("/topic/t", durable="s")
     producer.send("/topic/t", "x")
     other.expect("x")
-    resume(way).expect("x")
+    resume(pair).expect("x")
 
 
-def test_no_local_on_a_durable_subscription_goes_by_client_id(way, producer):
-    create(way, no_local=True)
-    same_client = way.producer(client_id="app")
+def test_no_local_on_a_durable_subscription_goes_by_client_id(pair, producer):
+    create(pair, no_local=True)
+    same_client = pair.producer(client_id="app")
     same_client.send("/topic/t", "mine")
     same_client.close()
     producer.send("/topic/t", "theirs")
-    resume(way, no_local=True).expect("theirs")
+    resume(pair, no_local=True).expect("theirs")
 
 
 @pytest.mark.parametrize("first", ["stomp", "amqp"])
@@ -127,13 +127,13 @@ def test_a_client_id_has_one_connection_at_a_time(connect, first, second):
     connect(second, client_id="app").subscribe("/queue/a").expect("still connected")
 
 
-def test_amqp_containers_may_repeat_unless_they_ask_to_be_alone(connect):
+def test_amqp_container_ids_may_repeat_without_sole_connection(connect):
     connect("amqp", container_id="same").send("a", "x")
     connect("amqp", container_id="same").subscribe("a").expect("x")
 
 
 def join(connect, link: str, durable: bool):
-    """A consumer of a JMS 2 shared subscription with no client id, as Qpid JMS attaches it."""
+    """Attaches to a JMS 2 shared subscription without a client id, as Qpid JMS does."""
     return connect("amqp").subscribe(
         "t", name=link, durable=durable, capabilities=["topic", "shared", "global"]
     )
@@ -142,7 +142,7 @@ def join(connect, link: str, durable: bool):
 def test_a_shared_durable_subscription_is_shared_and_outlives_its_consumers(broker, connect, stomp):
     members = [join(connect, link, durable=True) for link in ("s|global", "s|global2")]
     stomp.send_each("/topic/t", "1", "2", "3", "4")
-    shares = share_out(members, 4)
+    shares = receive_across(members, 4)
     assert sorted(map(texts, shares)) == [["1", "3"], ["2", "4"]]
     for member, (first, _) in zip(members, shares, strict=True):
         first.ack()
@@ -155,7 +155,7 @@ def test_a_shared_durable_subscription_is_shared_and_outlives_its_consumers(brok
 def test_a_shared_non_durable_subscription_lasts_until_its_last_consumer_leaves(connect, stomp):
     first, last = (join(connect, f"s|global-volatile{n}", durable=False) for n in (1, 2))
     stomp.send_each("/topic/t", "1", "2")
-    assert sorted(map(texts, share_out([first, last], 2))) == [["1"], ["2"]]
+    assert sorted(map(texts, receive_across([first, last], 2))) == [["1"], ["2"]]
     first.destroy()
     last.receive()
     last.destroy()
@@ -176,7 +176,7 @@ def test_a_shared_subscription_in_use_cannot_be_changed(connect, stomp):
 def test_rabbitmq_style_durable_subscribers_with_one_id_share(connect, amqp):
     members = [connect("rabbitmq").subscribe("/topic/t", durable="s") for _ in range(2)]
     amqp.send_each("/topic/t", "1", "2", "3", "4")
-    assert sorted(map(texts, share_out(members, 4))) == [["1", "3"], ["2", "4"]]
+    assert sorted(map(texts, receive_across(members, 4))) == [["1", "3"], ["2", "4"]]
 
 
 def test_a_rabbitmq_style_subscription_is_a_queue_so_a_selector_discards_nothing(connect, amqp):

@@ -14,7 +14,7 @@ import pytest
 
 from harness.broker import ROOT
 from harness.browser import Browser
-from harness.client import PATIENCE
+from harness.client import TIMEOUT_SECONDS
 
 EXAMPLES = ROOT / "examples"
 GETTING_STARTED = ROOT / "docs" / "getting-started.md"
@@ -47,7 +47,7 @@ def running(name: str, broker, **streams):
 
 
 def await_acknowledgement(broker):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while broker.count("acknowledged") != 1:
         assert time.monotonic() < deadline, "the receiver did not acknowledge the order"
         time.sleep(0.05)
@@ -92,10 +92,10 @@ def test_the_browser_page_sends_an_order_and_receives_it(broker, site):
         browser.new_tab(site)
         assert browser.go(f"/examples/browser.html?port={broker.port}") == 200
         browser.click("#send")
-        browser.see("#received", "ferry ticket")
+        browser.wait_for("#received", "ferry ticket")
         assert json.loads(browser.text("#received")) == ORDER
         await_acknowledgement(broker)
-        assert browser.faults == []
+        assert browser.errors == []
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.*")))

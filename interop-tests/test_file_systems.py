@@ -1,4 +1,4 @@
-"""The data directory on file systems with rules of their own: NFS's locks and XFS's sectors."""
+"""Tests of the data directory with the locking rules of NFS and the sector sizes of XFS."""
 
 import fcntl
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness.broker import ROOT, Broker
-from harness.cluster import ferrymq, refusal
+from harness.cluster import expect_failure, ferrymq
 from harness.stomp_client import StompClient
 
 EXPORT = ROOT / "tests" / "fixtures" / "format-1.jsonl"
@@ -20,7 +20,7 @@ def serve(data: Path) -> list:
 
 
 def open_flags(path: Path) -> list[int]:
-    """The flags of each descriptor that this test's child processes have for a file."""
+    """Returns the flags of each descriptor that this test's child processes have for a file."""
     flags = []
     for child in Path(f"/proc/self/task/{os.getpid()}/children").read_text().split():
         for descriptor in Path(f"/proc/{child}/fd").iterdir():
@@ -31,7 +31,7 @@ def open_flags(path: Path) -> list[int]:
 
 
 def test_a_lock_on_the_lock_file_alone_keeps_brokers_and_tools_out(tmp_path):
-    """That lock is all that NFS shows of a broker on another machine."""
+    """On NFS, that lock is the only sign of a broker that runs on another machine."""
     data = tmp_path / "data"
     data.mkdir()
     source = EXPORT.with_suffix("")
@@ -42,7 +42,7 @@ def test_a_lock_on_the_lock_file_alone_keeps_brokers_and_tools_out(tmp_path):
             ["store", "import", EXPORT, "--data-dir", data],
             ["store", "repair", "--data-dir", source, "--into", data],
         ]:
-            assert "another broker is using" in refusal(*arguments)
+            assert "another broker is using" in expect_failure(*arguments)
         assert list(data.iterdir()) == [data / "lock"]
     assert ferrymq("store", "import", EXPORT, "--data-dir", data).returncode == 0
 
@@ -55,12 +55,12 @@ def test_a_broker_locks_a_file_that_is_open_for_writing_and_the_directory_too(tm
         with path.open("w") as lock, pytest.raises(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         path.unlink()
-        assert "another broker is using" in refusal(*serve(broker.data))
+        assert "another broker is using" in expect_failure(*serve(broker.data))
 
 
 @pytest.fixture
 def xfs(tmp_path, sector_size):
-    """The mount point of a new XFS on a loop device with sectors of the given size."""
+    """Yields the mount point of a new XFS file system on a loop device with this sector size."""
     if os.geteuid() != 0 or not Path("/dev/loop-control").exists():
         pytest.skip("mounting XFS needs root and loop devices")
     image, mount_point = tmp_path / "image", tmp_path / "disk"

@@ -1,4 +1,4 @@
-"""The broker on a file system that is really full: a small tmpfs in a mount namespace."""
+"""Tests of the broker on a full file system, which is a small tmpfs in a mount namespace."""
 
 import itertools
 import time
@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from harness.broker import Broker
-from harness.client import PATIENCE, Refused
+from harness.client import TIMEOUT_SECONDS, Refused
 from harness.namespace import Namespace, namespace
-from harness.secured import ask, dial, frame, greeting
+from harness.secured import connect_frame, dial, frame, send_and_read
 
 REASON = "disk has less than 8.0 MiB free"
 PADDING = "." * 50_000
@@ -27,7 +27,7 @@ class Disk:
         self._filler = inside.root / mount_point.relative_to("/") / "filler"
 
     def fill(self):
-        """Has another file take every last byte."""
+        """Writes a filler file until the file system has no space left."""
         with self._filler.open("ab", buffering=0) as filler, pytest.raises(OSError, match="space"):
             filler.writelines(itertools.repeat(bytes(1 << 16), 1024))
 
@@ -60,7 +60,7 @@ def send_many(client, queue: str, count: int, persistent=True):
 
 
 def send_until_refused(client, queue: str, persistent=True) -> int:
-    """Returns how many were confirmed."""
+    """Sends until the broker refuses for lack of disk space, and returns the confirmed count."""
     for number in range(2000):
         try:
             client.send(queue, text(number), persistent=persistent)
@@ -78,7 +78,7 @@ def drain(client, queue: str, count: int):
 
 
 def await_health(broker, expected: str):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while expected not in (health := broker.get("/healthz")):
         assert time.monotonic() < deadline, f"the health check still says {health!r}"
         time.sleep(0.02)
@@ -94,12 +94,14 @@ def assert_sending_resumes(broker, connect):
 
 @settings(send_wait="200ms")
 @pytest.mark.parametrize("persistent", [True, False])
-def test_a_backlog_that_fills_the_disk_is_refused_until_it_drains(broker, connect, way, persistent):
-    count = send_until_refused(way.producer(), "/queue/a", persistent)
+def test_a_backlog_that_fills_the_disk_is_refused_until_it_drains(
+    broker, connect, pair, persistent
+):
+    count = send_until_refused(pair.producer(), "/queue/a", persistent)
     assert count > 200
     assert REASON in broker.log
     assert REASON in broker.get("/healthz")
-    drain(way.consumer(), "/queue/a", count)
+    drain(pair.consumer(), "/queue/a", count)
     assert_sending_resumes(broker, connect)
 
 
@@ -123,7 +125,7 @@ def test_consumers_drain_while_another_file_takes_every_byte(broker, disk, conne
     await_health(broker, REASON)
     for protocol in "stomp", "amqp":
         assert send_until_refused(connect(protocol), "/queue/refused") == 0
-    # One by one, these acknowledgements take more space than the broker has in reserve.
+    # Written one at a time, these acknowledgements need more space than the broker's disk reserve.
     subscription = stomp.subscribe("/queue/small", prefetch=1)
     for expected in small:
         assert subscription.take().text == expected
@@ -148,12 +150,12 @@ def test_the_broker_starts_on_a_full_disk(broker, disk, connect, stomp, how):
     assert_sending_resumes(broker, connect)
 
 
-def test_a_large_send_is_told_if_its_last_bytes_cannot_be_kept(tmp_path):
+def test_a_large_send_is_refused_if_its_last_bytes_cannot_be_written(tmp_path):
     send = frame("SEND", {"destination": "a", "receipt": "1"}, b"x" * (30 << 20))
     small_files = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={len(send) - 500}"]
     with (
         Broker(tmp_path, '[limits]\nmemory = "2 MiB"', launcher=small_files) as broker,
         dial(broker.port) as stream,
     ):
-        ask(stream, greeting())
-        assert "cannot keep a large message" in ask(stream, send)
+        send_and_read(stream, connect_frame())
+        assert "cannot keep a large message" in send_and_read(stream, send)

@@ -1,4 +1,4 @@
-"""Translation of JMS headers, ids and properties between STOMP and AMQP."""
+"""Tests of the translation of JMS headers, ids and properties between STOMP and AMQP."""
 
 import uuid
 
@@ -37,7 +37,7 @@ HEADERS = {
     "content-type": "application/x-tar",
     "content-encoding": "gzip",
 }
-# The properties section, in the order of the specification.
+# These are the fields of the AMQP properties section, in the order of the specification.
 FIELDS = {
     "message-id": "m-1",
     "user-id": "zoë".encode(),
@@ -141,7 +141,7 @@ def test_other_stomp_headers_are_string_properties(stomp, amqp):
     assert typed(amqp.subscribe("a").take().properties) == typed(properties)
 
 
-# A value of each type that a property may have, and its text.
+# Each entry is a value of one property type and its text in a STOMP header.
 TYPED = {
     "boolean": (False, "false"),
     "byte": (byte(-128), "-128"),
@@ -201,7 +201,7 @@ def test_a_property_named_like_a_frame_header_gets_a_prefix(stomp, amqp):
     assert (headers["destination"], headers["priority"]) == ("/queue/a", "4")
 
 
-def test_the_prefix_goes_on_the_way_to_amqp(stomp, amqp):
+def test_the_property_prefix_is_removed_for_amqp_consumers(stomp, amqp):
     stomp.send("/queue/a", "x", properties={"property.priority": "urgent"})
     message = amqp.subscribe("a").take()
     assert (message.properties, message.priority) == ({"priority": "urgent"}, 4)

@@ -1,4 +1,4 @@
-"""Every stock client sends to every stock client: the six JMS bodies, properties and headers."""
+"""Tests the six JMS body types, properties and headers between every pair of stock clients."""
 
 import json
 import random
@@ -10,16 +10,17 @@ import pytest
 from harness.broker import Broker
 from harness.drivers import DRIVERS, STOMP_DRIVERS, Drivers
 
-# One worker runs them all, so that each driver starts once.
+# One pytest worker runs all of these tests, so that each driver starts only once.
 pytestmark = pytest.mark.xdist_group("matrix")
 
 TEXT = 'Färja ⛴ "til" Åland\n'
 BYTES = b"\x00\x01\xfe\xff\n\x00"
-# `ObjectOutputStream.writeObject("ticket")`: magic, version, the string tag, a length, the text.
+# This is the output of `ObjectOutputStream.writeObject("ticket")`: the magic number, the version,
+# the string tag, the length and the text.
 SERIALIZED = b"\xac\xed\x00\x05\x74\x00\x06ticket"
 SERIALIZED_TYPE = "application/x-java-serialized-object"
 
-# The types that JSON values become, so that every sender can say the same thing.
+# The entries use only the types that JSON values map to, so that every client can send them.
 ENTRIES = {
     "name": ["string", "Zoë"],
     "count": ["int", 7],
@@ -66,19 +67,20 @@ HEADERS = {
 
 @dataclass
 class Body:
-    """One JMS body, as each protocol has it."""
+    """One JMS body, in the representation of each protocol."""
 
     kind: str
-    jms_code: int  # x-opt-jms-msg-type
+    jms_code: int  # This is the value of x-opt-jms-msg-type.
     section: str
     amqp: list
     stomp: bytes
     stomp_headers: dict = field(default_factory=dict)
-    java: list | None = None  # where Java sees something else than the AMQP value
+    # This is set where Java sees something other than the AMQP value.
+    java: list | None = None
 
     @property
     def content_type(self):
-        """AMQP gives a content type to data sections only."""
+        """Returns the AMQP content type, which only a data section has."""
         return self.stomp_headers["content-type"] if self.section == "data" else None
 
 
@@ -132,7 +134,7 @@ def drivers():
 
 
 def address(client: str, queue: str) -> str:
-    """As that client's users write it."""
+    """Returns the queue's address in the form that is usual for this client."""
     return f"/queue/{queue}" if client in STOMP_DRIVERS else queue
 
 
@@ -146,7 +148,8 @@ def message_from(sender: str, body: Body, receiver: str, reply_to=None) -> dict:
     message = FIELDS | {"properties": ["map", PROPERTIES], "reply_to": reply_to}
     if sender == "qpid-jms":
         return message | {"kind": body.kind, "body": body.java or body.amqp}
-    # Qpid JMS takes a plain AMQP map or list for an Object, unless its sender says otherwise.
+    # Qpid JMS reads a plain AMQP map or list as an ObjectMessage, unless an annotation gives its
+    # type.
     hint = {"x-opt-jms-msg-type": ["byte", body.jms_code]} if receiver == "qpid-jms" else {}
     return message | {
         "section": body.section,
@@ -157,7 +160,7 @@ def message_from(sender: str, body: Body, receiver: str, reply_to=None) -> dict:
 
 
 def as_javascript(pair):
-    """JavaScript has one type of number."""
+    """Converts a typed value to what rhea reports, because JavaScript has one number type."""
     match pair:
         case ["byte" | "short" | "int" | "long" | "float" | "double", value]:
             return ["number", value]
@@ -175,7 +178,7 @@ def check_stomp(received: dict, body: Body, sender: str):
     assert dict(pair.split("=") for pair in headers["property-types"].split(",")) == PROPERTY_TYPES
     assert headers.get("body-type", body.kind) == body.kind
     if body.kind in ("map", "stream") and sender not in STOMP_DRIVERS:
-        # The broker wrote this JSON. Spacing and the order of keys are its own business.
+        # The broker generated this JSON, so its whitespace and key order are not compared.
         canonical = json.JSONEncoder(sort_keys=True).encode
         assert canonical(json.loads(content)) == canonical(json.loads(body.stomp))
     else:
@@ -232,7 +235,8 @@ def test_a_reply_to_can_be_used_as_it_arrives(broker, drivers, requester, respon
 
 @pytest.mark.parametrize("client", DRIVERS)
 def test_a_message_of_many_frames_crosses_in_both_directions(broker, drivers, client):
-    body = binary(random.Random(1).randbytes(1_200_000))  # above every client's frame size
+    # The body is larger than every client's frame size.
+    body = binary(random.Random(1).randbytes(1_200_000))
     partner = "proton" if client in STOMP_DRIVERS else "stompit"
     exchange(broker, drivers, client, partner, body)
     exchange(broker, drivers, partner, client, body)

@@ -1,4 +1,4 @@
-"""A name means the same thing in both protocols, however it is spelled."""
+"""Tests that every form of an address names the same destination in both protocols."""
 
 import pytest
 from proton import Message, byte, symbol

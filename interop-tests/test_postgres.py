@@ -1,4 +1,4 @@
-"""The journal in PostgreSQL: durability, space, the tools, TLS and secrets."""
+"""Tests of the journal in PostgreSQL: durability, space, the store commands, TLS and secrets."""
 
 import json
 import os
@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 
 from harness.broker import ROOT, Broker
-from harness.client import until
-from harness.cluster import ferrymq, refusal, serve
+from harness.client import wait_until
+from harness.cluster import expect_failure, ferrymq, serve
 from harness.stomp_client import StompClient
 from racing.database.postgres import PASSWORD, USER, Postgres
 
@@ -25,7 +25,7 @@ def perf(node, *options: str):
 
 
 def content(export) -> list[dict]:
-    """Without the epoch, which rises with each start, and the checksums that follow from it."""
+    """Returns an export's records without the epoch and the checksums, which change per start."""
     return [json.loads(line) | {"crc": None} for line in export.read_text().splitlines()[1:]]
 
 
@@ -50,10 +50,10 @@ def test_a_message_is_neither_confirmed_nor_delivered_before_its_commit(cluster)
         subscription = consumer.subscribe("/queue/q")
         producer.send("/queue/q", "first", persistent=True)
         subscription.expect("first")
-        with ThreadPoolExecutor() as pool, cluster.commits_held_up():
+        with ThreadPoolExecutor() as pool, cluster.commits_blocked():
             sent = pool.submit(producer.send, "/queue/q", "second", persistent=True)
             blocked = "SELECT count(*) FROM pg_locks WHERE NOT granted"
-            until(lambda: cluster.sql(blocked) == "1", "the write")
+            wait_until(lambda: cluster.sql(blocked) == "1", "the write")
             subscription.expect_nothing()
             assert not sent.done()
         sent.result()
@@ -66,7 +66,7 @@ def test_a_confirmed_message_survives_a_crash_of_a_database_that_does_not_wait_f
     with closing(StompClient(node.port)) as client:
         client.send("/queue/q", "kept", persistent=True)
     cluster.postgres.stop("immediate")
-    until(lambda: node.readiness()[0] == 503, "the broker to notice")
+    wait_until(lambda: node.readiness()[0] == 503, "the broker to notice")
     cluster.postgres.start()
     with closing(StompClient(node.await_active().port)) as client:
         client.subscribe("/queue/q").expect("kept")
@@ -79,14 +79,15 @@ def test_the_space_of_consumed_messages_is_used_again(cluster):
     size = "SELECT pg_total_relation_size('ferrymq_journal')"
 
     def growth():
-        """From 72 MB of messages, which is two segments, and the vacuum after them."""
+        """Returns the table's growth from 72 MB of messages (two segments), and awaits a vacuum."""
         before, vacuumed = int(cluster.sql(size)), cluster.sql(vacuums)
         perf(node, "--count=72", *megabytes)
         grown = int(cluster.sql(size)) - before
-        until(lambda: cluster.sql(vacuums) != vacuumed, "a vacuum")
+        wait_until(lambda: cluster.sql(vacuums) != vacuumed, "a vacuum")
         return grown
 
-    # A vacuum frees nothing that a commit beside it could still see, so it may take several.
+    # A vacuum cannot free rows that a concurrent transaction can still see, so several may be
+    # needed.
     assert any(growth() < 50_000_000 for _ in range(8))
     toast = "SELECT pg_relation_size(reltoastrelid) FROM pg_class WHERE relname = 'ferrymq_journal'"
     assert cluster.sql(toast) == "0"
@@ -110,14 +111,18 @@ def test_an_export_moves_from_files_to_the_database_and_back(cluster, tmp_path):
     first, second, data = tmp_path / "first", tmp_path / "second", tmp_path / "back"
     assert ferrymq("store", "export", first, "--data-dir", broker.data).returncode == 0
 
-    assert "holds no journal" in refusal("store", "check", "--store", cluster.url)
+    assert "holds no journal" in expect_failure("store", "check", "--store", cluster.url)
     cut_short = "".join(first.read_text().splitlines(keepends=True)[:-1])
-    assert "cut short" in refusal("store", "import", "-", "--store", cluster.url, input=cut_short)
+    assert "cut short" in expect_failure(
+        "store", "import", "-", "--store", cluster.url, input=cut_short
+    )
     assert "300 messages" in ferrymq("store", "import", first, "--store", cluster.url).stdout
-    assert "has a journal already" in refusal("store", "import", first, "--store", cluster.url)
+    assert "has a journal already" in expect_failure(
+        "store", "import", first, "--store", cluster.url
+    )
 
     node = cluster.add().await_active()
-    assert "a broker is active" in refusal("store", "import", first, "--store", cluster.url)
+    assert "a broker is active" in expect_failure("store", "import", first, "--store", cluster.url)
     assert ferrymq("store", "export", second, "--store", cluster.url).returncode == 0
     assert content(second) == content(first)
     perf(node, "--receive-only", "--ack=batch", *backlog)
@@ -134,8 +139,8 @@ def test_a_damaged_row_stops_the_broker_and_the_rest_can_be_salvaged(cluster, tm
     node.kill()
     at = "position('spoilt' IN bytes)"
     cluster.sql(f"UPDATE ferrymq_journal SET bytes = set_byte(bytes, {at}, 1) WHERE {at} > 0")
-    assert "is damaged at offset" in refusal(*serve(cluster.url, tmp_path))
-    assert "would keep 1 message" in refusal("store", "check", "--store", cluster.url)
+    assert "is damaged at offset" in expect_failure(*serve(cluster.url, tmp_path))
+    assert "would keep 1 message" in expect_failure("store", "check", "--store", cluster.url)
     new = cluster.postgres.url(cluster.postgres.create_database())
     assert ferrymq("store", "repair", "--store", cluster.url, "--into", new).returncode == 0
     with closing(StompClient(cluster.add(url=new).await_active().port)) as client:
@@ -167,25 +172,29 @@ def test_deleted_newest_rows_stop_the_broker_and_the_rest_can_be_salvaged(
             client.send("/queue/q", body, persistent=True)
     node.kill()
     cluster.sql(f"DELETE FROM ferrymq_journal WHERE {deleted}")
-    assert cause in refusal(*serve(cluster.url, tmp_path))
-    assert f"would keep {len(kept)} message" in refusal("store", "check", "--store", cluster.url)
-    assert "is damaged" in refusal("store", "export", "-", "--store", cluster.url)
+    assert cause in expect_failure(*serve(cluster.url, tmp_path))
+    assert f"would keep {len(kept)} message" in expect_failure(
+        "store", "check", "--store", cluster.url
+    )
+    assert "is damaged" in expect_failure("store", "export", "-", "--store", cluster.url)
     new = cluster.postgres.url(cluster.postgres.create_database())
     assert ferrymq("store", "repair", "--store", cluster.url, "--into", new).returncode == 0
     with closing(StompClient(cluster.add(url=new).await_active().port)) as client:
         client.subscribe("/queue/q").expect(*kept)
 
 
-def test_a_truncated_journal_does_not_pass_for_a_new_one(cluster, tmp_path):
+def test_a_truncated_journal_is_not_mistaken_for_a_new_one(cluster, tmp_path):
     cluster.add().await_active().stop()
     cluster.sql("TRUNCATE ferrymq_journal")
-    assert "the segment is missing" in refusal(*serve(cluster.url, tmp_path))
-    assert "the segment is missing" in refusal("store", "check", "--store", cluster.url)
-    assert "has a journal" in refusal("store", "import", FORMAT_1_EXPORT, "--store", cluster.url)
+    assert "the segment is missing" in expect_failure(*serve(cluster.url, tmp_path))
+    assert "the segment is missing" in expect_failure("store", "check", "--store", cluster.url)
+    assert "has a journal" in expect_failure(
+        "store", "import", FORMAT_1_EXPORT, "--store", cluster.url
+    )
 
 
 def create_version_1(cluster):
-    """Makes the tables as FerryMQ 0.1.0 did, and fills them with a journal that it wrote."""
+    """Creates the tables of FerryMQ 0.1.0, and fills them with a journal from that release."""
     statements = f"""
         SET ROLE {USER};
         CREATE TABLE ferrymq_journal (segment bigint, start bigint, size integer NOT NULL,
@@ -218,27 +227,29 @@ def test_tables_of_version_1_are_migrated_whole_and_only_by_a_broker(cluster):
     expected = exported_messages("--data-dir", FORMAT_1)
     assert expected
     assert exported_messages("--store", cluster.url) == expected
-    assert "has a journal" in refusal("store", "import", FORMAT_1_EXPORT, "--store", cluster.url)
+    assert "has a journal" in expect_failure(
+        "store", "import", FORMAT_1_EXPORT, "--store", cluster.url
+    )
     assert cluster.sql("SELECT version FROM ferrymq_store") == "1"
 
     cluster.add().await_active().stop()
     assert cluster.sql("SELECT version FROM ferrymq_store") == "2"
     assert exported_messages("--store", cluster.url) == expected
     cluster.sql(f"DELETE FROM ferrymq_journal WHERE {NEWEST}")
-    assert "the journal is damaged" in refusal("store", "check", "--store", cluster.url)
+    assert "the journal is damaged" in expect_failure("store", "check", "--store", cluster.url)
 
 
 def test_a_migration_that_is_not_permitted_says_so_and_changes_nothing(cluster, tmp_path):
     create_version_1(cluster)
     cluster.sql("REVOKE CREATE ON SCHEMA public FROM PUBLIC, pg_database_owner")
-    assert "needs the right to create a table" in refusal(*serve(cluster.url, tmp_path))
+    assert "needs the right to create a table" in expect_failure(*serve(cluster.url, tmp_path))
     assert cluster.sql("SELECT version FROM ferrymq_store") == "1"
 
 
 def test_tables_of_a_later_release_are_left_alone(cluster, tmp_path):
     cluster.add().await_active().stop()
     cluster.sql("UPDATE ferrymq_store SET version = 3")
-    assert "format version 3" in refusal(*serve(cluster.url, tmp_path))
+    assert "format version 3" in expect_failure(*serve(cluster.url, tmp_path))
 
 
 def test_a_mistake_in_the_url_ends_the_start_and_names_its_cause(cluster, tmp_path):
@@ -250,8 +261,8 @@ def test_a_mistake_in_the_url_ends_the_start_and_names_its_cause(cluster, tmp_pa
         (f"{cluster.url}?sslmode=require", "does not support TLS"),
         (cluster.url.replace("postgres", "mysql"), "postgres://"),
     ]:
-        assert cause in refusal(*serve(url, tmp_path))
-    assert "--in-memory" in refusal("serve", "--store", cluster.url, "--in-memory")
+        assert cause in expect_failure(*serve(url, tmp_path))
+    assert "--in-memory" in expect_failure("serve", "--store", cluster.url, "--in-memory")
 
 
 def test_the_password_can_stay_off_the_command_line_and_is_never_shown(cluster, tmp_path):
@@ -264,24 +275,24 @@ def test_the_password_can_stay_off_the_command_line_and_is_never_shown(cluster, 
     assert "no damage" in ferrymq("store", "check", "--config", settings).stdout
     for line in f'stor = "{cluster.url}"', f"store = {cluster.url}", f'store = "{cluster.url}?a=b"':
         settings.write_text(line)
-        refusal("check", "--config", settings)
+        expect_failure("check", "--config", settings)
 
 
-def test_a_broker_waits_for_a_database_that_is_away_and_tries_each_host(cluster):
-    away = cluster.cables[cluster.add().await_active()]
+def test_a_broker_waits_for_an_unreachable_database_and_tries_each_host(cluster):
+    away = cluster.proxies[cluster.add().await_active()]
     cluster.nodes[0].stop()
     away.cut()
     hosts = cluster.url.replace("@", f"@127.0.0.1:{away.port},")
     cluster.postgres.stop("fast")
     node = cluster.add(url=f"{hosts}?connect_timeout=1")
-    until(lambda: "refused" in node.readiness()[1], "the reason")
+    wait_until(lambda: "refused" in node.readiness()[1], "the reason")
     cluster.postgres.start()
     node.await_active()
 
 
 @pytest.fixture
 def certified(tmp_path):
-    """A server whose own certificate is for `localhost`, and which trusts that of a client."""
+    """Yields a server that has a certificate for `localhost` and trusts a client certificate."""
     for name, subject in [("server", "localhost"), ("client", "certified")]:
         files = ["-keyout", f"{name}.key", "-out", f"{name}.crt"]
         names = ["-subj", f"/CN={subject}", "-addext", f"subjectAltName=DNS:{subject}"]
@@ -298,7 +309,7 @@ def certified(tmp_path):
         yield postgres
 
 
-def test_sslmode_means_what_it_means_to_psql(certified, tmp_path):
+def test_sslmode_behaves_as_it_does_in_psql(certified, tmp_path):
     by_address = certified.url("postgres")
     by_name = by_address.replace("127.0.0.1", "localhost")
     as_client = by_name.replace(f"{USER}:{PASSWORD}", "certified")
@@ -321,7 +332,7 @@ def test_sslmode_means_what_it_means_to_psql(certified, tmp_path):
         (f"{as_client}?sslcert=client.crt&sslkey=client.key", {}, True),
     ]:
         options = {"cwd": tmp_path, "env": {"HOME": tmp_path, **variables}}
-        error = refusal("store", "check", "--store", url, **options)
+        error = expect_failure("store", "check", "--store", url, **options)
         assert ("holds no journal" in error) == connects, (url, error)
         theirs = subprocess.run([psql, "-Xwc", "", url], capture_output=True, **options)
         assert (theirs.returncode == 0) == connects, (url, theirs.stderr)

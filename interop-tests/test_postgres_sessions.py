@@ -1,4 +1,4 @@
-"""The broker's sessions with PostgreSQL: through reloads, poolers and proxies."""
+"""Tests of the broker's PostgreSQL sessions with configuration reloads, poolers and proxies."""
 
 import subprocess
 import time
@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 from harness.broker import BINARY
-from harness.client import until
-from harness.cluster import Cluster, ferrymq, refusal, serve
+from harness.client import wait_until
+from harness.cluster import Cluster, expect_failure, ferrymq, serve
 from harness.proxies import haproxy, pgbouncer
 from harness.stomp_client import StompClient
 from racing.database.postgres import USER, Postgres
@@ -19,7 +19,7 @@ IDLE_SECONDS = 4
 
 @pytest.fixture(scope="module")
 def reloadable():
-    """A server of this module's own, since the tests change its configuration."""
+    """Yields a separate server for this module, because its tests change the configuration."""
     with Postgres.running(settings="wal_writer_delay = 10s\n") as postgres:
         yield postgres
 
@@ -36,7 +36,7 @@ def own_cluster(reloadable, tmp_path):
 def reload(postgres: Postgres, name: str, value: str):
     postgres.sql(f"ALTER SYSTEM SET {name} = {value}")
     postgres.sql("SELECT pg_reload_conf()")
-    until(lambda: postgres.sql(f"SHOW {name}") == value, "the reload")
+    wait_until(lambda: postgres.sql(f"SHOW {name}") == value, "the reload")
 
 
 def test_confirmed_messages_survive_a_crash_after_a_reload_turns_synchronous_commit_off(
@@ -93,7 +93,7 @@ def test_a_reload_does_not_change_the_schema_and_one_that_turns_fsync_off_is_log
         client.send("/queue/q", "body", persistent=True)
         assert "fsync off" not in node.log
         reload(own_cluster.postgres, "fsync", "off")
-        until(lambda: "fsync off" in node.log, "the warning")
+        wait_until(lambda: "fsync off" in node.log, "the warning")
 
 
 @pytest.mark.parametrize("pool_mode", ["session", "transaction", "statement"])
@@ -105,7 +105,7 @@ def test_a_pooler_is_refused_before_anything_is_changed(cluster, tmp_path, pool_
             serve(f"{url}?options=-csearch_path%3Dpublic", tmp_path),
             ["store", "check", "--store", url],
         ]:
-            assert "connection pooler" in refusal(*arguments)
+            assert "connection pooler" in expect_failure(*arguments)
         show = [cluster.postgres.psql(cluster.database)[0], "-XAtc", "SHOW enable_seqscan", url]
         assert subprocess.check_output(show, text=True) == "on\n"
     assert cluster.sql("SELECT to_regclass('ferrymq_store')") == ""
@@ -126,7 +126,7 @@ def test_idle_and_waiting_sessions_outlast_the_idle_time_out_of_a_proxy(cluster)
         node = cluster.add(url=url).await_active()
         before = cluster.sql(sessions)
         with closing(StompClient(node.port)) as client:
-            # The export fills its pipe with these, and then waits with its session idle.
+            # These messages fill the export's output pipe, so that it blocks with its session idle.
             for _ in range(3):
                 client.send("/queue/large", "x" * 500_000, persistent=True)
             command = [BINARY, "store", "export", "-", "--store", url]
@@ -136,7 +136,7 @@ def test_idle_and_waiting_sessions_outlast_the_idle_time_out_of_a_proxy(cluster)
                 export.stdout.read()
             assert export.returncode == 0
 
-            with ThreadPoolExecutor() as pool, cluster.commits_held_up():
+            with ThreadPoolExecutor() as pool, cluster.commits_blocked():
                 sent = pool.submit(client.send, "/queue/q", "slow", persistent=True)
                 time.sleep(IDLE_SECONDS + 2)
             sent.result()

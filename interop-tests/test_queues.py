@@ -1,63 +1,63 @@
-"""Queues: order, competing consumers, prefetch, browsers, duplicates and last values."""
+"""Tests of queues: order, competing consumers, prefetch, browsers, duplicates and last values."""
 
 import pytest
 
-from harness.client import share_out, texts
-from harness.ways import each_dialect
+from harness.client import receive_across, texts
+from harness.protocol_pairs import each_dialect
 
 NUMBERS = [str(number) for number in range(10)]
 
 
 @each_dialect
-def test_a_queue_keeps_messages_in_order_until_they_are_acknowledged(way, producer, consumer):
+def test_a_queue_keeps_messages_in_order_until_they_are_acknowledged(pair, producer, consumer):
     producer.send_each("/queue/a", *NUMBERS)
     consumer.subscribe("/queue/a").expect(*NUMBERS)
     consumer.close()
-    way.consumer().subscribe("/queue/a").expect_nothing()
+    pair.consumer().subscribe("/queue/a").expect_nothing()
 
 
 def test_consumers_of_both_protocols_take_turns(producer, stomp, amqp):
     subscriptions = [stomp.subscribe("/queue/a"), amqp.subscribe("a")]
     producer.send_each("/queue/a", *NUMBERS)
-    shares = sorted(texts(share) for share in share_out(subscriptions, len(NUMBERS)))
+    shares = sorted(texts(share) for share in receive_across(subscriptions, len(NUMBERS)))
     assert shares == [NUMBERS[0::2], NUMBERS[1::2]]
 
 
 @each_dialect
-def test_a_consumer_holds_no_more_than_its_prefetch(way, producer, consumer):
+def test_a_consumer_holds_no_more_than_its_prefetch(pair, producer, consumer):
     subscription = consumer.subscribe("/queue/a", prefetch=1)
     producer.send_each("/queue/a", "1", "2")
-    [first] = subscription.hold("1")
+    [first] = subscription.expect_unacked("1")
     subscription.expect_nothing()
     first.ack()
-    subscription.hold("2")
+    subscription.expect_unacked("2")
     producer.send_each("/queue/a", "3", "4")
-    way.consumer().subscribe("/queue/a").expect("3", "4")
+    pair.consumer().subscribe("/queue/a").expect("3", "4")
 
 
-def test_a_stomp_subscription_holds_a_thousand_messages_unless_it_asks_otherwise(stomp, amqp):
+def test_the_default_stomp_prefetch_is_1000(stomp, amqp):
     numbers = [str(number) for number in range(1001)]
     amqp.send_each("a", *numbers, persistent=False)
     subscription = stomp.subscribe("/queue/a")
-    first, *_ = subscription.hold(*numbers[:1000])
+    first, *_ = subscription.expect_unacked(*numbers[:1000])
     subscription.expect_nothing()
     first.ack()
-    subscription.hold("1000")
+    subscription.expect_unacked("1000")
 
 
 def test_ack_auto_needs_no_acknowledgement(stomp, amqp):
     amqp.send_each("a", "1", "2")
-    stomp.subscribe("/queue/a", ack="auto").hold("1", "2")
+    stomp.subscribe("/queue/a", ack="auto").expect_unacked("1", "2")
     stomp.close()
     amqp.subscribe("a").expect_nothing()
 
 
 @pytest.mark.parametrize(("mode", "left"), [("client", ["3"]), ("client-individual", ["1", "3"])])
-def test_what_a_stomp_ack_covers(stomp, amqp, mode, left):
+def test_a_stomp_ack_is_cumulative_only_in_client_mode(stomp, amqp, mode, left):
     amqp.send("other", "untouched")
-    stomp.subscribe("/queue/other", ack=mode).hold("untouched")
+    stomp.subscribe("/queue/other", ack=mode).expect_unacked("untouched")
     amqp.send_each("a", "1", "2", "3")
-    stomp.subscribe("/queue/a", ack=mode).hold("1", "2", "3")[1].ack()
+    stomp.subscribe("/queue/a", ack=mode).expect_unacked("1", "2", "3")[1].ack()
     stomp.close()
     amqp.subscribe("a").expect(*left)
     amqp.subscribe("other").expect("untouched")
@@ -72,7 +72,7 @@ def test_higher_priorities_go_first_and_equals_keep_their_order(producer, consum
 def test_an_urgent_message_overtakes_a_backlog(producer, consumer):
     producer.send_each("/queue/a", "1", "2")
     subscription = consumer.subscribe("/queue/a", prefetch=1)
-    [first] = subscription.hold("1")
+    [first] = subscription.expect_unacked("1")
     producer.send("/queue/a", "urgent", priority=9)
     first.ack()
     subscription.expect("urgent", "2")
@@ -89,7 +89,10 @@ def test_a_browser_sees_the_queue_and_takes_nothing(producer, consumer):
 
 
 def send_with(client, address: str, name: str, values: str):
-    """Sends one message for each letter, with the letter and its position as the text."""
+    """Sends one message for each character of `values`, which becomes the property `name`.
+
+    The text is the character followed by its position.
+    """
     for position, value in enumerate(values):
         client.send(address, f"{value}{position}", properties={name: value})
 
@@ -111,13 +114,13 @@ def test_each_destination_has_its_own_duplicate_ids(producer, consumer):
 
 
 @pytest.mark.parametrize("how", ["crash", "restart"])
-def test_duplicate_ids_outlive_their_messages_and_the_broker(broker, way, how):
-    send_with(way.producer(), "/queue/a", "_AMQ_DUPL_ID", "x")
-    way.consumer().subscribe("/queue/a").expect("x0")
-    way.producer().send("/queue/sync", "its confirmation puts the acknowledgement on disk")
+def test_duplicate_ids_are_remembered_after_consumption_and_a_restart(broker, pair, how):
+    send_with(pair.producer(), "/queue/a", "_AMQ_DUPL_ID", "x")
+    pair.consumer().subscribe("/queue/a").expect("x0")
+    pair.producer().send("/queue/sync", "its confirmation puts the acknowledgement on disk")
     getattr(broker, how)()
-    send_with(way.producer(), "/queue/a", "_AMQ_DUPL_ID", "xy")
-    way.consumer().subscribe("/queue/a").expect("y1")
+    send_with(pair.producer(), "/queue/a", "_AMQ_DUPL_ID", "xy")
+    pair.consumer().subscribe("/queue/a").expect("y1")
 
 
 @pytest.mark.settings('[[policy]]\nqueues = "a"\nduplicate_window = 2')
@@ -135,14 +138,14 @@ def test_a_duplicate_id_that_was_rolled_back_is_still_free(producer, consumer):
 
 
 @pytest.mark.parametrize("crash", [False, True], ids=["live", "from the journal"])
-def test_a_last_value_replaces_the_waiting_message_of_its_name(broker, way, crash):
-    producer = way.producer()
+def test_a_last_value_replaces_the_waiting_message_of_its_name(broker, pair, crash):
+    producer = pair.producer()
     send_with(producer, "/queue/a", "_AMQ_LVQ_NAME", "xyx")
     producer.send_each("/queue/a", "plain", "plain")
     if crash:
         broker.crash()
-    way.producer().send("/queue/a", "y-new", properties={"_AMQ_LVQ_NAME": "y"})
-    subscription = way.consumer().subscribe("/queue/a")
+    pair.producer().send("/queue/a", "y-new", properties={"_AMQ_LVQ_NAME": "y"})
+    subscription = pair.consumer().subscribe("/queue/a")
     assert sorted(subscription.take().text for _ in range(4)) == ["plain", "plain", "x2", "y-new"]
     subscription.expect_nothing()
 
@@ -150,7 +153,7 @@ def test_a_last_value_replaces_the_waiting_message_of_its_name(broker, way, cras
 def test_a_last_value_does_not_replace_a_message_that_a_consumer_holds(producer, consumer):
     subscription = consumer.subscribe("/queue/a", prefetch=1)
     producer.send("/queue/a", "held", properties={"_AMQ_LVQ_NAME": "x"})
-    [held] = subscription.hold("held")
+    [held] = subscription.expect_unacked("held")
     send_with(producer, "/queue/a", "_AMQ_LVQ_NAME", "xx")
     held.ack()
     subscription.expect("x1")

@@ -1,4 +1,4 @@
-"""What happens to a message that its consumer does not acknowledge."""
+"""Tests of redelivery and dead-lettering of messages that a consumer does not acknowledge."""
 
 import pytest
 from proton import Delivery
@@ -14,22 +14,23 @@ def policy(**settings):
     return pytest.mark.settings("\n".join(["[[policy]]", "queues = '>'", *lines]))
 
 
-# Whatever counts as a failure dead-letters at once, so what comes back did not count.
+# With this policy one failure dead-letters a message, so a redelivery proves that no failure was
+# counted.
 ONE_FAILURE = policy(max_failures=1)
 
 
-def marks(messages) -> list[bool]:
+def redelivered_flags(messages) -> list[bool]:
     return [message.redelivered for message in messages]
 
 
 @ONE_FAILURE
 @pytest.mark.parametrize("outcome", [Delivery.RELEASED, Delivery.MODIFIED], ids=str)
-def test_a_released_message_regains_its_place_unmarked(stomp, amqp, outcome):
+def test_a_released_message_is_requeued_in_order_and_not_marked_redelivered(stomp, amqp, outcome):
     stomp.send_each("/queue/a", "1", "2")
     subscription = amqp.subscribe("a", prefetch=1)
-    [message] = subscription.hold("1")
+    [message] = subscription.expect_unacked("1")
     message.settle(outcome)
-    assert marks(subscription.expect("1", "2")) == [False, False]
+    assert redelivered_flags(subscription.expect("1", "2")) == [False, False]
 
 
 @policy(max_failures=1, retry_delay="1h")
@@ -38,7 +39,7 @@ def test_a_message_that_is_released_again_waits_and_does_not_fail(broker, stomp,
     stomp.send_each("/queue/a", "1", "2")
     subscription = amqp.subscribe("a", prefetch=1)
     for _ in range(2):
-        [message] = subscription.hold("1")
+        [message] = subscription.expect_unacked("1")
         message.settle(outcome)
     subscription.expect("2")
     assert '"delayed":1' in broker.get("/api/queues/a")
@@ -46,48 +47,54 @@ def test_a_message_that_is_released_again_waits_and_does_not_fail(broker, stomp,
 
 @ONE_FAILURE
 @pytest.mark.parametrize("leave", ["detach", "closing detach", "close"])
-def test_a_clean_amqp_exit_returns_messages_unmarked(stomp, amqp, leave):
+def test_a_clean_amqp_close_requeues_messages_without_marking_them_redelivered(stomp, amqp, leave):
     stomp.send_each("/queue/a", "1", "2", "3")
     subscription = amqp.subscribe("a", prefetch=2)
-    subscription.hold("1", "2")
-    ways = {"detach": subscription.close, "closing detach": subscription.destroy}
-    ways.get(leave, amqp.close)()
-    assert marks(stomp.subscribe("/queue/a").expect("1", "2", "3")) == [False, False, False]
+    subscription.expect_unacked("1", "2")
+    closers = {"detach": subscription.close, "closing detach": subscription.destroy}
+    closers.get(leave, amqp.close)()
+    assert redelivered_flags(stomp.subscribe("/queue/a").expect("1", "2", "3")) == [
+        False,
+        False,
+        False,
+    ]
 
 
 @ONE_FAILURE
 @pytest.mark.parametrize("frame", ["UNSUBSCRIBE", "DISCONNECT"])
-def test_a_clean_stomp_exit_returns_messages_marked(stomp, amqp, frame):
+def test_a_clean_stomp_close_requeues_messages_marked_redelivered(stomp, amqp, frame):
     amqp.send_each("a", "1", "2", "3")
     subscription = stomp.subscribe("/queue/a", prefetch=2)
-    subscription.hold("1", "2")
+    subscription.expect_unacked("1", "2")
     (subscription if frame == "UNSUBSCRIBE" else stomp).close()
-    assert marks(amqp.subscribe("a").expect("1", "2", "3")) == [True, True, False]
+    assert redelivered_flags(amqp.subscribe("a").expect("1", "2", "3")) == [True, True, False]
 
 
 @ONE_FAILURE
-def test_a_lost_connection_marks_all_and_fails_only_the_oldest(producer, consumer):
+def test_a_lost_connection_marks_all_messages_redelivered_and_fails_only_the_oldest(
+    producer, consumer
+):
     producer.send_each("/queue/a", "1", "2", "3")
-    consumer.subscribe("/queue/a").hold("1", "2", "3")
+    consumer.subscribe("/queue/a").expect_unacked("1", "2", "3")
     consumer.drop()
-    assert marks(producer.subscribe("/queue/a").expect("2", "3")) == [True, True]
+    assert redelivered_flags(producer.subscribe("/queue/a").expect("2", "3")) == [True, True]
     producer.subscribe("/queue/DLQ.a").expect("1")
 
 
 @ONE_FAILURE
-def test_the_brokers_own_shutdown_marks_messages_and_fails_none(broker, way):
-    way.producer().send_each("/queue/a", "1", "2")
-    way.consumer().subscribe("/queue/a").hold("1", "2")
+def test_a_broker_shutdown_marks_messages_redelivered_and_counts_no_failure(broker, pair):
+    pair.producer().send_each("/queue/a", "1", "2")
+    pair.consumer().subscribe("/queue/a").expect_unacked("1", "2")
     broker.restart()
-    assert marks(way.consumer().subscribe("/queue/a").expect("1", "2")) == [True, True]
+    assert redelivered_flags(pair.consumer().subscribe("/queue/a").expect("1", "2")) == [True, True]
 
 
 @policy(retry_delay="1h", max_retry_delay="1h")
-def test_the_first_failure_comes_back_at_once_and_the_second_waits(producer, consumer):
+def test_the_first_retry_is_immediate_and_the_second_is_delayed(producer, consumer):
     producer.send_each("/queue/a", "1", "2")
     subscription = consumer.subscribe("/queue/a", prefetch=1)
     for count in 1, 2:
-        [message] = subscription.hold("1")
+        [message] = subscription.expect_unacked("1")
         assert (message.delivery_count, message.redelivered) == (count, count > 1)
         message.fail()
     subscription.expect("2")
@@ -105,10 +112,10 @@ def test_retries_wait_100_ms_and_then_twice_as_long_each_time(producer, consumer
 
 
 @policy(retry_delay="1ms", max_retry_delay="2ms", max_failures=40)
-def test_the_wait_stops_doubling_at_its_limit(producer, consumer):
+def test_the_retry_delay_stops_doubling_at_its_limit(producer, consumer):
     producer.send("/queue/a", "x")
     subscription = consumer.subscribe("/queue/a")
-    for _ in range(39):  # unchecked, the last wait would be years
+    for _ in range(39):  # Without the limit, the last delay would be years.
         subscription.receive().fail()
     assert subscription.take().delivery_count == 40
 
@@ -141,13 +148,13 @@ def test_an_amqp_rollback_of_a_settled_delivery_is_a_failure(stomp, amqp):
     subscription.expect_nothing()
 
 
-def test_a_rejected_message_is_dead_lettered_now_and_stays_so_after_a_crash(broker, way):
-    producer = way.producer()
+def test_a_rejected_message_is_dead_lettered_now_and_stays_so_after_a_crash(broker, pair):
+    producer = pair.producer()
     producer.send("/queue/a", "x")
-    way.consumer().subscribe("/queue/a").receive().reject()
+    pair.consumer().subscribe("/queue/a").receive().reject()
     producer.send("/queue/sync", "its confirmation puts the move on disk")
     broker.crash()
-    consumer = way.consumer()
+    consumer = pair.consumer()
     [dead] = consumer.subscribe("/queue/DLQ.a").expect("x")
     assert dead.annotation("original-destination") == "/queue/a"
     assert "reject" in dead.annotation("dead-letter-reason")
@@ -156,9 +163,9 @@ def test_a_rejected_message_is_dead_lettered_now_and_stays_so_after_a_crash(brok
 
 def test_undeliverable_here_passes_the_message_to_another_consumer(stomp, amqp):
     stomp.send_each("/queue/a", "1", "2")
-    fussy = amqp.subscribe("a", prefetch=1)
-    fussy.hold("1")[0].settle(Delivery.MODIFIED, undeliverable=True)
-    fussy.expect("2")
+    refusing = amqp.subscribe("a", prefetch=1)
+    refusing.expect_unacked("1")[0].settle(Delivery.MODIFIED, undeliverable=True)
+    refusing.expect("2")
     stomp.subscribe("/queue/a").expect("1")
 
 
@@ -205,15 +212,15 @@ def test_an_amqp_dead_letter_changes_only_in_its_expiry_which_an_annotation_keep
 
 @policy(max_failures=3, retry_delay="1ms")
 @pytest.mark.parametrize("how", ["crash", "restart"])
-def test_failure_counts_survive_the_broker(broker, way, how):
-    producer = way.producer()
+def test_failure_counts_survive_a_crash_or_restart(broker, pair, how):
+    producer = pair.producer()
     producer.send("/queue/a", "x")
-    subscription = way.consumer().subscribe("/queue/a")
+    subscription = pair.consumer().subscribe("/queue/a")
     for _ in range(2):
         subscription.receive().fail()
     producer.send("/queue/sync", "its confirmation puts the failures on disk")
     getattr(broker, how)()
-    consumer = way.consumer()
+    consumer = pair.consumer()
     consumer.subscribe("/queue/a").receive().fail()
     consumer.subscribe("/queue/DLQ.a").expect("x")
 
@@ -231,8 +238,8 @@ def test_the_delivery_count_is_not_the_failure_count(connect, amqp):
     assert subscription.take().delivery_count == 6
 
 
-def test_a_failure_on_a_topic_is_one_subscribers_own(way, producer):
-    failing, content = (way.consumer().subscribe("/topic/t") for _ in range(2))
+def test_a_failure_on_a_topic_affects_only_that_subscriber(pair, producer):
+    failing, healthy = (pair.consumer().subscribe("/topic/t") for _ in range(2))
     producer.send("/topic/t", "x")
     failing.receive().fail()
-    assert marks(failing.expect("x") + content.expect("x")) == [True, False]
+    assert redelivered_flags(failing.expect("x") + healthy.expect("x")) == [True, False]

@@ -1,13 +1,13 @@
-"""Selectors read a message of either protocol, wherever one can be given."""
+"""Tests of selectors on queues, topics and browsers, with messages from both protocols."""
 
 import pytest
 from proton import Described, float32, int32, symbol, uint
 
 from harness.amqp_client import AmqpSubscription
 from harness.client import Refused, texts
-from harness.ways import each_dialect
+from harness.protocol_pairs import each_dialect
 
-# Numbers are typed when AMQP sends them and plain text when STOMP does. Both must match alike.
+# AMQP sends numbers with a type and STOMP sends them as text. Selectors must match both alike.
 MESSAGES = {
     "red": {"properties": {"colour": "red", "n": 1, "rush": True}, "correlation_id": "c-1"},
     "green": {"properties": {"colour": "green", "n": 20, "rush": False}, "group": "g"},
@@ -40,36 +40,36 @@ def send_samples(producer, address: str):
         producer.send(address, text, **options)
 
 
-def test_selectors_on_a_topic(producer, consumer):
+def test_each_topic_subscriber_gets_the_messages_that_match_its_selector(producer, consumer):
     subscriptions = {each: consumer.subscribe("/topic/t", selector=each) for each in SELECTORS}
     everything = consumer.subscribe("/topic/t")
     send_samples(producer, "/topic/t")
     everything.expect(*MESSAGES)
     for selector, subscription in subscriptions.items():
-        subscription.hold(*SELECTORS[selector])
+        subscription.expect_unacked(*SELECTORS[selector])
     assert [each for each, subscription in subscriptions.items() if subscription.inbox] == []
 
 
-def test_selectors_on_a_browser(producer, consumer):
+def test_a_browser_shows_the_messages_that_match_its_selector(producer, consumer):
     send_samples(producer, "/queue/a")
     assert {each: texts(consumer.browse("/queue/a", each)) for each in SELECTORS} == SELECTORS
 
 
 @each_dialect
-def test_a_selector_on_a_queue_leaves_the_rest_for_others(way, producer, consumer):
+def test_a_selector_on_a_queue_leaves_the_rest_for_others(pair, producer, consumer):
     send_samples(producer, "/queue/a")
     subscription = consumer.subscribe("/queue/a", selector="n > 2")
     subscription.expect("green", "o'range")
     producer.send("/queue/a", "later", properties={"n": 3})
     subscription.expect("later")
-    way.consumer().subscribe("/queue/a").expect("red", "plain")
+    pair.consumer().subscribe("/queue/a").expect("red", "plain")
 
 
-def test_a_selector_consumer_gets_a_message_that_another_consumer_returns(way, producer):
+def test_a_selector_consumer_gets_a_message_that_another_consumer_returns(pair, producer):
     producer.send("/queue/a", "x", properties={"n": 1})
-    holder = way.consumer().subscribe("/queue/a")
-    holder.hold("x")
-    selective = way.consumer().subscribe("/queue/a", selector="n = 1")
+    holder = pair.consumer().subscribe("/queue/a")
+    holder.expect_unacked("x")
+    selective = pair.consumer().subscribe("/queue/a", selector="n = 1")
     selective.expect_nothing()
     holder.close()
     selective.expect("x")
@@ -113,7 +113,7 @@ def test_jms_type_is_the_stomp_type_and_the_amqp_subject(stomp, amqp):
 
 
 @pytest.mark.parametrize("selector", ["hyphenated_props:x-n = 1", '"x-n" = 1', "[x-n] != 2"])
-def test_the_peers_ways_to_name_a_header_with_a_hyphen(producer, consumer, selector):
+def test_each_syntax_of_other_brokers_selects_a_header_with_a_hyphen(producer, consumer, selector):
     producer.send("/queue/a", "unwanted", properties={"x-n": 2})
     producer.send("/queue/a", "wanted", properties={"x-n": 1})
     consumer.subscribe("/queue/a", selector=selector).expect("wanted")

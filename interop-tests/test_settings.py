@@ -1,4 +1,4 @@
-"""What a settings file changes for clients: listener dialects, policies and limits."""
+"""Tests of the settings that clients can observe: listener dialects, policies and limits."""
 
 import pytest
 
@@ -9,7 +9,7 @@ HOUR = 3_600_000
 
 
 def dialect(name: str):
-    """Listener 0 has the default behaviour and listener 1 the dialect."""
+    """Configures listener 0 with the default behaviour and listener 1 with the dialect."""
     listener = '[[listener]]\naddress = "127.0.0.1:0"\n'
     return pytest.mark.settings(f'{listener}{listener}dialect = "{name}"')
 
@@ -21,7 +21,7 @@ def test_the_rabbitmq_dialect_subscribes_a_client_to_its_reply_to(connect, amqp)
     for requester in plain, rabbit:
         requester.send("/queue/requests", "?", reply_to="/temp-queue/r")
         amqp.send(requests.take().reply_to, "!")
-    rabbit.subscription("/temp-queue/r").hold("!")
+    rabbit.subscription("/temp-queue/r").expect_unacked("!")
     plain.subscription("/temp-queue/r").expect_nothing()
 
 
@@ -39,7 +39,7 @@ def test_the_artemis_dialect_reads_bare_stomp_names_as_topics(connect):
 
 
 @dialect("activemq")
-def test_the_activemq_dialect_lets_a_length_alone_mean_bytes(connect, amqp):
+def test_the_activemq_dialect_treats_a_send_with_a_content_length_as_bytes(connect, amqp):
     plain, classic = connect("stomp"), connect("stomp", listener=1)
     text, length = {"content-type": "text/plain"}, {"content-length": 1}
     classic.send_frame("/queue/a", "x", text | length)
@@ -51,7 +51,7 @@ def test_the_activemq_dialect_lets_a_length_alone_mean_bytes(connect, amqp):
 
 
 @pytest.mark.settings('[[policy]]\nqueues = "orders.>"\nmax_messages = 2')
-def test_a_full_queue_refuses_and_drops_nothing(way, producer, consumer):
+def test_a_full_queue_refuses_and_drops_nothing(pair, producer, consumer):
     producer.send_each("/queue/other", "1", "2", "3")
     producer.send_each("/queue/orders.eu", "1", "2")
     with pytest.raises(Refused, match=r"orders\.eu") as refusal:
@@ -59,7 +59,7 @@ def test_a_full_queue_refuses_and_drops_nothing(way, producer, consumer):
     assert refusal.value.condition in ("amqp:resource-limit-exceeded", None)
     subscription = consumer.subscribe("/queue/orders.eu")
     subscription.expect("1", "2")
-    way.producer().send("/queue/orders.eu", "4")
+    pair.producer().send("/queue/orders.eu", "4")
     subscription.expect("4")
 
 
@@ -115,12 +115,12 @@ def test_a_default_content_type_applies_to_sends_without_one(stomp, amqp):
 
 
 @pytest.mark.settings('[[policy]]\nqueues = ">"\ntopics = ">"\nidle_timeout = "100ms"')
-def test_only_an_empty_unused_queue_goes_away(broker, way, producer, consumer):
+def test_only_an_empty_unused_queue_is_deleted_when_idle(broker, pair, producer, consumer):
     producer.send("/queue/backlog", "kept")
     listening = consumer.subscribe("/queue/listening")
     consumer.subscribe("t::q").close()
     consumer.subscribe("/queue/Consumer.q.VirtualTopic.x").close()
-    passer_by = way.consumer()
+    passer_by = pair.consumer()
     passer_by.subscribe("/queue/forgotten")
     passer_by.close()
 

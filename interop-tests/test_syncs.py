@@ -1,4 +1,4 @@
-"""The real binary's system calls, in order: `kill -9` cannot show a missing sync, but these do."""
+"""Checks the order of the broker's system calls, because `kill -9` cannot show a missing sync."""
 
 import re
 import time
@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from harness.broker import Broker
-from harness.client import PATIENCE
+from harness.client import TIMEOUT_SECONDS
 
 WRITES = "write", "pwrite64", "writev", "pwritev", "sendto", "sendmsg"
 SYNCS = "fsync", "fdatasync"
-# Each sync starts late, so a confirmation that did not wait for it would surely come first.
+# strace delays each sync, so a confirmation that does not wait for the sync appears before it.
 STRACE = ["strace", "--daemonize", "--follow-forks", "--seccomp-bpf", "--decode-fds=path", "-s4096"]
 STRACE += [f"--trace={','.join(WRITES + SYNCS)},/^(rename|mkdir)"]
 STRACE += [f"--inject={','.join(SYNCS)}:delay_enter=30ms"]
@@ -46,7 +46,7 @@ def broker(tmp_path):
 def trace(broker, directory: Path) -> list[Call]:
     """Stops the broker, and returns its calls."""
     broker.stop()
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while True:
         text = (directory / "trace").read_text()
         if re.search(rf"^{text.split()[0]} +\+\+\+ exited", text, re.MULTILINE):
@@ -90,9 +90,11 @@ def test_a_message_is_synced_before_it_is_confirmed(broker, connect, tmp_path, p
     client.drop()
     calls = trace(broker, tmp_path)
     [write] = [call for call in writes(calls, r"\.journal$") if "precious" in call.arguments]
-    # A RECEIPT, or the descriptor of an AMQP disposition.
-    answers = [it for it in writes(calls, "^socket") if re.search(r"RECEIPT|S\\0?25", it.arguments)]
-    assert is_synced(calls, write.file, after=write, before=answers[-1])
+    # The pattern matches a STOMP RECEIPT or the descriptor of an AMQP disposition.
+    responses = [
+        call for call in writes(calls, "^socket") if re.search(r"RECEIPT|S\\0?25", call.arguments)
+    ]
+    assert is_synced(calls, write.file, after=write, before=responses[-1])
 
 
 def test_an_acknowledgement_is_synced_before_its_receipt(broker, stomp, tmp_path):

@@ -1,10 +1,10 @@
-"""Time to live, absolute expiry, the expiry queue and delivery delay."""
+"""Tests of time to live, absolute expiry, the expiry queue and delivery delay."""
 
 import pytest
 from proton import symbol, timestamp
 
 from harness.client import Refused, now_ms, sleep_until
-from harness.ways import each_dialect
+from harness.protocol_pairs import each_dialect
 
 HOUR = 3_600_000
 EXPIRY_QUEUE = pytest.mark.settings('[[policy]]\nqueues = "a"\nexpiry_queue = "expired"')
@@ -45,15 +45,15 @@ def test_a_message_that_arrives_expired_is_confirmed_and_not_delivered(stomp, am
         subscription.expect("never")
 
 
-def test_a_message_expires_while_the_broker_is_down(broker, way):
-    producer = way.producer()
+def test_a_message_expires_while_the_broker_is_down(broker, pair):
+    producer = pair.producer()
     producer.send("/queue/a", "stale", ttl=200)
     expiry = now_ms() + 200
     producer.send("/queue/a", "fresh", ttl=HOUR)
     broker.kill()
     sleep_until(expiry)
     broker.start()
-    way.consumer().subscribe("/queue/a").expect("fresh")
+    pair.consumer().subscribe("/queue/a").expect("fresh")
 
 
 @EXPIRY_QUEUE
@@ -72,7 +72,7 @@ def test_a_delayed_message_waits_and_holds_back_no_other(producer, consumer):
     producer.send("/queue/a", "now")
     sent = now_ms()
     producer.send("/queue/a", "soon", delay=200)
-    subscription.hold("now", "soon")
+    subscription.expect_unacked("now", "soon")
     assert now_ms() >= sent + 199
     subscription.expect_nothing()
 
@@ -83,19 +83,19 @@ def test_amqp_can_give_the_time_of_delivery(stomp, amqp, kind):
     due = now_ms() + 200
     annotations = {symbol("x-opt-delivery-time"): kind(due), symbol("x-opt-delivery-delay"): HOUR}
     amqp.send("/topic/t", "x", annotations=annotations)
-    subscription.hold("x")
+    subscription.expect_unacked("x")
     assert now_ms() >= due - 1
 
 
 @pytest.mark.parametrize("how", ["crash", "restart"])
-def test_a_delay_survives_the_broker(broker, way, how):
-    producer = way.producer()
+def test_a_delay_survives_a_crash_or_restart(broker, pair, how):
+    producer = pair.producer()
     producer.send("/queue/a", "next hour", delay=HOUR)
     sent = now_ms()
     producer.send("/queue/a", "soon", delay=700)
     getattr(broker, how)()
-    subscription = way.consumer().subscribe("/queue/a")
-    subscription.hold("soon")
+    subscription = pair.consumer().subscribe("/queue/a")
+    subscription.expect_unacked("soon")
     assert now_ms() >= sent + 699
     subscription.expect_nothing()
 

@@ -1,26 +1,26 @@
-"""Topics: fan-out, wildcards, no-local, virtual topics and composite destinations."""
+"""Tests of topics: fan-out, wildcards, no-local, virtual topics and composite destinations."""
 
 import pytest
 
-from harness.client import share_out, texts
-from harness.ways import each_dialect
+from harness.client import receive_across, texts
+from harness.protocol_pairs import each_dialect
 
 
 @each_dialect
-def test_every_subscriber_gets_what_is_published_while_it_listens(way, producer):
+def test_every_subscriber_gets_what_is_published_while_it_listens(pair, producer):
     producer.send("/topic/t", "too early")
-    subscriptions = [client.subscribe("/topic/t") for client in (way.consumer(), way.producer())]
+    subscriptions = [client.subscribe("/topic/t") for client in (pair.consumer(), pair.producer())]
     producer.send_each("/topic/t", "1", "2")
     for subscription in subscriptions:
         subscription.expect("1", "2")
         subscription.close()
     producer.send("/topic/t", "too late")
-    way.consumer().subscribe("/topic/t").expect_nothing()
+    pair.consumer().subscribe("/topic/t").expect_nothing()
 
 
-def test_a_stalled_subscriber_holds_back_nobody(way, producer):
-    stalled = way.consumer().subscribe("/topic/t", prefetch=1)
-    lively = way.consumer().subscribe("/topic/t")
+def test_a_stalled_subscriber_holds_back_nobody(pair, producer):
+    stalled = pair.consumer().subscribe("/topic/t", prefetch=1)
+    lively = pair.consumer().subscribe("/topic/t")
     numbers = [str(number) for number in range(30)]
     producer.send_each("/topic/t", *numbers)
     lively.expect(*numbers)
@@ -50,12 +50,12 @@ def test_wildcards_match_words_between_dots(producer, consumer):
         producer.send(f"/topic/{topic}", topic)
     producer.send("/queue/a.b", "a queue")
     for pattern, matches in WILDCARDS.items():
-        subscriptions[pattern].hold(*matches)
+        subscriptions[pattern].expect_unacked(*matches)
     subscriptions[">"].expect_nothing()
     assert [pattern for pattern, subscription in subscriptions.items() if subscription.inbox] == []
 
 
-def test_a_wildcard_subscriber_is_found_by_a_producer_that_was_there_first(producer, consumer):
+def test_a_new_wildcard_subscriber_receives_from_an_existing_producer(producer, consumer):
     producer.send("/topic/a.b", "before")
     subscription = consumer.subscribe("/topic/a.*")
     producer.send("/topic/a.b", "after")
@@ -92,20 +92,20 @@ def test_each_queue_on_a_topic_gets_a_copy_that_its_consumers_share(
     billing = [client.subscribe(queue.format("billing")) for client in (stomp, amqp)]
     audit, listener = stomp.subscribe(queue.format("audit")), amqp.subscribe(topic)
     producer.send_each(topic, "1", "2", "3", "4")
-    assert sorted(texts(share) for share in share_out(billing, 4)) == [["1", "3"], ["2", "4"]]
+    assert sorted(texts(share) for share in receive_across(billing, 4)) == [["1", "3"], ["2", "4"]]
     audit.expect("1", "2", "3", "4")
     listener.expect("1", "2", "3", "4")
 
 
 @QUEUES_ON_A_TOPIC
 def test_a_queue_on_a_topic_collects_without_consumers_and_through_a_crash(
-    broker, way, topic, queue
+    broker, pair, topic, queue
 ):
-    way.consumer().subscribe(queue.format("billing")).close()
-    way.producer().send(topic, "before")
+    pair.consumer().subscribe(queue.format("billing")).close()
+    pair.producer().send(topic, "before")
     broker.crash()
-    way.producer().send(topic, "after")
-    way.consumer().subscribe(queue.format("billing")).expect("before", "after")
+    pair.producer().send(topic, "after")
+    pair.consumer().subscribe(queue.format("billing")).expect("before", "after")
 
 
 def test_both_spellings_name_one_queue_on_a_topic(producer, consumer):

@@ -1,4 +1,4 @@
-"""Transactions over sends and acknowledgements, in both protocols."""
+"""Tests of transactions over sends and acknowledgements, in both protocols."""
 
 import pytest
 
@@ -28,11 +28,11 @@ def test_transactions_on_one_connection_are_independent(producer, consumer):
     consumer.subscribe("/queue/a").expect("outside", "done")
 
 
-def move(way):
-    """The consumer moves a message from `in` to `out` and `copy`, short of the commit."""
-    way.producer().send("/queue/in", "x")
-    mover = way.consumer()
-    [message] = mover.subscribe("/queue/in").hold("x")
+def move(pair):
+    """Moves a message from `in` to `out` and `copy` in a transaction, without committing it."""
+    pair.producer().send("/queue/in", "x")
+    mover = pair.consumer()
+    [message] = mover.subscribe("/queue/in").expect_unacked("x")
     transaction = mover.begin()
     message.ack(transaction)
     mover.send("/queue/out", "x", transaction=transaction)
@@ -40,51 +40,51 @@ def move(way):
     return mover, transaction
 
 
-def expect_message_in(way, *queues: str):
-    observer = way.producer()
+def expect_message_in(pair, *queues: str):
+    observer = pair.producer()
     for queue in sorted(("in", "out", "copy"), key=queues.__contains__, reverse=True):
         observer.subscribe(f"/queue/{queue}").expect(*["x"] * (queue in queues))
 
 
-def test_a_commit_covers_acknowledgements_and_sends(way):
-    mover, transaction = move(way)
+def test_a_commit_covers_acknowledgements_and_sends(pair):
+    mover, transaction = move(pair)
     transaction.commit()
     mover.close()
-    expect_message_in(way, "out", "copy")
+    expect_message_in(pair, "out", "copy")
 
 
-def test_an_abort_undoes_acknowledgements_and_sends(way):
-    mover, transaction = move(way)
+def test_an_abort_undoes_acknowledgements_and_sends(pair):
+    mover, transaction = move(pair)
     transaction.abort()
     mover.close()
-    expect_message_in(way, "in")
+    expect_message_in(pair, "in")
 
 
 @pytest.mark.parametrize("how", ["drop", "close"])
-def test_leaving_rolls_back(way, how):
-    mover, _ = move(way)
+def test_a_disconnect_rolls_back_an_open_transaction(pair, how):
+    mover, _ = move(pair)
     getattr(mover, how)()
-    expect_message_in(way, "in")
+    expect_message_in(pair, "in")
 
 
-def test_a_crash_after_the_commit_keeps_all_of_it(broker, way):
-    _, transaction = move(way)
+def test_a_crash_after_the_commit_keeps_the_whole_transaction(broker, pair):
+    _, transaction = move(pair)
     transaction.commit()
     broker.crash()
-    expect_message_in(way, "out", "copy")
+    expect_message_in(pair, "out", "copy")
 
 
-def test_a_crash_before_the_commit_keeps_none_of_it(broker, way):
-    move(way)
-    way.producer().send("/queue/sync", "its confirmation puts all earlier writes on disk")
+def test_a_crash_before_the_commit_discards_the_whole_transaction(broker, pair):
+    move(pair)
+    pair.producer().send("/queue/sync", "its confirmation puts all earlier writes on disk")
     broker.crash()
-    expect_message_in(way, "in")
+    expect_message_in(pair, "in")
 
 
 def test_after_a_stomp_abort_the_message_stays_with_its_consumer(stomp, amqp):
     amqp.send("a", "x")
     subscription = stomp.subscribe("/queue/a")
-    [message] = subscription.hold("x")
+    [message] = subscription.expect_unacked("x")
     rival = amqp.subscribe("a")
     transaction = stomp.begin()
     message.ack(transaction)
@@ -99,7 +99,7 @@ def test_an_amqp_rollback_returns_settled_deliveries_in_order_as_failures(stomp,
     stomp.send_each("/queue/a", "1", "2")
     subscription = amqp.subscribe("a")
     transaction = amqp.begin()
-    for message in subscription.hold("1", "2"):
+    for message in subscription.expect_unacked("1", "2"):
         message.ack(transaction)
     transaction.abort()
     assert [message.delivery_count for message in subscription.expect("1", "2")] == [2, 2]
@@ -110,7 +110,8 @@ def test_an_amqp_rollback_leaves_unsettled_deliveries_to_their_consumer(stomp, a
     subscription = amqp.subscribe("a")
     transaction = amqp.begin(settles=False)
     subscription.receive().ack(transaction)
-    transaction.abort()  # and proton releases the delivery, which it could not do were it gone
+    # After the abort proton releases the delivery, which is possible only if it is still unsettled.
+    transaction.abort()
     assert subscription.expect("x")[0].delivery_count == 1
 
 

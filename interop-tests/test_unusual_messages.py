@@ -1,4 +1,4 @@
-"""AMQP messages that break the standard, or ask for what the broker does not do."""
+"""Tests of AMQP messages that violate the standard or request an unsupported feature."""
 
 import shutil
 import subprocess

@@ -1,4 +1,7 @@
-"""The console in Chromium. A policy violation, script error or foreign request fails a test."""
+"""Fixtures that open the console in Chromium.
+
+A CSP violation, a script error or a cross-origin request fails the test.
+"""
 
 import pytest
 
@@ -16,4 +19,4 @@ def chromium():
 def page(chromium, broker):
     chromium.new_tab(broker.origin)
     yield chromium
-    assert chromium.faults == []
+    assert chromium.errors == []

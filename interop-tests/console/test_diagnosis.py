@@ -1,10 +1,10 @@
-"""The console says why messages wait."""
+"""Tests that the console explains why messages are not being delivered."""
 
 import pytest
 from proton import Delivery
 
 from harness.client import Refused
-from harness.console import PREVIEWS, WHY, queue, waiting
+from harness.console import PREVIEWS, REASON_BADGES, queue, queued_texts
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -12,7 +12,7 @@ SLOW_RETRIES = '[[policy]]\nqueues = ">"\nretry_delay = "1h"\nmax_retry_delay = 
 
 
 @pytest.mark.settings(SLOW_RETRIES)
-def test_a_message_that_keeps_being_released_says_so(page, amqp):
+def test_a_repeatedly_released_message_shows_its_release_count(page, amqp):
     amqp.send("q", "released")
     subscription = amqp.subscribe("q")
     subscription.receive().release()
@@ -23,11 +23,11 @@ def test_a_message_that_keeps_being_released_says_so(page, amqp):
 
 
 @pytest.mark.settings(SLOW_RETRIES)
-def test_each_message_says_why_it_waits(page, connect, stomp):
+def test_each_waiting_message_shows_why_it_is_not_delivered(page, connect, stomp):
     stomp.send("/queue/q", "failing", group="g", properties={"kind": "a"})
     page.go(queue("q"))
-    page.expect(WHY, "No consumer")
-    page.see("#diagnosis", "Nobody consumes from here")
+    page.expect(REASON_BADGES, "No consumer")
+    page.wait_for("#diagnosis", "Nobody consumes from here")
 
     worker = connect("stomp", client_id="worker-1")
     subscription = worker.subscribe("/queue/q", selector="kind = 'a'", prefetch=1)
@@ -37,7 +37,7 @@ def test_each_message_says_why_it_waits(page, connect, stomp):
     stomp.send_each("/queue/q", "held", "next", properties={"kind": "a"})
     stomp.send("/queue/q", "other", properties={"kind": "b"})
     stomp.send("/queue/q", "later", delay=7_200_000)
-    subscription.hold("held")
+    subscription.expect_unacked("held")
     page.go(queue("q"))
     assert dict(zip(page.texts(PREVIEWS), page.texts("td.why"), strict=True)) == {
         "held": "Held by worker-1",
@@ -49,22 +49,24 @@ def test_each_message_says_why_it_waits(page, connect, stomp):
     }
 
     page.press("Pause")
-    page.expect(WHY, "Held", "Failing", "Scheduled", "Paused", "Paused", "Paused")
+    page.expect(REASON_BADGES, "Held", "Failing", "Scheduled", "Paused", "Paused", "Paused")
     page.press("Resume")
-    page.see(WHY, "Consumers full")
+    page.wait_for(REASON_BADGES, "Consumers full")
 
     page.go("/")
-    page.see("#stuck", "Behind its group")
+    page.wait_for("#stuck", "Behind its group")
     page.go(queue("q"))
     page.click("td.why a:text-is('worker-1') >> nth=0")
     page.press("Close connection")
     page.press("Close", "dialog")
-    page.see("#toast", "Closed the connection of worker-1")
+    page.wait_for("#toast", "Closed the connection of worker-1")
     with pytest.raises(Refused, match="an operator closed"):
         worker.wait(lambda: False, "the end")
 
 
-def test_groups_exclusive_consumers_and_refusals_are_reasons_too(page, connect, stomp, amqp):
+def test_groups_exclusive_consumers_and_undeliverable_here_are_shown_as_reasons(
+    page, connect, stomp, amqp
+):
     stomp.subscribe("/queue/solo", prefetch=1, headers={"activemq.exclusive": True})
     stomp.subscribe("/queue/solo")
     stomp.send_each("/queue/solo", "a", "b")
@@ -79,7 +81,7 @@ def test_groups_exclusive_consumers_and_refusals_are_reasons_too(page, connect, 
         "shunned": ["Turned down"],
     }.items():
         page.go(queue(name))
-        page.expect(WHY, *reasons)
+        page.expect(REASON_BADGES, *reasons)
 
 
 def test_messages_on_disk_are_explained_paged_and_copied(page, broker, connect):
@@ -100,4 +102,4 @@ def test_messages_on_disk_are_explained_paged_and_copied(page, broker, connect):
     page.fill("dialog [name=to]", "samples")
     page.keys("Enter")
     page.expect("#toast", "Copied 5 messages.")
-    assert (waiting(stomp, "q"), waiting(stomp, "samples")) == (bodies, bodies[25:])
+    assert (queued_texts(stomp, "q"), queued_texts(stomp, "samples")) == (bodies, bodies[25:])

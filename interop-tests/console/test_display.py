@@ -1,4 +1,4 @@
-"""How the console shows messages, names and long lists."""
+"""Tests of how the console displays messages, names and long lists."""
 
 import json
 import socket
@@ -7,8 +7,8 @@ from urllib.parse import quote
 import pytest
 from proton import Message, int32, timestamp
 
-from harness.client import PATIENCE
-from harness.console import LISTS, NAMES, PREVIEWS, kill, queue
+from harness.client import TIMEOUT_SECONDS
+from harness.console import LISTS, NAMES, PREVIEWS, dead_letter, queue
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -32,7 +32,7 @@ def test_a_message_is_shown_as_each_consumer_gets_it(page, amqp, stomp):
     assert "subject s string" in page.texts("[aria-label=AMQP] .fields div")
     assert "JMSType s string" in page.texts("[aria-label=JMS] .fields div")
 
-    shown = dict(it.split(" ", 1) for it in page.texts("[aria-label=STOMP] .fields div"))
+    shown = dict(field.split(" ", 1) for field in page.texts("[aria-label=STOMP] .fields div"))
     received = stomp.subscribe("/queue/q").receive()
     own = {"subscription", "ack"}
     assert {k: v for k, v in shown.items() if k not in own} == {
@@ -48,7 +48,7 @@ def test_huge_and_binary_bodies_make_small_pages(page, amqp):
     amqp.send("q", "[" * 30_000 + "]" * 30_000)
     page.go(queue("q"))
     assert page.texts(PREVIEWS)[0] == "2.0 MiB of binary"
-    links = page.run("[...document.querySelectorAll('td.preview a')].map((it) => it.href)")
+    links = page.run("[...document.querySelectorAll('td.preview a')].map((link) => link.href)")
     for link in reversed(links):
         page.go(link)
         assert page.run("document.documentElement.outerHTML.length") < 100_000
@@ -58,10 +58,10 @@ def test_huge_and_binary_bodies_make_small_pages(page, amqp):
     assert page.call("request", ("get", download), ("body",), "length") == len(binary)
 
 
-def test_markup_stays_text_everywhere_even_on_a_phone(page, broker, connect):
+def test_markup_is_escaped_on_every_page_and_fits_a_phone_screen(page, broker, connect):
     name = MARKUP.replace("/", "")
     client = connect("amqp", client_id=MARKUP, properties={"product": MARKUP})
-    kill(client, name, MARKUP, reason=MARKUP)
+    dead_letter(client, name, MARKUP, reason=MARKUP)
     client.subscribe(f"/topic/{name}", durable=MARKUP)
     client.subscribe(name, selector="a = '{}'".format(MARKUP.replace("'", "''")))
     fields = {"subject": MARKUP, "correlation_id": MARKUP, "properties": {MARKUP: MARKUP}}
@@ -69,7 +69,7 @@ def test_markup_stays_text_everywhere_even_on_a_phone(page, broker, connect):
     client.send("..", "dots")
 
     page.new_tab(broker.origin, viewport={"width": 375, "height": 700})
-    links = "[...document.querySelectorAll('main :is(td, h2) a[href]')].map((it) => it.href)"
+    links = "[...document.querySelectorAll('main :is(td, h2) a[href]')].map((link) => link.href)"
     waiting_paths = [broker.origin + path for path in LISTS]
     waiting_paths += [
         f"{broker.origin}/{path}={quote(MARKUP)}" for path in ("send?to", "queues?search")
@@ -94,22 +94,22 @@ def test_markup_stays_text_everywhere_even_on_a_phone(page, broker, connect):
     page.press("Purge")
     assert page.text("dialog h1") == f"Purge DLQ.{name}?"
     page.press("Purge", "dialog")
-    page.see("#toast", "Deleted 1 message")
+    page.wait_for("#toast", "Deleted 1 message")
 
 
 @pytest.mark.settings("", in_memory=True)
 def test_ten_thousand_queues_are_searched_sorted_and_paged_by_keyboard(page, broker):
-    with socket.create_connection(("127.0.0.1", broker.port), PATIENCE) as line:
+    with socket.create_connection(("127.0.0.1", broker.port), TIMEOUT_SECONDS) as stream:
         names = [*range(10_000), 7777, 7777, 42]
         frames = "".join(f"SEND\ndestination:/queue/q{n:04}\n\n\0" for n in names)
-        line.sendall(f"CONNECT\n\n\0{frames}DISCONNECT\nreceipt:all\n\n\0".encode())
-        assert b"receipt-id:all" in line.makefile("rb").read()
+        stream.sendall(f"CONNECT\n\n\0{frames}DISCONNECT\nreceipt:all\n\n\0".encode())
+        assert b"receipt-id:all" in stream.makefile("rb").read()
     page.go("/queues")
     page.expect("#pager span", "1\N{EN DASH}50 of 10,000")
     page.call(("locator", "#pager a:text-is('Next')"), ("press", "Enter"))
     page.expect(f"{NAMES} >> nth=0", "q0050")
     page.call(("locator", "th a:text-is('Messages')"), ("press", "Enter"))
-    page.see("[aria-sort=descending]")
+    page.wait_for("[aria-sort=descending]")
     assert page.texts(NAMES)[:3] == ["q7777", "q0042", "q0000"]
 
     page.call(("waitForLoadState",))

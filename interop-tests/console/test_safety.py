@@ -1,4 +1,4 @@
-"""The console's content security policy, and what each user is offered."""
+"""Tests of the console's content security policy, and of the actions it offers each user."""
 
 import pytest
 
@@ -8,11 +8,11 @@ from harness.secured import SecuredBroker
 pytestmark = pytest.mark.xdist_group("console")
 
 
-def test_a_violation_of_the_policy_is_noticed(chromium, broker):
+def test_the_harness_detects_a_content_security_policy_violation(chromium, broker):
     chromium.new_tab(broker.origin)
     chromium.go("/")
     chromium.run("document.body.insertAdjacentHTML('beforeend', '<p style=\"color: red\">')")
-    assert any("Content Security Policy" in fault for fault in chromium.faults)
+    assert any("Content Security Policy" in error for error in chromium.errors)
 
 
 def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
@@ -30,12 +30,12 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         page.press("New queue")
         page.fill("dialog [name=name]", "secrets")
         page.keys("Enter")
-        page.see("#toast", "Created secrets.")
+        page.wait_for("#toast", "Created secrets.")
         page.expect("#actions :is(a, button)", "Send", "Pause", "Purge", "Delete")
         page.go("/send?to=orders")
         page.press("Send")
-        page.see("#toast", "Sent")
-        assert page.faults == []
+        page.wait_for("#toast", "Sent")
+        assert page.errors == []
 
         page.new_tab(broker.origin, httpCredentials=login | {"username": "reader"})
         page.go("/")
@@ -48,4 +48,4 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         assert [page.go(path) for path in (queue("secrets"), "/connections")] == [403, 403]
         purge = ("post", "/act?name=orders&verb=purge", {"form": {"confirmed": "yes"}})
         assert page.call("request", purge, ("status",)) == 403
-        assert page.faults == []
+        assert page.errors == []

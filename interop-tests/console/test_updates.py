@@ -1,4 +1,4 @@
-"""The console's pages follow the broker."""
+"""Tests that the console's pages update as the broker's state changes."""
 
 import pytest
 
@@ -14,23 +14,23 @@ def test_an_empty_broker_says_how_to_connect_under_a_strict_policy(page, broker)
         assert "default-src 'none'" in policy
         assert "frame-ancestors 'none'" in policy
         assert "unsafe" not in policy
-    page.see("main", 'There is no queue named "missing"')
+    page.wait_for("main", 'There is no queue named "missing"')
 
     page.go("/queues")
     command = page.text(".recipes code:has([data-base])").split()
     assert command == ["curl", "-d", "hello", f"{broker.origin}/api/queues/orders/messages"]
     page.call("request", ("post", command[-1], {"data": "hello"}), ("status",))
-    page.expect(NAMES, "orders")  # by the page's own timer
+    page.expect(NAMES, "orders")  # The page's own timer triggers this update.
 
     page.call("request", ("put", "/api/queues/new"), ("status",))
     page.go(queue("new"))
-    page.see("#rows .recipes", "/queue/new")
+    page.wait_for("#rows .recipes", "/queue/new")
     page.call("request", ("post", "/api/queues/new/messages", {"data": "first"}), ("status",))
-    page.wake()
+    page.update_now()
     page.expect(PREVIEWS, "first")
 
 
-def test_updates_keep_focus_selection_scroll_and_ticks(page, broker, stomp):
+def test_updates_keep_focus_selection_scroll_and_checkboxes(page, broker, stomp):
     for number in range(30):
         stomp.send(f"/queue/q{number:02}", "a")
     page.go("/queues?sort=depth")
@@ -40,7 +40,7 @@ def test_updates_keep_focus_selection_scroll_and_ticks(page, broker, stomp):
     stomp.send_each("/queue/q24", "b")
     stomp.send_each("/queue/q26", "b", "c")
     stomp.send_each("/queue/q25", "b", "c", "d")
-    page.wake()
+    page.update_now()
     page.expect(f"{NAMES} >> nth=0", "q25")
     assert page.run(f"[{FOCUSED}, scrollY]") == ["q25", scrolled]
 
@@ -49,7 +49,7 @@ def test_updates_keep_focus_selection_scroll_and_ticks(page, broker, stomp):
     page.run("getSelection().selectAllChildren(document.querySelector('.tile .detail'))")
     selected = page.run("String(getSelection())")
     stomp.send("/queue/q25", "e")
-    page.wake()
+    page.update_now()
     page.expect(".tile dd >> nth=0", "5")
     assert page.run("String(getSelection())") == selected
     assert page.texts("tr:has(:checked) td.preview") == ["b"]
@@ -59,51 +59,51 @@ def test_updates_keep_focus_selection_scroll_and_ticks(page, broker, stomp):
     assert page.texts("tr:has(:checked) td.preview") == ["b"]
 
 
-def test_updates_stop_while_hidden_or_paused_and_say_when_the_broker_is_away(page, broker, stomp):
+def test_updates_stop_while_hidden_or_paused_and_report_an_unreachable_broker(page, broker, stomp):
     page.call("clock", ("install",))
     page.go("/")
     hide = "Object.defineProperty(document, 'hidden', {{value: {}, configurable: true}}), 0"
 
-    def asks_within_a_minute() -> bool:
+    def fetches_within_a_minute() -> bool:
         page.run("window.asked = false; window.realFetch ??= fetch; 0")
-        page.run("window.fetch = (...it) => (window.asked = true) && realFetch(...it); 0")
+        page.run("window.fetch = (...args) => (window.asked = true) && realFetch(...args); 0")
         page.call("clock", ("runFor", 60_000))
         return page.run("window.asked")
 
     page.run(hide.format("true"))
-    page.wake()
-    assert not asks_within_a_minute()
+    page.update_now()
+    assert not fetches_within_a_minute()
     page.run(hide.format("false"))
     page.click("#pulse")
-    assert not asks_within_a_minute()
+    assert not fetches_within_a_minute()
 
     stomp.send("/queue/q", "a")
     page.click("#pulse")
     page.expect(".tile dd >> nth=0", "1")
-    page.see(".plot svg")
+    page.wait_for(".plot svg")
     broker.stop()
-    page.wake()
-    page.see("#away", "The broker is not answering")
+    page.update_now()
+    page.wait_for("#away", "The broker is not answering")
 
 
-def test_a_standby_says_so_and_opens_when_it_takes_over(chromium, cluster):
+def test_a_standby_shows_a_notice_and_then_the_console_after_it_takes_over(chromium, cluster):
     active = cluster.add().await_active()
     standby = cluster.add().await_standby()
     chromium.new_tab(standby.origin)
     assert chromium.go("/queues") == 503
-    chromium.see("main", "standing by: another broker is active")
+    chromium.wait_for("main", "standing by: another broker is active")
     active.stop()
-    chromium.see("main", "No queues yet")
-    assert chromium.faults == []
+    chromium.wait_for("main", "No queues yet")
+    assert chromium.errors == []
 
 
 @pytest.mark.settings('network.node = "berlin"')
 def test_links_show_their_state_and_a_node_can_be_forgotten(page, broker, stomp, tmp_path):
-    berlin, home = f"amqp://127.0.0.1:{broker.port}", tmp_path / "paris"
-    home.mkdir()
+    berlin, directory = f"amqp://127.0.0.1:{broker.port}", tmp_path / "paris"
+    directory.mkdir()
     bridge = f"name = 'b'\ndirection = 'in'\nlocal = 'l'\nurl = '{berlin}'\nremote = 'r'"
     settings = f"network = {{ node = 'paris', peers = ['{berlin}'] }}\n[[bridge]]\n{bridge}"
-    with Broker(home, settings) as paris:
+    with Broker(directory, settings) as paris:
         stomp.send("/queue/r", "across")
         page.go(f"{paris.origin}/links")
         page.expect("#bridges td.number", "1", "0", "0")
@@ -112,9 +112,9 @@ def test_links_show_their_state_and_a_node_can_be_forgotten(page, broker, stomp,
         page.go("/links")
         page.expect("#nodes td.name", "paris")
     stomp.send("/queue/q@paris", "stranded")
-    page.wake()
+    page.update_now()
     page.expect("#nodes .badge", "Down")
     page.press("Forget")
     page.press("Forget", "dialog")
-    page.see("#toast", "Forgot the node paris, and dead-lettered 1 message.")
-    page.see("#nodes", "It has met no other.")
+    page.wait_for("#toast", "Forgot the node paris, and dead-lettered 1 message.")
+    page.wait_for("#nodes", "It has met no other.")

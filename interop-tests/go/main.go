@@ -24,24 +24,24 @@ type request struct {
 	Message  message
 }
 
-type answer struct {
+type response struct {
 	Message *message `json:"message,omitempty"`
 	Error   string   `json:"error,omitempty"`
 }
 
 func main() {
-	requests, answers := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
+	requests, responses := json.NewDecoder(os.Stdin), json.NewEncoder(os.Stdout)
 	for requests.More() {
 		var next request
 		if err := requests.Decode(&next); err != nil {
 			log.Fatal(err)
 		}
 		received, err := serve(next)
-		reply := answer{Message: received}
+		reply := response{Message: received}
 		if err != nil {
 			reply.Error = err.Error()
 		}
-		if err := answers.Encode(reply); err != nil {
+		if err := responses.Encode(reply); err != nil {
 			log.Fatal(err)
 		}
 	}

@@ -8,7 +8,7 @@ import (
 	"github.com/Azure/go-amqp"
 )
 
-// pair is the name of an AMQP type and a value of it, as they travel in JSON.
+// pair is the JSON form of a typed value: an AMQP type name followed by the value.
 type pair = []any
 
 type message struct {

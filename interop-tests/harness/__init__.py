@@ -1,1 +1,1 @@
-"""What the tests stand on: the broker's process, and stock clients behind one interface."""
+"""The test harness: it runs the broker process and wraps stock clients in one interface."""

@@ -1,4 +1,4 @@
-"""python-qpid-proton as a blocking client, asking for JMS features as Qpid JMS does."""
+"""A blocking wrapper of python-qpid-proton that requests JMS features as Qpid JMS does."""
 
 import itertools
 
@@ -8,8 +8,8 @@ from proton.handlers import TransactionHandler
 from proton.reactor import LinkOption
 from proton.utils import BlockingConnection, ConnectionClosed
 
-from .access import OPEN, Access
-from .client import PATIENCE, Client, Disconnected, Refused, Subscription
+from .client import TIMEOUT_SECONDS, Client, Disconnected, Refused, Subscription
+from .client_config import ANONYMOUS, ClientConfig
 
 HEADER, DELIVERY_ANNOTATIONS, ANNOTATIONS, PROPERTIES, APPLICATION_PROPERTIES = range(0x70, 0x75)
 DATA, SEQUENCE, VALUE, FOOTER = range(0x75, 0x79)
@@ -19,26 +19,26 @@ NO_LOCAL = symbol("apache.org:no-local-filter:list")
 
 
 def section(code: int, value) -> bytes:
-    """One encoded section of a message."""
+    """Encodes one section of an AMQP message."""
     data = Data()
     data.put_object(Described(ulong(code), value))
     return bytes(data.encode())
 
 
-def owned(value):
-    """A copy with `bytes` for proton's binary values, which are views into its own memory."""
+def copy_binaries(value):
+    """Returns a copy in which proton's binary values, which borrow its memory, are `bytes`."""
     match value:
         case memoryview():
             return bytes(value)
         case dict():
-            return {owned(key): owned(item) for key, item in value.items()}
+            return {copy_binaries(key): copy_binaries(item) for key, item in value.items()}
         case list():
-            return [owned(item) for item in value]
+            return [copy_binaries(item) for item in value]
     return value
 
 
 def typed(value):
-    """A form that is equal only where the AMQP types are, since `int32(1) == 1 == True`."""
+    """Tags each value with its AMQP type, because in Python `int32(1) == 1 == True`."""
     match value:
         case dict():
             return {key: typed(item) for key, item in value.items()}
@@ -51,21 +51,21 @@ def typed(value):
     return type(value).__name__, value
 
 
-def refusal(condition) -> Refused:
+def refused_error(condition) -> Refused:
     return Refused(condition.description, str(condition.name))
 
 
-def security(access: Access) -> dict:
-    """The options of a connection."""
-    options = {"allowed_mechs": access.mechanism} if access.mechanism else {}
-    if access.user:
-        options |= {"user": access.user, "password": access.password}
-    if access.authority:
+def security_options(config: ClientConfig) -> dict:
+    """Returns proton's connection options for the given credentials and TLS settings."""
+    options = {"allowed_mechs": config.mechanism} if config.mechanism else {}
+    if config.user:
+        options |= {"user": config.user, "password": config.password}
+    if config.authority:
         domain = proton.SSLDomain(proton.SSLDomain.MODE_CLIENT)
-        domain.set_trusted_ca_db(str(access.authority.path))
+        domain.set_trusted_ca_db(str(config.authority.path))
         domain.set_peer_authentication(proton.SSLDomain.VERIFY_PEER_NAME)
-        if shown := access.certificate:
-            domain.set_credentials(str(shown.path), str(shown.key), None)
+        if certificate := config.certificate:
+            domain.set_credentials(str(certificate.path), str(certificate.key), None)
         options |= {"ssl_domain": domain, "sni": "localhost"}
     return options
 
@@ -85,7 +85,7 @@ def set_capabilities(terminus: Terminus, names):
 
 
 class AmqpMessage:
-    """A delivery: proton's view of it in `amqp`, and its sections as they were on the wire."""
+    """A received message. `amqp` is proton's decoding, and `encoded` is the bytes on the wire."""
 
     def __init__(self, subscription, delivery: Delivery, encoded: bytes):
         self._subscription = subscription
@@ -94,14 +94,14 @@ class AmqpMessage:
         self.amqp = amqp = Message()
         amqp.decode(encoded)
         self.text = amqp.body
-        self.properties = owned(amqp.properties or {})
-        self.annotations = owned(amqp.annotations or {})
+        self.properties = copy_binaries(amqp.properties or {})
+        self.annotations = copy_binaries(amqp.annotations or {})
         self.priority = amqp.priority
         self.redelivered = amqp.delivery_count > 0
         self.delivery_count = amqp.delivery_count + 1
         self.expires = round(amqp.expiry_time * 1000)
         self.reply_to = amqp.reply_to
-        self.correlation_id = owned(amqp.correlation_id)
+        self.correlation_id = copy_binaries(amqp.correlation_id)
         self.group = amqp.group_id
 
     def __repr__(self):
@@ -115,23 +115,23 @@ class AmqpMessage:
             data.rewind()
             data.next()
             described = data.get_object()
-            found.append((described.descriptor, owned(described.value)))
+            found.append((described.descriptor, copy_binaries(described.value)))
         return [(code, value) for code, value in found if code in codes]
 
     @property
     def body(self) -> tuple[int, object]:
-        """The body's section and its content. No body reads as the null that may stand for it."""
+        """Returns the body's section code and content. A missing body reads as a null value."""
         [body] = self.sections(DATA, SEQUENCE, VALUE) or [(VALUE, None)]
         return body
 
     @property
     def content_type(self) -> str | None:
-        """Read from the wire, because proton turns a missing one into the text "None"."""
+        """Reads the content type from the wire, because proton reports a missing one as "None"."""
         fields = dict(self.sections(PROPERTIES)).get(PROPERTIES, [])
         return fields[6] if len(fields) > 6 else None
 
     def annotation(self, name: str):
-        """Something the broker says about the message, such as `dead-letter-reason`."""
+        """Returns an annotation that the broker added, such as `dead-letter-reason`."""
         return self.annotations[f"x-opt-{name}"]
 
     def ack(self, transaction=None):
@@ -163,7 +163,7 @@ class AmqpSubscription(Subscription, proton.Handler):
 
     def __init__(self, client, prefetch: int, configure, **link):
         super().__init__(client)
-        self._room = prefetch
+        self._available_credit = prefetch
         self._partial = bytearray()
         self.link = client.container.create_receiver(
             client.connection.conn, handler=self, options=Configure(configure), **link
@@ -179,7 +179,7 @@ class AmqpSubscription(Subscription, proton.Handler):
         self._partial += self.link.recv(delivery.pending) or b""
         if not delivery.partial:
             self.link.advance()
-            self._room -= 1
+            self._available_credit -= 1
             self.inbox.append(AmqpMessage(self, delivery, bytes(self._partial)))
             self._partial.clear()
 
@@ -189,66 +189,69 @@ class AmqpSubscription(Subscription, proton.Handler):
         self._grant_credit()
 
     def settled(self):
-        # Proton would put the credit ahead of the outcome, so the outcome goes first by itself.
+        # Proton would send the credit before the outcome, so the round trip flushes the outcome
+        # first.
         self.client.round_trip()
-        self._room += 1
+        self._available_credit += 1
         self._grant_credit()
 
     def close(self):
-        """Stops consuming. A durable subscription stays, since this detach is not a closing one."""
+        """Detaches the link without closing it, so that a durable subscription is kept."""
         self.link.detach()
         self.client.round_trip()
 
     def destroy(self):
-        """A closing detach, which also deletes a durable subscription or temporary node."""
+        """Closes the link, which also deletes a durable subscription or a temporary node."""
         self.client.close_link(self.link)
 
     def _grant_credit(self):
-        self.link.flow(self._room - self.link.credit)
+        self.link.flow(self._available_credit - self.link.credit)
         self.client.round_trip()
 
 
 class AmqpTransaction(TransactionHandler):
     def __init__(self, client, settles: bool):
         self._client = client
-        self._answers = []
+        self._responses = []
         self.proton = client.container.declare_transaction(client.connection.conn, self, settles)
-        self._await_answer()
+        self._await_response()
 
     def commit(self):
         self.proton.commit()
-        self._await_answer()
+        self._await_response()
 
     def abort(self):
         self.proton.abort()
-        self._await_answer()
-        self._client.round_trip()  # proton now releases what it had not settled
+        self._await_response()
+        self._client.round_trip()  # Proton now releases its unsettled deliveries.
 
-    def _await_answer(self):
-        self._client.wait(lambda: self._answers, "the coordinator's answer")
-        if condition := self._answers.pop():
-            raise refusal(condition)
+    def _await_response(self):
+        self._client.wait(lambda: self._responses, "the coordinator's response")
+        if condition := self._responses.pop():
+            raise refused_error(condition)
 
-    def _note_answer(self, event):
-        self._answers.append(event.delivery.remote.condition)
+    def _record_response(self, event):
+        self._responses.append(event.delivery.remote.condition)
 
-    on_transaction_declared = on_transaction_declare_failed = _note_answer
-    on_transaction_committed = on_transaction_commit_failed = _note_answer
-    on_transaction_aborted = _note_answer
+    on_transaction_declared = on_transaction_declare_failed = _record_response
+    on_transaction_committed = on_transaction_commit_failed = _record_response
+    on_transaction_aborted = _record_response
 
 
 class AmqpClient(Client):
-    """An AMQP connection. It moves only while one of its methods runs."""
+    """An AMQP connection. It does I/O only while one of its methods is running."""
 
-    def __init__(self, port: int, client_id=None, access=OPEN, **options):
+    def __init__(self, port: int, client_id=None, config=ANONYMOUS, **options):
         if client_id:
             options["container_id"] = client_id
             options["desired_capabilities"] = ["sole-connection-for-container"]
         self._names = (f"link-{number}" for number in itertools.count())
         self._senders = {}
-        url = f"{'amqps' if access.authority else 'amqp'}://127.0.0.1:{port}"
+        url = f"{'amqps' if config.authority else 'amqp'}://127.0.0.1:{port}"
         try:
-            self.connection = BlockingConnection(url, PATIENCE, **options, **security(access))
+            self.connection = BlockingConnection(
+                url, TIMEOUT_SECONDS, **options, **security_options(config)
+            )
         except ConnectionClosed as closed:
             raise Refused(str(closed), closed.condition) from None
         except proton.ConnectionException as failure:
@@ -289,7 +292,7 @@ class AmqpClient(Client):
             link.advance()
         self.wait(lambda: delivery.remote_state or link.remote_condition, "an outcome")
         if condition := delivery.remote.condition or link.remote_condition:
-            raise refusal(condition)
+            raise refused_error(condition)
         assert transaction or delivery.remote_state == Delivery.ACCEPTED
         delivery.settle()
 
@@ -352,7 +355,7 @@ class AmqpClient(Client):
         return messages
 
     def recover_subscription(self, name: str, prefetch=1000) -> AmqpSubscription:
-        """Attaches to a durable subscription by its name alone."""
+        """Attaches to an existing durable subscription by name, with a null source."""
 
         def no_source(link):
             link.source.type = Terminus.UNSPECIFIED
@@ -363,7 +366,11 @@ class AmqpClient(Client):
         self.recover_subscription(name, prefetch=0).destroy()
 
     def begin(self, settles=True) -> AmqpTransaction:
-        """Qpid JMS settles what it acknowledges in a transaction; proton by itself does not."""
+        """Declares a transaction.
+
+        With `settles`, deliveries are settled when they are acknowledged in it, as Qpid JMS does
+        and proton by default does not.
+        """
         return AmqpTransaction(self, settles)
 
     def await_attach(self, link, terminus: Terminus):
@@ -376,10 +383,14 @@ class AmqpClient(Client):
         link.close()
         self.wait(lambda: link.state & Endpoint.REMOTE_CLOSED, "a detach")
         if link.remote_condition:
-            raise refusal(link.remote_condition)
+            raise refused_error(link.remote_condition)
 
     def round_trip(self):
-        """Proton writes a session's end after all else, so its answer covers all else."""
+        """Waits until the broker has processed every earlier frame.
+
+        Proton writes a session's `end` after all other pending frames, so the reply to it covers
+        them.
+        """
         session = self.connection.conn.session()
         session.open()
         self.wait(lambda: session.state & Endpoint.REMOTE_ACTIVE, "a session")
@@ -390,7 +401,7 @@ class AmqpClient(Client):
         self.connection.close()
 
     def drop(self):
-        """Closes the socket with no goodbye."""
+        """Closes the socket without an AMQP `close` frame."""
         if self.connection.conn and (transport := self.connection.conn.transport):
             self.connection.closing = True
             transport.close_head()
@@ -399,8 +410,8 @@ class AmqpClient(Client):
 
     def wait(self, condition, what: str):
         try:
-            self.connection.wait(condition, msg=f"waited in vain for {what}")
+            self.connection.wait(condition, msg=f"timed out waiting for {what}")
         except ConnectionClosed as closed:
-            raise refusal(closed.connection.remote_condition) from None
+            raise refused_error(closed.connection.remote_condition) from None
         except proton.ConnectionException as lost:
             raise Disconnected(str(lost)) from None

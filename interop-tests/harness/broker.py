@@ -1,4 +1,4 @@
-"""The real `ferrymq` binary, on a free loopback port and a data directory of its own."""
+"""Runs the real `ferrymq` binary on a free loopback port, with its own data directory."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from .client import PATIENCE
+from .client import TIMEOUT_SECONDS
 
 ROOT = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target"))
@@ -30,7 +30,7 @@ class Broker:
         data: Path | None = None,
         launcher: Sequence[str | Path] = (),
     ):
-        """A `launcher` is a command that must itself become the broker's process."""
+        """Starts the broker. A `launcher` is a command prefix that must `exec` the broker."""
         self.data = data or directory / "data"
         self._log = directory / "broker.log"
         self._command = [*launcher, BINARY, "serve", "--log", self.LOG, "--http", "127.0.0.1:0"]
@@ -49,7 +49,7 @@ class Broker:
         try:
             self.stop()
         finally:
-            print(self.log)  # pytest shows it only beside a failure
+            print(self.log)  # pytest shows this output only for a failed test.
         assert "panicked" not in self.log
 
     @property
@@ -58,32 +58,32 @@ class Broker:
 
     @property
     def port(self) -> int:
-        """The first listener's port, which changes at every start."""
+        """Returns the port of the first listener, which changes at every start."""
         return self.ports[0]
 
     @property
     def origin(self) -> str:
-        """Of the HTTP port."""
+        """Returns the base URL of the HTTP port."""
         return f"http://{self._http}"
 
     def await_log(self, pattern: str):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not re.search(pattern, self.log):
-            assert time.monotonic() < deadline, f"the log never said {pattern!r}"
+            assert time.monotonic() < deadline, f"the log has no match for {pattern!r}"
             time.sleep(0.02)
 
     def count(self, name: str) -> int:
-        """A counter of the API's overview."""
+        """Returns the named counter from `/api/overview`."""
         overview = json.loads(self.get("/api/overview"))
         return (overview | overview["counts"])[name.replace("-", "_")]
 
     def get(self, path: str) -> str:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(self.origin + path, timeout=PATIENCE) as page:
+        with direct.open(self.origin + path, timeout=TIMEOUT_SECONDS) as page:
             return page.read().decode()
 
     def start(self, *flags: str):
-        """The `flags` hold for this run alone."""
+        """Starts the broker and waits until it is ready. The `flags` apply to this run only."""
         with self._log.open("a") as log:
             self._process = subprocess.Popen(
                 [*self._command, *flags], stdout=subprocess.PIPE, stderr=log, text=True
@@ -110,7 +110,7 @@ class Broker:
         self.start()
 
     def crash(self):
-        """`kill -9`, then a start on whatever reached the disk."""
+        """Kills the broker with SIGKILL, and starts it again on the same data."""
         self.kill()
         self.start()
 

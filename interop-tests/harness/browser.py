@@ -5,13 +5,13 @@ import subprocess
 import time
 from pathlib import Path
 
-from .client import PATIENCE
+from .client import TIMEOUT_SECONDS
 
 DRIVER = Path(__file__).resolve().parents[1] / "js" / "tab.js"
 
 
 class Browser:
-    """Selectors are Playwright's. A call waits until what it names is there."""
+    """A browser tab. Selectors use Playwright's syntax, and actions wait for their element."""
 
     def __init__(self):
         self._process = subprocess.Popen(
@@ -19,21 +19,27 @@ class Browser:
         )
 
     def close(self):
-        self._process.communicate(timeout=PATIENCE)
+        self._process.communicate(timeout=TIMEOUT_SECONDS)
 
     def new_tab(self, origin: str, **options):
-        """With no history or storage. The `options` are those of a Playwright context."""
-        self._ask(open={"baseURL": origin, "patience": PATIENCE * 1000, **options})
+        """Opens a tab with no history or storage.
+
+        The `options` configure its Playwright context.
+        """
+        self._request(open={"baseURL": origin, "timeout": TIMEOUT_SECONDS * 1000, **options})
 
     def call(self, *chain):
-        """Each link is a property's name, or a method's name and its arguments."""
-        calls = [[it, None] if isinstance(it, str) else [it[0], it[1:]] for it in chain]
-        return self._ask(calls=calls)
+        """Runs a chain of Playwright calls, starting from the page.
+
+        Each step is a property name, or a tuple of a method name and its arguments.
+        """
+        calls = [[step, None] if isinstance(step, str) else [step[0], step[1:]] for step in chain]
+        return self._request(calls=calls)
 
     @property
-    def faults(self) -> list[str]:
-        """Policy violations, script errors, alerts and requests to another origin."""
-        return self._ask(log=True)
+    def errors(self) -> list[str]:
+        """Returns the CSP violations, script errors, alerts and cross-origin requests so far."""
+        return self._request(log=True)
 
     def go(self, path: str) -> int:
         return self.call(("goto", path), ("status",))
@@ -42,7 +48,7 @@ class Browser:
         self.call(("locator", selector), ("click",))
 
     def press(self, label: str, within: str = "main"):
-        """Clicks the button with just that label."""
+        """Clicks the button that has exactly this label."""
         self.click(f"{within} button:text-is({json.dumps(label)})")
 
     def fill(self, selector: str, text: str):
@@ -59,31 +65,31 @@ class Browser:
         return self.call(("evaluate", script))
 
     def texts(self, selector: str) -> list[str]:
-        """Of all that match now, with runs of space made one."""
-        return [" ".join(text.split()) for text in self._ask(texts=selector)]
+        """Returns the text of each element that matches now, with whitespace collapsed."""
+        return [" ".join(text.split()) for text in self._request(texts=selector)]
 
     def text(self, selector: str) -> str:
-        """Exactly."""
+        """Returns the exact text content of the matching element."""
         return self.call(("locator", selector), ("textContent",))
 
-    def see(self, selector: str, text: str = ""):
+    def wait_for(self, selector: str, text: str = ""):
         self.call(("locator", selector, {"hasText": text}), ("first",), ("waitFor",))
 
     def expect(self, selector: str, *texts: str):
-        """Waits until what matches has exactly these texts."""
-        deadline = time.monotonic() + PATIENCE
+        """Waits until the matching elements have exactly these texts."""
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while self.texts(selector) != list(texts) and time.monotonic() < deadline:
             time.sleep(0.03)
         assert self.texts(selector) == list(texts)
 
-    def wake(self):
-        """Has a live page update now, as it does when its tab comes back into view."""
+    def update_now(self):
+        """Makes a live page update at once, as it does when its tab becomes visible again."""
         self.run("document.dispatchEvent(new Event('visibilitychange'))")
 
-    def _ask(self, **request):
+    def _request(self, **request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         assert line, f"the browser's driver ended with status {self._process.wait()}"
-        answer = json.loads(line)
-        assert "error" not in answer, answer["error"]
-        return answer["value"]
+        response = json.loads(line)
+        assert "error" not in response, response["error"]
+        return response["value"]

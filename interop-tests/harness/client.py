@@ -1,6 +1,7 @@
-"""What the STOMP and AMQP clients share, so that one test runs over either protocol.
+"""The interface that the STOMP and AMQP clients share, so that one test covers both.
 
-Every call returns only when the broker has answered it, so a test reads in the order it happens.
+Every call blocks until the broker has responded, so the steps of a test happen in the order in
+which they are written.
 """
 
 import time
@@ -8,21 +9,21 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 
-# Seconds to wait for something that must happen. Only a failing test waits this long.
-PATIENCE = 20
+# How long to wait for something that must happen. Only a failing test waits this long.
+TIMEOUT_SECONDS = 20
 
 
-def until(condition: Callable, what: str, patience: float = 2 * PATIENCE):
+def wait_until(condition: Callable, what: str, timeout: float = 2 * TIMEOUT_SECONDS):
     """Waits for a condition, and returns its value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
     return value
 
 
 class Refused(Exception):
-    """The broker said no: a STOMP ERROR, or an AMQP rejection, detach or close."""
+    """The broker refused a request with a STOMP ERROR, or an AMQP rejection, detach or close."""
 
     def __init__(self, reason: str, condition: str | None = None):
         super().__init__(reason)
@@ -30,7 +31,7 @@ class Refused(Exception):
 
 
 class Disconnected(Exception):
-    """The connection ended without a word from the broker."""
+    """The connection ended without an error from the broker."""
 
 
 def now_ms() -> int:
@@ -38,12 +39,12 @@ def now_ms() -> int:
 
 
 def sleep_until(epoch_ms: int):
-    """For the rules that are about the clock itself, such as expiry."""
+    """Sleeps until a wall-clock time, for tests of time-based behaviour such as expiry."""
     time.sleep(max(0, epoch_ms - now_ms() + 1) / 1000)
 
 
 class Client(ABC):
-    """One connection."""
+    """One connection to the broker."""
 
     @abstractmethod
     def send(self, address: str, text: str, **options):
@@ -55,7 +56,7 @@ class Client(ABC):
 
 
 class Subscription(ABC):
-    """One consumer. Its messages stay unacknowledged until the test says otherwise."""
+    """One consumer. Its messages stay unacknowledged until the test acknowledges them."""
 
     def __init__(self, client: Client):
         self.client = client
@@ -63,7 +64,7 @@ class Subscription(ABC):
 
     @abstractmethod
     def catch_up(self):
-        """Gives the broker the chance to deliver whatever it would deliver now."""
+        """Waits for the messages that the broker can deliver now to reach the inbox."""
 
     def receive(self):
         self.client.wait(lambda: self.inbox, "a message")
@@ -75,14 +76,14 @@ class Subscription(ABC):
         message.ack()
         return message
 
-    def hold(self, *texts: str) -> list:
-        """Asserts that these messages come next, and leaves them unacknowledged."""
+    def expect_unacked(self, *texts: str) -> list:
+        """Asserts that these messages arrive next, and leaves them unacknowledged."""
         messages = [self.receive() for _ in texts]
         assert [message.text for message in messages] == list(texts)
         return messages
 
     def expect(self, *texts: str) -> list:
-        """Asserts that these messages come and no other, and acknowledges them."""
+        """Asserts that exactly these messages arrive, and acknowledges them."""
         messages = []
         for text in texts:
             messages.append(self.take())
@@ -94,15 +95,15 @@ class Subscription(ABC):
         assert [message.text for message in self.available()] == []
 
     def available(self) -> list:
-        """Every message that the broker will deliver for now, unacknowledged."""
+        """Returns every message that the broker can deliver now, without acknowledging it."""
         self.catch_up()
         return [self.inbox.popleft() for _ in range(len(self.inbox))]
 
 
-def share_out(subscriptions: list[Subscription], count: int) -> list[list]:
+def receive_across(subscriptions: list[Subscription], count: int) -> list[list]:
     """Waits until competing consumers hold `count` messages, and returns what each one got."""
     shares = [[] for _ in subscriptions]
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while sum(map(len, shares)) < count:
         assert time.monotonic() < deadline, f"only {shares} of {count} messages came"
         for share, subscription in zip(shares, subscriptions, strict=True):

@@ -1,4 +1,4 @@
-"""What the tests of the console share."""
+"""Selectors and helper functions for the tests of the web console."""
 
 from urllib.parse import quote
 
@@ -7,7 +7,7 @@ from proton import Condition
 from .client import texts
 
 LISTS = ["/", "/queues", "/topics", "/subscriptions", "/dead-letters", "/connections", "/consumers"]
-NAMES, PREVIEWS, WHY = "td.name > a", "td.preview", "td.why .badge"
+NAMES, PREVIEWS, REASON_BADGES = "td.name > a", "td.preview", "td.why .badge"
 FOCUSED = "document.activeElement.innerText"
 
 
@@ -15,15 +15,15 @@ def queue(name: str) -> str:
     return f"/queue?name={quote(name, safe='')}"
 
 
-def waiting(stomp, name: str) -> list[str]:
+def queued_texts(stomp, name: str) -> list[str]:
     return texts(stomp.browse(f"/queue/{name}"))
 
 
-def kill(client, address: str, *bodies: str, reason: str | None = None):
-    """Makes dead letters of these, with an AMQP client."""
+def dead_letter(client, address: str, *bodies: str, reason: str | None = None):
+    """Sends these messages and rejects them with an AMQP client, so that they reach the DLQ."""
     subscription = client.subscribe(address)
     client.send_each(address, *bodies)
-    for message in subscription.hold(*bodies):
+    for message in subscription.expect_unacked(*bodies):
         message.delivery.local.condition = reason and Condition("test:failed", reason)
         message.reject()
     subscription.close()

@@ -1,13 +1,13 @@
 """Nine stock clients behind one interface: send one message, or receive and acknowledge one.
 
 A client in another language runs as a long-lived process that reads one request per line and
-answers with one line, both JSON:
+responds with one line, both JSON:
 
     {"op": "send", "port": 5672, "address": "a", "message": {...}}  ->  {}
     {"op": "receive", "port": 5672, "address": "a"}                 ->  {"message": {...}}
     anything that fails                                             ->  {"error": "..."}
 
-A request also has the fields of `Access.for_driver`, and for Java a `uri`.
+A request also has the fields of `ClientConfig.for_driver`, and for Java a `uri`.
 
 A STOMP message is `headers` and a hexadecimal `body`. An AMQP message is `section` ("value", "data"
 or "sequence"), `body`, `properties`, and the fields in `AMQP_FIELDS`. A JMS message has `kind`
@@ -23,10 +23,10 @@ from contextlib import closing
 import proton
 import stompman
 
-from .access import OPEN
 from .amqp_client import DATA, SEQUENCE, VALUE, AmqpClient
 from .broker import ROOT, TARGET
-from .client import PATIENCE
+from .client import TIMEOUT_SECONDS
+from .client_config import ANONYMOUS
 from .stomp_client import StompClient
 
 HERE = ROOT / "interop-tests"
@@ -47,75 +47,83 @@ class ProcessDriver:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
         )
 
-    def send(self, port, address, message, access=OPEN):
-        self.ask(op="send", address=address, message=message, **self._way_in(port, access))
+    def send(self, port, address, message, config=ANONYMOUS):
+        self.call(
+            op="send", address=address, message=message, **self._connection_fields(port, config)
+        )
 
-    def receive(self, port, address, access=OPEN):
-        return self.ask(op="receive", address=address, **self._way_in(port, access))["message"]
+    def receive(self, port, address, config=ANONYMOUS):
+        return self.call(op="receive", address=address, **self._connection_fields(port, config))[
+            "message"
+        ]
 
     def close(self):
         try:
-            self._process.communicate(timeout=PATIENCE)  # the end of its input ends it
+            # A driver exits when its standard input closes.
+            self._process.communicate(timeout=TIMEOUT_SECONDS)
         finally:
             self._process.kill()
 
-    def _way_in(self, port, access):
-        return access.for_driver(port)
+    def _connection_fields(self, port, config):
+        return config.for_driver(port)
 
-    def ask(self, **request):
+    def call(self, **request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         assert line, f"{self._process.args} ended with status {self._process.wait()}"
-        answer = json.loads(line)
-        assert "error" not in answer, answer["error"]
-        return answer
+        response = json.loads(line)
+        assert "error" not in response, response["error"]
+        return response
 
 
 class JavaDriver(ProcessDriver):
-    def _way_in(self, port, access):
-        return access.for_driver(port) | {"uri": access.jms_uri(port)}
+    def _connection_fields(self, port, config):
+        return config.for_driver(port) | {"uri": config.jms_uri(port)}
 
 
 class StompPyDriver:
-    """stomp.py with its default protocol version, 1.1."""
+    """Drives stomp.py with its default protocol version, 1.1."""
 
-    def send(self, port, address, message, access=OPEN):
-        with closing(StompClient(port, version="1.1", access=access)) as client:
-            client.connection.auto_content_length = True  # also its default
+    def send(self, port, address, message, config=ANONYMOUS):
+        with closing(StompClient(port, version="1.1", config=config)) as client:
+            client.connection.auto_content_length = True  # This is stomp.py's default.
             client.send_frame(address, bytes.fromhex(message["body"]), message["headers"])
 
-    def receive(self, port, address, access=OPEN):
-        with closing(StompClient(port, version="1.1", access=access)) as client:
+    def receive(self, port, address, config=ANONYMOUS):
+        with closing(StompClient(port, version="1.1", config=config)) as client:
             message = client.subscribe(address).take()
         return {"headers": message.headers, "body": message.body.hex()}
 
 
 class StompmanDriver:
-    def send(self, port, address, message, access=OPEN):
+    def send(self, port, address, message, config=ANONYMOUS):
         async def send():
-            async with self._client(port, access) as client:
+            async with self._client(port, config) as client:
                 body, headers = bytes.fromhex(message["body"]), message["headers"]
-                await client.send(body, address, headers=headers, receipt_timeout=PATIENCE)
+                await client.send(body, address, headers=headers, receipt_timeout=TIMEOUT_SECONDS)
 
         asyncio.run(send())
 
-    def receive(self, port, address, access=OPEN):
+    def receive(self, port, address, config=ANONYMOUS):
         async def receive():
             frames = asyncio.Queue()
-            async with self._client(port, access) as client:
+            async with self._client(port, config) as client:
                 subscription = await client.subscribe_with_manual_ack(address, frames.put)
-                frame = await asyncio.wait_for(frames.get(), PATIENCE)
+                frame = await asyncio.wait_for(frames.get(), TIMEOUT_SECONDS)
                 await frame.ack()
                 await subscription.unsubscribe()
             return {"headers": frame.headers, "body": frame.body.hex()}
 
         return asyncio.run(receive())
 
-    def _client(self, port, access):
-        login = access.user or "guest", access.password or "guest"
+    def _client(self, port, config):
+        login = config.user or "guest", config.password or "guest"
         server = stompman.ConnectionParameters("127.0.0.1", port, *login)
-        patience = {"connect_timeout": PATIENCE, "connection_confirmation_timeout": PATIENCE}
-        return stompman.Client([server], ssl=access.tls_context(), **patience)
+        timeout = {
+            "connect_timeout": TIMEOUT_SECONDS,
+            "connection_confirmation_timeout": TIMEOUT_SECONDS,
+        }
+        return stompman.Client([server], ssl=config.tls_context(), **timeout)
 
 
 PROTON_TYPES = {
@@ -158,7 +166,7 @@ def from_proton(value):
 
 
 class ProtonDriver:
-    def send(self, port, address, message, access=OPEN):
+    def send(self, port, address, message, config=ANONYMOUS):
         amqp = proton.Message(
             to_proton(message["body"]),
             inferred=message["section"] != "value",
@@ -166,11 +174,11 @@ class ProtonDriver:
             annotations=to_proton(message["annotations"]),
             **{field: message[field] for field in AMQP_FIELDS if message[field] is not None},
         )
-        with closing(AmqpClient(port, access=access)) as client:
+        with closing(AmqpClient(port, config=config)) as client:
             client.send_message(address, amqp)
 
-    def receive(self, port, address, access=OPEN):
-        with closing(AmqpClient(port, access=access)) as client:
+    def receive(self, port, address, config=ANONYMOUS):
+        with closing(AmqpClient(port, config=config)) as client:
             message = client.subscribe(address).take()
         code, body = message.body
         return {
@@ -183,7 +191,7 @@ class ProtonDriver:
 
 
 def node_driver(client: str, *page_host: str) -> ProcessDriver:
-    """With a host, the client runs in Chromium, on a page from there."""
+    """Starts a JavaScript client. With a host, it runs in Chromium on a page from that host."""
     return ProcessDriver("node", HERE / "js" / "driver.js", client, *page_host)
 
 
@@ -211,7 +219,7 @@ DRIVERS = {
 
 
 class Drivers(dict):
-    """Drivers by name, each started when first asked for."""
+    """The drivers by client name. Each is started on first use."""
 
     def __missing__(self, name):
         self[name] = DRIVERS[name]()

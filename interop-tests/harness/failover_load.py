@@ -1,4 +1,4 @@
-"""Clients that carry on through a change of broker, and a watch for two brokers at once."""
+"""Clients that keep working through a failover, and a monitor that detects a split brain."""
 
 import itertools
 import logging
@@ -14,15 +14,15 @@ import stomp
 
 from .drivers import HERE
 
-SILENCE = 4
-"""Seconds after which a client gives a broker up."""
+BROKER_TIMEOUT_SECONDS = 4
+"""How long a client waits for a silent broker before it tries another."""
 
-# It warns of every host that refuses.
+# stomp.py logs a warning for every host that refuses a connection.
 logging.getLogger("stomp.py").setLevel(logging.ERROR)
 
 
 class Load:
-    """The texts that a broker has confirmed, and those that have come from one."""
+    """Records the texts of the messages that were confirmed and of those that were received."""
 
     def __init__(self):
         self.confirmed = []
@@ -30,13 +30,13 @@ class Load:
 
 
 class JmsLoad(Load):
-    """Qpid JMS, told of one broker. It must learn of the others from that one."""
+    """A Qpid JMS client that is given one broker and must discover the others from it."""
 
     def __init__(self, port: int, source: str, *targets: str):
         super().__init__()
         url = (
             f"failover:(amqp://127.0.0.1:{port})?failover.maxReconnectDelay=200"
-            f"&failover.nested.amqp.idleTimeout={SILENCE}000&jms.connectTimeout={SILENCE}000"
+            f"&failover.nested.amqp.idleTimeout={BROKER_TIMEOUT_SECONDS}000&jms.connectTimeout={BROKER_TIMEOUT_SECONDS}000"
         )
         built = HERE / "java" / "target"
         java = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{built}/classes:{built}/dependency/*"]
@@ -62,7 +62,7 @@ class JmsLoad(Load):
 
 
 class StompLoad(Load, stomp.ConnectionListener):
-    """stomp.py with a host list, in the loop that a program must bring for reconnecting."""
+    """A stomp.py client with a host list, and the reconnect loop that a program must supply."""
 
     def __init__(self, ports: list[int], source: str, *targets: str):
         super().__init__()
@@ -70,7 +70,7 @@ class StompLoad(Load, stomp.ConnectionListener):
         self._source, self._targets = source, itertools.cycle(targets)
         self._texts = (f"stomp-{number}" for number in itertools.count())
         self._is_sending, self._is_open = bool(targets), True
-        self._answered = threading.Event()
+        self._responded = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
     def stop_sending(self):
@@ -80,11 +80,11 @@ class StompLoad(Load, stomp.ConnectionListener):
         self._is_open = False
 
     def on_connected(self, frame):
-        self._answered.set()
+        self._responded.set()
 
     def on_receipt(self, frame):
         self.confirmed.append(frame.headers["receipt-id"])
-        self._answered.set()
+        self._responded.set()
 
     def on_message(self, frame):
         self.received.append(frame.body)
@@ -101,52 +101,56 @@ class StompLoad(Load, stomp.ConnectionListener):
             with suppress(stomp.exception.StompException, OSError):
                 self._use(self._connection)
             self._connection.remove_listener("load")
-            # A frozen broker's kernel still accepts, so the host that failed goes last.
+            # The kernel still accepts connections for a frozen broker, so the host that failed is
+            # tried last.
             failed = self._connection.transport.current_host_and_port
             self._hosts = sorted(hosts, key=lambda host: host == failed)
             self._connection.transport.disconnect_socket()
 
     def _use(self, connection):
-        self._ask(connection.connect)
+        self._request(connection.connect)
         connection.subscribe(self._source, "load", ack="client-individual")
         while self._is_open and connection.is_connected():
             if self._is_sending:
                 text = next(self._texts)
-                self._ask(
+                self._request(
                     connection.send, next(self._targets), text, persistent="true", receipt=text
                 )
             time.sleep(0.002)
 
-    def _ask(self, request, *arguments, **headers):
-        self._answered.clear()
+    def _request(self, request, *arguments, **headers):
+        self._responded.clear()
         request(*arguments, **headers)
-        deadline = time.monotonic() + SILENCE
-        while not self._answered.wait(0.05):
+        deadline = time.monotonic() + BROKER_TIMEOUT_SECONDS
+        while not self._responded.wait(0.05):
             if time.monotonic() > deadline or not self._connection.transport.running:
                 raise TimeoutError
 
 
 @dataclass
-class Service:
-    """A time in which a broker is known to have been active: from its first answer on a
-    connection, to the asking of the last question that it answered there."""
+class ActivePeriod:
+    """A period in which a broker is known to have been active.
+
+    It runs from the broker's first receipt on a connection to the sending of the last request that
+    it confirmed there.
+    """
 
     port: int
     start: float
     end: float
 
 
-class Watch:
-    """Keeps asking each broker for receipts that need no database, without waiting for them."""
+class ActivityMonitor:
+    """Records when each broker is active, by pipelining sends that need no database write."""
 
     def __init__(self, ports: list[int]):
-        self.services = []
+        self.active_periods = []
         self._is_open = True
         for port in ports:
-            threading.Thread(target=self._watch, args=[port], daemon=True).start()
+            threading.Thread(target=self._probe, args=[port], daemon=True).start()
 
-    def overlaps(self) -> list[tuple[Service, Service]]:
-        pairs = itertools.combinations(self.services, 2)
+    def overlaps(self) -> list[tuple[ActivePeriod, ActivePeriod]]:
+        pairs = itertools.combinations(self.active_periods, 2)
         return [
             (a, b) for a, b in pairs if a.port != b.port and a.start < b.end and b.start < a.end
         ]
@@ -154,22 +158,24 @@ class Watch:
     def close(self):
         self._is_open = False
 
-    def _watch(self, port: int):
+    def _probe(self, port: int):
         while self._is_open:
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as line:
-                threading.Thread(target=self._listen, args=[line, port], daemon=True).start()
-                line.sendall(b"CONNECT\naccept-version:1.2\n\n\0")
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as stream:
+                threading.Thread(target=self._listen, args=[stream, port], daemon=True).start()
+                stream.sendall(b"CONNECT\naccept-version:1.2\n\n\0")
                 while self._is_open:
                     send = "SEND\ndestination:/topic/watch\npersistent:false\n"
-                    line.sendall(f"{send}receipt:{time.monotonic()}\n\n\0".encode())
+                    stream.sendall(f"{send}receipt:{time.monotonic()}\n\n\0".encode())
                     time.sleep(0.02)
             time.sleep(0.02)
 
-    def _listen(self, line: socket.socket, port: int):
-        service = None
-        with suppress(OSError), line.makefile("rb") as answers:
-            for answer in answers:
-                if asked := re.fullmatch(rb"receipt-id:(.*)\n", answer):
-                    if service is None:
-                        self.services.append(service := Service(port, time.monotonic(), 0))
-                    service.end = float(asked[1])
+    def _listen(self, stream: socket.socket, port: int):
+        period = None
+        with suppress(OSError), stream.makefile("rb") as responses:
+            for response in responses:
+                if asked := re.fullmatch(rb"receipt-id:(.*)\n", response):
+                    if period is None:
+                        self.active_periods.append(
+                            period := ActivePeriod(port, time.monotonic(), 0)
+                        )
+                    period.end = float(asked[1])

@@ -1,4 +1,4 @@
-"""A machine of a test's own: its mounts, and if it asks, its network."""
+"""Linux namespaces that give a test its own mounts and, optionally, its own network."""
 
 import subprocess
 from collections.abc import Iterator
@@ -15,12 +15,15 @@ class Namespace:
 
 @contextmanager
 def namespace(set_up: str, *arguments: str | Path, network: bool = False) -> Iterator[Namespace]:
-    """Lasts as long as the shell that runs `set_up`, which ends with its standard input."""
+    """Creates the namespaces and runs the shell command `set_up` in them.
+
+    They last as long as that shell, which exits when its standard input closes.
+    """
     kinds = ["--mount", "--net"] if network else ["--mount"]
     script = f"{set_up} && echo ready && exec cat"
     command = ["unshare", "--map-root-user", *kinds, "sh", "-c", script, *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as shell:
-        answer = shell.stdout.readline()
-        assert answer == "ready\n", f"cannot set up a namespace: {answer}"
+        response = shell.stdout.readline()
+        assert response == "ready\n", f"cannot set up a namespace: {response}"
         yield Namespace(shell, kinds)

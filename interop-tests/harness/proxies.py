@@ -1,4 +1,4 @@
-"""The real PgBouncer and HAProxy, on loopback in front of a test's PostgreSQL."""
+"""Runs the real PgBouncer and HAProxy on loopback, in front of a test's PostgreSQL."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from racing.database.postgres import PASSWORD, USER, Postgres
 
-from .client import until
+from .client import wait_until
 from .cluster import reserve_port
 
 
@@ -21,7 +21,7 @@ def _is_listening(port: int) -> bool:
 
 @contextmanager
 def _running(command: list[str], files: dict[str, str]) -> Iterator[int]:
-    """Runs a server beside its files, in which `PORT` stands for the port that is yielded."""
+    """Runs a server with these configuration files, and yields the port that replaces `PORT`."""
     with TemporaryDirectory() as directory, reserve_port() as reserved:
         port = reserved.getsockname()[1]
         Path(directory).chmod(0o755)
@@ -31,7 +31,7 @@ def _running(command: list[str], files: dict[str, str]) -> Iterator[int]:
         user = "nobody" if os.geteuid() == 0 else None
         with subprocess.Popen(command, cwd=directory, user=user) as server:
             try:
-                until(lambda: _is_listening(port), f"{command[0]} to listen")
+                wait_until(lambda: _is_listening(port), f"{command[0]} to listen")
                 yield port
             finally:
                 server.kill()

@@ -1,4 +1,4 @@
-"""AMQP's SASL layer on a bare socket, and SCRAM as RFC 5802 defines it."""
+"""A client for AMQP's SASL layer on a raw socket, with SCRAM as RFC 5802 defines it."""
 
 import hashlib
 import hmac
@@ -7,8 +7,8 @@ from base64 import b64decode, b64encode
 
 from proton import Data, symbol
 
-from .access import OPEN
-from .amqp_client import owned, section
+from .amqp_client import copy_binaries, section
+from .client_config import ANONYMOUS
 from .secured import dial
 
 HEADER = b"AMQP\3\1\0\0"
@@ -21,18 +21,18 @@ def sign(key: bytes, text: bytes) -> bytes:
 
 
 def scram_keys(password: str, salt: bytes, iterations: int) -> tuple[bytes, bytes, bytes]:
-    """The client's key, the stored key and the server's key."""
+    """Derives SCRAM's ClientKey, StoredKey and ServerKey from a password."""
     salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, iterations)
     client_key = sign(salted, b"Client Key")
     return client_key, hashlib.sha256(client_key).digest(), sign(salted, b"Server Key")
 
 
 class Sasl:
-    """One exchange."""
+    """One SASL exchange on a new connection."""
 
-    def __init__(self, port: int, access=OPEN):
+    def __init__(self, port: int, config=ANONYMOUS):
         self.socket = dial(port)
-        if context := access.tls_context():
+        if context := config.tls_context():
             self.socket = context.wrap_socket(self.socket, server_hostname="localhost")
         self._input = self.socket.makefile("rb")
         self.socket.sendall(HEADER)
@@ -48,13 +48,16 @@ class Sasl:
         self.socket.close()
 
     def begin(self, mechanism: str, response: bytes | None) -> tuple[int, list]:
-        return self._ask(INIT, [symbol(mechanism), response])
+        return self._request(INIT, [symbol(mechanism), response])
 
     def respond(self, response: bytes) -> tuple[int, list]:
-        return self._ask(RESPONSE, [response])
+        return self._request(RESPONSE, [response])
 
     def scram(self, user: str, password: str) -> tuple[dict, int]:
-        """Returns the challenge and the outcome. A server that admits must prove itself."""
+        """Runs SCRAM, and returns the challenge and the outcome code.
+
+        If the login succeeds, the server's signature must be valid.
+        """
         first = f"n={user},r=our-nonce".encode()
         kind, [challenge] = self.begin("SCRAM-SHA-256", b"n,," + first)
         assert kind == CHALLENGE
@@ -68,7 +71,7 @@ class Sasl:
         assert more == ([b"v=" + b64encode(sign(server, transcript))] if code == OK else [])
         return given, code
 
-    def _ask(self, kind: int, fields: list) -> tuple[int, list]:
+    def _request(self, kind: int, fields: list) -> tuple[int, list]:
         body = section(kind, fields)
         self.socket.sendall(struct.pack(">IBBH", 8 + len(body), 2, 1, 0) + body)
         return self._read()
@@ -80,4 +83,4 @@ class Sasl:
         data.rewind()
         data.next()
         described = data.get_object()
-        return described.descriptor, owned(described.value)
+        return described.descriptor, copy_binaries(described.value)

@@ -1,19 +1,19 @@
-"""A broker with users or a certificate, and the bare sockets that some of their tests need."""
+"""A broker with users or TLS, and raw socket helpers for the security tests."""
 
 import os
 import socket
 import subprocess
 from pathlib import Path
 
-from .access import Access, Certificate
 from .broker import BINARY, Broker
-from .client import PATIENCE
+from .client import TIMEOUT_SECONDS
+from .client_config import Certificate, ClientConfig
 
 
 def ferrymq(*arguments: str | Path, stdin: bytes = b"") -> tuple[int, str]:
-    """Runs a command to its end. Returns its status, and all that it printed."""
+    """Runs a `ferrymq` command, and returns its exit status and all of its output."""
     done = subprocess.run(
-        [BINARY, *arguments], input=stdin, capture_output=True, timeout=PATIENCE, check=False
+        [BINARY, *arguments], input=stdin, capture_output=True, timeout=TIMEOUT_SECONDS, check=False
     )
     return done.returncode, (done.stdout + done.stderr).decode()
 
@@ -25,7 +25,7 @@ def tls_settings(certificate: Certificate, *more: str) -> str:
 
 
 class SecuredBroker(Broker):
-    """Users come and go while it runs. At its end, no password may be in its log."""
+    """A broker whose users can change while it runs. On exit, its log must hold no password."""
 
     def __init__(self, directory: Path, *arguments, **options):
         self._passwords = []
@@ -54,50 +54,50 @@ class SecuredBroker(Broker):
     def user(self, *arguments: str, password: str = "") -> str:
         """Runs `ferrymq user`, which must succeed."""
         self._passwords += [password] if password else []
-        place = "--data-dir", self.data
-        status, printed = ferrymq("user", *arguments, *place, stdin=f"{password}\n".encode())
+        data_dir = "--data-dir", self.data
+        status, printed = ferrymq("user", *arguments, *data_dir, stdin=f"{password}\n".encode())
         assert status == 0, printed
         return printed
 
-    def add(self, name: str, rights: str = "", password: str | None = None) -> Access:
+    def add(self, name: str, rights: str = "", password: str | None = None) -> ClientConfig:
         password = password or f"{name}'s secret"
         self.user("add", name, *rights.split(), password=password)
-        return Access(name, password)
+        return ClientConfig(name, password)
 
 
 def frame(command: str, headers: dict | None = None, body: bytes = b"") -> bytes:
-    """A STOMP frame, with nothing escaped."""
+    """Encodes a STOMP frame without escaping its headers."""
     lines = [command, *(f"{name}:{value}" for name, value in (headers or {}).items())]
     return "\n".join(lines).encode() + b"\n\n" + body + b"\0"
 
 
-def greeting(access: Access | None = None, **headers: str) -> bytes:
-    login = {"login": access.user, "passcode": access.password} if access and access.user else {}
+def connect_frame(config: ClientConfig | None = None, **headers: str) -> bytes:
+    login = {"login": config.user, "passcode": config.password} if config and config.user else {}
     return frame("CONNECT", {"accept-version": "1.2", **login, **headers})
 
 
 def dial(port: int, source: str = "127.0.0.1") -> socket.socket:
-    """`source` may be any loopback address, and the broker takes each for another machine."""
-    return socket.create_connection(("127.0.0.1", port), PATIENCE, (source, 0))
+    """Opens a TCP connection. The broker treats each loopback `source` as a separate host."""
+    return socket.create_connection(("127.0.0.1", port), TIMEOUT_SECONDS, (source, 0))
 
 
 def read_frame(stream: socket.socket) -> str:
-    """The next STOMP frame, which must have no NUL in its body."""
+    """Reads the next STOMP frame, whose body must contain no NUL."""
     text = b""
     while (byte := stream.recv(1)) not in (b"\0", b""):
         text += byte
     return text.decode().lstrip("\n")
 
 
-def ask(stream: socket.socket, request: bytes) -> str:
+def send_and_read(stream: socket.socket, request: bytes) -> str:
     stream.sendall(request)
     return read_frame(stream)
 
 
-def log_in(port: int, access: Access | None = None, source: str = "127.0.0.1") -> str:
-    """The answer to a STOMP login."""
+def log_in(port: int, config: ClientConfig | None = None, source: str = "127.0.0.1") -> str:
+    """Sends a STOMP CONNECT on a new connection, and returns the broker's response."""
     with dial(port, source) as stream:
-        return ask(stream, greeting(access))
+        return send_and_read(stream, connect_frame(config))
 
 
 def read_to_end(stream: socket.socket) -> bytes:

@@ -1,4 +1,4 @@
-"""stomp.py as a blocking client, spelling its requests as each peer's programs do."""
+"""A blocking wrapper of stomp.py, in the dialects of ActiveMQ Classic, Artemis and RabbitMQ."""
 
 import itertools
 import threading
@@ -6,18 +6,18 @@ import time
 
 import stomp
 
-from .access import OPEN
-from .client import PATIENCE, Client, Disconnected, Refused, Subscription, now_ms
+from .client import TIMEOUT_SECONDS, Client, Disconnected, Refused, Subscription, now_ms
+from .client_config import ANONYMOUS
 
-# STOMP cannot ask whether anything more is coming, so we listen this long after a round trip.
-# On a slow machine that may let a fault pass; it never fails a correct broker.
+# STOMP cannot ask whether more messages are coming, so the client waits this long after a round
+# trip. On a slow machine the wait may miss a bug, but it never fails a correct broker.
 QUIET_SECONDS = 0.05
 
 CONNECTIONS = {"1.0": stomp.Connection10, "1.1": stomp.Connection11, "1.2": stomp.Connection12}
 
 
-def present(headers: dict) -> dict:
-    """The headers that have a value, as text."""
+def header_texts(headers: dict) -> dict:
+    """Returns the headers whose value is not `None`, converted to text."""
     return {
         name: str(value).lower() if isinstance(value, bool) else str(value)
         for name, value in headers.items()
@@ -59,7 +59,7 @@ class StompMessage:
         return dict(pair.split("=") for pair in pairs.split(",")) if pairs else {}
 
     def annotation(self, name: str) -> str:
-        """Something the broker says about the message, such as `dead-letter-reason`."""
+        """Returns a header that the broker added, such as `dead-letter-reason`."""
         return self.headers[name]
 
     def ack(self, transaction=None):
@@ -87,7 +87,7 @@ class StompSubscription(Subscription):
         time.sleep(QUIET_SECONDS)
 
     def close(self):
-        """Stops consuming. A durable subscription stays."""
+        """Unsubscribes. A durable subscription is kept."""
         self.client.request(self.client.connection.unsubscribe, id=self.id)
 
 
@@ -104,13 +104,13 @@ class StompTransaction:
 
 
 class StompClient(Client, stomp.ConnectionListener):
-    """A STOMP connection that spells things as a program written for ActiveMQ Classic does."""
+    """A STOMP connection that uses the destinations and headers of ActiveMQ Classic."""
 
     GROUP = "JMSXGroupID"
     NO_LOCAL = "activemq.noLocal"
     SUBSCRIPTION_NAME = "activemq.subscriptionName"
 
-    def __init__(self, port: int, client_id=None, version="1.2", access=OPEN, **options):
+    def __init__(self, port: int, client_id=None, version="1.2", config=ANONYMOUS, **options):
         self._changed = threading.Condition()
         self._ids = map(str, itertools.count(1))
         self._receipts = set()
@@ -122,12 +122,14 @@ class StompClient(Client, stomp.ConnectionListener):
             [("127.0.0.1", port)], auto_decode=False, auto_content_length=False, **options
         )
         self.connection.set_listener("test", self)
-        if access.authority:
-            shown = access.certificate
-            files = {"cert_file": shown.path, "key_file": shown.key} if shown else {}
-            self.connection.set_ssl([("127.0.0.1", port)], ca_certs=access.authority.path, **files)
-        headers = present({"client-id": client_id})
-        self.connection.connect(access.user, access.password, headers=headers)
+        if config.authority:
+            certificate = config.certificate
+            files = (
+                {"cert_file": certificate.path, "key_file": certificate.key} if certificate else {}
+            )
+            self.connection.set_ssl([("127.0.0.1", port)], ca_certs=config.authority.path, **files)
+        headers = header_texts({"client-id": client_id})
+        self.connection.connect(config.user, config.password, headers=headers)
         self.wait(lambda: self.connected, "CONNECTED")
 
     def send(
@@ -162,10 +164,10 @@ class StompClient(Client, stomp.ConnectionListener):
 
     def send_frame(self, destination: str, body: str | bytes, headers: dict | None = None):
         """Sends exactly these headers, with not even a `content-length` added."""
-        self.request(self.connection.send, destination, body, headers=present(headers or {}))
+        self.request(self.connection.send, destination, body, headers=header_texts(headers or {}))
 
     def relay(self, message: StompMessage, destination: str):
-        """Sends a message on with all its headers, as the simplest forwarding program would."""
+        """Forwards a message with all of its headers, as a simple relay program would."""
         self.send_frame(destination, message.body, message.headers)
 
     def subscribe(
@@ -190,12 +192,16 @@ class StompClient(Client, stomp.ConnectionListener):
         }
         subscription = self.subscription(durable or next(self._ids))
         self.request(
-            self.connection.subscribe, destination, subscription.id, ack, headers=present(headers)
+            self.connection.subscribe,
+            destination,
+            subscription.id,
+            ack,
+            headers=header_texts(headers),
         )
         return subscription
 
     def subscription(self, subscription_id: str) -> StompSubscription:
-        """Where messages with this `subscription` header go, whether we subscribed or not."""
+        """Returns the subscription with this id, even if the client never sent a SUBSCRIBE."""
         return self._subscriptions.setdefault(
             subscription_id, StompSubscription(self, subscription_id)
         )
@@ -216,7 +222,7 @@ class StompClient(Client, stomp.ConnectionListener):
         return messages
 
     def delete_subscription(self, name: str, topic: str):
-        headers = present({"destination": topic, **self._durable(name)})
+        headers = header_texts({"destination": topic, **self._durable(name)})
         self.request(self.connection.unsubscribe, id=name, headers=headers)
 
     def begin(self) -> StompTransaction:
@@ -231,7 +237,7 @@ class StompClient(Client, stomp.ConnectionListener):
         self.request(self.connection.disconnect)
 
     def drop(self):
-        """Closes the socket with no goodbye."""
+        """Closes the socket without a DISCONNECT frame."""
         self.connection.transport.disconnect_socket()
 
     def request(self, verb, *arguments, **options):
@@ -245,12 +251,12 @@ class StompClient(Client, stomp.ConnectionListener):
 
     def wait(self, condition, what: str):
         with self._changed:
-            if not self._changed.wait_for(lambda: condition() or self._failure, PATIENCE):
-                raise TimeoutError(f"waited in vain for {what}")
+            if not self._changed.wait_for(lambda: condition() or self._failure, TIMEOUT_SECONDS):
+                raise TimeoutError(f"timed out waiting for {what}")
             if not condition():
                 raise self._failure
 
-    # How this dialect spells things.
+    # Each dialect overrides these methods with its own destinations and headers.
 
     def _destination(self, address: str, _type_header: str) -> tuple[str, dict]:
         return address, {}
@@ -267,7 +273,7 @@ class StompClient(Client, stomp.ConnectionListener):
     def _durable(self, name: str) -> dict:
         return {self.SUBSCRIPTION_NAME: name}
 
-    # stomp.py calls these on its own thread.
+    # stomp.py calls these listener methods on its receiver thread.
 
     def on_connected(self, frame):
         with self._changed:
@@ -303,7 +309,7 @@ class StompClient(Client, stomp.ConnectionListener):
 
 
 class ArtemisClient(StompClient):
-    """A program written for ActiveMQ Artemis: bare names with a routing type."""
+    """A client in the dialect of ActiveMQ Artemis, which uses bare names and a routing type."""
 
     GROUP = "_AMQ_GROUP_ID"
     NO_LOCAL = "no-local"
@@ -324,7 +330,7 @@ class ArtemisClient(StompClient):
 
 
 class RabbitClient(StompClient):
-    """A program written for RabbitMQ."""
+    """A client in the dialect of RabbitMQ."""
 
     def _destination(self, address, _type_header):
         for ours, theirs in ("/queue/", "/amq/queue/"), ("/topic/", "/exchange/amq.topic/"):
@@ -342,4 +348,5 @@ class RabbitClient(StompClient):
         return {"prefetch-count": count}
 
     def _durable(self, _name):
-        return {"durable": True, "auto-delete": False}  # the subscription's `id` is its name
+        # RabbitMQ names a durable subscription by its `id` header.
+        return {"durable": True, "auto-delete": False}

@@ -43,7 +43,7 @@
       <version>${spring.version}</version>
       <scope>test</scope>
     </dependency>
-    <!-- The STOMP broker relay's sockets. -->
+    <!-- Spring's STOMP broker relay needs this for its TCP connections. -->
     <dependency>
       <groupId>io.projectreactor.netty</groupId>
       <artifactId>reactor-netty-http</artifactId>

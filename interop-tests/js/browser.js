@@ -10,21 +10,21 @@ const { launch } = require("./chromium.js");
 const MODULES = `${__dirname}/../../node_modules`;
 const BUNDLES = ["rhea/dist/rhea.js", "@stomp/stompjs/bundles/stomp.umd.js"];
 
-/** Gives a client's source the little of Node that it uses. Runs in the page. */
+/** Runs in the page, and loads a client's source with the few Node globals that it uses. */
 function install(source) {
   const rhea = window.require("rhea");
   const Buffer = rhea.string_to_uuid(rhea.generate_uuid()).constructor;
   const modules = { rhea, "@stomp/stompjs": window.StompJs };
   window.client = {};
-  new Function("exports", "require", "Buffer", source)(window.client, (it) => modules[it], Buffer);
+  new Function("exports", "require", "Buffer", source)(window.client, (id) => modules[id], Buffer);
 }
 
-/** Resolves to a client whose page comes from `host`. */
+/** Resolves to a client that runs on a page served from `host`. */
 module.exports = async (name, host) => {
   const site = http.createServer((_, response) => response.end("<!doctype html>"));
   await once(site.listen(0, "127.0.0.1").unref(), "listening");
   const browser = await launch();
-  // Chromium has no option that adds an authority.
+  // Certificate errors are ignored, because Chromium has no option that adds a trusted CA.
   const page = await browser.newPage({ ignoreHTTPSErrors: true });
   const origin = `http://${host}:${site.address().port}`;
   await page.goto(origin);

@@ -13,7 +13,8 @@ const OFFLINE = [
   "--disable-sync",
   "--no-first-run",
   "--no-proxy-server",
-  // Names under .test lead to this machine, which gives a test foreign origins. No other resolves.
+  // Names under .test resolve to loopback, which gives tests foreign origins. No other name
+  // resolves.
   "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
 ];
 

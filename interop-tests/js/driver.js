@@ -4,10 +4,10 @@
 const fs = require("node:fs");
 const readline = require("node:readline");
 
-async function answer(client, { op, address, message, ca, ...access }) {
+async function respond(client, { op, address, message, ca, ...config }) {
   try {
-    access.ca = ca && fs.readFileSync(ca, "utf8");
-    return { message: await client[op](access, address, message) };
+    config.ca = ca && fs.readFileSync(ca, "utf8");
+    return { message: await client[op](config, address, message) };
   } catch (error) {
     return { error: String(error.stack ?? error) };
   }
@@ -16,7 +16,7 @@ async function answer(client, { op, address, message, ca, ...access }) {
 async function main(name, host) {
   const client = host ? await require("./browser.js")(name, host) : require(`./${name}.js`);
   for await (const line of readline.createInterface({ input: process.stdin })) {
-    console.log(JSON.stringify(await answer(client, JSON.parse(line))));
+    console.log(JSON.stringify(await respond(client, JSON.parse(line))));
   }
   await client.close?.();
   process.exit();

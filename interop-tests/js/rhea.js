@@ -1,4 +1,4 @@
-// rhea. It sends any AMQP type, but hands every number it receives over as a plain "number".
+// The driver for rhea, which can send any AMQP type but reports every number as a plain "number".
 
 const rhea = require("rhea");
 
@@ -80,14 +80,14 @@ function connected({ port, user, password, ca, websocket }, work) {
   });
 }
 
-exports.send = (access, address, message) =>
-  connected(access, (connection, done) => {
+exports.send = (config, address, message) =>
+  connected(config, (connection, done) => {
     const sender = connection.open_sender(address);
     sender.once("sendable", () => sender.send(build(message)));
     sender.once("accepted", () => done());
   });
 
-exports.receive = (access, address) =>
-  connected(access, (connection, done) => {
+exports.receive = (config, address) =>
+  connected(config, (connection, done) => {
     connection.open_receiver(address).once("message", ({ message }) => done(describe(message)));
   });

@@ -1,4 +1,4 @@
-// stompit, which streams bodies and adds no content-length of its own.
+// The driver for stompit, which streams bodies and adds no content-length of its own.
 
 const { buffer } = require("node:stream/consumers");
 const stompit = require("stompit");
@@ -19,15 +19,15 @@ function connected({ port, user, password, ca }, work) {
   });
 }
 
-exports.send = (access, destination, { headers, body }) =>
-  connected(access, (client, done) => {
+exports.send = (config, destination, { headers, body }) =>
+  connected(config, (client, done) => {
     const bytes = Buffer.from(body, "hex");
     const length = bytes.includes(0) ? { "content-length": bytes.length } : {};
     client.send({ ...headers, ...length, destination }, { onReceipt: () => done() }).end(bytes);
   });
 
-exports.receive = (access, destination) =>
-  connected(access, (client, done) => {
+exports.receive = (config, destination) =>
+  connected(config, (client, done) => {
     client.subscribe({ destination, ack: "client-individual" }, async (error, message) => {
       if (error) return; // the client's own "error" event reports it
       const body = await buffer(message);

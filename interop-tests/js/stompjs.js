@@ -1,4 +1,4 @@
-// @stomp/stompjs: over a WebSocket in a browser, and elsewhere over TCP or TLS.
+// The driver for @stomp/stompjs, which uses a WebSocket in a browser and TCP or TLS in Node.
 
 const net = require("node:net");
 const tls = require("node:tls");
@@ -50,8 +50,8 @@ async function connected({ port, user, password, ca, websocket }, work) {
   }
 }
 
-exports.send = (access, destination, { headers, body }) =>
-  connected(access, (client, done) => {
+exports.send = (config, destination, { headers, body }) =>
+  connected(config, (client, done) => {
     client.watchForReceipt("sent", () => done());
     client.publish({
       destination,
@@ -60,8 +60,8 @@ exports.send = (access, destination, { headers, body }) =>
     });
   });
 
-exports.receive = (access, destination) =>
-  connected(access, (client, done) => {
+exports.receive = (config, destination) =>
+  connected(config, (client, done) => {
     const onMessage = (message) => {
       message.ack();
       done({ headers: message.headers, body: Buffer.from(message.binaryBody).toString("hex") });

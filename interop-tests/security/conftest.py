@@ -1,10 +1,10 @@
-"""A broker that users can be added to, and certificates for it."""
+"""Fixtures for the security tests: a broker that accepts new users, and certificates."""
 
 import shutil
 
 import pytest
 
-from harness.access import Certificate
+from harness.client_config import Certificate
 from harness.secured import SecuredBroker
 
 
@@ -20,7 +20,7 @@ def certificate(authority):
 
 @pytest.fixture
 def settings(request):
-    """The test's `settings` mark. A module may have a fixture of this name instead."""
+    """Returns the TOML of the test's `settings` mark. A module may override this fixture."""
     return request.node.get_closest_marker("settings", pytest.mark.settings("")).args[0]
 
 

@@ -1,4 +1,4 @@
-"""How much a client may have, and a broker that has no more file descriptors."""
+"""Tests of the limits on clients, and of a broker that runs out of file descriptors."""
 
 import resource
 import time
@@ -9,16 +9,16 @@ import pytest
 from proton import Endpoint, uint
 
 from harness.amqp_client import section
-from harness.client import Refused, until
+from harness.client import Refused, wait_until
 from harness.secured import (
     SecuredBroker,
-    ask,
+    connect_frame,
     dial,
     frame,
-    greeting,
     log_in,
     read_frame,
     read_to_end,
+    send_and_read,
 )
 
 OPEN, BEGIN = 0x10, 0x11
@@ -30,14 +30,14 @@ def limits(**values):
     return pytest.mark.settings("\n".join(["[limits]", *lines]))
 
 
-def past(setting: str):
+def exceeds_limit(setting: str):
     return pytest.raises(Refused, match=rf"\({setting}\)")
 
 
-def gets_in(broker, source="127.0.0.1") -> bool:
+def can_connect(broker, source="127.0.0.1") -> bool:
     try:
         return log_in(broker.port, source=source).startswith("CONNECTED")
-    except ConnectionError:  # there was no descriptor left even to give the reason
+    except ConnectionError:  # The broker had no descriptor left to send an error with.
         return False
 
 
@@ -48,11 +48,11 @@ def sockets():
 
 
 @limits(connections=2)
-def test_connections_in_all(broker, connect, kind):
+def test_total_connections_are_limited(broker, connect, kind):
     first, second = connect(kind), connect(kind)
-    with past("connections"):
+    with exceeds_limit("connections"):
         connect(kind)
-    assert not gets_in(broker, "127.0.0.2")
+    assert not can_connect(broker, "127.0.0.2")
     with dial(broker.http_port) as stream:
         stream.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert read_to_end(stream).startswith(b"HTTP/1.1 503 ")
@@ -60,32 +60,32 @@ def test_connections_in_all(broker, connect, kind):
     second.send("a", "unharmed")
     first.close()
     first.drop()
-    until(lambda: gets_in(broker), "a free seat")
+    wait_until(lambda: can_connect(broker), "a connection to be accepted")
 
 
 @limits(connections_per_address=1)
-def test_connections_from_one_address(broker, connect, kind):
+def test_connections_from_one_address_are_limited(broker, connect, kind):
     connect(kind)
-    with past("connections_per_address"):
+    with exceeds_limit("connections_per_address"):
         connect(kind)
-    assert gets_in(broker, "127.0.0.2")
+    assert can_connect(broker, "127.0.0.2")
 
 
 @limits(connections_before_login=3, connections_before_login_per_address=2, login_time="60s")
-def test_connections_before_login(broker, connect, sockets):
+def test_connections_that_have_not_logged_in_are_limited(broker, connect, sockets):
     for _ in range(4):
         connect("stomp")
     silent = [sockets.enter_context(dial(broker.port)) for _ in range(2)]
     assert "(connections_before_login_per_address)" in log_in(broker.port)
     sockets.enter_context(dial(broker.port, "127.0.0.2"))
     assert "(connections_before_login)" in log_in(broker.port, source="127.0.0.3")
-    ask(silent[0], greeting())
-    assert gets_in(broker)
+    send_and_read(silent[0], connect_frame())
+    assert can_connect(broker)
 
 
 @limits(login_time="200ms")
 @pytest.mark.parametrize("start", [b"", b"GET / HT", b"CONNECT\n", b"AMQP\3\1\0\0"])
-def test_the_time_before_login(broker, start):
+def test_a_connection_that_does_not_log_in_in_time_is_closed(broker, start):
     with dial(broker.port) as stream:
         stream.sendall(start)
         read_to_end(stream)
@@ -93,17 +93,17 @@ def test_the_time_before_login(broker, start):
 
 
 @limits(sessions=2)
-def test_sessions(amqp):
+def test_the_session_limit_is_advertised_and_ended_sessions_do_not_count(amqp):
     assert amqp.connection.conn.transport.remote_channel_max == 1
     for _ in range(3):
-        amqp.round_trip()  # each takes a session, and gives it back
+        amqp.round_trip()  # Each round trip begins and ends a session.
     session = amqp.connection.conn.session()
     session.open()
     amqp.wait(lambda: session.state & Endpoint.REMOTE_ACTIVE, "a session")
 
 
 @limits(sessions=1)
-def test_a_client_that_ignores_the_limit_on_sessions(broker):
+def test_a_client_that_ignores_the_session_limit_is_disconnected(broker):
     def on(channel: int, body: bytes) -> bytes:
         return (8 + len(body)).to_bytes(4) + b"\2\0" + channel.to_bytes(2) + body
 
@@ -114,51 +114,51 @@ def test_a_client_that_ignores_the_limit_on_sessions(broker):
 
 
 @limits(links=2)
-def test_links(amqp):
+def test_links_per_connection_are_limited(amqp):
     amqp.sender("a")
     amqp.subscribe("a").destroy()
     amqp.subscribe("a")
-    with past("links") as refusal:
+    with exceeds_limit("links") as refusal:
         amqp.sender("b")
     assert refusal.value.condition == "amqp:resource-limit-exceeded"
 
 
 @limits(subscriptions=2)
-def test_subscriptions(connect, kind):
+def test_subscriptions_per_connection_are_limited(connect, kind):
     client = connect(kind)
     client.subscribe("a")
     client.subscribe("/topic/a").close()
     client.subscribe("/topic/a")
-    with past("subscriptions"):
+    with exceeds_limit("subscriptions"):
         client.subscribe("b")
     connect(kind).subscribe("b")
 
 
 @limits(subscriptions=2)
-def test_temporary_destinations(stomp):
+def test_temporary_destinations_count_towards_the_subscription_limit(stomp):
     for name in "aab":
         stomp.send("a", "?", reply_to=f"/temp-queue/{name}")
-    with past("subscriptions"):
+    with exceeds_limit("subscriptions"):
         stomp.send("a", "?", reply_to="/temp-topic/c")
 
 
 @limits(transactions=2)
-def test_transactions(connect, kind):
+def test_open_transactions_per_connection_are_limited(connect, kind):
     client = connect(kind)
     client.begin()
     for _ in range(3):
         client.begin().commit()
     client.begin()
-    with past("transactions"):
+    with exceeds_limit("transactions"):
         client.begin()
 
 
 @limits(destinations=3)
-def test_destinations(connect, kind):
+def test_destinations_are_limited(connect, kind):
     client = connect(kind)
     client.send("a", "first")
     client.send("t::q", "kept")
-    passing = client.subscribe("/topic/t")
+    non_durable = client.subscribe("/topic/t")
     for one_more in [
         lambda client: client.send("b", "no"),
         lambda client: client.send("t::r", "no"),
@@ -167,18 +167,19 @@ def test_destinations(connect, kind):
         lambda client: client.temporary(),
         lambda client: client.temporary("topic"),
     ]:
-        with past("destinations"):
+        with exceeds_limit("destinations"):
             one_more(connect(kind))
     connect(kind).send("a", "second")
     connect(kind).subscribe("t::q").expect("kept")
-    passing.close()
+    non_durable.close()
     connect(kind).subscribe("b")
-    client.subscribe("a").receive().reject()  # a dead letter is never lost to the limit
+    # A DLQ is created even at the limit, so that no dead letter is lost.
+    client.subscribe("a").receive().reject()
     client.subscribe("DLQ.a").expect("first")
 
 
 def fill_a_segment(stream, size: int):
-    """Asks for one receipt, after messages of this size."""
+    """Fills a journal segment with messages of this size, and then requests one receipt."""
     message = frame("SEND", {"destination": "a", "content-length": size}, bytes(size))
     stream.sendall(message * (SEGMENT_SIZE // size + 8))
     stream.sendall(frame("SEND", {"destination": "b", "receipt": "1"}, b"last"))
@@ -191,27 +192,27 @@ def segments(broker) -> int:
 def test_clients_cannot_take_the_journals_descriptors(tmp_path, sockets):
     with SecuredBroker(tmp_path, launcher=["prlimit", "--nofile=64:128"]) as broker:
         assert resource.prlimit(broker.pid, resource.RLIMIT_NOFILE) == (128, 128)
-        clients, answer = [], "CONNECTED"
-        while answer.startswith("CONNECTED"):
+        clients, response = [], "CONNECTED"
+        while response.startswith("CONNECTED"):
             clients.append(sockets.enter_context(dial(broker.port)))
-            answer = ask(clients[-1], greeting())
-        assert "the limit of 128 open files is reached (ulimit -n)" in answer
+            response = send_and_read(clients[-1], connect_frame())
+        assert "the limit of 128 open files is reached (ulimit -n)" in response
         assert len(clients) > 64
         for _ in range(100):
             sockets.enter_context(dial(broker.port))
         fill_a_segment(clients[0], 4 << 20)
         assert read_frame(clients[0]).startswith("RECEIPT")
-        until(lambda: segments(broker) > 1, "a second segment")
+        wait_until(lambda: segments(broker) > 1, "a second segment")
         assert "Too many open files" not in broker.log
         sockets.close()
-        until(lambda: gets_in(broker), "a free seat")
+        wait_until(lambda: can_connect(broker), "a connection to be accepted")
 
 
-def test_with_no_descriptors_left_it_waits_and_carries_on(broker, connect, sockets):
+def test_a_broker_without_free_descriptors_waits_and_then_recovers(broker, connect, sockets):
     ann, bob = broker.add("ann", "--admin"), broker.add("bob")
     producer, removed = (sockets.enter_context(dial(broker.port)) for _ in range(2))
-    ask(producer, greeting(ann))
-    ask(removed, greeting(bob))
+    send_and_read(producer, connect_frame(ann))
+    send_and_read(removed, connect_frame(bob))
     usual = resource.prlimit(broker.pid, resource.RLIMIT_NOFILE)
     resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, (3, usual[1]))
 
@@ -221,15 +222,15 @@ def test_with_no_descriptors_left_it_waits_and_carries_on(broker, connect, socke
     broker.await_log("keeping the previous users")
     spent = broker.cpu_seconds()
     time.sleep(1)
-    assert broker.cpu_seconds() - spent < 0.3, "it spins"
+    assert broker.cpu_seconds() - spent < 0.3, "the broker is busy-looping"
     with ThreadPoolExecutor() as background:
         background.submit(fill_a_segment, producer, 32 << 10)
         broker.await_log("the journal is waiting for a file descriptor")
         resource.prlimit(broker.pid, resource.RLIMIT_NOFILE, usual)
 
     assert read_frame(producer).startswith("RECEIPT")
-    assert ask(late, greeting(ann)).startswith("CONNECTED")
+    assert send_and_read(late, connect_frame(ann)).startswith("CONNECTED")
     assert b"was removed" in read_to_end(removed)
-    until(lambda: segments(broker) > 1, "a second segment")
+    wait_until(lambda: segments(broker) > 1, "a second segment")
     broker.crash()
-    connect("stomp", access=ann).subscribe("b").expect("last")
+    connect("stomp", config=ann).subscribe("b").expect("last")

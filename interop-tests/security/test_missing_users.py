@@ -1,12 +1,12 @@
-"""Data that has had users is never served without them, unless the operator says so."""
+"""Tests that data once protected by users is not served without them, unless by request."""
 
 import shutil
 
 import pytest
 
-from harness.access import Access
 from harness.broker import ROOT
-from harness.client import PATIENCE
+from harness.client import TIMEOUT_SECONDS
+from harness.client_config import ClientConfig
 from harness.secured import SecuredBroker, ferrymq, log_in
 
 MISSING = "this data has been protected by users"
@@ -26,12 +26,12 @@ def succeed(*arguments):
     assert status == 0, printed
 
 
-@pytest.mark.parametrize("way", ["import", "repair"])
-def test_a_copy_needs_the_users(broker, connect, root, tmp_path, way):
-    connect("stomp", access=root).send("pay", "payroll")
+@pytest.mark.parametrize("method", ["import", "repair"])
+def test_imported_or_repaired_data_still_needs_the_users(broker, connect, root, tmp_path, method):
+    connect("stomp", config=root).send("pay", "payroll")
     broker.stop()
     old = broker.data.rename(tmp_path / "old")
-    if way == "import":
+    if method == "import":
         succeed("store", "export", tmp_path / "export", "--data-dir", old)
         succeed("store", "import", tmp_path / "export", "--data-dir", broker.data)
     else:
@@ -40,15 +40,15 @@ def test_a_copy_needs_the_users(broker, connect, root, tmp_path, way):
     (old / "users.toml").rename(broker.users_file)
     broker.start()
     assert "a login is needed" in log_in(broker.port)
-    connect("stomp", access=root).subscribe("pay").expect("payroll")
+    connect("stomp", config=root).subscribe("pay").expect("payroll")
 
 
 def test_a_repair_that_loses_the_marker_still_needs_the_users(broker, connect, root, tmp_path):
-    connect("stomp", access=root).send("pay", "payroll")
+    connect("stomp", config=root).send("pay", "payroll")
     broker.stop()
     broker.users_file.rename(tmp_path / "users.toml")
     for segment in broker.data.glob("*.journal"):
-        # This destroys the first frames of every batch but the message's.
+        # This destroys the first frames of every batch except the one that holds the message.
         data = bytearray(segment.read_bytes())
         for offset in range(4096 + 28, len(data), 4096):
             if b"payroll" not in data[offset : offset + 4000]:
@@ -84,7 +84,7 @@ def test_users_are_recorded_whenever_they_are_added(broker, connect, added):
         broker.add("root", "--admin")
         broker.stop()
     else:
-        connect("stomp", access=broker.add("root", "--admin")).send("pay", "payroll")
+        connect("stomp", config=broker.add("root", "--admin")).send("pay", "payroll")
         broker.kill()
     broker.users_file.unlink()
     assert_refused(broker.data)
@@ -92,8 +92,10 @@ def test_users_are_recorded_whenever_they_are_added(broker, connect, added):
     broker.start()
 
 
-def test_the_operator_may_open_the_data_on_purpose(broker, connect, root, tmp_path):
-    connect("stomp", access=root).send("pay", "payroll")
+def test_forget_users_lets_the_operator_serve_the_data_without_users(
+    broker, connect, root, tmp_path
+):
+    connect("stomp", config=root).send("pay", "payroll")
     broker.stop()
     status, printed = ferrymq("serve", *PORTS, "--data-dir", broker.data, "--forget-users")
     assert (status, f"remove {broker.users_file}" in printed) == (1, True), printed
@@ -105,7 +107,7 @@ def test_the_operator_may_open_the_data_on_purpose(broker, connect, root, tmp_pa
 
 
 @pytest.mark.parametrize("loss", ["deleted", "emptied"])
-def test_a_running_broker_stays_closed_when_its_users_are_lost(tmp_path, loss):
+def test_a_running_broker_grants_no_access_when_its_users_file_is_lost(tmp_path, loss):
     with SecuredBroker(tmp_path, "allow_anonymous = true") as broker:
         assert log_in(broker.port, broker.add("root", "--admin")).startswith("CONNECTED")
         if loss == "deleted":
@@ -122,12 +124,14 @@ def test_a_standby_without_the_users_does_not_take_over(cluster, tmp_path):
     active = cluster.add("--users", users).await_active()
     standby = cluster.add("--allow-anonymous").await_standby()
     active.stop()
-    assert standby.process.wait(PATIENCE) == 1
+    assert standby.process.wait(TIMEOUT_SECONDS) == 1
     assert MISSING in standby.log
     assert "ready for" not in standby.log
 
     active.start()
-    assert log_in(active.await_active().port, Access("root", "secret")).startswith("CONNECTED")
+    assert log_in(active.await_active().port, ClientConfig("root", "secret")).startswith(
+        "CONNECTED"
+    )
     active.stop()
     cluster.add("--forget-users").await_active().stop()
     standby.start()

@@ -1,4 +1,4 @@
-"""Every stock client over TLS with a login, and two of them in a browser."""
+"""Tests every stock client over TLS with a login, and two of them in a browser."""
 
 import random
 import uuid
@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from harness.access import Access
+from harness.client_config import ClientConfig
 from harness.drivers import DRIVERS, STOMP_DRIVERS, Drivers, node_driver
 from harness.secured import SecuredBroker, tls_settings
 from test_matrix import BODIES, EMPTY, address, binary, check, message_from
 
-# One worker runs them all, so that each driver starts once.
+# One pytest worker runs all of these tests, so that each driver starts only once.
 pytestmark = pytest.mark.xdist_group("secured clients")
 
 LARGE = binary(random.Random(1).randbytes(300_000))
@@ -33,7 +33,9 @@ def ann(broker, authority):
 
 @pytest.fixture(scope="module")
 def odd_users(broker, authority):
-    users = (broker.add(f"odd {it}@x", "--admin", odd) for it, odd in enumerate(ODD_PASSWORDS))
+    users = (
+        broker.add(f"odd {index}@x", "--admin", odd) for index, odd in enumerate(ODD_PASSWORDS)
+    )
     return [replace(user, authority=authority) for user in users]
 
 
@@ -51,12 +53,18 @@ def browser(request):
 
 @pytest.fixture
 def exchange(broker):
-    """Each end is a client's name, its driver and its way in."""
+    """Sends and checks a message. Each side is a client name, a driver and a `ClientConfig`."""
 
     def exchange(sender, receiver, body):
-        (source, out, way_out), (sink, into, way_in), queue = sender, receiver, uuid.uuid4().hex
-        out.send(broker.port, address(source, queue), message_from(source, body, sink), way_out)
-        received = into.receive(broker.port, address(sink, queue), way_in)
+        (source, sender_driver, sender_config), (sink, receiver_driver, receiver_config), queue = (
+            sender,
+            receiver,
+            uuid.uuid4().hex,
+        )
+        sender_driver.send(
+            broker.port, address(source, queue), message_from(source, body, sink), sender_config
+        )
+        received = receiver_driver.receive(broker.port, address(sink, queue), receiver_config)
         check(received, body, source, sink)
         return received
 
@@ -72,14 +80,14 @@ def test_each_client_logs_in_over_tls(exchange, drivers, ann, name):
 
 
 @pytest.mark.parametrize("name", DRIVERS)
-def test_each_client_can_give_an_odd_name_and_password(exchange, drivers, odd_users, name):
+def test_each_client_can_log_in_with_special_characters(exchange, drivers, odd_users, name):
     for user in odd_users:
         exchange((name, drivers[name], user), (name, drivers[name], user), EMPTY)
 
 
-# rhea cuts such a login short, and Qpid JMS can give one only with PLAIN.
+# rhea truncates a non-ASCII login, and Qpid JMS can send one only with PLAIN.
 @pytest.mark.parametrize("name", [name for name in DRIVERS if name != "rhea"])
-def test_a_login_may_be_any_language(broker, exchange, drivers, name):
+def test_a_login_may_contain_non_ascii_characters(broker, exchange, drivers, name):
     user = replace(broker.add(f"Zoë {name}", "--admin", "Färja 渡し"), mechanism="PLAIN")
     exchange((name, drivers[name], user), (name, drivers[name], user), EMPTY)
 
@@ -87,25 +95,25 @@ def test_a_login_may_be_any_language(broker, exchange, drivers, name):
 @pytest.mark.parametrize("websocket", [False, True], ids=["amqps", "amqpwss"])
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256", "EXTERNAL"])
 def test_qpid_jms_logs_in_by_each_mechanism(exchange, drivers, ann, mechanism, websocket):
-    access = replace(ann, mechanism=mechanism, websocket=websocket)
+    config = replace(ann, mechanism=mechanism, websocket=websocket)
     if mechanism == "EXTERNAL":
-        access = replace(access, user=None, password=None, certificate=ann.authority.issue("ann"))
-    java = "qpid-jms", drivers["qpid-jms"], access
+        config = replace(config, user=None, password=None, certificate=ann.authority.issue("ann"))
+    java = "qpid-jms", drivers["qpid-jms"], config
     exchange(java, java, LARGE)
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-256"])
-def test_qpid_jms_takes_a_wrong_password_for_a_security_failure(broker, drivers, ann, mechanism):
-    access = Access("ann", "wrong", mechanism=mechanism, websocket=True)
+def test_qpid_jms_reports_a_wrong_password_as_a_security_exception(broker, drivers, ann, mechanism):
+    config = ClientConfig("ann", "wrong", mechanism=mechanism, websocket=True)
     with pytest.raises(AssertionError, match="JMSSecurity"):
-        drivers["qpid-jms"].receive(broker.port, "a", access)
+        drivers["qpid-jms"].receive(broker.port, "a", config)
 
 
 @pytest.mark.parametrize("scheme", ["ws", "wss"])
 @pytest.mark.parametrize("other", ["stomp.py", "proton", "qpid-jms"])
 def test_a_browser_exchanges_every_body(exchange, drivers, ann, browser, other, scheme):
-    access = replace(ann, websocket=True, authority=ann.authority if scheme == "wss" else None)
-    page = *browser, access
+    config = replace(ann, websocket=True, authority=ann.authority if scheme == "wss" else None)
+    page = *browser, config
     partner = other, drivers[other], replace(ann, authority=None, websocket=other == "qpid-jms")
     for body in *BODIES, LARGE:
         exchange(page, partner, body)
@@ -114,13 +122,13 @@ def test_a_browser_exchanges_every_body(exchange, drivers, ann, browser, other, 
 
 @pytest.mark.parametrize("name", ["stompjs", "rhea"])
 def test_a_page_from_a_foreign_origin_is_refused_until_it_is_listed(tmp_path, name):
-    message, access = message_from(name, EMPTY, name), Access(websocket=True)
+    message, config = message_from(name, EMPTY, name), ClientConfig(websocket=True)
     with closing(node_driver(name, "foreign.test")) as page:
-        origin = page.ask(op="origin")["message"]
+        origin = page.call(op="origin")["message"]
         with SecuredBroker(tmp_path) as broker:
             with pytest.raises(AssertionError, match="closed the socket"):
-                page.send(broker.port, "a", message, access)
+                page.send(broker.port, "a", message, config)
             broker.await_log(f"this Origin is neither loopback.*{origin}")
         with SecuredBroker(tmp_path, f"allowed_origins = ['{origin}']") as broker:
-            page.send(broker.port, "a", message, access)
-            check(page.receive(broker.port, "a", access), EMPTY, name, name)
+            page.send(broker.port, "a", message, config)
+            check(page.receive(broker.port, "a", config), EMPTY, name, name)

@@ -1,4 +1,4 @@
-"""Certificates as people have them, and what may come in with or without one."""
+"""Tests of TLS: certificate formats, renewal, client certificates and plaintext rules."""
 
 import socket
 import ssl
@@ -8,18 +8,18 @@ from contextlib import closing, contextmanager, suppress
 import pytest
 from websocket import create_connection
 
-from harness.access import EC_KEY, Access, Certificate, openssl
-from harness.client import PATIENCE, Refused, until
+from harness.client import TIMEOUT_SECONDS, Refused, wait_until
+from harness.client_config import EC_KEY, Certificate, ClientConfig, openssl
 from harness.sasl import AUTH, OK, OUTCOME, Sasl
 from harness.secured import (
     SecuredBroker,
-    ask,
+    connect_frame,
     dial,
     ferrymq,
     frame,
-    greeting,
     log_in,
     read_to_end,
+    send_and_read,
     tls_settings,
 )
 
@@ -34,7 +34,7 @@ KEYS = {
 
 @pytest.fixture
 def settings(request, certificate, authority):
-    """The test's `settings` mark goes into the `[tls]` table."""
+    """Returns the TLS settings, with the test's `settings` mark added to the `[tls]` table."""
     more = request.node.get_closest_marker("settings", pytest.mark.settings("")).args[0]
     return tls_settings(certificate, more.format(authority=authority.path))
 
@@ -45,28 +45,31 @@ def secure(port: int, context: ssl.SSLContext):
         yield stream
 
 
-def shown(broker, authority) -> bytes:
-    """The certificate that a client is shown, and accepts."""
-    with secure(broker.port, Access(authority=authority).tls_context()) as stream:
-        assert ask(stream, greeting()).startswith("CONNECTED")
+def presented_certificate(broker, authority) -> bytes:
+    """Connects over TLS, and returns the verified certificate that the broker presented."""
+    with secure(broker.port, ClientConfig(authority=authority).tls_context()) as stream:
+        assert send_and_read(stream, connect_frame()).startswith("CONNECTED")
         return stream.getpeercert(binary_form=True)
 
 
 def version_1(certificate: Certificate) -> str:
-    """Before 3.2, `openssl x509 -req` makes these unless it is given an extension."""
+    """Returns the certificate marked as X.509 version 1.
+
+    Before OpenSSL 3.2, `openssl x509 -req` generates that version unless it is given an extension.
+    """
     return ssl.DER_cert_to_PEM_cert(certificate.der().replace(b"\xa0\3\2\1\2", b"\xa0\3\2\1\0", 1))
 
 
-def log_in_securely(broker, access: Access) -> str:
-    with secure(broker.port, access.tls_context()) as stream:
-        return ask(stream, greeting(access))
+def log_in_securely(broker, config: ClientConfig) -> str:
+    with secure(broker.port, config.tls_context()) as stream:
+        return send_and_read(stream, connect_frame(config))
 
 
 @pytest.mark.parametrize("form", KEYS)
 def test_each_form_of_key_works(tmp_path, authority, form):
     certificate = Certificate(tmp_path, "broker", authority, key=KEYS[form])
     with SecuredBroker(tmp_path, tls_settings(certificate)) as broker:
-        assert shown(broker, authority) == certificate.der()
+        assert presented_certificate(broker, authority) == certificate.der()
 
 
 def test_one_file_may_hold_the_key_and_a_chain_as_windows_saves_them(tmp_path, authority):
@@ -77,7 +80,7 @@ def test_one_file_may_hold_the_key_and_a_chain_as_windows_saves_them(tmp_path, a
     joined = b"".join(b"\xef\xbb\xbf" + part.replace(b"\n", b"\r\n") for part in parts)
     (tmp_path / "all.pem").write_bytes(joined)
     with SecuredBroker(tmp_path, "tls.certificate = 'all.pem'") as broker:
-        assert shown(broker, authority) == leaf.der()
+        assert presented_certificate(broker, authority) == leaf.der()
 
 
 def test_a_file_that_cannot_be_used_is_named_with_the_cause(tmp_path, authority, certificate):
@@ -95,12 +98,14 @@ def test_a_file_that_cannot_be_used_is_named_with_the_cause(tmp_path, authority,
     ]:
         (tmp_path / "wrong").write_bytes(content)
         files = {"cert": cert, "key": key, wrong: tmp_path / "wrong"}
-        status, printed = ferrymq("check", *(f"--tls-{it}={path}" for it, path in files.items()))
+        status, printed = ferrymq(
+            "check", *(f"--tls-{option}={path}" for option, path in files.items())
+        )
         assert (status, "wrong" in printed, cause in printed) == (1, True, True), printed
         assert key.read_text().splitlines()[1] not in printed
 
 
-def test_a_renewal_by_links_drops_no_connection(tmp_path, authority):
+def test_renewing_a_certificate_through_symlinks_drops_no_connection(tmp_path, authority):
     old, new = (Certificate(tmp_path, name, authority) for name in ("old", "new"))
 
     def link(name, target):
@@ -111,70 +116,82 @@ def test_a_renewal_by_links_drops_no_connection(tmp_path, authority):
     link("privkey.pem", old.key)
     with (
         SecuredBroker(tmp_path, "[tls]\ncertificate='fullchain.pem'\nkey='privkey.pem'") as broker,
-        secure(broker.port, Access(authority=authority).tls_context()) as early,
+        secure(broker.port, ClientConfig(authority=authority).tls_context()) as early,
     ):
-        ask(early, greeting())
+        send_and_read(early, connect_frame())
         link("fullchain.pem", new.path)
-        assert shown(broker, authority) == old.der()
+        assert presented_certificate(broker, authority) == old.der()
         broker.await_log("keeping the previous certificate")
         link("privkey.pem", new.key)
-        assert shown(broker, authority) == new.der()
-        assert ask(early, b"SEND\ndestination:a\nreceipt:1\n\n\0").startswith("RECEIPT")
+        assert presented_certificate(broker, authority) == new.der()
+        assert send_and_read(early, b"SEND\ndestination:a\nreceipt:1\n\n\0").startswith("RECEIPT")
 
 
-@pytest.mark.parametrize("goodbye", [False, True], ids=["cut off", "close_notify"])
-def test_a_client_may_send_and_close_without_reading(broker, connect, authority, root, goodbye):
-    context, bodies = Access(authority=authority).tls_context(), [str(it) for it in range(20)]
+@pytest.mark.parametrize("close_notify", [False, True], ids=["cut off", "close_notify"])
+def test_a_client_may_send_and_close_without_reading(
+    broker, connect, authority, root, close_notify
+):
+    context, bodies = (
+        ClientConfig(authority=authority).tls_context(),
+        [str(number) for number in range(20)],
+    )
     for body in bodies:
         with secure(broker.port, context) as stream:
             stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            stream.sendall(greeting(root) + frame("SEND", {"destination": "a"}, body.encode()))
-            if goodbye:
+            stream.sendall(connect_frame(root) + frame("SEND", {"destination": "a"}, body.encode()))
+            if close_notify:
                 stream.setblocking(False)
                 with suppress(OSError):
                     stream.unwrap()
-    subscription = connect("stomp", access=root).subscribe("a")
+    subscription = connect("stomp", config=root).subscribe("a")
     assert sorted(subscription.take().text for _ in bodies) == sorted(bodies)
 
 
 def test_a_subscriber_that_stalls_loses_nothing(broker, stomp, authority):
-    url = Access(authority=authority).websocket_url(broker.port)
+    url = ClientConfig(authority=authority).websocket_url(broker.port)
     options = {"sslopt": {"ca_certs": authority.path}, "http_no_proxy": ["*"]}
-    with closing(create_connection(url, PATIENCE, skip_utf8_validation=True, **options)) as client:
-        client.send(greeting() + frame("SUBSCRIBE", {"destination": "a", "id": 0, "receipt": 0}))
+    with closing(
+        create_connection(url, TIMEOUT_SECONDS, skip_utf8_validation=True, **options)
+    ) as client:
+        client.send(
+            connect_frame() + frame("SUBSCRIBE", {"destination": "a", "id": 0, "receipt": 0})
+        )
         assert [client.recv()[:7] for _ in range(2)] == ["CONNECT", "RECEIPT"]
-        bodies = [f"{number:<100000}" for number in range(120)]  # more than the sockets hold
+        # These bodies are larger than the socket buffers.
+        bodies = [f"{number:<100000}" for number in range(120)]
         stomp.send_each("a", *bodies, persistent=False)
         client.ping()
         assert all(f"\n\n{body}\0".encode() in client.recv_data()[1] for body in bodies)
 
 
-def test_version_1_2_works_too(broker, authority):
-    context = Access(authority=authority).tls_context()
+def test_tls_1_2_is_accepted(broker, authority):
+    context = ClientConfig(authority=authority).tls_context()
     context.maximum_version = ssl.TLSVersion.TLSv1_2
     with secure(broker.port, context) as stream:
-        assert ask(stream, greeting()).startswith("CONNECTED")
+        assert send_and_read(stream, connect_frame()).startswith("CONNECTED")
 
 
 def test_the_http_port_takes_tls(broker, authority):
-    handler = urllib.request.HTTPSHandler(context=Access(authority=authority).tls_context())
+    handler = urllib.request.HTTPSHandler(context=ClientConfig(authority=authority).tls_context())
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), handler)
-    with opener.open(f"https://127.0.0.1:{broker.http_port}/healthz", timeout=PATIENCE) as page:
+    with opener.open(
+        f"https://127.0.0.1:{broker.http_port}/healthz", timeout=TIMEOUT_SECONDS
+    ) as page:
         assert page.status == 200
 
 
-def test_loopback_may_do_without_tls(broker):
+def test_loopback_clients_may_connect_without_tls(broker):
     assert log_in(broker.port).startswith("CONNECTED")
 
 
 @pytest.mark.settings("plaintext = 'never'")
 def test_where_tls_is_needed_each_protocol_says_so(broker, connect, kind, authority, root):
     with pytest.raises(Refused, match="TLS is needed"):
-        connect(kind, access=root)
+        connect(kind, config=root)
     with dial(broker.http_port) as stream:
         stream.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert read_to_end(stream).endswith(b"TLS is needed\n")
-    connect(kind, access=Access(root.user, root.password, authority)).send("a", "text")
+    connect(kind, config=ClientConfig(root.user, root.password, authority)).send("a", "text")
 
 
 @pytest.mark.settings("plaintext = 'never'")
@@ -187,33 +204,38 @@ def test_no_password_is_asked_for_in_the_clear_and_the_log_says_why(broker, root
 def test_tls_to_a_broker_without_a_certificate_is_explained_in_the_log(tmp_path, authority):
     with SecuredBroker(tmp_path) as broker:
         with pytest.raises((ssl.SSLError, ConnectionError)):
-            shown(broker, authority)
+            presented_certificate(broker, authority)
         broker.await_log("the broker has no certificate")
 
 
 @pytest.mark.settings("client_ca = '{authority}'")
 def test_a_client_certificate_is_a_login(broker, connect, kind, authority, root):
     broker.user("add", "ann", "--no-password", "--send", "a")
-    access = Access(authority=authority, certificate=authority.issue("ann"))
-    client = connect(kind, access=access)
+    config = ClientConfig(authority=authority, certificate=authority.issue("ann"))
+    client = connect(kind, config=config)
     client.send("a", "text")
     with pytest.raises(Refused, match='"ann" has no send permission'):
         client.send("b", "no")
-    assert log_in_securely(broker, Access(root.user, root.password, authority))[:9] == "CONNECTED"
+    assert (
+        log_in_securely(broker, ClientConfig(root.user, root.password, authority))[:9]
+        == "CONNECTED"
+    )
     for act_as, code in (b"", OK), (b"ann", OK), (b"root", AUTH):
-        with Sasl(broker.port, access) as sasl:
+        with Sasl(broker.port, config) as sasl:
             assert sasl.offer[0] == "EXTERNAL"
             assert sasl.begin("EXTERNAL", act_as) == (OUTCOME, [code])
-    assert "is wrong" in log_in_securely(broker, Access("root", "", authority, access.certificate))
+    assert "is wrong" in log_in_securely(
+        broker, ClientConfig("root", "", authority, config.certificate)
+    )
     broker.user("remove", "ann")
-    assert '"ann" is no user' in log_in_securely(broker, access)
+    assert '"ann" is no user' in log_in_securely(broker, config)
 
 
 @pytest.mark.settings("client_ca = '{authority}'")
 def test_a_certificate_from_another_authority_is_refused(broker, tmp_path, authority, root):
     impostor = Certificate(tmp_path, "authority", is_ca=True).issue("root")
     with pytest.raises((ssl.SSLError, ConnectionError)):
-        log_in_securely(broker, Access(authority=authority, certificate=impostor))
+        log_in_securely(broker, ClientConfig(authority=authority, certificate=impostor))
     broker.await_log("TLS failed")
 
 
@@ -222,32 +244,34 @@ def test_the_log_says_what_is_wrong_with_an_old_client_certificate(broker, tmp_p
     old = Certificate(tmp_path, "ann", authority)
     old.path.write_text(version_1(old))
     with pytest.raises((ssl.SSLError, ConnectionError)):
-        log_in_securely(broker, Access(authority=authority, certificate=old))
+        log_in_securely(broker, ClientConfig(authority=authority, certificate=old))
     broker.await_log("make it a version 3 certificate")
 
 
 @pytest.mark.settings("client_ca = '{authority}'\nrequire_client_certificate = true")
-def test_a_required_certificate_leaves_no_other_way_in(broker, authority, root):
+def test_a_required_client_certificate_cannot_be_bypassed(broker, authority, root):
     with pytest.raises((ssl.SSLError, ConnectionError)):
-        log_in_securely(broker, Access(root.user, root.password, authority))
+        log_in_securely(broker, ClientConfig(root.user, root.password, authority))
     assert "TLS is needed" in log_in(broker.port, root)
-    both = Access(root.user, root.password, authority, authority.issue("laptop"))
+    both = ClientConfig(root.user, root.password, authority, authority.issue("laptop"))
     assert log_in_securely(broker, both).startswith("CONNECTED")
 
 
 @pytest.mark.settings("[limits]\nmemory = '16 MiB'")
 def test_a_stalled_websocket_gets_whole_messages_back_from_disk(broker, authority):
     texts = ["first", "é" * (8 << 20), "last"]
-    with secure(broker.port, Access(authority=authority).tls_context()) as stream:
+    with secure(broker.port, ClientConfig(authority=authority).tls_context()) as stream:
         client = create_connection(f"ws://localhost:{broker.port}", socket=stream)
-        client.send(greeting())
+        client.send(connect_frame())
         assert client.recv().startswith("CONNECTED")
         for text in texts:
             client.send(frame("SEND", {"destination": "a", "receipt": "r"}, text.encode()))
             assert client.recv().startswith("RECEIPT")
         client.send(frame("SUBSCRIBE", {"destination": "a", "id": "0"}))
-        until(lambda: broker.count("delivered") >= 2, "the large delivery")
-        until(lambda: broker.count("memory-used") < 1 << 20, "it to leave memory")
+        wait_until(lambda: broker.count("delivered") >= 2, "the large delivery")
+        wait_until(
+            lambda: broker.count("memory-used") < 1 << 20, "the large delivery to leave memory"
+        )
         client.ping("still there")
         bodies = [client.recv().partition("\n\n")[2].rstrip("\0\n") for _ in texts]
     assert bodies == texts

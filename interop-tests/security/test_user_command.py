@@ -1,4 +1,4 @@
-"""`ferrymq user`, and the file that it keeps."""
+"""Tests of the `ferrymq user` command and of the users file that it writes."""
 
 import os
 import pty
@@ -34,13 +34,15 @@ def has_password(file, name: str, password: str) -> bool:
     return (scheme, keys) == ("SCRAM-SHA-256", b":".join(map(b64encode, expected)).decode())
 
 
-def test_it_stores_a_salted_hash_that_only_the_owner_can_read(user, file):
+def test_add_stores_a_salted_hash_that_only_the_owner_can_read(user, file):
     for name in "ann", "bob":
         assert user("add", name)[0] == 0
         assert has_password(file, name, "secret")
     assert "secret" not in file.read_text()
-    assert len({it["password"] for it in tomllib.loads(file.read_text())["users"].values()}) == 2
-    assert [stat.S_IMODE(it.stat().st_mode) for it in (file, file.parent)] == [0o600, 0o700]
+    assert (
+        len({entry["password"] for entry in tomllib.loads(file.read_text())["users"].values()}) == 2
+    )
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)] == [0o600, 0o700]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_changes_at_the_same_time_are_all_kept(user, file):
 
 
 @pytest.mark.parametrize(("again", "status"), [(b"secret\n", 0), (b"secrte\n", 1)])
-def test_a_terminal_is_asked_twice_and_shows_nothing(file, again, status):
+def test_a_terminal_prompts_twice_and_does_not_echo_the_password(file, again, status):
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", "--wait", BINARY, "user", "add", "ann", "--users", file]
     process, shown = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs), b""
@@ -128,7 +130,7 @@ def test_a_password_that_was_typed_into_the_file_is_refused_and_not_shown(tmp_pa
     assert (status, "line 2" in printed, "271828" in printed) == (1, True, False), printed
 
 
-def test_a_file_that_windows_saved_is_read(user, file):
+def test_a_users_file_with_a_bom_and_crlf_is_read(user, file):
     user("add", "ann", "--admin")
     listed = user("list")
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))

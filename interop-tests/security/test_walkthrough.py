@@ -1,31 +1,35 @@
-"""Follows the route in docs/security.md, on loopback."""
+"""Runs the set-up steps of docs/security.md on loopback."""
 
 import os
 import re
 import subprocess
 import textwrap
 
-from harness.access import Certificate
 from harness.broker import BINARY, ROOT
-from harness.client import PATIENCE
+from harness.client import TIMEOUT_SECONDS
+from harness.client_config import Certificate
 
 
-def test_the_five_minute_route_leads_to_a_secured_server(tmp_path):
-    route = (ROOT / "docs" / "security.md").read_text().split("\n## ")[1]
-    route = re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", route).replace("mq.example", "localhost")
-    blocks = re.findall(r"```\w+\n(.*?) *```", route, re.DOTALL)
+def test_the_documented_steps_produce_a_secured_broker(tmp_path):
+    steps = (ROOT / "docs" / "security.md").read_text().split("\n## ")[1]
+    steps = re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", steps).replace("mq.example", "localhost")
+    blocks = re.findall(r"```\w+\n(.*?) *```", steps, re.DOTALL)
     users, certificate, settings, serve, trial = map(textwrap.dedent, blocks)
     path = f"{BINARY.parent}{os.pathsep}{os.environ['PATH']}"
-    place = {"cwd": tmp_path, "env": {"PATH": path, "FERRYMQ_PASSWORD": "secret"}, "text": True}
+    process_options = {
+        "cwd": tmp_path,
+        "env": {"PATH": path, "FERRYMQ_PASSWORD": "secret"},
+        "text": True,
+    }
 
     def run(script: str):
-        options = {"input": "secret\n", "capture_output": True, "timeout": PATIENCE}
-        return subprocess.run(["bash", "-ec", script], check=False, **place, **options)
+        options = {"input": "secret\n", "capture_output": True, "timeout": TIMEOUT_SECONDS}
+        return subprocess.run(["bash", "-ec", script], check=False, **process_options, **options)
 
     for command in *users.splitlines(), certificate:
         assert (done := run(command)).returncode == 0, done.stderr
     (tmp_path / "ferrymq.toml").write_text(settings)
-    with subprocess.Popen(serve.split(), stdout=subprocess.PIPE, **place) as broker:
+    with subprocess.Popen(serve.split(), stdout=subprocess.PIPE, **process_options) as broker:
         try:
             port = broker.stdout.readline().rpartition(":")[2].strip()
             trial = trial.replace(":5671", f":{port}")

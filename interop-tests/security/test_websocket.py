@@ -1,4 +1,4 @@
-"""Both protocols over WebSocket, through websocket-client, and who may open one."""
+"""Tests of both protocols over WebSocket, and of the origins that may connect."""
 
 import random
 import struct
@@ -8,11 +8,11 @@ import proton
 import pytest
 from websocket import ABNF, WebSocketBadStatusException, create_connection
 
-from harness.access import OPEN
-from harness.client import PATIENCE
-from harness.secured import dial, ferrymq, frame, greeting, read_to_end
+from harness.client import TIMEOUT_SECONDS
+from harness.client_config import ANONYMOUS
+from harness.secured import connect_frame, dial, ferrymq, frame, read_to_end
 
-TEXT, BINARY, MORE = ABNF.OPCODE_TEXT, ABNF.OPCODE_BINARY, ABNF.OPCODE_CONT
+TEXT, BINARY, CONTINUATION = ABNF.OPCODE_TEXT, ABNF.OPCODE_BINARY, ABNF.OPCODE_CONT
 PING, PONG, CLOSE = ABNF.OPCODE_PING, ABNF.OPCODE_PONG, ABNF.OPCODE_CLOSE
 SUBSCRIBE = frame("SUBSCRIBE", {"destination": "a", "id": "0"})
 
@@ -23,9 +23,9 @@ def websocket(broker):
     sockets = []
 
     def websocket(path="/ws", origin=None, **options):
-        url = OPEN.websocket_url(broker.port, path)
+        url = ANONYMOUS.websocket_url(broker.port, path)
         options |= {"origin": origin, "suppress_origin": origin is None}
-        sockets.append(create_connection(url, PATIENCE, socket=dial(broker.port), **options))
+        sockets.append(create_connection(url, TIMEOUT_SECONDS, socket=dial(broker.port), **options))
         return sockets[-1]
 
     yield websocket
@@ -35,9 +35,9 @@ def websocket(broker):
 
 @pytest.fixture
 def client(websocket):
-    """Has logged in with STOMP."""
+    """Returns a WebSocket that has completed a STOMP CONNECT."""
     client = websocket()
-    client.send(greeting())
+    client.send(connect_frame())
     assert client.recv().startswith("CONNECTED\n")
     return client
 
@@ -46,7 +46,7 @@ def send(body: bytes, **headers) -> bytes:
     return frame("SEND", {"destination": "a", "content-length": len(body), **headers}, body)
 
 
-def piece(opcode: int, payload: bytes, is_last=True) -> bytes:
+def websocket_frame(opcode: int, payload: bytes, is_last=True) -> bytes:
     return ABNF.create_frame(payload, opcode, int(is_last)).format()
 
 
@@ -83,8 +83,8 @@ def test_stomp_frames_may_be_split_packed_and_fragmented(client, seed):
     while rest:
         size = choose.choice([0, 1, 7, 126, 1500])
         part, rest = rest[:size], rest[size:]
-        opcode, is_open = MORE if is_open else BINARY, bool(rest) and choose.random() < 0.5
-        wire += piece(opcode, part, not is_open) + piece(PONG, b"between")
+        opcode, is_open = CONTINUATION if is_open else BINARY, bool(rest) and choose.random() < 0.5
+        wire += websocket_frame(opcode, part, not is_open) + websocket_frame(PONG, b"between")
     for start in range(0, len(wire), 61):
         client.sock.sendall(wire[start : start + 61])
     assert [body_of(client.recv_data()[1]) for _ in bodies] == bodies
@@ -107,9 +107,9 @@ def test_amqp_frames_may_be_split_or_packed(websocket, stomp, size):
         while (pending := min(size, transport.pending())) > 0:
             client.send_binary(bytes(transport.peek(pending)))
             transport.pop(pending)
-        opcode, answer = client.recv_data()
+        opcode, response = client.recv_data()
         assert opcode == BINARY
-        transport.push(answer)
+        transport.push(response)
     assert stomp.subscribe("a").take().body == body
 
 
@@ -123,18 +123,18 @@ def test_each_frame_is_one_message_and_text_if_it_can_be(client):
 
 
 @pytest.mark.settings("[limits]\nmessage_size = '64 KiB'")
-def test_a_huge_frame_is_refused_before_it_has_come(client):
+def test_an_oversized_frame_is_refused_before_its_body_arrives(client):
     head = frame("SEND", {"destination": "a", "content-length": 1 << 40})[:-1]
     client.sock.sendall(struct.pack(">BBQ4x", 0x80 | BINARY, 0x80 | 127, 1 << 40) + head)
     assert "65536" in client.recv()
     assert next_frame(client)[0] == CLOSE
 
 
-@pytest.mark.parametrize("has_spoken", [False, True])
-def test_a_ping_is_answered(websocket, has_spoken):
+@pytest.mark.parametrize("is_logged_in", [False, True])
+def test_a_ping_is_answered(websocket, is_logged_in):
     client = websocket()
-    if has_spoken:
-        client.send(greeting())
+    if is_logged_in:
+        client.send(connect_frame())
         client.recv()
     client.ping("anybody?")
     assert next_frame(client) == (PONG, b"anybody?")
@@ -142,9 +142,9 @@ def test_a_ping_is_answered(websocket, has_spoken):
 
 def test_an_answered_ping_is_a_heart_beat(websocket):
     client = websocket()
-    client.send(greeting(**{"heart-beat": "1000,0"}))
+    client.send(connect_frame(**{"heart-beat": "1000,0"}))
     client.recv()
-    for _ in range(2):  # together, longer than the client may be silent
+    for _ in range(2):  # Two pings take longer than the heart-beat timeout.
         assert next_frame(client)[0] == PING
         client.pong()
     client.send(send(b"awake", receipt="1"))
@@ -153,8 +153,12 @@ def test_an_answered_ping_is_a_heart_beat(websocket):
     assert b"no heart-beat" in next(payload for opcode, payload in frames if opcode == TEXT)
 
 
-def test_what_comes_before_a_close_is_processed(client, stomp):
-    client.sock.sendall(piece(TEXT, send(b"before")) + piece(CLOSE, b"") + piece(TEXT, send(b"no")))
+def test_frames_before_a_websocket_close_are_processed(client, stomp):
+    client.sock.sendall(
+        websocket_frame(TEXT, send(b"before"))
+        + websocket_frame(CLOSE, b"")
+        + websocket_frame(TEXT, send(b"no"))
+    )
     assert next_frame(client) == (CLOSE, struct.pack(">H", 1000))
     assert read_to_end(client.sock) == b""
     stomp.subscribe("a").expect("before")
@@ -171,7 +175,7 @@ def test_what_comes_before_a_close_is_processed(client, stomp):
     ],
 )
 def test_a_bad_frame_is_a_protocol_error(broker, client, stomp, wire, cause):
-    client.sock.sendall(piece(TEXT, send(b"before")) + wire)
+    client.sock.sendall(websocket_frame(TEXT, send(b"before")) + wire)
     opcode, payload = next_frame(client)
     assert (opcode, payload[:2]) == (CLOSE, struct.pack(">H", 1002))
     assert cause in payload[2:].decode()
@@ -189,9 +193,11 @@ def test_a_bad_frame_is_a_protocol_error(broker, client, stomp, wire, cause):
     ],
     ids=["post", "get", "old version", "long"],
 )
-def test_another_request_is_answered_and_its_body_never_read(broker, stomp, head):
+def test_a_request_that_is_not_a_websocket_upgrade_is_refused_and_its_body_ignored(
+    broker, stomp, head
+):
     with dial(broker.port) as stream:
-        stream.sendall(f"{head}\r\n\r\n\0".encode() + greeting() + send(b"smuggled"))
+        stream.sendall(f"{head}\r\n\r\n\0".encode() + connect_frame() + send(b"smuggled"))
         assert read_to_end(stream).startswith(b"HTTP/1.1 400 ")
     stomp.subscribe("a").expect_nothing()
 
@@ -211,11 +217,11 @@ def admits(websocket, origin: str, **options) -> bool:
     " 'capacitor://app']"
 )
 def test_a_page_must_be_from_loopback_or_a_listed_origin(websocket):
-    welcome = ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:80", "capacitor://app"]
-    welcome += ["https://app.example", "https://b.example", "https://xn--frja-loa.example"]
+    allowed = ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:80", "capacitor://app"]
+    allowed += ["https://app.example", "https://b.example", "https://xn--frja-loa.example"]
     foreign = ["http://app.example", "https://app.example:8443", "https://app.example.evil"]
     foreign += ["http://localhost.evil", "http://127.0.0.1.evil", "null", "file://", "localhost"]
-    assert [origin for origin in welcome + foreign if admits(websocket, origin)] == welcome
+    assert [origin for origin in allowed + foreign if admits(websocket, origin)] == allowed
 
 
 @pytest.mark.parametrize(
@@ -236,7 +242,7 @@ def test_an_entry_that_could_never_match_is_refused(tmp_path, line):
     assert (status, "or wildcard" in printed) == (1, True), printed
 
 
-def test_a_name_that_merely_resolves_to_the_broker_counts_only_beside_a_login(broker, websocket):
+def test_an_origin_that_matches_the_host_header_is_accepted_only_with_users(broker, websocket):
     host = f"mq.example:{broker.port}"
     console = f"http://mq.example:{broker.http_port}"
     pages = [f"http://{host}", console, "http://mq.example:1", console.replace("mq", "other")]

@@ -1,1 +1,1 @@
-"""Every feature at once, for a long time, with a check of every message. See README.md."""
+"""The soak test, which uses every feature at once and checks every message. See README.md."""

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line of the soak test."""
 
 import argparse
 import logging
@@ -26,11 +26,11 @@ def main() -> int:
     parser.add_argument("--cores", type=float, default=1 / 3, help="for clients and brokers in all")
     options = parser.parse_args()
 
-    # It warns of sockets that are dropped while it reads, as many here are.
+    # stomp.py logs a warning when a socket is dropped during a read, which is frequent here.
     logging.getLogger("stomp.py").setLevel(logging.ERROR)
-    # The harness reads this as it is imported.
+    # The harness reads this variable when it is imported.
     os.environ["FERRYMQ_BIN"] = str((options.binary or build()).resolve())
-    from .course import soak
+    from .runner import soak
 
     directory = Path(tempfile.mkdtemp(prefix="ferrymq-soak-"))
     print(f"seed {options.seed}; after a failure, the logs and data stay in {directory}")

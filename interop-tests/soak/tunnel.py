@@ -1,26 +1,27 @@
-"""Carries a client that knows only TCP to a broker over WebSocket."""
+"""A proxy that connects a TCP-only client to the broker over WebSocket."""
 
 from websocket import ABNF, WebSocketConnectionClosedException, create_connection
 
-from harness.access import OPEN
-from harness.cable import Cable
+from harness.client_config import ANONYMOUS
+from harness.fault_proxy import FaultProxy
 from harness.secured import dial
 
 
-class Tunnel(Cable):
+class Tunnel(FaultProxy):
     def _dial(self):
         return WebSocketStream(self._target)
 
 
 class WebSocketStream:
-    """As much of a socket as a cable uses."""
+    """Adapts a WebSocket to the socket methods that `FaultProxy` uses."""
 
     def __init__(self, port: int):
         socket = dial(port)
         socket.settimeout(None)
-        # It would check text byte by byte in Python, which for a large message takes seconds.
+        # websocket-client validates UTF-8 byte by byte in Python, which takes seconds for a large
+        # message.
         options = {"socket": socket, "suppress_origin": True, "skip_utf8_validation": True}
-        self._web = create_connection(OPEN.websocket_url(port), **options)
+        self._web = create_connection(ANONYMOUS.websocket_url(port), **options)
         self.setsockopt, self.shutdown, self._close = (
             socket.setsockopt,
             socket.shutdown,

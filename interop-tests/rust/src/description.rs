@@ -1,4 +1,4 @@
-//! An AMQP message as it travels in JSON.
+//! The JSON representation of an AMQP message in the driver protocol.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 
-/// The name of an AMQP type and a value of it.
+/// A value tagged with the name of its AMQP type.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(tag = "type", content = "value", rename_all = "lowercase")]
 enum Typed {

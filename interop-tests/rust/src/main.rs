@@ -21,7 +21,7 @@ use description::Description;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Deserialize)]
 struct Request {
@@ -30,7 +30,7 @@ struct Request {
     password: Option<String>,
     ca: Option<PathBuf>,
     address: String,
-    /// Present in a request to send, absent in a request to receive.
+    /// The message to send. A request to receive has none.
     message: Option<Description>,
 }
 
@@ -38,7 +38,7 @@ struct Request {
 async fn main() -> Result<()> {
     for line in std::io::stdin().lines() {
         let request = serde_json::from_str(&line?)?;
-        let outcome = tokio::time::timeout(PATIENCE, serve(request)).await;
+        let outcome = tokio::time::timeout(TIMEOUT, serve(request)).await;
         match outcome.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(message) => println!("{}", json!({ "message": message })),
             Err(error) => println!("{}", json!({ "error": format!("{error:?}") })),

@@ -8,11 +8,11 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** When a message is gone, and when it comes back. */
+/** Tests when each acknowledgement mode removes a message, and when it is redelivered. */
 class AcknowledgementTest extends JmsTest {
   @ParameterizedTest
   @ValueSource(ints = {Session.AUTO_ACKNOWLEDGE, Session.DUPS_OK_ACKNOWLEDGE})
-  void receivedMessagesAreGoneAndPrefetchedOnesReturnUnmarked(int mode) throws Exception {
+  void receivedMessagesAreRemovedAndPrefetchedOnesAreNotMarkedRedelivered(int mode) throws Exception {
     send(queue, "a", "b", "c");
     try (var connection = connect()) {
       expect(connection.createSession(mode).createConsumer(queue), "a");
@@ -39,7 +39,7 @@ class AcknowledgementTest extends JmsTest {
   }
 
   @Test
-  void recoverRepeatsWhatIsUnacknowledged() throws Exception {
+  void recoverRedeliversUnacknowledgedMessages() throws Exception {
     send(queue, "a", "b", "c");
     try (var client = connect().createSession(Session.CLIENT_ACKNOWLEDGE)) {
       var consumer = client.createConsumer(queue);
@@ -65,19 +65,19 @@ class AcknowledgementTest extends JmsTest {
   }
 
   @Test
-  void aLostConnectionsMessagesReturnInOrderAndMarked() throws Exception {
+  void aLostConnectionsMessagesAreRedeliveredInOrder() throws Exception {
     send(queue, "a", "b");
-    var cable = new Cable(broker);
-    var client = connect(cable.port()).createSession(Session.CLIENT_ACKNOWLEDGE);
+    var proxy = new FaultProxy(broker);
+    var client = connect(proxy.port()).createSession(Session.CLIENT_ACKNOWLEDGE);
     expect(client.createConsumer(queue), "a", "b");
-    cable.cut();
+    proxy.cut();
     var consumer = session.createConsumer(queue);
     expectDelivery(consumer, "a", 2);
     expectDelivery(consumer, "b", 2);
   }
 
   @Test
-  void aMessageDeliveredBeforeACrashIsMarkedAfterIt() throws Exception {
+  void aMessageDeliveredBeforeACrashIsMarkedRedelivered() throws Exception {
     send(queue, "a");
     expect(connect().createSession(Session.CLIENT_ACKNOWLEDGE).createConsumer(queue), "a");
     crash();

@@ -16,7 +16,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 
-/** Temporary destinations, anonymous producers and looked-up names. */
+/** Tests temporary destinations, anonymous producers and JNDI names. */
 class AddressingTest extends JmsTest {
   @ParameterizedTest
   @CsvSource({"false, false", "false, true", "true, false", "true, true"})
@@ -68,11 +68,11 @@ class AddressingTest extends JmsTest {
 
   @Test
   void anAnonymousProducerTellsQueuesFromTopicsOfOneName() throws Exception {
-    var namesake = session.createTopic(queue.getQueueName());
-    var subscriber = session.createConsumer(namesake);
+    var sameNameTopic = session.createTopic(queue.getQueueName());
+    var subscriber = session.createConsumer(sameNameTopic);
     var producer = session.createProducer(null);
     producer.send(queue, session.createTextMessage("queued"));
-    producer.send(namesake, session.createTextMessage("published"));
+    producer.send(sameNameTopic, session.createTextMessage("published"));
     expectQueued(queue, "queued");
     expectOnly(subscriber, "published");
   }
@@ -99,7 +99,7 @@ class AddressingTest extends JmsTest {
           .createProducer()
           .send((Queue) names.lookup("work"), "order")
           .send(topic, Map.of("tea", 3));
-      assertEquals(Map.of("tea", 3), subscriber.receiveBody(Map.class, PATIENCE_MS));
+      assertEquals(Map.of("tea", 3), subscriber.receiveBody(Map.class, TIMEOUT_MS));
     }
     expectQueued(queue, "order");
   }

@@ -17,7 +17,7 @@ import java.util.Objects;
 import java.util.TreeMap;
 import java.util.zip.CRC32;
 
-/** The real binary, on a free loopback port. Its log is appended to target/broker.log. */
+/** Runs the real binary on a free loopback port. Its log is appended to target/broker.log. */
 final class Broker {
   private static final String LISTENING = "listening on 127.0.0.1:";
   private static final File LOG = new File(System.getProperty("broker.log"));
@@ -33,7 +33,7 @@ final class Broker {
     data = directory.resolve("data");
   }
 
-  /** Starts it with these settings, and whatever an earlier run left in the data directory. */
+  /** Starts the broker with these settings, on the data that an earlier run left. */
   void start(String settings) throws IOException {
     Files.writeString(config, settings);
     logStart = LOG.length();
@@ -72,7 +72,7 @@ final class Broker {
     return port;
   }
 
-  /** What it has logged since it last started. */
+  /** Returns what the broker has logged since it last started. */
   String log() throws IOException {
     try (var log = Files.newInputStream(LOG.toPath())) {
       log.skipNBytes(logStart);
@@ -80,13 +80,13 @@ final class Broker {
     }
   }
 
-  /** SIGKILL, then a new process on another port. */
+  /** Kills the broker with SIGKILL, and starts it again on another port. */
   void crashAndRestart() throws IOException, InterruptedException {
     process.destroyForcibly().waitFor();
     start(Files.readString(config));
   }
 
-  /** SIGTERM. Fails if the broker had died by itself, or does not stop cleanly. */
+  /** Stops the broker with SIGTERM. Fails if it had already died or does not stop cleanly. */
   void stop() throws InterruptedException {
     try {
       process.toHandle().destroy();
@@ -97,7 +97,7 @@ final class Broker {
     }
   }
 
-  /** The time of last change and a checksum of each file in the data directory. */
+  /** Returns the modification time and a checksum of each file in the data directory. */
   Map<Path, String> files() throws IOException {
     var files = new TreeMap<Path, String>();
     try (var paths = Files.walk(data)) {

@@ -5,12 +5,12 @@ import static org.junit.jupiter.api.Assertions.assertThrows;
 import jakarta.jms.JMSException;
 import org.junit.jupiter.api.Test;
 
-/** Subscriptions that outlast their consumers. */
+/** Tests durable subscriptions, both shared and unshared. */
 class DurableSubscriptionTest extends JmsTest {
   private static final String ID = "jms.clientID=c";
 
   @Test
-  void itCollectsWhileItsClientIsAwayAndResumesWhereItStopped() throws Exception {
+  void aSubscriptionCollectsWhileItsClientIsOfflineAndThenResumes() throws Exception {
     try (var connection = connect(ID)) {
       var subscriber = connection.createSession().createDurableConsumer(topic, "s");
       send(topic, "a", "b");
@@ -22,7 +22,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void itSurvivesACrashWithItsMessagesAndSelector() throws Exception {
+  void aSubscriptionSurvivesACrashWithItsMessagesAndSelector() throws Exception {
     client("c").createDurableConsumer(topic, "s", "n > 1", false).close();
     send(topic, text("a", "n", 1), text("b", "n", 2));
     crash();
@@ -31,7 +31,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void aChangedSelectorStartsItAfresh() throws Exception {
+  void aChangedSelectorRecreatesTheSubscription() throws Exception {
     var client = client("c");
     client.createDurableConsumer(topic, "s", "n > 0", false).close();
     send(topic, text("old", "n", 2));
@@ -41,7 +41,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void aChangedTopicStartsItAfresh() throws Exception {
+  void aChangedTopicRecreatesTheSubscription() throws Exception {
     var client = client("c");
     var news = client.createTopic("news");
     client.createDurableConsumer(topic, "s").close();
@@ -53,7 +53,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void unsubscribingDiscardsItForGood() throws Exception {
+  void unsubscribingDeletesTheSubscriptionPermanently() throws Exception {
     var client = client("c");
     client.createDurableConsumer(topic, "s").close();
     send(topic, "before");
@@ -77,7 +77,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void aSharedOneSurvivesACrashAndSplitsItsBacklog() throws Exception {
+  void aSharedSubscriptionSurvivesACrashAndSplitsItsBacklog() throws Exception {
     session.createSharedDurableConsumer(topic, "s").close();
     send(topic, "a", "b", "c");
     crash();
@@ -89,17 +89,17 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void aSharedOneIsApartFromANonDurableOneOfTheSameName() throws Exception {
+  void durableAndNonDurableSharedSubscriptionsOfOneNameAreSeparate() throws Exception {
     var client = client("c");
     var durable = client.createSharedDurableConsumer(topic, "s");
-    var fleeting = client.createSharedConsumer(topic, "s");
+    var nonDurable = client.createSharedConsumer(topic, "s");
     send(topic, "a", "b");
     expectOnly(durable, "a", "b");
-    expectOnly(fleeting, "a", "b");
+    expectOnly(nonDurable, "a", "b");
   }
 
   @Test
-  void aSharedOneInUseCanBeNeitherChangedNorRemoved() throws Exception {
+  void aSharedSubscriptionInUseCanBeNeitherChangedNorRemoved() throws Exception {
     var active = connect().createSession().createSharedDurableConsumer(topic, "s");
     assertThrows(
         JMSException.class, () -> session.createSharedDurableConsumer(topic, "s", "n = 1"));
@@ -112,7 +112,7 @@ class DurableSubscriptionTest extends JmsTest {
   }
 
   @Test
-  void anUnsharedOneInUseCanBeNeitherJoinedNorRemoved() throws Exception {
+  void anUnsharedSubscriptionInUseCanBeNeitherJoinedNorRemoved() throws Exception {
     var connection = connect(ID);
     var active = connection.createSession().createDurableConsumer(topic, "s");
     var other = connection.createSession();

@@ -27,10 +27,10 @@ import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.io.TempDir;
 
-/** Gives each test a broker of its own and an open session, and tidies up after it. */
+/** Gives each test its own broker and an open session, and closes them afterwards. */
 abstract class JmsTest {
-  /** How long to wait for what must happen. No test waits this long and passes. */
-  static final long PATIENCE_MS = 10_000;
+  /** How long to wait for something that must happen. Only a failing test waits this long. */
+  static final long TIMEOUT_MS = 10_000;
 
   static final String NO_PREFETCH = "jms.prefetchPolicy.all=0";
 
@@ -40,7 +40,7 @@ abstract class JmsTest {
 
   Broker broker;
 
-  /** Acknowledges automatically. */
+  /** A session in {@code AUTO_ACKNOWLEDGE} mode. */
   Session session;
 
   private final List<Connection> connections = new ArrayList<>();
@@ -90,11 +90,11 @@ abstract class JmsTest {
     connections.clear();
   }
 
-  /** The client's own timeouts turn a missing answer into a failure instead of a hang. */
+  /** Returns a URI with client timeouts, so that a missing response fails instead of hanging. */
   static String uri(int port, String... options) {
     var all = new ArrayList<>(List.of(options));
     for (var timeout : List.of("jms.request", "jms.send", "jms.close", "amqp.drain")) {
-      all.add(timeout + "Timeout=" + PATIENCE_MS);
+      all.add(timeout + "Timeout=" + TIMEOUT_MS);
     }
     return "amqp://127.0.0.1:" + port + "?" + String.join("&", all);
   }
@@ -103,7 +103,7 @@ abstract class JmsTest {
     return new JmsConnectionFactory(uri(broker.port(), options));
   }
 
-  /** A started connection with these URI options. */
+  /** Returns a started connection with these URI options. */
   Connection connect(String... options) throws JMSException {
     return connect(broker.port(), options);
   }
@@ -115,12 +115,12 @@ abstract class JmsTest {
     return connection;
   }
 
-  /** A session on a new connection that has this client id. */
+  /** Returns a session on a new connection that has this client id. */
   Session client(String id) throws JMSException {
     return connect("jms.clientID=" + id).createSession();
   }
 
-  /** A text message with one property. */
+  /** Creates a text message with one property. */
   TextMessage text(String text, String property, Object value) throws JMSException {
     var message = session.createTextMessage(text);
     message.setObjectProperty(property, value);
@@ -148,25 +148,25 @@ abstract class JmsTest {
   }
 
   static Message receive(MessageConsumer consumer) throws JMSException {
-    var message = consumer.receive(PATIENCE_MS);
+    var message = consumer.receive(TIMEOUT_MS);
     assertNotNull(message, "no message arrived");
     return message;
   }
 
-  /** The next messages are these texts. */
+  /** Asserts that the next messages have these texts. */
   static void expect(MessageConsumer consumer, String... texts) throws JMSException {
     for (var text : texts) {
       assertEquals(text, receive(consumer).getBody(String.class));
     }
   }
 
-  /** The next messages are these texts, and the broker has no more for this consumer. */
+  /** Asserts that the consumer receives these texts and no further message. */
   static void expectOnly(MessageConsumer consumer, String... texts) throws JMSException {
     expect(consumer, texts);
     assertEquals(List.of(), drain(consumer), "further messages");
   }
 
-  /** The next message is this text, on its {@code count}th delivery. */
+  /** Asserts that the next message has this text and this delivery count. */
   static Message expectDelivery(MessageConsumer consumer, String text, int count)
       throws JMSException {
     var message = receive(consumer);
@@ -176,7 +176,10 @@ abstract class JmsTest {
     return message;
   }
 
-  /** All that the consumer can have now. The client asks the broker before it answers null. */
+  /**
+   * Receives every message that is available now. Qpid JMS drains the link before {@code
+   * receiveNoWait} returns null.
+   */
   static List<String> drain(MessageConsumer consumer) throws JMSException {
     var texts = new ArrayList<String>();
     for (Message message; (message = consumer.receiveNoWait()) != null; ) {
@@ -185,7 +188,7 @@ abstract class JmsTest {
     return texts;
   }
 
-  /** Takes exactly these texts from a queue, leaving it empty. */
+  /** Asserts that the queue holds exactly these texts, and consumes them. */
   void expectQueued(Queue queue, String... texts) throws JMSException {
     try (var consumer = session.createConsumer(queue)) {
       expectOnly(consumer, texts);
@@ -193,12 +196,12 @@ abstract class JmsTest {
   }
 
   static <T> T next(BlockingQueue<T> events) throws InterruptedException {
-    var event = events.poll(PATIENCE_MS, MILLISECONDS);
-    assertNotNull(event, "nothing happened");
+    var event = events.poll(TIMEOUT_MS, MILLISECONDS);
+    assertNotNull(event, "no event arrived in time");
     return event;
   }
 
-  /** "0", "1" and so on. */
+  /** Returns the texts "0", "1" and so on, up to {@code count - 1}. */
   static String[] numbers(int count) {
     return IntStream.range(0, count).mapToObj(Integer::toString).toArray(String[]::new);
   }

@@ -21,7 +21,7 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.EnumSource;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** What a message holds arrives as it was sent. */
+/** Tests that bodies, headers and properties arrive as they were sent. */
 class MessageTest extends JmsTest {
   private static final List<Object> PROPERTY_VALUES =
       List.of(

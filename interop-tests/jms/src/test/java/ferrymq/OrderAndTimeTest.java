@@ -14,7 +14,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Priorities, expiry, delays and groups. */
+/** Tests priorities, expiry, delivery delays and message groups. */
 class OrderAndTimeTest extends JmsTest {
   private static final String GROUP = "JMSXGroupID";
 
@@ -34,9 +34,9 @@ class OrderAndTimeTest extends JmsTest {
     producer.send(session.createTextMessage("stale"), DeliveryMode.PERSISTENT, 4, 50);
     producer.send(session.createTextMessage("fresh"), DeliveryMode.PERSISTENT, 4, 600_000);
     Thread.sleep(100);
-    // Otherwise the client would drop the stale message itself.
-    var trusting = connect("jms.localMessageExpiry=false").createSession();
-    expectOnly(trusting.createConsumer(queue), "fresh");
+    // Local expiry is turned off, or the client would drop the expired message itself.
+    var withoutLocalExpiry = connect("jms.localMessageExpiry=false").createSession();
+    expectOnly(withoutLocalExpiry.createConsumer(queue), "fresh");
   }
 
   @Test
@@ -59,8 +59,8 @@ class OrderAndTimeTest extends JmsTest {
 
   private static void expectNotEarly(MessageConsumer consumer, String text) throws JMSException {
     var message = expectDelivery(consumer, text, 1);
-    assertTrue(message.getJMSDeliveryTime() > message.getJMSTimestamp(), "it has a delay");
-    assertTrue(System.currentTimeMillis() >= message.getJMSDeliveryTime(), "it came early");
+    assertTrue(message.getJMSDeliveryTime() > message.getJMSTimestamp(), "the message has no delay");
+    assertTrue(System.currentTimeMillis() >= message.getJMSDeliveryTime(), "the message arrived before its delivery time");
   }
 
   @ParameterizedTest
@@ -84,7 +84,7 @@ class OrderAndTimeTest extends JmsTest {
     var consumer = session.createConsumer(queue);
     var message = receive(consumer);
     assertEquals("soon", message.getBody(String.class));
-    assertTrue(System.currentTimeMillis() >= message.getJMSDeliveryTime(), "it came early");
+    assertTrue(System.currentTimeMillis() >= message.getJMSDeliveryTime(), "the message arrived before its delivery time");
     expectOnly(consumer);
   }
 

@@ -17,11 +17,11 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** The ways of taking from, and looking at, a queue. */
+/** Tests consumers, listeners and browsers on a queue. */
 class QueueTest extends JmsTest {
   @ParameterizedTest
   @ValueSource(ints = {0, 1, 1000})
-  void receiveNoWaitFindsWhatIsThereAndNothingElse(int prefetch) throws Exception {
+  void receiveNoWaitReturnsExactlyTheQueuedMessages(int prefetch) throws Exception {
     var consumer =
         connect("jms.prefetchPolicy.all=" + prefetch).createSession().createConsumer(queue);
     assertNull(consumer.receiveNoWait());
@@ -41,7 +41,7 @@ class QueueTest extends JmsTest {
   }
 
   @Test
-  void consumersWithRoomTakeTurns() throws Exception {
+  void consumersWithCreditReceiveRoundRobin() throws Exception {
     var first = session.createConsumer(queue);
     var second = session.createConsumer(queue);
     send(queue, numbers(6));
@@ -53,30 +53,30 @@ class QueueTest extends JmsTest {
   @ParameterizedTest
   @ValueSource(ints = {0, 10, 1000})
   void aListenerGetsEverythingInOrder(int prefetch) throws Exception {
-    var heard = new LinkedBlockingQueue<Message>();
+    var received = new LinkedBlockingQueue<Message>();
     var listening = connect("jms.prefetchPolicy.all=" + prefetch).createSession();
-    listening.createConsumer(queue).setMessageListener(heard::add);
+    listening.createConsumer(queue).setMessageListener(received::add);
     var texts = numbers(1500);
     send(connect("jms.forceAsyncSend=true").createSession(), queue, texts);
     for (var text : texts) {
-      assertEquals(text, next(heard).getBody(String.class));
+      assertEquals(text, next(received).getBody(String.class));
     }
   }
 
   @Test
   void aListenerThatThrowsGetsTheMessageAgain() throws Exception {
-    var heard = new LinkedBlockingQueue<Message>();
+    var received = new LinkedBlockingQueue<Message>();
     var failed = new AtomicBoolean();
     MessageListener failingOnce =
         message -> {
           if (!failed.getAndSet(true)) {
             throw new IllegalArgumentException("not yet");
           }
-          heard.add(message);
+          received.add(message);
         };
     connect().createSession().createConsumer(queue).setMessageListener(failingOnce);
     send(queue, "a");
-    assertEquals("a", next(heard).getBody(String.class));
+    assertEquals("a", next(received).getBody(String.class));
   }
 
   @ParameterizedTest

@@ -17,7 +17,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Each refusal is the exception that JMS names for it, and leaves the connection usable. */
+/** Tests that each refusal raises the right JMS exception and leaves the connection usable. */
 class RefusalTest extends JmsTest {
   private static final String ROOM_FOR_TWO = "[[policy]]\nqueues = 'orders'\nmax_messages = 2";
 
@@ -60,7 +60,8 @@ class RefusalTest extends JmsTest {
   void aTemporaryQueueThatIsGoneIsAnInvalidDestination(boolean deleted) throws Exception {
     var owner = connect();
     var temporary = owner.createSession().createTemporaryQueue();
-    // A copy, so that the client cannot know of the deletion and has to ask.
+    // The test sends to a copy, so that the client does not know of the deletion and has to ask the
+    // broker.
     var copy = new JmsTemporaryQueue(temporary.getQueueName());
     if (deleted) {
       temporary.delete();

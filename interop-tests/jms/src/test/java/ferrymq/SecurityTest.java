@@ -11,7 +11,7 @@ import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 
-/** How users and permissions look to a JMS program. */
+/** Tests users and permissions as a JMS program sees them. */
 class SecurityTest extends JmsTest {
   @BeforeEach
   void addUsers() throws Exception {
@@ -34,12 +34,12 @@ class SecurityTest extends JmsTest {
   void theUserIdIsTheLogin() throws Exception {
     var ann = logIn("ann", "jms.populateJMSXUserID=true").createSession();
     ann.createProducer(queue).send(ann.createMessage());
-    var message = ann.createConsumer(queue).receive(PATIENCE_MS);
+    var message = ann.createConsumer(queue).receive(TIMEOUT_MS);
     assertEquals("ann", message.getStringProperty("JMSXUserID"));
   }
 
   @Test
-  void aSharedDurableSubscriptionIsItsUsers() throws Exception {
+  void aSharedDurableSubscriptionBelongsToItsUser() throws Exception {
     var ann = logIn("ann").createSession();
     ann.createSharedDurableConsumer(topic, "audit").close();
     var bob = logIn("bob").createSession();

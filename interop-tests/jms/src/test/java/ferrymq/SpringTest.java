@@ -22,9 +22,9 @@ import org.springframework.jms.core.JmsTemplate;
 import org.springframework.jms.listener.DefaultMessageListenerContainer;
 import org.springframework.jms.listener.SessionAwareMessageListener;
 
-/** Spring's template and listener container, over Qpid JMS. */
+/** Tests Spring's {@code JmsTemplate} and listener container over Qpid JMS. */
 class SpringTest extends JmsTest {
-  /** A transacted container that gives a permit for each poll that finds nothing. */
+  /** A transacted listener container that counts the polls that find no message. */
   private final class Container extends DefaultMessageListenerContainer implements AutoCloseable {
     private final Semaphore emptyPolls = new Semaphore(0);
 
@@ -51,7 +51,7 @@ class SpringTest extends JmsTest {
 
     void awaitEmptyPolls(int count) throws InterruptedException {
       emptyPolls.drainPermits();
-      assertTrue(emptyPolls.tryAcquire(count, PATIENCE_MS, MILLISECONDS), "it stopped polling");
+      assertTrue(emptyPolls.tryAcquire(count, TIMEOUT_MS, MILLISECONDS), "the container stopped polling");
     }
 
     @Override
@@ -62,7 +62,7 @@ class SpringTest extends JmsTest {
 
   private JmsTemplate template() {
     var template = new JmsTemplate(factory());
-    template.setReceiveTimeout(PATIENCE_MS);
+    template.setReceiveTimeout(TIMEOUT_MS);
     return template;
   }
 
@@ -162,14 +162,14 @@ class SpringTest extends JmsTest {
 
   @Test
   void anIdleTransactedListenerWritesNothing() throws Exception {
-    var heard = new LinkedBlockingQueue<String>();
-    try (var container = new Container((order, own) -> heard.add(order.getText()))) {
+    var received = new LinkedBlockingQueue<String>();
+    try (var container = new Container((order, own) -> received.add(order.getText()))) {
       container.awaitEmptyPolls(10);
       var before = broker.files();
       container.awaitEmptyPolls(50);
       assertEquals(before, broker.files());
       send(queue, "a");
-      assertEquals("a", next(heard));
+      assertEquals("a", next(received));
       assertNotEquals(before, broker.files(), "real work does show in the files");
     }
   }

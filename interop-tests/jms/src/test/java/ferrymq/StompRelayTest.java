@@ -28,7 +28,7 @@ import org.springframework.messaging.simp.stomp.StompHeaderAccessor;
 import org.springframework.messaging.support.ExecutorSubscribableChannel;
 import org.springframework.messaging.support.MessageBuilder;
 
-/** What {@code enableStompBrokerRelay} sets up, with the test in the place of a browser. */
+/** Tests the relay of Spring's {@code enableStompBrokerRelay}. The test acts as the browser. */
 class StompRelayTest {
   private static final String PASSWORD = "pass:word\\";
 
@@ -62,7 +62,7 @@ class StompRelayTest {
           }
         });
     relay.start();
-    assertTrue(available.await(JmsTest.PATIENCE_MS, MILLISECONDS), "the relay did not connect");
+    assertTrue(available.await(JmsTest.TIMEOUT_MS, MILLISECONDS), "the relay did not connect");
 
     send(StompCommand.CONNECT, Map.of("accept-version", "1.1,1.2"), "");
     expect(StompCommand.CONNECTED);
@@ -95,10 +95,10 @@ class StompRelayTest {
   }
 
   @Test
-  void aBrowserSendsUnderTheRelaysLoginAndNoFurtherThanItsPermissions() throws Exception {
+  void aBrowserSendsWithTheRelaysLoginAndPermissions() throws Exception {
     send(StompCommand.SEND, Map.of("destination", "/queue/orders"), "one ticket");
     try (var jms = jms()) {
-      var order = jms.createConsumer(jms.createQueue("orders")).receive(JmsTest.PATIENCE_MS);
+      var order = jms.createConsumer(jms.createQueue("orders")).receive(JmsTest.TIMEOUT_MS);
       assertEquals("browsers", order.getStringProperty("JMSXUserID"));
       assertEquals("one ticket", new String(order.getBody(byte[].class), UTF_8));
     }
@@ -125,7 +125,7 @@ class StompRelayTest {
   }
 
   private Message<?> expect(StompCommand command) throws InterruptedException {
-    var frame = toBrowser.poll(JmsTest.PATIENCE_MS, MILLISECONDS);
+    var frame = toBrowser.poll(JmsTest.TIMEOUT_MS, MILLISECONDS);
     assertNotNull(frame, "no " + command + " came");
     assertEquals(command, StompHeaderAccessor.wrap(frame).getCommand(), frame::toString);
     return frame;

@@ -11,10 +11,10 @@ import java.util.List;
 import java.util.Map;
 import org.junit.jupiter.api.Test;
 
-/** Subscriptions that last as long as their consumers. */
+/** Tests non-durable topic subscriptions, both shared and unshared. */
 class TopicTest extends JmsTest {
   @Test
-  void everySubscriberGetsWhatIsSentWhileItIsThere() throws Exception {
+  void everySubscriberGetsWhatIsPublishedWhileItIsSubscribed() throws Exception {
     send(topic, "before");
     var first = session.createConsumer(topic);
     var second = connect().createSession().createConsumer(topic);

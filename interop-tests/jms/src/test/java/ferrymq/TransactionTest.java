@@ -10,7 +10,7 @@ import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Transacted sessions. */
+/** Tests transacted sessions. */
 class TransactionTest extends JmsTest {
   private final Queue invoices = new JmsQueue("invoices");
 
@@ -18,7 +18,7 @@ class TransactionTest extends JmsTest {
     return connect(options).createSession(Session.SESSION_TRANSACTED);
   }
 
-  /** Takes the order, and sends an invoice and a price, without committing. */
+  /** Consumes the order, and sends an invoice and a price, without committing. */
   private Session work(Session transacted) throws JMSException {
     expect(transacted.createConsumer(queue), "order");
     send(transacted, invoices, "invoice");
@@ -141,15 +141,15 @@ class TransactionTest extends JmsTest {
   @Test
   void losingTheConnectionRollsBack() throws Exception {
     send(queue, "order");
-    var cable = new Cable(broker);
-    work(connect(cable.port()).createSession(Session.SESSION_TRANSACTED));
-    cable.cut();
+    var proxy = new FaultProxy(broker);
+    work(connect(proxy.port()).createSession(Session.SESSION_TRANSACTED));
+    proxy.cut();
     expectDelivery(session.createConsumer(queue), "order", 2);
     expectQueued(invoices);
   }
 
   @Test
-  void aCrashAfterTheCommitKeepsAllOfIt() throws Exception {
+  void aCrashAfterTheCommitKeepsTheWholeTransaction() throws Exception {
     client("c").createDurableConsumer(topic, "s");
     send(queue, "order");
     work(transacted()).commit();
@@ -160,7 +160,7 @@ class TransactionTest extends JmsTest {
   }
 
   @Test
-  void aCrashBeforeTheCommitKeepsNoneOfIt() throws Exception {
+  void aCrashBeforeTheCommitDiscardsTheWholeTransaction() throws Exception {
     client("c").createDurableConsumer(topic, "s");
     send(queue, "order");
     work(transacted());

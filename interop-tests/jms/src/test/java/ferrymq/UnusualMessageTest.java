@@ -11,12 +11,12 @@ import java.util.List;
 import org.apache.qpid.protonj2.client.Client;
 import org.junit.jupiter.api.Test;
 
-/** Qpid JMS can read messages that it would discard or cut short as their sender encoded them. */
+/** Tests that the broker repairs messages that Qpid JMS would discard or truncate as sent. */
 class UnusualMessageTest extends JmsTest {
   /** An amqp-value section with the string "m". */
   private static final String TEXT = "005377 a1016d";
 
-  /** Message annotations with x-opt-jms-msg-type, up to that annotation's last byte. */
+  /** A message-annotations section with x-opt-jms-msg-type, without the value's last byte. */
   private static final String TYPE = "005372 c11702 a312782d6f70742d6a6d732d6d73672d74797065 51";
 
   @Test
@@ -54,7 +54,7 @@ class UnusualMessageTest extends JmsTest {
       try (var output = message.rawOutputStream()) {
         output.write(HexFormat.of().parseHex(hex.replace(" ", "")));
       }
-      message.tracker().awaitAccepted(PATIENCE_MS, MILLISECONDS);
+      message.tracker().awaitAccepted(TIMEOUT_MS, MILLISECONDS);
     }
     try (var consumer = session.createConsumer(queue)) {
       return receive(consumer);

@@ -12,7 +12,10 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.ValueSource;
 
-/** Both Java clients close a connection whose WebSocket frames are larger than they allow. */
+/**
+ * Tests that WebSocket frames stay within the limits of both Java clients, which close the
+ * connection otherwise.
+ */
 class WebSocketTest extends JmsTest {
   @ParameterizedTest
   @CsvSource({"10, 10000", "2, 300000"})
@@ -25,7 +28,7 @@ class WebSocketTest extends JmsTest {
         var connection = client.connect("127.0.0.1", broker.port(), options)) {
       var receiver = connection.openReceiver("orders");
       for (var text : texts) {
-        var delivery = receiver.receive(PATIENCE_MS, MILLISECONDS);
+        var delivery = receiver.receive(TIMEOUT_MS, MILLISECONDS);
         assertNotNull(delivery, "no message arrived");
         assertEquals(text, delivery.message().body());
       }

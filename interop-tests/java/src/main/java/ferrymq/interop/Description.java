@@ -22,7 +22,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 
-/** A JMS message as it travels in JSON. */
+/** The JSON representation of a JMS message in the driver protocol. */
 record Description(
         String kind,
         List<Object> body,

@@ -27,13 +27,13 @@ public final class Driver {
     public static void main(String[] arguments) throws IOException {
         Gson json = new GsonBuilder().serializeNulls().create();
         var requests = new BufferedReader(new InputStreamReader(System.in, UTF_8));
-        var answers = new PrintStream(System.out, true, UTF_8);
+        var responses = new PrintStream(System.out, true, UTF_8);
         for (String line; (line = requests.readLine()) != null; ) {
-            answers.println(json.toJson(answer(json.fromJson(line, Request.class))));
+            responses.println(json.toJson(respond(json.fromJson(line, Request.class))));
         }
     }
 
-    private static Map<String, Object> answer(Request request) {
+    private static Map<String, Object> respond(Request request) {
         var factory = new JmsConnectionFactory(request.uri);
         try (Connection connection = factory.createConnection(request.user, request.password)) {
             connection.start();

@@ -8,7 +8,7 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.function.Function;
 
-/** Java values as they travel in JSON: pairs of an AMQP type's name and a value. */
+/** Converts between Java values and their JSON form, a pair of an AMQP type name and a value. */
 final class Pairs {
     private Pairs() {}
 

@@ -1,4 +1,4 @@
-"""The ways a message can cross the broker: a producer on one protocol, a consumer on the other."""
+"""Protocol pairs, which run a test with a producer and a consumer on different protocols."""
 
 import pytest
 
@@ -13,18 +13,18 @@ CLIENTS = {
 }
 
 
-def both_ways(*dialects: str) -> list[str]:
-    return [way for dialect in dialects for way in (f"{dialect}-to-amqp", f"amqp-to-{dialect}")]
+def both_directions(*dialects: str) -> list[str]:
+    return [pair for dialect in dialects for pair in (f"{dialect}-to-amqp", f"amqp-to-{dialect}")]
 
 
-# Runs a test in each STOMP dialect's spelling, not only in ActiveMQ Classic's.
+# This mark runs a test in every STOMP dialect, instead of only in ActiveMQ Classic's.
 each_dialect = pytest.mark.parametrize(
-    "way", both_ways("stomp", "artemis", "rabbitmq"), indirect=True
+    "pair", both_directions("stomp", "artemis", "rabbitmq"), indirect=True
 )
 
 
-class Way:
-    """Opens connections for the two ends of a way."""
+class ProtocolPair:
+    """Opens producer and consumer connections for a pair such as `stomp-to-amqp`."""
 
     def __init__(self, name: str, connect):
         self._connect = connect

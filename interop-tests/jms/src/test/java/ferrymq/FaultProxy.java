@@ -7,24 +7,24 @@ import java.net.Socket;
 import java.util.concurrent.Callable;
 import java.util.concurrent.FutureTask;
 
-/** Carries one connection to the broker until it is cut, which gives AMQP no chance to close. */
-final class Cable {
-  private final ServerSocket entrance = new ServerSocket(0, 1, InetAddress.getByName("127.0.0.1"));
+/** Proxies one connection to the broker. Cutting it ends the connection with no AMQP close. */
+final class FaultProxy {
+  private final ServerSocket listener = new ServerSocket(0, 1, InetAddress.getByName("127.0.0.1"));
   private final Socket toBroker;
-  private volatile boolean hasCarried;
+  private volatile boolean hasAcceptedClient;
 
-  Cable(Broker broker) throws IOException {
+  FaultProxy(Broker broker) throws IOException {
     this(broker, Long.MAX_VALUE);
   }
 
-  /** A cable that passes on only the first {@code limit} bytes from the client. */
-  Cable(Broker broker, long limit) throws IOException {
+  /** Creates a proxy that forwards only the first {@code limit} bytes from the client. */
+  FaultProxy(Broker broker, long limit) throws IOException {
     toBroker = new Socket("127.0.0.1", broker.port());
     inBackground(
         () -> {
-          try (entrance;
-              var toClient = entrance.accept()) {
-            hasCarried = true;
+          try (listener;
+              var toClient = listener.accept()) {
+            hasAcceptedClient = true;
             inBackground(() -> copyToBroker(toClient, limit));
             return toBroker.getInputStream().transferTo(toClient.getOutputStream());
           }
@@ -32,12 +32,12 @@ final class Cable {
   }
 
   int port() {
-    return entrance.getLocalPort();
+    return listener.getLocalPort();
   }
 
-  /** Whether a client has connected through it. */
-  boolean hasCarried() {
-    return hasCarried;
+  /** Returns whether a client has connected through this proxy. */
+  boolean hasAcceptedClient() {
+    return hasAcceptedClient;
   }
 
   private long copyToBroker(Socket client, long limit) throws IOException {
@@ -54,7 +54,7 @@ final class Cable {
     toBroker.close();
   }
 
-  /** The copying ends in an exception when the cable is cut, which the task swallows. */
+  /** Runs a copy on a daemon thread. The task swallows the exception that a cut causes. */
   private static void inBackground(Callable<Long> copy) {
     var thread = new Thread(new FutureTask<>(copy));
     thread.setDaemon(true);
