@@ -23,6 +23,7 @@ mod response;
 mod selection;
 mod send;
 mod session;
+mod views;
 
 use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
@@ -32,6 +33,10 @@ pub use crate::context::{BrokerState, Context};
 pub use crate::error::Error;
 pub use crate::links::{BridgeView, DialFailure, LinkStatus};
 pub use crate::message::{BodyView, Encoding, MessageView, QueuedMessage, octets};
+pub use crate::views::broker::{Overview, StorageView};
+pub use crate::views::destinations::QueueView;
+pub use crate::views::figures::{CountersView, FiguresView, RatesView};
+pub use crate::views::messages::{Handled, StateView};
 
 /// Returns all routes of the HTTP port.
 pub fn routes(context: Context) -> axum::Router {

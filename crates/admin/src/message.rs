@@ -7,10 +7,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{Body, Limits, Message, Timestamp, Value};
-use ferrymq_router::manage::{BrowsedMessage, Stage};
+use ferrymq_router::manage::BrowsedMessage;
 use ferrymq_stomp::frame::{Decoder, Version};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+
+use crate::views::messages::StateView;
 
 /// A message, in a form that does not depend on the protocol by which it was sent.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -45,7 +47,7 @@ pub struct MessageView {
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct QueuedMessage {
     /// Whether the message is ready, delayed or unacknowledged.
-    pub state: Stage,
+    pub state: StateView,
     /// The position of the message. Pass it as `from` to find the message without a search, however
     /// long the queue is.
     pub cursor: String,
@@ -187,7 +189,7 @@ impl QueuedMessage {
         body_limit: usize,
     ) -> Self {
         Self {
-            state: at.stage(),
+            state: at.stage().into(),
             cursor: at.to_string(),
             failures: attempts.failures,
             consumer: at.consumer().map(|consumer| consumer.0),

@@ -5,7 +5,9 @@ use std::fmt;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
-use ferrymq_router::manage::{Figures, Manager, Overview, QueueView, SubscriptionView};
+use ferrymq_router::manage::{
+    BrokerSnapshot, Figures, Manager, QueueSnapshot, SubscriptionSnapshot,
+};
 use ferrymq_store::JournalStats;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
@@ -53,7 +55,7 @@ const FIGURES: [Metric<Figures>; 13] = [
     }),
 ];
 
-const BROKER: [Metric<Overview>; 10] = [
+const BROKER: [Metric<BrokerSnapshot>; 10] = [
     ("start_time_seconds", Gauge, "When the broker started", |broker| {
         broker.started.unsigned_abs() / 1000
     }),
@@ -100,7 +102,7 @@ pub(crate) struct MetricsParams {
 /// The data for one response.
 #[derive(Debug)]
 struct Scrape {
-    overview: Overview,
+    overview: BrokerSnapshot,
     journal: Option<JournalStats>,
     queues: Vec<Series>,
     subscriptions: Vec<Series>,
@@ -248,14 +250,14 @@ fn encode_value(mut encoder: MetricEncoder<'_>, kind: MetricType, value: u64) ->
     }
 }
 
-impl From<QueueView> for Series {
-    fn from(QueueView { name, figures, paused, .. }: QueueView) -> Self {
+impl From<QueueSnapshot> for Series {
+    fn from(QueueSnapshot { name, figures, paused, .. }: QueueSnapshot) -> Self {
         Self { labels: vec![("queue", name)], figures, paused }
     }
 }
 
-impl From<SubscriptionView> for Series {
-    fn from(view: SubscriptionView) -> Self {
+impl From<SubscriptionSnapshot> for Series {
+    fn from(view: SubscriptionSnapshot) -> Self {
         let labels = vec![
             ("id", view.id.to_string()),
             ("topic", view.topics.join(",")),

@@ -5,7 +5,7 @@
 //! or subscription has it already.
 
 use ferrymq_jms::{Address, Destination, Kind, Target};
-use ferrymq_router::manage::{Listing, Manager, SubscriptionView};
+use ferrymq_router::manage::{ListQuery, Manager, SubscriptionSnapshot};
 
 use crate::error::Error;
 
@@ -82,11 +82,11 @@ async fn exists(manager: &Manager, Target { destination, subscription }: &Target
     if !destination.kind().is_topic() {
         return manager.queue(name).await.is_ok();
     }
-    let is_named = |view: &SubscriptionView| {
+    let is_named = |view: &SubscriptionSnapshot| {
         view.topics.iter().any(|topic| topic == name)
             && (subscription.is_none() || view.name.as_deref() == subscription.as_deref())
     };
     let search = subscription.as_deref().unwrap_or(name).into();
-    let listing = Listing { search, limit: usize::MAX, ..Listing::default() };
-    manager.subscriptions_on(name, &listing).await.is_ok_and(|page| page.items.iter().any(is_named))
+    let query = ListQuery { search, limit: usize::MAX, ..ListQuery::default() };
+    manager.subscriptions_on(name, &query).await.is_ok_and(|page| page.items.iter().any(is_named))
 }

@@ -1,12 +1,13 @@
 //! Parses the part of a request that selects the messages to delete, move, copy or replay.
 
 use ferrymq_jms::{Conversion, MessageId, Selector};
-use ferrymq_router::manage::{Action, Handled, Manager, QueueRef, Selection, Stage};
+use ferrymq_router::manage::{Action, ActionReport, Manager, QueueRef, Selection};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::error::Error;
 use crate::names;
+use crate::views::messages::StateView;
 
 /// Selects the messages to act on. Each field narrows the selection. A request without `ids`,
 /// `selector`, `state` or `limit` must set `all`, so that a mistake cannot empty a queue.
@@ -21,7 +22,7 @@ pub(crate) struct SelectionRequest {
     /// A JMS selector that the messages must match.
     pub selector: Option<String>,
     /// The state that the messages must be in.
-    pub state: Option<Stage>,
+    pub state: Option<StateView>,
     /// The largest number of messages to act on.
     pub limit: Option<usize>,
     /// The cursor at which to start. With `ids`, it is only a hint that shortens the search.
@@ -42,7 +43,7 @@ impl SelectionRequest {
         manager: &Manager,
         queue_ref: &QueueRef,
         action: Action,
-    ) -> Result<Handled, Error> {
+    ) -> Result<ActionReport, Error> {
         let Self { all, ids, selector, state, limit, from, to } = self;
         let ids = ids.map(|ids| ids.iter().map(|id| parse_id(id)).collect()).transpose()?;
         let selector = selector.map(|text| parse_narrowing_selector(manager, &text)).transpose()?;
@@ -57,7 +58,7 @@ impl SelectionRequest {
         if let Action::Move(to) | Action::Copy(to) = &action {
             names::check_move_target(manager, to).await?;
         }
-        let selection = Selection { ids, selector, stage: state, from };
+        let selection = Selection { ids, selector, stage: state.map(Into::into), from };
         Ok(manager.apply(queue_ref, &action, &selection, limit).await?)
     }
 }

@@ -3,15 +3,17 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use ferrymq_router::manage::{
-    ConnectionView, ConsumerView, Listing, Manager, Overview, Page, Point, QueueView,
-};
+use ferrymq_router::manage::Manager;
 use utoipa_axum::routes;
 
 use super::types::{JsonResult, Routes};
 use crate::context::Context;
 use crate::error::Error;
 use crate::extract::{NameParam, PathParams, QueryParams};
+use crate::views::broker::{ConnectionView, Overview};
+use crate::views::destinations::{ConsumerView, QueueView};
+use crate::views::figures::Point;
+use crate::views::lists::{ListParams, Page};
 
 pub(super) fn routes() -> Routes {
     Routes::new()
@@ -29,7 +31,7 @@ pub(super) fn routes() -> Routes {
 #[utoipa::path(get, path = "/api/overview", tag = "broker",
     responses((status = OK, description = "The broker's totals", body = Overview)))]
 async fn overview(manager: Manager) -> JsonResult<Overview> {
-    Ok(Json(manager.overview().await?))
+    Ok(Json(manager.overview().await?.into()))
 }
 
 /// Returns the broker's depth and rates for each recent second.
@@ -38,37 +40,37 @@ async fn overview(manager: Manager) -> JsonResult<Overview> {
 #[utoipa::path(get, path = "/api/history", tag = "broker",
     responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
 async fn history(manager: Manager) -> JsonResult<Vec<Point>> {
-    Ok(Json(manager.history(None).await?))
+    Ok(Json(manager.history(None).await?.into_iter().map(Point::from).collect()))
 }
 
 /// Lists the dead-letter queues.
-#[utoipa::path(get, path = "/api/dead-letters", tag = "queues", params(Listing),
+#[utoipa::path(get, path = "/api/dead-letters", tag = "queues", params(ListParams),
     responses((status = OK, description = "A page of dead-letter queues", body = Page<QueueView>)))]
 async fn dead_letters(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> Json<Page<QueueView>> {
-    Json(manager.dead_letter_queues(&listing).await)
+    Json(manager.dead_letter_queues(&params.into()).await.into())
 }
 
 /// Lists the consumers.
-#[utoipa::path(get, path = "/api/consumers", tag = "broker", params(Listing),
+#[utoipa::path(get, path = "/api/consumers", tag = "broker", params(ListParams),
     responses((status = OK, description = "A page of consumers", body = Page<ConsumerView>)))]
 async fn consumers(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> JsonResult<Page<ConsumerView>> {
-    Ok(Json(manager.consumers(None, &listing).await?))
+    Ok(Json(manager.consumers(None, &params.into()).await?.into()))
 }
 
 /// Lists the connections.
-#[utoipa::path(get, path = "/api/connections", tag = "broker", params(Listing),
+#[utoipa::path(get, path = "/api/connections", tag = "broker", params(ListParams),
     responses((status = OK, description = "A page of connections", body = Page<ConnectionView>)))]
 async fn connections(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> JsonResult<Page<ConnectionView>> {
-    Ok(Json(manager.connections(&listing)?))
+    Ok(Json(manager.connections(&params.into())?.into()))
 }
 
 /// Returns one connection.
@@ -78,7 +80,7 @@ async fn connection(
     manager: Manager,
     PathParams(path): PathParams<NameParam>,
 ) -> JsonResult<ConnectionView> {
-    Ok(Json(manager.connection(path.as_id()?)?))
+    Ok(Json(manager.connection(path.as_id()?)?.into()))
 }
 
 /// Closes a connection.

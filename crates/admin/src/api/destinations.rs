@@ -3,10 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use ferrymq_jms::Kind;
-use ferrymq_router::manage::{
-    Action, ConsumerView, Handled, Listing, Manager, Page, Point, QueueRef, QueueView, Selection,
-    SubscriptionView, TopicView,
-};
+use ferrymq_router::manage::{Action, ListQuery, Manager, QueueRef, Selection};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -16,6 +13,10 @@ use crate::error::Error;
 use crate::extract::{JsonBody, NameParam, PathParams, QueryParams};
 use crate::names;
 use crate::selection::parse_narrowing_selector;
+use crate::views::destinations::{ConsumerView, QueueView, SubscriptionView, TopicView};
+use crate::views::figures::Point;
+use crate::views::lists::{ListParams, Page};
+use crate::views::messages::Handled;
 
 /// The path parameters that name a topic and a shared durable subscription on it.
 #[derive(Deserialize, IntoParams)]
@@ -74,13 +75,13 @@ pub(super) fn topic_routes() -> Routes {
 }
 
 /// Lists the queues.
-#[utoipa::path(get, path = "/", params(Listing),
+#[utoipa::path(get, path = "/", params(ListParams),
     responses((status = OK, description = "A page of queues", body = Page<QueueView>)))]
 async fn queues(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> Json<Page<QueueView>> {
-    Json(manager.queues(&listing).await)
+    Json(manager.queues(&params.into()).await.into())
 }
 
 /// Returns one queue.
@@ -90,7 +91,7 @@ async fn queue(
     manager: Manager,
     PathParams(NameParam { name }): PathParams<NameParam>,
 ) -> JsonResult<QueueView> {
-    Ok(Json(manager.queue(&name).await?))
+    Ok(Json(manager.queue(&name).await?.into()))
 }
 
 /// Creates a queue that is kept while it is idle and across restarts.
@@ -103,18 +104,18 @@ async fn create_queue(
 ) -> JsonResult<QueueView> {
     names::from_bare_name(&manager, Kind::Queue, &path.name).await?;
     manager.create_queue(&path.name).await?;
-    Ok(Json(manager.queue(&path.name).await?))
+    Ok(Json(manager.queue(&path.name).await?.into()))
 }
 
 /// Lists the subscriptions.
-#[utoipa::path(get, path = "/", params(Listing),
+#[utoipa::path(get, path = "/", params(ListParams),
     responses((status = OK, description = "A page of subscriptions",
         body = Page<SubscriptionView>)))]
 async fn subscriptions(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> Json<Page<SubscriptionView>> {
-    Json(manager.subscriptions(&listing).await)
+    Json(manager.subscriptions(&params.into()).await.into())
 }
 
 /// Returns one subscription.
@@ -124,17 +125,17 @@ async fn subscription(
     manager: Manager,
     PathParams(path): PathParams<NameParam>,
 ) -> JsonResult<SubscriptionView> {
-    Ok(Json(manager.subscription(path.as_id()?).await?))
+    Ok(Json(manager.subscription(path.as_id()?).await?.into()))
 }
 
 /// Lists the topics and wildcard patterns that have subscriptions.
-#[utoipa::path(get, path = "/", params(Listing),
+#[utoipa::path(get, path = "/", params(ListParams),
     responses((status = OK, description = "A page of topics", body = Page<TopicView>)))]
 async fn topics(
     manager: Manager,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> Json<Page<TopicView>> {
-    Json(manager.topics(&listing).await)
+    Json(manager.topics(&params.into()).await.into())
 }
 
 /// Returns one topic, with the totals of all subscriptions that receive its messages.
@@ -144,19 +145,19 @@ async fn topic(
     manager: Manager,
     PathParams(NameParam { name }): PathParams<NameParam>,
 ) -> JsonResult<TopicView> {
-    Ok(Json(manager.topic(&name).await?))
+    Ok(Json(manager.topic(&name).await?.into()))
 }
 
 /// Lists the subscriptions that receive a topic's messages.
-#[utoipa::path(get, path = "/{name}/subscriptions", params(NameParam, Listing),
+#[utoipa::path(get, path = "/{name}/subscriptions", params(NameParam, ListParams),
     responses((status = OK, description = "A page of subscriptions",
         body = Page<SubscriptionView>)))]
 async fn subscriptions_on(
     manager: Manager,
     PathParams(NameParam { name }): PathParams<NameParam>,
-    QueryParams(listing): QueryParams<Listing>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> JsonResult<Page<SubscriptionView>> {
-    Ok(Json(manager.subscriptions_on(&name, &listing).await?))
+    Ok(Json(manager.subscriptions_on(&name, &params.into()).await?.into()))
 }
 
 /// Creates a shared durable subscription.
@@ -169,7 +170,7 @@ async fn create_subscription(
 ) -> JsonResult<SubscriptionView> {
     names::subscription(&manager, &path.name, &path.subscription).await?;
     let id = manager.create_subscription(&path.name, &path.subscription).await?;
-    Ok(Json(manager.subscription(id).await?))
+    Ok(Json(manager.subscription(id).await?.into()))
 }
 
 /// Deletes the queue or subscription with all its messages, and cancels its consumers.
@@ -193,7 +194,7 @@ async fn purge(
     JsonBody(body): JsonBody<Purge>,
 ) -> JsonResult<Handled> {
     let text = match (query.selector, body.selector) {
-        (None, None) => return Ok(Json(manager.purge(&queue_ref).await?)),
+        (None, None) => return Ok(Json(manager.purge(&queue_ref).await?.into())),
         (Some(text), None) | (None, Some(text)) => text,
         (Some(_), Some(_)) => {
             return Err(Error::bad_request("`selector` is given in both the query and the body"));
@@ -201,7 +202,7 @@ async fn purge(
     };
     let selector = parse_narrowing_selector(&manager, &text)?;
     let selection = Selection { selector: Some(selector), ..Selection::default() };
-    Ok(Json(manager.apply(&queue_ref, &Action::Delete, &selection, None).await?))
+    Ok(Json(manager.apply(&queue_ref, &Action::Delete, &selection, None).await?.into()))
 }
 
 /// Pauses deliveries. The pause lasts across restarts.
@@ -226,7 +227,7 @@ async fn resume(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Err
 #[utoipa::path(get, path = "/{name}/history", params(NameParam),
     responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
 async fn history(manager: Manager, queue_ref: QueueRef) -> JsonResult<Vec<Point>> {
-    Ok(Json(manager.history(Some(&queue_ref)).await?))
+    Ok(Json(manager.history(Some(&queue_ref)).await?.into_iter().map(Point::from).collect()))
 }
 
 /// Lists the consumers of the queue or subscription.
@@ -237,8 +238,11 @@ async fn consumers_of(
     queue_ref: QueueRef,
     QueryParams(Paging { offset, limit }): QueryParams<Paging>,
 ) -> JsonResult<Page<ConsumerView>> {
-    let all = Listing::default();
-    let listing =
-        Listing { offset: offset.unwrap_or(all.offset), limit: limit.unwrap_or(all.limit), ..all };
-    Ok(Json(manager.consumers(Some(&queue_ref), &listing).await?))
+    let all = ListQuery::default();
+    let query = ListQuery {
+        offset: offset.unwrap_or(all.offset),
+        limit: limit.unwrap_or(all.limit),
+        ..all
+    };
+    Ok(Json(manager.consumers(Some(&queue_ref), &query).await?.into()))
 }

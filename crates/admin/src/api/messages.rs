@@ -4,9 +4,7 @@
 use axum::Json;
 use axum::http::header;
 use axum::response::IntoResponse;
-use ferrymq_router::manage::{
-    Action, BrowsedMessage, Cursor, Handled, Manager, QueueRef, Selection, Stage,
-};
+use ferrymq_router::manage::{Action, BrowsedMessage, Cursor, Manager, QueueRef, Selection};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -18,6 +16,7 @@ use crate::message::{self, QueuedMessage};
 use crate::renderings::Renderings;
 use crate::response::{json_with_permit, with_permit};
 use crate::selection::{SelectionRequest, parse_id, parse_selector};
+use crate::views::messages::{Handled, StateView};
 
 /// The default number of body bytes for each message of a page.
 const PREVIEW_BYTES: usize = 1 << 10;
@@ -31,7 +30,7 @@ struct BrowseParams {
     /// A JMS selector. Only the messages that match it are returned.
     selector: Option<String>,
     #[param(inline)]
-    state: Option<Stage>,
+    state: Option<StateView>,
     /// The cursor at which to start. Pass the `next` of the previous page.
     #[param(value_type = Option<String>)]
     from: Option<Cursor>,
@@ -92,7 +91,7 @@ async fn browse(
     QueryParams(BrowseParams { selector, state, from, limit, body }): QueryParams<BrowseParams>,
 ) -> Result<impl IntoResponse, Error> {
     let selector = parse_selector(&manager, selector.as_deref())?;
-    let selection = Selection { ids: None, selector, stage: state, from };
+    let selection = Selection { ids: None, selector, stage: state.map(Into::into), from };
     let page = manager.browse(&queue_ref, &selection, limit.unwrap_or(100)).await?;
     let items =
         page.found.iter().map(|browsed| QueuedMessage::new(browsed, body.unwrap_or(PREVIEW_BYTES)));
@@ -163,7 +162,7 @@ async fn delete_messages(
     queue_ref: QueueRef,
     JsonBody(request): JsonBody<SelectionRequest>,
 ) -> JsonResult<Handled> {
-    request.apply(&manager, &queue_ref, Action::Delete).await.map(Json)
+    Ok(Json(request.apply(&manager, &queue_ref, Action::Delete).await?.into()))
 }
 
 /// Moves the selected messages to another queue or subscription.
@@ -176,7 +175,7 @@ async fn move_messages(
     JsonBody(mut request): JsonBody<SelectionRequest>,
 ) -> JsonResult<Handled> {
     let action = Action::Move(request.take_target()?);
-    request.apply(&manager, &queue_ref, action).await.map(Json)
+    Ok(Json(request.apply(&manager, &queue_ref, action).await?.into()))
 }
 
 /// Copies the selected messages to another queue or subscription.
@@ -189,7 +188,7 @@ async fn copy_messages(
     JsonBody(mut request): JsonBody<SelectionRequest>,
 ) -> JsonResult<Handled> {
     let action = Action::Copy(request.take_target()?);
-    request.apply(&manager, &queue_ref, action).await.map(Json)
+    Ok(Json(request.apply(&manager, &queue_ref, action).await?.into()))
 }
 
 /// Moves the selected dead letters back to the queue or subscription that each came from.
@@ -201,7 +200,7 @@ async fn replay(
     queue_ref: QueueRef,
     JsonBody(request): JsonBody<SelectionRequest>,
 ) -> JsonResult<Handled> {
-    request.apply(&manager, &queue_ref, Action::Replay).await.map(Json)
+    Ok(Json(request.apply(&manager, &queue_ref, Action::Replay).await?.into()))
 }
 
 impl MessageParams {

@@ -5,7 +5,7 @@
 
 use axum::Extension;
 use ferrymq_jms::{Kind, Target};
-use ferrymq_router::manage::{Action, Handled, Manager, QueueRef, Stage};
+use ferrymq_router::manage::{Action, ActionReport, Manager, QueueRef};
 use maud::html;
 use serde::Deserialize;
 
@@ -22,13 +22,14 @@ use crate::error::Error;
 use crate::extract::{NameParam, QueryParams};
 use crate::names;
 use crate::selection::SelectionRequest;
+use crate::views::messages::StateView;
 
 /// The query parameters of a URL from [`Verb::link`].
 #[derive(Deserialize)]
 pub(super) struct ActionParams {
     verb: Verb,
     selector: Option<String>,
-    state: Option<Stage>,
+    state: Option<StateView>,
     from: Option<String>,
 }
 
@@ -221,7 +222,7 @@ pub(super) async fn forget(
 }
 
 /// Returns the sentence that reports how many messages were handled and skipped.
-fn report(done: &str, handled: &Handled) -> String {
+fn report(done: &str, handled: &ActionReport) -> String {
     let report = format!("{done} {}.", plural(handled.done, "message"));
     match &handled.reason {
         Some(why) => format!("{report} Skipped {}. {}", count(handled.skipped), sentence(why)),

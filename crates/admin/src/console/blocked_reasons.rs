@@ -1,6 +1,8 @@
 //! Explains to the user why messages are not being delivered.
 
-use ferrymq_router::manage::{BlockedReason, BlockingConsumer, ConnectionView, Figures, Manager};
+use ferrymq_router::manage::{
+    BlockedReason, BlockingConsumer, ConnectionSnapshot, Figures, Manager,
+};
 use maud::{Markup, html};
 
 use super::format::{clip, plural, relative};
@@ -127,7 +129,7 @@ pub(super) fn consumer_link(
 }
 
 /// Returns the client id of a connection, or its address if it has no client id.
-pub(super) fn connection_name(connection: &ConnectionView) -> String {
+pub(super) fn connection_name(connection: &ConnectionSnapshot) -> String {
     let client_id = connection.client_id.as_ref().filter(|id| !id.is_empty());
     clip(client_id.unwrap_or(&connection.peer), 60)
 }

@@ -3,7 +3,7 @@
 //! Each line is a separate SVG that stretches to any width, and the stylesheet colours it. The
 //! labels are ordinary HTML text, so they stay legible on a phone and follow the theme.
 
-use ferrymq_router::manage::Point;
+use ferrymq_router::manage::HistoryPoint;
 use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
@@ -12,10 +12,10 @@ use super::format::{compact, count};
 const CANVAS: (u32, u32) = (900, 400);
 
 /// A line's CSS class, its name, and the function that returns its height at a point.
-type Line = (&'static str, &'static str, fn(&Point) -> f64);
+type Line = (&'static str, &'static str, fn(&HistoryPoint) -> f64);
 
 /// Renders the chart of rates and the chart of depth side by side.
-pub(super) fn charts(points: &[Point]) -> Markup {
+pub(super) fn charts(points: &[HistoryPoint]) -> Markup {
     let rates: [Line; 3] = [
         ("in", "In", |point| point.rates.enqueued),
         ("out", "Delivered", |point| point.rates.delivered),
@@ -29,7 +29,7 @@ pub(super) fn charts(points: &[Point]) -> Markup {
     }
 }
 
-fn chart(title: &str, lines: &[Line], points: &[Point]) -> Markup {
+fn chart(title: &str, lines: &[Line], points: &[HistoryPoint]) -> Markup {
     let heights = lines.iter().flat_map(|(.., height)| points.iter().map(height));
     let top = scale_top(heights.fold(0.0, f64::max));
     let (first, end) = points.first().zip(points.last()).map_or((0, 0), |(a, b)| (a.at, b.at));

@@ -1,6 +1,6 @@
 //! The columns and rows of a table of consumers.
 
-use ferrymq_router::manage::{BlockingConsumer, ConsumerView, Manager, QueueRef};
+use ferrymq_router::manage::{BlockingConsumer, ConsumerSnapshot, Manager, QueueRef};
 use maud::{Markup, html};
 
 use super::blocked_reasons::consumer_link;
@@ -19,7 +19,7 @@ pub(super) fn consumer_columns(with_source: bool) -> Markup {
 
 pub(super) fn consumer_row(
     manager: &Manager,
-    consumer: &ConsumerView,
+    consumer: &ConsumerSnapshot,
     with_source: bool,
 ) -> Markup {
     let figures = &consumer.figures;

@@ -1,13 +1,14 @@
 //! A table that the broker searches, sorts and pages, so that a page's size does not depend on the
 //! length of the list.
 
-use ferrymq_router::manage::{Listing, Page, Sort};
+use ferrymq_router::manage::{ListQuery, Page, Sort};
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use super::format::{clip, count, keyword};
 use super::urls::Link;
 use super::widgets::empty;
+use crate::views::lists;
 
 const PAGE_ROWS: usize = 50;
 
@@ -16,7 +17,7 @@ const PAGE_ROWS: usize = 50;
 #[serde(default)]
 pub(super) struct ListParams {
     search: String,
-    sort: Sort,
+    sort: lists::Sort,
     reverse: bool,
     offset: usize,
 }
@@ -25,7 +26,7 @@ pub(super) struct ListParams {
 pub(super) struct ListTable {
     /// The URL of the current page, including its search, order and offset.
     pub(super) link: Link,
-    pub(super) listing: Listing,
+    pub(super) query: ListQuery,
 }
 
 impl ListTable {
@@ -33,11 +34,12 @@ impl ListTable {
         link: &Link,
         ListParams { search, sort, reverse, offset }: ListParams,
     ) -> Self {
+        let sort = Sort::from(sort);
         let link = (link.with("search", &search))
             .with_some("sort", (sort != Sort::Name).then(|| keyword(sort)))
             .with_some("reverse", reverse.then_some(true))
             .with_some("offset", (offset > 0).then_some(offset));
-        Self { link, listing: Listing { search, sort, reverse, offset, limit: PAGE_ROWS } }
+        Self { link, query: ListQuery { search, sort, reverse, offset, limit: PAGE_ROWS } }
     }
 
     /// Renders the search box, the pager and the table. `when_empty` replaces a table without rows.
@@ -67,10 +69,10 @@ impl ListTable {
 
     /// Renders a column heading that sorts the list by that column.
     pub(super) fn column(&self, name: &str, sort: Sort, class: &str) -> Markup {
-        let is_current = self.listing.sort == sort;
-        let ascends = (sort == Sort::Name) != self.listing.reverse;
+        let is_current = self.query.sort == sort;
+        let ascends = (sort == Sort::Name) != self.query.reverse;
         let order = is_current.then_some(if ascends { "ascending" } else { "descending" });
-        let reverse = (is_current && !self.listing.reverse).then_some(true);
+        let reverse = (is_current && !self.query.reverse).then_some(true);
         let link = self.link.with("offset", "").with("sort", keyword(sort));
         html! {
             th class=(class) aria-sort=[order] {
@@ -81,14 +83,14 @@ impl ListTable {
 
     pub(super) fn search(&self) -> Markup {
         let field = html! {
-            input type="search" name="search" value=(self.listing.search) placeholder="Search"
+            input type="search" name="search" value=(self.query.search) placeholder="Search"
                 aria-label="Search" aria-keyshortcuts="/" autocomplete="off" spellcheck="false";
         };
         self.link.with("search", "").with("offset", "").search_form(true, field)
     }
 
     pub(super) fn pager<T>(&self, page: &Page<T>) -> Markup {
-        let Listing { offset, limit, .. } = self.listing;
+        let ListQuery { offset, limit, .. } = self.query;
         let previous = (offset > 0).then(|| offset.saturating_sub(limit));
         let at = |offset: usize| self.link.with("offset", offset);
         html! {
@@ -110,10 +112,10 @@ impl ListTable {
     /// Renders the text for a page without rows. `when_empty` is used only if the whole list is
     /// empty.
     pub(super) fn empty_state(&self, when_empty: Markup) -> Markup {
-        match &self.listing {
-            Listing { offset: 1.., .. } => empty("The list ends before this page", html! {}),
-            Listing { search, .. } if search.is_empty() => when_empty,
-            Listing { search, .. } => {
+        match &self.query {
+            ListQuery { offset: 1.., .. } => empty("The list ends before this page", html! {}),
+            ListQuery { search, .. } if search.is_empty() => when_empty,
+            ListQuery { search, .. } => {
                 empty(&format!("Nothing matches “{}”", clip(search, 100)), html! {})
             }
         }

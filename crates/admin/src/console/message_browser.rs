@@ -3,9 +3,7 @@
 //! The rows are not refreshed automatically, so that ticked rows do not move and an open page does
 //! not keep reading messages.
 
-use ferrymq_router::manage::{
-    BlockedReason, BrowsePage, Cursor, Manager, QueueRef, Selection, Stage,
-};
+use ferrymq_router::manage::{BlockedReason, BrowsePage, Cursor, Manager, QueueRef, Selection};
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -18,6 +16,7 @@ use super::widgets::{button, cell, empty, how_to_connect};
 use crate::error::Error;
 use crate::message::QueuedMessage;
 use crate::selection::parse_selector;
+use crate::views::messages::StateView;
 
 const PAGE_ROWS: usize = 25;
 
@@ -28,7 +27,7 @@ pub(super) const PREVIEW_BYTES: usize = 256;
 pub(super) struct BrowseParams {
     #[serde(default)]
     selector: String,
-    state: Option<Stage>,
+    state: Option<StateView>,
     from: Option<Cursor>,
     /// The version of the queue that the displayed rows came from. The script sends it when it
     /// polls, and the response then has no rows.
@@ -110,27 +109,32 @@ impl<'a> MessageBrowser<'a> {
 
     fn tabs(&self, here: &Link) -> Markup {
         let all = self.summary.figures.messages;
-        let states = [None, Some(Stage::Ready), Some(Stage::Delayed), Some(Stage::Unacknowledged)];
+        let states = [
+            None,
+            Some(StateView::Ready),
+            Some(StateView::Delayed),
+            Some(StateView::Unacknowledged),
+        ];
         html! {
             @for state in states {
                 @let link = here.with("from", "").with_some("state", state.map(keyword));
                 a href=(link) aria-current=[(state == self.filter.state).then_some("true")] {
                     (state.map_or("All".into(), |stage| format!("{stage:?}"))) " "
-                    span { (count(state.map_or(all, |stage| self.summary.count(stage)))) }
+                    span { (count(state.map_or(all, |stage| self.summary.count(stage.into())))) }
                 }
             }
         }
     }
 
     async fn rows(&self, here: &Link) -> Result<Markup, Error> {
-        let BrowseParams { state: stage, from, .. } = self.filter;
+        let BrowseParams { state, from, .. } = self.filter;
         let selector = match parse_selector(self.manager, Some(&self.filter.selector)) {
             Ok(selector) => selector,
             Err(bad) => {
                 return Ok(html! { p.callout.bad role="alert" { (sentence(&bad.reason)) } });
             }
         };
-        let selection = Selection { ids: None, selector, stage, from };
+        let selection = Selection { ids: None, selector, stage: state.map(Into::into), from };
         let page = self.manager.browse(&self.summary.queue_ref, &selection, PAGE_ROWS).await?;
         let reasons = self.manager.blocked_reasons(&self.summary.queue_ref, &page.found).await?;
         let messages: Vec<_> =
@@ -223,7 +227,7 @@ impl<'a> MessageBrowser<'a> {
                     a href=(Link::message(queue_ref, queued)) { (preview(&message.body)) }
                 }
                 td.why {
-                    @match dead_letter.filter(|_| queued.state == Stage::Ready) {
+                    @match dead_letter.filter(|_| queued.state == StateView::Ready) {
                         Some(letter) => (cause(&letter.reason)),
                         None => (Explanation::new(self.manager, blocked_reason).brief()),
                     }

@@ -3,7 +3,7 @@
 use ferrymq_auth::Permission;
 use ferrymq_jms::Refusal;
 use ferrymq_router::manage::{
-    BlockedReason, Figures, Manager, QueueRef, QueueView, Stage, SubscriptionView,
+    BlockedReason, Figures, Manager, QueueRef, QueueSnapshot, Stage, SubscriptionSnapshot,
 };
 use maud::{Markup, html};
 
@@ -21,7 +21,7 @@ pub(super) struct QueueSummary {
     pub(super) paused: bool,
     pub(super) holds_dead_letters: bool,
     pub(super) is_temporary: bool,
-    pub(super) subscription: Option<SubscriptionView>,
+    pub(super) subscription: Option<SubscriptionSnapshot>,
 }
 
 /// The permissions that the user has on a queue or subscription.
@@ -119,8 +119,8 @@ impl QueueSummary {
     }
 }
 
-impl From<QueueView> for QueueSummary {
-    fn from(queue: QueueView) -> Self {
+impl From<QueueSnapshot> for QueueSummary {
+    fn from(queue: QueueSnapshot) -> Self {
         Self {
             name: clip(&queue.name, 2000),
             queue_ref: QueueRef::Queue(queue.name),
@@ -133,8 +133,8 @@ impl From<QueueView> for QueueSummary {
     }
 }
 
-impl From<SubscriptionView> for QueueSummary {
-    fn from(subscription: SubscriptionView) -> Self {
+impl From<SubscriptionSnapshot> for QueueSummary {
+    fn from(subscription: SubscriptionSnapshot) -> Self {
         Self {
             queue_ref: QueueRef::Subscription(subscription.id),
             name: subscription_name(&subscription),

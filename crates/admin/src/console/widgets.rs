@@ -1,6 +1,6 @@
 //! The small HTML components that pages share.
 
-use ferrymq_router::manage::{Figures, SubscriptionView};
+use ferrymq_router::manage::{Figures, SubscriptionSnapshot};
 use maud::{Markup, Render, html};
 
 use super::format::{clip, compact, count, date_time, duration, relative, size, time_of_day};
@@ -115,7 +115,7 @@ pub(super) fn code(text: &str) -> Markup {
 
 /// Returns the display name of a subscription, such as `prices::audit`, or `prices #7` if it has no
 /// name.
-pub(super) fn subscription_name(subscription: &SubscriptionView) -> String {
+pub(super) fn subscription_name(subscription: &SubscriptionSnapshot) -> String {
     let topics = subscription.topics.join(",");
     match &subscription.name {
         Some(name) => clip(&format!("{topics}::{name}"), 2000),

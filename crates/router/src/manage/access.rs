@@ -1,54 +1,66 @@
-//! What a manager's user may see and do: the same as over any protocol.
+//! The permission checks of a [`Manager`]. Its user has the same permissions as over any protocol.
 
 use std::sync::Arc;
 
+use ferrymq_auth::Permission;
 use ferrymq_jms::{Condition, Destination, Kind, Refusal, Scope, Target};
 
-use super::{Manager, QueueRef};
+use super::manager::{Manager, QueueRef};
 use crate::queue::{Queue, Role};
-use ferrymq_auth::Permission;
 
 impl Manager {
+    /// Refuses unless the user is an administrator.
     pub fn require_admin(&self) -> Result<(), Refusal> {
         let refusal = || Condition::Forbidden.because("only an administrator may do that");
-        self.user.is_admin().then_some(()).ok_or_else(refusal)
+        self.user().is_admin().then_some(()).ok_or_else(refusal)
     }
 
-    /// Finds a queue on which the user has what is `needed`, or with none named, any permission.
-    pub(super) async fn open(
+    /// Returns whether the queue exists and the user has `permission` on it.
+    pub async fn may(&self, permission: Permission, on: &QueueRef) -> bool {
+        self.find_authorized(on, Some(permission)).await.is_ok()
+    }
+
+    /// Returns the queue if the user has the `needed` permission on it. If `needed` is `None`, any
+    /// permission is enough.
+    pub(super) async fn find_authorized(
         &self,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         needed: Option<Permission>,
     ) -> Result<Arc<Queue>, Refusal> {
-        // The answer must not tell a stranger whether a queue exists.
-        if let QueueRef::Queue(name) = which {
+        // Check the name first, so that the error does not reveal whether the queue exists.
+        if let QueueRef::Queue(name) = queue_ref {
             self.check_destination(needed, &Destination::new(Kind::Queue, name.as_str()))?;
         }
-        let queue = self.find(which).await?;
+        let queue = self.find(queue_ref).await?;
         match self.check(needed, &queue) {
             Ok(()) => Ok(queue),
-            Err(refusal) if self.sees(&queue) => Err(refusal),
-            Err(_) => Err(which.not_found()),
+            Err(refusal) if self.can_see(&queue) => Err(refusal),
+            Err(_) => Err(queue_ref.not_found()),
         }
     }
 
-    pub(super) fn sees(&self, queue: &Queue) -> bool {
-        // A list may pass over thousands, so no refusal is worded for those that are plainly hidden.
-        queue.targets().all(|it| self.has_any_permission(&it)) && self.check(None, queue).is_ok()
+    /// Returns whether the user has any permission on the queue, and may therefore see it listed.
+    pub(super) fn can_see(&self, queue: &Queue) -> bool {
+        // A list can test thousands of queues. The first test is cheap, because it formats no
+        // refusal for a queue that is hidden.
+        queue.targets().all(|target| self.has_any_permission(&target))
+            && self.check(None, queue).is_ok()
     }
 
     fn has_any_permission(&self, on: &Target) -> bool {
-        Permission::ALL.into_iter().any(|permission| self.user.may(permission, on))
+        Permission::ALL.into_iter().any(|permission| self.user().may(permission, on))
     }
 
+    /// Refuses unless the user has the `needed` permission on a queue, or on every topic of a
+    /// subscription.
     pub(super) fn check(&self, needed: Option<Permission>, queue: &Queue) -> Result<(), Refusal> {
         let subscription = match &queue.role {
-            _ if self.user.is_admin() => return Ok(()),
+            _ if self.user().is_admin() => return Ok(()),
             Role::Queue(name) => return self.check_destination(needed, name),
             Role::Subscription(subscription) => subscription,
             Role::Outbox(..) => return self.require_admin(),
         };
-        subscription.check_user(Some(&self.user))?;
+        subscription.check_user(Some(self.user()))?;
         queue.targets().try_for_each(|target| self.check_target(needed, &target))
     }
 
@@ -65,10 +77,11 @@ impl Manager {
         needed: Option<Permission>,
         on: &Target,
     ) -> Result<(), Refusal> {
-        let has = |permission| self.user.check_target(permission, on);
+        let has = |permission| self.user().check_target(permission, on);
         match needed {
             Some(Permission::Send) => has(Permission::Send),
-            // To learn its name is to be able to send to it, and its messages are its owner's.
+            // Anyone who knows the name of a temporary destination can send to it, and its messages
+            // belong to its owner. Only an administrator may therefore see or manage it.
             _ if on.destination.kind().is_temporary() => self.require_admin(),
             Some(permission) => has(permission),
             None if self.has_any_permission(on) => Ok(()),
@@ -78,11 +91,18 @@ impl Manager {
 }
 
 impl Queue {
-    /// What a client would write to reach it, as far as permissions go.
+    /// Returns the targets on which a user needs permissions to use this queue.
     pub(super) fn targets(&self) -> impl Iterator<Item = Target> {
-        let named = self.subscription().and_then(|it| it.named.as_ref()).map(|it| &it.name);
-        let name = named.filter(|it| matches!(it.scope, Scope::Topic(_))).map(|it| &it.name);
+        let named = self
+            .subscription()
+            .and_then(|subscription| subscription.named.as_ref())
+            .map(|named| &named.name);
+        let name =
+            named.filter(|name| matches!(name.scope, Scope::Topic(_))).map(|name| &name.name);
         let destinations = self.name().into_iter().chain(self.topics());
-        destinations.map(move |it| Target { destination: it.clone(), subscription: name.cloned() })
+        destinations.map(move |destination| Target {
+            destination: destination.clone(),
+            subscription: name.cloned(),
+        })
     }
 }

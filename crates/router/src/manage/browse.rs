@@ -1,89 +1,101 @@
-//! Looking at messages without consuming them.
+//! Reads the messages of a queue without consuming them.
 
-use ferrymq_jms::{Condition, Message, MessageId, Refusal};
-
-use super::scan::{Scan, Selection};
-use super::{Manager, QueueRef};
-use crate::queue::{Cursor, ScannedMessage};
 use ferrymq_auth::Permission;
+use ferrymq_jms::{Condition, Message, MessageId, Refusal};
 use ferrymq_store::DeliveryCounts;
 
-/// A page ends early once it has looked at this many messages, or bytes.
-const MOST_EXAMINED: (usize, usize) = (20_000, 32 << 20);
+use super::manager::{Manager, QueueRef};
+use super::scan::{Scan, Selection};
+use crate::queue::{Cursor, ScannedMessage};
 
-/// The same for what it has found.
-const MOST_FOUND: (usize, usize) = (1000, 8 << 20);
+/// A page ends early once the scan has examined this many messages, or this many bytes.
+const MAX_EXAMINED: usize = 20_000;
+const MAX_EXAMINED_BYTES: usize = 32 << 20;
 
-/// A message in a queue.
+/// A page is full once it has this many messages, or this many bytes.
+const MAX_PAGE: usize = 1000;
+const MAX_PAGE_BYTES: usize = 8 << 20;
+
+/// A message that was found in a queue.
 pub struct BrowsedMessage {
+    /// The message.
     pub message: Message,
-    /// Which tells its stage too.
+    /// The position of the message, which also gives its state.
     pub at: Cursor,
+    /// The message's counts of redeliveries and failures.
     pub attempts: DeliveryCounts,
 }
 
-/// A page of messages. Under a selector it may have none, and still not be the last.
+/// A page of messages. With a selector, a page can be empty although more pages follow.
 pub struct BrowsePage {
+    /// The messages that were selected.
     pub found: Vec<BrowsedMessage>,
+    /// The number of messages that were examined for this page.
     pub examined: usize,
+    /// The cursor at which the next page starts, if there is one.
     pub next: Option<Cursor>,
 }
 
 impl Manager {
-    /// Up to `limit` messages: the unacknowledged, then the delayed by their time, then the ready in
-    /// order of delivery.
+    /// Returns at most `limit` messages. Unacknowledged messages come first, then delayed messages
+    /// by their due time, then ready messages in delivery order.
     pub async fn browse(
         &self,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         selection: &Selection,
         limit: usize,
     ) -> Result<BrowsePage, Refusal> {
-        let queue = self.open(which, Some(Permission::Consume)).await?;
-        let (memory, limit) = (&self.router.memory, limit.clamp(1, MOST_FOUND.0));
-        let mut scan = Scan::new(&self.router, &queue, selection, limit);
-        let (mut found, mut room) = (Vec::new(), MOST_FOUND.1.min(memory.limit() / 16));
+        let queue = self.find_authorized(queue_ref, Some(Permission::Consume)).await?;
+        let (memory, limit) = (&self.router().memory, limit.clamp(1, MAX_PAGE));
+        let mut scan = Scan::new(self.router(), &queue, selection, limit);
+        let (mut found, mut bytes_left) = (Vec::new(), MAX_PAGE_BYTES.min(memory.limit() / 16));
         while found.len() < limit
-            && room > 0
-            && scan.examined.0 < MOST_EXAMINED.0
-            && scan.examined.1 < MOST_EXAMINED.1
-            && let Some(window) = scan.step(true).await?
+            && bytes_left > 0
+            && scan.examined < MAX_EXAMINED
+            && scan.examined_bytes < MAX_EXAMINED_BYTES
+            && let Some(batch) = scan.next_batch(true).await?
         {
-            for scanned in window {
-                if found.len() == limit || room == 0 {
+            for scanned in batch {
+                if found.len() == limit || bytes_left == 0 {
                     scan.next = Some(scanned.at);
                     break;
                 }
-                room = room.saturating_sub(scanned.size);
-                found.extend(self.keep(scanned, selection.selector.is_some()));
+                bytes_left = bytes_left.saturating_sub(scanned.size);
+                found.extend(self.to_browsed(scanned, selection.selector.is_some()));
             }
         }
-        Ok(BrowsePage { found, examined: scan.examined.0, next: scan.next })
+        Ok(BrowsePage { found, examined: scan.examined, next: scan.next })
     }
 
-    /// The message with that id. It is looked for from `hint` on, and then before.
+    /// Returns the message with this id. The search starts at `hint` and wraps around.
     pub async fn message(
         &self,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         id: MessageId,
         hint: Option<Cursor>,
     ) -> Result<BrowsedMessage, Refusal> {
-        let queue = self.open(which, Some(Permission::Consume)).await?;
+        let queue = self.find_authorized(queue_ref, Some(Permission::Consume)).await?;
         let selection = Selection { ids: Some(vec![id]), from: hint, ..Selection::default() };
-        let mut scan = Scan::new(&self.router, &queue, &selection, 1);
-        while let Some(window) = scan.step(true).await? {
-            if let Some(found) = window.into_iter().find_map(|it| self.keep(it, false)) {
+        let mut scan = Scan::new(self.router(), &queue, &selection, 1);
+        while let Some(batch) = scan.next_batch(true).await? {
+            if let Some(found) =
+                batch.into_iter().find_map(|scanned| self.to_browsed(scanned, false))
+            {
                 return Ok(found);
             }
         }
         Err(Condition::NotFound.because(format!("{queue} has no message with the id {id}")))
     }
 
-    /// One of few that were `picked` from a window is copied, or it would keep all of that in memory.
-    fn keep(&self, scanned: ScannedMessage, picked: bool) -> Option<BrowsedMessage> {
+    /// Converts a scanned message. One that a selector picked from its batch is copied, because it
+    /// would otherwise keep the whole batch's buffer in memory.
+    fn to_browsed(&self, scanned: ScannedMessage, is_selected: bool) -> Option<BrowsedMessage> {
         let ScannedMessage { at, attempts, message, size, .. } = scanned;
         let message = match message? {
-            it if picked && size < MOST_FOUND.1 => it.unpinned(|| self.router.memory.hold(size)),
-            it => it,
+            message if is_selected && size < MAX_PAGE_BYTES => {
+                message.unpinned(|| self.router().memory.hold(size))
+            }
+            message => message,
         };
         Some(BrowsedMessage { message, at, attempts })
     }

@@ -1,85 +1,93 @@
-//! Who is connected. All of this is for administrators.
+//! Lists and closes connections. Only an administrator may do so.
 
 use std::sync::Arc;
 
 use ferrymq_jms::{Condition, Refusal};
-use serde::{Deserialize, Serialize};
 use tracing::info;
-use utoipa::ToSchema;
 
-use super::{Listing, Manager, Page, Sort};
+use super::index::{ListQuery, Page, Sort};
+use super::manager::Manager;
 use crate::connections::ConnectionInfo;
 
-/// A client that is connected to a messaging port, or a bridge's connection.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
-pub struct ConnectionView {
+/// A client's connection to a messaging port, or a bridge's connection.
+#[derive(Clone, Debug)]
+pub struct ConnectionSnapshot {
+    /// The id of the connection.
     pub id: u64,
-    /// Its address and port.
+    /// The IP address and port of the other end.
     pub peer: String,
+    /// The name of the messaging protocol.
     pub protocol: String,
+    /// The name of the transport that carries the protocol.
     pub transport: String,
-    /// Milliseconds since 1970.
+    /// The time at which the connection was opened, in milliseconds since 1970.
     pub since: i64,
+    /// The name of the user, if the client has logged in with one.
     pub user: Option<String>,
+    /// The client id, if the client has set one.
     pub client_id: Option<String>,
-    /// The client library, in its own words.
+    /// The client library, as the client reported it.
     pub product: Option<String>,
 }
 
 impl Manager {
-    /// The oldest first. A search is for any of a connection's words.
-    pub fn connections(&self, listing: &Listing) -> Result<Page<ConnectionView>, Refusal> {
+    /// Lists the connections, oldest first. A search matches any text field of a connection.
+    pub fn connections(&self, query: &ListQuery) -> Result<Page<ConnectionSnapshot>, Refusal> {
         self.require_admin()?;
-        if listing.sort != Sort::default() {
+        if query.sort != Sort::default() {
             return Err(Condition::Unsupported.because("connections are in order of arrival"));
         }
-        let mut all: Vec<_> = self.router.connections.all();
-        if listing.reverse {
+        let mut all: Vec<_> = self.router().connections.all();
+        if query.reverse {
             all.reverse();
         }
-        let search = listing.search.to_lowercase();
+        let search = query.search.to_lowercase();
         let total = search.is_empty().then_some(all.len());
-        let matching = all.iter().filter(|it| search.is_empty() || view(it).mentions(&search));
-        Ok(listing.page(matching, total).filter_map(|presence| Some(view(presence))))
+        let matching = all
+            .iter()
+            .filter(|connection| search.is_empty() || snapshot_of(connection).matches(&search));
+        Ok(query.page(matching, total).filter_map(|connection| Some(snapshot_of(connection))))
     }
 
-    pub fn connection(&self, id: u64) -> Result<ConnectionView, Refusal> {
-        self.presence(id).map(|presence| view(&presence))
+    /// Returns one connection.
+    pub fn connection(&self, id: u64) -> Result<ConnectionSnapshot, Refusal> {
+        self.find_connection(id).map(|connection| snapshot_of(&connection))
     }
 
-    /// Its client is told why, and its unacknowledged messages come back with no failure counted.
+    /// Closes a connection and tells its client why. Its unacknowledged messages are requeued
+    /// without counting as failures.
     pub fn close_connection(&self, id: u64) -> Result<(), Refusal> {
-        let presence = self.presence(id)?;
-        presence
+        let connection = self.find_connection(id)?;
+        connection
             .request_close(Condition::ShuttingDown.because("an operator closed the connection"));
-        let (user, peer) = (self.user.name().map(|name| &**name), presence.origin.peer);
+        let (user, peer) = (self.user().name().map(|name| &**name), connection.origin.peer);
         info!(user, %peer, "an operator closed a connection");
         Ok(())
     }
 
-    fn presence(&self, id: u64) -> Result<Arc<ConnectionInfo>, Refusal> {
+    fn find_connection(&self, id: u64) -> Result<Arc<ConnectionInfo>, Refusal> {
         self.require_admin()?;
         let unknown = || Condition::NotFound.because(format!("there is no connection {id}"));
-        self.router.connections.get(id).ok_or_else(unknown)
+        self.router().connections.get(id).ok_or_else(unknown)
     }
 }
 
-impl ConnectionView {
-    fn mentions(&self, lower_case: &str) -> bool {
+impl ConnectionSnapshot {
+    fn matches(&self, lower_case: &str) -> bool {
         let optional = [&self.user, &self.client_id, &self.product].into_iter().flatten();
         let mut words = [&self.peer, &self.protocol, &self.transport].into_iter().chain(optional);
         words.any(|word| word.to_lowercase().contains(lower_case))
     }
 }
 
-fn view(presence: &ConnectionInfo) -> ConnectionView {
-    let (origin, profile) = (presence.origin, presence.profile.lock().clone());
-    ConnectionView {
-        id: presence.id,
+fn snapshot_of(connection: &ConnectionInfo) -> ConnectionSnapshot {
+    let (origin, profile) = (connection.origin, connection.profile.lock().clone());
+    ConnectionSnapshot {
+        id: connection.id,
         peer: origin.peer.to_string(),
         protocol: origin.protocol.into(),
         transport: origin.transport.into(),
-        since: presence.since.millis(),
+        since: connection.since.millis(),
         user: profile.user.and_then(|user| user.name().map(|name| name.to_string())),
         client_id: profile.client_id.as_deref().map(Into::into),
         product: profile.product.as_deref().map(Into::into),

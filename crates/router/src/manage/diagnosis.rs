@@ -1,77 +1,54 @@
-//! Why messages are stuck, and what the user could do about it.
+//! Finds out why messages are not being delivered.
 
-use super::sampler::look;
-use super::scan::read_back;
-use ferrymq_jms::Refusal;
-
-use super::{BrowsedMessage, ConsumerView, Manager, QueueRef, Sort};
-use crate::queue::{BlockedReason, Cursor, ScanLimit, Stage};
 use ferrymq_auth::Permission;
+use ferrymq_jms::Refusal;
 use ferrymq_store::Seq;
 use ferrymq_system::clock;
 
-/// A diagnosis is asked for again and again, so it reads no larger message from disk.
-const WORTH_READING: usize = 256 << 10;
+use super::browse::BrowsedMessage;
+use super::manager::{Manager, QueueRef};
+use super::scan::load_messages;
+use crate::queue::{BlockedReason, Cursor, ScanLimit, ScannedMessage, Stage};
+
+/// The size of the largest message that a diagnosis reads from disk. The limit is low because a
+/// diagnosis is polled.
+const MAX_LOADED_BYTES: usize = 256 << 10;
 
 impl Manager {
-    /// Whether the user has that permission on a queue that exists.
-    pub async fn may(&self, permission: Permission, on: &QueueRef) -> bool {
-        self.open(on, Some(permission)).await.is_ok()
-    }
-
-    /// What each of these messages of a queue is waiting for.
+    /// Returns the reason why each of these browsed messages is waiting.
     pub async fn blocked_reasons(
         &self,
-        which: &QueueRef,
+        queue_ref: &QueueRef,
         found: &[BrowsedMessage],
     ) -> Result<Vec<BlockedReason>, Refusal> {
-        let (queue, now) = (self.open(which, Some(Permission::Consume)).await?, clock::now());
-        let of = |it: &BrowsedMessage| {
-            queue.lock().blocked_reason(it.at, it.attempts, Some(&it.message), now)
+        let (queue, now) =
+            (self.find_authorized(queue_ref, Some(Permission::Consume)).await?, clock::now());
+        let reason_for = |browsed: &BrowsedMessage| {
+            queue.lock().blocked_reason(browsed.at, browsed.attempts, Some(&browsed.message), now)
         };
-        Ok(found.iter().map(of).collect())
+        Ok(found.iter().map(reason_for).collect())
     }
 
-    /// What the first message at each stage is waiting for, from the ready to the unacknowledged.
-    pub async fn diagnose(&self, which: &QueueRef) -> Result<Vec<(Stage, BlockedReason)>, Refusal> {
-        let (queue, mut obstacles) = (self.open(which, None).await?, Vec::new());
-        for stage in [Stage::Ready, Stage::Delayed, Stage::Unacknowledged] {
-            let reach = ScanLimit { messages: 1, bytes: 0, end: Seq::MAX, last_stage: stage };
-            let (mut first, _) = queue.lock().scan(Cursor::start_of(stage), reach);
-            if stage == Stage::Ready && first.iter().all(|it| it.size <= WORTH_READING) {
-                first = read_back(&self.router, &queue, first).await?;
-            }
-            obstacles.extend(first.first().map(|it| {
-                (
-                    stage,
-                    queue.lock().blocked_reason(
-                        it.at,
-                        it.attempts,
-                        it.message.as_ref(),
-                        clock::now(),
-                    ),
-                )
-            }));
-        }
-        Ok(obstacles)
-    }
-
-    /// The first `most` consumers of one connection. For administrators.
-    pub async fn consumers_on(
+    /// Returns the reason why the first message in each state is waiting, in the order ready,
+    /// delayed, unacknowledged.
+    pub async fn diagnose(
         &self,
-        connection: u64,
-        most: usize,
-    ) -> Result<Vec<ConsumerView>, Refusal> {
-        self.require_admin()?;
-        let census = look(&self.router).await;
-        let consumed = [&census.queues, &census.subscriptions].into_iter().flat_map(|index| {
-            let rows = index.keys(Sort::Consumers, false, "").map(|id| &census.rows[id]);
-            rows.take_while(|row| row.figures.consumers > 0)
-        });
-        let consumers = consumed.flat_map(|row| {
-            let all = row.queue.lock().consumer_figures().into_iter();
-            all.filter(|it| it.connection == connection).map(|it| row.queue.consumer_view(it))
-        });
-        Ok(consumers.take(most).collect())
+        queue_ref: &QueueRef,
+    ) -> Result<Vec<(Stage, BlockedReason)>, Refusal> {
+        let (queue, mut reasons) = (self.find_authorized(queue_ref, None).await?, Vec::new());
+        for stage in [Stage::Ready, Stage::Delayed, Stage::Unacknowledged] {
+            let limit = ScanLimit { messages: 1, bytes: 0, end: Seq::MAX, last_stage: stage };
+            let (mut first, _) = queue.lock().scan(Cursor::start_of(stage), limit);
+            if stage == Stage::Ready && first.iter().all(|scanned| scanned.size <= MAX_LOADED_BYTES)
+            {
+                first = load_messages(self.router(), &queue, first).await?;
+            }
+            if let Some(ScannedMessage { at, attempts, message, .. }) = first.first() {
+                let reason =
+                    queue.lock().blocked_reason(*at, *attempts, message.as_ref(), clock::now());
+                reasons.push((stage, reason));
+            }
+        }
+        Ok(reasons)
     }
 }

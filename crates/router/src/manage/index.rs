@@ -1,4 +1,5 @@
-//! Keeps things in every order that a list can have, so that a page costs only its own length.
+//! Sorting and paging for lists. An [`Index`] keeps its keys in every supported order, so that
+//! serving a page needs no sorting.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -6,68 +7,72 @@ use std::hash::Hash;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
 
-use super::views::Figures;
+use super::figures::Figures;
 
-/// The order of a list: by name, or with the most first and then by name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
+/// The order of a list. Every order except `Name` puts the highest value first, and breaks ties by
+/// name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Sort {
+    /// By name, ignoring case.
     #[default]
     Name,
+    /// By the number of messages.
     Depth,
+    /// By the age of the oldest message.
     Age,
+    /// By the sum of the enqueue and delivery rates.
     Rate,
+    /// By the number of consumers.
     Consumers,
 }
 
-/// Which part of a list is wanted.
-#[derive(Clone, Debug, Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(default, deny_unknown_fields)]
-pub struct Listing {
-    /// Only names that contain this, in any case.
+/// A request for one page of a list.
+#[derive(Clone, Debug)]
+pub struct ListQuery {
+    /// Only the items whose name contains this text are listed. Case is ignored.
     pub search: String,
-    #[param(inline)]
+    /// The order of the list.
     pub sort: Sort,
+    /// Whether the order is reversed.
     pub reverse: bool,
-    /// How many to skip: the `next` of the page before.
+    /// The number of items to skip, which is the `next` of the previous page.
     pub offset: usize,
-    /// 100 unless given, and 1,000 at most.
+    /// The largest number of items to return. The default is 100, and at most 1,000 are returned.
     pub limit: usize,
 }
 
-/// A part of a list.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+/// One page of a list.
+#[derive(Clone, Debug)]
 pub struct Page<T> {
+    /// The items on this page.
     pub items: Vec<T>,
     /// The offset of the next page, if there is one.
     pub next: Option<usize>,
-    /// The length of the whole list, if that is known without going through it.
+    /// The length of the whole list, if it is known without scanning the list.
     pub total: Option<usize>,
 }
 
 const SORTS: usize = Sort::Consumers as usize + 1;
 
+/// A set of keys that is kept sorted in every [`Sort`] order.
 pub(super) struct Index<K> {
-    /// The name in lower case, and the rank in each order.
+    /// For each key, its name in lower case and its rank in each order.
     entries: HashMap<K, (Arc<str>, [u64; SORTS])>,
     orders: [Order<K>; SORTS],
 }
 
 type Order<K> = BTreeSet<(Reverse<u64>, Arc<str>, K)>;
 
-impl Listing {
-    const MOST: usize = 1000;
+impl ListQuery {
+    const MAX_LIMIT: usize = 1000;
 
-    pub fn limit(&self) -> usize {
-        self.limit.clamp(1, Self::MOST)
+    fn limit(&self) -> usize {
+        self.limit.clamp(1, Self::MAX_LIMIT)
     }
 
-    /// The wanted part of `all`, which is in order and of the length `total` if that is given.
-    pub fn page<T>(&self, all: impl Iterator<Item = T>, total: Option<usize>) -> Page<T> {
+    /// Returns the requested page of the sorted iterator `all`. `total` is its length, if known.
+    pub(super) fn page<T>(&self, all: impl Iterator<Item = T>, total: Option<usize>) -> Page<T> {
         let mut rest = all.skip(self.offset);
         let items: Vec<_> = rest.by_ref().take(self.limit()).collect();
         let end = self.offset + items.len();
@@ -77,16 +82,16 @@ impl Listing {
     }
 }
 
-impl Default for Listing {
+impl Default for ListQuery {
     fn default() -> Self {
         Self { search: String::new(), sort: Sort::Name, reverse: false, offset: 0, limit: 100 }
     }
 }
 
 impl<T> Page<T> {
-    pub(super) fn filter_map<U>(self, show: impl FnMut(T) -> Option<U>) -> Page<U> {
+    pub(super) fn filter_map<U>(self, convert: impl FnMut(T) -> Option<U>) -> Page<U> {
         let Self { items, next, total } = self;
-        Page { items: items.into_iter().filter_map(show).collect(), next, total }
+        Page { items: items.into_iter().filter_map(convert).collect(), next, total }
     }
 }
 
@@ -101,7 +106,7 @@ impl<K: Clone + Ord + Hash> Index<K> {
         self.entries.len()
     }
 
-    /// Adds `key`, or moves it to where it now belongs.
+    /// Adds `key`, or updates its position in each order.
     pub(super) fn set(&mut self, key: &K, name: impl FnOnce() -> String, figures: &Figures) {
         let mut is_new = false;
         let (name, ranks) = self.entries.entry(key.clone()).or_insert_with(|| {
@@ -125,7 +130,7 @@ impl<K: Clone + Ord + Hash> Index<K> {
         }
     }
 
-    /// All in that order whose names contain `search`.
+    /// Returns the keys whose names contain `search`, in the given order.
     pub(super) fn keys(
         &self,
         sort: Sort,
@@ -138,15 +143,15 @@ impl<K: Clone + Ord + Hash> Index<K> {
         entries.filter(move |(_, name, _)| name.contains(&search)).map(|(.., key)| key)
     }
 
-    /// A page of all, or of those that are `visible`.
-    pub(super) fn page(&self, listing: &Listing, visible: Option<impl Fn(&K) -> bool>) -> Page<&K> {
-        let total = (visible.is_none() && listing.search.is_empty()).then(|| self.len());
-        let keys = self.keys(listing.sort, listing.reverse, &listing.search);
-        listing.page(keys.filter(|key| visible.as_ref().is_none_or(|is| is(key))), total)
+    /// Returns a page of the keys that pass the filter `visible`, or of all keys without a filter.
+    pub(super) fn page(&self, query: &ListQuery, visible: Option<impl Fn(&K) -> bool>) -> Page<&K> {
+        let total = (visible.is_none() && query.search.is_empty()).then(|| self.len());
+        let keys = self.keys(query.sort, query.reverse, &query.search);
+        query.page(keys.filter(|key| visible.as_ref().is_none_or(|is| is(key))), total)
     }
 }
 
-/// In the order of [`Sort`].
+/// Returns the rank of these figures in each order, indexed by [`Sort`].
 fn ranks_of(figures: &Figures) -> [u64; SORTS] {
     let age = figures.oldest_arrived.map_or(0, |arrived| u64::MAX - arrived.unsigned_abs());
     let rate = (figures.rates.enqueued + figures.rates.delivered) * 1000.0;
@@ -186,9 +191,10 @@ mod tests {
 
             let (mut found, mut next) = (Vec::<&u8>::new(), Some(0));
             while let Some(offset) = next {
-                let listing =
-                    Listing { search: "q1".into(), sort: Sort::Depth, reverse: false, offset, limit };
-                let page = index.page(&listing, None::<fn(&u8) -> bool>);
+                let search = "q1".into();
+                let query =
+                    ListQuery { search, sort: Sort::Depth, reverse: false, offset, limit };
+                let page = index.page(&query, None::<fn(&u8) -> bool>);
                 prop_assert!(page.total.is_none_or(|total| total == expected.len()));
                 found.extend(page.items);
                 next = page.next;

@@ -1,222 +1,265 @@
-//! Lists and single views, of only what the user may see.
+//! Lists and snapshots of queues, subscriptions, topics and consumers. Each contains only what the
+//! user is permitted to see.
 
-use super::sampler::look;
 use ferrymq_jms::{Condition, Destination, Kind, Refusal, Timestamp};
-use foldhash::HashSet;
-
-use super::census::{StatsCache, search_text};
-use super::index::{Index, Listing, Page, Sort};
-use super::views::{
-    ConsumerView, Figures, Overview, Point, QueueView, StorageView, SubscriptionView, TopicView,
-};
-use super::{Manager, QueueRef};
-use crate::disk::Log;
-use crate::queue::Queue;
 use ferrymq_store::{AdminFlags, JournalStats, QueueId};
 use ferrymq_system::clock;
+use foldhash::HashSet;
 
-/// Makes a view of a queue, if it is of the right kind.
-type Show<T> = fn(&Queue, Figures, AdminFlags) -> Option<T>;
+use super::figures::Figures;
+use super::history::HistoryPoint;
+use super::index::{Index, ListQuery, Page, Sort};
+use super::manager::{Manager, QueueRef};
+use super::sampler::current_stats;
+use super::snapshots::{
+    BrokerSnapshot, ConsumerSnapshot, QueueSnapshot, StorageSnapshot, SubscriptionSnapshot,
+    TopicSnapshot,
+};
+use super::stats_cache::{StatsCache, search_text};
+use crate::disk::Log;
+use crate::queue::Queue;
+
+/// A function that returns the snapshot of a queue, or `None` if the queue is of another kind.
+type MakeSnapshot<T> = fn(&Queue, Figures, AdminFlags) -> Option<T>;
 
 impl Manager {
-    /// For administrators.
-    pub async fn overview(&self) -> Result<Overview, Refusal> {
+    /// Returns the totals of the whole broker. The user must be an administrator.
+    pub async fn overview(&self) -> Result<BrokerSnapshot, Refusal> {
         self.require_admin()?;
-        let (router, census) = (&self.router, look(&self.router).await);
+        let (router, cache) = (self.router(), current_stats(self.router()).await);
         let logs = router.disk.stats(Log::Journal).zip(router.disk.stats(Log::Scratch));
-        Ok(Overview {
+        Ok(BrokerSnapshot {
             version: env!("CARGO_PKG_VERSION").into(),
-            started: census.started.millis(),
+            started: cache.started.millis(),
             connections: router.connections.len(),
-            queues: census.queues.len(),
-            topics: census.topics.len(),
-            subscriptions: census.subscriptions.len(),
-            dead_letters: census.dead_letters,
+            queues: cache.queues.len(),
+            topics: cache.topics.len(),
+            subscriptions: cache.subscriptions.len(),
+            dead_letters: cache.dead_letters,
             duplicates: router.counts.duplicates.get(),
             dropped: router.counts.dropped.get(),
             memory_used: router.memory.held(),
             memory_limit: router.memory.limit(),
-            storage: logs.map(|(journal, scratch)| StorageView {
+            storage: logs.map(|(journal, scratch)| StorageSnapshot {
                 journal_bytes: journal.bytes,
                 scratch_bytes: scratch.bytes,
                 short: !router.resources.has_disk_room(),
                 syncs: journal.sync_count(),
-                sync_latency_ms: census.sync_latency.map(|it| it.as_micros() as f64 / 1000.0),
+                sync_latency_ms: cache
+                    .sync_latency
+                    .map(|latency| latency.as_micros() as f64 / 1000.0),
             }),
             shortage: router.resource_alarm(),
-            figures: census.total().at(clock::now()),
+            figures: cache.total().with_age(clock::now()),
         })
     }
 
-    /// How long the journal's syncs have taken. For administrators.
+    /// Returns the journal's statistics, if there is a journal. The user must be an administrator.
     pub fn journal_stats(&self) -> Result<Option<JournalStats>, Refusal> {
-        self.require_admin().map(|()| self.router.disk.stats(Log::Journal))
+        self.require_admin().map(|()| self.router().disk.stats(Log::Journal))
     }
 
-    /// The last minutes of one queue or, for administrators, of the whole broker. Points are kept
-    /// only while somebody asks for them.
-    pub async fn history(&self, of: Option<&QueueRef>) -> Result<Vec<Point>, Refusal> {
-        let Some(which) = of else {
+    /// Returns the last minutes of one queue or, for an administrator, of the whole broker. Points
+    /// are recorded only while they are being requested.
+    pub async fn history(&self, of: Option<&QueueRef>) -> Result<Vec<HistoryPoint>, Refusal> {
+        let Some(queue_ref) = of else {
             self.require_admin()?;
-            return Ok(look(&self.router).await.history.iter().copied().collect());
+            return Ok(current_stats(self.router()).await.broker_history());
         };
-        let queue = self.open(which, None).await?;
-        Ok(look(&self.router).await.chart(queue.id, clock::Now::read()))
+        let queue = self.find_authorized(queue_ref, None).await?;
+        Ok(current_stats(self.router()).await.queue_history(queue.id, clock::Now::read()))
     }
 
-    pub async fn queues(&self, listing: &Listing) -> Page<QueueView> {
-        let census = look(&self.router).await;
-        self.list(&census, &census.queues, listing, Queue::as_queue)
+    /// Lists the queues.
+    pub async fn queues(&self, query: &ListQuery) -> Page<QueueSnapshot> {
+        let cache = current_stats(self.router()).await;
+        self.list(&cache, &cache.queues, query, Queue::queue_snapshot)
     }
 
-    pub async fn dead_letter_queues(&self, listing: &Listing) -> Page<QueueView> {
-        let census = look(&self.router).await;
-        self.list(&census, &census.dead_letter_queues, listing, Queue::as_queue)
+    /// Lists the dead-letter queues.
+    pub async fn dead_letter_queues(&self, query: &ListQuery) -> Page<QueueSnapshot> {
+        let cache = current_stats(self.router()).await;
+        self.list(&cache, &cache.dead_letter_queues, query, Queue::queue_snapshot)
     }
 
-    pub async fn subscriptions(&self, listing: &Listing) -> Page<SubscriptionView> {
-        let census = look(&self.router).await;
-        self.list(&census, &census.subscriptions, listing, Queue::as_subscription)
+    /// Lists the subscriptions.
+    pub async fn subscriptions(&self, query: &ListQuery) -> Page<SubscriptionSnapshot> {
+        let cache = current_stats(self.router()).await;
+        self.list(&cache, &cache.subscriptions, query, Queue::subscription_snapshot)
     }
 
-    /// Up to `most` queues and as many subscriptions, the deepest first. For administrators.
+    /// Returns the `limit` deepest queues and the `limit` deepest subscriptions, deepest first. The
+    /// user must be an administrator.
     pub async fn deepest(
         &self,
-        most: usize,
-    ) -> Result<(Vec<QueueView>, Vec<SubscriptionView>), Refusal> {
-        fn top<T>(census: &StatsCache, of: &Index<QueueId>, most: usize, show: Show<T>) -> Vec<T> {
+        limit: usize,
+    ) -> Result<(Vec<QueueSnapshot>, Vec<SubscriptionSnapshot>), Refusal> {
+        fn top<T>(
+            cache: &StatsCache,
+            of: &Index<QueueId>,
+            limit: usize,
+            make_snapshot: MakeSnapshot<T>,
+        ) -> Vec<T> {
             let (ids, now) = (of.keys(Sort::Depth, false, ""), clock::now());
-            ids.take(most).filter_map(|id| view(census, *id, now, show)).collect()
+            ids.take(limit).filter_map(|id| snapshot_of(cache, *id, now, make_snapshot)).collect()
         }
         self.require_admin()?;
-        let census = look(&self.router).await;
-        let queues = top(&census, &census.queues, most, Queue::as_queue);
-        Ok((queues, top(&census, &census.subscriptions, most, Queue::as_subscription)))
+        let cache = current_stats(self.router()).await;
+        let queues = top(&cache, &cache.queues, limit, Queue::queue_snapshot);
+        Ok((queues, top(&cache, &cache.subscriptions, limit, Queue::subscription_snapshot)))
     }
 
-    pub async fn queue(&self, name: &str) -> Result<QueueView, Refusal> {
-        self.show(&QueueRef::Queue(name.into()), Queue::as_queue).await
+    /// Returns the queue with this name.
+    pub async fn queue(&self, name: &str) -> Result<QueueSnapshot, Refusal> {
+        self.snapshot(&QueueRef::Queue(name.into()), Queue::queue_snapshot).await
     }
 
-    pub async fn subscription(&self, id: u64) -> Result<SubscriptionView, Refusal> {
-        self.show(&QueueRef::Subscription(id), Queue::as_subscription).await
+    /// Returns the subscription with this id.
+    pub async fn subscription(&self, id: u64) -> Result<SubscriptionSnapshot, Refusal> {
+        self.snapshot(&QueueRef::Subscription(id), Queue::subscription_snapshot).await
     }
 
-    /// The topics and patterns that have subscriptions.
-    pub async fn topics(&self, listing: &Listing) -> Page<TopicView> {
-        let census = look(&self.router).await;
-        let sees =
+    /// Lists the topics and wildcard patterns that have subscriptions.
+    pub async fn topics(&self, query: &ListQuery) -> Page<TopicSnapshot> {
+        let cache = current_stats(self.router()).await;
+        let can_see =
             self.unless_admin(|topic: &Destination| self.check_destination(None, topic).is_ok());
-        let page = census.topic_index.page(listing, sees);
+        let page = cache.topic_index.page(query, can_see);
         page.filter_map(|name| {
-            Some(self.topic_view(&census, name, census.topics.get(name)?.iter().copied()))
+            Some(self.topic_snapshot(&cache, name, cache.topics.get(name)?.iter().copied()))
         })
     }
 
-    /// A topic with all subscriptions that a message sent to it reaches, of which there may be none.
-    pub async fn topic(&self, name: &str) -> Result<TopicView, Refusal> {
-        let (name, census) = (self.topic_named(name)?, look(&self.router).await);
-        Ok(self.topic_view(&census, &name, self.members(&census, &name).into_iter()))
+    /// Returns a topic with the totals of the subscriptions that receive its messages. A topic
+    /// without subscriptions is not an error.
+    pub async fn topic(&self, name: &str) -> Result<TopicSnapshot, Refusal> {
+        let (name, cache) = (self.authorized_topic(name)?, current_stats(self.router()).await);
+        Ok(self.topic_snapshot(&cache, &name, self.subscription_ids(&cache, &name).into_iter()))
     }
 
-    /// The subscriptions of [`Self::topic`].
+    /// Lists the subscriptions that receive a topic's messages.
     pub async fn subscriptions_on(
         &self,
         topic: &str,
-        listing: &Listing,
-    ) -> Result<Page<SubscriptionView>, Refusal> {
-        let (name, census) = (self.topic_named(topic)?, look(&self.router).await);
+        query: &ListQuery,
+    ) -> Result<Page<SubscriptionSnapshot>, Refusal> {
+        let (name, cache) = (self.authorized_topic(topic)?, current_stats(self.router()).await);
         let mut index = Index::default();
-        for row in self.members(&census, &name).iter().filter_map(|id| census.rows.get(id)) {
+        for row in self.subscription_ids(&cache, &name).iter().filter_map(|id| cache.rows.get(id)) {
             index.set(&row.queue.id, || search_text(&row.queue), &row.figures);
         }
-        Ok(self.list(&census, &index, listing, Queue::as_subscription))
+        Ok(self.list(&cache, &index, query, Queue::subscription_snapshot))
     }
 
-    /// Those of one queue, oldest first. Or else all, by their queues and then their subscriptions,
-    /// each with the most consumers first; a search is for the names of those.
+    /// Lists the consumers of one queue, oldest first.
+    ///
+    /// Without a queue, lists all consumers, grouped by queue and then by subscription, with the
+    /// largest groups first. A search then matches the names of the queues and subscriptions.
     pub async fn consumers(
         &self,
         of: Option<&QueueRef>,
-        listing: &Listing,
-    ) -> Result<Page<ConsumerView>, Refusal> {
-        if listing.sort != Sort::default() || listing.reverse {
+        query: &ListQuery,
+    ) -> Result<Page<ConsumerSnapshot>, Refusal> {
+        if query.sort != Sort::default() || query.reverse {
             return Err(Condition::Unsupported.because("consumers cannot be sorted"));
         }
-        let views = |queue: &Queue| {
+        let consumers_of = |queue: &Queue| {
             let figures = queue.lock().consumer_figures();
-            figures.into_iter().map(|it| queue.consumer_view(it)).collect::<Vec<_>>()
+            figures.into_iter().map(|figures| queue.consumer_snapshot(figures)).collect::<Vec<_>>()
         };
-        if let Some(which) = of {
-            let all = views(&*self.open(which, None).await?);
+        if let Some(queue_ref) = of {
+            let all = consumers_of(&*self.find_authorized(queue_ref, None).await?);
             let total = all.len();
-            return Ok(listing.page(all.into_iter(), Some(total)));
+            return Ok(query.page(all.into_iter(), Some(total)));
         }
-        let census = look(&self.router).await;
-        let sources = [&census.queues, &census.subscriptions].into_iter().flat_map(|index| {
-            let rows = index.keys(Sort::Consumers, false, &listing.search);
-            rows.map(|id| &census.rows[id]).take_while(|row| row.figures.consumers > 0)
-        });
-        let all = sources.filter(|row| self.sees(&row.queue)).flat_map(|row| views(&row.queue));
-        let is_whole = self.user.is_admin() && listing.search.is_empty();
-        Ok(listing.page(all, is_whole.then(|| census.total().consumers)))
+        let cache = current_stats(self.router()).await;
+        let visible = cache.with_consumers(&query.search).filter(|queue| self.can_see(queue));
+        let all = visible.flat_map(|queue| consumers_of(queue));
+        let is_unfiltered = self.user().is_admin() && query.search.is_empty();
+        Ok(query.page(all, is_unfiltered.then(|| cache.total().consumers)))
     }
 
-    async fn show<T>(&self, which: &QueueRef, show: Show<T>) -> Result<T, Refusal> {
-        let queue = self.open(which, None).await?;
-        let mut census = look(&self.router).await;
-        census.read(&queue, None);
-        view(&census, queue.id, clock::now(), show).ok_or_else(|| which.not_found())
+    /// Returns the first `limit` consumers of one connection. The user must be an administrator.
+    pub async fn consumers_on(
+        &self,
+        connection: u64,
+        limit: usize,
+    ) -> Result<Vec<ConsumerSnapshot>, Refusal> {
+        self.require_admin()?;
+        let cache = current_stats(self.router()).await;
+        let consumers = cache.with_consumers("").flat_map(|queue| {
+            let all = queue.lock().consumer_figures().into_iter();
+            all.filter(|figures| figures.connection == connection)
+                .map(|figures| queue.consumer_snapshot(figures))
+        });
+        Ok(consumers.take(limit).collect())
+    }
+
+    async fn snapshot<T>(
+        &self,
+        queue_ref: &QueueRef,
+        make_snapshot: MakeSnapshot<T>,
+    ) -> Result<T, Refusal> {
+        let queue = self.find_authorized(queue_ref, None).await?;
+        let mut cache = current_stats(self.router()).await;
+        cache.read(&queue, None);
+        snapshot_of(&cache, queue.id, clock::now(), make_snapshot)
+            .ok_or_else(|| queue_ref.not_found())
     }
 
     fn list<T>(
         &self,
-        census: &StatsCache,
+        cache: &StatsCache,
         index: &Index<QueueId>,
-        listing: &Listing,
-        show: Show<T>,
+        query: &ListQuery,
+        make_snapshot: MakeSnapshot<T>,
     ) -> Page<T> {
         let now = clock::now();
-        let sees = self.unless_admin(|id: &QueueId| self.sees(&census.rows[id].queue));
-        index.page(listing, sees).filter_map(|id| view(census, *id, now, show))
+        let can_see = self.unless_admin(|id: &QueueId| self.can_see(&cache.rows[id].queue));
+        index.page(query, can_see).filter_map(|id| snapshot_of(cache, *id, now, make_snapshot))
     }
 
     fn unless_admin<F>(&self, filter: F) -> Option<F> {
-        (!self.user.is_admin()).then_some(filter)
+        (!self.user().is_admin()).then_some(filter)
     }
 
-    fn topic_named(&self, name: &str) -> Result<Destination, Refusal> {
+    fn authorized_topic(&self, name: &str) -> Result<Destination, Refusal> {
         let name = self.address(Kind::Topic, name)?.destination().clone();
         self.check_destination(None, &name).map(|()| name)
     }
 
-    fn members(&self, census: &StatsCache, topic: &Destination) -> HashSet<QueueId> {
-        match census.topics.get(topic) {
+    fn subscription_ids(&self, cache: &StatsCache, topic: &Destination) -> HashSet<QueueId> {
+        match cache.topics.get(topic) {
             _ if !topic.is_pattern() => {
-                self.router.subscriptions.matching(topic).iter().map(|queue| queue.id).collect()
+                self.router().subscriptions.matching(topic).iter().map(|queue| queue.id).collect()
             }
             pattern => pattern.cloned().unwrap_or_default(),
         }
     }
 
-    fn topic_view(
+    fn topic_snapshot(
         &self,
-        census: &StatsCache,
+        cache: &StatsCache,
         name: &Destination,
-        members: impl Iterator<Item = QueueId>,
-    ) -> TopicView {
-        let sees = |id: &QueueId| census.rows.get(id).is_some_and(|row| self.sees(&row.queue));
-        let members: Vec<_> = members.filter(sees).collect();
-        TopicView {
+        subscription_ids: impl Iterator<Item = QueueId>,
+    ) -> TopicSnapshot {
+        let can_see = |id: &QueueId| cache.rows.get(id).is_some_and(|row| self.can_see(&row.queue));
+        let subscription_ids: Vec<_> = subscription_ids.filter(can_see).collect();
+        TopicSnapshot {
             name: name.name().into(),
             temporary: name.kind().is_temporary(),
-            subscriptions: members.len(),
-            figures: census.sum_of(&members).at(clock::now()),
+            subscriptions: subscription_ids.len(),
+            figures: cache.sum_of(&subscription_ids).with_age(clock::now()),
         }
     }
 }
 
-fn view<T>(census: &StatsCache, id: QueueId, now: Timestamp, show: Show<T>) -> Option<T> {
-    let row = census.rows.get(&id)?;
-    show(&row.queue, row.figures.at(now), row.orders)
+fn snapshot_of<T>(
+    cache: &StatsCache,
+    id: QueueId,
+    now: Timestamp,
+    make_snapshot: MakeSnapshot<T>,
+) -> Option<T> {
+    let row = cache.rows.get(&id)?;
+    make_snapshot(&row.queue, row.figures.with_age(now), row.orders)
 }

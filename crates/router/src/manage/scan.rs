@@ -1,54 +1,63 @@
-//! Finds chosen messages in a queue of any size, a window at a time.
+//! Finds the selected messages in a queue of any size, one batch at a time.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
+use ferrymq_store::Seq;
 use foldhash::{HashMap, HashSet};
 use tokio::time::Instant;
 
-use crate::Router;
 use crate::disk::{Fetch, Log};
 use crate::memory::{Memory, MemoryPermit};
 use crate::queue::{Cursor, Queue, ScanLimit, ScannedMessage, Stage};
 use crate::resources::ResourceAlarm;
-use ferrymq_store::Seq;
+use crate::router::Router;
 
-/// The most that is looked at under one lock, and the most that is read from disk at once.
-const WINDOW_MESSAGES: usize = 2048;
-const WINDOW_BYTES: usize = 2 << 20;
+/// The largest number of messages that are examined while the queue's lock is held.
+const BATCH_MESSAGES: usize = 2048;
+/// The largest number of bytes that are read from disk for one batch.
+const BATCH_BYTES: usize = 2 << 20;
 
-const ASK_AGAIN: Duration = Duration::from_millis(20);
+/// How long a scan waits before it asks again for a memory permit.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Which of a queue's messages are meant. By default all are, and each field narrows that.
+/// Selects messages of a queue. The default selects all, and each field narrows the selection.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
-    /// The first message with each of these ids.
+    /// Selects the first message with each of these ids.
     pub ids: Option<Vec<MessageId>>,
+    /// Selects the messages that match this selector.
     pub selector: Option<Selector>,
+    /// Selects the messages in this state.
     pub stage: Option<Stage>,
-    /// Where to begin. With `ids` it is only a hint, and what comes before is searched last.
+    /// The cursor at which to start. With `ids` it is only a hint: the messages before it are
+    /// searched last.
     pub from: Option<Cursor>,
 }
 
-/// Goes through the messages that a queue had when it began.
+/// An iteration over the messages that a queue had when the scan started.
 pub(super) struct Scan<'a> {
     router: &'a Router,
     queue: &'a Queue,
     selection: &'a Selection,
-    /// The ids that are yet to be found.
+    /// The ids that have not been found yet.
     missing: Option<HashSet<MessageId>>,
-    reach: ScanLimit,
+    limit: ScanLimit,
     pub(super) next: Option<Cursor>,
-    /// Where to begin again at the end, and once it has, where to stop.
-    again_from: Option<Cursor>,
-    until: Option<Cursor>,
-    /// How many messages it has looked at, and their size.
-    pub(super) examined: (usize, usize),
+    /// The cursor to which a search for ids wraps around at the end of the queue. After wrapping,
+    /// the scan ends at `stop_at`.
+    wrap_to: Option<Cursor>,
+    stop_at: Option<Cursor>,
+    /// The number of messages that the scan has examined.
+    pub(super) examined: usize,
+    /// The total size of those messages.
+    pub(super) examined_bytes: usize,
 }
 
 impl<'a> Scan<'a> {
-    /// The first window has the messages that are `expected` to be enough, and later ones double.
+    /// Starts a scan. The first batch has `expected` messages, and each later batch is twice as
+    /// large, up to [`BATCH_MESSAGES`].
     pub(super) fn new(
         router: &'a Router,
         queue: &'a Queue,
@@ -58,9 +67,9 @@ impl<'a> Scan<'a> {
         let start = selection.stage.map(Cursor::start_of).unwrap_or_default();
         let from = selection.from.map_or(start, |from| from.max(start));
         let expected = selection.ids.as_ref().map_or(expected, Vec::len);
-        let reach = ScanLimit {
-            messages: expected.clamp(1, WINDOW_MESSAGES),
-            bytes: WINDOW_BYTES.min(router.memory.limit() / 64),
+        let limit = ScanLimit {
+            messages: expected.clamp(1, BATCH_MESSAGES),
+            bytes: BATCH_BYTES.min(router.memory.limit() / 64),
             end: queue.lock().end(),
             last_stage: selection.stage.unwrap_or(Stage::Ready),
         };
@@ -69,47 +78,51 @@ impl<'a> Scan<'a> {
             queue,
             selection,
             missing: selection.ids.as_ref().map(|ids| ids.iter().copied().collect()),
-            reach,
+            limit,
             next: Some(from),
-            again_from: (selection.ids.is_some() && from > start).then_some(start),
-            until: None,
-            examined: (0, 0),
+            wrap_to: (selection.ids.is_some() && from > start).then_some(start),
+            stop_at: None,
+            examined: 0,
+            examined_bytes: 0,
         }
     }
 
-    /// How many of the ids it has not found.
+    /// Returns the number of ids that have not been found.
     pub(super) fn missing(&self) -> usize {
         self.missing.as_ref().map_or(0, HashSet::len)
     }
 
-    /// The chosen messages of the next window, which may be none, unless the scan has ended. Those
-    /// on disk are read if `whole` ones are wanted, or if nothing else tells which are chosen.
-    pub(super) async fn step(
+    /// Returns the selected messages of the next batch, which may be none. Returns `None` when the
+    /// scan has ended.
+    ///
+    /// Paged-out messages are read from disk if `needs_messages` is set, or if the selection
+    /// depends on their content.
+    pub(super) async fn next_batch(
         &mut self,
-        whole: bool,
+        needs_messages: bool,
     ) -> Result<Option<Vec<ScannedMessage>>, Refusal> {
         let Some(from) = self.next else { return Ok(None) };
         tokio::task::yield_now().await;
         let is_selective = self.missing.is_some() || self.selection.selector.is_some();
-        let bytes = if whole || is_selective { self.reach.bytes } else { usize::MAX };
-        let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.reach });
-        self.reach.messages = WINDOW_MESSAGES.min(2 * self.reach.messages);
-        self.examined.0 += found.len();
-        self.examined.1 += found.iter().map(|scanned| scanned.size).sum::<usize>();
+        let bytes = if needs_messages || is_selective { self.limit.bytes } else { usize::MAX };
+        let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.limit });
+        self.limit.messages = BATCH_MESSAGES.min(2 * self.limit.messages);
+        self.examined += found.len();
+        self.examined_bytes += found.iter().map(|scanned| scanned.size).sum::<usize>();
         self.next =
-            next.filter(|next| self.until.is_none_or(|until| *next < until)).or_else(|| {
-                self.until = self.selection.from;
-                self.again_from.take()
+            next.filter(|next| self.stop_at.is_none_or(|stop_at| *next < stop_at)).or_else(|| {
+                self.stop_at = self.selection.from;
+                self.wrap_to.take()
             });
-        if whole || is_selective {
-            found = read_back(self.router, self.queue, found).await?;
-            found.retain(|scanned| self.chooses(scanned));
+        if needs_messages || is_selective {
+            found = load_messages(self.router, self.queue, found).await?;
+            found.retain(|scanned| self.selects(scanned));
         }
         self.next.take_if(|_| self.missing.as_ref().is_some_and(HashSet::is_empty));
         Ok(Some(found))
     }
 
-    fn chooses(&mut self, ScannedMessage { message, attempts, .. }: &ScannedMessage) -> bool {
+    fn selects(&mut self, ScannedMessage { message, attempts, .. }: &ScannedMessage) -> bool {
         let Some(message) = message else { return false };
         let candidate = SelectorInput::new(message, attempts.redeliveries.into());
         self.missing.as_mut().is_none_or(|missing| missing.remove(&message.metadata().id))
@@ -117,8 +130,9 @@ impl<'a> Scan<'a> {
     }
 }
 
-/// Gives each sighting its message, and leaves out those that have since left the disk.
-pub(super) async fn read_back(
+/// Reads the paged-out messages among `scanned_messages` from disk. Messages that have been removed
+/// from the disk since the scan are left out.
+pub(super) async fn load_messages(
     router: &Router,
     queue: &Queue,
     mut scanned_messages: Vec<ScannedMessage>,
@@ -126,12 +140,13 @@ pub(super) async fn read_back(
     let disk = &router.disk;
     let mut read = HashMap::<Seq, Message>::default();
     for log in Log::BOTH {
-        let wanted =
-            scanned_messages.iter().filter(|it| it.message.is_none() && it.home == Some(log));
-        let bytes = wanted.clone().map(|it| it.size + Memory::overhead(1)).sum();
-        let seqs: Vec<_> = wanted.map(|scanned| scanned.seq).collect();
+        let paged_out = scanned_messages
+            .iter()
+            .filter(|scanned| scanned.message.is_none() && scanned.home == Some(log));
+        let bytes = paged_out.clone().map(|scanned| scanned.size + Memory::overhead(1)).sum();
+        let seqs: Vec<_> = paged_out.map(|scanned| scanned.seq).collect();
         if !seqs.is_empty() {
-            let permit = room_to_read(router, bytes).await?;
+            let permit = reserve_memory(router, bytes).await?;
             read.extend(disk.peek(queue.id, Fetch { log, seqs, permit }).await);
         }
     }
@@ -142,7 +157,8 @@ pub(super) async fn read_back(
     Ok(scanned_messages)
 }
 
-async fn room_to_read(router: &Router, bytes: usize) -> Result<Arc<MemoryPermit>, Refusal> {
+/// Waits for a memory permit of `bytes`, for at most the `send_wait` setting.
+async fn reserve_memory(router: &Router, bytes: usize) -> Result<Arc<MemoryPermit>, Refusal> {
     let began = Instant::now();
     loop {
         if let Some(permit) = router.memory.reserve_to_deliver(bytes, began.elapsed()) {
@@ -152,6 +168,6 @@ async fn room_to_read(router: &Router, bytes: usize) -> Result<Arc<MemoryPermit>
             let reason = format!("there is no room to read messages into: {cause}");
             return Err(Condition::LimitExceeded.because(reason));
         }
-        tokio::time::sleep(ASK_AGAIN).await;
+        tokio::time::sleep(RETRY_INTERVAL).await;
     }
 }

@@ -1,7 +1,7 @@
 //! The pages that list connections and consumers, and the page of one connection.
 
 use axum::Extension;
-use ferrymq_router::manage::ConnectionView;
+use ferrymq_router::manage::ConnectionSnapshot;
 use maud::{Markup, html};
 
 use crate::console::blocked_reasons::connection_name;
@@ -24,7 +24,7 @@ pub(in crate::console) async fn connections(
     QueryParams(params): QueryParams<ListParams>,
 ) -> PageResult {
     let list = ListTable::new(&NavSection::CONNECTIONS.link(), params);
-    let page = manager.connections(&list.listing)?;
+    let page = manager.connections(&list.query)?;
     let columns = html! {
         th { "Client" } th { "Protocol" } th.minor { "Library" } th.minor { "User" }
         th.minor { "Address" } th.number { "Connected" }
@@ -32,7 +32,7 @@ pub(in crate::console) async fn connections(
     let optional = |text: &Option<String>| {
         html! { td.minor.zero[text.is_none()] { (clip(text.as_deref().unwrap_or("–"), 60)) } }
     };
-    let row = |connection: &ConnectionView| {
+    let row = |connection: &ConnectionSnapshot| {
         html! {
             tr data-key=(connection.id) {
                 td.name {
@@ -107,8 +107,8 @@ pub(in crate::console) async fn consumers(
         .map_or(NavSection::CONSUMERS.link(), |queue| Link::about("consumers", queue));
     let list = ListTable::new(&link, params);
     // A search matches the names of queues, so it covers all queues even if the URL names one.
-    let of = queue_ref.as_ref().filter(|_| list.listing.search.is_empty());
-    let page = manager.consumers(of, &list.listing).await?;
+    let of = queue_ref.as_ref().filter(|_| list.query.search.is_empty());
+    let page = manager.consumers(of, &list.query).await?;
     let row = |consumer: &_| consumer_row(&manager, consumer, true);
     let when_empty = empty("Nobody is consuming", how_to_connect("queue", "orders"));
     let content = html! {
@@ -118,6 +118,6 @@ pub(in crate::console) async fn consumers(
     Ok(HtmlPage::new(NavSection::CONSUMERS, "Consumers", content).live())
 }
 
-fn protocol(connection: &ConnectionView) -> Markup {
+fn protocol(connection: &ConnectionSnapshot) -> Markup {
     html! { (connection.protocol.to_uppercase()) " " span.tag { (connection.transport) } }
 }

@@ -49,12 +49,12 @@ pub(in crate::console) async fn show(
     QueryParams(PollParams { seen }): QueryParams<PollParams>,
 ) -> HtmlPage {
     let mut list = ListTable::new(&NavSection::DEAD_LETTERS.link(), params);
-    (list.listing.sort, list.listing.reverse, list.listing.limit) = (Sort::Depth, false, QUEUES);
-    let mut page = manager.dead_letter_queues(&list.listing).await;
+    (list.query.sort, list.query.reverse, list.query.limit) = (Sort::Depth, false, QUEUES);
+    let mut page = manager.dead_letter_queues(&list.query).await;
     // The list is sorted by depth, so the empty queues are at its end.
     page.items.retain(|queue| queue.figures.messages > 0);
     page.next = page.next.filter(|_| page.items.len() == QUEUES);
-    page.total = page.next.is_none().then_some(list.listing.offset + page.items.len());
+    page.total = page.next.is_none().then_some(list.query.offset + page.items.len());
     let summaries: Vec<QueueSummary> = page.items.iter().cloned().map(QueueSummary::from).collect();
     let version = summaries.iter().map(QueueSummary::version).reduce(u64::wrapping_add);
     let mut cards = Vec::new();

@@ -3,7 +3,7 @@
 use axum::Extension;
 use ferrymq_auth::Permission;
 use ferrymq_jms::{Destination, Kind};
-use ferrymq_router::manage::{Figures, Page, Sort, SubscriptionView, TopicView};
+use ferrymq_router::manage::{Figures, Page, Sort, SubscriptionSnapshot, TopicSnapshot};
 use maud::{Markup, html};
 
 use crate::console::extract::LoggedIn;
@@ -22,7 +22,7 @@ pub(in crate::console) async fn queues(
     QueryParams(params): QueryParams<ListParams>,
 ) -> HtmlPage {
     let list = ListTable::new(&NavSection::QUEUES.link(), params);
-    let page = manager.queues(&list.listing).await;
+    let page = manager.queues(&list.query).await;
     let when_empty = html! {
         p { "A queue is made when a client first sends to it, or consumes from it." }
         (how_to_connect("queue", "orders"))
@@ -45,8 +45,8 @@ pub(in crate::console) async fn topics(
     QueryParams(params): QueryParams<ListParams>,
 ) -> HtmlPage {
     let list = ListTable::new(&NavSection::TOPICS.link(), params);
-    let page = manager.topics(&list.listing).await;
-    let row = |topic: &TopicView| {
+    let page = manager.topics(&list.query).await;
+    let row = |topic: &TopicSnapshot| {
         let link = Link::topic(&topic.name);
         html! {
             tr data-key=(link) {
@@ -71,7 +71,7 @@ pub(in crate::console) async fn subscriptions(
     QueryParams(params): QueryParams<ListParams>,
 ) -> HtmlPage {
     let list = ListTable::new(&NavSection::SUBSCRIPTIONS.link(), params);
-    let page = manager.subscriptions(&list.listing).await;
+    let page = manager.subscriptions(&list.query).await;
     let content = html! {
         (heading(None, "Subscriptions", html! {}))
         (subscription_list(&list, &page, "prices"))
@@ -85,7 +85,7 @@ pub(in crate::console) async fn topic(
     QueryParams(params): QueryParams<ListParams>,
 ) -> PageResult {
     let (topic, list) = (manager.topic(&name).await?, ListTable::new(&Link::topic(&name), params));
-    let page = manager.subscriptions_on(&name, &list.listing).await?;
+    let page = manager.subscriptions_on(&name, &list.query).await?;
     let destination = Destination::new(Kind::Topic, name.as_str());
     let may = |permission| manager.user().check(permission, &destination).is_ok();
     let actions = html! {
@@ -104,7 +104,7 @@ pub(in crate::console) async fn topic(
     Ok(HtmlPage::new(NavSection::TOPICS, &name, content).live())
 }
 
-fn subscription_list(list: &ListTable, page: &Page<SubscriptionView>, topic: &str) -> Markup {
+fn subscription_list(list: &ListTable, page: &Page<SubscriptionSnapshot>, topic: &str) -> Markup {
     let when_empty = html! {
         p { "A message to a topic is kept only for the subscriptions that exist at the time." }
         (how_to_connect("topic", topic))

@@ -4,7 +4,7 @@
 use std::slice;
 
 use axum::Extension;
-use ferrymq_router::manage::{Cursor, Stage};
+use ferrymq_router::manage::Cursor;
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -20,6 +20,7 @@ use crate::extract::QueryParams;
 use crate::message::{QueuedMessage, download};
 use crate::renderings::{Rendering, Renderings};
 use crate::selection::parse_id;
+use crate::views::messages::StateView;
 
 /// The number of body bytes that are shown in the Body card.
 const BODY_BYTES: usize = 64 << 10;
@@ -81,7 +82,7 @@ fn actions(summary: &QueueSummary, allowed: Permissions, queued: &QueuedMessage)
         let link = verb.link(&summary.queue_ref).with("from", &queued.cursor);
         button(&link, class, &format!("{verb:?}"), &[("id", &queued.message.id)])
     };
-    let can_leave = allowed.manage && queued.state != Stage::Unacknowledged;
+    let can_leave = allowed.manage && queued.state != StateView::Unacknowledged;
     html! {
         @if can_leave && queued.message.dead_letter.is_some() { (act(Verb::Replay, "primary")) }
         @if can_leave { (act(Verb::Move, "")) }
@@ -98,7 +99,7 @@ fn status_callouts(queued: &QueuedMessage, reason: &Explanation) -> Markup {
                 b { (clip(&letter.reason, 2000)) }
             }
         }
-        @if queued.message.dead_letter.is_none() || queued.state != Stage::Ready {
+        @if queued.message.dead_letter.is_none() || queued.state != StateView::Ready {
             p class={ "callout " (reason.tone.class()) } {
                 (reason.brief()) " " span { (reason.advice) }
             }

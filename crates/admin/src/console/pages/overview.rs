@@ -2,7 +2,7 @@
 
 use axum::Extension;
 use axum::response::{IntoResponse, Redirect, Response};
-use ferrymq_router::manage::{BlockedReason, Listing, Manager, Overview, Sort};
+use ferrymq_router::manage::{BlockedReason, BrokerSnapshot, ListQuery, Manager, Sort};
 use maud::{Markup, html};
 
 use crate::console::blocked_reasons::Explanation;
@@ -50,7 +50,7 @@ pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Res
     Ok(HtmlPage::new(NavSection::OVERVIEW, "Overview", content).live().into_response())
 }
 
-fn totals(broker: &Overview) -> Markup {
+fn totals(broker: &BrokerSnapshot) -> Markup {
     let figures = &broker.figures;
     let link = |section: NavSection, number| html! { a href=(section.link()) { (count(number)) } };
     let since_start = count(figures.counts.dead_lettered) + " since start";
@@ -99,14 +99,14 @@ async fn stuck(manager: &Manager) -> Vec<(QueueSummary, Markup)> {
 }
 
 async fn candidates(manager: &Manager, sort: Sort) -> Vec<QueueSummary> {
-    let first = Listing { sort, limit: CONSIDERED, ..Listing::default() };
+    let first = ListQuery { sort, limit: CONSIDERED, ..ListQuery::default() };
     let queues = manager.queues(&first).await.items.into_iter().map(QueueSummary::from);
     queues
         .chain(manager.subscriptions(&first).await.items.into_iter().map(QueueSummary::from))
         .collect()
 }
 
-fn stuck_table(broker: &Overview, stuck: &[(QueueSummary, Markup)]) -> Markup {
+fn stuck_table(broker: &BrokerSnapshot, stuck: &[(QueueSummary, Markup)]) -> Markup {
     if broker.queues + broker.subscriptions == 0 {
         return empty("Ready for a first message", how_to_connect("queue", "orders"));
     } else if stuck.is_empty() {
@@ -135,7 +135,7 @@ fn stuck_table(broker: &Overview, stuck: &[(QueueSummary, Markup)]) -> Markup {
     }
 }
 
-fn resources(broker: &Overview) -> Markup {
+fn resources(broker: &BrokerSnapshot) -> Markup {
     let (storage, counts) = (broker.storage.as_ref(), broker.figures.counts);
     let memory = html! {
         (size(broker.memory_used)) " of " (size(broker.memory_limit))

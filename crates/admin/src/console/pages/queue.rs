@@ -3,7 +3,7 @@
 
 use axum::Extension;
 use ferrymq_jms::{Kind, Refusal};
-use ferrymq_router::manage::{Listing, Manager, QueueRef};
+use ferrymq_router::manage::{ListQuery, Manager, QueueRef};
 use maud::{Markup, html};
 
 use crate::console::blocked_reasons::Explanation;
@@ -103,7 +103,7 @@ async fn diagnosis(
 }
 
 async fn consumers(manager: &Manager, summary: &QueueSummary) -> Result<Markup, Refusal> {
-    let first = Listing { limit: CONSUMERS_SHOWN, ..Listing::default() };
+    let first = ListQuery { limit: CONSUMERS_SHOWN, ..ListQuery::default() };
     let page = manager.consumers(Some(&summary.queue_ref), &first).await?;
     Ok(html! {
         div #consumers data-live {

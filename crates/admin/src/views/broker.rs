@@ -1,0 +1,72 @@
+//! The whole broker, its storage and its connections.
+
+use super::figures::FiguresView;
+
+view! {
+    /// The totals of the whole broker. The counters include queues that no longer exist.
+    pub struct Overview from BrokerSnapshot {
+        /// The version of FerryMQ.
+        version: String,
+        /// The time at which the broker started.
+        started: i64,
+        /// The number of open connections.
+        connections: usize,
+        /// The number of queues.
+        queues: usize,
+        /// The number of topics and wildcard patterns that have subscriptions.
+        topics: usize,
+        /// The number of subscriptions.
+        subscriptions: usize,
+        /// The number of messages in dead-letter queues.
+        dead_letters: usize,
+        /// The number of sends that repeated a duplicate id.
+        duplicates: u64,
+        /// The number of messages that were dropped because their temporary destination no longer
+        /// existed, or because their delivery from one failed.
+        dropped: u64,
+        /// The memory that messages use.
+        memory_used: usize,
+        /// The memory that messages may use.
+        memory_limit: usize,
+        /// The state of the storage, or null if the broker keeps everything in memory.
+        storage: Option<StorageView> = storage.map(StorageView::from),
+        /// The resource alarm that may be blocking producers.
+        shortage: Option<String>,
+        /// The sum of the statistics of all queues and subscriptions.
+        #[serde(flatten)]
+        figures: FiguresView,
+    }
+}
+
+view! {
+    /// The state of the journal, and of the scratch log to which non-persistent messages are paged.
+    pub struct StorageView from StorageSnapshot {
+        /// The size of the journal.
+        journal_bytes: u64,
+        /// The size of the scratch log.
+        scratch_bytes: u64,
+        /// Whether the free disk space is below `disk_free`, so that persistent sends wait.
+        short: bool,
+        /// The number of times that the journal has been synced.
+        syncs: u64,
+        /// The mean time to write and sync a batch, during the last second that had a sync.
+        sync_latency_ms: Option<f64>,
+    }
+}
+
+view! {
+    /// A client's connection to a messaging port, or a bridge's connection.
+    pub(crate) struct ConnectionView from ConnectionSnapshot {
+        id: u64,
+        /// The IP address and port of the other end.
+        peer: String,
+        protocol: String,
+        transport: String,
+        /// The time at which the connection was opened.
+        since: i64,
+        user: Option<String>,
+        client_id: Option<String>,
+        /// The client library, as the client reported it.
+        product: Option<String>,
+    }
+}

@@ -1,0 +1,85 @@
+//! Queues, subscriptions, topics and their consumers.
+
+use super::figures::FiguresView;
+
+view! {
+    /// A queue.
+    pub struct QueueView from QueueSnapshot {
+        /// The name of the queue, without a prefix.
+        name: String,
+        /// Whether the queue is deleted when the connection that created it closes.
+        temporary: bool,
+        /// Whether the queue is a dead-letter queue.
+        dead_letters: bool,
+        /// Whether the queue was created explicitly, and is therefore kept while it is idle and
+        /// across restarts.
+        kept: bool,
+        /// Whether deliveries are paused.
+        paused: bool,
+        /// The statistics of the queue.
+        #[serde(flatten)]
+        figures: FiguresView,
+    }
+}
+
+view! {
+    /// A subscription on one or more topics.
+    pub(crate) struct SubscriptionView from SubscriptionSnapshot {
+        /// The id of the subscription. A durable subscription keeps its id across restarts.
+        id: u64,
+        name: Option<String>,
+        /// The client id within which the name is unique.
+        client_id: Option<String>,
+        /// The names of the topics, which may contain wildcards.
+        topics: Vec<String>,
+        selector: Option<String>,
+        durable: bool,
+        shared: bool,
+        paused: bool,
+        #[serde(flatten)]
+        figures: FiguresView,
+    }
+}
+
+view! {
+    /// A topic, with the sum of the statistics of its subscriptions.
+    pub(crate) struct TopicView from TopicSnapshot {
+        name: String,
+        temporary: bool,
+        subscriptions: usize,
+        #[serde(flatten)]
+        figures: FiguresView,
+    }
+}
+
+view! {
+    /// A consumer, and the queue or subscription from which it consumes.
+    pub(crate) struct ConsumerView from ConsumerSnapshot {
+        /// The name of the queue, or null for a consumer of a subscription.
+        queue: Option<String>,
+        /// The id of the subscription, or null for a consumer of a queue.
+        subscription: Option<u64>,
+        /// A readable description of the queue or subscription.
+        source: String,
+        #[serde(flatten)]
+        figures: ConsumerFiguresView,
+    }
+}
+
+view! {
+    /// The settings and statistics of one consumer.
+    #[schema(as = ConsumerFigures)]
+    pub(crate) struct ConsumerFiguresView from ConsumerDetails {
+        id: u64,
+        connection: u64,
+        /// How the consumer shares its queue: `compete`, `exclusive`, `private` or `browse`.
+        access: String,
+        selector: Option<String>,
+        /// Whether messages count as acknowledged when they are delivered.
+        auto_acknowledge: bool,
+        /// The number of further messages that the consumer would accept now.
+        room: usize,
+        unacknowledged: usize,
+        delivered: u64,
+    }
+}
