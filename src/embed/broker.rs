@@ -14,7 +14,7 @@ use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::link::Host;
+use super::channel::TaskSpawner;
 use super::{Client, Error};
 use crate::config::{Config, Endpoint, Listener};
 use crate::server::Server;
@@ -38,7 +38,7 @@ pub struct Broker {
 
 /// What the broker's thread reports to [`Builder::start`] once it is serving.
 struct Started {
-    host: Host,
+    spawner: TaskSpawner,
     addresses: Vec<SocketAddr>,
     http_addresses: Vec<SocketAddr>,
 }
@@ -68,7 +68,7 @@ impl Broker {
 
     /// Creates an in-process client, which needs no login and may do anything.
     pub fn client(&self) -> Client {
-        Client::new(self.started.host.clone())
+        Client::new(self.started.spawner.clone())
     }
 
     /// Returns the addresses on which the broker accepts STOMP and AMQP clients.
@@ -86,7 +86,7 @@ impl Broker {
     /// # Panics
     /// It panics if it is called from an async task. Use `.await` there.
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        self.started.host.runtime.block_on(future)
+        self.started.spawner.runtime.block_on(future)
     }
 
     /// Waits until the broker has stopped by itself, because its journal failed or one of its tasks
@@ -106,7 +106,7 @@ impl Broker {
     }
 
     fn stop_and_join(&mut self) -> Result<(), Error> {
-        let Host { stopping, runtime, .. } = &self.started.host;
+        let TaskSpawner { stopping, runtime, .. } = &self.started.spawner;
         stopping.cancel();
         // A task on the broker's own runtime must not join the thread, which would wait for that
         // task.
@@ -135,13 +135,13 @@ impl Builder {
         self
     }
 
-    /// Adds a `host:port` for STOMP and AMQP clients. Port 0 picks a free one.
+    /// Adds a `spawner:port` for STOMP and AMQP clients. Port 0 picks a free one.
     pub fn listen(mut self, address: impl ToString) -> Self {
         self.listen.push(address.to_string());
         self
     }
 
-    /// Serves the console, the HTTP API and the metrics at a `host:port`. Port 0 picks a free one.
+    /// Serves the console, the HTTP API and the metrics at a `spawner:port`. Port 0 picks a free one.
     pub fn http(mut self, address: impl ToString) -> Self {
         self.http = Some(address.to_string());
         self
@@ -256,7 +256,7 @@ async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Erro
     };
     let (stopping, tasks) = (CancellationToken::new(), TaskGroup::default());
     let _ = report.send(Started {
-        host: Host {
+        spawner: TaskSpawner {
             router,
             limits,
             runtime: Handle::current(),

@@ -1,7 +1,5 @@
-//! Sending.
+//! The in-process client, which sends messages, and its task in the broker.
 
-use super::link::after_turn;
-use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use std::fmt;
 use std::future::poll_fn;
 use std::mem::take;
@@ -11,43 +9,45 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use ferrymq_amqp::message::read_message;
 use ferrymq_jms::{Address, Broker, Condition, Event, IncomingMessage, Limits, Refusal, Timestamp};
+use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use tokio::task::coop::consume_budget;
 
-use super::link::{Host, Link, Task};
+use super::channel::after_turn;
+use super::channel::{Channel, Task, TaskSpawner};
 use super::{Consumer, Error, Message, Subscription};
 
-/// A client waits while this many bytes of its messages have not been taken by its task.
+/// A client waits while its task has this many bytes of messages still to take.
 const BATCH_SIZE: usize = 256 << 10;
 
-/// Sends messages and makes consumers, with no socket. It works on any async runtime.
+/// Sends messages and creates consumers, without a socket. It works on any async runtime.
 ///
-/// Addresses are those of the protocols, such as `orders`, `/queue/orders` or `/topic/prices`.
-/// Messages that it has taken are still sent if it is dropped.
+/// Addresses are the same as in the protocols, such as `orders`, `/queue/orders` or
+/// `/topic/prices`. Messages that were already fed are still sent if the client is dropped.
 pub struct Client {
-    host: Host,
-    link: Arc<Link<Outbox>>,
+    spawner: TaskSpawner,
+    channel: Arc<Channel<SendState>>,
     /// The address of the last message.
     to: Option<String>,
-    /// How many messages it has been fed, and how many before the last flush.
+    /// How many messages have been fed in total, and how many had been at the last flush.
     fed: u64,
     flushed: u64,
 }
 
 #[derive(Default)]
-struct Outbox {
+struct SendState {
     batch: Batch,
-    /// How large the last batch was, and so the next may be.
-    usual_size: usize,
-    /// How many messages are on disk or refused.
+    /// The size of the last batch, which is the capacity to reserve for the next.
+    last_batch_size: usize,
+    /// How many messages the router has confirmed or refused.
     answered: u64,
     refused: Option<Refused>,
 }
 
-/// Messages in AMQP's encoding, which will share one buffer as those of one read do.
+/// Messages in AMQP's encoding. They share one buffer, as the messages of one socket read do.
 #[derive(Default)]
 struct Batch {
     bytes: Vec<u8>,
-    /// The size of each, with its address if that differs from the last one's.
+    /// Each message's size, with its address if that differs from the previous message's.
     messages: Vec<(usize, Option<String>)>,
 }
 
@@ -58,19 +58,21 @@ struct Refused {
 }
 
 impl Client {
-    pub(super) fn new(host: Host) -> Self {
-        Self { link: host.spawn(run), host, to: None, fed: 0, flushed: 0 }
+    pub(super) fn new(spawner: TaskSpawner) -> Self {
+        Self { channel: spawner.spawn(run), spawner, to: None, fed: 0, flushed: 0 }
     }
 
-    /// Sends a message, and waits until the broker has it: on disk, if both are persistent.
-    /// It is [`Self::feed`] and then [`Self::flush`].
+    /// Sends a message, and waits until the broker has confirmed it. A persistent message is then
+    /// on disk, if the broker has a data directory. This is [`Self::feed`] followed by
+    /// [`Self::flush`].
     pub async fn send(&mut self, to: &str, message: &Message<'_>) -> Result<(), Error> {
         self.feed(to, message).await?;
         self.flush().await
     }
 
-    /// Sends a message, and waits only while the broker is behind. That is many times faster than
-    /// [`Self::send`]. Only [`Self::flush`] tells whether it was taken.
+    /// Sends a message without waiting for its confirmation, which is many times faster than
+    /// [`Self::send`]. It waits only for back-pressure. Call [`Self::flush`] to learn whether the
+    /// broker accepted the message.
     ///
     /// ```
     /// # use ferrymq::{Broker, Error, Message};
@@ -86,15 +88,16 @@ impl Client {
     /// ```
     pub async fn feed(&mut self, to: &str, message: &Message<'_>) -> Result<(), Error> {
         consume_budget().await;
-        let added = self.link.wait(|shared| {
-            let Outbox { batch: Batch { bytes, messages }, usual_size, .. } = &mut shared.state;
+        let added = self.channel.wait(|shared| {
+            let SendState { batch: Batch { bytes, messages }, last_batch_size, .. } =
+                &mut shared.state;
             let start = bytes.len();
             if shared.is_closing {
                 return Some(Err(Error::Closed));
             } else if start >= BATCH_SIZE {
                 return None;
             } else if start == 0 {
-                bytes.reserve(*usual_size);
+                bytes.reserve(*last_batch_size);
             }
             message.encode(bytes);
             let is_new = self.to.as_deref() != Some(to);
@@ -102,19 +105,19 @@ impl Client {
             Some(Ok(start == 0))
         });
         if added.await? {
-            self.link.wake_task();
+            self.channel.wake_task();
         }
         self.fed += 1;
         Ok(())
     }
 
-    /// Waits until the broker has all that it was fed.
+    /// Waits until the broker has confirmed or refused every message that was fed.
     ///
     /// # Errors
     /// [`Error::Refused`] if the one message since the last flush was refused, and
     /// [`Error::SomeRefused`] if any of several were.
     pub async fn flush(&mut self) -> Result<(), Error> {
-        let answered = self.link.wait(|shared| {
+        let answered = self.channel.wait(|shared| {
             (shared.state.answered == self.fed).then(|| Ok(shared.state.refused.take()))
         });
         let refused = answered.await?;
@@ -128,16 +131,16 @@ impl Client {
         }
     }
 
-    /// Starts consuming from an address, or as a [`Subscription`] says. The consumer gets whatever
-    /// is published once this returns, and may outlive the client.
+    /// Starts consuming from an address, or as a [`Subscription`] describes. The consumer receives
+    /// every message that is published after this returns, and it may outlive the client.
     pub async fn subscribe(&self, to: impl Into<Subscription>) -> Result<Consumer, Error> {
-        Consumer::start(&self.host, to.into()).await
+        Consumer::start(&self.spawner, to.into()).await
     }
 }
 
 impl Drop for Client {
     fn drop(&mut self) {
-        self.link.close();
+        self.channel.close();
     }
 }
 
@@ -147,7 +150,7 @@ impl fmt::Debug for Client {
     }
 }
 
-impl Outbox {
+impl SendState {
     fn refuse(&mut self, number: u64, why: Refusal) {
         let count = 1 + self.refused.as_ref().map_or(0, |earlier| earlier.count);
         self.refused = Some(match self.refused.take() {
@@ -157,7 +160,7 @@ impl Outbox {
     }
 }
 
-impl Drop for Outbox {
+impl Drop for SendState {
     fn drop(&mut self) {
         if let Some(Refused { count, why, .. }) = &self.refused {
             tracing::warn!(count, "a client was dropped without a flush, after a refusal: {why}");
@@ -167,7 +170,7 @@ impl Drop for Outbox {
 
 /// The task behind a [`Client`]. Each message uses one request id, so request ids number the messages.
 struct Sender {
-    task: Task<Outbox>,
+    task: Task<SendState>,
     /// The address of the most recent message.
     to: Result<Address, Refusal>,
     has_worked: bool,
@@ -175,25 +178,26 @@ struct Sender {
     is_last: bool,
 }
 
-async fn run(task: Task<Outbox>) {
+async fn run(task: Task<SendState>) {
     let to = Err(Condition::Invalid.because("no address"));
     let mut sender = Sender { task, to, has_worked: false, is_last: false };
-    // An error means that the broker was replaced, and the handle then reports that it is closed.
+    // An error means that the broker lost the leader lease. The handle then reports that it is
+    // closed.
     let _ = poll_fn(|task| poll_turns(&mut sender, task)).await;
 }
 
 impl Frontend for Sender {
     fn session(&mut self) -> &mut ClientSession {
-        &mut self.task.client
+        &mut self.task.session
     }
 
     fn read(&mut self, _: &mut Context<'_>) {
         let (is_stopping, task) = (self.task.close_if_stopping(), &mut self.task);
-        task.client.flush();
+        task.session.flush();
         self.has_worked =
-            (is_stopping || !task.client.is_congested()) && send_batch(task, &mut self.to);
+            (is_stopping || !task.session.is_congested()) && send_batch(task, &mut self.to);
         if is_stopping {
-            task.client.admit_pending_sends();
+            task.session.admit_pending_sends();
         }
     }
 
@@ -202,7 +206,7 @@ impl Frontend for Sender {
     }
 
     fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
-        (&mut self.task.client, &mut self.task.events)
+        (&mut self.task.session, &mut self.task.events)
     }
 
     fn has_output(&self) -> bool {
@@ -210,11 +214,11 @@ impl Frontend for Sender {
     }
 
     fn write(&mut self, _: &mut Context<'_>) {
-        self.is_last = report(&self.task.link, &mut self.task.events);
+        self.is_last = report(&self.task.channel, &mut self.task.events);
     }
 
     fn end_turn(&mut self) -> TurnResult {
-        let is_done = self.is_last && self.task.client.is_settled() && !self.has_output();
+        let is_done = self.is_last && self.task.session.is_settled() && !self.has_output();
         after_turn(is_done, self.has_worked)
     }
 
@@ -224,29 +228,29 @@ impl Frontend for Sender {
 }
 
 /// Sends the messages that the handle has gathered, and returns whether there were any.
-fn send_batch(task: &mut Task<Outbox>, to: &mut Result<Address, Refusal>) -> bool {
-    let now = task.client.now();
+fn send_batch(task: &mut Task<SendState>, to: &mut Result<Address, Refusal>) -> bool {
+    let now = task.session.now();
     let Batch { bytes, messages } = {
-        let outbox = &mut task.link.lock().state;
-        if outbox.batch.messages.is_empty() {
+        let state = &mut task.channel.lock().state;
+        if state.batch.messages.is_empty() {
             return false;
         }
-        outbox.usual_size = outbox.batch.bytes.len().min(2 * BATCH_SIZE);
-        take(&mut outbox.batch)
+        state.last_batch_size = state.batch.bytes.len().min(2 * BATCH_SIZE);
+        take(&mut state.batch)
     };
     if bytes.len() >= BATCH_SIZE {
-        task.link.for_handle.notify_one();
+        task.channel.handle_notify.notify_one();
     }
-    task.client.begin_turn(now, bytes.capacity());
+    task.session.begin_turn(now, bytes.capacity());
     let mut bytes = Bytes::from(bytes);
     for (size, address) in messages {
         if let Some(address) = address {
-            *to = task.client.resolve(&address, None);
+            *to = task.session.resolve(&address, None);
         }
         let incoming = inspect(bytes.split_to(size), &task.limits, now.wall);
         match to.as_ref().map_err(Refusal::clone).and_then(|to| Ok((to, incoming?))) {
-            Ok((to, incoming)) => _ = task.client.send(to, incoming, None),
-            Err(why) => task.link.lock().state.refuse(task.client.barrier().0, why),
+            Ok((to, incoming)) => _ = task.session.send(to, incoming, None),
+            Err(why) => task.channel.lock().state.refuse(task.session.barrier().0, why),
         }
     }
     true
@@ -261,9 +265,10 @@ fn inspect(encoded: Bytes, limits: &Limits, now: Timestamp) -> Result<IncomingMe
     read_message(encoded, limits, now)
 }
 
-/// Passes on the router's answers, and tells whether the handle will give no more work.
-fn report(link: &Link<Outbox>, events: &mut Vec<Event>) -> bool {
-    let (mut shared, has_news) = (link.lock(), !events.is_empty());
+/// Passes the router's confirmations and refusals to the handle. Returns whether the handle has
+/// closed and has no messages left.
+fn report(channel: &Channel<SendState>, events: &mut Vec<Event>) -> bool {
+    let (mut shared, has_events) = (channel.lock(), !events.is_empty());
     for event in events.drain(..) {
         match event {
             Event::Refused(request_id, why) => shared.state.refuse(request_id.0, why),
@@ -274,8 +279,8 @@ fn report(link: &Link<Outbox>, events: &mut Vec<Event>) -> bool {
     }
     let is_last = shared.is_closing && shared.state.batch.messages.is_empty();
     drop(shared);
-    if has_news {
-        link.for_handle.notify_one();
+    if has_events {
+        channel.handle_notify.notify_one();
     }
     is_last
 }

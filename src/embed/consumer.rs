@@ -1,7 +1,5 @@
-//! Receiving.
+//! The in-process consumer, and its task in the broker.
 
-use super::link::after_turn;
-use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
@@ -15,20 +13,22 @@ use ferrymq_jms::{
     Broker, ConsumerId, Conversion, DetachReason, Event, Flow, Outcome, Refusal, Selector,
     Subscribe, Tag,
 };
+use ferrymq_router::{ClientSession, Frontend, TurnResult, poll_turns};
 use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::task::coop::consume_budget;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::link::{Host, Link, Task};
+use super::channel::after_turn;
+use super::channel::{Channel, Task, TaskSpawner};
 use super::{Delivery, Error};
 
 const DEFAULT_PREFETCH: usize = 1000;
 
-/// A consumer gets no more while its unsettled messages are this large.
-const WINDOW_BYTES: usize = 16 << 20;
+/// A consumer gets no more deliveries while its unsettled messages total this many bytes.
+const PREFETCH_BYTES: usize = 16 << 20;
 
-/// What to consume. An address alone converts to one.
+/// Describes what to consume. An address alone converts to a `Subscription`.
 ///
 /// ```
 /// let urgent = ferrymq::Subscription::new("/topic/orders.>").selector("total > 100").prefetch(1);
@@ -42,37 +42,39 @@ pub struct Subscription {
     prefetch: usize,
 }
 
-/// Receives from one queue or subscription. Dropping it gives back what it has not settled.
+/// Receives from one queue or subscription. Dropping it requeues the messages that it has not
+/// settled.
 pub struct Consumer {
-    link: Arc<Link<Inbox>>,
+    channel: Arc<Channel<ReceiveState>>,
     runtime: Handle,
 }
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct ReceiveState {
     is_subscribed: bool,
     deliveries: VecDeque<ferrymq_jms::Delivery>,
     settlements: Vec<(Range<Tag>, Outcome)>,
-    /// Why the broker refused or cancelled it.
+    /// Why the broker refused or cancelled the consumer.
     refusal: Option<Refusal>,
-    /// It has left, and all that it settled is on disk.
-    has_left: bool,
+    /// Whether the consumer has closed and all of its settlements are durable.
+    is_closed: bool,
 }
 
 impl Subscription {
-    /// A queue, a topic or a pattern of topics, or the durable subscription `TOPIC::NAME`.
+    /// Consumes from a queue, a topic, a pattern of topics, or the durable subscription
+    /// `TOPIC::NAME`.
     pub fn new(address: impl Into<String>) -> Self {
         Self { address: address.into(), selector: String::new(), prefetch: DEFAULT_PREFETCH }
     }
 
-    /// Takes only the messages that match a JMS selector.
+    /// Receives only the messages that match a JMS selector.
     pub fn selector(mut self, selector: impl Into<String>) -> Self {
         self.selector = selector.into();
         self
     }
 
-    /// Holds at most this many unsettled messages, or 16 MiB of them. The default is 1,000, and the
-    /// least is 1, which shares slow work evenly among consumers.
+    /// Limits the consumer to this many unsettled messages, and to 16 MiB of them. The default is
+    /// 1,000. The minimum is 1, which shares slow work evenly among consumers.
     pub fn prefetch(mut self, messages: usize) -> Self {
         self.prefetch = messages;
         self
@@ -86,11 +88,14 @@ impl<T: Into<String>> From<T> for Subscription {
 }
 
 impl Consumer {
-    pub(super) async fn start(host: &Host, subscription: Subscription) -> Result<Self, Error> {
-        let link = host.spawn(|task| run(task, subscription));
-        let consumer = Self { link, runtime: host.runtime.clone() };
+    pub(super) async fn start(
+        spawner: &TaskSpawner,
+        subscription: Subscription,
+    ) -> Result<Self, Error> {
+        let channel = spawner.spawn(|task| run(task, subscription));
+        let consumer = Self { channel, runtime: spawner.runtime.clone() };
         let subscribed = consumer
-            .link
+            .channel
             .wait(|shared| shared.state.failure().or(shared.state.is_subscribed.then_some(Ok(()))));
         subscribed.await?;
         Ok(consumer)
@@ -99,22 +104,22 @@ impl Consumer {
     /// Waits for the next message. No message is lost if the future is dropped.
     pub async fn receive(&mut self) -> Result<Delivery, Error> {
         consume_budget().await;
-        let next = self.link.wait(|shared| {
-            let inbox = &mut shared.state;
-            inbox.failure().or_else(|| match shared.is_closing {
+        let next = self.channel.wait(|shared| {
+            let state = &mut shared.state;
+            state.failure().or_else(|| match shared.is_closing {
                 true => Some(Err(Error::Closed)),
-                false => inbox.deliveries.pop_front().map(Ok),
+                false => state.deliveries.pop_front().map(Ok),
             })
         });
-        Ok(Delivery::new(next.await?, Arc::clone(&self.link)))
+        Ok(Delivery::new(next.await?, Arc::clone(&self.channel)))
     }
 
-    /// The same, or `None` if none comes in that time.
+    /// Like [`Self::receive`], but returns `None` if no message arrives within `wait`.
     pub async fn receive_within(&mut self, wait: Duration) -> Result<Option<Delivery>, Error> {
         if let Some(received) = self.receive().now_or_never() {
             return received.map(Some);
         }
-        // The caller's runtime may have no timers.
+        // The timer runs on the broker's runtime, because the caller's runtime may have no timers.
         let timer = self.runtime.spawn(async move { tokio::time::sleep(wait).await });
         tokio::select! {
             biased;
@@ -123,16 +128,16 @@ impl Consumer {
         }
     }
 
-    /// Leaves as a drop does, and waits until all that it settled is on disk.
+    /// Closes the consumer, as dropping it does, and waits until its settlements are durable.
     pub async fn close(self) -> Result<(), Error> {
-        self.link.close();
-        self.link.wait(|shared| shared.state.has_left.then_some(Ok(()))).await
+        self.channel.close();
+        self.channel.wait(|shared| shared.state.is_closed.then_some(Ok(()))).await
     }
 }
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        self.link.close();
+        self.channel.close();
     }
 }
 
@@ -142,13 +147,13 @@ impl fmt::Debug for Consumer {
     }
 }
 
-impl Inbox {
+impl ReceiveState {
     fn failure<T>(&self) -> Option<Result<T, Error>> {
         self.refusal.clone().map(|why| Err(why.into()))
     }
 }
 
-impl Link<Inbox> {
+impl Channel<ReceiveState> {
     pub(super) fn settle(&self, tag: Tag, outcome: Outcome) -> Result<(), Error> {
         let mut shared = self.lock();
         if shared.is_closing {
@@ -169,26 +174,26 @@ impl Link<Inbox> {
 
 /// The task behind a [`Consumer`].
 struct Receiver {
-    task: Task<Inbox>,
+    task: Task<ReceiveState>,
     id: ConsumerId,
     /// This is cleared when the session is closed, after which the task waits for the journal.
     is_open: bool,
     has_worked: bool,
 }
 
-async fn run(mut task: Task<Inbox>, subscription: Subscription) {
+async fn run(mut task: Task<ReceiveState>, subscription: Subscription) {
     let id = match subscribe(&mut task, subscription) {
         Ok(id) => id,
-        Err(why) => return task.link.lock().state.refusal = Some(why),
+        Err(why) => return task.channel.lock().state.refusal = Some(why),
     };
     let mut receiver = Receiver { task, id, is_open: true, has_worked: false };
-    let has_left = poll_fn(|task| poll_turns(&mut receiver, task)).await.is_ok();
-    receiver.task.link.lock().state.has_left = has_left;
+    let is_closed = poll_fn(|task| poll_turns(&mut receiver, task)).await.is_ok();
+    receiver.task.channel.lock().state.is_closed = is_closed;
 }
 
 impl Frontend for Receiver {
     fn session(&mut self) -> &mut ClientSession {
-        &mut self.task.client
+        &mut self.task.session
     }
 
     fn read(&mut self, _: &mut Context<'_>) {
@@ -196,8 +201,8 @@ impl Frontend for Receiver {
         self.task.close_if_stopping();
         if self.is_open && !settle(&mut self.task, self.id) {
             self.is_open = false;
-            self.task.client.close(DetachReason::Unsure, false);
-            self.task.client.barrier();
+            self.task.session.close(DetachReason::Unsure, false);
+            self.task.session.barrier();
         }
     }
 
@@ -206,7 +211,7 @@ impl Frontend for Receiver {
     }
 
     fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
-        (&mut self.task.client, &mut self.task.events)
+        (&mut self.task.session, &mut self.task.events)
     }
 
     fn has_output(&self) -> bool {
@@ -216,13 +221,13 @@ impl Frontend for Receiver {
     fn write(&mut self, _: &mut Context<'_>) {
         self.has_worked = self.has_output();
         match self.is_open {
-            true => deliver(&self.task.link, &mut self.task.events),
+            true => deliver(&self.task.channel, &mut self.task.events),
             false => self.task.events.clear(),
         }
     }
 
     fn end_turn(&mut self) -> TurnResult {
-        let is_done = !self.is_open && self.task.client.is_settled() && !self.has_output();
+        let is_done = !self.is_open && self.task.session.is_settled() && !self.has_output();
         after_turn(is_done, self.has_worked)
     }
 
@@ -231,45 +236,50 @@ impl Frontend for Receiver {
     }
 }
 
-fn subscribe(task: &mut Task<Inbox>, wanted: Subscription) -> Result<ConsumerId, Refusal> {
-    let selector = Selector::parse(&wanted.selector, Conversion::Untyped, &task.limits)?;
-    let flow = Flow::Window { messages: wanted.prefetch, bytes: WINDOW_BYTES };
-    let address = task.client.resolve(&wanted.address, None)?;
-    let id = task.client.subscribe(Subscribe { selector, ..Subscribe::new(address, flow) })?;
-    task.client.barrier();
+fn subscribe(
+    task: &mut Task<ReceiveState>,
+    subscription: Subscription,
+) -> Result<ConsumerId, Refusal> {
+    let selector = Selector::parse(&subscription.selector, Conversion::Untyped, &task.limits)?;
+    let flow = Flow::Window { messages: subscription.prefetch, bytes: PREFETCH_BYTES };
+    let address = task.session.resolve(&subscription.address, None)?;
+    let id = task.session.subscribe(Subscribe { selector, ..Subscribe::new(address, flow) })?;
+    task.session.barrier();
     Ok(id)
 }
 
-/// Carries out the handle's settlements, and tells whether more may come.
-fn settle(task: &mut Task<Inbox>, id: ConsumerId) -> bool {
-    let mut shared = task.link.lock();
+/// Applies the handle's settlements, and returns whether the handle is still open.
+fn settle(task: &mut Task<ReceiveState>, id: ConsumerId) -> bool {
+    let mut shared = task.channel.lock();
     let (mut settlements, is_open) = (take(&mut shared.state.settlements), !shared.is_closing);
     if !is_open && let Some(unseen) = take(&mut shared.state.deliveries).front() {
         settlements.push((unseen.tag..Tag::MAX, Outcome::Requeued));
     }
     drop(shared);
     for (tags, outcome) in settlements {
-        task.client.settle(id, tags, outcome, None).expect("only a transaction can be unknown");
+        task.session
+            .settle(id, tags, outcome, None)
+            .expect("a settlement outside a transaction cannot fail");
     }
     is_open
 }
 
-fn deliver(link: &Link<Inbox>, events: &mut Vec<Event>) {
+fn deliver(channel: &Channel<ReceiveState>, events: &mut Vec<Event>) {
     if events.is_empty() {
         return;
     }
-    let mut shared = link.lock();
+    let mut shared = channel.lock();
     for event in events.drain(..) {
         match event {
             Event::Delivery(delivery) => shared.state.deliveries.push_back(delivery),
             Event::Confirmed(_) => shared.state.is_subscribed = true,
             Event::Cancelled(_, why) | Event::Refused(_, why) => {
                 (shared.state.refusal, shared.is_closing) = (Some(why), true);
-                link.wake_task();
+                channel.wake_task();
             }
             Event::Drained(_) | Event::PeerBatch(_) => {}
         }
     }
     drop(shared);
-    link.for_handle.notify_one();
+    channel.handle_notify.notify_one();
 }

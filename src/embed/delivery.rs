@@ -8,8 +8,8 @@ use std::sync::Arc;
 use ferrymq_jms::{Address, Body, Destination, Outcome, ReplyTo, Value};
 
 use super::Error;
-use super::consumer::Inbox;
-use super::link::Link;
+use super::channel::Channel;
+use super::consumer::ReceiveState;
 
 /// A received message, whichever protocol it was sent with.
 ///
@@ -19,12 +19,12 @@ use super::link::Link;
 #[must_use = "it counts against the consumer's prefetch until it is settled"]
 pub struct Delivery {
     inner: ferrymq_jms::Delivery,
-    link: Arc<Link<Inbox>>,
+    channel: Arc<Channel<ReceiveState>>,
 }
 
 impl Delivery {
-    pub(super) fn new(inner: ferrymq_jms::Delivery, link: Arc<Link<Inbox>>) -> Self {
-        Self { inner, link }
+    pub(super) fn new(inner: ferrymq_jms::Delivery, channel: Arc<Channel<ReceiveState>>) -> Self {
+        Self { inner, channel }
     }
 
     /// Acknowledges the message, which removes it from its queue.
@@ -159,7 +159,7 @@ impl Delivery {
     }
 
     fn settle(self, outcome: Outcome) -> Result<(), Error> {
-        self.link.settle(self.inner.tag, outcome)
+        self.channel.settle(self.inner.tag, outcome)
     }
 }
 

@@ -1,14 +1,15 @@
 //! A broker inside another program, with clients that use no socket.
 //!
-//! The broker has a runtime of its own. Each client and consumer is a handle, which works on any
-//! executor, and a task on that runtime, which gives the router the same commands as a connection.
-//! Between the two is a [`link::Link`], in which work gathers into batches as it would in a socket.
+//! The broker has its own runtime. Each client and each consumer has two halves: a handle, which
+//! works on any executor, and a task on the broker's runtime, which gives the router the same
+//! commands as a connection does. A [`channel::Channel`] joins the two, and work gathers into
+//! batches there as it would in a socket.
 
 mod broker;
+mod channel;
 mod client;
 mod consumer;
 mod delivery;
-mod link;
 
 use ferrymq_jms::Refusal;
 pub use ferrymq_message::Message;

@@ -1,6 +1,7 @@
-//! A bridge to another broker, and its outages. See `docs/bridges.md`.
+//! A bridge to another broker, and the record of its outages. See `docs/bridges.md`.
 //!
-//! The protocols carry out a bridge's [`Plan`], and the server dials for it and drives it.
+//! The protocol crates move the messages as the bridge's [`Plan`] describes. The server opens the
+//! connection and drives it.
 
 use std::sync::Arc;
 
@@ -8,16 +9,16 @@ use ferrymq_jms::bridge::{Direction, Plan, Progress};
 use ferrymq_jms::{
     Broker, Connection, Conversion, DetachReason, Limits, Output, Refusal, Selector, Timestamp,
 };
+use ferrymq_net::{Credentials, Dialer, Protocol, Url};
+use ferrymq_router::{ClientSession, Principal, Router};
+use ferrymq_system::clock;
 use parking_lot::Mutex;
 
 use super::Error;
 use crate::config::BridgeSettings;
-use ferrymq_net::{Credentials, Dialer, Protocol, Url};
-use ferrymq_router::{ClientSession, Principal, Router};
-use ferrymq_system::clock;
 
-/// How many messages may be on their way at once, unless the settings say.
-const WINDOW: u32 = 4096;
+/// How many messages may be in flight at once, unless the settings give a `window`.
+const DEFAULT_WINDOW: u32 = 4096;
 
 pub(crate) struct Bridge {
     pub(crate) plan: Arc<Plan>,
@@ -26,20 +27,21 @@ pub(crate) struct Bridge {
     pub(crate) outages: Mutex<Outages>,
 }
 
-/// The connections of a bridge that ended, or could not be made.
+/// How often a bridge's connection has failed or closed, and the time and cause of the last outage.
 #[derive(Clone, Default)]
 pub(crate) struct Outages {
     pub(crate) count: u64,
     pub(crate) last: Option<(Timestamp, String)>,
 }
 
-/// Checks the settings of all bridges, with a router that gives their names the right meaning.
+/// Validates the settings of all bridges and creates them. `router` resolves their addresses.
 pub(super) fn plan(
     all: &[BridgeSettings],
     router: &Arc<Router>,
     limits: Limits,
 ) -> Result<Vec<Arc<Bridge>>, Error> {
-    // Tells this broker's marks from those of another that has the same settings.
+    // The secret makes this broker's loop-detection marks differ from those of another broker with
+    // the same settings.
     let secret = rand::random();
     let bridges = all.iter().enumerate().map(|(index, settings)| {
         let is_repeat = all[..index].iter().any(|earlier| earlier.name == settings.name);
@@ -70,8 +72,10 @@ impl Bridge {
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
         let remote = settings.remote(&url, &local)?;
         let selector = settings.selector.as_deref().unwrap_or_default();
-        // Its opposite gets the same, in whichever protocol and spelling.
-        let remote_name = broker.resolve(&remote.address, remote.kind).map(|it| it.to_string());
+        // The remote address is normalized, so that a bridge in the opposite direction gets the
+        // same mark, whatever its protocol and spelling.
+        let remote_name =
+            broker.resolve(&remote.address, remote.kind).map(|address| address.to_string());
         let ends = format!(
             "{local} {} {}",
             url.authority(),
@@ -85,7 +89,7 @@ impl Bridge {
             local,
             remote,
             selector: Selector::parse(selector, Conversion::Untyped, &limits).map_err(refused)?,
-            window: settings.window.map_or(WINDOW, |window| window.get().into()),
+            window: settings.window.map_or(DEFAULT_WINDOW, |window| window.get().into()),
             mark: settings.loop_guard.unwrap_or(true).then(|| format!("{mark:016x}")),
             limits,
             progress: Progress::default(),
@@ -94,26 +98,27 @@ impl Bridge {
         bridge.prepare(router).map(|()| bridge).map_err(refused)
     }
 
-    /// Tries its end here. If it takes from a topic, it has its subscription from now on.
+    /// Checks the bridge's local end against `router`. For a bridge out of a topic, this also
+    /// creates the subscription, which collects messages from then on.
     pub(crate) fn prepare(&self, router: &Arc<Router>) -> Result<(), Refusal> {
-        let mut client =
+        let mut session =
             ClientSession::new(Arc::clone(router), Principal::Bridge, clock::Now::read());
-        let tried = match self.plan.direction {
-            Direction::Out => client.subscribe(self.plan.subscription()).map(drop),
-            Direction::In => client.check_target(&self.plan.local),
+        let checked = match self.plan.direction {
+            Direction::Out => session.subscribe(self.plan.subscription()).map(drop),
+            Direction::In => session.check_target(&self.plan.local),
         };
-        client.close(DetachReason::Clean, false);
-        tried
+        session.close(DetachReason::Clean, false);
+        checked
     }
 
-    /// Tells whether the cause differs from that of the last.
-    pub(crate) fn note_outage(&self, cause: &str, now: Timestamp) -> bool {
+    /// Records an outage, and returns whether its cause differs from that of the previous one.
+    pub(crate) fn record_outage(&self, cause: &str, now: Timestamp) -> bool {
         let mut outages = self.outages.lock();
         outages.count += 1;
         outages.last.replace((now, cause.into())).is_none_or(|(_, last)| last != cause)
     }
 
-    /// Its side of a new connection, whose first bytes go to `output`.
+    /// Creates the protocol state for a new connection, and writes its first bytes to `output`.
     pub(crate) fn connection(&self, output: &mut Output) -> Box<dyn Connection> {
         let plan = Arc::clone(&self.plan);
         match self.url.protocol {

@@ -1,7 +1,7 @@
 //! Links to other brokers: bridges, and the peers of a network. Their state outlives the router,
 //! which is replaced at each failover.
 //!
-//! This module validates their settings and holds their state. `server::dialing` keeps them
+//! This module validates their settings and holds their state. `server::outbound` keeps them
 //! connected.
 
 mod bridge;

@@ -1,9 +1,9 @@
 //! Describes bridges and peers for the HTTP API.
 
+use ferrymq_admin::{BridgeView, DialFailure, LinkStatus};
 use ferrymq_jms::bridge::Direction;
 
 use super::{Bridge, Links, Outages};
-use ferrymq_admin::{BridgeView, DialFailure, LinkStatus};
 
 impl LinkStatus for Links {
     fn bridges(&self) -> Vec<BridgeView> {

@@ -9,7 +9,7 @@ use ferrymq_system::tasks;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Error, Shared, http, session};
+use super::{Error, Shared, connection, http};
 use crate::config::{Config, Endpoint};
 
 /// The default ports for AMQP, STOMP, and STOMP over WebSocket.
@@ -135,15 +135,15 @@ fn socket_at(address: SocketAddr) -> std::io::Result<TcpSocket> {
 
 async fn accept(listener: TcpListener, dialect: Dialect, shared: Arc<Shared>) {
     loop {
-        let (socket, caller) = shared.door.accept(&listener).await;
-        shared.tasks.spawn(session::serve(socket, caller, dialect, Arc::clone(&shared)));
+        let (socket, accepted) = shared.acceptor.accept(&listener).await;
+        shared.tasks.spawn(connection::serve(socket, accepted, dialect, Arc::clone(&shared)));
     }
 }
 
 async fn accept_http(listener: TcpListener, port: http::Port, stopping: CancellationToken) {
     loop {
-        let (socket, caller) = port.door.accept(&listener).await;
-        let serve = http::serve(socket, caller, port.clone());
+        let (socket, accepted) = port.acceptor.accept(&listener).await;
+        let serve = http::serve(socket, accepted, port.clone());
         tasks::spawn(stopping.child_token().run_until_cancelled_owned(serve));
     }
 }

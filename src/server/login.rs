@@ -1,33 +1,35 @@
-//! Where a connection's login meets the gate.
+//! Passes a connection's login requests to the authenticator, and applies the result to its client
+//! session.
 
-use ferrymq_jms::{LoginRequest, LoginResult};
-
-use super::seats::Seat;
 use ferrymq_auth::SaslExchange;
+use ferrymq_jms::{LoginRequest, LoginResult};
 use ferrymq_router::ClientSession;
 
-pub(super) struct Login<'a> {
-    /// Missing for a client that is barred, and is let in only as far as to be told why.
-    pub(super) interview: Option<SaslExchange>,
-    pub(super) seat: Option<&'a mut Seat>,
+use super::connection_limits::ConnectionPermit;
+
+pub(super) struct LoginHandler<'a> {
+    /// `None` for a client that must use TLS and does not. It gets past the login only so that it
+    /// can be told why it is refused.
+    pub(super) sasl: Option<SaslExchange>,
+    pub(super) permit: Option<&'a mut ConnectionPermit>,
 }
 
-impl Login<'_> {
-    pub(super) fn offer(&self) -> &[&'static str] {
-        self.interview.as_ref().map_or(&["ANONYMOUS"], SaslExchange::offer)
+impl LoginHandler<'_> {
+    pub(super) fn mechanisms(&self) -> &[&'static str] {
+        self.sasl.as_ref().map_or(&["ANONYMOUS"], SaslExchange::mechanisms)
     }
 
     pub(super) async fn authenticate(
         &mut self,
-        attempt: LoginRequest,
-        client: &mut ClientSession,
+        login_request: LoginRequest,
+        session: &mut ClientSession,
     ) -> LoginResult {
-        let Some(interview) = &mut self.interview else { return LoginResult::Admitted(Vec::new()) };
-        let verdict = interview.authenticate(attempt).await;
-        if let Some(user) = interview.user.take() {
-            client.log_in(user);
-            self.seat.iter_mut().for_each(|seat| seat.note_login());
+        let Some(sasl) = &mut self.sasl else { return LoginResult::Admitted(Vec::new()) };
+        let result = sasl.authenticate(login_request).await;
+        if let Some(user) = sasl.user.take() {
+            session.log_in(user);
+            self.permit.iter_mut().for_each(|permit| permit.mark_logged_in());
         }
-        verdict
+        result
     }
 }

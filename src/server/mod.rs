@@ -5,20 +5,20 @@
 //! protocol detection) and `connection`, which hands it to the `driver`. `service` owns one router
 //! and its tasks, and `failover` starts a new service for each term as the active broker.
 
+mod acceptor;
+mod connection;
+mod connection_limits;
 mod detect;
-mod dialling;
-mod door;
 mod driver;
 mod failover;
-mod greeting;
 mod http;
 mod input;
 mod listeners;
 mod login;
+mod negotiate;
 mod origins;
-mod seats;
+mod outbound;
 mod service;
-mod session;
 mod users;
 
 use std::io;
@@ -36,7 +36,7 @@ use tracing::{debug, info};
 
 use crate::config::{self, Config};
 use crate::links::{self, Links};
-use door::Acceptor;
+use acceptor::Acceptor;
 use failover::Failover;
 use listeners::{HttpListeners, Listeners};
 use origins::Origins;
@@ -76,7 +76,7 @@ pub(crate) enum Error {
 #[derive(Clone)]
 struct ServerContext {
     config: Arc<Config>,
-    door: Arc<Acceptor>,
+    acceptor: Arc<Acceptor>,
     links: Arc<Links>,
     state: watch::Sender<BrokerState>,
 }
@@ -104,7 +104,7 @@ impl Server {
     pub(crate) async fn start(mut config: Config) -> Result<Self, Error> {
         let open_files = descriptors::limit();
         debug!(open_files, "starting");
-        let ((gate, tls), database) = (config.load_security()?, config.database()?);
+        let ((authenticator, tls), database) = (config.load_security()?, config.database()?);
         let links = Arc::new(Links::new(&config)?);
         // The data directory is locked first, because that gives a second broker a clearer error
         // than a port that is in use.
@@ -115,12 +115,16 @@ impl Server {
         let (addresses, http_addresses) = (listeners.addresses(), http.addresses());
         config.listening.clone_from(&addresses);
         let origins = Origins::new(&config, http_addresses.iter().map(SocketAddr::port).collect());
-        let door = Arc::new(Acceptor::new(&config, gate, tls, origins));
-        let gate = Arc::clone(&door.gate);
+        let acceptor = Arc::new(Acceptor::new(&config, authenticator, tls, origins));
+        let authenticator = Arc::clone(&acceptor.authenticator);
         let (sender, state) = watch::channel(BrokerState::NotReady("starting".into()));
-        let admin_context = admin::Context::new(state.clone(), gate, links.clone());
-        let context =
-            ServerContext { config: config.into(), door: Arc::clone(&door), links, state: sender };
+        let admin_context = admin::Context::new(state.clone(), authenticator, links.clone());
+        let context = ServerContext {
+            config: config.into(),
+            acceptor: Arc::clone(&acceptor),
+            links,
+            state: sender,
+        };
         let mode = match (files, database) {
             (Some(files), Some(database)) => {
                 HaMode::Failover(Failover::new(context, &*database, files, listeners).into())
@@ -134,7 +138,7 @@ impl Server {
             }
         };
         let routes = admin::routes(admin_context);
-        let http = http.serve(&http::Port { door, routes, state: state.clone() });
+        let http = http.serve(&http::Port { acceptor, routes, state: state.clone() });
         Ok(Self { addresses, http_addresses, state, mode, http })
     }
 

@@ -16,9 +16,9 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
-use super::door::Acceptor;
+use super::acceptor::Acceptor;
 use super::listeners::Listening;
-use super::{Error, ServerContext, dialling, users};
+use super::{Error, ServerContext, outbound, users};
 use crate::config::Config;
 use crate::formats::FORMATS;
 
@@ -36,8 +36,8 @@ pub(super) struct Shared {
     pub(super) router: Arc<Router>,
     pub(super) spools: Arc<Spools>,
     pub(super) limits: ferrymq_jms::Limits,
-    pub(super) door: Arc<Acceptor>,
-    pub(super) roster: BrokerRegistry,
+    pub(super) acceptor: Arc<Acceptor>,
+    pub(super) registry: BrokerRegistry,
     pub(super) stopping: CancellationToken,
     pub(super) tasks: TaskGroup,
 }
@@ -85,7 +85,7 @@ impl Service {
     pub(super) fn start(
         context: &ServerContext,
         recovered: RecoveredRouter,
-        roster: BrokerRegistry,
+        registry: BrokerRegistry,
     ) -> Self {
         let (config, router) = (&context.config, Arc::new(recovered.router));
         let writers = FuturesUnordered::new();
@@ -100,8 +100,8 @@ impl Service {
             spools: Spools::new(Arc::clone(&router), spool_dir, largest, send_wait),
             router,
             limits,
-            door: Arc::clone(&context.door),
-            roster,
+            acceptor: Arc::clone(&context.acceptor),
+            registry,
             stopping: CancellationToken::new(),
             tasks: TaskGroup::default(),
         });
@@ -116,16 +116,23 @@ impl Service {
         listening: Listening,
         may_forget_users: bool,
     ) -> Result<(), Error> {
-        let (shared, gate, router) = (&self.shared, &context.door.gate, &self.shared.router);
+        let (shared, authenticator, router) =
+            (&self.shared, &context.acceptor.authenticator, &self.shared.router);
         tokio::select! {
-            checked = users::reconcile(&context.config, gate, router, may_forget_users) => checked?,
+            checked = users::reconcile(&context.config, authenticator, router, may_forget_users) => checked?,
             Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
         }
         let for_timers = Arc::clone(router);
         shared.spawn_until_stopped(async move { for_timers.run_timers().await });
-        shared.spawn_until_stopped(users::mark_when_added(Arc::clone(gate), Arc::clone(router)));
-        shared.spawn_until_stopped(users::disconnect_revoked(Arc::clone(gate), Arc::clone(router)));
-        dialling::start(&context.links, shared);
+        shared.spawn_until_stopped(users::mark_when_added(
+            Arc::clone(authenticator),
+            Arc::clone(router),
+        ));
+        shared.spawn_until_stopped(users::disconnect_revoked(
+            Arc::clone(authenticator),
+            Arc::clone(router),
+        ));
+        outbound::start(&context.links, shared);
         listening.serve(shared);
         context
             .state
@@ -139,8 +146,8 @@ impl Service {
         let serve = async {
             stop.await;
             // The first user may have been added since the users file was last checked.
-            let Shared { door, router, .. } = &*self.shared;
-            users::mark_if_added(&door.gate, router).await;
+            let Shared { acceptor, router, .. } = &*self.shared;
+            users::mark_if_added(&acceptor.authenticator, router).await;
             self.shared.stop().await;
             Ok::<_, store::Error>(())
         };

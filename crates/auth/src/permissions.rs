@@ -100,18 +100,19 @@ impl Permissions {
 
 impl Grant {
     fn covers(&self, destination: &Destination, subscription: Option<&str>) -> bool {
-        let Target { destination: ours, subscription: only } = &self.target;
-        let [pattern, name] = [ours, destination]
+        let Target { destination: granted, subscription: only } = &self.target;
+        let [pattern, name] = [granted, destination]
             .map(|destination| destination.name().split('.').collect::<Vec<_>>());
         // `*.orders` is not meant to cover the DLQ of `orders` or an exchange's topics, so a grant
         // must spell out the first word of such names.
         let is_reserved = destination.is_on_exchange() || destination.holds_dead_letters();
-        let fits = |ours, theirs| ours == theirs || Wildcard::of(ours).is_some();
+        let matches_word =
+            |granted, requested| granted == requested || Wildcard::of(granted).is_some();
         let is_everything = matches!(pattern[..], [">" | "#"]);
-        (self.is_for_both_kinds || ours.kind() == destination.kind())
-            && only
-                .as_deref()
-                .is_none_or(|only| subscription.is_some_and(|theirs| fits(only, theirs)))
+        (self.is_for_both_kinds || granted.kind() == destination.kind())
+            && only.as_deref().is_none_or(|only| {
+                subscription.is_some_and(|requested| matches_word(only, requested))
+            })
             && (!is_reserved || is_everything || pattern[0] == name[0])
             && includes(&pattern, &name)
     }
@@ -122,16 +123,17 @@ fn includes(pattern: &[&str], name: &[&str]) -> bool {
     // `reached[n]` says whether the words of the pattern so far include the first `n` words of
     // `name`.
     let mut reached: Vec<_> = (0..=name.len()).map(|length| length == 0).collect();
-    for ours in pattern {
-        let fits = |theirs: &str| match (Wildcard::of(ours), Wildcard::of(theirs)) {
+    for granted in pattern {
+        let matches_word = |requested: &str| match (Wildcard::of(granted), Wildcard::of(requested))
+        {
             (_, Some(Wildcard::AnyWords)) => false,
-            (wildcard, _) => wildcard.is_some() || *ours == theirs,
+            (wildcard, _) => wildcard.is_some() || *granted == requested,
         };
-        if Wildcard::of(ours) == Some(Wildcard::AnyWords) {
+        if Wildcard::of(granted) == Some(Wildcard::AnyWords) {
             (1..reached.len()).for_each(|end| reached[end] |= reached[end - 1]);
         } else {
             for end in (0..reached.len()).rev() {
-                reached[end] = end > 0 && reached[end - 1] && fits(name[end - 1]);
+                reached[end] = end > 0 && reached[end - 1] && matches_word(name[end - 1]);
             }
         }
     }

@@ -26,7 +26,7 @@ static MECHANISMS: [Mechanism; 3] = [EXTERNAL, SCRAM_SHA256, PLAIN];
 pub struct SaslExchange {
     authenticator: Arc<Authenticator>,
     peer: PeerInfo,
-    offer: Vec<&'static str>,
+    mechanisms: Vec<&'static str>,
     exchange: Option<MechanismSession>,
     /// The authenticated user, which is set once the login has succeeded.
     pub user: Option<Arc<User>>,
@@ -61,19 +61,20 @@ impl SaslExchange {
         // Clients choose the strongest mechanism on offer, so only those that can succeed are
         // offered.
         let has_users = authenticator.has_users();
-        let offer = [
+        let mechanisms = [
             ("EXTERNAL", has_users && authenticator.certificate_user(&peer).is_some()),
             (SCRAM, has_users),
             ("PLAIN", true),
             (ANONYMOUS, !has_users || authenticator.admit(&peer).is_ok()),
         ];
-        let offer = offer.into_iter().filter_map(|(name, can)| can.then_some(name)).collect();
-        Self { authenticator, peer, offer, exchange: None, user: None }
+        let mechanisms =
+            mechanisms.into_iter().filter_map(|(name, can)| can.then_some(name)).collect();
+        Self { authenticator, peer, mechanisms, exchange: None, user: None }
     }
 
     /// Returns the SASL mechanisms to offer, best first.
-    pub fn offer(&self) -> &[&'static str] {
-        &self.offer
+    pub fn mechanisms(&self) -> &[&'static str] {
+        &self.mechanisms
     }
 
     /// Processes one step of the login, and returns a challenge or the result.
@@ -96,9 +97,9 @@ impl SaslExchange {
         name: &str,
         response: Option<Vec<u8>>,
     ) -> Result<LoginResult, Refusal> {
-        let Some(&mechanism) = self.offer.iter().find(|offered| **offered == name) else {
-            let offer = self.offer.join(", ");
-            return Err(denied(format!("a login is needed, with one of SASL {offer}")));
+        let Some(&mechanism) = self.mechanisms.iter().find(|offered| **offered == name) else {
+            let mechanisms = self.mechanisms.join(", ");
+            return Err(denied(format!("a login is needed, with one of SASL {mechanisms}")));
         };
         if mechanism == ANONYMOUS {
             return self.admit_unnamed();

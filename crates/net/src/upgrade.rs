@@ -34,7 +34,7 @@ impl Upgrade {
         let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
         let offered = || lists.iter().flat_map(|list| list.to_str().unwrap_or("").split(','));
         if let Some(best) =
-            SUBPROTOCOLS.iter().find(|ours| offered().any(|name| name.trim() == **ours))
+            SUBPROTOCOLS.iter().find(|supported| offered().any(|name| name.trim() == **supported))
         {
             response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(best));
         }

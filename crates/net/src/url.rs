@@ -109,9 +109,9 @@ impl TryFrom<String> for Url {
 
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ours = (self.protocol, self.tls, self.websocket.is_some());
+        let wanted = (self.protocol, self.tls, self.websocket.is_some());
         let scheme =
-            SCHEMES.iter().find(|row| (row.1, row.2, row.3) == ours).map_or("", |row| row.0);
+            SCHEMES.iter().find(|row| (row.1, row.2, row.3) == wanted).map_or("", |row| row.0);
         write!(f, "{scheme}://{}{}", self.authority(), self.websocket.as_deref().unwrap_or(""))
     }
 }

@@ -195,7 +195,7 @@ impl WebSocket {
     }
 
     /// Frames some of `bytes` as binary messages, and says how many. The caller is a client library
-    /// that does not tell us the peer's limit, so each message has a size that any peer accepts.
+    /// that does not report the peer's limit, so each message has a size that any peer accepts.
     pub(super) fn stage_bytes(&mut self, bytes: &[u8]) -> usize {
         let bytes = &bytes[..bytes.len().min(STAGE_SIZE)];
         for chunk in bytes.chunks(MIN_STREAM_FRAME) {
@@ -314,13 +314,13 @@ mod tests {
                 peer.send(Message::binary(payload.clone())).unwrap();
                 peer.send(Message::Ping("ping".into())).unwrap();
             }
-            let (mut ours, mut read) = (WebSocket::new(Role::Server), Vec::new());
+            let (mut websocket, mut read) = (WebSocket::new(Role::Server), Vec::new());
             for chunk in peer.get_mut().get_mut().chunks_mut(step) {
-                let size = ours.unwrap(chunk);
+                let size = websocket.unwrap(chunk);
                 read.extend_from_slice(&chunk[..size]);
             }
             prop_assert_eq!(read, payloads.concat());
-            prop_assert_eq!(ours.pending_pong, payloads.first().map(|_| b"ping".to_vec()));
+            prop_assert_eq!(websocket.pending_pong, payloads.first().map(|_| b"ping".to_vec()));
         }
 
         #[test]
@@ -332,8 +332,8 @@ mod tests {
     #[test]
     fn a_stream_is_cut_into_messages_that_the_peer_accepts() {
         let stream: Vec<u8> = (0..300_000u32).map(|index| (index % 251) as u8).collect();
-        let largest_message = |ours: WebSocket| {
-            let wire = Cursor::new(ours.frames);
+        let largest_message = |websocket: WebSocket| {
+            let wire = Cursor::new(websocket.frames);
             let mut peer = tungstenite::WebSocket::from_raw_socket(wire, Role::Server, None);
             let messages = std::iter::from_fn(|| peer.read().ok()).map(Message::into_data);
             let messages: Vec<_> = messages.collect();
@@ -341,28 +341,28 @@ mod tests {
             messages.iter().map(|message| message.len()).max()
         };
         for (limit, expected) in [(None, 512), (Some(4096), 4096), (Some(usize::MAX), 65_535)] {
-            let (mut ours, mut output) = (WebSocket::new(Role::Client), Output::default());
+            let (mut websocket, mut output) = (WebSocket::new(Role::Client), Output::default());
             limit.into_iter().for_each(|limit| output.set_max_frame_size(limit));
             // An idle connection releases its output's memory, and must keep the limit.
             output.release();
             output.frames().extend_from_slice(&stream);
-            while ours.stage(&mut output) > 0 {}
-            assert_eq!(largest_message(ours), Some(expected));
+            while websocket.stage(&mut output) > 0 {}
+            assert_eq!(largest_message(websocket), Some(expected));
         }
-        let (mut ours, mut rest) = (WebSocket::new(Role::Client), &stream[..]);
+        let (mut websocket, mut rest) = (WebSocket::new(Role::Client), &stream[..]);
         while !rest.is_empty() {
-            rest = &rest[ours.stage_bytes(rest)..];
+            rest = &rest[websocket.stage_bytes(rest)..];
         }
-        assert_eq!(largest_message(ours), Some(512));
+        assert_eq!(largest_message(websocket), Some(512));
     }
 
     #[test]
     fn only_an_unfinished_message_is_continued() {
         let [first, middle, last, whole, ping] = [0x02, 0x00, 0x80, 0x82, 0x89];
         let is_taken = |starts: &[u8]| {
-            let mut ours = WebSocket::new(Role::Client);
-            ours.unwrap(&mut starts.iter().flat_map(|start| [*start, 0]).collect::<Vec<_>>());
-            ours.is_open().is_ok()
+            let mut websocket = WebSocket::new(Role::Client);
+            websocket.unwrap(&mut starts.iter().flat_map(|start| [*start, 0]).collect::<Vec<_>>());
+            websocket.is_open().is_ok()
         };
         assert!(is_taken(&[whole, first, ping, middle, last, whole]));
         assert!(!is_taken(&[whole, last]));
@@ -379,9 +379,9 @@ mod tests {
             output.share(&frame, &frame);
             output.end_frame();
         }
-        let mut ours = WebSocket::new(Role::Client);
-        while ours.stage(&mut output) > 0 {}
-        let wire = Cursor::new(ours.frames);
+        let mut websocket = WebSocket::new(Role::Client);
+        while websocket.stage(&mut output) > 0 {}
+        let wire = Cursor::new(websocket.frames);
         let mut peer = tungstenite::WebSocket::from_raw_socket(wire, Role::Server, None);
         let binary = Message::binary(&b"\xff"[..]);
         for expected in [Message::text("text"), binary, Message::text(large), Message::text("\n")] {

@@ -1,21 +1,21 @@
-//! Heart-beats and time-outs, on one timer for each connection.
+//! A connection's heart-beats and time-outs, which share one timer.
 
 use std::io;
 use std::time::Duration;
 
 use bytes::Buf;
 use ferrymq_jms::{CloseReason, Condition, Phase};
+use ferrymq_router::spool::HALF_SENT_PATIENCE;
 use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
-use ferrymq_router::spool::HALF_SENT_PATIENCE;
 
-/// How long a connection that has ended waits for a peer that is not reading.
+/// How long a closing connection waits for a peer that is not reading its last frames.
 const LAST_WRITE_WAIT: Duration = Duration::from_secs(5);
 
 impl Driver<'_> {
-    /// Acts on the deadlines that have passed, and returns the next.
-    pub(super) fn keep_time(&mut self) -> Option<Instant> {
+    /// Acts on the deadlines that have passed, and returns the next deadline.
+    pub(super) fn run_deadlines(&mut self) -> Option<Instant> {
         let (now, heartbeats) = (self.now, self.connection.heartbeats());
         let mut next = self.spool.due();
         let mut has_passed = |deadline: Option<Instant>| match deadline {
@@ -26,15 +26,14 @@ impl Driver<'_> {
             other => other.is_some(),
         };
         let after = |start: Instant, wait: Option<Duration>| start.checked_add(wait?);
-        if self.ending.is_some() {
+        if self.close_reason.is_some() {
             let blocked = self.is_sending().then_some(LAST_WRITE_WAIT);
             self.write_failed |= has_passed(after(self.last_write, blocked));
         } else if self.connection.phase() == Phase::Greeting {
-            if has_passed(Some(self.login_by)) {
+            if has_passed(Some(self.login_deadline)) {
                 self.close(login_timeout(self.login_time));
             }
-        } else if self.is_listening() && has_passed(after(self.last_read, heartbeats.expect_within))
-        {
+        } else if self.is_reading() && has_passed(after(self.last_read, heartbeats.expect_within)) {
             let silence = now - self.last_read;
             let cause = format!("no heart-beat from the client for {} ms", silence.as_millis());
             self.end(CloseReason::Lost(cause.clone()));
@@ -43,10 +42,11 @@ impl Driver<'_> {
             if !self.is_sending() && has_passed(after(self.last_write, heartbeats.send_within)) {
                 self.connection.heart_beat(&mut self.output);
             }
-            // Three fifths of the time that it has, so only once a heart-beat is late.
-            let patience = heartbeats.expect_within.map(|allowed| allowed * 3 / 5);
+            // A ping goes out after three fifths of the allowed silence, by which time a heart-beat
+            // is late.
+            let ping_after = heartbeats.expect_within.map(|allowed| allowed * 3 / 5);
             if self.stream.can_ping()
-                && has_passed(after(self.last_read.max(self.last_ping), patience))
+                && has_passed(after(self.last_read.max(self.last_ping), ping_after))
             {
                 self.stream.ping();
                 self.last_ping = now;
@@ -55,23 +55,25 @@ impl Driver<'_> {
         next
     }
 
-    /// Lets go of a large message that the peer is slow to take. Returns when to do so again.
-    pub(super) fn tend_half_sent(&mut self) -> Option<Instant> {
+    /// Spills a partly written large message to disk if the peer is slow to read it. Returns when
+    /// to check again.
+    pub(super) fn spill_if_slow(&mut self) -> Option<Instant> {
         let (watch, end) = (self.half_sent.take(), self.output.first_kept()?);
         let due = match watch.filter(|(watched, _)| *watched == end) {
             None => self.now + HALF_SENT_PATIENCE,
             Some((_, due)) if due > self.now => due,
-            Some(_) => self.now + self.spill().map_err(|why| self.cut_off(&why)).ok()?,
+            Some(_) => self.now + self.spill().map_err(|why| self.abort_writing(&why)).ok()?,
         };
         Some(self.half_sent.insert((end, due)).1)
     }
 
     fn spill(&mut self) -> io::Result<Duration> {
         let Self { stream, output, spool, .. } = self;
-        let (spools, still) = (spool.shared(), self.now - self.last_write);
+        let (spools, stalled_for) = (spool.shared(), self.now - self.last_write);
         if stream.has_spilled() {
-            return spools.check_stall(still).map(|()| HALF_SENT_PATIENCE);
+            return spools.check_stall(stalled_for).map(|()| HALF_SENT_PATIENCE);
         }
-        spools.relieve_half_sent(output.remaining(), still, |spill| stream.spill(output, spill))
+        spools
+            .relieve_half_sent(output.remaining(), stalled_for, |spill| stream.spill(output, spill))
     }
 }

@@ -1,4 +1,5 @@
-//! The one loop that drives a connection, whatever its protocol and transport.
+//! Drives one connection, whatever its protocol and transport. The turn loop is the router's
+//! `poll_turns`, and `turn.rs` has this connection's part in each of its steps.
 
 mod deadlines;
 mod turn;
@@ -14,25 +15,26 @@ use ferrymq_jms::{
     CloseReason, Condition, Connection, Context, Event, LoginRequest, LoginResult, Output, Phase,
     Refusal,
 };
-use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
-use tokio_util::sync::CancellationToken;
-
-use super::input::Input;
-use super::login::Login;
 use ferrymq_net::Stream;
 use ferrymq_router::spool::{Admission, Progress, Spool};
 use ferrymq_router::{ClientSession, poll_turns};
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
+use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::input::Input;
+use super::login::LoginHandler;
 use turn::TurnState;
 
-/// A blocked write never stops reading, unless the peer has left this much of our answers unread.
-const MAX_UNREAD_ANSWERS: usize = 16 << 20;
+/// A blocked write does not pause reading until this many bytes of replies are waiting for the
+/// peer.
+const MAX_UNREAD_REPLIES: usize = 16 << 20;
 
 /// When the broker stops, a connection reads this many more times before it closes.
 const LAST_READS: usize = 16;
 
-/// How long a connection may take to end once the broker is stopping.
+/// How long a connection may take to close once the broker is stopping.
 const STOP_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) fn shutting_down() -> Refusal {
@@ -43,25 +45,28 @@ pub(super) fn login_timeout(limit: Duration) -> Refusal {
     Condition::TimedOut.because(format!("no login within the limit of {limit:?}"))
 }
 
-/// Moves bytes between a stream and a protocol, and commands and events between that and the router.
+/// Moves bytes between a stream and a protocol connection, and moves commands and events between
+/// that connection and the router.
 pub(super) struct Driver<'a> {
     stream: &'a mut Stream,
     connection: Box<dyn Connection>,
-    client: ClientSession,
+    session: ClientSession,
     input: Input,
     spool: Spool,
     output: Output,
-    /// Where the first large message in the output ends, and when to look at it again.
+    /// The output position at which the first large message ends, and when to check it again.
     half_sent: Option<(u64, Instant)>,
     events: Vec<Event>,
-    /// A login that awaits its verdict. Nothing is read meanwhile.
-    attempt: Option<Box<LoginRequest>>,
+    /// A login request that awaits its result. Nothing is read in the meantime.
+    login_request: Option<Box<LoginRequest>>,
 
-    /// Why no more can be read. Every whole frame before that is still processed and answered.
+    /// Why nothing more can be read. Every complete frame before that point is still processed and
+    /// answered.
     read_failure: Option<String>,
-    /// Reading goes on after a failed write, since a client may send and close at once.
+    /// Whether a write has failed. Reading continues, because a client may send and then close at
+    /// once.
     write_failed: bool,
-    ending: Option<CloseReason>,
+    close_reason: Option<CloseReason>,
 
     turn: TurnState,
     router_time: Now,
@@ -69,7 +74,7 @@ pub(super) struct Driver<'a> {
     last_read: Instant,
     last_write: Instant,
     last_ping: Instant,
-    login_by: Instant,
+    login_deadline: Instant,
     login_time: Duration,
     timer: Pin<Box<Sleep>>,
 }
@@ -78,10 +83,10 @@ impl<'a> Driver<'a> {
     pub(super) fn new(
         stream: &'a mut Stream,
         connection: Box<dyn Connection>,
-        client: ClientSession,
+        session: ClientSession,
         spool: Spool,
-        greeting: BytesMut,
-        login_by: Instant,
+        first_bytes: BytesMut,
+        login_deadline: Instant,
         login_time: Duration,
     ) -> Self {
         let now = Instant::now();
@@ -89,112 +94,119 @@ impl<'a> Driver<'a> {
             output: stream.new_output(),
             stream,
             connection,
-            client,
-            input: Input { bytes: greeting },
+            session,
+            input: Input { bytes: first_bytes },
             spool,
             half_sent: None,
             events: Vec::new(),
-            attempt: None,
+            login_request: None,
             read_failure: None,
             write_failed: false,
             turn: TurnState::default(),
-            ending: None,
+            close_reason: None,
             router_time: Now::read(),
             now,
             last_read: now,
             last_write: now,
             last_ping: now,
-            login_by,
+            login_deadline,
             login_time,
-            timer: Box::pin(sleep_until(login_by)),
+            timer: Box::pin(sleep_until(login_deadline)),
         }
     }
 
-    /// For a connection that speaks first.
+    /// Sets the initial output, for an outbound connection, on which this broker sends first.
     pub(super) fn with_output(self, output: Output) -> Self {
         Self { output, ..self }
     }
 
     pub(super) fn id(&self) -> u64 {
-        self.client.id()
+        self.session.id()
     }
 
-    /// A connection that we dialled has no `entrance` to pass.
+    /// Runs the connection until it closes, and returns why. An outbound connection has no
+    /// `login_handler`.
     pub(super) async fn run(
         &mut self,
-        entrance: Option<Box<Login<'_>>>,
+        login_handler: Option<Box<LoginHandler<'_>>>,
         stopping: &CancellationToken,
     ) -> CloseReason {
         self.handle_input();
-        if let Some(entrance) = entrance {
-            Box::pin(stopping.run_until_cancelled(self.log_in(entrance))).await;
+        if let Some(login_handler) = login_handler {
+            Box::pin(stopping.run_until_cancelled(self.log_in(login_handler))).await;
         }
         if stopping.run_until_cancelled(poll_fn(|task| self.poll(task))).await.is_none() {
             Box::pin(self.stop()).await;
         }
-        let ending = self.ending.take().unwrap_or_else(|| CloseReason::Refused(shutting_down()));
-        self.client.admit_pending_sends();
-        self.client.close(ending.detach_reason(), false);
+        let close_reason =
+            self.close_reason.take().unwrap_or_else(|| CloseReason::Refused(shutting_down()));
+        self.session.admit_pending_sends();
+        self.session.close(close_reason.detach_reason(), false);
         match self.connection.phase() {
-            // A send may be refused after its sender has gone, and then only the log can tell.
+            // A send may be refused after its sender has disconnected, and then only the log can
+            // report it.
             Phase::Closed(refused @ CloseReason::Refused(_)) => refused.clone(),
-            _ => ending,
+            _ => close_reason,
         }
     }
 
-    async fn log_in(&mut self, mut entrance: Box<Login<'_>>) {
+    async fn log_in(&mut self, mut login_handler: Box<LoginHandler<'_>>) {
         loop {
             poll_fn(|task| self.poll(task)).await;
-            let Some(attempt) = self.attempt.take() else { return };
-            let verdict =
-                timeout_at(self.login_by, entrance.authenticate(*attempt, &mut self.client)).await;
-            let verdict =
-                verdict.unwrap_or_else(|_| LoginResult::Denied(login_timeout(self.login_time)));
-            let goes_on = matches!(verdict, LoginResult::Challenge(_));
+            let Some(login_request) = self.login_request.take() else { return };
+            let result = timeout_at(
+                self.login_deadline,
+                login_handler.authenticate(*login_request, &mut self.session),
+            )
+            .await;
+            let result =
+                result.unwrap_or_else(|_| LoginResult::Denied(login_timeout(self.login_time)));
+            let is_challenge = matches!(result, LoginResult::Challenge(_));
             self.router_time = Now::read();
-            let Self { connection, client, output, spool, .. } = self;
+            let Self { connection, session, output, spool, .. } = self;
             let context =
-                &mut Context { now: self.router_time.wall, broker: client, output, spool };
-            connection.handle_login_result(context, verdict);
+                &mut Context { now: self.router_time.wall, broker: session, output, spool };
+            connection.handle_login_result(context, result);
             self.handle_input();
-            if !goes_on {
+            if !is_challenge {
                 return;
             }
         }
     }
 
     async fn stop(&mut self) {
-        if self.client.lease().is_some_and(LeaderLease::is_revoked) {
+        if self.session.lease().is_some_and(LeaderLease::is_revoked) {
             return;
         }
-        // What has already reached us is processed first.
+        // Input that has already arrived is processed before the connection closes.
         for _ in 0..LAST_READS {
             poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
-            self.client.admit_pending_sends();
+            self.session.admit_pending_sends();
             poll_fn(|task| Poll::Ready(self.read_socket(task))).await;
         }
         poll_fn(|task| self.poll_spool(Admission::Forced, task)).await;
         self.close(shutting_down());
         let ended = poll_fn(|task| {
-            self.client.admit_pending_sends();
+            self.session.admit_pending_sends();
             self.poll(task)
         });
         let _ = timeout(STOP_WAIT, ended).await;
     }
 
-    /// Runs turns until the connection has ended, or has made a login request.
+    /// Runs turns until the connection has closed or has made a login request.
     fn poll(&mut self, task: &mut task::Context<'_>) -> Poll<()> {
         self.turn.moved = 0;
         self.output.prepare();
-        // An error means that this broker has been replaced, so the connection ends without a word.
+        // An error means that this broker has lost the leader lease, so the connection closes
+        // without sending anything more.
         poll_turns(self, task).map(drop)
     }
 
     fn read_socket(&mut self, task: &mut task::Context<'_>) -> usize {
-        if !self.is_listening() || self.attempt.is_some() {
+        if !self.is_reading() || self.login_request.is_some() {
             return 0;
         } else if self.is_paused() {
-            // It is we who are not listening, so the peer cannot be called silent.
+            // The broker has paused reading, so this time must not count as silence from the peer.
             self.last_read = self.now;
             return 0;
         }
@@ -217,41 +229,43 @@ impl<'a> Driver<'a> {
     }
 
     fn handle_input(&mut self) {
-        self.client.begin_turn(self.router_time, self.input.bytes.len());
-        let Self { connection, client, output, input, spool, .. } = self;
-        let context = &mut Context { now: self.router_time.wall, broker: client, output, spool };
+        self.session.begin_turn(self.router_time, self.input.bytes.len());
+        let Self { connection, session, output, input, spool, .. } = self;
+        let context = &mut Context { now: self.router_time.wall, broker: session, output, spool };
         connection.handle_input(context, &mut input.bytes);
         input.release();
-        if let Some(attempt) = connection.poll_login() {
-            self.attempt = Some(attempt.into());
+        if let Some(login_request) = connection.poll_login() {
+            self.login_request = Some(login_request.into());
         }
     }
 
-    /// Lets the protocol have each large message that is ready for it.
+    /// Passes each large message that the spool has completed to the protocol.
     fn poll_spool(&mut self, admission: Admission, task: &mut task::Context<'_>) -> Poll<()> {
         while let Progress::Ready(permit) = ready!(self.spool.poll_tend(self.now, admission, task))
         {
-            self.client.set_reserved_memory(permit);
+            self.session.set_reserved_memory(permit);
             self.handle_input();
-            // A message that its protocol has refused never claims its charge.
-            self.client.set_reserved_memory(None);
-            self.client.flush();
+            // If the protocol refused the message, its memory permit is unused and is released
+            // here.
+            self.session.set_reserved_memory(None);
+            self.session.flush();
         }
         Poll::Ready(())
     }
 
-    /// Turns the router's events into frames, and ends the session if the connection is over.
+    /// Encodes the router's events as frames, and closes the client session if the connection is
+    /// over.
     fn encode_events(&mut self) {
         if !self.events.is_empty() {
-            let Self { connection, client, output, events, spool, .. } = self;
+            let Self { connection, session, output, events, spool, .. } = self;
             let context =
-                &mut Context { now: self.router_time.wall, broker: client, output, spool };
+                &mut Context { now: self.router_time.wall, broker: session, output, spool };
             connection.handle_events(context, events.drain(..));
-            self.client.flush();
+            self.session.flush();
         }
-        if self.ending.is_none() {
+        if self.close_reason.is_none() {
             match (self.connection.phase(), &self.read_failure) {
-                (Phase::Closed(ending), _) => self.end(ending.clone()),
+                (Phase::Closed(close_reason), _) => self.end(close_reason.clone()),
                 (Phase::Greeting | Phase::Open, Some(cause)) => {
                     self.end(CloseReason::Lost(cause.clone()))
                 }
@@ -271,13 +285,13 @@ impl<'a> Driver<'a> {
             Poll::Ready(Ok(count)) => {
                 self.last_write = if count > 0 { self.now } else { self.last_write };
                 while let Some((consumer, tags)) = self.output.pop_written() {
-                    self.client.settle_written(consumer, tags);
+                    self.session.settle_written(consumer, tags);
                 }
-                self.client.flush();
+                self.session.flush();
                 return count;
             }
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::InvalidData => {
-                self.cut_off(&error)
+                self.abort_writing(&error)
             }
             Poll::Ready(Err(_)) => (self.write_failed, self.output) = (true, Output::default()),
             Poll::Pending if self.stream.take_progress() => self.last_write = self.now,
@@ -286,44 +300,48 @@ impl<'a> Driver<'a> {
         0
     }
 
-    /// Gives up writing to a socket that is sound, so that no read would fail and end it.
-    fn cut_off(&mut self, why: &io::Error) {
+    /// Closes the connection after a spill-file error. The socket is healthy, so no read error
+    /// would close it.
+    fn abort_writing(&mut self, why: &io::Error) {
         (self.write_failed, self.output) = (true, Output::default());
-        if self.ending.is_none() {
+        if self.close_reason.is_none() {
             self.end(CloseReason::Lost(format!("cannot write: {why}")));
         }
     }
 
+    /// Tells the protocol to close the connection, and to send `reason` to the peer.
     fn close(&mut self, reason: Refusal) {
-        let Self { connection, client, output, spool, .. } = self;
+        let Self { connection, session, output, spool, .. } = self;
         connection.close(
-            &mut Context { now: self.router_time.wall, broker: client, output, spool },
+            &mut Context { now: self.router_time.wall, broker: session, output, spool },
             reason,
         );
-        self.client.flush();
+        self.session.flush();
     }
 
-    fn end(&mut self, ending: CloseReason) {
-        self.client.close(ending.detach_reason(), true);
+    /// Closes the client session and records why. Pending output is still written.
+    fn end(&mut self, close_reason: CloseReason) {
+        self.session.close(close_reason.detach_reason(), true);
         self.spool.clear();
         self.last_write = self.now;
-        self.ending = Some(ending);
+        self.close_reason = Some(close_reason);
     }
 
-    fn is_listening(&self) -> bool {
+    fn is_reading(&self) -> bool {
         self.read_failure.is_none()
-            && self.ending.is_none()
+            && self.close_reason.is_none()
             && matches!(self.connection.phase(), Phase::Greeting | Phase::Open)
     }
 
+    /// Returns whether back-pressure has paused reading.
     fn is_paused(&self) -> bool {
-        self.client.is_congested()
+        self.session.is_congested()
             || self.spool.is_paused()
-            || self.output.buffered() > MAX_UNREAD_ANSWERS
+            || self.output.buffered() > MAX_UNREAD_REPLIES
     }
 
     fn is_finished(&self) -> bool {
-        self.ending.is_some() && self.client.is_settled() && !self.is_sending()
+        self.close_reason.is_some() && self.session.is_settled() && !self.is_sending()
     }
 
     fn is_sending(&self) -> bool {

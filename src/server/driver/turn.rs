@@ -1,4 +1,4 @@
-//! What a socket's connection does in each step of the router's turn loop.
+//! What a socket connection does in each step of the router's turn loop.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -23,14 +23,14 @@ const YIELD_AFTER_BYTES: usize = 128 << 10;
 const COALESCE_SIZE: usize = 16 << 10;
 const COALESCE_GAP: Duration = Duration::from_micros(30);
 
-/// What the steps of a turn tell one another.
+/// The state that the steps of one turn share.
 #[derive(Default)]
 pub(super) struct TurnState {
     /// The bytes read and written in earlier turns since the task was last polled.
     pub(super) moved: usize,
     read: usize,
     written: usize,
-    /// Whether reading was paused, and whether the connection had ended, when the turn began.
+    /// Whether reading was paused, and whether the connection was closing, when the turn began.
     before: (bool, bool),
     was_sending: bool,
     is_coalescing: bool,
@@ -40,13 +40,13 @@ pub(super) struct TurnState {
 
 impl Frontend for Driver<'_> {
     fn session(&mut self) -> &mut ClientSession {
-        &mut self.client
+        &mut self.session
     }
 
     fn read(&mut self, task: &mut Context<'_>) {
-        (self.now, self.router_time) = (Instant::now(), self.client.now());
-        let before = (self.is_paused(), self.ending.is_some());
-        if let Some(reason) = self.client.close_request().filter(|_| self.is_listening()) {
+        (self.now, self.router_time) = (Instant::now(), self.session.now());
+        let before = (self.is_paused(), self.close_reason.is_some());
+        if let Some(reason) = self.session.close_request().filter(|_| self.is_reading()) {
             self.close(reason.clone());
         }
         let read = self.read_socket(task);
@@ -54,22 +54,22 @@ impl Frontend for Driver<'_> {
     }
 
     fn after_flush(&mut self, task: &mut Context<'_>) {
-        let is_behind = self.client.retry_in().is_some();
+        let is_behind = self.session.retry_in().is_some();
         let admission = if is_behind { Admission::Behind } else { Admission::IfRoom };
         // The turn goes on while the spool is busy. The spool wakes the task when it has finished.
         let _ = self.poll_spool(admission, task);
-        self.turn.deadline = self.keep_time();
+        self.turn.deadline = self.run_deadlines();
         self.turn.was_sending = self.is_sending();
     }
 
     fn room(&self) -> usize {
         let wants_deliveries =
-            self.is_listening() && !self.write_failed && !self.stream.has_spilled();
+            self.is_reading() && !self.write_failed && !self.stream.has_spilled();
         if wants_deliveries { WRITE_SIZE.saturating_sub(self.output.remaining()) } else { 0 }
     }
 
     fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
-        (&mut self.client, &mut self.events)
+        (&mut self.session, &mut self.events)
     }
 
     fn handle_events(&mut self) {
@@ -95,17 +95,18 @@ impl Frontend for Driver<'_> {
         if self.turn.is_coalescing {
             return TurnResult::Yield;
         }
-        self.turn.deadline = self.turn.deadline.into_iter().chain(self.tend_half_sent()).min();
+        self.turn.deadline = self.turn.deadline.into_iter().chain(self.spill_if_slow()).min();
         let moved = self.turn.read + self.turn.written;
         self.turn.moved += moved;
-        if self.is_finished() || (self.attempt.is_some() && self.ending.is_none()) {
+        if self.is_finished() || (self.login_request.is_some() && self.close_reason.is_none()) {
             TurnResult::Done
         } else if self.turn.moved >= YIELD_AFTER_BYTES {
             TurnResult::Yield
-        } else if moved == 0 && self.turn.before == (self.is_paused(), self.ending.is_some()) {
+        } else if moved == 0 && self.turn.before == (self.is_paused(), self.close_reason.is_some())
+        {
             TurnResult::Idle
         } else {
-            // A change of state calls for a read or a deadline that this turn has not set up.
+            // After a change of state, another turn must poll for a read or set a deadline.
             TurnResult::Busy
         }
     }
@@ -120,8 +121,8 @@ impl Frontend for Driver<'_> {
                 return Poll::Ready(());
             }
         }
-        if self.is_listening() {
-            self.client.poll_close_request(task.waker())
+        if self.is_reading() {
+            self.session.poll_close_request(task.waker())
         } else {
             Poll::Pending
         }

@@ -24,12 +24,12 @@ use tokio::time::timeout_at;
 use tracing::{debug, warn};
 
 use self::spilling_stream::SpillingStream;
-use super::door::{Acceptor, Caller, Opened};
+use super::acceptor::{AcceptedConnection, Acceptor, Transport};
 
 /// What all connections to the HTTP port share.
 #[derive(Clone)]
 pub(super) struct Port {
-    pub(super) door: Arc<Acceptor>,
+    pub(super) acceptor: Arc<Acceptor>,
     pub(super) routes: axum::Router,
     pub(super) state: watch::Receiver<BrokerState>,
 }
@@ -42,29 +42,33 @@ struct TrackedBody {
 
 /// Serves one connection. Each request gets the client's [`PeerInfo`](ferrymq_auth::PeerInfo) as an
 /// extension.
-pub(super) async fn serve(socket: TcpStream, caller: Caller, Port { door, routes, state }: Port) {
-    let peer = caller.peer;
-    let Opened { stream, visitor, needs_tls } =
-        match timeout_at(caller.login_by, door.open(socket, peer)).await {
-            Ok(Ok(Some(opened))) => opened,
-            Ok(Err(ending)) => return warn!(%peer, "closed: {ending}"),
+pub(super) async fn serve(
+    socket: TcpStream,
+    accepted: AcceptedConnection,
+    Port { acceptor, routes, state }: Port,
+) {
+    let peer = accepted.peer;
+    let Transport { stream, peer_info, needs_tls } =
+        match timeout_at(accepted.login_deadline, acceptor.open(socket, peer)).await {
+            Ok(Ok(Some(transport))) => transport,
+            Ok(Err(close_reason)) => return warn!(%peer, "closed: {close_reason}"),
             Ok(Ok(None)) | Err(_) => return,
         };
-    let excess = caller.excess().inspect(|why| warn!(%peer, "closed: {why}"));
+    let limit_refusal = accepted.limit_refusal().inspect(|why| warn!(%peer, "closed: {why}"));
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
-        let (headers, needs_login) = (request.headers(), door.gate.needs_login());
-        let foreign_host = door.origins.check_host(headers, needs_login).err();
+        let (headers, needs_login) = (request.headers(), acceptor.authenticator.needs_login());
+        let foreign_host = acceptor.origins.check_host(headers, needs_login).err();
         // An orchestrator or load balancer probes the broker under an address that nobody listed.
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
         let foreign = (foreign_host.filter(|_| !is_probe))
-            .or_else(|| door.origins.check_origin(headers, needs_login).err());
-        let (status, why) = match (&excess, &needs_tls, foreign) {
+            .or_else(|| acceptor.origins.check_origin(headers, needs_login).err());
+        let (status, why) = match (&limit_refusal, &needs_tls, foreign) {
             (Some(why), ..) => (StatusCode::SERVICE_UNAVAILABLE, why.reason.as_str()),
             (_, Some(why), _) => (StatusCode::FORBIDDEN, why.reason.as_str()),
             (.., Some(why)) => (StatusCode::FORBIDDEN, why),
             (None, None, None) => {
-                request.extensions_mut().insert(visitor.clone());
+                request.extensions_mut().insert(peer_info.clone());
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request =
                     request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });
@@ -87,7 +91,7 @@ pub(super) async fn serve(socket: TcpStream, caller: Caller, Port { door, routes
     // This time-out also closes a connection that is idle between requests.
     server
         .timer(TokioTimer::new())
-        .header_read_timeout(caller.login_by - tokio::time::Instant::now());
+        .header_read_timeout(accepted.login_deadline - tokio::time::Instant::now());
     let stream = TokioIo::new(SpillingStream::new(stream, state));
     if let Err(error) = server.serve_connection(stream, service_fn(answer)).await {
         debug!(%peer, %error, "closed an HTTP connection");

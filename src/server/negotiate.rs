@@ -10,20 +10,20 @@ use ferrymq_net::{Protocol, Stream, Upgrade};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::poll_read_buf;
 
+use super::acceptor::Acceptor;
 use super::detect::{Detected, detect};
-use super::door::Acceptor;
 
 /// Returns the client's protocol and the bytes read so far, or `None` if the client disconnects
 /// before its protocol is known.
 pub(super) async fn read(
     stream: &mut Stream,
-    door: &Acceptor,
+    acceptor: &Acceptor,
     login_size: usize,
 ) -> Result<Option<(Protocol, BytesMut)>, CloseReason> {
     let mut input = BytesMut::with_capacity(512);
     let mut detected = read_until_detected(stream, &mut input).await?;
     if detected == Some(Detected::Http) {
-        upgrade(stream, &mut input, door, login_size).await?;
+        upgrade(stream, &mut input, acceptor, login_size).await?;
         detected = read_until_detected(stream, &mut input).await?;
     }
     Ok(detected.map(|detected| match detected {
@@ -57,12 +57,15 @@ async fn read_until_detected(
 async fn upgrade(
     stream: &mut Stream,
     input: &mut BytesMut,
-    door: &Acceptor,
+    acceptor: &Acceptor,
     login_size: usize,
 ) -> Result<(), CloseReason> {
     let (status, condition, why) = match Upgrade::read(stream, input, login_size).await {
         Ok(upgrade) => {
-            match door.origins.check_origin(upgrade.headers(), door.gate.needs_login()) {
+            match acceptor
+                .origins
+                .check_origin(upgrade.headers(), acceptor.authenticator.needs_login())
+            {
                 Ok(()) => {
                     let lost =
                         |error| CloseReason::Lost(format!("cannot open the WebSocket: {error}"));

@@ -29,7 +29,7 @@ struct Count {
 }
 
 /// One connection's share of the limits, which is released when this is dropped.
-pub(super) struct Seat {
+pub(super) struct ConnectionPermit {
     limiter: Arc<ConnectionLimiter>,
     address: IpAddr,
     is_before_login: bool,
@@ -41,7 +41,7 @@ impl ConnectionLimiter {
         Arc::new(Self { limits, counts: Mutex::default() })
     }
 
-    pub(super) fn take(self: &Arc<Self>, peer: IpAddr) -> Result<Seat, Refusal> {
+    pub(super) fn take(self: &Arc<Self>, peer: IpAddr) -> Result<ConnectionPermit, Refusal> {
         let (address, limits, mut counts) =
             (auth::throttle_key(peer), &self.limits, self.counts.lock());
         let (total, of_address) =
@@ -67,7 +67,12 @@ impl ConnectionLimiter {
             count.connections += 1;
             count.before_login += 1;
         });
-        Ok(Seat { limiter: Arc::clone(self), address, is_before_login: true, _descriptor })
+        Ok(ConnectionPermit {
+            limiter: Arc::clone(self),
+            address,
+            is_before_login: true,
+            _descriptor,
+        })
     }
 }
 
@@ -82,18 +87,18 @@ impl Counts {
     }
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Stops counting the connection against the limits on connections before login.
-    pub(super) fn note_login(&mut self) {
+    pub(super) fn mark_logged_in(&mut self) {
         if std::mem::take(&mut self.is_before_login) {
             self.limiter.counts.lock().update(self.address, |count| count.before_login -= 1);
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.note_login();
+        self.mark_logged_in();
         self.limiter.counts.lock().update(self.address, |count| count.connections -= 1);
     }
 }

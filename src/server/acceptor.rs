@@ -12,8 +12,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::Instant;
 use tracing::warn;
 
+use super::connection_limits::{ConnectionLimiter, ConnectionPermit};
 use super::origins::Origins;
-use super::seats::{ConnectionLimiter, Seat};
 use crate::config::{Config, Plaintext};
 
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -23,27 +23,27 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
 /// The checks that every new connection passes, on the messaging ports and on the HTTP port.
 pub(super) struct Acceptor {
-    pub(super) gate: Arc<Authenticator>,
+    pub(super) authenticator: Arc<Authenticator>,
     pub(super) origins: Origins,
     pub(super) login_time: Duration,
     tls: Option<TlsListener>,
     plaintext: Plaintext,
-    seats: Arc<ConnectionLimiter>,
+    limiter: Arc<ConnectionLimiter>,
 }
 
 /// An accepted connection, with its login deadline and its permit.
-pub(super) struct Caller {
+pub(super) struct AcceptedConnection {
     pub(super) peer: SocketAddr,
-    pub(super) login_by: Instant,
+    pub(super) login_deadline: Instant,
     /// The connection's permit. If a limit is exceeded, this is the refusal to send and a file
     /// descriptor for sending it.
-    pub(super) seat: Result<Seat, (Refusal, Descriptor)>,
+    pub(super) permit: Result<ConnectionPermit, (Refusal, Descriptor)>,
 }
 
 /// A connection whose TLS handshake, if it has one, is complete.
-pub(super) struct Opened {
+pub(super) struct Transport {
     pub(super) stream: Stream,
-    pub(super) visitor: PeerInfo,
+    pub(super) peer_info: PeerInfo,
     /// The refusal to send if the client was required to use TLS and did not.
     pub(super) needs_tls: Option<Refusal>,
 }
@@ -51,19 +51,19 @@ pub(super) struct Opened {
 impl Acceptor {
     pub(super) fn new(
         config: &Config,
-        gate: Authenticator,
+        authenticator: Authenticator,
         tls: Option<TlsListener>,
         origins: Origins,
     ) -> Self {
-        let (login_time, seats) =
+        let (login_time, limiter) =
             (config.limits.login_time, ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
-        Self { gate: gate.into(), origins, login_time, tls, plaintext, seats }
+        Self { authenticator: authenticator.into(), origins, login_time, tls, plaintext, limiter }
     }
 
     /// Waits for the next connection. One that exceeds a limit is returned too, so that the client
     /// can be told why it is refused.
-    pub(super) async fn accept(&self, listener: &TcpListener) -> (TcpStream, Caller) {
+    pub(super) async fn accept(&self, listener: &TcpListener) -> (TcpStream, AcceptedConnection) {
         loop {
             let (socket, peer) = match listener.accept().await {
                 Ok(accepted) => accepted,
@@ -75,8 +75,8 @@ impl Acceptor {
                     continue;
                 }
             };
-            let (seat, time) = match self.seats.take(peer.ip()) {
-                Ok(seat) => (Ok(seat), self.login_time),
+            let (permit, time) = match self.limiter.take(peer.ip()) {
+                Ok(permit) => (Ok(permit), self.login_time),
                 Err(why) => match descriptors::for_refusal() {
                     Some(descriptor) => (Err((why, descriptor)), self.login_time.min(REFUSAL_TIME)),
                     None => {
@@ -86,7 +86,10 @@ impl Acceptor {
                 },
             };
             net::set_socket_options(&socket);
-            return (socket, Caller { peer, login_by: Instant::now() + time, seat });
+            return (
+                socket,
+                AcceptedConnection { peer, login_deadline: Instant::now() + time, permit },
+            );
         }
     }
 
@@ -96,7 +99,7 @@ impl Acceptor {
         &self,
         socket: TcpStream,
         peer: SocketAddr,
-    ) -> Result<Option<Opened>, CloseReason> {
+    ) -> Result<Option<Transport>, CloseReason> {
         let (mut first, address) = ([0], peer.ip().to_canonical());
         if socket.peek(&mut first).await.unwrap_or(0) == 0 {
             return Ok(None);
@@ -114,19 +117,19 @@ impl Acceptor {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
-        let visitor = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
+        let peer_info = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
         let needs_tls = match self.tls {
-            Some(_) => visitor.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
+            Some(_) => peer_info.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
             // With no users there is no password to protect.
-            None => visitor.check_tls().err().filter(|_| self.gate.has_users()),
+            None => peer_info.check_tls().err().filter(|_| self.authenticator.has_users()),
         };
-        Ok(Some(Opened { stream, visitor, needs_tls }))
+        Ok(Some(Transport { stream, peer_info, needs_tls }))
     }
 }
 
-impl Caller {
+impl AcceptedConnection {
     /// Returns the refusal if the connection exceeds a limit.
-    pub(super) fn excess(&self) -> Option<Refusal> {
-        self.seat.as_ref().err().map(|(why, _)| why.clone())
+    pub(super) fn limit_refusal(&self) -> Option<Refusal> {
+        self.permit.as_ref().err().map(|(why, _)| why.clone())
     }
 }
