@@ -3,25 +3,27 @@
 //! Dispatch *assigns* a message to the consumer and signals its connection. The connection then
 //! *takes* the message, which makes it an unacked delivery. Until then the queue may *recall* it.
 
+mod take;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::mem::{replace, take};
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    Access, ConsumerId, Delivery, Enlistment, Event, Flow, Message, MessageId, Outcome, Selector,
-    SelectorInput, Subscribe, Tag, Timestamp, TransactionId,
+    Access, ConsumerId, Enlistment, Flow, Message, MessageId, Outcome, Selector, SelectorInput,
+    Subscribe, Tag, TransactionId,
 };
-use ferrymq_store::{DeliveryCounts, Position, Seq};
+use ferrymq_store::Seq;
 use foldhash::{HashMap, HashSet};
 
+pub(crate) use self::take::Taken;
 use super::fallback::Fallback;
-use super::unacked::{TransactionAcks, Unacked, UnackedSet};
+use super::unacked::{TransactionAcks, UnackedSet};
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::queue::backlog::QueuePosition;
 use crate::queue::entry::{Entry, GroupId};
-use crate::queue::messages::Messages;
 use crate::queue::paging::Paging;
 use crate::queue::scan::{Location, ScannedMessage};
 use crate::queue::{BlockingConsumer, ConsumerFigures};
@@ -29,9 +31,6 @@ use crate::queue::{BlockingConsumer, ConsumerFigures};
 /// The limit on messages that are assigned to a consumer and not yet taken. It is enough for one
 /// large write, and small enough that a stalled consumer keeps little from the others.
 const MAX_ASSIGNED_BYTES: usize = 512 << 10;
-
-/// Entries with their sequence numbers.
-type Entries = Vec<(Seq, Entry)>;
 
 /// A consumer's settings, its flow control, and the messages that it has.
 pub(crate) struct Consumer {
@@ -71,15 +70,6 @@ pub(super) enum Liveness {
     Suspect,
     /// The messages were recalled to free memory. No more are assigned until the next take.
     Stalled,
-}
-
-/// The result of [`State::take`](crate::queue::State::take).
-#[derive(Default)]
-pub(crate) struct Taken {
-    /// The total size of the delivered messages.
-    pub bytes: usize,
-    /// More can be taken once this position is durable. Until then, the consumer is not signalled.
-    pub(crate) held_back: Option<Position>,
 }
 
 impl Consumer {
@@ -266,7 +256,7 @@ impl Consumer {
 
     /// Tells the connection that there is something to take, unless it knows already.
     pub(super) fn signal(&mut self, effects: &mut Effects) {
-        if !replace(&mut self.is_signalled, true) {
+        if !mem::replace(&mut self.is_signalled, true) {
             effects.wakers.extend(self.mailbox.post(self.id));
         }
     }
@@ -277,7 +267,7 @@ impl Consumer {
 
     /// Records that the connection is taking messages, and returns the previous liveness.
     pub(super) fn mark_active(&mut self) -> Liveness {
-        replace(&mut self.liveness, Liveness::Active)
+        mem::replace(&mut self.liveness, Liveness::Active)
     }
 
     /// Lowers the liveness by one step and returns it, if the assigned messages hold memory that
@@ -287,59 +277,6 @@ impl Consumer {
         let was_active = self.liveness == Liveness::Active;
         self.liveness = if was_active { Liveness::Suspect } else { Liveness::Stalled };
         Some(self.liveness)
-    }
-
-    /// Adds a delivery to `events` for each assigned message that the barrier does not hold.
-    pub(super) fn take(
-        &mut self,
-        messages: &mut Messages,
-        events: &mut Vec<Event>,
-        effects: &mut Effects,
-    ) -> Taken {
-        let (mut taken, mut expired) = (Taken::default(), Vec::new());
-        while let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back) {
-            if !entry.is_expired(effects.now.wall) {
-                taken.bytes += entry.size();
-                events.push(Event::Delivery(self.deliver(seq, entry, messages)));
-            } else if !self.is_browser() {
-                expired.push((seq, entry));
-            }
-        }
-        self.is_signalled = taken.held_back.is_some();
-        expired.into_iter().for_each(|(seq, entry)| messages.expire_claimed(seq, entry, effects));
-        taken
-    }
-
-    /// Passes `send` each assigned message that the barrier does not hold, and makes its sequence
-    /// number its tag. Returns the position that the rest wait for.
-    pub(super) fn take_in_order(
-        &mut self,
-        messages: &mut Messages,
-        mut send: impl FnMut(Seq, DeliveryCounts, &Message),
-    ) -> Option<Position> {
-        let mut held_back = None;
-        while let Some((seq, mut entry)) = self.pop_assigned(messages, &mut held_back) {
-            let message = entry.message.as_ref().expect("an assigned message is in memory");
-            send(seq, entry.counts, message);
-            let id = message.metadata().id;
-            messages.paging().evict_delivered(&mut entry);
-            self.unacked.insert(seq, Unacked { seq, id, entry });
-        }
-        (self.liveness, self.is_signalled) = (Liveness::Active, held_back.is_some());
-        held_back
-    }
-
-    /// Removes all assigned messages. Returns those to transfer, which count as delivered and
-    /// settled, and those that have expired.
-    pub(super) fn take_for_transfer(&mut self, now: Timestamp) -> (Entries, Entries) {
-        let (mut live, mut expired) = (Vec::with_capacity(self.assigned.len()), Vec::new());
-        for (seq, entry) in self.assigned.drain(..) {
-            if entry.is_expired(now) { &mut expired } else { &mut live }.push((seq, entry));
-        }
-        self.credit = self.credit.saturating_sub(live.len());
-        self.next_tag += live.len() as u64;
-        (self.assigned_bytes, self.is_signalled, self.liveness) = (0, false, Liveness::Active);
-        (live, expired)
     }
 
     pub(super) fn has_unacked(&self) -> bool {
@@ -383,8 +320,8 @@ impl Consumer {
         self.is_detached = true;
         let keeps_deliveries = is_writing && self.settle_on_write;
         let unacked =
-            if keeps_deliveries { UnackedSet::default() } else { take(&mut self.unacked) };
-        (take(&mut self.reserved), unacked)
+            if keeps_deliveries { UnackedSet::default() } else { mem::take(&mut self.unacked) };
+        (mem::take(&mut self.reserved), unacked)
     }
 
     /// Shrinks the consumer's messages below the sequence number `end`. Assigned messages must stay
@@ -429,34 +366,5 @@ impl Consumer {
 
     pub(super) fn as_blocking(&self) -> BlockingConsumer {
         BlockingConsumer { consumer: self.id.0, connection: self.mailbox.connection }
-    }
-
-    /// Removes the first assigned message. If the barrier holds it, sets `held_back` instead.
-    #[inline]
-    fn pop_assigned(
-        &mut self,
-        messages: &Messages,
-        held_back: &mut Option<Position>,
-    ) -> Option<(Seq, Entry)> {
-        let (seq, entry) = self.assigned.pop_front_if(|(seq, _)| {
-            *held_back = messages.barrier().awaited_by(*seq);
-            held_back.is_none()
-        })?;
-        self.assigned_bytes -= entry.size();
-        Some((seq, entry))
-    }
-
-    #[inline]
-    fn deliver(&mut self, seq: Seq, mut entry: Entry, messages: &mut Messages) -> Delivery {
-        let message = entry.message.clone().expect("an assigned message is in memory");
-        let (tag, redeliveries) = (self.next_tag, entry.counts.redeliveries.into());
-        self.next_tag += 1;
-        self.credit = self.credit.saturating_sub(1);
-        if !self.is_browser() {
-            messages.count_delivery(&entry);
-            messages.paging().evict_delivered(&mut entry);
-            self.unacked.insert(tag, Unacked { seq, id: message.metadata().id, entry });
-        }
-        Delivery { consumer: self.id, tag, redeliveries, message }
     }
 }

@@ -1,0 +1,110 @@
+//! The three ways to take a consumer's assigned messages: as deliveries, in strict order, or for a
+//! transfer to another queue.
+
+use ferrymq_jms::{Delivery, Event, Message, Timestamp};
+use ferrymq_store::{DeliveryCounts, Position, Seq};
+
+use super::{Consumer, Liveness};
+use crate::effects::Effects;
+use crate::queue::consumers::unacked::Unacked;
+use crate::queue::entry::Entry;
+use crate::queue::messages::Messages;
+
+/// Entries with their sequence numbers.
+type Entries = Vec<(Seq, Entry)>;
+
+/// The result of [`State::take`](crate::queue::State::take).
+#[derive(Default)]
+pub(crate) struct Taken {
+    /// The total size of the delivered messages.
+    pub bytes: usize,
+    /// More can be taken once this position is durable. Until then, the consumer is not signalled.
+    pub(crate) held_back: Option<Position>,
+}
+
+impl Consumer {
+    /// Adds a delivery to `events` for each assigned message that the barrier does not hold.
+    pub(in crate::queue::consumers) fn take(
+        &mut self,
+        messages: &mut Messages,
+        events: &mut Vec<Event>,
+        effects: &mut Effects,
+    ) -> Taken {
+        let (mut taken, mut expired) = (Taken::default(), Vec::new());
+        while let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back) {
+            if !entry.is_expired(effects.now.wall) {
+                taken.bytes += entry.size();
+                events.push(Event::Delivery(self.deliver(seq, entry, messages)));
+            } else if !self.is_browser() {
+                expired.push((seq, entry));
+            }
+        }
+        self.is_signalled = taken.held_back.is_some();
+        expired.into_iter().for_each(|(seq, entry)| messages.expire_claimed(seq, entry, effects));
+        taken
+    }
+
+    /// Passes `send` each assigned message that the barrier does not hold, and makes its sequence
+    /// number its tag. Returns the position that the rest wait for.
+    pub(in crate::queue::consumers) fn take_in_order(
+        &mut self,
+        messages: &mut Messages,
+        mut send: impl FnMut(Seq, DeliveryCounts, &Message),
+    ) -> Option<Position> {
+        let mut held_back = None;
+        while let Some((seq, mut entry)) = self.pop_assigned(messages, &mut held_back) {
+            let message = entry.message.as_ref().expect("an assigned message is in memory");
+            send(seq, entry.counts, message);
+            let id = message.metadata().id;
+            messages.paging().evict_delivered(&mut entry);
+            self.unacked.insert(seq, Unacked { seq, id, entry });
+        }
+        (self.liveness, self.is_signalled) = (Liveness::Active, held_back.is_some());
+        held_back
+    }
+
+    /// Removes all assigned messages. Returns those to transfer, which count as delivered and
+    /// settled, and those that have expired.
+    pub(in crate::queue::consumers) fn take_for_transfer(
+        &mut self,
+        now: Timestamp,
+    ) -> (Entries, Entries) {
+        let (mut live, mut expired) = (Vec::with_capacity(self.assigned.len()), Vec::new());
+        for (seq, entry) in self.assigned.drain(..) {
+            if entry.is_expired(now) { &mut expired } else { &mut live }.push((seq, entry));
+        }
+        self.credit = self.credit.saturating_sub(live.len());
+        self.next_tag += live.len() as u64;
+        (self.assigned_bytes, self.is_signalled, self.liveness) = (0, false, Liveness::Active);
+        (live, expired)
+    }
+
+    /// Removes the first assigned message. If the barrier holds it, sets `held_back` instead.
+    #[inline]
+    fn pop_assigned(
+        &mut self,
+        messages: &Messages,
+        held_back: &mut Option<Position>,
+    ) -> Option<(Seq, Entry)> {
+        let (seq, entry) = self.assigned.pop_front_if(|(seq, _)| {
+            *held_back = messages.barrier().awaited_by(*seq);
+            held_back.is_none()
+        })?;
+        self.assigned_bytes -= entry.size();
+        Some((seq, entry))
+    }
+
+    #[inline]
+    fn deliver(&mut self, seq: Seq, mut entry: Entry, messages: &mut Messages) -> Delivery {
+        let message = entry.message.clone().expect("an assigned message is in memory");
+        let (tag, redeliveries) = (self.next_tag, entry.counts.redeliveries.into());
+        self.next_tag += 1;
+        self.credit = self.credit.saturating_sub(1);
+        if !self.is_browser() {
+            messages.count_delivery(&entry);
+            messages.paging().evict_delivered(&mut entry);
+            self.unacked.insert(tag, Unacked { seq, id: message.metadata().id, entry });
+        }
+        Delivery { consumer: self.id, tag, redeliveries, message }
+    }
+}
