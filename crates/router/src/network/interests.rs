@@ -1,27 +1,28 @@
-//! What the other nodes' subscribers want from topics. It is kept on disk, so that it holds while
-//! those nodes are away, across a restart too.
+//! The topic subscriptions of other nodes, called interests. They are journaled, so that they hold
+//! while those nodes are disconnected and across a restart.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrymq_jms::{Destination, Selector};
+use ferrymq_store::{Definition, Interest, QueueId, QueueOp};
 use foldhash::HashMap;
 
 use super::nodes::Node;
-use super::{Mesh, NodeName, selector_of};
+use super::{Mesh, NodeName, parse_selector};
 use crate::Router;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::Queue;
 use crate::routing::RemoteFilter;
 use crate::trie::Trie;
-use ferrymq_store::{Definition, Interest, QueueId, QueueOp};
 
+/// The interests of all peers.
 #[derive(Default)]
 pub(super) struct Interests {
-    /// Each interest's outbox and selector.
+    /// The store-and-forward queue and the selector of each interest, by topic pattern.
     topics: Trie<(Arc<Queue>, Option<Selector>)>,
-    /// Each with the id that the trie and the journal know it by.
+    /// Each node's interests, with the id that the trie and the journal know each by.
     by_node: HashMap<NodeName, HashMap<Interest, QueueId>>,
 }
 
@@ -30,26 +31,30 @@ impl Interests {
         self.by_node.get(&node.name).map_or(0, HashMap::len)
     }
 
+    /// Adds and journals an interest, unless the node has it already.
     pub(super) fn add(
         &mut self,
         router: &Router,
         node: &Node,
-        it: Interest,
+        interest: Interest,
         effects: &mut Effects,
     ) {
-        if !self.by_node.get(&node.name).is_some_and(|known| known.contains_key(&it)) {
+        if !self.by_node.get(&node.name).is_some_and(|known| known.contains_key(&interest)) {
             let id = router.ids.next();
-            let definition = Definition::Interest(node.name.to_string(), it.clone());
+            let definition = Definition::Interest(node.name.to_string(), interest.clone());
             record(router, QueueOp::Define(id, definition.into()), effects);
-            self.insert(router, node, it, id);
+            self.insert(router, node, interest, id);
         }
     }
 
-    pub(super) fn insert(&mut self, router: &Router, node: &Node, it: Interest, id: QueueId) {
-        // A selector that passes our limits is left to its own node.
-        let selector = selector_of(it.selector.as_ref(), &router.settings.limits).ok().flatten();
-        self.topics.insert(&it.topic, id, (Arc::clone(&node.outbox), selector));
-        self.by_node.entry(node.name.clone()).or_default().insert(it, id);
+    /// Adds an interest that the journal already has under `id`.
+    pub(super) fn insert(&mut self, router: &Router, node: &Node, interest: Interest, id: QueueId) {
+        // If the selector exceeds this node's limits, all messages are forwarded and the peer
+        // applies it.
+        let selector =
+            parse_selector(interest.selector.as_ref(), &router.settings.limits).ok().flatten();
+        self.topics.insert(&interest.topic, id, (Arc::clone(&node.forward_queue), selector));
+        self.by_node.entry(node.name.clone()).or_default().insert(interest, id);
         router.route_generation.add(1);
     }
 
@@ -57,11 +62,12 @@ impl Interests {
         &mut self,
         router: &Router,
         node: &Node,
-        it: &Interest,
+        interest: &Interest,
         effects: &mut Effects,
     ) {
-        if let Some(id) = self.by_node.get_mut(&node.name).and_then(|known| known.remove(it)) {
-            self.topics.remove(&it.topic, id);
+        if let Some(id) = self.by_node.get_mut(&node.name).and_then(|known| known.remove(interest))
+        {
+            self.topics.remove(&interest.topic, id);
             record(router, QueueOp::Delete(id), effects);
             router.route_generation.add(1);
         }
@@ -75,24 +81,24 @@ impl Interests {
         keep: impl Fn(&Interest) -> bool,
     ) {
         let known = self.by_node.get(&node.name).into_iter().flat_map(HashMap::keys);
-        for interest in known.filter(|it| !keep(it)).cloned().collect::<Vec<_>>() {
+        for interest in known.filter(|interest| !keep(interest)).cloned().collect::<Vec<_>>() {
             self.remove(router, node, &interest, effects);
         }
     }
 }
 
 impl Mesh {
-    /// Adds to a topic's `queues` the outboxes of the nodes that subscribe to it, each once, and
-    /// returns the sieves of those that want only some messages.
-    pub(super) fn add_outboxes(
+    /// Adds to a topic's `queues` the store-and-forward queue of each node that subscribes to it,
+    /// and returns the filters of the nodes that want only some messages.
+    pub(super) fn add_remote_subscribers(
         &self,
         topic: &Destination,
         queues: &mut Vec<Arc<Queue>>,
     ) -> Vec<RemoteFilter> {
         let mut wanted = BTreeMap::<QueueId, Option<Vec<Selector>>>::new();
-        for (outbox, selector) in self.interests.read().topics.matches(topic) {
-            let selectors = wanted.entry(outbox.id).or_insert_with(|| {
-                queues.push(Arc::clone(outbox));
+        for (forward_queue, selector) in self.interests.read().topics.matches(topic) {
+            let selectors = wanted.entry(forward_queue.id).or_insert_with(|| {
+                queues.push(Arc::clone(forward_queue));
                 Some(Vec::new())
             });
             match (selectors.as_mut(), selector) {
@@ -101,7 +107,10 @@ impl Mesh {
             }
         }
         queues.sort_by_key(|queue| queue.id);
-        wanted.into_iter().filter_map(|(outbox, selectors)| Some((outbox, selectors?))).collect()
+        wanted
+            .into_iter()
+            .filter_map(|(forward_queue, selectors)| Some((forward_queue, selectors?)))
+            .collect()
     }
 }
 

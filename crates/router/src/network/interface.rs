@@ -26,12 +26,12 @@ impl Network {
 
     /// Returns the name of this node.
     pub(crate) fn node_name(&self) -> Option<&NodeName> {
-        self.mesh().map(|mesh| &mesh.membership.name)
+        self.mesh().map(|mesh| &mesh.settings.name)
     }
 
     /// Returns the first serial of this broker's message ids, which no other node uses.
     pub(crate) fn first_serial(&self) -> u64 {
-        self.mesh().map_or(0, |mesh| mesh.home().first_serial())
+        self.mesh().map_or(0, |mesh| mesh.id_prefix().first_serial())
     }
 
     /// Returns the name of a temporary destination without the `@node` that a node adds to it.
@@ -58,7 +58,7 @@ impl Network {
         router: &Router,
         queue: &Destination,
     ) -> Result<(), Refusal> {
-        self.mesh().map_or(Ok(()), |mesh| mesh.check_is_here(router, queue))
+        self.mesh().map_or(Ok(()), |mesh| mesh.check_is_local(router, queue))
     }
 
     /// Returns the store-and-forward queue that leads to a destination on another node.
@@ -66,7 +66,7 @@ impl Network {
         &self,
         destination: &Destination,
     ) -> Result<Option<Arc<Queue>>, Refusal> {
-        self.mesh().map_or(Ok(None), |mesh| mesh.outbox_to(destination))
+        self.mesh().map_or(Ok(None), |mesh| mesh.queue_toward(destination))
     }
 
     /// Adds to a topic's `queues` the store-and-forward queue of each node that subscribes to it, and
@@ -76,7 +76,7 @@ impl Network {
         topic: &Destination,
         queues: &mut Vec<Arc<Queue>>,
     ) -> Vec<RemoteFilter> {
-        self.mesh().map(|mesh| mesh.add_outboxes(topic, queues)).unwrap_or_default()
+        self.mesh().map(|mesh| mesh.add_remote_subscribers(topic, queues)).unwrap_or_default()
     }
 
     /// Is called at the end of each update of a queue, while the queue is still locked.
@@ -90,7 +90,7 @@ impl Network {
         if let Some(mesh) = self.mesh()
             && state.take_news(queue.subscription().is_some())
         {
-            mesh.stir(queue, effects);
+            mesh.notify_queue_changed(queue, effects);
         }
     }
 
@@ -100,7 +100,7 @@ impl Network {
         change: &mut Change<'_>,
         journal: &Writer,
     ) -> Result<(), Refusal> {
-        self.mesh().map_or(Ok(()), |mesh| mesh.sign_journal(change, journal))
+        self.mesh().map_or(Ok(()), |mesh| mesh.record_node_name(change, journal))
     }
 
     /// Restores one of the network's own definitions from the journal.
@@ -110,13 +110,17 @@ impl Network {
         } else if let (Definition::Outbox(node, _), messages @ 1..) =
             (stored.definition(), stored.len())
         {
-            warn!(node, messages, "messages for another node wait until this is one (--node)");
+            warn!(
+                node,
+                messages,
+                "messages for another node cannot be forwarded until this broker runs with --node"
+            );
         }
     }
 
     /// Adds the nodes that the settings name, so that they can be addressed before they connect.
     pub(crate) fn add_expected_nodes(&self, change: &mut Change<'_>) {
-        self.mesh().inspect(|mesh| mesh.expect_nodes(change));
+        self.mesh().inspect(|mesh| mesh.add_expected_nodes(change));
     }
 
     /// Stops keeping messages for the non-durable subscribers of nodes that have long been away.

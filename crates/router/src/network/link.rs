@@ -1,86 +1,100 @@
-//! One connection to another node. Both ends say the same things, whichever dialled.
+//! A link: one connection to another node. The protocol is the same in both directions, whichever
+//! node dialled.
 
-use crate::change::Change;
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use ferrymq_jms::{Condition, ConsumerId, Event, Refusal};
+use ferrymq_store::{Interest, Position};
+use ferrymq_system::clock::MonotonicTime;
 use foldhash::HashSet;
 use tracing::info;
 
-use super::demand::Demand;
-use super::inbox::{Intake, Item};
-use super::nodes::{Attachment, Node};
-use super::supply::{Forwarder, WINDOW_BYTES};
-use super::wire::{self, Hello, PeerFrame, Speaker, VERSION};
+use super::demand::DemandAdvertiser;
+use super::forwarder::{Forwarder, IN_FLIGHT_BYTES};
+use super::nodes::{ActiveLink, Node};
+use super::receiver::{Item, Receiver};
+use super::wire::{self, FrameWriter, Hello, PeerFrame, VERSION};
 use super::{LinkNotifier, Mesh, NodeAddress, NodeName};
 use crate::Router;
+use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::memory::MemoryPermit;
-use ferrymq_store::{Interest, Position};
-use ferrymq_system::clock::MonotonicTime;
 
-/// Whom a link that this node dialled has reached, once it is known. That may be this node itself.
+/// The name of the node that a dialled link has reached, once it is known. It may be this node's
+/// own name.
 pub type DialledNodeName = Arc<OnceLock<NodeName>>;
 
+/// This node's end of a link.
 pub(crate) struct Link {
     router: Arc<Router>,
-    bell: Arc<LinkNotifier>,
+    notifier: Arc<LinkNotifier>,
     /// The host at the other end of the socket.
-    seen_at: String,
-    /// Set if this node dialled.
-    meeting: Option<DialledNodeName>,
-    speaker: Speaker,
-    /// There from the other node's hello on.
-    dialogue: Option<Dialogue>,
+    remote_host: String,
+    /// Set if this node dialled the link.
+    dialled: Option<DialledNodeName>,
+    writer: FrameWriter,
+    /// Set once the peer's [`Hello`] has been accepted.
+    established: Option<Established>,
 }
 
-struct Dialogue {
+/// The state of a link after the handshake.
+struct Established {
     node: Arc<Node>,
-    supply: Forwarder,
-    intake: Intake,
-    demand: Demand,
-    /// What it has subscribed to on this link, until it has restated all.
-    restated: Option<HashSet<Interest>>,
+    forwarder: Forwarder,
+    receiver: Receiver,
+    demand: DemandAdvertiser,
+    /// The interests that the peer has listed on this link, until it says that the list is
+    /// complete.
+    listed_interests: Option<HashSet<Interest>>,
 }
 
 impl Link {
+    /// Starts the handshake. The call fails if this broker is not a node.
     pub(crate) fn new(
         router: &Arc<Router>,
         mailbox: &Arc<Mailbox>,
-        seen_at: String,
-        meeting: Option<DialledNodeName>,
+        remote_host: String,
+        dialled: Option<DialledNodeName>,
     ) -> Result<Self, Refusal> {
-        let Mesh { membership, instance, .. } = network_of(router)?;
-        let mut speaker = Speaker::default();
-        speaker.say(&PeerFrame::Version(VERSION));
-        speaker.say(&PeerFrame::Hello(Box::new(Hello {
-            node: membership.name.to_string(),
+        let Mesh { settings, instance, .. } = mesh_of(router)?;
+        let mut writer = FrameWriter::default();
+        writer.write_frame(&PeerFrame::Version(VERSION));
+        writer.write_frame(&PeerFrame::Hello(Box::new(Hello {
+            node: settings.name.to_string(),
             instance: *instance,
-            host: membership.host.clone(),
-            port: membership.port,
+            host: settings.host.clone(),
+            port: settings.port,
             message_size: router.settings.limits.message_size as u64,
         })));
-        let bell =
-            Arc::new(LinkNotifier { mailbox: Arc::clone(mailbox), news: Default::default() });
-        Ok(Self { router: Arc::clone(router), bell, seen_at, meeting, speaker, dialogue: None })
+        let notifier =
+            Arc::new(LinkNotifier { mailbox: Arc::clone(mailbox), pending: Default::default() });
+        Ok(Self {
+            router: Arc::clone(router),
+            notifier,
+            remote_host,
+            dialled,
+            writer,
+            established: None,
+        })
     }
 
-    /// Acts on a bundle's words. Its messages wait for [`Self::flush`].
+    /// Handles the frames of a batch from the peer. The messages among them wait for
+    /// [`Self::flush`].
     pub(crate) fn hear(
         &mut self,
-        bundle: &Bytes,
-        prepaid: Option<Arc<MemoryPermit>>,
+        batch: &Bytes,
+        reserved_memory: Option<Arc<MemoryPermit>>,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let mut rest = &bundle[..];
+        let mut rest = &batch[..];
         while !rest.is_empty() {
-            match (wire::read_word(&mut rest)?, &mut self.dialogue) {
-                (PeerFrame::Message(seq, attempts), Some(Dialogue { intake, .. })) => {
-                    let stored = bundle.slice_ref(wire::read_stored(&mut rest)?);
-                    intake.push(Item::Message(seq, attempts, stored));
+            match (wire::read_frame(&mut rest)?, &mut self.established) {
+                (PeerFrame::Message(seq, counts), Some(Established { receiver, .. })) => {
+                    let stored = batch.slice_ref(wire::read_stored(&mut rest)?);
+                    receiver.push(Item::Message(seq, counts, stored));
                 }
                 (PeerFrame::Version(VERSION), None) => {}
                 (PeerFrame::Version(other), None) => {
@@ -88,253 +102,282 @@ impl Link {
                         "one node speaks version {other} of the network, and the other {VERSION}"
                     )));
                 }
-                (PeerFrame::Hello(hello), None) => self.meet(*hello, effects)?,
-                (word, Some(dialogue)) => dialogue.hear(&self.router, &self.bell, word, effects)?,
-                (_, None) => return Err(wire::garbled()),
+                (PeerFrame::Hello(hello), None) => self.handle_hello(*hello, effects)?,
+                (frame, Some(established)) => {
+                    established.handle_frame(&self.router, &self.notifier, frame, effects)?
+                }
+                (_, None) => return Err(wire::malformed()),
             }
         }
-        if let Some(dialogue) = self.dialogue.as_mut().filter(|_| prepaid.is_some()) {
-            dialogue.intake.prepaid = prepaid;
+        if let Some(established) = self.established.as_mut().filter(|_| reserved_memory.is_some()) {
+            established.receiver.reserved_memory = reserved_memory;
         }
         Ok(())
     }
 
-    /// Takes in the messages that have come, as far as there is room.
+    /// Publishes the messages that have been received, as far as memory and disk space allow.
     pub(crate) fn flush(&mut self, effects: &mut Effects) {
-        let Some(Dialogue { intake, demand, .. }) = &mut self.dialogue else { return };
-        let mut fed = Vec::new();
-        intake.flush(&self.router, effects, |want, count| {
-            fed.extend(demand.note_arrived(want, count));
+        let Some(Established { receiver, demand, .. }) = &mut self.established else { return };
+        let mut supplied = Vec::new();
+        receiver.flush(&self.router, effects, |demand_id, count| {
+            supplied.extend(demand.note_arrived(demand_id, count));
         });
-        for queue in fed {
-            self.bell.ring(effects, |news| _ = news.queues.insert(queue.id, queue));
+        for queue in supplied {
+            self.notifier.notify(effects, |pending| _ = pending.queues.insert(queue.id, queue));
         }
     }
 
-    /// Adds all that there is to say to `events`, with messages only if there is room for them.
+    /// Adds all pending frames to `events`. Messages are included only if the connection
+    /// `has_room`.
     pub(crate) fn collect(
         &mut self,
         has_room: bool,
         events: &mut Vec<Event>,
         effects: &mut Effects,
     ) {
-        let (router, speaker) = (&*self.router, &mut self.speaker);
-        if let Some(Dialogue { supply, intake, demand, .. }) = &mut self.dialogue {
-            // First, since it empties the mailbox, and later news rings again.
-            supply.collect(router, has_room, speaker, effects);
+        let (router, writer) = (&*self.router, &mut self.writer);
+        if let Some(Established { forwarder, receiver, demand, .. }) = &mut self.established {
+            // This comes first because it empties the mailbox. Any later notification then wakes
+            // the link again.
+            forwarder.collect(router, has_room, writer, effects);
             let durable = router.disk.durable(Log::Journal);
-            while let Some((_, answer)) = intake.answers.pop_front_if(|(at, _)| *at <= durable) {
-                speaker.say(&answer);
+            while let Some((_, reply)) = receiver.replies.pop_front_if(|(at, _)| *at <= durable) {
+                writer.write_frame(&reply);
             }
-            let mut news = self.bell.news.lock();
-            let (queues, is_replaced) = (std::mem::take(&mut news.queues), news.is_replaced);
-            let has_company = std::mem::take(&mut news.has_company);
-            drop(news);
+            let mut pending = self.notifier.pending.lock();
+            let (queues, is_replaced) = (std::mem::take(&mut pending.queues), pending.is_replaced);
+            let has_new_link = std::mem::take(&mut pending.has_new_link);
+            drop(pending);
             queues
                 .values()
-                .for_each(|queue| demand.review(router, queue, effects.now.monotonic, speaker));
-            if has_company {
-                introduce_all(router, speaker);
+                .for_each(|queue| demand.advertise(router, queue, effects.now.monotonic, writer));
+            if has_new_link {
+                announce_linked_nodes(router, writer);
             }
             if is_replaced {
-                events.push(Event::Cancelled(LinkNotifier::NOBODY, already_linked()));
+                events.push(Event::Cancelled(LinkNotifier::WAKE_UP_ID, already_linked()));
             }
         }
-        speaker.finish(events);
+        writer.finish(events);
         router.change(effects).commit();
     }
 
-    /// The position at which it has more to say.
+    /// Returns the journal position at which the link has more to send.
     pub(crate) fn awaited(&self, has_room: bool) -> Option<Position> {
-        let Dialogue { supply, intake, .. } = self.dialogue.as_ref()?;
-        let answer = intake.answers.front().map(|(at, _)| *at);
-        answer.into_iter().chain(supply.held_back.filter(|_| has_room)).min()
+        let Established { forwarder, receiver, .. } = self.established.as_ref()?;
+        let reply = receiver.replies.front().map(|(at, _)| *at);
+        reply.into_iter().chain(forwarder.held_back.filter(|_| has_room)).min()
     }
 
-    /// Since when messages wait for memory or disk space, if they do.
+    /// Returns since when received messages have been waiting for memory or disk space, if any are.
     pub(crate) fn waiting_since(&self) -> Option<MonotonicTime> {
-        self.dialogue.as_ref()?.intake.waiting_since
+        self.established.as_ref()?.receiver.waiting_since
     }
 
-    /// Whether more of them wait than the other node may send ahead.
+    /// Returns whether more received messages are waiting than the peer is allowed to have in
+    /// flight.
     pub(crate) fn is_congested(&self) -> bool {
-        self.dialogue.as_ref().is_some_and(|it| it.intake.pending_bytes > 2 * WINDOW_BYTES)
+        self.established
+            .as_ref()
+            .is_some_and(|established| established.receiver.pending_bytes > 2 * IN_FLIGHT_BYTES)
     }
 
-    /// What it has not confirmed, the other node will send again.
+    /// Closes the link. The peer will send again whatever this node has not acknowledged.
     pub(crate) fn close(self, effects: &mut Effects) {
-        let (Some(Dialogue { node, supply, .. }), Some(network)) =
-            (self.dialogue, self.router.network.mesh())
+        let (Some(Established { node, forwarder, .. }), Some(mesh)) =
+            (self.established, self.router.network.mesh())
         else {
             return;
         };
-        network.bells.lock().retain(|bell| !Arc::ptr_eq(bell, &self.bell));
-        supply.stop(&self.router, effects);
-        let mut presence = node.presence.lock();
-        if presence.link.take_if(|link| Arc::ptr_eq(&link.bell, &self.bell)).is_some() {
-            presence.since = effects.now;
+        mesh.notifiers.lock().retain(|notifier| !Arc::ptr_eq(notifier, &self.notifier));
+        forwarder.stop(&self.router, effects);
+        let mut link_state = node.link_state.lock();
+        if link_state.link.take_if(|link| Arc::ptr_eq(&link.notifier, &self.notifier)).is_some() {
+            link_state.since = effects.now;
             info!(node = %node.name, "the link to a node is down");
         }
-        network.changes.send_replace(());
+        mesh.changes.send_replace(());
     }
 
-    fn meet(&mut self, hello: Hello, effects: &mut Effects) -> Result<(), Refusal> {
+    fn handle_hello(&mut self, hello: Hello, effects: &mut Effects) -> Result<(), Refusal> {
         let router = Arc::clone(&self.router);
-        let network = network_of(&router)?;
+        let mesh = mesh_of(&router)?;
         let name: NodeName = hello.node.parse().map_err(|why| Condition::Invalid.because(why))?;
-        let is_namesake = name == network.membership.name;
-        if is_namesake && hello.instance != network.instance {
-            return Err(namesakes(&name));
+        let has_our_name = name == mesh.settings.name;
+        if has_our_name && hello.instance != mesh.instance {
+            return Err(duplicate_node_name(&name));
         }
-        self.meeting.iter().for_each(|meeting| _ = meeting.set(name.clone()));
-        if is_namesake {
+        self.dialled.iter().for_each(|reached| _ = reached.set(name.clone()));
+        if has_our_name {
             return Err(Condition::TakenOver.because("this node has dialled itself"));
         }
         let mut change = router.change(effects);
-        let node = network.node(&mut change, &name);
-        let supply = self.attach(network, &node, hello, &mut change)?;
+        let node = mesh.node(&mut change, &name);
+        let forwarder = self.attach(mesh, &node, hello, &mut change)?;
         change.commit();
         info!(node = %name, "linked to a node");
-        self.speaker.say(&PeerFrame::Stream(node.stream));
-        network.bells.lock().push(Arc::clone(&self.bell));
-        network.ring_all(effects, |news| news.has_company = true);
-        network.changes.send_replace(());
+        self.writer.write_frame(&PeerFrame::Stream(node.stream));
+        mesh.notifiers.lock().push(Arc::clone(&self.notifier));
+        mesh.notify_all(effects, |pending| pending.has_new_link = true);
+        mesh.changes.send_replace(());
 
-        let mut demand = Demand::default();
+        let mut demand = DemandAdvertiser::default();
         let mut queues = router.subscriptions.all();
         queues.extend(router.queues.all());
         for queue in queues {
-            demand.review(&router, &queue, effects.now.monotonic, &mut self.speaker);
+            demand.advertise(&router, &queue, effects.now.monotonic, &mut self.writer);
         }
-        self.speaker.say(&PeerFrame::Restated);
-        let (intake, restated) = (Intake::new(&node), Some(HashSet::default()));
-        self.dialogue = Some(Dialogue { node, supply, intake, demand, restated });
+        self.writer.write_frame(&PeerFrame::SubscriptionsComplete);
+        let (receiver, listed_interests) = (Receiver::new(&node), Some(HashSet::default()));
+        self.established =
+            Some(Established { node, forwarder, receiver, demand, listed_interests });
         Ok(())
     }
 
-    /// Becomes the node's one link. If each has dialled the other, both keep the link of the one
-    /// whose name comes first.
+    /// Makes this the peer's only link. If the two nodes have dialled each other, both keep the
+    /// link that was dialled by the node whose name sorts first.
     fn attach(
         &self,
-        network: &Mesh,
+        mesh: &Mesh,
         node: &Arc<Node>,
         Hello { instance, host, port, message_size, .. }: Hello,
         change: &mut Change<'_>,
     ) -> Result<Forwarder, Refusal> {
-        let (is_dialled, mut presence) = (self.meeting.is_some(), node.presence.lock());
-        presence.check_known()?;
-        let is_preferred = is_dialled == (network.membership.name < node.name);
-        match &presence.link {
-            Some(other) if other.instance != instance => return Err(namesakes(&node.name)),
+        let (is_dialled, mut link_state) = (self.dialled.is_some(), node.link_state.lock());
+        link_state.check_known()?;
+        let is_preferred = is_dialled == (mesh.settings.name < node.name);
+        match &link_state.link {
+            Some(other) if other.instance != instance => {
+                return Err(duplicate_node_name(&node.name));
+            }
             Some(other) if !is_preferred || other.is_dialled == is_dialled => {
                 return Err(already_linked());
             }
-            Some(other) => other.bell.ring(change.effects, |news| news.is_replaced = true),
+            Some(other) => {
+                other.notifier.notify(change.effects, |pending| pending.is_replaced = true)
+            }
             None => {}
         }
-        let (router, bell) = (&self.router, Arc::clone(&self.bell));
+        let (router, notifier) = (&self.router, Arc::clone(&self.notifier));
         let consumer = ConsumerId(router.ids.next());
-        let consumers = (consumer, presence.link.take().map(|other| other.consumer));
-        let supply = Forwarder::start(node, &bell.mailbox, consumers, message_size, change)?;
-        presence.link = Some(Attachment { bell, consumer, instance, is_dialled });
-        presence.contact =
-            Some(NodeAddress { host: host.unwrap_or_else(|| self.seen_at.clone()), port });
-        presence.since = change.effects.now;
-        Ok(supply)
+        let consumers = (consumer, link_state.link.take().map(|other| other.consumer));
+        let forwarder = Forwarder::start(node, &notifier.mailbox, consumers, message_size, change)?;
+        link_state.link = Some(ActiveLink { notifier, consumer, instance, is_dialled });
+        link_state.contact =
+            Some(NodeAddress { host: host.unwrap_or_else(|| self.remote_host.clone()), port });
+        link_state.since = change.effects.now;
+        Ok(forwarder)
     }
 }
 
-impl Dialogue {
-    fn hear(
+impl Established {
+    fn handle_frame(
         &mut self,
         router: &Router,
-        bell: &LinkNotifier,
-        word: PeerFrame,
+        notifier: &LinkNotifier,
+        frame: PeerFrame,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        match word {
-            PeerFrame::Stream(stream) => self.intake.follow(router, stream, effects),
-            PeerFrame::Sent(want, count) => self.intake.push(Item::Tally(want, count)),
-            PeerFrame::Have(seq) => self.supply.confirm(router, seq, effects),
-            PeerFrame::Refuse(seq, why) => self.supply.reject(router, seq, &why, effects),
-            PeerFrame::Want(id, queue, selector) => {
-                self.supply.want(router, id, (queue, selector), effects);
+        match frame {
+            PeerFrame::Stream(stream) => self.receiver.set_stream(router, stream, effects),
+            PeerFrame::Forwarded(demand_id, count) => {
+                self.receiver.push(Item::Forwarded(demand_id, count))
             }
-            PeerFrame::Allow(want, limit) => self.supply.allow(router, want, limit, effects),
-            PeerFrame::Unwant(want) => self.supply.unwant(router, want, effects),
-            PeerFrame::Knows(name, contact) => learn_of(router, &name, contact, effects)?,
-            PeerFrame::Subscribe(_) | PeerFrame::Unsubscribe(_) | PeerFrame::Restated => {
-                self.hear_interest(router, bell, word, effects)?;
+            PeerFrame::Ack(seq) => self.forwarder.confirm(router, seq, effects),
+            PeerFrame::Refuse(seq, why) => self.forwarder.reject(router, seq, &why, effects),
+            PeerFrame::AddDemand(id, queue, selector) => {
+                self.forwarder.add_demand(router, id, (queue, selector), effects);
+            }
+            PeerFrame::DemandLimit(demand_id, limit) => {
+                self.forwarder.set_limit(router, demand_id, limit, effects)
+            }
+            PeerFrame::RemoveDemand(demand_id) => {
+                self.forwarder.remove_demand(router, demand_id, effects)
+            }
+            PeerFrame::KnownNode(name, contact) => {
+                add_announced_node(router, &name, contact, effects)?
+            }
+            PeerFrame::Subscribe(_)
+            | PeerFrame::Unsubscribe(_)
+            | PeerFrame::SubscriptionsComplete => {
+                self.handle_interest(router, notifier, frame, effects)?;
             }
             PeerFrame::Version(_) | PeerFrame::Hello(_) | PeerFrame::Message(..) => {
-                return Err(wire::garbled());
+                return Err(wire::malformed());
             }
         }
         Ok(())
     }
 
-    fn hear_interest(
+    fn handle_interest(
         &mut self,
         router: &Router,
-        bell: &LinkNotifier,
-        word: PeerFrame,
+        notifier: &LinkNotifier,
+        frame: PeerFrame,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let mut interests = network_of(router)?.interests.write();
-        match word {
-            // Its successor may already have said otherwise.
-            _ if bell.news.lock().is_replaced => {}
-            // No topic here has so long a name.
-            PeerFrame::Subscribe(it)
-                if crate::names::check_destination_name(&router.settings.limits, &it.topic)
-                    .is_err() => {}
+        let mut interests = mesh_of(router)?.interests.write();
+        match frame {
+            // The link that replaced this one may already have brought newer interests.
+            _ if notifier.pending.lock().is_replaced => {}
+            // No local topic can have a name that exceeds the limit.
+            PeerFrame::Subscribe(interest)
+                if crate::names::check_destination_name(
+                    &router.settings.limits,
+                    &interest.topic,
+                )
+                .is_err() => {}
             PeerFrame::Subscribe(interest) => {
-                self.restated.iter_mut().for_each(|all| _ = all.insert(interest.clone()));
+                self.listed_interests.iter_mut().for_each(|all| _ = all.insert(interest.clone()));
                 interests.add(router, &self.node, interest, effects);
             }
             PeerFrame::Unsubscribe(interest) => {
                 interests.remove(router, &self.node, &interest, effects)
             }
             _ => {
-                if let Some(restated) = self.restated.take() {
-                    interests.retain(router, &self.node, effects, |it| restated.contains(it));
+                if let Some(listed_interests) = self.listed_interests.take() {
+                    interests.retain(router, &self.node, effects, |interest| {
+                        listed_interests.contains(interest)
+                    });
                 }
             }
         }
-        // Under the lock, so that the journal has them in their true order.
+        // The records are staged under the lock, so that the journal has them in their true order.
         router.disk.stage(effects);
         Ok(())
     }
 }
 
-fn introduce_all(router: &Router, speaker: &mut Speaker) {
+/// Tells the peer the address of each node that this node is linked to.
+fn announce_linked_nodes(router: &Router, writer: &mut FrameWriter) {
     for node in router.network.mesh().into_iter().flat_map(Mesh::all) {
-        let presence = node.presence.lock();
-        if let Some(contact) = presence.contact.clone().filter(|_| presence.link.is_some()) {
-            speaker.say(&PeerFrame::Knows(node.name.to_string(), contact));
+        let link_state = node.link_state.lock();
+        if let Some(contact) = link_state.contact.clone().filter(|_| link_state.link.is_some()) {
+            writer.write_frame(&PeerFrame::KnownNode(node.name.to_string(), contact));
         }
     }
 }
 
-fn learn_of(
+/// Adds a node that the peer has announced, so that this node dials it too.
+fn add_announced_node(
     router: &Router,
     name: &str,
     at: NodeAddress,
     effects: &mut Effects,
 ) -> Result<(), Refusal> {
-    let (network, name) = (network_of(router)?, name.parse().map_err(|_| wire::garbled())?);
-    if name != network.membership.name {
-        let node = network.node(&mut router.change(effects), &name);
-        let mut presence = node.presence.lock();
-        if presence.link.is_none() {
-            presence.contact = Some(at);
-            network.changes.send_replace(());
+    let (mesh, name) = (mesh_of(router)?, name.parse().map_err(|_| wire::malformed())?);
+    if name != mesh.settings.name {
+        let node = mesh.node(&mut router.change(effects), &name);
+        let mut link_state = node.link_state.lock();
+        if link_state.link.is_none() {
+            link_state.contact = Some(at);
+            mesh.changes.send_replace(());
         }
     }
     Ok(())
 }
 
-fn network_of(router: &Router) -> Result<&Mesh, Refusal> {
+fn mesh_of(router: &Router) -> Result<&Mesh, Refusal> {
     let alone = || Condition::Unsupported.because("this broker is not a node; give it --node");
     router.network.mesh().ok_or_else(alone)
 }
@@ -343,7 +386,7 @@ fn already_linked() -> Refusal {
     Condition::TakenOver.because("the two nodes have another link")
 }
 
-fn namesakes(name: &NodeName) -> Refusal {
+fn duplicate_node_name(name: &NodeName) -> Refusal {
     Condition::ClientIdInUse
         .because(format!("two brokers are running as the node {:?}", name.as_str()))
 }

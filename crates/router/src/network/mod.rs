@@ -1,22 +1,27 @@
-//! This broker as one node of several, each linked to every other. See `docs/network.md`.
+//! The network of brokers: this broker as one node of several, each of which has a link to every
+//! other. See `docs/network.md`.
 //!
 //! ```text
-//!   queue ──proxy──┐                                         ┌──> queue
-//!   topic ─interest┼──> outbox ──link, by number──> inbox ───┼──> the subscriptions there
-//!   name@node ─────┘                                         └──> temporary destination
+//!   queue ──proxy──┐                                               ┌──> queue
+//!   topic ─interest┼──> store-and-forward ──link──> receiver ──────┼──> subscriptions
+//!   name@node ─────┘    queue                       (on the peer)  └──> temporary destination
 //! ```
 //!
-//! A message leaves its queue for the other node's outbox in one journal record, and from then on
-//! belongs to that node. The inbox records the last number with the messages, so a repeat is known.
+//! A node has a strictly ordered store-and-forward queue for each peer. A message moves into that
+//! queue in one journal record, and from then on belongs to the peer. The peer journals the last
+//! sequence number together with the messages, so it recognises a message that is sent again.
+//!
+//! A *proxy* is a fallback consumer that stands for the peer's consumers of a queue. An *interest*
+//! stands for the peer's subscriptions to a topic.
 
 mod demand;
-mod inbox;
+mod forwarder;
 mod interests;
 mod interface;
 mod link;
 mod names;
 mod nodes;
-mod supply;
+mod receiver;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -26,70 +31,79 @@ use std::fmt;
 use std::sync::Arc;
 
 use ferrymq_jms::{ConsumerId, Conversion, Limits, MessageId, Refusal, Selector};
+use ferrymq_store::QueueId;
 use foldhash::HashMap;
-use interests::Interests;
-pub(crate) use interface::Network;
-pub use link::DialledNodeName;
-pub(super) use link::Link;
-pub use names::NodeName;
-use nodes::Node;
-pub use nodes::NodeReport;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::effects::Effects;
-use super::mailbox::Mailbox;
-use super::queue::Queue;
-use ferrymq_store::QueueId;
+use self::interests::Interests;
+pub(crate) use self::interface::Network;
+pub use self::link::DialledNodeName;
+pub(crate) use self::link::Link;
+pub use self::names::NodeName;
+use self::nodes::Node;
+pub use self::nodes::NodeReport;
+use crate::effects::Effects;
+use crate::mailbox::Mailbox;
+use crate::queue::Queue;
 
-/// What the operator decides about this node.
+/// The settings of this broker as a node.
 #[derive(Clone)]
 pub struct NodeSettings {
+    /// This node's name, which must be unique in the network.
     pub name: NodeName,
-    /// Nodes that may be addressed before they were ever met.
+    /// The nodes that clients may address before those nodes have ever connected.
     pub expected: Vec<NodeName>,
-    /// Where others may dial it. Without a host, that is wherever they see it.
+    /// The host at which other nodes dial this one. Without it, they use the address that this
+    /// node's links come from.
     pub host: Option<String>,
+    /// The port at which other nodes dial this one.
     pub port: u16,
 }
 
-/// Where a node may be dialled.
+/// The address at which a node can be dialled.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeAddress {
+    /// A host name or IP address.
     pub host: String,
+    /// A TCP port.
     pub port: u16,
 }
 
-/// The high bits of the serials that one node gives its messages, which keep ids apart.
+/// The high bits of the serials in one node's message ids. They keep the ids of different nodes
+/// apart.
 #[derive(Clone, Copy)]
-pub(super) struct NodeIdPrefix(u64);
+struct NodeIdPrefix(u64);
 
-/// Its locks come after those of the maps of names, and before those of queues.
+/// The state of a broker that is a node. Its locks are taken after those of the queue and
+/// subscription registries, and before those of queues.
 pub(crate) struct Mesh {
-    membership: NodeSettings,
+    settings: NodeSettings,
+    /// A random number that distinguishes this process from another with the same node name.
     instance: u64,
     nodes: RwLock<BTreeMap<NodeName, Arc<Node>>>,
     interests: RwLock<Interests>,
-    /// One for each link. This lock comes last.
-    bells: Mutex<Vec<Arc<LinkNotifier>>>,
-    /// Marked when a node or a link comes or goes.
+    /// One notifier for each established link. This lock is taken last.
+    notifiers: Mutex<Vec<Arc<LinkNotifier>>>,
+    /// Marked whenever a node or a link is added or removed.
     changes: watch::Sender<()>,
 }
 
-/// How the router reaches a link.
+/// Passes notifications to a link, and wakes its connection.
 struct LinkNotifier {
     mailbox: Arc<Mailbox>,
-    news: Mutex<News>,
+    pending: Mutex<Notifications>,
 }
 
+/// What a link has yet to act on.
 #[derive(Default)]
-struct News {
-    /// Queues whose consumers may want more or less, and subscriptions that came or went.
+struct Notifications {
+    /// Queues whose demand may have changed, and subscriptions that were created or deleted.
     queues: HashMap<QueueId, Arc<Queue>>,
-    /// Another link came up.
-    has_company: bool,
-    /// Another link to the same node has taken its place.
+    /// Whether a link to any node has been established.
+    has_new_link: bool,
+    /// Whether another link to the same node has replaced this one.
     is_replaced: bool,
 }
 
@@ -98,47 +112,48 @@ impl NodeIdPrefix {
         Self((xxhash_rust::xxh3::xxh3_64(name.as_str().as_bytes()) >> 42) + 1)
     }
 
-    pub(super) fn first_serial(self) -> u64 {
+    fn first_serial(self) -> u64 {
         self.0 << MessageId::NODE_SHIFT
     }
 
-    /// Whether another node took the message in. One from before there was a network is ours.
-    pub(super) fn is_foreign(self, id: MessageId) -> bool {
+    /// Returns whether a message was first sent to another node. A message from before this broker
+    /// became a node counts as local.
+    fn is_foreign(self, id: MessageId) -> bool {
         ![0, self.0].contains(&id.node())
     }
 }
 
 impl Mesh {
-    fn new(membership: NodeSettings) -> Self {
-        let (nodes, interests, bells) = Default::default();
+    fn new(settings: NodeSettings) -> Self {
+        let (nodes, interests, notifiers) = Default::default();
         let changes = watch::Sender::new(());
-        Self { membership, instance: rand::random(), nodes, interests, bells, changes }
+        Self { settings, instance: rand::random(), nodes, interests, notifiers, changes }
     }
 
-    fn home(&self) -> NodeIdPrefix {
-        NodeIdPrefix::of(&self.membership.name)
+    fn id_prefix(&self) -> NodeIdPrefix {
+        NodeIdPrefix::of(&self.settings.name)
     }
 
-    /// Has every link look at a queue.
-    fn stir(&self, queue: &Arc<Queue>, effects: &mut Effects) {
-        self.ring_all(effects, |news| _ = news.queues.insert(queue.id, Arc::clone(queue)));
+    /// Tells every link to advertise the demand of a queue again.
+    fn notify_queue_changed(&self, queue: &Arc<Queue>, effects: &mut Effects) {
+        self.notify_all(effects, |pending| _ = pending.queues.insert(queue.id, Arc::clone(queue)));
     }
 
-    fn ring_all(&self, effects: &mut Effects, tell: impl Fn(&mut News)) {
-        self.bells.lock().iter().for_each(|bell| bell.ring(effects, &tell));
+    fn notify_all(&self, effects: &mut Effects, update: impl Fn(&mut Notifications)) {
+        self.notifiers.lock().iter().for_each(|notifier| notifier.notify(effects, &update));
     }
 }
 
 impl LinkNotifier {
-    /// No consumer has this id, so it only wakes the link.
-    const NOBODY: ConsumerId = ConsumerId(u64::MAX);
+    /// No consumer has this id, so posting it to a mailbox only wakes the connection.
+    const WAKE_UP_ID: ConsumerId = ConsumerId(u64::MAX);
 
-    fn ring(&self, effects: &mut Effects, tell: impl FnOnce(&mut News)) {
-        let mut news = self.news.lock();
-        let was_quiet = news.queues.is_empty() && !news.has_company;
-        tell(&mut news);
-        if was_quiet || news.is_replaced {
-            effects.wakers.extend(self.mailbox.post(Self::NOBODY));
+    fn notify(&self, effects: &mut Effects, update: impl FnOnce(&mut Notifications)) {
+        let mut pending = self.pending.lock();
+        let was_empty = pending.queues.is_empty() && !pending.has_new_link;
+        update(&mut pending);
+        if was_empty || pending.is_replaced {
+            effects.wakers.extend(self.mailbox.post(Self::WAKE_UP_ID));
         }
     }
 }
@@ -150,12 +165,8 @@ impl fmt::Display for NodeAddress {
     }
 }
 
-/// A selector's text, and whether it converts all strings.
-pub(super) fn selector_key(selector: &Selector) -> (Box<str>, bool) {
-    (selector.text().into(), selector.conversion() == Conversion::AllStrings)
-}
-
-fn selector_of(
+/// Parses the selector that a peer sent as a [`SelectorKey`](crate::queue::SelectorKey).
+fn parse_selector(
     key: Option<&(Box<str>, bool)>,
     limits: &Limits,
 ) -> Result<Option<Selector>, Refusal> {

@@ -1,4 +1,4 @@
-//! The names of nodes, and `queue@node`.
+//! The names of nodes, and destinations of the form `queue@node`.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -14,12 +14,14 @@ use crate::queue::Queue;
 
 const MAX_LENGTH: usize = 63;
 
-/// It has no dot, so a queue named like a mail address is never taken for one on a node.
+/// The name of a node. It has no dot, so a queue that is named like a mail address is never
+/// mistaken for a queue on a node.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "String")]
 pub struct NodeName(Arc<str>);
 
 impl NodeName {
+    /// Returns the name as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -69,10 +71,10 @@ fn split_node(destination: &Destination) -> Option<(&str, &str)> {
 }
 
 impl Mesh {
-    /// The other node that a destination is on, if it names one.
+    /// Returns the node that a destination names, unless that is this node.
     pub(super) fn other_node<'a>(&self, of: &'a Destination) -> Option<&'a str> {
         let (_, node) = split_node(of)?;
-        Some(node).filter(|node| self.membership.name.as_str() != *node)
+        Some(node).filter(|node| self.settings.name.as_str() != *node)
     }
 
     pub(super) fn without_node(destination: &Destination) -> Destination {
@@ -84,13 +86,14 @@ impl Mesh {
         }
     }
 
-    /// What a destination is called here. Only a temporary one keeps this node's name.
+    /// Returns the local name of a destination. Only a temporary destination keeps this node's
+    /// name.
     pub(super) fn localized(&self, destination: &Destination) -> Destination {
         let is_ours = self.other_node(destination).is_none();
         if is_ours { Self::without_node(destination) } else { destination.clone() }
     }
 
-    pub(super) fn outbox_to(
+    pub(super) fn queue_toward(
         &self,
         destination: &Destination,
     ) -> Result<Option<Arc<Queue>>, Refusal> {
@@ -104,13 +107,14 @@ impl Mesh {
             _ if split_node(&Self::without_node(destination)).is_some() && !is_temporary => {
                 refuse("it names more than one node")
             }
-            Some(node) => Ok(Some(Arc::clone(&node.outbox))),
+            Some(node) => Ok(Some(Arc::clone(&node.forward_queue))),
             None => refuse(&format!("no node named {name:?} is known")),
         }
     }
 
-    /// Refuses a queue that is on another node, unless one here had that name before the network.
-    pub(super) fn check_is_here(
+    /// Refuses a queue that is on another node, unless a local queue had that name before this
+    /// broker became a node.
+    pub(super) fn check_is_local(
         &self,
         router: &Router,
         queue: &Destination,
@@ -124,12 +128,12 @@ impl Mesh {
     }
 }
 
-/// Refuses a name from another node that no client here could have given.
+/// Refuses a destination from a peer that a local client could not have sent to on this node.
 pub(super) fn check_relayed(router: &Router, name: &Destination) -> Result<(), Refusal> {
     crate::names::check_destination_name(&router.settings.limits, name.name())?;
-    let is_odd = name.name().is_empty() || name.name().contains(char::is_control);
+    let is_invalid = name.name().is_empty() || name.name().contains(char::is_control);
     let is_elsewhere = router.network.mesh().is_some_and(|mesh| mesh.other_node(name).is_some());
-    if is_odd || name.is_pattern() || is_elsewhere {
+    if is_invalid || name.is_pattern() || is_elsewhere {
         return Err(Condition::Invalid.because(format!("{:?} is not on this node", name.name())));
     }
     Ok(())

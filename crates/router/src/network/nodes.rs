@@ -1,72 +1,79 @@
-//! The other nodes that this one knows, linked or not.
+//! The other nodes that this node knows, whether or not they are linked now.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::{Condition, ConsumerId, Refusal, Timestamp};
+use ferrymq_store::{Definition, QueueOp, StoredQueue, Writer};
+use ferrymq_system::clock::Now;
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::inbox::Inbox;
 use super::interests::record;
+use super::receiver::InboundStream;
 use super::{LinkNotifier, Mesh, NodeAddress, NodeName};
 use crate::change::Change;
 use crate::counters::Counter;
 use crate::queue::{Queue, Role};
-use ferrymq_store::{Definition, QueueOp, StoredQueue, Writer};
-use ferrymq_system::clock::Now;
 
-/// How long what is published is kept for the non-durable subscribers of a node that is away.
-const GRACE: Duration = Duration::from_secs(60);
+/// How long published messages are kept for the non-durable subscribers of a disconnected node.
+const ABSENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A peer. It outlives its links.
 pub(super) struct Node {
     pub(super) name: NodeName,
-    pub(super) outbox: Arc<Queue>,
-    /// Names the numbering of the outbox.
+    /// The store-and-forward queue of the messages for this peer.
+    pub(super) forward_queue: Arc<Queue>,
+    /// The stream id, which identifies the sequence numbers of `forward_queue`.
     pub(super) stream: u64,
-    pub(super) inbox: Mutex<Inbox>,
-    pub(super) presence: Mutex<LinkState>,
+    pub(super) inbound: Mutex<InboundStream>,
+    pub(super) link_state: Mutex<LinkState>,
     pub(super) sent: Counter,
     pub(super) received: Counter,
 }
 
+/// Whether a peer is linked, and where it can be dialled.
 pub(super) struct LinkState {
-    pub(super) link: Option<Attachment>,
-    /// When its link came up or went down, or else when this broker started.
+    pub(super) link: Option<ActiveLink>,
+    /// When the link last came up or went down, or else when this broker started.
     pub(super) since: Now,
     pub(super) contact: Option<NodeAddress>,
     is_forgotten: bool,
 }
 
-/// The link that serves a node.
-pub(super) struct Attachment {
-    pub(super) bell: Arc<LinkNotifier>,
+/// The link that currently serves a peer.
+pub(super) struct ActiveLink {
+    pub(super) notifier: Arc<LinkNotifier>,
     pub(super) consumer: ConsumerId,
     pub(super) instance: u64,
     pub(super) is_dialled: bool,
 }
 
-/// Another node, as the operator sees it.
+/// The state of another node, as an operator is shown it.
 pub struct NodeReport {
+    /// The node's name.
     pub name: NodeName,
-    /// Whether this node dialled the link, if there is one.
+    /// Whether this node dialled the link, or `None` if there is no link.
     pub link: Option<bool>,
+    /// When the link last came up or went down, or else when this broker started.
     pub since: Timestamp,
+    /// Where the node can be dialled, if that is known.
     pub contact: Option<NodeAddress>,
-    /// Messages in its outbox, and their size.
+    /// The number and total size of the messages in the node's store-and-forward queue.
     pub waiting: (usize, usize),
-    /// Messages that it has confirmed, and that it has sent here, since this broker started.
+    /// How many messages the node has acknowledged since this broker started.
     pub sent: u64,
+    /// How many messages the node has sent here since this broker started.
     pub received: u64,
-    /// How many different subscriptions it has.
+    /// How many distinct topic subscriptions the node has.
     pub subscriptions: usize,
 }
 
 impl LinkState {
     pub(super) fn check_known(&self) -> Result<(), Refusal> {
-        (!self.is_forgotten)
-            .then_some(())
-            .ok_or_else(|| Condition::Gone.because("it was forgotten"))
+        (!self.is_forgotten).then_some(()).ok_or_else(|| {
+            Condition::Gone.because("an operator has made this node forget the other")
+        })
     }
 }
 
@@ -83,22 +90,24 @@ impl Node {
     ) -> Arc<Self> {
         let ids = &change.router.ids;
         let id = stored.map_or_else(|| ids.next(), |stored| stored.id);
-        let outbox = change.new_queue(id, Role::Outbox(name.clone(), stream));
-        change.update(&outbox, |state, effects| state.open_outbox(stored, ids.epoch(), effects));
-        let presence = Mutex::new(LinkState {
+        let forward_queue = change.new_queue(id, Role::Outbox(name.to_string(), stream));
+        change.update(&forward_queue, |state, effects| {
+            state.open_strictly_ordered(stored, ids.epoch(), effects)
+        });
+        let link_state = Mutex::new(LinkState {
             link: None,
             since: change.effects.now,
             contact: None,
             is_forgotten: false,
         });
-        let (inbox, sent, received) =
-            (Inbox::new(ids.next()).into(), Counter::default(), Counter::default());
-        Arc::new(Self { name, outbox, stream, inbox, presence, sent, received })
+        let (inbound, sent, received) =
+            (InboundStream::new(ids.next()).into(), Counter::default(), Counter::default());
+        Arc::new(Self { name, forward_queue, stream, inbound, link_state, sent, received })
     }
 }
 
 impl Mesh {
-    /// The node of that name, which from now on is known.
+    /// Returns the node with this name, adding it if it is not yet known.
     pub(super) fn node(&self, change: &mut Change<'_>, name: &NodeName) -> Arc<Node> {
         let mut nodes = self.nodes.write();
         let node = nodes.entry(name.clone()).or_insert_with(|| {
@@ -108,33 +117,33 @@ impl Mesh {
         Arc::clone(node)
     }
 
-    /// Notes this node's name in its journal. Other nodes tell repeats by their sender's name, so
-    /// under a new one, what was on its way could arrive twice.
-    pub(super) fn sign_journal(
+    /// Records this node's name in the journal. Peers recognise duplicates by the sender's name, so
+    /// a new name is refused while messages wait to be forwarded: they could arrive twice.
+    pub(super) fn record_node_name(
         &self,
         change: &mut Change<'_>,
         journal: &Writer,
     ) -> Result<(), Refusal> {
-        let ours = &self.membership.name;
-        let (mut signed, mut waiting) = (None, 0);
+        let ours = &self.settings.name;
+        let (mut recorded, mut waiting) = (None, 0);
         for stored in journal.queues() {
             match stored.definition() {
-                Definition::Node(name) => signed = Some((stored.id, name.clone())),
+                Definition::Node(name) => recorded = Some((stored.id, name.clone())),
                 Definition::Outbox(..) => waiting += stored.len(),
                 _ => {}
             }
         }
-        let id = match signed {
+        let id = match recorded {
             None => change.router.ids.next(),
             Some((_, name)) if name == ours.as_str() => return Ok(()),
             Some((_, name)) if waiting > 0 => {
                 return Err(Condition::Locked.because(format!(
-                    "it is that of the node {name}, and has messages for other nodes, which could \
-                     arrive twice from {ours}; keep --node {name} until they have left"
+                    "the journal belongs to the node {name} and has messages for other nodes, which \
+                     could arrive twice from {ours}; keep --node {name} until they have left"
                 )));
             }
             Some((id, name)) => {
-                warn!("this node was {name}, which the others should now be told to forget");
+                warn!("this node was {name} before; tell the other nodes to forget that name");
                 id
             }
         };
@@ -146,7 +155,8 @@ impl Mesh {
         Ok(())
     }
 
-    /// Takes back one of the network's accounts. A node's outbox comes before its others.
+    /// Restores one of the network's definitions from the journal, which lists a node's
+    /// store-and-forward queue before that node's other definitions.
     pub(super) fn restore(&self, change: &mut Change<'_>, stored: &StoredQueue<'_>) {
         let known = |name: &str| self.nodes.read().get(name).cloned();
         match stored.definition() {
@@ -158,7 +168,7 @@ impl Mesh {
             }
             Definition::Inbox(name, stream) => {
                 if let Some(node) = known(name) {
-                    *node.inbox.lock() = Inbox::restored(stored, *stream);
+                    *node.inbound.lock() = InboundStream::restored(stored, *stream);
                 }
             }
             Definition::Interest(name, interest) => {
@@ -175,8 +185,8 @@ impl Mesh {
         }
     }
 
-    pub(super) fn expect_nodes(&self, change: &mut Change<'_>) {
-        for name in self.membership.expected.iter().filter(|name| **name != self.membership.name) {
+    pub(super) fn add_expected_nodes(&self, change: &mut Change<'_>) {
+        for name in self.settings.expected.iter().filter(|name| **name != self.settings.name) {
             self.node(change, name);
         }
     }
@@ -185,8 +195,10 @@ impl Mesh {
         let now = change.effects.now;
         for node in self.all() {
             let mut interests = self.interests.write();
-            let presence = node.presence.lock();
-            if presence.link.is_none() && now.monotonic.since(presence.since.monotonic) >= GRACE {
+            let link_state = node.link_state.lock();
+            if link_state.link.is_none()
+                && now.monotonic.since(link_state.since.monotonic) >= ABSENCE_TIMEOUT
+            {
                 interests.retain(change.router, &node, change.effects, |interest| interest.durable);
             }
         }
@@ -199,25 +211,26 @@ impl Mesh {
     ) -> Result<usize, Refusal> {
         let router = change.router;
         let node = self.nodes.read().get(name).cloned().ok_or_else(|| unknown_node(name))?;
-        // Not under the locks below, which a link that is ending takes with its inbox held.
-        let mut inbox = node.inbox.lock().stash();
+        // This lock must not be taken under the locks below, because a closing link takes those
+        // while it holds this one.
+        let mut inbound = node.inbound.lock().store();
         let (mut interests, mut nodes) = (self.interests.write(), self.nodes.write());
         nodes
             .get(name)
             .filter(|known| Arc::ptr_eq(known, &node))
             .ok_or_else(|| unknown_node(name))?;
-        let mut presence = node.presence.lock();
-        if presence.link.is_some() {
+        let mut link_state = node.link_state.lock();
+        if link_state.link.is_some() {
             return Err(Condition::Locked.because(format!("the node {name:?} is linked")));
         }
-        presence.is_forgotten = true;
+        link_state.is_forgotten = true;
         nodes.remove(name);
         interests.retain(router, &node, change.effects, |_| false);
-        inbox.delete(change.effects);
+        inbound.delete(change.effects);
         let reason = format!("the node {name:?} was forgotten");
-        let messages = change.update(&node.outbox, |state, effects| {
-            let (messages, _) = state.outbox_extent();
-            state.empty_outbox(&reason, effects);
+        let messages = change.update(&node.forward_queue, |state, effects| {
+            let messages = state.depth();
+            state.dead_letter_all(&reason, effects);
             state.close(Condition::Gone.because(reason), effects);
             router.route_generation.add(1);
             messages
@@ -229,13 +242,13 @@ impl Mesh {
     pub(super) fn reports(&self) -> Vec<NodeReport> {
         let report = |node: Arc<Node>| {
             let subscriptions = self.interests.read().count(&node);
-            let (presence, outbox) = (node.presence.lock(), node.outbox.lock());
+            let (link_state, forward_queue) = (node.link_state.lock(), node.forward_queue.lock());
             NodeReport {
                 name: node.name.clone(),
-                link: presence.link.as_ref().map(|link| link.is_dialled),
-                since: presence.since.wall,
-                contact: presence.contact.clone(),
-                waiting: (outbox.outbox_extent().0, outbox.bytes()),
+                link: link_state.link.as_ref().map(|link| link.is_dialled),
+                since: link_state.since.wall,
+                contact: link_state.contact.clone(),
+                waiting: (forward_queue.depth(), forward_queue.bytes()),
                 sent: node.sent.get(),
                 received: node.received.get(),
                 subscriptions,

@@ -18,7 +18,6 @@
 //! queues](State::open_strictly_ordered), [fallback consumers](Consumer::into_fallback), [transfers
 //! to another queue](State::transfer) and the [demand query](State::demand).
 
-mod adapters;
 mod backlog;
 mod barrier;
 mod blocked;
@@ -45,10 +44,9 @@ use ferrymq_store::QueueId;
 use ferrymq_system::clock::Now;
 use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) use self::adapters::RemoteDemand;
 pub use self::blocked::{BlockedReason, BlockingConsumer};
 pub(crate) use self::consumers::Consumer;
-pub(crate) use self::demand::{Demand, SelectorKey};
+pub(crate) use self::demand::{Demand, SelectorKey, selector_key};
 pub(crate) use self::entry::NewEntry;
 pub(crate) use self::housekeeping::DeadlineChange;
 pub use self::scan::{Cursor, Stage};
@@ -77,7 +75,7 @@ pub(crate) enum Role {
     Queue(Destination),
     Subscription(Subscription),
     /// The store-and-forward queue for a peer: node name and stream id.
-    Outbox(crate::network::NodeName, u64),
+    Outbox(String, u64),
 }
 
 impl Queue {
@@ -125,7 +123,7 @@ impl fmt::Display for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.role {
             Role::Queue(name) => name.fmt(f),
-            Role::Outbox(node, _) => write!(f, "the outbox for the node {node}"),
+            Role::Outbox(node, _) => write!(f, "the store-and-forward queue for the node {node}"),
             Role::Subscription(Subscription { topics, named: Some(named), .. }) => {
                 write!(f, "the subscription {:?} on {topics}", named.name.name)
             }
