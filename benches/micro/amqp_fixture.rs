@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use divan::black_box;
 use ferrymq_amqp::codec::Attach;
-use ferrymq_amqp::transport::{Config, Event, LinkId, Login, Sending, Transport};
+use ferrymq_amqp::transport::{Config, Event, LinkId, Login, SendOptions, Transport};
 use ferrymq_jms::Output;
 
 use crate::samples::BATCH;
@@ -46,7 +46,7 @@ impl AmqpFixture {
         let Endpoint { transport, output, link, .. } = &mut self.sender;
         let link = link.expect("the sender has attached its link");
         for tag in 0..BATCH as u64 {
-            transport.send(link, Sending::settled(tag), sections.into(), output);
+            transport.send(link, SendOptions::settled(tag), sections.into(), output);
         }
     }
 

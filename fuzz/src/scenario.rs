@@ -268,7 +268,7 @@ fn assert_no_loss_or_leak(
         assert!(copies == 1 || copies == 0 && may_be_gone, "message {number} has {copies} copies");
     }
     assert_eq!(
-        simulation.router.memory().held(),
+        simulation.router.memory().used(),
         0,
         "no memory should be in use once all messages are consumed"
     );

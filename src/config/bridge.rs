@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use ferrymq_jms::bridge::{Direction, Remote};
 use ferrymq_jms::{Address, Kind};
-use ferrymq_net::{Credentials, Trust, Url};
+use ferrymq_net::{ClientTlsSettings, Credentials, Url};
 use serde::Deserialize;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -21,7 +21,7 @@ pub(crate) struct BridgeSettings {
     pub(crate) selector: Option<String>,
     pub(crate) login: Option<Credentials>,
     #[serde(default)]
-    pub(crate) tls: Trust,
+    pub(crate) tls: ClientTlsSettings,
     virtual_host: Option<String>,
     client_id: Option<String>,
     pub(crate) window: Option<NonZeroU16>,

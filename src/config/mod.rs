@@ -158,7 +158,7 @@ impl Config {
             };
             config = toml::from_str(&text).map_err(invalid)?;
             for rule in &config.policies {
-                if let Some(missing) = rule.get_ref().lacks() {
+                if let Some(missing) = rule.get_ref().missing_key() {
                     return Err(Error::EmptyPolicy(
                         path.into(),
                         line_at(rule.span().start),

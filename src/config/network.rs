@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use ferrymq_net::{Credentials, Trust, Url};
+use ferrymq_net::{ClientTlsSettings, Credentials, Url};
 use ferrymq_router::{NodeName, NodeSettings};
 use serde::Deserialize;
 
@@ -14,7 +14,7 @@ pub(crate) struct NetworkSettings {
     pub(crate) peers: Vec<Url>,
     pub(crate) nodes: Vec<NodeName>,
     pub(crate) login: Option<Credentials>,
-    pub(crate) tls: Trust,
+    pub(crate) tls: ClientTlsSettings,
 }
 
 impl NetworkSettings {

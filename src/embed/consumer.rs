@@ -241,7 +241,7 @@ fn subscribe(
     subscription: Subscription,
 ) -> Result<ConsumerId, Refusal> {
     let selector = Selector::parse(&subscription.selector, Conversion::Untyped, &task.limits)?;
-    let flow = Flow::Window { messages: subscription.prefetch, bytes: PREFETCH_BYTES };
+    let flow = Flow::Prefetch { messages: subscription.prefetch, bytes: PREFETCH_BYTES };
     let address = task.session.resolve(&subscription.address, None)?;
     let id = task.session.subscribe(Subscribe { selector, ..Subscribe::new(address, flow) })?;
     task.session.barrier();

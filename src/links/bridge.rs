@@ -1,11 +1,11 @@
 //! A bridge to another broker, and the record of its outages. See `docs/bridges.md`.
 //!
-//! The protocol crates move the messages as the bridge's [`Plan`] describes. The server opens the
+//! The protocol crates move the messages as the bridge's [`BridgeSpec`] describes. The server opens the
 //! connection and drives it.
 
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::{Direction, Plan, Progress};
+use ferrymq_jms::bridge::{BridgeSpec, BridgeStats, Direction};
 use ferrymq_jms::{
     Broker, Connection, Conversion, DetachReason, Limits, Output, Refusal, Selector, Timestamp,
 };
@@ -21,7 +21,7 @@ use crate::config::BridgeSettings;
 const DEFAULT_WINDOW: u32 = 4096;
 
 pub(crate) struct Bridge {
-    pub(crate) plan: Arc<Plan>,
+    pub(crate) plan: Arc<BridgeSpec>,
     pub(crate) url: Url,
     pub(crate) dialer: Dialer,
     pub(crate) outages: Mutex<Outages>,
@@ -81,8 +81,8 @@ impl Bridge {
             url.authority(),
             remote_name.as_ref().unwrap_or(&remote.address)
         );
-        let mark = xxhash_rust::xxh3::xxh3_64_with_seed(ends.as_bytes(), secret);
-        let plan = Plan {
+        let hop_id = xxhash_rust::xxh3::xxh3_64_with_seed(ends.as_bytes(), secret);
+        let plan = BridgeSpec {
             name: settings.name.clone(),
             direction: settings.direction,
             dead_letters: router.dead_letters_of(local.destination()).into(),
@@ -90,9 +90,9 @@ impl Bridge {
             remote,
             selector: Selector::parse(selector, Conversion::Untyped, &limits).map_err(refused)?,
             window: settings.window.map_or(DEFAULT_WINDOW, |window| window.get().into()),
-            mark: settings.loop_guard.unwrap_or(true).then(|| format!("{mark:016x}")),
+            hop_id: settings.loop_guard.unwrap_or(true).then(|| format!("{hop_id:016x}")),
             limits,
-            progress: Progress::default(),
+            progress: BridgeStats::default(),
         };
         let bridge = Self { plan: plan.into(), url, dialer, outages: Mutex::default() };
         bridge.prepare(router).map(|()| bridge).map_err(refused)

@@ -104,7 +104,7 @@ impl Failover {
         stop: &CancellationToken,
     ) -> Result<(), Error> {
         let lease = term.lease();
-        match stop.run_until_cancelled(lease.held()).await {
+        match stop.run_until_cancelled(lease.wait_until_valid()).await {
             Some(true) => {}
             Some(false) => return Err(Error::LeadershipLost(lease.revoked().await.into())),
             None => return Ok(()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ferrymq_admin::BrokerState;
 use ferrymq_jms::PeerBatch;
-use ferrymq_router::spool::Spools;
+use ferrymq_router::spool::SpoolManager;
 use ferrymq_router::{Log, Router};
 use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
 use ferrymq_system::clock;
@@ -34,7 +34,7 @@ pub(super) struct RecoveredRouter {
 /// What all connections of one service share.
 pub(super) struct Shared {
     pub(super) router: Arc<Router>,
-    pub(super) spools: Arc<Spools>,
+    pub(super) spool_manager: Arc<SpoolManager>,
     pub(super) limits: ferrymq_jms::Limits,
     pub(super) acceptor: Arc<Acceptor>,
     pub(super) registry: BrokerRegistry,
@@ -97,7 +97,7 @@ impl Service {
         let spool_dir = (!config.in_memory).then(|| config.data_dir().to_owned());
         let largest = limits.message_size + router.node_name().map_or(0, |_| PeerBatch::OVERHEAD);
         let shared = Arc::new(Shared {
-            spools: Spools::new(Arc::clone(&router), spool_dir, largest, send_wait),
+            spool_manager: SpoolManager::new(Arc::clone(&router), spool_dir, largest, send_wait),
             router,
             limits,
             acceptor: Arc::clone(&context.acceptor),
@@ -134,9 +134,10 @@ impl Service {
         ));
         outbound::start(&context.links, shared);
         listening.serve(shared);
-        context
-            .state
-            .send_replace(BrokerState::Active(Arc::clone(router), Arc::clone(&shared.spools)));
+        context.state.send_replace(BrokerState::Active(
+            Arc::clone(router),
+            Arc::clone(&shared.spool_manager),
+        ));
         Ok(())
     }
 

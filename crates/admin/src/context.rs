@@ -6,7 +6,7 @@ use ferrymq_auth::Authenticator;
 use ferrymq_jms::Refusal;
 use ferrymq_router::Router;
 use ferrymq_router::manage::Manager;
-use ferrymq_router::spool::Spools;
+use ferrymq_router::spool::SpoolManager;
 use tokio::sync::watch;
 
 use crate::error::Error;
@@ -17,7 +17,7 @@ use crate::links::{BridgeView, LinkStatus, NetworkView, NodeView};
 #[derive(Clone)]
 pub enum BrokerState {
     /// The broker is serving clients with this router and these spools.
-    Active(Arc<Router>, Arc<Spools>),
+    Active(Arc<Router>, Arc<SpoolManager>),
     /// The broker is not serving clients, for the given reason.
     NotReady(String),
 }
@@ -45,16 +45,16 @@ impl Context {
     }
 
     /// Returns the router and the spools, or a 503 error if the broker is not serving clients.
-    pub(crate) fn active(&self) -> Result<(Arc<Router>, Arc<Spools>), Error> {
+    pub(crate) fn active(&self) -> Result<(Arc<Router>, Arc<SpoolManager>), Error> {
         match self.state.borrow().clone() {
             BrokerState::Active(router, _)
-                if router.lease().is_some_and(|lease| !lease.holds()) =>
+                if router.lease().is_some_and(|lease| !lease.is_valid()) =>
             {
                 Err(Error::not_ready(
                     "the database has not confirmed that this is still the active broker",
                 ))
             }
-            BrokerState::Active(router, spools) => Ok((router, spools)),
+            BrokerState::Active(router, spool_manager) => Ok((router, spool_manager)),
             BrokerState::NotReady(reason) => Err(Error::not_ready(&reason)),
         }
     }

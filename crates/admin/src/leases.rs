@@ -19,7 +19,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 use uuid::Uuid;
 
-use crate::session::Session;
+use crate::session::HttpSession;
 
 /// The limit on open leases across all users.
 const MAX_LEASES: usize = 100_000;
@@ -57,7 +57,7 @@ struct ReceiveLease {
 }
 
 struct LeaseState {
-    session: Session,
+    session: HttpSession,
     unsettled: BTreeSet<Tag>,
     timer: Option<AbortHandle>,
 }
@@ -71,7 +71,7 @@ impl ReceiveLeases {
         ReceiveRequest { from, selector, max_messages, wait, duration }: ReceiveRequest,
     ) -> Result<Option<(Uuid, Vec<Delivery>)>, Refusal> {
         self.0.lock().check_limits(manager)?;
-        let mut session = Session::new(manager);
+        let mut session = HttpSession::new(manager);
         let request = Subscribe { selector, ..Subscribe::new(from, Flow::Credit) };
         let consumer = session.client.subscribe(request)?;
         let deliveries = take_deliveries(&mut session, consumer, max_messages, wait).await?;
@@ -179,7 +179,7 @@ impl ReceiveLeases {
 /// Takes up to `max_messages` from the backlog. If the backlog is empty, takes the first messages
 /// that arrive within `wait`.
 async fn take_deliveries(
-    session: &mut Session,
+    session: &mut HttpSession,
     consumer: ConsumerId,
     max_messages: u32,
     wait: Duration,

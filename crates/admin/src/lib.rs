@@ -32,7 +32,7 @@ use axum::response::{IntoResponse, Response};
 pub use crate::context::{BrokerState, Context};
 pub use crate::error::Error;
 pub use crate::links::{BridgeView, DialFailure, LinkStatus};
-pub use crate::message::{BodyView, Encoding, MessageView, QueuedMessage, octets};
+pub use crate::message::{BodyView, Encoding, MessageView, QueuedMessage, body_bytes};
 pub use crate::views::broker::{Overview, StorageView};
 pub use crate::views::destinations::QueueView;
 pub use crate::views::figures::{CountersView, FiguresView, RatesView};
@@ -72,7 +72,7 @@ async fn require_leader_lease(
     };
     let confirmed_response = async {
         let response = next.run(request).await;
-        lease.held().await.then_some(response)
+        lease.wait_until_valid().await.then_some(response)
     };
     tokio::select! {
         Some(response) = confirmed_response => response,

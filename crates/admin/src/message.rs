@@ -232,7 +232,7 @@ impl Field {
 impl BodyView {
     pub(crate) fn new(message: &Message, limit: usize) -> Self {
         let kind = format!("{:?}", message.headers().body_type).to_lowercase();
-        let (encoding, octets) = octets(message);
+        let (encoding, octets) = body_bytes(message);
         Self::of(kind, encoding, &octets, limit)
     }
 
@@ -284,7 +284,7 @@ pub(crate) fn download(message: &Message) -> Bytes {
     if let Some(sent) = SentBody::of(message) {
         return sent.octets;
     }
-    match octets(message).1 {
+    match body_bytes(message).1 {
         Cow::Borrowed(octets) if message.encoded().as_ptr_range().contains(&octets.as_ptr()) => {
             message.encoded().slice_ref(octets)
         }
@@ -294,7 +294,7 @@ pub(crate) fn download(message: &Message) -> Bytes {
 
 /// Returns the body as bytes, with a structured body converted to JSON. The encoding is `None` for
 /// a binary body.
-pub fn octets(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
+pub fn body_bytes(message: &Message) -> (Option<Encoding>, Cow<'_, [u8]>) {
     let value = match message.body() {
         Body::Message => return (Some(Encoding::Text), Cow::default()),
         Body::Text(text) => return (Some(Encoding::Text), text),

@@ -24,7 +24,7 @@ impl AsRef<[u8]> for BytesWithPermit {
 
 /// Returns `bytes` in a buffer that counts against the memory limit until it is dropped.
 pub(crate) fn with_permit(manager: &Manager, bytes: Bytes) -> Bytes {
-    let permit = manager.router().memory().permit();
+    let permit = manager.router().memory().empty_permit();
     permit.add(bytes.len());
     Bytes::from_owner(BytesWithPermit { bytes, _permit: permit })
 }

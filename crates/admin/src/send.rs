@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::context::Context;
 use crate::error::Error;
 use crate::headers;
-use crate::session::Session;
+use crate::session::HttpSession;
 
 /// How long the broker waits for more of a request's body.
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -33,7 +33,7 @@ pub(crate) async fn send(
     body: Body,
 ) -> Result<MessageId, Error> {
     let headers = headers::for_frame(headers)?;
-    let mut session = Session::new(manager);
+    let mut session = HttpSession::new(manager);
     // Check the target first, so that a client which may not send there need not upload the body.
     session.client.check_target(to)?;
     let mut upload = Upload {
@@ -119,9 +119,10 @@ impl Upload {
     /// memory.
     async fn wait_for_spool(&mut self) {
         loop {
-            let progress =
-                poll_fn(|task| self.spool.poll_tend(Instant::now(), Admission::IfRoom, task));
-            match (progress.await, self.spool.due()) {
+            let progress = poll_fn(|task| {
+                self.spool.poll_progress(Instant::now(), Admission::WithinBudget, task)
+            });
+            match (progress.await, self.spool.deadline()) {
                 (Progress::Ready(permit), _) => return self.permit = permit,
                 (Progress::Idle, Some(due)) if self.spool.is_paused() => sleep_until(due).await,
                 (Progress::Idle, _) => return,

@@ -10,7 +10,7 @@ use ferrymq_router::{ClientSession, Frontend, Principal, TurnResult, poll_turns,
 use ferrymq_system::clock::Now;
 
 /// Dropping it disconnects the client, so an abandoned request leaves nothing behind.
-pub(super) struct Session {
+pub(super) struct HttpSession {
     pub(super) client: ClientSession,
     /// Events that were collected, and are held back while the leader lease does not hold.
     events: Vec<Event>,
@@ -18,7 +18,7 @@ pub(super) struct Session {
 
 /// One wait of a request on its session.
 struct Wait<'a> {
-    session: &'a mut Session,
+    session: &'a mut HttpSession,
     /// The request waits for deliveries if this is set, and otherwise for all of its answers.
     deliveries: Option<&'a mut Vec<Delivery>>,
     has_delivered: bool,
@@ -26,7 +26,7 @@ struct Wait<'a> {
     refusal: Option<Refusal>,
 }
 
-impl Session {
+impl HttpSession {
     pub(super) fn new(manager: &Manager) -> Self {
         let principal = Principal::User(Arc::clone(manager.user()));
         let client = ClientSession::new(Arc::clone(manager.router()), principal, Now::read());
@@ -58,14 +58,14 @@ impl Session {
     }
 }
 
-impl Drop for Session {
+impl Drop for HttpSession {
     fn drop(&mut self) {
         self.now().close(DetachReason::Unsure, false);
     }
 }
 
 impl<'a> Wait<'a> {
-    fn new(session: &'a mut Session, deliveries: Option<&'a mut Vec<Delivery>>) -> Self {
+    fn new(session: &'a mut HttpSession, deliveries: Option<&'a mut Vec<Delivery>>) -> Self {
         Self { session, deliveries, has_delivered: false, is_drained: false, refusal: None }
     }
 
@@ -148,7 +148,7 @@ mod tests {
 
     impl Task {
         /// Begins to wait for a confirmation, and gives up if there is none yet.
-        fn poll(self: &Arc<Self>, session: &mut Session) -> Poll<Result<(), Refusal>> {
+        fn poll(self: &Arc<Self>, session: &mut HttpSession) -> Poll<Result<(), Refusal>> {
             let waker = Waker::from(Arc::clone(self));
             pin!(session.confirmation()).poll(&mut Context::from_waker(&waker))
         }
@@ -170,7 +170,7 @@ mod tests {
         let mut machine =
             SimulatedBroker::boot(&SimulatedDisk::new(0), settings, Now::read()).unwrap();
         let manager = Manager::new(Arc::clone(&machine.router), User::anyone());
-        let mut session = Session::new(&manager);
+        let mut session = HttpSession::new(&manager);
         let frame = "SEND\ndestination:q\n\nx\0".into();
         let incoming = ferrymq_stomp::read_send(frame, manager.limits(), Now::read().wall).unwrap();
         session.now().send(&manager.address(Kind::Queue, "q").unwrap(), incoming, None);

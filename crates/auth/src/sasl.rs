@@ -80,7 +80,7 @@ impl SaslExchange {
     /// Processes one step of the login, and returns a challenge or the result.
     pub async fn authenticate(&mut self, attempt: LoginRequest) -> LoginResult {
         let result = match attempt {
-            LoginRequest::Unnamed => self.admit_unnamed(),
+            LoginRequest::Anonymous => self.admit_unnamed(),
             LoginRequest::Password { user, readings } => {
                 let user =
                     self.authenticator.log_in_with_candidates(&self.peer, &user, readings).await;

@@ -67,7 +67,7 @@ impl User {
     }
 
     /// Returns whether the user has `permission` on at least one name.
-    pub fn has_somewhere(&self, permission: Permission) -> bool {
+    pub fn has_on_any_name(&self, permission: Permission) -> bool {
         self.is_admin() || !self.permissions.read().grants(permission).is_empty()
     }
 

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrymq_net::{Dialer, Login, Stream, Trust, Url, read_password_file};
+use ferrymq_net::{ClientTlsSettings, Dialer, Login, Stream, Url, read_password_file};
 use tokio::time::timeout;
 
 use crate::failure::{Failure, FailureKind};
@@ -52,12 +52,13 @@ impl ConnectionOptions {
         name: String,
         option: &'static str,
     ) -> Result<BrokerEndpoint, Failure> {
-        let trust = Trust { ca: self.ca, certificate: self.cert, key: self.key };
-        if !url.tls && trust != Trust::default() {
+        let tls_settings = ClientTlsSettings { ca: self.ca, certificate: self.cert, key: self.key };
+        if !url.tls && tls_settings != ClientTlsSettings::default() {
             let reason = format!("--ca and --cert are for TLS, and {name} has none");
             return Err(FailureKind::Usage.because(reason));
         }
-        let dialer = Dialer::new(&trust).map_err(|error| FailureKind::Usage.because(error))?;
+        let dialer =
+            Dialer::new(&tls_settings).map_err(|error| FailureKind::Usage.because(error))?;
         if let Some(user) = self.user {
             url.login = Some(Login { password: password(&user, self.password_file)?, user });
         }

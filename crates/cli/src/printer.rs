@@ -9,7 +9,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fe2o3_amqp::types::messaging::Body;
 use fe2o3_amqp::types::primitives::{LazyValue, Value};
-use ferrymq_admin::{MessageView, octets};
+use ferrymq_admin::{MessageView, body_bytes};
 use ferrymq_amqp::message::{Sections, read_message};
 use ferrymq_jms::{BodyType, Destination, Kind, Limits, Message, MessageId, Metadata};
 use ferrymq_system::clock;
@@ -58,7 +58,7 @@ impl Printer {
         let message = as_jms(&received).map_err(amqp::unreadable)?;
         let mut text = match self.json {
             true => as_json(&received, &message).into_bytes(),
-            false => octets(&message).1.into_owned(),
+            false => body_bytes(&message).1.into_owned(),
         };
         if self.is_terminal {
             text = output::escape_for_terminal(&text, &['\n', '\t']).into_bytes();

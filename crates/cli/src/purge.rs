@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use clap::builder::NonEmptyStringValueParser;
-use ferrymq_router::manage::QueueView;
+use ferrymq_admin::QueueView;
 use serde_json::json;
 
 use crate::{Failure, api, output};

@@ -1,7 +1,7 @@
 //! `ferrymq queues`, which lists the queues and their statistics.
 
 use bytesize::ByteSize;
-use ferrymq_router::manage::QueueView;
+use ferrymq_admin::QueueView;
 
 use crate::{Failure, api, output};
 

@@ -1,7 +1,7 @@
 //! `ferrymq status`, which shows whether the broker is ready, and its totals.
 
 use bytesize::ByteSize;
-use ferrymq_router::manage::Overview;
+use ferrymq_admin::Overview;
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
 

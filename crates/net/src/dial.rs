@@ -8,7 +8,7 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{Stream, TlsError, Trust, Url, set_socket_options, upgrade};
+use super::{ClientTlsSettings, Stream, TlsError, Url, set_socket_options, upgrade};
 
 /// Connects to any [`Url`], over the transport that its scheme names.
 #[derive(Clone, Default)]
@@ -19,22 +19,23 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// Creates a dialer, and reads the files that `trust` names.
-    pub fn new(trust: &Trust) -> Result<Self, TlsError> {
-        if *trust == Trust::default() {
+    /// Creates a dialer, and reads the files that `tls_settings` names.
+    pub fn new(tls_settings: &ClientTlsSettings) -> Result<Self, TlsError> {
+        if *tls_settings == ClientTlsSettings::default() {
             return Ok(Self::default());
         }
-        Ok(Self { tls: Arc::new(Arc::new(trust.client_config()?).into()) })
+        Ok(Self { tls: Arc::new(Arc::new(tls_settings.client_config()?).into()) })
     }
 
     /// Like [`Self::new`], but fails if there are TLS settings and one of `urls` does not use TLS.
     pub fn for_urls<'a>(
-        trust: &Trust,
+        tls_settings: &ClientTlsSettings,
         urls: impl IntoIterator<Item = &'a Url>,
     ) -> Result<Self, String> {
-        match urls.into_iter().find(|url| !url.tls && *trust != Trust::default()) {
+        match urls.into_iter().find(|url| !url.tls && *tls_settings != ClientTlsSettings::default())
+        {
             Some(url) => Err(format!("tls is set, and {url} has none; use amqps:// or stomps://")),
-            None => Self::new(trust).map_err(|error| error.to_string()),
+            None => Self::new(tls_settings).map_err(|error| error.to_string()),
         }
     }
 
@@ -63,7 +64,7 @@ impl Dialer {
         if let Some(config) = self.tls.get() {
             return Ok(Arc::clone(config));
         }
-        let config = Trust::default().client_config()?;
+        let config = ClientTlsSettings::default().client_config()?;
         Ok(Arc::clone(self.tls.get_or_init(|| config.into())))
     }
 }

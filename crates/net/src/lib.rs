@@ -20,7 +20,8 @@ pub use dial::Dialer;
 pub use host_port::HostPort;
 pub use stream::{Stream, set_socket_options};
 pub use tls::{
-    Authorities, Error as TlsError, ServerTlsSettings, TlsListener, Trust, client_config,
+    ClientTlsSettings, Error as TlsError, ServerTlsSettings, TlsListener, TrustedRoots,
+    client_config,
 };
 pub use upgrade::Upgrade;
 pub use url::{Login, Protocol, Url};

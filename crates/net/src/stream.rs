@@ -74,7 +74,7 @@ impl Stream {
     pub fn new_output(&self) -> Output {
         let mut output = Output::default();
         if self.websocket.is_some() {
-            output.keep_frame_ends();
+            output.track_frame_ends();
         }
         output
     }
@@ -192,7 +192,7 @@ impl AsyncRead for Stream {
             if buffer.filled().len() == start {
                 break;
             }
-            let payload = websocket.unwrap(&mut buffer.filled_mut()[start..]);
+            let payload = websocket.decode(&mut buffer.filled_mut()[start..]);
             buffer.set_filled(start + payload);
         }
         Poll::Ready(Ok(()))

@@ -53,7 +53,7 @@ impl Upgrade {
         stream.write_all(&head).await?;
         stream.flush().await?;
         let mut websocket = WebSocket::new(Role::Server);
-        let payload = websocket.unwrap(input);
+        let payload = websocket.decode(input);
         *input = BytesMut::from(&input[..payload]);
         stream.upgrade(websocket);
         Ok(())
@@ -79,7 +79,7 @@ pub(super) async fn request(stream: &mut Stream, url: &Url, path: &str) -> io::R
     // In both protocols the client sends first, so a payload at this point is an error.
     if response.status() != StatusCode::SWITCHING_PROTOCOLS
         || proof.is_none_or(|proof| *proof != derive_accept_key(key.as_bytes()))
-        || websocket.unwrap(&mut input) > 0
+        || websocket.decode(&mut input) > 0
     {
         return Err(io::Error::other(format!("no WebSocket was opened: {}", response.status())));
     }

@@ -104,7 +104,7 @@ impl WebSocket {
 
     /// Decodes received frames in place. It moves their payload to the start of `bytes`, and
     /// returns the payload's size.
-    pub fn unwrap(&mut self, bytes: &mut [u8]) -> usize {
+    pub fn decode(&mut self, bytes: &mut [u8]) -> usize {
         let (mut at, mut kept) = (0, 0);
         while self.end.is_none() {
             let Some((opcode, payload)) = &mut self.incoming else {
@@ -316,7 +316,7 @@ mod tests {
             }
             let (mut websocket, mut read) = (WebSocket::new(Role::Server), Vec::new());
             for chunk in peer.get_mut().get_mut().chunks_mut(step) {
-                let size = websocket.unwrap(chunk);
+                let size = websocket.decode(chunk);
                 read.extend_from_slice(&chunk[..size]);
             }
             prop_assert_eq!(read, payloads.concat());
@@ -325,7 +325,7 @@ mod tests {
 
         #[test]
         fn any_bytes_give_no_more_payload_than_they_are(mut bytes in vec(any::<u8>(), 0..64)) {
-            prop_assert!(WebSocket::new(Role::Server).unwrap(&mut bytes) <= bytes.len());
+            prop_assert!(WebSocket::new(Role::Server).decode(&mut bytes) <= bytes.len());
         }
     }
 
@@ -361,7 +361,7 @@ mod tests {
         let [first, middle, last, whole, ping] = [0x02, 0x00, 0x80, 0x82, 0x89];
         let is_taken = |starts: &[u8]| {
             let mut websocket = WebSocket::new(Role::Client);
-            websocket.unwrap(&mut starts.iter().flat_map(|start| [*start, 0]).collect::<Vec<_>>());
+            websocket.decode(&mut starts.iter().flat_map(|start| [*start, 0]).collect::<Vec<_>>());
             websocket.is_open().is_ok()
         };
         assert!(is_taken(&[whole, first, ping, middle, last, whole]));
@@ -373,7 +373,7 @@ mod tests {
     fn each_marked_frame_is_one_message_and_text_if_it_can_be() {
         let large = "é".repeat(STAGE_SIZE);
         let mut output = Output::default();
-        output.keep_frame_ends();
+        output.track_frame_ends();
         for frame in [b"text", &b"\xff"[..], large.as_bytes(), b"\n"] {
             let frame = bytes::Bytes::copy_from_slice(frame);
             output.share(&frame, &frame);

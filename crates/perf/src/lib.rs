@@ -24,7 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::{io, thread};
 
-use ferrymq_net::{Dialer, Trust};
+use ferrymq_net::{ClientTlsSettings, Dialer};
 use tokio::runtime::{Builder, Runtime};
 
 pub use error::Error;
@@ -41,7 +41,10 @@ use shared::Shared;
 pub fn run(options: Options) -> Result<(), Error> {
     options.validate()?;
     let runtime = runtime(options.threads()).map_err(Error::Local)?;
-    let dialer = Dialer::new(&Trust { ca: options.tls_ca.clone(), ..Trust::default() })?;
+    let dialer = Dialer::new(&ClientTlsSettings {
+        ca: options.tls_ca.clone(),
+        ..ClientTlsSettings::default()
+    })?;
     let shared = Arc::new(Shared::new(options, dialer));
     if shared.options.until_eof {
         watch_input(Arc::clone(&shared)).map_err(Error::Local)?;

@@ -35,8 +35,10 @@ impl<'a> Change<'a> {
     pub(crate) fn new_queue(&self, id: QueueId, role: Role) -> Arc<Queue> {
         let Router { policies, memory, disk, .. } = self.router;
         let policy = match &role {
-            Role::Queue(name) => policies.of(name),
-            Role::Subscription(subscription) => policies.of(subscription.topics.destination()),
+            Role::Queue(name) => policies.for_destination(name),
+            Role::Subscription(subscription) => {
+                policies.for_destination(subscription.topics.destination())
+            }
             _ => Policy::default(),
         };
         Queue::new(id, role, policy, memory, disk.exists(), self.effects.now)

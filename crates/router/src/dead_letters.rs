@@ -9,7 +9,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::NewEntry;
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 
 /// A message that its queue has given up, and that the journal still lists in that queue.
 pub(crate) struct PendingDeadLetter {
@@ -54,7 +54,7 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
     incoming.headers.deliver_at = None;
     incoming.annotate().dead_letter = Some(DeadLetter { origin, subscription, reason, expired });
     incoming.annotate().revived = false;
-    let entry = NewEntry::new(router.memory.adopt(incoming, metadata));
+    let entry = NewEntry::new(router.memory.new_message(incoming, metadata));
     router.queues.update_or_create(change, &dlq, |state, effects| {
         remove_from_source(effects);
         // A restart or a failover could undo the move, and then deliver the message a second time.
@@ -67,7 +67,7 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
 
 /// Returns the name of a destination's dead-letter queue, which is always on this node.
 pub(crate) fn dlq_name(router: &Router, destination: &Destination) -> Destination {
-    let name = [Destination::DEAD_LETTERS, destination.name()].concat();
+    let name = [Destination::DLQ_PREFIX, destination.name()].concat();
     router.network.without_node(&Destination::new(Kind::Queue, name))
 }
 

@@ -121,7 +121,7 @@ impl Disk {
     }
 
     pub(crate) fn stats(&self, log: Log) -> Option<JournalStats> {
-        self.log(log).map(Journal::activity)
+        self.log(log).map(Journal::log_stats)
     }
 
     /// Runs a log on the calling thread, and calls `complete` with the result of each read.

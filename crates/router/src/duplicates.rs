@@ -16,7 +16,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::{DeadlineChange, Queue};
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 
 /// A window that is in use is checked at most this often, whatever `duplicate_timeout` says.
 const MIN_TIMEOUT: Duration = Duration::from_millis(100);
@@ -72,7 +72,7 @@ impl DuplicateIds {
         }
         if persistent && self.is_durable {
             self.store.define(Log::Journal, effects);
-            effects.note(Log::Journal, QueueOp::Remember(self.store.id, id, self.capacity));
+            effects.note(Log::Journal, QueueOp::AddDuplicateId(self.store.id, id, self.capacity));
         }
         true
     }
@@ -164,8 +164,10 @@ impl DuplicateDetector {
     pub(crate) fn expire_if_unused(&self, change: &mut Change<'_>, destination: &Destination) {
         let router = change.router;
         let exists = destination_exists(router, destination);
-        let timeout =
-            router.policies.of(&router.network.without_node(destination)).duplicate_timeout;
+        let timeout = router
+            .policies
+            .for_destination(&router.network.without_node(destination))
+            .duplicate_timeout;
         self.windows.remove_if(destination, |_, window| {
             let mut ids = window.ids.lock();
             // A sender that holds a reference to the window may be about to add to it.
@@ -208,7 +210,7 @@ fn new_window(
     router.timers.set_for_window(id, destination, DeadlineChange { from: None, to: next_check });
     let ids = DuplicateIds {
         store,
-        capacity: router.policies.of(destination).duplicate_window,
+        capacity: router.policies.for_destination(destination).duplicate_window,
         oldest_first: VecDeque::new(),
         set: HashSet::default(),
         is_durable: router.disk.exists() && !destination.kind().is_temporary(),

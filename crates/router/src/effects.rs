@@ -44,7 +44,7 @@ struct LogEffects {
 pub(crate) enum Source<'a> {
     Memory(&'a Message),
     /// The log already has the message, in that queue and under that sequence number.
-    Stashed(QueueId, Seq),
+    Stored(QueueId, Seq),
 }
 
 impl Effects {
@@ -75,13 +75,13 @@ impl Effects {
                 }
                 records.push(Record::QueueOp(QueueOp::Enqueue(queue, seq)));
             }
-            (Source::Stashed(source, next), Some(Record::Transfer { from, seqs, to, first }))
+            (Source::Stored(source, next), Some(Record::Transfer { from, seqs, to, first }))
                 if (*from, seqs.end, *to, *first + seqs.end - seqs.start)
                     == (source, next, queue, seq) =>
             {
                 seqs.end += 1;
             }
-            (Source::Stashed(from, next), _) => {
+            (Source::Stored(from, next), _) => {
                 records.push(Record::Transfer {
                     from,
                     seqs: next..next + 1,

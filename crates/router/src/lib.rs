@@ -30,6 +30,7 @@ mod network;
 mod policy;
 mod publish;
 mod queue;
+mod queue_store;
 mod queues;
 mod quotas;
 mod resources;
@@ -40,7 +41,6 @@ mod session;
 #[cfg(any(test, feature = "testing"))]
 mod simulated_broker;
 pub mod spool;
-mod stash;
 mod subscriptions;
 #[cfg(test)]
 mod tests;

@@ -21,10 +21,10 @@ const OVERCOMMIT_AFTER: Duration = Duration::from_secs(2);
 /// The broker's memory budget: how many bytes messages use, and how many they may use.
 pub struct Memory {
     limit: usize,
-    held: AtomicUsize,
+    used: AtomicUsize,
     /// Whether the broker has a disk with space for messages that do not fit in memory.
     may_spill: AtomicBool,
-    is_disk_short: AtomicBool,
+    is_disk_low: AtomicBool,
     /// The permit of the one disk read that may exceed a budget which is already exhausted.
     overdraft: Mutex<Weak<MemoryPermit>>,
     /// When a consumer last reserved memory to read a huge message (over an eighth of the budget).
@@ -38,10 +38,10 @@ pub(crate) enum Pressure {
     Low,
     /// At least half is in use. Messages that join a backlog are paged out, so that the rest of the
     /// budget stays free for queues whose consumers keep up.
-    Crowded,
+    Moderate,
     /// At least three quarters are in use. Any message that stays in the broker is paged out,
     /// whether or not it is in a backlog.
-    Tight,
+    Elevated,
     /// At least seven eighths are in use. If messages cannot be paged out, sends to a queue with a
     /// backlog wait.
     High,
@@ -61,8 +61,8 @@ pub struct MemoryPermit {
 impl Memory {
     /// Creates a budget of `limit` bytes.
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let (held, may_spill, is_disk_short, overdraft, last_huge_read) = Default::default();
-        Arc::new(Self { limit, held, may_spill, is_disk_short, overdraft, last_huge_read })
+        let (used, may_spill, is_disk_low, overdraft, last_huge_read) = Default::default();
+        Arc::new(Self { limit, used, may_spill, is_disk_low, overdraft, last_huge_read })
     }
 
     /// Returns the size of the budget, in bytes.
@@ -71,19 +71,19 @@ impl Memory {
     }
 
     /// Returns the number of bytes that all permits cover together. It can exceed the limit.
-    pub fn held(&self) -> usize {
-        self.held.load(Ordering::Relaxed)
+    pub fn used(&self) -> usize {
+        self.used.load(Ordering::Relaxed)
     }
 
     /// Returns the current level of memory pressure.
     pub(crate) fn pressure(&self) -> Pressure {
-        let held = self.held();
-        if held < self.limit / 2 {
+        let used = self.used();
+        if used < self.limit / 2 {
             return Pressure::Low;
         }
-        match held / (self.limit / 8) {
-            ..6 => Pressure::Crowded,
-            6 => Pressure::Tight,
+        match used / (self.limit / 8) {
+            ..6 => Pressure::Moderate,
+            6 => Pressure::Elevated,
             7 => Pressure::High,
             _ => Pressure::Full,
         }
@@ -95,14 +95,14 @@ impl Memory {
     }
 
     /// Returns whether the broker has a disk that is low on free space.
-    pub(super) fn is_disk_short(&self) -> bool {
-        self.is_disk_short.load(Ordering::Relaxed)
+    pub(super) fn is_disk_low(&self) -> bool {
+        self.is_disk_low.load(Ordering::Relaxed)
     }
 
     /// Records the result of a check of free disk space. A broker without a disk never calls this.
-    pub(super) fn note_disk(&self, is_short: bool) {
-        self.may_spill.store(!is_short, Ordering::Relaxed);
-        self.is_disk_short.store(is_short, Ordering::Relaxed);
+    pub(super) fn set_disk_low(&self, is_low: bool) {
+        self.may_spill.store(!is_low, Ordering::Relaxed);
+        self.is_disk_low.store(is_low, Ordering::Relaxed);
     }
 
     /// Returns how many bytes one queue or transaction may keep in memory under `pressure`. The
@@ -110,26 +110,26 @@ impl Memory {
     pub(super) fn allowance(&self, pressure: Pressure) -> usize {
         match pressure {
             Pressure::Low => usize::MAX,
-            Pressure::Crowded => self.limit / 32,
-            Pressure::Tight | Pressure::High | Pressure::Full => self.limit / 512,
+            Pressure::Moderate => self.limit / 32,
+            Pressure::Elevated | Pressure::High | Pressure::Full => self.limit / 512,
         }
     }
 
     /// Creates an empty memory permit.
-    pub fn permit(self: &Arc<Self>) -> Arc<MemoryPermit> {
+    pub fn empty_permit(self: &Arc<Self>) -> Arc<MemoryPermit> {
         Arc::new(MemoryPermit { memory: Arc::clone(self), bytes: AtomicUsize::new(0) })
     }
 
     /// Reserves memory for bytes that are about to be read from disk. Returns `None` if the caller
     /// must wait and try again. `waited` is how long the caller has waited so far.
     pub fn reserve(self: &Arc<Self>, bytes: usize, waited: Duration) -> Option<Arc<MemoryPermit>> {
-        let fits = |held: usize| {
-            let is_overdue = waited >= OVERCOMMIT_AFTER && held < self.limit;
+        let fits = |used: usize| {
+            let is_overdue = waited >= OVERCOMMIT_AFTER && used < self.limit;
             let is_allowed =
-                bytes <= SMALL_RESERVATION || held == 0 || held + bytes <= self.limit || is_overdue;
-            is_allowed.then_some(held + bytes)
+                bytes <= SMALL_RESERVATION || used == 0 || used + bytes <= self.limit || is_overdue;
+            is_allowed.then_some(used + bytes)
         };
-        self.held.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).ok()?;
+        self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).ok()?;
         Some(Arc::new(MemoryPermit { memory: Arc::clone(self), bytes: bytes.into() }))
     }
 
@@ -145,7 +145,7 @@ impl Memory {
         self.reserve(bytes, waited).or_else(|| {
             let mut overdraft = self.overdraft.lock();
             let permit = (waited >= OVERCOMMIT_AFTER && overdraft.strong_count() == 0)
-                .then(|| self.permit())?;
+                .then(|| self.empty_permit())?;
             permit.add(bytes);
             *overdraft = Arc::downgrade(&permit);
             Some(permit)
@@ -153,7 +153,7 @@ impl Memory {
     }
 
     /// Records that a consumer has reserved memory to read a huge message.
-    pub(super) fn note_huge_read(&self, now: MonotonicTime) {
+    pub(super) fn record_huge_read(&self, now: MonotonicTime) {
         self.last_huge_read.set(now);
     }
 
@@ -161,17 +161,17 @@ impl Memory {
     ///
     /// As little as an eighth counts while other consumers keep getting their reservations, because
     /// each of them will soon release its memory.
-    pub(super) fn stuck_for(&self, waited: Duration, now: MonotonicTime) -> Duration {
+    pub(super) fn counted_wait(&self, waited: Duration, now: MonotonicTime) -> Duration {
         now.since(self.last_huge_read.get()).clamp(waited / 8, waited)
     }
 
     /// Creates a message with a memory permit of its own. The message must not share its buffer.
-    pub(super) fn adopt(
+    pub(super) fn new_message(
         self: &Arc<Self>,
         incoming: IncomingMessage,
         metadata: Metadata,
     ) -> Message {
-        let permit = self.hold(incoming.encoded.len());
+        let permit = self.message_permit(incoming.encoded.len());
         Message::new(incoming, metadata, permit)
     }
 
@@ -182,8 +182,8 @@ impl Memory {
 
     /// Creates a permit for one message of `size` bytes in one queue, even if that exceeds the
     /// budget.
-    pub(super) fn hold(self: &Arc<Self>, size: usize) -> MemoryHandle {
-        let permit = self.permit();
+    pub(super) fn message_permit(self: &Arc<Self>, size: usize) -> MemoryHandle {
+        let permit = self.empty_permit();
         permit.add(size + Self::overhead(1));
         permit
     }
@@ -198,12 +198,12 @@ impl MemoryPermit {
     /// Adds `bytes` to the permit, even if that exceeds the budget.
     pub fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
-        self.memory.held.fetch_add(bytes, Ordering::Relaxed);
+        self.memory.used.fetch_add(bytes, Ordering::Relaxed);
     }
 }
 
 impl Drop for MemoryPermit {
     fn drop(&mut self) {
-        self.memory.held.fetch_sub(*self.bytes.get_mut(), Ordering::Relaxed);
+        self.memory.used.fetch_sub(*self.bytes.get_mut(), Ordering::Relaxed);
     }
 }

@@ -55,7 +55,7 @@ pub(crate) fn prefer_existing_queues(router: &Router, topics: &Address) -> Optio
 
 /// Checks the length of a destination's name. The prefix of a dead-letter queue does not count.
 pub(crate) fn check_destination_name(limits: &Limits, name: &str) -> Result<(), Refusal> {
-    let name = name.strip_prefix(Destination::DEAD_LETTERS).unwrap_or(name);
+    let name = name.strip_prefix(Destination::DLQ_PREFIX).unwrap_or(name);
     check_name(limits, "a destination's name", name)
 }
 

@@ -64,7 +64,7 @@ impl Policy {
     }
 
     /// Applies the default time to live and content type to a message whose sender set none.
-    pub(super) fn complete(&self, incoming: &mut IncomingMessage, metadata: &Metadata) {
+    pub(super) fn apply_defaults(&self, incoming: &mut IncomingMessage, metadata: &Metadata) {
         if let Some(ttl) = self.default_ttl {
             incoming.headers.expires.get_or_insert(metadata.arrived + ttl);
         }
@@ -109,7 +109,7 @@ pub struct PolicyRule {
 impl PolicyRule {
     /// Returns a description of the missing key, if all or part of the rule would apply to no
     /// destination.
-    pub fn lacks(&self) -> Option<&'static str> {
+    pub fn missing_key(&self) -> Option<&'static str> {
         match (&self.queues, &self.topics) {
             (None, None) => Some("`queues` or `topics`"),
             (None, _) if self.idle_timeout.is_some() => {
@@ -175,7 +175,7 @@ impl Policies {
     }
 
     /// Returns the policy of a destination. Temporary destinations always have the default policy.
-    pub(super) fn of(&self, destination: &Destination) -> Policy {
+    pub(super) fn for_destination(&self, destination: &Destination) -> Policy {
         let rules = match destination.kind() {
             Kind::Queue => &self.queues,
             Kind::Topic => &self.topics,

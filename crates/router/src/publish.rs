@@ -191,7 +191,7 @@ impl<'a> Plan<'a> {
         let refused = change.update_all(&self.queues, |states, effects| {
             let mut locked = LockedPlan { plan: self, windows: &mut windows, states };
             (!locked.has_closed_target()).then(|| match mode {
-                PublishMode::Relayed(mark) => locked.push_relayed(mark, effects),
+                PublishMode::Relayed(mark) => locked.push_transferred(mark, effects),
                 _ => locked.push_all(router, mode, effects),
             })
         })?;
@@ -281,10 +281,14 @@ impl LockedPlan<'_, '_, '_> {
         refused
     }
 
-    fn push_relayed(&mut self, mark: Option<(QueueId, Seq)>, effects: &mut Effects) -> Refusals {
+    fn push_transferred(
+        &mut self,
+        mark: Option<(QueueId, Seq)>,
+        effects: &mut Effects,
+    ) -> Refusals {
         for step in &self.plan.steps {
             for &index in self.plan.targets_of(step) {
-                self.states[index].push_relayed(&step.message.entry, effects);
+                self.states[index].push_transferred(&step.message.entry, effects);
             }
         }
         if let Some((id, next)) = mark {

@@ -71,7 +71,7 @@ impl Resources {
             && now.since(self.disk_checked_at.get()) >= DISK_CHECK_INTERVAL
         {
             self.disk_checked_at.set(now);
-            self.memory.note_disk(has_less_free_than(self.min_free_disk));
+            self.memory.set_disk_low(has_less_free_than(self.min_free_disk));
         }
         self.memory.may_spill()
     }
@@ -89,7 +89,7 @@ impl Resources {
 
     /// Returns whether a send that is followed by an acknowledgement may proceed despite an alarm.
     pub(crate) fn has_overdraft(&self) -> bool {
-        self.memory.held() < self.memory.limit().saturating_add(MEMORY_OVERDRAFT)
+        self.memory.used() < self.memory.limit().saturating_add(MEMORY_OVERDRAFT)
             && self
                 .has_less_free_than
                 .as_ref()

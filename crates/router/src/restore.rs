@@ -10,7 +10,7 @@ use ferrymq_store::{Definition, StoredQueue, SubscriptionRecord, Writer};
 
 use crate::change::Change;
 use crate::queue::Role;
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 use crate::subscriptions::{Filter, Publisher, Subscription};
 
 /// Restores everything that the journal defines.
@@ -86,7 +86,7 @@ impl Role {
         match self {
             Self::Queue(name) if name.kind().is_temporary() => None,
             Self::Queue(name) => Some(Definition::Queue(name.name().into())),
-            Self::Outbox(node, stream) => Some(Definition::Outbox(node.to_string(), *stream)),
+            Self::Internal { definition, .. } => Some(Definition::clone(definition)),
             Self::Subscription(subscription) => Some(match subscription.owner.get() {
                 Some(owner) => {
                     Definition::OwnedSubscription(to_record(subscription)?, owner.to_string())

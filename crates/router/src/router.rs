@@ -73,7 +73,7 @@ pub struct Router {
     pub(crate) counts: MessageCounts,
     pub(crate) changes: Changes,
     /// Operators' requests hold this lock across awaits. No client session takes it.
-    pub(crate) census: tokio::sync::Mutex<StatsCache>,
+    pub(crate) stats_cache: tokio::sync::Mutex<StatsCache>,
     /// The leader lease, if another broker could take the journal over.
     lease: Option<Arc<LeaderLease>>,
 }
@@ -226,7 +226,7 @@ impl Router {
             users_marker: UsersMarker::default(),
             counts: MessageCounts::default(),
             changes: Changes::default(),
-            census: StatsCache::new(Now::read()).into(),
+            stats_cache: StatsCache::new(Now::read()).into(),
             lease: None,
         }
     }

@@ -68,7 +68,7 @@ impl Route {
                 subscriptions.matching(destination)
             }
         };
-        let policy = policies.of(&network.without_node(destination));
+        let policy = policies.for_destination(&network.without_node(destination));
         let route = Self::new(target.clone(), generation, policy, queues);
         Ok(Self { unfiltered: route.unfiltered - remote_filters.len(), remote_filters, ..route })
     }

@@ -126,7 +126,7 @@ impl SimulatedBroker {
 
     /// Returns a subscribe request for each queue and subscription, with the id of its queue.
     fn subscribe_requests(&self) -> Vec<(store::QueueId, Subscribe)> {
-        let flow = Flow::Window { messages: usize::MAX, bytes: usize::MAX };
+        let flow = Flow::Prefetch { messages: usize::MAX, bytes: usize::MAX };
         let queues = self.router.queues.all().into_iter();
         let mut subscribe_requests: Vec<_> = queues
             .map(|queue| {

@@ -16,7 +16,7 @@ use crate::effects::{Effects, Source};
 use crate::memory::Pressure;
 use crate::publish::{PublishMode, RoutedMessage, TransactionCommit, publish};
 use crate::queue::Queue;
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 use crate::subscriptions::Publisher;
 
 /// A transaction that is larger than this is assumed to be slow, so its messages are copied out of
@@ -138,8 +138,8 @@ impl Transaction {
         // Nothing pages a transaction's messages out later, so under pressure it keeps none in memory.
         let allowance = match memory.pressure() {
             Pressure::Low => memory.limit() / 8,
-            Pressure::Crowded => memory.allowance(Pressure::Crowded),
-            Pressure::Tight | Pressure::High | Pressure::Full => 0,
+            Pressure::Moderate => memory.allowance(Pressure::Moderate),
+            Pressure::Elevated | Pressure::High | Pressure::Full => 0,
         };
         if (self.bytes > allowance || self.store.is_some()) && memory.may_spill() {
             let store = self.store.get_or_insert_with(|| QueueStore::new(router.ids.next(), None));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use ferrymq_net::{self as net, Authorities};
+use ferrymq_net::{self as net, TrustedRoots};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
@@ -29,9 +29,9 @@ impl Tls {
         let roots = roots.or(default_roots.filter(|path| Path::new(path).exists()));
         let (mode, checks_name) = interpret_mode(mode.as_deref(), roots.as_deref())?;
         let authorities = match roots.as_deref().filter(|_| mode != SslMode::Disable) {
-            Some(SYSTEM) => Authorities::System,
-            Some(path) => Authorities::File(path.as_ref()),
-            None => Authorities::Nobody,
+            Some(SYSTEM) => TrustedRoots::System,
+            Some(path) => TrustedRoots::File(path.as_ref()),
+            None => TrustedRoots::AcceptAny,
         };
         if certificate.is_some() != key.is_some() {
             return Err("sslcert and sslkey go together".into());

@@ -52,7 +52,7 @@ impl Checkpoint {
                 id, definition, index.mark, duplicates,
             ));
             if !index.admin_flags.are_none() {
-                batch.add_op(&QueueOp::Order(id, index.admin_flags));
+                batch.add_op(&QueueOp::SetAdminFlags(id, index.admin_flags));
             }
             remaining.extend((index.len() > 0).then(|| (id, 0..index.end())));
         }

@@ -99,7 +99,7 @@ impl<R> Journal<R> {
     }
 
     /// Returns a copy of the log's statistics.
-    pub fn activity(&self) -> JournalStats {
+    pub fn log_stats(&self) -> JournalStats {
         self.stats.lock().clone()
     }
 

@@ -41,13 +41,13 @@ impl LeaderLease {
     pub const RECHECK: Duration = Duration::from_millis(50);
 
     /// Returns whether the lease is valid now.
-    pub fn holds(&self) -> bool {
+    pub fn is_valid(&self) -> bool {
         self.renewed.read().is_some_and(|renewed| renewed.elapsed() < Self::DURATION)
     }
 
     /// Waits until the lease is valid. Returns false if it has been revoked.
-    pub async fn held(&self) -> bool {
-        while !self.holds() {
+    pub async fn wait_until_valid(&self) -> bool {
+        while !self.is_valid() {
             if self.is_revoked() {
                 return false;
             }
@@ -95,15 +95,15 @@ mod tests {
     #[test]
     fn a_lease_expires_by_either_clock_and_can_be_renewed() {
         let (lease, ClockReading(monotonic, wall)) = (LeaderLease::default(), ClockReading::now());
-        assert!(!lease.holds());
+        assert!(!lease.is_valid());
         for old in [
             ClockReading(monotonic - LeaderLease::DURATION, wall),
             ClockReading(monotonic, wall - LeaderLease::DURATION),
         ] {
             lease.renew(old);
-            assert!(!lease.holds());
+            assert!(!lease.is_valid());
             lease.renew(ClockReading::now());
-            assert!(lease.holds());
+            assert!(lease.is_valid());
         }
     }
 
@@ -112,6 +112,6 @@ mod tests {
         let lease = LeaderLease::default();
         lease.revoke("deposed");
         lease.renew(ClockReading::now());
-        assert!(!lease.holds());
+        assert!(!lease.is_valid());
     }
 }

@@ -94,11 +94,11 @@ impl Ledger {
         | QueueOp::Delete(queue)
         | QueueOp::Enqueue(queue, _)
         | QueueOp::Remove(queue, _)
-        | QueueOp::Attempt(queue, ..)
+        | QueueOp::SetDeliveryCounts(queue, ..)
         | QueueOp::Mark(queue, _)
-        | QueueOp::Order(queue, _)
+        | QueueOp::SetAdminFlags(queue, _)
         | QueueOp::Due(queue, _)
-        | QueueOp::Remember(queue, ..)) = *op;
+        | QueueOp::AddDuplicateId(queue, ..)) = *op;
         match (op, self.indexes.get_mut(&queue)) {
             (QueueOp::Define(_, definition), None) => {
                 self.next_queue = self.next_queue.max(queue + 1);
@@ -121,16 +121,18 @@ impl Ledger {
                 index.put([(*seq, self.last_message)].into_iter(), &mut self.usage);
             }
             (QueueOp::Remove(_, seqs), Some(index)) => index.remove(seqs.clone(), &mut self.usage),
-            (QueueOp::Attempt(_, seq, attempts), Some(index)) => {
+            (QueueOp::SetDeliveryCounts(_, seq, attempts), Some(index)) => {
                 if let Some(mut message_ref) = index.get(*seq) {
                     message_ref.summary.attempts = *attempts;
                     index.put([(*seq, message_ref)].into_iter(), &mut self.usage);
                 }
             }
             (QueueOp::Mark(_, seq), Some(index)) => index.mark = *seq,
-            (QueueOp::Order(_, admin_flags), Some(index)) => index.admin_flags = *admin_flags,
+            (QueueOp::SetAdminFlags(_, admin_flags), Some(index)) => {
+                index.admin_flags = *admin_flags
+            }
             (QueueOp::Due(_, seqs), Some(index)) => index.end_delays(seqs, &mut self.usage),
-            (QueueOp::Remember(_, id, window), Some(index)) => {
+            (QueueOp::AddDuplicateId(_, id, window), Some(index)) => {
                 index.duplicates.push_back(*id);
                 let excess = index.duplicates.len().saturating_sub(*window);
                 index.duplicates.drain(..excess);

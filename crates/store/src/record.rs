@@ -56,14 +56,14 @@ pub enum QueueOp {
     /// Removes these messages from the queue.
     Remove(QueueId, Range<Seq>),
     /// Sets a message's delivery counts after a failed delivery.
-    Attempt(QueueId, Seq, DeliveryCounts),
+    SetDeliveryCounts(QueueId, Seq, DeliveryCounts),
     /// Sets the delivery mark: only messages with a lower sequence number may have reached a
     /// consumer.
     Mark(QueueId, Seq),
     /// Adds a duplicate id to the queue's history, and trims the history to this many ids.
-    Remember(QueueId, KeyHash, usize),
+    AddDuplicateId(QueueId, KeyHash, usize),
     /// Sets the flags that an operator controls.
-    Order(QueueId, AdminFlags),
+    SetAdminFlags(QueueId, AdminFlags),
     /// Records that the delivery time of these messages has come, so that a restart does not delay
     /// them again.
     Due(QueueId, Range<Seq>),
@@ -78,8 +78,8 @@ impl QueueOp {
         attempts: DeliveryCounts,
         is_due: bool,
     ) -> impl Iterator<Item = Self> {
-        let attempts =
-            (attempts != DeliveryCounts::default()).then_some(Self::Attempt(queue, seq, attempts));
+        let attempts = (attempts != DeliveryCounts::default())
+            .then_some(Self::SetDeliveryCounts(queue, seq, attempts));
         let due = is_due.then_some(Self::Due(queue, seq..seq + 1));
         [Some(Self::Enqueue(queue, seq)), attempts, due].into_iter().flatten()
     }

@@ -81,7 +81,7 @@ impl StoredQueue<'_> {
     }
 
     /// Returns the flags that an operator has set.
-    pub fn orders(&self) -> AdminFlags {
+    pub fn admin_flags(&self) -> AdminFlags {
         self.index.admin_flags
     }
 

@@ -92,7 +92,7 @@ impl Fixture {
                     let (_, failures) = self.model.get_mut(&(queue, seq)).unwrap();
                     *failures += 1;
                     let attempts = DeliveryCounts { redeliveries: 1, failures: *failures };
-                    records.push(Record::QueueOp(QueueOp::Attempt(queue, seq, attempts)));
+                    records.push(Record::QueueOp(QueueOp::SetDeliveryCounts(queue, seq, attempts)));
                 }
             }
         }

@@ -45,7 +45,7 @@ fn use_broker(disk: &SimulatedDisk, mut incoming: IncomingMessage) {
     let mut client =
         ClientSession::new(Arc::clone(&broker.router), Principal::Broker, Now::simulated(now()));
     let address = |text| Address::parse(text, |_| Kind::Queue).expect("a sample address is valid");
-    let flow = Flow::Window { messages: 9, bytes: usize::MAX };
+    let flow = Flow::Prefetch { messages: 9, bytes: usize::MAX };
     let name = SubscriptionName { scope: Scope::Global, name: "d".into() };
     let durable = Subscribe {
         named: Some(NamedSubscription { name, durable: true, shared: false }),

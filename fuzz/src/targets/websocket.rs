@@ -67,7 +67,7 @@ fn reference(wire: &[u8], role: Role) -> (Vec<u8>, bool) {
 fn read(wire: &[u8], step: usize, role: Role) -> (WebSocket, Vec<u8>) {
     let (mut socket, mut payload) = (WebSocket::new(role), Vec::new());
     for piece in wire.to_vec().chunks_mut(step) {
-        let size = socket.unwrap(piece);
+        let size = socket.decode(piece);
         payload.extend_from_slice(&piece[..size]);
     }
     (socket, payload)
@@ -86,7 +86,7 @@ pub(super) fn check(input: &[u8]) {
     assert!(!is_closed || whole.is_open().ok() == Some(false));
 
     let (mut output, mut written) = (Output::default(), Vec::new());
-    output.keep_frame_ends();
+    output.track_frame_ends();
     for frame in payload.split_inclusive(|byte| *byte == 0) {
         output.frames().extend_from_slice(frame);
         output.end_frame();

@@ -177,7 +177,7 @@ pub struct Enlistment {
     /// Whether a rollback counts as a failed delivery, because the consumer no longer tracks the
     /// delivery. Otherwise the delivery stays with the consumer after a rollback, to be settled
     /// again.
-    pub forgotten: bool,
+    pub fail_on_rollback: bool,
 }
 
 /// How a consumer was removed, which decides what happens to its unsettled deliveries.
@@ -212,7 +212,7 @@ impl Delivery {
     /// Returns this delivery, followed by the deliveries for the same consumer that come directly
     /// next in `events`. A protocol thus looks the consumer up once for all of them.
     #[inline]
-    pub fn with_its_run(self, events: &mut Drain<'_, Event>) -> impl Iterator<Item = Self> {
+    pub fn with_consecutive(self, events: &mut Drain<'_, Event>) -> impl Iterator<Item = Self> {
         let (consumer, mut first) = (self.consumer, Some(self));
         std::iter::from_fn(move || {
             first.take().or_else(|| {

@@ -67,7 +67,7 @@ pub(crate) const FANOUT: &str = "amq.fanout";
 
 impl Destination {
     /// The prefix of the name of every dead-letter queue (DLQ).
-    pub const DEAD_LETTERS: &str = "DLQ.";
+    pub const DLQ_PREFIX: &str = "DLQ.";
 
     /// Creates a destination from its kind and canonical name.
     pub fn new(kind: Kind, name: impl Into<Arc<str>>) -> Self {
@@ -91,7 +91,7 @@ impl Destination {
 
     /// Returns whether this is a dead-letter queue.
     pub fn holds_dead_letters(&self) -> bool {
-        self.kind == Kind::Queue && self.name.starts_with(Self::DEAD_LETTERS)
+        self.kind == Kind::Queue && self.name.starts_with(Self::DLQ_PREFIX)
     }
 
     /// Returns whether this is a topic on a named RabbitMQ exchange. Only wildcards on the same

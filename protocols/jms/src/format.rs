@@ -22,7 +22,7 @@ pub trait Format: Sync {
 
     /// Returns whether the broker sets `JMSXUserID` on messages in this format. Otherwise the
     /// broker only checks the value that the sender set.
-    fn is_signed_by_broker(&self) -> bool {
+    fn broker_sets_user_id(&self) -> bool {
         false
     }
 

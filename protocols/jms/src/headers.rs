@@ -72,7 +72,7 @@ impl Headers {
     /// # Errors
     /// A delay that is not a number is refused, and so is a request for repeated delivery.
     #[inline(always)]
-    pub fn heed<'a>(
+    pub fn apply_property<'a>(
         &mut self,
         name: &[u8],
         value: impl FnOnce() -> Value<'a>,

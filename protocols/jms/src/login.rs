@@ -8,7 +8,7 @@ use crate::Refusal;
 /// [`LoginResult`].
 pub enum LoginRequest {
     /// The client gave no credentials, or skipped SASL.
-    Unnamed,
+    Anonymous,
     /// The client gave a user name and a password.
     Password {
         /// The user name.

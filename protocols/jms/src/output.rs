@@ -71,19 +71,19 @@ impl Output {
     /// Keeps a large `message`, which has just been appended, alive until it is written. Its
     /// [`MemoryHandle`](crate::MemoryHandle) then lasts as long as its bytes do.
     #[inline]
-    pub fn keep(&mut self, message: &Message) {
+    pub fn retain_until_written(&mut self, message: &Message) {
         if message.encoded().len() >= MIN_RETAINED_MESSAGE {
             self.retained.push_back((self.end(), message.clone()));
         }
     }
 
     /// Returns the position in the output stream at which the oldest retained message ends.
-    pub fn first_kept(&self) -> Option<u64> {
+    pub fn first_retained_end(&self) -> Option<u64> {
         self.retained.front().map(|(end, _)| *end)
     }
 
     /// Makes [`Self::end_frame`] record frame boundaries from now on.
-    pub fn keep_frame_ends(&mut self) {
+    pub fn track_frame_ends(&mut self) {
         self.frame_ends.get_or_insert_default();
     }
 

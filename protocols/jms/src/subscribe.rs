@@ -34,7 +34,7 @@ impl Subscribe {
             selector: None,
             no_local: false,
             named: None,
-            access: Access::Compete,
+            access: Access::Competing,
             flow,
             settle_on_write: false,
         }
@@ -45,7 +45,7 @@ impl Subscribe {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// The consumer takes turns with the other consumers.
-    Compete,
+    Competing,
     /// The oldest exclusive consumer gets every message, and the next one takes over when it
     /// leaves.
     Exclusive,
@@ -63,7 +63,7 @@ pub enum Flow {
     /// credit for. It starts with no credit.
     Credit,
     /// The consumer gets more messages while its unacked messages are below both prefetch limits.
-    Window {
+    Prefetch {
         /// The limit on the number of unacked messages.
         messages: usize,
         /// The limit on their total size. The last message delivered may exceed it.

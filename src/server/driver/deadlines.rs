@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Buf;
 use ferrymq_jms::{CloseReason, Condition, Phase};
-use ferrymq_router::spool::HALF_SENT_PATIENCE;
+use ferrymq_router::spool::OUTPUT_SPILL_DELAY;
 use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
@@ -17,7 +17,7 @@ impl Driver<'_> {
     /// Acts on the deadlines that have passed, and returns the next deadline.
     pub(super) fn run_deadlines(&mut self) -> Option<Instant> {
         let (now, heartbeats) = (self.now, self.connection.heartbeats());
-        let mut next = self.spool.due();
+        let mut next = self.spool.deadline();
         let mut has_passed = |deadline: Option<Instant>| match deadline {
             Some(due) if due > now => {
                 next = Some(next.map_or(due, |other| other.min(due)));
@@ -58,9 +58,9 @@ impl Driver<'_> {
     /// Spills a partly written large message to disk if the peer is slow to read it. Returns when
     /// to check again.
     pub(super) fn spill_if_slow(&mut self) -> Option<Instant> {
-        let (watch, end) = (self.half_sent.take(), self.output.first_kept()?);
+        let (watch, end) = (self.half_sent.take(), self.output.first_retained_end()?);
         let due = match watch.filter(|(watched, _)| *watched == end) {
-            None => self.now + HALF_SENT_PATIENCE,
+            None => self.now + OUTPUT_SPILL_DELAY,
             Some((_, due)) if due > self.now => due,
             Some(_) => self.now + self.spill().map_err(|why| self.abort_writing(&why)).ok()?,
         };
@@ -69,11 +69,11 @@ impl Driver<'_> {
 
     fn spill(&mut self) -> io::Result<Duration> {
         let Self { stream, output, spool, .. } = self;
-        let (spools, stalled_for) = (spool.shared(), self.now - self.last_write);
+        let (spool_manager, stalled_for) = (spool.manager(), self.now - self.last_write);
         if stream.has_spilled() {
-            return spools.check_stall(stalled_for).map(|()| HALF_SENT_PATIENCE);
+            return spool_manager.check_stall(stalled_for).map(|()| OUTPUT_SPILL_DELAY);
         }
-        spools
-            .relieve_half_sent(output.remaining(), stalled_for, |spill| stream.spill(output, spill))
+        spool_manager
+            .spill_output(output.remaining(), stalled_for, |spill| stream.spill(output, spill))
     }
 }

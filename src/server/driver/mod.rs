@@ -241,7 +241,8 @@ impl<'a> Driver<'a> {
 
     /// Passes each large message that the spool has completed to the protocol.
     fn poll_spool(&mut self, admission: Admission, task: &mut task::Context<'_>) -> Poll<()> {
-        while let Progress::Ready(permit) = ready!(self.spool.poll_tend(self.now, admission, task))
+        while let Progress::Ready(permit) =
+            ready!(self.spool.poll_progress(self.now, admission, task))
         {
             self.session.set_reserved_memory(permit);
             self.handle_input();

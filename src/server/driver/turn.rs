@@ -55,7 +55,8 @@ impl Frontend for Driver<'_> {
 
     fn after_flush(&mut self, task: &mut Context<'_>) {
         let is_behind = self.session.retry_in().is_some();
-        let admission = if is_behind { Admission::Behind } else { Admission::IfRoom };
+        let admission =
+            if is_behind { Admission::AfterEarlierSends } else { Admission::WithinBudget };
         // The turn goes on while the spool is busy. The spool wakes the task when it has finished.
         let _ = self.poll_spool(admission, task);
         self.turn.deadline = self.run_deadlines();

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use ferrymq_admin::BrokerState;
 use ferrymq_net::Stream;
-use ferrymq_router::spool::HALF_SENT_PATIENCE;
+use ferrymq_router::spool::OUTPUT_SPILL_DELAY;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::watch;
 use tokio::time::{Instant, Sleep, sleep};
@@ -31,16 +31,16 @@ impl SpillingStream {
         task: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(HALF_SENT_PATIENCE)));
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(OUTPUT_SPILL_DELAY)));
         let blocked_since = *self.blocked_since.get_or_insert_with(Instant::now);
         let (size, mut taken) = (slices.iter().map(|slice| slice.len()).sum(), 0);
         while taken == 0 {
             ready!(timer.as_mut().poll(task));
-            let BrokerState::Active(_, spools) = self.state.borrow().clone() else {
+            let BrokerState::Active(_, spool_manager) = self.state.borrow().clone() else {
                 return Poll::Pending;
             };
             let fill = |spill| self.stream.spill_slices(slices, spill, &mut taken);
-            let wait = spools.relieve_half_sent(size, blocked_since.elapsed(), fill)?;
+            let wait = spool_manager.spill_output(size, blocked_since.elapsed(), fill)?;
             timer.as_mut().reset(Instant::now() + wait);
         }
         Poll::Ready(Ok(taken))

@@ -67,7 +67,7 @@ async fn run_connection(
     };
     let mut session = ClientSession::new(Arc::clone(&shared.router), principal, clock::Now::read());
     let (mut output, spool) =
-        (stream.new_output(), Spool::new(Arc::clone(&shared.spools), session.id()));
+        (stream.new_output(), Spool::new(Arc::clone(&shared.spool_manager), session.id()));
     let connection = match begin(&mut session, &mut output) {
         Ok(connection) => connection,
         Err(why) => return Some(why),

@@ -5,7 +5,7 @@ use ferrymq_router::manage::Manager;
 
 use crate::error::Error;
 use crate::names::{check_address, from_bare_name};
-use crate::session::Session;
+use crate::session::HttpSession;
 
 /// Parses an address that was typed into a form, in any spelling that a client could use. `kind`
 /// applies to a name that has no prefix.
@@ -18,7 +18,7 @@ pub(super) async fn parse_address(
     if is_plain(kind, text) {
         return from_bare_name(manager, kind, text).await;
     }
-    let address = Session::new(manager).client.resolve(text, Some(kind))?;
+    let address = HttpSession::new(manager).client.resolve(text, Some(kind))?;
     if text.contains("::") {
         let reason = format!("{address} names a subscription: give the name of a queue or topic");
         return Err(Error::bad_request(reason));

@@ -95,7 +95,7 @@ impl NavSection {
     fn is_for(self, user: &User) -> bool {
         match self.audience {
             Audience::All => true,
-            Audience::Senders => user.has_somewhere(Permission::Send),
+            Audience::Senders => user.has_on_any_name(Permission::Send),
             Audience::Administrators => user.is_admin(),
         }
     }

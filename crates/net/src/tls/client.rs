@@ -12,7 +12,7 @@ use super::{Error, authorities, certificates, file_error, mismatch, private_key,
 /// A client's TLS settings: the certificate authorities that it trusts, and its own certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Trust {
+pub struct ClientTlsSettings {
     /// A PEM file with the authorities to trust in place of the system's.
     pub ca: Option<PathBuf>,
     /// A PEM file with the client's certificate.
@@ -23,16 +23,16 @@ pub struct Trust {
 
 /// The certificate authorities against which a server's certificate is verified.
 #[derive(Clone, Copy)]
-pub enum Authorities<'a> {
+pub enum TrustedRoots<'a> {
     /// The operating system's root certificates.
     System,
     /// The certificates in this PEM file.
     File(&'a Path),
     /// Any certificate is accepted, as libpq does when it has no root certificate.
-    Nobody,
+    AcceptAny,
 }
 
-impl Trust {
+impl ClientTlsSettings {
     /// Returns the paths that are set, so that the caller can resolve relative ones.
     pub fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         [&mut self.ca, &mut self.certificate, &mut self.key].into_iter().flatten()
@@ -45,7 +45,7 @@ impl Trust {
             (certificate, key) => certificate.map(|path| (path, key.unwrap_or(path))),
         };
         client_config(
-            self.ca.as_deref().map_or(Authorities::System, Authorities::File),
+            self.ca.as_deref().map_or(TrustedRoots::System, TrustedRoots::File),
             true,
             presented,
         )
@@ -55,20 +55,20 @@ impl Trust {
 /// Builds a rustls client configuration. `presented` gives the files of the client's own certificate
 /// and key.
 pub fn client_config(
-    roots_from: Authorities<'_>,
+    roots_from: TrustedRoots<'_>,
     checks_name: bool,
     presented: Option<(&Path, &Path)>,
 ) -> Result<ClientConfig, Error> {
     let trusted = match roots_from {
-        Authorities::System => {
+        TrustedRoots::System => {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
             Some(TrustStore { roots, pinned: Vec::new() })
         }
-        Authorities::File(path) => {
+        TrustedRoots::File(path) => {
             Some(TrustStore { roots: authorities(path)?, pinned: certificates(path)? })
         }
-        Authorities::Nobody => None,
+        TrustedRoots::AcceptAny => None,
     };
     let algorithms = provider().signature_verification_algorithms;
     let builder = ClientConfig::builder_with_provider(provider())

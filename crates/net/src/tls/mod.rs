@@ -14,7 +14,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
-pub use client::{Authorities, Trust, client_config};
+pub use client::{ClientTlsSettings, TrustedRoots, client_config};
 pub use server::{ServerTlsSettings, TlsListener};
 
 /// A certificate or key that cannot be used.

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use ferrymq_amqp::codec::{self, AnyTarget, Attach, Declare, Discharge, Encode, TxnId};
 use ferrymq_amqp::message;
-use ferrymq_amqp::transport::{LinkId, Payload, Sending, Sent, SessionId, Transport};
+use ferrymq_amqp::transport::{LinkId, Payload, SendOptions, SentDeliveries, SessionId, Transport};
 use ferrymq_jms::Output;
 use foldhash::HashMap;
 
@@ -98,7 +98,7 @@ impl Coordinator {
     }
 
     /// Returns the number of messages in the transactions that `commits` completed.
-    pub(super) fn handle_committed(&mut self, commits: &Sent) -> u64 {
+    pub(super) fn handle_committed(&mut self, commits: &SentDeliveries) -> u64 {
         commits.tags.clone().filter_map(|tag| self.committing.remove(&tag)).sum()
     }
 
@@ -115,7 +115,7 @@ impl Coordinator {
             message::write_value(request, &mut self.scratch);
             let payload = Payload { head: &self.scratch, tail: &[], owner: &Bytes::new() };
             self.next_tag += 1;
-            transport.send(self.link, Sending::unsettled(self.next_tag), payload, output);
+            transport.send(self.link, SendOptions::unsettled(self.next_tag), payload, output);
             self.next_tag
         })
     }

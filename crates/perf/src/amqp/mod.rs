@@ -73,7 +73,7 @@ impl<'a> AmqpClient<'a> {
                 let no_reason = || Error::Refused("it hung up and gave no reason".into());
                 return Err(error.map_or_else(no_reason, Error::from));
             }
-            Event::Violated(_, error) => return Err(Error::protocol(error)),
+            Event::LinkError(_, error) => return Err(Error::protocol(error)),
             _ => {}
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::iter;
 
 use ferrymq_amqp::codec::{self, Attach, Encoded, Items, Outcome, descriptor};
 use ferrymq_amqp::message::Sections;
-use ferrymq_amqp::transport::{Incoming, LinkId, SessionId, Transport};
+use ferrymq_amqp::transport::{IncomingDelivery, LinkId, SessionId, Transport};
 use ferrymq_jms::{Output, Value};
 use foldhash::HashMap;
 
@@ -51,7 +51,7 @@ impl<'a> Receivers<'a> {
     #[inline]
     pub(super) fn take(
         &mut self,
-        message: &Incoming,
+        message: &IncomingDelivery,
         transport: &mut Transport,
         output: &mut Output,
     ) -> Result<ReceivedMessage, Error> {

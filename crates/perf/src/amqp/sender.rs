@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use ferrymq_amqp::codec::{self, Attach, DeliveryState, Encode, Outcome, descriptor};
 use ferrymq_amqp::message::{self, Header, Properties};
-use ferrymq_amqp::transport::{LinkId, Payload, Sending, Sent, SessionId, Transport};
+use ferrymq_amqp::transport::{LinkId, Payload, SendOptions, SentDeliveries, SessionId, Transport};
 use ferrymq_jms::{Id, Output, Value};
 
 use super::coordinator::Coordinator;
@@ -81,7 +81,7 @@ impl<'a> Sender<'a> {
                 return;
             };
             let (head, tail) = self.template.patch(self.shared, stamp, 0);
-            let sending = Sending { tag: self.next_tag, settled: self.settled, transaction };
+            let sending = SendOptions { tag: self.next_tag, settled: self.settled, transaction };
             transport.send(self.link, sending, Payload { head, tail, owner: tail }, output);
             self.next_tag += 1;
             if let Some(coordinator) = &mut self.coordinator {
@@ -93,7 +93,7 @@ impl<'a> Sender<'a> {
     /// Handles a disposition, and returns the number of messages that it confirms.
     pub(super) fn handle_state(
         &mut self,
-        sent: &Sent,
+        sent: &SentDeliveries,
         state: Option<&DeliveryState>,
         settled: bool,
     ) -> Result<u64, Error> {

@@ -54,7 +54,7 @@ impl<'a> StompClient<'a> {
     pub(super) fn new(shared: &'a Shared, plan: Plan<'a>, output: &mut Output) -> Self {
         let options = &shared.options;
         if plan.url.websocket.is_some() {
-            output.keep_frame_ends();
+            output.track_frame_ends();
         }
         write(output, Command::Connect, |frame| {
             frame.header("accept-version", VERSION.name()).header("host", &options.virtual_host);

@@ -58,7 +58,7 @@ impl Manager {
             _ if self.user().is_admin() => return Ok(()),
             Role::Queue(name) => return self.check_destination(needed, name),
             Role::Subscription(subscription) => subscription,
-            Role::Outbox(..) => return self.require_admin(),
+            Role::Internal { .. } => return self.require_admin(),
         };
         subscription.check_user(Some(self.user()))?;
         queue.targets().try_for_each(|target| self.check_target(needed, &target))

@@ -10,7 +10,6 @@ use ferrymq_auth::Permission;
 use ferrymq_jms::{Condition, Destination, Message, Refusal, Target};
 use ferrymq_store::QueueId;
 use ferrymq_system::clock::Now;
-use serde::{Deserialize, Serialize};
 
 use super::manager::{Manager, QueueRef};
 use super::scan::{Scan, Selection};
@@ -40,7 +39,7 @@ pub enum Action {
 }
 
 /// The result of an [`Action`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct ActionReport {
     /// The number of messages that were deleted, moved, copied or replayed.
     pub done: usize,
@@ -364,7 +363,7 @@ fn readdress(router: &Router, message: &Message, to: &Destination, is_copy: bool
     if is_copy {
         metadata.id = router.ids.next_message_id();
     }
-    NewEntry::new(router.memory.adopt(incoming, metadata))
+    NewEntry::new(router.memory.new_message(incoming, metadata))
 }
 
 impl ActionReport {

@@ -93,7 +93,7 @@ impl Manager {
         let ScannedMessage { at, attempts, message, size, .. } = scanned;
         let message = match message? {
             message if is_selected && size < MAX_PAGE_BYTES => {
-                message.unpinned(|| self.router().memory.hold(size))
+                message.unpinned(|| self.router().memory.message_permit(size))
             }
             message => message,
         };

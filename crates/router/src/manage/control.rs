@@ -29,7 +29,7 @@ impl Manager {
             &mut self.router().change(effects),
             name,
             |state, effects| {
-                state.set_admin_flags(AdminFlags { kept: true, ..state.orders() }, effects);
+                state.set_admin_flags(AdminFlags { kept: true, ..state.admin_flags() }, effects);
             },
         );
         self.router().disk.written(effects).await;
@@ -51,7 +51,7 @@ impl Manager {
             |state, effects| {
                 // Writing the flags again makes this call wait for durability even if another
                 // client has only just created the subscription.
-                state.set_admin_flags(state.orders(), effects);
+                state.set_admin_flags(state.admin_flags(), effects);
                 Ok(())
             },
         )?;
@@ -64,7 +64,7 @@ impl Manager {
         let queue = self.find_authorized(queue_ref, Some(Permission::Manage)).await?;
         let effects = &mut Effects::new(Now::read());
         let was_closed = self.router().update(&queue, effects, |state, effects| {
-            state.set_admin_flags(AdminFlags { paused, ..state.orders() }, effects);
+            state.set_admin_flags(AdminFlags { paused, ..state.admin_flags() }, effects);
             state.is_closed()
         });
         self.router().disk.written(effects).await;

@@ -4,15 +4,14 @@ use std::ops::{AddAssign, SubAssign};
 use std::time::Duration;
 
 use ferrymq_jms::Timestamp;
-use serde::Deserialize;
 
-use crate::queue::{Reading, Tally};
+use crate::queue::{QueueSnapshot, Tally};
 
 /// The cumulative counters of what has happened to a queue's messages.
 pub type MessageCounters = Tally;
 
 /// The statistics of one queue or subscription, or the sum of several.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Figures {
     /// The number of messages that are ready, delayed or unacknowledged.
     pub messages: usize,
@@ -38,7 +37,7 @@ pub struct Figures {
 
 /// Rates over the last tick of the sampler. If sampling had stopped, the first rates are the
 /// average since the tick before it stopped.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Rates {
     /// The number of messages added per second.
     pub enqueued: f64,
@@ -49,8 +48,9 @@ pub struct Rates {
 }
 
 impl Figures {
-    pub(super) fn new(reading: &Reading, rates: Rates) -> Self {
-        let Reading { ready, delayed, unacknowledged, bytes, consumers, tally, .. } = *reading;
+    pub(super) fn new(reading: &QueueSnapshot, rates: Rates) -> Self {
+        let QueueSnapshot { ready, delayed, unacknowledged, bytes, consumers, tally, .. } =
+            *reading;
         Self {
             messages: ready + delayed + unacknowledged,
             ready,

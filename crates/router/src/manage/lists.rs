@@ -38,7 +38,7 @@ impl Manager {
             dead_letters: cache.dead_letters,
             duplicates: router.counts.duplicates.get(),
             dropped: router.counts.dropped.get(),
-            memory_used: router.memory.held(),
+            memory_used: router.memory.used(),
             memory_limit: router.memory.limit(),
             storage: logs.map(|(journal, scratch)| StorageSnapshot {
                 journal_bytes: journal.bytes,
@@ -164,7 +164,7 @@ impl Manager {
             return Err(Condition::Unsupported.because("consumers cannot be sorted"));
         }
         let consumers_of = |queue: &Queue| {
-            let figures = queue.lock().consumer_figures();
+            let figures = queue.lock().consumer_stats();
             figures.into_iter().map(|figures| queue.consumer_snapshot(figures)).collect::<Vec<_>>()
         };
         if let Some(queue_ref) = of {
@@ -188,7 +188,7 @@ impl Manager {
         self.require_admin()?;
         let cache = current_stats(self.router()).await;
         let consumers = cache.with_consumers("").flat_map(|queue| {
-            let all = queue.lock().consumer_figures().into_iter();
+            let all = queue.lock().consumer_stats().into_iter();
             all.filter(|figures| figures.connection == connection)
                 .map(|figures| queue.consumer_snapshot(figures))
         });

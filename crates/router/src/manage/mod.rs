@@ -37,9 +37,3 @@ pub use self::snapshots::{
 };
 pub(crate) use self::stats_cache::StatsCache;
 pub use crate::queue::{BlockedReason, BlockingConsumer, Cursor, Stage};
-
-// The command line reads the API's JSON into these three types.
-pub use self::{
-    actions::ActionReport as Handled, snapshots::BrokerSnapshot as Overview,
-    snapshots::QueueSnapshot as QueueView,
-};

@@ -29,7 +29,7 @@ const ARRIVAL_READ_TIMEOUT: Duration = Duration::from_millis(250);
 /// Returns the locked cache, with figures that are at most one tick old. Starts the sampler if it
 /// is not running.
 pub(super) async fn current_stats(router: &Arc<Router>) -> MutexGuard<'_, StatsCache> {
-    let mut cache = router.census.lock().await;
+    let mut cache = router.stats_cache.lock().await;
     if cache.last_request.replace(Now::read().monotonic).is_none() {
         tasks::spawn(run_sampler(Arc::downgrade(router)));
         tick(router, &mut cache).await;
@@ -74,7 +74,7 @@ async fn read_pending(router: &Router, cache: &mut StatsCache, elapsed: Option<D
 async fn read_arrival_time(router: &Router, queue: Arc<Queue>, oldest: ScannedMessage) {
     for found in load_messages(router, &queue, vec![oldest]).await.unwrap_or_default() {
         if let Some(message) = found.message {
-            queue.lock().date(found.seq, message.metadata().arrived);
+            queue.lock().set_oldest_arrival(found.seq, message.metadata().arrived);
         }
     }
 }
@@ -83,7 +83,7 @@ async fn run_sampler(router: Weak<Router>) {
     loop {
         tokio::time::sleep(TICK).await;
         let Some(router) = router.upgrade() else { return };
-        let mut cache = router.census.lock().await;
+        let mut cache = router.stats_cache.lock().await;
         if cache.last_request.is_none_or(|last| Now::read().monotonic.since(last) >= IDLE_TIMEOUT) {
             return cache.stop_sampling();
         }

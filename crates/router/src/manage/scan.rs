@@ -70,7 +70,7 @@ impl<'a> Scan<'a> {
         let limit = ScanLimit {
             messages: expected.clamp(1, BATCH_MESSAGES),
             bytes: BATCH_BYTES.min(router.memory.limit() / 64),
-            end: queue.lock().end(),
+            end: queue.lock().next_seq(),
             last_stage: selection.stage.unwrap_or(Stage::Ready),
         };
         Self {
@@ -142,7 +142,7 @@ pub(super) async fn load_messages(
     for log in Log::BOTH {
         let paged_out = scanned_messages
             .iter()
-            .filter(|scanned| scanned.message.is_none() && scanned.home == Some(log));
+            .filter(|scanned| scanned.message.is_none() && scanned.log == Some(log));
         let bytes = paged_out.clone().map(|scanned| scanned.size + Memory::overhead(1)).sum();
         let seqs: Vec<_> = paged_out.map(|scanned| scanned.seq).collect();
         if !seqs.is_empty() {

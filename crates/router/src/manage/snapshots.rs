@@ -3,7 +3,6 @@
 
 use ferrymq_jms::{Destination, Scope};
 use ferrymq_store::AdminFlags;
-use serde::Deserialize;
 
 use super::figures::Figures;
 use crate::queue::{ConsumerFigures, Queue, Role};
@@ -12,7 +11,7 @@ use crate::queue::{ConsumerFigures, Queue, Role};
 pub type ConsumerDetails = ConsumerFigures;
 
 /// The state of a queue.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct QueueSnapshot {
     /// The name of the queue, without a prefix.
     pub name: String,
@@ -25,7 +24,6 @@ pub struct QueueSnapshot {
     /// Whether deliveries are paused.
     pub paused: bool,
     /// The statistics of the queue.
-    #[serde(flatten)]
     pub figures: Figures,
 }
 
@@ -79,7 +77,7 @@ pub struct ConsumerSnapshot {
 }
 
 /// The totals of the whole broker. The counters include queues that no longer exist.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct BrokerSnapshot {
     /// The version of FerryMQ.
     pub version: String,
@@ -109,12 +107,11 @@ pub struct BrokerSnapshot {
     /// The description of the resource alarm that may be blocking producers.
     pub shortage: Option<String>,
     /// The sum of the statistics of all queues and subscriptions.
-    #[serde(flatten)]
     pub figures: Figures,
 }
 
 /// The state of the journal, and of the scratch log to which non-persistent messages are paged.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct StorageSnapshot {
     /// The size of the journal.
     pub journal_bytes: u64,

@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use super::figures::{Figures, Rates};
 use super::history::{History, HistoryPoint};
 use super::index::{Index, Sort};
-use crate::queue::{Changes, News, Queue, ScannedMessage, Tally};
+use crate::queue::{ChangedQueues, Changes, Queue, ScannedMessage, Tally};
 
 /// The figures of all queues and subscriptions, with the indexes from which lists are served.
 pub(crate) struct StatsCache {
@@ -108,10 +108,13 @@ impl StatsCache {
     }
 
     /// Marks the changed queues for reading, and removes the rows of the closed ones.
-    pub(super) fn apply_changes(&mut self, News { changed, closed, written_off }: News) {
+    pub(super) fn apply_changes(
+        &mut self,
+        ChangedQueues { changed, closed, closed_tally }: ChangedQueues,
+    ) {
         self.pending.extend(changed);
         closed.into_iter().for_each(|id| self.remove(id));
-        self.sum.counts += written_off;
+        self.sum.counts += closed_tally;
     }
 
     /// Marks for reading the rows whose rates must be recomputed in this tick.

@@ -23,7 +23,7 @@ use crate::queue::{Consumer, Queue, SelectorKey};
 /// How much may be sent and not yet acknowledged. The peer reads all of it even while it has no
 /// room to publish it, so the control frames behind it still get through.
 pub(super) const IN_FLIGHT_BYTES: usize = 8 << 20;
-const IN_FLIGHT: Flow = Flow::Window { messages: 32 << 10, bytes: IN_FLIGHT_BYTES };
+const IN_FLIGHT: Flow = Flow::Prefetch { messages: 32 << 10, bytes: IN_FLIGHT_BYTES };
 
 /// Messages are transferred only while the store-and-forward queue holds less than this, so that
 /// few are committed to a node that is slow or about to be disconnected.
@@ -239,7 +239,7 @@ impl Forwarder {
             &self.node.forward_queue,
             |from, to, effects| {
                 let moved = if to.is_closed() { 0 } else { from.transfer(id, to, effects) };
-                (moved, to.end())
+                (moved, to.next_seq())
             },
         );
         if moved > 0 {

@@ -88,7 +88,7 @@ impl Network {
         effects: &mut Effects,
     ) {
         if let Some(mesh) = self.mesh()
-            && state.take_news(queue.subscription().is_some())
+            && state.take_demand_change(queue.subscription().is_some())
         {
             mesh.notify_queue_changed(queue, effects);
         }

@@ -28,7 +28,7 @@ use crate::memory::MemoryPermit;
 pub type DialledNodeName = Arc<OnceLock<NodeName>>;
 
 /// This node's end of a link.
-pub(crate) struct Link {
+pub(crate) struct PeerLink {
     router: Arc<Router>,
     notifier: Arc<LinkNotifier>,
     /// The host at the other end of the socket.
@@ -51,7 +51,7 @@ struct Established {
     listed_interests: Option<HashSet<Interest>>,
 }
 
-impl Link {
+impl PeerLink {
     /// Starts the handshake. The call fails if this broker is not a node.
     pub(crate) fn new(
         router: &Arc<Router>,
@@ -83,7 +83,7 @@ impl Link {
 
     /// Handles the frames of a batch from the peer. The messages among them wait for
     /// [`Self::flush`].
-    pub(crate) fn hear(
+    pub(crate) fn receive(
         &mut self,
         batch: &Bytes,
         reserved_memory: Option<Arc<MemoryPermit>>,

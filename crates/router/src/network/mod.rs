@@ -40,7 +40,7 @@ use tokio::sync::watch;
 use self::interests::Interests;
 pub(crate) use self::interface::Network;
 pub use self::link::DialledNodeName;
-pub(crate) use self::link::Link;
+pub(crate) use self::link::PeerLink;
 pub use self::names::NodeName;
 use self::nodes::Node;
 pub use self::nodes::NodeReport;

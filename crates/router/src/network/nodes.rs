@@ -90,7 +90,11 @@ impl Node {
     ) -> Arc<Self> {
         let ids = &change.router.ids;
         let id = stored.map_or_else(|| ids.next(), |stored| stored.id);
-        let forward_queue = change.new_queue(id, Role::Outbox(name.to_string(), stream));
+        let role = Role::Internal {
+            description: format!("the store-and-forward queue for the node {name}"),
+            definition: Definition::Outbox(name.to_string(), stream).into(),
+        };
+        let forward_queue = change.new_queue(id, role);
         change.update(&forward_queue, |state, effects| {
             state.open_strictly_ordered(stored, ids.epoch(), effects)
         });

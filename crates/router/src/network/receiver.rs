@@ -18,9 +18,9 @@ use crate::effects::Effects;
 use crate::memory::{Memory, MemoryPermit};
 use crate::publish::{PublishMode, RoutedMessage, batch_has_room, publish};
 use crate::queue::NewEntry;
+use crate::queue_store::QueueStore;
 use crate::resources::ResourceAlarm;
 use crate::routing::{Route, RouteCache};
-use crate::stash::QueueStore;
 
 /// How much of a peer's stream of messages this node has received. It is journaled, and outlives
 /// the link.
@@ -138,7 +138,7 @@ impl Receiver {
                 // messages.
                 return (self.pending, self.pending_bytes) = Default::default();
             }
-            let (mut batch, permit) = (ReceivedBatch::default(), router.memory.permit());
+            let (mut batch, permit) = (ReceivedBatch::default(), router.memory.empty_permit());
             let alarm = self.fill_batch(
                 router,
                 &mut inbound,

@@ -135,7 +135,7 @@ impl Cluster {
         self.consumers[node] = (prefetch > 0).then(|| {
             let mut client =
                 ClientSession::new(Arc::clone(&self.routers[node]), Principal::Broker, self.now);
-            let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
+            let flow = Flow::Prefetch { messages: prefetch, bytes: usize::MAX };
             let request = Subscribe::new(client.resolve("q", None).unwrap(), flow);
             let id = client.subscribe(request).unwrap();
             client.flush();

@@ -102,7 +102,7 @@ impl Entry {
         if std::mem::take(&mut self.pinned)
             && let Some(message) = &mut self.message
         {
-            *message = message.unpinned(|| memory.hold(self.size as usize));
+            *message = message.unpinned(|| memory.message_permit(self.size as usize));
         }
     }
 
@@ -198,7 +198,7 @@ impl NewEntry {
             visit(self.entry.clone(), Source::Memory(message));
         } else if let Some(StoredRun { store, first, sizes }) = self.stored.as_deref() {
             for (seq, &size) in (*first..).zip(sizes) {
-                visit(Entry { size, ..self.entry.clone() }, Source::Stashed(*store, seq));
+                visit(Entry { size, ..self.entry.clone() }, Source::Stored(*store, seq));
             }
         }
     }

@@ -40,7 +40,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use ferrymq_jms::{Destination, SelectorInput};
-use ferrymq_store::QueueId;
+use ferrymq_store::{Definition, QueueId};
 use ferrymq_system::clock::Now;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -52,10 +52,10 @@ pub(crate) use self::housekeeping::DeadlineChange;
 pub use self::scan::{Cursor, Stage};
 pub(crate) use self::scan::{ScanLimit, ScannedMessage};
 pub(crate) use self::state::State;
-pub(crate) use self::stats::{Changes, ConsumerFigures, News, Reading, Tally};
+pub(crate) use self::stats::{ChangedQueues, Changes, ConsumerFigures, QueueSnapshot, Tally};
 use crate::memory::Memory;
 use crate::policy::Policy;
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 use crate::subscriptions::{Filter, Publisher, Subscription};
 
 /// How many messages a dispatch skips, or a tick handles, before it gives up the queue's lock.
@@ -74,8 +74,12 @@ pub(crate) struct Queue {
 pub(crate) enum Role {
     Queue(Destination),
     Subscription(Subscription),
-    /// The store-and-forward queue for a peer: node name and stream id.
-    Outbox(String, u64),
+    /// A queue that belongs to another part of the broker. It appears in no list and no total.
+    Internal {
+        /// What messages to an operator call the queue.
+        description: String,
+        definition: Box<Definition>,
+    },
 }
 
 impl Queue {
@@ -123,7 +127,7 @@ impl fmt::Display for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.role {
             Role::Queue(name) => name.fmt(f),
-            Role::Outbox(node, _) => write!(f, "the store-and-forward queue for the node {node}"),
+            Role::Internal { description, .. } => f.write_str(description),
             Role::Subscription(Subscription { topics, named: Some(named), .. }) => {
                 write!(f, "the subscription {:?} on {topics}", named.name.name)
             }

@@ -19,7 +19,7 @@ use super::entry::Entry;
 use crate::disk::{Fetch, Log};
 use crate::effects::{Effects, Source};
 use crate::memory::{Memory, MemoryPermit, Pressure};
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 
 /// The largest size of a page, and its size when memory is tight.
 const PAGE_BYTES: usize = 2 << 20;
@@ -84,8 +84,8 @@ impl Paging {
         &mut self.store
     }
 
-    pub(super) fn is_disk_short(&self) -> bool {
-        self.memory.is_disk_short()
+    pub(super) fn is_disk_low(&self) -> bool {
+        self.memory.is_disk_low()
     }
 
     /// Returns when to retry a fetch or to drop unused pages.
@@ -125,7 +125,7 @@ impl Paging {
     /// That needs no write, and a consumer's unacked messages may exceed all of the memory.
     pub(super) fn evict_delivered(&self, entry: &mut Entry) {
         if entry.log.is_some()
-            && (self.is_huge(entry.size()) || self.memory.pressure() >= Pressure::Tight)
+            && (self.is_huge(entry.size()) || self.memory.pressure() >= Pressure::Elevated)
         {
             entry.message = None;
         }
@@ -133,13 +133,13 @@ impl Paging {
 
     /// Returns whether [`Self::evict_if_tight`] would page the message out.
     pub(super) fn would_evict(&self, entry: &Entry) -> bool {
-        self.memory.pressure() >= Pressure::Tight
+        self.memory.pressure() >= Pressure::Elevated
             && (entry.log.is_some() || self.memory.may_spill())
     }
 
     /// Pages a message out if memory is tight, spilling it to the scratch log if no log has it.
     pub(super) fn evict_if_tight(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
-        if self.memory.pressure() < Pressure::Tight {
+        if self.memory.pressure() < Pressure::Elevated {
             return;
         }
         if let (None, Some(message)) = (entry.log, &entry.message)
@@ -177,9 +177,10 @@ impl Paging {
         {
             return None;
         }
-        let permit = self.memory.reserve_to_deliver(bytes, self.memory.stuck_for(waited, now))?;
+        let permit =
+            self.memory.reserve_to_deliver(bytes, self.memory.counted_wait(waited, now))?;
         if is_huge {
-            self.memory.note_huge_read(now);
+            self.memory.record_huge_read(now);
             self.last_huge = Arc::downgrade(&permit);
         }
         self.fetch_state = FetchState::Reading;
@@ -244,8 +245,8 @@ impl Paging {
     }
 
     fn page_bytes(&self) -> usize {
-        let is_tight = self.memory.pressure() >= Pressure::Tight;
-        if is_tight { SMALL_PAGE_BYTES } else { PAGE_BYTES.min(self.memory.limit() / 64) }
+        let is_elevated = self.memory.pressure() >= Pressure::Elevated;
+        if is_elevated { SMALL_PAGE_BYTES } else { PAGE_BYTES.min(self.memory.limit() / 64) }
     }
 
     fn is_huge(&self, size: usize) -> bool {

@@ -6,16 +6,14 @@ use std::str::FromStr;
 
 use ferrymq_jms::{ConsumerId, Message, Tag, Timestamp};
 use ferrymq_store::{DeliveryCounts, Seq};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use serde::Deserialize;
 
 use super::backlog::QueuePosition;
 use super::entry::Entry;
 use crate::disk::Log;
 
 /// How far a message is on its way to a consumer. A queue's messages are listed in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     /// A consumer has the message and has not acknowledged it.
     Unacknowledged,
@@ -47,7 +45,7 @@ pub(crate) struct ScannedMessage {
     /// The message, or `None` if it is paged out.
     pub message: Option<Message>,
     /// The log that has a copy of the message, if any does.
-    pub home: Option<Log>,
+    pub log: Option<Log>,
 }
 
 /// How much one scan returns.
@@ -64,7 +62,7 @@ pub(crate) struct ScanLimit {
 impl ScannedMessage {
     pub(super) fn new(location: Location, seq: Seq, entry: Entry) -> Self {
         let (size, Entry { counts, message, log, .. }) = (entry.size(), entry);
-        Self { at: Cursor(location), seq, size, attempts: counts, message, home: log }
+        Self { at: Cursor(location), seq, size, attempts: counts, message, log }
     }
 }
 

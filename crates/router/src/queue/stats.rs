@@ -7,14 +7,12 @@ use ferrymq_jms::Timestamp;
 use ferrymq_store::{AdminFlags, QueueId, Seq};
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::scan::ScannedMessage;
 use super::{Queue, State};
 
 /// Counts of what happened to messages since the broker started or the queue was created.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
     /// Messages that were added.
     pub enqueued: u64,
@@ -33,7 +31,7 @@ pub struct Tally {
 }
 
 /// One consumer of a queue or subscription.
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug)]
 pub struct ConsumerFigures {
     /// The consumer's id.
     pub id: u64,
@@ -55,7 +53,7 @@ pub struct ConsumerFigures {
 
 /// A snapshot of a queue's statistics.
 #[derive(Default)]
-pub(crate) struct Reading {
+pub(crate) struct QueueSnapshot {
     pub ready: usize,
     pub delayed: usize,
     pub unacknowledged: usize,
@@ -85,16 +83,16 @@ pub(super) struct QueueStats {
 /// The queues that changed since the statistics were last collected. A busy queue is added once
 /// per collection, so it costs nothing while nobody collects.
 #[derive(Default)]
-pub(crate) struct Changes(Mutex<News>);
+pub(crate) struct Changes(Mutex<ChangedQueues>);
 
 /// The contents of [`Changes`].
 #[derive(Default)]
-pub(crate) struct News {
+pub(crate) struct ChangedQueues {
     pub changed: HashMap<QueueId, Arc<Queue>>,
     /// Queues that had been reported and have closed.
     pub closed: Vec<QueueId>,
     /// The sum of the final counters of all queues that have closed, reported or not.
-    pub(crate) written_off: Tally,
+    pub(crate) closed_tally: Tally,
 }
 
 impl QueueStats {
@@ -117,7 +115,7 @@ impl QueueStats {
             let mut pending = changes.0.lock();
             pending.changed.remove(&queue);
             pending.closed.extend(self.is_listed.then_some(queue));
-            pending.written_off += tally;
+            pending.closed_tally += tally;
         }
     }
 
@@ -126,8 +124,8 @@ impl QueueStats {
         (self.is_change_noted, self.is_listed) = (false, true);
     }
 
-    /// Takes the queue's `oldest` message, and returns the values of [`Reading::oldest`] and
-    /// [`Reading::undated`].
+    /// Takes the queue's `oldest` message, and returns the values of [`QueueSnapshot::oldest`] and
+    /// [`QueueSnapshot::undated`].
     pub(super) fn update_oldest(
         &mut self,
         oldest: Option<ScannedMessage>,
@@ -156,7 +154,7 @@ impl Changes {
     }
 
     /// Takes all noted changes, unless they concern more than `most` queues.
-    pub(crate) fn take(&self, most: usize) -> Option<News> {
+    pub(crate) fn take(&self, most: usize) -> Option<ChangedQueues> {
         let mut pending = self.0.lock();
         (pending.changed.len() + pending.closed.len() <= most)
             .then(|| std::mem::take(&mut *pending))

@@ -230,7 +230,7 @@ impl Batcher {
                 .ok()
                 .flatten()
                 .and_then(UserIdValidator::new),
-            permit: context.router.memory.permit(),
+            permit: context.router.memory.empty_permit(),
             bytes: 0,
             overhead: 0,
             entries: 0,
@@ -254,7 +254,7 @@ impl Batcher {
         if let Some(validator) = &batch.user_id_validator {
             validator.validate(&mut incoming, &metadata)?;
         }
-        route.policy.complete(&mut incoming, &metadata);
+        route.policy.apply_defaults(&mut incoming, &metadata);
         batch.bytes += if reserved.is_some() { 0 } else { incoming.encoded.len() };
         batch.overhead += Memory::overhead(route.unfiltered.max(1));
         batch.entries += route.queues.len();

@@ -169,7 +169,7 @@ impl PeerChannel for ClientSession {
 
     fn receive(&mut self, batch: &Bytes) -> Result<(), Refusal> {
         let Some(link) = &mut self.peer_link else { return Ok(()) };
-        link.hear(batch, self.producer.take_reserved_memory(), &mut self.context.effects)
+        link.receive(batch, self.producer.take_reserved_memory(), &mut self.context.effects)
     }
 }
 

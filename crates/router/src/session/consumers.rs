@@ -69,7 +69,7 @@ impl Consumers {
             "subscriptions",
         )?;
         check_request(router, identity, &request)?;
-        if request.address.is_exclusive() && request.access == Access::Compete {
+        if request.address.is_exclusive() && request.access == Access::Competing {
             request.access = Access::Exclusive;
         }
         let address = request.address.clone();
@@ -220,7 +220,7 @@ impl Consumers {
         };
         let remains = router.update(&queue, effects, |state, effects| {
             state.detach(id, reason, is_writing, effects);
-            state.is_writing(id)
+            state.has_unacked(id)
         });
         router.subscriptions.delete_if_abandoned(&mut router.change(effects), &queue);
         if !remains || queue.lock().is_closed() {

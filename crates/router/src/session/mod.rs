@@ -45,7 +45,7 @@ use crate::Router;
 use crate::connections::Origin;
 use crate::disk::Log;
 use crate::memory::MemoryPermit;
-use crate::network::{DialledNodeName, Link};
+use crate::network::{DialledNodeName, PeerLink};
 
 /// Gathers one connection's commands, and carries them out in batches.
 ///
@@ -58,7 +58,7 @@ pub struct ClientSession {
     transactions: SessionTransactions,
     temporaries: HashSet<Destination>,
     /// This is set if the other end is a node of the network, which gives no other commands.
-    peer_link: Option<Box<Link>>,
+    peer_link: Option<Box<PeerLink>>,
     backpressure: JournalBackpressure,
     wakeups: Wakeups,
 }
@@ -138,7 +138,7 @@ impl ClientSession {
             return Err(Condition::Forbidden.because(reason));
         }
         let host = peer_address.map(|ip| ip.to_canonical().to_string()).unwrap_or_default();
-        let link = Link::new(&self.context.router, self.consumers.mailbox(), host, dialled)?;
+        let link = PeerLink::new(&self.context.router, self.consumers.mailbox(), host, dialled)?;
         self.peer_link = Some(link.into());
         Ok(())
     }
@@ -308,7 +308,7 @@ impl ClientSession {
             if let Some(queue) = self.consumers.queue_of(settlement.consumer) {
                 manager.enlist(transaction, settlement.consumer, queue);
             }
-            settlement.enlistment = Some(Enlistment { transaction, forgotten: false });
+            settlement.enlistment = Some(Enlistment { transaction, fail_on_rollback: false });
             self.producer.insert_commit(transaction, settlement.next_request);
         }
     }

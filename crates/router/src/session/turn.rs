@@ -115,7 +115,7 @@ pub fn run_turn(frontend: &mut impl Frontend, task: &mut Context<'_>) -> bool {
     session.collect(room, events);
     frontend.handle_events();
     let may_write =
-        !frontend.has_output() || frontend.session().lease().is_none_or(LeaderLease::holds);
+        !frontend.has_output() || frontend.session().lease().is_none_or(LeaderLease::is_valid);
     if may_write {
         frontend.write(task);
     }

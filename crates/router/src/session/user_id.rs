@@ -40,7 +40,7 @@ impl UserIdValidator {
             return Ok(());
         }
         match &mut incoming.broker_annotations {
-            _ if !incoming.format.is_signed_by_broker() => {}
+            _ if !incoming.format.broker_sets_user_id() => {}
             Some(annotations) => Arc::make_mut(annotations).user = Some(Arc::clone(&self.user)),
             none => *none = Some(Arc::clone(&self.annotations)),
         }

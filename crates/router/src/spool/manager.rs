@@ -33,7 +33,7 @@ pub(super) const SLOW_MESSAGE_TIME: Duration = Duration::from_secs(1);
 const PAGE_OUT_WAIT: Duration = Duration::from_secs(5);
 
 /// The state and the limits that the spools of all connections share.
-pub struct Spools {
+pub struct SpoolManager {
     router: Arc<Router>,
     /// The directory for spill files. Without one, everything stays in memory.
     directory: Option<PathBuf>,
@@ -53,7 +53,7 @@ pub struct Spools {
     pub(super) output_spill_lock: Mutex<()>,
 }
 
-impl Spools {
+impl SpoolManager {
     /// Creates the shared state. Spill files go into `directory`, if there is one. A message that
     /// waits longer than `send_wait` for memory or disk space is refused.
     pub fn new(
@@ -135,7 +135,7 @@ impl Spools {
             all.saturating_sub(size.min(self.max_message_size)) < memory.limit() / 8 * 5
         };
         let has_room = leaves_room(self.resident.load(Ordering::Relaxed))
-            && (memory.pressure() < Pressure::High || leaves_room(memory.held()));
+            && (memory.pressure() < Pressure::High || leaves_room(memory.used()));
         let mut growing_connection = self.growing_connection.lock();
         let is_taken = growing_connection
             .is_some_and(|(holder, used)| holder != connection && now < used + SLOW_MESSAGE_TIME);
@@ -161,13 +161,17 @@ impl Spools {
                 Some(message.clone_permit())
             }
             Admission::Forced => {
-                Some(self.memory().permit()).inspect(|permit| permit.add(message.size()))
+                Some(self.memory().empty_permit()).inspect(|permit| permit.add(message.size()))
             }
             // In both of these cases, the message would take memory that others need and then wait
             // while holding it.
-            Admission::Behind => None,
-            Admission::IfRoom if message.size() > LARGE_BUFFER_LIMIT && self.is_disk_low() => None,
-            Admission::IfRoom => self.reserve(message.size(), since, now),
+            Admission::AfterEarlierSends => None,
+            Admission::WithinBudget
+                if message.size() > LARGE_BUFFER_LIMIT && self.is_disk_low() =>
+            {
+                None
+            }
+            Admission::WithinBudget => self.reserve(message.size(), since, now),
         }
     }
 
@@ -202,13 +206,13 @@ impl Spools {
     /// Blocks, for a limited time, until the previously loaded message has left memory or the
     /// pressure has fallen.
     ///
-    /// A permit that raises the pressure to [`Pressure::Tight`] also makes the router page out.
+    /// A permit that raises the pressure to [`Pressure::Elevated`] also makes the router page out.
     /// Waiting for that leaves the last quarter of the budget to read buffers and the allocator.
     fn wait_for_page_out(&self, permit: &Arc<MemoryPermit>) {
         let deadline = Instant::now() + PAGE_OUT_WAIT;
         let mut last_loaded = self.last_loaded.lock();
         while last_loaded.strong_count() > 0
-            && self.memory().pressure() >= Pressure::Tight
+            && self.memory().pressure() >= Pressure::Elevated
             && Instant::now() < deadline
         {
             std::thread::sleep(RETRY_INTERVAL);

@@ -53,7 +53,7 @@ impl SpooledMessage {
             started_at: Instant::now(),
             size: 0,
             buffer: Vec::with_capacity(capacity),
-            permit: memory.permit(),
+            permit: memory.empty_permit(),
             overflow: None,
             stage: Stage::Receiving,
         }
@@ -123,7 +123,7 @@ impl SpooledMessage {
             _ => Spill::new_in(directory)?,
         };
         spill.push(&take(&mut self.buffer))?;
-        (self.overflow, self.permit) = (Some(Overflow::File(spill)), memory.permit());
+        (self.overflow, self.permit) = (Some(Overflow::File(spill)), memory.empty_permit());
         Ok(())
     }
 

@@ -21,10 +21,10 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-pub use self::manager::Spools;
+pub use self::manager::SpoolManager;
 use self::manager::{LARGE_BUFFER_LIMIT, SLOW_MESSAGE_TIME};
 use self::message::SpooledMessage;
-pub use self::output::HALF_SENT_PATIENCE;
+pub use self::output::OUTPUT_SPILL_DELAY;
 use crate::MemoryPermit;
 
 /// A buffer smaller than this is not worth a file write of its own.
@@ -39,9 +39,9 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 /// The partly received messages of one connection.
 ///
 /// The protocol owns the messages, and only appends to their buffers. Spilling and loading happen
-/// in [`Self::poll_tend`], which the connection calls once per turn.
+/// in [`Self::poll_progress`], which the connection calls once per turn.
 pub struct Spool {
-    shared: Arc<Spools>,
+    manager: Arc<SpoolManager>,
     connection: u64,
     messages: Vec<Weak<Mutex<SpooledMessage>>>,
     resident: usize,
@@ -50,7 +50,7 @@ pub struct Spool {
     job: Option<JoinHandle<Progress>>,
     /// When the connection began to wait for memory or disk space.
     waiting_since: Option<Instant>,
-    due: Option<Instant>,
+    deadline: Option<Instant>,
 }
 
 /// Whether a completely received message may reserve the memory that it needs.
@@ -58,16 +58,16 @@ pub struct Spool {
 pub enum Admission {
     /// The message must wait, because earlier sends of its connection are waiting and it would take
     /// the memory that they need.
-    Behind,
+    AfterEarlierSends,
     /// The message is admitted when the memory budget allows it.
-    IfRoom,
+    WithinBudget,
     /// The message is admitted even if it exceeds the budget, because the broker is stopping.
     Forced,
 }
 
-/// The result of [`Spool::poll_tend`].
+/// The result of [`Spool::poll_progress`].
 pub enum Progress {
-    /// There is nothing to do until the next socket read, or until [`Spool::due`].
+    /// There is nothing to do until the next socket read, or until [`Spool::deadline`].
     Idle,
     /// The protocol can now take its message, which this permit covers, or its refusal if there is
     /// no permit. Before reading from the socket again, the caller must run the protocol on its
@@ -80,15 +80,15 @@ struct MessageHandle(Arc<Mutex<SpooledMessage>>);
 
 impl Spool {
     /// Creates an empty spool for the connection with this id.
-    pub fn new(shared: Arc<Spools>, connection: u64) -> Self {
+    pub fn new(manager: Arc<SpoolManager>, connection: u64) -> Self {
         Self {
-            shared,
+            manager,
             connection,
             messages: Vec::new(),
             resident: 0,
             job: None,
             waiting_since: None,
-            due: None,
+            deadline: None,
         }
     }
 
@@ -98,19 +98,19 @@ impl Spool {
     }
 
     /// Returns when to poll the spool again, if nothing is read before then.
-    pub fn due(&self) -> Option<Instant> {
-        self.due
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 
     /// Spills buffers that are too large or too old, and loads the message that the protocol waits
     /// for. Returns `Pending` while a spill or a load is running.
-    pub fn poll_tend(
+    pub fn poll_progress(
         &mut self,
         now: Instant,
         admission: Admission,
         task: &mut Context<'_>,
     ) -> Poll<Progress> {
-        self.due = None;
+        self.deadline = None;
         loop {
             if let Some(job) = &mut self.job {
                 let progress = ready!(Pin::new(job).poll(task));
@@ -140,8 +140,8 @@ impl Spool {
     }
 
     /// Returns the state that the spools of all connections share.
-    pub fn shared(&self) -> &Spools {
-        &self.shared
+    pub fn manager(&self) -> &SpoolManager {
+        &self.manager
     }
 
     /// Discards all partly received messages, because the connection has ended.
@@ -150,14 +150,14 @@ impl Spool {
         // A running job may hold a message's lock. In that case the messages are freed when the
         // protocol is dropped.
         for message in messages.filter(|_| self.job.is_none()) {
-            message.lock().refuse(self.shared.memory(), "the connection has ended".into());
+            message.lock().refuse(self.manager.memory(), "the connection has ended".into());
         }
     }
 
     /// Updates this connection's share of the total that all spools have in memory.
     fn update_resident(&mut self, resident: usize) {
         if self.resident != resident {
-            self.shared.update_resident(std::mem::replace(&mut self.resident, resident), resident);
+            self.manager.update_resident(std::mem::replace(&mut self.resident, resident), resident);
         }
     }
 
@@ -173,26 +173,27 @@ impl Spool {
     ) -> Option<JoinHandle<Progress>> {
         let buffered: usize = messages.iter().map(|message| message.lock().buffered()).sum();
         self.update_resident(messages.iter().map(|message| message.lock().resident()).sum());
-        let is_over_limit = buffered > self.shared.buffer_limit();
+        let is_over_limit = buffered > self.manager.buffer_limit();
         let must_spill = |message: &&Arc<Mutex<SpooledMessage>>| {
             let message = message.lock();
             let is_worth_spilling = message.buffered() >= MIN_SPILL_SIZE;
-            let slow_at = (is_worth_spilling && self.shared.has_disk())
+            let slow_at = (is_worth_spilling && self.manager.has_disk())
                 .then_some(message.started_at + SLOW_MESSAGE_TIME);
-            self.due = self.due.into_iter().chain(slow_at.filter(|late| *late > now)).min();
+            self.deadline =
+                self.deadline.into_iter().chain(slow_at.filter(|late| *late > now)).min();
             let is_due = is_over_limit && message.buffered() * messages.len() >= buffered
                 || is_worth_spilling && message.has_overflowed()
                 || slow_at.is_some_and(|late| late <= now);
             let may_block_admission =
-                is_waiting && self.shared.has_disk() && message.buffered() > 0;
+                is_waiting && self.manager.has_disk() && message.buffered() > 0;
             is_due && !message.is_awaiting_load() || may_block_admission
         };
-        let message = messages.iter().find(must_spill).filter(|_| !self.shared.is_disk_low())?;
-        let (shared, message) = (Arc::clone(&self.shared), Arc::clone(message));
+        let message = messages.iter().find(must_spill).filter(|_| !self.manager.is_disk_low())?;
+        let (manager, message) = (Arc::clone(&self.manager), Arc::clone(message));
         Some(spawn_blocking(move || {
             let message = &mut message.lock();
             let was_awaiting_load = message.is_awaiting_load();
-            shared.spill_buffer(message);
+            manager.spill_buffer(message);
             // A failed spill refuses the message. If the message was complete, no further input
             // will make the protocol notice the refusal, so report it here.
             if was_awaiting_load && !message.is_awaiting_load() {
@@ -214,26 +215,27 @@ impl Spool {
     ) -> Progress {
         if let Some(awaited) = messages.iter().find(|message| message.lock().is_awaiting_load()) {
             let message = &mut awaited.lock();
-            if let Some(permit) = self.shared.admit(self.connection, message, admission, since, now)
+            if let Some(permit) =
+                self.manager.admit(self.connection, message, admission, since, now)
             {
-                let (shared, message) = (Arc::clone(&self.shared), Arc::clone(awaited));
-                let load = move || Progress::Ready(shared.load(&mut message.lock(), permit));
+                let (manager, message) = (Arc::clone(&self.manager), Arc::clone(awaited));
+                let load = move || Progress::Ready(manager.load(&mut message.lock(), permit));
                 self.job = Some(spawn_blocking(load));
                 return Progress::Idle;
-            } else if self.shared.refuse_if_timed_out(message, now - since) {
+            } else if self.manager.refuse_if_timed_out(message, now - since) {
                 return Progress::Ready(None);
             }
         } else {
             let size = messages.iter().map(|message| message.lock().size()).sum();
-            if self.shared.may_grow(self.connection, size, now) {
+            if self.manager.may_grow(self.connection, size, now) {
                 return Progress::Idle;
             } else if let Some(largest) =
                 messages.iter().max_by_key(|message| message.lock().size())
             {
-                self.shared.refuse_if_timed_out(&mut largest.lock(), now - since);
+                self.manager.refuse_if_timed_out(&mut largest.lock(), now - since);
             }
         }
-        (self.waiting_since, self.due) = (Some(since), Some(now + RETRY_INTERVAL));
+        (self.waiting_since, self.deadline) = (Some(since), Some(now + RETRY_INTERVAL));
         Progress::Idle
     }
 }
@@ -246,7 +248,7 @@ impl Drop for Spool {
 
 impl ferrymq_jms::Spool for Spool {
     fn begin(&mut self, declared_size: Option<usize>) -> Box<dyn PartialMessage> {
-        let memory = self.shared.memory();
+        let memory = self.manager.memory();
         let mut message = SpooledMessage::new(
             memory,
             declared_size.filter(|size| *size <= LARGE_BUFFER_LIMIT).unwrap_or(0),

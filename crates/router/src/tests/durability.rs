@@ -49,7 +49,7 @@ impl Fixture {
     }
 
     fn subscribe(&mut self, to: &str) -> ConsumerId {
-        let flow = Flow::Window { messages: 100, bytes: usize::MAX };
+        let flow = Flow::Prefetch { messages: 100, bytes: usize::MAX };
         let address = self.client.resolve(to, None).unwrap();
         self.client.subscribe(Subscribe::new(address, flow)).unwrap()
     }

@@ -172,12 +172,12 @@ impl Fixture {
         has_selector: bool,
         exclusive: bool,
     ) {
-        let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
+        let flow = Flow::Prefetch { messages: prefetch, bytes: usize::MAX };
         let mut request = Subscribe::new(address(name), flow);
         let selector = if has_selector { "n % 2 = 0" } else { "" };
         request.selector =
             Selector::parse(selector, Conversion::Untyped, &Limits::default()).unwrap();
-        request.access = if exclusive { Access::Exclusive } else { Access::Compete };
+        request.access = if exclusive { Access::Exclusive } else { Access::Competing };
         let mut client =
             ClientSession::new(Arc::clone(&self.router), crate::Principal::Broker, self.now);
         let (id, transaction) = (client.subscribe(request).unwrap(), client.begin().unwrap());
@@ -222,7 +222,7 @@ impl Fixture {
     fn settle(&mut self, slot: usize, index: usize, outcome: Outcome, in_transaction: bool) {
         let Some(consumer) = &mut self.consumers[slot] else { return };
         let delivery = consumer.unacked.remove(index);
-        let enlistment = Enlistment { transaction: consumer.transaction, forgotten: false };
+        let enlistment = Enlistment { transaction: consumer.transaction, fail_on_rollback: false };
         let (tags, enlistment) =
             (delivery.tag..delivery.tag + 1, in_transaction.then_some(enlistment));
         consumer.client.settle(consumer.id, tags, outcome.clone(), enlistment).unwrap();
@@ -283,8 +283,12 @@ impl Fixture {
 /// Scans a queue in small steps and checks that each message is found once. Then tries to delete
 /// one message, and returns its number if that succeeds.
 fn remove_scanned(state: &mut State, which: Index, effects: &mut Effects) -> Option<usize> {
-    let limit =
-        ScanLimit { messages: 2, bytes: usize::MAX, end: state.end(), last_stage: Stage::Ready };
+    let limit = ScanLimit {
+        messages: 2,
+        bytes: usize::MAX,
+        end: state.next_seq(),
+        last_stage: Stage::Ready,
+    };
     let (mut all, mut next) = (Vec::new(), Some(Cursor::default()));
     while let Some(from) = next {
         let (found, rest) = state.scan(from.to_string().parse().unwrap(), limit);
@@ -387,7 +391,7 @@ proptest! {
         fixture.drain("DLQ.q");
         let expired = fixture.router.counts.expired.get() as usize;
         prop_assert_eq!(fixture.accepted.len() + expired, fixture.sent.len());
-        prop_assert_eq!(fixture.router.memory.held(), 0);
+        prop_assert_eq!(fixture.router.memory.used(), 0);
         fixture.wait(3_600_000);
         prop_assert!(fixture.router.queues.len() == 0);
     }

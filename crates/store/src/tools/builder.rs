@@ -41,9 +41,11 @@ impl JournalBuilder {
     pub(super) fn define(&mut self, queue: Queue) -> Result<(), Error> {
         let Queue { id, definition, mark, admin_flags, duplicates } = queue;
         let window = duplicates.len();
-        let duplicates = duplicates.into_iter().map(|seen| QueueOp::Remember(id, seen, window));
+        let duplicates =
+            duplicates.into_iter().map(|seen| QueueOp::AddDuplicateId(id, seen, window));
         let ops = [QueueOp::Define(id, definition.into()), QueueOp::Mark(id, mark)];
-        let admin_flags = (!admin_flags.are_none()).then_some(QueueOp::Order(id, admin_flags));
+        let admin_flags =
+            (!admin_flags.are_none()).then_some(QueueOp::SetAdminFlags(id, admin_flags));
         self.records
             .extend(ops.into_iter().chain(admin_flags).chain(duplicates).map(Record::QueueOp));
         self.write_if_due()

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::{Direction, Plan};
+use ferrymq_jms::bridge::{BridgeSpec, Direction};
 use ferrymq_jms::{
     self as jms, CloseReason, Condition, Context, Heartbeats, Kind, Output, Phase, Refusal,
 };
@@ -21,9 +21,9 @@ use crate::transport::{Config, Event, LinkId, Login, Transport};
 /// The connection is closed when the remote broker has been silent for twice this long.
 const IDLE_TIME_OUT_MILLIS: u32 = 15_000;
 
-/// The client's side of a connection that moves messages as a [`Plan`] describes.
+/// The client's side of a connection that moves messages as a [`BridgeSpec`] describes.
 pub struct Bridge {
-    plan: Arc<Plan>,
+    plan: Arc<BridgeSpec>,
     transport: Transport,
     stage: Stage,
     /// Why the bridge is stopping. While this is set, it only waits for the messages in flight.
@@ -39,7 +39,7 @@ enum Stage {
 
 impl Bridge {
     /// Creates the connection, and writes its first bytes to `output`.
-    pub fn dial(plan: Arc<Plan>, output: &mut Output) -> Self {
+    pub fn dial(plan: Arc<BridgeSpec>, output: &mut Output) -> Self {
         let remote = &plan.remote;
         let mut config = Config::new(&remote.client_id);
         config.message_size = plan.reading_limits().message_size;
@@ -61,7 +61,7 @@ impl Bridge {
             (Event::Opened(_), _) => self.attach(context.output).map_err(remote_failure)?,
             (Event::Attached(link, answer), _) => self.on_attached(context, link, &answer)?,
             (Event::Discarded(_, why), _) => return Err(*why),
-            (Event::Violated(_, error), _) => return Err(remote_failure(error)),
+            (Event::LinkError(_, error), _) => return Err(remote_failure(error)),
             (
                 Event::Detached { error, .. } | Event::Ended { error, .. } | Event::Closed(error),
                 stage,
@@ -69,7 +69,7 @@ impl Bridge {
                 let silent = || Error::new(condition::CONNECTION_FORCED, "it gave no reason");
                 let error = error.unwrap_or_else(silent);
                 if let Stage::Sending(sender) = stage {
-                    sender.outbound.on_ended(None, &error.to_string());
+                    sender.outbound.on_remote_closed(None, &error.to_string());
                 }
                 return Err(remote_failure(error));
             }
@@ -162,7 +162,7 @@ impl jms::Connection for Bridge {
         let result = events.try_for_each(|event| {
             match (event, &mut self.stage) {
                 (jms::Event::Delivery(delivery), Stage::Sending(sender)) => {
-                    sender.outbound.hold(delivery)
+                    sender.outbound.enqueue(delivery)
                 }
                 (jms::Event::Drained(_), Stage::Sending(sender)) => sender.outbound.on_drained(),
                 (jms::Event::Confirmed(request_id), Stage::Receiving(receiver)) => {
@@ -216,7 +216,7 @@ impl From<Option<(String, String)>> for Login {
 
 /// Returns the terminus capability for the remote destination's kind. Without one, Artemis treats a
 /// new address as a topic, and drops what is sent there.
-fn capabilities(plan: &Plan) -> Symbols {
+fn capabilities(plan: &BridgeSpec) -> Symbols {
     let name = |kind: Kind| if kind.is_topic() { "topic" } else { "queue" };
     plan.remote.kind.into_iter().map(name).collect()
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrymq_jms::bridge::{Inbound, Plan, Visit};
+use ferrymq_jms::bridge::{BridgeSpec, Inbound, LoopCheck};
 use ferrymq_jms::{
     Condition, Context, IncomingMessage, Kind, Limits, Output, Refusal, RequestId, Timestamp, Value,
 };
@@ -14,7 +14,7 @@ use crate::codec::{
 };
 use crate::message::trail::SplitMessage;
 use crate::message::{Header, Inspection, read_message, write_data};
-use crate::transport::{Incoming, LinkId, ReceivedDeliveries, Transport};
+use crate::transport::{IncomingDelivery, LinkId, ReceivedDeliveries, Transport};
 
 const SELECTOR: &str = "jms-selector";
 /// The terminus durability `unsettled-state` (section 3.5.5).
@@ -27,7 +27,7 @@ pub(super) struct Receiver {
     limits: Limits,
 }
 
-pub(super) fn attach_frame(plan: &Plan) -> Attach {
+pub(super) fn attach_frame(plan: &BridgeSpec) -> Attach {
     let selector = plan.selector.iter().map(|selector| {
         let text = Value::String(selector.text().into());
         let filter = (Value::Ulong(descriptor::SELECTOR_FILTER), text);
@@ -55,7 +55,7 @@ impl Receiver {
     /// Starts receiving. `source` is the remote broker's answer, which lists only the filters that
     /// it applies (section 3.5.3).
     pub(super) fn start(
-        plan: &Arc<Plan>,
+        plan: &Arc<BridgeSpec>,
         context: &mut Context<'_>,
         link: LinkId,
         source: &Source,
@@ -68,14 +68,19 @@ impl Receiver {
     }
 
     #[inline]
-    pub(super) fn on_message(&mut self, context: &mut Context<'_>, message: Incoming) {
+    pub(super) fn on_message(&mut self, context: &mut Context<'_>, message: IncomingDelivery) {
         match self.read(&message, context.now) {
             Ok((incoming, visit)) => {
-                self.inbound.take(context.broker, message.delivery, incoming, visit)
+                self.inbound.receive(context.broker, message.delivery, incoming, visit)
             }
             Err(why) => {
                 let wrapper = wrap(&message.payload, context.now);
-                self.inbound.take_invalid(context.broker, message.delivery, wrapper, &why.reason);
+                self.inbound.receive_invalid(
+                    context.broker,
+                    message.delivery,
+                    wrapper,
+                    &why.reason,
+                );
             }
         }
     }
@@ -102,15 +107,15 @@ impl Receiver {
     #[inline]
     fn read(
         &mut self,
-        message: &Incoming,
+        message: &IncomingDelivery,
         now: Timestamp,
-    ) -> Result<(IncomingMessage, Visit), Refusal> {
-        let Incoming { format, payload, .. } = message;
+    ) -> Result<(IncomingMessage, LoopCheck), Refusal> {
+        let IncomingDelivery { format, payload, .. } = message;
         if *format != 0 {
             return Err(Condition::Unsupported.because(format!("unknown message-format {format}")));
         }
         let split = SplitMessage::of(payload);
-        let (visit, trail) = self.inbound.follow(split.trail()?);
+        let (visit, trail) = self.inbound.check_loop(split.trail()?);
         let encoded = match trail {
             Some(trail) => {
                 let mut marked = Vec::with_capacity(payload.len() + trail.len() + 32);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::{Outbound, Plan};
+use ferrymq_jms::bridge::{BridgeSpec, Outbound};
 use ferrymq_jms::{Context, Delivery, Refusal};
 
 use super::capabilities;
@@ -12,7 +12,7 @@ use crate::codec::{
 use crate::message::Renderer;
 use crate::message::format::TAG;
 use crate::message::trail::SplitMessage;
-use crate::transport::{LinkId, Payload, Sending, Sent, Transport};
+use crate::transport::{LinkId, Payload, SendOptions, SentDeliveries, Transport};
 
 /// The specification defines these errors as faults of the message that they reject.
 const MESSAGE_FAULTS: [&str; 2] = [condition::DECODE_ERROR, condition::MESSAGE_SIZE_EXCEEDED];
@@ -26,7 +26,7 @@ pub(super) struct Sender {
     head: Vec<u8>,
 }
 
-pub(super) fn attach_frame(plan: &Plan) -> Attach {
+pub(super) fn attach_frame(plan: &BridgeSpec) -> Attach {
     let address = Some(plan.remote.address.clone());
     let target = Target { address, capabilities: capabilities(plan), ..Target::default() };
     let outcomes =
@@ -41,7 +41,7 @@ pub(super) fn attach_frame(plan: &Plan) -> Attach {
 
 impl Sender {
     pub(super) fn start(
-        plan: &Arc<Plan>,
+        plan: &Arc<BridgeSpec>,
         context: &mut Context<'_>,
         link: LinkId,
         answer: &Attach,
@@ -67,8 +67,8 @@ impl Sender {
                 };
                 let fits = (payload.head.len() + payload.tail.len()) as u64 <= *max_size;
                 if fits {
-                    transport.send(*link, Sending::unsettled(tag), payload, context.output);
-                    context.output.keep(&message);
+                    transport.send(*link, SendOptions::unsettled(tag), payload, context.output);
+                    context.output.retain_until_written(&message);
                 }
                 fits
             });
@@ -85,7 +85,7 @@ impl Sender {
         &mut self,
         context: &mut Context<'_>,
         transport: &mut Transport,
-        sent: &Sent,
+        sent: &SentDeliveries,
         state: Option<DeliveryState>,
         settled: bool,
     ) {

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 
 use crate::codec::{Error, Outcome, condition};
 use crate::message::Renderer;
-use crate::transport::{LinkId, Sending, Transport};
+use crate::transport::{LinkId, SendOptions, Transport};
 
 /// One consumer, with the deliveries that it has not yet sent in full.
 #[derive(Debug)]
@@ -71,11 +71,11 @@ impl Consumer {
         renderer: &mut Renderer,
         Delivery { tag, redeliveries, message, .. }: Delivery,
     ) {
-        let sending = Sending { tag, settled: self.presettled, transaction: None };
+        let options = SendOptions { tag, settled: self.presettled, transaction: None };
         let sent = renderer.render(&message, redeliveries, context.now, |payload| {
             match payload.head.len() + payload.tail.len() {
                 size if size as u64 > self.max_size => Err(size),
-                _ => Ok(transport.send(link, sending, payload, context.output)),
+                _ => Ok(transport.send(link, options, payload, context.output)),
             }
         });
         match sent {
@@ -87,7 +87,7 @@ impl Consumer {
 
     #[inline]
     fn on_sent(&self, context: &mut Context<'_>, tag: Tag, message: &Message) {
-        context.output.keep(message);
+        context.output.retain_until_written(message);
         if self.presettled && !self.browsing {
             context.output.settle_when_written(self.id, tag);
         }
@@ -176,7 +176,7 @@ impl Consumers {
     ) -> Option<LinkId> {
         let link = *self.links.get(&first.consumer)?;
         let consumer = self.by_link.get_mut(&link)?;
-        for delivery in first.with_its_run(later) {
+        for delivery in first.with_consecutive(later) {
             if consumer.has_unsent() || !transport.can_send(link) {
                 consumer.backlog.push_back(delivery);
             } else {

@@ -8,7 +8,7 @@ use super::pending::PendingOutcomes;
 use super::reply::Reply;
 use super::transactions::Transactions;
 use crate::codec::{DeliveryState, Outcome};
-use crate::transport::Sent;
+use crate::transport::SentDeliveries;
 
 /// The result of a disposition that was not refused.
 pub(super) enum Applied {
@@ -25,7 +25,7 @@ pub(super) fn apply(
     consumer: Option<&Consumer>,
     transactions: &mut Transactions,
     pending: &mut PendingOutcomes,
-    (sent, state, settled): (Sent, Option<DeliveryState>, bool),
+    (sent, state, settled): (SentDeliveries, Option<DeliveryState>, bool),
     mut queue_reply: impl FnMut(RequestId, Reply),
 ) -> Result<Applied, Refusal> {
     let (transaction, outcome) = match state {

@@ -20,7 +20,9 @@ use super::stage::Stage;
 use super::transactions::{ControlResult, Transactions, wire_id};
 use crate::codec::{Attach, DeliveryState, Error, Outcome, TxnId, condition};
 use crate::message::Renderer;
-use crate::transport::{Incoming, LinkId, ReceivedDeliveries, Sent, SessionId, Transport};
+use crate::transport::{
+    IncomingDelivery, LinkId, ReceivedDeliveries, SentDeliveries, SessionId, Transport,
+};
 
 /// The links of one connection, with the transport that carries them.
 #[derive(Debug)]
@@ -224,7 +226,7 @@ impl Links {
     pub(super) fn on_message(
         &mut self,
         context: &mut Context<'_>,
-        incoming: Incoming,
+        incoming: IncomingDelivery,
         discarded: Option<Box<Refusal>>,
     ) {
         let delivery = incoming.delivery;
@@ -256,7 +258,7 @@ impl Links {
     fn route(
         &mut self,
         context: &mut Context<'_>,
-        Incoming { delivery, format, payload, .. }: Incoming,
+        IncomingDelivery { delivery, format, payload, .. }: IncomingDelivery,
         transaction: Option<TransactionId>,
     ) -> Result<(), Refusal> {
         if format != 0 {
@@ -365,7 +367,7 @@ impl Links {
     pub(super) fn on_disposition(
         &mut self,
         context: &mut Context<'_>,
-        sent: Sent,
+        sent: SentDeliveries,
         state: Option<DeliveryState>,
         settled: bool,
     ) {

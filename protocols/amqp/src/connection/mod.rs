@@ -116,7 +116,7 @@ impl Connection {
             Event::Attaching(link, attach) => self.links.on_attach(context, link, *attach),
             // The broker never initiates a link to a client.
             Event::Attached(..) => {}
-            Event::Violated(link, error) => self.links.fail_link(context, link, error),
+            Event::LinkError(link, error) => self.links.fail_link(context, link, error),
             Event::Detached { link, closed, error } => {
                 self.links.on_detach(context, link, closed, detach_reason(error.as_ref()));
             }

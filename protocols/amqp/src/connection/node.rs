@@ -9,7 +9,7 @@ use ferrymq_jms::{CloseReason, Condition, Context, Limits, Output, PeerBatch, Re
 use super::stage::Stage;
 use crate::codec::{Attach, Error, Open, Role, SenderSettleMode, condition};
 use crate::message::{Sections, write_data_prefix};
-use crate::transport::{Config, Event, LinkId, Payload, Sending, Transport};
+use crate::transport::{Config, Event, LinkId, Payload, SendOptions, Transport};
 
 /// The connection capability that the dialling node desires, and the accepting node offers.
 pub(super) const CAPABILITY: &str = "ferrymq:node";
@@ -60,7 +60,7 @@ impl PeerLinks {
                 self.on_attached(transport, link, attach.role, context.output)
             }
             Event::Discarded(_, refusal) => return Err(*refusal),
-            Event::Violated(_, error) => {
+            Event::LinkError(_, error) => {
                 return Err(Condition::Malformed.because(error.to_string()));
             }
             _ => {}
@@ -85,7 +85,7 @@ impl PeerLinks {
             write_data_prefix(batch.head.len() + batch.tail.len(), head);
             head.extend_from_slice(&batch.head);
             let payload = Payload { head, ..(&batch.tail).into() };
-            transport.send(link, Sending::settled(0), payload, output);
+            transport.send(link, SendOptions::settled(0), payload, output);
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ferrymq_jms::{Tag, TransactionId};
 
-use crate::transport::{LinkId, Sent};
+use crate::transport::{LinkId, SentDeliveries};
 
 /// Consumers get no more deliveries while this many outcomes wait for the disk.
 const MAX_AWAITING_DISK: usize = 16_384;
@@ -23,13 +23,17 @@ pub(super) struct PendingOutcomes {
 #[derive(Debug, Default)]
 pub(super) struct Comparison {
     /// The deliveries that have no pending outcome.
-    pub(super) new: Vec<Sent>,
+    pub(super) new: Vec<SentDeliveries>,
     /// Whether any has an outcome that is pending outside the disposition's transaction.
     pub(super) conflicts: bool,
 }
 
 impl PendingOutcomes {
-    pub(super) fn compare(&self, sent: &Sent, transaction: Option<TransactionId>) -> Comparison {
+    pub(super) fn compare(
+        &self,
+        sent: &SentDeliveries,
+        transaction: Option<TransactionId>,
+    ) -> Comparison {
         let (link, tags) = (sent.link, &sent.tags);
         let before = self.runs.range((link, 0)..(link, tags.start)).next_back();
         let straddling = before.filter(|(_, (end, _))| *end > tags.start);
@@ -45,13 +49,13 @@ impl PendingOutcomes {
     }
 
     /// Adds a run that [`Self::compare`] reported as new.
-    pub(super) fn insert(&mut self, sent: &Sent, transaction: Option<TransactionId>) {
+    pub(super) fn insert(&mut self, sent: &SentDeliveries, transaction: Option<TransactionId>) {
         self.runs.insert((sent.link, sent.tags.start), (sent.tags.end, transaction));
         self.awaiting_disk += usize::from(transaction.is_none());
     }
 
     /// Removes a run that was inserted.
-    pub(super) fn remove(&mut self, sent: &Sent) {
+    pub(super) fn remove(&mut self, sent: &SentDeliveries) {
         if let Some((_, None)) = self.runs.remove(&(sent.link, sent.tags.start)) {
             self.awaiting_disk -= 1;
         }

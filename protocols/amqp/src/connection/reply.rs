@@ -6,7 +6,7 @@ use ferrymq_jms::{RequestId, TransactionId};
 
 use super::endpoint::Endpoints;
 use crate::codec::{Attach, Error, Outcome};
-use crate::transport::{LinkId, ReceivedDeliveries, Sent, SessionId};
+use crate::transport::{LinkId, ReceivedDeliveries, SentDeliveries, SessionId};
 
 /// A frame to send to the client.
 #[derive(Debug)]
@@ -16,7 +16,7 @@ pub(super) enum Reply {
     /// The outcome of a commit.
     Commit(ReceivedDeliveries, TransactionId),
     /// The settlement of deliveries whose consumer settles second.
-    Settle(Box<(Sent, Outcome)>),
+    Settle(Box<(SentDeliveries, Outcome)>),
     /// Our attach and, if it refuses the link, the error for the detach that follows.
     Attach(LinkId, Box<(Attach, Option<Error>)>),
     Detach {

@@ -9,7 +9,7 @@ use super::outcome::router_outcome;
 use super::pending::{Comparison, PendingOutcomes};
 use crate::codec::{Declare, DecodeError, Discharge, Error, Outcome, TxnId};
 use crate::message::Sections;
-use crate::transport::{LinkId, ReceivedDeliveries, Sent, Transport};
+use crate::transport::{LinkId, ReceivedDeliveries, SentDeliveries, Transport};
 
 /// The capabilities that the coordinator offers (section 4.5.7).
 pub(super) const CAPABILITIES: [&str; 3] =
@@ -26,7 +26,7 @@ struct Transaction {
     /// Why the transaction must not commit: one of its sends or outcomes never reached the router.
     rollback_only: Option<String>,
     /// Outcomes that consumers gave without settling. A successful commit settles them.
-    unsettled: Vec<(ConsumerId, Sent, Outcome)>,
+    unsettled: Vec<(ConsumerId, SentDeliveries, Outcome)>,
 }
 
 /// The result of a declare or a discharge.
@@ -101,7 +101,7 @@ impl Transactions {
         context: &mut Context<'_>,
         pending: &mut PendingOutcomes,
         id: TxnId,
-        (consumer, sent): (Option<ConsumerId>, Sent),
+        (consumer, sent): (Option<ConsumerId>, SentDeliveries),
         outcome: Outcome,
         settled: bool,
     ) -> Result<(), Refusal> {
@@ -127,7 +127,7 @@ impl Transactions {
             }
             return Ok(());
         };
-        let enlistment = Some(Enlistment { transaction, forgotten: settled });
+        let enlistment = Some(Enlistment { transaction, fail_on_rollback: settled });
         context.broker.settle(consumer, sent.tags, router_outcome(&outcome), enlistment)?;
         if !settled && let Some(open) = self.by_id.get_mut(&transaction) {
             for run in new {

@@ -310,7 +310,7 @@ fn apply_application_properties(
             return Err(malformed("is given twice"));
         }
         validator.check(value)?;
-        headers.heed(name, || value.to_value().unwrap_or(Value::Null), now)?;
+        headers.apply_property(name, || value.to_value().unwrap_or(Value::Null), now)?;
     }
     Ok(entries.finish()?)
 }

@@ -1,7 +1,7 @@
 //! Reads and replaces a message's trail: the application property that lists the bridges which the
 //! message has crossed.
 
-use ferrymq_jms::bridge::TRAIL;
+use ferrymq_jms::bridge::VIA_PROPERTY;
 
 use super::sections::MapSection;
 use crate::codec::{DecodeError, Item, Items, descriptor};
@@ -36,7 +36,7 @@ impl<'a> SplitMessage<'a> {
     pub(crate) fn trail(&self) -> Result<&'a str, DecodeError> {
         let mut entries = self.entries()?;
         while let Some((key, value)) = entries.entry()? {
-            if key.text() == Ok(TRAIL) {
+            if key.text() == Ok(VIA_PROPERTY) {
                 return Ok(value.text().unwrap_or_default());
             }
         }
@@ -50,11 +50,11 @@ impl<'a> SplitMessage<'a> {
         let mut section = MapSection::begin(descriptor::APPLICATION_PROPERTIES, out);
         let mut entries = self.entries()?;
         while let Some((key, value)) = entries.entry()? {
-            if key.text() != Ok(TRAIL) {
+            if key.text() != Ok(VIA_PROPERTY) {
                 section.entry(&key, &value);
             }
         }
-        section.entry(&TRAIL, &trail);
+        section.entry(&VIA_PROPERTY, &trail);
         section.end();
         entries.finish()
     }

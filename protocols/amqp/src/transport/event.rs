@@ -59,14 +59,14 @@ pub enum Event {
     /// The peer's incoming window for a session was closed, and has reopened.
     Writable(SessionId),
     /// A whole message has arrived.
-    Message(Incoming),
+    Message(IncomingDelivery),
     /// A whole message has arrived, but the spool could not keep its payload.
-    Discarded(Incoming, Box<Refusal>),
+    Discarded(IncomingDelivery, Box<Refusal>),
     /// The peer has reported the state of deliveries that we sent unsettled. If the state is
     /// transactional, their link may already be detached.
     Disposition {
         /// The deliveries.
-        sent: Sent,
+        sent: SentDeliveries,
         /// The state of the deliveries.
         state: Option<DeliveryState>,
         /// Whether the peer has settled the deliveries. If not, it waits for
@@ -78,7 +78,7 @@ pub enum Event {
     WorkDropped(Box<TxnId>),
     /// The peer has caused a link error, and its further transfers on the link are dropped. Answer
     /// with [`detach`](super::Transport::detach) and this error.
-    Violated(LinkId, Error),
+    LinkError(LinkId, Error),
     /// The peer has detached a link first. Answer with [`detach`](super::Transport::detach).
     Detached {
         /// The link.
@@ -105,7 +105,7 @@ pub enum Event {
 
 /// A complete incoming delivery.
 #[derive(Debug)]
-pub struct Incoming {
+pub struct IncomingDelivery {
     /// Identifies the delivery to [`settle`](super::Transport::settle).
     pub delivery: ReceivedDeliveries,
     /// The transaction that the delivery belongs to.
@@ -158,7 +158,7 @@ impl ReceivedDeliveries {
 
 /// Consecutive outgoing deliveries on one link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sent {
+pub struct SentDeliveries {
     /// The link.
     pub link: LinkId,
     /// The [tags](super::Sending::tag) that they were sent with.
@@ -167,7 +167,7 @@ pub struct Sent {
     pub(super) first_id: u64,
 }
 
-impl Sent {
+impl SentDeliveries {
     /// Returns the deliveries with these tags, which must lie within `self.tags`.
     pub(crate) fn part(&self, tags: Range<u64>) -> Self {
         Self { link: self.link, first_id: self.first_id + (tags.start - self.tags.start), tags }

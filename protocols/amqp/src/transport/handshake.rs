@@ -244,7 +244,7 @@ impl Handshake {
             (Awaiting::EitherHeader(_), AMQP_HEADER) => {
                 output.frames().extend_from_slice(&AMQP_HEADER);
                 self.last_sent = LastSent::AmqpHeader;
-                self.request_authentication(shared, LoginRequest::Unnamed)
+                self.request_authentication(shared, LoginRequest::Anonymous)
             }
             (Awaiting::AmqpHeader, AMQP_HEADER) => {
                 if self.last_sent == LastSent::Nothing {

@@ -5,7 +5,7 @@ use std::task::Poll;
 use bytes::Bytes;
 use ferrymq_jms::{PartialMessage, Spool};
 
-use super::event::{Event, Incoming, ReceivedDeliveries};
+use super::event::{Event, IncomingDelivery, ReceivedDeliveries};
 use crate::codec::{DeliveryState, Error, Transfer, TxnId, condition};
 
 /// A connection's partly received messages may total this many times the message size limit.
@@ -27,9 +27,9 @@ impl DeliveryStart {
     }
 
     #[inline(always)]
-    pub(super) fn with_payload(self, payload: Bytes) -> Incoming {
+    pub(super) fn with_payload(self, payload: Bytes) -> IncomingDelivery {
         let Self { delivery, transaction, format } = self;
-        Incoming { delivery, transaction, format, payload }
+        IncomingDelivery { delivery, transaction, format, payload }
     }
 }
 

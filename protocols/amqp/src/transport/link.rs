@@ -239,7 +239,7 @@ impl Link {
             Ok(_) if transfer.aborted => shared.events.push_back(Event::Flow(self.id)),
             Ok(completed) => shared.completed = completed,
             Err(error) => {
-                shared.events.push_back(Event::Violated(self.id, error));
+                shared.events.push_back(Event::LinkError(self.id, error));
                 shared.events.extend(dropped_work(transfer));
             }
         }

@@ -6,7 +6,7 @@
 //! ```
 //! use bytes::{Bytes, BytesMut};
 //! use ferrymq_amqp::codec::{Attach, Error};
-//! use ferrymq_amqp::transport::{Config, Event, Login, Sending, Transport};
+//! use ferrymq_amqp::transport::{Config, Event, Login, SendOptions, Transport};
 //! use ferrymq_jms::Output;
 //!
 //! /// Sends `message` to a queue as often as the peer allows.
@@ -24,7 +24,7 @@
 //!             }
 //!             Event::Flow(link) => {
 //!                 while transport.can_send(link) {
-//!                     transport.send(link, Sending::settled(0), message.into(), output);
+//!                     transport.send(link, SendOptions::settled(0), message.into(), output);
 //!                 }
 //!             }
 //!             _ => {}
@@ -60,11 +60,13 @@ use bytes::BytesMut;
 use ferrymq_jms::{HeapSpool, Heartbeats, Output, Spool};
 
 pub use self::config::Config;
-pub use self::event::{Event, Incoming, LinkId, ReceivedDeliveries, Sent, SessionId};
+pub use self::event::{
+    Event, IncomingDelivery, LinkId, ReceivedDeliveries, SentDeliveries, SessionId,
+};
 use self::handshake::Handshake;
 pub use self::handshake::Login;
 use self::link::Link;
-pub use self::outgoing::{Payload, Sending};
+pub use self::outgoing::{Payload, SendOptions};
 use self::reader::{ReadStep, read_frame};
 use self::session_table::SessionTable;
 use self::shared::Shared;
@@ -314,13 +316,13 @@ impl Transport {
     pub fn send(
         &mut self,
         link: LinkId,
-        sending: Sending,
+        options: SendOptions,
         payload: Payload<'_>,
         output: &mut Output,
     ) -> bool {
         let session = self.sessions.of_link_mut(link).filter(|session| session.can_send(link));
         let session = session.expect("a link that sends has credit and an open session window");
-        session.send(link, sending, payload, self.shared.writer.max_frame_size, output)
+        session.send(link, options, payload, self.shared.writer.max_frame_size, output)
     }
 
     /// Returns whether part of a link's last message still waits for the peer's session window.
@@ -329,7 +331,12 @@ impl Transport {
     }
 
     /// Settles sent deliveries that the peer has not settled. Call [`Self::flush`] after a batch.
-    pub fn settle_sent(&mut self, sent: &Sent, state: &DeliveryState, output: &mut Output) {
+    pub fn settle_sent(
+        &mut self,
+        sent: &SentDeliveries,
+        state: &DeliveryState,
+        output: &mut Output,
+    ) {
         if let Some(session) = self.sessions.of_link_mut(sent.link)
             && session.link(sent.link).is_some()
         {
@@ -338,7 +345,7 @@ impl Transport {
     }
 
     /// Returns the tags among `sent` that are settled, or all of them if the link no longer exists.
-    pub(crate) fn settled_among(&mut self, sent: &Sent) -> Vec<Range<u64>> {
+    pub(crate) fn settled_among(&mut self, sent: &SentDeliveries) -> Vec<Range<u64>> {
         match self.sessions.of_link_mut(sent.link) {
             Some(session) if session.link(sent.link).is_some() => {
                 session.outgoing.settled_among(sent)

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use ferrymq_jms::Output;
 
-use super::event::{Event, LinkId, Sent};
+use super::event::{Event, LinkId, SentDeliveries};
 use super::serial::distance_ahead;
 use super::unsettled::Unsettled;
 use super::writer::Writer;
@@ -20,7 +20,7 @@ const TRANSFER_OVERHEAD: usize = 96;
 
 /// The options of one outgoing delivery.
 #[derive(Clone, Copy, Debug)]
-pub struct Sending {
+pub struct SendOptions {
     /// The delivery tag, which [`Event::Disposition`] reports back. It must differ from the tag of
     /// every unsettled delivery on the link. Consecutive tags are reported as ranges.
     pub tag: u64,
@@ -30,7 +30,7 @@ pub struct Sending {
     pub transaction: Option<TxnId>,
 }
 
-impl Sending {
+impl SendOptions {
     /// Returns the options for a pre-settled delivery.
     #[inline]
     pub fn settled(tag: u64) -> Self {
@@ -67,7 +67,7 @@ impl<'a> From<&'a Bytes> for Payload<'a> {
 struct Remainder {
     link: LinkId,
     id: u32,
-    sending: Sending,
+    options: SendOptions,
     rest: Bytes,
 }
 
@@ -112,20 +112,20 @@ impl Outgoing {
     pub(super) fn send(
         &mut self,
         link: LinkId,
-        sending: Sending,
+        options: SendOptions,
         payload: Payload<'_>,
         max_frame_size: usize,
         output: &mut Output,
     ) -> bool {
-        let id = self.unsettled.next_id(link, (!sending.settled).then_some(sending.tag));
-        self.write_transfers(link, id, sending, payload, max_frame_size, output)
+        let id = self.unsettled.next_id(link, (!options.settled).then_some(options.tag));
+        self.write_transfers(link, id, options, payload, max_frame_size, output)
     }
 
     /// Continues a partly sent delivery, if the peer's window is open.
     pub(super) fn resume(&mut self, max_frame_size: usize, output: &mut Output) {
         if let Some(remainder) = self.remainder.take_if(|_| self.peer_window > 0) {
-            let Remainder { link, id, sending, rest } = remainder;
-            self.write_transfers(link, id, sending, (&rest).into(), max_frame_size, output);
+            let Remainder { link, id, options, rest } = remainder;
+            self.write_transfers(link, id, options, (&rest).into(), max_frame_size, output);
         }
     }
 
@@ -143,7 +143,7 @@ impl Outgoing {
     /// Settles the deliveries among `sent` that the peer has not settled.
     pub(super) fn settle(
         &mut self,
-        sent: &Sent,
+        sent: &SentDeliveries,
         state: &DeliveryState,
         writer: &mut Writer,
         output: &mut Output,
@@ -161,7 +161,7 @@ impl Outgoing {
     }
 
     /// Returns the tags among `sent` that are no longer unsettled.
-    pub(super) fn settled_among(&mut self, sent: &Sent) -> Vec<Range<u64>> {
+    pub(super) fn settled_among(&mut self, sent: &SentDeliveries) -> Vec<Range<u64>> {
         let (mut settled, mut from) = (Vec::new(), sent.tags.start);
         self.unsettled.visit(sent.ids(), false, |run| {
             settled.push(std::mem::replace(&mut from, run.tags.end)..run.tags.start);
@@ -210,14 +210,14 @@ impl Outgoing {
         &mut self,
         link: LinkId,
         id: u32,
-        sending: Sending,
+        options: SendOptions,
         Payload { mut head, mut tail, owner }: Payload<'_>,
         max_frame_size: usize,
         output: &mut Output,
     ) -> bool {
-        let tag = sending.tag.to_be_bytes();
-        let tag = &tag[(sending.tag | 1).leading_zeros() as usize / 8..];
-        let settled = Some(sending.settled);
+        let tag = options.tag.to_be_bytes();
+        let tag = &tag[(options.tag | 1).leading_zeros() as usize / 8..];
+        let settled = Some(options.settled);
         let plain = PlainTransfer { handle: link.handle, delivery_id: id, tag, settled };
         let room = max_frame_size - TRANSFER_OVERHEAD;
         while self.peer_window > 0 {
@@ -226,8 +226,8 @@ impl Outgoing {
             (of_tail, tail) = tail.split_at(tail.len().min(room - of_head.len()));
             let more = !(head.is_empty() && tail.is_empty());
             let size = of_head.len() + of_tail.len();
-            if more || sending.transaction.is_some() {
-                let state = sending.transaction.map(|id| DeliveryState::Transactional(id, None));
+            if more || options.transaction.is_some() {
+                let state = options.transaction.map(|id| DeliveryState::Transactional(id, None));
                 let transfer = Transfer { more, state, ..plain.into() };
                 frame::write(frame::AMQP, link.channel, &transfer, size, output.frames());
             } else {
@@ -245,7 +245,7 @@ impl Outgoing {
             [] if owner.as_ptr_range().contains(&tail.as_ptr()) => owner.slice_ref(tail),
             _ => [head, tail].concat().into(),
         };
-        self.remainder = Some(Remainder { link, id, sending, rest });
+        self.remainder = Some(Remainder { link, id, options, rest });
         false
     }
 }

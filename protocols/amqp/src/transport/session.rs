@@ -7,7 +7,7 @@ use slab::Slab;
 use super::event::{Event, LinkId, SessionId};
 use super::incoming::{DeliveryStart, dropped_work};
 use super::link::Link;
-use super::outgoing::{Outgoing, Payload, Sending};
+use super::outgoing::{Outgoing, Payload, SendOptions};
 use super::shared::Shared;
 use crate::codec::{Attach, Begin, Detach, End, Error, Flow, Role, Transfer, TxnId, condition};
 
@@ -252,7 +252,7 @@ impl Session {
                 let description = "transactional acquisition is not supported: \
                              name the transaction in each disposition";
                 let error = Error::new(condition::NOT_IMPLEMENTED, description);
-                shared.events.push_back(Event::Violated(link.id(), error));
+                shared.events.push_back(Event::LinkError(link.id(), error));
             } else if link.on_flow(flow) {
                 let (id, drain) = (link.id(), link.is_draining());
                 shared.events.push_back(Event::Flow(id));
@@ -277,13 +277,13 @@ impl Session {
     pub(super) fn send(
         &mut self,
         link: LinkId,
-        sending: Sending,
+        options: SendOptions,
         payload: Payload<'_>,
         max_frame_size: usize,
         output: &mut Output,
     ) -> bool {
         self.links[link.handle as usize].use_credit();
-        self.outgoing.send(link, sending, payload, max_frame_size, output)
+        self.outgoing.send(link, options, payload, max_frame_size, output)
     }
 
     /// Counts a transfer against the incoming window, and passes it to [`Link::on_transfer`].

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use foldhash::HashSet;
 
-use super::event::{LinkId, Sent};
+use super::event::{LinkId, SentDeliveries};
 
 /// Assigns a session's outgoing delivery ids, and records which deliveries are unsettled.
 ///
@@ -18,12 +18,12 @@ pub(super) struct Unsettled {
     next_id: u64,
     /// The runs, keyed by their original first id. The key stays when a run's first deliveries
     /// settle.
-    runs: BTreeMap<u64, Sent>,
+    runs: BTreeMap<u64, SentDeliveries>,
     /// Detached links whose runs are still in `runs`, until there are enough to be worth a sweep.
     unswept_links: HashSet<LinkId>,
     /// The runs that a sweep removed. They are kept so that a transaction which gives one of them
     /// an outcome can be made to fail its commit.
-    detached: BTreeMap<u64, Sent>,
+    detached: BTreeMap<u64, SentDeliveries>,
     /// A range that covers all runs that were dropped from `detached` to keep it small.
     forgotten: Option<Range<u64>>,
 }
@@ -50,7 +50,9 @@ impl Unsettled {
                 Some(run) if (run.link, run.tags.end, run.ids().end) == (link, tag, id) => {
                     run.tags.end += 1;
                 }
-                _ => drop(self.runs.insert(id, Sent { link, tags: tag..tag + 1, first_id: id })),
+                _ => drop(
+                    self.runs.insert(id, SentDeliveries { link, tags: tag..tag + 1, first_id: id }),
+                ),
             }
         }
         id as u32
@@ -64,7 +66,12 @@ impl Unsettled {
 
     /// Calls `visit` in order for the unsettled runs among `ids` whose link is attached. With
     /// `settle`, the deliveries are also removed.
-    pub(super) fn visit(&mut self, ids: Range<u64>, settle: bool, mut visit: impl FnMut(Sent)) {
+    pub(super) fn visit(
+        &mut self,
+        ids: Range<u64>,
+        settle: bool,
+        mut visit: impl FnMut(SentDeliveries),
+    ) {
         self.visit_all(ids, settle, |sent, is_attached| {
             if is_attached {
                 visit(sent);
@@ -78,7 +85,7 @@ impl Unsettled {
         &mut self,
         ids: Range<u64>,
         settle: bool,
-        mut visit: impl FnMut(Sent, bool),
+        mut visit: impl FnMut(SentDeliveries, bool),
     ) {
         visit_runs(&mut self.runs, &ids, settle, |sent| {
             let is_attached = !self.unswept_links.contains(&sent.link);
@@ -118,10 +125,10 @@ impl Unsettled {
 
 /// Calls `visit` in order for the parts of `runs` among `ids`, and removes them if `settle` is set.
 fn visit_runs(
-    runs: &mut BTreeMap<u64, Sent>,
+    runs: &mut BTreeMap<u64, SentDeliveries>,
     ids: &Range<u64>,
     settle: bool,
-    mut visit: impl FnMut(Sent),
+    mut visit: impl FnMut(SentDeliveries),
 ) {
     let straddling = runs.range(..=ids.start).next_back();
     let mut from = straddling.map_or(ids.start, |(key, _)| *key);

@@ -8,7 +8,7 @@ use ferrymq_amqp::codec::{
     Fields, Open, Outcome, Performative, ReceiverSettleMode, Role, condition, frame,
 };
 use ferrymq_amqp::message::{Properties, write_value};
-use ferrymq_amqp::transport::{Config, Event, LinkId, Login, Sending, SessionId};
+use ferrymq_amqp::transport::{Config, Event, LinkId, Login, SendOptions, SessionId};
 use ferrymq_jms::{
     self as jms, Condition, Connection as _, ConsumerId, Context, Delivery, HeapSpool, Limits,
     Output, Phase, RequestId, Scope, Value,
@@ -89,7 +89,7 @@ impl Fixture {
         (link.unwrap(), self.exchange(vec![]))
     }
 
-    fn send(&mut self, link: LinkId, sending: Sending, to: &str) {
+    fn send(&mut self, link: LinkId, sending: SendOptions, to: &str) {
         let message = Bytes::from(encoded(&Properties { to: Some(to), ..Properties::default() }));
         self.client.transport.send(link, sending, (&message).into(), &mut self.client.output);
     }
@@ -144,7 +144,7 @@ fn outcomes_and_credit_wait_for_the_router() {
     let mut fixture = Fixture::new();
     let (link, _) = fixture.attach(Attach::sender("link", "q"));
     let credit = fixture.client.transport.credit(link).into();
-    (0..credit).for_each(|tag| fixture.send(link, Sending::unsettled(tag), "q"));
+    (0..credit).for_each(|tag| fixture.send(link, SendOptions::unsettled(tag), "q"));
     assert!(fixture.exchange(vec![]).is_empty());
 
     let accepted = fixture.confirm().into_iter().flat_map(|event| match event {
@@ -161,7 +161,9 @@ fn outcomes_and_credit_wait_for_the_router() {
 fn an_anonymous_producer_resolves_each_address_once() {
     let mut fixture = Fixture::new();
     let (link, _) = fixture.attach(Attach { target: None, ..Attach::sender("link", "") });
-    ["a", "/topic/b", "a"].into_iter().for_each(|to| fixture.send(link, Sending::settled(0), to));
+    ["a", "/topic/b", "a"]
+        .into_iter()
+        .for_each(|to| fixture.send(link, SendOptions::settled(0), to));
     fixture.exchange(vec![]);
     let expected =
         ["resolve a", "send /queue/a", "resolve /topic/b", "send /topic/b", "send /queue/a"];
@@ -173,7 +175,7 @@ fn a_refused_presettled_send_is_reported_in_the_next_detach_end_or_close() {
     for leaving in ["not", "link", "session", "connection"] {
         let mut fixture = Fixture::new();
         let (link, _) = fixture.attach(Attach::sender("link", "q"));
-        fixture.send(link, Sending::settled(0), "q");
+        fixture.send(link, SendOptions::settled(0), "q");
         let End { transport, output, .. } = &mut fixture.client;
         match leaving {
             "link" => transport.detach(link, true, None, output),
@@ -293,7 +295,7 @@ fn a_repeated_transactional_outcome_is_recorded_once() {
     let mut declare = Vec::new();
     write_value(&Declare::default(), &mut declare);
     let End { transport, output, .. } = &mut fixture.client;
-    transport.send(control, Sending::unsettled(0), (&Bytes::from(declare)).into(), output);
+    transport.send(control, SendOptions::unsettled(0), (&Bytes::from(declare)).into(), output);
     let Some(Event::Disposition {
         state: Some(DeliveryState::Outcome(Outcome::Declared(id))), ..
     }) = fixture.exchange(vec![]).pop()
@@ -338,7 +340,7 @@ fn a_delivery_without_credit_is_requeued() {
 fn a_stolen_link_is_closed_before_the_new_attach_is_answered() {
     let mut fixture = Fixture::new();
     let (old, _) = fixture.attach(Attach::sender("link", "q"));
-    fixture.send(old, Sending::unsettled(0), "q");
+    fixture.send(old, SendOptions::unsettled(0), "q");
     assert!(fixture.attach(Attach::sender("link", "q")).1.is_empty());
     let events = fixture.confirm();
     let [Event::Disposition { .. }, Event::Detached { link, error, .. }, Event::Attached(..), ..] =

@@ -98,7 +98,7 @@ impl Pair {
         let (head, tail) = owner.split_at(bytes.len() / 3);
         let End { transport, output, .. } = &mut self.sender;
         let payload = Payload { head, tail, owner: &owner };
-        assert!(transport.send(link, Sending::unsettled(tag), payload, output));
+        assert!(transport.send(link, SendOptions::unsettled(tag), payload, output));
     }
 }
 
@@ -179,7 +179,7 @@ fn a_message_past_the_limit_breaks_only_its_link() {
     pair.send(big, 0, &[0; 2001]);
     pair.send(big, 1, b"dropped");
     pair.send(small, 0, &[0; 2000]);
-    let [Event::Violated(link, error), Event::Message(incoming)] = &pair.flush_sender()[..] else {
+    let [Event::LinkError(link, error), Event::Message(incoming)] = &pair.flush_sender()[..] else {
         panic!("expected a link error and then a message")
     };
     assert_eq!((*link, &*error.condition), (their_big, condition::MESSAGE_SIZE_EXCEEDED));

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Plan;
+use super::BridgeSpec;
 use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 
 /// Publishes the messages that a bridge receives, and tracks them until the router confirms them.
@@ -15,7 +15,7 @@ use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 /// consumer rejects. Any other refusal pauses the bridge, and the message stays on the remote
 /// broker.
 pub struct Inbound<R> {
-    plan: Arc<Plan>,
+    plan: Arc<BridgeSpec>,
     /// The messages that await the router's confirmation, in order of arrival.
     pending: VecDeque<(RequestId, R, Handling)>,
     via: String,
@@ -29,12 +29,12 @@ enum Handling {
     Dropped,
 }
 
-/// The result of checking a message's [`TRAIL`](super::TRAIL) for a loop.
+/// The result of checking a message's [`VIA_PROPERTY`](super::TRAIL) for a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Visit {
+pub enum LoopCheck {
     /// The message is new to this bridge, or is returning to a queue for the first time. It is
     /// published.
-    Welcome,
+    Passed,
     /// The message is a copy of one that was published on the local topic. It is dropped.
     Echo,
     /// The message keeps circulating between queues. It is dead-lettered.
@@ -43,7 +43,7 @@ pub enum Visit {
 
 impl<R> Inbound<R> {
     /// Starts the inbound direction. The protocol calls this once the remote broker is ready.
-    pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
+    pub fn start(plan: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Self {
         // The remote broker redelivers everything after a refused message, so none of those later
         // messages may be stored.
         broker.make_refusals_fatal();
@@ -51,15 +51,15 @@ impl<R> Inbound<R> {
         Self { plan: Arc::clone(plan), pending: VecDeque::new(), via: String::new() }
     }
 
-    /// Checks a message's [`TRAIL`](super::TRAIL) value for a loop. Also returns the new value to
+    /// Checks a message's [`VIA_PROPERTY`](super::TRAIL) value for a loop. Also returns the new value to
     /// set on the message, or `None` if this bridge does not record itself there.
     #[inline]
-    pub fn follow(&mut self, via: &str) -> (Visit, Option<&str>) {
+    pub fn check_loop(&mut self, via: &str) -> (LoopCheck, Option<&str>) {
         let check = match self.plan.count_crossings(via) {
-            0 => Visit::Welcome,
-            _ if self.plan.is_local_topic() => Visit::Echo,
-            1 => Visit::Welcome,
-            _ => Visit::Looping,
+            0 => LoopCheck::Passed,
+            _ if self.plan.is_local_topic() => LoopCheck::Echo,
+            1 => LoopCheck::Passed,
+            _ => LoopCheck::Looping,
         };
         (check, self.plan.append_hop(via, &mut self.via))
     }
@@ -67,24 +67,24 @@ impl<R> Inbound<R> {
     /// Publishes, drops or dead-letters a received message, according to its loop check and its
     /// size.
     #[inline]
-    pub fn take(
+    pub fn receive(
         &mut self,
         broker: &mut dyn Broker,
         ack: R,
         incoming: IncomingMessage,
-        check: Visit,
+        check: LoopCheck,
     ) {
         let limit = self.plan.limits.message_size;
         let (request_id, handling) = match check {
-            Visit::Echo => (broker.barrier(), Handling::Dropped),
-            Visit::Looping => {
+            LoopCheck::Echo => (broker.barrier(), Handling::Dropped),
+            LoopCheck::Looping => {
                 self.dead_letter(broker, incoming, "it goes round in a loop of bridges")
             }
-            Visit::Welcome if incoming.encoded.len() > limit => {
+            LoopCheck::Passed if incoming.encoded.len() > limit => {
                 let why = format!("it passes the limit of {limit} bytes (message_size)");
                 self.dead_letter(broker, incoming, &why)
             }
-            Visit::Welcome => {
+            LoopCheck::Passed => {
                 (broker.send(&self.plan.local, incoming.clone(), None), Handling::Sent(incoming))
             }
         };
@@ -93,7 +93,7 @@ impl<R> Inbound<R> {
 
     /// Dead-letters a message that failed validation. `wrapper` is a valid message whose body holds
     /// the invalid one exactly as it arrived.
-    pub fn take_invalid(
+    pub fn receive_invalid(
         &mut self,
         broker: &mut dyn Broker,
         ack: R,

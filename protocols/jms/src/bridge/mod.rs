@@ -1,7 +1,7 @@
 //! The protocol-independent logic of a bridge, which moves messages to or from another broker.
 //!
 //! Each protocol has a client-side [`Connection`](crate::Connection) that dials the remote broker
-//! described by a [`Plan`]. That connection only encodes and decodes frames. [`Outbound`] and
+//! described by a [`BridgeSpec`]. That connection only encodes and decodes frames. [`Outbound`] and
 //! [`Inbound`] decide which messages cross, and when each is settled.
 
 mod diagnosis;
@@ -11,7 +11,7 @@ mod outbound;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
-pub use inbound::{Inbound, Visit};
+pub use inbound::{Inbound, LoopCheck};
 pub use outbound::Outbound;
 
 use self::diagnosis::Diagnosis;
@@ -19,7 +19,7 @@ use crate::{Address, Kind, Limits, Selector};
 
 /// The property in which a message lists the bridges that it has crossed, separated by commas.
 /// Bridges use it to detect loops.
-pub const TRAIL: &str = "ferrymq_via";
+pub const VIA_PROPERTY: &str = "ferrymq_via";
 
 /// Which way a bridge moves messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum Direction {
 }
 
 /// The configuration and statistics of one bridge, shared by its successive connections.
-pub struct Plan {
+pub struct BridgeSpec {
     /// The bridge's name. If its source is a topic, this also names its durable subscription.
     pub name: String,
     /// Which way the bridge moves messages.
@@ -46,13 +46,13 @@ pub struct Plan {
     pub selector: Option<Selector>,
     /// The most messages that may be in flight at once.
     pub window: u32,
-    /// The id that the bridge appends to a message's [`TRAIL`], or `None` if it appends nothing.
+    /// The id that the bridge appends to a message's [`VIA_PROPERTY`], or `None` if it appends nothing.
     /// The bridge in the opposite direction has the same id.
-    pub mark: Option<String>,
+    pub hop_id: Option<String>,
     /// The limits of this broker.
     pub limits: Limits,
     /// The bridge's counters and connection state.
-    pub progress: Progress,
+    pub progress: BridgeStats,
 }
 
 /// The remote end of a bridge.
@@ -73,7 +73,7 @@ pub struct Remote {
 
 /// The counters and connection state of a bridge, which are kept when it reconnects.
 #[derive(Default)]
-pub struct Progress {
+pub struct BridgeStats {
     connected: AtomicBool,
     moved: AtomicU64,
     dead_lettered: AtomicU64,
@@ -81,7 +81,7 @@ pub struct Progress {
     diagnosis: Mutex<Diagnosis>,
 }
 
-impl Plan {
+impl BridgeSpec {
     /// Returns the limits for decoding what the remote broker sends. They are never below the
     /// defaults, because a message that exceeds only a lowered limit must still be read in order to
     /// be dead-lettered.
@@ -97,20 +97,20 @@ impl Plan {
 
     /// Returns how many times `via` lists this bridge or the one in the opposite direction.
     fn count_crossings(&self, via: &str) -> usize {
-        self.mark.as_ref().map_or(0, |mark| via.split(',').filter(|id| id == mark).count())
+        self.hop_id.as_ref().map_or(0, |hop_id| via.split(',').filter(|id| id == hop_id).count())
     }
 
     /// Writes `via` followed by this bridge's id into `extended`, and returns the result. Returns
     /// `None` if the bridge has no id to append.
     fn append_hop<'a>(&self, via: &str, extended: &'a mut String) -> Option<&'a str> {
-        let mark = self.mark.as_ref()?;
+        let hop_id = self.hop_id.as_ref()?;
         extended.clear();
-        extended.extend([via, if via.is_empty() { "" } else { "," }, mark]);
+        extended.extend([via, if via.is_empty() { "" } else { "," }, hop_id]);
         Some(extended)
     }
 }
 
-impl Progress {
+impl BridgeStats {
     /// Returns whether the bridge has a connection that is ready to move messages.
     pub fn is_connected(&self) -> bool {
         self.connected.load(Relaxed)

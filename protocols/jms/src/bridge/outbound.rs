@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::diagnosis::{Diagnosis, Step};
-use super::{Plan, TRAIL};
+use super::{BridgeSpec, VIA_PROPERTY};
 use crate::{
     Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Flow, MessageId,
     NamedSubscription, Outcome, Refusal, Scope, Subscribe, SubscriptionName, Tag,
@@ -26,13 +26,13 @@ const CLIENT_ID: &str = "ferrymq-bridge";
 /// A refused delivery stays unsettled until the consumer is removed. It is then requeued in its
 /// original position, and no failure is counted.
 pub struct Outbound {
-    plan: Arc<Plan>,
+    plan: Arc<BridgeSpec>,
     consumer: Consumer,
     /// The deliveries that have not been sent to the remote broker yet.
     waiting: VecDeque<Delivery>,
     /// The deliveries that were sent and await the remote broker's answer, in tag order.
     sent: VecDeque<(Tag, MessageId)>,
-    /// Taken from [`Progress`](super::Progress) while the connection lasts, and put back on drop.
+    /// Taken from [`BridgeStats`](super::Progress) while the connection lasts, and put back on drop.
     diagnosis: Box<Diagnosis>,
     has_accepted: bool,
     via: String,
@@ -49,11 +49,11 @@ struct Consumer {
     request: Option<bool>,
 }
 
-impl Plan {
+impl BridgeSpec {
     /// Returns the request for the bridge's local consumer. On a topic, it names a durable
     /// subscription.
     pub fn subscription(&self) -> Subscribe {
-        let flow = Flow::Window { messages: self.window as usize, bytes: WINDOW_BYTES };
+        let flow = Flow::Prefetch { messages: self.window as usize, bytes: WINDOW_BYTES };
         let name = self.name.as_str().into();
         let name = SubscriptionName { scope: Scope::Client(CLIENT_ID.into()), name };
         let is_topic = self.is_local_topic() && self.local.targets()[0].subscription.is_none();
@@ -73,7 +73,7 @@ impl Plan {
 
 impl Consumer {
     fn new(
-        plan: &Plan,
+        plan: &BridgeSpec,
         diagnosis: &mut Diagnosis,
         broker: &mut dyn Broker,
     ) -> Result<Self, Refusal> {
@@ -89,7 +89,7 @@ impl Consumer {
 impl Outbound {
     /// Starts consuming from the local source. The protocol calls this once the remote broker is
     /// ready.
-    pub fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
+    pub fn start(plan: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
         let mut diagnosis = plan.progress.diagnosis();
         let consumer = Consumer::new(plan, &mut diagnosis, broker)?;
         plan.progress.connected.store(true, Relaxed);
@@ -106,7 +106,7 @@ impl Outbound {
 
     /// Queues a delivery from the router until [`Self::next`] returns it.
     #[inline]
-    pub fn hold(&mut self, delivery: Delivery) {
+    pub fn enqueue(&mut self, delivery: Delivery) {
         self.consumer.request = self.consumer.request.map(|_| true);
         self.waiting.push_back(delivery);
     }
@@ -118,7 +118,7 @@ impl Outbound {
         }
     }
 
-    /// Returns the next delivery, which the caller must now send, and the value for its [`TRAIL`]
+    /// Returns the next delivery, which the caller must now send, and the value for its [`VIA_PROPERTY`]
     /// property. Messages that have expired, would loop or are at fault are settled here and not
     /// returned.
     #[inline]
@@ -127,9 +127,9 @@ impl Outbound {
             let delivery = self.waiting.pop_front_if(|_| !self.diagnosis.is_round_over())?;
             let (tag, message) = (delivery.tag, &delivery.message);
             let mut via = None;
-            if self.plan.mark.is_some() {
+            if self.plan.hop_id.is_some() {
                 message.properties(|property| {
-                    via = (property.name == TRAIL).then_some(property.value);
+                    via = (property.name == VIA_PROPERTY).then_some(property.value);
                     if via.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
                 });
             }
@@ -218,7 +218,7 @@ impl Outbound {
 
     /// Records that the remote broker closed the connection or the link. `named` is the delivery
     /// that its error referred to, if any.
-    pub fn on_ended(&mut self, named: Option<Tag>, reason: &str) {
+    pub fn on_remote_closed(&mut self, named: Option<Tag>, reason: &str) {
         let only = match self.sent.front() {
             Some((tag, _)) if self.sent.len() == 1 && !self.has_accepted => Some(*tag),
             Some((tag, _)) if self.consumer.is_probing => Some(*tag),
@@ -285,7 +285,7 @@ impl Drop for Outbound {
     fn drop(&mut self) {
         // If `stop` was not called, the socket has broken. That is how RabbitMQ refuses a large
         // STOMP frame, so it may count as a refusal.
-        self.on_ended(None, "it closed the connection without an answer");
+        self.on_remote_closed(None, "it closed the connection without an answer");
         *self.plan.progress.diagnosis() = take(&mut *self.diagnosis);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::{Direction, Outbound, Plan};
+use ferrymq_jms::bridge::{BridgeSpec, Direction, Outbound};
 use ferrymq_jms::{CloseReason, Condition, Context, Event, Heartbeats, Output, Phase, Refusal};
 
 use self::receiver::Receiver;
@@ -19,7 +19,7 @@ const VERSION: Version = Version::V1_2;
 /// The receipt id of the bridge's `DISCONNECT`. The receipt id of a `SEND` is its delivery tag.
 const DISCONNECT_RECEIPT: &str = "farewell";
 
-/// A STOMP client connection that moves messages for the bridge that a [`Plan`] describes.
+/// A STOMP client connection that moves messages for the bridge that a [`BridgeSpec`] describes.
 pub struct Bridge {
     decoder: Decoder,
     handler: Handler,
@@ -28,7 +28,7 @@ pub struct Bridge {
 /// The connection's state, apart from the decoder. The two are separate because a frame borrows
 /// from the decoder while it is handled.
 struct Handler {
-    plan: Arc<Plan>,
+    plan: Arc<BridgeSpec>,
     server: RemoteBroker,
     state: State,
     /// The reason for closing. It is set while the bridge waits for the messages that are in
@@ -51,7 +51,7 @@ enum State {
 
 impl Bridge {
     /// Creates the connection, and writes its `CONNECT` frame to `output`.
-    pub fn dial(plan: Arc<Plan>, output: &mut Output) -> Self {
+    pub fn dial(plan: Arc<BridgeSpec>, output: &mut Output) -> Self {
         server::write_connect(&plan, output.frames());
         let decoder = Decoder::new(VERSION, &plan.reading_limits());
         let (server, state) = (RemoteBroker::default(), State::Connecting);
@@ -91,7 +91,7 @@ impl Handler {
             (Command::Error, state) => {
                 let error_text = server::error_text(frame);
                 if let State::Sending(outbound, _) = state {
-                    outbound.on_ended(tag(), &error_text);
+                    outbound.on_remote_closed(tag(), &error_text);
                 }
                 return Err(Condition::Gone.because(error_text));
             }
@@ -164,7 +164,9 @@ impl ferrymq_jms::Connection for Bridge {
     fn handle_events(&mut self, context: &mut Context<'_>, mut events: Drain<'_, Event>) {
         let result = events.try_for_each(|event| {
             match (event, &mut self.handler.state) {
-                (Event::Delivery(delivery), State::Sending(outbound, _)) => outbound.hold(delivery),
+                (Event::Delivery(delivery), State::Sending(outbound, _)) => {
+                    outbound.enqueue(delivery)
+                }
                 (Event::Drained(_), State::Sending(outbound, _)) => outbound.on_drained(),
                 (Event::Confirmed(request_id), State::Receiving(receiver)) => {
                     receiver.on_confirmed(request_id, context.output);

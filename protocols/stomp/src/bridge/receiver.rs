@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::{Inbound, Plan, TRAIL};
+use ferrymq_jms::bridge::{BridgeSpec, Inbound, VIA_PROPERTY};
 use ferrymq_jms::{
     Broker, Context, IncomingMessage, Limits, Output, Refusal, RequestId, Timestamp,
 };
@@ -14,8 +14,15 @@ use crate::values::missing;
 
 /// The headers of a `MESSAGE` that describe its delivery to the bridge. They would mean something
 /// else on a `SEND`, so they are not copied.
-const DELIVERY_HEADERS: [&str; 7] =
-    ["destination", "subscription", "message-id", "ack", "redelivered", "JMSXDeliveryCount", TRAIL];
+const DELIVERY_HEADERS: [&str; 7] = [
+    "destination",
+    "subscription",
+    "message-id",
+    "ack",
+    "redelivered",
+    "JMSXDeliveryCount",
+    VIA_PROPERTY,
+];
 
 /// Converts `MESSAGE` frames to local sends, and acknowledges them once they are confirmed.
 pub(super) struct Receiver {
@@ -25,7 +32,7 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn start(plan: &Arc<Plan>, broker: &mut dyn Broker) -> Self {
+    pub(super) fn start(plan: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Self {
         // An oversized message is still valid, so it is parsed here and `Inbound` dead-letters it
         // intact.
         let limits = Limits { message_size: usize::MAX, ..plan.limits };
@@ -45,22 +52,22 @@ impl Receiver {
         for header in message.headers() {
             match header.raw_name() {
                 "ack" => _ = ack.get_or_insert(header.raw_value()),
-                TRAIL => _ = via.get_or_insert(header.raw_value()),
+                VIA_PROPERTY => _ = via.get_or_insert(header.raw_value()),
                 name if DELIVERY_HEADERS.contains(&name) => {}
                 name => _ = frame.raw(name, header.raw_value()),
             }
         }
         let ack = ack.ok_or_else(|| missing(message, "ack"))?.into();
-        let (check, extended) = self.inbound.follow(via.unwrap_or_default());
+        let (check, extended) = self.inbound.check_loop(via.unwrap_or_default());
         if let Some(via) = extended.or(via) {
-            frame.raw(TRAIL, via);
+            frame.raw(VIA_PROPERTY, via);
         }
         frame.body(message.body());
         match read(send, &self.limits, context.now) {
-            Ok(incoming) => self.inbound.take(context.broker, ack, incoming, check),
+            Ok(incoming) => self.inbound.receive(context.broker, ack, incoming, check),
             Err(reason) => {
                 let wrapper = wrap(message.bytes(), context.now)?;
-                self.inbound.take_invalid(context.broker, ack, wrapper, &reason.reason);
+                self.inbound.receive_invalid(context.broker, ack, wrapper, &reason.reason);
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::bridge::{Direction, Plan, Remote};
+use ferrymq_jms::bridge::{BridgeSpec, Direction, Remote};
 use ferrymq_jms::{Address, Condition, Heartbeats, Kind, Refusal};
 
 use super::VERSION;
@@ -34,7 +34,7 @@ pub(super) struct RemoteBroker {
 }
 
 /// Writes the bridge's `CONNECT` frame.
-pub(super) fn write_connect(plan: &Plan, out: &mut Vec<u8>) {
+pub(super) fn write_connect(plan: &BridgeSpec, out: &mut Vec<u8>) {
     let remote = &plan.remote;
     let mut frame = Writer::new(out, VERSION, Command::Connect);
     frame.raw("accept-version", VERSION.name());
@@ -108,7 +108,7 @@ impl RemoteBroker {
 
     /// Writes the `SUBSCRIBE` frame of an inbound bridge. It has the headers of several broker
     /// products at once, because each product ignores those of the others.
-    pub(super) fn subscribe(&self, plan: &Plan, out: &mut Vec<u8>) -> Result<(), Refusal> {
+    pub(super) fn subscribe(&self, plan: &BridgeSpec, out: &mut Vec<u8>) -> Result<(), Refusal> {
         // Classic sends a Map, Object or Stream message as empty text, and Artemis sends it as
         // empty text or as part of its encoding. Both send text without a length, so a NUL
         // truncates it. No header distinguishes such a frame from a complete one, and acknowledging

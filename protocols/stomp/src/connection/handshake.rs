@@ -83,7 +83,7 @@ pub(super) fn login(frame: &Frame<'_>) -> LoginRequest {
             readings.dedup();
             LoginRequest::Password { user: user.into(), readings }
         }
-        None => LoginRequest::Unnamed,
+        None => LoginRequest::Anonymous,
     }
 }
 

@@ -17,7 +17,7 @@ const DEFAULT_PREFETCH: usize = 1000;
 
 /// The default prefetch with `ack:auto`, where it only limits the messages that wait to be written
 /// to the socket.
-pub(super) const AUTO_ACK_PREFETCH: Flow = Flow::Window { messages: 4096, bytes: 4 << 20 };
+pub(super) const AUTO_ACK_PREFETCH: Flow = Flow::Prefetch { messages: 4096, bytes: 4 << 20 };
 
 /// The headers that name a durable subscription. For a long time, ActiveMQ accepted only the
 /// misspelled one.
@@ -104,7 +104,7 @@ fn access(frame: &Frame<'_>) -> Result<Access, Refusal> {
     } else if any_flag(frame, &["activemq.exclusive"])? {
         Access::Exclusive
     } else {
-        Access::Compete
+        Access::Competing
     })
 }
 
@@ -124,8 +124,8 @@ fn prefetch(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
     };
     Ok(match (messages, bytes) {
         (None, None) if ack_mode == AckMode::Auto => AUTO_ACK_PREFETCH,
-        (None, None) => Flow::Window { messages: DEFAULT_PREFETCH, bytes: usize::MAX },
-        _ => Flow::Window {
+        (None, None) => Flow::Prefetch { messages: DEFAULT_PREFETCH, bytes: usize::MAX },
+        _ => Flow::Prefetch {
             messages: messages.unwrap_or(usize::MAX),
             bytes: bytes.unwrap_or(usize::MAX),
         },

@@ -268,7 +268,7 @@ impl StompSession {
     ) -> Result<(), Refusal> {
         let transaction = self.transaction(frame.header("transaction"))?;
         let enlistment =
-            transaction.map(|transaction| Enlistment { transaction, forgotten: false });
+            transaction.map(|transaction| Enlistment { transaction, fail_on_rollback: false });
         match self.subscriptions.acknowledged(broker, frame)? {
             Some((consumer, tags)) => broker.settle(consumer, tags, outcome, enlistment),
             None => Ok(()),

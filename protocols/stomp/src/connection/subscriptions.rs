@@ -118,7 +118,7 @@ impl Subscriptions {
         later: &mut Drain<'_, Event>,
     ) {
         let mut subscription = self.by_consumer.get_mut(&first.consumer);
-        for delivery in first.with_its_run(later) {
+        for delivery in first.with_consecutive(later) {
             let Delivery { consumer, tag, .. } = delivery;
             let Some(subscription) = &mut subscription else {
                 // The subscription is gone, so the delivery is requeued. That cannot be refused,

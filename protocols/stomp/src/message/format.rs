@@ -81,7 +81,7 @@ impl Format for StompFormat {
         decode_send(encoded, self.0, limits, now)
     }
 
-    fn is_signed_by_broker(&self) -> bool {
+    fn broker_sets_user_id(&self) -> bool {
         true
     }
 

@@ -31,7 +31,7 @@ pub(super) fn check_send<'f>(
         ) {
             unsupported::check_property(&header)?;
             let name = properties::unprefixed(header.name());
-            headers.heed(name.as_bytes(), || Value::String(header.value()), now)?;
+            headers.apply_property(name.as_bytes(), || Value::String(header.value()), now)?;
         }
     }
     let send = SendFrame::new(frame.bytes(), version, index)

@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use ferrymq_jms::bridge::TRAIL;
+use ferrymq_jms::bridge::VIA_PROPERTY;
 use ferrymq_jms::{
     Address, Body, BodyType, DeadLetter, Delivery, Headers, Id, Message, MessageId, Output,
     SERIALIZED_OBJECT, is_textual,
@@ -110,7 +110,7 @@ impl MessageWriter {
                 self.write_rendered(output, delivery, send.as_ref(), &rendering)
             }
         }
-        output.keep(&delivery.message);
+        output.retain_until_written(&delivery.message);
     }
 
     /// Writes a delivery as a `SEND` whose receipt id is the delivery tag. `via` is written first,
@@ -121,7 +121,7 @@ impl MessageWriter {
         let mut frame = Writer::resume(output.frames(), self.version);
         frame.verbatim(start).number(ReservedHeader::Receipt.name(), delivery.tag);
         if let Some(via) = via {
-            frame.header(TRAIL, via);
+            frame.header(VIA_PROPERTY, via);
         }
         self.write(output, delivery);
     }

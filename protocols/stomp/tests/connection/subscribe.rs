@@ -28,7 +28,7 @@ fn each_prefetch_header_sets_the_window() {
         ("consumer-window-size:0", all, 1),
         ("consumer-window-size:-1", all, all),
     ] {
-        assert_eq!(request(line).flow, Flow::Window { messages, bytes }, "{line}");
+        assert_eq!(request(line).flow, Flow::Prefetch { messages, bytes }, "{line}");
     }
 }
 
@@ -36,7 +36,7 @@ fn each_prefetch_header_sets_the_window() {
 fn each_kind_of_access_has_its_header() {
     assert_eq!(request("activemq.exclusive:true").access, Access::Exclusive);
     assert_eq!(request("exclusive:true").access, Access::Private);
-    assert_eq!(request("exclusive:false").access, Access::Compete);
+    assert_eq!(request("exclusive:false").access, Access::Competing);
     let browser = request("browser:true\nack:auto");
     assert_eq!((browser.access, browser.settle_on_write), (Access::Browse, false));
 }

@@ -28,7 +28,7 @@ pub(in crate::console) async fn queues(
         (how_to_connect("queue", "orders"))
     };
     let actions = html! {
-        @if manager.user().has_somewhere(Permission::Manage) {
+        @if manager.user().has_on_any_name(Permission::Manage) {
             (button(&Link::to("create"), "", "New queue", &[]))
         }
     };

@@ -10,7 +10,7 @@ use crate::effects::{Effects, Source};
 use crate::queue::barrier::DurabilityBarrier;
 use crate::queue::deferred::Deferral;
 use crate::queue::entry::{Entry, NewEntry};
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 
 /// A strictly ordered queue has this many sequence numbers for each millisecond of the broker's
 /// epoch. A broker that is restored from a backup thus continues above all numbers it has used.
@@ -72,7 +72,7 @@ impl Messages {
         effects: &mut Effects,
     ) {
         if self.is_durable && counts != DeliveryCounts::default() {
-            effects.note(Log::Journal, QueueOp::Attempt(self.queue, seq, counts));
+            effects.note(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, counts));
         }
     }
 
@@ -95,7 +95,7 @@ impl Messages {
             }
             let source = match (entry.log, &entry.message) {
                 (None | Some(Log::Scratch), Some(message)) => Source::Memory(message),
-                _ => Source::Stashed(self.queue, *seq),
+                _ => Source::Stored(self.queue, *seq),
             };
             let is_persistent = entry.log == Some(Log::Journal);
             target.append(entry.clone(), source, is_persistent, target_has_consumers, effects);

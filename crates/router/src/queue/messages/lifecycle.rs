@@ -84,7 +84,7 @@ impl Messages {
             return self.dead_letter(seq, entry, Cause::Failed(reason), effects);
         }
         if entry.log == Some(Log::Journal) {
-            effects.note(Log::Journal, QueueOp::Attempt(self.queue, seq, entry.counts));
+            effects.note(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, entry.counts));
         }
         self.releases.forget(seq);
         let delay = if back_off { self.policy.back_off(failures) } else { Duration::ZERO };
@@ -123,7 +123,8 @@ impl Messages {
         if let (Cause::Failed(_), Some(Log::Journal)) = (&cause, entry.log) {
             // The move may be journaled some batches after the consumer's outcome was confirmed, so
             // the journal must know that the message is not to be delivered again.
-            let pending = QueueOp::Attempt(self.queue, seq, DeliveryCounts::DEAD_LETTER_PENDING);
+            let pending =
+                QueueOp::SetDeliveryCounts(self.queue, seq, DeliveryCounts::DEAD_LETTER_PENDING);
             effects.note(Log::Journal, pending);
         }
         self.dead_letters.insert(seq, entry, cause);
@@ -174,7 +175,7 @@ impl Messages {
             self.paging.store_mut().delete(effects);
         } else {
             // The dead letters must still be paged in. The end of the last fetch deletes the store.
-            self.paging.store_mut().abandon(effects);
+            self.paging.store_mut().make_transient(effects);
         }
         (self.backlog, self.deferred, self.last_values, self.groups) = Default::default();
         self.releases = Releases::default();
@@ -266,7 +267,7 @@ impl Messages {
             effects.dead_letters.push(PendingDeadLetter {
                 message,
                 from: self.queue,
-                is_from_journal: self.paging.store_mut().is_in(Log::Journal),
+                is_from_journal: self.paging.store_mut().is_defined_in(Log::Journal),
                 stored: entry.log.map(|log| (log, seq)),
                 cause,
             });
@@ -286,7 +287,7 @@ impl Messages {
     /// only as fast as they are paged in, and only while the disk has room for their copies.
     fn may_expire_more(&self) -> bool {
         self.policy.expiry_queue.is_none()
-            || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.paging.is_disk_short()
+            || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.paging.is_disk_low()
     }
 
     fn count_out(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {

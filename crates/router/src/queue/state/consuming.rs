@@ -142,7 +142,7 @@ impl State {
     }
 
     /// Returns whether a consumer has deliveries that it has not settled.
-    pub(crate) fn is_writing(&self, id: ConsumerId) -> bool {
+    pub(crate) fn has_unacked(&self, id: ConsumerId) -> bool {
         self.consumers.has_unacked(id)
     }
 }

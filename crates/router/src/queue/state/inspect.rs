@@ -10,7 +10,7 @@ use super::State;
 use crate::queue::demand::{Demand, SelectorKey};
 use crate::queue::entry::{Entry, NewEntry};
 use crate::queue::scan::{Cursor, Location, ScanLimit, ScannedMessage};
-use crate::queue::stats::{Changes, ConsumerFigures, Reading};
+use crate::queue::stats::{Changes, ConsumerFigures, QueueSnapshot};
 use crate::queue::{BlockedReason, Queue};
 
 impl State {
@@ -43,12 +43,12 @@ impl State {
     }
 
     /// Returns the sequence number that the next message will get.
-    pub(crate) fn end(&self) -> Seq {
+    pub(crate) fn next_seq(&self) -> Seq {
         self.messages.next_seq()
     }
 
     /// Returns the flags that an operator has set.
-    pub(crate) fn orders(&self) -> AdminFlags {
+    pub(crate) fn admin_flags(&self) -> AdminFlags {
         self.admin_flags
     }
 
@@ -106,14 +106,14 @@ impl State {
 
     /// Returns the queue's statistics, or `None` if it is closed. The queue's next change is then
     /// noted in [`Changes`] again.
-    pub(crate) fn report(&mut self) -> Option<Reading> {
+    pub(crate) fn report(&mut self) -> Option<QueueSnapshot> {
         if self.is_closed() {
             return None;
         }
         self.stats.note_report();
         let candidates = self.consumers.first_unacked().chain(self.messages.oldest_ready());
         let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
-        Some(Reading {
+        Some(QueueSnapshot {
             ready: self.messages.backlog().len(),
             delayed: self.messages.deferred_count(),
             unacknowledged: self.messages.unacked_count(),
@@ -127,12 +127,12 @@ impl State {
     }
 
     /// Remembers when the oldest message arrived, after the caller has read it from disk.
-    pub(crate) fn date(&mut self, seq: Seq, arrived: Timestamp) {
+    pub(crate) fn set_oldest_arrival(&mut self, seq: Seq, arrived: Timestamp) {
         self.stats.set_oldest(seq, arrived);
     }
 
     /// Returns the statistics of the attached consumers, oldest first.
-    pub(crate) fn consumer_figures(&self) -> Vec<ConsumerFigures> {
+    pub(crate) fn consumer_stats(&self) -> Vec<ConsumerFigures> {
         self.consumers.stats()
     }
 
@@ -156,7 +156,7 @@ impl State {
     /// Returns whether an observer of [`Self::demand`] must be told to look at the queue again. That
     /// is true once after each query, and once when the queue closes. A subscription is of interest
     /// even while it has no consumer, and an internal queue never is.
-    pub(crate) fn take_news(&mut self, is_subscription: bool) -> bool {
+    pub(crate) fn take_demand_change(&mut self, is_subscription: bool) -> bool {
         let is_of_interest = is_subscription || self.consumers.has_non_fallback();
         !self.is_internal && self.demand_watch.take_change(is_of_interest)
     }

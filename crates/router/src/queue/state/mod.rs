@@ -26,7 +26,7 @@ use crate::disk::{Fetch, Log};
 use crate::effects::Effects;
 use crate::memory::Memory;
 use crate::policy::Policy;
-use crate::stash::QueueStore;
+use crate::queue_store::QueueStore;
 
 /// A queue has stalled when no message has left it for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -66,7 +66,7 @@ impl State {
         let (is_shared, is_removable, is_internal) = match role {
             Role::Queue(name) => (true, !name.kind().is_temporary(), false),
             Role::Subscription(subscription) => (subscription.is_shared(), false, false),
-            Role::Outbox(..) => (true, false, true),
+            Role::Internal { .. } => (true, false, true),
         };
         let paging = Paging::new(store, Arc::clone(memory));
         Self {
@@ -91,7 +91,7 @@ impl State {
 
     /// Fills a new queue with what the journal has of it. The messages stay paged out.
     pub(crate) fn restore(&mut self, stored: &StoredQueue<'_>, effects: &mut Effects) {
-        self.admin_flags = stored.orders();
+        self.admin_flags = stored.admin_flags();
         self.messages.restore(stored, effects);
     }
 
@@ -107,7 +107,7 @@ impl State {
         epoch: u64,
         effects: &mut Effects,
     ) {
-        self.admin_flags = stored.map(StoredQueue::orders).unwrap_or_default();
+        self.admin_flags = stored.map(StoredQueue::admin_flags).unwrap_or_default();
         self.messages.open_strictly_ordered(stored, epoch, effects);
     }
 
@@ -122,7 +122,7 @@ impl State {
     /// Adds a message that was [transferred](NewEntry::transferred) from another broker, unless the
     /// queue is closed or internal. A crash would make that broker send a persistent message again,
     /// so consumers get it only once it is durable.
-    pub(crate) fn push_relayed(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
+    pub(crate) fn push_transferred(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
         if self.is_internal || self.is_closed() {
             return;
         } else if new_entry.persistent {
@@ -153,7 +153,7 @@ impl State {
         }
         if self.is_durable {
             self.define(effects);
-            effects.note(Log::Journal, QueueOp::Order(self.id, flags));
+            effects.note(Log::Journal, QueueOp::SetAdminFlags(self.id, flags));
         }
     }
 

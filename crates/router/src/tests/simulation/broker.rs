@@ -154,7 +154,7 @@ pub(super) fn subscribe(
     queue: ModelQueue,
     prefetch: usize,
 ) -> ConsumerId {
-    let flow = Flow::Window { messages: prefetch, bytes: usize::MAX };
+    let flow = Flow::Prefetch { messages: prefetch, bytes: usize::MAX };
     let mut request = Subscribe::new(address(&queue_name(queue).unwrap_or("t".into())), flow);
     if let ModelQueue::Durable(name) = queue {
         let selector = if name == "even" { "n % 2 = 0" } else { "" };

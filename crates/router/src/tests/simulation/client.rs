@@ -92,23 +92,25 @@ impl SimulatedClient {
         self.end_command(0, model);
     }
 
-    /// Settles a delivery. If `forgotten` is set, the settlement is part of the transaction, and
+    /// Settles a delivery. If `fail_on_rollback` is set, the settlement is part of the transaction, and
     /// the value says whether a rollback fails the delivery.
     pub(super) fn settle(
         &mut self,
         tag: Tag,
         outcome: Outcome,
-        forgotten: Option<bool>,
+        fail_on_rollback: Option<bool>,
         model: &mut Model,
     ) {
         let unacked = self.unacked.remove(&tag).unwrap();
-        let enlistment =
-            forgotten.map(|forgotten| Enlistment { transaction: self.transaction().id, forgotten });
+        let enlistment = fail_on_rollback.map(|fail_on_rollback| Enlistment {
+            transaction: self.transaction().id,
+            fail_on_rollback,
+        });
         let consumer = self.consumer.unwrap();
         self.session.settle(consumer, tag..tag + 1, outcome.clone(), enlistment).unwrap();
-        match forgotten {
-            Some(forgotten) => {
-                self.transaction().settlements.push((tag, unacked, outcome, forgotten))
+        match fail_on_rollback {
+            Some(fail_on_rollback) => {
+                self.transaction().settlements.push((tag, unacked, outcome, fail_on_rollback))
             }
             None => self.apply_outcome(unacked, &outcome, model),
         }
@@ -128,8 +130,8 @@ impl SimulatedClient {
     pub(super) fn roll_back(&mut self, model: &mut Model) {
         let Some(Transaction { id, settlements, .. }) = self.transaction.take() else { return };
         self.session.rollback(id).unwrap();
-        for (tag, unacked, _, forgotten) in settlements {
-            match forgotten {
+        for (tag, unacked, _, fail_on_rollback) in settlements {
+            match fail_on_rollback {
                 true => self.apply_outcome(unacked, &Outcome::Failed, model),
                 false => _ = self.unacked.insert(tag, unacked),
             }

@@ -93,7 +93,7 @@ impl<'a> Workload<'a> {
         let (client, rng) = (&mut self.clients[index], &mut *self.rng);
         client.collect(self.model);
         let may_fail = client.queue.dlq().is_some();
-        let forgotten = (rng.u8(..4) == 0).then(|| may_fail && rng.bool());
+        let fail_on_rollback = (rng.u8(..4) == 0).then(|| may_fail && rng.bool());
         for tag in client.unacked() {
             let outcome = match rng.u8(..12) {
                 ..3 => continue,
@@ -102,7 +102,7 @@ impl<'a> Workload<'a> {
                 7 if may_fail => Outcome::Rejected { reason: None },
                 _ => Outcome::Accepted,
             };
-            client.settle(tag, outcome, forgotten, self.model);
+            client.settle(tag, outcome, fail_on_rollback, self.model);
         }
     }
 
@@ -149,7 +149,7 @@ impl<'a> Workload<'a> {
                 idle_rounds < STALL_ROUNDS,
                 "{:?} has stalled or lost a message, with {} of {} bytes of memory held",
                 client.queue,
-                memory.held(),
+                memory.used(),
                 memory.limit()
             );
         }

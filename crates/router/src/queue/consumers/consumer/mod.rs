@@ -154,7 +154,7 @@ impl Consumer {
     pub(super) fn has_room(&self) -> bool {
         let unsettled = self.unacked.len() + self.assigned.len();
         let is_within_prefetch = match self.flow {
-            Flow::Window { messages, bytes } => {
+            Flow::Prefetch { messages, bytes } => {
                 unsettled == 0
                     || (unsettled < messages && self.unacked.bytes() + self.assigned_bytes < bytes)
             }
@@ -170,7 +170,7 @@ impl Consumer {
     /// Returns how many more messages prefetch and credit allow.
     pub(super) fn room(&self) -> usize {
         let within_prefetch = match self.flow {
-            Flow::Window { messages, .. } => {
+            Flow::Prefetch { messages, .. } => {
                 messages.saturating_sub(self.unacked.len() + self.assigned.len())
             }
             Flow::Credit => usize::MAX,
@@ -303,7 +303,7 @@ impl Consumer {
         let acks = self.transactions.entry(enlistment.transaction).or_default();
         self.unacked.drain(tags, |tag, mut unacked| {
             paging.evict_if_tight(unacked.seq, &mut unacked.entry, effects);
-            acks.push(tag, unacked, outcome, enlistment.forgotten);
+            acks.push(tag, unacked, outcome, enlistment.fail_on_rollback);
         });
     }
 

@@ -28,7 +28,7 @@ impl QueueStore {
     }
 
     /// Returns whether the queue is defined in `log`.
-    pub(super) fn is_in(&self, log: Log) -> bool {
+    pub(super) fn is_defined_in(&self, log: Log) -> bool {
         self.is_defined[log as usize]
     }
 
@@ -50,8 +50,8 @@ impl QueueStore {
     }
 
     /// Makes the queue transient. It keeps its messages for now, but does not survive a restart.
-    pub(super) fn abandon(&self, effects: &mut Effects) {
-        if self.is_in(Log::Journal) {
+    pub(super) fn make_transient(&self, effects: &mut Effects) {
+        if self.is_defined_in(Log::Journal) {
             effects.note(Log::Journal, QueueOp::Define(self.id, Definition::Transient.into()));
         }
     }
