@@ -6,11 +6,12 @@ use std::fs;
 use std::path::PathBuf;
 
 /// The pages outside `docs/`.
-const OTHER_PAGES: [&str; 6] = [
+const OTHER_PAGES: [&str; 7] = [
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
     "benches/README.md",
+    "benches/results.md",
     "fuzz/README.md",
     "interop-tests/soak/README.md",
 ];

@@ -2,10 +2,10 @@
 //! libFuzzer. `fuzz/run` runs them under libFuzzer.
 
 mod choices;
-mod crossing;
 mod samples;
 mod scenario;
 mod targets;
+mod translation;
 
 pub use targets::TARGETS;
 

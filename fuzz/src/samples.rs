@@ -48,7 +48,7 @@ pub(super) fn settings(memory: usize) -> Settings {
         send_wait: Duration::from_secs(30),
         topics: Vec::new(),
         rules: Vec::new(),
-        membership: None,
+        node: None,
     }
 }
 

@@ -261,7 +261,7 @@ impl Config {
             send_wait: self.limits.send_wait,
             topics: self.topics.clone(),
             rules: self.policies.iter().map(|rule| rule.get_ref().clone()).collect(),
-            membership: self.network.node_settings(advertised, &self.listening),
+            node: self.network.node_settings(advertised, &self.listening),
         }
     }
 }

@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn a_task_that_takes_over_a_session_is_woken_when_the_journal_syncs() {
         let settings = Settings {
-            membership: None,
+            node: None,
             limits: Limits::default(),
             memory: 16 << 20,
             formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),

@@ -97,7 +97,7 @@ impl<'a> Change<'a> {
     pub(crate) fn commit(self) {}
 
     fn finish_update(&mut self, queues: &[&Arc<Queue>], states: &mut [MutexGuard<'_, State>]) {
-        let (Router { disk, changes, network, timers, .. }, effects) =
+        let (Router { disk, queue_changes, network, timers, .. }, effects) =
             (self.router, &mut *self.effects);
         for state in states.iter_mut() {
             state.dispatch(effects);
@@ -110,7 +110,7 @@ impl<'a> Change<'a> {
             {
                 disk.fetch(queue, fetch);
             }
-            changes.note(queue, state);
+            queue_changes.record(queue, state);
             network.queue_changed(queue, state, effects);
             if let Some(deadline) = state.update_deadline(effects.now) {
                 timers.set_for_queue(queue, deadline);

@@ -35,7 +35,7 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
     let PendingDeadLetter { message, from, is_from_journal, stored, cause } = pending;
     let router = change.router;
     let remove_from_source = |effects: &mut Effects| {
-        stored.into_iter().for_each(|(log, seq)| effects.note_removal(log, from, seq));
+        stored.into_iter().for_each(|(log, seq)| effects.record_removal(log, from, seq));
     };
     let Some((dlq, reason)) = choose_dlq(router, message.metadata(), cause) else {
         return remove_from_source(change.effects);

@@ -72,7 +72,7 @@ impl DuplicateIds {
         }
         if persistent && self.is_durable {
             self.store.define(Log::Journal, effects);
-            effects.note(Log::Journal, QueueOp::AddDuplicateId(self.store.id, id, self.capacity));
+            effects.record(Log::Journal, QueueOp::AddDuplicateId(self.store.id, id, self.capacity));
         }
         true
     }

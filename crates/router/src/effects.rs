@@ -54,13 +54,19 @@ impl Effects {
     }
 
     /// Records an operation on a queue.
-    pub(crate) fn note(&mut self, log: Log, op: QueueOp) {
+    pub(crate) fn record(&mut self, log: Log, op: QueueOp) {
         self.logs[log as usize].records.push(Record::QueueOp(op));
     }
 
     /// Records that a message has joined a queue. A message that joins several queues in a row is
     /// stored only once.
-    pub(crate) fn note_arrival(&mut self, log: Log, source: Source<'_>, queue: QueueId, seq: Seq) {
+    pub(crate) fn record_enqueue(
+        &mut self,
+        log: Log,
+        source: Source<'_>,
+        queue: QueueId,
+        seq: Seq,
+    ) {
         let LogEffects { records, last_message, bytes, .. } = &mut self.logs[log as usize];
         match (source, records.last_mut()) {
             (Source::Memory(message), _) => {
@@ -93,22 +99,22 @@ impl Effects {
     }
 
     /// Records that a message has left a queue. Consecutive messages share one record.
-    pub(crate) fn note_removal(&mut self, log: Log, queue: QueueId, seq: Seq) {
+    pub(crate) fn record_removal(&mut self, log: Log, queue: QueueId, seq: Seq) {
         match self.logs[log as usize].records.last_mut() {
             Some(Record::QueueOp(QueueOp::Remove(of, seqs))) if (*of, seqs.end) == (queue, seq) => {
                 seqs.end += 1;
             }
-            _ => self.note(log, QueueOp::Remove(queue, seq..seq + 1)),
+            _ => self.record(log, QueueOp::Remove(queue, seq..seq + 1)),
         }
     }
 
     /// Records that a stored message's delay is over. Consecutive messages share one record.
-    pub(crate) fn note_due(&mut self, queue: QueueId, seq: Seq) {
+    pub(crate) fn record_due(&mut self, queue: QueueId, seq: Seq) {
         match self.logs[Log::Journal as usize].records.last_mut() {
             Some(Record::QueueOp(QueueOp::Due(of, seqs))) if (*of, seqs.end) == (queue, seq) => {
                 seqs.end += 1;
             }
-            _ => self.note(Log::Journal, QueueOp::Due(queue, seq..seq + 1)),
+            _ => self.record(Log::Journal, QueueOp::Due(queue, seq..seq + 1)),
         }
     }
 

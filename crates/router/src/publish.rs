@@ -292,7 +292,7 @@ impl LockedPlan<'_, '_, '_> {
             }
         }
         if let Some((id, next)) = mark {
-            effects.note(Log::Journal, QueueOp::Mark(id, next));
+            effects.record(Log::Journal, QueueOp::Mark(id, next));
         }
         Vec::new()
     }

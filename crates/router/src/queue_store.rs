@@ -36,7 +36,7 @@ impl QueueStore {
     pub(super) fn define(&mut self, log: Log, effects: &mut Effects) {
         if !std::mem::replace(&mut self.is_defined[log as usize], true) {
             let definition = self.definition.take_if(|_| log == Log::Journal);
-            effects.note(
+            effects.record(
                 log,
                 QueueOp::Define(self.id, definition.unwrap_or(Definition::Transient.into())),
             );
@@ -46,13 +46,13 @@ impl QueueStore {
     /// Records in `log` that a message has joined the queue with the sequence number `seq`.
     pub(super) fn put(&mut self, log: Log, source: Source<'_>, seq: Seq, effects: &mut Effects) {
         self.define(log, effects);
-        effects.note_arrival(log, source, self.id, seq);
+        effects.record_enqueue(log, source, self.id, seq);
     }
 
     /// Makes the queue transient. It keeps its messages for now, but does not survive a restart.
     pub(super) fn make_transient(&self, effects: &mut Effects) {
         if self.is_defined_in(Log::Journal) {
-            effects.note(Log::Journal, QueueOp::Define(self.id, Definition::Transient.into()));
+            effects.record(Log::Journal, QueueOp::Define(self.id, Definition::Transient.into()));
         }
     }
 
@@ -60,7 +60,7 @@ impl QueueStore {
     pub(super) fn delete(&mut self, effects: &mut Effects) {
         for (log, is_defined) in Log::BOTH.into_iter().zip(std::mem::take(&mut self.is_defined)) {
             if is_defined {
-                effects.note(log, QueueOp::Delete(self.id));
+                effects.record(log, QueueOp::Delete(self.id));
             }
         }
     }

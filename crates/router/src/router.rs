@@ -18,7 +18,7 @@ use crate::manage::StatsCache;
 use crate::memory::Memory;
 use crate::network::{Network, NodeName, NodeReport, NodeSettings};
 use crate::policy::{Policies, PolicyRule, TopicPattern};
-use crate::queue::{Changes, Queue, State};
+use crate::queue::{Queue, QueueChanges, State};
 use crate::queues::QueueRegistry;
 use crate::resources::{FreeSpaceCheck, Resources};
 use crate::subscriptions::SubscriptionRegistry;
@@ -46,7 +46,7 @@ pub struct Settings {
     /// The destination policies, in the order of the settings file.
     pub rules: Vec<PolicyRule>,
     /// The settings of this node, if the broker is part of a network.
-    pub membership: Option<NodeSettings>,
+    pub node: Option<NodeSettings>,
 }
 
 /// All destinations of a broker, with their messages.
@@ -71,7 +71,7 @@ pub struct Router {
     pub(crate) client_ids: ClientIds,
     pub(crate) users_marker: UsersMarker,
     pub(crate) counts: MessageCounts,
-    pub(crate) changes: Changes,
+    pub(crate) queue_changes: QueueChanges,
     /// Operators' requests hold this lock across awaits. No client session takes it.
     pub(crate) stats_cache: tokio::sync::Mutex<StatsCache>,
     /// The leader lease, if another broker could take the journal over.
@@ -205,7 +205,7 @@ impl Router {
         epoch: u64,
         first_id: u64,
     ) -> Self {
-        let network = Network::new(settings.membership.clone());
+        let network = Network::new(settings.node.clone());
         let memory = Memory::new(settings.memory);
         Self {
             policies: Policies::new(&settings.rules, &settings.topics),
@@ -225,7 +225,7 @@ impl Router {
             client_ids: ClientIds::default(),
             users_marker: UsersMarker::default(),
             counts: MessageCounts::default(),
-            changes: Changes::default(),
+            queue_changes: QueueChanges::default(),
             stats_cache: StatsCache::new(Now::read()).into(),
             lease: None,
         }

@@ -35,9 +35,9 @@ impl UsersMarker {
             if has_users {
                 // Repeating the definition makes this call wait for a concurrent call's write.
                 let id = *marker.get_or_insert_with(|| ids.next());
-                effects.note(Log::Journal, QueueOp::Define(id, Definition::HasUsers.into()));
+                effects.record(Log::Journal, QueueOp::Define(id, Definition::HasUsers.into()));
             } else if let Some(id) = marker.take() {
-                effects.note(Log::Journal, QueueOp::Delete(id));
+                effects.record(Log::Journal, QueueOp::Delete(id));
             }
             disk.stage(&mut effects);
         }

@@ -3,7 +3,7 @@
 
 use ferrymq_jms::{Address, Id, Kind};
 
-pub(super) const WORDS: &str = "/queue/ /topic/ queue:// topic:// /queues/ /amq/queue/ /exchange/ \
+pub(super) const DICTIONARY: &str = "/queue/ /topic/ queue:// topic:// /queues/ /amq/queue/ /exchange/ \
     /exchanges/ amq.topic amq.default amq.fanout /remote-temp-queue/ temp-topic:// /temp-queue/ \
     Consumer. .VirtualTopic. :: %2F %2C %3A %20 %25 .* .> .# ?exclusive=true ActiveMQ.Advisory. \
     ID:ferrymq- ID:AMQP_UUID: ID:AMQP_ULONG: ID:AMQP_BINARY: ID:AMQP_STRING:";

@@ -9,10 +9,10 @@ use ferrymq_amqp::codec::{Decode, Encode, Item, Performative, decode_value, sasl
 use ferrymq_jms::Limits;
 
 use super::amqp_connection::sample_frames;
-use crate::crossing;
 use crate::samples::{amqp_messages, limits, read_amqp};
+use crate::translation;
 
-pub(super) const WORDS: &str = "amqp:data:binary amqp:amqp-value:* amqp:open:list amqp:header:list \
+pub(super) const DICTIONARY: &str = "amqp:data:binary amqp:amqp-value:* amqp:open:list amqp:header:list \
     x-opt-delivery-time x-opt-original-destination application/x-java-serialized-object property. \
     content-length JMSXGroupID _AMQ_DUPL_ID x-delay ID:AMQP_ULONG:";
 
@@ -57,6 +57,6 @@ pub(super) fn check(input: &[u8]) {
         round_trip!(sasl::Challenge<'_>, sasl::Response<'_>);
     }
     if let Ok(incoming) = read_amqp(input, &limits()) {
-        crossing::check(incoming);
+        translation::check(incoming);
     }
 }

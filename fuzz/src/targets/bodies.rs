@@ -14,10 +14,10 @@ use ferrymq_stomp::frame::{Command, Decoder, Version};
 use ferrymq_stomp::{Connection, Dialect};
 use ferrymq_system::clock::Now;
 
-use crate::crossing;
 use crate::samples::{compound_values, limits, now, settings, stamped};
+use crate::translation;
 
-pub(super) const WORDS: &str = r#"{"map": {"array": {"described": {"list": {"float": {"long": "NaN"
+pub(super) const DICTIONARY: &str = r#"{"map": {"array": {"described": {"list": {"float": {"long": "NaN"
     {"entry": "string" "byte-array" "char" "null" \u0000 \ud83d\ude00 1e308 -0.0 18446744073709551616
     <entry> </entry> <string> </string> <char> <float> <null/> <byte-array> &#13; &#0; &amp; <![CDATA[
     ]]> <!-- --> <?xml"#;
@@ -55,13 +55,13 @@ pub(super) fn check(input: &[u8]) {
     let Ok(incoming) = ferrymq_stomp::read_send(send.clone().into(), &limits(), now()) else {
         return;
     };
-    crossing::check(incoming.clone());
+    translation::check(incoming.clone());
 
     let (sent, mut wire, mut forms) = (stamped(incoming), deliveries(&send), 0);
     let mut decoder = Decoder::new(Version::V1_2, &Limits::default());
     while let Some(frame) = decoder.decode(&mut wire).expect("we write valid STOMP") {
         if frame.command() == Command::Message {
-            let relayed = crossing::relayed(frame.bytes()).expect("we read what we write");
+            let relayed = translation::relayed(frame.bytes()).expect("we read what we write");
             match frame.header("body-format").as_deref() {
                 Some("typed-json") => {
                     assert_eq!(format!("{:?}", relayed.body()), format!("{:?}", sent.body()));

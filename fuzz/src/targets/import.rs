@@ -11,10 +11,10 @@ use ferrymq_system::clock::Now;
 use memchr::memmem;
 
 use super::journal::sample_journals;
-use crate::crossing::{over_amqp, over_stomp};
 use crate::samples::{FORMATS, now, settings};
+use crate::translation::{over_amqp, over_stomp};
 
-pub(super) const WORDS: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
+pub(super) const DICTIONARY: &str = r#""Transient" {"Outbox":["n",1]} {"Inbox":["n",1]} "QueueDuplicates"
     {"Interest":["n",{"topic":"t","selector":["a",true],"durable":true}]} "TopicDuplicates" null
     ,"orders":{"kept":true,"paused":true} ,"revived":true ,"user":"u" ,"subscription":1 65535
     "temporary_queue" "text" "bytes" "map" "stream" "object" "message" 4611686018427387903

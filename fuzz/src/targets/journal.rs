@@ -4,20 +4,19 @@
 //! A broker must either refuse the journal or deliver all of it. The tools must report damage in
 //! every journal that recovery refuses, and a repaired journal must have none.
 
-use ferrymq_router::Principal;
 use std::sync::Arc;
 
 use ferrymq_jms::{
     Address, Broker, Conversion, DetachReason, Flow, IncomingMessage, Kind, NamedSubscription,
     Outcome, Scope, Selector, Subscribe, SubscriptionName,
 };
-use ferrymq_router::{ClientSession, SimulatedBroker};
+use ferrymq_router::{ClientSession, Principal, SimulatedBroker};
 use ferrymq_store::{SimulatedDisk, journal_script, tools};
 use ferrymq_system::clock::Now;
 
 use crate::samples::{FORMATS, SENDS, amqp_messages, limits, now, read_amqp, settings};
 
-pub(super) const WORDS: &str = "DLQ.a";
+pub(super) const DICTIONARY: &str = "DLQ.a";
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     sample_journals().iter().map(journal_script::from_disk).collect()

@@ -10,7 +10,7 @@ macro_rules! targets {
             name: stringify!($name),
             check: $name::check,
             seeds: $name::seeds,
-            words: $name::WORDS,
+            words: $name::DICTIONARY,
         }),*];
     };
 }

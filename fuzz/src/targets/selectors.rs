@@ -3,10 +3,10 @@
 
 use ferrymq_jms::{Conversion, Selector, SelectorInput};
 
-use crate::crossing::over_amqp;
 use crate::samples::{limits, now, stamped};
+use crate::translation::over_amqp;
 
-pub(super) const WORDS: &str = "AND OR NOT IS NULL IN LIKE ESCAPE BETWEEN TRUE FALSE <> >= '%_' '' \
+pub(super) const DICTIONARY: &str = "AND OR NOT IS NULL IN LIKE ESCAPE BETWEEN TRUE FALSE <> >= '%_' '' \
     0x 0b 1e308 9223372036854775807 -2147483648 hyphenated_props: convert_string_expressions: \
     JMSPriority JMSType JMSMessageID JMSCorrelationID JMSDeliveryMode JMSTimestamp JMSExpiration \
     JMSRedelivered JMSXDeliveryCount JMSDestination JMSReplyTo JMSXGroupID JMSXGroupSeq AMQDurable \

@@ -6,10 +6,10 @@ use bytes::BytesMut;
 use ferrymq_jms::{Limits, Refusal};
 use ferrymq_stomp::frame::{Command, Decoder, Frame, Version, Writer};
 
-use crate::crossing;
 use crate::samples::{SENDS, limits, now};
+use crate::translation;
 
-pub(super) const WORDS: &str = "SEND MESSAGE CONNECT UNSUBSCRIBE content-length: content-type: \
+pub(super) const DICTIONARY: &str = "SEND MESSAGE CONNECT UNSUBSCRIBE content-length: content-type: \
     body-type: body-format: transformation: amq-msg-type: property-types: property. expires: \
     x-delay: AMQ_SCHEDULED_TIME: _AMQ_GROUP_ID: application/x-java-serialized-object ;charset= \
     text bytes object stream =binary =char =uuid =symbol =null =decimal32 %20 \\c \\n \\r \\\\ \
@@ -56,7 +56,7 @@ pub(super) fn check(input: &[u8]) {
     let result = read(wire, usize::MAX, decoder(), |frame| {
         let format = ferrymq_stomp::FORMATS[version as usize];
         if let Ok(incoming) = format.validate(frame.bytes().clone(), &limits(), now()) {
-            crossing::check(incoming);
+            translation::check(incoming);
         }
         whole.push(content(&frame));
     });

@@ -14,7 +14,7 @@ pub(super) use crate::choices::random_seeds as seeds;
 use crate::samples::limits;
 use crate::scenario::{self, FuzzClient, MessageTracker, QUEUES};
 
-pub(super) const WORDS: &str = "";
+pub(super) const DICTIONARY: &str = "";
 
 const OTHER_ADDRESSES: [&str; 9] = [
     "/topic/t",

@@ -11,7 +11,7 @@ use ferrymq_net::WebSocket;
 use tungstenite::Message;
 use tungstenite::protocol::{Role, WebSocketConfig};
 
-pub(super) const WORDS: &str = "é";
+pub(super) const DICTIONARY: &str = "é";
 
 const ROLES: [Role; 2] = [Role::Server, Role::Client];
 

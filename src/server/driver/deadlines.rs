@@ -58,13 +58,13 @@ impl Driver<'_> {
     /// Spills a partly written large message to disk if the peer is slow to read it. Returns when
     /// to check again.
     pub(super) fn spill_if_slow(&mut self) -> Option<Instant> {
-        let (watch, end) = (self.half_sent.take(), self.output.first_retained_end()?);
+        let (watch, end) = (self.spill_check.take(), self.output.first_retained_end()?);
         let due = match watch.filter(|(watched, _)| *watched == end) {
             None => self.now + OUTPUT_SPILL_DELAY,
             Some((_, due)) if due > self.now => due,
             Some(_) => self.now + self.spill().map_err(|why| self.abort_writing(&why)).ok()?,
         };
-        Some(self.half_sent.insert((end, due)).1)
+        Some(self.spill_check.insert((end, due)).1)
     }
 
     fn spill(&mut self) -> io::Result<Duration> {

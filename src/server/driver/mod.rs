@@ -55,7 +55,7 @@ pub(super) struct Driver<'a> {
     spool: Spool,
     output: Output,
     /// The output position at which the first large message ends, and when to check it again.
-    half_sent: Option<(u64, Instant)>,
+    spill_check: Option<(u64, Instant)>,
     events: Vec<Event>,
     /// A login request that awaits its result. Nothing is read in the meantime.
     login_request: Option<Box<LoginRequest>>,
@@ -97,7 +97,7 @@ impl<'a> Driver<'a> {
             session,
             input: Input { bytes: first_bytes },
             spool,
-            half_sent: None,
+            spill_check: None,
             events: Vec::new(),
             login_request: None,
             read_failure: None,

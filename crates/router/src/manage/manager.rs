@@ -75,7 +75,8 @@ impl Manager {
                 named(Kind::Queue).or_else(|| named(Kind::TemporaryQueue))
             }
             QueueRef::Subscription(id) => {
-                let listed = self.router.stats_cache.lock().await.find(*id, &self.router.changes);
+                let listed =
+                    self.router.stats_cache.lock().await.find(*id, &self.router.queue_changes);
                 listed.filter(|queue| queue.subscription().is_some() && !queue.lock().is_closed())
             }
         }

@@ -33,8 +33,8 @@ pub(super) async fn current_stats(router: &Arc<Router>) -> MutexGuard<'_, StatsC
     if cache.last_request.replace(Now::read().monotonic).is_none() {
         tasks::spawn(run_sampler(Arc::downgrade(router)));
         tick(router, &mut cache).await;
-    } else if let Some(news) = router.changes.take(BATCH_QUEUES) {
-        cache.apply_changes(news);
+    } else if let Some(changed) = router.queue_changes.take(BATCH_QUEUES) {
+        cache.apply_changes(changed);
         read_pending(router, &mut cache, None).await;
     }
     cache
@@ -44,7 +44,7 @@ async fn tick(router: &Router, cache: &mut StatsCache) {
     let now = Now::read();
     // A very short interval would turn a few messages into a huge rate.
     let elapsed = now.monotonic.since(cache.last_tick.monotonic).max(TICK / 2);
-    cache.apply_changes(router.changes.take(usize::MAX).unwrap_or_default());
+    cache.apply_changes(router.queue_changes.take(usize::MAX).unwrap_or_default());
     cache.begin_tick();
     read_pending(router, cache, Some(elapsed)).await;
     cache.end_tick(now, elapsed, router.disk.stats(Log::Journal).unwrap_or_default());

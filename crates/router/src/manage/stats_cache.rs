@@ -12,7 +12,7 @@ use foldhash::{HashMap, HashSet};
 use super::figures::{Figures, Rates};
 use super::history::{History, HistoryPoint};
 use super::index::{Index, Sort};
-use crate::queue::{ChangedQueues, Changes, Queue, ScannedMessage, Tally};
+use crate::queue::{ChangedQueues, Queue, QueueChanges, ScannedMessage, Tally};
 
 /// The figures of all queues and subscriptions, with the indexes from which lists are served.
 pub(crate) struct StatsCache {
@@ -87,7 +87,7 @@ impl StatsCache {
     }
 
     /// Returns the queue with this id, even if the cache has not read it yet.
-    pub(super) fn find(&self, id: QueueId, changes: &Changes) -> Option<Arc<Queue>> {
+    pub(super) fn find(&self, id: QueueId, changes: &QueueChanges) -> Option<Arc<Queue>> {
         let known = self.rows.get(&id).map(|row| &row.queue).or(self.pending.get(&id));
         known.cloned().or_else(|| changes.find(id))
     }

@@ -77,7 +77,7 @@ impl DemandAdvertiser {
 
     /// Records a [`PeerFrame::Forwarded`], and returns the queue whose demand must be advertised
     /// again.
-    pub(super) fn note_arrived(&mut self, demand_id: u64, count: u64) -> Option<Arc<Queue>> {
+    pub(super) fn record_arrivals(&mut self, demand_id: u64, count: u64) -> Option<Arc<Queue>> {
         let (queue, arrived) = self.arrived.get_mut(&demand_id)?;
         *arrived = count;
         Some(Arc::clone(queue))

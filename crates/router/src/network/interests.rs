@@ -117,6 +117,6 @@ impl Mesh {
 /// Records an operation in the journal, if there is one.
 pub(super) fn record(router: &Router, op: QueueOp, effects: &mut Effects) {
     if router.disk.exists() {
-        effects.note(Log::Journal, op);
+        effects.record(Log::Journal, op);
     }
 }

@@ -120,7 +120,7 @@ impl PeerLink {
         let Some(Established { receiver, demand, .. }) = &mut self.established else { return };
         let mut supplied = Vec::new();
         receiver.flush(&self.router, effects, |demand_id, count| {
-            supplied.extend(demand.note_arrived(demand_id, count));
+            supplied.extend(demand.record_arrivals(demand_id, count));
         });
         for queue in supplied {
             self.notifier.notify(effects, |pending| _ = pending.queues.insert(queue.id, queue));

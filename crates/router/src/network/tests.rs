@@ -41,12 +41,7 @@ fn router(name: &str) -> Arc<Router> {
         send_wait: Duration::ZERO,
         topics: Vec::new(),
         rules: Vec::new(),
-        membership: Some(NodeSettings {
-            name: name.parse().unwrap(),
-            expected,
-            host: None,
-            port: 0,
-        }),
+        node: Some(NodeSettings { name: name.parse().unwrap(), expected, host: None, port: 0 }),
     };
     Router::in_memory(settings, Now::simulated(Timestamp::MIN)).into()
 }

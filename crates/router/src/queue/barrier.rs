@@ -53,7 +53,7 @@ impl DurabilityBarrier {
     /// Records that a stored message's delay is over, and holds it until that record is durable.
     /// Otherwise a restart with an earlier wall clock would treat it as never delivered.
     pub(super) fn record_due(&mut self, seq: Seq, effects: &mut Effects) {
-        effects.note_due(self.queue, seq);
+        effects.record_due(self.queue, seq);
         match self.unstaged_due.last_mut() {
             Some(range) if range.end == seq => range.end += 1,
             _ => self.unstaged_due.push(seq..seq + 1),
@@ -125,6 +125,6 @@ impl DurabilityBarrier {
 
     fn set_mark(&mut self, mark: Seq, effects: &mut Effects) {
         self.mark = mark;
-        effects.note(Log::Journal, QueueOp::Mark(self.queue, mark));
+        effects.record(Log::Journal, QueueOp::Mark(self.queue, mark));
     }
 }

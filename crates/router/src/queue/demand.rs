@@ -34,7 +34,7 @@ impl DemandWatch {
         (is_of_interest || self.had_consumers) && !std::mem::replace(&mut self.is_notified, true)
     }
 
-    pub(super) fn note_query(&mut self, has_consumers: bool) {
+    pub(super) fn record_query(&mut self, has_consumers: bool) {
         (self.is_notified, self.had_consumers) = (false, has_consumers);
     }
 

@@ -54,7 +54,7 @@ impl Housekeeping {
     }
 
     /// Records that the timer for `deadline` has fired.
-    pub(super) fn note_fired(&mut self, deadline: MonotonicTime) {
+    pub(super) fn record_timer_fired(&mut self, deadline: MonotonicTime) {
         self.deadline.take_if(|current| *current == deadline);
     }
 

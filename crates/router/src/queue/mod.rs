@@ -52,7 +52,7 @@ pub(crate) use self::housekeeping::DeadlineChange;
 pub use self::scan::{Cursor, Stage};
 pub(crate) use self::scan::{ScanLimit, ScannedMessage};
 pub(crate) use self::state::State;
-pub(crate) use self::stats::{ChangedQueues, Changes, ConsumerFigures, QueueSnapshot, Tally};
+pub(crate) use self::stats::{ChangedQueues, ConsumerFigures, QueueChanges, QueueSnapshot, Tally};
 use crate::memory::Memory;
 use crate::policy::Policy;
 use crate::queue_store::QueueStore;

@@ -43,7 +43,7 @@ impl Releases {
     }
 
     #[inline]
-    pub(super) fn note_progress(&mut self) {
+    pub(super) fn record_progress(&mut self) {
         self.progress += 1;
     }
 

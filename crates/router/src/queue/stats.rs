@@ -72,20 +72,20 @@ pub(crate) struct QueueSnapshot {
 pub(super) struct QueueStats {
     /// The sequence number and arrival time of the message that was last found to be the oldest.
     oldest: Option<(Seq, Timestamp)>,
-    /// Whether the queue is in [`Changes`] already.
+    /// Whether the queue is in [`QueueChanges`] already.
     is_change_noted: bool,
     /// Whether the queue has ever been reported.
     is_listed: bool,
-    /// Whether [`Changes`] knows that the queue has closed.
+    /// Whether [`QueueChanges`] knows that the queue has closed.
     is_close_noted: bool,
 }
 
 /// The queues that changed since the statistics were last collected. A busy queue is added once
 /// per collection, so it costs nothing while nobody collects.
 #[derive(Default)]
-pub(crate) struct Changes(Mutex<ChangedQueues>);
+pub(crate) struct QueueChanges(Mutex<ChangedQueues>);
 
-/// The contents of [`Changes`].
+/// The contents of [`QueueChanges`].
 #[derive(Default)]
 pub(crate) struct ChangedQueues {
     pub changed: HashMap<QueueId, Arc<Queue>>,
@@ -103,14 +103,14 @@ impl QueueStats {
 
     /// Adds the open `queue` to `changes`, unless it is there already.
     #[inline]
-    pub(super) fn note_change(&mut self, queue: &Arc<Queue>, changes: &Changes) {
+    pub(super) fn record_change(&mut self, queue: &Arc<Queue>, changes: &QueueChanges) {
         if !std::mem::replace(&mut self.is_change_noted, true) {
             changes.0.lock().changed.insert(queue.id, Arc::clone(queue));
         }
     }
 
     /// Tells `changes`, once, that the queue has closed with the counters in `tally`.
-    pub(super) fn note_close(&mut self, queue: QueueId, tally: Tally, changes: &Changes) {
+    pub(super) fn record_close(&mut self, queue: QueueId, tally: Tally, changes: &QueueChanges) {
         if !std::mem::replace(&mut self.is_close_noted, true) {
             let mut pending = changes.0.lock();
             pending.changed.remove(&queue);
@@ -119,8 +119,8 @@ impl QueueStats {
         }
     }
 
-    /// Records that the queue is being reported, so that its next change is noted again.
-    pub(super) fn note_report(&mut self) {
+    /// Records that the queue is being reported, so that its next change is recorded again.
+    pub(super) fn record_report(&mut self) {
         (self.is_change_noted, self.is_listed) = (false, true);
     }
 
@@ -146,14 +146,14 @@ impl QueueStats {
     }
 }
 
-impl Changes {
-    /// Notes that a queue has changed. The router calls this at the end of each change.
+impl QueueChanges {
+    /// Records that a queue has changed. The router calls this at the end of each change.
     #[inline]
-    pub(crate) fn note(&self, queue: &Arc<Queue>, state: &mut State) {
-        state.note_change(queue, self);
+    pub(crate) fn record(&self, queue: &Arc<Queue>, state: &mut State) {
+        state.record_change(queue, self);
     }
 
-    /// Takes all noted changes, unless they concern more than `most` queues.
+    /// Takes all recorded changes, unless they concern more than `most` queues.
     pub(crate) fn take(&self, most: usize) -> Option<ChangedQueues> {
         let mut pending = self.0.lock();
         (pending.changed.len() + pending.closed.len() <= most)

@@ -111,7 +111,7 @@ impl Broker for ClientSession {
                 self.context.router.transactions.enlist(transaction, consumer, queue);
             }
         }
-        self.context.requests.note_ack();
+        self.context.requests.record_ack();
         let next_request = self.context.requests.next_id();
         self.settlements.add(Settlement { consumer, tags, outcome, enlistment, next_request });
         Ok(())

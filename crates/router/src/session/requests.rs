@@ -51,7 +51,7 @@ impl Requests {
 
     /// Records that the client has settled a delivery after all requests so far.
     #[inline]
-    pub(super) fn note_ack(&mut self) {
+    pub(super) fn record_ack(&mut self) {
         self.followed_by_ack = self.next_id;
     }
 

@@ -98,7 +98,7 @@ impl SubscriptionRegistry {
                 && subscription_of(&queue).owner.set(Arc::clone(user)).is_ok()
                 && let Some(definition) = queue.role.definition().filter(|_| queue.durable)
             {
-                effects.note(Log::Journal, QueueOp::Define(queue.id, definition.into()));
+                effects.record(Log::Journal, QueueOp::Define(queue.id, definition.into()));
             }
             Ok::<_, Refusal>(())
         })?;

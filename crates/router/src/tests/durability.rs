@@ -20,9 +20,9 @@ struct Fixture {
 }
 
 impl Fixture {
-    fn start(membership: Option<NodeSettings>) -> Self {
+    fn start(node: Option<NodeSettings>) -> Self {
         let settings = Settings {
-            membership,
+            node,
             limits: Limits::default(),
             memory: 1 << 30,
             formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),

@@ -75,7 +75,7 @@ impl Fixture {
     fn new() -> Self {
         let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
         let settings = Settings {
-            membership: None,
+            node: None,
             limits: Limits::default(),
             memory: 1 << 30,
             formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),

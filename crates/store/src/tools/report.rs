@@ -110,7 +110,7 @@ pub(super) fn display_name(id: QueueId, definition: &Definition) -> String {
         }
         Definition::QueueDuplicates(name) => format!("the duplicate ids of queue {name:?}"),
         Definition::TopicDuplicates(name) => format!("the duplicate ids of topic {name:?}"),
-        Definition::Outbox(node, _) => format!("the outbox for node {node:?}"),
+        Definition::Outbox(node, _) => format!("the store-and-forward queue for node {node:?}"),
         Definition::Inbox(node, _) => format!("the last number from node {node:?}"),
         Definition::Interest(node, _) => format!("interest {id} of node {node:?}"),
         Definition::Node(_) => "the name of this node".into(),

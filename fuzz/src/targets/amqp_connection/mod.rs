@@ -13,7 +13,7 @@ pub(super) use crate::choices::random_seeds as seeds;
 use crate::samples::limits;
 use crate::scenario::{self, FuzzClient, MessageTracker};
 
-pub(super) const WORDS: &str = "";
+pub(super) const DICTIONARY: &str = "";
 
 pub(super) fn check(input: &[u8]) {
     scenario::check::<Client>(input);

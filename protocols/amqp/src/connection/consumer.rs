@@ -31,7 +31,7 @@ pub(super) struct Consumer {
     /// Deliveries that wait for credit or for the client's session window.
     backlog: VecDeque<Delivery>,
     /// The delivery during which the window closed. Its message is kept so that its memory counts.
-    half_sent: Option<(Tag, Message)>,
+    partial_transfer: Option<(Tag, Message)>,
     /// Whether the link is in [`Consumers::stalled`].
     stalled: bool,
 }
@@ -48,7 +48,7 @@ impl Consumer {
             oversized: None,
             browsing: request.access == Access::Browse,
             backlog: VecDeque::new(),
-            half_sent: None,
+            partial_transfer: None,
             stalled: false,
         }
     }
@@ -56,7 +56,7 @@ impl Consumer {
     /// Unsubscribes. Deliveries that were not sent in full are requeued, and not marked
     /// redelivered.
     fn unsubscribe(&mut self, context: &mut Context<'_>, detach_reason: DetachReason) {
-        if let Some((tag, _)) = self.half_sent.take() {
+        if let Some((tag, _)) = self.partial_transfer.take() {
             self.requeue(context, tag);
         }
         self.requeue_beyond(context, 0);
@@ -80,7 +80,7 @@ impl Consumer {
         });
         match sent {
             Ok(true) => self.on_sent(context, tag, &message),
-            Ok(false) => self.half_sent = Some((tag, message)),
+            Ok(false) => self.partial_transfer = Some((tag, message)),
             Err(size) => self.oversized = Some((tag, size)),
         }
     }
@@ -95,7 +95,7 @@ impl Consumer {
 
     #[inline]
     fn has_unsent(&self) -> bool {
-        !self.backlog.is_empty() || self.half_sent.is_some() || self.oversized.is_some()
+        !self.backlog.is_empty() || self.partial_transfer.is_some() || self.oversized.is_some()
     }
 
     /// Requeues the backlog, except for its first `kept` deliveries.
@@ -199,7 +199,9 @@ impl Consumers {
         if !transport.is_attached(link) {
             return Ok(());
         }
-        if let Some((tag, message)) = consumer.half_sent.take_if(|_| !transport.is_sending(link)) {
+        if let Some((tag, message)) =
+            consumer.partial_transfer.take_if(|_| !transport.is_sending(link))
+        {
             consumer.on_sent(context, tag, &message);
         }
         while consumer.oversized.is_none()
@@ -232,7 +234,7 @@ impl Consumers {
             return Ok(());
         }
         context.broker.grant(consumer.id, 0, false);
-        if credit == 0 && consumer.half_sent.is_none() {
+        if credit == 0 && consumer.partial_transfer.is_none() {
             transport.finish_drain(link, context.output);
         } else if !std::mem::replace(&mut consumer.stalled, true) {
             self.stalled.push(link);

@@ -15,7 +15,7 @@ use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 /// consumer rejects. Any other refusal pauses the bridge, and the message stays on the remote
 /// broker.
 pub struct Inbound<R> {
-    plan: Arc<BridgeSpec>,
+    spec: Arc<BridgeSpec>,
     /// The messages that await the router's confirmation, in order of arrival.
     pending: VecDeque<(RequestId, R, Handling)>,
     via: String,
@@ -43,25 +43,25 @@ pub enum LoopCheck {
 
 impl<R> Inbound<R> {
     /// Starts the inbound direction. The protocol calls this once the remote broker is ready.
-    pub fn start(plan: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Self {
+    pub fn start(spec: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Self {
         // The remote broker redelivers everything after a refused message, so none of those later
         // messages may be stored.
         broker.make_refusals_fatal();
-        plan.progress.connected.store(true, Relaxed);
-        Self { plan: Arc::clone(plan), pending: VecDeque::new(), via: String::new() }
+        spec.progress.connected.store(true, Relaxed);
+        Self { spec: Arc::clone(spec), pending: VecDeque::new(), via: String::new() }
     }
 
     /// Checks a message's [`VIA_PROPERTY`](super::TRAIL) value for a loop. Also returns the new value to
     /// set on the message, or `None` if this bridge does not record itself there.
     #[inline]
     pub fn check_loop(&mut self, via: &str) -> (LoopCheck, Option<&str>) {
-        let check = match self.plan.count_crossings(via) {
+        let check = match self.spec.count_crossings(via) {
             0 => LoopCheck::Passed,
-            _ if self.plan.is_local_topic() => LoopCheck::Echo,
+            _ if self.spec.is_local_topic() => LoopCheck::Echo,
             1 => LoopCheck::Passed,
             _ => LoopCheck::Looping,
         };
-        (check, self.plan.append_hop(via, &mut self.via))
+        (check, self.spec.append_hop(via, &mut self.via))
     }
 
     /// Publishes, drops or dead-letters a received message, according to its loop check and its
@@ -74,7 +74,7 @@ impl<R> Inbound<R> {
         incoming: IncomingMessage,
         check: LoopCheck,
     ) {
-        let limit = self.plan.limits.message_size;
+        let limit = self.spec.limits.message_size;
         let (request_id, handling) = match check {
             LoopCheck::Echo => (broker.barrier(), Handling::Dropped),
             LoopCheck::Looping => {
@@ -85,7 +85,7 @@ impl<R> Inbound<R> {
                 self.dead_letter(broker, incoming, &why)
             }
             LoopCheck::Passed => {
-                (broker.send(&self.plan.local, incoming.clone(), None), Handling::Sent(incoming))
+                (broker.send(&self.spec.local, incoming.clone(), None), Handling::Sent(incoming))
             }
         };
         self.pending.push_back((request_id, ack, handling));
@@ -136,7 +136,7 @@ impl<R> Inbound<R> {
     /// for each message that it covers, in order of arrival.
     #[inline]
     pub fn on_confirmed(&mut self, request_id: RequestId, mut acknowledge: impl FnMut(R)) {
-        let (progress, mut moved) = (&self.plan.progress, 0);
+        let (progress, mut moved) = (&self.spec.progress, 0);
         while let Some((_, ack, handling)) =
             self.pending.pop_front_if(|(pending, ..)| *pending <= request_id)
         {
@@ -163,12 +163,12 @@ impl<R> Inbound<R> {
         mut incoming: IncomingMessage,
         why: &str,
     ) -> (RequestId, Handling) {
-        let origin = self.plan.local.destination().clone();
-        let reason = format!("refused from the bridge {:?}: {why}", self.plan.name);
+        let origin = self.spec.local.destination().clone();
+        let reason = format!("refused from the bridge {:?}: {why}", self.spec.name);
         let expired = incoming.headers.expires.take();
         incoming.headers.deliver_at = None;
         incoming.annotate().dead_letter =
             Some(DeadLetter { origin, subscription: None, reason, expired });
-        (broker.send(&self.plan.dead_letters, incoming, None), Handling::DeadLettered)
+        (broker.send(&self.spec.dead_letters, incoming, None), Handling::DeadLettered)
     }
 }

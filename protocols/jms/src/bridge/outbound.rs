@@ -26,7 +26,7 @@ const CLIENT_ID: &str = "ferrymq-bridge";
 /// A refused delivery stays unsettled until the consumer is removed. It is then requeued in its
 /// original position, and no failure is counted.
 pub struct Outbound {
-    plan: Arc<BridgeSpec>,
+    spec: Arc<BridgeSpec>,
     consumer: Consumer,
     /// The deliveries that have not been sent to the remote broker yet.
     waiting: VecDeque<Delivery>,
@@ -73,11 +73,11 @@ impl BridgeSpec {
 
 impl Consumer {
     fn new(
-        plan: &BridgeSpec,
+        spec: &BridgeSpec,
         diagnosis: &mut Diagnosis,
         broker: &mut dyn Broker,
     ) -> Result<Self, Refusal> {
-        let (mut request, is_probing) = (plan.subscription(), diagnosis.is_probing());
+        let (mut request, is_probing) = (spec.subscription(), diagnosis.is_probing());
         if is_probing {
             request.flow = Flow::Credit;
         }
@@ -89,12 +89,12 @@ impl Consumer {
 impl Outbound {
     /// Starts consuming from the local source. The protocol calls this once the remote broker is
     /// ready.
-    pub fn start(plan: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
-        let mut diagnosis = plan.progress.diagnosis();
-        let consumer = Consumer::new(plan, &mut diagnosis, broker)?;
-        plan.progress.connected.store(true, Relaxed);
+    pub fn start(spec: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Result<Self, Refusal> {
+        let mut diagnosis = spec.progress.diagnosis();
+        let consumer = Consumer::new(spec, &mut diagnosis, broker)?;
+        spec.progress.connected.store(true, Relaxed);
         Ok(Self {
-            plan: Arc::clone(plan),
+            spec: Arc::clone(spec),
             consumer,
             waiting: VecDeque::new(),
             sent: VecDeque::new(),
@@ -127,7 +127,7 @@ impl Outbound {
             let delivery = self.waiting.pop_front_if(|_| !self.diagnosis.is_round_over())?;
             let (tag, message) = (delivery.tag, &delivery.message);
             let mut via = None;
-            if self.plan.hop_id.is_some() {
+            if self.spec.hop_id.is_some() {
                 message.properties(|property| {
                     via = (property.name == VIA_PROPERTY).then_some(property.value);
                     if via.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
@@ -136,17 +136,17 @@ impl Outbound {
             let via = via.as_ref().and_then(|value| value.as_str()).unwrap_or_default();
             let outcome = if message.headers().is_expired(context.now) {
                 Outcome::Requeued
-            } else if self.plan.count_crossings(via) > 0 {
-                self.plan.progress.looped.fetch_add(1, Relaxed);
+            } else if self.spec.count_crossings(via) > 0 {
+                self.spec.progress.looped.fetch_add(1, Relaxed);
                 // A queue holds the only copy of the message, so it is left for other consumers.
                 let undeliverable = Outcome::Undeliverable { failed: false };
-                if self.plan.is_local_topic() { Outcome::Accepted } else { undeliverable }
+                if self.spec.is_local_topic() { Outcome::Accepted } else { undeliverable }
             } else {
                 let id = message.metadata().id;
                 match if self.consumer.is_probing { self.diagnosis.step(id) } else { Step::Send } {
                     Step::Send => {
                         self.sent.push_back((tag, id));
-                        let via = self.plan.append_hop(via, &mut self.via);
+                        let via = self.spec.append_hop(via, &mut self.via);
                         return Some((delivery, via));
                     }
                     Step::Skip => continue,
@@ -175,7 +175,7 @@ impl Outbound {
                 self.consumer.request = Some(false);
             } else {
                 broker.unsubscribe(self.consumer.id, DetachReason::Clean);
-                self.consumer = Consumer::new(&self.plan, &mut self.diagnosis, broker)?;
+                self.consumer = Consumer::new(&self.spec, &mut self.diagnosis, broker)?;
             }
         }
         Ok(())
@@ -194,7 +194,7 @@ impl Outbound {
         }
         self.has_accepted = true;
         self.settle(broker, tags, Outcome::Accepted);
-        self.plan.progress.moved.fetch_add(count, Relaxed);
+        self.spec.progress.moved.fetch_add(count, Relaxed);
     }
 
     /// Records that the remote broker refused these deliveries. Probing then decides whether the
@@ -202,7 +202,7 @@ impl Outbound {
     pub fn on_refused(&mut self, tags: Range<Tag>, reason: &str) {
         for (tag, id) in self.sent.drain(self.positions(&tags)) {
             let order = (self.consumer.number, tag);
-            self.diagnosis.on_refused(id, order, reason, self.plan.window as usize);
+            self.diagnosis.on_refused(id, order, reason, self.spec.window as usize);
             if !self.consumer.is_probing {
                 self.diagnosis.end_round();
             }
@@ -269,8 +269,8 @@ impl Outbound {
     /// Adds `count` to the bridge's dead-letter counter, and returns the outcome that dead-letters
     /// those messages.
     fn dead_letter(&self, count: u64, reason: &str) -> Outcome {
-        self.plan.progress.dead_lettered.fetch_add(count, Relaxed);
-        let reason = format!("the target of the bridge {:?} refused it: {reason}", self.plan.name);
+        self.spec.progress.dead_lettered.fetch_add(count, Relaxed);
+        let reason = format!("the target of the bridge {:?} refused it: {reason}", self.spec.name);
         Outcome::Rejected { reason: Some(reason.into()) }
     }
 
@@ -286,6 +286,6 @@ impl Drop for Outbound {
         // If `stop` was not called, the socket has broken. That is how RabbitMQ refuses a large
         // STOMP frame, so it may count as a refusal.
         self.on_remote_closed(None, "it closed the connection without an answer");
-        *self.plan.progress.diagnosis() = take(&mut *self.diagnosis);
+        *self.spec.progress.diagnosis() = take(&mut *self.diagnosis);
     }
 }

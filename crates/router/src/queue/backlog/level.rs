@@ -72,7 +72,7 @@ impl LevelCursor {
         self.next = seq;
     }
 
-    pub(super) fn note_return(&mut self, seq: Seq) {
+    pub(super) fn record_requeue(&mut self, seq: Seq) {
         self.missed.extend((seq < self.returned).then_some(seq));
     }
 }

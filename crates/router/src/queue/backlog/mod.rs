@@ -322,7 +322,7 @@ impl Backlog {
         self.level_mut(position).insert_returned(position.seq(), entry);
         self.cursors
             .values_mut()
-            .for_each(|cursors| cursors[position.level()].note_return(position.seq()));
+            .for_each(|cursors| cursors[position.level()].record_requeue(position.seq()));
         self.has_returns = true;
     }
 }

@@ -109,7 +109,7 @@ impl Consumers {
             list.retain(|other| *other != id);
         }
         self.are_fallbacks_stale = true;
-        messages.note_activity(effects.now.monotonic);
+        messages.record_activity(effects.now.monotonic);
 
         self.recall(id, 0, messages, effects);
         messages.backlog_mut().forget_cursor(id);
@@ -160,7 +160,7 @@ impl Consumers {
             self.recall(id, 0, messages, effects);
         }
         if !matches!(outcome, Outcome::Released | Outcome::Requeued) {
-            messages.note_progress();
+            messages.record_progress();
         }
         match outcome {
             Outcome::Accepted => messages.acknowledge(seq, &entry, effects),

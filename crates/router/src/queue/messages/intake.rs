@@ -50,7 +50,7 @@ impl Messages {
             let seq = self.next_seq;
             self.store(&mut entry, source, log, has_consumers && due.is_none(), effects);
             if log == Log::Journal && new_entry.deliver_at.is_some() && due.is_none() {
-                effects.note_due(self.queue, seq);
+                effects.record_due(self.queue, seq);
             }
             self.tally.enqueued += 1;
             self.count_in(seq, &entry);
@@ -72,7 +72,7 @@ impl Messages {
         effects: &mut Effects,
     ) {
         if self.is_durable && counts != DeliveryCounts::default() {
-            effects.note(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, counts));
+            effects.record(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, counts));
         }
     }
 

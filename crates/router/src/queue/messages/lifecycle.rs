@@ -31,8 +31,8 @@ impl Messages {
 
     /// Records that a consumer has processed a delivery rather than given it back.
     #[inline]
-    pub(in crate::queue) fn note_progress(&mut self) {
-        self.releases.note_progress();
+    pub(in crate::queue) fn record_progress(&mut self) {
+        self.releases.record_progress();
     }
 
     #[inline]
@@ -84,7 +84,7 @@ impl Messages {
             return self.dead_letter(seq, entry, Cause::Failed(reason), effects);
         }
         if entry.log == Some(Log::Journal) {
-            effects.note(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, entry.counts));
+            effects.record(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, entry.counts));
         }
         self.releases.forget(seq);
         let delay = if back_off { self.policy.back_off(failures) } else { Duration::ZERO };
@@ -125,7 +125,7 @@ impl Messages {
             // the journal must know that the message is not to be delivered again.
             let pending =
                 QueueOp::SetDeliveryCounts(self.queue, seq, DeliveryCounts::DEAD_LETTER_PENDING);
-            effects.note(Log::Journal, pending);
+            effects.record(Log::Journal, pending);
         }
         self.dead_letters.insert(seq, entry, cause);
         self.emit_dead_letters(effects);
@@ -253,7 +253,7 @@ impl Messages {
     pub(super) fn discard(&mut self, seq: Seq, entry: &Entry, effects: &mut Effects) {
         self.count_out(seq, entry, effects.now.monotonic);
         if let Some(log) = entry.log {
-            effects.note_removal(log, self.queue, seq);
+            effects.record_removal(log, self.queue, seq);
         }
     }
 

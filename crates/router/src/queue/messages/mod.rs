@@ -129,7 +129,7 @@ impl Messages {
         self.last_activity
     }
 
-    pub(super) fn note_activity(&mut self, now: MonotonicTime) {
+    pub(super) fn record_activity(&mut self, now: MonotonicTime) {
         self.last_activity = now;
     }
 

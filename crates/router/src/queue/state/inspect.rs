@@ -10,7 +10,7 @@ use super::State;
 use crate::queue::demand::{Demand, SelectorKey};
 use crate::queue::entry::{Entry, NewEntry};
 use crate::queue::scan::{Cursor, Location, ScanLimit, ScannedMessage};
-use crate::queue::stats::{Changes, ConsumerFigures, QueueSnapshot};
+use crate::queue::stats::{ConsumerFigures, QueueChanges, QueueSnapshot};
 use crate::queue::{BlockedReason, Queue};
 
 impl State {
@@ -105,12 +105,12 @@ impl State {
     }
 
     /// Returns the queue's statistics, or `None` if it is closed. The queue's next change is then
-    /// noted in [`Changes`] again.
+    /// recorded in [`QueueChanges`] again.
     pub(crate) fn report(&mut self) -> Option<QueueSnapshot> {
         if self.is_closed() {
             return None;
         }
-        self.stats.note_report();
+        self.stats.record_report();
         let candidates = self.consumers.first_unacked().chain(self.messages.oldest_ready());
         let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
         Some(QueueSnapshot {
@@ -138,18 +138,18 @@ impl State {
 
     /// Adds this state's `queue` to `changes`, as changed or as closed.
     #[inline]
-    pub(in crate::queue) fn note_change(&mut self, queue: &Arc<Queue>, changes: &Changes) {
+    pub(in crate::queue) fn record_change(&mut self, queue: &Arc<Queue>, changes: &QueueChanges) {
         if self.is_closed() {
-            self.stats.note_close(self.id, self.messages.tally(), changes);
+            self.stats.record_close(self.id, self.messages.tally(), changes);
         } else {
-            self.stats.note_change(queue, changes);
+            self.stats.record_change(queue, changes);
         }
     }
 
     /// Returns the demand of the queue's ordinary consumers, by selector.
     pub(crate) fn demand(&mut self) -> HashMap<SelectorKey, Demand> {
         let demand = self.consumers.demand(self.messages.backlog());
-        self.demand_watch.note_query(!demand.is_empty());
+        self.demand_watch.record_query(!demand.is_empty());
         demand
     }
 

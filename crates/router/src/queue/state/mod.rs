@@ -153,7 +153,7 @@ impl State {
         }
         if self.is_durable {
             self.define(effects);
-            effects.note(Log::Journal, QueueOp::SetAdminFlags(self.id, flags));
+            effects.record(Log::Journal, QueueOp::SetAdminFlags(self.id, flags));
         }
     }
 
@@ -222,7 +222,7 @@ impl State {
 
     /// Does a bounded amount of the work that is due. `deadline` is that of the timer that fired.
     pub(crate) fn tick(&mut self, deadline: MonotonicTime, effects: &mut Effects) {
-        self.housekeeping.note_fired(deadline);
+        self.housekeeping.record_timer_fired(deadline);
         self.messages.process_due(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
         self.messages.drop_expired_pages(effects.now.monotonic);

@@ -40,7 +40,7 @@ impl SimulatedBroker {
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");
         let rule: PolicyRule = toml::from_str(&format!("{rule}\nidle_timeout = '300ms'")).unwrap();
         let settings = Settings {
-            membership: None,
+            node: None,
             limits: Limits::default(),
             memory: sizes.memory,
             formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),

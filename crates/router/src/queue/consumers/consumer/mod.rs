@@ -187,7 +187,7 @@ impl Consumer {
         self.next_tag - self.unacked.len() as u64
     }
 
-    /// Returns whether the consumer must be added to a ready list, and notes that it then is in one.
+    /// Returns whether the consumer must be added to a ready list, and records that it then is in one.
     pub(super) fn become_ready(&mut self) -> bool {
         let becomes_ready = !self.is_ready && self.has_room();
         self.is_ready |= becomes_ready;
