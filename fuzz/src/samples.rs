@@ -42,13 +42,9 @@ pub(super) fn settings(memory: usize) -> Settings {
     Settings {
         limits: limits(),
         memory,
-        formats: FORMATS,
-        disk_free: 0,
         subscriber_lag: 8 << 10,
         send_wait: Duration::from_secs(30),
-        topics: Vec::new(),
-        rules: Vec::new(),
-        node: None,
+        ..Settings::for_tests(FORMATS)
     }
 }
 

@@ -126,9 +126,8 @@ mod tests {
     use std::pin::pin;
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::task::{Poll, Wake};
-    use std::time::Duration;
 
-    use ferrymq_jms::{Broker, Kind, Limits};
+    use ferrymq_jms::{Broker, Kind};
 
     use super::*;
     use ferrymq_auth::User;
@@ -157,15 +156,8 @@ mod tests {
     #[test]
     fn a_task_that_takes_over_a_session_is_woken_when_the_journal_syncs() {
         let settings = Settings {
-            node: None,
-            limits: Limits::default(),
             memory: 16 << 20,
-            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-            disk_free: 0,
-            subscriber_lag: usize::MAX,
-            send_wait: Duration::ZERO,
-            topics: Vec::new(),
-            rules: Vec::new(),
+            ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
         };
         let mut machine =
             SimulatedBroker::boot(&SimulatedDisk::new(0), settings, Now::read()).unwrap();

@@ -4,12 +4,32 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Broker, DetachReason, Event, Flow, Message, Outcome, Subscribe};
+use ferrymq_jms::{
+    Broker, DetachReason, Event, Flow, Formats, Limits, Message, Outcome, Subscribe,
+};
 use ferrymq_store::{self as store, Options, SimulatedDisk, Writer};
 use ferrymq_system::clock::Now;
 
 use super::queue::Role;
 use super::{ClientSession, Log, Router, Settings};
+
+impl Settings {
+    /// Returns settings for a test: the default limits, 1 GiB of memory, no policies, and sends that
+    /// never wait.
+    pub fn for_tests(formats: Formats) -> Self {
+        Self {
+            formats,
+            limits: Limits::default(),
+            memory: 1 << 30,
+            disk_free: 0,
+            subscriber_lag: usize::MAX,
+            send_wait: Duration::ZERO,
+            topics: Vec::new(),
+            rules: Vec::new(),
+            node: None,
+        }
+    }
+}
 
 /// One run of the real router, journal and scratch log, on simulated disks.
 ///

@@ -33,15 +33,8 @@ struct Connection([(ClientSession, VecDeque<Bytes>); 2]);
 fn router(name: &str) -> Arc<Router> {
     let expected = NAMES.map(|name| name.parse().unwrap()).into();
     let settings = Settings {
-        limits: Limits::default(),
-        memory: 1 << 30,
-        formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-        disk_free: 0,
-        subscriber_lag: usize::MAX,
-        send_wait: Duration::ZERO,
-        topics: Vec::new(),
-        rules: Vec::new(),
         node: Some(NodeSettings { name: name.parse().unwrap(), expected, host: None, port: 0 }),
+        ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
     };
     Router::in_memory(settings, Now::simulated(Timestamp::MIN)).into()
 }

@@ -21,17 +21,8 @@ struct Fixture {
 
 impl Fixture {
     fn start(node: Option<NodeSettings>) -> Self {
-        let settings = Settings {
-            node,
-            limits: Limits::default(),
-            memory: 1 << 30,
-            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-            disk_free: 0,
-            subscriber_lag: usize::MAX,
-            send_wait: Duration::ZERO,
-            topics: Vec::new(),
-            rules: Vec::new(),
-        };
+        let settings =
+            Settings { node, ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS)) };
         let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
         let broker = SimulatedBroker::boot(&SimulatedDisk::new(0), settings, now).unwrap();
         Self {

@@ -75,15 +75,8 @@ impl Fixture {
     fn new() -> Self {
         let now = Now::simulated(Timestamp::MIN + Duration::from_secs(1 << 30));
         let settings = Settings {
-            node: None,
-            limits: Limits::default(),
-            memory: 1 << 30,
-            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-            disk_free: 0,
-            subscriber_lag: usize::MAX,
-            send_wait: Duration::ZERO,
-            topics: Default::default(),
             rules: vec![toml::from_str("queues = 'q'\nmax_failures = 4").unwrap()],
+            ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
         };
         let router = Arc::new(Router::in_memory(settings, now));
         let producer = ClientSession::new(Arc::clone(&router), crate::Principal::Broker, now);

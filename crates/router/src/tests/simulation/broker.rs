@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Conversion, Event, Flow, Kind, Limits, NamedSubscription, Scope,
@@ -40,15 +39,9 @@ impl SimulatedBroker {
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");
         let rule: PolicyRule = toml::from_str(&format!("{rule}\nidle_timeout = '300ms'")).unwrap();
         let settings = Settings {
-            node: None,
-            limits: Limits::default(),
             memory: sizes.memory,
-            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-            disk_free: 0,
-            subscriber_lag: usize::MAX,
-            send_wait: Duration::ZERO,
-            topics: Vec::new(),
             rules: vec![rule],
+            ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
         };
         Self::boot_with(journal, scratch, options, settings, now)
             .map_err(|error| *error.downcast().unwrap())
