@@ -12,13 +12,12 @@ use ferrymq_system::clock::Now;
 /// Dropping it disconnects the client, so an abandoned request leaves nothing behind.
 pub(super) struct HttpSession {
     pub(super) client: ClientSession,
-    /// Events that were collected, and are held back while the leader lease does not hold.
-    events: Vec<Event>,
 }
 
 /// One wait of a request on its session.
 struct Wait<'a> {
     session: &'a mut HttpSession,
+    events: Vec<Event>,
     /// The request waits for deliveries if this is set, and otherwise for all of its answers.
     deliveries: Option<&'a mut Vec<Delivery>>,
     has_delivered: bool,
@@ -30,7 +29,7 @@ impl HttpSession {
     pub(super) fn new(manager: &Manager) -> Self {
         let principal = Principal::User(Arc::clone(manager.user()));
         let client = ClientSession::new(Arc::clone(manager.router()), principal, Now::read());
-        Self { client, events: Vec::new() }
+        Self { client }
     }
 
     /// Returns the client session with its time brought up to date, ready for commands.
@@ -66,7 +65,14 @@ impl Drop for HttpSession {
 
 impl<'a> Wait<'a> {
     fn new(session: &'a mut HttpSession, deliveries: Option<&'a mut Vec<Delivery>>) -> Self {
-        Self { session, deliveries, has_delivered: false, is_drained: false, refusal: None }
+        Self {
+            session,
+            events: Vec::new(),
+            deliveries,
+            has_delivered: false,
+            is_drained: false,
+            refusal: None,
+        }
     }
 
     /// Returns whether a drain has ended.
@@ -87,15 +93,11 @@ impl Frontend for Wait<'_> {
     }
 
     fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
-        (&mut self.session.client, &mut self.session.events)
+        (&mut self.session.client, &mut self.events)
     }
 
-    fn has_output(&self) -> bool {
-        !self.session.events.is_empty()
-    }
-
-    fn write(&mut self, _: &mut Context<'_>) {
-        for event in self.session.events.drain(..) {
+    fn handle_events(&mut self) {
+        for event in self.events.drain(..) {
             match event {
                 Event::Delivery(delivery) => {
                     self.has_delivered = true;
@@ -112,10 +114,18 @@ impl Frontend for Wait<'_> {
         }
     }
 
+    /// Nothing reaches the client during a turn. The response is written afterwards, and
+    /// `require_leader_lease` holds it back.
+    fn has_output(&self) -> bool {
+        false
+    }
+
+    fn write(&mut self, _: &mut Context<'_>) {}
+
     fn end_turn(&mut self) -> TurnResult {
         let is_complete = match self.deliveries {
             Some(_) => self.has_delivered || self.is_drained,
-            None => self.session.client.is_settled() && !self.has_output(),
+            None => self.session.client.is_settled(),
         };
         if is_complete || self.refusal.is_some() { TurnResult::Done } else { TurnResult::Idle }
     }
@@ -127,12 +137,22 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::task::{Poll, Wake};
 
-    use ferrymq_jms::{Broker, Kind};
+    use ferrymq_auth::User;
+    use ferrymq_jms::{Broker, Flow, Formats, Kind, Subscribe};
+    use ferrymq_router::{Log, Router, Settings, SimulatedBroker};
+    use ferrymq_store::{LeaderLease, SimulatedDisk};
 
     use super::*;
-    use ferrymq_auth::User;
-    use ferrymq_router::{Log, Settings, SimulatedBroker};
-    use ferrymq_store::SimulatedDisk;
+
+    fn settings() -> Settings {
+        Settings::for_tests(Formats(&ferrymq_stomp::FORMATS))
+    }
+
+    fn send(session: &mut HttpSession, manager: &Manager) {
+        let frame = "SEND\ndestination:q\n\nx\0".into();
+        let incoming = ferrymq_stomp::read_send(frame, manager.limits(), Now::read().wall).unwrap();
+        session.now().send(&manager.address(Kind::Queue, "q").unwrap(), incoming, None);
+    }
 
     #[derive(Default)]
     struct Task {
@@ -155,17 +175,11 @@ mod tests {
 
     #[test]
     fn a_task_that_takes_over_a_session_is_woken_when_the_journal_syncs() {
-        let settings = Settings {
-            memory: 16 << 20,
-            ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
-        };
         let mut machine =
-            SimulatedBroker::boot(&SimulatedDisk::new(0), settings, Now::read()).unwrap();
+            SimulatedBroker::boot(&SimulatedDisk::new(0), settings(), Now::read()).unwrap();
         let manager = Manager::new(Arc::clone(&machine.router), User::anyone());
         let mut session = HttpSession::new(&manager);
-        let frame = "SEND\ndestination:q\n\nx\0".into();
-        let incoming = ferrymq_stomp::read_send(frame, manager.limits(), Now::read().wall).unwrap();
-        session.now().send(&manager.address(Kind::Queue, "q").unwrap(), incoming, None);
+        send(&mut session, &manager);
 
         let [first, second] = [(); 2].map(|()| Arc::<Task>::default());
         assert!(first.poll(&mut session).is_pending());
@@ -173,5 +187,24 @@ mod tests {
         machine.try_step(Log::Journal).unwrap();
         assert!(second.is_woken.load(Ordering::Relaxed));
         assert!(matches!(second.poll(&mut session), Poll::Ready(Ok(()))));
+    }
+
+    /// A receive may be cancelled at any time, and its acknowledgement covers all that was collected.
+    #[tokio::test]
+    async fn a_receive_has_each_collected_delivery_while_the_leader_lease_has_lapsed() {
+        let lease = Arc::new(LeaderLease::default());
+        assert!(!lease.is_valid());
+        let router = Router::in_memory(settings(), Now::read()).with_lease(Some(lease));
+        let manager = Manager::new(router.into(), User::anyone());
+        let mut session = HttpSession::new(&manager);
+        let request = Subscribe::new(manager.address(Kind::Queue, "q").unwrap(), Flow::Credit);
+        let consumer = session.now().subscribe(request).unwrap();
+        session.now().grant(consumer, 1, false);
+        send(&mut session, &manager);
+
+        let mut all = Vec::new();
+        let task = &mut Context::from_waker(Waker::noop());
+        let _ = pin!(session.deliveries(&mut all)).poll(task);
+        assert_eq!(all.len(), 1);
     }
 }
