@@ -174,13 +174,15 @@ struct Sender {
     /// The address of the most recent message.
     to: Result<Address, Refusal>,
     has_worked: bool,
+    /// Whether back-pressure made this turn leave the handle's batch where it was.
+    was_congested: bool,
     /// Whether the handle has closed and has no more messages.
     is_last: bool,
 }
 
 async fn run(task: Task<SendState>) {
     let to = Err(Condition::Invalid.because("no address"));
-    let mut sender = Sender { task, to, has_worked: false, is_last: false };
+    let mut sender = Sender { task, to, has_worked: false, was_congested: false, is_last: false };
     // An error means that the broker lost the leader lease. The handle then reports that it is
     // closed.
     let _ = poll_fn(|task| poll_turns(&mut sender, task)).await;
@@ -194,8 +196,8 @@ impl Frontend for Sender {
     fn read(&mut self, _: &mut Context<'_>) {
         let (is_stopping, task) = (self.task.close_if_stopping(), &mut self.task);
         task.session.flush();
-        self.has_worked =
-            (is_stopping || !task.session.is_congested()) && send_batch(task, &mut self.to);
+        self.was_congested = !is_stopping && task.session.is_congested();
+        self.has_worked = !self.was_congested && send_batch(task, &mut self.to);
         if is_stopping {
             task.session.admit_pending_sends();
         }
@@ -219,7 +221,9 @@ impl Frontend for Sender {
 
     fn end_turn(&mut self) -> TurnResult {
         let is_done = self.is_last && self.task.session.is_settled() && !self.has_output();
-        after_turn(is_done, self.has_worked)
+        // If the back-pressure ended during this turn, nothing else would wake the task for the batch.
+        let has_resumed = self.was_congested && !self.task.session.is_congested();
+        after_turn(is_done, self.has_worked || has_resumed)
     }
 
     fn poll_wake(&mut self, task: &mut Context<'_>) -> Poll<()> {
