@@ -10,6 +10,7 @@ use ferrymq_net::{Protocol, Stream};
 use ferrymq_router::spool::Spool;
 use ferrymq_router::{ClientSession, Origin, Principal};
 use ferrymq_stomp::Dialect;
+use ferrymq_store::LeaderLease;
 use ferrymq_system::clock;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -73,7 +74,9 @@ pub(super) async fn serve(
         }
         (None, _) => return info!(%peer, "closed: {}", shutting_down()),
     }
-    if let Some(Transport { stream, .. }) = transport {
+    // A broker that has been replaced must not flush what the stream still buffers.
+    let is_replaced = shared.router.lease().is_some_and(LeaderLease::is_revoked);
+    if let Some(Transport { stream, .. }) = transport.filter(|_| !is_replaced) {
         let until =
             if accepted.permit.is_ok() { Instant::now() + LINGER } else { accepted.login_deadline };
         let _ = Box::pin(stopping.run_until_cancelled(timeout_at(until, linger(stream)))).await;

@@ -7,11 +7,13 @@
 //!
 //! # Lock order
 //!
-//! 1. The registries of queues, subscriptions and duplicate windows.
-//! 2. The network's locks.
-//! 3. Duplicate windows, by id.
-//! 4. Queues, by id.
-//! 5. Any one of a mailbox, the timers, the list of changed queues or a log's staging buffer.
+//! 1. The inbound stream from one node of the network.
+//! 2. The registries of queues, subscriptions and duplicate windows.
+//! 3. The network's other locks.
+//! 4. Duplicate windows, by id.
+//! 5. Queues, by id.
+//! 6. Any one of a mailbox, a transaction, the timers, the list of changed queues or a log's staging
+//!    buffer.
 //!
 //! None of these locks is held during disk or network I/O.
 

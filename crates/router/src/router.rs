@@ -181,7 +181,7 @@ impl Router {
         self.network.expire_absent_nodes(&mut self.change(&mut Effects::new(now)));
     }
 
-    /// Begins a change. The caller must hold none of the router's locks until the change ends.
+    /// Begins a change. The caller must hold none of the locks that [`Change`] must outlive.
     #[inline]
     pub(crate) fn change<'a>(&'a self, effects: &'a mut Effects) -> Change<'a> {
         Change::new(self, effects)

@@ -79,10 +79,12 @@ impl TransactionManager {
 
     /// Makes a transaction fail at its commit, and frees its messages.
     pub(crate) fn fail(&self, id: TransactionId, cause: &Refusal) {
-        if let Some(mut transaction) = self.open.get_mut(&id) {
+        let messages = self.open.get_mut(&id).map(|mut transaction| {
             transaction.failure.get_or_insert_with(|| cause.clone());
-            transaction.messages = Vec::new();
-        }
+            std::mem::take(&mut transaction.messages)
+        });
+        // The messages are freed outside the lock, which other transactions share.
+        drop(messages);
     }
 
     /// Publishes a transaction's messages and applies its settlements in one journal batch. If that
