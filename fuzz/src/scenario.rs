@@ -175,7 +175,7 @@ impl<S: FuzzClient> SimulatedConnection<S> {
         self.turn(simulation, usize::MAX, tracker);
         self.close(simulation, Condition::ShuttingDown);
         for round in 0.. {
-            if self.has_ended && self.client.is_settled() && !self.output.has_remaining() {
+            if self.has_ended && self.client.has_answered_all() && !self.output.has_remaining() {
                 break;
             }
             assert!(

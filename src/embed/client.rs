@@ -220,7 +220,7 @@ impl Frontend for Sender {
     }
 
     fn end_turn(&mut self) -> TurnResult {
-        let is_done = self.is_last && self.task.session.is_settled() && !self.has_output();
+        let is_done = self.is_last && self.task.session.has_answered_all() && !self.has_output();
         // If the back-pressure ended during this turn, nothing else would wake the task for the batch.
         let has_resumed = self.was_congested && !self.task.session.is_congested();
         after_turn(is_done, self.has_worked || has_resumed)

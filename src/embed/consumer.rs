@@ -227,7 +227,7 @@ impl Frontend for Receiver {
     }
 
     fn end_turn(&mut self) -> TurnResult {
-        let is_done = !self.is_open && self.task.session.is_settled() && !self.has_output();
+        let is_done = !self.is_open && self.task.session.has_answered_all() && !self.has_output();
         after_turn(is_done, self.has_worked)
     }
 

@@ -57,7 +57,7 @@ pub(crate) async fn send(
     drop(upload);
     session.now().send(to, incoming, None);
     session.confirmation().await?;
-    Ok(session.client.last_id())
+    Ok(session.client.last_message_id())
 }
 
 /// Returns the command and headers of the `SEND` frame.

@@ -125,7 +125,7 @@ impl Frontend for Wait<'_> {
     fn end_turn(&mut self) -> TurnResult {
         let is_complete = match self.deliveries {
             Some(_) => self.has_delivered || self.is_drained,
-            None => self.session.client.is_settled(),
+            None => self.session.client.has_answered_all(),
         };
         if is_complete || self.refusal.is_some() { TurnResult::Done } else { TurnResult::Idle }
     }

@@ -17,7 +17,8 @@ struct Contents {
     ready: VecDeque<ConsumerId>,
     /// A connection collects cancellations even when it has no room for deliveries.
     cancelled: Vec<ConsumerId>,
-    /// This is set only while the connection sleeps, so a busy connection is never woken.
+    /// The connection's waker. It is set only while the connection sleeps, so a busy connection is
+    /// never woken.
     waker: Option<Waker>,
 }
 
@@ -52,7 +53,7 @@ impl Mailbox {
         *self.contents.lock() = Contents::default();
     }
 
-    /// Is ready if the mailbox is not empty.
+    /// Returns `Ready` if the mailbox is not empty.
     pub(crate) fn poll(&self, waker: &Waker) -> Poll<()> {
         let mut contents = self.contents.lock();
         if contents.ready.is_empty() && contents.cancelled.is_empty() {

@@ -26,7 +26,7 @@ pub struct Memory {
     may_spill: AtomicBool,
     is_disk_low: AtomicBool,
     /// The permit of the one disk read that may exceed a budget which is already exhausted.
-    overdraft: Mutex<Weak<MemoryPermit>>,
+    overcommit_permit: Mutex<Weak<MemoryPermit>>,
     /// When a consumer last reserved memory to read a huge message (over an eighth of the budget).
     last_huge_read: AtomicTime,
 }
@@ -61,8 +61,8 @@ pub struct MemoryPermit {
 impl Memory {
     /// Creates a budget of `limit` bytes.
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let (used, may_spill, is_disk_low, overdraft, last_huge_read) = Default::default();
-        Arc::new(Self { limit, used, may_spill, is_disk_low, overdraft, last_huge_read })
+        let (used, may_spill, is_disk_low, overcommit_permit, last_huge_read) = Default::default();
+        Arc::new(Self { limit, used, may_spill, is_disk_low, overcommit_permit, last_huge_read })
     }
 
     /// Returns the size of the budget, in bytes.
@@ -143,11 +143,11 @@ impl Memory {
         waited: Duration,
     ) -> Option<Arc<MemoryPermit>> {
         self.reserve(bytes, waited).or_else(|| {
-            let mut overdraft = self.overdraft.lock();
-            let permit = (waited >= OVERCOMMIT_AFTER && overdraft.strong_count() == 0)
+            let mut overcommit_permit = self.overcommit_permit.lock();
+            let permit = (waited >= OVERCOMMIT_AFTER && overcommit_permit.strong_count() == 0)
                 .then(|| self.empty_permit())?;
             permit.add(bytes);
-            *overdraft = Arc::downgrade(&permit);
+            *overcommit_permit = Arc::downgrade(&permit);
             Some(permit)
         })
     }

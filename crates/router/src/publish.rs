@@ -131,9 +131,10 @@ fn renew_routes(
     let generation = change.router.route_generation.get();
     let (mut renewed, mut result) = (None::<Arc<Route>>, Ok(()));
     messages.retain_mut(|message| {
-        // A published message that waits on disk goes to those who subscribed when it was sent.
-        let is_fixed = message.entry.message().is_none() && message.route.fans_out();
-        if message.route.generation >= generation || is_fixed || result.is_err() {
+        // A topic's message that is paged out keeps its route, so it goes to the subscriptions that
+        // existed when it was sent.
+        let keeps_route = message.entry.message().is_none() && message.route.fans_out();
+        if message.route.generation >= generation || keeps_route || result.is_err() {
             return true;
         }
         let known = renewed.take().filter(|route| route.target == message.route.target);
@@ -191,7 +192,7 @@ impl<'a> Plan<'a> {
         let refused = change.update_all(&self.queues, |states, effects| {
             let mut locked = LockedPlan { plan: self, windows: &mut windows, states };
             (!locked.has_closed_target()).then(|| match mode {
-                PublishMode::Relayed(mark) => locked.push_transferred(mark, effects),
+                PublishMode::Relayed(mark) => locked.push_relayed(mark, effects),
                 _ => locked.push_all(router, mode, effects),
             })
         })?;
@@ -265,9 +266,11 @@ impl LockedPlan<'_, '_, '_> {
             }
             for step in request {
                 if self.is_new(step, effects) {
-                    // No consumer may see a message that a broker taking over would not have.
-                    let is_shared = router.lease().is_some() && step.message.entry.persistent;
-                    self.push(step, mode.commit().is_some() || is_shared, effects);
+                    // With a shared store, a persistent message is delivered only once it is durable.
+                    // Otherwise a consumer could see a message that a standby would not recover.
+                    let must_survive_failover =
+                        router.lease().is_some() && step.message.entry.persistent;
+                    self.push(step, mode.commit().is_some() || must_survive_failover, effects);
                 } else {
                     router.counts.duplicates.add(1);
                 }
@@ -281,14 +284,10 @@ impl LockedPlan<'_, '_, '_> {
         refused
     }
 
-    fn push_transferred(
-        &mut self,
-        mark: Option<(QueueId, Seq)>,
-        effects: &mut Effects,
-    ) -> Refusals {
+    fn push_relayed(&mut self, mark: Option<(QueueId, Seq)>, effects: &mut Effects) -> Refusals {
         for step in &self.plan.steps {
             for &index in self.plan.targets_of(step) {
-                self.states[index].push_transferred(&step.message.entry, effects);
+                self.states[index].push_relayed(&step.message.entry, effects);
             }
         }
         if let Some((id, next)) = mark {

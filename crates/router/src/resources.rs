@@ -17,7 +17,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A send that is followed by an acknowledgement may exceed the memory limit by this many bytes.
-const MEMORY_OVERDRAFT: usize = 12 << 20;
+const MAX_OVERCOMMIT: usize = 12 << 20;
 
 /// Returns whether the data directory's disk has fewer free bytes than the argument.
 pub(crate) type FreeSpaceCheck = Box<dyn Fn(u64) -> bool + Send + Sync>;
@@ -88,8 +88,8 @@ impl Resources {
     }
 
     /// Returns whether a send that is followed by an acknowledgement may proceed despite an alarm.
-    pub(crate) fn has_overdraft(&self) -> bool {
-        self.memory.used() < self.memory.limit().saturating_add(MEMORY_OVERDRAFT)
+    pub(crate) fn allows_overcommit(&self) -> bool {
+        self.memory.used() < self.memory.limit().saturating_add(MAX_OVERCOMMIT)
             && self
                 .has_less_free_than
                 .as_ref()

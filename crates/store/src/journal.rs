@@ -44,6 +44,8 @@ struct Staging<R> {
     fetches: Vec<(QueueId, Vec<Seq>, R)>,
     /// The position of the last batch that the writer has taken.
     taken: Position,
+    /// Whether the writer must start at once. It need not if only removals that nobody waits for
+    /// are staged. See [`ACK_LINGER`].
     urgent: bool,
     closed: bool,
     waiters: Vec<(Position, Waker)>,
@@ -124,18 +126,18 @@ impl<R> Journal<R> {
     /// Writes batches and serves read requests until the journal is closed. An error ends the loop,
     /// and nothing more is confirmed, because the state of the disk is unknown after a failed write
     /// or sync.
-    pub fn run(&self, mut writer: Writer, deliver: impl Fn(R, Fetched)) -> Result<(), Error> {
+    pub fn run(&self, mut writer: Writer, on_fetched: impl Fn(R, Fetched)) -> Result<(), Error> {
         self.stats.lock().bytes = writer.size();
         let mut spin = AdaptiveSpin::default();
         while self.wait_for_work(&mut writer, &mut spin) {
-            self.step(&mut writer, &deliver)?;
+            self.step(&mut writer, &on_fetched)?;
             self.stats.lock().bytes = writer.size();
         }
         writer.close()
     }
 
     /// Writes the staged records, serves some read requests, and does one step of maintenance.
-    pub fn step(&self, writer: &mut Writer, deliver: impl Fn(R, Fetched)) -> Result<(), Error> {
+    pub fn step(&self, writer: &mut Writer, on_fetched: impl Fn(R, Fetched)) -> Result<(), Error> {
         let mut staging = self.staging.lock();
         let records = std::mem::take(&mut staging.records);
         let mut fetches = std::mem::take(&mut staging.fetches).into_iter();
@@ -148,11 +150,11 @@ impl<R> Journal<R> {
             let began = Instant::now();
             writer.append(&records)?;
             self.stats.lock().record_sync(began.elapsed());
-            self.publish(position);
+            self.mark_durable(position);
             drop(records);
         }
         for (queue, seqs, requester) in fetches.by_ref().take(FETCHES_PER_STEP) {
-            deliver(requester, writer.read(queue, &seqs)?);
+            on_fetched(requester, writer.read(queue, &seqs)?);
         }
         if fetches.len() > 0 {
             let mut staging = self.staging.lock();
@@ -179,7 +181,7 @@ impl<R> Journal<R> {
     }
 
     /// Marks `position` as durable, and wakes the tasks that wait for it.
-    fn publish(&self, position: Position) {
+    fn mark_durable(&self, position: Position) {
         let mut staging = self.staging.lock();
         self.durable.store(position, Ordering::Release);
         let due: Vec<_> = staging.waiters.extract_if(.., |(at, _)| *at <= position).collect();

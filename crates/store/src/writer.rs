@@ -18,11 +18,12 @@ use super::storage::{SegmentId, Storage};
 use super::{Error, message, migration};
 
 /// A checkpoint is written only if it saves at least this many times its own size.
-const CHECKPOINT_PAYBACK: u64 = 4;
+const MIN_CHECKPOINT_GAIN_RATIO: u64 = 4;
 
 /// When disk space is low, segments are this many times smaller, so that they are reclaimed sooner.
 const LOW_SPACE_DIVISOR: u64 = 64;
 
+/// One record of a transfer lists at most this many messages.
 const ROWS_PER_RECORD: usize = 4096;
 
 /// The settings of a [`Writer`].
@@ -50,7 +51,7 @@ pub struct Writer {
     /// The total size of all segments except the active one.
     sealed_bytes: u64,
     /// The total size of the sealed segments that replay would read.
-    tail_bytes: u64,
+    replay_bytes: u64,
     checkpoint: Option<Checkpoint>,
     batch: Batch,
 }
@@ -111,7 +112,7 @@ impl Writer {
             segment_set,
             active,
             sealed_bytes: 0,
-            tail_bytes: 0,
+            replay_bytes: 0,
             checkpoint: None,
             batch,
         }
@@ -163,7 +164,7 @@ impl Writer {
                 }
             }
         }
-        self.flush()
+        self.write_batch()
     }
 
     /// Reads messages of a queue, and skips those that are no longer live.
@@ -192,7 +193,7 @@ impl Writer {
     /// Does a bounded amount of maintenance: seals a full segment, writes a slice of a checkpoint,
     /// and removes fully consumed segments.
     pub(super) fn maintain(&mut self) -> Result<(), Error> {
-        let min_gain = CHECKPOINT_PAYBACK * self.ledger.checkpoint_size();
+        let min_gain = MIN_CHECKPOINT_GAIN_RATIO * self.ledger.checkpoint_size();
         let mut target_size = self.options.segment_size;
         // The reserve must suffice to record acknowledgements until a checkpoint frees some space.
         let reserve = min_gain
@@ -200,15 +201,15 @@ impl Writer {
         if !self.segment_set.storage.has_room(reserve) {
             target_size = (target_size / LOW_SPACE_DIVISOR).max(min_gain).min(target_size);
         }
-        // A new users marker starts a new segment, because the newest header must repeat the
-        // marker.
+        // The newest segment's header must say whether the broker has had users, so a change to that
+        // starts a new segment.
         let is_full =
             self.active_size() >= target_size || self.ledger.has_users() != self.active.has_users;
         if let Some(checkpoint) = &mut self.checkpoint {
             self.batch.begin(&self.active, self.segment_set.segments[&self.active.id].size);
             checkpoint.advance(&mut self.ledger, &self.segment_set, &mut self.batch)?;
             let is_complete = checkpoint.is_complete();
-            self.flush()?;
+            self.write_batch()?;
             if is_full || is_complete {
                 self.roll(None)?;
             }
@@ -217,15 +218,16 @@ impl Writer {
                 // be no further batch to trigger it.
                 return self.maintain();
             }
-        } else if is_full && self.tail_bytes + self.active_size() >= min_gain {
+        } else if is_full && self.replay_bytes + self.active_size() >= min_gain {
             self.roll(Some(self.victims(target_size)))?;
-        } else if let Some(victims) = self.victims_worth(min_gain.max(2 * target_size), target_size)
+        } else if let Some(victims) =
+            self.victims_freeing(min_gain.max(2 * target_size), target_size)
         {
             self.roll(Some(victims))?;
         } else if is_full {
             self.roll(None)?;
         }
-        if self.ledger.take_emptied() { self.drop_consumed() } else { Ok(()) }
+        if self.ledger.take_emptied() { self.remove_consumed_segments() } else { Ok(()) }
     }
 
     /// Frees the memory that an idle writer does not need.
@@ -262,8 +264,8 @@ impl Writer {
         self.segment_set.segments.get(&self.active.id).map_or(0, |segment| segment.size)
     }
 
-    /// Returns the victims of a checkpoint, if removing them would free at least `gain` bytes.
-    fn victims_worth(&self, gain: u64, target_size: u64) -> Option<Vec<SegmentId>> {
+    /// Returns the [`Self::victims`], if removing them would free at least `gain` bytes.
+    fn victims_freeing(&self, gain: u64, target_size: u64) -> Option<Vec<SegmentId>> {
         let garbage = self.sealed_bytes.saturating_sub(self.ledger.live_bytes());
         let victims = (garbage >= gain).then(|| self.victims(target_size))?;
         (victims.iter().map(|id| self.segment_set.segments[id].size).sum::<u64>() >= gain)
@@ -322,12 +324,12 @@ impl Writer {
             self.segment_set.storage.create(id, &[&[&header[..]], pieces].concat())
         })?;
         self.segment_set.segments.insert(id, Segment { salt, size: BLOCK as u64 + size });
-        self.drop_consumed()
+        self.remove_consumed_segments()
     }
 
     /// Removes the fully consumed segments. A segment that replay would read is kept, because its
     /// acknowledgements would otherwise be lost.
-    fn drop_consumed(&mut self) -> Result<(), Error> {
+    fn remove_consumed_segments(&mut self) -> Result<(), Error> {
         let (segments, replay_from) = (&mut self.segment_set.segments, self.active.replay_from);
         let consumed =
             segments.extract_if(..replay_from, |id, _| self.ledger.live_bytes_in(*id) == 0);
@@ -337,11 +339,12 @@ impl Writer {
             .try_for_each(|(id, _)| self.segment_set.storage.remove(id))?;
         let size_from =
             |first| segments.range(first..self.active.id).map(|(_, segment)| segment.size).sum();
-        (self.sealed_bytes, self.tail_bytes) = (size_from(0), size_from(replay_from));
+        (self.sealed_bytes, self.replay_bytes) = (size_from(0), size_from(replay_from));
         Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Error> {
+    /// Appends the current batch to the active segment, and returns once it is durable.
+    fn write_batch(&mut self) -> Result<(), Error> {
         let size = self.batch.finish(|pieces| match pieces {
             [] => Ok(()),
             _ => self.segment_set.storage.append(pieces),

@@ -69,12 +69,15 @@ pub(super) struct Driver<'a> {
     close_reason: Option<CloseReason>,
 
     turn: TurnState,
+    /// The time of this turn on the broker's clocks, which the session and the protocol use.
     router_time: Now,
+    /// The time of this turn on Tokio's clock, which the connection's deadlines use.
     now: Instant,
     last_read: Instant,
     last_write: Instant,
     last_ping: Instant,
     login_deadline: Instant,
+    /// How long a client has to log in.
     login_time: Duration,
     timer: Pin<Box<Sleep>>,
 }
@@ -195,7 +198,7 @@ impl<'a> Driver<'a> {
 
     /// Runs turns until the connection has closed or has made a login request.
     fn poll(&mut self, task: &mut task::Context<'_>) -> Poll<()> {
-        self.turn.moved = 0;
+        self.turn.bytes_moved = 0;
         self.output.prepare();
         // An error means that this broker has lost the leader lease, so the connection closes
         // without sending anything more.
@@ -212,9 +215,9 @@ impl<'a> Driver<'a> {
         }
         match self.input.poll_read(self.stream, task) {
             Poll::Ready(Ok(0)) => {
-                let cut =
+                let suffix =
                     if self.input.bytes.is_empty() { "" } else { " in the middle of a frame" };
-                self.read_failure = Some(format!("the client closed its socket{cut}"));
+                self.read_failure = Some(format!("the client closed its socket{suffix}"));
             }
             Poll::Ready(Ok(count)) => {
                 self.last_read = self.now;
@@ -342,7 +345,7 @@ impl<'a> Driver<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        self.close_reason.is_some() && self.session.is_settled() && !self.is_sending()
+        self.close_reason.is_some() && self.session.has_answered_all() && !self.is_sending()
     }
 
     fn is_sending(&self) -> bool {

@@ -15,7 +15,7 @@ use super::Driver;
 const WRITE_SIZE: usize = 512 << 10;
 
 /// A connection yields its thread after reading and writing this many bytes. A yield wakes another
-/// thread, which a smaller amount of work is not worth.
+/// thread, so yielding more often would cost too much.
 const YIELD_AFTER_BYTES: usize = 128 << 10;
 
 /// Write coalescing: within [`COALESCE_GAP`] of its last write, a connection with less than this much
@@ -27,12 +27,14 @@ const COALESCE_GAP: Duration = Duration::from_micros(30);
 #[derive(Default)]
 pub(super) struct TurnState {
     /// The bytes read and written in earlier turns since the task was last polled.
-    pub(super) moved: usize,
+    pub(super) bytes_moved: usize,
     read: usize,
     written: usize,
     /// Whether reading was paused, and whether the connection was closing, when the turn began.
-    before: (bool, bool),
+    paused_and_closing_at_start: (bool, bool),
+    /// Whether output was already waiting before this turn's events were encoded.
     was_sending: bool,
+    /// Whether this turn puts off its write. See [`COALESCE_SIZE`].
     is_coalescing: bool,
     /// The connection's next heart-beat, time-out or other deadline.
     deadline: Option<Instant>,
@@ -45,18 +47,23 @@ impl Frontend for Driver<'_> {
 
     fn read(&mut self, task: &mut Context<'_>) {
         (self.now, self.router_time) = (Instant::now(), self.session.now());
-        let before = (self.is_paused(), self.close_reason.is_some());
+        let paused_and_closing_at_start = (self.is_paused(), self.close_reason.is_some());
         if let Some(reason) = self.session.close_request().filter(|_| self.is_reading()) {
             self.close(reason.clone());
         }
         let read = self.read_socket(task);
-        self.turn = TurnState { moved: self.turn.moved, read, before, ..TurnState::default() };
+        self.turn = TurnState {
+            bytes_moved: self.turn.bytes_moved,
+            read,
+            paused_and_closing_at_start,
+            ..TurnState::default()
+        };
     }
 
     fn after_flush(&mut self, task: &mut Context<'_>) {
-        let is_behind = self.session.retry_in().is_some();
+        let has_waiting_sends = self.session.retry_in().is_some();
         let admission =
-            if is_behind { Admission::AfterEarlierSends } else { Admission::WithinBudget };
+            if has_waiting_sends { Admission::AfterEarlierSends } else { Admission::WithinBudget };
         // The turn goes on while the spool is busy. The spool wakes the task when it has finished.
         let _ = self.poll_spool(admission, task);
         self.turn.deadline = self.run_deadlines();
@@ -82,7 +89,7 @@ impl Frontend for Driver<'_> {
     }
 
     fn write(&mut self, task: &mut Context<'_>) {
-        self.turn.is_coalescing = self.turn.read + self.turn.moved == 0
+        self.turn.is_coalescing = self.turn.read + self.turn.bytes_moved == 0
             && !self.turn.was_sending
             && self.is_sending()
             && self.output.remaining() < COALESCE_SIZE
@@ -97,13 +104,15 @@ impl Frontend for Driver<'_> {
             return TurnResult::Yield;
         }
         self.turn.deadline = self.turn.deadline.into_iter().chain(self.spill_if_slow()).min();
-        let moved = self.turn.read + self.turn.written;
-        self.turn.moved += moved;
+        let bytes_moved = self.turn.read + self.turn.written;
+        self.turn.bytes_moved += bytes_moved;
         if self.is_finished() || (self.login_request.is_some() && self.close_reason.is_none()) {
             TurnResult::Done
-        } else if self.turn.moved >= YIELD_AFTER_BYTES {
+        } else if self.turn.bytes_moved >= YIELD_AFTER_BYTES {
             TurnResult::Yield
-        } else if moved == 0 && self.turn.before == (self.is_paused(), self.close_reason.is_some())
+        } else if bytes_moved == 0
+            && self.turn.paused_and_closing_at_start
+                == (self.is_paused(), self.close_reason.is_some())
         {
             TurnResult::Idle
         } else {

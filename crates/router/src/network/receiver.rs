@@ -222,7 +222,7 @@ impl Receiver {
                     batch.bytes += if reserved_memory.is_some() { 0 } else { stored.len() };
                     batch.bytes += Memory::overhead(route.unfiltered.max(1));
                     batch.entries += route.queues.len();
-                    let new_entry = NewEntry::transferred(message, counts);
+                    let new_entry = NewEntry::relayed(message, counts);
                     batch.messages.push(RoutedMessage {
                         request_id: RequestId(seq),
                         entry: new_entry,

@@ -167,7 +167,7 @@ impl NewEntry {
     /// Prepares a message that comes from a queue of another broker, with the delivery counts that
     /// it had there. That broker has already checked its duplicate id.
     #[inline]
-    pub(crate) fn transferred(message: Message, mut counts: DeliveryCounts) -> Self {
+    pub(crate) fn relayed(message: Message, mut counts: DeliveryCounts) -> Self {
         let mut new_entry = Self::new(message);
         counts.failures = counts.failures.min(MAX_FAILURE_COUNT);
         new_entry.deliver_at.take_if(|_| counts != DeliveryCounts::default());

@@ -41,19 +41,23 @@ pub(super) struct Batcher {
     /// The part of the read buffer that no batch has counted against the memory budget yet.
     uncounted_buffer: usize,
     routes: SessionRoutes,
+    /// The serial numbers of the message ids that the session has reserved and not yet used.
     serials: Range<u64>,
 }
 
-/// The messages that are published together, and what they cost.
+/// The messages that are published together, and the memory that they use.
 struct SendBatch {
     messages: Vec<RoutedMessage>,
-    /// The resources at the time when the batch was begun.
+    /// The state of memory and disk space when the batch was begun.
     resources: ResourceState,
     user_id_validator: Option<UserIdValidator>,
     /// All messages of the batch share this permit, as they share their read buffer.
     permit: Arc<MemoryPermit>,
+    /// The encoded size of the messages that `permit` does not cover yet.
     bytes: usize,
+    /// The memory for those messages' metadata and queue entries.
     overhead: usize,
+    /// The most queue entries that the batch's messages can create.
     entries: usize,
 }
 

@@ -11,7 +11,7 @@ use ferrymq_jms::{
 
 use super::ClientSession;
 use super::context::SessionContext;
-use super::producer::{Admission, Command};
+use super::producer::{Command, SendAdmission};
 use super::settlements::Settlement;
 use crate::{names, quotas};
 
@@ -178,7 +178,7 @@ fn submit(session: &mut ClientSession, command: Command) -> RequestId {
     let is_first = session.producer.first_waiting().is_none();
     let request_id = session.producer.enqueue(&mut session.context, command);
     if is_first {
-        session.run_pending(Admission::IfRoom);
+        session.run_pending(SendAdmission::IfRoom);
     }
     request_id
 }

@@ -34,7 +34,7 @@ pub(super) struct Consumers {
 struct Attachment {
     queue: Arc<Queue>,
     /// Deliveries wait for this journal position, so none precedes the subscription's confirmation.
-    opens_at: Position,
+    held_until: Position,
 }
 
 impl Consumers {
@@ -111,17 +111,17 @@ impl Consumers {
             }
         };
         change.commit();
-        self.attached.insert(id, Attachment { queue, opens_at: Position::MAX });
+        self.attached.insert(id, Attachment { queue, held_until: Position::MAX });
         self.new.push(id);
         Ok(id)
     }
 
-    /// Lets the new consumers have deliveries once the journal has reached `position`.
+    /// Holds back the new consumers' deliveries until the journal has reached `position`.
     #[inline]
-    pub(super) fn open_new_at(&mut self, position: Position) {
+    pub(super) fn hold_new_until(&mut self, position: Position) {
         for id in self.new.drain(..) {
             if let Some(attachment) = self.attached.get_mut(&id) {
-                attachment.opens_at = position;
+                attachment.held_until = position;
             }
         }
     }
@@ -144,9 +144,9 @@ impl Consumers {
         while room > 0
             && let Some(id) = self.ready.pop_front()
         {
-            let Some(Attachment { queue, opens_at }) = self.attached.get(&id) else { continue };
-            if *opens_at > durable {
-                self.held_back.push((*opens_at, id));
+            let Some(Attachment { queue, held_until }) = self.attached.get(&id) else { continue };
+            if *held_until > durable {
+                self.held_back.push((*held_until, id));
                 continue;
             }
             let taken = router

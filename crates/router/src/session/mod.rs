@@ -35,7 +35,7 @@ use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
 use foldhash::HashSet;
 pub use identity::Principal;
-use producer::{Admission, Producer};
+use producer::{Producer, SendAdmission};
 use settlements::Settlements;
 use transactions::SessionTransactions;
 pub use turn::{Frontend, TurnResult, poll_turns, run_turn};
@@ -57,7 +57,7 @@ pub struct ClientSession {
     settlements: Settlements,
     transactions: SessionTransactions,
     temporaries: HashSet<Destination>,
-    /// This is set if the other end is a node of the network, which gives no other commands.
+    /// The link to another node, if the peer is one. Such a peer gives no other commands.
     peer_link: Option<Box<PeerLink>>,
     backpressure: JournalBackpressure,
     wakeups: Wakeups,
@@ -118,7 +118,7 @@ impl ClientSession {
         self.context.identity.connection_info()?.close_request()
     }
 
-    /// Is ready once there is a [`Self::close_request`].
+    /// Returns `Ready` once there is a [`Self::close_request`].
     pub fn poll_close_request(&self, waker: &Waker) -> Poll<()> {
         let info = self.context.identity.connection_info();
         info.map_or(Poll::Pending, |info| info.poll_close_request(waker))
@@ -157,7 +157,7 @@ impl ClientSession {
     }
 
     /// Returns the id of the last message that the session accepted. There must have been one.
-    pub fn last_id(&self) -> MessageId {
+    pub fn last_message_id(&self) -> MessageId {
         self.producer.last_message_id(&self.context.router)
     }
 
@@ -169,7 +169,7 @@ impl ClientSession {
     /// Carries out the gathered commands, as far as memory and disk space allow.
     pub fn flush(&mut self) {
         // Sends go first, because a client that forwards a message acknowledges it after the send.
-        self.run_pending(Admission::IfRoom);
+        self.run_pending(SendAdmission::IfRoom);
         self.producer.finish_read(&mut self.context);
         self.hold_settlements_behind_waiting_send();
         if let Some(link) = &mut self.peer_link {
@@ -181,12 +181,12 @@ impl ClientSession {
         self.backpressure.update(&router.disk, effects);
         let position = effects.position(Log::Journal);
         requests.answer_up_to(self.producer.first_waiting(), position);
-        self.consumers.open_new_at(position);
+        self.consumers.hold_new_until(position);
     }
 
     /// Carries out the waiting sends although they exceed the budget, because the broker is stopping.
     pub fn admit_pending_sends(&mut self) {
-        self.run_pending(Admission::Forced);
+        self.run_pending(SendAdmission::Forced);
         self.producer.finish_read(&mut self.context);
     }
 
@@ -201,20 +201,20 @@ impl ClientSession {
     }
 
     /// Returns whether every command has been carried out and answered.
-    pub fn is_settled(&self) -> bool {
+    pub fn has_answered_all(&self) -> bool {
         self.producer.first_waiting().is_none() && self.context.requests.next_answer_at().is_none()
     }
 
     /// Returns whether the connection should stop reading, because too many of its sends wait for
-    /// room or for the disk.
+    /// memory, for disk space or for the journal.
     pub fn is_congested(&self) -> bool {
         self.producer.is_congested(!self.consumers.is_empty())
             || self.backpressure.is_active()
             || self.peer_link.as_ref().is_some_and(|link| link.is_congested())
     }
 
-    /// Returns when to retry the sends that wait for room, if any do. The interval grows with the
-    /// time that they have waited.
+    /// Returns when to retry the sends that wait for memory or disk space, if any do. The interval
+    /// grows with the time that they have waited.
     pub fn retry_in(&self) -> Option<Duration> {
         let relayed = || self.peer_link.as_ref()?.waiting_since();
         let since = self.producer.waiting_since().or_else(relayed)?;
@@ -241,8 +241,8 @@ impl ClientSession {
         self.context.identity.release_client_id(&self.context.router.client_ids);
     }
 
-    /// Is ready when another turn has something to do. Deliveries count only if there is room for
-    /// them. `recheck` is an interval after which the caller needs a turn in any case.
+    /// Returns `Ready` when another turn has something to do. Deliveries count only if `has_room`
+    /// is true. `recheck` is an interval after which the caller needs a turn in any case.
     fn poll_ready(
         &mut self,
         has_room: bool,
@@ -271,7 +271,7 @@ impl ClientSession {
     }
 
     /// Carries out the pending sends and commits in order, up to the first send that must wait.
-    fn run_pending(&mut self, admission: Admission) {
+    fn run_pending(&mut self, admission: SendAdmission) {
         while let Some((request_id, transaction)) =
             self.producer.run_until_commit(&mut self.context, admission)
         {

@@ -20,13 +20,13 @@ use crate::resources::{ResourceAlarm, ResourceState};
 /// more than an AMQP link gets credit for.
 const MAX_WAITING_BYTES: usize = 12 << 20;
 
-/// The same limit for a connection that has nothing to acknowledge.
+/// A connection without consumers is not read while this many bytes of its sends wait.
 const MAX_WAITING_BYTES_WITHOUT_CONSUMERS: usize = 256 << 10;
 
 #[derive(Default)]
 pub(super) struct Producer {
     batcher: Batcher,
-    /// A send that waits for room, and the sends and commits behind it.
+    /// A send that waits for memory or disk space, and the sends and commits behind it.
     waiting: VecDeque<Waiting>,
     waiting_bytes: usize,
     /// The memory that is already reserved for the next send.
@@ -35,7 +35,7 @@ pub(super) struct Producer {
 
 /// Whether waiting sends must respect the memory and disk limits.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Admission {
+pub(super) enum SendAdmission {
     IfRoom,
     Forced,
 }
@@ -171,7 +171,7 @@ impl Producer {
     pub(super) fn run_until_commit(
         &mut self,
         context: &mut SessionContext,
-        admission: Admission,
+        admission: SendAdmission,
     ) -> Option<(RequestId, TransactionId)> {
         while let Some(Waiting { request_id, since, command }) = self.waiting.pop_front() {
             let size = command.size();
@@ -219,15 +219,16 @@ impl Producer {
         (request_id, since): (RequestId, Now),
         to: &Address,
         send: Send,
-        admission: Admission,
+        admission: SendAdmission,
     ) -> Option<Send> {
         let resources = self.batcher.prepare(context, &send, self.waiting.len());
         let resources =
-            if admission == Admission::Forced { ResourceState::UNLIMITED } else { resources };
+            if admission == SendAdmission::Forced { ResourceState::UNLIMITED } else { resources };
         // An acknowledgement that waits behind the send may be the only thing that can make room, so
         // such a send may exceed the limits a little.
         let alarm = (self.alarm_for(context, to, &send, resources)).filter(|_| {
-            !(context.requests.blocks_ack(request_id) && context.router.resources.has_overdraft())
+            !(context.requests.blocks_ack(request_id)
+                && context.router.resources.allows_overcommit())
         });
         let (now, send_wait) = (context.effects.now, context.router.settings.send_wait);
         let may_wait =
@@ -237,8 +238,8 @@ impl Producer {
             return Some(send);
         }
         let room = match admission {
-            Admission::IfRoom => self.queue_room(context, to, &send.incoming),
-            Admission::Forced => QueueRoom::Enough,
+            SendAdmission::IfRoom => self.queue_room(context, to, &send.incoming),
+            SendAdmission::Forced => QueueRoom::Enough,
         };
         match (room, alarm) {
             (QueueRoom::NotYet, _) => return Some(send),

@@ -100,7 +100,8 @@ impl Requests {
         self.answers.front().map(|(position, _)| *position)
     }
 
-    /// Confirmations are cumulative, so one replaces an earlier one for the same position.
+    /// Queues a confirmation of all requests below `end`. Confirmations are cumulative, so it
+    /// replaces an earlier one that waits for the same position.
     fn confirm_below(&mut self, RequestId(end): RequestId, position: Position) {
         if self.first_unanswered < end {
             self.answers.pop_back_if(|(at, answer)| {

@@ -38,10 +38,10 @@ pub trait Frontend {
     /// Passes output on to the client. It is not called while another broker may be the leader.
     fn write(&mut self, task: &mut Context<'_>);
 
-    /// Says how the loop goes on.
+    /// Returns whether another turn follows, and when.
     fn end_turn(&mut self) -> TurnResult;
 
-    /// Is ready when an idle frontend has a reason of its own for another turn.
+    /// Returns `Ready` when an idle frontend needs another turn, for example for a timer.
     fn poll_wake(&mut self, _task: &mut Context<'_>) -> Poll<()> {
         Poll::Pending
     }
@@ -73,8 +73,8 @@ pub fn poll_turns(
     task: &mut Context<'_>,
 ) -> Poll<Result<(), Refusal>> {
     for _ in 0..MAX_TURNS {
-        let is_muted = !run_turn(frontend, task);
-        if is_muted && frontend.session().lease().is_some_and(LeaderLease::is_revoked) {
+        let is_output_held = !run_turn(frontend, task);
+        if is_output_held && frontend.session().lease().is_some_and(LeaderLease::is_revoked) {
             return Poll::Ready(Err(
                 Condition::ShuttingDown.because("the broker is no longer the active one")
             ));
@@ -85,7 +85,7 @@ pub fn poll_turns(
             TurnResult::Done => return Poll::Ready(Ok(())),
             TurnResult::Idle => {
                 let (has_room, recheck) =
-                    (frontend.room() > 0, is_muted.then_some(LeaderLease::RECHECK));
+                    (frontend.room() > 0, is_output_held.then_some(LeaderLease::RECHECK));
                 if frontend.poll_wake(task).is_pending()
                     && frontend.session().poll_ready(has_room, recheck, task).is_pending()
                 {

@@ -29,7 +29,7 @@ pub(super) struct Consumer {
     oversized: Option<(Tag, usize)>,
     browsing: bool,
     /// Deliveries that wait for credit or for the client's session window.
-    backlog: VecDeque<Delivery>,
+    buffered: VecDeque<Delivery>,
     /// The delivery during which the window closed. Its message is kept so that its memory counts.
     partial_transfer: Option<(Tag, Message)>,
     /// Whether the link is in [`Consumers::stalled`].
@@ -47,7 +47,7 @@ impl Consumer {
             max_size: u64::MAX,
             oversized: None,
             browsing: request.access == Access::Browse,
-            backlog: VecDeque::new(),
+            buffered: VecDeque::new(),
             partial_transfer: None,
             stalled: false,
         }
@@ -95,13 +95,13 @@ impl Consumer {
 
     #[inline]
     fn has_unsent(&self) -> bool {
-        !self.backlog.is_empty() || self.partial_transfer.is_some() || self.oversized.is_some()
+        !self.buffered.is_empty() || self.partial_transfer.is_some() || self.oversized.is_some()
     }
 
-    /// Requeues the backlog, except for its first `kept` deliveries.
+    /// Requeues the buffered deliveries, except for the first `kept`.
     fn requeue_beyond(&mut self, context: &mut Context<'_>, kept: usize) {
-        while self.backlog.len() > kept
-            && let Some(delivery) = self.backlog.pop_back()
+        while self.buffered.len() > kept
+            && let Some(delivery) = self.buffered.pop_back()
         {
             self.requeue(context, delivery.tag);
         }
@@ -152,8 +152,8 @@ impl Consumers {
         consumer.unsubscribe(context, reason);
     }
 
-    /// Empties the list of stalled links. The caller must [`dispatch`](Self::dispatch) each of
-    /// them.
+    /// Empties the list of stalled links. The caller must call [`Self::send_buffered`] for each
+    /// of them.
     pub(super) fn take_stalled(&mut self) -> Vec<LinkId> {
         for link in &self.stalled {
             if let Some(consumer) = self.by_link.get_mut(link) {
@@ -164,8 +164,8 @@ impl Consumers {
     }
 
     /// Sends `first`, and the deliveries for the same consumer that follow it in `later`. If some
-    /// could not be sent, this returns their link, which the caller must
-    /// [`dispatch`](Self::dispatch).
+    /// could not be sent, this returns their link, for which the caller must call
+    /// [`Self::send_buffered`].
     #[inline]
     pub(super) fn deliver(
         &mut self,
@@ -178,7 +178,7 @@ impl Consumers {
         let consumer = self.by_link.get_mut(&link)?;
         for delivery in first.with_consecutive(later) {
             if consumer.has_unsent() || !transport.can_send(link) {
-                consumer.backlog.push_back(delivery);
+                consumer.buffered.push_back(delivery);
             } else {
                 consumer.send(context, (transport, link), &mut self.renderer, delivery);
             }
@@ -186,9 +186,10 @@ impl Consumers {
         (consumer.has_unsent() && !consumer.stalled).then_some(link)
     }
 
-    /// Sends as much of a link's backlog as it can, and passes the remaining credit to the router.
-    /// While `paused`, the router gets no credit. After an error, the caller must close the link.
-    pub(super) fn dispatch(
+    /// Sends as many of a link's buffered deliveries as it can, and passes the remaining credit to
+    /// the router. While `paused`, the router gets no credit. After an error, the caller must close
+    /// the link.
+    pub(super) fn send_buffered(
         &mut self,
         context: &mut Context<'_>,
         transport: &mut Transport,
@@ -205,7 +206,7 @@ impl Consumers {
             consumer.on_sent(context, tag, &message);
         }
         while consumer.oversized.is_none()
-            && let Some(delivery) = consumer.backlog.pop_front_if(|_| transport.can_send(link))
+            && let Some(delivery) = consumer.buffered.pop_front_if(|_| transport.can_send(link))
         {
             if delivery.message.headers().is_expired(context.now) {
                 consumer.requeue(context, delivery.tag);
@@ -224,8 +225,8 @@ impl Consumers {
             return Err(error);
         }
         let credit = transport.credit(link);
-        // A browser keeps its backlog. It would never get a requeued message again, and its
-        // backlog withholds nothing from other consumers.
+        // A browser keeps its buffered deliveries. It would never get a requeued message again, and
+        // they are copies, which withhold nothing from other consumers.
         if !consumer.browsing {
             consumer.requeue_beyond(context, credit as usize);
         }

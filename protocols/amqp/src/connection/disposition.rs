@@ -13,7 +13,8 @@ use crate::transport::SentDeliveries;
 /// The result of a disposition that was not refused.
 pub(super) enum Applied {
     Done,
-    /// The consumer settles second, so the broker settles once the outcome is on disk.
+    /// The consumer has left the delivery unsettled (receiver settle mode `second`), so the broker
+    /// settles it once the outcome is on disk.
     AwaitingDisk,
 }
 

@@ -93,7 +93,7 @@ impl Links {
     /// Handles a change in a link's credit.
     pub(super) fn on_flow(&mut self, context: &mut Context<'_>, link: LinkId) {
         match self.endpoints.get_mut(link).map(|endpoint| &mut endpoint.kind) {
-            Some(LinkKind::Consumer) => self.dispatch(context, link),
+            Some(LinkKind::Consumer) => self.send_buffered(context, link),
             Some(LinkKind::Producer(_) | LinkKind::Coordinator) => {
                 self.endpoints.replenish_credit(&mut self.transport, link, context.output);
             }
@@ -112,7 +112,7 @@ impl Links {
             Ok(consumer) => {
                 *kind = LinkKind::Consumer;
                 self.consumers.insert(link, consumer);
-                self.dispatch(context, link);
+                self.send_buffered(context, link);
             }
             Err(refusal) => self.fail_link(context, link, refusal.into()),
         }
@@ -327,21 +327,22 @@ impl Links {
         later: &mut Drain<'_, jms::Event>,
     ) {
         if let Some(link) = self.consumers.deliver(context, &mut self.transport, first, later) {
-            self.dispatch(context, link);
+            self.send_buffered(context, link);
         }
     }
 
-    /// Sends a consumer's backlog, and updates its credit in the router.
-    fn dispatch(&mut self, context: &mut Context<'_>, link: LinkId) {
+    /// Sends a consumer's buffered deliveries, and updates its credit in the router.
+    fn send_buffered(&mut self, context: &mut Context<'_>, link: LinkId) {
         let paused = self.pending.is_full();
-        if let Err(error) = self.consumers.dispatch(context, &mut self.transport, link, paused) {
+        if let Err(error) = self.consumers.send_buffered(context, &mut self.transport, link, paused)
+        {
             self.fail_link(context, link, error);
         }
     }
 
     pub(super) fn resume_stalled_consumers(&mut self, context: &mut Context<'_>) {
         for link in self.consumers.take_stalled() {
-            self.dispatch(context, link);
+            self.send_buffered(context, link);
         }
     }
 
@@ -351,7 +352,7 @@ impl Links {
             self.transport.finish_drain(link, context.output);
         }
         // If the event answered an older drain, the router and the link now disagree on the credit.
-        self.dispatch(context, link);
+        self.send_buffered(context, link);
     }
 
     pub(super) fn on_cancelled(&mut self, context: &mut Context<'_>, id: ConsumerId, why: Refusal) {
@@ -383,7 +384,7 @@ impl Links {
             (sent, state, settled),
             queue,
         ) {
-            Ok(Applied::AwaitingDisk) if pending.is_full() => self.dispatch(context, link),
+            Ok(Applied::AwaitingDisk) if pending.is_full() => self.send_buffered(context, link),
             // A detached link cannot be sent the error, but the commit will report the same
             // refusal.
             Err(refusal) if consumer.is_some() => self.fail_link(context, link, refusal.into()),

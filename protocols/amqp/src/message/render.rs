@@ -18,13 +18,15 @@ use super::sections::{
 use crate::codec::{DecodeError, Encode, SymbolRef, descriptor, write_string_prefix};
 use crate::transport::Payload;
 
-/// A buffer that has grown past this is not kept for the next message.
+/// A head buffer that has grown past this many bytes is not kept for the next message.
 const KEPT_CAPACITY: usize = 4096;
 
 /// Turns messages into payloads, reusing its buffers.
 #[derive(Debug, Default)]
 pub struct Renderer {
+    /// The encoded bytes that precede the part of the message that is sent unchanged.
     head: Vec<u8>,
+    /// The broker's message id as text, for a message whose sender gave none.
     id: String,
     joins_bodies: bool,
 }
@@ -162,12 +164,12 @@ fn repaired(message: &Message, join_body: bool) -> Option<Bytes> {
 fn rewrite_sections<'a>(
     message: &Message,
     sections: &Sections<'a>,
-    ours: Header,
+    broker_header: Header,
     out: &mut Vec<u8>,
 ) -> Result<&'a [u8], DecodeError> {
     let Header { priority, first_acquirer, .. } = sections.header()?;
-    let first_acquirer = first_acquirer && ours.delivery_count == 0;
-    Header { priority, first_acquirer, ..ours }.encode(out);
+    let first_acquirer = first_acquirer && broker_header.delivery_count == 0;
+    Header { priority, first_acquirer, ..broker_header }.encode(out);
     let dead_letter = dead_letter(message);
     let was_dead_lettered =
         dead_letter.is_some() || message.broker_annotations().is_some_and(|added| added.revived);
@@ -246,12 +248,12 @@ fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut V
 fn write_properties(
     message: &Message,
     fields: Fields<'_>,
-    our_id: &str,
+    broker_message_id: &str,
     reply_to: Option<&ReplyTo<'_>>,
     out: &mut Vec<u8>,
 ) {
     Properties {
-        message_id: fields.message_id.or(Some(Id::String(our_id.into()))),
+        message_id: fields.message_id.or(Some(Id::String(broker_message_id.into()))),
         user_id: fields.user_id.as_deref().map(str::as_bytes),
         to: Some(&jms_name(&message.metadata().destination)),
         subject: fields.subject.as_deref(),

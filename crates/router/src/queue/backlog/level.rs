@@ -159,22 +159,22 @@ impl PriorityLevel {
     pub(super) fn search(
         &self,
         cursor: &mut LevelCursor,
-        effort: &mut usize,
+        steps_left: &mut usize,
         wants: impl Fn(Seq, &Entry) -> bool,
     ) -> Option<Seq> {
         let is_wanted = |seq: &Seq| self.returned.get(seq).is_some_and(|entry| wants(*seq, entry));
         while cursor.missed.first().is_some_and(|seq| !is_wanted(seq)) {
-            *effort = effort.checked_sub(1)?;
+            *steps_left = steps_left.checked_sub(1)?;
             cursor.missed.pop_first();
         }
         let returned = cursor.missed.first().copied().or_else(|| {
             let unseen = iter_from(&self.returned, cursor.returned);
-            advance(&mut cursor.returned, unseen, effort, &wants)
+            advance(&mut cursor.returned, unseen, steps_left, &wants)
         });
         let paged = self.first_paged_from(cursor.next);
         let before_paged = |(seq, _): &(Seq, _)| paged.is_none_or(|paged| *seq < paged);
         let resident = self.resident.iter_from(cursor.next).take_while(before_paged);
-        earlier(returned, advance(&mut cursor.next, resident, effort, &wants).or(paged))
+        earlier(returned, advance(&mut cursor.next, resident, steps_left, &wants).or(paged))
     }
 
     pub(super) fn entries_from(&self, seq: Seq) -> [Box<dyn Iterator<Item = Seq> + '_>; 3] {
@@ -241,12 +241,12 @@ fn iter_from(entries: &BTreeMap<Seq, Entry>, seq: Seq) -> impl Iterator<Item = (
     entries.range(seq..).map(|(seq, entry)| (*seq, entry))
 }
 
-/// Moves `cursor` over `entries` to the first that is wanted, at one unit of `effort` for each that
-/// it skips.
+/// Moves `cursor` over `entries` to the first that is wanted, at one unit of `steps_left` for each
+/// that it skips.
 fn advance<'a>(
     cursor: &mut Seq,
     entries: impl Iterator<Item = (Seq, &'a Entry)>,
-    effort: &mut usize,
+    steps_left: &mut usize,
     wants: impl Fn(Seq, &Entry) -> bool,
 ) -> Option<Seq> {
     for (seq, entry) in entries {
@@ -254,7 +254,7 @@ fn advance<'a>(
             *cursor = seq;
             return Some(seq);
         }
-        *effort = effort.checked_sub(1)?;
+        *steps_left = steps_left.checked_sub(1)?;
         *cursor = seq + 1;
     }
     None

@@ -37,8 +37,8 @@ pub(super) struct Backlog {
     /// How far each browser or filtering consumer has searched, so that it examines each message
     /// once.
     cursors: HashMap<ConsumerId, [LevelCursor; LEVELS]>,
-    /// Whether a message was offered again since the last call of [`Self::take_has_returns`].
-    has_returns: bool,
+    /// Whether a message was offered again since the last call of [`Self::take_was_reoffered`].
+    was_reoffered: bool,
 }
 
 impl QueuePosition {
@@ -156,20 +156,22 @@ impl Backlog {
 
     pub(super) fn remove(&mut self, position: QueuePosition) -> Option<Entry> {
         let entry = self.level_mut(position).remove(position.seq(), position.priority())?;
-        self.uncount(&entry);
+        self.subtract_from_totals(&entry);
         Some(entry)
     }
 
     /// Removes the [first](Self::first) message if it is in memory, has no group and has not
     /// expired. This is the fast path of dispatch.
     #[inline]
-    pub(super) fn pop_plain(&mut self, now: Timestamp) -> Option<(Seq, Entry)> {
+    pub(super) fn pop_fast_path(&mut self, now: Timestamp) -> Option<(Seq, Entry)> {
         let level =
             levels_in(self.used_levels).find(|level| !self.levels[*level].offers_nothing())?;
-        let is_plain = |entry: &Entry| {
+        let is_eligible = |entry: &Entry| {
             entry.message.is_some() && entry.group.is_none() && !entry.is_expired(now)
         };
-        self.levels[level].pop_resident_if(is_plain).inspect(|(_, entry)| self.uncount(entry))
+        self.levels[level]
+            .pop_resident_if(is_eligible)
+            .inspect(|(_, entry)| self.subtract_from_totals(entry))
     }
 
     /// Hides a message from dispatch while it waits for its group.
@@ -183,8 +185,8 @@ impl Backlog {
         parked.map(|entry| self.offer_again(position, entry)).is_some()
     }
 
-    pub(super) fn take_has_returns(&mut self) -> bool {
-        std::mem::take(&mut self.has_returns)
+    pub(super) fn take_was_reoffered(&mut self) -> bool {
+        std::mem::take(&mut self.was_reoffered)
     }
 
     pub(super) fn next_expiry(&self) -> Option<Timestamp> {
@@ -205,19 +207,19 @@ impl Backlog {
     }
 
     /// Returns the next message that a consumer `wants`, or that must be paged in to find out. Each
-    /// skipped message costs one unit of `effort`, and the result is meaningless once that reaches
+    /// skipped message costs one unit of `steps_left`, and the result is meaningless once that reaches
     /// zero.
     pub(super) fn search(
         &mut self,
         consumer: ConsumerId,
-        effort: &mut usize,
+        steps_left: &mut usize,
         wants: impl Fn(Seq, &Entry) -> bool,
     ) -> Option<QueuePosition> {
         let cursors = self.cursors.entry(consumer).or_default();
         levels_in(self.used_levels).find_map(|level| {
             Some(QueuePosition::in_level(
                 level,
-                self.levels[level].search(&mut cursors[level], effort, &wants)?,
+                self.levels[level].search(&mut cursors[level], steps_left, &wants)?,
             ))
         })
     }
@@ -300,7 +302,7 @@ impl Backlog {
     }
 
     #[inline]
-    fn uncount(&mut self, entry: &Entry) {
+    fn subtract_from_totals(&mut self, entry: &Entry) {
         self.len -= 1;
         self.bytes -= entry.size();
         if self.expiries.len() > 2 * self.len {
@@ -323,7 +325,7 @@ impl Backlog {
         self.cursors
             .values_mut()
             .for_each(|cursors| cursors[position.level()].record_requeue(position.seq()));
-        self.has_returns = true;
+        self.was_reoffered = true;
     }
 }
 

@@ -27,8 +27,8 @@ pub(super) struct Dispatcher<'a> {
     is_paused: bool,
     messages: &'a mut Messages,
     effects: &'a mut Effects,
-    /// How many more messages this run may skip.
-    effort: usize,
+    /// How many more messages this run may skip before it gives up the queue's lock.
+    steps_left: usize,
 }
 
 impl DispatchResult {
@@ -53,11 +53,11 @@ impl<'a> Dispatcher<'a> {
         messages: &'a mut Messages,
         effects: &'a mut Effects,
     ) -> Self {
-        Self { consumers, is_paused, messages, effects, effort: MAX_STEPS_PER_LOCK }
+        Self { consumers, is_paused, messages, effects, steps_left: MAX_STEPS_PER_LOCK }
     }
 
     pub(super) fn run(mut self) {
-        self.messages.backlog_mut().take_has_returns();
+        self.messages.backlog_mut().take_was_reoffered();
         loop {
             self.consumers.last_dispatch.waiting_for_disk.clear();
             self.serve_ready_list();
@@ -65,11 +65,11 @@ impl<'a> Dispatcher<'a> {
                 self.serve_fallbacks();
             }
             // A group that has resumed may have a message for a consumer that found none.
-            if !self.messages.backlog_mut().take_has_returns() {
+            if !self.messages.backlog_mut().take_was_reoffered() {
                 break;
             }
         }
-        self.consumers.last_dispatch.is_unfinished = self.effort == 0;
+        self.consumers.last_dispatch.is_unfinished = self.steps_left == 0;
     }
 
     /// Serves the ready consumers in turn, until none of them can be given a message.
@@ -77,7 +77,7 @@ impl<'a> Dispatcher<'a> {
         // Consumers that find no message keep their place at the front of the list.
         let mut unserved = Vec::new();
         while !self.messages.backlog().is_empty()
-            && self.effort > 0
+            && self.steps_left > 0
             && let Some(id) = self.consumers.ready.pop_front()
         {
             let Some(consumer) = self.consumers.by_id.get_mut(&id) else { continue };
@@ -87,9 +87,9 @@ impl<'a> Dispatcher<'a> {
             }
             let was_served = match consumer.is_browser() {
                 true => self.serve_browser(id),
-                false => !self.is_paused && (self.serve_plain(id) || self.serve_next(id)),
+                false => !self.is_paused && (self.serve_fast_path(id) || self.serve_next(id)),
             };
-            if was_served || self.effort == 0 {
+            if was_served || self.steps_left == 0 {
                 self.consumers.ready.push_back(id);
             } else {
                 unserved.push(id);
@@ -127,7 +127,7 @@ impl<'a> Dispatcher<'a> {
 
     /// The fast path of [`Self::serve_next`], for a consumer without a filter and messages without
     /// a group. If no other consumer is ready, it assigns all that the consumer has room for.
-    fn serve_plain(&mut self, id: ConsumerId) -> bool {
+    fn serve_fast_path(&mut self, id: ConsumerId) -> bool {
         let (is_excluded, is_alone) =
             (self.consumers.is_excluded(id), self.consumers.ready.is_empty());
         let Some(consumer) = self.consumers.by_id.get_mut(&id) else { return false };
@@ -135,7 +135,8 @@ impl<'a> Dispatcher<'a> {
             return false;
         }
         let (mut was_served, mut last_journaled) = (false, None);
-        while let Some((seq, entry)) = self.messages.backlog_mut().pop_plain(self.effects.now.wall)
+        while let Some((seq, entry)) =
+            self.messages.backlog_mut().pop_fast_path(self.effects.now.wall)
         {
             last_journaled = last_journaled.max((entry.log == Some(Log::Journal)).then_some(seq));
             consumer.assign(seq, entry, self.effects);
@@ -159,11 +160,12 @@ impl<'a> Dispatcher<'a> {
             let offered = if is_excluded {
                 None
             } else if has_filter {
-                backlog.search(id, &mut self.effort, |seq, entry| consumer.wants(seq, entry))
+                backlog.search(id, &mut self.steps_left, |seq, entry| consumer.wants(seq, entry))
             } else {
                 backlog.first()
             };
-            let position = earlier(consumer.first_reserved(), offered).filter(|_| self.effort > 0);
+            let position =
+                earlier(consumer.first_reserved(), offered).filter(|_| self.steps_left > 0);
             let Some(position) = position else { return false };
             let group = backlog.resident(position).map(|entry| entry.group);
             if group.is_none() && backlog.contains(position) {
@@ -185,11 +187,12 @@ impl<'a> Dispatcher<'a> {
                 (Some(_), _) if self.assign(position, id) => return true,
                 _ => {}
             }
-            self.effort -= 1;
+            self.steps_left -= 1;
         }
     }
 
-    /// Returns the consumer that is to have a grouped message, which was found for `finder`.
+    /// Chooses the consumer for a grouped message that dispatch found for `finder`, and counts the
+    /// message as a claim on its group. A group cannot change owners while it has claims.
     fn claim(
         &mut self,
         group: GroupId,
@@ -241,7 +244,7 @@ impl<'a> Dispatcher<'a> {
     fn serve_browser(&mut self, id: ConsumerId) -> bool {
         let Some(browser) = self.consumers.by_id.get_mut(&id) else { return false };
         let backlog = self.messages.backlog_mut();
-        while self.effort > 0
+        while self.steps_left > 0
             && let Some(position) = backlog.browse(id)
         {
             let Some(entry) = backlog.resident(position) else {
@@ -252,7 +255,7 @@ impl<'a> Dispatcher<'a> {
                 browser.assign(position.seq(), entry.clone(), self.effects);
                 return true;
             }
-            self.effort -= 1;
+            self.steps_left -= 1;
         }
         false
     }

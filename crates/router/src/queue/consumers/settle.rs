@@ -46,11 +46,12 @@ impl Consumers {
                 effects,
             );
         } else {
-            // The deliveries are moved out for the moment, because an outcome may change the set.
+            // The deliveries are moved out of the consumer while their outcomes are applied, because
+            // `apply` needs all of `self`.
             let mut deliveries = std::mem::take(consumer.unacked_mut());
             deliveries
                 .drain(tags, |_, unacked| self.apply(id, unacked, outcome, messages, effects));
-            *self.settling(id).unacked_mut() = deliveries;
+            *self.settling_consumer(id).unacked_mut() = deliveries;
         }
         self.after_settling(id, messages, effects);
     }
@@ -78,10 +79,10 @@ impl Consumers {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         let is_attached = consumer.is_attached();
         consumer.end_transaction(transaction).for_each(|tag, unacked, run| {
-            if run.is_forgotten {
+            if run.fail_on_rollback {
                 self.apply(id, unacked, &Outcome::Failed, messages, effects);
             } else if is_attached {
-                self.settling(id).unacked_mut().reinsert(tag, unacked);
+                self.settling_consumer(id).unacked_mut().reinsert(tag, unacked);
             } else {
                 unacked.abandon(DetachReason::Unsure, messages, effects);
             }
@@ -119,10 +120,11 @@ impl Consumers {
         }
         let oldest = deliveries.first_tag();
         deliveries.drain(0..Tag::MAX, |tag, unacked| {
-            // Only the oldest delivery can have crashed a lost consumer, so only that one fails.
-            let is_spared = reason == DetachReason::Lost && Some(tag) != oldest;
+            // If the connection was lost, only the oldest delivery can have crashed the consumer, so
+            // only that one counts as a failure.
+            let skips_failure = reason == DetachReason::Lost && Some(tag) != oldest;
             unacked.abandon(
-                if is_spared { DetachReason::Unsure } else { reason },
+                if skips_failure { DetachReason::Unsure } else { reason },
                 messages,
                 effects,
             );
@@ -130,7 +132,7 @@ impl Consumers {
         self.after_settling(id, messages, effects);
     }
 
-    fn settling(&mut self, id: ConsumerId) -> &mut Consumer {
+    fn settling_consumer(&mut self, id: ConsumerId) -> &mut Consumer {
         self.by_id.get_mut(&id).expect("a consumer stays in the set while it settles")
     }
 
@@ -145,7 +147,7 @@ impl Consumers {
         }
     }
 
-    /// Applies the outcome of one delivery to the consumer `id`.
+    /// Applies the outcome that the consumer `id` gave for one delivery.
     fn apply(
         &mut self,
         id: ConsumerId,
@@ -182,7 +184,7 @@ impl Consumers {
                 messages.dead_letter(seq, entry, Cause::Failed(reason.into()), effects);
             }
             Outcome::Undeliverable { failed } => {
-                self.settling(id).mark_undeliverable(seq);
+                self.settling_consumer(id).mark_undeliverable(seq);
                 if *failed {
                     messages.fail(seq, entry, true, effects);
                 } else {

@@ -46,8 +46,9 @@ pub(super) struct TransactionAcks {
 pub(super) struct AckRun {
     len: usize,
     pub(super) outcome: Outcome,
-    /// Whether the client has forgotten the deliveries, so that a rollback cannot return them to it.
-    pub(super) is_forgotten: bool,
+    /// Whether a rollback counts as a failed delivery, because the client no longer tracks these
+    /// deliveries.
+    pub(super) fail_on_rollback: bool,
 }
 
 impl UnackedSet {
@@ -135,14 +136,14 @@ impl TransactionAcks {
         tag: Tag,
         unacked: Unacked,
         outcome: &Outcome,
-        is_forgotten: bool,
+        fail_on_rollback: bool,
     ) {
         self.deliveries.push((tag, unacked));
         match self.runs.last_mut() {
-            Some(run) if run.outcome == *outcome && run.is_forgotten == is_forgotten => {
+            Some(run) if run.outcome == *outcome && run.fail_on_rollback == fail_on_rollback => {
                 run.len += 1
             }
-            _ => self.runs.push(AckRun { len: 1, outcome: outcome.clone(), is_forgotten }),
+            _ => self.runs.push(AckRun { len: 1, outcome: outcome.clone(), fail_on_rollback }),
         }
     }
 

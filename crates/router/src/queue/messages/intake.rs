@@ -53,7 +53,7 @@ impl Messages {
                 effects.record_due(self.queue, seq);
             }
             self.tally.enqueued += 1;
-            self.count_in(seq, &entry);
+            self.add_to_totals(seq, &entry);
             if let Some(key) = new_entry.last_value.as_deref() {
                 self.last_values.insert(seq, *key);
                 if self.last_values.same_key_in(&self.backlog, seq).is_some() {
@@ -128,7 +128,7 @@ impl Messages {
         self.barrier = DurabilityBarrier::new(self.queue, stored.mark());
         for (seq, size, summary) in stored.messages() {
             let mut entry = Entry::recovered(size, summary);
-            self.count_in(seq, &entry);
+            self.add_to_totals(seq, &entry);
             if entry.counts.is_dead_letter_pending() {
                 let cause = Cause::Failed("failed just before a restart".into());
                 self.dead_letter(seq, entry, cause, effects);
@@ -176,7 +176,7 @@ impl Messages {
             self.hold_back_until_durable();
             self.record_history(seq, entry.counts, effects);
         }
-        self.count_in(seq, &entry);
+        self.add_to_totals(seq, &entry);
         self.backlog.push(seq, entry);
     }
 
@@ -215,7 +215,7 @@ impl Messages {
         }
     }
 
-    fn count_in(&mut self, seq: Seq, entry: &Entry) {
+    fn add_to_totals(&mut self, seq: Seq, entry: &Entry) {
         self.next_seq = seq + 1;
         self.count += 1;
         self.bytes += entry.size();

@@ -251,7 +251,7 @@ impl Messages {
 
     /// Removes a message from the counts and from its log.
     pub(super) fn discard(&mut self, seq: Seq, entry: &Entry, effects: &mut Effects) {
-        self.count_out(seq, entry, effects.now.monotonic);
+        self.subtract_from_totals(seq, entry, effects.now.monotonic);
         if let Some(log) = entry.log {
             effects.record_removal(log, self.queue, seq);
         }
@@ -261,7 +261,7 @@ impl Messages {
     /// from its log as it moves it.
     pub(super) fn emit_dead_letters(&mut self, effects: &mut Effects) {
         while let Some((seq, entry, message, cause)) = self.dead_letters.pop_resident() {
-            self.count_out(seq, &entry, effects.now.monotonic);
+            self.subtract_from_totals(seq, &entry, effects.now.monotonic);
             let is_dropped = message.metadata().destination.kind().is_temporary();
             self.tally.dead_lettered += u64::from(matches!(cause, Cause::Failed(_)) && !is_dropped);
             effects.dead_letters.push(PendingDeadLetter {
@@ -290,7 +290,7 @@ impl Messages {
             || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.paging.is_disk_low()
     }
 
-    fn count_out(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {
+    fn subtract_from_totals(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {
         self.count -= 1;
         self.bytes -= entry.size();
         self.last_activity = now;

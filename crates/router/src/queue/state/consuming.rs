@@ -102,7 +102,7 @@ impl State {
     }
 
     /// Discards the outcomes that a consumer gave in a transaction. Each delivery becomes unsettled
-    /// again, or returns to the queue if the consumer has forgotten it or has detached.
+    /// again, or returns to the queue if the consumer no longer tracks it or has detached.
     pub(crate) fn roll_back(
         &mut self,
         id: ConsumerId,

@@ -119,10 +119,10 @@ impl State {
         });
     }
 
-    /// Adds a message that was [transferred](NewEntry::transferred) from another broker, unless the
+    /// Adds a message that was [relayed](NewEntry::relayed) from another broker, unless the
     /// queue is closed or internal. A crash would make that broker send a persistent message again,
     /// so consumers get it only once it is durable.
-    pub(crate) fn push_transferred(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
+    pub(crate) fn push_relayed(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
         if self.is_internal || self.is_closed() {
             return;
         } else if new_entry.persistent {
