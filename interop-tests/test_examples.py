@@ -73,7 +73,7 @@ def test_a_persistent_order_reaches_a_receiver_in_another_language(broker, sende
 @pytest.mark.parametrize("sender", ["send.py", "send.js", "Send.java"])
 def test_a_sender_reports_a_refusal_and_fails(broker, sender):
     with running(sender, broker, stderr=subprocess.PIPE) as process:
-        assert "/queue/orders is full" in process.communicate()[1]
+        assert "can never fit in /queue/orders" in process.communicate()[1]
         assert process.returncode == 1
 
 
