@@ -155,6 +155,11 @@ impl<'a> PublishMode<'a> {
     fn commit(self) -> Option<&'a TransactionCommit<'a>> {
         if let Self::Commit(commit) = self { Some(commit) } else { None }
     }
+
+    /// Returns the queues whose deliveries were settled in the transaction that the batch commits.
+    fn consumed_from(self) -> impl Iterator<Item = &'a Arc<Queue>> {
+        self.commit().into_iter().flat_map(|commit| commit.consumers).map(|(_, queue)| queue)
+    }
 }
 
 impl<'a> Plan<'a> {
@@ -165,10 +170,9 @@ impl<'a> Plan<'a> {
         mode: PublishMode<'a>,
     ) -> Self {
         let runs = || messages.chunk_by(|a, b| Arc::ptr_eq(&a.route, &b.route));
-        let consumed_from =
-            mode.commit().into_iter().flat_map(|commit| commit.consumers).map(|(_, queue)| queue);
         let mut plan = Self { steps: Vec::with_capacity(messages.len()), ..Self::default() };
-        plan.queues = runs().flat_map(|run| &run[0].route.queues).chain(consumed_from).collect();
+        plan.queues =
+            runs().flat_map(|run| &run[0].route.queues).chain(mode.consumed_from()).collect();
         plan.queues.sort_by_key(|queue| queue.id);
         plan.queues.dedup_by_key(|queue| queue.id);
 
@@ -177,6 +181,9 @@ impl<'a> Plan<'a> {
             indices.clear();
             indices.extend(run[0].route.queues.iter().map(|queue| plan.index_of(queue)));
             run.iter().for_each(|message| plan.add_step(message, &indices, from));
+        }
+        if plan.targets.len() < plan.queues.len() {
+            plan.drop_unaffected_queues(mode);
         }
         if messages.iter().any(|message| message.entry.duplicate_id.is_some()) {
             plan.add_duplicate_ids(router);
@@ -216,6 +223,18 @@ impl<'a> Plan<'a> {
             _ => self.targets.extend_from_slice(indices),
         }
         self.steps.push(Step { message, targets: start..self.targets.len(), duplicate_id: None });
+    }
+
+    /// Leaves out the subscriptions whose selectors matched no message, so that they are not locked.
+    fn drop_unaffected_queues(&mut self, mode: PublishMode<'a>) {
+        let consumed_from = mode.consumed_from().map(|queue| self.index_of(queue));
+        let mut affected: Vec<_> = self.targets.iter().copied().chain(consumed_from).collect();
+        affected.sort_unstable();
+        affected.dedup();
+        self.queues = affected.iter().map(|&index| self.queues[index]).collect();
+        for target in &mut self.targets {
+            *target = affected.partition_point(|index| index < target);
+        }
     }
 
     fn add_duplicate_ids(&mut self, router: &Router) {
