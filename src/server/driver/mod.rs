@@ -288,10 +288,7 @@ impl<'a> Driver<'a> {
         match self.stream.poll_send(task, &mut self.output) {
             Poll::Ready(Ok(count)) => {
                 self.last_write = if count > 0 { self.now } else { self.last_write };
-                while let Some((consumer, tags)) = self.output.pop_written() {
-                    self.session.settle_written(consumer, tags);
-                }
-                self.session.flush();
+                self.settle_written();
                 return count;
             }
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::InvalidData => {
@@ -302,6 +299,18 @@ impl<'a> Driver<'a> {
             Poll::Pending => {}
         }
         0
+    }
+
+    /// Acknowledges the deliveries that count as consumed once they are written.
+    fn settle_written(&mut self) {
+        let mut has_settled = false;
+        while let Some((consumer, tags)) = self.output.pop_written() {
+            self.session.settle_written(consumer, tags);
+            has_settled = true;
+        }
+        if has_settled {
+            self.session.flush();
+        }
     }
 
     /// Closes the connection after a spill-file error. The socket is healthy, so no read error

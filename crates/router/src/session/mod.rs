@@ -287,7 +287,11 @@ impl ClientSession {
     }
 
     /// Applies the settlements that were made before the request `end`.
+    #[inline]
     fn apply_settlements(&mut self, end: RequestId) {
+        if self.settlements.is_empty() {
+            return;
+        }
         let due = self.settlements.take_before(end, self.context.requests.fatal_refusal());
         self.consumers.settle(&mut self.context, due);
     }

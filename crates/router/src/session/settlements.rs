@@ -18,6 +18,11 @@ pub(super) struct Settlement {
 pub(super) struct Settlements(Vec<Settlement>);
 
 impl Settlements {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Adds a settlement, which extends the previous one if their tags are adjacent.
     #[inline]
     pub(super) fn add(&mut self, next: Settlement) {
