@@ -119,7 +119,7 @@ impl<S: FuzzClient> SimulatedConnection<S> {
 
     /// Runs one turn of the connection, which moves at most `size` bytes in each direction.
     fn turn(&mut self, simulation: &SimulatedBroker, size: usize, tracker: &mut MessageTracker) {
-        self.client.begin_turn(simulation.now, 0);
+        self.client.begin_turn(simulation.now);
         if self.accepts_input() && !self.client.is_congested() {
             self.read(simulation, size);
         }

@@ -34,7 +34,7 @@ impl HttpSession {
 
     /// Returns the client session with its time brought up to date, ready for commands.
     pub(super) fn now(&mut self) -> &mut ClientSession {
-        self.client.begin_turn(Now::read(), 0);
+        self.client.begin_turn(Now::read());
         &mut self.client
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use ferrymq_store::QueueId;
+use ferrymq_system::tasks::drop_in_background;
 use parking_lot::MutexGuard;
 
 use crate::disk::Log;
@@ -32,8 +33,8 @@ impl<'a> Change<'a> {
     }
 
     /// Creates a queue with the policy that applies to it. The caller registers the queue.
-    pub(crate) fn new_queue(&self, id: QueueId, role: Role) -> Arc<Queue> {
-        let Router { policies, memory, disk, .. } = self.router;
+    pub(crate) fn new_queue(&mut self, id: QueueId, role: Role) -> Arc<Queue> {
+        let Router { policies, resources, .. } = self.router;
         let policy = match &role {
             Role::Queue(name) => policies.for_destination(name),
             Role::Subscription(subscription) => {
@@ -41,7 +42,9 @@ impl<'a> Change<'a> {
             }
             _ => Policy::default(),
         };
-        Queue::new(id, role, policy, memory, disk.exists(), self.effects.now)
+        self.effects.created += 1;
+        let tenant = self.effects.tenant.clone().filter(|_| !matches!(role, Role::Internal { .. }));
+        Queue::new(id, role, policy, tenant, resources, self.effects.now)
     }
 
     /// Updates one queue.
@@ -97,7 +100,7 @@ impl<'a> Change<'a> {
     pub(crate) fn commit(self) {}
 
     fn finish_update(&mut self, queues: &[&Arc<Queue>], states: &mut [MutexGuard<'_, State>]) {
-        let (Router { disk, queue_changes, network, timers, .. }, effects) =
+        let (Router { disk, reads, queue_changes, network, timers, .. }, effects) =
             (self.router, &mut *self.effects);
         for state in states.iter_mut() {
             state.dispatch(effects);
@@ -106,10 +109,11 @@ impl<'a> Change<'a> {
         for (queue, state) in queues.iter().zip(states) {
             state.staged_at(effects.position(Log::Journal), disk.durable(Log::Journal));
             if disk.exists()
-                && let Some(fetch) = state.next_fetch(effects.now.monotonic)
+                && let Some(fetch) = state.next_fetch()
             {
-                disk.fetch(queue, fetch);
+                reads.page_in(self.router, queue, fetch);
             }
+            state.update_permits();
             queue_changes.record(queue, state);
             network.queue_changed(queue, state, effects);
             if let Some(deadline) = state.update_deadline(effects.now) {
@@ -129,6 +133,9 @@ impl<'a> Change<'a> {
             self.router.counts.expired.add(std::mem::take(&mut self.effects.expired));
         }
         self.effects.wakers.drain(..).for_each(Waker::wake);
+        if !self.effects.garbage.is_empty() {
+            drop_in_background(std::mem::take(&mut self.effects.garbage));
+        }
     }
 }
 

@@ -1,7 +1,10 @@
 //! Moves failed and expired messages to their dead-letter or expiry queue.
 
+use std::sync::Arc;
+
 use ferrymq_jms::{DeadLetter, Destination, IncomingMessage, Kind, Message, Metadata};
 use ferrymq_store::{QueueId, Seq};
+use ferrymq_system::Permit;
 use tracing::warn;
 
 use crate::Router;
@@ -10,6 +13,7 @@ use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::NewEntry;
 use crate::queue_store::QueueStore;
+use crate::tenants::Tenant;
 
 /// A message that its queue has given up, and that the journal still lists in that queue.
 pub(crate) struct PendingDeadLetter {
@@ -20,6 +24,10 @@ pub(crate) struct PendingDeadLetter {
     /// The log and the sequence number under which the message is stored, if it is on disk.
     pub(crate) stored: Option<(Log, Seq)>,
     pub(crate) cause: Cause,
+    /// The user whom the queue `from` belongs to.
+    pub(crate) tenant: Option<Arc<Tenant>>,
+    /// Reserves the room in the journal for the move.
+    pub(crate) permits: Vec<Permit>,
 }
 
 /// Why a message is dead-lettered.
@@ -32,7 +40,7 @@ pub(crate) enum Cause {
 
 /// Moves a message in one journal batch, so that a crash leaves it in exactly one queue.
 pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
-    let PendingDeadLetter { message, from, is_from_journal, stored, cause } = pending;
+    let PendingDeadLetter { message, from, is_from_journal, stored, cause, tenant, permits } = pending;
     let router = change.router;
     let remove_from_source = |effects: &mut Effects| {
         stored.into_iter().for_each(|(log, seq)| effects.record_removal(log, from, seq));
@@ -54,7 +62,8 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
     incoming.headers.deliver_at = None;
     incoming.annotate().dead_letter = Some(DeadLetter { origin, subscription, reason, expired });
     incoming.annotate().revived = false;
-    let entry = NewEntry::new(router.memory.new_message(incoming, metadata));
+    let entry = NewEntry::new(message.derive(incoming, metadata));
+    let own_tenant = std::mem::replace(&mut change.effects.tenant, tenant);
     router.queues.update_or_create(change, &dlq, |state, effects| {
         remove_from_source(effects);
         // A restart or a failover could undo the move, and then deliver the message a second time.
@@ -63,6 +72,8 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
         }
         state.push(&entry, effects);
     });
+    change.effects.tenant = own_tenant;
+    drop(permits);
 }
 
 /// Returns the name of a destination's dead-letter queue, which is always on this node.

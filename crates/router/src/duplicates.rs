@@ -1,6 +1,5 @@
 //! Duplicate detection by the property `_AMQ_DUPL_ID`.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,18 +7,22 @@ use dashmap::DashMap;
 use ferrymq_jms::{Destination, Kind, Target};
 use ferrymq_store::{Definition, KeyHash, Position, QueueId, QueueOp, StoredQueue, key_hash};
 use ferrymq_system::clock::MonotonicTime;
-use foldhash::HashSet;
+use ferrymq_system::Permit;
 use parking_lot::Mutex;
 
 use crate::Router;
 use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
+use crate::id_set::IdSet;
 use crate::queue::{DeadlineChange, Queue};
 use crate::queue_store::QueueStore;
 
 /// A window that is in use is checked at most this often, whatever `duplicate_timeout` says.
 const MIN_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// The memory for an empty window, with its entries in the detector and among the timers.
+const WINDOW_SIZE: usize = size_of::<DuplicateWindow>() + 256;
 
 /// Keeps a window of duplicate ids for each destination that has been sent one.
 #[derive(Default)]
@@ -38,8 +41,14 @@ pub(crate) struct DuplicateWindow {
 pub(crate) struct DuplicateIds {
     store: QueueStore,
     capacity: usize,
-    oldest_first: VecDeque<KeyHash>,
-    set: HashSet<KeyHash>,
+    /// The ids that the journal has, and those of messages that do not survive a restart. Each set
+    /// has up to `capacity` ids.
+    journaled: IdSet,
+    transient: IdSet,
+    memory: Permit,
+    base_size: usize,
+    /// Counts the window among its creator's destinations.
+    quota: Option<Permit>,
     is_durable: bool,
     /// When the detector will next check whether the window is still needed.
     next_check: Option<MonotonicTime>,
@@ -58,7 +67,11 @@ pub(crate) fn scoped_id(id: KeyHash, target: &Target) -> KeyHash {
 
 impl DuplicateIds {
     pub(crate) fn contains(&self, id: &KeyHash) -> bool {
-        self.set.contains(id)
+        self.journaled.contains(id) || self.transient.contains(id)
+    }
+
+    pub(crate) fn count_for(&mut self, quota: Option<Permit>) {
+        self.quota = quota;
     }
 
     /// Adds an id, and returns whether it is new.
@@ -67,13 +80,18 @@ impl DuplicateIds {
     /// crash would be dropped although the first one was lost.
     pub(crate) fn insert(&mut self, id: KeyHash, persistent: bool, effects: &mut Effects) -> bool {
         self.was_needed = true;
-        if !self.remember(id) {
+        if self.contains(&id) {
             return false;
-        }
-        if persistent && self.is_durable {
+        } else if persistent && self.is_durable {
             self.store.define(Log::Journal, effects);
             effects.record(Log::Journal, QueueOp::AddDuplicateId(self.store.id, id, self.capacity));
+            if let Some(chunk) = self.journaled.push(id, self.capacity) {
+                effects.share_ids(self.store.id, chunk);
+            }
+        } else {
+            self.transient.push(id, self.capacity);
         }
+        self.update_permit();
         true
     }
 
@@ -84,17 +102,8 @@ impl DuplicateIds {
         self.position = effects.position(Log::Journal);
     }
 
-    fn remember(&mut self, id: KeyHash) -> bool {
-        if !self.set.insert(id) {
-            return false;
-        }
-        self.oldest_first.push_back(id);
-        if self.oldest_first.len() > self.capacity
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            self.set.remove(&oldest);
-        }
-        true
+    fn update_permit(&mut self) {
+        self.memory.track(self.base_size + self.journaled.memory_size() + self.transient.memory_size());
     }
 
     /// Sets the next check or, without one, deletes the window from the journal. The caller holds
@@ -129,6 +138,13 @@ impl DuplicateDetector {
         self.windows.contains_key(destination)
     }
 
+    /// Returns how many ids a destination's window has, unless it is full and cannot grow.
+    pub(crate) fn growing_len(&self, destination: &Destination) -> Option<usize> {
+        let window = Arc::clone(&*self.windows.get(destination)?);
+        let ids = window.ids.lock();
+        Some(ids.journaled.len() + ids.transient.len()).filter(|len| *len != ids.capacity)
+    }
+
     /// Returns the window of a destination, which is created if necessary.
     pub(crate) fn window(
         &self,
@@ -153,9 +169,10 @@ impl DuplicateDetector {
         stored: &StoredQueue<'_>,
     ) {
         let window = new_window(router, &destination, QueueStore::restored(stored.id));
-        for id in stored.duplicates() {
-            window.ids.lock().remember(*id);
-        }
+        let mut ids = window.ids.lock();
+        ids.journaled = IdSet::of(stored.duplicates().clone());
+        ids.update_permit();
+        drop(ids);
         self.windows.insert(destination, window);
     }
 
@@ -208,11 +225,15 @@ fn new_window(
 ) -> Arc<DuplicateWindow> {
     let (id, next_check) = (store.id, Some(MonotonicTime::MIN));
     router.timers.set_for_window(id, destination, DeadlineChange { from: None, to: next_check });
+    let base_size = WINDOW_SIZE + 2 * destination.name().len();
     let ids = DuplicateIds {
         store,
         capacity: router.policies.for_destination(destination).duplicate_window,
-        oldest_first: VecDeque::new(),
-        set: HashSet::default(),
+        journaled: IdSet::default(),
+        transient: IdSet::default(),
+        memory: router.resources.metadata().charge(base_size),
+        base_size,
+        quota: None,
         is_durable: router.disk.exists() && !destination.kind().is_temporary(),
         next_check,
         was_needed: true,

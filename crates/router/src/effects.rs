@@ -1,14 +1,20 @@
 //! The work that a queue asks for while it is locked: journal records, wake-ups and dead letters.
 
 use std::ptr;
+use std::sync::Arc;
 use std::task::Waker;
 
 use ferrymq_jms::Message;
-use ferrymq_store::{Position, QueueId, QueueOp, Record, Seq};
+use ferrymq_store::{IdChunk, MIN_SHARED_SIZE, Position, QueueId, QueueOp, Record, Seq};
 use ferrymq_system::clock::Now;
 
 use crate::dead_letters::PendingDeadLetter;
 use crate::disk::Log;
+use crate::tenants::Tenant;
+
+/// About how many bytes a log takes for a message besides its own bytes, and for any other record.
+const PREAMBLE_SIZE: usize = 120;
+const RECORD_SIZE: usize = size_of::<Record>();
 
 /// Collects work while queues are locked. A [`Change`](crate::change::Change) carries it out.
 ///
@@ -24,6 +30,14 @@ pub(crate) struct Effects {
     pub(crate) dead_letters: Vec<PendingDeadLetter>,
     /// The number of expired messages that the broker's total does not yet include.
     pub(crate) expired: u64,
+    /// Values that are slow to free, and must not be dropped under a lock.
+    pub(crate) garbage: Vec<Box<dyn Send + Sync>>,
+    /// The user whom new destinations belong to.
+    pub(crate) tenant: Option<Arc<Tenant>>,
+    /// How many destinations have been created with these effects.
+    pub(crate) created: usize,
+    /// Whether the messages that are being published have space reserved in the scratch log.
+    pub(crate) has_reserved_scratch: bool,
 }
 
 /// The records for one log.
@@ -37,6 +51,8 @@ struct LogEffects {
     position: Position,
     /// The total size of all messages ever recorded.
     bytes: usize,
+    /// The part of `bytes` that has been staged.
+    staged_bytes: usize,
 }
 
 /// Where a log gets the bytes of a message that joins a queue.
@@ -49,8 +65,14 @@ pub(crate) enum Source<'a> {
 
 impl Effects {
     pub(crate) fn new(now: Now) -> Self {
-        let (logs, wakers, dead_letters) = Default::default();
-        Self { now, logs, wakers, dead_letters, expired: 0 }
+        let (logs, wakers, dead_letters, garbage) = Default::default();
+        let (expired, tenant, created, has_reserved_scratch) = Default::default();
+        Self { now, logs, wakers, dead_letters, expired, garbage, tenant, created, has_reserved_scratch }
+    }
+
+    /// Lets the ledger share the duplicate ids that were recorded last for a window.
+    pub(crate) fn share_ids(&mut self, window: QueueId, chunk: IdChunk) {
+        self.logs[Log::Journal as usize].records.push(Record::ShareIds(window, chunk));
     }
 
     /// Records an operation on a queue.
@@ -70,13 +92,17 @@ impl Effects {
         let LogEffects { records, last_message, bytes, .. } = &mut self.logs[log as usize];
         match (source, records.last_mut()) {
             (Source::Memory(message), _) => {
-                let is_recorded = matches!(
-                    last_message.map(|index| &records[index]),
-                    Some(Record::Message(last)) if ptr::eq(last.metadata(), message.metadata())
-                );
-                if !is_recorded {
+                let last = match last_message.map(|index| &records[index]) {
+                    Some(Record::Message(last)) => Some(last),
+                    _ => None,
+                };
+                if !last.is_some_and(|last| ptr::eq(last.metadata(), message.metadata())) {
+                    let encoded = &**message.encoded();
+                    let is_stored = encoded.len() >= MIN_SHARED_SIZE
+                        && (last.is_some_and(|last| ptr::eq(&**last.encoded(), encoded))
+                            || message.stored_frame(log as usize).is_some());
+                    *bytes += PREAMBLE_SIZE + if is_stored { 0 } else { encoded.len() };
                     *last_message = Some(records.len());
-                    *bytes += message.encoded().len() + Message::OVERHEAD;
                     records.push(Record::Message(message.clone()));
                 }
                 records.push(Record::QueueOp(QueueOp::Enqueue(queue, seq)));
@@ -118,14 +144,22 @@ impl Effects {
         }
     }
 
-    /// Gives a log's unstaged records, if there are any, to `stage`, which returns their position.
+    /// Gives a log's unstaged records, if there are any, to `stage` with their size. It returns their
+    /// position.
     #[inline]
-    pub(crate) fn stage_with(&mut self, log: Log, stage: impl FnOnce(Vec<Record>) -> Position) {
-        let effects = &mut self.logs[log as usize];
-        if !effects.records.is_empty() {
-            effects.position = stage(std::mem::take(&mut effects.records));
-            effects.last_message = None;
+    pub(crate) fn stage_with(&mut self, log: Log, stage: impl FnOnce(Vec<Record>, usize) -> Position) {
+        if !self.logs[log as usize].records.is_empty() {
+            let (size, effects) = (self.unstaged_size(log), &mut self.logs[log as usize]);
+            effects.position = stage(std::mem::take(&mut effects.records), size);
+            (effects.last_message, effects.staged_bytes) = (None, effects.bytes);
         }
+    }
+
+    /// Returns about how many bytes a log will take for the records that are not yet staged.
+    #[inline]
+    pub(crate) fn unstaged_size(&self, log: Log) -> usize {
+        let LogEffects { records, bytes, staged_bytes, .. } = &self.logs[log as usize];
+        bytes - staged_bytes + records.len() * RECORD_SIZE
     }
 
     /// Returns the position at which everything that was staged in a log is durable.

@@ -1,14 +1,23 @@
 //! The mailbox through which queues notify a connection.
 
 use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use ferrymq_jms::ConsumerId;
+use ferrymq_system::Budget;
 use parking_lot::Mutex;
+
+/// How much metadata the indexes of one connection's non-durable subscriptions may take, unless the
+/// metadata budget is less than four times that.
+const MAX_INDEX_LAG: usize = 256 << 20;
 
 /// Lists the consumers of one connection that have something to collect from their queues.
 pub(crate) struct Mailbox {
     pub(crate) connection: u64,
+    /// The budget that the connection's consumers count against.
+    pub(crate) metadata: Arc<Budget>,
+    index_lag: OnceLock<Arc<Budget>>,
     contents: Mutex<Contents>,
 }
 
@@ -23,8 +32,13 @@ struct Contents {
 }
 
 impl Mailbox {
-    pub(crate) fn new(connection: u64) -> Self {
-        Self { connection, contents: Mutex::default() }
+    pub(crate) fn new(connection: u64, metadata: Arc<Budget>) -> Self {
+        Self { connection, metadata, index_lag: OnceLock::new(), contents: Mutex::default() }
+    }
+
+    /// Returns the budget that the indexes of the connection's non-durable subscriptions share.
+    pub(crate) fn index_lag(&self) -> &Arc<Budget> {
+        self.index_lag.get_or_init(|| Budget::new(MAX_INDEX_LAG.min(self.metadata.limit() / 4)))
     }
 
     /// Marks a consumer as ready. The caller wakes the returned waker once it holds no lock.

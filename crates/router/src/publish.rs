@@ -13,10 +13,11 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::duplicates::{DuplicateIds, DuplicateWindow, scoped_id};
 use crate::effects::Effects;
-use crate::memory::Memory;
 use crate::queue::{NewEntry, Queue, State};
+use crate::resources::Memory;
 use crate::routing::Route;
 use crate::subscriptions::Publisher;
+use crate::tenants::{QuotaCheck, Tenant};
 
 /// One batch creates at most this many queue entries, so a wide fan-out holds its locks briefly.
 pub(crate) const MAX_BATCH_ENTRIES: usize = 16 << 10;
@@ -128,13 +129,12 @@ fn renew_routes(
     change: &mut Change<'_>,
     messages: &mut Vec<RoutedMessage>,
 ) -> Result<(), (RequestId, Refusal)> {
-    let generation = change.router.route_generation.get();
     let (mut renewed, mut result) = (None::<Arc<Route>>, Ok(()));
     messages.retain_mut(|message| {
         // A topic's message that is paged out keeps its route, so it goes to the subscriptions that
         // existed when it was sent.
         let keeps_route = message.entry.message().is_none() && message.route.fans_out();
-        if message.route.generation >= generation || keeps_route || result.is_err() {
+        if message.route.is_current(change.router) || keeps_route || result.is_err() {
             return true;
         }
         let known = renewed.take().filter(|route| route.target == message.route.target);
@@ -273,10 +273,11 @@ impl LockedPlan<'_, '_, '_> {
         effects: &mut Effects,
     ) -> Refusals {
         let plan = self.plan;
-        let is_bounded = self.states.iter().any(|state| state.is_bounded());
+        let sender = effects.tenant.as_ref().filter(|tenant| tenant.limits_stored()).cloned();
+        let is_bounded = sender.is_some() || self.states.iter().any(|state| state.is_bounded());
         let mut refused = Vec::new();
         for request in plan.steps.chunk_by(|a, b| a.message.request_id == b.message.request_id) {
-            if is_bounded && let Err(full) = self.check_room(request) {
+            if is_bounded && let Err(full) = self.check_room(request, sender.as_ref()) {
                 refused.push((request[0].message.request_id, full));
                 match mode {
                     PublishMode::Independent | PublishMode::Relayed(_) => continue,
@@ -316,7 +317,7 @@ impl LockedPlan<'_, '_, '_> {
     }
 
     /// Checks that every queue has room for its share of one request. Duplicates do not count.
-    fn check_room(&self, request: &[Step<'_>]) -> Result<(), Refusal> {
+    fn check_room(&self, request: &[Step<'_>], sender: Option<&Arc<Tenant>>) -> Result<(), Refusal> {
         let is_known = |(window, id): &(usize, KeyHash)| self.windows[*window].contains(id);
         let mut additions: Vec<(usize, (usize, usize))> = Vec::new();
         for step in request.iter().filter(|step| !step.duplicate_id.as_ref().is_some_and(is_known))
@@ -325,11 +326,14 @@ impl LockedPlan<'_, '_, '_> {
             additions.extend(self.plan.targets_of(step).iter().map(|index| (*index, amount)));
         }
         additions.sort_unstable();
+        let mut quotas = QuotaCheck::new(sender);
         additions.chunk_by(|a, b| a.0 == b.0).try_for_each(|same_queue| {
             let (index, _) = same_queue[0];
             let (count, bytes) = (same_queue.iter())
                 .fold((0, 0), |total, (_, (count, bytes))| (total.0 + count, total.1 + bytes));
-            self.states[index].check_room(self.plan.queues[index], count, bytes)
+            let (queue, state) = (self.plan.queues[index], &self.states[index]);
+            state.check_room(queue, count, bytes)?;
+            quotas.add(queue, state.bytes(), bytes)
         })
     }
 

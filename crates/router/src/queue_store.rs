@@ -1,10 +1,13 @@
 //! Records the messages of one queue, or of one large transaction, in the journal and the scratch
 //! log.
 
+use std::sync::Arc;
+
 use ferrymq_store::{Definition, QueueId, QueueOp, Seq};
 
 use super::disk::Log;
 use super::effects::{Effects, Source};
+use super::tenants::Tenant;
 
 /// A queue's identity in the logs. The queue is defined in a log when it first needs that log.
 pub(super) struct QueueStore {
@@ -12,6 +15,8 @@ pub(super) struct QueueStore {
     /// The definition that has yet to be written to the journal. A queue that stays empty does not
     /// need to write it.
     definition: Option<Box<Definition>>,
+    /// The user who is recorded with the definition.
+    creator: Option<Arc<Tenant>>,
     /// Whether the queue is defined in each log, indexed by [`Log`].
     is_defined: [bool; 2],
 }
@@ -19,12 +24,16 @@ pub(super) struct QueueStore {
 impl QueueStore {
     /// Creates the store of a new queue. A queue without a definition does not survive a restart.
     pub(super) fn new(id: QueueId, definition: Option<Definition>) -> Self {
-        Self { id, definition: definition.map(Box::new), is_defined: [false; 2] }
+        Self { id, definition: definition.map(Box::new), creator: None, is_defined: [false; 2] }
+    }
+
+    pub(super) fn created_by(self, creator: Option<Arc<Tenant>>) -> Self {
+        Self { creator, ..self }
     }
 
     /// Creates the store of a queue that was recovered from the journal.
     pub(super) fn restored(id: QueueId) -> Self {
-        Self { id, definition: None, is_defined: [true, false] }
+        Self { id, definition: None, creator: None, is_defined: [true, false] }
     }
 
     /// Returns whether the queue is defined in `log`.
@@ -40,6 +49,9 @@ impl QueueStore {
                 log,
                 QueueOp::Define(self.id, definition.unwrap_or(Definition::Transient.into())),
             );
+            if let Some(creator) = self.creator.take_if(|_| log == Log::Journal) {
+                effects.record(log, QueueOp::SetCreator(self.id, creator.name().into()));
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use crate::queue::{Queue, Role, State};
 
 /// Finds, creates and deletes queues by name.
 ///
-/// A queue is closed while its entry is locked, and the route generation increases at the same
+/// A queue is closed while its entry is locked, and the change is recorded for routes at the same
 /// time. A sender that finds its queue closed therefore looks the name up again.
 #[derive(Default)]
 pub(crate) struct QueueRegistry {
@@ -84,7 +84,7 @@ impl QueueRegistry {
     /// Creates a temporary queue or topic that belongs to the connection `owner`.
     pub(crate) fn create_temporary(
         &self,
-        change: &Change<'_>,
+        change: &mut Change<'_>,
         kind: Kind,
         owner: u64,
     ) -> Destination {
@@ -129,13 +129,13 @@ impl QueueRegistry {
         reason: Refusal,
         should_remove: impl FnOnce(&State, &Effects) -> bool,
     ) {
-        let route_generation = &change.router.route_generation;
+        let route_changes = &change.router.route_changes;
         self.queues.remove_if(name, |_, queue| {
             change.update(queue, |state, effects| {
                 let is_removed = should_remove(state, effects);
                 if is_removed {
                     state.close(reason, effects);
-                    route_generation.add(1);
+                    route_changes.record(name.name());
                 }
                 is_removed
             })

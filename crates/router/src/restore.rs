@@ -20,6 +20,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
     let router = change.router;
     router.network.record_node_name(change, journal)?;
     for stored in journal.queues() {
+        change.effects.tenant = stored.creator().map(|user| router.tenants.get(user));
         match stored.definition().clone() {
             Definition::Queue(name) => {
                 let name = Destination::new(Kind::Queue, name);
@@ -54,6 +55,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
             }
         }
     }
+    change.effects.tenant = None;
     Ok(())
 }
 
@@ -74,7 +76,8 @@ fn delete_transient(change: &mut Change<'_>, stored: &StoredQueue<'_>) {
         return QueueStore::restored(stored.id).delete(change.effects);
     }
     let unnamed = Role::Queue(Destination::new(Kind::TemporaryQueue, ""));
-    change.update(&change.new_queue(stored.id, unnamed), |state, effects| {
+    let queue = change.new_queue(stored.id, unnamed);
+    change.update(&queue, |state, effects| {
         state.restore(stored, effects);
         state.close(Condition::Gone.because("the subscription was deleted"), effects);
     });

@@ -1,26 +1,29 @@
 //! The router: its parts, its settings, and the calls that the server makes on it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_jms::{Destination, Formats, Limits, Refusal};
-use ferrymq_store::{LeaderLease, Writer};
+use ferrymq_store::{self as store, LeaderLease, Writer};
 use ferrymq_system::clock::Now;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::change::Change;
 use crate::connections::{ClientIds, Connections};
-use crate::counters::{Counter, Ids, MessageCounts};
+use crate::counters::{Ids, MessageCounts};
 use crate::disk::{Disk, Log};
 use crate::duplicates::DuplicateDetector;
 use crate::effects::Effects;
 use crate::manage::StatsCache;
-use crate::memory::Memory;
 use crate::network::{Network, NodeName, NodeReport, NodeSettings};
 use crate::policy::{Policies, PolicyRule, TopicPattern};
 use crate::queue::{Queue, QueueChanges, State};
 use crate::queues::QueueRegistry;
-use crate::resources::{FreeSpaceCheck, Resources};
+use crate::reads::Reads;
+use crate::resources::{Disks, Memory, Resources};
+use crate::route_changes::RouteChanges;
+use crate::tenants::{Quota, Tenants};
 use crate::subscriptions::SubscriptionRegistry;
 use crate::timers::Timers;
 use crate::transactions::TransactionManager;
@@ -35,8 +38,14 @@ pub struct Settings {
     pub limits: Limits,
     /// The memory limit for messages, in bytes.
     pub memory: usize,
-    /// Persistent sends wait while the disk has fewer free bytes than this.
+    /// The memory limit for queues, indexes and other state, in bytes.
+    pub metadata: usize,
+    /// The bytes that writes leave free on the data directory's disk.
     pub disk_free: u64,
+    /// The size that writes let a journal in a database reach.
+    pub journal_size: u64,
+    /// The quota of each user, by name.
+    pub quotas: BTreeMap<String, Quota>,
     /// How many bytes a non-durable subscriber may fall behind before it is cancelled.
     pub subscriber_lag: usize,
     /// How long a send may wait for memory or disk space before it is refused.
@@ -49,6 +58,13 @@ pub struct Settings {
     pub node: Option<NodeSettings>,
 }
 
+impl Settings {
+    /// Returns the size at which a log's batch takes no more records.
+    pub fn batch_size(&self) -> usize {
+        (self.memory / 32).clamp(256 << 10, 4 << 20)
+    }
+}
+
 /// All destinations of a broker, with their messages.
 ///
 /// The router only puts its parts together. Each part owns its data and keeps its fields private.
@@ -56,13 +72,13 @@ pub struct Router {
     pub(crate) settings: Settings,
     pub(crate) policies: Policies,
     pub(crate) ids: Ids,
-    pub(crate) memory: Arc<Memory>,
-    pub(crate) resources: Resources,
+    pub(crate) resources: Arc<Resources>,
+    pub(crate) tenants: Tenants,
     pub(crate) disk: Disk,
+    pub(crate) reads: Reads,
     pub(crate) queues: QueueRegistry,
     pub(crate) subscriptions: SubscriptionRegistry,
-    /// Increases whenever a route may have changed, which invalidates every cached route.
-    pub(crate) route_generation: Counter,
+    pub(crate) route_changes: RouteChanges,
     pub(crate) duplicates: DuplicateDetector,
     pub(crate) transactions: TransactionManager,
     pub(crate) timers: Timers,
@@ -87,16 +103,14 @@ impl Router {
     }
 
     /// Creates a router with the contents of a recovered journal. The caller must then give that
-    /// writer to [`Self::run_log`]. `has_less_free_than` reports on the data directory's disk.
+    /// writer to [`Self::run_log`].
     pub fn recovered(
         settings: Settings,
         journal: &Writer,
-        has_less_free_than: impl Fn(u64) -> bool + Send + Sync + 'static,
+        disks: Disks,
         now: Now,
     ) -> Result<Self, Refusal> {
-        let free_space: FreeSpaceCheck = Box::new(has_less_free_than);
-        let router = Self::new(settings, Some(free_space), journal.epoch(), journal.next_queue());
-        router.resources.check_disk(now.monotonic);
+        let router = Self::new(settings, Some(disks), journal.epoch(), journal.next_queue());
         let effects = &mut Effects::new(now);
         restore::restore(&mut router.change(effects), journal)?;
         router.network.add_expected_nodes(&mut router.change(effects));
@@ -114,21 +128,45 @@ impl Router {
         self.lease.as_deref()
     }
 
+    /// Returns the broker's budgets.
+    #[inline]
+    pub fn resources(&self) -> &Arc<Resources> {
+        &self.resources
+    }
+
     /// Returns the memory budget for messages.
-    pub fn memory(&self) -> &Arc<Memory> {
-        &self.memory
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        self.resources.memory()
     }
 
-    /// Describes the resource alarm that makes producers wait, if there is one.
-    pub fn resource_alarm(&self) -> Option<String> {
-        let alarm = self.resources.state(Now::read()).alarm_for(true, || false);
-        alarm.map(|alarm| self.resources.describe(alarm))
+    /// Describes the shortage that makes producers wait, if there is one.
+    pub fn shortage(&self) -> Option<String> {
+        self.resources.shortage().map(|shortage| self.resources.describe(shortage))
     }
 
-    /// Writes and reads one log on the calling thread, until [`Self::close_logs`] or an error.
-    pub fn run_log(&self, log: Log, writer: Writer) -> Result<(), ferrymq_store::Error> {
-        self.disk
-            .run(log, writer, |request, messages| request.complete(self, messages, Now::read()))
+    /// Describes the damaged messages that an operator has yet to deal with, if there are any.
+    pub fn damage(&self) -> Option<String> {
+        let quarantine = self.disk.quarantine().filter(|quarantine| quarantine.count() > 0)?;
+        let (count, directory) = (quarantine.count(), quarantine.directory().file_name()?.display());
+        let subject = if count == 1 { "message is" } else { "messages are" };
+        Some(format!("{count} damaged {subject} set aside in {directory}/ in the data directory"))
+    }
+
+    /// Writes one log on the calling thread, until [`Self::close_logs`] or an error.
+    pub fn run_log(&self, log: Log, writer: Writer) -> Result<(), store::Error> {
+        self.disk.log(log).map_or(Ok(()), |journal| journal.start(writer)?.run(journal))
+    }
+
+    /// Reads messages back from one log on the calling thread, until [`Self::close_logs`] or an
+    /// error. Several threads may do so.
+    pub fn run_reader(&self, log: Log) -> Result<(), store::Error> {
+        self.disk.log(log).map_or(Ok(()), |journal| journal.run_reader())
+    }
+
+    /// Gives the messages that the readers have read to their queues. It never returns.
+    pub async fn run_page_ins(&self) {
+        self.reads.run(self).await;
     }
 
     /// Makes [`Self::run_log`] return once everything that is staged has been written.
@@ -198,25 +236,25 @@ impl Router {
         self.change(effects).update(queue, update)
     }
 
-    /// A router without `free_space` has no disk.
     fn new(
         settings: Settings,
-        free_space: Option<FreeSpaceCheck>,
+        disks: Option<Disks>,
         epoch: u64,
         first_id: u64,
     ) -> Self {
         let network = Network::new(settings.node.clone());
-        let memory = Memory::new(settings.memory);
+        let (resources, (sender, completions)) = (Resources::new(&settings, disks), mpsc::unbounded_channel());
         Self {
             policies: Policies::new(&settings.rules, &settings.topics),
             ids: Ids::new(epoch, first_id, network.first_serial()),
-            disk: Disk::new(free_space.is_some()),
-            resources: Resources::new(Arc::clone(&memory), free_space, settings.disk_free),
-            memory,
+            disk: Disk::new(&resources, &sender),
+            reads: Reads::new(completions),
+            resources,
+            tenants: Tenants::new(settings.quotas.clone()),
             settings,
             queues: QueueRegistry::default(),
             subscriptions: SubscriptionRegistry::default(),
-            route_generation: Counter::default(),
+            route_changes: RouteChanges::default(),
             duplicates: DuplicateDetector::default(),
             transactions: TransactionManager::default(),
             timers: Timers::default(),

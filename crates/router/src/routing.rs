@@ -2,9 +2,11 @@
 
 use std::hash::Hash;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrymq_jms::{Condition, Kind, Refusal, Selector, SelectorInput, Target};
 use ferrymq_store::QueueId;
+use ferrymq_system::Permit;
 use foldhash::HashMap;
 
 use crate::Router;
@@ -16,35 +18,48 @@ use crate::subscriptions::{Publisher, Subscription};
 /// A route cache is emptied when it holds this many routes.
 const CACHE_CAPACITY: usize = 16 << 10;
 
+/// A cache of this size is neither searched for outdated routes nor emptied to save metadata.
+const SMALL_CACHE: usize = 16;
+
+/// The memory for a route with its entry in a cache, apart from its name and its queues.
+const ROUTE_SIZE: usize = size_of::<Route>() + 128;
+
 /// A queue that takes a message only if one of the selectors matches it.
 pub(crate) type RemoteFilter = (QueueId, Vec<Selector>);
 
-/// The queues behind one target. A route is valid until the router's route generation changes.
+/// The queues behind one target. A route is valid for as long as it [is current](Route::is_current).
 pub(crate) struct Route {
     pub(crate) target: Target,
-    pub(crate) generation: u64,
+    /// The version of the target's name when the route was found.
+    version: u64,
+    /// The total number of changes when that version was last seen to be the newest.
+    checked_at: AtomicU64,
     pub(crate) policy: Policy,
     /// The queues, in order of id.
     pub(crate) queues: Vec<Arc<Queue>>,
     /// How many of the queues take every message.
     pub(crate) unfiltered: usize,
+    /// How many of the queues are durable.
+    pub(crate) durable: usize,
     remote_filters: Vec<RemoteFilter>,
+    memory: Permit,
 }
 
 /// The routes that one sender has used.
 ///
-/// The cache holds routes of one generation only. An older route would keep deleted queues in
+/// Outdated routes are dropped whenever the cache has doubled. They would keep deleted queues in
 /// memory, such as every temporary queue that a responder has ever answered.
 pub(crate) struct RouteCache<K> {
-    generation: u64,
+    prune_at: usize,
     routes: HashMap<K, Arc<Route>>,
 }
 
 impl Route {
     /// Finds the route to a target, and creates its queue or subscription on first use.
     pub(crate) fn find(change: &mut Change<'_>, target: &Target) -> Result<Self, Refusal> {
-        let Router { queues, subscriptions, network, policies, .. } = change.router;
-        let (generation, destination) = (change.router.route_generation.get(), &target.destination);
+        let Router { queues, subscriptions, network, policies, route_changes, .. } = change.router;
+        let (checked_at, destination) = (route_changes.total().into(), &target.destination);
+        let version = route_changes.version_of(destination.name());
         let mut remote_filters = Vec::new();
         let queues = match (destination.kind(), &target.subscription) {
             _ if destination.is_pattern() => {
@@ -69,19 +84,41 @@ impl Route {
             }
         };
         let policy = policies.for_destination(&network.without_node(destination));
-        let route = Self::new(target.clone(), generation, policy, queues);
-        Ok(Self { unfiltered: route.unfiltered - remote_filters.len(), remote_filters, ..route })
+        let memory = change.router.resources.metadata().charge(0);
+        let (target, unfiltered, durable) = (target.clone(), 0, 0);
+        let route =
+            Self { target, version, checked_at, policy, queues, unfiltered, durable, remote_filters, memory };
+        Ok(route.with_totals())
+    }
+
+    /// Returns whether no queue or subscription that matters to the route has come or gone since it
+    /// was found.
+    #[inline]
+    pub(crate) fn is_current(&self, router: &Router) -> bool {
+        let total = router.route_changes.total();
+        if self.checked_at.load(Ordering::Relaxed) == total {
+            return true;
+        }
+        let is_current = router.route_changes.version_of(self.target.destination.name()) == self.version;
+        if is_current {
+            self.checked_at.store(total, Ordering::Relaxed);
+        }
+        is_current
     }
 
     /// Returns this route with only those queues that admit a message.
     pub(crate) fn narrowed_to(&self, message: &SelectorInput<'_>, from: &[Publisher]) -> Self {
         let queues = self.queues.iter().filter(|queue| self.admits(queue, message, from));
-        Self::new(
-            self.target.clone(),
-            self.generation,
-            self.policy.clone(),
-            queues.cloned().collect(),
-        )
+        let narrowed = Self {
+            target: self.target.clone(),
+            checked_at: self.checked_at.load(Ordering::Relaxed).into(),
+            policy: self.policy.clone(),
+            queues: queues.cloned().collect(),
+            remote_filters: Vec::new(),
+            memory: self.memory.budget().charge(0),
+            ..*self
+        };
+        narrowed.with_totals()
     }
 
     /// Returns whether one of the route's queues takes a message from these publishers.
@@ -103,27 +140,35 @@ impl Route {
         self.target.destination.kind().is_topic() && self.target.subscription.is_none()
     }
 
-    fn new(target: Target, generation: u64, policy: Policy, queues: Vec<Arc<Queue>>) -> Self {
-        let unfiltered = queues.iter().filter(|queue| queue.filter().is_none()).count();
-        Self { target, generation, policy, queues, unfiltered, remote_filters: Vec::new() }
+    fn with_totals(mut self) -> Self {
+        let unfiltered = self.queues.iter().filter(|queue| queue.filter().is_none()).count();
+        self.unfiltered = unfiltered - self.remote_filters.len();
+        self.durable = self.queues.iter().filter(|queue| queue.durable).count();
+        let queues = self.queues.capacity() * size_of::<Arc<Queue>>();
+        self.memory.resize(ROUTE_SIZE + self.target.destination.name().len() + queues);
+        self
     }
 }
 
 impl<K> Default for RouteCache<K> {
     fn default() -> Self {
-        Self { generation: 0, routes: HashMap::default() }
+        Self { prune_at: SMALL_CACHE, routes: HashMap::default() }
     }
 }
 
 impl<K: Hash + Eq> RouteCache<K> {
     #[inline]
-    pub(crate) fn get(&self, key: &K, generation: u64) -> Option<Arc<Route>> {
-        self.routes.get(key).filter(|route| route.generation == generation).cloned()
+    pub(crate) fn get(&self, key: &K, router: &Router) -> Option<Arc<Route>> {
+        self.routes.get(key).filter(|route| route.is_current(router)).cloned()
     }
 
-    pub(crate) fn insert(&mut self, key: K, route: Route) -> Arc<Route> {
-        if route.generation != self.generation || self.routes.len() >= CACHE_CAPACITY {
-            *self = Self { generation: route.generation, ..Self::default() };
+    pub(crate) fn insert(&mut self, key: K, route: Route, router: &Router) -> Arc<Route> {
+        let capacity = if route.memory.budget().available() == 0 { SMALL_CACHE } else { CACHE_CAPACITY };
+        if self.routes.len() >= capacity {
+            *self = Self::default();
+        } else if self.routes.len() >= self.prune_at {
+            self.routes.retain(|_, route| route.is_current(router));
+            self.prune_at = SMALL_CACHE.max(2 * self.routes.len());
         }
         Arc::clone(self.routes.entry(key).insert_entry(route.into()).get())
     }

@@ -2,16 +2,18 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use ferrymq_jms::{
     Broker, DetachReason, Event, Flow, Formats, Limits, Message, Outcome, Subscribe,
 };
-use ferrymq_store::{self as store, Options, SimulatedDisk, Writer};
+use ferrymq_store::{self as store, JournalThread, Options, PreparedStep, SimulatedDisk, Writer};
+use ferrymq_system::DiskSpace;
 use ferrymq_system::clock::Now;
 
 use super::queue::Role;
-use super::{ClientSession, Log, Router, Settings};
+use super::{ClientSession, Disks, Log, Router, Settings, reads};
 
 impl Settings {
     /// Returns settings for a test: the default limits, 1 GiB of memory, no policies, and sends that
@@ -21,7 +23,10 @@ impl Settings {
             formats,
             limits: Limits::default(),
             memory: 1 << 30,
+            metadata: 1 << 30,
             disk_free: 0,
+            journal_size: u64::MAX,
+            quotas: Default::default(),
             subscriber_lag: usize::MAX,
             send_wait: Duration::ZERO,
             topics: Vec::new(),
@@ -40,8 +45,10 @@ pub struct SimulatedBroker {
     pub router: Arc<Router>,
     /// The simulated time.
     pub now: Now,
-    /// The writer of each log, indexed by [`Log`]. It is `None` once that log has failed.
-    pub(super) writers: [Option<Writer>; 2],
+    /// The thread of each log, indexed by [`Log`]. It is `None` once that log has failed.
+    pub(super) threads: [Option<JournalThread>; 2],
+    /// The step of each log that is encoded and not yet written.
+    prepared: [Option<PreparedStep>; 2],
 }
 
 impl SimulatedBroker {
@@ -51,42 +58,70 @@ impl SimulatedBroker {
         settings: Settings,
         now: Now,
     ) -> Result<Self, Box<dyn Error>> {
-        let options = Options { segment_size: 64 << 10, formats: settings.formats };
-        Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now)
+        let options = Options { segment_size: 64 << 10, ..Options::new(settings.formats) };
+        Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now, |_| ())
     }
 
-    /// Recovers a broker from `journal`, with the given scratch disk and store options.
+    /// Recovers a broker from `journal`, with the given scratch disk and store options. `inspect`
+    /// sees the journal as it was recovered.
     pub(super) fn boot_with(
         journal: &SimulatedDisk,
         scratch: &SimulatedDisk,
         options: Options,
         settings: Settings,
         now: Now,
+        inspect: impl FnOnce(&Writer),
     ) -> Result<Self, Box<dyn Error>> {
         let writer = store::recover(Box::new(journal.clone()), options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch.clone()), options)?;
+        inspect(&writer);
         let disk = journal.clone();
-        let router = Router::recovered(settings, &writer, move |_| disk.lock().is_short, now)?;
-        Ok(Self { router: router.into(), now, writers: [Some(writer), Some(scratch)] })
+        let space = DiskSpace::new(move |_| if disk.lock().is_short { 0 } else { 1 << 40 });
+        // No directory can be made here, so a damaged message is skipped and never saved.
+        let disks = Disks { directory: "/dev/null".into(), local: Arc::clone(&space), journal: space };
+        let router = Arc::new(Router::recovered(settings, &writer, disks, now)?);
+        let start = |log, writer| router.disk.log(log).map(|log| log.start(writer)).transpose();
+        let threads = [start(Log::Journal, writer)?, start(Log::Scratch, scratch)?];
+        Ok(Self { router, now, threads, prepared: [None, None] })
     }
 
-    /// Runs one iteration of the loop of a log's thread. After an error, that log does nothing
-    /// more.
+    /// Runs a log's thread up to its next write, so that what follows overlaps with that write.
+    pub fn try_prepare(&mut self, log: Log) -> Result<(), store::Error> {
+        let journal = self.router.disk.log(log).expect("a simulated broker has a disk");
+        if self.prepared[log as usize].is_none()
+            && let Some(mut thread) = self.threads[log as usize].take()
+        {
+            self.prepared[log as usize] = Some(thread.prepare(journal)?);
+            self.threads[log as usize] = Some(thread);
+        }
+        Ok(())
+    }
+
+    /// Runs one iteration of the loop of a log's thread, and then its readers. After an error, that
+    /// log does nothing more.
     pub fn try_step(&mut self, log: Log) -> Result<(), store::Error> {
-        let Self { router, now, writers } = self;
-        let Some(mut writer) = writers[log as usize].take() else { return Ok(()) };
-        let journal = router.disk.log(log).expect("a simulated broker has a disk");
-        journal.step(&mut writer, |request: crate::disk::ReadRequest, fetched| {
-            request.complete(router, fetched, *now)
-        })?;
-        writers[log as usize] = Some(writer);
+        self.try_prepare(log)?;
+        let (thread, step) = (self.threads[log as usize].take(), self.prepared[log as usize].take());
+        let Some((mut thread, step)) = thread.zip(step) else { return Ok(()) };
+        thread.write(self.router.disk.log(log).expect("a simulated broker has a disk"), step)?;
+        self.threads[log as usize] = Some(thread);
+        self.try_read(log)
+    }
+
+    /// Serves the read requests that a log has now, and gives the messages to their queues.
+    pub fn try_read(&mut self, log: Log) -> Result<(), store::Error> {
+        let (router, task) = (&*self.router, &mut Context::from_waker(Waker::noop()));
+        while router.disk.log(log).expect("a simulated broker has a disk").serve_read(Duration::ZERO)? {}
+        while let Poll::Ready(completion) = router.reads.poll_next(router, task) {
+            reads::complete(router, completion, self.now);
+        }
         Ok(())
     }
 
     /// Advances the simulated time, checks the free disk space and fires the timers that are due.
     pub(super) fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
-        self.router.resources.check_disk(self.now.monotonic);
+        self.router.resources.space(Log::Journal).inspect(|space| space.measure(0));
         while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
     }
 
@@ -122,7 +157,7 @@ impl SimulatedBroker {
             }
             for client in &mut clients {
                 let mut events = Vec::new();
-                client.begin_turn(self.now, 0);
+                client.begin_turn(self.now);
                 client.collect(usize::MAX, &mut events);
                 for event in events {
                     let Event::Delivery(delivery) = event else { continue };

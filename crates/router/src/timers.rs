@@ -116,14 +116,13 @@ impl Timers {
 /// is too far behind is cancelled.
 fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
     let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag);
-    router.resources.check_disk(now);
-    let (is_idle, is_lagging) = router.update(queue, effects, |state, effects| {
+    let (is_idle, lag) = router.update(queue, effects, |state, effects| {
         state.tick(due, effects);
-        (state.is_idle(now), state.bytes() > max_lag && !state.is_closed())
+        (state.is_idle(now), queue.is_transient().then(|| state.excess_lag(max_lag)).flatten())
     });
     if is_idle && let Role::Queue(name) = &queue.role {
         router.queues.remove_if_idle(&mut router.change(effects), name);
-    } else if is_lagging && queue.is_transient() {
-        router.subscriptions.cancel_slow(&mut router.change(effects), queue, max_lag);
+    } else if let Some(lag) = lag {
+        router.subscriptions.cancel_slow(&mut router.change(effects), queue, lag);
     }
 }

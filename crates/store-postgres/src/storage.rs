@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrymq_store::{Error, SegmentId, Storage, SyncedOffset};
+use ferrymq_store::{Error, SegmentId, SegmentReader, Storage, SyncedOffset};
 use tokio_postgres::Statement;
 use tokio_postgres::types::Type;
 
@@ -85,6 +85,8 @@ pub(super) struct WriteState {
     /// The values of `synchronous_commit` that a commit may use, the weakest first.
     commit_levels: &'static [&'static str],
     cleaner: SegmentCleaner,
+    /// The connection on which messages are read back, so that no commit waits behind a read.
+    for_reads: Arc<Connection>,
     /// The segment that was created last, and its size.
     end: (SegmentId, u64),
 }
@@ -94,11 +96,12 @@ impl WriteState {
         connection: &Connection,
         epoch: i64,
         cleaner: SegmentCleaner,
+        for_reads: Arc<Connection>,
     ) -> Result<Self, Error> {
         connection.execute(WARM_UP)?;
         let insert = connection.waiter.wait(connection.client.prepare(INSERT))?;
         let commit_levels = settings::allowed_commit_levels(connection)?;
-        Ok(Self { insert, epoch, commit_levels, cleaner, end: (0, 0) })
+        Ok(Self { insert, epoch, commit_levels, cleaner, for_reads, end: (0, 0) })
     }
 
     /// Inserts rows at the end of the active segment. Trailing zeros, which are most of a small
@@ -140,25 +143,30 @@ impl PostgresStorage {
             Access::Read(_) => unreachable!("a read-only snapshot is never given to a writer"),
         }
     }
+}
 
-    /// Reads a range from the database. A missing row reads as zeros, which then fail their
-    /// checksum.
-    fn fetch(&self, segment: SegmentId, mut range: Range<u64>) -> Result<Bytes, Error> {
-        if range.end - range.start > BYTES_PER_STATEMENT {
-            range.end = range.end.min(self.size(segment)?);
-        }
-        let (segment, mut bytes) = (i64::from(segment), Vec::new());
-        for from in range.clone().step_by(BYTES_PER_STATEMENT as usize) {
-            let after = from.cast_signed() - ROW_SIZE as i64;
-            let before = range.end.min(from + BYTES_PER_STATEMENT).cast_signed();
-            let bounds = [&segment, &after, &before].map(|bound| (bound as _, Type::INT8));
-            for row in self.connection.query(READ, &bounds)? {
-                let (start, size) = (row.get::<_, i64>(0), row.get::<_, i32>(1));
-                copy_row(&mut bytes, &range, start.cast_unsigned(), size as usize, row.get(2));
-            }
-        }
-        Ok(bytes.into())
+/// Reads a range from the database. A missing row reads as zeros, which then fail their
+/// checksum.
+fn fetch(connection: &Connection, segment: SegmentId, mut range: Range<u64>) -> Result<Bytes, Error> {
+    if range.end - range.start > BYTES_PER_STATEMENT {
+        range.end = range.end.min(size(connection, segment)?);
     }
+    let (segment, mut bytes) = (i64::from(segment), Vec::new());
+    for from in range.clone().step_by(BYTES_PER_STATEMENT as usize) {
+        let after = from.cast_signed() - ROW_SIZE as i64;
+        let before = range.end.min(from + BYTES_PER_STATEMENT).cast_signed();
+        let bounds = [&segment, &after, &before].map(|bound| (bound as _, Type::INT8));
+        for row in connection.query(READ, &bounds)? {
+            let (start, size) = (row.get::<_, i64>(0), row.get::<_, i32>(1));
+            copy_row(&mut bytes, &range, start.cast_unsigned(), size as usize, row.get(2));
+        }
+    }
+    Ok(bytes.into())
+}
+
+fn size(connection: &Connection, segment: SegmentId) -> Result<u64, Error> {
+    let rows = connection.query(SIZE, &[(&i64::from(segment), Type::INT8)])?;
+    Ok(rows.first().map_or(0, |row| row.get::<_, i64>(0).cast_unsigned()))
 }
 
 /// Copies the part of a row that is within `range` into `bytes`, the buffer for that range.
@@ -205,13 +213,13 @@ impl Storage for PostgresStorage {
 
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
         let length = range.end - range.start;
-        let Access::Read(cache) = &self.access else { return self.fetch(segment, range) };
+        let Access::Read(cache) = &self.access else { return fetch(&self.connection, segment, range) };
         if length >= TOOLS_READ_AHEAD {
-            return self.fetch(segment, range);
+            return fetch(&self.connection, segment, range);
         }
         let (id, start, bytes) = &mut *cache.borrow_mut();
         if *id != segment || range.start < *start || range.end > *start + bytes.len() as u64 {
-            *bytes = self.fetch(segment, range.start..range.start + TOOLS_READ_AHEAD)?;
+            *bytes = fetch(&self.connection, segment, range.start..range.start + TOOLS_READ_AHEAD)?;
             (*id, *start) = (segment, range.start);
         }
         let from = (range.start - *start) as usize;
@@ -219,8 +227,7 @@ impl Storage for PostgresStorage {
     }
 
     fn size(&self, segment: SegmentId) -> Result<u64, Error> {
-        let rows = self.connection.query(SIZE, &[(&i64::from(segment), Type::INT8)])?;
-        Ok(rows.first().map_or(0, |row| row.get::<_, i64>(0).cast_unsigned()))
+        size(&self.connection, segment)
     }
 
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error> {
@@ -228,9 +235,12 @@ impl Storage for PostgresStorage {
         Ok(())
     }
 
-    /// Always returns true, because PostgreSQL does not report its free disk space.
-    fn has_room(&mut self, _: u64) -> bool {
-        true
+    fn reader(&self) -> Result<SegmentReader, Error> {
+        let connection = Arc::clone(match &self.access {
+            Access::Write(write_state) => &write_state.for_reads,
+            Access::Read(_) => &self.connection,
+        });
+        Ok(Box::new(move |segment, range| fetch(&connection, segment, range)))
     }
 
     fn can_tear(&self) -> bool {

@@ -25,6 +25,7 @@ pub(crate) struct PostgresTerm {
     lease: Arc<LeaderLease>,
     registry: BrokerRegistry,
     pub(super) connection: Arc<Connection>,
+    for_reads: Arc<Connection>,
     epoch: i64,
     cleaner: SegmentCleaner,
     renewer: Option<JoinHandle<()>>,
@@ -52,6 +53,7 @@ impl PostgresTerm {
 
         let (lease, registry) = (Arc::new(LeaderLease::default()), BrokerRegistry::default());
         let connection = keep_alive(lock.open_worker_connection(lease.token())?);
+        let for_reads = keep_alive(lock.open_worker_connection(lease.token())?);
         let cleaner = SegmentCleaner::start(
             lock.open_worker_connection(lease.token())?,
             epoch,
@@ -66,7 +68,7 @@ impl PostgresTerm {
             exclusive_from,
         };
         let renewer = Some(thread::spawn(|| renewer.run()));
-        Ok(Self { lease, registry, connection, epoch, cleaner, renewer })
+        Ok(Self { lease, registry, connection, for_reads, epoch, cleaner, renewer })
     }
 }
 
@@ -82,7 +84,8 @@ impl Term for PostgresTerm {
     /// Migrates any older tables, and then opens the storage.
     fn storage(&self) -> Result<Box<dyn Storage>, Error> {
         schema::migrate(&self.connection)?;
-        let write_state = WriteState::new(&self.connection, self.epoch, self.cleaner.clone())?;
+        let (cleaner, for_reads) = (self.cleaner.clone(), Arc::clone(&self.for_reads));
+        let write_state = WriteState::new(&self.connection, self.epoch, cleaner, for_reads)?;
         Ok(Box::new(PostgresStorage::writable(Arc::clone(&self.connection), write_state)))
     }
 }

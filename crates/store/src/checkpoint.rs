@@ -1,136 +1,200 @@
 //! Writes a checkpoint: a copy of the whole ledger in the journal, at which replay can start.
 //!
 //! A checkpoint is written one slice at a time between ordinary batches, so that a backlog of ten
-//! million messages delays no confirmation. This is correct because each slice describes its
-//! messages as of its own position in the journal. Replay skips the operations on a message that
-//! the checkpoint has not reached yet, and that message's slice already includes their effect.
+//! million messages delays no confirmation. This is correct because each slice describes its queues
+//! and messages as of its own position in the journal. Replay skips the operations on what the
+//! checkpoint has not reached yet, and the slice that reaches it already includes their effect.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::Error;
-use super::batch::Batch;
+use bytes::BufMut;
+
 use super::checkpoint_record::CheckpointRecord;
+use super::encoder::Encoder;
 use super::ledger::{Ledger, Location, MessageRef};
+use super::read::{FrameReader, MAX_GAP};
 use super::record::{QueueId, QueueOp, Seq};
 use super::segment::FrameKind;
-use super::segment_set::SegmentSet;
-use super::storage::SegmentId;
+use super::storage::{SegmentId, Storage};
+use super::{Error, message};
 
 /// The size of a slice is proportional to the segment size. With segments of 32 MiB, a slice lists
-/// up to 16,384 messages and copies up to 2 MiB.
+/// up to 16,384 messages, and reads or writes up to 2 MiB besides.
 const SEGMENT_BYTES_PER_ROW: u64 = 2048;
-const SEGMENT_BYTES_PER_COPIED_BYTE: u64 = 16;
+const SEGMENT_BYTES_PER_SLICE_BYTE: u64 = 16;
+
+/// The memory for one entry of [`Checkpoint::copies`], in a half-filled tree.
+const COPY_ENTRY_SIZE: usize = 4 * size_of::<Location>();
 
 /// A checkpoint that is being written.
 pub(super) struct Checkpoint {
     /// The segment in which the checkpoint begins.
     pub(super) start: SegmentId,
+    /// The ids of the queues that the checkpoint has yet to describe.
+    undescribed: Range<QueueId>,
     /// The messages that the checkpoint has yet to list.
     remaining: Vec<(QueueId, Range<Seq>)>,
     /// The sorted ids of the segments to compact. Their live messages are copied to the active
     /// segment as the checkpoint lists them.
     victims: Vec<SegmentId>,
-    /// The new location of each copied message, so that a message in several queues is copied once.
+    /// The new location of each copied frame, so that a frame that several queues use is copied once.
     copies: BTreeMap<Location, Location>,
     segment_size: u64,
 }
 
+/// How much more one slice may do.
+struct SliceLimit {
+    rows: u64,
+    bytes: u64,
+}
+
 impl Checkpoint {
-    /// Starts a checkpoint by adding everything in the ledger except the messages to `batch`.
-    pub(super) fn begin(
-        ledger: &Ledger,
-        victims: Vec<SegmentId>,
-        segment_size: u64,
-        batch: &mut Batch,
-    ) -> Self {
-        batch.add_checkpoint_record(&CheckpointRecord::NextQueue(ledger.next_queue));
-        let mut remaining = Vec::new();
-        for (&id, index) in &ledger.indexes {
-            let (definition, duplicates) = (index.definition.clone(), index.duplicates.clone());
-            batch.add_checkpoint_record(&CheckpointRecord::Queue(
-                id, definition, index.mark, duplicates,
-            ));
-            if !index.admin_flags.are_none() {
-                batch.add_op(&QueueOp::SetAdminFlags(id, index.admin_flags));
-            }
-            remaining.extend((index.len() > 0).then(|| (id, 0..index.end())));
-        }
-        Self { start: batch.segment(), remaining, victims, copies: BTreeMap::new(), segment_size }
+    /// Starts a checkpoint in the open batch.
+    pub(super) fn begin(encoder: &mut Encoder, victims: Vec<SegmentId>, segment_size: u64) -> Self {
+        let (start, next_queue) = (encoder.batch.segment(), encoder.ledger.next_queue);
+        encoder.batch.add_checkpoint_record(&CheckpointRecord::NextQueue(next_queue));
+        let (remaining, copies) = Default::default();
+        Self { start, undescribed: 0..next_queue, remaining, victims, copies, segment_size }
     }
 
     pub(super) fn is_complete(&self) -> bool {
-        self.remaining.is_empty()
+        self.undescribed.is_empty() && self.remaining.is_empty()
     }
 
-    /// Adds the next slice to `batch`.
+    pub(super) fn memory_size(&self) -> usize {
+        self.copies.len() * COPY_ENTRY_SIZE
+    }
+
+    /// Returns at most how many bytes of messages the checkpoint has yet to copy.
+    pub(super) fn bytes_to_copy(&self, ledger: &Ledger) -> u64 {
+        self.victims.iter().map(|id| ledger.live_bytes_in(*id)).sum()
+    }
+
+    /// Adds the next slice to the open batch.
     pub(super) fn advance(
         &mut self,
-        ledger: &mut Ledger,
-        segment_set: &SegmentSet,
-        batch: &mut Batch,
+        encoder: &mut Encoder,
+        storage: &dyn Storage,
     ) -> Result<(), Error> {
-        let to_copy: u64 = self.victims.iter().map(|id| ledger.live_bytes_in(*id)).sum();
-        if to_copy > 0 && to_copy > segment_set.storage.free_space() {
+        let to_copy = self.bytes_to_copy(&encoder.ledger);
+        if to_copy > 0 && to_copy > storage.free_space() {
             // Something else has filled the disk since the victims were chosen.
             self.victims.clear();
         }
-        let mut rows = self.segment_size / SEGMENT_BYTES_PER_ROW;
-        let mut bytes = self.segment_size / SEGMENT_BYTES_PER_COPIED_BYTE;
-        while rows > 0
-            && bytes > 0
+        let limit = &mut SliceLimit {
+            rows: self.segment_size / SEGMENT_BYTES_PER_ROW,
+            bytes: self.segment_size / SEGMENT_BYTES_PER_SLICE_BYTE,
+        };
+        self.describe_queues(encoder, limit);
+        while !limit.is_reached()
             && let Some((queue, seqs)) = self.remaining.pop()
         {
-            let Some(index) = ledger.indexes.get(&queue) else { continue };
-            let mut refs = Vec::with_capacity(index.len().min(rows as usize));
-            for (seq, message_ref) in
-                index.refs_from(seqs.start).take_while(|(seq, _)| *seq < seqs.end)
-            {
-                if rows == 0 || bytes == 0 {
-                    self.remaining.push((queue, seq..seqs.end));
-                    break;
-                } else if self.must_copy(&message_ref) {
-                    bytes = bytes.saturating_sub(message_ref.location.size.into());
-                }
-                rows -= 1;
-                refs.push((seq, message_ref));
+            let mut refs = self.select_rows(&encoder.ledger, queue, seqs, limit);
+            if self.copy_forward(&mut refs, encoder, storage)? {
+                encoder.ledger.put(queue, refs.iter().copied());
             }
-            if self.copy_forward(&mut refs, segment_set, batch)? {
-                ledger.put(queue, refs.iter().copied());
+            if !refs.is_empty() {
+                encoder.batch.add_rows(CheckpointRecord::messages, queue, &refs);
             }
-            batch.add_checkpoint_record(&CheckpointRecord::messages(queue, &refs));
         }
         Ok(())
     }
 
-    fn must_copy(&self, message_ref: &MessageRef) -> bool {
-        self.victims.binary_search(&message_ref.location.segment).is_ok()
-            && !self.copies.contains_key(&message_ref.location)
+    /// Adds everything about the next queues except their messages.
+    fn describe_queues(&mut self, Encoder { ledger, batch, .. }: &mut Encoder, limit: &mut SliceLimit) {
+        for (&id, index) in ledger.indexes.range(self.undescribed.clone()) {
+            if limit.is_reached() {
+                return self.undescribed.start = id;
+            }
+            limit.spend(index.record_size());
+            let (definition, ids) = (index.definition.clone(), index.duplicates.iter().copied());
+            let record = CheckpointRecord::Queue(id, definition, index.mark, ids.collect());
+            batch.add_checkpoint_record(&record);
+            if !index.admin_flags.are_none() {
+                batch.add_op(&QueueOp::SetAdminFlags(id, index.admin_flags));
+            }
+            if let Some(user) = &index.creator {
+                batch.add_op(&QueueOp::SetCreator(id, user.clone()));
+            }
+            self.remaining.extend((index.len() > 0).then(|| (id, 0..index.end())));
+        }
+        self.undescribed.start = self.undescribed.end;
     }
 
-    /// Copies the messages that are in victim segments into `batch`, and updates their locations in
-    /// `refs`. Returns whether any location changed.
+    /// Returns as many of a queue's messages as the slice has room for, and keeps the rest for later.
+    fn select_rows(
+        &mut self,
+        ledger: &Ledger,
+        queue: QueueId,
+        seqs: Range<Seq>,
+        limit: &mut SliceLimit,
+    ) -> Vec<(Seq, MessageRef)> {
+        let Some(index) = ledger.indexes.get(&queue) else { return Vec::new() };
+        let (mut refs, mut read_to) = (Vec::with_capacity(index.len().min(limit.rows as usize)), 0);
+        for (seq, message_ref) in index.refs_from(seqs.start).take_while(|(seq, _)| *seq < seqs.end) {
+            if limit.is_reached() {
+                self.remaining.push((queue, seq..seqs.end));
+                break;
+            }
+            // A gap costs its size, and a read of its own costs as much as the largest gap.
+            let cost = message_ref.frames().filter(|frame| self.must_copy(frame)).map(|frame| {
+                let gap = frame.offset.wrapping_sub(std::mem::replace(&mut read_to, frame.end()));
+                gap.min(MAX_GAP) + u64::from(frame.size)
+            });
+            limit.spend(cost.sum());
+            refs.push((seq, message_ref));
+        }
+        refs
+    }
+
+    fn must_copy(&self, frame: &Location) -> bool {
+        self.victims.binary_search(&frame.segment).is_ok() && !self.copies.contains_key(frame)
+    }
+
+    /// Copies the frames that are in victim segments into the open batch, and updates their
+    /// locations in `refs`. Returns whether any location changed.
     fn copy_forward(
         &mut self,
         refs: &mut [(Seq, MessageRef)],
-        segment_set: &SegmentSet,
-        batch: &mut Batch,
+        Encoder { segments, batch, .. }: &mut Encoder,
+        storage: &dyn Storage,
     ) -> Result<bool, Error> {
         if self.victims.is_empty() && self.copies.is_empty() {
             return Ok(false);
         }
-        let to_copy = refs.iter().filter(|(_, message_ref)| self.must_copy(message_ref));
-        let to_copy = to_copy.map(|(_, message_ref)| (message_ref.location, ())).collect();
-        segment_set.read(to_copy, |at, _, payload| {
-            self.copies.insert(at, batch.add(FrameKind::Message, |_| (), &payload));
-            Ok(())
-        })?;
+        let frames = refs.iter().flat_map(|(_, message_ref)| message_ref.frames());
+        let salt_of = |id| Arc::clone(&segments.get(id).expect("a victim is a segment").salt);
+        let mut reader = FrameReader::new(frames.filter(|frame| self.must_copy(frame)), salt_of);
+        reader.read(&|segment, range| storage.read(segment, range), usize::MAX)?;
+        for (at, (kind, bytes)) in reader.frames() {
+            // Damage is reported when a queue reads the message, and must not stop the copying.
+            let (kind, prefix) = match kind.filter(|kind| kind.is_message()) {
+                Some(kind) => (kind, &[][..]),
+                None => (FrameKind::Damaged, message::DAMAGED_PREFIX),
+            };
+            self.copies.insert(at, batch.add(kind, |buffer| buffer.put_slice(prefix), (bytes, None)));
+        }
         let mut moved = false;
-        for (_, MessageRef { location, .. }) in refs {
-            if let Some(copy) = self.copies.get(location) {
-                (*location, moved) = (*copy, true);
+        for (_, MessageRef { location, body, .. }) in refs {
+            for frame in [location].into_iter().chain(body) {
+                if let Some(copy) = self.copies.get(frame) {
+                    (*frame, moved) = (*copy, true);
+                }
             }
         }
         Ok(moved)
+    }
+}
+
+impl SliceLimit {
+    fn is_reached(&self) -> bool {
+        self.rows == 0 || self.bytes == 0
+    }
+
+    /// Counts one row that costs `bytes`.
+    fn spend(&mut self, bytes: u64) {
+        (self.rows, self.bytes) = (self.rows - 1, self.bytes.saturating_sub(bytes));
     }
 }

@@ -2,8 +2,6 @@
 //!
 //! The serialized types define the on-disk format, so never reorder or remove a variant or a field.
 
-use std::collections::VecDeque;
-
 use ferrymq_jms::{Headers, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +13,7 @@ use super::record::{Definition, DeliveryCounts, KeyHash, MessageSummary, QueueId
 pub(super) const MAX_COUNT: u64 = 1 << 63;
 
 /// The limit for offsets, because the ledger packs an offset and a priority into one word.
-const MAX_OFFSET: u64 = 1 << 56;
+pub(super) const MAX_OFFSET: u64 = 1 << 56;
 
 /// A part of the ledger as of this position in the journal. Applying a record twice is harmless.
 #[derive(Serialize, Deserialize)]
@@ -23,11 +21,13 @@ pub(super) enum CheckpointRecord {
     /// No queue id below this may be used again.
     NextQueue(QueueId),
     /// A queue without its messages: id, definition, delivery mark and duplicate ids.
-    Queue(QueueId, Definition, Seq, VecDeque<KeyHash>),
+    Queue(QueueId, Definition, Seq, Vec<KeyHash>),
     /// Some messages of a queue.
     Messages(QueueId, Vec<Row>),
     /// Messages from earlier in the journal that a transaction's commit has added to a queue.
     Committed(QueueId, Vec<Row>),
+    /// Where the bytes are of those messages in the preceding record whose frames are references.
+    Bodies(QueueId, Vec<(Seq, Location)>),
 }
 
 /// One message, delta-encoded against the previous row. A row usually takes seven bytes.
@@ -55,6 +55,13 @@ impl CheckpointRecord {
         Self::Committed(queue, rows(refs))
     }
 
+    /// Returns the record that must follow the rows of `refs`, if any of them is a reference.
+    pub(super) fn bodies(queue: QueueId, refs: &[(Seq, MessageRef)]) -> Option<Self> {
+        let body = |(seq, message_ref): &(Seq, MessageRef)| Some((*seq, message_ref.body?));
+        let bodies: Vec<_> = refs.iter().filter_map(body).collect();
+        (!bodies.is_empty()).then_some(Self::Bodies(queue, bodies))
+    }
+
     /// Returns whether a broker could have written all the numbers in this record.
     pub(super) fn is_in_range(&self) -> bool {
         match self {
@@ -67,6 +74,7 @@ impl CheckpointRecord {
                 });
                 *queue < MAX_COUNT && last.is_some()
             }
+            Self::Bodies(_, bodies) => bodies.iter().all(|(_, body)| body.offset < MAX_OFFSET),
         }
     }
 
@@ -76,7 +84,7 @@ impl CheckpointRecord {
             Self::Queue(queue, definition, mark, duplicates) => {
                 ledger.apply(&QueueOp::Define(queue, definition.into()));
                 ledger.apply(&QueueOp::Mark(queue, mark));
-                ledger.set_duplicates(queue, duplicates);
+                ledger.set_duplicates(queue, duplicates.into_iter().collect());
             }
             Self::Messages(queue, rows) | Self::Committed(queue, rows) => {
                 let refs = rows.into_iter().scan(Default::default(), |before, row| {
@@ -84,6 +92,13 @@ impl CheckpointRecord {
                     Some(*before)
                 });
                 ledger.put(queue, refs);
+            }
+            Self::Bodies(queue, bodies) => {
+                let with_body = |(seq, body)| {
+                    Some((seq, MessageRef { body: Some(body), ..ledger.get(queue, seq)? }))
+                };
+                let refs: Vec<_> = bodies.into_iter().filter_map(with_body).collect();
+                ledger.put(queue, refs.into_iter());
             }
         }
     }
@@ -102,8 +117,6 @@ impl Row {
     ) -> Self {
         let (at, summary) = (message_ref.location, message_ref.summary);
         let millis = |time: Option<Timestamp>| time.map_or(0, Timestamp::millis);
-        let is_plain =
-            summary == MessageSummary { priority: summary.priority, ..MessageSummary::default() };
         let MessageSummary { priority, expires, deliver_at, last_value, attempts } = summary;
         Self {
             seq: seq - seq_before,
@@ -111,7 +124,7 @@ impl Row {
             offset: at.offset.wrapping_sub(before.location.end()).cast_signed(),
             size: at.size,
             priority,
-            extras: (!is_plain)
+            extras: (!summary.is_plain())
                 .then(|| (millis(expires), millis(deliver_at), last_value, attempts).into()),
         }
     }
@@ -127,6 +140,6 @@ impl Row {
         };
         let summary =
             MessageSummary { priority: self.priority, expires, deliver_at, last_value, attempts };
-        (seq_before + self.seq, MessageRef { location, summary })
+        (seq_before + self.seq, MessageRef { location, body: None, summary })
     }
 }

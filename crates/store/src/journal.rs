@@ -1,103 +1,132 @@
-//! Group commit: the hand-over between the router's threads and the writer's thread.
+//! A running log, whose stages overlap.
+//!
+//! | Stage | Thread |
+//! |---|---|
+//! | Stage records | any |
+//! | Encode them | a producer's while the previous batch is being synced, and otherwise the log's |
+//! | Write, sync and compact | the log's, in [`JournalThread`] |
+//! | Read messages back | the readers', in [`Journal::run_reader`] |
+//!
+//! None of the store's threads calls the router. They wake its tasks, and send them what they read.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ferrymq_jms::{IncomingMessage, Metadata};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use ferrymq_jms::{Formats, MemoryHandle};
+use ferrymq_system::{Budget, DiskSpace};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedSender;
 
 use super::Error;
-use super::adaptive_spin::AdaptiveSpin;
-use super::record::{QueueId, QueueOp, Record, Seq};
+use super::encoder::Encoder;
+use super::journal_thread::JournalThread;
+use super::quarantine::{Quarantine, SetAside};
+use super::read::Fetched;
+use super::read_pool::{ReadJob, ReadQueue, locate};
+use super::record::{QueueId, Record, Seq};
+use super::staging::{Position, Staging};
 use super::stats::JournalStats;
+use super::storage::SegmentReader;
 use super::writer::Writer;
 
-/// The number of a batch. Everything staged at a position is on disk once that position is durable.
-pub type Position = u64;
+/// A request gets this many reads in a row before the others have their turn.
+const READS_PER_TURN: usize = 32;
 
-/// Messages that were read back from a log.
-pub type Fetched = Vec<(Seq, IncomingMessage, Metadata)>;
+/// How often an idle reader checks whether an operator has removed the damaged messages.
+const QUARANTINE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How long acknowledgements that nobody waits for are held back, so that they can share a batch
-/// with other records. If they had their own sync, the next send would wait for two syncs.
-const ACK_LINGER: Duration = Duration::from_millis(2);
+/// What a log shares with the rest of the broker.
+pub struct JournalContext<R> {
+    /// The space that the log may take.
+    pub space: Arc<DiskSpace>,
+    /// The budget for records that are staged and not yet written. Staging never waits, so senders
+    /// must take their turn in this budget first.
+    pub write_buffer: Arc<Budget>,
+    /// The budget that the ledger counts against.
+    pub metadata: Arc<Budget>,
+    /// Where damaged messages are set aside.
+    pub quarantine: Arc<Quarantine>,
+    /// Receives the result of each [`Journal::fetch`].
+    pub completions: UnboundedSender<ReadCompletion<R>>,
+}
 
-/// A writer that has been idle for this long frees its buffers.
-const RELEASE_MEMORY_AFTER: Duration = Duration::from_secs(1);
+/// The result of a [`Journal::fetch`].
+pub struct ReadCompletion<R> {
+    /// Who asked for the messages.
+    pub requester: R,
+    /// The messages, with no damaged ones left among them.
+    pub fetched: Fetched,
+    /// The damaged messages.
+    pub set_aside: Vec<SetAside>,
+}
 
-/// The most read requests served between two batches, so that paging in many queues at once does
-/// not delay a sync for long.
-const FETCHES_PER_STEP: usize = 4;
-
-/// The staging area for records that await writing, and for requests to read messages back. `R`
-/// identifies who made a read request.
+/// The side of a log that all threads use. `R` identifies who made a read request.
 pub struct Journal<R> {
-    staging: Mutex<Staging<R>>,
-    staged: Condvar,
-    durable: AtomicU64,
-    stats: Mutex<JournalStats>,
-}
-
-struct Staging<R> {
-    records: Vec<Record>,
-    fetches: Vec<(QueueId, Vec<Seq>, R)>,
-    /// The position of the last batch that the writer has taken.
-    taken: Position,
-    /// Whether the writer must start at once. It need not if only removals that nobody waits for
-    /// are staged. See [`ACK_LINGER`].
-    urgent: bool,
-    closed: bool,
-    waiters: Vec<(Position, Waker)>,
-}
-
-impl<R> Default for Journal<R> {
-    fn default() -> Self {
-        Self::new()
-    }
+    pub(super) context: JournalContext<R>,
+    pub(super) staging: Staging,
+    /// This is `None` until the log is started. Its lock is taken before that of `staging`.
+    pub(super) encoder: Mutex<Option<Encoder>>,
+    pub(super) reads: ReadQueue<R>,
+    pub(super) stats: Mutex<JournalStats>,
+    /// How to read a started log: its segments, its message formats, and its number.
+    reader: OnceLock<(SegmentReader, Formats, usize)>,
 }
 
 impl<R> Journal<R> {
-    /// Creates an empty staging area.
-    pub fn new() -> Self {
-        let (records, fetches, waiters) = Default::default();
-        let staging = Staging { records, fetches, taken: 0, urgent: false, closed: false, waiters };
-        let (staged, durable, stats) = Default::default();
-        Self { staging: Mutex::new(staging), staged, durable, stats }
+    /// Creates a log that accepts records and read requests, which wait until it is started.
+    pub fn new(batch_size: usize, context: JournalContext<R>) -> Self {
+        let budgets = [&context.write_buffer, context.space.budget()].map(Arc::clone);
+        let (staging, reads) = (Staging::new(batch_size, budgets), ReadQueue::new());
+        let (encoder, stats, reader) = Default::default();
+        Self { context, staging, encoder, reads, stats, reader }
     }
 
-    /// Adds `records` to the next batch, and returns its position. A batch is atomic across a
-    /// crash.
-    pub fn stage(&self, mut records: Vec<Record>) -> Position {
-        let urgent =
-            records.iter().any(|record| !matches!(record, Record::QueueOp(QueueOp::Remove(..))));
-        let mut staging = self.staging.lock();
-        let wake = staging.records.is_empty() || (urgent && !staging.urgent);
-        staging.urgent |= urgent;
-        if staging.records.is_empty() {
-            staging.records = records;
-        } else {
-            staging.records.append(&mut records);
-        }
-        let position = staging.taken + 1;
-        drop(staging);
-        if wake {
-            self.staged.notify_one();
-        }
-        position
+    /// Takes over a recovered log, and returns the part that belongs to the log's own thread.
+    pub fn start(&self, writer: Writer) -> Result<JournalThread, Error> {
+        let Writer { options, encoder, compactor, storage } = writer;
+        let reader = (storage.reader()?, options.formats, encoder.log_number());
+        assert!(self.reader.set(reader).is_ok(), "a log is started once");
+        *self.encoder.lock() = Some(encoder);
+        Ok(JournalThread::new(self, compactor, storage))
     }
 
-    /// Requests messages of a queue. The writer reads them after writing everything staged so far.
-    pub fn fetch(&self, queue: QueueId, seqs: Vec<Seq>, requester: R) {
-        let mut staging = self.staging.lock();
-        staging.fetches.push((queue, seqs, requester));
-        staging.urgent = true;
-        self.staged.notify_one();
+    /// Returns the space that the log may take.
+    pub(super) fn space(&self) -> &Arc<DiskSpace> {
+        &self.context.space
+    }
+
+    /// Adds records of about `size` bytes to one batch, and returns its position. A batch is atomic
+    /// across a crash.
+    pub fn stage(&self, records: Vec<Record>, size: usize) -> Position {
+        self.staging.add(records, size)
+    }
+
+    /// Encodes staged records on this thread, if the log's thread is busy with an earlier batch. The
+    /// caller must hold no lock.
+    #[inline]
+    pub fn encode_ahead(&self) {
+        if self.staging.may_encode_ahead()
+            && let Some(mut guard) = self.encoder.try_lock()
+            && let Some(encoder) = &mut *guard
+            && let Some(records) = self.staging.take_ahead()
+        {
+            encoder.encode(&records);
+            drop(guard);
+        }
+    }
+
+    /// Requests messages of a queue, which `memory` will count. Those that were staged earlier are
+    /// read once they have been written.
+    pub fn fetch(&self, queue: QueueId, seqs: Vec<Seq>, memory: MemoryHandle, requester: R) {
+        let after = self.staging.end();
+        self.reads.push(ReadJob { queue, seqs, after, memory, requester, located: None });
     }
 
     /// Returns the highest position that is durable.
+    #[inline]
     pub fn durable(&self) -> Position {
-        self.durable.load(Ordering::Acquire)
+        self.staging.durable()
     }
 
     /// Returns a copy of the log's statistics.
@@ -107,85 +136,47 @@ impl<R> Journal<R> {
 
     /// Wakes `waker` once `position` is durable, or at once if it already is.
     pub fn wake_at(&self, position: Position, waker: &Waker) {
-        let mut staging = self.staging.lock();
-        if position <= self.durable() {
-            return waker.wake_by_ref();
-        }
-        staging.waiters.push((position, waker.clone()));
-        if position > staging.taken && !std::mem::replace(&mut staging.urgent, true) {
-            self.staged.notify_one();
-        }
+        self.staging.wake_at(position, waker);
     }
 
-    /// Makes [`Self::run`] return once everything staged is durable.
+    /// Ends the readers, and makes [`JournalThread::run`] return once everything staged is durable.
     pub fn close(&self) {
-        self.staging.lock().closed = true;
-        self.staged.notify_one();
+        self.staging.close();
+        self.reads.close();
     }
 
-    /// Writes batches and serves read requests until the journal is closed. An error ends the loop,
-    /// and nothing more is confirmed, because the state of the disk is unknown after a failed write
-    /// or sync.
-    pub fn run(&self, mut writer: Writer, on_fetched: impl Fn(R, Fetched)) -> Result<(), Error> {
-        self.stats.lock().bytes = writer.size();
-        let mut spin = AdaptiveSpin::default();
-        while self.wait_for_work(&mut writer, &mut spin) {
-            self.step(&mut writer, &on_fetched)?;
-            self.stats.lock().bytes = writer.size();
+    /// Serves read requests on the calling thread, until the log is closed or a read fails.
+    pub fn run_reader(&self) -> Result<(), Error> {
+        while !self.reads.is_closed() {
+            if !self.serve_read(QUARANTINE_CHECK_INTERVAL)? {
+                self.context.quarantine.recount();
+            }
         }
-        writer.close()
+        Ok(())
     }
 
-    /// Writes the staged records, serves some read requests, and does one step of maintenance.
-    pub fn step(&self, writer: &mut Writer, on_fetched: impl Fn(R, Fetched)) -> Result<(), Error> {
-        let mut staging = self.staging.lock();
-        let records = std::mem::take(&mut staging.records);
-        let mut fetches = std::mem::take(&mut staging.fetches).into_iter();
-        staging.urgent = false;
-        staging.taken += u64::from(!records.is_empty());
-        let position = staging.taken;
-        drop(staging);
-
-        if !records.is_empty() {
-            let began = Instant::now();
-            writer.append(&records)?;
-            self.stats.lock().record_sync(began.elapsed());
-            self.mark_durable(position);
-            drop(records);
+    /// Gives one read request a turn. Returns false if there was none within `timeout`.
+    pub fn serve_read(&self, timeout: Duration) -> Result<bool, Error> {
+        let Some((mut job, written)) = self.reads.pop(timeout) else { return Ok(false) };
+        let located = job.located.take().or_else(|| {
+            let (refs, frames) = locate(self.encoder.lock().as_ref()?, job.queue, &job.seqs);
+            let is_complete = refs.len() == job.seqs.len() || written.position >= job.after;
+            (is_complete && frames.end() <= written.end).then_some((refs, frames))
+        });
+        let (Some((refs, mut frames)), Some((read, formats, log))) = (located, self.reader.get())
+        else {
+            self.reads.defer(job, written);
+            return Ok(true);
+        };
+        if !frames.read(read, READS_PER_TURN)? {
+            self.reads.push(ReadJob { located: Some((refs, frames)), ..job });
+            return Ok(true);
         }
-        for (queue, seqs, requester) in fetches.by_ref().take(FETCHES_PER_STEP) {
-            on_fetched(requester, writer.read(queue, &seqs)?);
-        }
-        if fetches.len() > 0 {
-            let mut staging = self.staging.lock();
-            staging.fetches.splice(..0, fetches);
-            staging.urgent = true;
-        }
-        writer.maintain()
-    }
-
-    /// Blocks until there is work. Returns false once the journal is closed and fully written.
-    fn wait_for_work(&self, writer: &mut Writer, spin: &mut AdaptiveSpin) -> bool {
-        let is_checkpointing = writer.is_checkpointing();
-        let may_wait =
-            |staging: &mut Staging<R>| !staging.urgent && !staging.closed && !is_checkpointing;
-        spin.spin_until(|| !may_wait(&mut self.staging.lock()));
-        let mut staging = self.staging.lock();
-        let is_idle = |staging: &mut Staging<R>| may_wait(staging) && staging.records.is_empty();
-        if self.staged.wait_while_for(&mut staging, is_idle, RELEASE_MEMORY_AFTER).timed_out() {
-            MutexGuard::unlocked(&mut staging, || writer.release_memory());
-            self.staged.wait_while(&mut staging, is_idle);
-        }
-        self.staged.wait_while_for(&mut staging, may_wait, ACK_LINGER);
-        !(staging.closed && staging.records.is_empty())
-    }
-
-    /// Marks `position` as durable, and wakes the tasks that wait for it.
-    fn mark_durable(&self, position: Position) {
-        let mut staging = self.staging.lock();
-        self.durable.store(position, Ordering::Release);
-        let due: Vec<_> = staging.waiters.extract_if(.., |(at, _)| *at <= position).collect();
-        drop(staging);
-        due.into_iter().for_each(|(_, waker)| waker.wake());
+        let mut fetched = frames.into_messages(&refs, *formats, Some(*log), &job.memory);
+        let quarantine = |damaged| self.context.quarantine.add(*log, damaged);
+        let set_aside = fetched.damaged.drain(..).map(quarantine).collect();
+        // The receiver is gone only when the broker stops.
+        let _ = self.context.completions.send(ReadCompletion { requester: job.requester, fetched, set_aside });
+        Ok(true)
     }
 }

@@ -62,7 +62,7 @@ pub fn to_disk(mut script: &[u8]) -> SimulatedDisk {
     {
         let end = segments.last().map_or(0, Vec::len) as u64;
         let begin = || {
-            let mut batch = Batch::recoverable();
+            let mut batch = Batch::new(true, usize::MAX);
             batch.begin(&header, end);
             batch
         };
@@ -82,20 +82,12 @@ pub fn to_disk(mut script: &[u8]) -> SimulatedDisk {
                 batch = None;
             }
             (END_BATCH, Some(segment)) => {
-                let write = |pieces: &[&[u8]]| {
-                    segment.extend(pieces.concat());
-                    Ok(())
-                };
-                batch
-                    .take()
-                    .unwrap_or_else(begin)
-                    .finish(write)
-                    .expect("writing a batch to memory cannot fail");
+                segment.extend(batch.take().unwrap_or_else(begin).seal().pieces().concat());
             }
             (kind @ ..END_BATCH, _) => {
                 let length = script.try_get_u16_le().map_or(0, usize::from).min(script.len());
                 let payload = Bytes::copy_from_slice(&script[..length]);
-                batch.get_or_insert_with(begin).add(FRAME_KINDS[kind as usize], |_| (), &payload);
+                batch.get_or_insert_with(begin).add(FRAME_KINDS[kind as usize], |_| (), (&payload, None));
                 script.advance(length);
             }
             (how, _) => {
@@ -141,6 +133,7 @@ mod tests {
         let location = Location { segment: 1, offset, size: 9 };
         let message_ref = MessageRef {
             location,
+            body: None,
             summary: MessageSummary { priority, ..MessageSummary::default() },
         };
         frame(FrameKind::CheckpointRecord, &CheckpointRecord::messages(1, &[(seq, message_ref)]))

@@ -1,10 +1,10 @@
 //! FerryMQ's message store: one segmented, checksummed, append-only journal for the whole broker.
 //!
-//! The router stages [`Record`]s in the [`Journal`]. One [`Writer`] appends everything that arrived
-//! during its last sync as one batch, and applies the batch to the ledger. The ledger is an
-//! in-memory index of the live messages and their locations. The store therefore never has to query
-//! a queue, and a queue can read any of its messages by sequence number. A checkpoint writes the
-//! ledger to the journal, and [`recover`] replays the journal from the last complete checkpoint.
+//! The router stages [`Record`]s in the [`Journal`]. They are encoded into a batch and applied to the
+//! ledger while the previous batch is synced. The ledger is an in-memory index of the live messages
+//! and their locations. The store therefore never has to query a queue, and a queue can read any of
+//! its messages by sequence number. A checkpoint writes the ledger to the journal, and [`recover`]
+//! replays the journal from the last complete checkpoint.
 //!
 //! The segments are kept in a [`Storage`], such as the local [`Files`]. A store that several
 //! brokers share also implements [`SharedStore`], which elects the active broker.
@@ -18,16 +18,25 @@ mod adaptive_spin;
 mod batch;
 mod checkpoint;
 mod checkpoint_record;
+mod compactor;
+mod damaged_region;
 mod election;
+mod encoder;
 mod files;
+mod id_history;
 mod journal;
 #[cfg(any(test, feature = "testing"))]
 pub mod journal_script;
+mod journal_thread;
 mod lease;
 mod ledger;
 mod location;
 mod message;
 mod migration;
+mod quarantine;
+mod queue_index;
+mod read;
+mod read_pool;
 mod record;
 mod recovery;
 mod segment;
@@ -35,6 +44,7 @@ mod segment_set;
 mod seq_map;
 #[cfg(any(test, feature = "testing"))]
 mod simulated;
+mod staging;
 mod stats;
 mod storage;
 #[cfg(test)]
@@ -49,8 +59,14 @@ use std::sync::Arc;
 
 pub use batch::serialize;
 pub use election::{BrokerAddress, BrokerRegistry, Candidate, InvalidUrl, SharedStore, Term};
-pub use files::{Files, has_less_free_than};
-pub use journal::{Fetched, Journal, Position};
+pub use encoder::MIN_SHARED_SIZE;
+pub use files::{Files, headroom};
+pub use id_history::{IdChunk, IdHistory};
+pub use journal::{Journal, JournalContext, ReadCompletion};
+pub use journal_thread::{JournalThread, PreparedStep};
+pub use quarantine::{Quarantine, SetAside};
+pub use read::{DamagedMessage, Fetched};
+pub use staging::Position;
 pub use lease::{ClockReading, LeaderLease};
 pub use location::{JournalLocation, NewJournal, PendingJournal};
 pub use message::{decode_with, write_preamble};
@@ -63,7 +79,7 @@ pub use seq_map::SeqMap;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::{CrashOutcome, SimulatedDisk};
 pub use stats::JournalStats;
-pub use storage::{SegmentId, Storage, SyncedOffset};
+pub use storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.

@@ -8,6 +8,7 @@ use ferrymq_jms::{
 use serde::{Deserialize, Serialize};
 
 use super::batch::serialize;
+use super::ledger::Location;
 use super::record::{DeliveryCounts, KeyHash, MessageSummary};
 
 /// A body type or a destination kind is stored as its index in these tables.
@@ -27,6 +28,9 @@ const HAS_USER: u8 = 0x80;
 /// A flag in the preamble's format byte: the message's original id follows the preamble, after any
 /// user name.
 const HAS_ORIGINAL_ID: u8 = 0x40;
+
+/// The start of the payload of a frame that holds a damaged message.
+pub(super) const DAMAGED_PREFIX: &[u8] = b"damaged:";
 
 /// Milliseconds since the Unix epoch, or zero for no time.
 type Time = i64;
@@ -105,6 +109,37 @@ pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
         last_value: stored.last_value,
         attempts: DeliveryCounts::default(),
     })
+}
+
+/// Appends the payload of a reference: the location of the frame that has the message's bytes, and
+/// the message's own preamble.
+pub(super) fn write_reference(
+    message: &Message,
+    summary: &MessageSummary,
+    body: Location,
+    buffer: &mut Vec<u8>,
+) {
+    serialize(&body, buffer);
+    write_preamble(message, summary, buffer);
+}
+
+/// Returns the body's location and the summary from the payload of a reference.
+pub(super) fn read_reference(bytes: &[u8]) -> Option<(Location, MessageSummary)> {
+    let (body, preamble) = postcard::take_from_bytes(bytes).ok()?;
+    Some((body, read_summary(preamble)?))
+}
+
+/// Decodes the payload of a reference, given the payload of the frame that it refers to.
+pub(super) fn decode_reference(
+    reference: &Bytes,
+    body: Bytes,
+    formats: Formats,
+) -> Option<(IncomingMessage, Metadata)> {
+    let (IncomingMessage { encoded, layout, .. }, _) = decode(body, formats)?;
+    let (_, preamble) = postcard::take_from_bytes::<Location>(reference).ok()?;
+    let (incoming, metadata) =
+        decode_with(reference.slice_ref(preamble), formats, |_, _| Some(layout))?;
+    Some((IncomingMessage { encoded, ..incoming }, metadata))
 }
 
 pub(super) fn decode(bytes: Bytes, formats: Formats) -> Option<(IncomingMessage, Metadata)> {

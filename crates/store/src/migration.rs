@@ -10,7 +10,6 @@ use ferrymq_jms::{Message, MessageId};
 use foldhash::HashMap;
 use tracing::info;
 
-use super::journal::Fetched;
 use super::record::{Definition, MessageSummary, QueueId, QueueOp, Record, Seq};
 use super::{Error, Writer};
 
@@ -34,7 +33,9 @@ pub(super) fn separate_shared_ids(writer: &mut Writer) -> Result<(), Error> {
             next = last + 1;
             let mut records = Vec::new();
             let seqs: Vec<_> = window.iter().map(|(seq, _)| *seq).collect();
-            for (seq, mut incoming, mut metadata) in read_undamaged(writer, queue, &seqs)? {
+            // A damaged message stays as it is, and is set aside when its queue reads it.
+            for (seq, message) in writer.read(queue, &seqs)?.messages {
+                let (mut incoming, mut metadata) = (message.incoming().clone(), message.metadata().clone());
                 let is_first_anywhere = everywhere.insert(metadata.id);
                 if if is_queue { is_first_anywhere } else { in_this_queue.insert(metadata.id) } {
                     continue;
@@ -77,20 +78,6 @@ fn window_from(writer: &Writer, queue: QueueId, from: Seq) -> Vec<(Seq, MessageS
         fits
     });
     messages.map(|(seq, _, summary)| (seq, summary)).collect()
-}
-
-/// Reads messages and skips the damaged ones, which did not stop a format 1 broker from starting.
-fn read_undamaged(writer: &Writer, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
-    match writer.read(queue, seqs) {
-        Err(Error::Damaged { .. }) if seqs.len() == 1 => Ok(Vec::new()),
-        Err(Error::Damaged { .. }) => {
-            let (first, second) = seqs.split_at(seqs.len() / 2);
-            let mut messages = read_undamaged(writer, queue, first)?;
-            messages.extend(read_undamaged(writer, queue, second)?);
-            Ok(messages)
-        }
-        result => result,
-    }
 }
 
 /// A bitmap of ids. Serials are mostly consecutive, so an id costs less than a byte.

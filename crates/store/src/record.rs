@@ -8,6 +8,8 @@ use std::ops::Range;
 use ferrymq_jms::{Keys, Message, Timestamp};
 use serde::{Deserialize, Serialize};
 
+use super::id_history::IdChunk;
+
 /// Identifies a queue, a subscription, or anything else that has a [`Definition`]. An id is never
 /// reused.
 pub type QueueId = u64;
@@ -41,6 +43,9 @@ pub enum Record {
     },
     /// A change to one queue.
     QueueOp(QueueOp),
+    /// Lets the ledger [share](crate::IdHistory::share) the duplicate ids that the queue has just
+    /// been given, so that they are in memory only once. Nothing is written.
+    ShareIds(QueueId, IdChunk),
 }
 
 /// An operation on one queue.
@@ -67,9 +72,26 @@ pub enum QueueOp {
     /// Records that the delivery time of these messages has come, so that a restart does not delay
     /// them again.
     Due(QueueId, Range<Seq>),
+    /// Sets the user whose quota the queue counts against.
+    SetCreator(QueueId, Box<str>),
 }
 
 impl QueueOp {
+    /// Returns the queue that the operation changes.
+    pub(super) fn queue(&self) -> QueueId {
+        let (Self::Define(queue, _)
+        | Self::Delete(queue)
+        | Self::Enqueue(queue, _)
+        | Self::Remove(queue, _)
+        | Self::SetDeliveryCounts(queue, ..)
+        | Self::Mark(queue, _)
+        | Self::SetAdminFlags(queue, _)
+        | Self::Due(queue, _)
+        | Self::SetCreator(queue, _)
+        | Self::AddDuplicateId(queue, ..)) = *self;
+        queue
+    }
+
     /// Returns the operations that add the most recently recorded message to a queue, with its
     /// delivery history.
     pub(super) fn enqueue_with_history(
@@ -214,5 +236,11 @@ impl MessageSummary {
             last_value: name.map(key_hash),
             attempts: DeliveryCounts::default(),
         }
+    }
+
+    /// Returns whether the summary has nothing but a priority.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        *self == Self { priority: self.priority, ..Self::default() }
     }
 }

@@ -6,19 +6,23 @@
 //! | Evidence | Meaning | Action |
 //! |---|---|---|
 //! | A later batch or segment, or the storage, shows that it was synced. | Damage | Start-up fails. |
+//! | The same, but only the frames of messages are affected. | Damaged messages | Replay goes on, and the messages are set aside when they are read. |
 //! | Only part of the batch is there. | A torn write, never confirmed | Its bytes are set aside. |
 //! | There is no trace of a batch. | The end of the segment | Replay goes on. |
 
-use std::collections::{BTreeMap, VecDeque, btree_map};
+use std::collections::{BTreeMap, btree_map};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use ferrymq_jms::{Headers, Timestamp};
 use tracing::{info, warn};
 
-use super::checkpoint_record::{CheckpointRecord, MAX_COUNT};
-use super::ledger::{Ledger, Location, MessageRef, QueueIndex};
-use super::record::{AdminFlags, Definition, KeyHash, MessageSummary, QueueId, QueueOp, Seq};
+use super::checkpoint_record::{CheckpointRecord, MAX_COUNT, MAX_OFFSET};
+use super::damaged_region::{self, DamagedRegion, Piece};
+use super::id_history::IdHistory;
+use super::ledger::{Ledger, Location, MessageRef};
+use super::queue_index::QueueIndex;
+use super::record::{AdminFlags, Definition, MessageSummary, QueueId, QueueOp, Seq};
 use super::segment::{BLOCK, Frame, FrameKind, Salt, SegmentHeader};
 use super::segment_set::{Segment, SegmentSet};
 use super::storage::{SegmentId, Storage, SyncedOffset};
@@ -31,14 +35,13 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 
 /// Recovers everything that was confirmed, and returns a writer that appends to the journal.
 pub fn recover(
-    storage: Box<dyn Storage>,
+    mut storage: Box<dyn Storage>,
     options: Options,
     now: Timestamp,
 ) -> Result<Writer, Error> {
     let synced_offset = storage.synced_offset()?;
     let tail = tail(&*storage, synced_offset)?;
-    let (mut ledger, mut segment_set) =
-        (Ledger::default(), SegmentSet { storage, segments: BTreeMap::new() });
+    let (mut ledger, mut segments) = (Ledger::default(), BTreeMap::new());
     let mut reported = Instant::now();
     for (index, header) in tail.iter().enumerate() {
         if index == 0 && tail.len() > 2 || reported.elapsed() >= PROGRESS_EVERY {
@@ -47,18 +50,18 @@ pub fn recover(
         }
         let durable_end = tail.get(index + 1).map(|next| next.previous_end);
         let size =
-            restore(&mut *segment_set.storage, header, durable_end, synced_offset, &mut ledger)?;
-        segment_set.segments.insert(header.id, Segment { salt: header.salt, size });
+            restore(&mut *storage, header, durable_end, synced_offset, &mut ledger)?;
+        segments.insert(header.id, Segment { salt: header.salt.into(), size });
     }
     for segment in ledger.live_segments() {
-        if let btree_map::Entry::Vacant(older) = segment_set.segments.entry(segment) {
-            let salt = SegmentHeader::read(&*segment_set.storage, segment)?.salt;
-            older.insert(Segment { salt, size: segment_set.storage.size(segment)? });
+        if let btree_map::Entry::Vacant(older) = segments.entry(segment) {
+            let salt = SegmentHeader::read(&*storage, segment)?.salt.into();
+            older.insert(Segment { salt, size: storage.size(segment)? });
         }
     }
     let mut last = tail.last().copied().unwrap_or_else(SegmentHeader::none);
     last.epoch = now.millis().unsigned_abs().max(last.epoch + 1);
-    Writer::resume(options, ledger, segment_set, last)
+    Writer::resume(options, ledger, SegmentSet::new(segments, last), storage)
 }
 
 /// A view of one queue in the ledger.
@@ -85,8 +88,13 @@ impl StoredQueue<'_> {
         self.index.admin_flags
     }
 
-    /// Returns the history of duplicate ids, oldest first.
-    pub fn duplicates(&self) -> &VecDeque<KeyHash> {
+    /// Returns the user whose quota the queue counts against, if there is one.
+    pub fn creator(&self) -> Option<&str> {
+        self.index.creator.as_deref()
+    }
+
+    /// Returns the history of duplicate ids.
+    pub fn duplicates(&self) -> &IdHistory {
         &self.index.duplicates
     }
 
@@ -113,7 +121,7 @@ impl<'a> StoredQueue<'a> {
     ) -> impl Iterator<Item = (Seq, u32, MessageSummary)> + use<'a> {
         self.index
             .refs_from(first)
-            .map(|(seq, message_ref)| (seq, message_ref.location.size, message_ref.summary))
+            .map(|(seq, message_ref)| (seq, message_ref.size(), message_ref.summary))
     }
 }
 
@@ -141,7 +149,16 @@ fn restore(
 ) -> Result<u64, Error> {
     let bytes = storage.read(id, 0..durable_end.unwrap_or(u64::MAX))?;
     let confirmed = durable_end.or_else(|| synced_offset?.within(id));
-    match replay(id, salt, &bytes, BLOCK, confirmed, |entry| entry.apply(ledger)) {
+    let mut stop = replay(id, salt, &bytes, BLOCK, confirmed, |entry| entry.apply(ledger));
+    while let ReplayStop::Damage(at) = stop
+        && let region = damaged_region::split_batch(salt, &bytes, at, bytes.len())
+        && let Some(entries) = entries_around_damaged_messages(id, &region)
+    {
+        warn!(segment = storage.describe(id), batch = at, "a batch has a damaged message");
+        entries.into_iter().for_each(|entry| entry.apply(ledger));
+        stop = replay(id, salt, &bytes, region.next, confirmed, |entry| entry.apply(ledger));
+    }
+    match stop {
         ReplayStop::End(end) => Ok(end as u64),
         ReplayStop::Torn(tail) => {
             let end = tail.start as u64;
@@ -153,6 +170,28 @@ fn restore(
             Err(storage.damage(id, at as u64, "a confirmed batch is not whole"))
         }
         ReplayStop::Unreadable(at) => Err(ReplayStop::unreadable(storage, id, at)),
+    }
+}
+
+/// Returns the entries of a damaged batch, if it is known what each of its gaps held: one message.
+/// The entry for such a message trusts nothing but its location.
+fn entries_around_damaged_messages(
+    segment: SegmentId,
+    region: &DamagedRegion<'_>,
+) -> Option<Vec<ReplayEntry>> {
+    let entry = |piece: &Piece<'_>| match piece {
+        Piece::Intact(frame) => ReplayEntry::read(segment, frame),
+        Piece::LostMessage(gap) => Some(ReplayEntry::Message(MessageRef::damaged(segment, gap))),
+        Piece::Lost(_) => None,
+    };
+    (!region.has_damaged_header).then(|| region.pieces.iter().map(entry).collect())?
+}
+
+impl MessageRef {
+    fn damaged(segment: SegmentId, span: &Range<usize>) -> Self {
+        let location = Location { segment, offset: span.start as u64, size: span.len() as u32 };
+        let summary = MessageSummary { priority: Headers::DEFAULT_PRIORITY, ..Default::default() };
+        Self { location, body: None, summary }
     }
 }
 
@@ -217,16 +256,22 @@ pub(super) enum ReplayEntry {
 
 impl ReplayEntry {
     pub(super) fn read(segment: SegmentId, frame: &Frame<'_>) -> Option<Self> {
+        let (offset, size) = (frame.span.start as u64, frame.span.len() as u32);
+        let location = Location { segment, offset, size };
         let entry = match frame.kind {
             FrameKind::QueueOp => Self::QueueOp(postcard::from_bytes(frame.payload).ok()?),
             FrameKind::CheckpointRecord => {
                 Self::CheckpointRecord(postcard::from_bytes(frame.payload).ok()?)
             }
             FrameKind::Message => {
-                let (offset, size) = (frame.span.start as u64, frame.span.len() as u32);
                 let summary = message::read_summary(frame.payload)?;
-                Self::Message(MessageRef { location: Location { segment, offset, size }, summary })
+                Self::Message(MessageRef { location, body: None, summary })
             }
+            FrameKind::Reference => {
+                let (body, summary) = message::read_reference(frame.payload)?;
+                Self::Message(MessageRef { location, body: Some(body), summary })
+            }
+            FrameKind::Damaged => Self::Message(MessageRef::damaged(segment, &frame.span)),
         };
         entry.is_in_range().then_some(entry)
     }
@@ -239,7 +284,10 @@ impl ReplayEntry {
             Self::QueueOp(QueueOp::Enqueue(queue, seq)) => *queue.max(seq) < MAX_COUNT,
             Self::QueueOp(_) => true,
             Self::CheckpointRecord(record) => record.is_in_range(),
-            Self::Message(message_ref) => message_ref.summary.priority <= Headers::MAX_PRIORITY,
+            Self::Message(MessageRef { body, summary, .. }) => {
+                summary.priority <= Headers::MAX_PRIORITY
+                    && body.is_none_or(|body| body.offset < MAX_OFFSET)
+            }
         }
     }
 

@@ -31,6 +31,22 @@ pub(super) enum FrameKind {
     QueueOp = 0,
     Message = 1,
     CheckpointRecord = 2,
+    /// The metadata of a message whose bytes are in another message's frame.
+    Reference = 3,
+    /// The raw bytes of a message's frame that failed its checksum when it was copied forward.
+    Damaged = 4,
+}
+
+impl FrameKind {
+    pub(super) fn from_byte(byte: u8) -> Option<Self> {
+        [Self::QueueOp, Self::Message, Self::CheckpointRecord, Self::Reference, Self::Damaged]
+            .get(usize::from(byte))
+            .copied()
+    }
+
+    pub(super) fn is_message(self) -> bool {
+        matches!(self, Self::Message | Self::Reference | Self::Damaged)
+    }
 }
 
 /// The first block of a segment.
@@ -136,10 +152,8 @@ impl Salt {
         let checked =
             rest.get(..length as usize).filter(|data| self.checksum(&[data]) == checksum)?;
         let (&kind, payload) = checked.split_first()?;
-        let kind = [FrameKind::QueueOp, FrameKind::Message, FrameKind::CheckpointRecord]
-            .get(kind as usize)?;
         let span = offset..offset + FRAME_HEADER_SIZE + checked.len();
-        Some(Frame { kind: *kind, payload, span })
+        Some(Frame { kind: FrameKind::from_byte(kind)?, payload, span })
     }
 
     /// Returns the end of the batch at `offset`, without its padding, if its header is intact.

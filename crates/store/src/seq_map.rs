@@ -5,6 +5,10 @@ use std::ops::Range;
 
 const BLOCK: u64 = u64::BITS as u64;
 
+/// The memory for the first node of the tree of blocks, and for each block in half-filled nodes.
+const ROOT_SIZE: usize = 640;
+const BLOCK_OVERHEAD: usize = 104;
+
 /// An ordered map for sequence numbers and delivery tags, with about a byte of overhead per key.
 ///
 /// Each block covers 64 consecutive keys, with a bitmap of those that are present. The map
@@ -15,6 +19,8 @@ pub struct SeqMap<T> {
     /// The blocks, by the lowest key that each can hold. No block is empty.
     blocks: BTreeMap<u64, Block<T>>,
     len: usize,
+    /// How many values the blocks have room for.
+    capacity: usize,
 }
 
 #[derive(Debug)]
@@ -25,11 +31,16 @@ struct Block<T> {
 
 impl<T> Default for SeqMap<T> {
     fn default() -> Self {
-        Self { blocks: BTreeMap::new(), len: 0 }
+        Self::new()
     }
 }
 
 impl<T> SeqMap<T> {
+    /// Creates an empty map.
+    pub const fn new() -> Self {
+        Self { blocks: BTreeMap::new(), len: 0, capacity: 0 }
+    }
+
     /// Returns the number of entries.
     pub fn len(&self) -> usize {
         self.len
@@ -38,6 +49,15 @@ impl<T> SeqMap<T> {
     /// Returns whether the map has no entries.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// Returns the memory that the map has allocated.
+    #[inline]
+    pub fn heap_size(&self) -> usize {
+        match self.blocks.len() {
+            0 => 0,
+            blocks => ROOT_SIZE + blocks * BLOCK_OVERHEAD + self.capacity * size_of::<T>(),
+        }
     }
 
     /// Returns the lowest key.
@@ -54,7 +74,8 @@ impl<T> SeqMap<T> {
     /// Inserts an entry, and returns the value that it replaces.
     #[inline]
     pub fn insert(&mut self, key: u64, value: T) -> Option<T> {
-        let replaced = Self::block_for(&mut self.blocks, key).insert(key, value);
+        let block = Self::block_for(&mut self.blocks, &mut self.capacity, key);
+        let replaced = block.insert(key, value, &mut self.capacity);
         self.len += usize::from(replaced.is_none());
         replaced
     }
@@ -64,11 +85,11 @@ impl<T> SeqMap<T> {
     pub(crate) fn insert_all(&mut self, entries: impl Iterator<Item = (u64, T)>) -> Vec<T> {
         let (mut entries, mut replaced) = (entries.peekable(), Vec::new());
         while let Some(&(first, _)) = entries.peek() {
-            let block = Self::block_for(&mut self.blocks, first);
+            let block = Self::block_for(&mut self.blocks, &mut self.capacity, first);
             while let Some((key, value)) =
                 entries.next_if(|(key, _)| base_of(*key) == base_of(first))
             {
-                match block.insert(key, value) {
+                match block.insert(key, value, &mut self.capacity) {
                     Some(old) => replaced.push(old),
                     None => self.len += 1,
                 }
@@ -98,9 +119,11 @@ impl<T> SeqMap<T> {
         };
         block.present &= !(1 << (key % BLOCK));
         if block.present == 0 {
+            self.capacity -= block.values.capacity();
             self.blocks.remove(&base_of(key));
         }
         self.len -= 1;
+        self.free_if_empty();
         value
     }
 
@@ -113,9 +136,10 @@ impl<T> SeqMap<T> {
         let value = block.values.pop_front_if(|value| is_wanted(key, value))?;
         block.present &= block.present - 1;
         if block.present == 0 {
-            first.remove();
+            self.capacity -= first.remove().values.capacity();
         }
         self.len -= 1;
+        self.free_if_empty();
         Some((key, value))
     }
 
@@ -133,7 +157,8 @@ impl<T> SeqMap<T> {
             block.present &= !taken;
             block.present == 0
         });
-        emptied.for_each(drop);
+        self.capacity -= emptied.map(|(_, block)| block.values.capacity()).sum::<usize>();
+        self.free_if_empty();
     }
 
     /// Iterates over the entries whose key is at least `key`.
@@ -153,8 +178,20 @@ impl<T> SeqMap<T> {
         })
     }
 
+    /// Frees the node that an emptied tree would keep.
     #[inline]
-    fn block_for(blocks: &mut BTreeMap<u64, Block<T>>, key: u64) -> &mut Block<T> {
+    fn free_if_empty(&mut self) {
+        if self.len == 0 {
+            self.blocks = BTreeMap::new();
+        }
+    }
+
+    #[inline]
+    fn block_for<'a>(
+        blocks: &'a mut BTreeMap<u64, Block<T>>,
+        capacity: &mut usize,
+        key: u64,
+    ) -> &'a mut Block<T> {
         // The key is nearly always in the last block, which can be found without a search.
         let last = blocks.last_key_value();
         if last.is_some_and(|(base, _)| *base == base_of(key)) {
@@ -164,13 +201,18 @@ impl<T> SeqMap<T> {
         let follows_full = last.is_some_and(|(base, block)| {
             base_of(key).wrapping_sub(*base) == BLOCK && block.present == u64::MAX
         });
-        let values = || VecDeque::with_capacity(if follows_full { BLOCK as usize } else { 0 });
-        blocks.entry(base_of(key)).or_insert_with(|| Block { present: 0, values: values() })
+        blocks.entry(base_of(key)).or_insert_with(|| {
+            let values = VecDeque::with_capacity(if follows_full { BLOCK as usize } else { 0 });
+            *capacity += values.capacity();
+            Block { present: 0, values }
+        })
     }
 }
 
 impl<T> Block<T> {
-    fn insert(&mut self, key: u64, value: T) -> Option<T> {
+    /// Adds to `capacity` the room that the block allocates.
+    fn insert(&mut self, key: u64, value: T, capacity: &mut usize) -> Option<T> {
+        let before = self.values.capacity();
         if self.present >> (key % BLOCK) == 0 {
             self.values.push_back(value);
         } else if self.has(key) {
@@ -180,6 +222,7 @@ impl<T> Block<T> {
             self.values.insert(self.rank(key % BLOCK), value);
         }
         self.present |= 1 << (key % BLOCK);
+        *capacity += self.values.capacity() - before;
         None
     }
 
@@ -246,6 +289,8 @@ mod tests {
                     },
                 }
                 prop_assert_eq!(map.len(), model.len());
+                let allocated = map.blocks.values().map(|block| block.values.capacity());
+                prop_assert_eq!(map.capacity, allocated.sum::<usize>());
                 prop_assert_eq!(map.get(key), model.get(&key));
                 prop_assert_eq!(map.first_key(), model.keys().next().copied());
                 prop_assert_eq!(map.last_key(), model.keys().last().copied());

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::storage::{SegmentId, Storage};
+use super::storage::{SegmentId, SegmentReader, Storage};
 use super::{Error, JournalLocation, NewJournal, PendingJournal};
 
 const SECTOR: usize = 512;
@@ -193,8 +193,9 @@ impl Storage for SimulatedDisk {
         self.lock().write(|disk| disk.removed.push(disk.segments.remove_entry(&segment).unwrap()))
     }
 
-    fn has_room(&mut self, _: u64) -> bool {
-        !self.lock().is_short
+    fn reader(&self) -> Result<SegmentReader, Error> {
+        let disk = self.clone();
+        Ok(Box::new(move |segment, range| disk.read(segment, range)))
     }
 
     fn free_space(&self) -> u64 {

@@ -9,6 +9,9 @@ use super::Error;
 /// Identifies a segment. Ids increase in the order of creation.
 pub type SegmentId = u32;
 
+/// Does what [`Storage::read`] does, on any thread and while the storage is being written.
+pub type SegmentReader = Box<dyn Fn(SegmentId, Range<u64>) -> Result<Bytes, Error> + Send + Sync>;
+
 /// A position up to which the journal is known to have been synced.
 #[derive(Clone, Copy)]
 pub struct SyncedOffset {
@@ -46,15 +49,18 @@ pub trait Storage: Send {
     /// Reads as much of `range` as exists. Beyond the appended data there may be arbitrary bytes.
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error>;
 
+    /// Returns a reader that never waits for a write.
+    fn reader(&self) -> Result<SegmentReader, Error>;
+
     /// Returns the space that a segment occupies.
     fn size(&self, segment: SegmentId) -> Result<u64, Error>;
 
     /// Removes a segment. The segment may reappear after a crash.
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error>;
 
-    /// Returns whether there is plenty of free space. Also reserves `reserve` bytes for when the
-    /// space runs out.
-    fn has_room(&mut self, reserve: u64) -> bool;
+    /// Keeps `bytes` in reserve for when the space runs out. While it `is_low`, the storage gives
+    /// back whatever else it does not need.
+    fn keep_reserve(&mut self, _bytes: u64, _is_low: bool) {}
 
     /// Returns the free space in bytes, not counting the reserve.
     fn free_space(&self) -> u64 {

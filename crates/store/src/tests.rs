@@ -19,6 +19,9 @@ use super::{Definition, DeliveryCounts, Error, Options, QueueId, QueueOp, Record
 const SEGMENT_SIZE: u64 = 8 * BLOCK as u64;
 const QUEUES: Range<QueueId> = 0..3;
 
+/// Stands in the model for the bytes of a message that is reported as damaged.
+const DAMAGED: Bytes = Bytes::from_static(b"damaged");
+
 /// The expected content of the queues: each message's bytes and its count of failed deliveries.
 type Model = BTreeMap<(QueueId, Seq), (Bytes, u16)>;
 
@@ -41,16 +44,15 @@ fn message(serial: u64, size: usize) -> Message {
 }
 
 fn open(disk: &SimulatedDisk) -> Result<(Model, Writer), Error> {
-    let options = Options {
-        segment_size: SEGMENT_SIZE,
-        formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-    };
+    let formats = ferrymq_jms::Formats(&ferrymq_stomp::FORMATS);
+    let options = Options { segment_size: SEGMENT_SIZE, ..Options::new(formats) };
     let writer = recover(Box::new(disk.clone()), options, Timestamp::MIN)?;
     let mut model = Model::new();
     for queue in writer.queues() {
         for (seq, _, summary) in queue.messages() {
-            let (_, incoming, _) = writer.read(queue.id, &[seq])?.remove(0);
-            model.insert((queue.id, seq), (incoming.encoded, summary.attempts.failures));
+            let found = writer.read(queue.id, &[seq])?.messages.pop();
+            let bytes = found.map_or(DAMAGED, |(_, message)| message.encoded().clone());
+            model.insert((queue.id, seq), (bytes, summary.attempts.failures));
         }
     }
     Ok((model, writer))
@@ -103,6 +105,11 @@ impl Fixture {
         let message = message(self.next, size);
         records.push(Record::Message(message.clone()));
         for queue in queues {
+            // The last queue gets a message of its own, which shares the bytes if they are many.
+            if queue == QUEUES.end - 1 {
+                let copy = message.derive(message.incoming().clone(), message.metadata().clone());
+                records.push(Record::Message(copy));
+            }
             self.model.insert((queue, self.next), (message.encoded().clone(), 0));
             records.push(Record::QueueOp(QueueOp::Enqueue(queue, self.next)));
         }
@@ -159,7 +166,7 @@ proptest! {
     }
 
     #[test]
-    fn after_a_clean_stop_a_flipped_bit_is_harmless_or_refused(
+    fn after_a_clean_stop_a_flipped_bit_is_harmless_or_reported(
         batches in batches(),
         flips in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index)>(), 8),
     ) {
@@ -180,7 +187,13 @@ proptest! {
             bytes[byte] ^= 1 << (bit % 8);
             drop(state);
             match open(&copy) {
-                Ok((found, _)) => prop_assert!(found == fixture.model),
+                Ok((found, _)) => {
+                    prop_assert!(found.keys().eq(fixture.model.keys()));
+                    let is_changed = |key: &&_| found[*key] != fixture.model[*key];
+                    let changed: Vec<_> = found.keys().filter(is_changed).collect();
+                    prop_assert!(changed.iter().all(|key| found[*key].0 == DAMAGED));
+                    prop_assert!(changed.iter().all(|(_, seq)| *seq == changed[0].1));
+                }
                 Err(Error::Damaged { .. } | Error::NewerFormat { .. }) => {}
                 Err(other) => panic!("{other}"),
             }
@@ -232,6 +245,49 @@ fn a_drained_backlog_gives_its_space_back_without_further_sends() {
     }
     assert!(fixture.size() < 3 * SEGMENT_SIZE);
     assert_eq!(open(&fixture.disk).unwrap().0, Model::new());
+}
+
+#[test]
+fn a_shared_body_is_written_once_and_outlives_its_first_message() {
+    let mut fixture = Fixture::new();
+    let before = fixture.size();
+    fixture.write(&[Step::Send(2, 3 * BLOCK)]).unwrap();
+    assert_eq!(fixture.size() - before, 4 * BLOCK as u64);
+    churn(&mut fixture, 0..2);
+    assert_eq!(fixture.model.len(), 1);
+    assert_eq!(open(&fixture.disk).unwrap().0, fixture.model);
+}
+
+#[test]
+fn a_damaged_message_stops_neither_a_start_nor_compaction_and_keeps_its_bytes() {
+    let mut fixture = Fixture::new();
+    fixture.write(&[Step::Send(1, 100), Step::Send(1, 100)]).unwrap();
+    fixture.write(&[]).unwrap();
+    let mut disk = fixture.disk.lock();
+    let segment = disk.segments.get_mut(&1).unwrap();
+    let body = segment.windows(100).position(|bytes| bytes == [b'0'; 100]).unwrap();
+    segment[body + 1] = b'!';
+    drop(disk);
+    (fixture.model, fixture.writer) = open(&fixture.disk).unwrap();
+    assert!(fixture.model[&(1, 0)].0 == DAMAGED && fixture.model[&(1, 1)].0 != DAMAGED);
+
+    churn(&mut fixture, 0..1);
+    let (found, writer) = open(&fixture.disk).unwrap();
+    assert_eq!(found, fixture.model);
+    let raw_bytes = writer.read(1, &[0]).unwrap().damaged.remove(0).raw_bytes;
+    assert!(raw_bytes.windows(4).any(|bytes| bytes == b"0!00"));
+}
+
+/// Sends messages through `queues`, and empties those, until the first segment has been compacted.
+fn churn(fixture: &mut Fixture, queues: Range<QueueId>) {
+    for _ in 0..100 {
+        let mut records = Vec::new();
+        fixture.send(0..1, 2000, &mut records);
+        queues.clone().for_each(|queue| fixture.acknowledge(queue, 0..fixture.next, &mut records));
+        fixture.writer.append(&records).unwrap();
+        fixture.writer.maintain().unwrap();
+    }
+    assert!(!fixture.disk.lock().segments.contains_key(&1));
 }
 
 #[test]

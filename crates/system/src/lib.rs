@@ -1,12 +1,16 @@
 //! Operating system services that every part of the broker uses: clocks, tasks, files and memory.
 
 pub mod allocator;
+mod budget;
 pub mod clock;
 pub mod descriptors;
+mod disk_space;
 mod file_watcher;
 pub mod files;
 mod spill;
 pub mod tasks;
 
+pub use budget::{Budget, Permit, Request};
+pub use disk_space::DiskSpace;
 pub use file_watcher::FileWatcher;
 pub use spill::Spill;

@@ -11,7 +11,7 @@ use super::descriptors::{self, Descriptor};
 /// A FIFO queue of byte chunks in a temporary file. The file has no name, so even a crash does not
 /// leave it behind. Every method that touches the file blocks.
 pub struct Spill {
-    /// This is `None` only during `drop`.
+    /// This is `None` only while the spill is closed or dropped.
     file: Option<(File, Descriptor)>,
     chunks: VecDeque<Chunk>,
     end: u64,
@@ -61,6 +61,11 @@ impl Spill {
         Ok(())
     }
 
+    /// Frees the file's disk space before it returns, which a plain drop leaves to another thread.
+    pub fn close(mut self) {
+        self.file = None;
+    }
+
     fn file(&self) -> &File {
         &self.file.as_ref().expect("a spill has its file until it is dropped").0
     }
@@ -69,8 +74,7 @@ impl Spill {
 impl Drop for Spill {
     fn drop(&mut self) {
         // Closing a large file is slow, because the file system frees its blocks.
-        let file = self.file.take();
-        super::tasks::spawn_blocking(|| drop(file));
+        self.file.take().into_iter().for_each(super::tasks::drop_in_background);
     }
 }
 

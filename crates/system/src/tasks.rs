@@ -81,6 +81,13 @@ pub fn spawn_blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(|| run_monitored(work))
 }
 
+/// Drops a value that is slow to free on the blocking pool, or at once outside a runtime.
+pub fn drop_in_background(value: impl Send + 'static) {
+    if Handle::try_current().is_ok() {
+        spawn_blocking(|| drop(value));
+    }
+}
+
 /// Calls `work` on the current thread, and reports a panic before passing it on.
 pub fn run_monitored<T>(work: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| report(panic))

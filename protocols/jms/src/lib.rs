@@ -68,7 +68,7 @@ pub use id::{Id, MessageId};
 pub use limits::Limits;
 pub use login::{LoginRequest, LoginResult};
 pub use message::{
-    BrokerAnnotations, DeadLetter, IncomingMessage, MemoryHandle, Message, Metadata,
+    BrokerAnnotations, DeadLetter, IncomingMessage, MemoryAccount, MemoryHandle, Message, Metadata, StoredFrame,
 };
 pub use name_set::NameSet;
 pub use output::Output;

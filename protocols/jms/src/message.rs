@@ -3,7 +3,7 @@
 
 use std::fmt;
 use std::ops::ControlFlow;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use bytes::Bytes;
 
@@ -77,9 +77,42 @@ pub struct Metadata {
     pub destination: Destination,
 }
 
-/// A value that is dropped with the last message that shares it, which tells its owner that their
-/// memory is free. The router puts a memory permit here.
-pub type MemoryHandle = Arc<dyn Send + Sync>;
+/// Counts the memory of the messages that share it, until it is dropped with the last of them. The
+/// router implements it with a memory permit.
+pub trait MemoryAccount: Send + Sync {
+    /// Counts `bytes` more against the same budget, until the returned handle is dropped.
+    fn charge(&self, bytes: usize) -> MemoryHandle;
+
+    /// Returns whether the budget has room for data that could be computed again.
+    fn may_cache(&self) -> bool;
+}
+
+/// A shared [`MemoryAccount`].
+pub type MemoryHandle = Arc<dyn MemoryAccount>;
+
+/// The account of messages that count against no budget, as in a client or an offline tool.
+impl MemoryAccount for () {
+    fn charge(&self, _: usize) -> MemoryHandle {
+        Arc::new(())
+    }
+
+    fn may_cache(&self) -> bool {
+        true
+    }
+}
+
+/// Where one of the store's logs has a message's encoded bytes. Only the store interprets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StoredFrame {
+    /// The segment of the log.
+    pub segment: u32,
+    /// The offset of the frame in the segment.
+    pub offset: u64,
+    /// The size of the frame.
+    pub size: u32,
+    /// The frame's metadata is that of this message, and not only its bytes.
+    pub is_own: bool,
+}
 
 /// An immutable, reference-counted message, shared by every queue and subscription that holds it.
 #[derive(Clone)]
@@ -89,14 +122,39 @@ struct Shared {
     incoming: IncomingMessage,
     metadata: Metadata,
     cached: OnceLock<Box<Cached>>,
-    _memory: MemoryHandle,
+    memory: MemoryHandle,
 }
 
 /// Results that are computed on first use, and cached for everyone who shares the message.
 #[derive(Default)]
 struct Cached {
-    renderings: Mutex<Vec<(&'static str, Bytes)>>,
+    renderings: Mutex<Vec<CachedRendering>>,
     copy: OnceLock<Message>,
+    /// The message whose encoded bytes this one shares, if it was [derived](Message::derive).
+    original: Option<Message>,
+    /// For each of the store's two logs, the frame that has the encoded bytes.
+    frames: Mutex<[Option<StoredFrame>; 2]>,
+}
+
+/// Remembers a rendering for as long as it is in use, and longer if there is memory to spare.
+struct CachedRendering {
+    name: &'static str,
+    rendering: Weak<Rendering>,
+    _kept: Option<Arc<Rendering>>,
+}
+
+struct Rendering {
+    bytes: Bytes,
+    _memory: MemoryHandle,
+}
+
+/// Lets [`Bytes`] own a shared rendering.
+struct SharedRendering(Arc<Rendering>);
+
+impl AsRef<[u8]> for SharedRendering {
+    fn as_ref(&self) -> &[u8] {
+        &self.0.bytes
+    }
 }
 
 impl Message {
@@ -106,7 +164,44 @@ impl Message {
     /// Creates a message. `memory` is kept until the last clone of the message is dropped.
     #[inline]
     pub fn new(incoming: IncomingMessage, metadata: Metadata, memory: MemoryHandle) -> Self {
-        Self(Arc::new(Shared { incoming, metadata, cached: OnceLock::new(), _memory: memory }))
+        Self(Arc::new(Shared { incoming, metadata, cached: OnceLock::new(), memory }))
+    }
+
+    /// Creates a message that has this one's encoded bytes, and other metadata. The two share the
+    /// bytes in memory and in the store.
+    pub fn derive(&self, incoming: IncomingMessage, metadata: Metadata) -> Self {
+        let shares_bytes = std::ptr::eq(&*incoming.encoded, &**self.encoded());
+        let size = if shares_bytes { size_of::<Cached>() } else { incoming.encoded.len() };
+        let original = shares_bytes.then(|| self.original().unwrap_or(self).clone());
+        let cached = Box::new(Cached { original, ..Cached::default() }).into();
+        let memory = self.0.memory.charge(Self::OVERHEAD + size);
+        Self(Arc::new(Shared { incoming, metadata, cached, memory }))
+    }
+
+    /// Returns the handle that counts the message's encoded bytes.
+    #[inline]
+    pub fn memory(&self) -> &MemoryHandle {
+        &self.original().unwrap_or(self).0.memory
+    }
+
+    /// Returns whether anything else holds this message or its encoded bytes.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1 || self.original().is_some()
+    }
+
+    /// Returns the frame in which the store's log number `log` has the encoded bytes, if that was
+    /// [remembered](Self::remember_frame) for this message or one that shares them.
+    #[inline]
+    pub fn stored_frame(&self, log: usize) -> Option<StoredFrame> {
+        let frame = lock(&self.original().unwrap_or(self).0.cached.get()?.frames)[log]?;
+        Some(StoredFrame { is_own: frame.is_own && self.original().is_none(), ..frame })
+    }
+
+    /// Remembers where the store's log number `log` has the encoded bytes.
+    pub fn remember_frame(&self, log: usize, frame: StoredFrame) {
+        let frame = StoredFrame { is_own: frame.is_own && self.original().is_none(), ..frame };
+        lock(&self.original().unwrap_or(self).cached().frames)[log] = Some(frame);
     }
 
     /// Returns the message as the sender's protocol produced it.
@@ -175,30 +270,35 @@ impl Message {
         self.0.incoming.format.body(self)
     }
 
-    /// Returns the cached encoding called `name`, and calls `render` to create it on first use. A
-    /// message is thus converted only once, however many subscribers receive it.
+    /// Returns the cached encoding called `name`, and calls `render` to create it if there is none.
+    /// A message is thus converted only once for all the subscribers that receive it together.
     pub fn rendering(&self, name: &'static str, render: impl FnOnce() -> Bytes) -> Bytes {
-        let mut renderings = self
-            .cached()
-            .renderings
-            .lock()
-            .expect("no thread panics while it holds the lock on a message's renderings");
-        if let Some((_, rendered)) = renderings.iter().find(|(known, _)| *known == name) {
-            return rendered.clone();
-        }
-        renderings.push_mut((name, render())).1.clone()
+        let mut renderings = lock(&self.cached().renderings);
+        let cached = renderings.iter().find(|cached| cached.name == name);
+        let rendering = cached.and_then(|cached| cached.rendering.upgrade()).unwrap_or_else(|| {
+            let bytes = render();
+            let size = bytes.len() + size_of::<(Cached, CachedRendering, Rendering)>();
+            let rendering = Arc::new(Rendering { bytes, _memory: self.0.memory.charge(size) });
+            let _kept = self.0.memory.may_cache().then(|| Arc::clone(&rendering));
+            renderings.retain(|cached| cached.name != name);
+            renderings.push(CachedRendering { name, rendering: Arc::downgrade(&rendering), _kept });
+            rendering
+        });
+        Bytes::from_owner(SharedRendering(rendering))
     }
 
     /// Returns a copy of the message in its own allocation, so that it no longer keeps a read
     /// buffer alive. Everyone who shares the original gets the same copy.
-    pub fn unpinned(&self, memory: impl FnOnce() -> MemoryHandle) -> Self {
+    pub fn unpinned(&self) -> Self {
         let copy = || {
             let encoded = Bytes::copy_from_slice(self.encoded());
-            Self::new(
-                IncomingMessage { encoded, ..self.0.incoming.clone() },
-                self.0.metadata.clone(),
-                memory(),
-            )
+            let memory = self.0.memory.charge(encoded.len() + Self::OVERHEAD);
+            let incoming = IncomingMessage { encoded, ..self.0.incoming.clone() };
+            let copy = Self::new(incoming, self.0.metadata.clone(), memory);
+            for log in 0..2 {
+                self.stored_frame(log).inspect(|frame| copy.remember_frame(log, *frame));
+            }
+            copy
         };
         if Arc::strong_count(&self.0) == 1 && self.0.cached.get().is_none() {
             return copy();
@@ -206,9 +306,18 @@ impl Message {
         self.cached().copy.get_or_init(copy).clone()
     }
 
+    #[inline]
+    fn original(&self) -> Option<&Self> {
+        self.0.cached.get()?.original.as_ref()
+    }
+
     fn cached(&self) -> &Cached {
         self.0.cached.get_or_init(Box::default)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no thread panics while it holds a lock on a message's cache")
 }
 
 impl fmt::Debug for IncomingMessage {

@@ -4,6 +4,7 @@
 //! in exactly one place. The next batch starts when that record is durable.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use ferrymq_auth::Permission;
@@ -16,9 +17,10 @@ use super::scan::{Scan, Selection};
 use crate::dead_letters::redirect;
 use crate::effects::Effects;
 use crate::queue::{NewEntry, Queue, ScannedMessage, Stage};
-use crate::resources::ResourceAlarm;
+use crate::resources::{Admission, Demand, Holding, Shortage};
 use crate::router::Router;
 use crate::routing::Route;
+use crate::tenants::QuotaCheck;
 use crate::{names, quotas};
 
 /// The prefix of a target that names a subscription by its id, because its name is ambiguous.
@@ -87,7 +89,7 @@ impl Manager {
         permissions[1..]
             .iter()
             .try_for_each(|permission| self.check(Some(*permission), &source))?;
-        let (effects, report) = (Effects::new(Now::read()), ActionReport::default());
+        let (effects, report) = (self.new_effects(), ActionReport::default());
         let mut running = RunningAction { manager: self, source: &source, action, effects, report };
         let result = running.run(selection, limit.unwrap_or(usize::MAX)).await;
         self.router().disk.written(&running.effects).await;
@@ -156,10 +158,10 @@ impl RunningAction<'_> {
             let remaining = limit - self.report.done;
             match &move_target {
                 Some(move_target) => {
-                    self.move_messages(&batch[..remaining.min(batch.len())], move_target)?
+                    self.move_messages(&batch[..remaining.min(batch.len())], move_target).await?
                 }
                 None if deletes => self.delete(&batch[..remaining.min(batch.len())]),
-                None => self.replay(batch, remaining)?,
+                None => self.replay(batch, remaining).await?,
             }
             router.disk.written(&self.effects).await;
         }
@@ -212,7 +214,7 @@ impl RunningAction<'_> {
             return Ok((queue, target.destination.clone()));
         }
         self.manager.check_target(Some(Permission::Send), target)?;
-        quotas::check_target(router, target)?;
+        quotas::check_target(router, &self.effects, target)?;
         let queue = Route::find(&mut router.change(&mut self.effects), target)?.queues.remove(0);
         Ok((queue, target.destination.clone()))
     }
@@ -225,7 +227,7 @@ impl RunningAction<'_> {
         self.report.count(done, batch.len());
     }
 
-    fn replay(&mut self, batch: Vec<ScannedMessage>, remaining: usize) -> Result<(), Refusal> {
+    async fn replay(&mut self, batch: Vec<ScannedMessage>, remaining: usize) -> Result<(), Refusal> {
         let mut by_origin = BTreeMap::<MoveTarget, Vec<ScannedMessage>>::new();
         let dead = batch.into_iter().filter_map(|scanned| {
             let letter = scanned
@@ -246,7 +248,7 @@ impl RunningAction<'_> {
         }
         for (origin, dead_letters) in by_origin {
             match self.check_origin(&origin) {
-                Ok(()) => self.move_messages(&dead_letters, &origin)?,
+                Ok(()) => self.move_messages(&dead_letters, &origin).await?,
                 Err(refusal) => self.report.skip(dead_letters.len(), || refusal.reason),
             }
         }
@@ -292,14 +294,17 @@ impl RunningAction<'_> {
 
     /// Adds a batch of messages to the target, and removes them from the source unless the action
     /// is a copy.
-    fn move_messages(
+    async fn move_messages(
         &mut self,
         batch: &[ScannedMessage],
         move_target: &MoveTarget,
     ) -> Result<(), Refusal> {
         let (router, is_copy) = (self.manager.router(), matches!(self.action, Action::Copy(_)));
         let messages = batch.iter().filter_map(|scanned| scanned.message.as_ref());
-        self.check_resources(messages.clone(), is_copy)?;
+        let target = self.queue_for(move_target)?;
+        let admission = self.admit(messages.clone(), &target, is_copy).await?;
+        self.effects.has_reserved_scratch = admission.has_reserved_scratch();
+        let sender = self.effects.tenant.clone().filter(|tenant| tenant.limits_stored());
         let entries: Vec<_> = messages
             .map(|message| readdress(router, message, &move_target.destination, is_copy))
             .collect();
@@ -315,7 +320,11 @@ impl RunningAction<'_> {
                     }
                     to.hold_back_until_durable();
                     Some(batch.iter().zip(&entries).try_for_each(|(scanned, new_entry)| {
-                        to.check_room(&target, 1, new_entry.amount().1)?;
+                        let (_, size) = new_entry.amount();
+                        to.check_room(&target, 1, size)?;
+                        if is_copy || !target.has_same_tenant_as(self.source) {
+                            QuotaCheck::new(sender.as_ref()).add(&target, to.bytes(), size)?;
+                        }
                         tried += 1;
                         if is_copy || from.remove_scanned(scanned, effects) {
                             to.push(new_entry, effects);
@@ -331,21 +340,25 @@ impl RunningAction<'_> {
         }
     }
 
-    /// Refuses if a resource alarm forbids the batch. A move frees as much memory as it takes, so
-    /// it needs only disk space, where the journal records its messages again. A copy also needs
-    /// memory if there is no disk to page to.
-    fn check_resources<'m>(
+    /// Reserves the room for a batch of messages in `target`. The action waits its turn to write, and
+    /// stops at any other shortage.
+    async fn admit(
         &self,
-        mut messages: impl Iterator<Item = &'m Message>,
+        messages: impl Iterator<Item = &Message>,
+        target: &Arc<Queue>,
         is_copy: bool,
-    ) -> Result<(), Refusal> {
-        let router = self.manager.router();
-        let persistent = messages.any(|message| message.headers().persistent);
-        match router.resources.state(self.effects.now).alarm_for(persistent, || false) {
-            Some(alarm) if alarm == ResourceAlarm::Disk || (is_copy && !router.disk.exists()) => {
-                Err(Condition::LimitExceeded.because(router.resources.describe(alarm)))
+    ) -> Result<Admission, Refusal> {
+        let (resources, mut admission) = (&self.manager.router().resources, Admission::default());
+        let mut demand = Demand::default();
+        for message in messages {
+            demand.add_moved(message, target, is_copy, resources.disks().is_some());
+        }
+        loop {
+            match admission.admit(resources, &demand, || Holding::of(std::slice::from_ref(target))) {
+                Ok(()) => return Ok(admission),
+                Err(Shortage::WriteBuffer) => poll_fn(|task| admission.poll_granted(task.waker())).await,
+                Err(shortage) => return Err(resources.refusal(shortage)),
             }
-            _ => Ok(()),
         }
     }
 }
@@ -363,7 +376,7 @@ fn readdress(router: &Router, message: &Message, to: &Destination, is_copy: bool
     if is_copy {
         metadata.id = router.ids.next_message_id();
     }
-    NewEntry::new(router.memory.new_message(incoming, metadata))
+    NewEntry::new(message.derive(incoming, metadata))
 }
 
 impl ActionReport {

@@ -46,7 +46,7 @@ impl Manager {
         limit: usize,
     ) -> Result<BrowsePage, Refusal> {
         let queue = self.find_authorized(queue_ref, Some(Permission::Consume)).await?;
-        let (memory, limit) = (&self.router().memory, limit.clamp(1, MAX_PAGE));
+        let (memory, limit) = (self.router().memory(), limit.clamp(1, MAX_PAGE));
         let mut scan = Scan::new(self.router(), &queue, selection, limit);
         let (mut found, mut bytes_left) = (Vec::new(), MAX_PAGE_BYTES.min(memory.limit() / 16));
         while found.len() < limit
@@ -93,7 +93,7 @@ impl Manager {
         let ScannedMessage { at, attempts, message, size, .. } = scanned;
         let message = match message? {
             message if is_selected && size < MAX_PAGE_BYTES => {
-                message.unpinned(|| self.router().memory.message_permit(size))
+                message.unpinned()
             }
             message => message,
         };

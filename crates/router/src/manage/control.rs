@@ -14,6 +14,13 @@ use crate::quotas;
 use crate::subscriptions::Subscription;
 
 impl Manager {
+    /// Returns effects under which new destinations belong to this manager's user.
+    pub(super) fn new_effects(&self) -> Effects {
+        let mut effects = Effects::new(Now::read());
+        effects.tenant = self.user().name().map(|name| self.router().tenants.get(name));
+        effects
+    }
+
     /// Creates a queue unless it exists, and marks it to be kept while idle and across restarts.
     pub async fn create_queue(&self, name: &str) -> Result<(), Refusal> {
         let address = self.address(Kind::Queue, name)?;
@@ -23,8 +30,11 @@ impl Manager {
             return Err(Condition::Invalid.because(reason));
         }
         self.check_destination(Some(Permission::Manage), name)?;
-        quotas::check_target(self.router(), &address.targets()[0])?;
-        let effects = &mut Effects::new(Now::read());
+        let effects = &mut self.new_effects();
+        quotas::check_target(self.router(), effects, &address.targets()[0])?;
+        if !self.router().queues.contains(name) {
+            quotas::check_journal_space(self.router())?;
+        }
         self.router().queues.update_or_create(
             &mut self.router().change(effects),
             name,
@@ -41,8 +51,8 @@ impl Manager {
         let address = self.subscription_address(topic, name)?;
         let target = &address.targets()[0];
         self.check_target(Some(Permission::Manage), target)?;
-        quotas::check_target(self.router(), target)?;
-        let effects = &mut Effects::new(Now::read());
+        let effects = &mut self.new_effects();
+        quotas::check_target(self.router(), effects, target)?;
         let wanted = Subscription::addressed(&target.destination, &name.into());
         let queue = self.router().subscriptions.update_or_create(
             &mut self.router().change(effects),

@@ -17,6 +17,7 @@ use super::snapshots::{
 };
 use super::stats_cache::{StatsCache, search_text};
 use crate::disk::Log;
+use crate::resources::Shortage;
 use crate::queue::Queue;
 
 /// A function that returns the snapshot of a queue, or `None` if the queue is of another kind.
@@ -38,18 +39,21 @@ impl Manager {
             dead_letters: cache.dead_letters,
             duplicates: router.counts.duplicates.get(),
             dropped: router.counts.dropped.get(),
-            memory_used: router.memory.used(),
-            memory_limit: router.memory.limit(),
+            memory_used: router.memory().used(),
+            memory_limit: router.memory().limit(),
+            metadata_used: router.resources.metadata().used(),
+            metadata_limit: router.resources.metadata().limit(),
+            damaged: router.disk.quarantine().map_or(0, |quarantine| quarantine.count()),
             storage: logs.map(|(journal, scratch)| StorageSnapshot {
                 journal_bytes: journal.bytes,
                 scratch_bytes: scratch.bytes,
-                short: !router.resources.has_disk_room(),
+                short: matches!(router.resources.shortage(), Some(Shortage::Space(_))),
                 syncs: journal.sync_count(),
                 sync_latency_ms: cache
                     .sync_latency
                     .map(|latency| latency.as_micros() as f64 / 1000.0),
             }),
-            shortage: router.resource_alarm(),
+            shortage: router.shortage(),
             figures: cache.total().with_age(clock::now()),
         })
     }

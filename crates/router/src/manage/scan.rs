@@ -1,26 +1,23 @@
 //! Finds the selected messages in a queue of any size, one batch at a time.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
 use ferrymq_store::Seq;
 use foldhash::{HashMap, HashSet};
-use tokio::time::Instant;
+use ferrymq_system::Permit;
+use tokio::time::timeout;
 
-use crate::disk::{Fetch, Log};
-use crate::memory::{Memory, MemoryPermit};
+use crate::disk::Log;
 use crate::queue::{Cursor, Queue, ScanLimit, ScannedMessage, Stage};
-use crate::resources::ResourceAlarm;
+use crate::reads::{Fetch, Reads};
+use crate::resources::Shortage;
 use crate::router::Router;
 
 /// The largest number of messages that are examined while the queue's lock is held.
 const BATCH_MESSAGES: usize = 2048;
 /// The largest number of bytes that are read from disk for one batch.
 const BATCH_BYTES: usize = 2 << 20;
-
-/// How long a scan waits before it asks again for a memory permit.
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Selects messages of a queue. The default selects all, and each field narrows the selection.
 #[derive(Clone, Debug, Default)]
@@ -39,7 +36,7 @@ pub struct Selection {
 /// An iteration over the messages that a queue had when the scan started.
 pub(super) struct Scan<'a> {
     router: &'a Router,
-    queue: &'a Queue,
+    queue: &'a Arc<Queue>,
     selection: &'a Selection,
     /// The ids that have not been found yet.
     missing: Option<HashSet<MessageId>>,
@@ -60,7 +57,7 @@ impl<'a> Scan<'a> {
     /// large, up to [`BATCH_MESSAGES`].
     pub(super) fn new(
         router: &'a Router,
-        queue: &'a Queue,
+        queue: &'a Arc<Queue>,
         selection: &'a Selection,
         expected: usize,
     ) -> Self {
@@ -69,7 +66,7 @@ impl<'a> Scan<'a> {
         let expected = selection.ids.as_ref().map_or(expected, Vec::len);
         let limit = ScanLimit {
             messages: expected.clamp(1, BATCH_MESSAGES),
-            bytes: BATCH_BYTES.min(router.memory.limit() / 64),
+            bytes: BATCH_BYTES.min(router.memory().limit() / 64),
             end: queue.lock().next_seq(),
             last_stage: selection.stage.unwrap_or(Stage::Ready),
         };
@@ -134,20 +131,19 @@ impl<'a> Scan<'a> {
 /// from the disk since the scan are left out.
 pub(super) async fn load_messages(
     router: &Router,
-    queue: &Queue,
+    queue: &Arc<Queue>,
     mut scanned_messages: Vec<ScannedMessage>,
 ) -> Result<Vec<ScannedMessage>, Refusal> {
-    let disk = &router.disk;
     let mut read = HashMap::<Seq, Message>::default();
     for log in Log::BOTH {
         let paged_out = scanned_messages
             .iter()
             .filter(|scanned| scanned.message.is_none() && scanned.log == Some(log));
-        let bytes = paged_out.clone().map(|scanned| scanned.size + Memory::overhead(1)).sum();
+        let bytes = paged_out.clone().map(|scanned| scanned.size + Message::OVERHEAD).sum();
         let seqs: Vec<_> = paged_out.map(|scanned| scanned.seq).collect();
         if !seqs.is_empty() {
             let permit = reserve_memory(router, bytes).await?;
-            read.extend(disk.peek(queue.id, Fetch { log, seqs, permit }).await);
+            read.extend(Reads::peek(router, queue, Fetch { log, seqs, bytes }, permit).await);
         }
     }
     scanned_messages.retain_mut(|scanned| {
@@ -158,16 +154,9 @@ pub(super) async fn load_messages(
 }
 
 /// Waits for a memory permit of `bytes`, for at most the `send_wait` setting.
-async fn reserve_memory(router: &Router, bytes: usize) -> Result<Arc<MemoryPermit>, Refusal> {
-    let began = Instant::now();
-    loop {
-        if let Some(permit) = router.memory.reserve_to_deliver(bytes, began.elapsed()) {
-            return Ok(permit);
-        } else if began.elapsed() >= router.settings.send_wait {
-            let cause = router.resources.describe(ResourceAlarm::Memory);
-            let reason = format!("there is no room to read messages into: {cause}");
-            return Err(Condition::LimitExceeded.because(reason));
-        }
-        tokio::time::sleep(RETRY_INTERVAL).await;
-    }
+async fn reserve_memory(router: &Router, bytes: usize) -> Result<Permit, Refusal> {
+    timeout(router.settings.send_wait, router.memory().acquire(bytes)).await.map_err(|_| {
+        let cause = router.resources.describe(Shortage::Memory);
+        Condition::LimitExceeded.because(format!("there is no room to read messages into: {cause}"))
+    })
 }

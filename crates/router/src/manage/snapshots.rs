@@ -102,9 +102,15 @@ pub struct BrokerSnapshot {
     pub memory_used: usize,
     /// The memory that messages may use.
     pub memory_limit: usize,
+    /// The memory that queues, their indexes and other state use.
+    pub metadata_used: usize,
+    /// The memory that they may use.
+    pub metadata_limit: usize,
+    /// The number of damaged messages that an operator has yet to deal with.
+    pub damaged: usize,
     /// The state of the storage, or `None` if the broker keeps everything in memory.
     pub storage: Option<StorageSnapshot>,
-    /// The description of the resource alarm that may be blocking producers.
+    /// The description of the shortage that makes producers wait.
     pub shortage: Option<String>,
     /// The sum of the statistics of all queues and subscriptions.
     pub figures: Figures,

@@ -54,8 +54,8 @@ impl Interests {
         let selector =
             parse_selector(interest.selector.as_ref(), &router.settings.limits).ok().flatten();
         self.topics.insert(&interest.topic, id, (Arc::clone(&node.forward_queue), selector));
+        router.route_changes.record(&interest.topic);
         self.by_node.entry(node.name.clone()).or_default().insert(interest, id);
-        router.route_generation.add(1);
     }
 
     pub(super) fn remove(
@@ -69,7 +69,7 @@ impl Interests {
         {
             self.topics.remove(&interest.topic, id);
             record(router, QueueOp::Delete(id), effects);
-            router.route_generation.add(1);
+            router.route_changes.record(&interest.topic);
         }
     }
 

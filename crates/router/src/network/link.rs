@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use ferrymq_jms::{Condition, ConsumerId, Event, Refusal};
 use ferrymq_store::{Interest, Position};
+use ferrymq_system::Permit;
 use ferrymq_system::clock::MonotonicTime;
 use foldhash::HashSet;
 use tracing::info;
@@ -21,7 +22,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
-use crate::memory::MemoryPermit;
+use crate::resources::{Admission, MemoryPermit};
 
 /// The name of the node that a dialled link has reached, once it is known. It may be this node's
 /// own name.
@@ -86,15 +87,16 @@ impl PeerLink {
     pub(crate) fn receive(
         &mut self,
         batch: &Bytes,
-        reserved_memory: Option<Arc<MemoryPermit>>,
+        (memory, reserved): (Arc<MemoryPermit>, Option<Box<Permit>>),
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let mut rest = &batch[..];
+        let (mut rest, mut messages) = (&batch[..], 0);
         while !rest.is_empty() {
             match (wire::read_frame(&mut rest)?, &mut self.established) {
                 (PeerFrame::Message(seq, counts), Some(Established { receiver, .. })) => {
+                    messages += 1;
                     let stored = batch.slice_ref(wire::read_stored(&mut rest)?);
-                    receiver.push(Item::Message(seq, counts, stored));
+                    receiver.push(Item::Message(seq, counts, stored, Arc::clone(&memory)));
                 }
                 (PeerFrame::Version(VERSION), None) => {}
                 (PeerFrame::Version(other), None) => {
@@ -109,8 +111,9 @@ impl PeerLink {
                 (_, None) => return Err(wire::malformed()),
             }
         }
-        if let Some(established) = self.established.as_mut().filter(|_| reserved_memory.is_some()) {
-            established.receiver.reserved_memory = reserved_memory;
+        memory.add(messages * ferrymq_jms::Message::OVERHEAD);
+        if let Some(established) = self.established.as_mut().filter(|_| reserved.is_some()) {
+            established.receiver.reserved = reserved;
         }
         Ok(())
     }
@@ -172,6 +175,10 @@ impl PeerLink {
     /// Returns since when received messages have been waiting for memory or disk space, if any are.
     pub(crate) fn waiting_since(&self) -> Option<MonotonicTime> {
         self.established.as_ref()?.receiver.waiting_since
+    }
+
+    pub(crate) fn admission(&self) -> Option<&Admission> {
+        Some(&self.established.as_ref()?.receiver.admission)
     }
 
     /// Returns whether more received messages are waiting than the peer is allowed to have in

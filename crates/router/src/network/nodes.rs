@@ -236,7 +236,7 @@ impl Mesh {
             let messages = state.depth();
             state.dead_letter_all(&reason, effects);
             state.close(Condition::Gone.because(reason), effects);
-            router.route_generation.add(1);
+            router.route_changes.record_general();
             messages
         });
         self.changes.send_replace(());

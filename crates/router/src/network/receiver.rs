@@ -6,20 +6,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use ferrymq_jms::{Condition, Destination, Message, Refusal, RequestId, Target};
 use ferrymq_store::{Definition, DeliveryCounts, Position, QueueId, QueueOp, Seq, StoredQueue};
+use ferrymq_system::Permit;
 use ferrymq_system::clock::MonotonicTime;
 
 use super::interests::record;
 use super::names::check_relayed;
 use super::nodes::Node;
 use super::wire::{self, PeerFrame};
-use crate::Router;
+use crate::{Router, Settings};
 use crate::disk::Log;
 use crate::effects::Effects;
-use crate::memory::{Memory, MemoryPermit};
 use crate::publish::{PublishMode, RoutedMessage, batch_has_room, publish};
 use crate::queue::NewEntry;
 use crate::queue_store::QueueStore;
-use crate::resources::ResourceAlarm;
+use crate::resources::{Admission, Demand, Holding, MemoryPermit, Shortage};
 use crate::routing::{Route, RouteCache};
 
 /// How much of a peer's stream of messages this node has received. It is journaled, and outlives
@@ -43,8 +43,9 @@ pub(super) struct Receiver {
     pub(super) pending_bytes: usize,
     /// Since when the pending messages have been waiting for memory or disk space.
     pub(super) waiting_since: Option<MonotonicTime>,
-    /// The memory permit that was reserved for the next large message while it was read.
-    pub(super) reserved_memory: Option<Arc<MemoryPermit>>,
+    /// The room that was reserved for a large message while it was read.
+    pub(super) reserved: Option<Box<Permit>>,
+    pub(super) admission: Admission,
     /// The replies in order, each with the journal position that it waits for.
     pub(super) replies: VecDeque<(Position, PeerFrame)>,
     last_route: Option<(Destination, Arc<Route>)>,
@@ -53,7 +54,8 @@ pub(super) struct Receiver {
 
 /// A received frame that must be processed in order with the messages.
 pub(super) enum Item {
-    Message(Seq, DeliveryCounts, Bytes),
+    /// A message, with the permit that counts its bytes.
+    Message(Seq, DeliveryCounts, Bytes, Arc<MemoryPermit>),
     /// A [`PeerFrame::Forwarded`], which takes effect once the messages before it are in their
     /// queues.
     Forwarded(u64, u64),
@@ -94,7 +96,8 @@ impl Receiver {
             pending,
             pending_bytes: 0,
             waiting_since: None,
-            reserved_memory: None,
+            reserved: None,
+            admission: Admission::default(),
             replies,
             last_route: None,
             routes,
@@ -136,91 +139,68 @@ impl Receiver {
             if inbound.stream != self.stream {
                 // A newer link has begun another stream, in which these sequence numbers mean other
                 // messages.
-                return (self.pending, self.pending_bytes) = Default::default();
+                return (self.pending, self.pending_bytes, self.admission) = Default::default();
             }
-            let (mut batch, permit) = (ReceivedBatch::default(), router.memory.empty_permit());
-            let alarm = self.fill_batch(
-                router,
-                &mut inbound,
-                (&mut batch, &permit),
-                effects,
-                &mut on_forwarded,
-            );
-            permit.add(batch.bytes);
+            let mut batch = ReceivedBatch::default();
+            let shortage = self.fill_batch(router, &mut inbound, &mut batch, effects, &mut on_forwarded);
+            effects.has_reserved_scratch = self.admission.has_reserved_scratch();
             self.publish_batch(router, &mut inbound, batch, effects);
-            if let Some(alarm) = alarm {
-                self.waiting_since = waiting_since.or(Some(effects.now.monotonic));
-                return router.resources.log_alarm(alarm, effects.now);
+            effects.has_reserved_scratch = false;
+            self.admission.end_batch();
+            if let Some(shortage) = shortage {
+                let (now, since) = (effects.now.monotonic, waiting_since.unwrap_or(effects.now.monotonic));
+                self.waiting_since = Some(since);
+                return router.resources.note_wait(shortage, since, now);
             }
         }
+        self.reserved = None;
     }
 
-    /// Moves pending messages into `batch` until it is full. Returns the alarm that stopped it, if
+    /// Moves pending messages into `batch` until it is full. Returns the shortage that stopped it, if
     /// one did.
     fn fill_batch(
         &mut self,
         router: &Router,
         inbound: &mut InboundStream,
-        (batch, permit): (&mut ReceivedBatch, &Arc<MemoryPermit>),
+        batch: &mut ReceivedBatch,
         effects: &mut Effects,
         on_forwarded: &mut impl FnMut(u64, u64),
-    ) -> Option<ResourceAlarm> {
-        let (resources, limits) = (router.resources.state(effects.now), &router.settings.limits);
-        while batch_has_room(&router.memory, batch.entries, batch.bytes) {
+    ) -> Option<Shortage> {
+        let Settings { formats, limits, .. } = &router.settings;
+        while batch_has_room(router.memory(), batch.entries, batch.bytes) {
             let item = self.pending.pop_front()?;
             self.pending_bytes -= item.size();
-            let (seq, counts, stored) = match item {
-                Item::Message(seq, counts, stored) => (seq, counts, stored),
+            let (seq, counts, stored, memory) = match item {
+                Item::Message(seq, counts, stored, memory) => (seq, counts, stored, memory),
                 Item::Forwarded(demand_id, count) => {
                     on_forwarded(demand_id, count);
                     continue;
                 }
             };
-            let reserved_memory =
-                self.reserved_memory.take_if(|reserved| reserved.bytes() / 2 <= stored.len());
-            let decoded = wire::decode_message(
-                stored.clone(),
-                router.settings.formats,
-                limits,
-                effects.now.wall,
-            );
-            let is_persistent =
-                decoded.as_ref().is_ok_and(|(incoming, _)| incoming.headers.persistent);
-            let resources = if reserved_memory.is_some() {
-                resources.with_reserved_memory()
-            } else {
-                resources
-            };
-            // Messages are accepted until memory is completely full. Waiting any sooner could
-            // deadlock two nodes that forward to each other.
-            if let Some(alarm) = resources.alarm_for(is_persistent, || true) {
-                let item = self.pending.push_front_mut(Item::Message(seq, counts, stored));
-                (self.pending_bytes, self.reserved_memory) =
-                    (self.pending_bytes + item.size(), reserved_memory);
-                return Some(alarm);
-            }
             // A duplicate is validated too, because its refusal may have been lost with the
             // previous link.
+            let decoded = wire::decode_message(stored.clone(), *formats, limits, effects.now.wall);
             let routed = decoded.and_then(|(incoming, mut metadata)| {
                 let route;
-                (metadata.destination, route) =
-                    self.route(router, metadata.destination, effects)?;
-                Ok((
-                    Message::new(
-                        incoming,
-                        metadata,
-                        reserved_memory.as_ref().unwrap_or(permit).clone(),
-                    ),
-                    route,
-                ))
+                (metadata.destination, route) = self.route(router, metadata.destination, effects)?;
+                Ok((Message::new(incoming, metadata, memory.clone()), route))
             });
+            match &routed {
+                Ok((message, route)) if seq >= inbound.next => {
+                    if let Err(shortage) = self.admit(router, message, route) {
+                        let item = self.pending.push_front_mut(Item::Message(seq, counts, stored, memory));
+                        self.pending_bytes += item.size();
+                        return Some(shortage);
+                    }
+                }
+                _ => self.admission.leave_lines(),
+            }
             let is_new = seq >= inbound.next;
             (inbound.next, batch.last) = (inbound.next.max(seq.saturating_add(1)), Some(seq));
             match routed {
                 Ok((message, route)) if is_new => {
-                    batch.is_persistent |= is_persistent;
-                    batch.bytes += if reserved_memory.is_some() { 0 } else { stored.len() };
-                    batch.bytes += Memory::overhead(route.unfiltered.max(1));
+                    batch.is_persistent |= message.headers().persistent;
+                    batch.bytes += stored.len() + Message::OVERHEAD;
                     batch.entries += route.queues.len();
                     let new_entry = NewEntry::relayed(message, counts);
                     batch.messages.push(RoutedMessage {
@@ -235,6 +215,16 @@ impl Receiver {
             }
         }
         None
+    }
+
+    /// A relayed message may draw on the reserves. Waiting any sooner could deadlock two nodes that
+    /// forward to each other.
+    #[inline]
+    fn admit(&mut self, router: &Router, message: &Message, route: &Route) -> Result<(), Shortage> {
+        let mut demand = Demand::new(true, self.pending_bytes);
+        demand.add(route, message.incoming());
+        demand.reserved = self.reserved.as_deref();
+        self.admission.admit(&router.resources, &demand, || Holding::of(&route.queues))
     }
 
     /// Publishes a batch and queues the replies. The stream's new sequence number goes into the
@@ -275,12 +265,10 @@ impl Receiver {
         to: Destination,
         effects: &mut Effects,
     ) -> Result<(Destination, Arc<Route>), Refusal> {
-        let generation = router.route_generation.get();
-        let is_current = |route: &Route| route.generation == generation;
         let route =
-            match self.last_route.take().filter(|(last, route)| *last == to && is_current(route)) {
+            match self.last_route.take().filter(|(last, route)| *last == to && route.is_current(router)) {
                 Some((_, route)) => route,
-                None => match self.routes.get(&to, generation) {
+                None => match self.routes.get(&to, router) {
                     Some(route) => route,
                     None => {
                         let destination = router
@@ -292,7 +280,7 @@ impl Receiver {
                             &mut router.change(effects),
                             &Target { destination, subscription: None },
                         )?;
-                        self.routes.insert(to.clone(), route)
+                        self.routes.insert(to.clone(), route, router)
                     }
                 },
             };
@@ -305,7 +293,7 @@ impl Item {
     #[inline]
     fn size(&self) -> usize {
         match self {
-            Self::Message(.., stored) => stored.len(),
+            Self::Message(_, _, stored, _) => stored.len(),
             Self::Forwarded(..) => size_of::<Self>(),
         }
     }

@@ -56,7 +56,7 @@ impl Connection {
     /// that end closes the link.
     fn turn(&mut self, end: usize, now: Now, tamper: impl FnOnce(Bytes) -> Bytes) -> bool {
         let ((client, incoming), mut events) = (&mut self.0[end], Vec::new());
-        client.begin_turn(now, 0);
+        client.begin_turn(now);
         let received = incoming.pop_front().map_or(Ok(()), |batch| client.receive(&tamper(batch)));
         client.flush();
         client.collect(usize::MAX, &mut events);

@@ -27,6 +27,8 @@ pub enum BlockedReason {
     },
     /// The message has expired and is about to be removed.
     Expired,
+    /// The message is to move to a dead-letter or expiry queue, and waits for room in the journal.
+    DeadLetterPending,
     /// An operator has paused the queue.
     Paused,
     /// The queue has no consumer.

@@ -1,46 +1,119 @@
-//! Messages that must move to a dead-letter or expiry queue, and wait to be paged in first.
+//! Messages that must move to a dead-letter or expiry queue, and wait to be paged in or for room in
+//! the journal.
 
 use std::collections::BTreeMap;
 
 use ferrymq_jms::Message;
-use ferrymq_store::Seq;
+use ferrymq_store::{MIN_SHARED_SIZE, Seq};
+use ferrymq_system::Permit;
 
 use super::entry::Entry;
+use super::tree_size;
 use crate::dead_letters::Cause;
 use crate::disk::Log;
+use crate::resources::Resources;
+
+/// About how many bytes the journal takes for a move, apart from the message, its names and its
+/// reason.
+const MOVE_SIZE: usize = 256;
 
 /// A queue's outgoing dead letters. They leave in sequence order, so one that is paged out holds
 /// back those after it.
 #[derive(Default)]
-pub(super) struct OutgoingDeadLetters(BTreeMap<Seq, (Entry, Cause)>);
+pub(super) struct OutgoingDeadLetters {
+    letters: BTreeMap<Seq, (Entry, Cause)>,
+    reasons_size: usize,
+    /// How much room the first letter needs in the journal, if it was not there.
+    awaited_room: Option<usize>,
+}
+
+/// A dead letter that can move now.
+pub(super) struct ReadyLetter {
+    pub(super) seq: Seq,
+    /// The letter's entry, without its message.
+    pub(super) entry: Entry,
+    pub(super) message: Message,
+    pub(super) cause: Cause,
+    pub(super) permits: Vec<Permit>,
+}
 
 impl OutgoingDeadLetters {
     pub(super) fn len(&self) -> usize {
-        self.0.len()
+        self.letters.len()
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.letters.is_empty()
+    }
+
+    /// Returns whether the letters wait for room in the journal.
+    pub(super) fn is_blocked(&self) -> bool {
+        self.awaited_room.is_some()
+    }
+
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        tree_size(&self.letters) + self.reasons_size
     }
 
     pub(super) fn insert(&mut self, seq: Seq, entry: Entry, cause: Cause) {
-        self.0.insert(seq, (entry, cause));
+        self.reasons_size += reason_size(&cause);
+        self.letters.insert(seq, (entry, cause));
     }
 
     pub(super) fn get_mut(&mut self, seq: Seq) -> Option<&mut Entry> {
-        self.0.get_mut(&seq).map(|(entry, _)| entry)
+        self.letters.get_mut(&seq).map(|(entry, _)| entry)
     }
 
-    /// Removes the first dead letter if it is in memory, with its message taken out of its entry.
-    pub(super) fn pop_resident(&mut self) -> Option<(Seq, Entry, Message, Cause)> {
-        let mut first = self.0.first_entry()?;
-        let message = first.get_mut().0.message.take()?;
-        let (seq, (entry, cause)) = first.remove_entry();
-        Some((seq, entry, message, cause))
+    pub(super) fn remove(&mut self, seq: Seq) -> Option<(Entry, Cause)> {
+        let (entry, cause) = self.letters.remove(&seq)?;
+        self.reasons_size -= reason_size(&cause);
+        self.awaited_room.take_if(|_| self.letters.is_empty());
+        Some((entry, cause))
+    }
+
+    /// Ends the wait for room in the journal if there is enough now.
+    pub(super) fn check_room(&mut self, resources: &Resources) {
+        self.awaited_room.take_if(|size| resources.try_reserve_journal(*size).is_some());
+    }
+
+    /// Removes the first dead letter, if it is in memory and the journal has room for it.
+    pub(super) fn pop_ready(&mut self, resources: &Resources) -> Option<ReadyLetter> {
+        let (&seq, (entry, cause)) = self.letters.first_key_value().filter(|_| !self.is_blocked())?;
+        let message = entry.message.as_ref()?;
+        let size = journal_size(message) + reason_size(cause);
+        let permits =
+            if message.headers().persistent { resources.try_reserve_journal(size) } else { Some(Vec::new()) };
+        let Some(permits) = permits else {
+            self.awaited_room = Some(size);
+            // The wait may be long, so the letters that were paged in do not stay in memory.
+            let stored = self.letters.values_mut().map(|(entry, _)| entry);
+            stored
+                .take_while(|entry| entry.log.is_some() && entry.message.is_some())
+                .for_each(|entry| entry.message = None);
+            return None;
+        };
+        let (mut entry, cause) = self.remove(seq)?;
+        Some(ReadyLetter { seq, message: entry.message.take()?, entry, cause, permits })
+    }
+
+    pub(super) fn iter_from(&self, seq: Seq) -> impl Iterator<Item = (Seq, &Entry)> {
+        self.letters.range(seq..).map(|(seq, (entry, _))| (*seq, entry))
     }
 
     /// Returns the sequence number and size of each dead letter, and its log if it is paged out.
     pub(super) fn run(&self) -> impl Iterator<Item = (Seq, usize, Option<Log>)> {
-        self.0.iter().map(|(seq, (entry, _))| (*seq, entry.size(), entry.paged_out_to()))
+        self.iter_from(0).map(|(seq, entry)| (seq, entry.size(), entry.paged_out_to()))
     }
+}
+
+/// Returns about how many bytes the journal takes to move a message.
+fn journal_size(message: &Message) -> usize {
+    let size = message.encoded().len();
+    let is_stored = size >= MIN_SHARED_SIZE && message.stored_frame(Log::Journal as usize).is_some();
+    MOVE_SIZE + 2 * message.metadata().destination.name().len() + if is_stored { 0 } else { size }
+}
+
+fn reason_size(cause: &Cause) -> usize {
+    if let Cause::Failed(reason) = cause { reason.capacity() } else { 0 }
 }

@@ -3,10 +3,17 @@
 use std::collections::BTreeMap;
 
 use ferrymq_jms::Timestamp;
-use ferrymq_store::Seq;
+use ferrymq_store::{DeliveryCounts, Seq, SeqMap};
 use ferrymq_system::clock::{MonotonicTime, Now};
 
 use super::entry::Entry;
+use super::sorted_set::SortedSet;
+use super::{earlier, tree_size};
+use crate::disk::Log;
+
+/// The widths in bits of the fields of a [`Packed`] entry, from the most significant: its due time,
+/// sequence number, size, priority, log, and whether it is [`Deferral::Delayed`].
+const FIELD_BITS: [u32; 6] = [44, 48, 30, 4, 1, 1];
 
 /// Why a message is not yet offered to consumers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,46 +26,99 @@ pub(super) enum Deferral {
     Retry,
 }
 
+/// When a message is due, and its sequence number.
+type Key = (Timestamp, Seq);
+
 /// Messages in the order in which they become due.
 ///
 /// The keys are times on the wall clock. When that clock is stepped, the messages that wait for an
 /// interval are moved by the same step, so that the interval keeps its length.
 #[derive(Default)]
 pub(super) struct DeferredMessages {
-    entries: BTreeMap<(Timestamp, Seq), (Deferral, Entry)>,
+    entries: BTreeMap<Key, (Deferral, Entry)>,
+    /// The messages that are paged out and have never been delivered, as [`Packed`] numbers.
+    packed: SortedSet,
+    /// The expiry times of those messages.
+    expiries: SeqMap<Timestamp>,
     /// The [`Now::wall_offset`] under which the keys were computed.
     wall_offset: i64,
 }
 
+/// A deferred message in one number, which sorts as its key does.
+#[derive(Clone, Copy)]
+struct Packed(u128);
+
+impl Packed {
+    /// Returns `None` if that would lose anything but the expiry time and what a page-in restores.
+    fn new((due, seq): Key, deferral: Deferral, entry: &Entry) -> Option<Self> {
+        let is_plain = deferral != Deferral::Retry && entry.counts == DeliveryCounts::default();
+        let (log, is_delayed) = (entry.paged_out_to().filter(|_| is_plain)?, deferral == Deferral::Delayed);
+        let due = due.millis().unsigned_abs();
+        Self::of_fields([due, seq, entry.size.into(), entry.priority.into(), log as u64, is_delayed.into()])
+    }
+
+    /// Returns the lowest number whose key is not below `key`.
+    fn lower_bound((due, seq): Key) -> u128 {
+        let due = due.millis().unsigned_abs();
+        let bound = Self::of_fields([due, seq, 0, 0, 0, 0]).or(Self::of_fields([due + 1, 0, 0, 0, 0, 0]));
+        bound.map_or(u128::MAX, |Self(number)| number)
+    }
+
+    fn of_fields(fields: [u64; 6]) -> Option<Self> {
+        let append = |number: u128, (field, bits): (u64, u32)| {
+            (field >> bits == 0).then_some(number << bits | u128::from(field))
+        };
+        fields.into_iter().zip(FIELD_BITS).try_fold(0, append).map(Self)
+    }
+
+    fn fields(self) -> [u64; 6] {
+        let mut rest = self.0;
+        FIELD_BITS.map(|bits| {
+            rest = rest.rotate_left(bits);
+            rest as u64 & ((1 << bits) - 1)
+        })
+    }
+
+    fn key(self) -> Key {
+        let [due, seq, ..] = self.fields();
+        (Timestamp::from_millis(due.cast_signed()).unwrap_or(Timestamp::MIN), seq)
+    }
+
+    fn expand(self, expires: Option<Timestamp>) -> (Deferral, Entry) {
+        let [_, _, size, priority, log, is_delayed] = self.fields();
+        let log = Log::BOTH[log as usize];
+        let entry = Entry::paged_out(log, size as u32, priority as u8, DeliveryCounts::default());
+        (if is_delayed == 1 { Deferral::Delayed } else { Deferral::Scheduled }, Entry { expires, ..entry })
+    }
+}
+
 impl DeferredMessages {
     pub(super) fn len(&self) -> usize {
-        self.entries.len()
+        self.entries.len() + self.packed.len()
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        tree_size(&self.entries) + self.packed.heap_size() + self.expiries.heap_size()
     }
 
-    pub(super) fn insert(
-        &mut self,
-        (due, seq): (Timestamp, Seq),
-        deferral: Deferral,
-        entry: Entry,
-        now: Now,
-    ) {
+    pub(super) fn insert(&mut self, key: Key, deferral: Deferral, entry: Entry, now: Now) {
         self.follow_clock(now);
-        self.entries.insert((due, seq), (deferral, entry));
+        self.put(key, deferral, entry);
     }
 
     pub(super) fn remove(&mut self, due: Timestamp, seq: Seq) -> Option<(Deferral, Entry)> {
-        self.entries.remove(&(due, seq))
+        self.entries.remove(&(due, seq)).or_else(|| {
+            let packed = self.packed_from((due, seq)).next().filter(|found| found.key() == (due, seq))?;
+            Some(self.remove_packed(packed))
+        })
     }
 
     /// Returns when the first message becomes due.
     #[inline]
     pub(super) fn next_due(&mut self, now: Now) -> Option<MonotonicTime> {
         self.follow_clock(now);
-        self.entries.first_key_value().map(|((due, _), _)| now.monotonic_at(*due))
+        self.first_key().map(|(due, _)| now.monotonic_at(due))
     }
 
     /// Removes the first message, if it is due.
@@ -67,14 +127,51 @@ impl DeferredMessages {
     }
 
     pub(super) fn pop_first(&mut self) -> Option<(Seq, Deferral, Entry)> {
-        self.entries.pop_first().map(|((_, seq), (deferral, entry))| (seq, deferral, entry))
+        let key = self.first_key()?;
+        let (deferral, entry) = match self.entries.first_entry().filter(|first| *first.key() == key) {
+            Some(first) => first.remove(),
+            None => self.remove_packed(Packed(self.packed.first()?)),
+        };
+        Some((key.1, deferral, entry))
     }
 
-    pub(super) fn iter_from(
-        &self,
-        start: (Timestamp, Seq),
-    ) -> impl Iterator<Item = (Timestamp, Seq, &Entry)> {
-        self.entries.range(start..).map(|(&(due, seq), (_, entry))| (due, seq, entry))
+    pub(super) fn iter_from(&self, start: Key) -> impl Iterator<Item = (Timestamp, Seq, Entry)> {
+        let (mut entries, mut packed) = (self.entries.range(start..).peekable(), self.packed_from(start).peekable());
+        std::iter::from_fn(move || {
+            let next_packed = packed.peek().map(|packed| packed.key());
+            match entries.next_if(|(key, _)| next_packed.is_none_or(|other| **key < other)) {
+                Some((&(due, seq), (_, entry))) => Some((due, seq, entry.clone())),
+                None => {
+                    let (due, seq) = next_packed?;
+                    Some((due, seq, packed.next()?.expand(self.expiries.get(seq).copied()).1))
+                }
+            }
+        })
+    }
+
+    #[inline]
+    fn first_key(&self) -> Option<Key> {
+        let packed = self.packed.first().map(|number| Packed(number).key());
+        earlier(self.entries.first_key_value().map(|(key, _)| *key), packed)
+    }
+
+    fn packed_from(&self, start: Key) -> impl Iterator<Item = Packed> {
+        self.packed.iter_from(Packed::lower_bound(start)).map(Packed)
+    }
+
+    fn put(&mut self, key: Key, deferral: Deferral, entry: Entry) {
+        match Packed::new(key, deferral, &entry) {
+            Some(Packed(number)) => {
+                self.packed.insert(number);
+                entry.expires.inspect(|expiry| _ = self.expiries.insert(key.1, *expiry));
+            }
+            None => _ = self.entries.insert(key, (deferral, entry)),
+        }
+    }
+
+    fn remove_packed(&mut self, packed: Packed) -> (Deferral, Entry) {
+        self.packed.remove(packed.0);
+        packed.expand(self.expiries.remove(packed.key().1))
     }
 
     #[inline]
@@ -87,10 +184,12 @@ impl DeferredMessages {
 
     #[cold]
     fn shift_intervals(&mut self, step: i64) {
-        let is_interval = |_: &_, (deferral, _): &mut _| *deferral != Deferral::Scheduled;
-        let intervals: Vec<_> = self.entries.extract_if(.., is_interval).collect();
-        let shifted =
-            intervals.into_iter().map(|((due, seq), value)| ((due.shifted(step), seq), value));
-        self.entries.extend(shifted);
+        let expiries = std::mem::take(&mut self.expiries);
+        let expand = |packed: Packed| (packed.key(), packed.expand(expiries.get(packed.key().1).copied()));
+        let packed = self.packed.drain().map(Packed).map(expand);
+        for ((due, seq), (deferral, entry)) in std::mem::take(&mut self.entries).into_iter().chain(packed) {
+            let due = if deferral == Deferral::Scheduled { due } else { due.shifted(step) };
+            self.put((due, seq), deferral, entry);
+        }
     }
 }

@@ -1,14 +1,12 @@
 //! The two forms of a message in a queue: [`NewEntry`] on the way in, and [`Entry`] from then on.
 
 use std::num::NonZeroU64;
-use std::sync::Arc;
 
 use ferrymq_jms::{Headers, Keys, Message, Timestamp};
 use ferrymq_store::{DeliveryCounts, KeyHash, MessageSummary, QueueId, Seq, key_hash};
 
 use crate::disk::Log;
 use crate::effects::Source;
-use crate::memory::Memory;
 
 /// A message of this size or more is never copied out of its read buffer. It takes up most of that
 /// buffer, so a copy would free little.
@@ -98,11 +96,11 @@ impl Entry {
     }
 
     /// Copies the message out of its read buffer, all of which it would otherwise keep alive.
-    pub(super) fn unpin(&mut self, memory: &Arc<Memory>) {
+    pub(super) fn unpin(&mut self) {
         if std::mem::take(&mut self.pinned)
             && let Some(message) = &mut self.message
         {
-            *message = message.unpinned(|| memory.message_permit(self.size as usize));
+            *message = message.unpinned();
         }
     }
 
@@ -179,8 +177,8 @@ impl NewEntry {
         self.entry.message.as_ref()
     }
 
-    pub(crate) fn unpin(&mut self, memory: &Arc<Memory>) {
-        self.entry.unpin(memory);
+    pub(crate) fn unpin(&mut self) {
+        self.entry.unpin();
     }
 
     /// Returns the number of messages that this stands for, and their total size.

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 
 use super::backlog::{Backlog, QueuePosition};
 use super::entry::{Entry, GroupId};
+use super::table_size;
 
 /// A group with no messages keeps its owner until the queue knows this many groups.
 const MAX_REMEMBERED_OWNERS: usize = 250_000;
@@ -47,6 +48,11 @@ pub(super) struct GroupStatus {
 }
 
 impl Groups {
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        table_size(&self.active) + table_size(&self.owners)
+    }
+
     pub(super) fn status(&self, id: GroupId) -> GroupStatus {
         match self.active.get(&id) {
             Some(group) => GroupStatus {

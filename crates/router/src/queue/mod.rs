@@ -18,6 +18,7 @@
 //! queues](State::open_strictly_ordered), [fallback consumers](Consumer::into_fallback), [transfers
 //! to another queue](State::transfer) and the [demand query](State::demand).
 
+mod account;
 mod backlog;
 mod barrier;
 mod blocked;
@@ -33,17 +34,21 @@ mod messages;
 mod paging;
 mod releases;
 mod scan;
+mod sorted_set;
 mod state;
 mod stats;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use ferrymq_jms::{Destination, SelectorInput};
 use ferrymq_store::{Definition, QueueId};
 use ferrymq_system::clock::Now;
+use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use self::account::Lag;
 pub use self::blocked::{BlockedReason, BlockingConsumer};
 pub(crate) use self::consumers::Consumer;
 pub(crate) use self::demand::{Demand, SelectorKey, selector_key};
@@ -53,10 +58,11 @@ pub use self::scan::{Cursor, Stage};
 pub(crate) use self::scan::{ScanLimit, ScannedMessage};
 pub(crate) use self::state::State;
 pub(crate) use self::stats::{ChangedQueues, ConsumerFigures, QueueChanges, QueueSnapshot, Tally};
-use crate::memory::Memory;
 use crate::policy::Policy;
 use crate::queue_store::QueueStore;
+use crate::resources::Resources;
 use crate::subscriptions::{Filter, Publisher, Subscription};
+use crate::tenants::Tenant;
 
 /// How many messages a dispatch skips, or a tick handles, before it gives up the queue's lock.
 const MAX_STEPS_PER_LOCK: usize = 8192;
@@ -67,6 +73,8 @@ pub(crate) struct Queue {
     pub(crate) role: Role,
     /// Whether the queue's persistent messages survive a restart.
     pub(crate) durable: bool,
+    /// The user whose quotas the queue counts against.
+    pub(crate) tenant: Option<Arc<Tenant>>,
     state: Mutex<State>,
 }
 
@@ -83,19 +91,20 @@ pub(crate) enum Role {
 }
 
 impl Queue {
-    /// Creates an empty queue. It is durable if the broker `has_journal` and the role allows it.
+    /// Creates an empty queue. It is durable if the broker has a journal and the role allows it.
     pub(crate) fn new(
         id: QueueId,
         role: Role,
         policy: Policy,
-        memory: &Arc<Memory>,
-        has_journal: bool,
+        tenant: Option<Arc<Tenant>>,
+        resources: &Arc<Resources>,
         now: Now,
     ) -> Arc<Self> {
-        let definition = role.definition().filter(|_| has_journal);
-        let (durable, store) = (definition.is_some(), QueueStore::new(id, definition));
-        let state = State::new(id, &role, policy, durable, store, memory, now.monotonic);
-        Arc::new(Self { id, role, durable, state: Mutex::new(state) })
+        let definition = role.definition().filter(|_| resources.disks().is_some());
+        let durable = definition.is_some();
+        let store = QueueStore::new(id, definition).created_by(tenant.clone().filter(|_| durable));
+        let state = State::new(&role, policy, durable, store, tenant.clone(), resources, now.monotonic);
+        Arc::new(Self { id, role, durable, tenant, state: Mutex::new(state) })
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, State> {
@@ -117,6 +126,10 @@ impl Queue {
         self.subscription().is_none_or(|subscription| subscription.takes(message, from))
     }
 
+    pub(crate) fn has_same_tenant_as(&self, other: &Self) -> bool {
+        self.tenant.as_ref().map(Arc::as_ptr) == other.tenant.as_ref().map(Arc::as_ptr)
+    }
+
     /// Returns whether this is a subscription that ends with its last consumer.
     pub(crate) fn is_transient(&self) -> bool {
         self.subscription().is_some_and(|subscription| !subscription.is_durable())
@@ -136,6 +149,19 @@ impl fmt::Display for Queue {
             }
         }
     }
+}
+
+/// Returns the memory that a hash table has allocated.
+#[inline]
+fn table_size<K, V>(table: &HashMap<K, V>) -> usize {
+    table.capacity() * (size_of::<(K, V)>() + 1) / 7 * 8
+}
+
+/// Returns about how much memory a B-tree takes, whose nodes are at least half full.
+#[inline]
+fn tree_size<K, V>(tree: &BTreeMap<K, V>) -> usize {
+    const NODE_LEN: usize = 11;
+    if tree.is_empty() { 0 } else { (2 * tree.len() + NODE_LEN) * (size_of::<K>() + size_of::<V>() + 2) }
 }
 
 /// Returns the lower of two values, either of which may be missing.

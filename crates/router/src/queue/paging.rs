@@ -5,56 +5,46 @@
 //! time. A page is the run of messages that one fetch reads.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::ConsumerId;
+use ferrymq_jms::{ConsumerId, Message};
 use ferrymq_store::Seq;
 use ferrymq_system::clock::MonotonicTime;
 
 use super::backlog::{Backlog, QueuePosition};
 use super::dead_letters::OutgoingDeadLetters;
-use super::earlier;
 use super::entry::Entry;
-use crate::disk::{Fetch, Log};
+use crate::disk::Log;
 use crate::effects::{Effects, Source};
-use crate::memory::{Memory, MemoryPermit, Pressure};
 use crate::queue_store::QueueStore;
+use crate::reads::Fetch;
+use crate::resources::Resources;
 
-/// The largest size of a page, and its size when memory is tight.
+/// The largest size of a page, and its size when memory is scarce.
 const PAGE_BYTES: usize = 2 << 20;
-const SMALL_PAGE_BYTES: usize = 48 << 10;
+const SMALL_PAGE_BYTES: usize = 16 << 10;
 
 /// Messages that were paged in and not dispatched within this time are paged out again.
 const PAGE_LIFETIME: Duration = Duration::from_secs(2);
 
-/// How soon a queue that got no memory permit for a fetch tries again.
-const PERMIT_RETRY_INTERVAL: Duration = Duration::from_millis(20);
-
-/// The messages to read from one log, and the memory that they need.
-type Selection = (Log, Vec<Seq>, usize);
+/// In crowded memory, a queue with consumers may keep a backlog of the free memory divided by this.
+/// A short burst is then not paged out.
+const BURST_DIVISOR: usize = 16;
 
 /// Moves a queue's messages between memory and disk.
 pub(super) struct Paging {
     store: QueueStore,
-    memory: Arc<Memory>,
-    fetch_state: FetchState,
+    resources: Arc<Resources>,
+    is_fetching: bool,
     /// Counts fetches, so that waiting consumers take turns.
     fetches: usize,
-    /// The permit of the last huge message that was read. A queue with one consumer reads the next
-    /// huge message only when this one has been written to the socket.
-    last_huge: Weak<MemoryPermit>,
+    /// The number of messages in the last page. Each page may have twice as many, so a queue reads
+    /// little more than its consumers turn out to take.
+    page_len: usize,
     /// The pages that were read, oldest first.
     pages: VecDeque<Vec<QueuePosition>>,
     pages_expire_at: Option<MonotonicTime>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum FetchState {
-    Idle,
-    /// The queue has been waiting for a memory permit since this time.
-    AwaitingMemory(MonotonicTime),
-    Reading,
 }
 
 /// What paging needs to know about a queue's consumers to choose a fetch.
@@ -62,21 +52,15 @@ enum FetchState {
 pub(super) struct Readers<'a> {
     /// The consumers whose next message is paged out, each with the position of that message.
     pub(super) waiting: &'a [(ConsumerId, QueuePosition)],
+    /// How many messages those consumers can take now.
+    pub(super) room: usize,
     pub(super) has_any: bool,
-    pub(super) has_several: bool,
 }
 
 impl Paging {
-    pub(super) fn new(store: QueueStore, memory: Arc<Memory>) -> Self {
-        Self {
-            store,
-            memory,
-            fetch_state: FetchState::Idle,
-            fetches: 0,
-            last_huge: Weak::new(),
-            pages: VecDeque::new(),
-            pages_expire_at: None,
-        }
+    pub(super) fn new(store: QueueStore, resources: Arc<Resources>) -> Self {
+        let (is_fetching, fetches, page_len, pages, pages_expire_at) = Default::default();
+        Self { store, resources, is_fetching, fetches, page_len, pages, pages_expire_at }
     }
 
     /// Returns the queue's messages on disk.
@@ -84,66 +68,65 @@ impl Paging {
         &mut self.store
     }
 
-    pub(super) fn is_disk_low(&self) -> bool {
-        self.memory.is_disk_low()
+    #[inline]
+    pub(super) fn resources(&self) -> &Resources {
+        &self.resources
     }
 
-    /// Returns when to retry a fetch or to drop unused pages.
-    pub(super) fn deadline(&self, now: MonotonicTime) -> Option<MonotonicTime> {
-        let awaits_memory = matches!(self.fetch_state, FetchState::AwaitingMemory(_));
-        earlier(awaits_memory.then(|| now + PERMIT_RETRY_INTERVAL), self.pages_expire_at)
+    /// Returns when to drop unused pages.
+    pub(super) fn deadline(&self) -> Option<MonotonicTime> {
+        self.pages_expire_at
     }
 
-    /// Returns whether a new message of `size` bytes goes straight to disk. `is_needed_soon` is
+    /// Returns whether a new message of `size` bytes goes straight to `log`. `is_needed_soon` is
     /// false if the message is deferred or the queue has no consumer.
+    #[inline]
     pub(super) fn should_page_out(
         &self,
-        size: usize,
+        (size, log): (usize, Log),
         is_needed_soon: bool,
         backlog: &Backlog,
+        effects: &Effects,
     ) -> bool {
-        let allowance = match self.memory.pressure() {
-            Pressure::Low => return false,
-            _ if !is_needed_soon => 0,
-            pressure => self.memory.allowance(pressure),
+        let memory = self.resources.memory();
+        let is_short_burst = || {
+            let waiting = if backlog.is_empty() { 0 } else { backlog.memory_size() + size };
+            waiting < memory.free() / BURST_DIVISOR
         };
-        backlog.memory_size() + size > allowance && self.memory.may_spill()
+        memory.is_crowded()
+            && !(is_needed_soon && is_short_burst())
+            && (log == Log::Journal || self.may_spill(size, effects))
     }
 
-    /// Shrinks a message that will stay for a while. It is paged out if memory is tight, and is
+    /// Shrinks a message that will stay for a while. It is paged out if memory is crowded, and is
     /// otherwise copied out of its read buffer.
     pub(super) fn shrink(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
-        self.evict_if_tight(seq, entry, effects);
-        self.unpin(entry);
+        self.evict_if_crowded(seq, entry, effects);
+        entry.unpin();
     }
 
-    pub(super) fn unpin(&self, entry: &mut Entry) {
-        entry.unpin(&self.memory);
-    }
-
-    /// Pages out a delivered message that is on disk already, if it is huge or memory is tight.
-    /// That needs no write, and a consumer's unacked messages may exceed all of the memory.
+    /// Pages out a delivered message that is on disk already, if memory is crowded. That needs no
+    /// write, and a consumer's unacked messages may exceed all of the memory.
+    #[inline]
     pub(super) fn evict_delivered(&self, entry: &mut Entry) {
-        if entry.log.is_some()
-            && (self.is_huge(entry.size()) || self.memory.pressure() >= Pressure::Elevated)
-        {
+        if entry.log.is_some() && self.resources.memory().is_crowded() {
             entry.message = None;
         }
     }
 
-    /// Returns whether [`Self::evict_if_tight`] would page the message out.
+    /// Returns whether [`Self::evict_if_crowded`] would page the message out.
     pub(super) fn would_evict(&self, entry: &Entry) -> bool {
-        self.memory.pressure() >= Pressure::Elevated
-            && (entry.log.is_some() || self.memory.may_spill())
+        self.resources.memory().is_crowded()
+            && (entry.log.is_some() || self.resources.may_spill(entry.size()))
     }
 
-    /// Pages a message out if memory is tight, spilling it to the scratch log if no log has it.
-    pub(super) fn evict_if_tight(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
-        if self.memory.pressure() < Pressure::Elevated {
+    /// Pages a message out if memory is crowded, spilling it to the scratch log if no log has it.
+    pub(super) fn evict_if_crowded(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
+        if !self.resources.memory().is_crowded() {
             return;
         }
         if let (None, Some(message)) = (entry.log, &entry.message)
-            && self.memory.may_spill()
+            && self.may_spill(entry.size(), effects)
         {
             self.store.put(Log::Scratch, Source::Memory(message), seq, effects);
             entry.log = Some(Log::Scratch);
@@ -151,52 +134,34 @@ impl Paging {
         entry.message.take_if(|_| entry.log.is_some());
     }
 
-    /// Returns the page to read now, if one is needed and there is memory for it. No other fetch
-    /// begins until [`Self::end_fetch`].
+    /// Returns the page to read now, if one is needed. No other fetch begins until
+    /// [`Self::end_fetch`].
+    #[inline]
     pub(super) fn next_fetch(
         &mut self,
         readers: Readers<'_>,
         backlog: &Backlog,
         dead_letters: &OutgoingDeadLetters,
-        now: MonotonicTime,
     ) -> Option<Fetch> {
-        let since = match self.fetch_state {
-            FetchState::Reading => return None,
-            FetchState::AwaitingMemory(since) => since,
-            FetchState::Idle => now,
-        };
-        self.fetch_state = FetchState::Idle;
-        let (log, seqs, bytes) = (self.select_awaited(readers, backlog, dead_letters))
-            .or_else(|| self.select_read_ahead(readers, backlog))?;
-        self.fetch_state = FetchState::AwaitingMemory(since);
-        let (is_huge, waited) = (self.is_huge(bytes), now.since(since));
-        if is_huge
-            && !readers.has_several
-            && self.last_huge.strong_count() > 0
-            && waited < PAGE_LIFETIME
-        {
+        if self.is_fetching {
             return None;
         }
-        let permit =
-            self.memory.reserve_to_deliver(bytes, self.memory.counted_wait(waited, now))?;
-        if is_huge {
-            self.memory.record_huge_read(now);
-            self.last_huge = Arc::downgrade(&permit);
-        }
-        self.fetch_state = FetchState::Reading;
-        self.fetches += 1;
-        Some(Fetch { log, seqs, permit })
+        let fetch = (self.select_awaited(readers, backlog, dead_letters))
+            .or_else(|| self.select_read_ahead(readers, backlog))?;
+        (self.is_fetching, self.fetches, self.page_len) = (true, self.fetches + 1, fetch.seqs.len());
+        Some(fetch)
     }
 
     pub(super) fn end_fetch(&mut self) {
-        self.fetch_state = FetchState::Idle;
+        self.is_fetching = false;
     }
 
     /// Pages out the oldest pages before a new one is added.
     pub(super) fn make_room_for_page(&mut self, backlog: &mut Backlog) {
         // Each reader may use a page in each log, and one page is read ahead. Older pages hold only
         // messages that selectors have skipped.
-        self.drop_pages(2 * backlog.readers() + 1, backlog);
+        let readers = if self.resources.memory().available() == 0 { 1 } else { backlog.readers() };
+        self.drop_pages(2 * readers + 1, backlog);
     }
 
     /// Remembers the positions that a fetch has paged in, so that they can be paged out again.
@@ -208,7 +173,12 @@ impl Paging {
     pub(super) fn drop_expired_pages(&mut self, backlog: &mut Backlog, now: MonotonicTime) {
         if self.pages_expire_at.take_if(|due| *due <= now).is_some() {
             self.drop_pages(0, backlog);
+            (self.pages, self.page_len) = Default::default();
         }
+    }
+
+    fn may_spill(&self, size: usize, effects: &Effects) -> bool {
+        effects.has_reserved_scratch || self.resources.may_spill(size + effects.unstaged_size(Log::Scratch))
     }
 
     /// Pages out all but the newest `keep` pages.
@@ -220,58 +190,58 @@ impl Paging {
     }
 
     /// Selects a page that a consumer or the dead letters wait for. They take turns.
+    #[inline]
     fn select_awaited(
         &self,
-        Readers { waiting, .. }: Readers<'_>,
+        Readers { waiting, room, .. }: Readers<'_>,
         backlog: &Backlog,
         dead_letters: &OutgoingDeadLetters,
-    ) -> Option<Selection> {
+    ) -> Option<Fetch> {
         match waiting.get(self.fetches % (waiting.len() + 1)) {
-            None if !dead_letters.is_empty() => select(dead_letters.run(), self.page_bytes()),
-            turn => select(backlog.run_from(turn.or(waiting.first())?.1), self.page_bytes()),
+            None if !dead_letters.is_empty() && !dead_letters.is_blocked() => {
+                self.select(dead_letters.run(), usize::MAX)
+            }
+            turn => self.select(backlog.run_from(turn.or(waiting.first())?.1), room),
         }
     }
 
     /// Selects the next page once consumers have begun on the last, so that they need not wait.
-    fn select_read_ahead(&self, readers: Readers<'_>, backlog: &Backlog) -> Option<Selection> {
+    #[inline]
+    fn select_read_ahead(&self, readers: Readers<'_>, backlog: &Backlog) -> Option<Fetch> {
         let page = self.pages.back()?;
         let (first, last) = (*page.first()?, *page.last()?);
         let has_begun = readers.has_any && !backlog.contains(first);
-        let next = backlog
-            .paged_after(last)
-            .filter(|_| has_begun && self.page_bytes() > SMALL_PAGE_BYTES)?;
-        select(backlog.run_from(next), self.page_bytes())
-            .filter(|(.., bytes)| *bytes <= self.page_bytes())
+        let next = backlog.paged_after(last).filter(|_| has_begun)?;
+        let spare = self.resources.memory().available().min(self.page_bytes());
+        (spare > SMALL_PAGE_BYTES).then(|| self.select(backlog.run_from(next), 0))?.filter(|fetch| fetch.bytes <= spare)
     }
 
     fn page_bytes(&self) -> usize {
-        let is_elevated = self.memory.pressure() >= Pressure::Elevated;
-        if is_elevated { SMALL_PAGE_BYTES } else { PAGE_BYTES.min(self.memory.limit() / 64) }
+        let memory = self.resources.memory();
+        PAGE_BYTES.min(memory.limit() / 64).min(memory.allowance(0)).max(SMALL_PAGE_BYTES)
     }
 
-    fn is_huge(&self, size: usize) -> bool {
-        size > self.memory.limit() / 8
-    }
-}
-
-/// Selects the messages that are within `page_bytes` of the first and are paged out to the same
-/// log. Each item is a sequence number, a size, and the log to read the message from.
-fn select(
-    messages: impl Iterator<Item = (Seq, usize, Option<Log>)>,
-    page_bytes: usize,
-) -> Option<Selection> {
-    let mut messages = messages.peekable();
-    let log = messages.peek()?.2?;
-    let (mut seqs, mut spanned, mut needed) = (Vec::new(), 0, 0);
-    for (seq, size, paged_out_to) in messages {
-        let memory_size = size + Memory::overhead(1);
-        if spanned > 0 && spanned + memory_size > page_bytes {
-            break;
-        } else if paged_out_to == Some(log) {
-            seqs.push(seq);
-            needed += memory_size;
+    /// Selects the messages of one page that are paged out to the same log as the first, for readers
+    /// that can take `room` messages. Each item is a sequence number, a size, and the log to read the
+    /// message from.
+    fn select(
+        &self,
+        messages: impl Iterator<Item = (Seq, usize, Option<Log>)>,
+        room: usize,
+    ) -> Option<Fetch> {
+        let (mut messages, page_bytes) = (messages.peekable(), self.page_bytes());
+        let (log, most) = (messages.peek()?.2?, room.max(2 * self.page_len).max(1));
+        let (mut seqs, mut spanned, mut bytes) = (Vec::new(), 0, 0);
+        for (seq, size, paged_out_to) in messages {
+            let memory_size = size + Message::OVERHEAD;
+            if spanned > 0 && (spanned + memory_size > page_bytes || seqs.len() == most) {
+                break;
+            } else if paged_out_to == Some(log) {
+                seqs.push(seq);
+                bytes += memory_size;
+            }
+            spanned += memory_size;
         }
-        spanned += memory_size;
+        Some(Fetch { log, seqs, bytes })
     }
-    Some((log, seqs, needed))
 }

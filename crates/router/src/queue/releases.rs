@@ -7,6 +7,8 @@ use ferrymq_jms::ConsumerId;
 use ferrymq_store::Seq;
 use foldhash::HashMap;
 
+use super::table_size;
+
 #[derive(Default)]
 pub(super) struct Releases {
     /// Has an entry for each released message that is still in the queue.
@@ -23,6 +25,11 @@ struct Release {
 }
 
 impl Releases {
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        table_size(&self.last)
+    }
+
     /// Records a release and returns the new count.
     ///
     /// Clients release all their prefetched messages when they close a consumer, and Qpid JMS does
@@ -55,6 +62,9 @@ impl Releases {
     pub(super) fn forget(&mut self, seq: Seq) {
         if !self.last.is_empty() {
             self.last.remove(&seq);
+            if self.last.is_empty() {
+                self.last.shrink_to_fit();
+            }
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::disk::Log;
 pub enum Stage {
     /// A consumer has the message and has not acknowledged it.
     Unacknowledged,
-    /// The message waits for its delivery time or for a retry.
+    /// The message waits for its delivery time, for a retry, or to move to a dead-letter queue.
     Delayed,
     /// The message waits for a consumer.
     Ready,
@@ -33,6 +33,8 @@ pub struct Cursor(Location);
 pub(super) enum Location {
     Unacked(ConsumerId, Tag),
     Deferred(Timestamp, Seq),
+    /// Among the dead letters that have yet to move.
+    DeadLetter(Seq),
     Backlog(QueuePosition),
 }
 
@@ -100,7 +102,7 @@ impl Cursor {
     pub fn stage(self) -> Stage {
         match self.0 {
             Location::Unacked(..) => Stage::Unacknowledged,
-            Location::Deferred(..) => Stage::Delayed,
+            Location::Deferred(..) | Location::DeadLetter(_) => Stage::Delayed,
             Location::Backlog(_) => Stage::Ready,
         }
     }
@@ -131,6 +133,7 @@ impl fmt::Display for Cursor {
         match self.0 {
             Location::Unacked(ConsumerId(consumer), tag) => write!(f, "u{consumer}-{tag}"),
             Location::Deferred(due, seq) => write!(f, "d{}-{seq}", due.millis()),
+            Location::DeadLetter(seq) => write!(f, "x{seq}"),
             Location::Backlog(QueuePosition(position)) => write!(f, "r{position}"),
         }
     }
@@ -150,6 +153,7 @@ impl FromStr for Cursor {
                     Timestamp::from_millis(due.parse().ok()?)?,
                     seq.parse().ok()?,
                 ),
+                ("x", None) => Location::DeadLetter(numbers.parse().ok()?),
                 ("r", None) => Location::Backlog(QueuePosition(numbers.parse().ok()?)),
                 _ => return None,
             })

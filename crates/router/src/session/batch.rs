@@ -1,22 +1,22 @@
 //! Routes a session's sends, and gathers them into batches that are published as one.
 
-use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrymq_auth::Permission;
+use ferrymq_system::Permit;
 use ferrymq_jms::{
     Address, Condition, Destination, IncomingMessage, Message, MessageId, Metadata, Refusal,
     RequestId, Target, Timestamp, TransactionId,
 };
 
 use super::context::SessionContext;
+use super::routes::SessionRoutes;
 use super::user_id::UserIdValidator;
-use crate::memory::{Memory, MemoryPermit};
+use crate::disk::Log;
 use crate::publish::{MAX_BATCH_ENTRIES, PublishMode, RoutedMessage, batch_has_room, publish};
 use crate::queue::NewEntry;
-use crate::resources::ResourceState;
-use crate::routing::{Route, RouteCache};
+use crate::resources::{Admission, Demand, MemoryPermit, Shortage};
+use crate::routing::Route;
 use crate::{Router, quotas};
 
 /// About how many bytes a protocol puts around a message. It is used to estimate how many messages a
@@ -30,52 +30,50 @@ const SERIALS_PER_RESERVATION: u64 = 1 << 12;
 pub(super) struct Send {
     pub(super) incoming: IncomingMessage,
     pub(super) transaction: Option<TransactionId>,
-    /// The memory that was reserved for the message while it was received, if any was.
-    pub(super) reserved: Option<Arc<MemoryPermit>>,
+    /// The permit that counts the message's bytes, and will be shared by the message.
+    pub(super) memory: Arc<MemoryPermit>,
+    /// The room that was reserved for the message while it was received, if any was.
+    pub(super) reserved: Option<Box<Permit>>,
 }
 
 #[derive(Default)]
 pub(super) struct Batcher {
     /// The batch that is being filled.
     batch: Option<Box<SendBatch>>,
-    /// The part of the read buffer that no batch has counted against the memory budget yet.
-    uncounted_buffer: usize,
+    admission: Admission,
     routes: SessionRoutes,
     /// The serial numbers of the message ids that the session has reserved and not yet used.
     serials: Range<u64>,
 }
 
-/// The messages that are published together, and the memory that they use.
+/// The messages that are published together.
 struct SendBatch {
     messages: Vec<RoutedMessage>,
-    /// The state of memory and disk space when the batch was begun.
-    resources: ResourceState,
     user_id_validator: Option<UserIdValidator>,
-    /// All messages of the batch share this permit, as they share their read buffer.
-    permit: Arc<MemoryPermit>,
-    /// The encoded size of the messages that `permit` does not cover yet.
+    /// The room that was reserved for large messages, which is kept until they are staged.
+    reserved: Vec<Permit>,
+    /// The permit of the latest messages, and the memory besides their bytes that it has yet to count.
+    overhead: Option<(Arc<MemoryPermit>, usize)>,
+    /// The memory that the messages take.
     bytes: usize,
-    /// The memory for those messages' metadata and queue entries.
-    overhead: usize,
     /// The most queue entries that the batch's messages can create.
     entries: usize,
 }
 
-/// The routes that a session has used, and is therefore known to have the permission for.
-#[derive(Default)]
-struct SessionRoutes {
-    last: Option<Arc<Route>>,
-    cache: RouteCache<Target>,
+/// What counts the bytes of a new message.
+enum Backing {
+    Permit(Arc<MemoryPermit>),
+    /// Another copy of the same send.
+    Copy(Message),
 }
 
 impl Batcher {
-    #[inline]
-    pub(super) fn set_buffer_size(&mut self, size: usize) {
-        self.uncounted_buffer = size;
-    }
-
     pub(super) fn last_message_id(&self, router: &Router) -> MessageId {
         MessageId { epoch: router.ids.epoch(), serial: self.serials.start.saturating_sub(1) }
+    }
+
+    pub(super) fn admission(&self) -> &Admission {
+        &self.admission
     }
 
     /// Returns the route to a target, if the session may send there.
@@ -85,30 +83,50 @@ impl Batcher {
         context: &mut SessionContext,
         target: &Target,
     ) -> Result<Arc<Route>, Refusal> {
-        self.routes.get(context, target)
+        self.routes.get(context, target).cloned()
     }
 
-    /// Makes sure that there is a batch with room for `send`, and returns the state of the resources
-    /// when that batch was begun. `waiting` is the number of other sends that are known to follow.
+    /// Makes sure that there is a batch with room for `send`. `following` is about how many bytes of
+    /// other sends will follow.
     #[inline]
-    pub(super) fn prepare(
+    pub(super) fn prepare(&mut self, context: &mut SessionContext, send: &Send, following: usize) {
+        let has_room = |batch: &SendBatch| batch_has_room(context.router.memory(), batch.entries, batch.bytes);
+        if !self.batch.as_deref().is_some_and(has_room) {
+            self.begin_batch(context, following / (send.incoming.encoded.len() + FRAMING_SIZE) + 1);
+        }
+    }
+
+    /// Reserves what a send needs in its queues, or returns what it must wait for. `demand` says what
+    /// the caller knows of it. [`Self::prepare`] must have been called for the send.
+    #[inline]
+    pub(super) fn admit<'a>(
         &mut self,
         context: &mut SessionContext,
-        send: &Send,
-        waiting: usize,
-    ) -> ResourceState {
-        match &self.batch {
-            Some(batch)
-                if batch_has_room(
-                    &context.router.memory,
-                    batch.entries,
-                    batch.bytes + batch.overhead,
-                ) =>
-            {
-                batch.resources
+        to: &Address,
+        send: &'a Send,
+        mut demand: Demand<'a>,
+    ) -> Result<(), Shortage> {
+        let Self { admission, routes, .. } = self;
+        demand.reserved = send.reserved.as_deref();
+        for target in to.targets() {
+            match routes.get(context, target) {
+                Ok(route) => demand.add(route, &send.incoming),
+                // STOMP confirms a send to a deleted temporary, so the other targets get a copy.
+                Err(gone) if gone.condition == Condition::Gone => {}
+                // A send that cannot be routed does not wait, and is refused at once.
+                Err(_) => {
+ admission.leave_lines();
+ return Ok(());
+ }
             }
-            _ => self.begin_batch(context, send.incoming.encoded.len(), waiting),
         }
+        let SessionContext { router, effects, .. } = context;
+        admission.admit(&router.resources, &demand, || routes.holding(router, effects, to, send))
+    }
+
+    /// Gives up the place in line of a send that has waited too long, or need not wait any more.
+    pub(super) fn leave_lines(&mut self) {
+        self.admission.leave_lines();
     }
 
     /// Routes a send to each of its targets, and adds the copies to the batch or to the send's
@@ -120,17 +138,22 @@ impl Batcher {
         request_id: RequestId,
         arrived: Timestamp,
         to: &Address,
-        Send { incoming, transaction, reserved }: Send,
+        Send { incoming, transaction, memory, reserved }: Send,
     ) {
         if context.requests.fatal_refusal().is_some() {
             return;
         }
         let mut batch = self.batch.take().expect("a batch is prepared before each send is added");
-        let (start, request) = (batch.messages.len(), (request_id, arrived, reserved.as_ref()));
-        let added = match to.targets() {
-            [only] => self.add_copy(context, &mut batch, only, incoming, request),
+        batch.count(&memory, incoming.encoded.len());
+        batch.reserved.extend(reserved.map(|permit| *permit));
+        let (start, request) = (batch.messages.len(), (request_id, arrived));
+        let mut added = match to.targets() {
+            [only] => self.add_copy(context, &mut batch, only, (incoming, Backing::Permit(memory)), request),
             targets => targets.iter().try_for_each(|target| {
-                match self.add_copy(context, &mut batch, target, incoming.clone(), request) {
+                // The later copies share the bytes of the first.
+                let first = batch.messages.get(start).and_then(|first| first.entry.message());
+                let backing = first.cloned().map_or_else(|| Backing::Permit(Arc::clone(&memory)), Backing::Copy);
+                match self.add_copy(context, &mut batch, target, (incoming.clone(), backing), request) {
                     // STOMP confirms a send to a deleted temporary, so the other targets get a copy.
                     Err(gone) if gone.condition == Condition::Gone => {
                         context.router.counts.count_drop(&gone)
@@ -144,14 +167,10 @@ impl Batcher {
             (Ok(()), None) => {}
             (Ok(()), Some(id)) => {
                 let SessionContext { router, effects, identity, .. } = context;
-                let messages = batch.messages.drain(start..);
-                router.transactions.add_messages(
-                    id,
-                    messages,
-                    identity.publishers(),
-                    router,
-                    effects,
-                );
+                let (messages, from) = (batch.messages.drain(start..), identity.publishers());
+                effects.has_reserved_scratch = self.admission.has_reserved_scratch();
+                added = router.transactions.add_messages(id, messages, from, router, effects);
+                effects.has_reserved_scratch = false;
             }
             (Err(_), _) => batch.messages.truncate(start),
         }
@@ -186,9 +205,9 @@ impl Batcher {
         SessionContext { router, effects, identity, requests }: &mut SessionContext,
     ) {
         let Some(batch) = &mut self.batch else { return };
-        self.uncounted_buffer = self.uncounted_buffer.saturating_sub(batch.bytes);
-        batch.permit.add(take(&mut batch.bytes) + take(&mut batch.overhead));
+        batch.settle_overhead();
         if !batch.messages.is_empty() {
+            effects.has_reserved_scratch = self.admission.has_reserved_scratch();
             let mode = match requests.are_refusals_fatal() {
                 true => PublishMode::UntilRefused,
                 false => PublishMode::Independent,
@@ -202,44 +221,43 @@ impl Batcher {
             refused
                 .into_iter()
                 .for_each(|(request_id, refusal)| requests.refuse(request_id, refusal));
+            effects.has_reserved_scratch = false;
         }
     }
 
-    /// Publishes the batch and ends it. The last batch of a read also counts the part of the read
-    /// buffer that no message uses, because its messages keep the whole buffer allocated.
+    /// Publishes the batch, and gives back its reservations.
     #[inline]
-    pub(super) fn finish(&mut self, context: &mut SessionContext, is_last_of_read: bool) {
-        let Some(batch) = &mut self.batch else { return };
-        if is_last_of_read {
-            batch.bytes = batch.bytes.max(self.uncounted_buffer);
+    pub(super) fn finish(&mut self, context: &mut SessionContext) {
+        if self.batch.is_some() {
+            self.publish(context);
+            // A large transaction's messages are recorded without being published.
+            context.router.disk.stage(&mut context.effects);
+            self.batch = None;
+            self.admission.end_batch();
         }
-        self.publish(context);
-        self.batch = None;
     }
 
-    fn begin_batch(
-        &mut self,
-        context: &mut SessionContext,
-        first_size: usize,
-        waiting: usize,
-    ) -> ResourceState {
-        self.publish(context);
-        let expected = waiting + self.uncounted_buffer / (first_size + FRAMING_SIZE) + 1;
+    fn begin_batch(&mut self, context: &mut SessionContext, expected: usize) {
+        self.finish(context);
+        for log in Log::BOTH {
+            if context.effects.position(log) <= context.router.disk.durable(log) {
+                self.admission.record_written(log);
+            }
+        }
         let batch = SendBatch {
             messages: Vec::with_capacity(expected.min(MAX_BATCH_ENTRIES)),
-            resources: context.router.resources.state(context.effects.now),
             user_id_validator: context
                 .identity
                 .user()
                 .ok()
                 .flatten()
                 .and_then(UserIdValidator::new),
-            permit: context.router.memory.empty_permit(),
+            reserved: Vec::new(),
+            overhead: None,
             bytes: 0,
-            overhead: 0,
             entries: 0,
         };
-        self.batch.insert(batch.into()).resources
+        self.batch = Some(batch.into());
     }
 
     /// Adds the copy of a message for one target, with an id of its own.
@@ -249,26 +267,23 @@ impl Batcher {
         context: &mut SessionContext,
         batch: &mut SendBatch,
         target: &Target,
-        mut incoming: IncomingMessage,
-        (request_id, arrived, reserved): (RequestId, Timestamp, Option<&Arc<MemoryPermit>>),
+        (mut incoming, backing): (IncomingMessage, Backing),
+        (request_id, arrived): (RequestId, Timestamp),
     ) -> Result<(), Refusal> {
-        let route = self.routes.get(context, target)?;
+        let route = self.route(context, target)?;
         let id = self.next_message_id(&context.router);
         let metadata = Metadata { id, arrived, destination: batch.destination_of(&route) };
         if let Some(validator) = &batch.user_id_validator {
             validator.validate(&mut incoming, &metadata)?;
         }
         route.policy.apply_defaults(&mut incoming, &metadata);
-        batch.bytes += if reserved.is_some() { 0 } else { incoming.encoded.len() };
-        batch.overhead += Memory::overhead(route.unfiltered.max(1));
         batch.entries += route.queues.len();
-        let entry = NewEntry::new(Message::new(
-            incoming,
-            metadata,
-            reserved.unwrap_or(&batch.permit).clone(),
-        ));
+        let entry = NewEntry::new(match backing {
+            Backing::Permit(permit) => Message::new(incoming, metadata, permit),
+            Backing::Copy(first) => first.derive(incoming, metadata),
+        });
         if entry.duplicate_id.is_some() {
-            quotas::check_duplicate_window(&context.router, &target.destination)?;
+            quotas::check_duplicate_window(&context.router, &mut context.effects, &target.destination)?;
         }
         batch.messages.push(RoutedMessage { request_id, entry, route });
         Ok(())
@@ -285,6 +300,24 @@ impl Batcher {
 }
 
 impl SendBatch {
+    /// Counts a message whose `size` bytes `permit` covers already. The permit is updated once for
+    /// all the messages that share it.
+    #[inline]
+    fn count(&mut self, permit: &Arc<MemoryPermit>, size: usize) {
+        self.bytes += size + Message::OVERHEAD;
+        match &mut self.overhead {
+            Some((last, bytes)) if Arc::ptr_eq(last, permit) => *bytes += Message::OVERHEAD,
+            _ => {
+                self.settle_overhead();
+                self.overhead = Some((Arc::clone(permit), Message::OVERHEAD));
+            }
+        }
+    }
+
+    fn settle_overhead(&mut self) {
+        self.overhead.take().inspect(|(permit, bytes)| permit.add(*bytes));
+    }
+
     /// Returns the destination to record in a message. Each run of messages gets its own copy of the
     /// name. If all shared one, producers' and consumers' threads would contend for its reference count.
     #[inline]
@@ -294,42 +327,5 @@ impl SendBatch {
             (Some(message), _) => message.metadata().destination.clone(),
             (None, name) => Destination::new(name.kind(), name.name()),
         }
-    }
-}
-
-impl SessionRoutes {
-    #[inline]
-    fn get(
-        &mut self,
-        context: &mut SessionContext,
-        target: &Target,
-    ) -> Result<Arc<Route>, Refusal> {
-        let generation = context.router.route_generation.get();
-        match &self.last {
-            Some(last) if last.generation == generation && last.target == *target => {
-                Ok(Arc::clone(last))
-            }
-            _ => self.look_up(context, target, generation),
-        }
-    }
-
-    fn look_up(
-        &mut self,
-        context: &mut SessionContext,
-        target: &Target,
-        generation: u64,
-    ) -> Result<Arc<Route>, Refusal> {
-        let route = match self.cache.get(target, generation) {
-            Some(cached) => cached,
-            None => {
-                if let Some(user) = context.identity.user()? {
-                    let destination = context.router.network.without_node(&target.destination);
-                    user.check_target(Permission::Send, &Target { destination, ..target.clone() })?;
-                }
-                quotas::check_target(&context.router, target)?;
-                self.cache.insert(target.clone(), Route::find(&mut context.change(), target)?)
-            }
-        };
-        Ok(Arc::clone(self.last.insert(route)))
     }
 }

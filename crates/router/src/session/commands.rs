@@ -13,7 +13,11 @@ use super::ClientSession;
 use super::context::SessionContext;
 use super::producer::{Command, SendAdmission};
 use super::settlements::Settlement;
+use crate::transactions::TRANSACTION_SIZE;
 use crate::{names, quotas};
+
+/// The memory for a temporary topic's name and its entries in the registry and the session.
+const TEMPORARY_TOPIC_SIZE: usize = 256;
 
 impl Broker for ClientSession {
     fn greet(&mut self, product: Option<&str>) -> Result<(), Refusal> {
@@ -48,16 +52,22 @@ impl Broker for ClientSession {
         let (limit, what) =
             (router.settings.limits.subscriptions, "temporary destinations on a connection");
         quotas::check_quota(self.temporaries.len(), limit, what, "subscriptions")?;
-        quotas::check_new_destination(router)?;
+        quotas::check_new_destination(router, effects)?;
         let temporary =
-            router.queues.create_temporary(&router.change(effects), kind, identity.connection());
-        self.temporaries.insert(temporary.clone());
+            router.queues.create_temporary(&mut router.change(effects), kind, identity.connection());
+        // A temporary queue holds its own permits.
+        let permits = kind.is_topic().then(|| {
+            let quota = effects.tenant.as_ref().map(|tenant| tenant.add_destination());
+            effects.created += 1;
+            (router.resources.metadata().charge(TEMPORARY_TOPIC_SIZE), quota)
+        });
+        self.temporaries.insert(temporary.clone(), permits);
         Ok(temporary)
     }
 
     fn delete_temporary(&mut self, destination: &Destination) {
         self.flush();
-        if self.temporaries.remove(destination) {
+        if self.temporaries.remove(destination).is_some() {
             let mut change = self.context.change();
             change.router.queues.delete_temporary(&mut change, destination);
         }
@@ -69,7 +79,7 @@ impl Broker for ClientSession {
         incoming: IncomingMessage,
         transaction: Option<TransactionId>,
     ) -> RequestId {
-        let send = self.producer.new_send(incoming, transaction);
+        let send = self.producer.new_send(incoming, transaction, &self.context.router);
         match transaction.map(|id| self.transactions.check_open(id)) {
             Some(Err(unknown)) => submit(self, Command::Refuse(unknown)),
             _ => self.producer.send(&mut self.context, to, send),
@@ -141,7 +151,9 @@ impl Broker for ClientSession {
         }
         let what = "open transactions on a connection";
         quotas::check_quota(self.transactions.len(), limit, what, "transactions")?;
-        Ok(self.transactions.begin(&self.context.router.transactions))
+        let (router, held) = (&self.context.router, self.transactions.len() * TRANSACTION_SIZE);
+        router.resources.check_connection_metadata(held, TRANSACTION_SIZE)?;
+        Ok(self.transactions.begin(router))
     }
 
     fn commit(&mut self, transaction: TransactionId) -> RequestId {
@@ -169,7 +181,8 @@ impl PeerChannel for ClientSession {
 
     fn receive(&mut self, batch: &Bytes) -> Result<(), Refusal> {
         let Some(link) = &mut self.peer_link else { return Ok(()) };
-        link.receive(batch, self.producer.take_reserved_memory(), &mut self.context.effects)
+        let memory = self.producer.memory_for(batch, &self.context.router);
+        link.receive(batch, memory, &mut self.context.effects)
     }
 }
 

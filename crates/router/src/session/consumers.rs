@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use ferrymq_auth::Permission;
 use ferrymq_jms::{
-    Access, Condition, ConsumerId, DetachReason, Event, Kind, Refusal, Scope, Subscribe, Target,
+    Access, Condition, ConsumerId, DetachReason, Event, Kind, Refusal, Scope, Selector, Subscribe, Target,
 };
 use ferrymq_store::Position;
 use foldhash::HashMap;
@@ -38,9 +38,10 @@ struct Attachment {
 }
 
 impl Consumers {
-    pub(super) fn new(connection: u64) -> Self {
+    pub(super) fn new(SessionContext { router, identity, .. }: &SessionContext) -> Self {
         let (attached, new, ready, held_back) = Default::default();
-        Self { mailbox: Mailbox::new(connection).into(), attached, new, ready, held_back }
+        let mailbox = Mailbox::new(identity.connection(), Arc::clone(router.resources.metadata()));
+        Self { mailbox: mailbox.into(), attached, new, ready, held_back }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -69,6 +70,8 @@ impl Consumers {
             "subscriptions",
         )?;
         check_request(router, identity, &request)?;
+        let size = Consumer::BASE_SIZE + request.selector.as_ref().map_or(0, Selector::memory_size);
+        router.resources.check_connection_metadata(self.attached.len() * size, size)?;
         if request.address.is_exclusive() && request.access == Access::Competing {
             request.access = Access::Exclusive;
         }
@@ -81,9 +84,8 @@ impl Consumers {
             }
         };
         match &subscription {
-            Some(wanted) if router.subscriptions.contains(wanted) => {}
-            Some(_) => quotas::check_new_destination(router)?,
-            None => quotas::check_target(router, target)?,
+            Some(wanted) => quotas::check_subscription(router, effects, wanted)?,
+            None => quotas::check_target(router, effects, target)?,
         }
         let (id, user) = (ConsumerId(router.ids.next()), identity.user()?);
         let consumer = Consumer::new(id, Arc::clone(&self.mailbox), request);
@@ -152,6 +154,7 @@ impl Consumers {
             let taken = router
                 .update(queue, effects, |state, effects| state.take(id, durable, events, effects));
             room = room.saturating_sub(taken.bytes);
+            self.ready.extend(taken.has_more.then_some(id));
             self.held_back.extend(taken.held_back.map(|position| (position, id)));
         }
     }

@@ -21,7 +21,14 @@ pub(super) struct SessionContext {
 impl SessionContext {
     pub(super) fn new(router: Arc<Router>, principal: Principal, now: Now) -> Self {
         let identity = Identity::new(router.ids.next(), principal);
-        Self { router, effects: Effects::new(now), identity, requests: Requests::default() }
+        let mut context = Self { router, effects: Effects::new(now), identity, requests: Requests::default() };
+        context.find_tenant();
+        context
+    }
+
+    /// Makes the session's new destinations and its sends count against its user's quotas.
+    pub(super) fn find_tenant(&mut self) {
+        self.effects.tenant = self.identity.user_name().map(|name| self.router.tenants.get(&name));
     }
 
     #[inline]

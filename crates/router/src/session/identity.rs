@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use ferrymq_auth::User;
 use ferrymq_jms::{Condition, Refusal, Timestamp};
+use ferrymq_system::Permit;
 
 use crate::connections::{ClientIds, ConnectionInfo, Connections, Origin, Profile};
 use crate::subscriptions::Publisher;
+use crate::tenants::Tenant;
 
 /// The name of a client library is cut to this many characters.
 const MAX_PRODUCT_LENGTH: usize = 100;
@@ -33,13 +35,15 @@ pub(super) struct Identity {
     /// This is set if the session is listed among the broker's connections.
     info: Option<Arc<ConnectionInfo>>,
     greeting_refusal: Option<Box<Refusal>>,
+    /// Counts the connection against its user's quota.
+    quota: Option<Permit>,
 }
 
 impl Identity {
     pub(super) fn new(connection: u64, principal: Principal) -> Self {
         let publishers = vec![Publisher::Connection(connection)];
         let mut identity =
-            Self { connection, principal, publishers, info: None, greeting_refusal: None };
+            Self { connection, principal, publishers, info: None, greeting_refusal: None, quota: None };
         identity.publishers.extend(identity.user_name().map(Publisher::User));
         identity
     }
@@ -95,6 +99,19 @@ impl Identity {
         self.principal = Principal::User(user);
     }
 
+    /// Counts the connection against its user's quota, or refuses it at its greeting.
+    pub(super) fn count_connection(&mut self, tenant: &Tenant) {
+        match tenant.add_connection() {
+            Ok(permit) => self.quota = Some(permit),
+            Err(refusal) => _ = self.greeting_refusal.get_or_insert(refusal.into()),
+        }
+    }
+
+    /// Lets the user open another connection in this one's place.
+    pub(super) fn release_quota(&mut self) {
+        self.quota = None;
+    }
+
     pub(super) fn refuse_at_greeting(&mut self, reason: Refusal) {
         self.greeting_refusal = Some(reason.into());
     }
@@ -129,7 +146,7 @@ impl Identity {
         }
     }
 
-    fn user_name(&self) -> Option<Arc<str>> {
+    pub(super) fn user_name(&self) -> Option<Arc<str>> {
         if let Principal::User(user) = &self.principal { user.name().cloned() } else { None }
     }
 

@@ -11,6 +11,8 @@ mod context;
 mod identity;
 mod producer;
 mod requests;
+mod routes;
+mod send_memory;
 mod settlements;
 mod transactions;
 mod turn;
@@ -33,7 +35,8 @@ use ferrymq_jms::{
 };
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
-use foldhash::HashSet;
+use ferrymq_system::Permit;
+use foldhash::HashMap;
 pub use identity::Principal;
 use producer::{Producer, SendAdmission};
 use settlements::Settlements;
@@ -44,8 +47,9 @@ use wakeups::Wakeups;
 use crate::Router;
 use crate::connections::Origin;
 use crate::disk::Log;
-use crate::memory::MemoryPermit;
 use crate::network::{DialledNodeName, PeerLink};
+use crate::resources::{Admission, MemoryPermit};
+use crate::spool::Reserved;
 
 /// Gathers one connection's commands, and carries them out in batches.
 ///
@@ -56,7 +60,8 @@ pub struct ClientSession {
     consumers: Consumers,
     settlements: Settlements,
     transactions: SessionTransactions,
-    temporaries: HashSet<Destination>,
+    /// The temporary destinations. A topic has permits for its metadata and its user's quota.
+    temporaries: HashMap<Destination, Option<(Permit, Option<Permit>)>>,
     /// The link to another node, if the peer is one. Such a peer gives no other commands.
     peer_link: Option<Box<PeerLink>>,
     backpressure: JournalBackpressure,
@@ -69,10 +74,10 @@ impl ClientSession {
         let context = SessionContext::new(router, principal, now);
         Self {
             producer: Producer::default(),
-            consumers: Consumers::new(context.identity.connection()),
+            consumers: Consumers::new(&context),
             settlements: Settlements::default(),
             transactions: SessionTransactions::default(),
-            temporaries: HashSet::default(),
+            temporaries: HashMap::default(),
             peer_link: None,
             backpressure: JournalBackpressure::default(),
             wakeups: Wakeups::default(),
@@ -105,6 +110,9 @@ impl ClientSession {
     /// Replaces [`Principal::Unauthenticated`] with the user who has logged in.
     pub fn log_in(&mut self, user: Arc<User>) {
         self.context.identity.log_in(user);
+        self.context.find_tenant();
+        let SessionContext { effects, identity, .. } = &mut self.context;
+        effects.tenant.iter().for_each(|tenant| identity.count_connection(tenant));
     }
 
     /// Refuses the client at its greeting, which is where every protocol can report a reason.
@@ -143,17 +151,28 @@ impl ClientSession {
         Ok(())
     }
 
-    /// Sets the time for the next commands. `buffer_size` is the size of the read buffer that their
-    /// messages are slices of, which counts against the memory budget.
+    /// Sets the time for the next commands.
     #[inline]
-    pub fn begin_turn(&mut self, now: Now, buffer_size: usize) {
+    pub fn begin_turn(&mut self, now: Now) {
         self.context.effects.now = now;
-        self.producer.set_buffer_size(buffer_size);
     }
 
-    /// Gives the next send memory that is already reserved, so that it does not wait for more.
-    pub fn set_reserved_memory(&mut self, permit: Option<Arc<MemoryPermit>>) {
-        self.producer.set_reserved_memory(permit);
+    /// Says that the next messages may be slices of `input`, whose buffer `permit` counts. The caller
+    /// passes no permit once that input is handled.
+    #[inline]
+    pub fn set_input(&mut self, input: &[u8], permit: Option<&Arc<MemoryPermit>>) {
+        self.producer.set_input(input, permit);
+    }
+
+    /// Gives the next send what the spool has reserved for it, so that it does not wait for more.
+    pub fn set_reserved(&mut self, reserved: Option<Reserved>) {
+        self.producer.set_reserved(reserved);
+    }
+
+    /// Returns the size of the sends that wait.
+    #[inline]
+    pub fn waiting_size(&self) -> usize {
+        self.producer.waiting_size()
     }
 
     /// Returns the id of the last message that the session accepted. There must have been one.
@@ -208,18 +227,24 @@ impl ClientSession {
     /// Returns whether the connection should stop reading, because too many of its sends wait for
     /// memory, for disk space or for the journal.
     pub fn is_congested(&self) -> bool {
-        self.producer.is_congested(!self.consumers.is_empty())
+        self.producer.is_congested(!self.consumers.is_empty(), self.context.router.memory())
             || self.backpressure.is_active()
             || self.peer_link.as_ref().is_some_and(|link| link.is_congested())
     }
 
     /// Returns when to retry the sends that wait for memory or disk space, if any do. The interval
-    /// grows with the time that they have waited.
+    /// grows with the time that they have waited. A send that waits in line is also woken in its turn.
     pub fn retry_in(&self) -> Option<Duration> {
         let relayed = || self.peer_link.as_ref()?.waiting_since();
         let since = self.producer.waiting_since().or_else(relayed)?;
         let waited = self.now().monotonic.since(since);
-        Some((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(100)))
+        let interval = if self.admission().is_in_line() { Duration::MAX } else { waited / 8 };
+        Some(interval.clamp(Duration::from_millis(2), Duration::from_millis(100)))
+    }
+
+    /// Returns the admission of the client's sends, or of the messages that a node relays.
+    fn admission(&self) -> &Admission {
+        self.peer_link.as_ref().and_then(|link| link.admission()).unwrap_or(self.producer.admission())
     }
 
     /// Gives up the session's consumers, open transactions, temporary destinations and client id, so
@@ -234,11 +259,12 @@ impl ClientSession {
         self.transactions.roll_back_open(&mut self.context);
         self.consumers.detach_all(&mut self.context, reason, is_writing);
         let mut change = self.context.change();
-        for temporary in self.temporaries.drain() {
+        for (temporary, _) in self.temporaries.drain() {
             change.router.queues.delete_temporary(&mut change, &temporary);
         }
         change.commit();
         self.context.identity.release_client_id(&self.context.router.client_ids);
+        self.context.identity.release_quota();
     }
 
     /// Returns `Ready` when another turn has something to do. Deliveries count only if `has_room`
@@ -257,11 +283,24 @@ impl ClientSession {
         ];
         let positions =
             [journal.into_iter().flatten().min(), self.backpressure.awaited(Log::Scratch)];
-        let interval = self.retry_in().into_iter().chain(recheck).min();
+        let retry_in = self.retry_in();
+        if retry_in.is_some() && self.admission().poll_granted(task.waker()).is_ready() {
+            return Poll::Ready(());
+        }
+        let interval = retry_in.into_iter().chain(recheck).min();
         if self.wakeups.poll(&self.context.router.disk, positions, interval, task).is_ready() {
             return Poll::Ready(());
         }
         self.consumers.poll_ready(has_room, task.waker())
+    }
+
+    /// Encodes what the session has staged, if a log's thread is busy with an earlier batch.
+    #[inline]
+    fn encode_ahead(&self) {
+        let SessionContext { router, effects, .. } = &self.context;
+        for log in Log::BOTH.into_iter().filter(|log| effects.position(*log) > router.disk.durable(*log)) {
+            router.disk.encode_ahead(log);
+        }
     }
 
     /// Frees the memory that a burst has left in the session's buffers.
@@ -308,7 +347,7 @@ impl ClientSession {
         };
         let manager = &self.context.router.transactions;
         for settlement in self.settlements.unenlisted_after(waiting) {
-            let transaction = self.transactions.begin_ended(manager);
+            let transaction = self.transactions.begin_ended(&self.context.router);
             if let Some(queue) = self.consumers.queue_of(settlement.consumer) {
                 manager.enlist(transaction, settlement.consumer, queue);
             }

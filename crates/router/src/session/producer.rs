@@ -1,4 +1,4 @@
-//! A session's sends and commits: keeps them in order, and makes them wait during a resource alarm.
+//! A session's sends and commits: keeps them in order, and makes them wait while a budget is short.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,13 +7,15 @@ use ferrymq_jms::{
     Address, Condition, IncomingMessage, Message, MessageId, Metadata, Refusal, RequestId,
     SelectorInput, TransactionId,
 };
+use ferrymq_system::Permit;
 use ferrymq_system::clock::{MonotonicTime, Now};
 
 use super::batch::{Batcher, Send};
 use super::context::SessionContext;
+use super::send_memory::SendMemory;
 use crate::Router;
-use crate::memory::MemoryPermit;
-use crate::resources::{ResourceAlarm, ResourceState};
+use crate::resources::{Admission, Demand, Memory, MemoryPermit, Shortage};
+use crate::spool::Reserved;
 
 /// A connection with consumers is not read while this many bytes of its sends wait. Below that,
 /// acknowledgements behind the sends still arrive, and they may be what frees memory. The figure is
@@ -23,14 +25,18 @@ const MAX_WAITING_BYTES: usize = 12 << 20;
 /// A connection without consumers is not read while this many bytes of its sends wait.
 const MAX_WAITING_BYTES_WITHOUT_CONSUMERS: usize = 256 << 10;
 
+/// When memory is scarce, a connection may be read only until this many bytes of its sends wait.
+const MIN_WAITING_BYTES: usize = 4 << 10;
+
 #[derive(Default)]
 pub(super) struct Producer {
     batcher: Batcher,
     /// A send that waits for memory or disk space, and the sends and commits behind it.
     waiting: VecDeque<Waiting>,
     waiting_bytes: usize,
-    /// The memory that is already reserved for the next send.
-    reserved: Option<Arc<MemoryPermit>>,
+    /// Counts `waiting` itself. The sends in it have permits for their bytes.
+    waiting_memory: Option<Permit>,
+    memory: SendMemory,
 }
 
 /// Whether waiting sends must respect the memory and disk limits.
@@ -74,28 +80,39 @@ impl Command {
 
 impl Producer {
     #[inline]
-    pub(super) fn set_buffer_size(&mut self, size: usize) {
-        self.batcher.set_buffer_size(size);
+    pub(super) fn set_input(&mut self, input: &[u8], permit: Option<&Arc<MemoryPermit>>) {
+        self.memory.set_input(input, permit);
     }
 
-    pub(super) fn set_reserved_memory(&mut self, permit: Option<Arc<MemoryPermit>>) {
-        self.reserved = permit;
+    pub(super) fn set_reserved(&mut self, reserved: Option<Reserved>) {
+        self.memory.set_reserved(reserved);
     }
 
-    pub(super) fn take_reserved_memory(&mut self) -> Option<Arc<MemoryPermit>> {
-        self.reserved.take()
+    /// Returns the permit that counts bytes which the session was given, and the room that is
+    /// reserved for them.
+    #[inline]
+    pub(super) fn memory_for(&mut self, bytes: &[u8], router: &Router) -> (Arc<MemoryPermit>, Option<Box<Permit>>) {
+        self.memory.permit_for(bytes, router.memory())
     }
 
-    /// Prepares a send, with the reserved memory if that was reserved for this message. It may have
-    /// been for an earlier one that the protocol refused.
     #[inline]
     pub(super) fn new_send(
         &mut self,
         incoming: IncomingMessage,
         transaction: Option<TransactionId>,
+        router: &Router,
     ) -> Send {
-        let reserved = self.reserved.take_if(|permit| permit.bytes() == incoming.encoded.len());
-        Send { incoming, transaction, reserved }
+        let (memory, reserved) = self.memory_for(&incoming.encoded, router);
+        Send { incoming, transaction, memory, reserved }
+    }
+
+    pub(super) fn admission(&self) -> &Admission {
+        self.batcher.admission()
+    }
+
+    #[inline]
+    pub(super) fn waiting_size(&self) -> usize {
+        self.waiting_bytes
     }
 
     pub(super) fn last_message_id(&self, router: &Router) -> MessageId {
@@ -121,9 +138,11 @@ impl Producer {
         self.waiting.front().map(|first| first.since.monotonic)
     }
 
-    pub(super) fn is_congested(&self, has_consumers: bool) -> bool {
-        self.waiting_bytes
-            >= if has_consumers { MAX_WAITING_BYTES } else { MAX_WAITING_BYTES_WITHOUT_CONSUMERS }
+    #[inline]
+    pub(super) fn is_congested(&self, has_consumers: bool, memory: &Memory) -> bool {
+        let limit = if has_consumers { MAX_WAITING_BYTES } else { MAX_WAITING_BYTES_WITHOUT_CONSUMERS };
+        let is_over_share = || memory.allowance(self.waiting_bytes) == 0;
+        self.waiting_bytes >= limit || (self.waiting_bytes >= MIN_WAITING_BYTES && is_over_share())
     }
 
     /// Adds a send to the current batch, unless it has to wait.
@@ -135,9 +154,10 @@ impl Producer {
         send: Send,
     ) -> RequestId {
         if self.waiting.is_empty() {
-            let resources = self.batcher.prepare(context, &send, 0);
-            if self.alarm_for(context, to, &send, resources).is_none()
-                && matches!(self.queue_room(context, to, &send.incoming), QueueRoom::Enough)
+            let following = self.memory.input_after(&send.incoming.encoded);
+            self.batcher.prepare(context, &send, following);
+            if matches!(self.queue_room(context, to, &send.incoming), QueueRoom::Enough)
+                && self.admit(context, to, &send, false, following).is_ok()
             {
                 let (request_id, arrived) = (context.requests.issue_id(), context.effects.now.wall);
                 self.batcher.add(context, request_id, arrived, to, send);
@@ -203,12 +223,17 @@ impl Producer {
     /// Publishes the last batch of a read.
     #[inline]
     pub(super) fn finish_read(&mut self, context: &mut SessionContext) {
-        self.batcher.finish(context, self.waiting.is_empty());
+        self.batcher.finish(context);
+        self.memory.finish_read();
+        if !self.waiting.is_empty() {
+            let permit = self.waiting_memory.get_or_insert_with(|| context.router.memory().charge(0));
+            permit.resize(self.waiting.capacity() * size_of::<Waiting>());
+        }
     }
 
     pub(super) fn shrink_buffers(&mut self) {
         if self.waiting.is_empty() {
-            self.waiting = VecDeque::new();
+            (self.waiting, self.waiting_memory) = Default::default();
         }
     }
 
@@ -221,86 +246,60 @@ impl Producer {
         send: Send,
         admission: SendAdmission,
     ) -> Option<Send> {
-        let resources = self.batcher.prepare(context, &send, self.waiting.len());
-        let resources =
-            if admission == SendAdmission::Forced { ResourceState::UNLIMITED } else { resources };
-        // An acknowledgement that waits behind the send may be the only thing that can make room, so
-        // such a send may exceed the limits a little.
-        let alarm = (self.alarm_for(context, to, &send, resources)).filter(|_| {
-            !(context.requests.blocks_ack(request_id)
-                && context.router.resources.allows_overcommit())
-        });
-        let (now, send_wait) = (context.effects.now, context.router.settings.send_wait);
-        let may_wait =
-            context.identity.is_bridge() || now.monotonic.since(since.monotonic) < send_wait;
-        if let Some(alarm) = alarm.filter(|_| may_wait) {
-            context.router.resources.log_alarm(alarm, now);
+        self.batcher.prepare(context, &send, self.waiting_bytes);
+        let is_forced = admission == SendAdmission::Forced;
+        let room = if is_forced { QueueRoom::Enough } else { self.queue_room(context, to, &send.incoming) };
+        let admitted = match room {
+            QueueRoom::NotYet => {
+                self.batcher.leave_lines();
+                return Some(send);
+            }
+            QueueRoom::Enough if !is_forced => {
+                // An acknowledgement that waits behind the send may be the only thing that can make
+                // room.
+                let is_unblocking = context.requests.blocks_ack(request_id);
+                self.admit(context, to, &send, is_unblocking, self.waiting_bytes)
+            }
+            QueueRoom::Enough | QueueRoom::Never(_) => Ok(()),
+        };
+        let (now, send_wait) = (context.effects.now.monotonic, context.router.settings.send_wait);
+        if let Err(shortage) = admitted
+            // The disk always catches up, however long that takes.
+            && (shortage == Shortage::WriteBuffer
+                || context.identity.is_bridge()
+                || now.since(since.monotonic) < send_wait)
+        {
+            context.router.resources.note_wait(shortage, since.monotonic, now);
             return Some(send);
         }
-        let room = match admission {
-            SendAdmission::IfRoom => self.queue_room(context, to, &send.incoming),
-            SendAdmission::Forced => QueueRoom::Enough,
-        };
-        match (room, alarm) {
-            (QueueRoom::NotYet, _) => return Some(send),
+        self.batcher.leave_lines();
+        match (room, admitted) {
             // This refusal is not fatal, because the bridge answers it with a dead letter.
-            (QueueRoom::Never(refusal), _) => {
-                context.requests.refuse_and_continue(request_id, refusal)
-            }
-            (QueueRoom::Enough, None) => {
-                self.batcher.add(context, request_id, since.wall, to, send)
-            }
-            (QueueRoom::Enough, Some(alarm)) => {
-                let cause = context.router.resources.describe(alarm);
+            (QueueRoom::Never(refusal), _) => context.requests.refuse_and_continue(request_id, refusal),
+            (_, Ok(())) => self.batcher.add(context, request_id, since.wall, to, send),
+            (_, Err(shortage)) => {
+                let cause = context.router.resources.describe(shortage);
                 let reason = format!("a send to {to} waited {send_wait:?} for room: {cause}");
-                self.batcher.refuse(
-                    context,
-                    request_id,
-                    send.transaction,
-                    Condition::LimitExceeded.because(reason),
-                );
+                let refusal = Condition::LimitExceeded.because(reason);
+                self.batcher.refuse(context, request_id, send.transaction, refusal);
             }
         }
         None
     }
 
     #[inline]
-    fn alarm_for(
+    fn admit(
         &mut self,
         context: &mut SessionContext,
         to: &Address,
         send: &Send,
-        resources: ResourceState,
-    ) -> Option<ResourceAlarm> {
+        is_unblocking: bool,
+        following: usize,
+    ) -> Result<(), Shortage> {
         if context.requests.fatal_refusal().is_some() {
-            return None;
+            return Ok(());
         }
-        let resources =
-            if send.reserved.is_some() { resources.with_reserved_memory() } else { resources };
-        resources
-            .alarm_for(send.incoming.headers.persistent, || self.consumers_keep_up(context, to))
-    }
-
-    /// Returns whether a message would go straight to consumers.
-    ///
-    /// This is asked when memory is nearly full and there is no disk for a backlog. Stalled non-durable
-    /// subscribers are therefore cancelled here, so that they do not block producers for long.
-    fn consumers_keep_up(&mut self, context: &mut SessionContext, to: &Address) -> bool {
-        let (max_lag, mut keep_up) = (context.router.memory.limit() / 8, true);
-        for target in to.targets() {
-            // A send that cannot be routed does not wait, and is refused at once.
-            let Ok(route) = self.batcher.route(context, target) else { return true };
-            for queue in &route.queues {
-                keep_up &= queue.lock().keeps_up();
-                if queue.is_transient()
-                    && queue.lock().has_stalled_with(max_lag, context.effects.now.monotonic)
-                {
-                    let mut change = context.change();
-                    change.router.subscriptions.cancel_slow(&mut change, queue, max_lag);
-                }
-            }
-        }
-        keep_up
+        self.batcher.admit(context, to, send, Demand::new(is_unblocking, following))
     }
 
     /// A bridge's send waits for room in a full queue, where another client's is refused when it is

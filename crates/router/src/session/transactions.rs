@@ -4,6 +4,7 @@ use ferrymq_jms::{Condition, Refusal, RequestId, TransactionId};
 use foldhash::HashMap;
 
 use super::context::SessionContext;
+use crate::Router;
 use crate::transactions::TransactionManager;
 
 /// A session may use only the transactions that are listed here.
@@ -22,13 +23,13 @@ impl SessionTransactions {
         self.0.len()
     }
 
-    pub(super) fn begin(&mut self, manager: &TransactionManager) -> TransactionId {
-        *self.0.entry(manager.begin()).insert_entry(Status::Open).key()
+    pub(super) fn begin(&mut self, router: &Router) -> TransactionId {
+        *self.0.entry(router.transactions.begin(&router.resources)).insert_entry(Status::Open).key()
     }
 
     /// Begins a transaction for the session's own use, which the client cannot name.
-    pub(super) fn begin_ended(&mut self, manager: &TransactionManager) -> TransactionId {
-        *self.0.entry(manager.begin()).insert_entry(Status::Ended).key()
+    pub(super) fn begin_ended(&mut self, router: &Router) -> TransactionId {
+        *self.0.entry(router.transactions.begin(&router.resources)).insert_entry(Status::Ended).key()
     }
 
     #[inline]

@@ -106,7 +106,7 @@ pub fn poll_turns(
 /// have been replaced must confirm and deliver nothing.
 #[inline]
 pub fn run_turn(frontend: &mut impl Frontend, task: &mut Context<'_>) -> bool {
-    frontend.session().begin_turn(Now::read(), 0);
+    frontend.session().begin_turn(Now::read());
     frontend.read(task);
     frontend.session().flush();
     frontend.after_flush(task);
@@ -119,5 +119,6 @@ pub fn run_turn(frontend: &mut impl Frontend, task: &mut Context<'_>) -> bool {
     if may_write {
         frontend.write(task);
     }
+    frontend.session().encode_ahead();
     may_write
 }

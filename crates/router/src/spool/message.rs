@@ -2,26 +2,33 @@
 
 use std::io::{self, Write};
 use std::mem::take;
-use std::path::Path;
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 use std::task::Poll;
 
 use bytes::Bytes;
 use ferrymq_jms::{Condition, Refusal};
-use ferrymq_system::{Spill, allocator};
+use ferrymq_system::{Permit, Spill, allocator};
 use memmap2::MmapMut;
 use tokio::time::Instant;
 
-use crate::{Memory, MemoryPermit};
+use super::Reserved;
+use super::manager::{MAX_BUFFERED, SpoolManager};
+use crate::resources::MemoryPermit;
 
 /// A partly received message. New bytes go into a buffer, which may be moved to an [`Overflow`]
 /// from time to time.
 pub(super) struct SpooledMessage {
     pub(super) started_at: Instant,
     size: usize,
+    /// The size that the sender announced, or an estimate.
+    declared_size: usize,
     buffer: Vec<u8>,
-    /// Covers the bytes of the message that are in memory.
-    permit: Arc<MemoryPermit>,
+    /// Counts the buffer.
+    memory: Permit,
+    /// The room for the message in the overflow budget. On a disk, it shrinks as the file grows.
+    room: Option<Permit>,
+    /// The size of message that room has been reserved for.
+    reserved_size: usize,
     overflow: Option<Overflow>,
     stage: Stage,
 }
@@ -48,12 +55,16 @@ enum Stage {
 }
 
 impl SpooledMessage {
-    pub(super) fn new(memory: &Arc<Memory>, capacity: usize) -> Self {
+    pub(super) fn new(manager: &SpoolManager, declared_size: usize) -> Self {
+        let capacity = if declared_size <= manager.buffer_limit() { declared_size } else { 0 };
         Self {
             started_at: Instant::now(),
             size: 0,
+            declared_size,
             buffer: Vec::with_capacity(capacity),
-            permit: memory.empty_permit(),
+            memory: manager.resources.memory().charge(capacity),
+            room: None,
+            reserved_size: 0,
             overflow: None,
             stage: Stage::Receiving,
         }
@@ -64,18 +75,9 @@ impl SpooledMessage {
         self.size
     }
 
-    /// Returns the number of bytes in the buffer.
+    /// Returns the memory that the buffer takes.
     pub(super) fn buffered(&self) -> usize {
-        self.buffer.len()
-    }
-
-    /// Returns the number of bytes that are in memory.
-    pub(super) fn resident(&self) -> usize {
-        if let Some(Overflow::File(_)) = self.overflow { self.buffer.len() } else { self.size }
-    }
-
-    pub(super) fn clone_permit(&self) -> Arc<MemoryPermit> {
-        Arc::clone(&self.permit)
+        self.buffer.capacity()
     }
 
     pub(super) fn has_overflowed(&self) -> bool {
@@ -89,8 +91,8 @@ impl SpooledMessage {
     pub(super) fn append(&mut self, chunk: &[u8]) {
         if let Stage::Receiving = self.stage {
             self.size += chunk.len();
-            self.permit.add(chunk.len());
             self.buffer.extend_from_slice(chunk);
+            self.memory.resize(self.buffer.capacity());
         }
     }
 
@@ -99,45 +101,84 @@ impl SpooledMessage {
         if let Stage::Done(result) = &self.stage {
             return Poll::Ready(result.clone());
         } else if self.overflow.is_none() {
-            return Poll::Ready(Ok(take(&mut self.buffer).into_boxed_slice().into()));
+            return Poll::Ready(Ok(self.take_buffer().into_boxed_slice().into()));
         }
         self.stage = Stage::AwaitingLoad;
         Poll::Pending
     }
 
     /// Refuses the message, and discards both the bytes received so far and those still to come.
-    pub(super) fn refuse(&mut self, memory: &Arc<Memory>, reason: String) {
-        *self = Self::new(memory, 0);
+    pub(super) fn refuse(&mut self, reason: String) {
+        self.take_buffer();
+        (self.size, self.reserved_size, self.room, self.overflow) = (0, 0, None, None);
         self.stage = Stage::Done(Err(Condition::LimitExceeded.because(reason)));
     }
 
-    /// Moves the buffer to the message's spill file, which is created in `directory`. Blocks on
-    /// I/O.
-    pub(super) fn move_to_file(
-        &mut self,
-        memory: &Arc<Memory>,
-        directory: &Path,
-    ) -> io::Result<()> {
+    /// Returns how much more room must be reserved before the buffer can overflow, if any.
+    ///
+    /// A message reserves all that it may need to finish, so that halves cannot jam each other. If its
+    /// size is unknown, that is as much of the largest allowed size as is free.
+    pub(super) fn room_needed(&self, manager: &SpoolManager) -> Option<RangeInclusive<usize>> {
+        let largest = manager.max_message_size.max(self.size);
+        let sizes = if self.size <= self.reserved_size {
+            return None;
+        } else if self.size <= self.declared_size {
+            self.declared_size..=self.declared_size
+        } else if manager.disk().is_none() && self.size < MAX_BUFFERED {
+            // Memory is too scarce to set the largest size aside for each message of a few frames.
+            self.size..=MAX_BUFFERED.min(largest)
+        } else {
+            self.size..=largest
+        };
+        Some(sizes.start() - self.reserved_size..=sizes.end() - self.reserved_size)
+    }
+
+    pub(super) fn add_room(&mut self, permit: Permit) {
+        self.reserved_size += permit.bytes();
+        match &mut self.room {
+            Some(room) => room.merge(permit),
+            None => self.room = Some(permit),
+        }
+    }
+
+    /// Moves the buffer to the overflow, for which room must have been reserved. Blocks on I/O.
+    pub(super) fn spill(&mut self, manager: &SpoolManager) -> io::Result<()> {
+        let Some(disks) = manager.resources.disks() else {
+            self.overflow = Some(Overflow::Map(self.take_contiguous(manager.max_message_size)?));
+            return Ok(());
+        };
         let mut spill = match self.overflow.take() {
             Some(Overflow::File(spill)) => spill,
-            _ => Spill::new_in(directory)?,
+            _ => Spill::new_in(&disks.directory)?,
         };
-        spill.push(&take(&mut self.buffer))?;
-        (self.overflow, self.permit) = (Some(Overflow::File(spill)), memory.empty_permit());
+        spill.push(&self.buffer)?;
+        self.take_buffer();
+        self.overflow = Some(Overflow::File(spill));
+        disks.local.measure(0);
+        self.room.iter_mut().for_each(|room| room.resize(self.reserved_size - self.size));
         Ok(())
     }
 
-    /// Moves the buffer to the message's memory map, which is created with `capacity` bytes.
-    pub(super) fn move_to_map(&mut self, capacity: usize) -> io::Result<()> {
-        self.overflow = Some(Overflow::Map(self.take_contiguous(capacity)?));
-        Ok(())
+    /// Loads the whole message into contiguous memory. `memory` covers that, unless the room that
+    /// was reserved is memory itself. Blocks on I/O.
+    pub(super) fn load(&mut self, manager: &SpoolManager, memory: Option<Permit>) -> io::Result<Reserved> {
+        let (size, (budget, _)) = (self.size, manager.overflow_budget());
+        // The space that the file gives back stays reserved for the message's log.
+        let mut room = self.room.take().unwrap_or_else(|| budget.charge(0));
+        room.resize(size);
+        let bytes = Bytes::from_owner(self.take_contiguous(size)?).slice(..size);
+        manager.disk().inspect(|disk| disk.measure(0));
+        self.stage = Stage::Done(Ok(bytes));
+        let (memory, room) = match memory {
+            Some(memory) => (memory, room),
+            None => (room, budget.charge(0)),
+        };
+        Ok(Reserved { memory: MemoryPermit::share(memory), room })
     }
 
-    /// Loads the whole message into contiguous memory, which `permit` covers. Blocks on I/O.
-    pub(super) fn load(&mut self, permit: Arc<MemoryPermit>) -> io::Result<()> {
-        let whole = Bytes::from_owner(self.take_contiguous(self.size)?);
-        (self.stage, self.permit) = (Stage::Done(Ok(whole.slice(..self.size))), permit);
-        Ok(())
+    fn take_buffer(&mut self) -> Vec<u8> {
+        self.memory.resize(0);
+        take(&mut self.buffer)
     }
 
     /// Takes the overflow and the buffer, and returns their bytes in one memory map. A new map has
@@ -150,10 +191,11 @@ impl SpooledMessage {
             Some(Overflow::File(mut spill)) => {
                 let mut map = allocator::map(capacity)?;
                 spill.pop_into(&mut map)?;
+                spill.close();
                 map
             }
         };
-        (&mut map[stored..]).write_all(&take(&mut self.buffer))?;
+        (&mut map[stored..]).write_all(&self.take_buffer())?;
         Ok(map)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use bytesize::ByteSize;
 use ferrymq_auth::User;
 use ferrymq_jms::{Condition, Destination, Flow, Refusal, Scope, Subscribe, SubscriptionName};
 use ferrymq_store::QueueOp;
@@ -11,13 +10,14 @@ use parking_lot::RwLock;
 use tracing::warn;
 
 use super::subscription::{BRIDGE_OWNER, Subscription, SubscriptionKey};
+use crate::Router;
 use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
-use crate::queue::{Consumer, Queue, Role, State};
+use crate::queue::{Consumer, Lag, Queue, Role, State};
 use crate::trie::Trie;
 
-/// All subscriptions. Adding or deleting one increases the router's route generation.
+/// All subscriptions. Adding or deleting one outdates the routes to its topics.
 #[derive(Default)]
 pub(crate) struct SubscriptionRegistry(RwLock<Index>);
 
@@ -88,7 +88,7 @@ impl SubscriptionRegistry {
         let queue = existing.unwrap_or_else(|| {
             let queue = change.new_queue(change.router.ids.next(), Role::Subscription(wanted));
             index.insert(&queue);
-            change.router.route_generation.add(1);
+            record_change(change.router, &queue);
             queue
         });
         change.update(&queue, |state, effects| {
@@ -165,9 +165,9 @@ impl SubscriptionRegistry {
         let _ = self.0.write().delete_if(change, queue, |_, _| Ok(reason));
     }
 
-    /// Cancels a non-durable subscription that is more than `max_lag` bytes behind.
-    pub(crate) fn cancel_slow(&self, change: &mut Change<'_>, queue: &Arc<Queue>, max_lag: usize) {
-        let reason = format!("{queue} has stalled, more than {} behind", ByteSize(max_lag as u64));
+    /// Cancels a non-durable subscription that is too far behind.
+    pub(crate) fn cancel_slow(&self, change: &mut Change<'_>, queue: &Arc<Queue>, lag: Lag) {
+        let reason = format!("{queue} has stalled, {lag}");
         warn!("cancelled a subscriber: {reason}");
         self.cancel(change, queue, Condition::LimitExceeded.because(reason));
     }
@@ -187,7 +187,7 @@ impl SubscriptionRegistry {
         for queue in &self.matching(topic) {
             self.cancel(change, queue, reason.clone());
         }
-        change.router.route_generation.add(1);
+        change.router.route_changes.record(topic.name());
     }
 }
 
@@ -254,14 +254,14 @@ impl Index {
         queue: &Arc<Queue>,
         decide: impl FnOnce(&mut State, &mut Effects) -> Result<Refusal, Refusal>,
     ) -> Result<(), Refusal> {
-        let route_generation = &change.router.route_generation;
+        let router = change.router;
         let is_deleted = change.update(queue, |state, effects| {
             if state.is_closed() {
                 return Ok::<_, Refusal>(false);
             }
             let reason = decide(state, effects)?;
             state.close(reason, effects);
-            route_generation.add(1);
+            record_change(router, queue);
             Ok(true)
         })?;
         if is_deleted {
@@ -276,6 +276,12 @@ fn check_unused(queue: &Queue, state: &State) -> Result<Refusal, Refusal> {
     match state.has_consumers() {
         true => Err(Condition::Locked.because(format!("{queue} is in use"))),
         false => Ok(Condition::Gone.because(format!("{queue} was deleted"))),
+    }
+}
+
+fn record_change(router: &Router, queue: &Queue) {
+    for target in subscription_of(queue).topics.targets() {
+        router.route_changes.record(target.destination.name());
     }
 }
 

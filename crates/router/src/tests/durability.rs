@@ -65,7 +65,7 @@ impl Fixture {
 
     fn wait(&mut self, millis: u64) {
         self.broker.wait(millis);
-        self.client.begin_turn(self.broker.now, 0);
+        self.client.begin_turn(self.broker.now);
     }
 
     /// Syncs the journal, expects exactly one delivery, and settles it.

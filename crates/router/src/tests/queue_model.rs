@@ -250,11 +250,11 @@ impl Fixture {
 
     fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
-        self.producer.begin_turn(self.now, 0);
+        self.producer.begin_turn(self.now);
         self.consumers
             .iter_mut()
             .flatten()
-            .for_each(|consumer| consumer.client.begin_turn(self.now, 0));
+            .for_each(|consumer| consumer.client.begin_turn(self.now));
         while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
     }
 

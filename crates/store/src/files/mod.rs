@@ -21,7 +21,7 @@ use tracing::warn;
 
 use super::Error;
 use super::segment::BLOCK;
-use super::storage::{SegmentId, Storage, SyncedOffset};
+use super::storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
 use lock::{DirectoryLock, LOCK_FILE};
 use pending::require_empty;
 pub(super) use pending::{PendingDirectory, refuse_unfinished};
@@ -39,6 +39,13 @@ const MAX_SPARES: usize = 2;
 /// has is far cheaper than extending the file, which is also why segment files are recycled.
 const GROWTH: usize = 1 << 20;
 
+/// The space that is left for preallocation and for the file system's own metadata.
+const UNRESERVED_WRITES: u64 = 2 * GROWTH as u64;
+
+/// On a full disk, this much more than a write needs is taken from the reserve, for the file
+/// system's own metadata.
+const METADATA_SLACK: u64 = 64 << 10;
+
 /// A directory of segment files, which is locked against other brokers.
 pub struct Files {
     path: PathBuf,
@@ -47,7 +54,7 @@ pub struct Files {
     spares: Vec<PathBuf>,
     /// False for the scratch log, which is never synced and is deleted when the process stops.
     durable: bool,
-    /// The disk counts as low on space when it has fewer free bytes than this.
+    /// Writes that would leave fewer free bytes than this take their space from the reserve.
     min_free: u64,
     is_low_on_space: bool,
     reserve: Reserve,
@@ -71,8 +78,8 @@ impl ActiveSegment {
 }
 
 impl Files {
-    /// Opens and locks the directory, and creates it if necessary. The disk counts as low on space
-    /// when it has fewer than `min_free` bytes free.
+    /// Opens and locks the directory, and creates it if necessary. While the reserve lasts,
+    /// writes leave `min_free` bytes of the disk free.
     pub fn open(path: &Path, min_free: u64) -> Result<Self, Error> {
         create_directory(path).map_err(failed("create", path))?;
         let mut files = Self::lock(path, min_free, true)?;
@@ -112,8 +119,9 @@ impl Files {
 
     fn lock(path: &Path, min_free: u64, durable: bool) -> Result<Self, Error> {
         let lock = Arc::new(DirectoryLock::acquire(path)?);
+        let is_low_on_space = headroom(path, min_free) == 0;
         let (reserve, path, active, spares) = (Reserve::new(path), path.into(), None, Vec::new());
-        Ok(Self { path, lock, active, spares, durable, min_free, is_low_on_space: false, reserve })
+        Ok(Self { path, lock, active, spares, durable, min_free, is_low_on_space, reserve })
     }
 
     fn remove_all(&self) -> Result<(), Error> {
@@ -128,15 +136,18 @@ impl Files {
     /// Writes at `offset`. If the disk is full, this frees spare files or part of the reserve, and
     /// retries. Unlike retrying a failed sync, that is safe: the same bytes go to the same place.
     fn write_at(&mut self, file: &File, pieces: &[&[u8]], offset: u64) -> io::Result<u64> {
+        let mut released = 0;
         loop {
             let result = direct::write(file, pieces, offset);
             let kind = result.as_ref().err().map(io::Error::kind);
             if !matches!(kind, Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded)) {
-                self.refill_reserve();
+                self.refill_reserve(released);
                 return result;
             } else if !self.spares.is_empty() {
                 self.remove_spares();
-            } else if !self.reserve.release(pieces.iter().map(|piece| piece.len() as u64).sum()) {
+            } else if self.reserve.release(size_of_all(pieces) + METADATA_SLACK) {
+                released += size_of_all(pieces) + METADATA_SLACK;
+            } else {
                 return result;
             }
         }
@@ -144,6 +155,10 @@ impl Files {
 
     fn extend(&mut self, active: &mut ActiveSegment, pieces: &[&[u8]]) -> io::Result<()> {
         let start = active.end;
+        let growth = (start + size_of_all(pieces)).saturating_sub(active.allocated.max(start));
+        if self.is_low_on_space && growth > self.free_space().saturating_sub(self.min_free) {
+            self.reserve.release(growth);
+        }
         active.end = self.write_at(&active.file, pieces, start)?;
         let is_small = active.end - start < GROWTH as u64 / 8;
         if self.durable
@@ -164,10 +179,11 @@ impl Files {
         self.spares.drain(..).for_each(|spare| _ = fs::remove_file(spare));
     }
 
-    /// Refills the journal's reserve. The scratch log does not compete with it for freed space.
-    fn refill_reserve(&mut self) {
-        if self.durable {
-            self.reserve.refill();
+    /// Refills the journal's reserve with up to `freed` bytes that this log has just freed. The
+    /// scratch log does not compete with the journal for freed space.
+    fn refill_reserve(&mut self, freed: u64) {
+        if self.durable && freed > 0 {
+            self.reserve.refill(|free| free.min(freed));
         }
     }
 
@@ -224,9 +240,12 @@ impl Storage for Files {
     }
 
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
-        let path = self.file(segment, SEGMENT);
-        let file = open(File::options().read(true), &path);
-        file.and_then(|file| direct::read(&file, range)).map_err(failed("read", &path))
+        read_segment(&self.path, segment, range)
+    }
+
+    fn reader(&self) -> Result<SegmentReader, Error> {
+        let directory = self.path.clone();
+        Ok(Box::new(move |segment, range| read_segment(&directory, segment, range)))
     }
 
     fn size(&self, segment: SegmentId) -> Result<u64, Error> {
@@ -241,9 +260,10 @@ impl Storage for Files {
         let file = File::options().write(true).open(&path);
         let lock = file.ok().filter(|file| file.try_lock().is_ok());
         if lock.is_none() || self.spares.len() >= MAX_SPARES || self.is_low_on_space {
+            let freed = self.size(segment)?;
             fs::remove_file(&path).map_err(failed("remove", &path))?;
             drop(lock);
-            self.refill_reserve();
+            self.refill_reserve(freed);
             return Ok(());
         }
         let spare = self.file(segment, SPARE);
@@ -253,15 +273,14 @@ impl Storage for Files {
         self.sync_directory()
     }
 
-    fn has_room(&mut self, reserve: u64) -> bool {
-        self.is_low_on_space = has_less_free_than(&self.path, self.min_free);
+    fn keep_reserve(&mut self, bytes: u64, is_low: bool) {
+        self.is_low_on_space = is_low || (self.is_low_on_space && headroom(&self.path, self.min_free) == 0);
         if self.is_low_on_space {
             self.remove_spares();
         }
         if self.durable || !self.is_low_on_space {
-            self.reserve.hold(reserve, self.is_low_on_space);
+            self.reserve.hold(bytes, self.is_low_on_space, self.min_free);
         }
-        !self.is_low_on_space
     }
 
     fn free_space(&self) -> u64 {
@@ -338,9 +357,21 @@ pub(super) fn list(directory: &Path, extension: &str) -> Result<Vec<SegmentId>, 
     Ok(segments)
 }
 
-/// Returns whether the file system that contains `path` has fewer than `min_free` bytes free.
-pub fn has_less_free_than(path: &Path, min_free: u64) -> bool {
-    fs4::available_space(path).is_ok_and(|free| free < min_free)
+/// Returns how many bytes clients may still write to the file system that contains `path`, if
+/// `min_free` bytes are to stay free.
+pub fn headroom(path: &Path, min_free: u64) -> u64 {
+    let kept = min_free.saturating_add(UNRESERVED_WRITES);
+    fs4::available_space(path).map_or(u64::MAX, |free| free.saturating_sub(kept))
+}
+
+fn read_segment(directory: &Path, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
+    let path = name(directory, segment, SEGMENT);
+    let file = open(File::options().read(true), &path);
+    file.and_then(|file| direct::read(&file, range)).map_err(failed("read", &path))
+}
+
+fn size_of_all(pieces: &[&[u8]]) -> u64 {
+    pieces.iter().map(|piece| piece.len() as u64).sum()
 }
 
 pub(super) fn failed(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {

@@ -11,9 +11,6 @@ use fs4::FileExt;
 
 const NAME: &str = "reserve";
 
-/// Extra bytes that are released with each write, for the file system's own metadata.
-const SLACK: u64 = 64 << 10;
-
 /// A reserve file. Failures are ignored, because some file systems cannot preallocate space.
 pub(super) struct Reserve {
     /// This reserve's own file, followed by the files to draw on once it is exhausted.
@@ -31,22 +28,25 @@ impl Reserve {
         self.paths.extend_from_slice(&other.paths);
     }
 
-    /// Reserves at least `bytes` from now on, as far as the free space allows.
-    pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool) {
+    /// Reserves at least `bytes` from now on, as far as that leaves `min_free` bytes free. A disk
+    /// that has less than that when the first reserve is made must give it all the same.
+    pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool, min_free: u64) {
+        let is_first = self.wanted == 0 && !self.paths[0].exists();
         // The scratch log may have drawn on this reserve.
         self.is_full &= !is_disk_short;
         if !(bytes..4 * bytes).contains(&self.wanted) {
             (self.wanted, self.is_full) = (bytes + bytes / 4, false);
         }
-        self.refill();
+        self.refill(|free| if is_first { free } else { free.saturating_sub(min_free) });
     }
 
-    pub(super) fn refill(&mut self) {
+    /// Grows the reserve toward its size, by at most `usable` of the disk's free bytes.
+    pub(super) fn refill(&mut self, usable: impl Fn(u64) -> u64) {
         let (path, wanted) = (&self.paths[0], self.wanted);
         let resize = || {
             let file = File::options().write(true).create(true).truncate(false).open(path)?;
             let held = file.metadata()?.len();
-            let size = wanted.min(held + fs4::available_space(path)?);
+            let size = wanted.min(held + usable(fs4::available_space(path)?));
             if size > held {
                 file.allocate(size)?
             } else {
@@ -57,14 +57,13 @@ impl Reserve {
         self.is_full = self.is_full || wanted == 0 || resize().unwrap_or(true);
     }
 
-    /// Releases enough space for a write of `bytes`, if possible. Returns false if the reserve was
-    /// already exhausted.
+    /// Releases `bytes`, as far as possible. Returns false if the reserve was already exhausted.
     pub(super) fn release(&mut self, bytes: u64) -> bool {
         self.is_full = false;
         let shrink = |path: &PathBuf| {
             let file = File::options().write(true).open(path)?;
             let held = file.metadata()?.len();
-            file.set_len(held.saturating_sub(bytes + SLACK)).map(|()| held > 0)
+            file.set_len(held.saturating_sub(bytes)).map(|()| held > 0)
         };
         self.paths.iter().any(|path| shrink(path).unwrap_or(false))
     }

@@ -39,15 +39,16 @@ impl JournalBuilder {
     }
 
     pub(super) fn define(&mut self, queue: Queue) -> Result<(), Error> {
-        let Queue { id, definition, mark, admin_flags, duplicates } = queue;
+        let Queue { id, definition, mark, admin_flags, creator, duplicates } = queue;
         let window = duplicates.len();
         let duplicates =
             duplicates.into_iter().map(|seen| QueueOp::AddDuplicateId(id, seen, window));
         let ops = [QueueOp::Define(id, definition.into()), QueueOp::Mark(id, mark)];
         let admin_flags =
             (!admin_flags.are_none()).then_some(QueueOp::SetAdminFlags(id, admin_flags));
-        self.records
-            .extend(ops.into_iter().chain(admin_flags).chain(duplicates).map(Record::QueueOp));
+        let creator = creator.map(|user| QueueOp::SetCreator(id, user));
+        let ops = ops.into_iter().chain(admin_flags).chain(creator).chain(duplicates);
+        self.records.extend(ops.map(Record::QueueOp));
         self.write_if_due()
     }
 

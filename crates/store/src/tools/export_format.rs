@@ -42,6 +42,8 @@ enum Line {
         duplicates: Vec<String>,
         #[serde(rename = "orders", default, skip_serializing_if = "AdminFlags::are_none")]
         admin_flags: AdminFlags,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        creator: Option<Box<str>>,
     },
     Message(Box<ExportedMessage>),
     End(Totals),
@@ -127,9 +129,9 @@ impl<W: Write> Exporter<W> {
     }
 
     pub(super) fn queue(&mut self, queue: Queue) -> Result<(), Error> {
-        let Queue { id, definition, mark, admin_flags, duplicates } = queue;
+        let Queue { id, definition, mark, admin_flags, creator, duplicates } = queue;
         let duplicates = duplicates.iter().map(|seen| BASE64_STANDARD.encode(seen)).collect();
-        self.0.write(&Line::Queue { id, is: definition, mark, duplicates, admin_flags })
+        self.0.write(&Line::Queue { id, is: definition, mark, duplicates, admin_flags, creator })
     }
 
     pub(super) fn message(
@@ -160,10 +162,10 @@ pub(super) fn import(
             return Err(lines.error("it is missing: the file is cut short"));
         }
         match lines.parse()? {
-            Line::Queue { id, is, mark, duplicates, admin_flags } => {
+            Line::Queue { id, is, mark, duplicates, admin_flags, creator } => {
                 validate::check_definition(&is).map_err(|what| lines.error(what))?;
                 let queue = validator.queue(id, is, mark, admin_flags, &duplicates);
-                builder.define(queue.map_err(|what| lines.error(what))?)?;
+                builder.define(Queue { creator, ..queue.map_err(|what| lines.error(what))? })?;
             }
             Line::Message(exported) => {
                 let message =
@@ -241,7 +243,7 @@ impl ExportValidator {
         let duplicates = duplicates.iter().map(decode).collect::<Option<_>>();
         self.totals.queues += 1;
         let duplicates = duplicates.ok_or("a duplicate id is not 16 bytes of base64")?;
-        Ok(Queue { id, definition, mark, admin_flags, duplicates })
+        Ok(Queue { id, definition, mark, admin_flags, creator: None, duplicates })
     }
 
     fn message(

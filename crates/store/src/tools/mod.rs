@@ -5,7 +5,7 @@
 //! written by a `JournalBuilder`, which uses the broker's own writer.
 
 mod builder;
-mod damaged_region;
+mod damaged_header;
 mod directory;
 mod export_format;
 mod lines;
@@ -15,7 +15,6 @@ mod scan;
 mod snapshot;
 mod validate;
 
-use std::collections::VecDeque;
 use std::io::{self, BufRead, Write};
 
 use ferrymq_jms::Formats;
@@ -65,7 +64,8 @@ struct Queue {
     definition: Definition,
     mark: Seq,
     admin_flags: AdminFlags,
-    duplicates: VecDeque<KeyHash>,
+    creator: Option<Box<str>>,
+    duplicates: Vec<KeyHash>,
 }
 
 impl Queue {
@@ -115,7 +115,8 @@ fn queues_to_copy(scan: &JournalScan, has_users: bool) -> impl Iterator<Item = Q
         definition: Definition::HasUsers,
         mark: 0,
         admin_flags: AdminFlags::default(),
-        duplicates: VecDeque::new(),
+        creator: None,
+        duplicates: Vec::new(),
     });
     scan.queues().chain(marker)
 }

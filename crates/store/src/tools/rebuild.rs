@@ -16,7 +16,7 @@ use super::report::display_name;
 use crate::checkpoint_record::CheckpointRecord;
 use crate::ledger::{Ledger, Location, MessageRef};
 use crate::recovery::ReplayEntry;
-use crate::{Definition, MessageSummary, QueueId, QueueOp, Seq};
+use crate::{Definition, QueueId, QueueOp, Seq};
 
 /// Identifies a row of a checkpoint. Keys sort in the order in which a checkpoint writes its rows.
 type RowKey = (Reverse<QueueId>, Seq);
@@ -87,7 +87,7 @@ impl LedgerRebuilder {
 
     /// Records a gap. An enqueue operation after the gap must never refer to the message before it.
     pub(super) fn lose_message(&mut self, gap: Location) {
-        self.ledger.last_message = MessageRef { location: gap, summary: MessageSummary::default() };
+        self.ledger.last_message = MessageRef { location: gap, ..MessageRef::default() };
         self.damaged_batch.iter_mut().for_each(|batch| batch.current = None);
     }
 

@@ -6,34 +6,36 @@ use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrymq_jms::{Formats, Kind, Message};
+use ferrymq_jms::{Formats, Kind, MemoryHandle, Message};
 
-use super::damaged_region::{self, Piece};
 use super::rebuild::LedgerRebuilder;
 use super::report::{Damage, Report, display_name};
-use super::{Error, JournalLocation, Queue, QueueEntry, progress};
+use super::{Error, JournalLocation, Queue, QueueEntry, damaged_header, progress};
 use crate::checkpoint_record::CheckpointRecord;
+use crate::damaged_region::{self, Piece};
+use crate::read::FrameReader;
 use crate::ledger::{Ledger, Location, MessageRef};
 use crate::recovery::{MISSING, ReplayEntry, ReplayStop, replay};
 use crate::segment::{BATCH_HEADER_SIZE, BLOCK, Salt, SegmentHeader};
-use crate::segment_set::{Segment, SegmentSet};
-use crate::storage::{SegmentId, SyncedOffset};
-use crate::{self as store, DeliveryCounts, message};
+use crate::segment_set::Segment;
+use crate::storage::{SegmentId, Storage, SyncedOffset};
+use crate::{self as store, DeliveryCounts};
 
 const CUT_SHORT: &str = "the segment is cut short";
 
 /// The result of replaying a snapshot: its ledger, and the damage found so far.
 pub(super) struct JournalScan {
-    reader: SegmentReader,
+    reader: SnapshotReader,
     ledger: Ledger,
     report: Report,
 }
 
 /// Reads the segments of a snapshot, tolerating damage.
-struct SegmentReader {
+struct SnapshotReader {
     formats: Formats,
+    storage: Box<dyn Storage>,
     /// Every segment that exists.
-    segment_set: SegmentSet,
+    segments: BTreeMap<SegmentId, Segment>,
     /// For each segment, its header or a description of the damage to the header.
     headers: BTreeMap<SegmentId, Result<SegmentHeader, &'static str>>,
     synced_offset: Option<SyncedOffset>,
@@ -41,7 +43,7 @@ struct SegmentReader {
 
 impl JournalScan {
     pub(super) fn open(location: &dyn JournalLocation, formats: Formats) -> Result<Self, Error> {
-        let reader = SegmentReader::open(location, formats)?;
+        let reader = SnapshotReader::open(location, formats)?;
         let (mut rebuilder, mut report) = (LedgerRebuilder::default(), Report::default());
         reader.replay(reader.start()?, &mut rebuilder, &mut report)?;
         if rebuilder.lacks_part_of_checkpoint() {
@@ -52,7 +54,7 @@ impl JournalScan {
             });
         }
         let (ledger, named) = rebuilder.finish(|message_ref| {
-            let message = reader.message(message_ref.location).ok().flatten();
+            let message = reader.message(message_ref).ok().flatten();
             message.is_some_and(|message| message.metadata().destination.kind() == Kind::Topic)
         });
         ledger.live_segments().for_each(|id| reader.inspect(id, &mut report));
@@ -81,7 +83,8 @@ impl JournalScan {
             definition: index.definition.clone(),
             mark: index.mark,
             admin_flags: index.admin_flags,
-            duplicates: index.duplicates.clone(),
+            creator: index.creator.clone(),
+            duplicates: index.duplicates.iter().copied().collect(),
         })
     }
 
@@ -103,7 +106,7 @@ impl JournalScan {
             queues.iter_mut().enumerate().filter_map(|(at, (_, refs))| head(at, refs.peek()));
         let mut heads: BinaryHeap<_> = heads.collect();
         while let Some(&Reverse((location, _))) = heads.peek() {
-            let mut places = Vec::new();
+            let (mut places, mut stored) = (Vec::new(), MessageRef::default());
             while let Some(&Reverse((next, index))) = heads.peek()
                 && next == location
             {
@@ -112,18 +115,19 @@ impl JournalScan {
                 let (number, message_ref) =
                     refs.next().expect("a queue in the merge heap has a next message");
                 let DeliveryCounts { redeliveries, failures } = message_ref.summary.attempts;
+                stored = message_ref;
                 let due = message_ref.summary.deliver_at.is_none();
                 places.push(QueueEntry { queue: *queue, number, redeliveries, failures, due });
                 heads.extend(head(index, refs.peek()));
             }
-            progress.inc(u64::from(location.size) * places.len() as u64);
-            if let Some(message) = reader.message(location)? {
+            progress.inc(u64::from(stored.size()) * places.len() as u64);
+            if let Some(message) = reader.message(&stored)? {
                 report.totals.messages += places.len() as u64;
                 let is_delayed = message.headers().deliver_at.is_some();
                 places.iter_mut().for_each(|entry| entry.due &= is_delayed);
                 visit(message, places)?;
             } else {
-                let damage = reader.damage_at(location, report);
+                let damage = reader.damage_at(stored.body.unwrap_or(location), report);
                 for QueueEntry { queue, number, .. } in places {
                     damage.lose(display_name(queue, &ledger.indexes[&queue].definition), number);
                 }
@@ -133,12 +137,12 @@ impl JournalScan {
     }
 
     pub(super) fn into_report(mut self) -> Report {
-        self.report.name_files(&*self.reader.segment_set.storage);
+        self.report.name_files(&*self.reader.storage);
         self.report
     }
 }
 
-impl SegmentReader {
+impl SnapshotReader {
     fn open(location: &dyn JournalLocation, formats: Formats) -> Result<Self, Error> {
         let no_journal = || Error::NoJournal(location.to_string());
         let storage = location.snapshot()?.ok_or_else(no_journal)?;
@@ -147,22 +151,22 @@ impl SegmentReader {
             let damage = |lost: SyncedOffset| storage.damage(lost.segment, 0, MISSING).into();
             return Err(storage.synced_offset()?.map_or_else(no_journal, damage));
         }
-        let (mut segment_set, mut headers) =
-            (SegmentSet { storage, segments: BTreeMap::new() }, BTreeMap::new());
-        for id in segment_set.storage.segments()? {
-            let header = damaged_region::header(&*segment_set.storage, id)?;
+        let (mut segments, mut headers) = (BTreeMap::new(), BTreeMap::new());
+        for id in storage.segments()? {
+            let header = damaged_header::header(&*storage, id)?;
             let salt = match header {
                 Ok(header) => header.salt,
-                Err(_) => damaged_region::salt(&segment_set.storage.read(id, 0..u64::MAX)?)
+                Err(_) => damaged_header::salt(&storage.read(id, 0..u64::MAX)?)
                     .unwrap_or(Salt(0)),
             };
-            segment_set.segments.insert(id, Segment { salt, size: segment_set.storage.size(id)? });
+            segments.insert(id, Segment { salt: salt.into(), size: storage.size(id)? });
             headers.insert(id, header);
         }
         Ok(Self {
             formats,
-            synced_offset: segment_set.storage.synced_offset()?,
-            segment_set,
+            synced_offset: storage.synced_offset()?,
+            storage,
+            segments,
             headers,
         })
     }
@@ -190,8 +194,8 @@ impl SegmentReader {
         {
             return Ok(last.replay_from);
         }
-        for (&id, segment) in self.segment_set.segments.iter().rev() {
-            let bytes = self.segment_set.storage.read(id, 0..2 * BLOCK as u64)?;
+        for (&id, segment) in self.segments.iter().rev() {
+            let bytes = self.storage.read(id, 0..2 * BLOCK as u64)?;
             let first = segment.salt.frame(&bytes, BLOCK + BATCH_HEADER_SIZE);
             let first = first.and_then(|frame| ReplayEntry::read(id, &frame));
             if let Some(ReplayEntry::CheckpointRecord(CheckpointRecord::NextQueue(_))) = first {
@@ -214,12 +218,12 @@ impl SegmentReader {
             id if id == first => (id, BLOCK + 1),
             id => (id, 0),
         });
-        let size = self.segment_set.segments.range(first..).map(|(_, segment)| segment.size).sum();
+        let size = self.segments.range(first..).map(|(_, segment)| segment.size).sum();
         let progress = progress("replaying", Some(size));
         for id in first..self.ids().end {
             self.inspect(id, report);
             let in_checkpoint = |batch| (id, batch) < checkpoint_end;
-            if let Some(segment) = self.segment_set.segments.get(&id) {
+            if let Some(segment) = self.segments.get(&id) {
                 self.replay_segment(id, in_checkpoint, rebuilder, report)?;
                 progress.inc(segment.size);
             } else {
@@ -237,7 +241,7 @@ impl SegmentReader {
         rebuilder: &mut LedgerRebuilder,
         report: &mut Report,
     ) -> Result<(), store::Error> {
-        let (storage, salt) = (&*self.segment_set.storage, self.segment_set.segments[&id].salt);
+        let (storage, salt) = (&*self.storage, *self.segments[&id].salt);
         let durable_end = self.header(id + 1).map(|next| next.previous_end);
         let bytes = storage.read(id, 0..durable_end.unwrap_or(u64::MAX))?;
         let confirmed = durable_end.or_else(|| self.synced_offset?.within(id));
@@ -298,28 +302,21 @@ impl SegmentReader {
         }
     }
 
-    /// Reads the message at `location`. Returns `None` if it is not intact.
-    fn message(&self, location: Location) -> Result<Option<Message>, Error> {
-        if !self.segment_set.segments.contains_key(&location.segment) {
+    /// Reads a message. Returns `None` if it is not intact.
+    fn message(&self, message_ref: &MessageRef) -> Result<Option<Message>, Error> {
+        if message_ref.frames().any(|frame| !self.segments.contains_key(&frame.segment)) {
             return Ok(None);
         }
-        let mut decoded = None;
-        let read = self.segment_set.read(vec![(location, ())], |_, (), payload| {
-            decoded = message::decode(payload, self.formats);
-            Ok(())
-        });
-        match read {
-            Ok(()) | Err(store::Error::Damaged { .. }) => {
-                Ok(decoded
-                    .map(|(incoming, metadata)| Message::new(incoming, metadata, Arc::new(()))))
-            }
-            Err(error) => Err(error.into()),
-        }
+        let mut frames = FrameReader::new(message_ref.frames(), |id| Arc::clone(&self.segments[&id].salt));
+        frames.read(&|segment, range| self.storage.read(segment, range), usize::MAX)?;
+        let uncounted: MemoryHandle = Arc::new(());
+        let mut fetched = frames.into_messages(&[(0, *message_ref)], self.formats, None, &uncounted);
+        Ok(fetched.messages.pop().map(|(_, message)| message))
     }
 
     /// Returns the report's entry for the damage that destroyed the message at `at`.
     fn damage_at<'a>(&self, at: Location, report: &'a mut Report) -> &'a mut Damage {
-        match self.segment_set.segments.get(&at.segment) {
+        match self.segments.get(&at.segment) {
             Some(segment) if at.end() > segment.size => {
                 report.damage_around(at.segment, at.offset.min(segment.size)..u64::MAX, CUT_SHORT)
             }

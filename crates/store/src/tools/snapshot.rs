@@ -12,7 +12,7 @@ use bytes::Bytes;
 use crate::Error;
 use crate::files::{self, SEGMENT, failed};
 use crate::segment::BLOCK;
-use crate::storage::{SegmentId, Storage, SyncedOffset};
+use crate::storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
 
 /// Holds each segment open under a shared lock, which makes the broker unlink the file instead of
 /// recycling it. The locks and the disk space are released when the process ends, however it ends.
@@ -105,8 +105,8 @@ impl Storage for Snapshot {
         files::name(&self.path, segment, SEGMENT).display().to_string()
     }
 
-    fn has_room(&mut self, _: u64) -> bool {
-        false
+    fn reader(&self) -> Result<SegmentReader, Error> {
+        Err(self.refusal())
     }
 
     fn create(&mut self, _: SegmentId, _: &[&[u8]]) -> Result<(), Error> {

@@ -6,8 +6,14 @@ use ferrymq_jms::Message;
 use ferrymq_store::{DeliveryCounts, Seq, SeqMap};
 
 use crate::disk::Log;
-use crate::queue::earlier;
+use crate::queue::{earlier, tree_size};
 use crate::queue::entry::Entry;
+
+/// A cursor remembers this many requeued messages. With more, it goes back to the first of them.
+const MAX_MISSED: usize = 32;
+
+/// The memory for a parked message's position in its group.
+const PARKED_POSITION_SIZE: usize = 3 * size_of::<Seq>();
 
 /// The messages of one priority. Each message is in exactly one of the four maps.
 #[derive(Default)]
@@ -31,8 +37,8 @@ struct PagedEntry {
     is_redelivered: bool,
 }
 
-/// How far a consumer has searched a level. A consumer's cursor never moves back, so that no
-/// message is examined, or read from disk, twice.
+/// How far a consumer has searched a level, so that it does not examine a message, or read it from
+/// disk, twice.
 #[derive(Default)]
 pub(super) struct LevelCursor {
     /// The next sequence number to examine among the resident and paged messages.
@@ -74,10 +80,26 @@ impl LevelCursor {
 
     pub(super) fn record_requeue(&mut self, seq: Seq) {
         self.missed.extend((seq < self.returned).then_some(seq));
+        if self.missed.len() > MAX_MISSED {
+            self.returned = std::mem::take(&mut self.missed).first().copied().unwrap_or(seq);
+        }
     }
 }
 
 impl PriorityLevel {
+    pub(super) const EMPTY: Self = Self {
+        resident: SeqMap::new(),
+        paged: SeqMap::new(),
+        returned: BTreeMap::new(),
+        parked: BTreeMap::new(),
+    };
+
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        let parked = tree_size(&self.parked) + self.parked.len() * PARKED_POSITION_SIZE;
+        self.resident.heap_size() + self.paged.heap_size() + tree_size(&self.returned) + parked
+    }
+
     pub(super) fn contains(&self, seq: Seq) -> bool {
         self.get(seq).is_some() || self.paged.get(seq).is_some()
     }

@@ -2,8 +2,6 @@
 
 mod level;
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ops::Range;
 
 use ferrymq_jms::{ConsumerId, Headers, Message, Timestamp};
@@ -12,10 +10,14 @@ use foldhash::HashMap;
 
 use self::level::{LevelCursor, PriorityLevel};
 use super::entry::Entry;
+use super::sorted_set::SortedSet;
+use super::table_size;
 use crate::disk::Log;
-use crate::memory::Memory;
 
 const LEVELS: usize = Headers::MAX_PRIORITY as usize + 1;
+
+/// Stands in for a level that has never had a message.
+static UNUSED_LEVEL: PriorityLevel = PriorityLevel::EMPTY;
 
 /// A message's position in the order of delivery: its priority level, then its sequence number. The
 /// lower position is delivered first.
@@ -26,19 +28,19 @@ pub(super) struct QueuePosition(pub(super) u64);
 #[derive(Default)]
 pub(super) struct Backlog {
     /// One level for each priority, from the highest down.
-    levels: [PriorityLevel; LEVELS],
+    levels: [Option<Box<PriorityLevel>>; LEVELS],
     /// One bit for each level that has ever had a message. Usually only one is set.
     used_levels: u16,
     len: usize,
     bytes: usize,
-    /// A heap of expiry times. Those of messages that have left stay in it until they are due or
-    /// outnumber the others.
-    expiries: BinaryHeap<Reverse<(Timestamp, QueuePosition)>>,
+    /// Expiry times, each in the upper half of a number whose lower half is the message's position.
+    /// Those of messages that have left stay until they are due or outnumber the others.
+    expiries: SortedSet,
     /// How far each browser or filtering consumer has searched, so that it examines each message
     /// once.
     cursors: HashMap<ConsumerId, [LevelCursor; LEVELS]>,
-    /// Whether a message was offered again since the last call of [`Self::take_was_reoffered`].
-    was_reoffered: bool,
+    /// See [`Self::take_has_news`].
+    has_news: bool,
 }
 
 impl QueuePosition {
@@ -76,15 +78,28 @@ impl Backlog {
 
     /// Returns how much memory the backlog would take if none of it were paged out.
     pub(super) fn memory_size(&self) -> usize {
-        self.bytes + self.len * Memory::overhead(1)
+        self.bytes + self.len * Message::OVERHEAD
+    }
+
+    /// Returns the memory that the backlog takes apart from its messages.
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        let level_size = |level| size_of::<PriorityLevel>() + self.level_at(level).heap_size();
+        let levels: usize = levels_in(self.used_levels).map(level_size).sum();
+        levels + self.expiries.heap_size() + table_size(&self.cursors)
+    }
+
+    #[inline]
+    fn level_at(&self, index: usize) -> &PriorityLevel {
+        self.levels[index].as_deref().unwrap_or(&UNUSED_LEVEL)
     }
 
     fn level(&self, of: QueuePosition) -> &PriorityLevel {
-        &self.levels[of.level()]
+        self.level_at(of.level())
     }
 
     fn level_mut(&mut self, of: QueuePosition) -> &mut PriorityLevel {
-        &mut self.levels[of.level()]
+        self.levels[of.level()].get_or_insert_default()
     }
 
     /// Adds a message that no cursor has passed.
@@ -110,6 +125,12 @@ impl Backlog {
         self.offer_again(position, entry);
     }
 
+    /// Returns the position of the message with this sequence number, whatever its priority.
+    pub(super) fn find(&self, seq: Seq) -> Option<QueuePosition> {
+        let mut positions = levels_in(self.used_levels).map(|level| QueuePosition::in_level(level, seq));
+        positions.find(|position| self.contains(*position))
+    }
+
     pub(super) fn contains(&self, position: QueuePosition) -> bool {
         self.level(position).contains(position.seq())
     }
@@ -129,7 +150,7 @@ impl Backlog {
         levels_in(self.used_levels).filter(move |level| *level >= from.level()).flat_map(
             move |index| {
                 let (level, start) =
-                    (&self.levels[index], from.max(QueuePosition::in_level(index, 0)).seq());
+                    (self.level_at(index), from.max(QueuePosition::in_level(index, 0)).seq());
                 let seqs =
                     std::iter::successors(level.first_from(start), |seq| level.first_from(seq + 1));
                 seqs.take_while(move |seq| *seq < end).filter_map(move |seq| {
@@ -143,7 +164,7 @@ impl Backlog {
     /// Returns the position of the message that arrived first.
     pub(super) fn oldest(&self) -> Option<QueuePosition> {
         let first_of =
-            |level: usize| Some(QueuePosition::in_level(level, self.levels[level].first_from(0)?));
+            |level: usize| Some(QueuePosition::in_level(level, self.level_at(level).first_from(0)?));
         levels_in(self.used_levels).filter_map(first_of).min_by_key(|position| position.seq())
     }
 
@@ -165,11 +186,11 @@ impl Backlog {
     #[inline]
     pub(super) fn pop_fast_path(&mut self, now: Timestamp) -> Option<(Seq, Entry)> {
         let level =
-            levels_in(self.used_levels).find(|level| !self.levels[*level].offers_nothing())?;
+            levels_in(self.used_levels).find(|level| !self.level_at(*level).offers_nothing())?;
         let is_eligible = |entry: &Entry| {
             entry.message.is_some() && entry.group.is_none() && !entry.is_expired(now)
         };
-        self.levels[level]
+        (self.levels[level].as_mut()?)
             .pop_resident_if(is_eligible)
             .inspect(|(_, entry)| self.subtract_from_totals(entry))
     }
@@ -177,6 +198,7 @@ impl Backlog {
     /// Hides a message from dispatch while it waits for its group.
     pub(super) fn park(&mut self, position: QueuePosition) {
         self.level_mut(position).park(position.seq());
+        self.has_news = true;
     }
 
     /// Offers a parked message again, and returns whether it was still there.
@@ -185,25 +207,29 @@ impl Backlog {
         parked.map(|entry| self.offer_again(position, entry)).is_some()
     }
 
-    pub(super) fn take_was_reoffered(&mut self) -> bool {
-        std::mem::take(&mut self.was_reoffered)
+    /// Returns whether, since the last call, the backlog may have gained a message for a consumer
+    /// that had found none.
+    #[inline]
+    pub(super) fn take_has_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
     }
 
     pub(super) fn next_expiry(&self) -> Option<Timestamp> {
-        self.expiries.peek().map(|Reverse((due, _))| *due)
+        Timestamp::from_millis((self.expiries.first()? >> u64::BITS) as i64)
     }
 
     /// Returns the position of a message whose expiry time has passed. The message may already have
     /// left the backlog.
     pub(super) fn pop_expired(&mut self, now: Timestamp) -> Option<QueuePosition> {
         self.next_expiry().filter(|due| *due <= now)?;
-        self.expiries.pop().map(|Reverse((_, position))| position)
+        let first = self.expiries.first()?;
+        self.expiries.remove(first).then_some(QueuePosition(first as u64))
     }
 
     /// Returns the next message for a consumer that has no filter.
     pub(super) fn first(&self) -> Option<QueuePosition> {
         levels_in(self.used_levels)
-            .find_map(|level| Some(QueuePosition::in_level(level, self.levels[level].first()?)))
+            .find_map(|level| Some(QueuePosition::in_level(level, self.level_at(level).first()?)))
     }
 
     /// Returns the next message that a consumer `wants`, or that must be paged in to find out. Each
@@ -219,7 +245,7 @@ impl Backlog {
         levels_in(self.used_levels).find_map(|level| {
             Some(QueuePosition::in_level(
                 level,
-                self.levels[level].search(&mut cursors[level], steps_left, &wants)?,
+                self.levels[level].as_ref()?.search(&mut cursors[level], steps_left, &wants)?,
             ))
         })
     }
@@ -230,7 +256,7 @@ impl Backlog {
         let cursors =
             self.cursors.entry(browser).or_default().each_ref().map(LevelCursor::next_seq);
         let position = levels_in(self.used_levels).find_map(|level| {
-            Some(QueuePosition::in_level(level, self.levels[level].first_from(cursors[level])?))
+            Some(QueuePosition::in_level(level, self.level_at(level).first_from(cursors[level])?))
         })?;
         if self.resident(position).is_some() {
             self.cursors.entry(browser).or_default()[position.level()].move_to(position.seq() + 1);
@@ -243,10 +269,13 @@ impl Backlog {
     pub(super) fn rewind_browser(&mut self, browser: ConsumerId, position: QueuePosition) {
         let cursor = &mut self.cursors.entry(browser).or_default()[position.level()];
         cursor.move_to(cursor.next_seq().min(position.seq()));
+        self.has_news = true;
     }
 
     pub(super) fn forget_cursor(&mut self, consumer: ConsumerId) {
-        self.cursors.remove(&consumer);
+        if self.cursors.remove(&consumer).is_some() && self.cursors.is_empty() {
+            self.cursors.shrink_to_fit();
+        }
     }
 
     /// Returns how many different positions consumers may be reading at.
@@ -268,7 +297,7 @@ impl Backlog {
     /// Returns the positions of the full entries from `seq` on, as several sorted runs.
     fn entries_from(&self, seq: Seq) -> impl Iterator<Item = impl Iterator<Item = QueuePosition>> {
         levels_in(self.used_levels).flat_map(move |level| {
-            let parts = self.levels[level].entries_from(seq);
+            let parts = self.level_at(level).entries_from(seq);
             parts.map(move |part| part.map(move |seq| QueuePosition::in_level(level, seq)))
         })
     }
@@ -285,6 +314,7 @@ impl Backlog {
     /// Puts a message that was read from disk back into its entry, if the entry is still here.
     pub(super) fn page_in(&mut self, position: QueuePosition, message: Message) {
         self.level_mut(position).page_in(position.seq(), message);
+        self.has_news = true;
     }
 
     /// Calls `change` on the full entry at `position`, if there is one. `change` may page it out.
@@ -297,7 +327,10 @@ impl Backlog {
         self.used_levels |= 1 << position.level();
         self.len += 1;
         self.bytes += entry.size();
-        self.expiries.extend(entry.expires.map(|expiry| Reverse((expiry, position))));
+        self.has_news = true;
+        if let Some(expiry) = entry.expires {
+            self.expiries.insert(u128::from(expiry.millis().unsigned_abs()) << u64::BITS | u128::from(position.0));
+        }
         position
     }
 
@@ -311,13 +344,11 @@ impl Backlog {
     }
 
     fn prune_expiries(&mut self) {
-        let mut expiries = std::mem::take(&mut self.expiries).into_vec();
-        expiries.retain(|Reverse((_, position))| self.contains(*position));
-        // A requeued message has two items in the heap.
-        expiries.sort_unstable_by_key(|Reverse(expiry)| *expiry);
-        expiries.dedup();
-        expiries.shrink_to(2 * expiries.len() + 64);
-        self.expiries = expiries.into();
+        for expiry in self.expiries.drain() {
+            if self.contains(QueuePosition(expiry as u64)) {
+                self.expiries.insert(expiry);
+            }
+        }
     }
 
     fn offer_again(&mut self, position: QueuePosition, entry: Entry) {
@@ -325,7 +356,7 @@ impl Backlog {
         self.cursors
             .values_mut()
             .for_each(|cursors| cursors[position.level()].record_requeue(position.seq()));
-        self.was_reoffered = true;
+        self.has_news = true;
     }
 }
 

@@ -17,6 +17,8 @@ use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 pub(super) struct DispatchResult {
     /// Whether the dispatch stopped early, so as not to hold the queue's lock for long.
     is_unfinished: bool,
+    /// Whether a consumer was passed over because its deliveries take too much scarce metadata.
+    awaits_metadata: bool,
     /// The consumers whose next message is paged out, each with the position of that message.
     waiting_for_disk: Vec<(ConsumerId, QueuePosition)>,
 }
@@ -34,6 +36,10 @@ pub(super) struct Dispatcher<'a> {
 impl DispatchResult {
     pub(super) fn is_unfinished(&self) -> bool {
         self.is_unfinished
+    }
+
+    pub(super) fn awaits_metadata(&self) -> bool {
+        self.awaits_metadata
     }
 
     pub(super) fn waiting_for_disk(&self) -> &[(ConsumerId, QueuePosition)] {
@@ -57,15 +63,20 @@ impl<'a> Dispatcher<'a> {
     }
 
     pub(super) fn run(mut self) {
-        self.messages.backlog_mut().take_was_reoffered();
+        let mut has_news = self.messages.backlog_mut().take_has_news();
         loop {
+            if has_news {
+                self.consumers.wake_idle();
+            }
             self.consumers.last_dispatch.waiting_for_disk.clear();
+            self.consumers.last_dispatch.awaits_metadata = false;
             self.serve_ready_list();
             if !self.consumers.fallbacks.is_empty() {
                 self.serve_fallbacks();
             }
             // A group that has resumed may have a message for a consumer that found none.
-            if !self.messages.backlog_mut().take_was_reoffered() {
+            has_news = self.messages.backlog_mut().take_has_news();
+            if !has_news {
                 break;
             }
         }
@@ -74,7 +85,7 @@ impl<'a> Dispatcher<'a> {
 
     /// Serves the ready consumers in turn, until none of them can be given a message.
     fn serve_ready_list(&mut self) {
-        // Consumers that find no message keep their place at the front of the list.
+        // Consumers that must look again without news keep their place at the front of the list.
         let mut unserved = Vec::new();
         while !self.messages.backlog().is_empty()
             && self.steps_left > 0
@@ -84,15 +95,23 @@ impl<'a> Dispatcher<'a> {
             if !consumer.has_room() {
                 consumer.leave_ready_list();
                 continue;
+            } else if consumer.exceeds_metadata_share() {
+                self.consumers.last_dispatch.awaits_metadata = true;
+                unserved.push(id);
+                continue;
             }
+            let (is_fallback, waiting) =
+                (consumer.is_fallback(), self.consumers.last_dispatch.waiting_for_disk.len());
             let was_served = match consumer.is_browser() {
                 true => self.serve_browser(id),
                 false => !self.is_paused && (self.serve_fast_path(id) || self.serve_next(id)),
             };
             if was_served || self.steps_left == 0 {
                 self.consumers.ready.push_back(id);
-            } else {
+            } else if is_fallback || self.consumers.last_dispatch.waiting_for_disk.len() > waiting {
                 unserved.push(id);
+            } else {
+                self.consumers.idle.push_back(id);
             }
         }
         unserved.into_iter().rev().for_each(|id| self.consumers.ready.push_front(id));

@@ -38,7 +38,7 @@ impl Consumers {
 
     /// Returns the statistics of the attached consumers, oldest first.
     pub(in crate::queue) fn stats(&self) -> Vec<ConsumerFigures> {
-        let attached = self.by_id.values().filter(|consumer| consumer.is_attached());
+        let attached = self.all().filter(|consumer| consumer.is_attached());
         let mut stats: Vec<_> = attached.map(Consumer::stats).collect();
         stats.sort_unstable_by_key(|consumer| consumer.id);
         stats
@@ -49,7 +49,7 @@ impl Consumers {
         let mut by_selector = HashMap::<_, Demand>::default();
         let is_served =
             |consumer: &&Consumer| consumer.is_ordinary() && !self.is_excluded(consumer.id());
-        for consumer in self.by_id.values().filter(is_served) {
+        for consumer in self.all().filter(is_served) {
             let demand = by_selector.entry(selector_key(consumer.selector())).or_default();
             demand.settled += consumer.settled_count();
             let room = if consumer.has_room() && !self.last_dispatch.may_find_more(consumer.id()) {
@@ -67,7 +67,7 @@ impl Consumers {
 
     /// Returns why a message that was dispatched to the consumer `id` is still in the queue.
     pub(in crate::queue) fn unacked_reason(&self, id: ConsumerId) -> BlockedReason {
-        let consumer = self.by_id.get(&id);
+        let consumer = self.get(id);
         consumer.map_or(BlockedReason::Turn, |consumer| BlockedReason::Held(consumer.as_blocking()))
     }
 
@@ -94,9 +94,9 @@ impl Consumers {
         };
         let group = entry.and_then(|entry| entry.group).map(|id| groups.status(id));
         let group = group.unwrap_or_default();
-        let owner = group.owner.and_then(|id| self.by_id.get(&id));
+        let owner = group.owner.and_then(|id| self.get(id));
         let owner = owner.filter(|owner| group.is_claimed || (owner.is_attached() && wants(owner)));
-        let exclusive = self.exclusive.front().and_then(|id| self.by_id.get(id));
+        let exclusive = self.exclusive.front().and_then(|id| self.get(*id));
         if group.is_retrying {
             BlockedReason::GroupRetry
         } else if let Some(exclusive) = exclusive.filter(declines) {

@@ -11,9 +11,11 @@ mod settle;
 mod unacked;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use ferrymq_jms::{Access, Condition, ConsumerId, DetachReason, Event, Message, Refusal};
 use ferrymq_store::{DeliveryCounts, Position, Seq};
+use ferrymq_system::Budget;
 use foldhash::HashMap;
 
 use self::consumer::Liveness;
@@ -29,11 +31,14 @@ use crate::effects::Effects;
 pub(super) struct Consumers {
     /// Whether the queue may have more than one consumer.
     is_shared: bool,
-    by_id: HashMap<ConsumerId, Consumer>,
+    by_id: HashMap<ConsumerId, Box<Consumer>>,
     /// How many consumers have not detached.
     attached: usize,
-    /// The ready list: the consumers that have room, in the order of their turns.
+    /// The ready list: the consumers that have room, in the order of their turns. Like the next two
+    /// lists, it may still name consumers that have detached.
     ready: VecDeque<ConsumerId>,
+    /// The ready consumers that found no message. Dispatch skips them until the backlog has news.
+    idle: VecDeque<ConsumerId>,
     /// The exclusive consumers. Only the first is served.
     exclusive: VecDeque<ConsumerId>,
     /// The consumers that have asked to be told when no more messages are available.
@@ -79,11 +84,29 @@ impl Consumers {
         self.last_dispatch.is_unfinished()
     }
 
+    /// Returns whether a consumer must be tried again when the metadata budget has room.
+    pub(super) fn awaits_metadata(&self) -> bool {
+        self.last_dispatch.awaits_metadata()
+    }
+
+    #[inline]
     pub(super) fn readers(&self) -> Readers<'_> {
-        Readers {
-            waiting: self.last_dispatch.waiting_for_disk(),
-            has_any: self.attached > 0,
-            has_several: self.by_id.len() > 1,
+        let waiting = self.last_dispatch.waiting_for_disk();
+        let rooms = waiting.iter().filter_map(|(id, _)| Some(self.by_id.get(id)?.room()));
+        Readers { waiting, room: rooms.fold(0, usize::saturating_add), has_any: self.attached > 0 }
+    }
+
+    /// Returns the budget for the lag of a consumer's connection.
+    pub(super) fn index_lag(&self) -> Option<&Arc<Budget>> {
+        self.by_id.values().next().map(|consumer| consumer.index_lag())
+    }
+
+    /// Lets the consumers that found no message look again. They keep their place at the front.
+    #[inline]
+    pub(super) fn wake_idle(&mut self) {
+        if !self.idle.is_empty() {
+            self.idle.append(&mut self.ready);
+            std::mem::swap(&mut self.idle, &mut self.ready);
         }
     }
 
@@ -100,7 +123,7 @@ impl Consumers {
         }
         self.fallbacks.extend(consumer.is_fallback().then_some(id));
         self.are_fallbacks_stale = true;
-        self.by_id.insert(id, consumer);
+        self.by_id.insert(id, consumer.into());
         self.attached += 1;
         self.mark_ready(id);
         Ok(())
@@ -205,7 +228,7 @@ impl Consumers {
     ) {
         let is_replaced =
             |other: &&Consumer| other.is_attached() && !other.shares_connection_with(successor);
-        let Some(replaced) = self.by_id.values().find(is_replaced) else { return };
+        let Some(replaced) = self.all().find(is_replaced) else { return };
         let id = replaced.id();
         replaced.signal_cancellation(effects);
         self.detach(id, DetachReason::Unsure, false, messages, effects);
@@ -220,7 +243,7 @@ impl Consumers {
     /// Cancels and removes all consumers of a queue that is being deleted.
     pub(super) fn cancel_all(&mut self, effects: &mut Effects) {
         self.by_id.drain().for_each(|(_, consumer)| consumer.signal_cancellation(effects));
-        (self.ready, self.draining, self.fallbacks, self.ready_fallbacks) = Default::default();
+        (self.ready, self.idle, self.draining, self.fallbacks, self.ready_fallbacks) = Default::default();
     }
 
     /// Recalls all assigned messages, except for the copies that browsers have.
@@ -256,8 +279,36 @@ impl Consumers {
         self.by_id.values_mut().for_each(|consumer| consumer.shrink_below(end, paging, effects));
     }
 
+    fn all(&self) -> impl Iterator<Item = &Consumer> + Clone {
+        self.by_id.values().map(Box::as_ref)
+    }
+
+    fn get(&self, id: ConsumerId) -> Option<&Consumer> {
+        self.by_id.get(&id).map(Box::as_ref)
+    }
+
+    /// Takes a consumer that has detached out of the lists. The long lists are cleaned only when most
+    /// of their entries are stale, so that many consumers can leave in linear time.
+    fn unlist(&mut self, id: ConsumerId) {
+        let Self { by_id, attached, ready, idle, exclusive, .. } = self;
+        let is_attached = |id: &ConsumerId| by_id.get(id).is_some_and(|consumer| consumer.is_attached());
+        let was_served_alone = exclusive.front() == Some(&id);
+        while exclusive.pop_front_if(|id| !is_attached(id)).is_some() {}
+        for list in [ready, idle, exclusive].into_iter().filter(|list| list.len() > 2 * *attached) {
+            list.retain(is_attached);
+            list.shrink_to(2 * *attached);
+        }
+        self.ready_fallbacks.retain(|other| *other != id);
+        for list in [&mut self.draining, &mut self.fallbacks] {
+            list.retain(|other| *other != id);
+        }
+        if was_served_alone {
+            self.wake_idle();
+        }
+    }
+
     fn non_browsers(&self) -> impl Iterator<Item = &Consumer> + Clone {
-        self.by_id.values().filter(|consumer| !consumer.is_browser())
+        self.all().filter(|consumer| !consumer.is_browser())
     }
 
     /// Returns whether an exclusive consumer keeps this consumer from being served.
@@ -265,11 +316,12 @@ impl Consumers {
         self.exclusive.front().is_some_and(|exclusive| *exclusive != id)
     }
 
-    /// Adds a consumer to its ready list, if it has room and is not there already.
+    /// Ends a change to a consumer: updates its permit, and adds it to its ready list if it has room
+    /// and is not there already.
     fn mark_ready(&mut self, id: ConsumerId) {
-        if let Some(consumer) = self.by_id.get_mut(&id)
-            && consumer.become_ready()
-        {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        consumer.update_permit();
+        if consumer.become_ready() {
             let is_fallback = consumer.is_fallback();
             if is_fallback { &mut self.ready_fallbacks } else { &mut self.ready }.push_back(id);
         }

@@ -15,7 +15,7 @@ const MAX_REASON_LENGTH: usize = 500;
 
 impl Consumers {
     pub(in crate::queue) fn has_unacked(&self, id: ConsumerId) -> bool {
-        self.by_id.get(&id).is_some_and(Consumer::has_unacked)
+        self.get(id).is_some_and(Consumer::has_unacked)
     }
 
     pub(in crate::queue) fn find_delivery(
@@ -103,12 +103,7 @@ impl Consumers {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         self.attached -= usize::from(consumer.is_attached());
         let (reserved, mut deliveries) = consumer.detach(is_writing);
-        for list in [&mut self.ready, &mut self.ready_fallbacks, &mut self.exclusive] {
-            list.retain(|other| *other != id);
-        }
-        for list in [&mut self.draining, &mut self.fallbacks] {
-            list.retain(|other| *other != id);
-        }
+        self.unlist(id);
         self.are_fallbacks_stale = true;
         messages.record_activity(effects.now.monotonic);
 
@@ -138,10 +133,13 @@ impl Consumers {
 
     /// Makes a consumer ready again, or removes it if it has detached and has no delivery left.
     fn after_settling(&mut self, id: ConsumerId, messages: &mut Messages, effects: &mut Effects) {
-        if !self.by_id.get(&id).is_some_and(Consumer::is_finished) {
+        if !self.get(id).is_some_and(Consumer::is_finished) {
             return self.mark_ready(id);
         }
         self.by_id.remove(&id);
+        if self.by_id.len() < self.by_id.capacity() / 8 {
+            self.by_id.shrink_to_fit();
+        }
         if self.by_id.is_empty() {
             messages.barrier_mut().lower_mark(effects);
         }
@@ -169,7 +167,7 @@ impl Consumers {
             _ if entry.is_expired(effects.now.wall) => messages.expire(seq, entry, effects),
             Outcome::Requeued => messages.requeue(seq, entry, effects),
             Outcome::Released => {
-                let is_attached = |id| self.by_id.get(&id).is_some_and(Consumer::is_attached);
+                let is_attached = |id| self.get(id).is_some_and(Consumer::is_attached);
                 messages.release(seq, entry, id, is_attached, effects);
             }
             Outcome::Rejected { reason } if !entry.is_dead_letter => {

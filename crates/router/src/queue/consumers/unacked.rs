@@ -7,6 +7,7 @@ use ferrymq_store::{Seq, SeqMap};
 use foldhash::HashMap;
 
 use crate::queue::entry::Entry;
+use crate::queue::table_size;
 
 /// A delivered message whose outcome has not yet been applied.
 pub(super) struct Unacked {
@@ -64,6 +65,11 @@ impl UnackedSet {
         self.bytes
     }
 
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        self.by_tag.heap_size() + self.index.as_ref().map_or(0, |index| table_size(&index.tags))
+    }
+
     pub(super) fn first_tag(&self) -> Option<Tag> {
         self.by_tag.first_key()
     }
@@ -92,6 +98,7 @@ impl UnackedSet {
             self.bytes -= unacked.entry.size();
             visit(tag, unacked);
         });
+        self.index.take_if(|_| self.by_tag.is_empty());
     }
 
     /// Returns the tag under which a message was delivered, for protocols that acknowledge by id.

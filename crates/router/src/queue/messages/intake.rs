@@ -190,8 +190,9 @@ impl Messages {
         is_needed_soon: bool,
         effects: &mut Effects,
     ) {
-        let size = entry.size();
-        entry.message.take_if(|_| self.paging.should_page_out(size, is_needed_soon, &self.backlog));
+        if self.paging.should_page_out((entry.size(), log), is_needed_soon, &self.backlog, effects) {
+            entry.message = None;
+        }
         if log == Log::Journal || entry.message.is_none() {
             self.paging.store_mut().put(log, source, self.next_seq, effects);
             entry.log = Some(log);

@@ -1,6 +1,7 @@
 //! What happens to a message after it has entered a queue: acknowledgement, requeueing, retries,
 //! expiry, dead-lettering and removal.
 
+use std::mem::take;
 use std::time::Duration;
 
 use ferrymq_jms::{ConsumerId, Timestamp};
@@ -12,14 +13,18 @@ use crate::dead_letters::{Cause, PendingDeadLetter};
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::backlog::QueuePosition;
+use crate::queue::dead_letters::ReadyLetter;
 use crate::queue::deferred::Deferral;
 use crate::queue::entry::{Entry, MAX_FAILURE_COUNT};
 use crate::queue::releases::Releases;
 use crate::queue::scan::Location;
 use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 
-/// How soon expiry is tried again while messages cannot move to the expiry queue.
-const EXPIRY_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// How soon messages that cannot move to their dead-letter or expiry queue are tried again.
+const MOVE_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// A message that the journal has, and that is deferred for longer than this, is paged out at once.
+const LONG_DEFERRAL: Duration = Duration::from_secs(5);
 
 impl Messages {
     /// Counts a delivery to a consumer that is not a browser.
@@ -116,7 +121,7 @@ impl Messages {
     pub(in crate::queue) fn dead_letter(
         &mut self,
         seq: Seq,
-        entry: Entry,
+        mut entry: Entry,
         cause: Cause,
         effects: &mut Effects,
     ) {
@@ -126,6 +131,9 @@ impl Messages {
             let pending =
                 QueueOp::SetDeliveryCounts(self.queue, seq, DeliveryCounts::DEAD_LETTER_PENDING);
             effects.record(Log::Journal, pending);
+        }
+        if self.dead_letters.is_blocked() {
+            self.paging.shrink(seq, &mut entry, effects);
         }
         self.dead_letters.insert(seq, entry, cause);
         self.emit_dead_letters(effects);
@@ -159,6 +167,10 @@ impl Messages {
                 }
                 (seq, entry)
             }
+            Location::DeadLetter(seq) => {
+                let Some((entry, _)) = self.dead_letters.remove(seq) else { return false };
+                (seq, entry)
+            }
             Location::Backlog(position) => {
                 let Some(entry) = self.backlog.remove(position) else { return false };
                 (position.seq(), entry)
@@ -169,6 +181,16 @@ impl Messages {
         true
     }
 
+    /// Removes a message that could not be read, unless it is deferred or a consumer has it. Its log
+    /// keeps it unless its bytes have been `saved` elsewhere.
+    pub(in crate::queue) fn remove_damaged(&mut self, seq: Seq, saved: bool, effects: &mut Effects) {
+        let in_backlog = self.backlog.find(seq).and_then(|position| self.backlog.remove(position));
+        if let Some(mut entry) = in_backlog.or_else(|| Some(self.dead_letters.remove(seq)?.0)) {
+            entry.log.take_if(|log| *log == Log::Journal && !saved);
+            self.discard(seq, &entry, effects);
+        }
+    }
+
     /// Drops all messages of a queue that is being deleted, except for its outgoing dead letters.
     pub(in crate::queue) fn close(&mut self, effects: &mut Effects) {
         if self.dead_letters.is_empty() {
@@ -177,7 +199,11 @@ impl Messages {
             // The dead letters must still be paged in. The end of the last fetch deletes the store.
             self.paging.store_mut().make_transient(effects);
         }
-        (self.backlog, self.deferred, self.last_values, self.groups) = Default::default();
+        let parts = (take(&mut self.backlog), take(&mut self.deferred), take(&mut self.last_values));
+        if self.count > MAX_STEPS_PER_LOCK {
+            effects.garbage.push(Box::new(parts));
+        }
+        self.groups = Default::default();
         self.releases = Releases::default();
     }
 
@@ -186,13 +212,16 @@ impl Messages {
     pub(in crate::queue) fn next_deadline(&mut self, now: Now) -> Option<MonotonicTime> {
         let expiry = self.backlog.next_expiry().map(|expiry| match now.monotonic_at(expiry) {
             due if self.may_expire_more() => due,
-            due => due.max(now.monotonic + EXPIRY_RETRY_INTERVAL),
+            due => due.max(now.monotonic + MOVE_RETRY_INTERVAL),
         });
-        earlier(expiry, earlier(self.paging.deadline(now.monotonic), self.deferred.next_due(now)))
+        let retry = self.dead_letters.is_blocked().then(|| now.monotonic + MOVE_RETRY_INTERVAL);
+        earlier(earlier(expiry, retry), earlier(self.paging.deadline(), self.deferred.next_due(now)))
     }
 
     /// Requeues deferred messages that are due and expires messages, up to a bounded number.
     pub(in crate::queue) fn process_due(&mut self, effects: &mut Effects) {
+        self.dead_letters.check_room(self.paging.resources());
+        self.emit_dead_letters(effects);
         for _ in 0..MAX_STEPS_PER_LOCK {
             if let Some((seq, deferral, entry)) = self.deferred.pop_due(effects.now) {
                 if deferral == Deferral::Retry {
@@ -221,6 +250,9 @@ impl Messages {
         mut entry: Entry,
         effects: &mut Effects,
     ) {
+        if entry.log == Some(Log::Journal) && due.since(effects.now.wall) > LONG_DEFERRAL {
+            entry.message = None;
+        }
         self.paging.shrink(seq, &mut entry, effects);
         self.deferred.insert((due, seq), deferral, entry, effects.now);
     }
@@ -257,10 +289,11 @@ impl Messages {
         }
     }
 
-    /// Hands the router, in order, the dead letters that are in memory. The router removes each
+    /// Hands the router, in order, the dead letters that can move now. The router removes each
     /// from its log as it moves it.
     pub(super) fn emit_dead_letters(&mut self, effects: &mut Effects) {
-        while let Some((seq, entry, message, cause)) = self.dead_letters.pop_resident() {
+        while let Some(letter) = self.dead_letters.pop_ready(self.paging.resources()) {
+            let ReadyLetter { seq, entry, message, cause, permits } = letter;
             self.subtract_from_totals(seq, &entry, effects.now.monotonic);
             let is_dropped = message.metadata().destination.kind().is_temporary();
             self.tally.dead_lettered += u64::from(matches!(cause, Cause::Failed(_)) && !is_dropped);
@@ -270,6 +303,8 @@ impl Messages {
                 is_from_journal: self.paging.store_mut().is_defined_in(Log::Journal),
                 stored: entry.log.map(|log| (log, seq)),
                 cause,
+                tenant: self.tenant.clone(),
+                permits,
             });
         }
     }
@@ -284,10 +319,10 @@ impl Messages {
     }
 
     /// Returns whether more messages may expire now. Paged-out messages move to an expiry queue
-    /// only as fast as they are paged in, and only while the disk has room for their copies.
+    /// only as fast as they are paged in, and only while the journal has room for them.
     fn may_expire_more(&self) -> bool {
         self.policy.expiry_queue.is_none()
-            || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.paging.is_disk_low()
+            || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.dead_letters.is_blocked()
     }
 
     fn subtract_from_totals(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {

@@ -6,6 +6,7 @@ mod intake;
 mod lifecycle;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ferrymq_jms::{Condition, ConsumerId, Headers, Message, Refusal, Timestamp};
 use ferrymq_store::{QueueId, Seq};
@@ -24,9 +25,11 @@ use super::paging::{Paging, Readers};
 use super::releases::Releases;
 use super::scan::{Location, ScannedMessage};
 use super::stats::Tally;
-use crate::disk::{Fetch, Log};
+use crate::disk::Log;
 use crate::effects::Effects;
 use crate::policy::Policy;
+use crate::reads::Fetch;
+use crate::tenants::Tenant;
 
 /// Numbers and counts a queue's messages, and keeps those that no consumer has.
 ///
@@ -35,6 +38,8 @@ use crate::policy::Policy;
 pub(super) struct Messages {
     queue: QueueId,
     policy: Policy,
+    /// The user whom the queue, and so its dead-letter queue, belongs to.
+    tenant: Option<Arc<Tenant>>,
     /// Whether persistent messages are written to the journal.
     is_durable: bool,
     /// See [`State::open_strictly_ordered`](super::State::open_strictly_ordered).
@@ -62,6 +67,7 @@ impl Messages {
     pub(super) fn new(
         queue: QueueId,
         policy: Policy,
+        tenant: Option<Arc<Tenant>>,
         is_durable: bool,
         paging: Paging,
         now: MonotonicTime,
@@ -69,6 +75,7 @@ impl Messages {
         Self {
             queue,
             policy,
+            tenant,
             is_durable,
             is_strictly_ordered: false,
             next_seq: 0,
@@ -103,18 +110,22 @@ impl Messages {
         self.bytes
     }
 
-    pub(super) fn deferred_count(&self) -> usize {
-        self.deferred.len()
+    /// Returns how many messages wait for a time, or to move to a dead-letter queue.
+    pub(super) fn delayed_count(&self) -> usize {
+        self.deferred.len() + self.dead_letters.len()
+    }
+
+    /// Returns the memory that the indexes of the waiting messages take.
+    #[inline]
+    pub(super) fn heap_size(&self) -> usize {
+        let Self { backlog, deferred, dead_letters, groups, last_values, releases, .. } = self;
+        (backlog.heap_size() + deferred.heap_size() + dead_letters.heap_size())
+            + (groups.heap_size() + last_values.heap_size() + releases.heap_size())
     }
 
     /// Returns how many messages consumers have.
     pub(super) fn unacked_count(&self) -> usize {
-        self.count - self.backlog.len() - self.deferred.len() - self.dead_letters.len()
-    }
-
-    /// Returns whether every message that could go to a consumer has been dispatched.
-    pub(super) fn are_all_dispatched(&self) -> bool {
-        self.backlog.is_empty() && self.deferred.is_empty()
+        self.count - self.backlog.len() - self.delayed_count()
     }
 
     pub(super) fn has_dead_letters(&self) -> bool {
@@ -211,8 +222,9 @@ impl Messages {
         self.groups.release_claim(group, &mut self.backlog);
     }
 
-    pub(super) fn next_fetch(&mut self, readers: Readers<'_>, now: MonotonicTime) -> Option<Fetch> {
-        self.paging.next_fetch(readers, &self.backlog, &self.dead_letters, now)
+    #[inline]
+    pub(super) fn next_fetch(&mut self, readers: Readers<'_>) -> Option<Fetch> {
+        self.paging.next_fetch(readers, &self.backlog, &self.dead_letters)
     }
 
     /// Puts the messages that a fetch has read back into their entries.
@@ -247,19 +259,21 @@ impl Messages {
         }
     }
 
-    /// Returns the deferred messages and then the backlog, from `from` on. The backlog's messages
-    /// from the sequence number `end` on are left out.
+    /// Returns the deferred messages, the outgoing dead letters and then the backlog, from `from` on.
+    /// The backlog's messages from the sequence number `end` on are left out.
     pub(super) fn scan(&self, from: Location, end: Seq) -> impl Iterator<Item = ScannedMessage> {
-        let (deferred_start, backlog_start) = match from {
-            Location::Unacked(..) => (Some((Timestamp::MIN, 0)), QueuePosition(0)),
-            Location::Deferred(due, seq) => (Some((due, seq)), QueuePosition(0)),
-            Location::Backlog(position) => (None, position),
+        let (deferred_start, letters_start, backlog_start) = match from {
+            Location::Unacked(..) => (Some((Timestamp::MIN, 0)), 0, QueuePosition(0)),
+            Location::Deferred(due, seq) => (Some((due, seq)), 0, QueuePosition(0)),
+            Location::DeadLetter(seq) => (None, seq, QueuePosition(0)),
+            Location::Backlog(position) => (None, Seq::MAX, position),
         };
         let deferred = deferred_start.into_iter().flat_map(|start| self.deferred.iter_from(start));
-        let deferred = deferred.map(|(due, seq, entry)| {
-            ScannedMessage::new(Location::Deferred(due, seq), seq, entry.clone())
-        });
-        deferred.chain(self.backlog.iter_from(backlog_start, end).map(|(position, entry)| {
+        let deferred =
+            deferred.map(|(due, seq, entry)| ScannedMessage::new(Location::Deferred(due, seq), seq, entry));
+        let letters = (self.dead_letters.iter_from(letters_start))
+            .map(|(seq, entry)| ScannedMessage::new(Location::DeadLetter(seq), seq, entry.clone()));
+        deferred.chain(letters).chain(self.backlog.iter_from(backlog_start, end).map(|(position, entry)| {
             ScannedMessage::new(Location::Backlog(position), position.seq(), entry)
         }))
     }

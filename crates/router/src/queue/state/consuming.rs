@@ -34,7 +34,7 @@ impl State {
     }
 
     /// Adds to `events` a delivery for each message that is assigned to a consumer, as far as the
-    /// `durable` position of the journal allows.
+    /// `durable` position of the journal and the memory budget allow.
     pub(crate) fn take(
         &mut self,
         id: ConsumerId,

@@ -18,18 +18,13 @@ impl State {
         self.closed.is_some()
     }
 
-    /// Returns whether a policy limits the number or size of the queue's messages.
+    /// Returns whether a policy or a quota limits the number or size of the queue's messages.
     pub(crate) fn is_bounded(&self) -> bool {
-        self.messages.policy().is_bounded()
+        self.messages.policy().is_bounded() || self.account.limits_stored()
     }
 
     pub(crate) fn has_consumers(&self) -> bool {
         self.consumers.attached_count() > 0
-    }
-
-    /// Returns whether all messages have been dispatched to consumers.
-    pub(crate) fn keeps_up(&self) -> bool {
-        self.messages.are_all_dispatched()
     }
 
     /// Returns the number of messages, including deferred and unacknowledged ones.
@@ -40,6 +35,11 @@ impl State {
     /// Returns the total size of the messages, including those that are paged out.
     pub(crate) fn bytes(&self) -> usize {
         self.messages.bytes()
+    }
+
+    /// Returns how much memory the messages would take if none were paged out.
+    pub(crate) fn memory_size(&self) -> usize {
+        self.bytes() + self.depth() * Message::OVERHEAD
     }
 
     /// Returns the sequence number that the next message will get.
@@ -92,6 +92,7 @@ impl State {
             Location::Deferred(due, seq) => {
                 return self.messages.deferral_reason(due, seq, counts.failures);
             }
+            Location::DeadLetter(_) => return BlockedReason::DeadLetterPending,
             Location::Backlog(position) => position.seq(),
         };
         let entry = message.map(|message| Entry { counts, ..NewEntry::new(message.clone()).entry });
@@ -115,7 +116,7 @@ impl State {
         let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
         Some(QueueSnapshot {
             ready: self.messages.backlog().len(),
-            delayed: self.messages.deferred_count(),
+            delayed: self.messages.delayed_count(),
             unacknowledged: self.messages.unacked_count(),
             bytes: self.messages.bytes(),
             consumers: self.consumers.attached_count(),

@@ -13,6 +13,7 @@ use ferrymq_jms::{Message, Refusal};
 use ferrymq_store::{AdminFlags, Position, QueueId, QueueOp, Seq, StoredQueue};
 use ferrymq_system::clock::{MonotonicTime, Now};
 
+use super::account::{Account, Lag};
 use super::consumers::Consumers;
 use super::demand::DemandWatch;
 use super::entry::NewEntry;
@@ -22,20 +23,29 @@ use super::paging::Paging;
 use super::scan::ScannedMessage;
 use super::stats::QueueStats;
 use super::{Role, earlier};
-use crate::disk::{Fetch, Log};
+use crate::disk::Log;
 use crate::effects::Effects;
-use crate::memory::Memory;
 use crate::policy::Policy;
 use crate::queue_store::QueueStore;
+use crate::reads::Fetch;
+use crate::resources::{ENTRY_SIZE, Resources};
+use crate::tenants::Tenant;
 
 /// A queue has stalled when no message has left it for this long.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// How soon a consumer that has had to wait for metadata is tried again.
+const METADATA_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The memory for a paged-out message in its log's ledger.
+const LEDGER_ENTRY_SIZE: usize = 18;
 
 /// Everything in a queue that changes. It does no I/O and reads no clock: it takes the time from
 /// [`Effects`], and leaves there the records to write and the connections to wake.
 ///
 /// The router ends every change by calling [`Self::dispatch`], staging the records, and then
-/// calling [`Self::staged_at`], [`Self::next_fetch`] and [`Self::update_deadline`].
+/// calling [`Self::staged_at`], [`Self::next_fetch`], [`Self::update_permits`] and
+/// [`Self::update_deadline`].
 pub(crate) struct State {
     id: QueueId,
     is_durable: bool,
@@ -51,16 +61,17 @@ pub(crate) struct State {
     housekeeping: Housekeeping,
     stats: QueueStats,
     demand_watch: DemandWatch,
+    account: Account,
 }
 
 impl State {
     pub(super) fn new(
-        id: QueueId,
         role: &Role,
         policy: Policy,
         is_durable: bool,
         store: QueueStore,
-        memory: &Arc<Memory>,
+        tenant: Option<Arc<Tenant>>,
+        resources: &Arc<Resources>,
         now: MonotonicTime,
     ) -> Self {
         let (is_shared, is_removable, is_internal) = match role {
@@ -68,7 +79,7 @@ impl State {
             Role::Subscription(subscription) => (subscription.is_shared(), false, false),
             Role::Internal { .. } => (true, false, true),
         };
-        let paging = Paging::new(store, Arc::clone(memory));
+        let (id, paging) = (store.id, Paging::new(store, Arc::clone(resources)));
         Self {
             id,
             is_durable,
@@ -76,7 +87,8 @@ impl State {
             is_removable,
             closed: None,
             admin_flags: AdminFlags::default(),
-            messages: Messages::new(id, policy, is_durable, paging, now),
+            account: Account::new(role, tenant.as_deref(), resources),
+            messages: Messages::new(id, policy, tenant, is_durable, paging, now),
             consumers: Consumers::new(is_shared),
             housekeeping: Housekeeping::default(),
             stats: if is_internal { QueueStats::unlisted() } else { QueueStats::default() },
@@ -117,6 +129,7 @@ impl State {
         self.messages.push(new_entry, self.has_consumers(), effects, |messages, effects| {
             self.consumers.dispatch(self.admin_flags.paused, messages, effects);
         });
+        self.account.set_stored(self.messages.bytes());
     }
 
     /// Adds a message that was [relayed](NewEntry::relayed) from another broker, unless the
@@ -148,6 +161,7 @@ impl State {
             return;
         }
         self.admin_flags = flags;
+        self.consumers.wake_idle();
         if flags.paused {
             self.consumers.recall_all(&mut self.messages, effects);
         }
@@ -167,6 +181,12 @@ impl State {
         self.messages.remove_at(scanned.at.location(), effects)
     }
 
+    /// Removes a message that could not be read. Its log keeps it unless its bytes have been `saved`
+    /// elsewhere.
+    pub(crate) fn remove_damaged(&mut self, seq: Seq, saved: bool, effects: &mut Effects) {
+        self.messages.remove_damaged(seq, saved, effects);
+    }
+
     /// Dead-letters every message that no consumer has.
     pub(crate) fn dead_letter_all(&mut self, reason: &str, effects: &mut Effects) {
         self.messages.dead_letter_all(reason, effects);
@@ -177,6 +197,7 @@ impl State {
         self.messages.close(effects);
         self.consumers.cancel_all(effects);
         self.demand_watch.rearm();
+        self.account.close();
         self.closed = Some(why);
     }
 
@@ -192,8 +213,28 @@ impl State {
 
     /// Returns the messages to read from disk now, if any. The caller passes them to
     /// [`Self::page_in`], and then calls [`Self::end_fetch`].
-    pub(crate) fn next_fetch(&mut self, now: MonotonicTime) -> Option<Fetch> {
-        self.messages.next_fetch(self.consumers.readers(), now)
+    pub(crate) fn next_fetch(&mut self) -> Option<Fetch> {
+        self.messages.next_fetch(self.consumers.readers())
+    }
+
+    /// Makes the queue's permits cover what it holds now.
+    #[inline]
+    pub(crate) fn update_permits(&mut self) {
+        self.account.set_heap_size(self.messages.heap_size());
+        self.account.set_stored(self.messages.bytes());
+        self.account.limit_lag(|| index_size(&self.messages));
+    }
+
+    /// For a non-durable subscription, returns the limit on lag that it has passed, if any.
+    /// `max_bytes` is the limit on the size of its messages.
+    pub(crate) fn excess_lag(&mut self, max_bytes: usize) -> Option<Lag> {
+        if self.is_closed() {
+            return None;
+        } else if self.bytes() > max_bytes {
+            return Some(Lag::Messages(max_bytes));
+        }
+        let (lag, has_backlog) = (self.consumers.index_lag()?, !self.messages.backlog().is_empty());
+        self.account.check_lag(lag, index_size(&self.messages), has_backlog)
     }
 
     /// Takes the messages that a fetch has read.
@@ -205,9 +246,7 @@ impl State {
     /// Allows the next fetch. A closed queue whose last dead letter has left is deleted from disk.
     pub(crate) fn end_fetch(&mut self, effects: &mut Effects) {
         self.messages.paging_mut().end_fetch();
-        if self.is_finished() {
-            self.messages.paging_mut().store_mut().delete(effects);
-        }
+        self.delete_if_finished(effects);
     }
 
     /// Returns how the time of the next [`Self::tick`] must change, if at all.
@@ -215,7 +254,10 @@ impl State {
         if self.is_finished() {
             return self.housekeeping.cancel_deadline();
         }
-        let dispatch = self.consumers.is_dispatch_unfinished().then_some(now.monotonic);
+        let dispatch = match self.consumers.is_dispatch_unfinished() {
+            true => Some(now.monotonic),
+            false => self.consumers.awaits_metadata().then(|| now.monotonic + METADATA_RETRY_INTERVAL),
+        };
         let due = earlier(dispatch, earlier(self.messages.next_deadline(now), self.idle_at()));
         self.housekeeping.advance_deadline(due)
     }
@@ -235,7 +277,13 @@ impl State {
 
     /// Returns whether the queue has at least `bytes` of messages, and its consumers have stalled.
     pub(crate) fn has_stalled_with(&self, bytes: usize, now: MonotonicTime) -> bool {
-        self.bytes() >= bytes && now.since(self.messages.last_activity()) >= STALL_TIMEOUT
+        self.memory_size() >= bytes && now.since(self.messages.last_activity()) >= STALL_TIMEOUT
+    }
+
+    fn delete_if_finished(&mut self, effects: &mut Effects) {
+        if self.is_finished() {
+            self.messages.paging_mut().store_mut().delete(effects);
+        }
     }
 
     fn idle_at(&self) -> Option<MonotonicTime> {
@@ -248,4 +296,9 @@ impl State {
     fn is_finished(&self) -> bool {
         self.is_closed() && !self.messages.has_dead_letters()
     }
+}
+
+/// Returns about how much metadata a queue's messages take, here and in the ledger.
+fn index_size(messages: &Messages) -> usize {
+    messages.heap_size() + messages.unacked_count() * ENTRY_SIZE + messages.count() * LEDGER_ENTRY_SIZE
 }

@@ -102,7 +102,7 @@ impl SimulatedBroker {
             assert!(round < 10 * STALL_ROUNDS, "{missing} recovered messages were never delivered");
             session.flush();
             self.round();
-            session.begin_turn(self.now, 0);
+            session.begin_turn(self.now);
             let mut events = Vec::new();
             session.collect(usize::MAX, &mut events);
             for event in events {

@@ -58,7 +58,7 @@ impl SimulatedClient {
     }
 
     pub(super) fn set_time(&mut self, now: Now) {
-        self.session.begin_turn(now, 0);
+        self.session.begin_turn(now);
     }
 
     pub(super) fn send(&mut self, n: MessageNumber, in_transaction: bool, model: &mut Model) {

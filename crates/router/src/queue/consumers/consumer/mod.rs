@@ -15,22 +15,29 @@ use ferrymq_jms::{
     Subscribe, Tag, TransactionId,
 };
 use ferrymq_store::Seq;
+use ferrymq_system::{Budget, Permit};
 use foldhash::{HashMap, HashSet};
 
 pub(crate) use self::take::Taken;
 use super::fallback::Fallback;
-use super::unacked::{TransactionAcks, UnackedSet};
+use super::unacked::{TransactionAcks, Unacked, UnackedSet};
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::queue::backlog::QueuePosition;
 use crate::queue::entry::{Entry, GroupId};
 use crate::queue::paging::Paging;
 use crate::queue::scan::{Location, ScannedMessage};
-use crate::queue::{BlockingConsumer, ConsumerFigures};
+use crate::queue::{BlockingConsumer, ConsumerFigures, table_size, tree_size};
 
 /// The limit on messages that are assigned to a consumer and not yet taken. It is enough for one
 /// large write, and small enough that a stalled consumer keeps little from the others.
 const MAX_ASSIGNED_BYTES: usize = 512 << 10;
+
+/// A consumer's deliveries may take this much metadata, even if the budget is exhausted.
+const MIN_METADATA_SHARE: usize = 4 << 10;
+
+/// The memory for a delivery that is settled in an open transaction, in lists that double.
+const TRANSACTED_SIZE: usize = 2 * size_of::<(Tag, Unacked)>();
 
 /// A consumer's settings, its flow control, and the messages that it has.
 pub(crate) struct Consumer {
@@ -59,7 +66,10 @@ pub(crate) struct Consumer {
     assigned_bytes: usize,
     unacked: UnackedSet,
     transactions: HashMap<TransactionId, TransactionAcks>,
+    /// The number of deliveries in `transactions`.
+    transacted: usize,
     next_tag: Tag,
+    metadata: Permit,
 }
 
 /// Whether a consumer's connection takes the messages that are assigned to it.
@@ -73,9 +83,14 @@ pub(super) enum Liveness {
 }
 
 impl Consumer {
+    /// The memory for an idle consumer, with its entries in its queue and its session.
+    pub(crate) const BASE_SIZE: usize = size_of::<Self>() + 160;
+
     pub(crate) fn new(id: ConsumerId, mailbox: Arc<Mailbox>, request: Subscribe) -> Self {
         Self {
             id,
+            metadata: mailbox.metadata.charge(0),
+            transacted: 0,
             mailbox,
             access: request.access,
             settle_on_write: request.settle_on_write,
@@ -144,6 +159,35 @@ impl Consumer {
 
     pub(super) fn shares_connection_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.mailbox, &other.mailbox)
+    }
+
+    pub(super) fn index_lag(&self) -> &Arc<Budget> {
+        self.mailbox.index_lag()
+    }
+
+    #[inline]
+    pub(super) fn update_permit(&mut self) {
+        let size = Self::BASE_SIZE
+            + self.selector.as_ref().map_or(0, Selector::memory_size)
+            + self.assigned.capacity() * size_of::<(Seq, Entry)>()
+            + self.undeliverable_here.capacity() * (size_of::<Seq>() + 2)
+            + tree_size(&self.reserved)
+            + table_size(&self.transactions)
+            + self.deliveries_size();
+        self.metadata.track(size);
+    }
+
+    /// Returns whether the consumer must settle some deliveries before it gets more, because
+    /// metadata is scarce.
+    #[inline]
+    pub(super) fn exceeds_metadata_share(&self) -> bool {
+        let size = self.deliveries_size();
+        size > MIN_METADATA_SHARE && self.metadata.budget().allowance(size) == 0
+    }
+
+    #[inline]
+    fn deliveries_size(&self) -> usize {
+        self.unacked.heap_size() + self.transacted * TRANSACTED_SIZE
     }
 
     pub(super) fn set_credit(&mut self, credit: usize) {
@@ -243,7 +287,11 @@ impl Consumer {
 
     pub(super) fn assign(&mut self, seq: Seq, entry: Entry, effects: &mut Effects) {
         self.assigned_bytes += entry.size();
+        let grows = self.assigned.len() == self.assigned.capacity();
         self.assigned.push_back((seq, entry));
+        if grows {
+            self.update_permit();
+        }
         self.signal(effects);
     }
 
@@ -302,13 +350,16 @@ impl Consumer {
     ) {
         let acks = self.transactions.entry(enlistment.transaction).or_default();
         self.unacked.drain(tags, |tag, mut unacked| {
-            paging.evict_if_tight(unacked.seq, &mut unacked.entry, effects);
+            paging.evict_if_crowded(unacked.seq, &mut unacked.entry, effects);
+            self.transacted += 1;
             acks.push(tag, unacked, outcome, enlistment.fail_on_rollback);
         });
     }
 
     pub(super) fn end_transaction(&mut self, transaction: TransactionId) -> TransactionAcks {
-        self.transactions.remove(&transaction).unwrap_or_default()
+        let acks = self.transactions.remove(&transaction).unwrap_or_default();
+        self.transacted -= acks.len();
+        acks
     }
 
     /// Marks the consumer as detached, and returns its reservations and the deliveries that it gives
@@ -329,7 +380,12 @@ impl Consumer {
     pub(super) fn shrink_below(&mut self, end: Seq, paging: &mut Paging, effects: &mut Effects) {
         self.unacked.sweep(end, |seq, entry| paging.shrink(seq, entry, effects));
         let assigned = self.assigned.iter_mut().filter(|(seq, _)| *seq < end);
-        assigned.for_each(|(_, entry)| paging.unpin(entry));
+        assigned.for_each(|(_, entry)| entry.unpin());
+        if self.assigned.is_empty() {
+            self.assigned = VecDeque::new();
+            self.metadata.resize(0);
+            self.update_permit();
+        }
     }
 
     /// Returns up to `most` of the consumer's messages from the tag `from` on. Assigned messages
@@ -350,8 +406,7 @@ impl Consumer {
     }
 
     pub(super) fn stats(&self) -> ConsumerFigures {
-        let in_transactions: usize = self.transactions.values().map(TransactionAcks::len).sum();
-        let unacked = self.unacked.len() + self.assigned.len() + in_transactions;
+        let unacked = self.unacked.len() + self.assigned.len() + self.transacted;
         ConsumerFigures {
             id: self.id.0,
             connection: self.mailbox.connection,

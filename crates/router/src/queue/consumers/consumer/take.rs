@@ -10,6 +10,9 @@ use crate::queue::consumers::unacked::Unacked;
 use crate::queue::entry::Entry;
 use crate::queue::messages::Messages;
 
+/// A consumer may take this many bytes at a time, however little memory is free.
+const MIN_TAKE: usize = 4 << 10;
+
 /// Entries with their sequence numbers.
 type Entries = Vec<(Seq, Entry)>;
 
@@ -20,10 +23,13 @@ pub(crate) struct Taken {
     pub bytes: usize,
     /// More can be taken once this position is durable. Until then, the consumer is not signalled.
     pub(crate) held_back: Option<Position>,
+    /// Whether more can be taken at once. The consumer is not signalled for that either.
+    pub(crate) has_more: bool,
 }
 
 impl Consumer {
-    /// Adds a delivery to `events` for each assigned message that the barrier does not hold.
+    /// Adds a delivery to `events` for each assigned message that the barrier does not hold, as far
+    /// as there is memory for the output.
     pub(in crate::queue::consumers) fn take(
         &mut self,
         messages: &mut Messages,
@@ -31,7 +37,13 @@ impl Consumer {
         effects: &mut Effects,
     ) -> Taken {
         let (mut taken, mut expired) = (Taken::default(), Vec::new());
-        while let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back) {
+        let room = match self.assigned_bytes {
+            ..MIN_TAKE => MIN_TAKE,
+            _ => messages.paging().resources().memory().allowance(0).max(MIN_TAKE),
+        };
+        while taken.bytes < room
+            && let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back)
+        {
             if !entry.is_expired(effects.now.wall) {
                 taken.bytes += entry.size();
                 events.push(Event::Delivery(self.deliver(seq, entry, messages)));
@@ -39,7 +51,8 @@ impl Consumer {
                 expired.push((seq, entry));
             }
         }
-        self.is_signalled = taken.held_back.is_some();
+        self.is_signalled = self.has_assigned();
+        taken.has_more = self.is_signalled && taken.held_back.is_none();
         expired.into_iter().for_each(|(seq, entry)| messages.expire_claimed(seq, entry, effects));
         taken
     }

@@ -1,19 +1,12 @@
-//! Finds the intact frames, headers and salts in a damaged segment.
+//! Finds the intact frames in a damaged batch.
 
 use std::ops::Range;
 
 use bytes::Buf;
 
 use crate::checkpoint_record::CheckpointRecord;
-use crate::segment::{
-    BATCH_HEADER_SIZE, BLOCK, FRAME_HEADER_SIZE, Frame, FrameKind, HEADER_SIZE, Salt,
-    SegmentHeader, VERSION,
-};
-use crate::storage::{SegmentId, Storage};
-use crate::{Error, QueueOp, message};
-
-/// The position of the version field in a segment's header.
-const VERSION_FIELD: Range<usize> = 8..10;
+use crate::segment::{BATCH_HEADER_SIZE, BLOCK, FRAME_HEADER_SIZE, Frame, FrameKind, Salt};
+use crate::{QueueOp, message};
 
 /// An intact frame or a gap in a damaged batch.
 pub(super) enum Piece<'a> {
@@ -62,7 +55,7 @@ pub(super) fn split_batch(
             && !pieces.is_empty()
             && bytes.get(gap.clone()).is_some_and(is_blank);
         at = gap.end;
-        if parse_unverified(bytes, gap.start) == Some((FrameKind::Message, gap.len())) {
+        if bytes.get(gap.clone()).is_some_and(|gap| was_message(salt, gap)) {
             pieces.push(Piece::LostMessage(gap));
         } else if !is_padding {
             pieces.push(Piece::Lost(gap));
@@ -82,50 +75,27 @@ fn parse_unverified(bytes: &[u8], offset: usize) -> Option<(FrameKind, usize)> {
     let mut rest = bytes.get(offset..)?;
     let (length, _) = (rest.try_get_u32_le().ok()? as usize, rest.try_get_u32_le().ok()?);
     let (&kind, payload) = rest.get(..length)?.split_first()?;
-    let mut kinds =
-        [FrameKind::QueueOp, FrameKind::Message, FrameKind::CheckpointRecord].into_iter();
-    let kind = kinds.find(|known| *known as u8 == kind)?;
+    let kind = FrameKind::from_byte(kind)?;
     let left_over = match kind {
         FrameKind::QueueOp => postcard::take_from_bytes::<QueueOp>(payload).ok()?.1,
         FrameKind::CheckpointRecord => {
             postcard::take_from_bytes::<CheckpointRecord>(payload).ok()?.1
         }
         FrameKind::Message => message::read_summary(payload).map(|_| &[][..])?,
+        FrameKind::Reference => message::read_reference(payload).map(|_| &[][..])?,
+        FrameKind::Damaged => payload.strip_prefix(message::DAMAGED_PREFIX).map(|_| &[][..])?,
     };
     left_over.is_empty().then_some((kind, FRAME_HEADER_SIZE + length))
 }
 
-/// Returns a segment's header, or a description of the damage to it.
-pub(super) fn header(
-    storage: &dyn Storage,
-    id: SegmentId,
-) -> Result<Result<SegmentHeader, &'static str>, Error> {
-    match SegmentHeader::read(storage, id) {
-        Ok(header) => Ok(Ok(header)),
-        Err(Error::Damaged { what, .. }) => Ok(Err(what)),
-        Err(newer @ Error::NewerFormat { .. }) => {
-            let mut bytes = storage.read(id, 0..BLOCK as u64)?.to_vec();
-            let is_known_version = (1..=VERSION).any(|version| {
-                bytes[VERSION_FIELD].copy_from_slice(&version.to_le_bytes());
-                let (fields, mut checksum) = bytes.split_at(HEADER_SIZE);
-                checksum.get_u32_le() == crc32fast::hash(fields)
-            });
-            if is_known_version {
-                Ok(Err("its format version is not as written"))
-            } else {
-                Err(newer)
-            }
-        }
-        Err(error) => Err(error),
-    }
-}
-
-/// Recovers the salt of a segment whose header is damaged. Every batch starts with the salt. The
-/// first intact batch header is trusted, because a recycled file's old content comes after all its
-/// new content.
-pub(super) fn salt(bytes: &[u8]) -> Option<Salt> {
-    (BLOCK..bytes.len()).step_by(BLOCK).find_map(|offset| {
-        let salt = Salt((&bytes[offset..]).try_get_u64_le().ok()?);
-        salt.batch_end(bytes, offset).map(|_| salt)
-    })
+/// Returns whether the damaged frame in `bytes` held exactly one message. An operation whose kind
+/// byte has changed must not pass for one.
+fn was_message(salt: Salt, bytes: &[u8]) -> bool {
+    let had_kind = |kind: FrameKind| {
+        let checksum = salt.checksum(&[&[kind as u8], &bytes[FRAME_HEADER_SIZE + 1..]]);
+        bytes[FRAME_HEADER_SIZE / 2..FRAME_HEADER_SIZE] == checksum.to_le_bytes()
+    };
+    parse_unverified(bytes, 0).is_some_and(|(kind, size)| kind.is_message() && size == bytes.len())
+        && !had_kind(FrameKind::QueueOp)
+        && !had_kind(FrameKind::CheckpointRecord)
 }

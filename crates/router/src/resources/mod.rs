@@ -1,0 +1,210 @@
+//! The broker's budgets, which decide what work is admitted.
+//!
+//! | Budget | Counts |
+//! |---|---|
+//! | memory | messages, read buffers, translations and unwritten output |
+//! | metadata | queues with their indexes, consumers, duplicate ids, routes and protocol state |
+//! | space, for each log | writes that the last measurement of the free space has not seen |
+//! | write buffer, for each log | records that are staged and not yet written |
+//!
+//! Each is a [`Budget`], which serves waiters in order and keeps a reserve for small holders.
+//! [`Admission`] applies them to sends, and [`ConnectionMemory`] to a connection's buffers.
+
+mod admission;
+mod connection;
+mod memory;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use ferrymq_jms::{Condition, Refusal};
+use ferrymq_system::clock::{AtomicTime, MonotonicTime, Now};
+use ferrymq_system::{Budget, DiskSpace, Permit};
+use parking_lot::Mutex;
+use tracing::warn;
+
+pub(crate) use self::admission::{Admission, Demand, ENTRY_SIZE, Holding};
+pub use self::connection::{ConnectionMemory, Pinned};
+pub use self::memory::{Memory, MemoryPermit};
+use crate::Settings;
+use crate::disk::Log;
+
+/// A shortage is logged at most this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A shortage is reported once work has waited this long, and until this long after it last did.
+const REPORT_AFTER: Duration = Duration::from_millis(500);
+
+/// A write buffer holds this many batches: one is written while the next is encoded and the third
+/// is staged. That bounds how long any batch waits.
+const BATCHES_IN_FLIGHT: usize = 3;
+
+/// Each connection may have this much metadata, even if the budget is exhausted.
+const CONNECTION_METADATA: usize = 8 << 10;
+
+/// The disks of a broker that has a journal.
+#[derive(Clone)]
+pub struct Disks {
+    /// The data directory.
+    pub directory: PathBuf,
+    /// The space in the data directory, for the scratch log and for spill files.
+    pub local: Arc<DiskSpace>,
+    /// The space for the journal, which is the same unless the journal is in a database.
+    pub journal: Arc<DiskSpace>,
+}
+
+/// What work waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shortage {
+    Memory,
+    Metadata,
+    Space(Log),
+    WriteBuffer,
+}
+
+/// All budgets of one broker.
+pub struct Resources {
+    memory: Memory,
+    metadata: Arc<Budget>,
+    /// Counts again the memory that connections' buffers take. See [`ConnectionMemory`].
+    buffers: Arc<Budget>,
+    disks: Option<Disks>,
+    write_buffers: [Arc<Budget>; 2],
+    batch_size: usize,
+    disk_free: u64,
+    journal_size: u64,
+    /// The shortage that work last waited for, and when.
+    last_shortage: Mutex<Option<(Shortage, MonotonicTime)>>,
+    logged_at: AtomicTime,
+}
+
+impl Resources {
+    pub(crate) fn new(settings: &Settings, disks: Option<Disks>) -> Arc<Self> {
+        let batch_size = settings.batch_size();
+        Arc::new(Self {
+            memory: Memory::new(settings.memory),
+            metadata: Budget::new(settings.metadata),
+            buffers: Budget::new(settings.memory / 8),
+            disks,
+            write_buffers: Log::BOTH.map(|_| Budget::new(BATCHES_IN_FLIGHT * batch_size)),
+            batch_size,
+            disk_free: settings.disk_free,
+            journal_size: settings.journal_size,
+            last_shortage: Mutex::default(),
+            logged_at: AtomicTime::default(),
+        })
+    }
+
+    /// Returns the budget for messages and buffers.
+    #[inline]
+    pub fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    /// Returns the budget for indexes and other state.
+    #[inline]
+    pub fn metadata(&self) -> &Arc<Budget> {
+        &self.metadata
+    }
+
+    #[inline]
+    pub(crate) fn disks(&self) -> Option<&Disks> {
+        self.disks.as_ref()
+    }
+
+    /// Returns the space for a log, unless the broker has no disk.
+    #[inline]
+    pub(crate) fn space(&self, log: Log) -> Option<&Arc<DiskSpace>> {
+        self.disks().map(|disks| if log == Log::Journal { &disks.journal } else { &disks.local })
+    }
+
+    #[inline]
+    pub(crate) fn write_buffer(&self, log: Log) -> &Arc<Budget> {
+        &self.write_buffers[log as usize]
+    }
+
+    pub(crate) fn batch_size(&self) -> usize {
+        self.batch_size
+    }
+
+    /// Returns whether the scratch log has space for `bytes` of messages that are in memory already.
+    pub(crate) fn may_spill(&self, bytes: usize) -> bool {
+        self.space(Log::Scratch).is_some_and(|space| bytes <= space.budget().free() / 2)
+    }
+
+    /// Reserves room in the journal for a write that the broker makes by itself, without waiting.
+    /// The result has no permits if there is no journal.
+    pub(crate) fn try_reserve_journal(&self, bytes: usize) -> Option<Vec<Permit>> {
+        let Some(space) = self.space(Log::Journal) else { return Some(Vec::new()) };
+        let buffered = bytes.min(self.batch_size);
+        let buffer = self.write_buffer(Log::Journal).try_acquire(buffered..=buffered, 0)?;
+        Some(vec![buffer, space.budget().try_acquire(bytes..=bytes, 0)?])
+    }
+
+    /// Checks that a connection which has `held` bytes of metadata may have `more`.
+    pub(crate) fn check_connection_metadata(&self, held: usize, more: usize) -> Result<(), Refusal> {
+        if held + more <= CONNECTION_METADATA { Ok(()) } else { self.check_metadata(held, more) }
+    }
+
+    /// Checks that a holder of `held` bytes of metadata may have `more`.
+    pub(crate) fn check_metadata(&self, held: usize, more: usize) -> Result<(), Refusal> {
+        let has_room = more <= self.metadata.allowance(held);
+        has_room.then_some(()).ok_or_else(|| self.refusal(Shortage::Metadata))
+    }
+
+    /// Returns the refusal for work that cannot wait out a shortage.
+    pub(crate) fn refusal(&self, shortage: Shortage) -> Refusal {
+        Condition::LimitExceeded.because(self.describe(shortage))
+    }
+
+    /// Returns the cause of a shortage, for an error or the log.
+    pub(crate) fn describe(&self, shortage: Shortage) -> String {
+        let size = |budget: &Budget| ByteSize(budget.limit() as u64);
+        let has_database = self.disks().is_some_and(|disks| !Arc::ptr_eq(&disks.local, &disks.journal));
+        match shortage {
+            Shortage::Memory => {
+                format!("unconsumed messages fill the memory limit of {}", size(&self.memory))
+            }
+            Shortage::Metadata => format!(
+                "queues, subscriptions and their indexes fill the metadata limit of {}",
+                size(&self.metadata)
+            ),
+            Shortage::Space(Log::Journal) if has_database => {
+                format!("the journal has reached its limit of {} (journal_size)", ByteSize(self.journal_size))
+            }
+            Shortage::Space(_) => {
+                format!("the data directory's disk has less than {} free", ByteSize(self.disk_free))
+            }
+            Shortage::WriteBuffer => "the disk is not keeping up with the writes".into(),
+        }
+    }
+
+    /// Returns the shortage that makes producers wait, if there is one.
+    pub(crate) fn shortage(&self) -> Option<Shortage> {
+        let is_full = |log: &Log| self.space(*log).is_some_and(|space| space.is_full());
+        let is_recent = |(_, at): &(_, _)| Now::read().monotonic.since(*at) < REPORT_AFTER;
+        let awaited = || self.last_shortage.lock().filter(is_recent).map(|(shortage, _)| shortage);
+        Log::BOTH.into_iter().find(is_full).map(Shortage::Space).or_else(awaited)
+    }
+
+    /// Records that work has been waiting `since` some time, and logs that from time to time. Taking
+    /// turns with others is no shortage, so a short wait and one for the write buffer do not count.
+    pub(crate) fn note_wait(&self, shortage: Shortage, since: MonotonicTime, now: MonotonicTime) {
+        let is_taking_turns = match shortage {
+            Shortage::WriteBuffer => return,
+            Shortage::Memory => self.disks.is_some(),
+            Shortage::Metadata => false,
+            Shortage::Space(log) => self.space(log).is_some_and(|space| !space.is_full()),
+        };
+        if is_taking_turns && now.since(since) < REPORT_AFTER {
+            return;
+        }
+        let previous = self.last_shortage.lock().replace((shortage, now));
+        if previous.is_none() || now.since(self.logged_at.get()) >= LOG_INTERVAL {
+            self.logged_at.set(now);
+            warn!("producers are waiting: {}", self.describe(shortage));
+        }
+    }
+}

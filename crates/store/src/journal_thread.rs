@@ -1,0 +1,146 @@
+//! The thread of a running log, which writes and syncs its batches and compacts it.
+
+use std::time::{Duration, Instant};
+
+use ferrymq_system::{Permit, allocator};
+use parking_lot::{MappedMutexGuard, MutexGuard};
+
+use super::Error;
+use super::adaptive_spin::AdaptiveSpin;
+use super::compactor::{Compactor, Headroom};
+use super::encoder::Encoder;
+use super::journal::Journal;
+use super::read_pool::Written;
+use super::segment_set::Write;
+use super::staging::{Position, StagedBatch, Wakeup};
+use super::storage::Storage;
+
+/// How often an idle log measures the free space, which other programs change too.
+const IDLE_INTERVAL: Duration = Duration::from_millis(200);
+
+/// A log frees its buffers after this many idle intervals.
+const RELEASE_MEMORY_AFTER: u32 = 5;
+
+/// A log with less space than this gives back what it can.
+const LOW_SPACE: usize = 4 << 20;
+
+/// The storage of a running log, and the state that only the thread which writes to it needs.
+pub struct JournalThread {
+    compactor: Compactor,
+    storage: Box<dyn Storage>,
+    /// Counts the ledger's memory.
+    ledger_memory: Permit,
+    /// Reserves the disk space for the running checkpoint.
+    checkpoint_space: Permit,
+    /// The buffer of the batch that was written last.
+    used_buffer: Vec<u8>,
+    is_compacting: bool,
+}
+
+/// A batch that is encoded and has yet to be written, with the writes of compaction that follow it.
+pub struct PreparedStep {
+    batch: Option<(Position, StagedBatch)>,
+    writes: Vec<Write>,
+    began: Instant,
+    written: Written,
+    size: u64,
+    reserve: u64,
+    is_low_on_space: bool,
+}
+
+impl JournalThread {
+    pub(super) fn new<R>(journal: &Journal<R>, compactor: Compactor, storage: Box<dyn Storage>) -> Self {
+        Self {
+            compactor,
+            storage,
+            ledger_memory: journal.context.metadata.charge(0),
+            checkpoint_space: journal.space().budget().charge(0),
+            used_buffer: Vec::new(),
+            // The first step also publishes the state of the recovered log.
+            is_compacting: true,
+        }
+    }
+
+    /// Writes batches until the log is closed. An error ends the loop, and nothing more is
+    /// confirmed, because the state of the disk is unknown after a failed write or sync.
+    pub fn run<R>(mut self, journal: &Journal<R>) -> Result<(), Error> {
+        let (mut spin, mut idle_intervals) = (AdaptiveSpin::default(), 0u32);
+        loop {
+            let timeout = if self.is_compacting { Duration::ZERO } else { IDLE_INTERVAL };
+            match journal.staging.wait(timeout, &mut spin) {
+                Wakeup::Work => idle_intervals = 0,
+                Wakeup::TimedOut => idle_intervals = idle_intervals.saturating_add(1),
+                Wakeup::Closed => return self.close(journal),
+            }
+            let step = self.prepare(journal)?;
+            self.write(journal, step)?;
+            if idle_intervals == RELEASE_MEMORY_AFTER {
+                self.used_buffer = Vec::new();
+                encoder_of(journal).batch.shrink();
+                allocator::release_free_memory();
+            }
+        }
+    }
+
+    /// Seals the next batch, and plans one step of compaction after it.
+    pub fn prepare<R>(&mut self, journal: &Journal<R>) -> Result<PreparedStep, Error> {
+        let (began, space) = (Instant::now(), journal.space().budget());
+        let is_low = space.limit() < LOW_SPACE || !space.longest_wait().is_zero();
+        let encoder = &mut *encoder_of(journal);
+        encoder.batch.recycle(std::mem::take(&mut self.used_buffer));
+        let batch = journal.staging.take_batch();
+        if let Some((_, StagedBatch { records, .. })) = &batch {
+            encoder.encode(records);
+            encoder.seal_batch();
+        }
+        let headroom = Headroom { bytes: space.free() as u64, is_low };
+        self.compactor.step(encoder, &*self.storage, headroom)?;
+        self.is_compacting = self.compactor.is_busy(encoder);
+        self.ledger_memory.resize(encoder.ledger.memory_size() + self.compactor.memory_size());
+        self.checkpoint_space.resize(self.compactor.space_needed(encoder) as usize);
+        let (reserve, segments) = (self.compactor.reserve(encoder), &mut encoder.segments);
+        let position = batch.as_ref().map_or(journal.durable(), |(position, _)| *position);
+        Ok(PreparedStep {
+            batch,
+            writes: segments.take_pending(),
+            began,
+            written: Written { position, end: (segments.active.id, segments.active_size()) },
+            size: segments.sealed_bytes() + segments.active_size(),
+            reserve,
+            is_low_on_space: is_low,
+        })
+    }
+
+    /// Carries out a step. Its batch is confirmed as soon as it is durable. Meanwhile other threads
+    /// may encode the next batch.
+    pub fn write<R>(&mut self, journal: &Journal<R>, step: PreparedStep) -> Result<(), Error> {
+        let mut writes = step.writes.into_iter();
+        if let Some((position, _)) = &step.batch {
+            let append = writes.next().expect("a batch is the first write of its step");
+            self.used_buffer = append.carry_out(&mut *self.storage)?;
+            journal.stats.lock().record_sync(step.began.elapsed());
+            journal.staging.mark_durable(*position);
+        }
+        writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))?;
+        journal.reads.set_written(step.written);
+        journal.stats.lock().bytes = step.size;
+        self.storage.keep_reserve(step.reserve, step.is_low_on_space);
+        // The batch's permits are dropped only after the measurement has counted its bytes.
+        journal.space().measure(step.size);
+        Ok(())
+    }
+
+    /// Appends an empty batch, which proves that all earlier batches were synced.
+    fn close<R>(mut self, journal: &Journal<R>) -> Result<(), Error> {
+        let mut encoder = journal.encoder.lock().take().expect("a started log has an encoder");
+        encoder.open_batch();
+        encoder.seal_batch();
+        let mut writes = encoder.segments.take_pending().into_iter();
+        writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))
+    }
+}
+
+fn encoder_of<R>(journal: &Journal<R>) -> MappedMutexGuard<'_, Encoder> {
+    let encoder = journal.encoder.lock();
+    MutexGuard::map(encoder, |encoder| encoder.as_mut().expect("a started log has an encoder"))
+}
