@@ -51,6 +51,15 @@ pub trait Connection: Send {
 
     /// Returns the current phase of the connection.
     fn phase(&self) -> Phase<'_>;
+
+    /// Returns an upper estimate of the heap memory that the state machine holds between calls, and
+    /// whose amount the peer controls. It excludes the messages that it holds, the input buffer, the
+    /// output and the spool. It takes constant time.
+    fn state_size(&self) -> usize;
+
+    /// Returns whether the connection holds messages from the router that the peer does not let it
+    /// write, as when an AMQP session window is shut. It takes constant time.
+    fn withholds_messages(&self) -> bool;
 }
 
 /// Everything that a [`Connection`] can use during one call.

@@ -199,6 +199,14 @@ impl jms::Connection for Bridge {
         Heartbeats { expect_within: Some(allowed), ..self.transport.heartbeats() }
     }
 
+    fn state_size(&self) -> usize {
+        0
+    }
+
+    fn withholds_messages(&self) -> bool {
+        false
+    }
+
     fn phase(&self) -> Phase<'_> {
         match &self.stage {
             Stage::Handshake => Phase::Greeting,

@@ -269,6 +269,14 @@ impl jms::Connection for Connection {
         self.links.transport.heartbeats()
     }
 
+    fn state_size(&self) -> usize {
+        0
+    }
+
+    fn withholds_messages(&self) -> bool {
+        false
+    }
+
     fn phase(&self) -> Phase<'_> {
         match &self.links.stage {
             Stage::Handshake(_) => Phase::Greeting,

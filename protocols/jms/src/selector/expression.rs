@@ -6,6 +6,7 @@ use super::Conversion;
 use super::input::{SelectorInput, Variable};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
+use crate::bridge::heap::{self, Collection};
 
 /// The list of strings after `IN`.
 pub(super) struct Strings(pub(super) HashSet<Box<str>>);
@@ -43,6 +44,33 @@ pub(super) enum Expression {
 }
 
 impl Expression {
+    /// Returns the heap memory of everything below this node.
+    pub(super) fn heap_size(&self) -> usize {
+        let below = |nodes: &[Self]| nodes.iter().map(Self::heap_size).sum::<usize>();
+        let boxed = |nodes: &[Self]| heap::allocation(size_of_val(nodes)) + below(nodes);
+        match self {
+            Self::Constant(_) => 0,
+            Self::String(text) => heap::allocation(text.len()),
+            Self::Variable(variable) | Self::IsNull(variable) => variable.heap_size(),
+            Self::Arithmetic(first, steps) => {
+                let operands: usize = steps.iter().map(|(_, operand)| operand.heap_size()).sum();
+                let first = heap::boxed::<Self>() + first.heap_size();
+                first + heap::allocation(size_of_val(&**steps)) + operands
+            }
+            Self::Compare(_, sides) => boxed(&**sides),
+            Self::Between(operands) | Self::NotBetween(operands) => boxed(&**operands),
+            Self::In { variable, strings, .. } => {
+                let texts: usize = strings.0.iter().map(|text| heap::allocation(text.len())).sum();
+                variable.heap_size() + heap::boxed::<Strings>() + strings.0.heap_size() + texts
+            }
+            Self::Like { variable, pattern, .. } => {
+                variable.heap_size() + heap::boxed::<Pattern>() + pattern.heap_size()
+            }
+            Self::Not(condition) => heap::boxed::<Self>() + condition.heap_size(),
+            Self::And(parts) | Self::Or(parts) => parts.heap_size() + below(parts),
+        }
+    }
+
     /// Returns whether the expression can evaluate to a number for some message.
     pub(super) fn may_be_number(&self) -> bool {
         matches!(

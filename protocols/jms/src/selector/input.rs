@@ -5,6 +5,7 @@ use std::cell::OnceCell;
 use std::ops::ControlFlow;
 
 use super::operand::Operand;
+use crate::bridge::heap;
 use crate::{Fields, Message, Property, Timestamp};
 
 /// The number of properties that are stored without a heap allocation.
@@ -59,6 +60,13 @@ impl Variable {
             "JMSXGroupSeq" => Header::GroupSequence,
             _ => return Self::Property(name.into()),
         })
+    }
+
+    pub(super) fn heap_size(&self) -> usize {
+        match self {
+            Self::Header(_) => 0,
+            Self::Property(name) => heap::allocation(name.len()),
+        }
     }
 
     pub(super) fn may_be_boolean(&self) -> bool {

@@ -6,6 +6,8 @@
 
 use memchr::memmem::Finder;
 
+use crate::bridge::heap::{self, Collection};
+
 /// One position in a run: a literal character, or `None` for the wildcard `_`.
 type Position = Option<char>;
 
@@ -43,6 +45,11 @@ impl Pattern {
         Self { first, middle, last: Some(run) }
     }
 
+    pub(super) fn heap_size(&self) -> usize {
+        let ends = self.first.heap_size() + self.last.as_ref().map_or(0, Vec::heap_size);
+        ends + self.middle.heap_size() + self.middle.iter().map(Search::heap_size).sum::<usize>()
+    }
+
     pub(super) fn matches(&self, text: &str) -> bool {
         let mut rest = text.chars();
         if !self.first.iter().all(|position| fits(*position, rest.next())) {
@@ -78,6 +85,18 @@ impl Search {
                 words: run.chunks(Masks::POSITIONS).map(Masks::new).collect(),
                 last_position: 1 << ((run.len() - 1) % Masks::POSITIONS),
             },
+        }
+    }
+
+    fn heap_size(&self) -> usize {
+        match self {
+            Self::Literal(finder) => {
+                heap::boxed::<Finder<'_>>() + heap::allocation(finder.needle().len())
+            }
+            Self::Gapped { words, .. } => {
+                words.heap_size()
+                    + words.iter().map(|word| word.characters.heap_size()).sum::<usize>()
+            }
         }
     }
 

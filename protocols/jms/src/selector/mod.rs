@@ -19,6 +19,7 @@ use std::sync::Arc;
 use expression::{Evaluation, Expression};
 pub use input::SelectorInput;
 
+use crate::bridge::heap;
 use crate::{Condition, Limits, Refusal};
 
 /// Says which strings a selector converts when the expression needs a number or a boolean.
@@ -42,6 +43,7 @@ struct Compiled {
     /// The conversion in use. A prefix in the text can override the requested one.
     effective: Conversion,
     condition: Expression,
+    memory_size: usize,
 }
 
 impl Selector {
@@ -64,8 +66,22 @@ impl Selector {
         }
         let (condition, effective) =
             parser::parse(text, conversion, limits.nesting).map_err(|error| error.refusal(text))?;
-        let compiled = Compiled { text: text.into(), requested: conversion, effective, condition };
+        let memory_size = heap::boxed::<([usize; 2], Compiled)>()
+            + heap::allocation(text.len())
+            + condition.heap_size();
+        let compiled = Compiled {
+            text: text.into(),
+            requested: conversion,
+            effective,
+            condition,
+            memory_size,
+        };
         Ok(Some(Self(Arc::new(compiled))))
+    }
+
+    /// Returns an upper estimate of the heap memory that the selector and its clones share.
+    pub fn memory_size(&self) -> usize {
+        self.0.memory_size
     }
 
     /// Returns the text that the selector was compiled from.

@@ -200,6 +200,14 @@ impl ferrymq_jms::Connection for Bridge {
         self.handler.server.heartbeats
     }
 
+    fn state_size(&self) -> usize {
+        0
+    }
+
+    fn withholds_messages(&self) -> bool {
+        false
+    }
+
     fn phase(&self) -> Phase<'_> {
         match &self.handler.state {
             State::Connecting | State::Subscribing => Phase::Greeting,

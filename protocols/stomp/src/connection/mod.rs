@@ -155,6 +155,14 @@ impl ferrymq_jms::Connection for Connection {
         self.handler.heartbeats
     }
 
+    fn state_size(&self) -> usize {
+        0
+    }
+
+    fn withholds_messages(&self) -> bool {
+        false
+    }
+
     fn phase(&self) -> Phase<'_> {
         match &self.handler.state {
             State::Reading if self.handler.session.is_none() => Phase::Greeting,
