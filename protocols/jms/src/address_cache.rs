@@ -1,21 +1,16 @@
 //! A per-connection cache of parsed addresses.
 
-use foldhash::HashMap;
-
+use crate::bridge::heap::{CountedMap, HeapSize};
 use crate::{Address, Kind};
 
 /// The cache is emptied when it reaches this size, which is about 16,000 typical addresses.
 const CAPACITY_BYTES: usize = 4 << 20;
 
-/// The approximate memory of one target, not counting the text of the address and its names.
-const TARGET_BYTES: usize = 192;
-
 /// Caches the addresses that one connection has sent to, so that each is parsed only once.
 #[derive(Debug, Default)]
 pub struct AddressCache {
     /// Maps the text of an address to the kind hint that it was resolved with, and the result.
-    addresses: HashMap<Box<str>, (Option<Kind>, Address)>,
-    bytes: usize,
+    addresses: CountedMap<Box<str>, (Option<Kind>, Address)>,
 }
 
 impl AddressCache {
@@ -30,11 +25,18 @@ impl AddressCache {
 
     /// Caches `address` as the result of resolving `text` with `hint`, and returns it.
     pub fn insert(&mut self, text: &str, hint: Option<Kind>, address: Address) -> &Address {
-        if self.bytes >= CAPACITY_BYTES {
+        if self.heap_size() >= CAPACITY_BYTES {
             *self = Self::default();
         }
-        self.bytes += 2 * text.len() + TARGET_BYTES * address.targets().len();
-        &self.addresses.entry(text.into()).insert_entry((hint, address)).into_mut().1
+        self.addresses.insert(text.into(), (hint, address));
+        &self.addresses[text].1
+    }
+}
+
+impl HeapSize for AddressCache {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.addresses.heap_size()
     }
 }
 

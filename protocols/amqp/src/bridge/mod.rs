@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::vec::Drain;
 
 use bytes::BytesMut;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction};
 use ferrymq_jms::{
     self as jms, CloseReason, Condition, Context, Heartbeats, Kind, Output, Phase, Refusal,
@@ -200,11 +201,17 @@ impl jms::Connection for Bridge {
     }
 
     fn state_size(&self) -> usize {
-        0
+        let stage = match &self.stage {
+            Stage::Handshake => 0,
+            Stage::Sending(sender) => sender.heap_size(),
+            Stage::Receiving(receiver) => receiver.inbound.heap_size(),
+            Stage::Closed(reason) => reason.heap_size(),
+        };
+        self.transport.heap_size() + self.stopping.heap_size() + stage
     }
 
     fn withholds_messages(&self) -> bool {
-        false
+        matches!(&self.stage, Stage::Sending(sender) if sender.withholds_messages(&self.transport))
     }
 
     fn phase(&self) -> Phase<'_> {

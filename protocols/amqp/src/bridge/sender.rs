@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::bridge::{BridgeSpec, Outbound};
 use ferrymq_jms::{Context, Delivery, Refusal};
 
@@ -39,6 +40,12 @@ pub(super) fn attach_frame(plan: &BridgeSpec) -> Attach {
     }
 }
 
+impl HeapSize for Sender {
+    fn heap_size(&self) -> usize {
+        self.outbound.heap_size() + self.renderer.heap_size() + self.head.buffer_size()
+    }
+}
+
 impl Sender {
     pub(super) fn start(
         plan: &Arc<BridgeSpec>,
@@ -67,8 +74,8 @@ impl Sender {
                 };
                 let fits = (payload.head.len() + payload.tail.len()) as u64 <= *max_size;
                 if fits {
-                    transport.send(*link, SendOptions::unsettled(tag), payload, context.output);
-                    context.output.retain_until_written(&message);
+                    let options = SendOptions::unsettled(tag);
+                    transport.send_message(*link, options, (&message, payload), context.output);
                 }
                 fits
             });
@@ -78,6 +85,14 @@ impl Sender {
             }
         }
         transport.finish_drain(*link, context.output);
+        head.clear();
+        head.trim();
+    }
+
+    /// Returns whether a message waits for the remote broker's credit or session window.
+    pub(super) fn withholds_messages(&self, transport: &Transport) -> bool {
+        transport.is_sending(self.link)
+            || self.outbound.has_unsent() && !transport.can_send(self.link)
     }
 
     #[inline]

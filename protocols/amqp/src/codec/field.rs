@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::{Id, Timestamp, Type, Value};
 
 use super::encode::{write_fixed, write_sized};
@@ -233,6 +234,12 @@ impl Encoded {
     /// Returns the value as an item that can be decoded.
     pub fn item(&self) -> Item<'_> {
         Item::parse(&self.0).map_or(Item::NULL, |(_, item)| item)
+    }
+}
+
+impl HeapSize for Encoded {
+    fn heap_size(&self) -> usize {
+        self.0.buffer_size()
     }
 }
 

@@ -11,6 +11,7 @@ mod error;
 mod field;
 mod format_code;
 pub mod frame;
+mod heap;
 mod item;
 mod performative;
 mod plain_transfer;

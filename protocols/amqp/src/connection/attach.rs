@@ -136,7 +136,7 @@ fn accept_receiver(
 ) -> Result<Accepted, Refusal> {
     let names_node = |source: &&mut Source| source.dynamic || source.address.is_some();
     let Some(source) = answer.source.as_mut().filter(names_node) else {
-        return Ok(LinkKind::Lookup(Lookup::find(client, broker, attach, answer)?).into());
+        return Ok(LinkKind::Lookup(Box::new(Lookup::find(client, broker, attach, answer)?)).into());
     };
     let temporary = source.dynamic.then(|| {
         let kind = destination_kind(&source.capabilities);
@@ -151,7 +151,7 @@ fn accept_receiver(
     let (mut consumer, request) = subscribed.inspect_err(|_| {
         temporary.iter().for_each(|node| broker.delete_temporary(node));
     })?;
-    consumer.default_outcome = source.default_outcome.clone();
+    consumer.default_outcome = source.default_outcome.clone().map(Box::new);
     consumer.max_size = max_message_size(attach);
     if consumer.durable.is_some() {
         // The answer describes the actual terminus, whatever was requested (section 2.6.3).

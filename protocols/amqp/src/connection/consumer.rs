@@ -4,11 +4,11 @@
 use std::collections::VecDeque;
 use std::vec::Drain;
 
+use ferrymq_jms::bridge::heap::{Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{
-    self as jms, Access, ConsumerId, Context, Delivery, DetachReason, Message, Subscribe,
-    SubscriptionName, Tag,
+    self as jms, Access, ConsumerId, Context, Delivery, DetachReason, Subscribe, SubscriptionName,
+    Tag,
 };
-use foldhash::HashMap;
 
 use crate::codec::{Error, Outcome, condition};
 use crate::message::Renderer;
@@ -19,9 +19,9 @@ use crate::transport::{LinkId, SendOptions, Transport};
 pub(super) struct Consumer {
     pub(super) id: ConsumerId,
     /// The durable subscription that is deleted when the client closes the link.
-    pub(super) durable: Option<SubscriptionName>,
+    pub(super) durable: Option<Box<SubscriptionName>>,
     /// The outcome of a delivery that the client settles without giving one.
-    pub(super) default_outcome: Option<Outcome>,
+    pub(super) default_outcome: Option<Box<Outcome>>,
     pub(super) presettled: bool,
     /// The link's max-message-size.
     pub(super) max_size: u64,
@@ -30,10 +30,17 @@ pub(super) struct Consumer {
     browsing: bool,
     /// Deliveries that wait for credit or for the client's session window.
     buffered: VecDeque<Delivery>,
-    /// The delivery during which the window closed. Its message is kept so that its memory counts.
-    partial_transfer: Option<(Tag, Message)>,
+    /// The delivery during which the window closed.
+    partial_transfer: Option<Tag>,
     /// Whether the link is in [`Consumers::stalled`].
     stalled: bool,
+}
+
+/// The buffer of deliveries is counted by [`Consumers`].
+impl HeapSize for Consumer {
+    fn heap_size(&self) -> usize {
+        self.durable.heap_size() + self.default_outcome.heap_size()
+    }
 }
 
 impl Consumer {
@@ -41,7 +48,7 @@ impl Consumer {
         let durable = request.named.as_ref().filter(|named| named.durable);
         Self {
             id,
-            durable: durable.map(|named| named.name.clone()),
+            durable: durable.map(|named| named.name.clone().into()),
             default_outcome: None,
             presettled: request.settle_on_write,
             max_size: u64::MAX,
@@ -56,7 +63,7 @@ impl Consumer {
     /// Unsubscribes. Deliveries that were not sent in full are requeued, and not marked
     /// redelivered.
     fn unsubscribe(&mut self, context: &mut Context<'_>, detach_reason: DetachReason) {
-        if let Some((tag, _)) = self.partial_transfer.take() {
+        if let Some(tag) = self.partial_transfer.take() {
             self.requeue(context, tag);
         }
         self.requeue_beyond(context, 0);
@@ -75,27 +82,79 @@ impl Consumer {
         let sent = renderer.render(&message, redeliveries, context.now, |payload| {
             match payload.head.len() + payload.tail.len() {
                 size if size as u64 > self.max_size => Err(size),
-                _ => Ok(transport.send(link, options, payload, context.output)),
+                _ => Ok(transport.send_message(link, options, (&message, payload), context.output)),
             }
         });
         match sent {
-            Ok(true) => self.on_sent(context, tag, &message),
-            Ok(false) => self.partial_transfer = Some((tag, message)),
+            Ok(true) => self.on_sent(context, tag),
+            Ok(false) => self.partial_transfer = Some(tag),
             Err(size) => self.oversized = Some((tag, size)),
         }
     }
 
     #[inline]
-    fn on_sent(&self, context: &mut Context<'_>, tag: Tag, message: &Message) {
-        context.output.retain_until_written(message);
+    fn on_sent(&self, context: &mut Context<'_>, tag: Tag) {
         if self.presettled && !self.browsing {
             context.output.settle_when_written(self.id, tag);
         }
     }
 
+    /// Does the work of [`Consumers::send_buffered`]. Returns whether the link has just stalled.
+    fn send_buffered(
+        &mut self,
+        context: &mut Context<'_>,
+        (transport, link): (&mut Transport, LinkId),
+        renderer: &mut Renderer,
+        paused: bool,
+    ) -> Result<bool, Error> {
+        if let Some(tag) = self.partial_transfer.take_if(|_| !transport.is_sending(link)) {
+            self.on_sent(context, tag);
+        }
+        while self.oversized.is_none()
+            && let Some(delivery) = self.buffered.pop_front_if(|_| transport.can_send(link))
+        {
+            if delivery.message.headers().is_expired(context.now) {
+                self.requeue(context, delivery.tag);
+            } else {
+                self.send(context, (transport, link), renderer, delivery);
+            }
+        }
+        if let Some((tag, size)) = self.oversized {
+            // This counts as a failure, so the message is eventually dead-lettered and stops
+            // blocking the consumer.
+            let _ = context.broker.settle(self.id, tag..tag + 1, jms::Outcome::Failed, None);
+            let limit = self.max_size;
+            let description =
+                format!("a message of {size} bytes passes the max-message-size of {limit}");
+            let error = Error::new(condition::MESSAGE_SIZE_EXCEEDED, description);
+            return Err(error);
+        }
+        let credit = transport.credit(link);
+        // A browser keeps its buffered deliveries. It would never get a requeued message again, and
+        // they are copies, which withhold nothing from other consumers.
+        if !self.browsing {
+            self.requeue_beyond(context, credit as usize);
+        }
+        if !self.has_unsent() && !paused {
+            context.broker.grant(self.id, credit, transport.is_draining(link));
+            return Ok(false);
+        }
+        context.broker.grant(self.id, 0, false);
+        if credit == 0 && self.partial_transfer.is_none() {
+            transport.finish_drain(link, context.output);
+            return Ok(false);
+        }
+        Ok(!std::mem::replace(&mut self.stalled, true))
+    }
+
+    #[inline]
+    fn withholds_messages(&self) -> bool {
+        !self.buffered.is_empty() || self.partial_transfer.is_some()
+    }
+
     #[inline]
     fn has_unsent(&self) -> bool {
-        !self.buffered.is_empty() || self.partial_transfer.is_some() || self.oversized.is_some()
+        self.withholds_messages() || self.oversized.is_some()
     }
 
     /// Requeues the buffered deliveries, except for the first `kept`.
@@ -116,17 +175,33 @@ impl Consumer {
 /// All the consumers of a connection.
 #[derive(Debug, Default)]
 pub(super) struct Consumers {
-    by_link: HashMap<LinkId, Consumer>,
-    links: HashMap<ConsumerId, LinkId>,
-    /// The links that wait for a session window to reopen, or for pending outcomes to be stored.
+    by_link: CountedMap<LinkId, Box<Consumer>>,
+    links: CountedMap<ConsumerId, LinkId>,
+    /// The links that wait for a session window to reopen, or for pending outcomes to be stored. It
+    /// may also list links that have since been removed.
     stalled: Vec<LinkId>,
+    /// The number of consumers that hold a message which the client does not let them send.
+    withholding: usize,
+    /// The memory of those consumers' buffers of deliveries. The others have no buffer.
+    buffer_bytes: usize,
     pub(super) renderer: Renderer,
+}
+
+impl HeapSize for Consumers {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.by_link.heap_size()
+            + self.links.heap_size()
+            + self.stalled.buffer_size()
+            + self.buffer_bytes
+            + self.renderer.heap_size()
+    }
 }
 
 impl Consumers {
     #[inline]
     pub(super) fn get(&self, link: LinkId) -> Option<&Consumer> {
-        self.by_link.get(&link)
+        Some(self.by_link.get(&link)?)
     }
 
     pub(super) fn link_of(&self, id: ConsumerId) -> Option<LinkId> {
@@ -139,17 +214,19 @@ impl Consumers {
 
     pub(super) fn insert(&mut self, link: LinkId, consumer: Consumer) {
         self.links.insert(consumer.id, link);
-        self.by_link.insert(link, consumer);
+        self.by_link.insert(link, Box::new(consumer));
     }
 
     /// Removes a link's consumer, and unsubscribes it from the router.
     pub(super) fn remove(&mut self, context: &mut Context<'_>, link: LinkId, reason: DetachReason) {
-        let Some(mut consumer) = self.by_link.remove(&link) else { return };
+        self.change(link, |consumer, _| consumer.unsubscribe(context, reason));
+        let Some(consumer) = self.by_link.remove(&link) else { return };
         self.links.remove(&consumer.id);
-        if consumer.stalled {
-            self.stalled.retain(|stalled| *stalled != link);
+        // Waiting until half of the list is stale makes a removal take amortized constant time.
+        if self.stalled.len() > 2 * self.by_link.len() {
+            self.stalled.retain(|stalled| self.by_link.contains_key(stalled));
+            self.stalled.trim();
         }
-        consumer.unsubscribe(context, reason);
     }
 
     /// Empties the list of stalled links. The caller must call [`Self::send_buffered`] for each
@@ -175,15 +252,16 @@ impl Consumers {
         later: &mut Drain<'_, jms::Event>,
     ) -> Option<LinkId> {
         let link = *self.links.get(&first.consumer)?;
-        let consumer = self.by_link.get_mut(&link)?;
-        for delivery in first.with_consecutive(later) {
-            if consumer.has_unsent() || !transport.can_send(link) {
-                consumer.buffered.push_back(delivery);
-            } else {
-                consumer.send(context, (transport, link), &mut self.renderer, delivery);
+        self.change(link, |consumer, renderer| {
+            for delivery in first.with_consecutive(later) {
+                if consumer.has_unsent() || !transport.can_send(link) {
+                    consumer.buffered.push_back(delivery);
+                } else {
+                    consumer.send(context, (transport, link), renderer, delivery);
+                }
             }
-        }
-        (consumer.has_unsent() && !consumer.stalled).then_some(link)
+            (consumer.has_unsent() && !consumer.stalled).then_some(link)
+        })?
     }
 
     /// Sends as many of a link's buffered deliveries as it can, and passes the remaining credit to
@@ -196,51 +274,43 @@ impl Consumers {
         link: LinkId,
         paused: bool,
     ) -> Result<(), Error> {
-        let Some(consumer) = self.by_link.get_mut(&link) else { return Ok(()) };
         if !transport.is_attached(link) {
             return Ok(());
         }
-        if let Some((tag, message)) =
-            consumer.partial_transfer.take_if(|_| !transport.is_sending(link))
-        {
-            consumer.on_sent(context, tag, &message);
-        }
-        while consumer.oversized.is_none()
-            && let Some(delivery) = consumer.buffered.pop_front_if(|_| transport.can_send(link))
-        {
-            if delivery.message.headers().is_expired(context.now) {
-                consumer.requeue(context, delivery.tag);
-            } else {
-                consumer.send(context, (transport, link), &mut self.renderer, delivery);
-            }
-        }
-        if let Some((tag, size)) = consumer.oversized {
-            // This counts as a failure, so the message is eventually dead-lettered and stops
-            // blocking the consumer.
-            let _ = context.broker.settle(consumer.id, tag..tag + 1, jms::Outcome::Failed, None);
-            let limit = consumer.max_size;
-            let description =
-                format!("a message of {size} bytes passes the max-message-size of {limit}");
-            let error = Error::new(condition::MESSAGE_SIZE_EXCEEDED, description);
-            return Err(error);
-        }
-        let credit = transport.credit(link);
-        // A browser keeps its buffered deliveries. It would never get a requeued message again, and
-        // they are copies, which withhold nothing from other consumers.
-        if !consumer.browsing {
-            consumer.requeue_beyond(context, credit as usize);
-        }
-        if !consumer.has_unsent() && !paused {
-            context.broker.grant(consumer.id, credit, transport.is_draining(link));
-            return Ok(());
-        }
-        context.broker.grant(consumer.id, 0, false);
-        if credit == 0 && consumer.partial_transfer.is_none() {
-            transport.finish_drain(link, context.output);
-        } else if !std::mem::replace(&mut consumer.stalled, true) {
+        let stalls = self.change(link, |consumer, renderer| {
+            consumer.send_buffered(context, (transport, link), renderer, paused)
+        });
+        if stalls.transpose()? == Some(true) {
             self.stalled.push(link);
         }
         Ok(())
+    }
+
+    /// Returns whether any consumer has a message that waits for credit or for a session window.
+    pub(super) fn withholds_messages(&self) -> bool {
+        self.withholding > 0
+    }
+
+    /// Changes a link's consumer, and updates the totals over all consumers.
+    #[inline(always)]
+    fn change<T>(
+        &mut self,
+        link: LinkId,
+        change: impl FnOnce(&mut Consumer, &mut Renderer) -> T,
+    ) -> Option<T> {
+        let consumer = self.by_link.get_mut(&link)?;
+        if consumer.withholds_messages() {
+            self.withholding -= 1;
+            self.buffer_bytes -= consumer.buffered.buffer_size();
+        }
+        let result = change(consumer, &mut self.renderer);
+        if consumer.withholds_messages() {
+            self.withholding += 1;
+            self.buffer_bytes += consumer.buffered.buffer_size();
+        } else if consumer.buffered.capacity() > 0 {
+            consumer.buffered = VecDeque::new();
+        }
+        Some(result)
     }
 
     /// Returns whether a link has a consumer that has sent all of its deliveries.

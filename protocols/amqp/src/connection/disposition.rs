@@ -37,7 +37,7 @@ pub(super) fn apply(
     let outcome = match outcome {
         Some(outcome) => outcome,
         None if settled => consumer
-            .and_then(|consumer| consumer.default_outcome.clone())
+            .and_then(|consumer| consumer.default_outcome.as_deref().cloned())
             .unwrap_or(Outcome::Released),
         None => return Ok(Applied::Done),
     };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{Condition, Destination, Output, Refusal};
-use foldhash::HashMap;
 use tracing::warn;
 
 use super::client::ClientInfo;
@@ -32,7 +32,16 @@ pub(super) struct Endpoint {
     /// Whether our detach, or the end of the link's session, is waiting to be written.
     pub(super) detaching: bool,
     /// An error that occurred while `detaching`, which the detach or end frame will report.
-    pub(super) late_error: Option<Error>,
+    pub(super) late_error: Option<Box<Error>>,
+    /// The heap size of `kind` and `temporary` at the attach. They can only shrink afterwards.
+    pub(super) attached_size: usize,
+}
+
+/// The name is counted as a key of [`Endpoints::names`].
+impl HeapSize for Endpoint {
+    fn heap_size(&self) -> usize {
+        self.attached_size + self.late_error.heap_size()
+    }
 }
 
 /// What the client uses a link for.
@@ -43,7 +52,7 @@ pub(super) enum LinkKind {
     Consumer,
     Coordinator,
     /// The link attached with no source, and has had no credit yet.
-    Lookup(Lookup),
+    Lookup(Box<Lookup>),
     /// The link was refused, or is detaching.
     #[default]
     Inactive,
@@ -52,38 +61,60 @@ pub(super) enum LinkKind {
 /// The endpoints of a connection, by link id and by link name.
 #[derive(Debug, Default)]
 pub(super) struct Endpoints {
-    by_link: HashMap<LinkId, Endpoint>,
+    by_link: CountedMap<LinkId, Box<Endpoint>>,
     /// The link that most recently attached with each name.
-    names: HashMap<LinkName, LinkId>,
+    names: CountedMap<LinkName, LinkId>,
+    /// The heap size of the names that endpoints still hold after another link has claimed them.
+    stolen_names: usize,
+}
+
+impl HeapSize for Endpoints {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.by_link.heap_size() + self.names.heap_size() + self.stolen_names
+    }
 }
 
 impl Endpoints {
     #[inline]
     pub(super) fn get(&self, link: LinkId) -> Option<&Endpoint> {
-        self.by_link.get(&link)
+        Some(self.by_link.get(&link)?)
     }
 
     #[inline]
     pub(super) fn get_mut(&mut self, link: LinkId) -> Option<&mut Endpoint> {
-        self.by_link.get_mut(&link)
+        Some(self.by_link.get_mut(&link)?)
     }
 
     pub(super) fn insert(&mut self, link: LinkId, endpoint: Endpoint) {
-        self.by_link.insert(link, endpoint);
+        let kind = match &endpoint.kind {
+            LinkKind::Producer(producer) => producer.heap_size(),
+            LinkKind::Lookup(lookup) => lookup.heap_size(),
+            LinkKind::Consumer | LinkKind::Coordinator | LinkKind::Inactive => 0,
+        };
+        let attached_size = kind + endpoint.temporary.heap_size();
+        self.by_link.insert(link, Box::new(Endpoint { attached_size, ..endpoint }));
+    }
+
+    /// Records an error for a link's waiting detach to report, unless it already has one.
+    pub(super) fn set_late_error(&mut self, link: LinkId, error: Error) {
+        self.by_link.update(&link, |endpoint| _ = endpoint.late_error.get_or_insert(error.into()));
     }
 
     /// Gives a name to `link`, and returns the link that had the name before.
     pub(super) fn claim_name(&mut self, name: LinkName, link: LinkId) -> Option<LinkId> {
-        self.names.insert(name, link)
+        let size = name.heap_size();
+        self.names.insert(name, link).inspect(|_| self.stolen_names += size)
     }
 
     /// Removes an endpoint, and returns the error that it has not yet reported.
     pub(super) fn remove(&mut self, link: LinkId) -> Option<Error> {
         let endpoint = self.by_link.remove(&link)?;
-        if let Some(name) = endpoint.name.filter(|name| self.names.get(name) == Some(&link)) {
-            self.names.remove(&name);
+        match &endpoint.name {
+            Some(name) if self.names.get(name) == Some(&link) => _ = self.names.remove(name),
+            stolen => self.stolen_names -= stolen.heap_size(),
         }
-        endpoint.late_error
+        endpoint.late_error.map(|error| *error)
     }
 
     /// Returns whether a link exists and is not detaching.

@@ -3,6 +3,7 @@
 
 use std::vec::Drain;
 
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{
     self as jms, AddressCache, CloseReason, Condition, ConsumerId, Context, Delivery, DetachReason,
     Limits, Refusal, RequestId, TransactionId,
@@ -39,6 +40,26 @@ pub(super) struct Links {
     addresses: AddressCache,
 }
 
+impl HeapSize for Links {
+    fn heap_size(&self) -> usize {
+        let stage = match &self.stage {
+            Stage::Handshake(None) | Stage::Open => 0,
+            Stage::Handshake(Some(_)) => self.client.limits.login_size,
+            Stage::Closing(reason, error) => reason.heap_size() + error.heap_size(),
+            Stage::Closed(reason) => reason.heap_size(),
+        };
+        stage
+            + self.transport.heap_size()
+            + self.client.id.heap_size()
+            + self.endpoints.heap_size()
+            + self.consumers.heap_size()
+            + self.transactions.heap_size()
+            + self.pending.heap_size()
+            + self.replies.heap_size()
+            + self.addresses.heap_size()
+    }
+}
+
 impl Links {
     pub(super) fn new(transport: Transport, limits: Limits) -> Self {
         Self {
@@ -56,6 +77,10 @@ impl Links {
 
     pub(super) fn limits(&self) -> Limits {
         self.client.limits
+    }
+
+    pub(super) fn withholds_messages(&self) -> bool {
+        self.consumers.withholds_messages()
     }
 
     /// Records the identity from the client's open frame.
@@ -151,7 +176,7 @@ impl Links {
         if let Stage::Closing(_, close_error) = &mut self.stage {
             close_error.get_or_insert(error);
         } else if endpoint.detaching {
-            endpoint.late_error.get_or_insert(error);
+            self.endpoints.set_late_error(link, error);
         } else {
             warn!(client = ?self.client.id, "closed a link: {error}");
             if let LinkKind::Producer(_) = self.deactivate(context, link, DetachReason::Unsure) {
@@ -406,6 +431,7 @@ impl Links {
         while let Some(reply) = self.replies.pop(&mut self.endpoints, request_id) {
             self.send_reply(context, reply, None);
         }
+        self.replies.trim();
     }
 
     /// Reports a refused request. All earlier ones are confirmed, so its reply is first in the

@@ -25,6 +25,7 @@ mod transactions;
 use std::vec::Drain;
 
 use bytes::BytesMut;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{
     self as jms, CloseReason, Condition, Context, DetachReason, Heartbeats, Limits, LoginRequest,
     LoginResult, Output, Phase, Refusal, Value,
@@ -270,11 +271,14 @@ impl jms::Connection for Connection {
     }
 
     fn state_size(&self) -> usize {
-        0
+        self.links.heap_size() + self.peer.heap_size()
     }
 
     fn withholds_messages(&self) -> bool {
-        false
+        match &self.peer {
+            Some(peer) => peer.withholds_messages(&self.links.transport),
+            None => self.links.withholds_messages(),
+        }
     }
 
     fn phase(&self) -> Phase<'_> {

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
 use ferrymq_jms::{CloseReason, Condition, Context, Limits, Output, PeerBatch, Refusal};
 
 use super::stage::Stage;
@@ -26,11 +27,24 @@ pub(super) struct PeerLinks {
     sender: Option<LinkId>,
     /// Batches that wait for the sending link to attach or to get credit.
     waiting: VecDeque<Box<PeerBatch>>,
+    /// The total memory of the batches in `waiting`.
+    waiting_bytes: usize,
     /// A reused buffer for the start of each message.
     head: Vec<u8>,
 }
 
+impl HeapSize for PeerLinks {
+    fn heap_size(&self) -> usize {
+        self.waiting.buffer_size() + self.waiting_bytes + self.head.buffer_size()
+    }
+}
+
 impl PeerLinks {
+    /// Returns whether a batch waits for the peer's link, credit or session window.
+    pub(super) fn withholds_messages(&self, transport: &Transport) -> bool {
+        !self.waiting.is_empty() || self.sender.is_some_and(|link| transport.is_sending(link))
+    }
+
     /// Handles any transport event but a detach, end or close. A refusal closes the connection.
     pub(super) fn on_event(
         &mut self,
@@ -76,17 +90,21 @@ impl PeerLinks {
         next: Option<Box<PeerBatch>>,
         output: &mut Output,
     ) {
-        let Self { sender, waiting, head } = self;
+        let Self { sender, waiting, waiting_bytes, head } = self;
+        *waiting_bytes += next.as_deref().map_or(0, batch_size);
         waiting.extend(next);
         while let Some(link) = sender.filter(|link| transport.can_send(*link))
             && let Some(batch) = waiting.pop_front()
         {
-            head.clear();
+            *waiting_bytes -= batch_size(&batch);
             write_data_prefix(batch.head.len() + batch.tail.len(), head);
             head.extend_from_slice(&batch.head);
             let payload = Payload { head, ..(&batch.tail).into() };
             transport.send(link, SendOptions::settled(0), payload, output);
+            head.clear();
         }
+        waiting.trim();
+        head.trim();
     }
 
     fn on_attached(
@@ -101,6 +119,10 @@ impl PeerLinks {
             Role::Sender => replenish_credit(transport, link, output),
         }
     }
+}
+
+fn batch_size(batch: &PeerBatch) -> usize {
+    heap::boxed::<PeerBatch>() + batch.head.buffer_size() + heap::allocation(batch.tail.len())
 }
 
 /// Checks the accepting node's open frame, and attaches both links.

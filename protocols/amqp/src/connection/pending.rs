@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ferrymq_jms::bridge::heap::{self, HeapSize};
 use ferrymq_jms::{Tag, TransactionId};
 
 use crate::transport::{LinkId, SentDeliveries};
@@ -26,6 +27,13 @@ pub(super) struct Comparison {
     pub(super) new: Vec<SentDeliveries>,
     /// Whether any has an outcome that is pending outside the disposition's transaction.
     pub(super) conflicts: bool,
+}
+
+impl HeapSize for PendingOutcomes {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        heap::btree::<((LinkId, Tag), (Tag, Option<TransactionId>))>(self.runs.len())
+    }
 }
 
 impl PendingOutcomes {

@@ -1,6 +1,7 @@
 //! Links on which the client sends.
 
 use bytes::Bytes;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{
     Address, AddressCache, Condition, Context, Limits, Refusal, RequestId, TransactionId,
 };
@@ -22,6 +23,12 @@ pub(super) struct Producer {
     to: Option<Address>,
     /// The size of the largest recent message. It rises at once, and decays slowly.
     message_size: usize,
+}
+
+impl HeapSize for Producer {
+    fn heap_size(&self) -> usize {
+        self.to.heap_size()
+    }
 }
 
 impl Producer {

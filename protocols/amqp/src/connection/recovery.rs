@@ -4,6 +4,7 @@
 //! it. It becomes a consumer only at its first credit, so that an attempt to delete a subscription
 //! that is in use does not take it away from its consumer.
 
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{Broker, Refusal, Scope, Subscribe, SubscriptionName, Value};
 
 use super::client::ClientInfo;
@@ -20,6 +21,12 @@ pub(super) struct Lookup {
     pub(super) name: SubscriptionName,
     presettled: bool,
     max_size: u64,
+}
+
+impl HeapSize for Lookup {
+    fn heap_size(&self) -> usize {
+        self.name.heap_size()
+    }
 }
 
 impl Lookup {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
 use ferrymq_jms::{RequestId, TransactionId};
 
 use super::endpoint::Endpoints;
@@ -47,13 +48,42 @@ impl Reply {
     }
 }
 
+impl HeapSize for Reply {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        match self {
+            Self::Send(..) | Self::Commit(..) | Self::Close => 0,
+            Self::Settle(settle) => {
+                heap::boxed::<(SentDeliveries, Outcome)>() + settle.1.heap_size()
+            }
+            Self::Attach(_, answer) => answer.heap_size(),
+            Self::Detach { error, .. } => error.heap_size(),
+            Self::End(_, links) => heap::allocation(size_of_val(&**links)),
+        }
+    }
+}
+
 /// Replies in the order of their request ids. A run of sends is stored under its first id.
 #[derive(Debug, Default)]
 pub(super) struct ReplyQueue {
     replies: VecDeque<(RequestId, Reply)>,
+    /// The total heap size of the replies.
+    owned: usize,
+}
+
+impl HeapSize for ReplyQueue {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.replies.buffer_size() + self.owned
+    }
 }
 
 impl ReplyQueue {
+    /// Frees spare capacity.
+    pub(super) fn trim(&mut self) {
+        self.replies.trim();
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.replies.is_empty()
     }
@@ -64,6 +94,7 @@ impl ReplyQueue {
         if let Some(endpoint) = reply.link().and_then(|link| endpoints.get_mut(link)) {
             endpoint.pending_replies += 1;
         }
+        self.owned += reply.heap_size();
         self.replies.push_back((request_id, reply));
     }
 
@@ -98,6 +129,7 @@ impl ReplyQueue {
             }
             _ => self.replies.pop_front()?.1,
         };
+        self.owned -= reply.heap_size();
         if let Some(endpoint) = reply.link().and_then(|link| endpoints.get_mut(link)) {
             endpoint.pending_replies -= reply.count();
         }

@@ -1,9 +1,9 @@
 //! The transaction coordinator, which supports local transactions (part 4).
 
+use ferrymq_jms::bridge::heap::{Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{
     self as jms, Condition, ConsumerId, Context, Enlistment, Refusal, RequestId, TransactionId,
 };
-use foldhash::HashMap;
 
 use super::outcome::router_outcome;
 use super::pending::{Comparison, PendingOutcomes};
@@ -27,6 +27,14 @@ struct Transaction {
     rollback_only: Option<String>,
     /// Outcomes that consumers gave without settling. A successful commit settles them.
     unsettled: Vec<(ConsumerId, SentDeliveries, Outcome)>,
+    /// The total heap size of the outcomes in `unsettled`.
+    outcome_bytes: usize,
+}
+
+impl HeapSize for Transaction {
+    fn heap_size(&self) -> usize {
+        self.rollback_only.heap_size() + self.unsettled.buffer_size() + self.outcome_bytes
+    }
 }
 
 /// The result of a declare or a discharge.
@@ -49,7 +57,14 @@ fn router_id(id: TxnId) -> Option<TransactionId> {
 /// The open transactions of a connection.
 #[derive(Debug, Default)]
 pub(super) struct Transactions {
-    by_id: HashMap<TransactionId, Transaction>,
+    by_id: CountedMap<TransactionId, Transaction>,
+}
+
+impl HeapSize for Transactions {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.by_id.heap_size()
+    }
 }
 
 impl Transactions {
@@ -129,11 +144,14 @@ impl Transactions {
         };
         let enlistment = Some(Enlistment { transaction, fail_on_rollback: settled });
         context.broker.settle(consumer, sent.tags, router_outcome(&outcome), enlistment)?;
-        if !settled && let Some(open) = self.by_id.get_mut(&transaction) {
-            for run in new {
-                pending.insert(&run, Some(transaction));
-                open.unsettled.push((consumer, run, outcome.clone()));
-            }
+        if !settled {
+            self.by_id.update(&transaction, |open| {
+                for run in new {
+                    pending.insert(&run, Some(transaction));
+                    open.outcome_bytes += outcome.heap_size();
+                    open.unsettled.push((consumer, run, outcome.clone()));
+                }
+            });
         }
         Ok(())
     }
@@ -167,18 +185,18 @@ impl Transactions {
 
     /// Makes a transaction's commit fail. Clients commit without waiting for each send's outcome.
     pub(super) fn set_rollback_only(&mut self, id: TransactionId, cause: &str) {
-        if let Some(transaction) = self.by_id.get_mut(&id) {
-            transaction.rollback_only.get_or_insert_with(|| cause.into());
-        }
+        self.by_id.update(&id, |open| _ = open.rollback_only.get_or_insert_with(|| cause.into()));
     }
 
     /// Fails the commits of the transactions on the session of a producer that the broker has
     /// detached. The sends that the producer lost may belong to any of them.
     pub(super) fn on_producer_failed(&mut self, producer: LinkId, error: &Error) {
-        for transaction in self.by_id.values_mut() {
-            if transaction.coordinator.shares_session_with(producer) {
-                transaction.rollback_only.get_or_insert_with(|| format!("a send failed: {error}"));
-            }
+        let affected = self.by_id.iter().filter(|(_, open)| {
+            open.rollback_only.is_none() && open.coordinator.shares_session_with(producer)
+        });
+        let cause = format!("a send failed: {error}");
+        for id in affected.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.set_rollback_only(id, &cause);
         }
     }
 
@@ -216,6 +234,7 @@ impl Transactions {
             committing: false,
             rollback_only: None,
             unsettled: Vec::new(),
+            outcome_bytes: 0,
         };
         self.by_id.insert(id, new);
         Ok(id)
@@ -231,7 +250,7 @@ impl Transactions {
         let transaction = self.by_id.get_mut(&id).expect("a discharged transaction was found open");
         let is_partial = transport.is_receiving_in(wire_id(id));
         let partial = is_partial.then(|| "a send's last frame had not come at the commit".into());
-        if let Some(cause) = transaction.rollback_only.take().or(partial) {
+        if let Some(cause) = transaction.rollback_only.clone().or(partial) {
             self.roll_back(context, transport, pending, id)?;
             let why = format!("the transaction was rolled back, because {cause}");
             return Err(Condition::RolledBack.because(why));

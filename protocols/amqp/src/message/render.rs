@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::{
     Address, Body, BodyType, DeadLetter, Destination, Fields, Id, Kind, Message, ReplyTo,
     SERIALIZED_OBJECT, Timestamp, Value,
@@ -29,6 +30,13 @@ pub struct Renderer {
     /// The broker's message id as text, for a message whose sender gave none.
     id: String,
     joins_bodies: bool,
+}
+
+impl HeapSize for Renderer {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.head.buffer_size() + self.id.buffer_size()
+    }
 }
 
 impl Renderer {

@@ -81,7 +81,7 @@ pub(super) fn repaired(sections: &Sections<'_>, join_body: bool) -> Result<Bytes
         _ => sections.body().for_each(|(kind, content)| write_section(kind, content, &mut out)),
     }
     out.extend_from_slice(sections.bytes(Part::Footer));
-    Ok(out.into())
+    Ok(out.into_boxed_slice().into())
 }
 
 fn write_section(kind: u64, content: Item<'_>, out: &mut Vec<u8>) {

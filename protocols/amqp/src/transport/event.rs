@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use bytes::Bytes;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{LoginRequest, Refusal};
 
 use crate::codec::{Attach, DeliveryState, Error, Open, TxnId};
@@ -29,6 +30,8 @@ impl LinkId {
         self.channel == other.channel
     }
 }
+
+impl HeapSize for LinkId {}
 
 impl Hash for LinkId {
     #[inline]
@@ -129,6 +132,8 @@ pub struct ReceivedDeliveries {
     /// Whether `rcv-settle-mode` is `second`, so that the peer settles before we do.
     pub(super) settle_second: bool,
 }
+
+impl HeapSize for ReceivedDeliveries {}
 
 impl ReceivedDeliveries {
     /// Returns the number of deliveries.

@@ -132,7 +132,7 @@ impl Link {
 
     /// Drops the credit and any partly received message.
     pub(super) fn stop_transfers(&mut self, shared: &mut Shared) {
-        shared.partial_bytes -= self.partial_size();
+        shared.remove_partial(self.partial_size());
         (self.partial, self.credit) = (None, 0);
     }
 
@@ -229,9 +229,9 @@ impl Link {
                 Err(error) => Err(error),
             }
         } else {
-            shared.partial_bytes -= self.partial_size();
+            shared.remove_partial(self.partial_size());
             let result = self.append_frame(transfer, payload, limit, shared.partial_bytes, spool);
-            shared.partial_bytes += self.partial_size();
+            shared.add_partial(self.partial_size());
             result
         };
         self.failed = result.is_err();

@@ -57,7 +57,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use ferrymq_jms::{HeapSpool, Heartbeats, Output, Spool};
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::{HeapSpool, Heartbeats, Message, Output, Spool};
 
 pub use self::config::Config;
 pub use self::event::{
@@ -81,6 +82,14 @@ pub struct Transport {
     handshake: Handshake,
     sessions: SessionTable,
     shared: Shared,
+}
+
+/// The size is that at the last [`Transport::flush`].
+impl HeapSize for Transport {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.sessions.heap_size() + self.shared.heap_size()
+    }
 }
 
 impl Transport {
@@ -151,9 +160,12 @@ impl Transport {
     }
 
     /// Writes the disposition that was held back in case the next one would extend its range.
+    /// This also frees spare capacity, and brings the transport's heap size up to date.
     #[inline]
     pub fn flush(&mut self, output: &mut Output) {
         self.shared.writer.flush(output);
+        self.shared.events.trim();
+        self.sessions.recount();
     }
 
     /// Answers an [`Event::Login`] with a SASL challenge.
@@ -189,6 +201,7 @@ impl Transport {
     pub fn close(&mut self, error: Option<Error>, output: &mut Output) {
         self.handshake.close(&mut self.shared, error, output);
         self.sessions = SessionTable::default();
+        (self.shared.partial_bytes, self.shared.partial_count) = (0, 0);
     }
 
     /// Writes an empty frame, if the connection is open.
@@ -323,6 +336,24 @@ impl Transport {
         let session = self.sessions.of_link_mut(link).filter(|session| session.can_send(link));
         let session = session.expect("a link that sends has credit and an open session window");
         session.send(link, options, payload, self.shared.writer.max_frame_size, output)
+    }
+
+    /// Works like [`Self::send`] for a payload that was rendered from `message`. The message's
+    /// memory counts until the last of those bytes is written.
+    #[inline]
+    pub(crate) fn send_message(
+        &mut self,
+        link: LinkId,
+        options: SendOptions,
+        (message, payload): (&Message, Payload<'_>),
+        output: &mut Output,
+    ) -> bool {
+        let is_complete = self.send(link, options, payload, output);
+        output.retain_until_written(message);
+        if !is_complete && let Some(session) = self.sessions.of_link_mut(link) {
+            session.outgoing.retain_until_sent(message.clone());
+        }
+        is_complete
     }
 
     /// Returns whether part of a link's last message still waits for the peer's session window.

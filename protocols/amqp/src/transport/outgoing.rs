@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferrymq_jms::Output;
+use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
+use ferrymq_jms::{Message, Output};
 
 use super::event::{Event, LinkId, SentDeliveries};
 use super::serial::distance_ahead;
@@ -68,7 +69,18 @@ struct Remainder {
     link: LinkId,
     id: u32,
     options: SendOptions,
-    rest: Bytes,
+    head: Vec<u8>,
+    /// A slice of the payload's owner, which other consumers of the message share.
+    tail: Bytes,
+    /// The router's message that is being sent, which is kept so that its memory counts.
+    message: Option<Message>,
+}
+
+impl HeapSize for Remainder {
+    fn heap_size(&self) -> usize {
+        let tail = if self.message.is_some() { 0 } else { heap::allocation(self.tail.len()) };
+        self.head.buffer_size() + tail
+    }
 }
 
 /// The outgoing deliveries of one session.
@@ -79,7 +91,13 @@ pub(super) struct Outgoing {
     /// The `remote-incoming-window`: how many more transfer frames the peer accepts.
     peer_window: u32,
     unsettled: Unsettled,
-    remainder: Option<Remainder>,
+    remainder: Option<Box<Remainder>>,
+}
+
+impl HeapSize for Outgoing {
+    fn heap_size(&self) -> usize {
+        self.unsettled.heap_size() + self.remainder.heap_size()
+    }
 }
 
 impl Outgoing {
@@ -124,8 +142,20 @@ impl Outgoing {
     /// Continues a partly sent delivery, if the peer's window is open.
     pub(super) fn resume(&mut self, max_frame_size: usize, output: &mut Output) {
         if let Some(remainder) = self.remainder.take_if(|_| self.peer_window > 0) {
-            let Remainder { link, id, options, rest } = remainder;
-            self.write_transfers(link, id, options, (&rest).into(), max_frame_size, output);
+            let Remainder { link, id, options, head, tail, message } = *remainder;
+            let payload = Payload { head: &head, ..(&tail).into() };
+            self.write_transfers(link, id, options, payload, max_frame_size, output);
+            if let Some(message) = message {
+                output.retain_until_written(&message);
+                self.retain_until_sent(message);
+            }
+        }
+    }
+
+    /// Keeps `message` for as long as the last delivery, which carries it, is partly sent.
+    pub(super) fn retain_until_sent(&mut self, message: Message) {
+        if let Some(remainder) = &mut self.remainder {
+            remainder.message = Some(message);
         }
     }
 
@@ -241,11 +271,11 @@ impl Outgoing {
                 return true;
             }
         }
-        let rest = match head {
-            [] if owner.as_ptr_range().contains(&tail.as_ptr()) => owner.slice_ref(tail),
-            _ => [head, tail].concat().into(),
+        let (head, tail) = match owner.as_ptr_range().contains(&tail.as_ptr()) {
+            true => (head.to_vec(), owner.slice_ref(tail)),
+            false => ([head, tail].concat(), Bytes::new()),
         };
-        self.remainder = Some(Remainder { link, id, options, rest });
+        self.remainder = Some(Box::new(Remainder { link, id, options, head, tail, message: None }));
         false
     }
 }

@@ -1,7 +1,7 @@
 //! One session (section 2.5): its links, its incoming window, and the frames on its channel.
 
+use ferrymq_jms::bridge::heap::{self, CountedMap, HeapSize};
 use ferrymq_jms::{Output, Spool};
-use foldhash::HashMap;
 use slab::Slab;
 
 use super::event::{Event, LinkId, SessionId};
@@ -31,12 +31,23 @@ pub(super) struct Session {
     /// The links, indexed by local handle.
     links: Slab<Link>,
     /// The local handle for each of the peer's handles.
-    handles: HashMap<u32, u32>,
+    handles: CountedMap<u32, u32>,
     /// The handles of links whose attach the peer has not answered, by name and local role.
-    unanswered: HashMap<(String, Role), u32>,
+    unanswered: CountedMap<(String, Role), u32>,
     peer_begun: bool,
     peer_ended: bool,
     ended: bool,
+    /// The session's part of the session table's total heap size.
+    pub(super) counted_size: usize,
+    /// Whether the session may have changed since `counted_size` was computed.
+    pub(super) needs_recount: bool,
+}
+
+impl HeapSize for Session {
+    fn heap_size(&self) -> usize {
+        let links = heap::allocation(self.links.capacity() * size_of::<Link>());
+        links + self.handles.heap_size() + self.unanswered.heap_size() + self.outgoing.heap_size()
+    }
 }
 
 impl Session {
@@ -48,11 +59,13 @@ impl Session {
             incoming_window: INCOMING_WINDOW,
             peer_handle_max: u32::MAX,
             links: Slab::new(),
-            handles: HashMap::default(),
-            unanswered: HashMap::default(),
+            handles: CountedMap::default(),
+            unanswered: CountedMap::default(),
             peer_begun: false,
             peer_ended: false,
             ended: false,
+            counted_size: 0,
+            needs_recount: false,
         }
     }
 
@@ -118,7 +131,7 @@ impl Session {
         self.outgoing.stop();
         let links = std::mem::take(&mut self.links);
         shared.link_count -= links.len();
-        shared.partial_bytes -= links.iter().map(|(_, link)| link.partial_size()).sum::<usize>();
+        links.iter().for_each(|(_, link)| shared.remove_partial(link.partial_size()));
         let error = shared.writer.fit_error(error);
         shared.writer.frame(self.id.channel, &End { error }, output);
     }
@@ -370,6 +383,9 @@ impl Session {
         if link.is_fully_detached() {
             self.links.remove(id.handle as usize);
             shared.link_count -= 1;
+            if self.links.is_empty() {
+                self.links = Slab::new();
+            }
         }
     }
 

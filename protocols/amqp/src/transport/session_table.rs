@@ -1,7 +1,7 @@
 //! The sessions of a connection, and the routing of each frame to its session by channel.
 
+use ferrymq_jms::bridge::heap::{self, Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{Output, Spool};
-use foldhash::HashMap;
 use slab::Slab;
 
 use super::event::{LinkId, SessionId};
@@ -18,13 +18,57 @@ pub(super) struct SessionTable {
     /// The sessions, indexed by local channel.
     sessions: Slab<Session>,
     /// The local channel for each of the peer's channels.
-    channels: HashMap<u16, u16>,
+    channels: CountedMap<u16, u16>,
+    /// The total heap size of the sessions at the last [recount](Self::recount).
+    counted_size: usize,
+    /// The local channels of the sessions that may have changed since then.
+    changed: Vec<u16>,
+}
+
+impl HeapSize for SessionTable {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        let slab = heap::allocation(self.sessions.capacity() * size_of::<Session>());
+        slab + self.channels.heap_size() + self.changed.buffer_size() + self.counted_size
+    }
 }
 
 impl SessionTable {
+    /// Brings the heap size up to date. It visits only the sessions that may have changed.
+    #[inline]
+    pub(super) fn recount(&mut self) {
+        for channel in self.changed.drain(..) {
+            if let Some(session) = self.sessions.get_mut(channel.into()) {
+                self.counted_size -= session.counted_size;
+                (session.counted_size, session.needs_recount) = (session.heap_size(), false);
+                self.counted_size += session.counted_size;
+            }
+        }
+        self.changed.trim();
+    }
+
+    /// Returns the session on a local channel, and includes it in the next recount. Every change
+    /// to a session goes through this method.
+    #[inline(always)]
+    fn on_channel(&mut self, channel: u16) -> Option<&mut Session> {
+        let session = self.sessions.get_mut(channel.into())?;
+        if !session.needs_recount {
+            session.needs_recount = true;
+            self.changed.push(channel);
+        }
+        Some(session)
+    }
+
+    fn remove(&mut self, channel: u16) {
+        self.counted_size -= self.sessions.remove(channel.into()).counted_size;
+        if self.sessions.is_empty() {
+            self.sessions = Slab::new();
+        }
+    }
+
     /// Returns a session that this end has not ended.
     pub(super) fn get_mut(&mut self, id: SessionId) -> Option<&mut Session> {
-        let session = self.sessions.get_mut(id.channel.into())?;
+        let session = self.on_channel(id.channel)?;
         (session.id() == id && !session.has_ended()).then_some(session)
     }
 
@@ -36,7 +80,7 @@ impl SessionTable {
 
     #[inline]
     pub(super) fn of_link_mut(&mut self, link: LinkId) -> Option<&mut Session> {
-        self.sessions.get_mut(link.channel.into())
+        self.on_channel(link.channel)
     }
 
     #[inline]
@@ -53,7 +97,7 @@ impl SessionTable {
         channel: u16,
     ) -> Result<Option<&mut Session>, Error> {
         let local = *self.channels.get(&channel).ok_or_else(|| unknown_channel(shared, channel))?;
-        Ok(Some(&mut self.sessions[local.into()]).filter(|session| !session.has_ended()))
+        Ok(self.on_channel(local).filter(|session| !session.has_ended()))
     }
 
     pub(super) fn is_receiving_in(&self, transaction: TxnId) -> bool {
@@ -69,7 +113,12 @@ impl SessionTable {
             return Err(Error::new(condition::RESOURCE_LIMIT_EXCEEDED, description));
         }
         let id = SessionId { serial: shared.next_serial(), channel: channel as u16 };
-        Ok(self.sessions.vacant_entry().insert(Session::new(id)))
+        if channel == 0 {
+            // Many connections have only one session, and the slab would make room for four.
+            self.sessions.reserve_exact(1);
+        }
+        self.sessions.insert(Session::new(id));
+        Ok(self.on_channel(id.channel).expect("the session has just been inserted"))
     }
 
     pub(super) fn end(
@@ -82,7 +131,7 @@ impl SessionTable {
         let Some(session) = self.get_mut(id) else { return };
         session.end(shared, error, output);
         if session.has_peer_ended() {
-            self.sessions.remove(id.channel.into());
+            self.remove(id.channel);
         }
     }
 
@@ -101,7 +150,8 @@ impl SessionTable {
         }
         let session = match begin.remote_channel {
             None => self.add(shared)?,
-            Some(local) => (self.sessions.get_mut(local.into()))
+            Some(local) => self
+                .on_channel(local)
                 .filter(|session| !session.has_peer_begun())
                 .ok_or_else(|| {
                     Error::illegal_state(format!("no begin on channel {local} awaits an answer"))
@@ -124,9 +174,9 @@ impl SessionTable {
     ) -> Result<(), Error> {
         let local =
             self.channels.remove(&channel).ok_or_else(|| unknown_channel(shared, channel))?;
-        let session = &mut self.sessions[local.into()];
+        let session = self.on_channel(local).expect("each of the peer's channels has a session");
         if session.has_ended() {
-            self.sessions.remove(local.into());
+            self.remove(local);
         } else {
             session.on_end(shared, end);
         }

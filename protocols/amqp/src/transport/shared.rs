@@ -2,10 +2,13 @@
 
 use std::collections::VecDeque;
 
+use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
+
 use super::config::Config;
 use super::event::Event;
 use super::incoming::PartialDelivery;
 use super::writer::Writer;
+use crate::codec::TxnId;
 
 /// The settings, the outputs and the resource counts of one connection.
 #[derive(Debug)]
@@ -22,7 +25,18 @@ pub(super) struct Shared {
     pub(super) link_count: usize,
     /// The total size of the partly received messages on all links.
     pub(super) partial_bytes: usize,
+    /// The number of links that have a partly received message.
+    pub(super) partial_count: usize,
     last_serial: u64,
+}
+
+impl HeapSize for Shared {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        let partials = self.partial_count + usize::from(self.completed.is_some());
+        self.events.buffer_size()
+            + partials * (heap::boxed::<PartialDelivery>() + heap::boxed::<TxnId>())
+    }
 }
 
 impl Shared {
@@ -35,8 +49,21 @@ impl Shared {
             peer_channel_max: 0,
             link_count: 0,
             partial_bytes: 0,
+            partial_count: 0,
             last_serial: 0,
         }
+    }
+
+    /// Counts a link's partly received message. A `size` of zero means that the link has none.
+    pub(super) fn add_partial(&mut self, size: usize) {
+        self.partial_bytes += size;
+        self.partial_count += usize::from(size > 0);
+    }
+
+    /// Reverses [`Self::add_partial`].
+    pub(super) fn remove_partial(&mut self, size: usize) {
+        self.partial_bytes -= size;
+        self.partial_count -= usize::from(size > 0);
     }
 
     /// Returns a new number, which distinguishes sessions or links that reuse a channel or handle.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use ferrymq_jms::bridge::heap::{self, HeapSize};
 use foldhash::HashSet;
 
 use super::event::{LinkId, SentDeliveries};
@@ -26,6 +27,14 @@ pub(super) struct Unsettled {
     detached: BTreeMap<u64, SentDeliveries>,
     /// A range that covers all runs that were dropped from `detached` to keep it small.
     forgotten: Option<Range<u64>>,
+}
+
+impl HeapSize for Unsettled {
+    fn heap_size(&self) -> usize {
+        let tree = heap::btree::<(u64, SentDeliveries)>;
+        let detached = if self.detached.is_empty() { 0 } else { tree(self.detached.len()) };
+        tree(self.runs.len()) + detached + heap::hash_table::<LinkId>(self.unswept_links.capacity())
+    }
 }
 
 impl Unsettled {
@@ -107,12 +116,16 @@ impl Unsettled {
         if self.unswept_links.len() * Self::RUNS_PER_SWEPT_LINK > self.runs.len() {
             self.detached
                 .extend(self.runs.extract_if(.., |_, run| self.unswept_links.contains(&run.link)));
-            self.unswept_links.clear();
+            self.unswept_links = HashSet::default();
             self.trim_detached();
         }
     }
 
     fn trim_detached(&mut self) {
+        if self.detached.is_empty() {
+            // This frees the root node, which an emptied tree keeps.
+            self.detached = BTreeMap::new();
+        }
         while self.detached.len() > Self::MAX_DETACHED_RUNS
             && let Some((_, run)) = self.detached.pop_first()
         {

@@ -1,6 +1,8 @@
 //! Tests the broker's side of a connection against a mock broker, which lets each test decide when
 //! requests are confirmed.
 
+mod memory;
+
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_amqp::Connection;
 use ferrymq_amqp::codec::{

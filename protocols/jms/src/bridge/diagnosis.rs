@@ -12,6 +12,7 @@
 
 use foldhash::HashMap;
 
+use super::heap::{self, HeapSize};
 use crate::{MessageId, Tag};
 
 /// A message is dead-lettered once a target that accepts other messages has refused it this many
@@ -45,6 +46,8 @@ pub(super) struct Diagnosis {
     last_unexplained: Option<SendOrder>,
     /// The error text of the target's latest refusal.
     last_refusal: String,
+    /// The size of the longest error text so far, which bounds the reasons in `refused`.
+    longest_refusal: usize,
     /// Whether, since the last dead letter, the target has accepted a message that it refused
     /// before.
     is_erratic: bool,
@@ -52,6 +55,14 @@ pub(super) struct Diagnosis {
     /// A refused message that was last sent before the round with this number is due for a retry.
     retry_from_round: u64,
     consumers: u64,
+}
+
+impl HeapSize for Diagnosis {
+    fn heap_size(&self) -> usize {
+        let table = heap::hash_table::<(MessageId, RefusedMessage)>(self.refused.capacity());
+        let reasons = self.refused.len() * heap::allocation(self.longest_refusal);
+        table + reasons + self.last_refusal.heap_size()
+    }
 }
 
 /// A message that the target has refused, and that may be at fault.
@@ -154,6 +165,7 @@ impl Diagnosis {
     ) {
         self.probe(1);
         reason.clone_into(&mut self.last_refusal);
+        self.longest_refusal = self.longest_refusal.max(reason.len());
         if says_full(reason) {
             self.refused.clear();
             self.round.is_over = true;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::BridgeSpec;
+use super::heap::{Buffer, HeapSize};
 use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 
 /// Publishes the messages that a bridge receives, and tracks them until the router confirms them.
@@ -18,6 +19,8 @@ pub struct Inbound<R> {
     spec: Arc<BridgeSpec>,
     /// The messages that await the router's confirmation, in order of arrival.
     pending: VecDeque<(RequestId, R, Handling)>,
+    /// The total heap size of the acknowledgements in `pending`.
+    ack_bytes: usize,
     via: String,
 }
 
@@ -41,14 +44,21 @@ pub enum LoopCheck {
     Looping,
 }
 
-impl<R> Inbound<R> {
+/// The bodies of the pending messages are not included, because the router has them too.
+impl<R> HeapSize for Inbound<R> {
+    fn heap_size(&self) -> usize {
+        self.pending.buffer_size() + self.ack_bytes + self.via.heap_size()
+    }
+}
+
+impl<R: HeapSize> Inbound<R> {
     /// Starts the inbound direction. The protocol calls this once the remote broker is ready.
     pub fn start(spec: &Arc<BridgeSpec>, broker: &mut dyn Broker) -> Self {
         // The remote broker redelivers everything after a refused message, so none of those later
         // messages may be stored.
         broker.make_refusals_fatal();
         spec.progress.connected.store(true, Relaxed);
-        Self { spec: Arc::clone(spec), pending: VecDeque::new(), via: String::new() }
+        Self { spec: Arc::clone(spec), pending: VecDeque::new(), ack_bytes: 0, via: String::new() }
     }
 
     /// Checks a message's [`VIA_PROPERTY`](super::TRAIL) value for a loop. Also returns the new value to
@@ -88,6 +98,7 @@ impl<R> Inbound<R> {
                 (broker.send(&self.spec.local, incoming.clone(), None), Handling::Sent(incoming))
             }
         };
+        self.ack_bytes += ack.heap_size();
         self.pending.push_back((request_id, ack, handling));
     }
 
@@ -101,6 +112,7 @@ impl<R> Inbound<R> {
         why: &str,
     ) {
         let (request_id, handling) = self.dead_letter(broker, wrapper, why);
+        self.ack_bytes += ack.heap_size();
         self.pending.push_back((request_id, ack, handling));
     }
 
@@ -124,7 +136,7 @@ impl<R> Inbound<R> {
             // No send from this request id on has taken effect, not even the dead-lettering of an
             // earlier message.
             let stored = self.pending.iter().take_while(|(sent, ..)| *sent < request_id).count();
-            self.pending.truncate(stored);
+            self.pending.drain(stored..).for_each(|(_, ack, _)| self.ack_bytes -= ack.heap_size());
             return Err(why);
         };
         (self.pending[index].0, self.pending[index].2) =
@@ -145,8 +157,10 @@ impl<R> Inbound<R> {
                 Handling::DeadLettered => _ = progress.dead_lettered.fetch_add(1, Relaxed),
                 Handling::Dropped => _ = progress.looped.fetch_add(1, Relaxed),
             }
+            self.ack_bytes -= ack.heap_size();
             acknowledge(ack);
         }
+        self.pending.trim();
         progress.moved.fetch_add(moved, Relaxed);
     }
 

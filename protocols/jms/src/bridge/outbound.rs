@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::diagnosis::{Diagnosis, Step};
+use super::heap::{Buffer, HeapSize};
 use super::{BridgeSpec, VIA_PROPERTY};
 use crate::{
     Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Flow, MessageId,
@@ -168,6 +169,8 @@ impl Outbound {
             let reason = format!("the target refused a message: {}", self.diagnosis.last_refusal());
             return Err(Condition::Gone.because(reason));
         }
+        self.waiting.trim();
+        self.sent.trim();
         let is_ready = self.consumer.request.is_none() && self.waiting.is_empty() && self.is_idle();
         if self.consumer.is_probing && is_ready {
             if self.diagnosis.is_probing() {
@@ -238,6 +241,11 @@ impl Outbound {
         }
     }
 
+    /// Returns whether any delivery has not been sent to the remote broker yet.
+    pub fn has_unsent(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Returns whether the remote broker has answered every message that was sent.
     pub fn is_idle(&self) -> bool {
         self.sent.is_empty()
@@ -278,6 +286,13 @@ impl Outbound {
     fn settle(&self, broker: &mut dyn Broker, tags: Range<Tag>, outcome: Outcome) {
         // A settlement can only be refused if it is part of a transaction.
         let _ = broker.settle(self.consumer.id, tags, outcome, None);
+    }
+}
+
+impl HeapSize for Outbound {
+    fn heap_size(&self) -> usize {
+        let queues = self.waiting.buffer_size() + self.sent.buffer_size();
+        queues + self.diagnosis.heap_size() + self.via.heap_size()
     }
 }
 

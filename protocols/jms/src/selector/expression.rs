@@ -6,7 +6,7 @@ use super::Conversion;
 use super::input::{SelectorInput, Variable};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
-use crate::bridge::heap::{self, Collection};
+use crate::bridge::heap::{self, Buffer};
 
 /// The list of strings after `IN`.
 pub(super) struct Strings(pub(super) HashSet<Box<str>>);
@@ -61,13 +61,16 @@ impl Expression {
             Self::Between(operands) | Self::NotBetween(operands) => boxed(&**operands),
             Self::In { variable, strings, .. } => {
                 let texts: usize = strings.0.iter().map(|text| heap::allocation(text.len())).sum();
-                variable.heap_size() + heap::boxed::<Strings>() + strings.0.heap_size() + texts
+                variable.heap_size()
+                    + heap::boxed::<Strings>()
+                    + heap::hash_table::<Box<str>>(strings.0.capacity())
+                    + texts
             }
             Self::Like { variable, pattern, .. } => {
                 variable.heap_size() + heap::boxed::<Pattern>() + pattern.heap_size()
             }
             Self::Not(condition) => heap::boxed::<Self>() + condition.heap_size(),
-            Self::And(parts) | Self::Or(parts) => parts.heap_size() + below(parts),
+            Self::And(parts) | Self::Or(parts) => parts.buffer_size() + below(parts),
         }
     }
 

@@ -6,7 +6,7 @@
 
 use memchr::memmem::Finder;
 
-use crate::bridge::heap::{self, Collection};
+use crate::bridge::heap::{self, Buffer};
 
 /// One position in a run: a literal character, or `None` for the wildcard `_`.
 type Position = Option<char>;
@@ -46,8 +46,8 @@ impl Pattern {
     }
 
     pub(super) fn heap_size(&self) -> usize {
-        let ends = self.first.heap_size() + self.last.as_ref().map_or(0, Vec::heap_size);
-        ends + self.middle.heap_size() + self.middle.iter().map(Search::heap_size).sum::<usize>()
+        let ends = self.first.buffer_size() + self.last.as_ref().map_or(0, Vec::buffer_size);
+        ends + self.middle.buffer_size() + self.middle.iter().map(Search::heap_size).sum::<usize>()
     }
 
     pub(super) fn matches(&self, text: &str) -> bool {
@@ -94,8 +94,8 @@ impl Search {
                 heap::boxed::<Finder<'_>>() + heap::allocation(finder.needle().len())
             }
             Self::Gapped { words, .. } => {
-                words.heap_size()
-                    + words.iter().map(|word| word.characters.heap_size()).sum::<usize>()
+                words.buffer_size()
+                    + words.iter().map(|word| word.characters.buffer_size()).sum::<usize>()
             }
         }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::vec::Drain;
 
 use bytes::BytesMut;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction, Outbound};
 use ferrymq_jms::{CloseReason, Condition, Context, Event, Heartbeats, Output, Phase, Refusal};
 
@@ -201,10 +202,19 @@ impl ferrymq_jms::Connection for Bridge {
     }
 
     fn state_size(&self) -> usize {
-        0
+        let Handler { server, state, closing, .. } = &self.handler;
+        let state = match state {
+            State::Connecting | State::Subscribing => 0,
+            State::Sending(outbound, writer) => outbound.heap_size() + writer.heap_size(),
+            State::Receiving(receiver) => receiver.inbound.heap_size(),
+            State::Disconnecting(reason) => reason.heap_size(),
+            State::Closed(reason) => reason.heap_size(),
+        };
+        self.decoder.heap_size() + server.heap_size() + closing.heap_size() + state
     }
 
     fn withholds_messages(&self) -> bool {
+        // STOMP has no flow control below the socket, so the remote broker cannot hold back a `SEND`.
         false
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction, Remote};
 use ferrymq_jms::{Address, Condition, Heartbeats, Kind, Refusal};
 
@@ -48,6 +49,12 @@ pub(super) fn write_connect(plan: &BridgeSpec, out: &mut Vec<u8>) {
         frame.header("client-id", &remote.client_id);
     }
     frame.end();
+}
+
+impl HeapSize for RemoteBroker {
+    fn heap_size(&self) -> usize {
+        self.name.heap_size()
+    }
 }
 
 impl RemoteBroker {

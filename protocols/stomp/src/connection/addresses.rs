@@ -1,7 +1,7 @@
 //! Resolves the destinations in a client's frames, including its private temporary destinations.
 
+use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{Address, AddressCache, Broker, Kind, Refusal};
-use foldhash::HashMap;
 
 use crate::values;
 
@@ -9,7 +9,7 @@ use crate::values;
 #[derive(Default)]
 pub(super) struct Addresses {
     pub(super) cache: AddressCache,
-    temporaries: HashMap<Box<str>, Temporary>,
+    temporaries: CountedMap<Box<str>, Temporary>,
 }
 
 /// A `/temp-queue/` or `/temp-topic/` destination, which is created when its name is first used.
@@ -17,6 +17,18 @@ pub(super) struct Temporary {
     pub(super) address: Address,
     /// Whether the client has ever been subscribed to this destination.
     pub(super) was_subscribed: bool,
+}
+
+impl HeapSize for Addresses {
+    fn heap_size(&self) -> usize {
+        self.cache.heap_size() + self.temporaries.heap_size()
+    }
+}
+
+impl HeapSize for Temporary {
+    fn heap_size(&self) -> usize {
+        self.address.heap_size()
+    }
 }
 
 impl Addresses {
@@ -28,11 +40,22 @@ impl Addresses {
         hint: Option<Kind>,
         name_size: usize,
     ) -> Result<&Address, Refusal> {
-        let address = match self.temporary(broker, text, name_size)? {
-            Some(temporary) => temporary.address.clone(),
-            None => broker.resolve(text, hint)?,
-        };
+        let address = self.resolve_once(broker, text, hint, name_size)?;
         Ok(self.cache.insert(text, hint, address))
+    }
+
+    /// Resolves `text` without caching the result.
+    pub(super) fn resolve_once(
+        &mut self,
+        broker: &mut dyn Broker,
+        text: &str,
+        hint: Option<Kind>,
+        name_size: usize,
+    ) -> Result<Address, Refusal> {
+        match self.temporary(broker, text, name_size)? {
+            Some(temporary) => Ok(temporary.address.clone()),
+            None => broker.resolve(text, hint),
+        }
     }
 
     /// Returns the temporary destination that `text` names, and creates it on first use. Returns

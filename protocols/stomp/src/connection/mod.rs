@@ -11,6 +11,7 @@ use std::borrow::Cow;
 use std::vec::Drain;
 
 use bytes::BytesMut;
+use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::{
     CloseReason, Condition, Context, DetachReason, Event, Heartbeats, Limits, LoginRequest,
     LoginResult, Output, Phase, Refusal, RequestId, Spool,
@@ -156,10 +157,22 @@ impl ferrymq_jms::Connection for Connection {
     }
 
     fn state_size(&self) -> usize {
-        0
+        let Handler { settings, session, receipts, state, .. } = &self.handler;
+        let state = match state {
+            State::Reading | State::Closing(_, FinalFrame::ClientClosed) => 0,
+            // A login request has at most two readings of the password in the `CONNECT` frame.
+            State::LoggingIn(waiting) if waiting.1.is_some() => 2 * settings.limits.login_size,
+            State::LoggingIn(waiting) => waiting.0.client_id.heap_size(),
+            State::Closing(_, FinalFrame::Error(why, receipt)) => {
+                why.heap_size() + receipt.heap_size()
+            }
+            State::Closed(reason) => reason.heap_size(),
+        };
+        self.decoder.heap_size() + session.heap_size() + receipts.heap_size() + state
     }
 
     fn withholds_messages(&self) -> bool {
+        // STOMP has no flow control below the socket, so every delivery is written at once.
         false
     }
 

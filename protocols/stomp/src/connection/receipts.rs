@@ -2,12 +2,10 @@
 
 use std::collections::VecDeque;
 
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::{Output, RequestId};
 
 use crate::frame::{Command, Version, Writer};
-
-/// When no receipt is pending, the buffer of ids is freed if its capacity exceeds this many bytes.
-const IDLE_CAPACITY: usize = 16 << 10;
 
 /// The receipts that a client has asked for, in order. Each waits for the router's confirmation,
 /// because a client may discard its own copy of a message when it sees the receipt.
@@ -18,6 +16,13 @@ pub(super) struct Receipts {
     /// The receipt ids, concatenated. Those before the offset `written` have been sent.
     ids: String,
     written: usize,
+}
+
+impl HeapSize for Receipts {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        self.pending.buffer_size() + self.ids.buffer_size()
+    }
 }
 
 impl Receipts {
@@ -42,10 +47,10 @@ impl Receipts {
             output.end_frame();
             self.written += length;
         }
-        if self.pending.is_empty() && self.ids.capacity() > IDLE_CAPACITY {
-            *self = Self::default();
-        } else if self.written >= self.ids.len() / 2 {
+        if self.written >= self.ids.len() / 2 {
             self.ids.drain(..std::mem::take(&mut self.written));
+            Buffer::trim(&mut self.ids);
+            self.pending.trim();
         }
     }
 

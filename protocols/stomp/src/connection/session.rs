@@ -3,15 +3,15 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{
     Access, Address, Broker, Condition, Context, Destination, DetachReason, Enlistment, Kind,
     Limits, Outcome, Refusal, RequestId, Subscribe, Timestamp, TransactionId,
 };
-use foldhash::HashMap;
 
 use super::addresses::Addresses;
 use super::request::{self, AckMode};
-use super::subscriptions::{SubscriptionInfo, Subscriptions};
+use super::subscriptions::{Group, SubscriptionInfo, Subscriptions};
 use crate::Dialect;
 use crate::frame::{Command, Frame, Version};
 use crate::message::{BodyEncodings, MessageWriter, ReservedHeader, parse_send};
@@ -31,8 +31,17 @@ pub(super) struct StompSession {
     settings: Settings,
     client_id: Option<Arc<str>>,
     addresses: Addresses,
-    transactions: HashMap<Box<str>, TransactionId>,
+    transactions: CountedMap<Box<str>, TransactionId>,
     pub(super) subscriptions: Subscriptions,
+}
+
+impl HeapSize for StompSession {
+    fn heap_size(&self) -> usize {
+        self.client_id.heap_size()
+            + self.addresses.heap_size()
+            + self.transactions.heap_size()
+            + self.subscriptions.heap_size()
+    }
 }
 
 impl StompSession {
@@ -41,7 +50,7 @@ impl StompSession {
             settings,
             client_id,
             addresses: Addresses::default(),
-            transactions: HashMap::default(),
+            transactions: CountedMap::default(),
             subscriptions: Subscriptions::new(settings.version, settings.session_id, now),
         }
     }
@@ -180,11 +189,12 @@ impl StompSession {
         let hint = frame.header("subscription-type");
         let hint = hint.map(|value| routing_type("subscription-type", &value)).transpose()?;
         let may_be_queue = self.may_name_queue(destination, hint) && !request::needs_topic(frame)?;
-        let address = self.resolve(broker, destination, self.hint(hint))?;
+        let (hint, name_size) = (self.hint(hint), self.settings.limits.name_size);
+        let address = self.addresses.resolve_once(broker, destination, hint, name_size)?;
         let is_single = may_be_queue && address.targets().len() == 1;
-        Ok(match is_single.then(|| broker.prefer_existing_queues(address)).flatten() {
+        Ok(match is_single.then(|| broker.prefer_existing_queues(&address)).flatten() {
             Some(existing) => existing.destination().clone().into(),
-            None => address.clone(),
+            None => address,
         })
     }
 
@@ -235,9 +245,7 @@ impl StompSession {
             (Some(id), _) => self.subscriptions.remove(broker, &id),
             (None, _) if named.is_some() => None,
             (None, Some(destination)) if self.settings.version == Version::V1_0 => {
-                self.subscriptions.remove_where(broker, DetachReason::Unsure, |subscription| {
-                    *subscription.info.destination == *destination
-                });
+                self.subscriptions.remove_group(broker, Group::Destination(&destination));
                 None
             }
             (None, _) => return Err(missing(frame, "id")),
@@ -253,9 +261,7 @@ impl StompSession {
             }
         };
         let Some(name) = to_delete else { return Ok(()) };
-        self.subscriptions.remove_where(broker, DetachReason::Unsure, |subscription| {
-            subscription.durable.as_ref() == Some(&name)
-        });
+        self.subscriptions.remove_group(broker, Group::Durable(&name));
         broker.delete_durable(&name)
     }
 
@@ -303,7 +309,8 @@ impl StompSession {
     /// Rolls back the client's transactions and removes its subscriptions, so that the receipt of
     /// its `DISCONNECT` confirms those steps too.
     fn disconnect(&mut self, broker: &mut dyn Broker) -> Result<RequestId, Refusal> {
-        self.transactions.drain().try_for_each(|(_, transaction)| broker.rollback(transaction))?;
+        let mut open = std::mem::take(&mut self.transactions).into_entries();
+        open.try_for_each(|(_, transaction)| broker.rollback(transaction))?;
         self.subscriptions.remove_all(broker, DetachReason::Unsure);
         Ok(broker.barrier())
     }

@@ -1,14 +1,16 @@
 //! Tracks a connection's subscriptions, writes their deliveries, and maps each `ACK` or `NACK` to
 //! the deliveries that it covers.
 
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::vec::Drain;
 
+use ferrymq_jms::bridge::heap::{self, CountedMap, HeapSize};
 use ferrymq_jms::{
     Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Event, MessageId, Outcome,
     Output, Refusal, Subscribe, SubscriptionName, Tag, Timestamp,
 };
-use foldhash::HashMap;
 
 use super::request::{self, AckMode};
 use crate::frame::{Frame, Version};
@@ -16,8 +18,10 @@ use crate::message::MessageWriter;
 use crate::values::missing;
 
 pub(super) struct Subscriptions {
-    by_consumer: HashMap<ConsumerId, Subscription>,
-    by_id: HashMap<Box<str>, ConsumerId>,
+    by_consumer: CountedMap<ConsumerId, Box<Subscription>>,
+    by_id: CountedMap<Box<str>, ConsumerId>,
+    /// The hash of each [`Group`], paired with the id of each consumer in it.
+    by_group: BTreeSet<(u64, u64)>,
     version: Version,
     /// The start of every `ack` header, which is followed by `<consumer>.<tag>`. It is unique to
     /// this connection, so an acknowledgement that a client sends after reconnecting cannot settle
@@ -46,10 +50,45 @@ pub(super) struct Subscription {
     next_tag: Tag,
 }
 
+/// The subscriptions that one `UNSUBSCRIBE` can remove without giving their ids.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Group<'a> {
+    /// The consumers of a durable subscription.
+    Durable(&'a SubscriptionName),
+    /// The subscriptions to a destination as the client spelled it. Only STOMP 1.0 has this form.
+    Destination(&'a str),
+}
+
+impl Subscription {
+    fn groups(&self, version: Version) -> impl Iterator<Item = Group<'_>> {
+        let destination =
+            (version == Version::V1_0).then_some(Group::Destination(&self.info.destination));
+        self.durable.iter().map(Group::Durable).chain(destination)
+    }
+}
+
+impl HeapSize for Subscription {
+    fn heap_size(&self) -> usize {
+        self.info.id.heap_size()
+            + self.info.destination.heap_size()
+            + self.durable.heap_size()
+            + self.writer.heap_size()
+    }
+}
+
+impl HeapSize for Subscriptions {
+    fn heap_size(&self) -> usize {
+        self.by_consumer.heap_size()
+            + self.by_id.heap_size()
+            + heap::btree::<(u64, u64)>(self.by_group.len())
+    }
+}
+
 impl Subscriptions {
     pub(super) fn new(version: Version, session_id: u64, now: Timestamp) -> Self {
         let ack_prefix = format!("{:x}.{session_id}.", now.millis());
-        Self { by_consumer: HashMap::default(), by_id: HashMap::default(), version, ack_prefix }
+        let (by_consumer, by_id, by_group) = Default::default();
+        Self { by_consumer, by_id, by_group, version, ack_prefix }
     }
 
     pub(super) fn add(
@@ -70,19 +109,25 @@ impl Subscriptions {
         }
         self.by_id.insert(info.id.clone(), consumer);
         let subscription = Subscription { info, durable, writer, settle_on_write, next_tag: 0 };
-        self.by_consumer.insert(consumer, subscription);
+        for group in subscription.groups(self.version) {
+            self.by_group.insert((self.by_id.hasher().hash_one(group), consumer.0));
+        }
+        self.by_consumer.insert(consumer, Box::new(subscription));
         Ok(consumer)
     }
 
     pub(super) fn get(&self, id: &str) -> Option<&Subscription> {
-        self.by_consumer.get(self.by_id.get(id)?)
+        Some(self.by_consumer.get(self.by_id.get(id)?)?)
     }
 
     /// Removes a subscription without telling the router, which has already removed its consumer.
     pub(super) fn forget(&mut self, consumer: ConsumerId) -> Option<Subscription> {
         let subscription = self.by_consumer.remove(&consumer)?;
         self.by_id.remove(&subscription.info.id);
-        Some(subscription)
+        for group in subscription.groups(self.version) {
+            self.by_group.remove(&(self.by_id.hasher().hash_one(group), consumer.0));
+        }
+        Some(*subscription)
     }
 
     pub(super) fn remove(&mut self, broker: &mut dyn Broker, id: &str) -> Option<Subscription> {
@@ -91,22 +136,23 @@ impl Subscriptions {
         self.forget(consumer)
     }
 
-    pub(super) fn remove_where(
-        &mut self,
-        broker: &mut dyn Broker,
-        detach_reason: DetachReason,
-        mut should_remove: impl FnMut(&Subscription) -> bool,
-    ) {
-        for (consumer, removed) in
-            self.by_consumer.extract_if(|_, subscription| should_remove(subscription))
-        {
-            self.by_id.remove(&removed.info.id);
-            broker.unsubscribe(consumer, detach_reason);
+    /// Removes every subscription in `group`.
+    pub(super) fn remove_group(&mut self, broker: &mut dyn Broker, group: Group<'_>) {
+        let hash = self.by_id.hasher().hash_one(group);
+        let candidates = self.by_group.range((hash, 0)..=(hash, u64::MAX));
+        for consumer in candidates.map(|(_, id)| ConsumerId(*id)).collect::<Vec<_>>() {
+            if self.by_consumer[&consumer].groups(self.version).any(|other| other == group) {
+                broker.unsubscribe(consumer, DetachReason::Unsure);
+                self.forget(consumer);
+            }
         }
     }
 
     pub(super) fn remove_all(&mut self, broker: &mut dyn Broker, detach_reason: DetachReason) {
-        self.remove_where(broker, detach_reason, |_| true);
+        (self.by_id, self.by_group) = Default::default();
+        for (consumer, _) in std::mem::take(&mut self.by_consumer).into_entries() {
+            broker.unsubscribe(consumer, detach_reason);
+        }
     }
 
     /// Writes `first`, and the deliveries for the same consumer that directly follow it in `later`.
@@ -135,7 +181,9 @@ impl Subscriptions {
     }
 
     pub(super) fn end_browsing(&self, output: &mut Output, consumer: ConsumerId) {
-        if let Some(Subscription { writer, info, .. }) = self.by_consumer.get(&consumer) {
+        if let Some(Subscription { writer, info, .. }) =
+            self.by_consumer.get(&consumer).map(Box::as_ref)
+        {
             writer.write_end_of_browsing(output, &info.destination);
         }
     }

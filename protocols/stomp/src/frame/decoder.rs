@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::task::Poll;
 
 use bytes::{Buf, Bytes, BytesMut};
+use ferrymq_jms::bridge::heap::{self, HeapSize};
 use ferrymq_jms::scan::find;
 use ferrymq_jms::{Condition, Limits, PartialMessage, Refusal, Spool};
 use memchr::memchr;
@@ -59,6 +60,16 @@ struct ScanState {
     in_body: bool,
     /// The number of the frame's bytes that have been moved from the input to the spool.
     spooled_bytes: usize,
+}
+
+/// The last frame is not included, because the call that finds no further frame releases it.
+impl HeapSize for Decoder {
+    #[inline]
+    fn heap_size(&self) -> usize {
+        let size =
+            |spooled: &Spooled| heap::boxed::<Spooled>() + heap::allocation(spooled.head.len());
+        self.spooled.as_deref().map_or(0, size)
+    }
 }
 
 impl Decoder {

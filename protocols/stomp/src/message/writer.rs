@@ -5,6 +5,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use ferrymq_jms::bridge::VIA_PROPERTY;
+use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::{
     Address, Body, BodyType, DeadLetter, Delivery, Headers, Id, Message, MessageId, Output,
     SERIALIZED_OBJECT, is_textual,
@@ -30,7 +31,7 @@ pub(crate) struct MessageWriter {
     destination_header: DestinationHeader,
     /// The text before the delivery tag in the `ack` header, or `None` if that header is not
     /// written.
-    ack: Option<String>,
+    ack: Option<Box<str>>,
 }
 
 /// How the `destination` header is written.
@@ -43,6 +44,17 @@ enum DestinationHeader {
     /// It is an address on a bridge's remote broker, and is part of these first lines of each
     /// `SEND`.
     Remote(Vec<u8>),
+}
+
+impl HeapSize for MessageWriter {
+    fn heap_size(&self) -> usize {
+        let destination = match &self.destination_header {
+            DestinationHeader::AsSubscribed | DestinationHeader::Canonical => 0,
+            DestinationHeader::Prefixed(prefix) => prefix.heap_size(),
+            DestinationHeader::Remote(start) => start.buffer_size(),
+        };
+        self.frame_start.buffer_size() + destination + self.ack.heap_size()
+    }
 }
 
 impl MessageWriter {
@@ -72,6 +84,7 @@ impl MessageWriter {
         if matches!(destination_header, DestinationHeader::AsSubscribed) {
             frame.header(ReservedHeader::Destination.name(), destination);
         }
+        frame_start.shrink_to_fit();
         Self {
             version,
             dialect,
@@ -96,7 +109,7 @@ impl MessageWriter {
     /// Adds an `ack` header to each message. Its value is `prefix`, which must need no escaping,
     /// followed by the delivery tag.
     pub(crate) fn with_ack(self, prefix: &str) -> Self {
-        Self { ack: Some(format!("{}:{prefix}", ReservedHeader::Ack.name())), ..self }
+        Self { ack: Some(format!("{}:{prefix}", ReservedHeader::Ack.name()).into()), ..self }
     }
 
     /// Writes one delivery.
@@ -158,7 +171,14 @@ impl MessageWriter {
         let message = &delivery.message;
         let fields = message.fields();
         let given = fields.content_type.as_deref();
-        let (octets, content_type) = match message.body() {
+        let joined = body::joined(message);
+        let body = match (&joined, message.headers().body_type) {
+            (None, _) => message.body(),
+            (Some(octets), BodyType::Text) => Body::Text(octets[..].into()),
+            (Some(octets), BodyType::Bytes) => Body::Bytes(octets[..].into()),
+            (Some(octets), _) => Body::Serialized(octets[..].into()),
+        };
+        let (octets, content_type) = match body {
             Body::Text(octets) => (octets, given.or(Some(PLAIN_TEXT))),
             Body::Bytes(octets) => (octets, given),
             Body::Serialized(octets) => (octets, Some(SERIALIZED_OBJECT)),
@@ -171,7 +191,7 @@ impl MessageWriter {
         let textual = content_type.is_some_and(is_textual);
         self.write_body_type(&mut frame, message.headers().body_type, textual);
         translate::from_model(&mut frame, message, &fields, self.dialect);
-        finish(output, message.encoded(), &octets);
+        finish(output, joined.as_ref().unwrap_or(message.encoded()), &octets);
     }
 
     /// Writes a message whose structured body has been encoded for this subscriber.

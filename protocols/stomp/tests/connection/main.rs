@@ -2,6 +2,7 @@
 
 mod bodies;
 mod headers;
+mod memory;
 mod order;
 mod peer;
 mod subscribe;

@@ -123,3 +123,15 @@ fn truth(text: &str, properties: &[Property<'static>]) -> Option<bool> {
     let message = message(fixed_format(Fields::default(), properties), persistent());
     compile(text).truth(&SelectorInput::new(&message, 0))
 }
+
+#[test]
+fn the_memory_size_covers_the_compiled_form() {
+    let size = |text: &str| {
+        let selector = Selector::parse(text, Conversion::Untyped, &Limits::default());
+        selector.unwrap().unwrap().memory_size()
+    };
+    assert!(size("color = 'red'") < 512);
+    let finder = size_of::<memchr::memmem::Finder<'_>>();
+    assert!(size(&format!("a LIKE '{}%'", "%x".repeat(200))) > 200 * finder);
+    assert!(size(&format!("a = 1{}", "+1".repeat(200))) > 200 * size_of::<Expression>());
+}
