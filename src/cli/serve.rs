@@ -191,7 +191,8 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 
 fn serve(options: Options) -> Result<(), Error> {
     let format = options.log_format;
-    tokio::runtime::Runtime::new()?.block_on(async {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let served = runtime.block_on(async {
         // The handler is installed first and runs on a worker, because start-up and recovery block
         // this thread.
         tokio::spawn(log_hangups(signal(SignalKind::hangup())?));
@@ -214,7 +215,10 @@ fn serve(options: Options) -> Result<(), Error> {
             tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
         };
         Ok(server.run_until(stop).await?)
-    })
+    });
+    // Dropping the runtime would wait forever for a read of the users or a certificate that hangs.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(2));
+    served
 }
 
 /// Handles SIGHUP, which by default would end the process.
