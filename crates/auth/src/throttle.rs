@@ -13,7 +13,8 @@ const FIRST_DELAY: Duration = Duration::from_millis(100);
 const MAX_DELAY_PER_NAME: Duration = Duration::from_secs(4);
 const MAX_DELAY_PER_ADDRESS: Duration = Duration::from_secs(1);
 const FORGET_AFTER: Duration = Duration::from_secs(10 * 60);
-const MAX_RECORDS: usize = 100_000;
+/// With this many records, the table takes at most about 8 MiB.
+const MAX_RECORDS: usize = 50_000;
 
 /// Counts recent failed logins, per address and per user name at an address. Other addresses are
 /// not delayed, because an attacker could otherwise lock a user out.
@@ -108,5 +109,20 @@ pub fn throttle_key(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
         ipv4 => ipv4,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_names_neither_grows_the_table_nor_evicts_the_name_under_attack() {
+        let (mut records, address) = (HashMap::default(), IpAddr::from([192, 0, 2, 1]));
+        for name in [0, 0, 0].into_iter().chain(1..5 * MAX_RECORDS as u64) {
+            record_failure(&mut records, (address, Some(name)), MAX_DELAY_PER_NAME);
+            assert!(records.capacity() * size_of::<(Key, Record)>() <= 8 << 20);
+        }
+        assert_eq!(records[&(address, Some(0))].failures, 3);
     }
 }
