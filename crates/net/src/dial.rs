@@ -1,21 +1,40 @@
 //! Opens outgoing connections to other brokers.
 
+use std::collections::HashMap;
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::{Arc, Once, Weak};
 
+use ferrymq_system::tasks;
+use parking_lot::Mutex;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio_rustls::TlsConnector;
 
 use super::{ClientTlsSettings, Stream, TlsError, Url, set_socket_options, upgrade};
 
 /// Connects to any [`Url`], over the transport that its scheme names.
-#[derive(Clone, Default)]
-pub struct Dialer {
+///
+/// Host names and root certificates are read on the blocking pool. A read that hangs holds one
+/// thread, however often the caller gives up and dials again.
+#[derive(Clone)]
+pub struct Dialer(Arc<Shared>);
+
+struct Shared {
     /// The TLS configuration. The default one is built on first use, because the system's root
     /// certificates are slow to read.
-    tls: Arc<OnceLock<Arc<ClientConfig>>>,
+    tls: SetOnce<Arc<ClientConfig>>,
+    load_default_tls: Once,
+    /// One permit for each host name that is being looked up.
+    lookups: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+impl Default for Dialer {
+    fn default() -> Self {
+        Self::with_tls(None)
+    }
 }
 
 impl Dialer {
@@ -24,7 +43,12 @@ impl Dialer {
         if *tls_settings == ClientTlsSettings::default() {
             return Ok(Self::default());
         }
-        Ok(Self { tls: Arc::new(Arc::new(tls_settings.client_config()?).into()) })
+        Ok(Self::with_tls(Some(tls_settings.client_config()?.into())))
+    }
+
+    fn with_tls(config: Option<Arc<ClientConfig>>) -> Self {
+        let (tls, lookups) = (SetOnce::new_with(config), Mutex::default());
+        Self(Arc::new(Shared { tls, load_default_tls: Once::new(), lookups }))
     }
 
     /// Like [`Self::new`], but fails if there are TLS settings and one of `urls` does not use TLS.
@@ -41,7 +65,23 @@ impl Dialer {
 
     /// Connects, and completes any TLS and WebSocket handshakes. The caller sets the time limit.
     pub async fn dial(&self, url: &Url) -> io::Result<Stream> {
-        self.dial_over(TcpStream::connect((url.host.as_str(), url.port)).await?, url).await
+        let addresses = self.resolve(url).await?;
+        self.dial_over(TcpStream::connect(addresses.as_slice()).await?, url).await
+    }
+
+    /// Returns the addresses of the URL's host.
+    pub async fn resolve(&self, url: &Url) -> io::Result<Vec<SocketAddr>> {
+        if let Ok(address) = url.host.parse::<IpAddr>() {
+            return Ok(vec![(address, url.port).into()]);
+        }
+        let turn = self.lookup_turns(&url.host).acquire_owned().await;
+        let host_and_port = (url.host.clone(), url.port);
+        // The blocking thread keeps the turn, because it goes on if the caller gives up.
+        let look_up = move || {
+            let _turn = turn;
+            host_and_port.to_socket_addrs().map(Vec::from_iter)
+        };
+        tasks::spawn_blocking(look_up).await?
     }
 
     /// Like [`Self::dial`], on a socket that is already connected to one of the host's addresses.
@@ -49,7 +89,7 @@ impl Dialer {
         set_socket_options(&socket);
         let mut stream = if url.tls {
             let name = ServerName::try_from(url.host.clone()).map_err(io::Error::other)?;
-            let connector = TlsConnector::from(self.tls().map_err(io::Error::other)?);
+            let connector = TlsConnector::from(self.tls().await);
             Stream::tls(connector.connect(name, socket).await?.into())
         } else {
             Stream::plain(socket)
@@ -60,11 +100,27 @@ impl Dialer {
         Ok(stream)
     }
 
-    fn tls(&self) -> Result<Arc<ClientConfig>, TlsError> {
-        if let Some(config) = self.tls.get() {
-            return Ok(Arc::clone(config));
+    fn lookup_turns(&self, host: &str) -> Arc<Semaphore> {
+        let mut lookups = self.0.lookups.lock();
+        lookups.retain(|_, turns| turns.strong_count() > 0);
+        lookups.get(host).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let turns = Arc::new(Semaphore::new(1));
+            lookups.insert(host.into(), Arc::downgrade(&turns));
+            turns
+        })
+    }
+
+    async fn tls(&self) -> Arc<ClientConfig> {
+        if !self.0.tls.initialized() {
+            self.0.load_default_tls.call_once(|| {
+                let shared = Arc::clone(&self.0);
+                tasks::spawn_blocking(move || {
+                    let config = ClientTlsSettings::default().client_config();
+                    let config = config.expect("the default settings name no file that could fail");
+                    let _ = shared.tls.set(config.into());
+                });
+            });
         }
-        let config = ClientTlsSettings::default().client_config()?;
-        Ok(Arc::clone(self.tls.get_or_init(|| config.into())))
+        Arc::clone(self.0.tls.wait().await)
     }
 }

@@ -11,7 +11,7 @@ use ferrymq_net::Url;
 use ferrymq_router::Principal;
 use ferrymq_router::{DialledNodeName, NodeAddress, NodeName, NodeReport};
 use ferrymq_system::clock;
-use tokio::net::{TcpStream, lookup_host};
+use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
@@ -58,11 +58,11 @@ impl PeerDialer {
         let (url, mut active, mut back_off) =
             (&self.peers.urls[index], ActiveDials::new(), BackOff::new());
         loop {
-            match lookup_host((url.host.as_str(), url.port)).await {
+            match self.peers.dialer.resolve(url).await {
                 Ok(addresses) => {
                     self.report(url.to_string(), None);
                     self.set_targets(
-                        addresses.map(|address| DialTarget::Peer(index, address)),
+                        addresses.into_iter().map(|address| DialTarget::Peer(index, address)),
                         &mut active,
                     );
                     sleep(LOOKUP_INTERVAL).await;
@@ -168,7 +168,7 @@ impl PeerDialer {
         let dial = async {
             let socket = match address {
                 Some(address) => TcpStream::connect(address).await?,
-                None => TcpStream::connect((url.host.as_str(), url.port)).await?,
+                None => TcpStream::connect(&*self.peers.dialer.resolve(&url).await?).await?,
             };
             let _ = remote_ip.set(socket.peer_addr()?.ip());
             self.peers.dialer.dial_over(socket, &url).await
