@@ -117,6 +117,8 @@ impl Acceptor {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
+        // The rules for plain text, `Host` and `Origin` depend on whether there are users.
+        self.authenticator.refresh_if_stale().await;
         let peer_info = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
         let needs_tls = match self.tls {
             Some(_) => peer_info.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),

@@ -26,6 +26,10 @@ pub(super) async fn read(
         upgrade(stream, &mut input, acceptor, login_size).await?;
         detected = read_until_detected(stream, &mut input).await?;
     }
+    if detected == Some(Detected::Amqp) {
+        // The SASL mechanisms that the broker is about to offer depend on the users.
+        acceptor.authenticator.refresh().await;
+    }
     Ok(detected.map(|detected| match detected {
         Detected::Amqp => (Protocol::Amqp, input),
         Detected::Stomp | Detected::Http => (Protocol::Stomp, input),

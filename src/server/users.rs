@@ -24,6 +24,7 @@ pub(super) async fn reconcile(
     router: &Router,
     may_forget: bool,
 ) -> Result<(), Error> {
+    authenticator.refresh().await;
     match (authenticator.has_users(), router.has_had_users()) {
         (true, false) => router.record_users(true).await,
         (false, true) if may_forget => {
@@ -44,6 +45,7 @@ pub(super) async fn mark_when_added(authenticator: Arc<Authenticator>, router: A
 
 /// Marks the journal if there are users by now.
 pub(super) async fn mark_if_added(authenticator: &Authenticator, router: &Router) {
+    authenticator.refresh().await;
     if !router.has_had_users() && authenticator.has_users() {
         router.record_users(true).await;
     }
@@ -54,7 +56,7 @@ pub(super) async fn disconnect_revoked(authenticator: Arc<Authenticator>, router
     loop {
         match tokio::time::timeout(CHECK_INTERVAL, authenticator.revocation()).await {
             Ok(()) => router.close_revoked_connections(),
-            Err(_) => authenticator.refresh(),
+            Err(_) => authenticator.refresh().await,
         }
     }
 }

@@ -68,9 +68,17 @@ async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
         let login = scheme.eq_ignore_ascii_case("basic").then_some(login.trim())?;
         String::from_utf8(BASE64_STANDARD.decode(login).ok()?).ok()
     });
+    let authenticator = &context.authenticator;
+    authenticator.refresh_if_stale().await;
     let user = match basic.as_ref().and_then(|login| login.split_once(':')) {
-        Some((name, password)) => context.authenticator.log_in(peer, name, password).await,
-        None => context.authenticator.admit(peer),
+        Some((name, password)) => authenticator.log_in(peer, name, password).await,
+        None => {
+            // The certificate's user may be newer than the last check.
+            if peer.certificate_name.is_some() && authenticator.admit(peer).is_err() {
+                authenticator.refresh().await;
+            }
+            authenticator.admit(peer)
+        }
     };
     user.map_err(|refusal| Error::new(StatusCode::UNAUTHORIZED, refusal.reason))
 }

@@ -11,6 +11,7 @@ mod sasl;
 mod throttle;
 mod user;
 mod user_list;
+mod users_file;
 
 pub use authenticator::{Authenticator, PeerInfo};
 pub use password::PasswordHash;

@@ -79,6 +79,7 @@ impl SaslExchange {
 
     /// Processes one step of the login, and returns a challenge or the result.
     pub async fn authenticate(&mut self, attempt: LoginRequest) -> LoginResult {
+        self.authenticator.refresh().await;
         let result = match attempt {
             LoginRequest::Anonymous => self.admit_unnamed(),
             LoginRequest::Password { user, readings } => {

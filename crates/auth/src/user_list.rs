@@ -13,6 +13,7 @@ use ferrymq_system::files;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::users_file::MAX_CHECK_AGE;
 use super::{Grant, PasswordHash, Permissions};
 
 const MAX_NAME_SIZE: usize = 255;
@@ -104,7 +105,8 @@ impl UserList {
     }
 
     /// Applies `change` and replaces the file atomically. The file is created if it is missing, and
-    /// only its owner can read it.
+    /// only its owner can read it. Once this returns, a running broker applies the change to every
+    /// new login and HTTP request.
     pub fn edit<E: From<Error>>(
         path: &Path,
         change: impl FnOnce(&mut Self) -> Result<(), E>,
@@ -112,11 +114,15 @@ impl UserList {
         let failed = |error| Error::Io(path.into(), error);
         let path = &files::target_of(path).map_err(failed)?;
         let directory = path.parent().unwrap_or(path);
-        let _lock = lock(directory, path).map_err(failed)?;
+        let lock = lock(directory, path).map_err(failed)?;
         let new = || Self { seed: Some(new_seed()), users: BTreeMap::new() };
         let mut list = Self::read(path)?.unwrap_or_else(new);
         change(&mut list)?;
-        Ok(list.write(directory, path).map_err(failed)?)
+        list.write(directory, path).map_err(failed)?;
+        drop(lock);
+        // For this long, an HTTP request may still rely on a check from before the change.
+        std::thread::sleep(MAX_CHECK_AGE);
+        Ok(())
     }
 
     fn write(&self, directory: &Path, path: &Path) -> io::Result<()> {

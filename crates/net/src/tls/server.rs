@@ -38,8 +38,14 @@ pub struct ServerTlsSettings {
 
 /// Performs TLS handshakes with the current contents of the certificate and key files.
 pub struct TlsListener {
+    files: FileWatcher<Certificates>,
+}
+
+/// The last certificates and key that could be used together.
+struct Certificates {
     settings: ServerTlsSettings,
-    current: Mutex<(FileWatcher, Configs)>,
+    /// The lock is held only to clone or replace the configurations.
+    current: Mutex<Configs>,
 }
 
 #[derive(Clone)]
@@ -54,15 +60,19 @@ impl TlsListener {
     /// Reads the certificates and the key.
     pub fn new(settings: ServerTlsSettings) -> Result<Self, Error> {
         let ServerTlsSettings { certificate, key, client_ca, .. } = settings.clone();
-        let files = FileWatcher::new([certificate, key].into_iter().chain(client_ca));
-        Ok(Self { current: Mutex::new((files, settings.configs()?)), settings })
+        let paths = [certificate, key].into_iter().chain(client_ca).collect();
+        let load =
+            || settings.configs().map(|configs| Certificates { settings, current: configs.into() });
+        Ok(Self { files: FileWatcher::new(paths, load, Certificates::reload)? })
     }
 
     /// Performs the handshake. Returns the stream, and the common name in the client's certificate
     /// if it presented one.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Option<String>)> {
         let start = LazyConfigAcceptor::new(Default::default(), socket).await?;
-        let Configs { standard, for_browser_websockets } = self.configs();
+        self.files.refresh().await;
+        let Configs { standard, for_browser_websockets } =
+            self.files.contents().current.lock().clone();
         let is_browser = is_browser_websocket(&start.client_hello());
         let tls = start.into_stream(if is_browser { for_browser_websockets } else { standard });
         let tls = tls.await.map_err(|error| io::Error::new(error.kind(), explain(&error)))?;
@@ -70,24 +80,23 @@ impl TlsListener {
         let name = presented.and_then(common_name);
         Ok((Stream::tls(tls.into()), name))
     }
+}
 
-    fn configs(&self) -> Configs {
-        let (files, configs) = &mut *self.current.lock();
-        if files.has_changed() {
-            // This can fail in the middle of a renewal, when the key does not match the certificate
-            // yet.
-            match self.settings.configs() {
-                Ok(renewed) => {
-                    info!("reloaded the certificate");
-                    *configs = renewed;
-                }
-                Err(error) => {
-                    files.retry_soon();
-                    warn!("keeping the previous certificate: {error}");
-                }
+impl Certificates {
+    /// Reads the files again, and returns whether they could be used. They cannot in the middle of
+    /// a renewal, when the key does not match the certificate yet.
+    fn reload(&self) -> bool {
+        match self.settings.configs() {
+            Ok(renewed) => {
+                *self.current.lock() = renewed;
+                info!("reloaded the certificate");
+                true
+            }
+            Err(error) => {
+                warn!("keeping the previous certificate: {error}");
+                false
             }
         }
-        configs.clone()
     }
 }
 
