@@ -148,7 +148,7 @@ impl<S: FuzzClient> SimulatedConnection<S> {
     fn read(&mut self, simulation: &SimulatedBroker, size: usize) {
         let mut input = std::mem::take(&mut self.input);
         input.extend(self.unread.drain(..size.min(self.unread.len())));
-        self.client.begin_turn(simulation.now, input.len());
+        self.client.begin_turn(simulation.now);
         self.with_context(simulation, |connection, context| {
             connection.handle_input(context, &mut input);
             while let Some(attempt) = connection.poll_login() {

@@ -7,9 +7,16 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use ferrymq_router::Memory;
+use ferrymq_system::machine;
 use serde::Deserialize;
+use tracing::warn;
 
 const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+/// The memory budget, unless the settings give one or the largest message needs more.
+const DEFAULT_MEMORY: usize = 256 << 20;
 
 /// Defines [`Limits`] as one flat struct. With `#[serde(flatten)]`, an error would lose its line
 /// number, and an unknown key would not be answered with the list of valid keys.
@@ -36,8 +43,10 @@ macro_rules! define_settings {
             pub(crate) connections_before_login: NonZeroUsize,
             pub(crate) connections_before_login_per_address: NonZeroUsize,
             $($resource: Count<{ $fewest }, { $most }>,)*
-            pub(super) memory: Size<{ 64 * KIB }, { u64::MAX }>,
+            memory: Option<Size<{ 64 * KIB }, { u64::MAX }>>,
+            metadata: Option<Size<MIB, { u64::MAX }>>,
             pub(crate) disk_free: ByteSize,
+            pub(crate) journal_size: ByteSize,
             pub(super) subscriber_lag: Size<KIB, { u64::MAX }>,
             #[serde(with = "humantime_serde")]
             pub(crate) send_wait: Duration,
@@ -55,8 +64,10 @@ macro_rules! define_settings {
                         NonZeroUsize::new(10_000).unwrap()
                     },
                     $($resource: Count($resource_default),)*
-                    memory: Size(256 << 20),
+                    memory: None,
+                    metadata: None,
                     disk_free: ByteSize::mib(256),
+                    journal_size: ByteSize::gib(16),
                     subscriber_lag: Size(1 << 30),
                     send_wait: Duration::from_secs(30),
                 }
@@ -64,8 +75,7 @@ macro_rules! define_settings {
         }
 
         impl Limits {
-            /// Returns the limits that protocols and the router enforce.
-            pub(crate) fn for_protocols(&self) -> ferrymq_jms::Limits {
+            fn as_written(&self) -> ferrymq_jms::Limits {
                 ferrymq_jms::Limits {
                     $($input: self.$input.0,)*
                     $($resource: self.$resource.0,)*
@@ -76,6 +86,34 @@ macro_rules! define_settings {
 }
 
 ferrymq_jms::with_limits!(define_settings);
+
+impl Limits {
+    /// Returns the limits that protocols and the router enforce. No message may be larger than the
+    /// memory budget can hold.
+    pub(crate) fn for_protocols(&self) -> ferrymq_jms::Limits {
+        let message_size = self.message_size.0.min(Memory::largest_message(self.memory()));
+        ferrymq_jms::Limits { message_size, ..self.as_written() }
+    }
+
+    pub(crate) fn warn_if_lowered(&self) {
+        let (wanted, allowed) = (self.message_size.0, self.for_protocols().message_size);
+        if allowed < wanted {
+            let [allowed, needed] =
+                [allowed, Memory::needed_for(wanted)].map(|size| ByteSize(size as u64));
+            warn!("messages may be at most {allowed}, because limits.memory is less than {needed}");
+        }
+    }
+
+    pub(super) fn memory(&self) -> usize {
+        let default = || DEFAULT_MEMORY.max(Memory::needed_for(self.message_size.0));
+        self.memory.map_or_else(default, |memory| memory.0)
+    }
+
+    pub(super) fn metadata(&self) -> usize {
+        let default = || usize::try_from(*machine::MEMORY / 4).unwrap_or(usize::MAX);
+        self.metadata.map_or_else(default, |metadata| metadata.0)
+    }
+}
 
 /// A size from `MIN` to `MAX` bytes, which may be written with a unit.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -117,6 +155,21 @@ mod tests {
         let limits: Limits = toml::from_str("name_size = '2 KiB'\nlinks = 7").unwrap();
         let expected = ferrymq_jms::Limits { name_size: 2048, links: 7, ..Default::default() };
         assert_eq!(limits.for_protocols(), expected);
+    }
+
+    #[test]
+    fn the_largest_message_always_fits_in_memory() {
+        for (text, memory_mib, message_mib) in [
+            ("", 256, 100),
+            ("message_size = '1 GiB'", 2560, 1024),
+            ("memory = '100 MiB'", 100, 40),
+            ("memory = '1 MiB'", 1, 8),
+            ("memory = '1 MiB'\nmessage_size = '2 MiB'", 1, 2),
+        ] {
+            let limits: Limits = toml::from_str(text).unwrap();
+            let found = (limits.memory(), limits.for_protocols().message_size);
+            assert_eq!(found, (memory_mib << 20, message_mib << 20), "{text}");
+        }
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod store;
 mod tls;
 mod web;
 
+use std::collections::BTreeMap;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -14,7 +15,7 @@ use std::{fs, io};
 
 use ferrymq_auth::{self as auth, Authenticator};
 use ferrymq_net::{HostPort, TlsError, TlsListener};
-use ferrymq_router::{self as router, PolicyRule, TopicPattern};
+use ferrymq_router::{self as router, PolicyRule, Quota, TopicPattern};
 use ferrymq_stomp::Dialect;
 use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
 use serde::Deserialize;
@@ -47,6 +48,8 @@ pub(crate) struct Config {
     #[serde(rename = "listener")]
     pub(crate) listeners: Vec<Listener>,
     pub(crate) limits: Limits,
+    /// The quota of each user, by name.
+    quotas: BTreeMap<String, Quota>,
     #[serde(rename = "policy")]
     policies: Vec<Spanned<PolicyRule>>,
     #[serde(rename = "bridge")]
@@ -254,7 +257,10 @@ impl Config {
             self.advertise.as_ref().map(|advertised| (advertised.host.as_str(), advertised.port));
         router::Settings {
             limits: self.limits.for_protocols(),
-            memory: self.limits.memory.0,
+            memory: self.limits.memory(),
+            metadata: self.limits.metadata(),
+            journal_size: self.limits.journal_size.0,
+            quotas: self.quotas.clone(),
             formats: FORMATS,
             disk_free: self.limits.disk_free.0,
             subscriber_lag: self.limits.subscriber_lag.0,

@@ -245,7 +245,9 @@ fn send_batch(task: &mut Task<SendState>, to: &mut Result<Address, Refusal>) -> 
     if bytes.len() >= BATCH_SIZE {
         task.channel.handle_notify.notify_one();
     }
-    task.session.begin_turn(now, bytes.capacity());
+    task.session.begin_turn(now);
+    let permit = task.session.memory().permit(bytes.capacity());
+    task.session.set_input(&bytes, Some(&permit));
     let mut bytes = Bytes::from(bytes);
     for (size, address) in messages {
         if let Some(address) = address {
@@ -257,6 +259,7 @@ fn send_batch(task: &mut Task<SendState>, to: &mut Result<Address, Refusal>) -> 
             Err(why) => task.channel.lock().state.refuse(task.session.barrier().0, why),
         }
     }
+    task.session.set_input(&[], None);
     true
 }
 

@@ -119,7 +119,7 @@ fn begin<'a>(
     };
     debug!(id, %peer, ?protocol, transport, "connected");
     session.register_connection(Origin { peer, protocol: name, transport });
-    let spool = Spool::new(Arc::clone(&shared.spool_manager), id);
+    let spool = Spool::new(Arc::clone(&shared.spool_manager));
     let login_time = shared.acceptor.login_time;
     (
         Driver::new(stream, connection, session, spool, input, accepted.login_deadline, login_time),

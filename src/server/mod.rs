@@ -19,6 +19,7 @@ mod negotiate;
 mod origins;
 mod outbound;
 mod service;
+mod slow_peer;
 mod users;
 
 use std::io;

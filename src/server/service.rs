@@ -6,10 +6,10 @@ use std::sync::Arc;
 use ferrymq_admin::BrokerState;
 use ferrymq_jms::PeerBatch;
 use ferrymq_router::spool::SpoolManager;
-use ferrymq_router::{Log, Router};
+use ferrymq_router::{Disks, Log, Router};
 use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
-use ferrymq_system::clock;
 use ferrymq_system::tasks::{self, TaskGroup};
+use ferrymq_system::{DiskSpace, clock};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
@@ -22,7 +22,10 @@ use super::{Error, ServerContext, outbound, users};
 use crate::config::Config;
 use crate::formats::FORMATS;
 
-/// The threads that write the journal and the scratch log. A writer ends early only if it fails.
+/// How many threads read messages back from each log.
+const READERS_PER_LOG: usize = 2;
+
+/// The threads that write and read the journal and the scratch log. One ends early only if it fails.
 type Writers = FuturesUnordered<JoinHandle<Result<(), store::Error>>>;
 
 /// A router that is not serving yet, and the writers of its logs.
@@ -66,14 +69,13 @@ impl RecoveredRouter {
         journal: Box<dyn Storage>,
         lease: Option<Arc<LeaderLease>>,
     ) -> Result<Self, Error> {
-        let (settings, options, now) =
-            (config.for_router(), store::Options::new(FORMATS), clock::Now::read());
+        let (settings, now) = (config.for_router(), clock::Now::read());
+        let options =
+            store::Options { batch_size: settings.batch_size(), ..store::Options::new(FORMATS) };
         let journal = store::recover(journal, options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 
-        let data_dir = config.data_dir().to_owned();
-        let is_disk_short = move |min_free| store::has_less_free_than(&data_dir, min_free);
-        let router = Router::recovered(settings, &journal, is_disk_short, now)?.with_lease(lease);
+        let router = Router::recovered(settings, &journal, disks(config), now)?.with_lease(lease);
         let messages: usize = journal.queues().map(|queue| queue.len()).sum();
         info!(messages, took = ?clock::Now::read().monotonic.since(now.monotonic), "recovered the journal");
         Ok(Self { router, writers: vec![(Log::Journal, journal), (Log::Scratch, scratch)] })
@@ -90,14 +92,17 @@ impl Service {
         let (config, router) = (&context.config, Arc::new(recovered.router));
         let writers = FuturesUnordered::new();
         for (log, writer) in recovered.writers {
+            for router in [(); READERS_PER_LOG].map(|()| Arc::clone(&router)) {
+                writers.push(tasks::spawn_blocking(move || router.run_reader(log)));
+            }
             let router = Arc::clone(&router);
             writers.push(tasks::spawn_blocking(move || router.run_log(log, writer)));
         }
-        let (limits, send_wait) = (config.limits.for_protocols(), config.limits.send_wait);
-        let spool_dir = (!config.in_memory).then(|| config.data_dir().to_owned());
+        let limits = config.limits.for_protocols();
+        config.limits.warn_if_lowered();
         let largest = limits.message_size + router.node_name().map_or(0, |_| PeerBatch::OVERHEAD);
         let shared = Arc::new(Shared {
-            spool_manager: SpoolManager::new(Arc::clone(&router), spool_dir, largest, send_wait),
+            spool_manager: SpoolManager::new(&router, largest),
             router,
             limits,
             acceptor: Arc::clone(&context.acceptor),
@@ -122,7 +127,8 @@ impl Service {
             checked = users::reconcile(&context.config, authenticator, router, may_forget_users) => checked?,
             Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
         }
-        let for_timers = Arc::clone(router);
+        let [for_timers, for_page_ins] = [(); 2].map(|()| Arc::clone(router));
+        shared.spawn_until_stopped(async move { for_page_ins.run_page_ins().await });
         shared.spawn_until_stopped(async move { for_timers.run_timers().await });
         shared.spawn_until_stopped(users::mark_when_added(
             Arc::clone(authenticator),
@@ -180,6 +186,19 @@ impl Shared {
         self.tasks.join().await;
         self.router.close_logs();
     }
+}
+
+/// Returns the space that clients may fill. A database does not report its free space, so a journal
+/// there has a limit on its size.
+fn disks(config: &Config) -> Disks {
+    let (directory, disk_free) = (config.data_dir().to_owned(), config.limits.disk_free.0);
+    let (measured, journal_size) = (directory.clone(), config.limits.journal_size.0);
+    let local = DiskSpace::new(move |_| store::headroom(&measured, disk_free));
+    let journal = match config.store {
+        Some(_) => DiskSpace::new(move |size| journal_size.saturating_sub(size)),
+        None => Arc::clone(&local),
+    };
+    Disks { directory, local, journal }
 }
 
 /// Returns when all writers have ended, or as soon as one fails.

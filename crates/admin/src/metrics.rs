@@ -55,7 +55,7 @@ const FIGURES: [Metric<Figures>; 13] = [
     }),
 ];
 
-const BROKER: [Metric<BrokerSnapshot>; 10] = [
+const BROKER: [Metric<BrokerSnapshot>; 13] = [
     ("start_time_seconds", Gauge, "When the broker started", |broker| {
         broker.started.unsigned_abs() / 1000
     }),
@@ -70,6 +70,15 @@ const BROKER: [Metric<BrokerSnapshot>; 10] = [
     }),
     ("memory_limit_bytes", Gauge, "The memory that they may hold", |broker| {
         broker.memory_limit as u64
+    }),
+    ("metadata_used_bytes", Gauge, "The memory that queues and their indexes hold", |broker| {
+        broker.metadata_used as u64
+    }),
+    ("metadata_limit_bytes", Gauge, "The memory that they may hold", |broker| {
+        broker.metadata_limit as u64
+    }),
+    ("damaged_messages", Gauge, "Damaged messages that are set aside", |broker| {
+        broker.damaged as u64
     }),
     ("producers_blocked", Gauge, "1 while sends may wait for room", |broker| {
         broker.shortage.is_some().into()

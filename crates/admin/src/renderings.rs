@@ -3,7 +3,6 @@
 //! Each protocol's own encoder writes the bytes that it would send, and this module decodes them.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use ferrymq_amqp::codec::{DecodeError, Item, descriptor};
@@ -56,7 +55,8 @@ impl Renderings {
         body_limit: usize,
     ) -> Result<Self, Refusal> {
         let (message, redeliveries) = (&found.message, found.attempts.redeliveries.into());
-        let _permit = (manager.router().memory().reserve(message.encoded().len(), Duration::ZERO))
+        let size = message.encoded().len();
+        let _permit = (manager.router().memory().try_acquire(size..=size, 0))
             .ok_or_else(|| Condition::LimitExceeded.because("memory has no room to render it"))?;
         let stomp = stomp(message, redeliveries, body_limit)?;
         let received = convert_to_amqp(message, redeliveries)?;

@@ -1,19 +1,17 @@
 //! Response bodies that count against the broker's memory limit.
 
-use std::sync::Arc;
-
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use ferrymq_router::MemoryPermit;
 use ferrymq_router::manage::Manager;
+use ferrymq_system::Permit;
 use serde::Serialize;
 
 /// The bytes of a response with the memory permit that counts them. The permit is released once the
 /// response has been written, however slowly the client reads.
 struct BytesWithPermit {
     bytes: Bytes,
-    _permit: Arc<MemoryPermit>,
+    _permit: Permit,
 }
 
 impl AsRef<[u8]> for BytesWithPermit {
@@ -24,8 +22,7 @@ impl AsRef<[u8]> for BytesWithPermit {
 
 /// Returns `bytes` in a buffer that counts against the memory limit until it is dropped.
 pub(crate) fn with_permit(manager: &Manager, bytes: Bytes) -> Bytes {
-    let permit = manager.router().memory().empty_permit();
-    permit.add(bytes.len());
+    let permit = manager.router().memory().charge(bytes.len());
     Bytes::from_owner(BytesWithPermit { bytes, _permit: permit })
 }
 

@@ -2,19 +2,18 @@
 //! format.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use ferrymq_jms::{Address, Broker, Condition, MessageId, Refusal, Spool as _};
-use ferrymq_router::MemoryPermit;
 use ferrymq_router::manage::Manager;
-use ferrymq_router::spool::{Admission, Progress, Spool};
+use ferrymq_router::spool::{Admission, Progress, RECHECK_INTERVAL, Reserved, Spool};
 use ferrymq_stomp::frame::{Command, Version, Writer};
 use ferrymq_system::clock;
 use futures_util::StreamExt;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::context::Context;
 use crate::error::Error;
@@ -23,6 +22,9 @@ use crate::session::HttpSession;
 
 /// How long the broker waits for more of a request's body.
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A client that has sent nothing for this long counts as slow.
+const LONG_PAUSE: Duration = Duration::from_secs(5);
 
 /// Sends `body` with these STOMP headers, and returns once the message is durable.
 pub(crate) async fn send(
@@ -37,9 +39,9 @@ pub(crate) async fn send(
     // Check the target first, so that a client which may not send there need not upload the body.
     session.client.check_target(to)?;
     let mut upload = Upload {
-        spool: Spool::new(context.active()?.1, session.client.id()),
+        spool: Spool::new(context.active()?.1),
         limit: manager.limits().message_size,
-        permit: None,
+        reserved: None,
     };
     let head = |length| head(to, &headers, length);
     let frame = match body.size_hint().exact() {
@@ -48,12 +50,15 @@ pub(crate) async fn send(
             // The frame's `content-length` header can be written only after the body is read.
             let body = upload.read(b"", body, b"").await?;
             let frame = [&head(body.len() as u64), &*body, b"\0"].concat();
-            upload.permit.iter().for_each(|permit| permit.add(frame.len() - body.len()));
+            upload
+                .reserved
+                .iter()
+                .for_each(|reserved| reserved.memory.add(frame.len() - body.len()));
             frame.into()
         }
     };
     let incoming = ferrymq_stomp::read_send(frame, manager.limits(), clock::now())?;
-    session.client.set_reserved_memory(upload.permit.take());
+    session.client.set_reserved(upload.reserved.take());
     drop(upload);
     session.now().send(to, incoming, None);
     session.confirmation().await?;
@@ -77,8 +82,8 @@ fn head(to: &Address, headers: &[(String, String)], length: u64) -> Vec<u8> {
 struct Upload {
     spool: Spool,
     limit: usize,
-    /// The memory permit for the whole body, if the body had to be read back from disk.
-    permit: Option<Arc<MemoryPermit>>,
+    /// What is reserved for the whole body, if it outgrew its buffer.
+    reserved: Option<Reserved>,
 }
 
 impl Upload {
@@ -89,9 +94,7 @@ impl Upload {
         let mut part = self.spool.begin(Some(declared + framing));
         part.append(prefix);
         let (mut chunks, mut size) = (body.into_data_stream(), framing);
-        while let Some(chunk) =
-            timeout(BODY_TIMEOUT, chunks.next()).await.map_err(|_| body_timed_out())?
-        {
+        while let Some(chunk) = self.next_chunk(chunks.next()).await? {
             let chunk = chunk.map_err(|_| Condition::Malformed.because("the body is cut short"))?;
             size += chunk.len();
             self.check_size(size)?;
@@ -105,6 +108,19 @@ impl Upload {
             }
             self.wait_for_spool().await;
         }
+    }
+
+    /// Waits for more of the body. A client that pauses loses what others are waiting for.
+    async fn next_chunk<T>(&mut self, chunk: impl Future<Output = T>) -> Result<T, Refusal> {
+        let (mut chunk, deadline) = (pin!(chunk), Instant::now() + BODY_TIMEOUT);
+        while Instant::now() < deadline {
+            if let Ok(chunk) = timeout(LONG_PAUSE, &mut chunk).await {
+                return Ok(chunk);
+            }
+            self.wait_for_spool().await;
+            self.spool.manager().connection_memory().check_slow_peer(self.spool.pinned())?;
+        }
+        Err(body_timed_out())
     }
 
     fn check_size(&self, size: usize) -> Result<(), Refusal> {
@@ -122,10 +138,10 @@ impl Upload {
             let progress = poll_fn(|task| {
                 self.spool.poll_progress(Instant::now(), Admission::WithinBudget, task)
             });
-            match (progress.await, self.spool.deadline()) {
-                (Progress::Ready(permit), _) => return self.permit = permit,
-                (Progress::Idle, Some(due)) if self.spool.is_paused() => sleep_until(due).await,
-                (Progress::Idle, _) => return,
+            match timeout(RECHECK_INTERVAL, progress).await {
+                Ok(Progress::Ready(reserved)) => return self.reserved = reserved,
+                Ok(Progress::Idle) => return,
+                Err(_) => {}
             }
         }
     }

@@ -76,6 +76,11 @@ fn rows(overview: Overview) -> impl Iterator<Item = [String; 2]> {
         ("dead letters", overview.dead_letters.to_string()),
         ("each second", format!("{enqueued:.0} in, {acknowledged:.0} out")),
         ("memory", format!("{} of {}", size(overview.memory_used), size(overview.memory_limit))),
+        (
+            "metadata",
+            format!("{} of {}", size(overview.metadata_used), size(overview.metadata_limit)),
+        ),
+        ("damaged", overview.damaged.to_string()),
         ("disk", disk.unwrap_or("none: nothing survives a restart".into())),
     ]
     .into_iter()

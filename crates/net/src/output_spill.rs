@@ -16,14 +16,17 @@ pub(super) struct OutputSpill {
     spill: Spill,
     /// The chunk that could not be written to the file.
     rest: Vec<u8>,
-    has_progress: bool,
+    /// The size of the buffer that `loaded` is the rest of.
+    loaded_size: usize,
+    progress: usize,
 }
 
 impl OutputSpill {
     pub(super) fn begin(slot: &mut Option<Box<Self>>, spill: Spill) -> &mut Self {
         assert!(slot.is_none(), "the previous spill is drained before another begins");
         slot.insert(
-            Self { loaded: Bytes::new(), spill, rest: Vec::new(), has_progress: false }.into(),
+            Self { loaded: Bytes::new(), spill, rest: Vec::new(), loaded_size: 0, progress: 0 }
+                .into(),
         )
     }
 
@@ -43,16 +46,22 @@ impl OutputSpill {
         while self.loaded.has_remaining() || self.load()? {
             match ready!(Pin::new(&mut *socket).poll_write(task, &self.loaded))? {
                 0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
-                count => self.loaded.advance(count),
+                count => {
+                    self.loaded.advance(count);
+                    self.progress += count;
+                }
             }
-            self.has_progress = true;
         }
         Poll::Ready(Ok(()))
     }
 
-    /// Returns whether the socket has accepted any bytes since the last call.
-    pub(super) fn take_progress(&mut self) -> bool {
-        take(&mut self.has_progress)
+    /// Returns how many bytes the socket has accepted since the last call.
+    pub(super) fn take_progress(&mut self) -> usize {
+        take(&mut self.progress)
+    }
+
+    pub(super) fn buffered_size(&self) -> usize {
+        self.loaded_size + self.rest.capacity()
     }
 
     /// Loads the next chunk into memory. Returns false if there is none.
@@ -66,7 +75,7 @@ impl OutputSpill {
             }
             None => take(&mut self.rest),
         };
-        self.loaded = chunk.into();
+        (self.loaded_size, self.loaded) = (chunk.capacity(), chunk.into());
         Ok(self.loaded.has_remaining())
     }
 }

@@ -23,7 +23,11 @@ use super::websocket::WebSocket;
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 /// How much spilled output is in memory at a time.
-const SPILL_CHUNK_SIZE: usize = 256 << 10;
+const SPILL_CHUNK_SIZE: usize = 64 << 10;
+
+/// About how much memory a TLS session takes, and how much more when its peer is not reading.
+const TLS_STATE_SIZE: usize = 8 << 10;
+const TLS_SEND_BUFFER_SIZE: usize = 64 << 10;
 
 type Socket = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
@@ -141,14 +145,27 @@ impl Stream {
         })
     }
 
+    /// Returns the memory that the stream's layers take while they have nothing to write.
+    pub fn state_size(&self) -> usize {
+        if let Either::Right(_) = self.socket { TLS_STATE_SIZE } else { 0 }
+    }
+
+    /// Returns the memory that the layers take for output which the peer has not read.
+    pub fn buffered_size(&self) -> usize {
+        let is_encrypting = self.staged > 0 && matches!(self.socket, Either::Right(_));
+        usize::from(is_encrypting) * TLS_SEND_BUFFER_SIZE
+            + self.websocket.as_ref().map_or(0, |websocket| websocket.buffered_size())
+            + self.spilled.as_ref().map_or(0, |spilled| spilled.buffered_size())
+    }
+
     /// Returns whether spilled output is still waiting to be written.
     pub fn has_spilled(&self) -> bool {
         self.spilled.is_some()
     }
 
-    /// Returns whether the socket has accepted any spilled output since the last call.
-    pub fn take_progress(&mut self) -> bool {
-        self.spilled.as_mut().is_some_and(|spilled| spilled.take_progress())
+    /// Returns how many bytes of spilled output the socket has accepted since the last call.
+    pub fn take_progress(&mut self) -> usize {
+        self.spilled.as_mut().map_or(0, |spilled| spilled.take_progress())
     }
 
     /// Returns whether [`Self::poll_send`] has work to do even if the output is empty.

@@ -210,6 +210,10 @@ impl WebSocket {
         std::mem::take(&mut self.frames)
     }
 
+    pub(super) fn buffered_size(&self) -> usize {
+        self.frames.capacity()
+    }
+
     pub(super) fn ping(&mut self) {
         self.is_ping_pending = true;
     }

@@ -40,7 +40,8 @@ pub(crate) enum Cause {
 
 /// Moves a message in one journal batch, so that a crash leaves it in exactly one queue.
 pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
-    let PendingDeadLetter { message, from, is_from_journal, stored, cause, tenant, permits } = pending;
+    let PendingDeadLetter { message, from, is_from_journal, stored, cause, tenant, permits } =
+        pending;
     let router = change.router;
     let remove_from_source = |effects: &mut Effects| {
         stored.into_iter().for_each(|(log, seq)| effects.record_removal(log, from, seq));

@@ -43,8 +43,9 @@ impl Disk {
         resources: &Resources,
         completions: &UnboundedSender<ReadCompletion<ReadRequest>>,
     ) -> Self {
-        let quarantine =
-            resources.disks().map(|disks| Quarantine::open(&disks.directory, Arc::clone(&disks.local)));
+        let quarantine = resources
+            .disks()
+            .map(|disks| Quarantine::open(&disks.directory, Arc::clone(&disks.local)));
         let open = |log| {
             let context = JournalContext {
                 space: Arc::clone(resources.space(log)?),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use dashmap::DashMap;
 use ferrymq_jms::{Destination, Kind, Target};
 use ferrymq_store::{Definition, KeyHash, Position, QueueId, QueueOp, StoredQueue, key_hash};
-use ferrymq_system::clock::MonotonicTime;
 use ferrymq_system::Permit;
+use ferrymq_system::clock::MonotonicTime;
 use parking_lot::Mutex;
 
 use crate::Router;
@@ -103,7 +103,8 @@ impl DuplicateIds {
     }
 
     fn update_permit(&mut self) {
-        self.memory.track(self.base_size + self.journaled.memory_size() + self.transient.memory_size());
+        self.memory
+            .track(self.base_size + self.journaled.memory_size() + self.transient.memory_size());
     }
 
     /// Sets the next check or, without one, deletes the window from the journal. The caller holds

@@ -67,7 +67,17 @@ impl Effects {
     pub(crate) fn new(now: Now) -> Self {
         let (logs, wakers, dead_letters, garbage) = Default::default();
         let (expired, tenant, created, has_reserved_scratch) = Default::default();
-        Self { now, logs, wakers, dead_letters, expired, garbage, tenant, created, has_reserved_scratch }
+        Self {
+            now,
+            logs,
+            wakers,
+            dead_letters,
+            expired,
+            garbage,
+            tenant,
+            created,
+            has_reserved_scratch,
+        }
     }
 
     /// Lets the ledger share the duplicate ids that were recorded last for a window.
@@ -147,7 +157,11 @@ impl Effects {
     /// Gives a log's unstaged records, if there are any, to `stage` with their size. It returns their
     /// position.
     #[inline]
-    pub(crate) fn stage_with(&mut self, log: Log, stage: impl FnOnce(Vec<Record>, usize) -> Position) {
+    pub(crate) fn stage_with(
+        &mut self,
+        log: Log,
+        stage: impl FnOnce(Vec<Record>, usize) -> Position,
+    ) {
         if !self.logs[log as usize].records.is_empty() {
             let (size, effects) = (self.unstaged_size(log), &mut self.logs[log as usize]);
             effects.position = stage(std::mem::take(&mut effects.records), size);

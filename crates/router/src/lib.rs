@@ -56,11 +56,11 @@ mod users_marker;
 
 pub use connections::Origin;
 pub use disk::Log;
-pub use resources::{ConnectionMemory, Disks, Memory, MemoryPermit, Pinned, Resources};
-pub use tenants::Quota;
 pub use network::{DialledNodeName, NodeAddress, NodeName, NodeReport, NodeSettings};
 pub use policy::{PolicyRule, TopicPattern};
+pub use resources::{ConnectionMemory, Disks, Memory, MemoryPermit, Pinned, Resources};
 pub use router::{Router, Settings};
 pub use session::{ClientSession, Frontend, Principal, TurnResult, poll_turns, run_turn};
 #[cfg(any(test, feature = "testing"))]
 pub use simulated_broker::SimulatedBroker;
+pub use tenants::Quota;

@@ -317,7 +317,11 @@ impl LockedPlan<'_, '_, '_> {
     }
 
     /// Checks that every queue has room for its share of one request. Duplicates do not count.
-    fn check_room(&self, request: &[Step<'_>], sender: Option<&Arc<Tenant>>) -> Result<(), Refusal> {
+    fn check_room(
+        &self,
+        request: &[Step<'_>],
+        sender: Option<&Arc<Tenant>>,
+    ) -> Result<(), Refusal> {
         let is_known = |(window, id): &(usize, KeyHash)| self.windows[*window].contains(id);
         let mut additions: Vec<(usize, (usize, usize))> = Vec::new();
         for step in request.iter().filter(|step| !step.duplicate_id.as_ref().is_some_and(is_known))

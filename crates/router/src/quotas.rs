@@ -37,7 +37,9 @@ pub(crate) fn check_new_destination(router: &Router, effects: &Effects) -> Resul
 /// Checks that the journal has space for the definition of a new durable destination.
 pub(crate) fn check_journal_space(router: &Router) -> Result<(), Refusal> {
     match router.resources.space(Log::Journal) {
-        Some(space) if space.is_full() => Err(router.resources.refusal(Shortage::Space(Log::Journal))),
+        Some(space) if space.is_full() => {
+            Err(router.resources.refusal(Shortage::Space(Log::Journal)))
+        }
         _ => Ok(()),
     }
 }
@@ -57,10 +59,16 @@ pub(crate) fn check_subscription(
 }
 
 /// Checks that the queue or subscription of `target` exists or may be created.
-pub(crate) fn check_target(router: &Router, effects: &Effects, target: &Target) -> Result<(), Refusal> {
+pub(crate) fn check_target(
+    router: &Router,
+    effects: &Effects,
+    target: &Target,
+) -> Result<(), Refusal> {
     let Target { destination, subscription } = target;
     match subscription {
-        Some(name) => check_subscription(router, effects, &Subscription::addressed(destination, name)),
+        Some(name) => {
+            check_subscription(router, effects, &Subscription::addressed(destination, name))
+        }
         None if destination.kind() == Kind::Queue && !router.queues.contains(destination) => {
             check_new_destination(router, effects)
         }

@@ -89,8 +89,11 @@ impl Reads {
         task: &mut Context<'_>,
     ) -> Poll<ReadCompletion<ReadRequest>> {
         self.waker.register(task.waker());
-        let is_granted = |(request, ..): &mut (Request, _, _)| request.poll_granted(task.waker()).is_ready();
-        while let Some((request, queue, fetch)) = self.awaiting_memory.lock().pop_front_if(is_granted) {
+        let is_granted =
+            |(request, ..): &mut (Request, _, _)| request.poll_granted(task.waker()).is_ready();
+        while let Some((request, queue, fetch)) =
+            self.awaiting_memory.lock().pop_front_if(is_granted)
+        {
             let permit = request.take().expect("a request that was granted has a permit");
             start(router, queue, fetch, permit, None);
         }
@@ -130,7 +133,9 @@ pub(crate) fn complete(router: &Router, completion: ReadCompletion<ReadRequest>,
                 error!(%queue, number = seq, %error, "skipping a damaged message that cannot be set aside");
             }
         }
-        router.update(&queue, effects, |state, effects| state.remove_damaged(seq, file.is_ok(), effects));
+        router.update(&queue, effects, |state, effects| {
+            state.remove_damaged(seq, file.is_ok(), effects)
+        });
     }
     if let Some(browser) = browser {
         return drop(browser.send(fetched.messages));

@@ -76,7 +76,8 @@ mod tests {
 
     #[test]
     fn a_change_affects_the_names_that_it_matches_and_few_others() {
-        let others: Vec<_> = (0..1000).map(|number| format!("stock{number}.level{number}")).collect();
+        let others: Vec<_> =
+            (0..1000).map(|number| format!("stock{number}.level{number}")).collect();
         for pattern in ["orders.eu.new", "orders.>", "*.eu.*", "#.new", "orders.*.new"] {
             let changes = RouteChanges::default();
             changes.record(pattern);

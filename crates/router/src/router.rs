@@ -23,8 +23,8 @@ use crate::queues::QueueRegistry;
 use crate::reads::Reads;
 use crate::resources::{Disks, Memory, Resources};
 use crate::route_changes::RouteChanges;
-use crate::tenants::{Quota, Tenants};
 use crate::subscriptions::SubscriptionRegistry;
+use crate::tenants::{Quota, Tenants};
 use crate::timers::Timers;
 use crate::transactions::TransactionManager;
 use crate::users_marker::UsersMarker;
@@ -148,7 +148,8 @@ impl Router {
     /// Describes the damaged messages that an operator has yet to deal with, if there are any.
     pub fn damage(&self) -> Option<String> {
         let quarantine = self.disk.quarantine().filter(|quarantine| quarantine.count() > 0)?;
-        let (count, directory) = (quarantine.count(), quarantine.directory().file_name()?.display());
+        let (count, directory) =
+            (quarantine.count(), quarantine.directory().file_name()?.display());
         let subject = if count == 1 { "message is" } else { "messages are" };
         Some(format!("{count} damaged {subject} set aside in {directory}/ in the data directory"))
     }
@@ -236,14 +237,10 @@ impl Router {
         self.change(effects).update(queue, update)
     }
 
-    fn new(
-        settings: Settings,
-        disks: Option<Disks>,
-        epoch: u64,
-        first_id: u64,
-    ) -> Self {
+    fn new(settings: Settings, disks: Option<Disks>, epoch: u64, first_id: u64) -> Self {
         let network = Network::new(settings.node.clone());
-        let (resources, (sender, completions)) = (Resources::new(&settings, disks), mpsc::unbounded_channel());
+        let (resources, (sender, completions)) =
+            (Resources::new(&settings, disks), mpsc::unbounded_channel());
         Self {
             policies: Policies::new(&settings.rules, &settings.topics),
             ids: Ids::new(epoch, first_id, network.first_serial()),

@@ -86,8 +86,17 @@ impl Route {
         let policy = policies.for_destination(&network.without_node(destination));
         let memory = change.router.resources.metadata().charge(0);
         let (target, unfiltered, durable) = (target.clone(), 0, 0);
-        let route =
-            Self { target, version, checked_at, policy, queues, unfiltered, durable, remote_filters, memory };
+        let route = Self {
+            target,
+            version,
+            checked_at,
+            policy,
+            queues,
+            unfiltered,
+            durable,
+            remote_filters,
+            memory,
+        };
         Ok(route.with_totals())
     }
 
@@ -99,7 +108,8 @@ impl Route {
         if self.checked_at.load(Ordering::Relaxed) == total {
             return true;
         }
-        let is_current = router.route_changes.version_of(self.target.destination.name()) == self.version;
+        let is_current =
+            router.route_changes.version_of(self.target.destination.name()) == self.version;
         if is_current {
             self.checked_at.store(total, Ordering::Relaxed);
         }
@@ -163,7 +173,8 @@ impl<K: Hash + Eq> RouteCache<K> {
     }
 
     pub(crate) fn insert(&mut self, key: K, route: Route, router: &Router) -> Arc<Route> {
-        let capacity = if route.memory.budget().available() == 0 { SMALL_CACHE } else { CACHE_CAPACITY };
+        let capacity =
+            if route.memory.budget().available() == 0 { SMALL_CACHE } else { CACHE_CAPACITY };
         if self.routes.len() >= capacity {
             *self = Self::default();
         } else if self.routes.len() >= self.prune_at {

@@ -59,26 +59,24 @@ impl SimulatedBroker {
         now: Now,
     ) -> Result<Self, Box<dyn Error>> {
         let options = Options { segment_size: 64 << 10, ..Options::new(settings.formats) };
-        Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now, |_| ())
+        Self::boot_with(journal, &SimulatedDisk::new(0), options, settings, now)
     }
 
-    /// Recovers a broker from `journal`, with the given scratch disk and store options. `inspect`
-    /// sees the journal as it was recovered.
+    /// Recovers a broker from `journal`, with the given scratch disk and store options.
     pub(super) fn boot_with(
         journal: &SimulatedDisk,
         scratch: &SimulatedDisk,
         options: Options,
         settings: Settings,
         now: Now,
-        inspect: impl FnOnce(&Writer),
     ) -> Result<Self, Box<dyn Error>> {
         let writer = store::recover(Box::new(journal.clone()), options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch.clone()), options)?;
-        inspect(&writer);
         let disk = journal.clone();
         let space = DiskSpace::new(move |_| if disk.lock().is_short { 0 } else { 1 << 40 });
         // No directory can be made here, so a damaged message is skipped and never saved.
-        let disks = Disks { directory: "/dev/null".into(), local: Arc::clone(&space), journal: space };
+        let disks =
+            Disks { directory: "/dev/null".into(), local: Arc::clone(&space), journal: space };
         let router = Arc::new(Router::recovered(settings, &writer, disks, now)?);
         let start = |log, writer| router.disk.log(log).map(|log| log.start(writer)).transpose();
         let threads = [start(Log::Journal, writer)?, start(Log::Scratch, scratch)?];
@@ -101,7 +99,8 @@ impl SimulatedBroker {
     /// log does nothing more.
     pub fn try_step(&mut self, log: Log) -> Result<(), store::Error> {
         self.try_prepare(log)?;
-        let (thread, step) = (self.threads[log as usize].take(), self.prepared[log as usize].take());
+        let (thread, step) =
+            (self.threads[log as usize].take(), self.prepared[log as usize].take());
         let Some((mut thread, step)) = thread.zip(step) else { return Ok(()) };
         thread.write(self.router.disk.log(log).expect("a simulated broker has a disk"), step)?;
         self.threads[log as usize] = Some(thread);
@@ -111,7 +110,12 @@ impl SimulatedBroker {
     /// Serves the read requests that a log has now, and gives the messages to their queues.
     pub fn try_read(&mut self, log: Log) -> Result<(), store::Error> {
         let (router, task) = (&*self.router, &mut Context::from_waker(Waker::noop()));
-        while router.disk.log(log).expect("a simulated broker has a disk").serve_read(Duration::ZERO)? {}
+        while router
+            .disk
+            .log(log)
+            .expect("a simulated broker has a disk")
+            .serve_read(Duration::ZERO)?
+        {}
         while let Poll::Ready(completion) = router.reads.poll_next(router, task) {
             reads::complete(router, completion, self.now);
         }

@@ -55,16 +55,26 @@ impl<'a> QuotaCheck<'a> {
     }
 
     /// Checks that `bytes` may join a queue that has `stored` bytes now.
-    pub(crate) fn add(&mut self, queue: &'a Queue, stored: usize, bytes: usize) -> Result<(), Refusal> {
-        let is_senders = |owner: &Arc<Tenant>| self.sender.is_some_and(|sender| Arc::ptr_eq(sender, owner));
+    pub(crate) fn add(
+        &mut self,
+        queue: &'a Queue,
+        stored: usize,
+        bytes: usize,
+    ) -> Result<(), Refusal> {
+        let is_senders =
+            |owner: &Arc<Tenant>| self.sender.is_some_and(|sender| Arc::ptr_eq(sender, owner));
         // A non-durable subscriber that exceeds its quota is cancelled, and refuses no publisher.
         if queue.is_transient() {
             return Ok(());
-        } else if let Some(sender) = self.sender.filter(|_| !queue.tenant.as_ref().is_some_and(is_senders)) {
+        } else if let Some(sender) =
+            self.sender.filter(|_| !queue.tenant.as_ref().is_some_and(is_senders))
+        {
             // Another user's queue must not be a way around the sender's own quota.
             sender.check_stored(stored + bytes)?;
         }
-        let Some(owner) = queue.tenant.as_ref().filter(|owner| owner.limits_stored()) else { return Ok(()) };
+        let Some(owner) = queue.tenant.as_ref().filter(|owner| owner.limits_stored()) else {
+            return Ok(());
+        };
         let index = self.added.iter().position(|(known, _)| Arc::ptr_eq(known, owner));
         let (_, added) = match index {
             Some(index) => &mut self.added[index],
@@ -138,6 +148,7 @@ impl Tenant {
     }
 
     fn refusal(&self, quota: String) -> Refusal {
-        Condition::LimitExceeded.because(format!("the user {:?} has reached the quota of {quota}", self.name))
+        Condition::LimitExceeded
+            .because(format!("the user {:?} has reached the quota of {quota}", self.name))
     }
 }

@@ -150,7 +150,8 @@ impl TransactionManager {
 impl Transaction {
     fn new(resources: &Resources) -> Self {
         let (messages, count, bytes, store, consumers, failure) = Default::default();
-        let (entries, metadata, space, quota) = (0, resources.metadata().charge(TRANSACTION_SIZE), None, None);
+        let (entries, metadata, space, quota) =
+            (0, resources.metadata().charge(TRANSACTION_SIZE), None, None);
         Self { messages, count, bytes, store, consumers, failure, entries, metadata, space, quota }
     }
 
@@ -178,7 +179,8 @@ impl Transaction {
             true => memory.limit() / 128,
         };
         let is_stored = (self.bytes > allowance || self.store.is_some())
-            && (effects.has_reserved_scratch || resources.may_spill(size + effects.unstaged_size(Log::Scratch)));
+            && (effects.has_reserved_scratch
+                || resources.may_spill(size + effects.unstaged_size(Log::Scratch)));
         if is_stored {
             let store = self.store.get_or_insert_with(|| QueueStore::new(router.ids.next(), None));
             page_out(&mut message, store, self.count, from, effects);

@@ -147,7 +147,11 @@ impl PostgresStorage {
 
 /// Reads a range from the database. A missing row reads as zeros, which then fail their
 /// checksum.
-fn fetch(connection: &Connection, segment: SegmentId, mut range: Range<u64>) -> Result<Bytes, Error> {
+fn fetch(
+    connection: &Connection,
+    segment: SegmentId,
+    mut range: Range<u64>,
+) -> Result<Bytes, Error> {
     if range.end - range.start > BYTES_PER_STATEMENT {
         range.end = range.end.min(size(connection, segment)?);
     }
@@ -213,7 +217,9 @@ impl Storage for PostgresStorage {
 
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
         let length = range.end - range.start;
-        let Access::Read(cache) = &self.access else { return fetch(&self.connection, segment, range) };
+        let Access::Read(cache) = &self.access else {
+            return fetch(&self.connection, segment, range);
+        };
         if length >= TOOLS_READ_AHEAD {
             return fetch(&self.connection, segment, range);
         }

@@ -85,7 +85,8 @@ impl Batch {
     ) {
         if self.recoverable {
             self.add_checkpoint_record(&rows(queue, refs));
-            CheckpointRecord::bodies(queue, refs).inspect(|bodies| self.add_checkpoint_record(bodies));
+            CheckpointRecord::bodies(queue, refs)
+                .inspect(|bodies| self.add_checkpoint_record(bodies));
         }
     }
 
@@ -102,7 +103,8 @@ impl Batch {
         content.buffer.put_bytes(0, FRAME_HEADER_SIZE);
         content.buffer.push(kind as u8);
         write(&mut content.buffer);
-        let splice_from = if start < self.usual_size { SPLICE_FROM } else { SPLICE_FROM_WHEN_LARGE };
+        let splice_from =
+            if start < self.usual_size { SPLICE_FROM } else { SPLICE_FROM_WHEN_LARGE };
         let spliced = if rest.len() < splice_from {
             content.buffer.extend_from_slice(rest);
             &[][..]

@@ -103,7 +103,11 @@ impl Checkpoint {
     }
 
     /// Adds everything about the next queues except their messages.
-    fn describe_queues(&mut self, Encoder { ledger, batch, .. }: &mut Encoder, limit: &mut SliceLimit) {
+    fn describe_queues(
+        &mut self,
+        Encoder { ledger, batch, .. }: &mut Encoder,
+        limit: &mut SliceLimit,
+    ) {
         for (&id, index) in ledger.indexes.range(self.undescribed.clone()) {
             if limit.is_reached() {
                 return self.undescribed.start = id;
@@ -133,7 +137,8 @@ impl Checkpoint {
     ) -> Vec<(Seq, MessageRef)> {
         let Some(index) = ledger.indexes.get(&queue) else { return Vec::new() };
         let (mut refs, mut read_to) = (Vec::with_capacity(index.len().min(limit.rows as usize)), 0);
-        for (seq, message_ref) in index.refs_from(seqs.start).take_while(|(seq, _)| *seq < seqs.end) {
+        for (seq, message_ref) in index.refs_from(seqs.start).take_while(|(seq, _)| *seq < seqs.end)
+        {
             if limit.is_reached() {
                 self.remaining.push((queue, seq..seqs.end));
                 break;
@@ -174,7 +179,8 @@ impl Checkpoint {
                 Some(kind) => (kind, &[][..]),
                 None => (FrameKind::Damaged, message::DAMAGED_PREFIX),
             };
-            self.copies.insert(at, batch.add(kind, |buffer| buffer.put_slice(prefix), (bytes, None)));
+            self.copies
+                .insert(at, batch.add(kind, |buffer| buffer.put_slice(prefix), (bytes, None)));
         }
         let mut moved = false;
         for (_, MessageRef { location, body, .. }) in refs {

@@ -54,7 +54,8 @@ impl Compactor {
 
     /// Returns the disk space that the running checkpoint may still need.
     pub(super) fn space_needed(&self, Encoder { ledger, .. }: &Encoder) -> u64 {
-        let needed = |checkpoint: &Checkpoint| checkpoint.bytes_to_copy(ledger) + ledger.checkpoint_size();
+        let needed =
+            |checkpoint: &Checkpoint| checkpoint.bytes_to_copy(ledger) + ledger.checkpoint_size();
         self.checkpoint.as_ref().map_or(0, needed)
     }
 
@@ -160,9 +161,14 @@ fn remove_consumed(Encoder { ledger, segments, .. }: &mut Encoder) {
 /// Returns the sorted ids of the segments that a checkpoint should compact. They are the fully
 /// consumed segments and, while the log is more than twice the size of its live data, the segments
 /// with the fewest live bytes, up to `room` live bytes in all.
-fn victims(Encoder { ledger, segments, .. }: &Encoder, target_size: u64, mut room: u64) -> Vec<SegmentId> {
+fn victims(
+    Encoder { ledger, segments, .. }: &Encoder,
+    target_size: u64,
+    mut room: u64,
+) -> Vec<SegmentId> {
     let with_live_bytes = segments.sealed().map(|(id, size)| (ledger.live_bytes_in(id), id, size));
-    let mut candidates: Vec<_> = with_live_bytes.filter(|(live, _, size)| *live < size / 2).collect();
+    let mut candidates: Vec<_> =
+        with_live_bytes.filter(|(live, _, size)| *live < size / 2).collect();
     candidates.sort_unstable();
     let (mut kept, tolerated) = (segments.sealed_bytes(), 2 * ledger.live_bytes() + target_size);
     let mut victims = Vec::new();

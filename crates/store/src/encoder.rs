@@ -85,7 +85,8 @@ impl Encoder {
             }
             Some(frame) if is_large => {
                 let body = frame.into();
-                let write = |buffer: &mut _| message::write_reference(message, &summary, body, buffer);
+                let write =
+                    |buffer: &mut _| message::write_reference(message, &summary, body, buffer);
                 let location = self.batch.add(FrameKind::Reference, write, (&Bytes::new(), None));
                 MessageRef { location, body: Some(body), summary }
             }

@@ -38,7 +38,8 @@ impl IdHistory {
     /// Returns the id at `index`, where the oldest is at zero.
     #[inline]
     pub fn get(&self, index: usize) -> &KeyHash {
-        let (chunk, index) = ((index + self.forgotten) / CHUNK_LEN, (index + self.forgotten) % CHUNK_LEN);
+        let (chunk, index) =
+            ((index + self.forgotten) / CHUNK_LEN, (index + self.forgotten) % CHUNK_LEN);
         self.chunks.get(chunk).map_or_else(|| &self.tail[index], |chunk| &chunk[index])
     }
 
@@ -50,7 +51,8 @@ impl IdHistory {
     /// Adds an id, and forgets all but the latest `window`. Returns the chunk that this completes.
     pub fn push(&mut self, id: KeyHash, window: usize) -> Option<IdChunk> {
         self.tail.push(id);
-        let completed = <&[KeyHash; CHUNK_LEN]>::try_from(&*self.tail).ok().map(|ids| Arc::new(*ids));
+        let completed =
+            <&[KeyHash; CHUNK_LEN]>::try_from(&*self.tail).ok().map(|ids| Arc::new(*ids));
         if let Some(chunk) = &completed {
             self.chunks.push_back(Arc::clone(chunk));
             self.tail = Vec::new();

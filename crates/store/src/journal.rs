@@ -176,7 +176,11 @@ impl<R> Journal<R> {
         let quarantine = |damaged| self.context.quarantine.add(*log, damaged);
         let set_aside = fetched.damaged.drain(..).map(quarantine).collect();
         // The receiver is gone only when the broker stops.
-        let _ = self.context.completions.send(ReadCompletion { requester: job.requester, fetched, set_aside });
+        let _ = self.context.completions.send(ReadCompletion {
+            requester: job.requester,
+            fetched,
+            set_aside,
+        });
         Ok(true)
     }
 }

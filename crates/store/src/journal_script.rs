@@ -87,7 +87,11 @@ pub fn to_disk(mut script: &[u8]) -> SimulatedDisk {
             (kind @ ..END_BATCH, _) => {
                 let length = script.try_get_u16_le().map_or(0, usize::from).min(script.len());
                 let payload = Bytes::copy_from_slice(&script[..length]);
-                batch.get_or_insert_with(begin).add(FRAME_KINDS[kind as usize], |_| (), (&payload, None));
+                batch.get_or_insert_with(begin).add(
+                    FRAME_KINDS[kind as usize],
+                    |_| (),
+                    (&payload, None),
+                );
                 script.advance(length);
             }
             (how, _) => {

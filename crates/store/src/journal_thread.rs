@@ -49,7 +49,11 @@ pub struct PreparedStep {
 }
 
 impl JournalThread {
-    pub(super) fn new<R>(journal: &Journal<R>, compactor: Compactor, storage: Box<dyn Storage>) -> Self {
+    pub(super) fn new<R>(
+        journal: &Journal<R>,
+        compactor: Compactor,
+        storage: Box<dyn Storage>,
+    ) -> Self {
         Self {
             compactor,
             storage,

@@ -64,12 +64,11 @@ pub use files::{Files, headroom};
 pub use id_history::{IdChunk, IdHistory};
 pub use journal::{Journal, JournalContext, ReadCompletion};
 pub use journal_thread::{JournalThread, PreparedStep};
-pub use quarantine::{Quarantine, SetAside};
-pub use read::{DamagedMessage, Fetched};
-pub use staging::Position;
 pub use lease::{ClockReading, LeaderLease};
 pub use location::{JournalLocation, NewJournal, PendingJournal};
 pub use message::{decode_with, write_preamble};
+pub use quarantine::{Quarantine, SetAside};
+pub use read::{DamagedMessage, Fetched};
 pub use record::{
     AdminFlags, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary, QueueId, QueueOp,
     Record, Seq, SubscriptionRecord, key_hash,
@@ -78,6 +77,7 @@ pub use recovery::{StoredQueue, recover};
 pub use seq_map::SeqMap;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::{CrashOutcome, SimulatedDisk};
+pub use staging::Position;
 pub use stats::JournalStats;
 pub use storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
 pub use writer::{Options, Writer};

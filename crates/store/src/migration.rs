@@ -35,7 +35,8 @@ pub(super) fn separate_shared_ids(writer: &mut Writer) -> Result<(), Error> {
             let seqs: Vec<_> = window.iter().map(|(seq, _)| *seq).collect();
             // A damaged message stays as it is, and is set aside when its queue reads it.
             for (seq, message) in writer.read(queue, &seqs)?.messages {
-                let (mut incoming, mut metadata) = (message.incoming().clone(), message.metadata().clone());
+                let (mut incoming, mut metadata) =
+                    (message.incoming().clone(), message.metadata().clone());
                 let is_first_anywhere = everywhere.insert(metadata.id);
                 if if is_queue { is_first_anywhere } else { in_this_queue.insert(metadata.id) } {
                     continue;

@@ -73,9 +73,11 @@ impl Quarantine {
 
     fn save(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let size = bytes.len() + 2 * BLOCK;
-        let _permit = self.space.budget().try_acquire(size..=size, 0).ok_or(ErrorKind::StorageFull)?;
+        let _permit =
+            self.space.budget().try_acquire(size..=size, 0).ok_or(ErrorKind::StorageFull)?;
         create_directory(&self.directory)?;
-        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
         file.write_all(bytes)?;
         file.sync_all()?;
         self.space.measure(0);

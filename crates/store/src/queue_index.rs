@@ -7,7 +7,9 @@ use foldhash::HashMap;
 
 use super::id_history::IdHistory;
 use super::ledger::{Location, MessageRef};
-use super::record::{AdminFlags, Definition, DeliveryCounts, KeyHash, MessageSummary, QueueOp, Seq};
+use super::record::{
+    AdminFlags, Definition, DeliveryCounts, KeyHash, MessageSummary, QueueOp, Seq,
+};
 use super::seq_map::SeqMap;
 use super::storage::SegmentId;
 
@@ -200,7 +202,13 @@ impl QueueIndex {
 }
 
 impl RareFields {
-    fn put(&mut self, seq: Seq, body: Option<Location>, summary: MessageSummary, usage: &mut Usage) {
+    fn put(
+        &mut self,
+        seq: Seq,
+        body: Option<Location>,
+        summary: MessageSummary,
+        usage: &mut Usage,
+    ) {
         let replaced = match body {
             Some(body) => self.bodies.insert(seq, usage.hold(body, 0)),
             None => self.bodies.remove(seq),

@@ -88,7 +88,8 @@ impl FrameReader {
                 let index = |offset: u64| bytes.len().min((offset - first.offset) as usize);
                 let raw = &bytes[index(at.offset)..index(at.end())];
                 let frame = salt.frame(raw, 0);
-                let (kind, part) = frame.map_or((None, raw), |frame| (Some(frame.kind), frame.payload));
+                let (kind, part) =
+                    frame.map_or((None, raw), |frame| (Some(frame.kind), frame.payload));
                 (kind, if is_dense { bytes.slice_ref(part) } else { Bytes::copy_from_slice(part) })
             }));
         }

@@ -49,8 +49,7 @@ pub fn recover(
             reported = Instant::now();
         }
         let durable_end = tail.get(index + 1).map(|next| next.previous_end);
-        let size =
-            restore(&mut *storage, header, durable_end, synced_offset, &mut ledger)?;
+        let size = restore(&mut *storage, header, durable_end, synced_offset, &mut ledger)?;
         segments.insert(header.id, Segment { salt: header.salt.into(), size });
     }
     for segment in ledger.live_segments() {

@@ -88,7 +88,12 @@ impl Staging {
                 // write buffer, so that it does not shut out small senders.
                 let [buffer, disk] = &self.budgets;
                 let permits = [buffer.charge(size.min(self.batch_size)), disk.charge(size + BLOCK)];
-                state.batches.push_back(StagedBatch { records, unencoded_size: size, size, permits });
+                state.batches.push_back(StagedBatch {
+                    records,
+                    unencoded_size: size,
+                    size,
+                    permits,
+                });
             }
         }
         self.note_encodable(&state);
@@ -163,7 +168,8 @@ impl Staging {
 
     /// Blocks until a batch is to be written, for at most `timeout`.
     pub(super) fn wait(&self, timeout: Duration, spin: &mut AdaptiveSpin) -> Wakeup {
-        let may_wait = |state: &mut State| !state.is_urgent && !state.is_closed && !timeout.is_zero();
+        let may_wait =
+            |state: &mut State| !state.is_urgent && !state.is_closed && !timeout.is_zero();
         spin.spin_until(|| !may_wait(&mut self.state.lock()));
         let mut state = self.state.lock();
         let is_idle = |state: &mut State| may_wait(state) && state.batches.is_empty();

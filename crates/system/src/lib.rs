@@ -7,6 +7,7 @@ pub mod descriptors;
 mod disk_space;
 mod file_watcher;
 pub mod files;
+pub mod machine;
 mod spill;
 pub mod tasks;
 

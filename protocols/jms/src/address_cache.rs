@@ -1,6 +1,6 @@
 //! A per-connection cache of parsed addresses.
 
-use crate::bridge::heap::{CountedMap, HeapSize};
+use crate::heap::{CountedMap, HeapSize};
 use crate::{Address, Kind};
 
 /// The cache is emptied when it reaches this size, which is about 16,000 typical addresses.

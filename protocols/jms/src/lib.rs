@@ -35,6 +35,7 @@ mod connection;
 mod destination;
 mod format;
 mod headers;
+pub mod heap;
 mod id;
 pub mod json;
 mod limits;
@@ -68,7 +69,8 @@ pub use id::{Id, MessageId};
 pub use limits::Limits;
 pub use login::{LoginRequest, LoginResult};
 pub use message::{
-    BrokerAnnotations, DeadLetter, IncomingMessage, MemoryAccount, MemoryHandle, Message, Metadata, StoredFrame,
+    BrokerAnnotations, DeadLetter, IncomingMessage, MemoryAccount, MemoryHandle, Message, Metadata,
+    StoredFrame,
 };
 pub use name_set::NameSet;
 pub use output::Output;

@@ -90,6 +90,12 @@ pub trait MemoryAccount: Send + Sync {
 /// A shared [`MemoryAccount`].
 pub type MemoryHandle = Arc<dyn MemoryAccount>;
 
+impl fmt::Debug for dyn MemoryAccount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("MemoryAccount")
+    }
+}
+
 /// The account of messages that count against no budget, as in a client or an offline tool.
 impl MemoryAccount for () {
     fn charge(&self, _: usize) -> MemoryHandle {

@@ -5,18 +5,19 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use crate::{ConsumerId, Message, Tag};
+use crate::{ConsumerId, MemoryHandle, Message, Tag};
 
 /// A body of at least this size is written from the message's own buffer, without a copy. For a
 /// smaller body, one more slice in a vectored write costs the kernel more than a copy does.
 const MIN_SHARED_BODY: usize = 2048;
 
-/// A message of at least this size stays charged to the memory limit until it is written. Smaller
-/// messages are bounded by the size of a write batch.
-const MIN_RETAINED_MESSAGE: usize = 1 << 20;
+/// A peer with a small frame size gets a body in small parts. Those of a buffer of at least this size
+/// are shared down to an eighth of the usual size, or each such peer would hold a copy of it all.
+const HUGE_BODY: usize = 1 << 20;
 
 /// The capacity of the largest buffer that a thread keeps for reuse.
 const MAX_SPARE: usize = 2 << 20;
@@ -41,8 +42,9 @@ pub struct Output {
     written: u64,
     /// The deliveries to settle on write, each with the value that `written` must reach first.
     auto_acks: VecDeque<(u64, ConsumerId, Tag)>,
-    /// The large messages to keep alive, each with the value that `written` must reach first.
-    retained: VecDeque<(u64, Message)>,
+    /// What counts the shared bodies, each with the value that `written` must reach before it is
+    /// dropped.
+    retained: VecDeque<(u64, MemoryHandle)>,
     /// The value of `written` at the end of each frame, if the transport needs frame boundaries.
     frame_ends: Option<VecDeque<u64>>,
     /// The largest frame that the peer accepts, if its protocol has such a limit.
@@ -60,7 +62,8 @@ impl Output {
     /// Appends `part`. It is shared and not copied if it is large and lies within `owner`.
     #[inline]
     pub fn share(&mut self, owner: &Bytes, part: &[u8]) {
-        if part.len() >= MIN_SHARED_BODY && owner.as_ptr_range().contains(&part.as_ptr()) {
+        let min_size = if owner.len() < HUGE_BODY { MIN_SHARED_BODY } else { MIN_SHARED_BODY / 8 };
+        if part.len() >= min_size && owner.as_ptr_range().contains(&part.as_ptr()) {
             self.spliced_bytes += part.len();
             self.splices.push_back((self.frames.len(), owner.slice_ref(part)));
         } else {
@@ -68,18 +71,32 @@ impl Output {
         }
     }
 
-    /// Keeps a large `message`, which has just been appended, alive until it is written. Its
-    /// [`MemoryHandle`](crate::MemoryHandle) then lasts as long as its bytes do.
+    /// Keeps the memory of `message`, which has just been appended, counted for as long as the output
+    /// shares its bytes.
     #[inline]
     pub fn retain_until_written(&mut self, message: &Message) {
-        if message.encoded().len() >= MIN_RETAINED_MESSAGE {
-            self.retained.push_back((self.end(), message.clone()));
+        if message.encoded().len() >= MIN_SHARED_BODY {
+            let end = self.end();
+            match self.retained.back_mut() {
+                Some((until, memory)) if Arc::ptr_eq(memory, message.memory()) => *until = end,
+                _ => self.retained.push_back((end, Arc::clone(message.memory()))),
+            }
         }
     }
 
-    /// Returns the position in the output stream at which the oldest retained message ends.
-    pub fn first_retained_end(&self) -> Option<u64> {
-        self.retained.front().map(|(end, _)| *end)
+    /// Returns whether the output keeps any message's memory counted.
+    pub fn retains_messages(&self) -> bool {
+        !self.retained.is_empty()
+    }
+
+    /// Returns the memory that the output's own buffers take.
+    #[inline]
+    pub fn heap_size(&self) -> usize {
+        self.frames.capacity()
+            + self.splices.capacity() * size_of::<(usize, Bytes)>()
+            + self.auto_acks.capacity() * size_of::<(u64, ConsumerId, Tag)>()
+            + self.retained.capacity() * size_of::<(u64, MemoryHandle)>()
+            + self.frame_ends.as_ref().map_or(0, |ends| ends.capacity() * size_of::<u64>())
     }
 
     /// Makes [`Self::end_frame`] record frame boundaries from now on.
@@ -157,7 +174,8 @@ impl Output {
     }
 
     /// Frees the output's memory if everything has been written and settled. The frame buffer
-    /// becomes this thread's spare, unless it is too large.
+    /// becomes this thread's spare, unless it is too large. Otherwise this only trims a frame buffer
+    /// that is mostly unused.
     pub fn release(&mut self) {
         if !self.has_remaining() && self.auto_acks.is_empty() {
             let Self { frames, frame_ends, max_frame_size, .. } = std::mem::take(self);
@@ -166,6 +184,8 @@ impl Output {
             if (1..=MAX_SPARE).contains(&frames.capacity()) {
                 SPARE.set(frames);
             }
+        } else if self.frames.capacity() > 4 * self.frames.len() {
+            self.frames = self.frames.clone();
         }
     }
 

@@ -1,11 +1,8 @@
 //! A connection's heart-beats and time-outs, which share one timer.
 
-use std::io;
 use std::time::Duration;
 
-use bytes::Buf;
 use ferrymq_jms::{CloseReason, Condition, Phase};
-use ferrymq_router::spool::OUTPUT_SPILL_DELAY;
 use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
@@ -53,27 +50,5 @@ impl Driver<'_> {
             }
         }
         next
-    }
-
-    /// Spills a partly written large message to disk if the peer is slow to read it. Returns when
-    /// to check again.
-    pub(super) fn spill_if_slow(&mut self) -> Option<Instant> {
-        let (watch, end) = (self.spill_check.take(), self.output.first_retained_end()?);
-        let due = match watch.filter(|(watched, _)| *watched == end) {
-            None => self.now + OUTPUT_SPILL_DELAY,
-            Some((_, due)) if due > self.now => due,
-            Some(_) => self.now + self.spill().map_err(|why| self.abort_writing(&why)).ok()?,
-        };
-        Some(self.spill_check.insert((end, due)).1)
-    }
-
-    fn spill(&mut self) -> io::Result<Duration> {
-        let Self { stream, output, spool, .. } = self;
-        let (spool_manager, stalled_for) = (spool.manager(), self.now - self.last_write);
-        if stream.has_spilled() {
-            return spool_manager.check_stall(stalled_for).map(|()| OUTPUT_SPILL_DELAY);
-        }
-        spool_manager
-            .spill_output(output.remaining(), stalled_for, |spill| stream.spill(output, spill))
     }
 }

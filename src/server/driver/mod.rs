@@ -2,10 +2,11 @@
 //! `poll_turns`, and `turn.rs` has this connection's part in each of its steps.
 
 mod deadlines;
+mod memory;
 mod turn;
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::pin::Pin;
 use std::task::{self, Poll, ready};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use ferrymq_jms::{
 };
 use ferrymq_net::Stream;
 use ferrymq_router::spool::{Admission, Progress, Spool};
-use ferrymq_router::{ClientSession, poll_turns};
+use ferrymq_router::{ClientSession, ConnectionMemory, poll_turns};
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
 use tokio::time::{Instant, Sleep, sleep_until, timeout, timeout_at};
@@ -25,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::input::Input;
 use super::login::LoginHandler;
+use super::slow_peer::SlowPeerWatch;
 use turn::TurnState;
 
 /// A blocked write does not pause reading until this many bytes of replies are waiting for the
@@ -54,8 +56,8 @@ pub(super) struct Driver<'a> {
     input: Input,
     spool: Spool,
     output: Output,
-    /// The output position at which the first large message ends, and when to check it again.
-    spill_check: Option<(u64, Instant)>,
+    memory: ConnectionMemory,
+    slow_peer: SlowPeerWatch,
     events: Vec<Event>,
     /// A login request that awaits its result. Nothing is read in the meantime.
     login_request: Option<Box<LoginRequest>>,
@@ -98,9 +100,10 @@ impl<'a> Driver<'a> {
             stream,
             connection,
             session,
-            input: Input { bytes: first_bytes },
+            input: Input::new(first_bytes),
+            memory: spool.manager().connection_memory(),
             spool,
-            spill_check: None,
+            slow_peer: SlowPeerWatch::default(),
             events: Vec::new(),
             login_request: None,
             read_failure: None,
@@ -208,12 +211,13 @@ impl<'a> Driver<'a> {
     fn read_socket(&mut self, task: &mut task::Context<'_>) -> usize {
         if !self.is_reading() || self.login_request.is_some() {
             return 0;
-        } else if self.is_paused() {
+        }
+        let Some(size) = self.read_size() else {
             // The broker has paused reading, so this time must not count as silence from the peer.
             self.last_read = self.now;
             return 0;
-        }
-        match self.input.poll_read(self.stream, task) {
+        };
+        match self.input.poll_read(self.stream, size, self.memory.memory(), task) {
             Poll::Ready(Ok(0)) => {
                 let suffix =
                     if self.input.bytes.is_empty() { "" } else { " in the middle of a frame" };
@@ -221,6 +225,7 @@ impl<'a> Driver<'a> {
             }
             Poll::Ready(Ok(count)) => {
                 self.last_read = self.now;
+                self.memory.record_read(count);
                 self.handle_input();
                 return count;
             }
@@ -231,11 +236,23 @@ impl<'a> Driver<'a> {
         0
     }
 
+    /// Returns how many bytes to read now, unless reading is paused.
+    fn read_size(&mut self) -> Option<usize> {
+        if self.is_congested() {
+            self.memory.leave_line();
+            return None;
+        }
+        let wanted = Input::buffer_size(self.memory.memory());
+        self.memory.read_size(wanted, self.input.bytes.len(), self.session.waiting_size())
+    }
+
     fn handle_input(&mut self) {
-        self.session.begin_turn(self.router_time, self.input.bytes.len());
+        self.session.begin_turn(self.router_time);
+        self.session.set_input(&self.input.bytes, self.input.permit());
         let Self { connection, session, output, input, spool, .. } = self;
         let context = &mut Context { now: self.router_time.wall, broker: session, output, spool };
         connection.handle_input(context, &mut input.bytes);
+        session.set_input(&[], None);
         input.release();
         if let Some(login_request) = connection.poll_login() {
             self.login_request = Some(login_request.into());
@@ -244,14 +261,13 @@ impl<'a> Driver<'a> {
 
     /// Passes each large message that the spool has completed to the protocol.
     fn poll_spool(&mut self, admission: Admission, task: &mut task::Context<'_>) -> Poll<()> {
-        while let Progress::Ready(permit) =
+        while let Progress::Ready(reserved) =
             ready!(self.spool.poll_progress(self.now, admission, task))
         {
-            self.session.set_reserved_memory(permit);
+            self.session.set_reserved(reserved);
             self.handle_input();
-            // If the protocol refused the message, its memory permit is unused and is released
-            // here.
-            self.session.set_reserved_memory(None);
+            // If the protocol refused the message, what was reserved for it is released here.
+            self.session.set_reserved(None);
             self.session.flush();
         }
         Poll::Ready(())
@@ -292,10 +308,13 @@ impl<'a> Driver<'a> {
                 return count;
             }
             Poll::Ready(Err(error)) if error.kind() == ErrorKind::InvalidData => {
-                self.abort_writing(&error)
+                self.abort_writing(CloseReason::Lost(format!("cannot write: {error}")))
             }
             Poll::Ready(Err(_)) => (self.write_failed, self.output) = (true, Output::default()),
-            Poll::Pending if self.stream.take_progress() => self.last_write = self.now,
+            Poll::Pending if let count @ 1.. = self.stream.take_progress() => {
+                self.last_write = self.now;
+                self.slow_peer.record_progress(count);
+            }
             Poll::Pending => {}
         }
         0
@@ -313,12 +332,11 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// Closes the connection after a spill-file error. The socket is healthy, so no read error
-    /// would close it.
-    fn abort_writing(&mut self, why: &io::Error) {
+    /// Closes the connection and drops its output, although the socket is healthy.
+    fn abort_writing(&mut self, close_reason: CloseReason) {
         (self.write_failed, self.output) = (true, Output::default());
         if self.close_reason.is_none() {
-            self.end(CloseReason::Lost(format!("cannot write: {why}")));
+            self.end(close_reason);
         }
     }
 
@@ -336,6 +354,7 @@ impl<'a> Driver<'a> {
     fn end(&mut self, close_reason: CloseReason) {
         self.session.close(close_reason.detach_reason(), true);
         self.spool.clear();
+        self.memory.leave_line();
         self.last_write = self.now;
         self.close_reason = Some(close_reason);
     }
@@ -348,9 +367,16 @@ impl<'a> Driver<'a> {
 
     /// Returns whether back-pressure has paused reading.
     fn is_paused(&self) -> bool {
+        self.is_congested() || self.memory.is_in_line()
+    }
+
+    /// Returns whether earlier input must be dealt with before more is read.
+    fn is_congested(&self) -> bool {
+        let unread = self.output.buffered();
         self.session.is_congested()
             || self.spool.is_paused()
-            || self.output.buffered() > MAX_UNREAD_REPLIES
+            || unread > MAX_UNREAD_REPLIES
+            || (unread > ConnectionMemory::UNCOUNTED && self.memory.is_overdrawn())
     }
 
     fn is_finished(&self) -> bool {

@@ -23,6 +23,9 @@ const YIELD_AFTER_BYTES: usize = 128 << 10;
 const COALESCE_SIZE: usize = 16 << 10;
 const COALESCE_GAP: Duration = Duration::from_micros(30);
 
+/// How soon a connection looks for deliveries again while memory is overdrawn.
+const OVERDRAWN_RECHECK: Duration = Duration::from_millis(50);
+
 /// The state that the steps of one turn share.
 #[derive(Default)]
 pub(super) struct TurnState {
@@ -36,6 +39,10 @@ pub(super) struct TurnState {
     was_sending: bool,
     /// Whether this turn puts off its write. See [`COALESCE_SIZE`].
     is_coalescing: bool,
+    /// How many bytes of deliveries the output may have in this turn.
+    write_size: usize,
+    /// Whether the turn has changed the connection after its last step.
+    pub(super) must_repeat: bool,
     /// The connection's next heart-beat, time-out or other deadline.
     deadline: Option<Instant>,
 }
@@ -68,12 +75,20 @@ impl Frontend for Driver<'_> {
         let _ = self.poll_spool(admission, task);
         self.turn.deadline = self.run_deadlines();
         self.turn.was_sending = self.is_sending();
+        self.turn.write_size = self.memory.write_size(WRITE_SIZE, self.output.remaining());
+        if self.turn.write_size == 0 {
+            self.wake_by(self.now + OVERDRAWN_RECHECK);
+        }
     }
 
     fn room(&self) -> usize {
         let wants_deliveries =
             self.is_reading() && !self.write_failed && !self.stream.has_spilled();
-        if wants_deliveries { WRITE_SIZE.saturating_sub(self.output.remaining()) } else { 0 }
+        if wants_deliveries {
+            self.turn.write_size.saturating_sub(self.output.remaining())
+        } else {
+            0
+        }
     }
 
     fn session_and_events(&mut self) -> (&mut ClientSession, &mut Vec<Event>) {
@@ -103,14 +118,16 @@ impl Frontend for Driver<'_> {
         if self.turn.is_coalescing {
             return TurnResult::Yield;
         }
-        self.turn.deadline = self.turn.deadline.into_iter().chain(self.spill_if_slow()).min();
         let bytes_moved = self.turn.read + self.turn.written;
+        self.slow_peer.record_progress(bytes_moved);
+        self.account_for_memory().inspect(|next_check| self.wake_by(*next_check));
         self.turn.bytes_moved += bytes_moved;
         if self.is_finished() || (self.login_request.is_some() && self.close_reason.is_none()) {
             TurnResult::Done
         } else if self.turn.bytes_moved >= YIELD_AFTER_BYTES {
             TurnResult::Yield
         } else if bytes_moved == 0
+            && !self.turn.must_repeat
             && self.turn.paused_and_closing_at_start
                 == (self.is_paused(), self.close_reason.is_some())
         {
@@ -131,7 +148,9 @@ impl Frontend for Driver<'_> {
                 return Poll::Ready(());
             }
         }
-        if self.is_reading() {
+        if self.memory.poll_granted(task.waker()).is_ready() {
+            Poll::Ready(())
+        } else if self.is_reading() {
             self.session.poll_close_request(task.waker())
         } else {
             Poll::Pending
@@ -140,6 +159,16 @@ impl Frontend for Driver<'_> {
 
     fn shrink_buffers(&mut self) {
         self.output.release();
+        self.input.shrink(self.memory.memory());
         self.events = Vec::new();
+        if self.is_sending() {
+            self.memory.set_output_size(self.output.heap_size() + self.stream.buffered_size());
+        }
+    }
+}
+
+impl Driver<'_> {
+    fn wake_by(&mut self, deadline: Instant) {
+        self.turn.deadline = Some(self.turn.deadline.map_or(deadline, |other| other.min(deadline)));
     }
 }

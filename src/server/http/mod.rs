@@ -1,7 +1,7 @@
 //! Serves connections on the HTTP port, and checks limits, TLS, `Host` and `Origin` before any
 //! route.
 
-mod spilling_stream;
+mod budgeted_stream;
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use tokio::time::timeout_at;
 use tracing::{debug, warn};
 
-use self::spilling_stream::SpillingStream;
+use self::budgeted_stream::BudgetedStream;
 use super::acceptor::{AcceptedConnection, Acceptor, Transport};
 
 /// What all connections to the HTTP port share.
@@ -92,7 +92,7 @@ pub(super) async fn serve(
     server
         .timer(TokioTimer::new())
         .header_read_timeout(accepted.login_deadline - tokio::time::Instant::now());
-    let stream = TokioIo::new(SpillingStream::new(stream, state));
+    let stream = TokioIo::new(BudgetedStream::new(stream, state));
     if let Err(error) = server.serve_connection(stream, service_fn(answer)).await {
         debug!(%peer, %error, "closed an HTTP connection");
     }

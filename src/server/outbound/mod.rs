@@ -66,8 +66,7 @@ async fn run_connection(
         Err(error) => return Some(Condition::Gone.because(format!("cannot connect: {error}"))),
     };
     let mut session = ClientSession::new(Arc::clone(&shared.router), principal, clock::Now::read());
-    let (mut output, spool) =
-        (stream.new_output(), Spool::new(Arc::clone(&shared.spool_manager), session.id()));
+    let (mut output, spool) = (stream.new_output(), Spool::new(Arc::clone(&shared.spool_manager)));
     let connection = match begin(&mut session, &mut output) {
         Ok(connection) => connection,
         Err(why) => return Some(why),

@@ -115,9 +115,13 @@ async fn health(context: State<Context>) -> String {
     (status = SERVICE_UNAVAILABLE, description = "Why the broker does not accept clients",
         body = String, content_type = "text/plain")))]
 async fn readiness(State(context): State<Context>) -> (StatusCode, String) {
-    match context.active().map(|(router, _)| router.resource_alarm()) {
-        Ok(None) => (StatusCode::OK, "ok\n".into()),
-        Ok(Some(cause)) => (StatusCode::OK, format!("ok, but producers may be waiting: {cause}\n")),
+    let problems = context.active().map(|(router, _)| {
+        let shortage = router.shortage().map(|cause| format!("producers may be waiting: {cause}"));
+        shortage.into_iter().chain(router.damage()).collect::<Vec<_>>()
+    });
+    match problems {
+        Ok(problems) if problems.is_empty() => (StatusCode::OK, "ok\n".into()),
+        Ok(problems) => (StatusCode::OK, format!("ok, but {}\n", problems.join("; and "))),
         Err(Error { status, reason }) => (status, reason + "\n"),
     }
 }

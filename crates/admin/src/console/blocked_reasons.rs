@@ -66,6 +66,8 @@ fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str)
              That counts as no failure, so it never becomes a dead letter."),
         BlockedReason::Expired => (Tone::Quiet, "Expired",
             "It will not be delivered, and is about to be cleared away."),
+        BlockedReason::DeadLetterPending => (Tone::Warning, "Leaving",
+            "It moves to its dead-letter or expiry queue as soon as the journal has room."),
         BlockedReason::Paused => (Tone::Warning, "Paused",
             "Nothing is delivered until the queue is resumed."),
         BlockedReason::NoConsumer => (Tone::Warning, "No consumer",

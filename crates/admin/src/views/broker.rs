@@ -28,9 +28,15 @@ view! {
         memory_used: usize,
         /// The memory that messages may use.
         memory_limit: usize,
+        /// The memory that queues, their indexes and other state use.
+        metadata_used: usize,
+        /// The memory that they may use.
+        metadata_limit: usize,
+        /// The number of damaged messages that an operator has yet to deal with.
+        damaged: usize,
         /// The state of the storage, or null if the broker keeps everything in memory.
         storage: Option<StorageView> = storage.map(StorageView::from),
-        /// The resource alarm that may be blocking producers.
+        /// The shortage that makes producers wait.
         shortage: Option<String>,
         /// The sum of the statistics of all queues and subscriptions.
         #[serde(flatten)]

@@ -227,7 +227,11 @@ impl RunningAction<'_> {
         self.report.count(done, batch.len());
     }
 
-    async fn replay(&mut self, batch: Vec<ScannedMessage>, remaining: usize) -> Result<(), Refusal> {
+    async fn replay(
+        &mut self,
+        batch: Vec<ScannedMessage>,
+        remaining: usize,
+    ) -> Result<(), Refusal> {
         let mut by_origin = BTreeMap::<MoveTarget, Vec<ScannedMessage>>::new();
         let dead = batch.into_iter().filter_map(|scanned| {
             let letter = scanned
@@ -354,9 +358,12 @@ impl RunningAction<'_> {
             demand.add_moved(message, target, is_copy, resources.disks().is_some());
         }
         loop {
-            match admission.admit(resources, &demand, || Holding::of(std::slice::from_ref(target))) {
+            match admission.admit(resources, &demand, || Holding::of(std::slice::from_ref(target)))
+            {
                 Ok(()) => return Ok(admission),
-                Err(Shortage::WriteBuffer) => poll_fn(|task| admission.poll_granted(task.waker())).await,
+                Err(Shortage::WriteBuffer) => {
+                    poll_fn(|task| admission.poll_granted(task.waker())).await
+                }
                 Err(shortage) => return Err(resources.refusal(shortage)),
             }
         }

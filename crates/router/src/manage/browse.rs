@@ -92,9 +92,7 @@ impl Manager {
     fn to_browsed(&self, scanned: ScannedMessage, is_selected: bool) -> Option<BrowsedMessage> {
         let ScannedMessage { at, attempts, message, size, .. } = scanned;
         let message = match message? {
-            message if is_selected && size < MAX_PAGE_BYTES => {
-                message.unpinned()
-            }
+            message if is_selected && size < MAX_PAGE_BYTES => message.unpinned(),
             message => message,
         };
         Some(BrowsedMessage { message, at, attempts })

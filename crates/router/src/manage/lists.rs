@@ -17,8 +17,8 @@ use super::snapshots::{
 };
 use super::stats_cache::{StatsCache, search_text};
 use crate::disk::Log;
-use crate::resources::Shortage;
 use crate::queue::Queue;
+use crate::resources::Shortage;
 
 /// A function that returns the snapshot of a queue, or `None` if the queue is of another kind.
 type MakeSnapshot<T> = fn(&Queue, Figures, AdminFlags) -> Option<T>;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
 use ferrymq_store::Seq;
-use foldhash::{HashMap, HashSet};
 use ferrymq_system::Permit;
+use foldhash::{HashMap, HashSet};
 use tokio::time::timeout;
 
 use crate::disk::Log;

@@ -13,7 +13,6 @@ use super::interests::record;
 use super::names::check_relayed;
 use super::nodes::Node;
 use super::wire::{self, PeerFrame};
-use crate::{Router, Settings};
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::publish::{PublishMode, RoutedMessage, batch_has_room, publish};
@@ -21,6 +20,7 @@ use crate::queue::NewEntry;
 use crate::queue_store::QueueStore;
 use crate::resources::{Admission, Demand, Holding, MemoryPermit, Shortage};
 use crate::routing::{Route, RouteCache};
+use crate::{Router, Settings};
 
 /// How much of a peer's stream of messages this node has received. It is journaled, and outlives
 /// the link.
@@ -142,13 +142,15 @@ impl Receiver {
                 return (self.pending, self.pending_bytes, self.admission) = Default::default();
             }
             let mut batch = ReceivedBatch::default();
-            let shortage = self.fill_batch(router, &mut inbound, &mut batch, effects, &mut on_forwarded);
+            let shortage =
+                self.fill_batch(router, &mut inbound, &mut batch, effects, &mut on_forwarded);
             effects.has_reserved_scratch = self.admission.has_reserved_scratch();
             self.publish_batch(router, &mut inbound, batch, effects);
             effects.has_reserved_scratch = false;
             self.admission.end_batch();
             if let Some(shortage) = shortage {
-                let (now, since) = (effects.now.monotonic, waiting_since.unwrap_or(effects.now.monotonic));
+                let (now, since) =
+                    (effects.now.monotonic, waiting_since.unwrap_or(effects.now.monotonic));
                 self.waiting_since = Some(since);
                 return router.resources.note_wait(shortage, since, now);
             }
@@ -182,13 +184,15 @@ impl Receiver {
             let decoded = wire::decode_message(stored.clone(), *formats, limits, effects.now.wall);
             let routed = decoded.and_then(|(incoming, mut metadata)| {
                 let route;
-                (metadata.destination, route) = self.route(router, metadata.destination, effects)?;
+                (metadata.destination, route) =
+                    self.route(router, metadata.destination, effects)?;
                 Ok((Message::new(incoming, metadata, memory.clone()), route))
             });
             match &routed {
                 Ok((message, route)) if seq >= inbound.next => {
                     if let Err(shortage) = self.admit(router, message, route) {
-                        let item = self.pending.push_front_mut(Item::Message(seq, counts, stored, memory));
+                        let item =
+                            self.pending.push_front_mut(Item::Message(seq, counts, stored, memory));
                         self.pending_bytes += item.size();
                         return Some(shortage);
                     }
@@ -265,25 +269,28 @@ impl Receiver {
         to: Destination,
         effects: &mut Effects,
     ) -> Result<(Destination, Arc<Route>), Refusal> {
-        let route =
-            match self.last_route.take().filter(|(last, route)| *last == to && route.is_current(router)) {
-                Some((_, route)) => route,
-                None => match self.routes.get(&to, router) {
-                    Some(route) => route,
-                    None => {
-                        let destination = router
-                            .network
-                            .mesh()
-                            .map_or_else(|| to.clone(), |mesh| mesh.localized(&to));
-                        check_relayed(router, &destination)?;
-                        let route = Route::find(
-                            &mut router.change(effects),
-                            &Target { destination, subscription: None },
-                        )?;
-                        self.routes.insert(to.clone(), route, router)
-                    }
-                },
-            };
+        let route = match self
+            .last_route
+            .take()
+            .filter(|(last, route)| *last == to && route.is_current(router))
+        {
+            Some((_, route)) => route,
+            None => match self.routes.get(&to, router) {
+                Some(route) => route,
+                None => {
+                    let destination = router
+                        .network
+                        .mesh()
+                        .map_or_else(|| to.clone(), |mesh| mesh.localized(&to));
+                    check_relayed(router, &destination)?;
+                    let route = Route::find(
+                        &mut router.change(effects),
+                        &Target { destination, subscription: None },
+                    )?;
+                    self.routes.insert(to.clone(), route, router)
+                }
+            },
+        };
         let (_, route) = self.last_route.insert((to, route));
         Ok((route.target.destination.clone(), Arc::clone(route)))
     }

@@ -42,16 +42,24 @@ impl Account {
             Role::Queue(name) => 3 * name.name().len(),
             Role::Internal { .. } => 0,
             Role::Subscription(subscription) => {
-                let topics = subscription.topics.targets().iter().map(|topic| topic.destination.name());
+                let topics =
+                    subscription.topics.targets().iter().map(|topic| topic.destination.name());
                 let selector = subscription.filter.selector.as_ref();
-                topics.map(|name| 3 * name.len() + name.split('.').count() * TOPIC_WORD_SIZE).sum::<usize>()
+                topics
+                    .map(|name| 3 * name.len() + name.split('.').count() * TOPIC_WORD_SIZE)
+                    .sum::<usize>()
                     + subscription.named.as_ref().map_or(0, |named| 3 * named.name.name.len())
                     + selector.map_or(0, |selector| selector.memory_size())
             }
         };
         let base_size = size_of::<Queue>() + REGISTRATION_SIZE + names;
         let quotas = tenant.map(|tenant| (tenant.add_destination(), tenant.stored_permit()).into());
-        Self { metadata: resources.metadata().charge(base_size), base_size, quotas, index_lag: None }
+        Self {
+            metadata: resources.metadata().charge(base_size),
+            base_size,
+            quotas,
+            index_lag: None,
+        }
     }
 
     /// Counts the queue's indexes.
@@ -76,7 +84,12 @@ impl Account {
 
     /// Counts the queue's index against the lag of a connection, and returns the limit that the
     /// subscriber has passed, if any. `has_backlog` tells whether it is behind at all.
-    pub(super) fn check_lag(&mut self, lag: &Arc<Budget>, index_size: usize, has_backlog: bool) -> Option<Lag> {
+    pub(super) fn check_lag(
+        &mut self,
+        lag: &Arc<Budget>,
+        index_size: usize,
+        has_backlog: bool,
+    ) -> Option<Lag> {
         self.index_lag.take_if(|permit| !Arc::ptr_eq(permit.budget(), lag));
         self.index_lag.get_or_insert_with(|| lag.charge(0)).resize(index_size);
         // Each subscription holds one reference. Those with far less than the average are spared.
@@ -111,7 +124,9 @@ impl fmt::Display for Lag {
             Self::Index(_) => {
                 write!(f, "and its connection is behind by more than {limit} of index entries")
             }
-            Self::Quota(_) => write!(f, "and its user has reached the quota of {limit} of stored messages"),
+            Self::Quota(_) => {
+                write!(f, "and its user has reached the quota of {limit} of stored messages")
+            }
         }
     }
 }

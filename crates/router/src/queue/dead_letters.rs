@@ -79,11 +79,15 @@ impl OutgoingDeadLetters {
 
     /// Removes the first dead letter, if it is in memory and the journal has room for it.
     pub(super) fn pop_ready(&mut self, resources: &Resources) -> Option<ReadyLetter> {
-        let (&seq, (entry, cause)) = self.letters.first_key_value().filter(|_| !self.is_blocked())?;
+        let (&seq, (entry, cause)) =
+            self.letters.first_key_value().filter(|_| !self.is_blocked())?;
         let message = entry.message.as_ref()?;
         let size = journal_size(message) + reason_size(cause);
-        let permits =
-            if message.headers().persistent { resources.try_reserve_journal(size) } else { Some(Vec::new()) };
+        let permits = if message.headers().persistent {
+            resources.try_reserve_journal(size)
+        } else {
+            Some(Vec::new())
+        };
         let Some(permits) = permits else {
             self.awaited_room = Some(size);
             // The wait may be long, so the letters that were paged in do not stay in memory.
@@ -110,7 +114,8 @@ impl OutgoingDeadLetters {
 /// Returns about how many bytes the journal takes to move a message.
 fn journal_size(message: &Message) -> usize {
     let size = message.encoded().len();
-    let is_stored = size >= MIN_SHARED_SIZE && message.stored_frame(Log::Journal as usize).is_some();
+    let is_stored =
+        size >= MIN_SHARED_SIZE && message.stored_frame(Log::Journal as usize).is_some();
     MOVE_SIZE + 2 * message.metadata().destination.name().len() + if is_stored { 0 } else { size }
 }
 

@@ -52,15 +52,24 @@ impl Packed {
     /// Returns `None` if that would lose anything but the expiry time and what a page-in restores.
     fn new((due, seq): Key, deferral: Deferral, entry: &Entry) -> Option<Self> {
         let is_plain = deferral != Deferral::Retry && entry.counts == DeliveryCounts::default();
-        let (log, is_delayed) = (entry.paged_out_to().filter(|_| is_plain)?, deferral == Deferral::Delayed);
+        let (log, is_delayed) =
+            (entry.paged_out_to().filter(|_| is_plain)?, deferral == Deferral::Delayed);
         let due = due.millis().unsigned_abs();
-        Self::of_fields([due, seq, entry.size.into(), entry.priority.into(), log as u64, is_delayed.into()])
+        Self::of_fields([
+            due,
+            seq,
+            entry.size.into(),
+            entry.priority.into(),
+            log as u64,
+            is_delayed.into(),
+        ])
     }
 
     /// Returns the lowest number whose key is not below `key`.
     fn lower_bound((due, seq): Key) -> u128 {
         let due = due.millis().unsigned_abs();
-        let bound = Self::of_fields([due, seq, 0, 0, 0, 0]).or(Self::of_fields([due + 1, 0, 0, 0, 0, 0]));
+        let bound =
+            Self::of_fields([due, seq, 0, 0, 0, 0]).or(Self::of_fields([due + 1, 0, 0, 0, 0, 0]));
         bound.map_or(u128::MAX, |Self(number)| number)
     }
 
@@ -88,7 +97,10 @@ impl Packed {
         let [_, _, size, priority, log, is_delayed] = self.fields();
         let log = Log::BOTH[log as usize];
         let entry = Entry::paged_out(log, size as u32, priority as u8, DeliveryCounts::default());
-        (if is_delayed == 1 { Deferral::Delayed } else { Deferral::Scheduled }, Entry { expires, ..entry })
+        (
+            if is_delayed == 1 { Deferral::Delayed } else { Deferral::Scheduled },
+            Entry { expires, ..entry },
+        )
     }
 }
 
@@ -109,7 +121,8 @@ impl DeferredMessages {
 
     pub(super) fn remove(&mut self, due: Timestamp, seq: Seq) -> Option<(Deferral, Entry)> {
         self.entries.remove(&(due, seq)).or_else(|| {
-            let packed = self.packed_from((due, seq)).next().filter(|found| found.key() == (due, seq))?;
+            let packed =
+                self.packed_from((due, seq)).next().filter(|found| found.key() == (due, seq))?;
             Some(self.remove_packed(packed))
         })
     }
@@ -128,7 +141,8 @@ impl DeferredMessages {
 
     pub(super) fn pop_first(&mut self) -> Option<(Seq, Deferral, Entry)> {
         let key = self.first_key()?;
-        let (deferral, entry) = match self.entries.first_entry().filter(|first| *first.key() == key) {
+        let (deferral, entry) = match self.entries.first_entry().filter(|first| *first.key() == key)
+        {
             Some(first) => first.remove(),
             None => self.remove_packed(Packed(self.packed.first()?)),
         };
@@ -136,7 +150,8 @@ impl DeferredMessages {
     }
 
     pub(super) fn iter_from(&self, start: Key) -> impl Iterator<Item = (Timestamp, Seq, Entry)> {
-        let (mut entries, mut packed) = (self.entries.range(start..).peekable(), self.packed_from(start).peekable());
+        let (mut entries, mut packed) =
+            (self.entries.range(start..).peekable(), self.packed_from(start).peekable());
         std::iter::from_fn(move || {
             let next_packed = packed.peek().map(|packed| packed.key());
             match entries.next_if(|(key, _)| next_packed.is_none_or(|other| **key < other)) {
@@ -185,9 +200,12 @@ impl DeferredMessages {
     #[cold]
     fn shift_intervals(&mut self, step: i64) {
         let expiries = std::mem::take(&mut self.expiries);
-        let expand = |packed: Packed| (packed.key(), packed.expand(expiries.get(packed.key().1).copied()));
+        let expand =
+            |packed: Packed| (packed.key(), packed.expand(expiries.get(packed.key().1).copied()));
         let packed = self.packed.drain().map(Packed).map(expand);
-        for ((due, seq), (deferral, entry)) in std::mem::take(&mut self.entries).into_iter().chain(packed) {
+        for ((due, seq), (deferral, entry)) in
+            std::mem::take(&mut self.entries).into_iter().chain(packed)
+        {
             let due = if deferral == Deferral::Scheduled { due } else { due.shifted(step) };
             self.put((due, seq), deferral, entry);
         }

@@ -103,7 +103,8 @@ impl Queue {
         let definition = role.definition().filter(|_| resources.disks().is_some());
         let durable = definition.is_some();
         let store = QueueStore::new(id, definition).created_by(tenant.clone().filter(|_| durable));
-        let state = State::new(&role, policy, durable, store, tenant.clone(), resources, now.monotonic);
+        let state =
+            State::new(&role, policy, durable, store, tenant.clone(), resources, now.monotonic);
         Arc::new(Self { id, role, durable, tenant, state: Mutex::new(state) })
     }
 
@@ -161,7 +162,11 @@ fn table_size<K, V>(table: &HashMap<K, V>) -> usize {
 #[inline]
 fn tree_size<K, V>(tree: &BTreeMap<K, V>) -> usize {
     const NODE_LEN: usize = 11;
-    if tree.is_empty() { 0 } else { (2 * tree.len() + NODE_LEN) * (size_of::<K>() + size_of::<V>() + 2) }
+    if tree.is_empty() {
+        0
+    } else {
+        (2 * tree.len() + NODE_LEN) * (size_of::<K>() + size_of::<V>() + 2)
+    }
 }
 
 /// Returns the lower of two values, either of which may be missing.

@@ -148,7 +148,8 @@ impl Paging {
         }
         let fetch = (self.select_awaited(readers, backlog, dead_letters))
             .or_else(|| self.select_read_ahead(readers, backlog))?;
-        (self.is_fetching, self.fetches, self.page_len) = (true, self.fetches + 1, fetch.seqs.len());
+        (self.is_fetching, self.fetches, self.page_len) =
+            (true, self.fetches + 1, fetch.seqs.len());
         Some(fetch)
     }
 
@@ -178,7 +179,8 @@ impl Paging {
     }
 
     fn may_spill(&self, size: usize, effects: &Effects) -> bool {
-        effects.has_reserved_scratch || self.resources.may_spill(size + effects.unstaged_size(Log::Scratch))
+        effects.has_reserved_scratch
+            || self.resources.may_spill(size + effects.unstaged_size(Log::Scratch))
     }
 
     /// Pages out all but the newest `keep` pages.
@@ -213,7 +215,9 @@ impl Paging {
         let has_begun = readers.has_any && !backlog.contains(first);
         let next = backlog.paged_after(last).filter(|_| has_begun)?;
         let spare = self.resources.memory().available().min(self.page_bytes());
-        (spare > SMALL_PAGE_BYTES).then(|| self.select(backlog.run_from(next), 0))?.filter(|fetch| fetch.bytes <= spare)
+        (spare > SMALL_PAGE_BYTES)
+            .then(|| self.select(backlog.run_from(next), 0))?
+            .filter(|fetch| fetch.bytes <= spare)
     }
 
     fn page_bytes(&self) -> usize {

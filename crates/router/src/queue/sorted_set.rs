@@ -50,7 +50,8 @@ impl SortedSet {
             self.chunks.insert(0, first.unwrap_or_default());
         }
         let is_last = self.chunks.last_key_value().is_some_and(|(key, _)| *key <= number);
-        let (_, chunk) = self.chunks.range_mut(..=number).next_back().expect("a chunk covers the number");
+        let (_, chunk) =
+            self.chunks.range_mut(..=number).next_back().expect("a chunk covers the number");
         let index = match chunk.back() {
             Some(highest) if *highest >= number => chunk.binary_search(&number),
             _ => Err(chunk.len()),
@@ -74,7 +75,9 @@ impl SortedSet {
 
     /// Removes a number, and returns whether it was there.
     pub(super) fn remove(&mut self, number: u128) -> bool {
-        let Some((&key, chunk)) = self.chunks.range_mut(..=number).next_back() else { return false };
+        let Some((&key, chunk)) = self.chunks.range_mut(..=number).next_back() else {
+            return false;
+        };
         let index = if chunk[0] == number { Ok(0) } else { chunk.binary_search(&number) };
         let Ok(index) = index else { return false };
         chunk.remove(index);

@@ -100,11 +100,19 @@ impl Demand<'_> {
 
     /// Adds a message that an operator moves or copies to `queue`. A move frees as much metadata as it
     /// takes, and as much memory on a broker that has no disk.
-    pub(crate) fn add_moved(&mut self, message: &Message, queue: &Queue, is_copy: bool, has_disk: bool) {
-        let (log, size) = (Log::of(queue.durable, message.headers().persistent), message.encoded().len());
+    pub(crate) fn add_moved(
+        &mut self,
+        message: &Message,
+        queue: &Queue,
+        is_copy: bool,
+        has_disk: bool,
+    ) {
+        let (log, size) =
+            (Log::of(queue.durable, message.headers().persistent), message.encoded().len());
         let is_stored = size >= MIN_SHARED_SIZE && message.stored_frame(log as usize).is_some();
         if is_copy || has_disk {
-            self.stored[log as usize] += PREAMBLE_SIZE + ENQUEUE_SIZE + if is_stored { 0 } else { size };
+            self.stored[log as usize] +=
+                PREAMBLE_SIZE + ENQUEUE_SIZE + if is_stored { 0 } else { size };
         }
         self.entries += usize::from(is_copy);
     }
@@ -138,7 +146,8 @@ impl Admission {
         demand: &Demand<'_>,
         holding: impl FnMut() -> Holding,
     ) -> Result<(), Shortage> {
-        self.try_admit(resources, demand, holding).inspect_err(|shortage| self.hold_only_for(*shortage))
+        self.try_admit(resources, demand, holding)
+            .inspect_err(|shortage| self.hold_only_for(*shortage))
     }
 
     /// Returns whether this batch has reserved the space to page its messages out.
@@ -266,7 +275,8 @@ impl LogGrants {
     ) -> Result<(), Shortage> {
         let space = resources.space(log).ok_or(Shortage::Memory)?.budget();
         let wanted = (bytes + 2 * demand.following).min(resources.batch_size());
-        if !demand.is_reserved_in(space) && !self.space.cover(space, bytes, wanted, self.unwritten) {
+        if !demand.is_reserved_in(space) && !self.space.cover(space, bytes, wanted, self.unwritten)
+        {
             return Err(Shortage::Space(log));
         }
         let (buffer, needed) = (resources.write_buffer(log), bytes.min(resources.batch_size()));
@@ -290,7 +300,13 @@ impl Grant {
         self.unspent >= needed || self.take_more(budget, needed, wanted, held)
     }
 
-    fn take_more(&mut self, budget: &Arc<Budget>, needed: usize, wanted: usize, held: usize) -> bool {
+    fn take_more(
+        &mut self,
+        budget: &Arc<Budget>,
+        needed: usize,
+        wanted: usize,
+        held: usize,
+    ) -> bool {
         let bytes = needed..=wanted.max(needed);
         let at_once = self.request.is_none().then(|| budget.try_acquire(bytes.clone(), held));
         let in_turn = || self.request.get_or_insert_with(|| budget.request(bytes)).take();

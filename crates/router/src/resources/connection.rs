@@ -67,13 +67,20 @@ impl ConnectionMemory {
         let memory = self.resources.memory();
         let allowed = memory.allowance(partial + waiting).min(wanted);
         if partial < Self::UNCOUNTED || allowed >= MIN_READ {
-            (self.frame_grant, self.frame_request) = (None, None);
+            self.leave_line();
             return Some(allowed.max(MIN_READ));
         } else if self.frame_grant.is_none() {
-            let request = self.frame_request.get_or_insert_with(|| memory.request(partial..=partial));
+            let request =
+                self.frame_request.get_or_insert_with(|| memory.request(partial..=partial));
             (self.frame_grant, self.frame_request) = (Some(request.take()?), None);
         }
         self.frame_grant.as_ref().map(Permit::bytes)
+    }
+
+    /// Gives up the wait for the memory to complete a frame, and any that was granted.
+    #[inline]
+    pub fn leave_line(&mut self) {
+        (self.frame_grant, self.frame_request) = (None, None);
     }
 
     /// Records a read, whose bytes the read buffer's own permit now counts.
@@ -96,7 +103,8 @@ impl ConnectionMemory {
         self.frame_request.as_ref().map_or(Poll::Pending, |request| request.poll_granted(waker))
     }
 
-    /// Returns how large the output may grow, at most `wanted`, if it has `unwritten` bytes now.
+    /// Returns how large the output may grow, at most `wanted`, if it has `unwritten` bytes now. That
+    /// is zero only while the memory [is overdrawn](Self::is_overdrawn).
     #[inline]
     pub fn write_size(&self, wanted: usize, unwritten: usize) -> usize {
         match self.memory().allowance(unwritten) {

@@ -144,7 +144,11 @@ impl Resources {
     }
 
     /// Checks that a connection which has `held` bytes of metadata may have `more`.
-    pub(crate) fn check_connection_metadata(&self, held: usize, more: usize) -> Result<(), Refusal> {
+    pub(crate) fn check_connection_metadata(
+        &self,
+        held: usize,
+        more: usize,
+    ) -> Result<(), Refusal> {
         if held + more <= CONNECTION_METADATA { Ok(()) } else { self.check_metadata(held, more) }
     }
 
@@ -162,7 +166,8 @@ impl Resources {
     /// Returns the cause of a shortage, for an error or the log.
     pub(crate) fn describe(&self, shortage: Shortage) -> String {
         let size = |budget: &Budget| ByteSize(budget.limit() as u64);
-        let has_database = self.disks().is_some_and(|disks| !Arc::ptr_eq(&disks.local, &disks.journal));
+        let has_database =
+            self.disks().is_some_and(|disks| !Arc::ptr_eq(&disks.local, &disks.journal));
         match shortage {
             Shortage::Memory => {
                 format!("unconsumed messages fill the memory limit of {}", size(&self.memory))
@@ -172,7 +177,10 @@ impl Resources {
                 size(&self.metadata)
             ),
             Shortage::Space(Log::Journal) if has_database => {
-                format!("the journal has reached its limit of {} (journal_size)", ByteSize(self.journal_size))
+                format!(
+                    "the journal has reached its limit of {} (journal_size)",
+                    ByteSize(self.journal_size)
+                )
             }
             Shortage::Space(_) => {
                 format!("the data directory's disk has less than {} free", ByteSize(self.disk_free))

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ferrymq_system::Permit;
 use ferrymq_jms::{
     Address, Condition, Destination, IncomingMessage, Message, MessageId, Metadata, Refusal,
     RequestId, Target, Timestamp, TransactionId,
 };
+use ferrymq_system::Permit;
 
 use super::context::SessionContext;
 use super::routes::SessionRoutes;
@@ -90,7 +90,8 @@ impl Batcher {
     /// other sends will follow.
     #[inline]
     pub(super) fn prepare(&mut self, context: &mut SessionContext, send: &Send, following: usize) {
-        let has_room = |batch: &SendBatch| batch_has_room(context.router.memory(), batch.entries, batch.bytes);
+        let has_room =
+            |batch: &SendBatch| batch_has_room(context.router.memory(), batch.entries, batch.bytes);
         if !self.batch.as_deref().is_some_and(has_room) {
             self.begin_batch(context, following / (send.incoming.encoded.len() + FRAMING_SIZE) + 1);
         }
@@ -115,9 +116,9 @@ impl Batcher {
                 Err(gone) if gone.condition == Condition::Gone => {}
                 // A send that cannot be routed does not wait, and is refused at once.
                 Err(_) => {
- admission.leave_lines();
- return Ok(());
- }
+                    admission.leave_lines();
+                    return Ok(());
+                }
             }
         }
         let SessionContext { router, effects, .. } = context;
@@ -148,12 +149,26 @@ impl Batcher {
         batch.reserved.extend(reserved.map(|permit| *permit));
         let (start, request) = (batch.messages.len(), (request_id, arrived));
         let mut added = match to.targets() {
-            [only] => self.add_copy(context, &mut batch, only, (incoming, Backing::Permit(memory)), request),
+            [only] => self.add_copy(
+                context,
+                &mut batch,
+                only,
+                (incoming, Backing::Permit(memory)),
+                request,
+            ),
             targets => targets.iter().try_for_each(|target| {
                 // The later copies share the bytes of the first.
                 let first = batch.messages.get(start).and_then(|first| first.entry.message());
-                let backing = first.cloned().map_or_else(|| Backing::Permit(Arc::clone(&memory)), Backing::Copy);
-                match self.add_copy(context, &mut batch, target, (incoming.clone(), backing), request) {
+                let backing = first
+                    .cloned()
+                    .map_or_else(|| Backing::Permit(Arc::clone(&memory)), Backing::Copy);
+                match self.add_copy(
+                    context,
+                    &mut batch,
+                    target,
+                    (incoming.clone(), backing),
+                    request,
+                ) {
                     // STOMP confirms a send to a deleted temporary, so the other targets get a copy.
                     Err(gone) if gone.condition == Condition::Gone => {
                         context.router.counts.count_drop(&gone)
@@ -283,7 +298,11 @@ impl Batcher {
             Backing::Copy(first) => first.derive(incoming, metadata),
         });
         if entry.duplicate_id.is_some() {
-            quotas::check_duplicate_window(&context.router, &mut context.effects, &target.destination)?;
+            quotas::check_duplicate_window(
+                &context.router,
+                &mut context.effects,
+                &target.destination,
+            )?;
         }
         batch.messages.push(RoutedMessage { request_id, entry, route });
         Ok(())

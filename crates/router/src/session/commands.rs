@@ -53,8 +53,11 @@ impl Broker for ClientSession {
             (router.settings.limits.subscriptions, "temporary destinations on a connection");
         quotas::check_quota(self.temporaries.len(), limit, what, "subscriptions")?;
         quotas::check_new_destination(router, effects)?;
-        let temporary =
-            router.queues.create_temporary(&mut router.change(effects), kind, identity.connection());
+        let temporary = router.queues.create_temporary(
+            &mut router.change(effects),
+            kind,
+            identity.connection(),
+        );
         // A temporary queue holds its own permits.
         let permits = kind.is_topic().then(|| {
             let quota = effects.tenant.as_ref().map(|tenant| tenant.add_destination());

@@ -6,7 +6,8 @@ use std::task::{Poll, Waker};
 
 use ferrymq_auth::Permission;
 use ferrymq_jms::{
-    Access, Condition, ConsumerId, DetachReason, Event, Kind, Refusal, Scope, Selector, Subscribe, Target,
+    Access, Condition, ConsumerId, DetachReason, Event, Kind, Refusal, Scope, Selector, Subscribe,
+    Target,
 };
 use ferrymq_store::Position;
 use foldhash::HashMap;

@@ -42,8 +42,14 @@ pub(super) struct Identity {
 impl Identity {
     pub(super) fn new(connection: u64, principal: Principal) -> Self {
         let publishers = vec![Publisher::Connection(connection)];
-        let mut identity =
-            Self { connection, principal, publishers, info: None, greeting_refusal: None, quota: None };
+        let mut identity = Self {
+            connection,
+            principal,
+            publishers,
+            info: None,
+            greeting_refusal: None,
+            quota: None,
+        };
         identity.publishers.extend(identity.user_name().map(Publisher::User));
         identity
     }

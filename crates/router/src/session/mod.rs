@@ -34,8 +34,8 @@ use ferrymq_jms::{
     RequestId, Tag, TransactionId,
 };
 use ferrymq_store::LeaderLease;
-use ferrymq_system::clock::Now;
 use ferrymq_system::Permit;
+use ferrymq_system::clock::Now;
 use foldhash::HashMap;
 pub use identity::Principal;
 use producer::{Producer, SendAdmission};
@@ -48,7 +48,7 @@ use crate::Router;
 use crate::connections::Origin;
 use crate::disk::Log;
 use crate::network::{DialledNodeName, PeerLink};
-use crate::resources::{Admission, MemoryPermit};
+use crate::resources::{Admission, Memory, MemoryPermit};
 use crate::spool::Reserved;
 
 /// Gathers one connection's commands, and carries them out in batches.
@@ -94,6 +94,11 @@ impl ClientSession {
     #[inline]
     pub fn now(&self) -> Now {
         self.context.effects.now
+    }
+
+    /// Returns the broker's memory budget.
+    pub fn memory(&self) -> &Memory {
+        self.context.router.memory()
     }
 
     /// Returns the router's [leader lease](Router::lease).
@@ -244,7 +249,10 @@ impl ClientSession {
 
     /// Returns the admission of the client's sends, or of the messages that a node relays.
     fn admission(&self) -> &Admission {
-        self.peer_link.as_ref().and_then(|link| link.admission()).unwrap_or(self.producer.admission())
+        self.peer_link
+            .as_ref()
+            .and_then(|link| link.admission())
+            .unwrap_or(self.producer.admission())
     }
 
     /// Gives up the session's consumers, open transactions, temporary destinations and client id, so
@@ -298,7 +306,9 @@ impl ClientSession {
     #[inline]
     fn encode_ahead(&self) {
         let SessionContext { router, effects, .. } = &self.context;
-        for log in Log::BOTH.into_iter().filter(|log| effects.position(*log) > router.disk.durable(*log)) {
+        for log in
+            Log::BOTH.into_iter().filter(|log| effects.position(*log) > router.disk.durable(*log))
+        {
             router.disk.encode_ahead(log);
         }
     }

@@ -91,7 +91,11 @@ impl Producer {
     /// Returns the permit that counts bytes which the session was given, and the room that is
     /// reserved for them.
     #[inline]
-    pub(super) fn memory_for(&mut self, bytes: &[u8], router: &Router) -> (Arc<MemoryPermit>, Option<Box<Permit>>) {
+    pub(super) fn memory_for(
+        &mut self,
+        bytes: &[u8],
+        router: &Router,
+    ) -> (Arc<MemoryPermit>, Option<Box<Permit>>) {
         self.memory.permit_for(bytes, router.memory())
     }
 
@@ -140,7 +144,8 @@ impl Producer {
 
     #[inline]
     pub(super) fn is_congested(&self, has_consumers: bool, memory: &Memory) -> bool {
-        let limit = if has_consumers { MAX_WAITING_BYTES } else { MAX_WAITING_BYTES_WITHOUT_CONSUMERS };
+        let limit =
+            if has_consumers { MAX_WAITING_BYTES } else { MAX_WAITING_BYTES_WITHOUT_CONSUMERS };
         let is_over_share = || memory.allowance(self.waiting_bytes) == 0;
         self.waiting_bytes >= limit || (self.waiting_bytes >= MIN_WAITING_BYTES && is_over_share())
     }
@@ -226,7 +231,8 @@ impl Producer {
         self.batcher.finish(context);
         self.memory.finish_read();
         if !self.waiting.is_empty() {
-            let permit = self.waiting_memory.get_or_insert_with(|| context.router.memory().charge(0));
+            let permit =
+                self.waiting_memory.get_or_insert_with(|| context.router.memory().charge(0));
             permit.resize(self.waiting.capacity() * size_of::<Waiting>());
         }
     }
@@ -248,7 +254,11 @@ impl Producer {
     ) -> Option<Send> {
         self.batcher.prepare(context, &send, self.waiting_bytes);
         let is_forced = admission == SendAdmission::Forced;
-        let room = if is_forced { QueueRoom::Enough } else { self.queue_room(context, to, &send.incoming) };
+        let room = if is_forced {
+            QueueRoom::Enough
+        } else {
+            self.queue_room(context, to, &send.incoming)
+        };
         let admitted = match room {
             QueueRoom::NotYet => {
                 self.batcher.leave_lines();
@@ -275,7 +285,9 @@ impl Producer {
         self.batcher.leave_lines();
         match (room, admitted) {
             // This refusal is not fatal, because the bridge answers it with a dead letter.
-            (QueueRoom::Never(refusal), _) => context.requests.refuse_and_continue(request_id, refusal),
+            (QueueRoom::Never(refusal), _) => {
+                context.requests.refuse_and_continue(request_id, refusal)
+            }
             (_, Ok(())) => self.batcher.add(context, request_id, since.wall, to, send),
             (_, Err(shortage)) => {
                 let cause = context.router.resources.describe(shortage);

@@ -27,7 +27,8 @@ impl SessionRoutes {
         context: &mut SessionContext,
         target: &Target,
     ) -> Result<&Arc<Route>, Refusal> {
-        let is_wanted = |last: &Arc<Route>| last.target == *target && last.is_current(&context.router);
+        let is_wanted =
+            |last: &Arc<Route>| last.target == *target && last.is_current(&context.router);
         if !self.last.as_ref().is_some_and(is_wanted) {
             self.last = Some(self.look_up(context, target)?);
         }
@@ -39,8 +40,15 @@ impl SessionRoutes {
     /// This is asked when a budget is down to its reserve. Stalled non-durable subscribers are
     /// therefore cancelled here, so that they do not block producers for long.
     #[cold]
-    pub(super) fn holding(&self, router: &Router, effects: &mut Effects, to: &Address, send: &Send) -> Holding {
-        let mut holding = send.transaction.map(|id| router.transactions.holding(id)).unwrap_or_default();
+    pub(super) fn holding(
+        &self,
+        router: &Router,
+        effects: &mut Effects,
+        to: &Address,
+        send: &Send,
+    ) -> Holding {
+        let mut holding =
+            send.transaction.map(|id| router.transactions.holding(id)).unwrap_or_default();
         let (max_lag, now) = (router.memory().limit() / 8, effects.now.monotonic);
         for target in to.targets() {
             if send.incoming.headers.keyed {
@@ -60,7 +68,11 @@ impl SessionRoutes {
         holding
     }
 
-    fn look_up(&mut self, context: &mut SessionContext, target: &Target) -> Result<Arc<Route>, Refusal> {
+    fn look_up(
+        &mut self,
+        context: &mut SessionContext,
+        target: &Target,
+    ) -> Result<Arc<Route>, Refusal> {
         if let Some(cached) = self.cache.get(target, &context.router) {
             return Ok(cached);
         }

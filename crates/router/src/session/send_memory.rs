@@ -36,7 +36,10 @@ impl SendMemory {
     #[inline]
     pub(super) fn input_after(&self, message: &[u8]) -> usize {
         let end = message.as_ptr_range().end.addr();
-        self.input.as_ref().filter(|(input, _)| input.contains(&end)).map_or(0, |(input, _)| input.end - end)
+        self.input
+            .as_ref()
+            .filter(|(input, _)| input.contains(&end))
+            .map_or(0, |(input, _)| input.end - end)
     }
 
     /// Returns the permit that counts a message's bytes, and the room that is reserved for it. A

@@ -29,7 +29,11 @@ impl SessionTransactions {
 
     /// Begins a transaction for the session's own use, which the client cannot name.
     pub(super) fn begin_ended(&mut self, router: &Router) -> TransactionId {
-        *self.0.entry(router.transactions.begin(&router.resources)).insert_entry(Status::Ended).key()
+        *self
+            .0
+            .entry(router.transactions.begin(&router.resources))
+            .insert_entry(Status::Ended)
+            .key()
     }
 
     #[inline]

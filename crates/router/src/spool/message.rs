@@ -161,7 +161,11 @@ impl SpooledMessage {
 
     /// Loads the whole message into contiguous memory. `memory` covers that, unless the room that
     /// was reserved is memory itself. Blocks on I/O.
-    pub(super) fn load(&mut self, manager: &SpoolManager, memory: Option<Permit>) -> io::Result<Reserved> {
+    pub(super) fn load(
+        &mut self,
+        manager: &SpoolManager,
+        memory: Option<Permit>,
+    ) -> io::Result<Reserved> {
         let (size, (budget, _)) = (self.size, manager.overflow_budget());
         // The space that the file gives back stays reserved for the message's log.
         let mut room = self.room.take().unwrap_or_else(|| budget.charge(0));

@@ -39,7 +39,7 @@ const SLOW_MESSAGE_TIME: Duration = Duration::from_secs(1);
 const MAX_PARTIAL_MESSAGES: usize = 1024;
 
 /// How often a message that waits checks whether it has waited too long.
-const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
+pub const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 type SharedMessage = Arc<Mutex<SpooledMessage>>;
 
@@ -156,7 +156,10 @@ impl Spool {
             self.pinned = self.find_pinned(&messages);
             let started = match messages.iter().find(|message| message.lock().is_awaiting_load()) {
                 Some(complete) => self.start_load(complete, admission, task),
-                None => match self.choose_spill(&messages, now).filter(|_| admission != Admission::Forced) {
+                None => match self
+                    .choose_spill(&messages, now)
+                    .filter(|_| admission != Admission::Forced)
+                {
                     Some(message) => self.start_spill(message, task),
                     None => {
                         self.wait = None;
@@ -189,16 +192,22 @@ impl Spool {
     fn find_pinned(&self, messages: &[SharedMessage]) -> Pinned {
         let has_overflowed = messages.iter().any(|message| message.lock().has_overflowed());
         let disk = has_overflowed && self.manager.disk().is_some();
-        let input = (has_overflowed && !disk) || buffered(messages) > 2 * ConnectionMemory::UNCOUNTED;
+        let input =
+            (has_overflowed && !disk) || buffered(messages) > 2 * ConnectionMemory::UNCOUNTED;
         Pinned { input, disk, output: false }
     }
 
     /// Returns the message whose buffer is to be spilled now, if there is one.
-    fn choose_spill<'a>(&mut self, messages: &'a [SharedMessage], now: Instant) -> Option<&'a SharedMessage> {
+    fn choose_spill<'a>(
+        &mut self,
+        messages: &'a [SharedMessage],
+        now: Instant,
+    ) -> Option<&'a SharedMessage> {
         let largest = messages.iter().max_by_key(|message| message.lock().buffered())?;
         let (total, message) = (buffered(messages), largest.lock());
         let is_worthwhile = message.buffered() >= MIN_SPILL_SIZE;
-        let slow_at = (is_worthwhile && self.manager.disk().is_some()).then(|| message.started_at + SLOW_MESSAGE_TIME);
+        let slow_at = (is_worthwhile && self.manager.disk().is_some())
+            .then(|| message.started_at + SLOW_MESSAGE_TIME);
         self.deadline = slow_at.filter(|late| *late > now);
         let is_due = total > self.manager.buffer_limit()
             || (is_worthwhile && message.has_overflowed())
@@ -206,14 +215,21 @@ impl Spool {
         // A small message need not wait for a full disk while there is memory for it.
         let may_stay = |needed: RangeInclusive<usize>| {
             let lacks_room = self.manager.overflow_budget().0.allowance(0) < *needed.start();
-            lacks_room && total <= MAX_BUFFERED && self.manager.resources.memory().allowance(total) > 0
+            lacks_room
+                && total <= MAX_BUFFERED
+                && self.manager.resources.memory().allowance(total) > 0
         };
         let stays = message.size() == 0 || message.room_needed(&self.manager).is_some_and(may_stay);
         (is_due && !stays).then_some(largest)
     }
 
-    fn start_spill(&mut self, message: &SharedMessage, task: &Context<'_>) -> Result<JoinHandle<Progress>, Denied> {
-        let (manager, needed) = (Arc::clone(&self.manager), message.lock().room_needed(&self.manager));
+    fn start_spill(
+        &mut self,
+        message: &SharedMessage,
+        task: &Context<'_>,
+    ) -> Result<JoinHandle<Progress>, Denied> {
+        let (manager, needed) =
+            (Arc::clone(&self.manager), message.lock().room_needed(&self.manager));
         if let Some(needed) = needed {
             let room = self.acquire(message, manager.overflow_budget(), needed, task)?;
             message.lock().add_room(room);
@@ -241,7 +257,9 @@ impl Spool {
                 self.wait_of(message).request = None;
                 return Err(Denied::NotYet);
             }
-            Admission::WithinBudget => Some(self.acquire(message, (budget, Shortage::Memory), size..=size, task)?),
+            Admission::WithinBudget => {
+                Some(self.acquire(message, (budget, Shortage::Memory), size..=size, task)?)
+            }
         };
         let message = Arc::clone(message);
         Ok(spawn_blocking(move || {
@@ -285,7 +303,9 @@ impl Spool {
     fn wait_of(&mut self, message: &SharedMessage) -> &mut Wait {
         let message = Arc::downgrade(message);
         self.wait.take_if(|wait| !wait.message.ptr_eq(&message));
-        self.wait.get_or_insert_with(|| Wait { message, since: Now::read().monotonic, request: None }.into())
+        self.wait.get_or_insert_with(|| {
+            Wait { message, since: Now::read().monotonic, request: None }.into()
+        })
     }
 }
 
@@ -305,7 +325,8 @@ impl ferrymq_jms::Spool for Spool {
         let declared_size = declared_size.unwrap_or(0).min(self.manager.max_message_size);
         let message = Arc::new(Mutex::new(SpooledMessage::new(&self.manager, declared_size)));
         if self.messages.len() == MAX_PARTIAL_MESSAGES {
-            let reason = format!("a connection may be sending {MAX_PARTIAL_MESSAGES} messages at once");
+            let reason =
+                format!("a connection may be sending {MAX_PARTIAL_MESSAGES} messages at once");
             message.lock().refuse(reason + ", and no more");
         } else {
             self.messages.push(Arc::downgrade(&message));

@@ -384,7 +384,7 @@ proptest! {
         fixture.drain("DLQ.q");
         let expired = fixture.router.counts.expired.get() as usize;
         prop_assert_eq!(fixture.accepted.len() + expired, fixture.sent.len());
-        prop_assert_eq!(fixture.router.memory.used(), 0);
+        prop_assert_eq!(fixture.router.memory().used(), 0);
         fixture.wait(3_600_000);
         prop_assert!(fixture.router.queues.len() == 0);
     }

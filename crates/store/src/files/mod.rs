@@ -274,7 +274,8 @@ impl Storage for Files {
     }
 
     fn keep_reserve(&mut self, bytes: u64, is_low: bool) {
-        self.is_low_on_space = is_low || (self.is_low_on_space && headroom(&self.path, self.min_free) == 0);
+        self.is_low_on_space =
+            is_low || (self.is_low_on_space && headroom(&self.path, self.min_free) == 0);
         if self.is_low_on_space {
             self.remove_spares();
         }

@@ -13,8 +13,8 @@ use super::report::{Damage, Report, display_name};
 use super::{Error, JournalLocation, Queue, QueueEntry, damaged_header, progress};
 use crate::checkpoint_record::CheckpointRecord;
 use crate::damaged_region::{self, Piece};
-use crate::read::FrameReader;
 use crate::ledger::{Ledger, Location, MessageRef};
+use crate::read::FrameReader;
 use crate::recovery::{MISSING, ReplayEntry, ReplayStop, replay};
 use crate::segment::{BATCH_HEADER_SIZE, BLOCK, Salt, SegmentHeader};
 use crate::segment_set::Segment;
@@ -156,19 +156,12 @@ impl SnapshotReader {
             let header = damaged_header::header(&*storage, id)?;
             let salt = match header {
                 Ok(header) => header.salt,
-                Err(_) => damaged_header::salt(&storage.read(id, 0..u64::MAX)?)
-                    .unwrap_or(Salt(0)),
+                Err(_) => damaged_header::salt(&storage.read(id, 0..u64::MAX)?).unwrap_or(Salt(0)),
             };
             segments.insert(id, Segment { salt: salt.into(), size: storage.size(id)? });
             headers.insert(id, header);
         }
-        Ok(Self {
-            formats,
-            synced_offset: storage.synced_offset()?,
-            storage,
-            segments,
-            headers,
-        })
+        Ok(Self { formats, synced_offset: storage.synced_offset()?, storage, segments, headers })
     }
 
     fn ids(&self) -> Range<SegmentId> {
@@ -307,10 +300,12 @@ impl SnapshotReader {
         if message_ref.frames().any(|frame| !self.segments.contains_key(&frame.segment)) {
             return Ok(None);
         }
-        let mut frames = FrameReader::new(message_ref.frames(), |id| Arc::clone(&self.segments[&id].salt));
+        let mut frames =
+            FrameReader::new(message_ref.frames(), |id| Arc::clone(&self.segments[&id].salt));
         frames.read(&|segment, range| self.storage.read(segment, range), usize::MAX)?;
         let uncounted: MemoryHandle = Arc::new(());
-        let mut fetched = frames.into_messages(&[(0, *message_ref)], self.formats, None, &uncounted);
+        let mut fetched =
+            frames.into_messages(&[(0, *message_ref)], self.formats, None, &uncounted);
         Ok(fetched.messages.pop().map(|(_, message)| message))
     }
 

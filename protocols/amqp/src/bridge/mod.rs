@@ -8,8 +8,8 @@ use std::time::Duration;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction};
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
     self as jms, CloseReason, Condition, Context, Heartbeats, Kind, Output, Phase, Refusal,
 };

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
 use ferrymq_jms::bridge::{BridgeSpec, Outbound};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{Context, Delivery, Refusal};
 
 use super::capabilities;

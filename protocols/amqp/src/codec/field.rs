@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{Id, Timestamp, Type, Value};
 
 use super::encode::{write_fixed, write_sized};

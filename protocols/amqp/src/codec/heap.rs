@@ -1,6 +1,6 @@
 //! The heap memory of the decoded fields that a connection keeps after their frame.
 
-use ferrymq_jms::bridge::heap::{self, HeapSize};
+use ferrymq_jms::heap::{self, HeapSize};
 
 use super::{
     AnyTarget, Attach, Coordinator, Error, Fields, Outcome, Role, Source, Symbol, Symbols, Target,

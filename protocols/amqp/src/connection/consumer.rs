@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::vec::Drain;
 
-use ferrymq_jms::bridge::heap::{Buffer, CountedMap, HeapSize};
+use ferrymq_jms::heap::{Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{
     self as jms, Access, ConsumerId, Context, Delivery, DetachReason, Subscribe, SubscriptionName,
     Tag,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
+use ferrymq_jms::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{Condition, Destination, Output, Refusal};
 use tracing::warn;
 

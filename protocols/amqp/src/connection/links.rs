@@ -3,7 +3,7 @@
 
 use std::vec::Drain;
 
-use ferrymq_jms::bridge::heap::HeapSize;
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
     self as jms, AddressCache, CloseReason, Condition, ConsumerId, Context, Delivery, DetachReason,
     Limits, Refusal, RequestId, TransactionId,

@@ -25,7 +25,7 @@ mod transactions;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::heap::HeapSize;
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
     self as jms, CloseReason, Condition, Context, DetachReason, Heartbeats, Limits, LoginRequest,
     LoginResult, Output, Phase, Refusal, Value,

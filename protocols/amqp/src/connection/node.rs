@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
+use ferrymq_jms::heap::{self, Buffer, HeapSize};
 use ferrymq_jms::{CloseReason, Condition, Context, Limits, Output, PeerBatch, Refusal};
 
 use super::stage::Stage;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrymq_jms::bridge::heap::{self, HeapSize};
+use ferrymq_jms::heap::{self, HeapSize};
 use ferrymq_jms::{Tag, TransactionId};
 
 use crate::transport::{LinkId, SentDeliveries};

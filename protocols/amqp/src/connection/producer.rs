@@ -1,7 +1,7 @@
 //! Links on which the client sends.
 
 use bytes::Bytes;
-use ferrymq_jms::bridge::heap::HeapSize;
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
     Address, AddressCache, Condition, Context, Limits, Refusal, RequestId, TransactionId,
 };

@@ -4,7 +4,7 @@
 //! it. It becomes a consumer only at its first credit, so that an attempt to delete a subscription
 //! that is in use does not take it away from its consumer.
 
-use ferrymq_jms::bridge::heap::HeapSize;
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{Broker, Refusal, Scope, Subscribe, SubscriptionName, Value};
 
 use super::client::ClientInfo;

@@ -1,6 +1,6 @@
 //! The transaction coordinator, which supports local transactions (part 4).
 
-use ferrymq_jms::bridge::heap::{Buffer, CountedMap, HeapSize};
+use ferrymq_jms::heap::{Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{
     self as jms, Condition, ConsumerId, Context, Enlistment, Refusal, RequestId, TransactionId,
 };

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::ControlFlow;
 
 use bytes::Bytes;
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{
     Address, Body, BodyType, DeadLetter, Destination, Fields, Id, Kind, Message, ReplyTo,
     SERIALIZED_OBJECT, Timestamp, Value,

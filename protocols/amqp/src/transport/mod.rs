@@ -57,7 +57,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{HeapSpool, Heartbeats, Message, Output, Spool};
 
 pub use self::config::Config;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
+use ferrymq_jms::heap::{self, Buffer, HeapSize};
 use ferrymq_jms::{Message, Output};
 
 use super::event::{Event, LinkId, SentDeliveries};

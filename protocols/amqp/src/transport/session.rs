@@ -1,6 +1,6 @@
 //! One session (section 2.5): its links, its incoming window, and the frames on its channel.
 
-use ferrymq_jms::bridge::heap::{self, CountedMap, HeapSize};
+use ferrymq_jms::heap::{self, CountedMap, HeapSize};
 use ferrymq_jms::{Output, Spool};
 use slab::Slab;
 

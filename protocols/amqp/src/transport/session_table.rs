@@ -1,6 +1,6 @@
 //! The sessions of a connection, and the routing of each frame to its session by channel.
 
-use ferrymq_jms::bridge::heap::{self, Buffer, CountedMap, HeapSize};
+use ferrymq_jms::heap::{self, Buffer, CountedMap, HeapSize};
 use ferrymq_jms::{Output, Spool};
 use slab::Slab;
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrymq_jms::bridge::heap::{self, Buffer, HeapSize};
+use ferrymq_jms::heap::{self, Buffer, HeapSize};
 
 use super::config::Config;
 use super::event::Event;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use ferrymq_jms::bridge::heap::{self, HeapSize};
+use ferrymq_jms::heap::{self, HeapSize};
 use foldhash::HashSet;
 
 use super::event::{LinkId, SentDeliveries};

@@ -12,7 +12,7 @@
 
 use foldhash::HashMap;
 
-use super::heap::{self, HeapSize};
+use crate::heap::{self, HeapSize};
 use crate::{MessageId, Tag};
 
 /// A message is dead-lettered once a target that accepts other messages has refused it this many

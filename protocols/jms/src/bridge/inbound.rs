@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::BridgeSpec;
-use super::heap::{Buffer, HeapSize};
+use crate::heap::{Buffer, HeapSize};
 use crate::{Broker, Condition, DeadLetter, IncomingMessage, Refusal, RequestId};
 
 /// Publishes the messages that a bridge receives, and tracks them until the router confirms them.

@@ -5,7 +5,6 @@
 //! [`Inbound`] decide which messages cross, and when each is settled.
 
 mod diagnosis;
-pub mod heap;
 mod inbound;
 mod outbound;
 

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::diagnosis::{Diagnosis, Step};
-use super::heap::{Buffer, HeapSize};
 use super::{BridgeSpec, VIA_PROPERTY};
+use crate::heap::{Buffer, HeapSize};
 use crate::{
     Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Flow, MessageId,
     NamedSubscription, Outcome, Refusal, Scope, Subscribe, SubscriptionName, Tag,

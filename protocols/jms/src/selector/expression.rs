@@ -6,7 +6,7 @@ use super::Conversion;
 use super::input::{SelectorInput, Variable};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
-use crate::bridge::heap::{self, Buffer};
+use crate::heap::{self, Buffer};
 
 /// The list of strings after `IN`.
 pub(super) struct Strings(pub(super) HashSet<Box<str>>);

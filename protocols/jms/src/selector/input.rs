@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use std::ops::ControlFlow;
 
 use super::operand::Operand;
-use crate::bridge::heap;
+use crate::heap;
 use crate::{Fields, Message, Property, Timestamp};
 
 /// The number of properties that are stored without a heap allocation.

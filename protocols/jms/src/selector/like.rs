@@ -6,7 +6,7 @@
 
 use memchr::memmem::Finder;
 
-use crate::bridge::heap::{self, Buffer};
+use crate::heap::{self, Buffer};
 
 /// One position in a run: a literal character, or `None` for the wildcard `_`.
 type Position = Option<char>;

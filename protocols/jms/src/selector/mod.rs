@@ -19,7 +19,7 @@ use std::sync::Arc;
 use expression::{Evaluation, Expression};
 pub use input::SelectorInput;
 
-use crate::bridge::heap;
+use crate::heap;
 use crate::{Condition, Limits, Refusal};
 
 /// Says which strings a selector converts when the expression needs a number or a boolean.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction, Outbound};
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{CloseReason, Condition, Context, Event, Heartbeats, Output, Phase, Refusal};
 
 use self::receiver::Receiver;

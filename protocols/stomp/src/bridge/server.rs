@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::bridge::heap::HeapSize;
 use ferrymq_jms::bridge::{BridgeSpec, Direction, Remote};
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{Address, Condition, Heartbeats, Kind, Refusal};
 
 use super::VERSION;

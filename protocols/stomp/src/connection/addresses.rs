@@ -1,6 +1,6 @@
 //! Resolves the destinations in a client's frames, including its private temporary destinations.
 
-use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
+use ferrymq_jms::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{Address, AddressCache, Broker, Kind, Refusal};
 
 use crate::values;

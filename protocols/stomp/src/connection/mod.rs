@@ -11,7 +11,7 @@ use std::borrow::Cow;
 use std::vec::Drain;
 
 use bytes::BytesMut;
-use ferrymq_jms::bridge::heap::HeapSize;
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
     CloseReason, Condition, Context, DetachReason, Event, Heartbeats, Limits, LoginRequest,
     LoginResult, Output, Phase, Refusal, RequestId, Spool,

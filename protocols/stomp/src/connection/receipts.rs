@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{Output, RequestId};
 
 use crate::frame::{Command, Version, Writer};

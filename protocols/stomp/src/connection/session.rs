@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use ferrymq_jms::bridge::heap::{CountedMap, HeapSize};
+use ferrymq_jms::heap::{CountedMap, HeapSize};
 use ferrymq_jms::{
     Access, Address, Broker, Condition, Context, Destination, DetachReason, Enlistment, Kind,
     Limits, Outcome, Refusal, RequestId, Subscribe, Timestamp, TransactionId,

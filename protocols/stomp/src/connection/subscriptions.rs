@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::vec::Drain;
 
-use ferrymq_jms::bridge::heap::{self, CountedMap, HeapSize};
+use ferrymq_jms::heap::{self, CountedMap, HeapSize};
 use ferrymq_jms::{
     Broker, Condition, ConsumerId, Context, Delivery, DetachReason, Event, MessageId, Outcome,
     Output, Refusal, Subscribe, SubscriptionName, Tag, Timestamp,

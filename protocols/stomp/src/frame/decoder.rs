@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::task::Poll;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrymq_jms::bridge::heap::{self, HeapSize};
+use ferrymq_jms::heap::{self, HeapSize};
 use ferrymq_jms::scan::find;
 use ferrymq_jms::{Condition, Limits, PartialMessage, Refusal, Spool};
 use memchr::memchr;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use ferrymq_jms::bridge::VIA_PROPERTY;
-use ferrymq_jms::bridge::heap::{Buffer, HeapSize};
+use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{
     Address, Body, BodyType, DeadLetter, Delivery, Headers, Id, Message, MessageId, Output,
     SERIALIZED_OBJECT, is_textual,

@@ -33,6 +33,9 @@ pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Res
             @if let Some(cause) = &broker.shortage {
                 p.callout.bad { b { "Producers may be waiting. " } (sentence(cause)) }
             }
+            @if let Some(damage) = manager.router().damage() {
+                p.callout.bad { b { "Stored data is damaged. " } (sentence(&damage)) " The log names the queues." }
+            }
         }
         (totals(&broker))
         (charts(&history))
@@ -137,16 +140,22 @@ fn stuck_table(broker: &BrokerSnapshot, stuck: &[(QueueSummary, Markup)]) -> Mar
 
 fn resources(broker: &BrokerSnapshot) -> Markup {
     let (storage, counts) = (broker.storage.as_ref(), broker.figures.counts);
-    let memory = html! {
-        (size(broker.memory_used)) " of " (size(broker.memory_limit))
-        progress value=(broker.memory_used) max=(broker.memory_limit) aria-label="Memory in use" {}
+    let budget = |name: &str, used: usize, limit: usize| {
+        let label = format!("{name} in use");
+        fact(
+            name,
+            Some(
+                html! { (size(used)) " of " (size(limit)) progress value=(used) max=(limit) aria-label=(label) {} },
+            ),
+        )
     };
     let sync = storage.and_then(|storage| storage.sync_latency_ms);
     let journal =
         storage.map_or("None: all is in memory".into(), |storage| size(storage.journal_bytes));
     html! {
         dl #resources .facts data-live {
-            (fact("Memory", Some(memory)))
+            (budget("Memory", broker.memory_used, broker.memory_limit))
+            (budget("Metadata", broker.metadata_used, broker.metadata_limit))
             (fact("Journal", Some(journal)))
             (fact("Overflow", storage.map(|storage| size(storage.scratch_bytes))))
             (fact("Sync", sync.map(|millis| format!("{millis:.2} ms"))))

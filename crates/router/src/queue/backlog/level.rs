@@ -6,8 +6,8 @@ use ferrymq_jms::Message;
 use ferrymq_store::{DeliveryCounts, Seq, SeqMap};
 
 use crate::disk::Log;
-use crate::queue::{earlier, tree_size};
 use crate::queue::entry::Entry;
+use crate::queue::{earlier, tree_size};
 
 /// A cursor remembers this many requeued messages. With more, it goes back to the first of them.
 const MAX_MISSED: usize = 32;

@@ -127,7 +127,8 @@ impl Backlog {
 
     /// Returns the position of the message with this sequence number, whatever its priority.
     pub(super) fn find(&self, seq: Seq) -> Option<QueuePosition> {
-        let mut positions = levels_in(self.used_levels).map(|level| QueuePosition::in_level(level, seq));
+        let mut positions =
+            levels_in(self.used_levels).map(|level| QueuePosition::in_level(level, seq));
         positions.find(|position| self.contains(*position))
     }
 
@@ -163,8 +164,9 @@ impl Backlog {
 
     /// Returns the position of the message that arrived first.
     pub(super) fn oldest(&self) -> Option<QueuePosition> {
-        let first_of =
-            |level: usize| Some(QueuePosition::in_level(level, self.level_at(level).first_from(0)?));
+        let first_of = |level: usize| {
+            Some(QueuePosition::in_level(level, self.level_at(level).first_from(0)?))
+        };
         levels_in(self.used_levels).filter_map(first_of).min_by_key(|position| position.seq())
     }
 
@@ -329,7 +331,9 @@ impl Backlog {
         self.bytes += entry.size();
         self.has_news = true;
         if let Some(expiry) = entry.expires {
-            self.expiries.insert(u128::from(expiry.millis().unsigned_abs()) << u64::BITS | u128::from(position.0));
+            self.expiries.insert(
+                u128::from(expiry.millis().unsigned_abs()) << u64::BITS | u128::from(position.0),
+            );
         }
         position
     }

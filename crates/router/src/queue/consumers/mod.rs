@@ -243,7 +243,8 @@ impl Consumers {
     /// Cancels and removes all consumers of a queue that is being deleted.
     pub(super) fn cancel_all(&mut self, effects: &mut Effects) {
         self.by_id.drain().for_each(|(_, consumer)| consumer.signal_cancellation(effects));
-        (self.ready, self.idle, self.draining, self.fallbacks, self.ready_fallbacks) = Default::default();
+        (self.ready, self.idle, self.draining, self.fallbacks, self.ready_fallbacks) =
+            Default::default();
     }
 
     /// Recalls all assigned messages, except for the copies that browsers have.
@@ -291,7 +292,8 @@ impl Consumers {
     /// of their entries are stale, so that many consumers can leave in linear time.
     fn unlist(&mut self, id: ConsumerId) {
         let Self { by_id, attached, ready, idle, exclusive, .. } = self;
-        let is_attached = |id: &ConsumerId| by_id.get(id).is_some_and(|consumer| consumer.is_attached());
+        let is_attached =
+            |id: &ConsumerId| by_id.get(id).is_some_and(|consumer| consumer.is_attached());
         let was_served_alone = exclusive.front() == Some(&id);
         while exclusive.pop_front_if(|id| !is_attached(id)).is_some() {}
         for list in [ready, idle, exclusive].into_iter().filter(|list| list.len() > 2 * *attached) {

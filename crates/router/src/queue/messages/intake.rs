@@ -190,7 +190,8 @@ impl Messages {
         is_needed_soon: bool,
         effects: &mut Effects,
     ) {
-        if self.paging.should_page_out((entry.size(), log), is_needed_soon, &self.backlog, effects) {
+        if self.paging.should_page_out((entry.size(), log), is_needed_soon, &self.backlog, effects)
+        {
             entry.message = None;
         }
         if log == Log::Journal || entry.message.is_none() {

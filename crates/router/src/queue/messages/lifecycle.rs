@@ -183,7 +183,12 @@ impl Messages {
 
     /// Removes a message that could not be read, unless it is deferred or a consumer has it. Its log
     /// keeps it unless its bytes have been `saved` elsewhere.
-    pub(in crate::queue) fn remove_damaged(&mut self, seq: Seq, saved: bool, effects: &mut Effects) {
+    pub(in crate::queue) fn remove_damaged(
+        &mut self,
+        seq: Seq,
+        saved: bool,
+        effects: &mut Effects,
+    ) {
         let in_backlog = self.backlog.find(seq).and_then(|position| self.backlog.remove(position));
         if let Some(mut entry) = in_backlog.or_else(|| Some(self.dead_letters.remove(seq)?.0)) {
             entry.log.take_if(|log| *log == Log::Journal && !saved);
@@ -199,7 +204,8 @@ impl Messages {
             // The dead letters must still be paged in. The end of the last fetch deletes the store.
             self.paging.store_mut().make_transient(effects);
         }
-        let parts = (take(&mut self.backlog), take(&mut self.deferred), take(&mut self.last_values));
+        let parts =
+            (take(&mut self.backlog), take(&mut self.deferred), take(&mut self.last_values));
         if self.count > MAX_STEPS_PER_LOCK {
             effects.garbage.push(Box::new(parts));
         }
@@ -215,7 +221,10 @@ impl Messages {
             due => due.max(now.monotonic + MOVE_RETRY_INTERVAL),
         });
         let retry = self.dead_letters.is_blocked().then(|| now.monotonic + MOVE_RETRY_INTERVAL);
-        earlier(earlier(expiry, retry), earlier(self.paging.deadline(), self.deferred.next_due(now)))
+        earlier(
+            earlier(expiry, retry),
+            earlier(self.paging.deadline(), self.deferred.next_due(now)),
+        )
     }
 
     /// Requeues deferred messages that are due and expires messages, up to a bounded number.

@@ -269,13 +269,15 @@ impl Messages {
             Location::Backlog(position) => (None, Seq::MAX, position),
         };
         let deferred = deferred_start.into_iter().flat_map(|start| self.deferred.iter_from(start));
-        let deferred =
-            deferred.map(|(due, seq, entry)| ScannedMessage::new(Location::Deferred(due, seq), seq, entry));
+        let deferred = deferred
+            .map(|(due, seq, entry)| ScannedMessage::new(Location::Deferred(due, seq), seq, entry));
         let letters = (self.dead_letters.iter_from(letters_start))
             .map(|(seq, entry)| ScannedMessage::new(Location::DeadLetter(seq), seq, entry.clone()));
-        deferred.chain(letters).chain(self.backlog.iter_from(backlog_start, end).map(|(position, entry)| {
-            ScannedMessage::new(Location::Backlog(position), position.seq(), entry)
-        }))
+        deferred.chain(letters).chain(self.backlog.iter_from(backlog_start, end).map(
+            |(position, entry)| {
+                ScannedMessage::new(Location::Backlog(position), position.seq(), entry)
+            },
+        ))
     }
 
     /// Returns the message of the backlog that arrived first.

@@ -256,7 +256,9 @@ impl State {
         }
         let dispatch = match self.consumers.is_dispatch_unfinished() {
             true => Some(now.monotonic),
-            false => self.consumers.awaits_metadata().then(|| now.monotonic + METADATA_RETRY_INTERVAL),
+            false => {
+                self.consumers.awaits_metadata().then(|| now.monotonic + METADATA_RETRY_INTERVAL)
+            }
         };
         let due = earlier(dispatch, earlier(self.messages.next_deadline(now), self.idle_at()));
         self.housekeeping.advance_deadline(due)
@@ -300,5 +302,7 @@ impl State {
 
 /// Returns about how much metadata a queue's messages take, here and in the ledger.
 fn index_size(messages: &Messages) -> usize {
-    messages.heap_size() + messages.unacked_count() * ENTRY_SIZE + messages.count() * LEDGER_ENTRY_SIZE
+    messages.heap_size()
+        + messages.unacked_count() * ENTRY_SIZE
+        + messages.count() * LEDGER_ENTRY_SIZE
 }

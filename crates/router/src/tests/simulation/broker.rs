@@ -32,10 +32,8 @@ impl SimulatedBroker {
         sizes: Sizes,
         now: Now,
     ) -> Result<Self, store::Error> {
-        let options = Options {
-            segment_size: sizes.segment,
-            formats: ferrymq_jms::Formats(&ferrymq_stomp::FORMATS),
-        };
+        let formats = ferrymq_jms::Formats(&ferrymq_stomp::FORMATS);
+        let options = Options { segment_size: sizes.segment, ..Options::new(formats) };
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");
         let rule: PolicyRule = toml::from_str(&format!("{rule}\nidle_timeout = '300ms'")).unwrap();
         let settings = Settings {
@@ -48,7 +46,7 @@ impl SimulatedBroker {
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        self.writers.iter().any(Option::is_none)
+        self.threads.iter().any(Option::is_none)
     }
 
     /// Steps a log once, and tolerates injected write faults.
@@ -64,22 +62,22 @@ impl SimulatedBroker {
 
     /// Stops the broker, and returns whether the journal closed cleanly.
     pub(super) fn stop(mut self) -> bool {
+        self.step(Log::Journal);
         self.router.close_logs();
         let journal = self.router.disk.log(Log::Journal).expect("a simulated broker has a disk");
-        let deliver = |request: crate::disk::ReadRequest, fetched| {
-            request.complete(&self.router, fetched, self.now)
-        };
-        let writer = self.writers[Log::Journal as usize].take();
-        writer.is_some_and(|writer| journal.run(writer, deliver).map_err(expect_fault).is_ok())
+        let thread = self.threads[Log::Journal as usize].take();
+        thread.is_some_and(|thread| thread.run(journal).map_err(expect_fault).is_ok())
     }
 
     /// Returns the contents of a broker that has just started, as consumers receive them. Only the
     /// failure counts and duplicate ids, which consumers cannot see, are read directly from the
     /// journal.
-    pub(super) fn contents(mut self, model: &Model) -> Contents {
+    pub(super) fn contents(mut self, journal: SimulatedDisk, model: &Model) -> Contents {
+        let options = Options::new(self.router.settings.formats);
+        let journal = store::recover(Box::new(journal), options, self.now.wall).unwrap();
         let (mut found, mut failures, mut missing) = (Contents::empty(), BTreeMap::new(), 0);
-        for stored in self.writers[Log::Journal as usize].as_ref().unwrap().queues() {
-            found.duplicate_ids.extend(stored.duplicates());
+        for stored in journal.queues() {
+            found.duplicate_ids.extend(stored.duplicates().iter());
             let mut summaries: Vec<_> = stored.messages().map(|(.., summary)| summary).collect();
             missing += summaries
                 .extract_if(.., |summary| summary.attempts.is_dead_letter_pending())

@@ -108,8 +108,9 @@ impl Simulation {
     fn check_recovery(&mut self) -> Contents {
         let copy =
             SimulatedBroker::start(&self.disk.copy(), &SimulatedDisk::new(0), self.sizes, self.now);
-        let found =
-            copy.unwrap_or_else(|error| panic!("recovery failed: {error}")).contents(&self.model);
+        let found = copy
+            .unwrap_or_else(|error| panic!("recovery failed: {error}"))
+            .contents(self.disk.copy(), &self.model);
         self.model.restart(found.clone());
         found
     }

@@ -144,7 +144,7 @@ impl<'a> Workload<'a> {
                 client.settle(tag, Outcome::Accepted, None, self.model);
                 idle_rounds = 0;
             }
-            let memory = &self.broker.router.memory;
+            let memory = self.broker.router.memory();
             assert!(
                 idle_rounds < STALL_ROUNDS,
                 "{:?} has stalled or lost a message, with {} of {} bytes of memory held",
