@@ -18,6 +18,9 @@ const MIB: u64 = 1 << 20;
 /// The memory budget, unless the settings give one or the largest message needs more.
 const DEFAULT_MEMORY: usize = 256 << 20;
 
+/// A smaller memory budget could not hold a few read buffers, so it counts as this.
+const MIN_MEMORY: usize = 1 << 20;
+
 /// Defines [`Limits`] as one flat struct. With `#[serde(flatten)]`, an error would lose its line
 /// number, and an unknown key would not be answered with the list of valid keys.
 macro_rules! define_settings {
@@ -106,7 +109,7 @@ impl Limits {
 
     pub(super) fn memory(&self) -> usize {
         let default = || DEFAULT_MEMORY.max(Memory::needed_for(self.message_size.0));
-        self.memory.map_or_else(default, |memory| memory.0)
+        self.memory.map_or_else(default, |memory| memory.0.max(MIN_MEMORY))
     }
 
     pub(super) fn metadata(&self) -> usize {

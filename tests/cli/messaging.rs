@@ -134,10 +134,9 @@ fn receive_follow_streams_messages_until_it_is_stopped() {
 
 #[test]
 fn a_send_ends_if_the_broker_dies_before_it_confirms() {
-    let settings = "in_memory = true\n[limits]\nmemory = '64 KiB'";
+    let settings = "in_memory = true\n[limits]\nmemory = '1 MiB'";
     let mut broker = Broker::with_settings(settings);
-    let body = "x".repeat(70_000);
-    broker.run(&["send", "q", &body]).bytes();
+    broker.pipe(&["send", "q"], "x".repeat(2 << 20)).bytes();
     let mut sender = broker.client(&["send", "q", "waits for room"]).spawn().unwrap();
     broker.wait_for_log("producers are waiting");
     broker.kill();

@@ -75,17 +75,20 @@ fn an_ack_is_discarded_if_the_blocked_send_before_it_is_refused() {
 fn an_acknowledgement_that_waits_behind_a_send_takes_effect_with_it() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '1 MiB'");
     let mut forwarder = Stomp::consumer(&broker, "in", &[]);
-    ["a", "b"].iter().for_each(|body| forwarder.send("in", &[], body));
-    // This message exceeds the memory limit by more than sends followed by an ack are allowed to.
-    Stomp::connect(&broker).send("ballast", &[], vec![b'x'; 14 * KIB * KIB]);
-    (0..2).for_each(|_| forward(&mut forwarder, &[]));
+    [0, 1].iter().for_each(|_| forwarder.send("in", &[], vec![b'x'; 200 * KIB]));
+    // With this message, the memory limit is exceeded by more than sends followed by an ack may.
+    Stomp::connect(&broker).send("ballast", &[], vec![b'x'; 8 * KIB * KIB - KIB]);
+    let first = forwarder.receive();
+    (0..4).for_each(|_| forwarder.write("SEND", &[("destination", "out")], &first.body));
+    forwarder.write("ACK", &[("id", first.header("ack").unwrap())], "");
+    forward(&mut forwarder, &[]);
     forwarder.write("DISCONNECT", &[("receipt", "all done")], "");
     forwarder.expect_silence();
-    assert_eq!([broker.depth("in"), broker.depth("out")], [2, 0]);
+    assert_eq!(broker.depth("in"), 2);
     Stomp::consumer(&broker, "ballast", &[("ack", "auto")]).receive();
     forwarder.expect("RECEIPT");
     eventually("both messages are forwarded", || {
-        [broker.depth("in"), broker.depth("out")] == [0, 2]
+        [broker.depth("in"), broker.depth("out")] == [0, 5]
     });
 }
 

@@ -102,11 +102,11 @@ pub(crate) fn holds_under_a_mebibyte(broker: &Broker) -> bool {
 
 #[test]
 fn concurrent_large_messages_keep_memory_near_the_limit() {
-    let broker = Broker::with_settings("[limits]\nmemory = '32 MiB'");
+    let broker = Broker::with_settings("[limits]\nmemory = '36 MiB'");
     let idle = broker.resident_bytes();
     send_a_dozen(&broker, 14 * MIB);
     let growth = broker.peak_resident_bytes() - idle;
-    assert!(growth < 80 * MIB, "168 MiB of messages took {} MiB", growth / MIB);
+    assert!(growth < 72 * MIB, "168 MiB of messages took {} MiB", growth / MIB);
     expect_bodies(&broker, 12, 14 * MIB);
 }
 
@@ -145,14 +145,14 @@ fn a_message_larger_than_the_memory_limit_is_still_delivered() {
 fn a_large_message_is_not_blocked_by_memory_that_its_own_connection_holds() {
     // Memory is filled either by the message's own last frame, or by two other unfinished messages.
     for (last_frame, begun) in [(100_000, 0), (0, 2)] {
-        let broker = Broker::with_settings("[limits]\nmemory = '64 KiB'\nsend_wait = '1500ms'");
+        let broker = Broker::with_settings("[limits]\nmemory = '1 MiB'\nsend_wait = '1500ms'");
         let (mut peer, message) = (amqp_sender(&broker, 1 + begun), text(&body(0, MIB)));
         let (start, end) = message.split_at(message.len() - last_frame);
         let large = peer.delivery(0);
         for piece in start.chunks(100_000) {
             peer.transfer(&Transfer { more: true, ..large.clone() }, piece);
         }
-        eventually("most of the message is on disk", || broker.statistic("memory_used") < 64 << 10);
+        eventually("most of the message is on disk", || broker.statistic("memory_used") < 256 << 10);
         for link in 1..=begun {
             let other = Transfer { more: true, ..peer.delivery(link) };
             peer.transfer(&other, &message[..40_000]);
@@ -165,7 +165,7 @@ fn a_large_message_is_not_blocked_by_memory_that_its_own_connection_holds() {
 
 #[test]
 fn stalled_senders_hold_no_memory_and_block_no_other_sender() {
-    let broker = Broker::with_settings("[limits]\nmemory = '16 MiB'");
+    let broker = Broker::with_settings("[limits]\nmemory = '26 MiB'");
     let stalled = [(0, 9 * MIB), (1, 3 * MIB)].map(|(n, sent)| {
         let (mut client, mut start) = (Stomp::connect(&broker), frame(n, 10 * MIB));
         let rest = start.split_off(sent);
@@ -192,7 +192,7 @@ fn the_memory_of_an_abandoned_message_is_released() {
     let mut client = Stomp::connect(&broker);
     client.write_bytes(&frame(0, 6 * MIB)[..5 * MIB]);
     eventually("the partial message counts toward memory", || {
-        (broker.statistic("memory_used") >> 10).abs_diff(5 << 10) < 51
+        broker.statistic("memory_used") >= 5 * MIB
     });
     drop(client);
     eventually("the memory is released", || holds_under_a_mebibyte(&broker));
@@ -200,7 +200,7 @@ fn the_memory_of_an_abandoned_message_is_released() {
     let mut peer = amqp_sender(&broker, 1);
     let transfer = start_transfers(&mut peer, &[0], 5 * MIB).remove(0);
     eventually("the partial message counts toward memory", || {
-        (broker.statistic("memory_used") >> 10).abs_diff(5 << 10) < 51
+        broker.statistic("memory_used") >= 5 * MIB
     });
     peer.transfer(&Transfer { aborted: true, ..transfer }, &[]);
     eventually("the memory is released", || holds_under_a_mebibyte(&broker));

@@ -9,11 +9,11 @@ use crate::common::{Broker, Stomp, eventually};
 use crate::large_messages::{MIB, body, expect_bodies, holds_under_a_mebibyte, send_by_stomp};
 use crate::peer::Peer;
 
-/// A message size above half the memory limit, and far above what socket buffers hold.
+/// A message size that makes the memory crowded, and is far above what socket buffers hold.
 const SIZE: usize = 20 * MIB;
 
 fn broker() -> Broker {
-    Broker::with_settings("[limits]\nmemory = '32 MiB'")
+    Broker::with_settings("[limits]\nmemory = '51 MiB'")
 }
 
 /// Subscribes without asking for a receipt, because the receipt could queue behind a message.
@@ -53,7 +53,7 @@ fn stalled_consumers_hold_no_memory_and_get_every_byte() {
     let (stomp, amqp): (Vec<_>, Vec<_>) = ((0..6).map(stomp).collect(), (6..9).map(amqp).collect());
     await_spills(&broker, 9);
     let growth = broker.peak_resident_bytes() - idle;
-    assert!(growth < 120 * MIB, "180 MiB of messages took {} MiB", growth / MIB);
+    assert!(growth < 96 * MIB, "180 MiB of messages took {} MiB", growth / MIB);
 
     let texts = stomp.into_iter().map(|mut consumer| consumer.texts(2));
     for (n, texts) in
@@ -78,6 +78,29 @@ fn a_message_blocked_by_the_session_window_counts_toward_memory() {
     assert!(broker.statistic("memory_used") >= SIZE);
     drop(peer);
     expect_bodies(&broker, 1, SIZE);
+}
+
+#[test]
+fn shut_session_windows_delay_no_small_send_and_give_way_to_a_large_message() {
+    let broker = broker();
+    let mut producer = Stomp::connect(&broker);
+    (0..2).for_each(|n| producer.send(&format!("q{n}"), &[], body(n, SIZE)));
+    let _shut = [0, 1].map(|n| {
+        let open = Open { container_id: format!("c{n}"), max_frame_size: 4096, ..Open::default() };
+        let mut peer = Peer::with(&broker, open);
+        peer.window = 1;
+        peer.consumer(Attach::receiver("in", &format!("q{n}")), 1);
+        assert!(matches!(peer.next().0, Performative::Transfer(first) if first.more));
+        peer
+    });
+    std::thread::scope(|scope| {
+        let large = scope.spawn(|| send_by_stomp(&broker, 0, SIZE));
+        broker.wait_for_log("producers are waiting");
+        ["true", "false"].iter().for_each(|persistent| producer.send("small", &[("persistent", persistent)], "x"));
+        assert!(!large.is_finished());
+    });
+    broker.wait_for_log("others wait for memory, and the client has stopped reading its messages");
+    assert_eq!([broker.depth("q0"), broker.depth("q1")], [1, 1]);
 }
 
 #[test]
@@ -106,18 +129,21 @@ fn a_corrupted_spill_file_is_never_sent() {
 
 #[test]
 fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
-    let broker = Broker::with_settings("[limits]\nmemory = '48 MiB'");
-    let mut consumer = stalled(&broker, "client");
+    let broker = Broker::with_settings("[limits]\nmemory = '64 MiB'");
+    send_by_stomp(&broker, 0, SIZE);
+    let (mut consumer, elsewhere) = (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
     eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
-
-    let elsewhere = broker.data_dir().with_file_name("elsewhere");
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
-    // This consumer's unacked messages push memory use past half the limit.
+    // An unacked message and the room for two partial ones make the memory crowded.
     let mut other_consumer = Stomp::consumer(&broker, "other", &[]);
-    (0..60)
-        .for_each(|n| other_consumer.send("other", &[("persistent", "false")], body(n, 100_000)));
+    other_consumer.send("other", &[("persistent", "false")], body(0, 3 * MIB));
+    let _partial = [0, 1].map(|_| {
+        let mut sender = Stomp::connect(&broker);
+        sender.write_bytes([b"SEND\ndestination:q\ncontent-length:3000000\n\n", &[0; 400_000][..]].concat());
+        sender
+    });
     broker.wait_for_log("a half-sent message has to stay in memory");
-    assert!(broker.statistic("memory_used") >= 24 * MIB);
+    assert!(broker.statistic("memory_used") >= SIZE);
     fs::rename(&elsewhere, broker.data_dir()).unwrap();
     assert!(consumer.texts(1) == [body(0, SIZE)]);
 }
@@ -135,10 +161,10 @@ fn under_a_disk_alarm_stalled_consumers_are_disconnected_before_they_starve_othe
 
     let _stalled = [0, 1, 2].map(|n| stalled_on(&broker, &format!("q{n}"), "client"));
     eventually("the stalled deliveries fill memory", || {
-        broker.statistic("memory_used") >= 3 * SIZE
+        broker.statistic("memory_used") >= 2 * SIZE
     });
     expect_bodies(&broker, 1, MIB);
-    broker.wait_for_log("the client has stopped reading a large message");
+    broker.wait_for_log("the client has stopped reading its messages");
     assert!(broker.spill_files().is_empty());
     assert_eq!([0, 1, 2].map(|n| broker.depth(&format!("q{n}"))), [1; 3]);
 }

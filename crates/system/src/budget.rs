@@ -105,13 +105,25 @@ impl Budget {
     /// Returns how many bytes any holder may take now. It is zero while others wait in line.
     #[inline]
     pub fn available(&self) -> usize {
-        if self.is_contended.load(SeqCst) { 0 } else { self.unreserved(self.used()) }
+        if self.is_contended() { 0 } else { self.unreserved(self.used()) }
     }
 
     /// Returns how many bytes a holder may have in all and still draw on the reserve.
     #[inline]
     pub fn fair_share(&self) -> usize {
-        self.free() / SHARE_DIVISOR
+        self.share_at(self.used())
+    }
+
+    /// Returns the [fair share](Self::fair_share) if `used` bytes were in use.
+    #[inline]
+    pub fn share_at(&self, used: usize) -> usize {
+        self.limit().saturating_sub(used) / SHARE_DIVISOR
+    }
+
+    /// Returns whether a request that the limit could cover is waiting in line.
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        self.is_contended.load(SeqCst)
     }
 
     /// Returns how many more bytes a holder that has `held` bytes may take now.
@@ -147,8 +159,8 @@ impl Budget {
         held: usize,
     ) -> Option<Permit> {
         let taken = self.take(&bytes, |used| {
-            let share = (self.limit().saturating_sub(used) / SHARE_DIVISOR).saturating_sub(held);
-            if self.is_contended.load(SeqCst) { share } else { self.unreserved(used).max(share) }
+            let share = self.share_at(used).saturating_sub(held);
+            if self.is_contended() { share } else { self.unreserved(used).max(share) }
         });
         taken.map(|bytes| self.permit_for(bytes))
     }
@@ -179,9 +191,9 @@ impl Budget {
         Permit { budget: Arc::clone(self), bytes: bytes.into() }
     }
 
-    /// Returns the free space outside the reserve.
+    /// Returns the free space outside the reserve if `used` bytes were in use.
     #[inline]
-    fn unreserved(&self, used: usize) -> usize {
+    pub fn unreserved(&self, used: usize) -> usize {
         let limit = self.limit();
         (limit - limit / RESERVE_DIVISOR).saturating_sub(used)
     }
@@ -201,7 +213,7 @@ impl Budget {
     fn release(&self, bytes: usize) {
         if bytes > 0 {
             self.used.fetch_sub(bytes, SeqCst);
-            if self.is_contended.load(SeqCst) {
+            if self.is_contended() {
                 self.serve_line();
             }
         }

@@ -22,7 +22,7 @@ impl Driver<'_> {
             self.disconnect(refusal);
         }
         let pinned = self.pinned(output_size);
-        if pinned == Pinned::default() {
+        if pinned == Pinned::default() && !self.memory.is_in_line() {
             self.slow_peer.stop();
         } else if let Some(slowness) = self.slow_peer.check(self.now) {
             self.relieve(pinned, slowness);
@@ -33,9 +33,8 @@ impl Driver<'_> {
     #[inline]
     fn pinned(&self, output_size: usize) -> Pinned {
         let (spool, is_large) = (self.spool.pinned(), |size| size > ConnectionMemory::UNCOUNTED);
-        // While the broker has paused reading, the peer is not to blame. The exception is a wait for
-        // the memory to finish a frame, which all who hold half a frame could be stuck in.
-        let may_send = !self.is_paused() || self.memory.is_in_line();
+        // While the broker has paused reading, the peer is not to blame.
+        let may_send = !self.is_paused();
         Pinned {
             output: is_large(output_size)
                 || self.output.retains_messages()
@@ -56,9 +55,11 @@ impl Driver<'_> {
                 return;
             }
         }
-        if slowness == Slowness::Lasting
-            && let Err(refusal) = self.memory.check_slow_peer(pinned)
-        {
+        let checked = match slowness {
+            Slowness::Brief => Ok(()),
+            Slowness::Lasting => self.memory.check_slow_peer(pinned),
+        };
+        if let Err(refusal) = checked.and_then(|()| self.memory.check_wait()) {
             self.disconnect(refusal);
         }
     }

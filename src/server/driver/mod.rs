@@ -225,7 +225,6 @@ impl<'a> Driver<'a> {
             }
             Poll::Ready(Ok(count)) => {
                 self.last_read = self.now;
-                self.memory.record_read(count);
                 self.handle_input();
                 return count;
             }

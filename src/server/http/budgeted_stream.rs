@@ -104,9 +104,6 @@ impl AsyncRead for BudgetedStream {
         ready!(self.poll_memory(room, task));
         let read = Pin::new(&mut self.stream).poll_read(task, buffer);
         self.request_size += room - buffer.remaining();
-        self.account
-            .iter_mut()
-            .for_each(|(_, memory)| memory.record_read(room - buffer.remaining()));
         read
     }
 }
@@ -123,6 +120,7 @@ impl AsyncWrite for BudgetedStream {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.request_size = 0;
+        self.account.iter_mut().for_each(|(_, memory)| memory.leave_line());
         if self.stream.has_spilled() && Pin::new(&mut self.stream).poll_flush(task)?.is_pending() {
             return self.poll_blocked(task, slices);
         }

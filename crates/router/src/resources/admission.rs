@@ -23,6 +23,9 @@ pub(crate) const ENTRY_SIZE: usize = 64;
 const PREAMBLE_SIZE: usize = 160;
 const ENQUEUE_SIZE: usize = 40;
 
+/// How far into the memory's reserve, or beyond it, sends that may unblock others are admitted.
+const UNBLOCKING_MEMORY: usize = 8 << 20;
+
 /// What a send will need.
 #[derive(Default)]
 pub(crate) struct Demand<'a> {
@@ -209,11 +212,9 @@ impl Admission {
             bytes: room.added.bytes + transient,
             entries: room.added.entries + demand.entries,
         };
-        let may_draw = |budget: &Budget, held: usize| {
-            held <= budget.fair_share() || (demand.is_unblocking && budget.has_reserve())
-        };
         if demand.entries * ENTRY_SIZE > room.metadata
-            && !may_draw(metadata, (holding().entries + added.entries) * ENTRY_SIZE)
+            && !(demand.is_unblocking && metadata.has_reserve())
+            && (holding().entries + added.entries) * ENTRY_SIZE > metadata.fair_share()
         {
             return Err(Shortage::Metadata);
         }
@@ -222,7 +223,7 @@ impl Admission {
         if transient > 0 && !room.has_memory && !demand.is_reserved_in(memory) {
             match scratch.cover(resources, Log::Scratch, transient, demand) {
                 Ok(()) => to_scratch = transient,
-                Err(_) if may_draw(memory, holding().bytes + added.bytes) => {
+                Err(_) if may_stay_in_memory(resources, demand, holding().bytes + added.bytes) => {
                     (scratch.space.request, scratch.buffer.request) = (None, None);
                 }
                 Err(shortage) => return Err(shortage),
@@ -254,11 +255,21 @@ impl Admission {
     }
 }
 
+/// Returns whether a message that cannot be paged out may draw on the memory's reserve, if its queues
+/// will then hold `held` bytes.
+fn may_stay_in_memory(resources: &Resources, demand: &Demand<'_>, held: usize) -> bool {
+    let (memory, queued) = (resources.memory(), resources.queued_memory());
+    let may_unblock = demand.is_unblocking && memory.unreserved(queued.saturating_sub(UNBLOCKING_MEMORY)) > 0;
+    may_unblock || held <= memory.share_at(queued)
+}
+
 impl BatchRoom {
     fn read(resources: &Resources) -> Self {
         let memory = resources.memory();
-        let has_memory =
-            if resources.disks().is_some() { !memory.is_crowded() } else { memory.available() > 0 };
+        let has_memory = match resources.disks() {
+            Some(_) => !memory.is_crowded(),
+            None => !memory.is_contended() && memory.unreserved(resources.queued_memory()) > 0,
+        };
         Self { metadata: resources.metadata().available(), has_memory, added: Holding::default() }
     }
 }

@@ -8,14 +8,19 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use ferrymq_jms::{Condition, Refusal};
+use ferrymq_system::clock::{MonotonicTime, Now};
 use ferrymq_system::{Budget, Permit, Request};
 
-use super::{Memory, Resources};
+use super::{Memory, Resources, Shortage};
 use crate::disk::Log;
 
 /// The size of a read and of a write that are always allowed.
 const MIN_READ: usize = 2 << 10;
 const MIN_WRITE: usize = 4 << 10;
+
+/// A connection that needs room to complete a frame gets this much more, which suffices for all but
+/// unusual frames. Half-received frames therefore do not jam each other.
+const FRAME_GRANT: usize = 256 << 10;
 
 /// A slow peer is disconnected once others have waited this long for what it holds.
 const OTHERS_WAIT: Duration = Duration::from_secs(2);
@@ -37,9 +42,9 @@ pub struct ConnectionMemory {
     /// Counts the unwritten output in the memory budget, and in the total over all connections.
     output: [Permit; 2],
     state: Permit,
-    /// The memory for the rest of a large frame, or the request for it.
-    frame_grant: Option<Permit>,
-    frame_request: Option<Request>,
+    /// The room to complete a large frame when memory is short, and the request for more.
+    frame_grant: Permit,
+    frame_request: Option<(Request, MonotonicTime)>,
 }
 
 impl ConnectionMemory {
@@ -48,9 +53,9 @@ impl ConnectionMemory {
 
     /// Creates the account of a connection that holds nothing.
     pub fn new(resources: Arc<Resources>) -> Self {
-        let output = [resources.memory(), &resources.buffers].map(|budget| budget.charge(0));
-        let state = resources.metadata().charge(0);
-        Self { resources, output, state, frame_grant: None, frame_request: None }
+        let output = [resources.memory(), &resources.output].map(|budget| budget.charge(0));
+        let (state, frame_grant) = (resources.metadata().charge(0), resources.input.charge(0));
+        Self { resources, output, state, frame_grant, frame_request: None }
     }
 
     /// Returns the memory budget.
@@ -64,32 +69,40 @@ impl ConnectionMemory {
     /// line for the memory to complete its frame.
     #[inline]
     pub fn read_size(&mut self, wanted: usize, partial: usize, waiting: usize) -> Option<usize> {
-        let memory = self.resources.memory();
-        let allowed = memory.allowance(partial + waiting).min(wanted);
+        let allowed = self.memory().allowance(partial + waiting).min(wanted);
         if partial < Self::UNCOUNTED || allowed >= MIN_READ {
             self.leave_line();
             return Some(allowed.max(MIN_READ));
-        } else if self.frame_grant.is_none() {
-            let request =
-                self.frame_request.get_or_insert_with(|| memory.request(partial..=partial));
-            (self.frame_grant, self.frame_request) = (Some(request.take()?), None);
+        } else if self.frame_grant.bytes() < partial + MIN_READ {
+            let needed = partial + FRAME_GRANT - self.frame_grant.bytes();
+            let join = || (self.resources.input.request(needed..=needed), Now::read().monotonic);
+            let (request, _) = self.frame_request.get_or_insert_with(join);
+            self.frame_grant.merge(request.take()?);
+            self.frame_request = None;
         }
-        self.frame_grant.as_ref().map(Permit::bytes)
+        Some(partial.min(self.frame_grant.bytes() - partial))
     }
 
     /// Gives up the wait for the memory to complete a frame, and any that was granted.
     #[inline]
     pub fn leave_line(&mut self) {
-        (self.frame_grant, self.frame_request) = (None, None);
+        self.frame_grant.resize(0);
+        self.frame_request = None;
     }
 
-    /// Records a read, whose bytes the read buffer's own permit now counts.
-    #[inline]
-    pub fn record_read(&mut self, bytes: usize) {
-        if let Some(grant) = &mut self.frame_grant {
-            grant.resize(grant.bytes().saturating_sub(bytes));
-        }
-        self.frame_grant.take_if(|grant| grant.bytes() == 0);
+    /// Checks a connection that waits in line.
+    ///
+    /// # Errors
+    /// It has waited for longer than a send may.
+    pub fn check_wait(&self) -> Result<(), Refusal> {
+        let Some((_, since)) = self.frame_request else { return Ok(()) };
+        let (now, send_wait) = (Now::read().monotonic, self.resources.send_wait);
+        self.resources.note_wait(Shortage::Memory, since, now);
+        let reason = || {
+            let cause = self.resources.describe(Shortage::Memory);
+            Condition::LimitExceeded.because(format!("a frame waited {send_wait:?} for room: {cause}"))
+        };
+        (now.since(since) < send_wait).then_some(()).ok_or_else(reason)
     }
 
     /// Returns whether the connection waits in line for the memory to complete a frame.
@@ -100,7 +113,7 @@ impl ConnectionMemory {
 
     /// Returns `Ready` once [`Self::read_size`] should be asked again.
     pub fn poll_granted(&self, waker: &Waker) -> Poll<()> {
-        self.frame_request.as_ref().map_or(Poll::Pending, |request| request.poll_granted(waker))
+        self.frame_request.as_ref().map_or(Poll::Pending, |(request, _)| request.poll_granted(waker))
     }
 
     /// Returns how large the output may grow, at most `wanted`, if it has `unwritten` bytes now. That
@@ -116,7 +129,7 @@ impl ConnectionMemory {
     /// Returns whether unwritten output has exhausted the memory, so that none may be added.
     #[inline]
     pub fn is_overdrawn(&self) -> bool {
-        self.resources.buffers.free() == 0 && self.memory().free() == 0
+        self.resources.output.free() == 0 && self.memory().free() == 0
     }
 
     /// Counts the buffers that hold unwritten output.
@@ -151,10 +164,10 @@ impl ConnectionMemory {
         let (memory, disk) = (self.memory(), self.resources.space(Log::Scratch));
         // Without a disk, the messages of a consumer that is disconnected stay in memory.
         let output_matters = (disk.is_some() && is_awaited(memory))
-            || (self.resources.buffers.free() == 0 && memory.available() == 0);
+            || (self.resources.output.free() == 0 && memory.available() == 0);
         let reason = if pinned.output && output_matters {
             "others wait for memory, and the client has stopped reading its messages"
-        } else if pinned.input && is_awaited(memory) {
+        } else if pinned.input && (is_awaited(memory) || is_awaited(&self.resources.input)) {
             "others wait for memory, and the client has stopped in the middle of a message"
         } else if pinned.disk && disk.is_some_and(|disk| is_awaited(disk.budget())) {
             "others wait for disk space, and the client has stopped in the middle of a message"

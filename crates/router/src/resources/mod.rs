@@ -44,6 +44,9 @@ const BATCHES_IN_FLIGHT: usize = 3;
 /// Each connection may have this much metadata, even if the budget is exhausted.
 const CONNECTION_METADATA: usize = 8 << 10;
 
+/// Even with little memory, connections may hold this much input.
+const MIN_INPUT: usize = 8 << 20;
+
 /// The disks of a broker that has a journal.
 #[derive(Clone)]
 pub struct Disks {
@@ -68,11 +71,15 @@ pub(crate) enum Shortage {
 pub struct Resources {
     memory: Memory,
     metadata: Arc<Budget>,
-    /// Counts again the memory that connections' buffers take. See [`ConnectionMemory`].
-    buffers: Arc<Budget>,
+    /// These two count again a part of the memory in use: the sends that wait and the frames that are
+    /// being completed, and the unwritten output. Connections may hold that much even when messages
+    /// fill the memory, because only their reads and writes can free it.
+    input: Arc<Budget>,
+    output: Arc<Budget>,
     disks: Option<Disks>,
     write_buffers: [Arc<Budget>; 2],
     batch_size: usize,
+    pub(crate) send_wait: Duration,
     disk_free: u64,
     journal_size: u64,
     /// The shortage that work last waited for, and when.
@@ -86,10 +93,12 @@ impl Resources {
         Arc::new(Self {
             memory: Memory::new(settings.memory),
             metadata: Budget::new(settings.metadata),
-            buffers: Budget::new(settings.memory / 8),
+            input: Budget::new(MIN_INPUT.max(settings.memory / 16)),
+            output: Budget::new(settings.memory / 16),
             disks,
             write_buffers: Log::BOTH.map(|_| Budget::new(BATCHES_IN_FLIGHT * batch_size)),
             batch_size,
+            send_wait: settings.send_wait,
             disk_free: settings.disk_free,
             journal_size: settings.journal_size,
             last_shortage: Mutex::default(),
@@ -127,6 +136,16 @@ impl Resources {
 
     pub(crate) fn batch_size(&self) -> usize {
         self.batch_size
+    }
+
+    /// Returns the budget that the sends which wait count against, besides the memory.
+    pub(crate) fn input(&self) -> &Arc<Budget> {
+        &self.input
+    }
+
+    /// Returns the memory in use, less the input that may exceed the limit.
+    fn queued_memory(&self) -> usize {
+        self.memory.used().saturating_sub(self.input.used().min(self.input.limit()))
     }
 
     /// Returns whether the scratch log has space for `bytes` of messages that are in memory already.

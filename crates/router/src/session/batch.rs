@@ -86,13 +86,18 @@ impl Batcher {
         self.routes.get(context, target).cloned()
     }
 
+    /// Returns whether there is a batch that may take another send.
+    #[inline]
+    pub(super) fn has_room(&self, context: &SessionContext) -> bool {
+        let memory = context.router.memory();
+        self.batch.as_ref().is_some_and(|batch| batch_has_room(memory, batch.entries, batch.bytes))
+    }
+
     /// Makes sure that there is a batch with room for `send`. `following` is about how many bytes of
     /// other sends will follow.
     #[inline]
     pub(super) fn prepare(&mut self, context: &mut SessionContext, send: &Send, following: usize) {
-        let has_room =
-            |batch: &SendBatch| batch_has_room(context.router.memory(), batch.entries, batch.bytes);
-        if !self.batch.as_deref().is_some_and(has_room) {
+        if !self.has_room(context) {
             self.begin_batch(context, following / (send.incoming.encoded.len() + FRAMING_SIZE) + 1);
         }
     }

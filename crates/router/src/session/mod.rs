@@ -232,7 +232,7 @@ impl ClientSession {
     /// Returns whether the connection should stop reading, because too many of its sends wait for
     /// memory, for disk space or for the journal.
     pub fn is_congested(&self) -> bool {
-        self.producer.is_congested(!self.consumers.is_empty(), self.context.router.memory())
+        self.producer.is_congested(!self.consumers.is_empty(), &self.context.router.resources)
             || self.backpressure.is_active()
             || self.peer_link.as_ref().is_some_and(|link| link.is_congested())
     }

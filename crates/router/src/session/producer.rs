@@ -14,7 +14,7 @@ use super::batch::{Batcher, Send};
 use super::context::SessionContext;
 use super::send_memory::SendMemory;
 use crate::Router;
-use crate::resources::{Admission, Demand, Memory, MemoryPermit, Shortage};
+use crate::resources::{Admission, Demand, MemoryPermit, Resources, Shortage};
 use crate::spool::Reserved;
 
 /// A connection with consumers is not read while this many bytes of its sends wait. Below that,
@@ -34,8 +34,9 @@ pub(super) struct Producer {
     /// A send that waits for memory or disk space, and the sends and commits behind it.
     waiting: VecDeque<Waiting>,
     waiting_bytes: usize,
-    /// Counts `waiting` itself. The sends in it have permits for their bytes.
-    waiting_memory: Option<Permit>,
+    /// Counts `waiting` itself in the memory budget, and its sends in the budget for input. The sends
+    /// have memory permits of their own.
+    waiting_permits: Option<Box<[Permit; 2]>>,
     memory: SendMemory,
 }
 
@@ -143,10 +144,13 @@ impl Producer {
     }
 
     #[inline]
-    pub(super) fn is_congested(&self, has_consumers: bool, memory: &Memory) -> bool {
+    pub(super) fn is_congested(&self, has_consumers: bool, resources: &Resources) -> bool {
         let limit =
             if has_consumers { MAX_WAITING_BYTES } else { MAX_WAITING_BYTES_WITHOUT_CONSUMERS };
-        let is_over_share = || memory.allowance(self.waiting_bytes) == 0;
+        let is_over_share = || {
+            resources.memory().allowance(self.waiting_bytes) == 0
+                && !(has_consumers && resources.input().allowance(self.waiting_bytes) > 0)
+        };
         self.waiting_bytes >= limit || (self.waiting_bytes >= MIN_WAITING_BYTES && is_over_share())
     }
 
@@ -230,16 +234,21 @@ impl Producer {
     pub(super) fn finish_read(&mut self, context: &mut SessionContext) {
         self.batcher.finish(context);
         self.memory.finish_read();
-        if !self.waiting.is_empty() {
-            let permit =
-                self.waiting_memory.get_or_insert_with(|| context.router.memory().charge(0));
-            permit.resize(self.waiting.capacity() * size_of::<Waiting>());
+        if !self.waiting.is_empty() || self.waiting_permits.is_some() {
+            self.count_waiting(&context.router.resources);
         }
+    }
+
+    fn count_waiting(&mut self, resources: &Resources) {
+        let new = || [resources.memory(), resources.input()].map(|budget| budget.charge(0)).into();
+        let [list, sends] = &mut **self.waiting_permits.get_or_insert_with(new);
+        list.resize(self.waiting.capacity() * size_of::<Waiting>());
+        sends.resize(self.waiting_bytes);
     }
 
     pub(super) fn shrink_buffers(&mut self) {
         if self.waiting.is_empty() {
-            (self.waiting, self.waiting_memory) = Default::default();
+            (self.waiting, self.waiting_permits) = Default::default();
         }
     }
 
@@ -252,6 +261,9 @@ impl Producer {
         send: Send,
         admission: SendAdmission,
     ) -> Option<Send> {
+        if !self.batcher.has_room(context) {
+            self.count_waiting(&context.router.resources);
+        }
         self.batcher.prepare(context, &send, self.waiting_bytes);
         let is_forced = admission == SendAdmission::Forced;
         let room = if is_forced {

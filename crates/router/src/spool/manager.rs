@@ -2,7 +2,6 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use ferrymq_system::{Budget, DiskSpace, Spill};
 use tokio::task::block_in_place;
@@ -15,18 +14,19 @@ use crate::resources::{ConnectionMemory, Resources, Shortage};
 /// How many bytes of partly received messages a connection may keep in buffers at most.
 pub(super) const MAX_BUFFERED: usize = 4 << 20;
 
+/// Output of this size is spilled as soon as it makes queues page their messages out.
+const LARGE_OUTPUT: usize = 2 << 20;
+
 /// The settings and budgets that the spools of all connections share.
 pub struct SpoolManager {
     pub(super) resources: Arc<Resources>,
     pub(super) max_message_size: usize,
-    pub(super) send_wait: Duration,
 }
 
 impl SpoolManager {
     /// Creates the shared state for messages of up to `max_message_size` bytes.
     pub fn new(router: &Router, max_message_size: usize) -> Arc<Self> {
-        let (resources, send_wait) = (Arc::clone(&router.resources), router.settings.send_wait);
-        Arc::new(Self { resources, max_message_size, send_wait })
+        Arc::new(Self { resources: Arc::clone(&router.resources), max_message_size })
     }
 
     /// Creates the account for a connection's buffers.
@@ -34,11 +34,13 @@ impl SpoolManager {
         ConnectionMemory::new(Arc::clone(&self.resources))
     }
 
-    /// Calls `fill` to move `size` unwritten bytes into a spill file, if memory is tight and the disk
+    /// Calls `fill` to move `size` unwritten bytes into a spill file, if memory is needed and the disk
     /// has space to spare. A message counts against the memory budget until it is completely written,
     /// so a few slow consumers could otherwise exhaust the budget.
     pub fn spill_output(&self, size: usize, fill: impl FnOnce(Spill) -> io::Result<()>) {
-        if let Some(disks) = self.resources.disks().filter(|_| self.resources.memory().is_tight())
+        let memory = self.resources.memory();
+        let is_needed = memory.is_tight() || (size >= LARGE_OUTPUT && memory.is_crowded());
+        if let Some(disks) = self.resources.disks().filter(|_| is_needed)
             && size <= disks.local.budget().available() / 2
             && let Some(_permit) = disks.local.budget().try_acquire(size..=size, 0)
         {

@@ -289,8 +289,8 @@ impl Spool {
             return Ok(request.take().expect("a request that was granted has a permit"));
         }
         let (since, now) = (wait.since, Now::read().monotonic);
-        let SpoolManager { resources, send_wait, .. } = &*self.manager;
-        if now.since(since) < *send_wait {
+        let (resources, send_wait) = (&self.manager.resources, self.manager.resources.send_wait);
+        if now.since(since) < send_wait {
             resources.note_wait(shortage, since, now);
             return Err(Denied::NotYet);
         }
