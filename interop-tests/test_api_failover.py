@@ -1,20 +1,9 @@
 """Tests of the HTTP API during a failover between brokers that share a database."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
 
-from harness.client import TIMEOUT_SECONDS, wait_until
-
-
-def call(node, method: str, path: str, body: str | None = None):
-    with closing(
-        HTTPConnection(node.origin.removeprefix("http://"), timeout=TIMEOUT_SECONDS)
-    ) as page:
-        page.request(method, f"/api/{path}", body)
-        response = page.getresponse()
-        return response.status, json.loads(response.read() or "null")
+from harness.api import call
+from harness.client import wait_until
 
 
 def test_a_fenced_broker_fails_its_requests_and_the_new_leader_has_its_queues(cluster):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.api import call
 from harness.broker import Broker
 from harness.client import TIMEOUT_SECONDS, Refused
 from harness.namespace import Namespace, namespace
@@ -134,6 +135,39 @@ def test_consumers_drain_while_another_file_takes_every_byte(broker, disk, conne
     drain(amqp, "/queue/paged", 80)
     disk.free()
     assert_sending_resumes(broker, connect)
+
+
+@settings(send_wait="200ms")
+def test_rejected_messages_wait_on_a_full_disk_and_none_is_lost(broker, disk, connect, stomp):
+    texts = [f"{number:1000}" for number in range(3000)]
+    stomp.send_each("/queue/a", *texts, persistent=True)
+    disk.fill()
+    await_health(broker, REASON)
+    subscription = stomp.subscribe("/queue/a", prefetch=100)
+    for _ in texts:
+        subscription.receive().reject()
+    broker.restart()
+    disk.free()
+    client = connect("stomp")
+    subscription = client.subscribe("/queue/a", prefetch=100)
+    while messages := subscription.available():
+        for message in messages:
+            message.reject()
+    client.subscribe("/queue/DLQ.a", prefetch=100).expect(*texts)
+
+
+@settings(send_wait="200ms")
+def test_queues_are_purged_and_deleted_on_a_disk_with_no_free_byte(broker, disk, connect, stomp):
+    for queue in "purged", "deleted":
+        send_many(stomp, f"/queue/{queue}", 150)
+    broker.kill()
+    disk.fill()
+    broker.start()
+    assert call(broker, "POST", "queues/purged/purge")[0] == 200
+    assert call(broker, "DELETE", "queues/deleted")[0] == 204
+    assert_sending_resumes(broker, connect)
+    broker.crash()
+    assert broker.count("messages") == 0
 
 
 @settings(send_wait="200ms")

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from harness.broker import ROOT, Broker
-from harness.client import wait_until
+from harness.client import Refused, wait_until
 from harness.cluster import expect_failure, ferrymq, serve
 from harness.stomp_client import StompClient
 from racing.database.postgres import PASSWORD, USER, Postgres
@@ -132,19 +132,48 @@ def test_an_export_moves_from_files_to_the_database_and_back(cluster, tmp_path):
         perf(broker, "--receive-only", "--ack=batch", *backlog)
 
 
-def test_a_damaged_row_stops_the_broker_and_the_rest_can_be_salvaged(cluster, tmp_path):
+def test_a_damaged_message_is_set_aside_and_the_rest_can_also_be_salvaged(cluster):
     node = cluster.add().await_active()
     with closing(StompClient(node.port)) as client:
         client.send_each("/queue/q", "whole", "spoilt", persistent=True)
     node.kill()
     at = "position('spoilt' IN bytes)"
     cluster.sql(f"UPDATE ferrymq_journal SET bytes = set_byte(bytes, {at}, 1) WHERE {at} > 0")
-    assert "is damaged at offset" in expect_failure(*serve(cluster.url, tmp_path))
     assert "would keep 1 message" in expect_failure("store", "check", "--store", cluster.url)
     new = cluster.postgres.url(cluster.postgres.create_database())
     assert ferrymq("store", "repair", "--store", cluster.url, "--into", new).returncode == 0
     with closing(StompClient(cluster.add(url=new).await_active().port)) as client:
         client.subscribe("/queue/q").expect("whole")
+
+    node.start()
+    with closing(StompClient(node.await_active().port)) as client:
+        client.send("/queue/q", "later", persistent=True)
+        client.subscribe("/queue/q").expect("whole", "later")
+    assert "is damaged" in node.log
+
+
+def test_sends_are_refused_at_the_journal_size_until_consumers_free_it(cluster, tmp_path):
+    settings = tmp_path / "limits.toml"
+    settings.write_text('[limits]\njournal_size = "48 MiB"\nsend_wait = "300ms"')
+    node, body = cluster.add("--config", settings).await_active(), os.urandom(1 << 20)
+
+    def send_until_refused() -> int:
+        with closing(StompClient(node.port)) as client:
+            for count in range(100):
+                try:
+                    client.send_frame("/queue/q", body, {"content-length": len(body)})
+                except Refused as refusal:
+                    reason = str(refusal)
+                    assert "its limit of 48.0 MiB (journal_size)" in reason
+                    return count
+        raise AssertionError("twice the journal's size was confirmed")
+
+    count = send_until_refused()
+    assert 30 < count < 48
+    with closing(StompClient(node.port)) as client:
+        subscription = client.subscribe("/queue/q", prefetch=4)
+        assert all(subscription.take().body == body for _ in range(count))
+    wait_until(send_until_refused, "room in the journal")
 
 
 NEWEST = "segment = (SELECT max(segment) FROM ferrymq_journal)"

@@ -7,10 +7,6 @@ use tempfile::TempDir;
 use crate::common::*;
 use crate::fixture::*;
 
-fn login(user: &str) -> [(&str, &str); 2] {
-    [("login", user), ("passcode", PASSWORD)]
-}
-
 #[test]
 fn a_trusted_bridge_logs_in_with_a_password_from_a_file_and_relays_the_sender() {
     let users = Users::of(&[&["ann", "--admin"], &["relay", "--trusted", "--send", "q"]]);

@@ -10,6 +10,11 @@ use super::ferrymq;
 /// The password of every test user.
 pub(crate) const PASSWORD: &str = "correct-horse";
 
+/// Returns the headers with which a test user logs in over STOMP.
+pub(crate) fn login(user: &str) -> [(&str, &str); 2] {
+    [("login", user), ("passcode", PASSWORD)]
+}
+
 /// A users file in a temporary directory.
 pub(crate) struct Users(TempDir);
 

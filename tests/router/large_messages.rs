@@ -152,7 +152,9 @@ fn a_large_message_is_not_blocked_by_memory_that_its_own_connection_holds() {
         for piece in start.chunks(100_000) {
             peer.transfer(&Transfer { more: true, ..large.clone() }, piece);
         }
-        eventually("most of the message is on disk", || broker.statistic("memory_used") < 256 << 10);
+        eventually("most of the message is on disk", || {
+            broker.statistic("memory_used") < 256 << 10
+        });
         for link in 1..=begun {
             let other = Transfer { more: true, ..peer.delivery(link) };
             peer.transfer(&other, &message[..40_000]);

@@ -4,10 +4,12 @@ mod back_pressure;
 #[path = "../common/mod.rs"]
 mod common;
 mod large_messages;
+mod metadata;
 mod paging;
 #[allow(unused, reason = "the AMQP tests use the rest")]
 #[path = "../amqp/peer.rs"]
 mod peer;
 mod queues;
+mod quotas;
 mod refusals;
 mod stalled_consumers;

@@ -54,7 +54,7 @@ fn priorities_hold_before_and_after_a_crash() {
     expect_in_order(&mut Stomp::consumer(&broker, "q", &browse), by_priority());
     assert_within_memory_limit(&broker);
     broker.crash_and_restart();
-    assert_eq!(broker.statistic("memory_used"), 0);
+    eventually("no message is in memory", || broker.statistic("memory_used") == 0);
     expect_in_order(&mut Stomp::consumer(&broker, "q", AUTO), by_priority().filter(|n| n % 3 == 0));
 }
 

@@ -96,7 +96,9 @@ fn shut_session_windows_delay_no_small_send_and_give_way_to_a_large_message() {
     std::thread::scope(|scope| {
         let large = scope.spawn(|| send_by_stomp(&broker, 0, SIZE));
         broker.wait_for_log("producers are waiting");
-        ["true", "false"].iter().for_each(|persistent| producer.send("small", &[("persistent", persistent)], "x"));
+        ["true", "false"]
+            .iter()
+            .for_each(|persistent| producer.send("small", &[("persistent", persistent)], "x"));
         assert!(!large.is_finished());
     });
     broker.wait_for_log("others wait for memory, and the client has stopped reading its messages");
@@ -131,7 +133,8 @@ fn a_corrupted_spill_file_is_never_sent() {
 fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
     let broker = Broker::with_settings("[limits]\nmemory = '64 MiB'");
     send_by_stomp(&broker, 0, SIZE);
-    let (mut consumer, elsewhere) = (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
+    let (mut consumer, elsewhere) =
+        (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
     eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
     // An unacked message and the room for two partial ones make the memory crowded.
@@ -139,7 +142,9 @@ fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
     other_consumer.send("other", &[("persistent", "false")], body(0, 3 * MIB));
     let _partial = [0, 1].map(|_| {
         let mut sender = Stomp::connect(&broker);
-        sender.write_bytes([b"SEND\ndestination:q\ncontent-length:3000000\n\n", &[0; 400_000][..]].concat());
+        sender.write_bytes(
+            [b"SEND\ndestination:q\ncontent-length:3000000\n\n", &[0; 400_000][..]].concat(),
+        );
         sender
     });
     broker.wait_for_log("a half-sent message has to stay in memory");

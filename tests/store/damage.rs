@@ -191,18 +191,25 @@ fn a_flipped_bit_is_harmless_or_detected_and_loses_no_other_message() {
 
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() };
     let flips = prop::collection::vec((prop::sample::select(targets), 0..8u8), 70);
-    let (flips, mut found) = (flips.new_tree(&mut TestRunner::new(config)).unwrap().current(), 0);
+    let flips = flips.new_tree(&mut TestRunner::new(config)).unwrap().current();
+    let (mut found, mut survived) = (0, 0);
     for ((name, at), bit) in flips {
         println!("bit {bit} at {at} in {name}");
         let segments = damaged_journal(name, |bytes| bytes[at] ^= 1 << bit);
         let (report, kept) = check_and_repair(&segments, name, at..at + 1);
         let (delivered, has_stopped) = deliveries(&mut broker, &segments);
-        assert!(undamaged.starts_with(&delivered), "{delivered:?}");
-        assert_eq!(has_stopped, report.contains("is damaged"), "{report}");
-        assert!(has_stopped || kept == *UNDAMAGED);
-        found += usize::from(has_stopped);
+        let is_found = report.contains("is damaged");
+        assert!(is_found || (!has_stopped && kept == *UNDAMAGED), "{report}");
+        // A broker that goes on delivers all but the one message that was hit.
+        let hit = messages(name).into_iter().find(|(frame, _)| frame.contains(&at));
+        let is_intact = |body: &String| hit.as_ref().is_none_or(|(_, hit)| hit != body);
+        let intact = undamaged.iter().map(|all| all.iter().cloned().filter(is_intact).collect());
+        let intact: Vec<Vec<String>> = intact.collect();
+        assert!(intact.starts_with(&delivered), "{delivered:?}");
+        found += usize::from(is_found);
+        survived += usize::from(is_found && !has_stopped);
     }
-    assert!((35..70).contains(&found), "{found} were found");
+    assert!((35..70).contains(&found) && survived > 10, "{found} were found, {survived} survived");
 }
 
 #[test]

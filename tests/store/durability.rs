@@ -129,7 +129,7 @@ fn consumed_segments_are_reclaimed_around_a_message_that_stays() {
 }
 
 #[test]
-fn damage_stops_the_start_with_file_and_offset_and_changes_nothing() {
+fn damage_outside_a_message_stops_the_start_with_file_and_offset_and_changes_nothing() {
     let mut broker = Broker::start();
     let mut client = Stomp::connect(&broker);
     ["precious", "later"].iter().for_each(|body| client.send("q", &[], body));
@@ -138,7 +138,7 @@ fn damage_stops_the_start_with_file_and_offset_and_changes_nothing() {
     let (segment, _) = &before[0];
     let mut bytes = fs::read(segment).unwrap();
     let at = bytes.windows(8).position(|window| window == b"precious").unwrap();
-    bytes[at] ^= 1;
+    bytes[at / BLOCK * BLOCK + 5] ^= 1;
     fs::write(segment, &bytes).unwrap();
 
     let output = broker.command().output().unwrap();
@@ -153,7 +153,10 @@ fn damage_stops_the_start_with_file_and_offset_and_changes_nothing() {
 fn damage_to_the_last_confirmed_write_is_not_mistaken_for_a_torn_tail() {
     type Damage = fn(&Path, usize);
     let damages: [(Damage, &str); 3] = [
-        (|file, at| writable(file).write_all_at(b"!", at as u64).unwrap(), "is not whole"),
+        (
+            |file, at| writable(file).write_all_at(&[0; 200], at as u64 - 99).unwrap(),
+            "is not whole",
+        ),
         (|file, at| writable(file).set_len((at / BLOCK * BLOCK) as u64).unwrap(), "cut short"),
         (|file, _| fs::remove_file(file).unwrap(), "the segment is missing"),
     ];

@@ -8,4 +8,6 @@ mod damage;
 mod durability;
 mod format_1;
 mod helpers;
+mod quarantine;
+mod shared_bodies;
 mod shared_ids;

@@ -112,14 +112,14 @@ impl Tenant {
     pub(crate) fn add_connection(&self) -> Result<Permit, Refusal> {
         let (permit, limit) = (self.connections.charge(1), self.connections.limit());
         let is_within = self.connections.used() <= limit;
-        is_within.then_some(permit).ok_or_else(|| self.refusal(format!("{limit} connections")))
+        is_within.then_some(permit).ok_or_else(|| self.refusal(format!("connections ({limit})")))
     }
 
     /// Checks that the user may create one more destination.
     pub(crate) fn check_new_destination(&self) -> Result<(), Refusal> {
         let limit = self.destinations.limit();
         let is_within = self.destinations.used() < limit;
-        is_within.then_some(()).ok_or_else(|| self.refusal(format!("{limit} destinations")))
+        is_within.then_some(()).ok_or_else(|| self.refusal(format!("destinations ({limit})")))
     }
 
     /// Counts a destination for as long as the permit is kept.
@@ -141,7 +141,7 @@ impl Tenant {
     pub(crate) fn check_stored(&self, bytes: usize) -> Result<(), Refusal> {
         match &self.stored {
             Some(stored) if stored.used().saturating_add(bytes) > stored.limit() => {
-                Err(self.refusal(format!("{} of stored messages", ByteSize(stored.limit() as u64))))
+                Err(self.refusal(format!("stored messages ({})", ByteSize(stored.limit() as u64))))
             }
             _ => Ok(()),
         }
@@ -149,6 +149,6 @@ impl Tenant {
 
     fn refusal(&self, quota: String) -> Refusal {
         Condition::LimitExceeded
-            .because(format!("the user {:?} has reached the quota of {quota}", self.name))
+            .because(format!("the user {:?} has reached the quota on {quota}", self.name))
     }
 }

@@ -284,6 +284,13 @@ impl Permit {
         }
     }
 
+    /// Moves up to `bytes` of this permit to a new one.
+    pub fn split(&mut self, bytes: usize) -> Self {
+        let moved = bytes.min(self.bytes());
+        *self.bytes.get_mut() -= moved;
+        self.budget.permit_for(moved)
+    }
+
     /// Takes over the bytes of another permit of the same budget.
     pub fn merge(&mut self, mut other: Self) {
         assert!(Arc::ptr_eq(&self.budget, &other.budget), "merged permits have the same budget");

@@ -125,7 +125,7 @@ impl fmt::Display for Lag {
                 write!(f, "and its connection is behind by more than {limit} of index entries")
             }
             Self::Quota(_) => {
-                write!(f, "and its user has reached the quota of {limit} of stored messages")
+                write!(f, "and its user has reached the quota on stored messages ({limit})")
             }
         }
     }

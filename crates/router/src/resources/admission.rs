@@ -259,7 +259,8 @@ impl Admission {
 /// will then hold `held` bytes.
 fn may_stay_in_memory(resources: &Resources, demand: &Demand<'_>, held: usize) -> bool {
     let (memory, queued) = (resources.memory(), resources.queued_memory());
-    let may_unblock = demand.is_unblocking && memory.unreserved(queued.saturating_sub(UNBLOCKING_MEMORY)) > 0;
+    let may_unblock =
+        demand.is_unblocking && memory.unreserved(queued.saturating_sub(UNBLOCKING_MEMORY)) > 0;
     may_unblock || held <= memory.share_at(queued)
 }
 

@@ -100,7 +100,8 @@ impl ConnectionMemory {
         self.resources.note_wait(Shortage::Memory, since, now);
         let reason = || {
             let cause = self.resources.describe(Shortage::Memory);
-            Condition::LimitExceeded.because(format!("a frame waited {send_wait:?} for room: {cause}"))
+            Condition::LimitExceeded
+                .because(format!("a frame waited {send_wait:?} for room: {cause}"))
         };
         (now.since(since) < send_wait).then_some(()).ok_or_else(reason)
     }
@@ -113,7 +114,9 @@ impl ConnectionMemory {
 
     /// Returns `Ready` once [`Self::read_size`] should be asked again.
     pub fn poll_granted(&self, waker: &Waker) -> Poll<()> {
-        self.frame_request.as_ref().map_or(Poll::Pending, |(request, _)| request.poll_granted(waker))
+        self.frame_request
+            .as_ref()
+            .map_or(Poll::Pending, |(request, _)| request.poll_granted(waker))
     }
 
     /// Returns how large the output may grow, at most `wanted`, if it has `unwritten` bytes now. That

@@ -25,12 +25,17 @@ pub struct MemoryPermit(Permit);
 
 impl Memory {
     pub(super) fn new(limit: usize) -> Self {
-        Self(Budget::with_max_awaited(limit, limit / 5 * 2))
+        Self(Budget::with_max_awaited(limit, largest_grant(limit)))
+    }
+
+    /// Returns the most memory that a request has to find free before it is granted.
+    pub fn largest_grant(&self) -> usize {
+        largest_grant(self.limit())
     }
 
     /// Returns the size of the largest message that a budget of `limit` bytes can hold.
     pub fn largest_message(limit: usize) -> usize {
-        (limit / 5 * 2).max(MIN_LARGEST_MESSAGE)
+        largest_grant(limit).max(MIN_LARGEST_MESSAGE)
     }
 
     /// Returns the smallest budget whose [largest message](Self::largest_message) has this size.
@@ -55,6 +60,10 @@ impl Memory {
     pub(crate) fn is_tight(&self) -> bool {
         self.used() >= self.limit() / 2
     }
+}
+
+fn largest_grant(limit: usize) -> usize {
+    limit / 5 * 2
 }
 
 #[inline]

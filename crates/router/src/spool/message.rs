@@ -141,6 +141,26 @@ impl SpooledMessage {
         }
     }
 
+    /// Returns how much of the reserved room the message is not known to need.
+    pub(super) fn spare_room(&self) -> usize {
+        self.reserved_size.saturating_sub(self.size.max(self.declared_size))
+    }
+
+    /// Gives up half of the spare room, or `needed` bytes if that is more, unless it has too little.
+    pub(super) fn give_up_room(&mut self, needed: usize) -> Option<Permit> {
+        let spare = Some(self.spare_room()).filter(|spare| *spare >= needed)?;
+        let room = self.room.as_mut()?.split(needed.max(spare / 2));
+        self.reserved_size -= room.bytes();
+        Some(room)
+    }
+
+    /// Returns whether the message may finish beyond the memory limit. Only a very small budget
+    /// allows a message larger than [its largest grant](crate::Memory::largest_grant), and such a
+    /// message would otherwise wait for the room that it holds itself.
+    pub(super) fn may_overdraw(&self, manager: &SpoolManager) -> bool {
+        manager.disk().is_none() && self.reserved_size >= manager.resources.memory().largest_grant()
+    }
+
     /// Moves the buffer to the overflow, for which room must have been reserved. Blocks on I/O.
     pub(super) fn spill(&mut self, manager: &SpoolManager) -> io::Result<()> {
         let Some(disks) = manager.resources.disks() else {

@@ -160,7 +160,7 @@ impl Spool {
                     .choose_spill(&messages, now)
                     .filter(|_| admission != Admission::Forced)
                 {
-                    Some(message) => self.start_spill(message, task),
+                    Some(message) => self.start_spill(message, &messages, task),
                     None => {
                         self.wait = None;
                         return Poll::Ready(Progress::Idle);
@@ -226,12 +226,22 @@ impl Spool {
     fn start_spill(
         &mut self,
         message: &SharedMessage,
+        all_messages: &[SharedMessage],
         task: &Context<'_>,
     ) -> Result<JoinHandle<Progress>, Denied> {
         let (manager, needed) =
             (Arc::clone(&self.manager), message.lock().room_needed(&self.manager));
         if let Some(needed) = needed {
-            let room = self.acquire(message, manager.overflow_budget(), needed, task)?;
+            // The connection's other messages cannot finish while this one waits, so it must not
+            // wait for room that they hold.
+            let roomiest = all_messages.iter().max_by_key(|other| other.lock().spare_room());
+            let room = match roomiest.and_then(|other| other.lock().give_up_room(*needed.start())) {
+                Some(room) => room,
+                None if message.lock().may_overdraw(&manager) => {
+                    manager.resources.memory().charge(*needed.end())
+                }
+                None => self.acquire(message, manager.overflow_budget(), needed, task)?,
+            };
             message.lock().add_room(room);
         }
         let message = Arc::clone(message);

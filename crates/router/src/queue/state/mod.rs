@@ -270,6 +270,7 @@ impl State {
         self.messages.process_due(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
         self.messages.drop_expired_pages(effects.now.monotonic);
+        self.delete_if_finished(effects);
     }
 
     /// Returns whether the queue has been unused for long enough to be deleted.

@@ -1,0 +1,110 @@
+//! Tests of the metadata budget: what each item costs, and what happens at the limit.
+
+use crate::common::{Broker, Headers, Stomp, eventually, flood};
+
+const FULL: &str = "fill the metadata limit of 1.0 MiB";
+
+fn small_broker(more: &str) -> Broker {
+    Broker::with_settings(&format!("[limits]\nmetadata = '1 MiB'\n{more}"))
+}
+
+/// Encodes an empty `SEND` to `q`. In a header's value, `#` stands for `n`.
+fn send(headers: Headers, n: usize) -> Vec<u8> {
+    let values: Vec<_> = headers.iter().map(|(_, it)| it.replace('#', &n.to_string())).collect();
+    let headers = headers.iter().zip(&values).map(|((name, _), value)| (*name, value.as_str()));
+    Stomp::encode("SEND", &headers.chain([("destination", "q")]).collect::<Vec<_>>(), "")
+}
+
+/// Writes batches of frames until the broker refuses one, and returns its reason.
+fn write_until_refused(client: &mut Stomp, frame: impl Fn(usize) -> Vec<u8>) -> String {
+    for batch in 0..2000 {
+        client.write_bytes((batch * 500..(batch + 1) * 500).flat_map(&frame).collect::<Vec<_>>());
+        let answer = client.round_trip("SEND", &[("destination", "/topic/nowhere")], "");
+        if answer.command == "ERROR" {
+            return answer.text().into();
+        }
+    }
+    panic!("a million frames were accepted");
+}
+
+fn subscribe(n: usize) -> Vec<u8> {
+    let (topic, id) = (format!("/topic/t.{n}"), n.to_string());
+    Stomp::encode("SUBSCRIBE", &[("destination", &topic), ("id", &id)], "")
+}
+
+/// Returns how much metadata is counted for each of `count` frames.
+fn cost_of_each(broker: &Broker, count: usize, frame: impl Fn(usize) -> Vec<u8>) -> usize {
+    let mut client = Stomp::connect(broker);
+    let before = broker.statistic("metadata_used");
+    client.write_bytes((0..count).flat_map(frame).collect::<Vec<_>>());
+    client.sync();
+    (broker.statistic("metadata_used") - before) / count
+}
+
+#[test]
+fn every_kind_of_index_entry_is_refused_at_the_limit_while_others_go_on() {
+    for headers in [
+        &[][..],
+        &[("x-delay", "3600000")],
+        &[("_AMQ_LVQ_NAME", "key-#")],
+        &[("_AMQ_DUPL_ID", "id-#")],
+        &[("JMSXGroupID", "group-#")],
+    ] {
+        let broker = small_broker("send_wait = '200ms'");
+        let reason = write_until_refused(&mut Stomp::connect(&broker), |n| send(headers, n));
+        assert!(reason.contains(FULL), "{headers:?}: {reason}");
+        let used = broker.statistic("metadata_used");
+        assert!((768 << 10..1280 << 10).contains(&used), "{headers:?}: {used}");
+
+        let mut other = Stomp::consumer(&broker, "other", &[]);
+        other.send("other", &[], "unrelated");
+        assert_eq!(other.texts(1), ["unrelated"], "{headers:?}");
+    }
+}
+
+#[test]
+fn subscriptions_are_refused_at_the_limit_and_free_it_when_they_end() {
+    let broker = small_broker("");
+    let reason = write_until_refused(&mut Stomp::connect(&broker), subscribe);
+    assert!(reason.contains(FULL), "{reason}");
+    eventually("the metadata is free", || broker.statistic("metadata_used") < 128 << 10);
+}
+
+#[test]
+fn a_sender_waits_at_the_limit_and_resumes_when_a_consumer_drains() {
+    const COUNT: usize = 100_000;
+    let broker = small_broker("");
+    let producer = Stomp::connect(&broker);
+    let sending = flood(&producer, (0..COUNT).map(|n| send(&[], n)));
+    broker.wait_for_log(FULL);
+    let metrics = broker.get("/metrics", "Host: localhost\r\n");
+    assert!(metrics.contains("metadata_limit_bytes 1048576\n"), "{metrics}");
+    assert_eq!(Stomp::consumer(&broker, "q", &[("ack", "auto")]).texts(COUNT).len(), COUNT);
+    sending.join().unwrap();
+}
+
+#[test]
+fn a_stalled_connection_is_cancelled_for_the_index_entries_of_all_its_subscriptions() {
+    let broker = Broker::with_settings("[limits]\nmetadata = '8 MiB'");
+    let mut stalled = Stomp::connect(&broker);
+    for id in 0..50 {
+        stalled.subscribe("/topic/t", &[("id", &id.to_string()), ("prefetch-count", "1")]);
+    }
+    let mut publisher = Stomp::connect(&broker);
+    (0..10_000).for_each(|_| publisher.write("SEND", &[("destination", "/topic/t")], ""));
+    publisher.sync();
+    broker.wait_for_log("behind by more than 2.0 MiB of index entries");
+}
+
+#[test]
+fn a_delayed_message_a_duplicate_id_and_a_subscription_cost_little() {
+    let delayed = cost_of_each(&Broker::start(), 100_000, |n| send(&[("x-delay", "3600000")], n));
+    assert!((16..45).contains(&delayed), "a delayed message takes {delayed} bytes");
+
+    let keyed = |n| send(&[("destination", "/topic/t"), ("_AMQ_DUPL_ID", "id-#")], n);
+    let id = cost_of_each(&Broker::start(), 100_000, keyed);
+    assert!((8..24).contains(&id), "a duplicate id takes {id} bytes");
+
+    let subscription = cost_of_each(&Broker::start(), 5000, subscribe);
+    assert!((512..3072).contains(&subscription), "a subscription takes {subscription} bytes");
+}
