@@ -149,7 +149,7 @@ def test_a_damaged_message_is_set_aside_and_the_rest_can_also_be_salvaged(cluste
     with closing(StompClient(node.await_active().port)) as client:
         client.send("/queue/q", "later", persistent=True)
         client.subscribe("/queue/q").expect("whole", "later")
-    assert "is damaged" in node.log
+    assert "set a damaged message aside" in node.log
 
 
 def test_sends_are_refused_at_the_journal_size_until_consumers_free_it(cluster, tmp_path):

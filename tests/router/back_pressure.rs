@@ -75,11 +75,11 @@ fn an_ack_is_discarded_if_the_blocked_send_before_it_is_refused() {
 fn an_acknowledgement_that_waits_behind_a_send_takes_effect_with_it() {
     let broker = Broker::with_settings("in_memory = true\n[limits]\nmemory = '1 MiB'");
     let mut forwarder = Stomp::consumer(&broker, "in", &[]);
-    [0, 1].iter().for_each(|_| forwarder.send("in", &[], vec![b'x'; 200 * KIB]));
+    [0, 1].iter().for_each(|_| forwarder.send("in", &[], vec![b'x'; 100 * KIB]));
     // With this message, the memory limit is exceeded by more than sends followed by an ack may.
     Stomp::connect(&broker).send("ballast", &[], vec![b'x'; 8 * KIB * KIB - KIB]);
     let first = forwarder.receive();
-    (0..4).for_each(|_| forwarder.write("SEND", &[("destination", "out")], &first.body));
+    (0..9).for_each(|_| forwarder.write("SEND", &[("destination", "out")], &first.body));
     forwarder.write("ACK", &[("id", first.header("ack").unwrap())], "");
     forward(&mut forwarder, &[]);
     forwarder.write("DISCONNECT", &[("receipt", "all done")], "");
@@ -88,7 +88,7 @@ fn an_acknowledgement_that_waits_behind_a_send_takes_effect_with_it() {
     Stomp::consumer(&broker, "ballast", &[("ack", "auto")]).receive();
     forwarder.expect("RECEIPT");
     eventually("both messages are forwarded", || {
-        [broker.depth("in"), broker.depth("out")] == [0, 5]
+        [broker.depth("in"), broker.depth("out")] == [0, 10]
     });
 }
 

@@ -45,7 +45,7 @@ fn a_damaged_message_is_set_aside_and_reported_until_its_file_is_deleted() {
         let intact: Vec<_> =
             bodies.iter().filter(|it| **it != "precious").chain(&["new"]).collect();
         assert!(consumer.texts(intact.len()).iter().eq(intact.iter().copied()));
-        broker.wait_for_log("is damaged");
+        broker.wait_for_log("set a damaged message aside queue=/queue/q number=1");
         let [raw] = &set_aside(&broker)[..] else { panic!("one message is set aside") };
         assert!(raw.windows(damaged.len()).any(|window| window == damaged));
         consumer.disconnect();
@@ -73,5 +73,5 @@ fn a_body_that_is_damaged_while_the_broker_runs_reaches_none_of_its_queues() {
         assert!(received.into_iter().eq((0..60).filter(|n| *n != 50).map(body)));
         eventually("the queue is empty", || broker.depth(queue) == 0);
     }
-    assert_eq!(set_aside(&broker).len(), 1);
+    assert_eq!(set_aside(&broker).len(), 2);
 }

@@ -26,7 +26,7 @@ fn a_send_to_many_queues_stores_one_body_that_each_delivers_after_a_crash() {
         let mut consumer = Stomp::consumer(&broker, queue, &[]);
         let message = consumer.receive();
         assert!(message.text() == body());
-        assert_eq!(message.header("destination"), Some(&*format!("/queue/{queue}")));
+        assert_eq!(message.header("destination"), Some(queue.as_str()));
         consumer.ack(&message);
     }
 }

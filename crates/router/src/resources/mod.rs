@@ -173,7 +173,9 @@ impl Resources {
 
     /// Checks that a holder of `held` bytes of metadata may have `more`.
     pub(crate) fn check_metadata(&self, held: usize, more: usize) -> Result<(), Refusal> {
-        let has_room = more <= self.metadata.allowance(held);
+        // In a small budget, a fair share is less than one consumer or queue needs.
+        let is_small = held + more <= CONNECTION_METADATA && self.metadata.has_reserve();
+        let has_room = is_small || more <= self.metadata.allowance(held);
         has_room.then_some(()).ok_or_else(|| self.refusal(Shortage::Metadata))
     }
 

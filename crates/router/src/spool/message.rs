@@ -158,7 +158,8 @@ impl SpooledMessage {
     /// allows a message larger than [its largest grant](crate::Memory::largest_grant), and such a
     /// message would otherwise wait for the room that it holds itself.
     pub(super) fn may_overdraw(&self, manager: &SpoolManager) -> bool {
-        manager.disk().is_none() && self.reserved_size >= manager.resources.memory().largest_grant()
+        let held = self.reserved_size + self.buffered();
+        manager.disk().is_none() && held >= manager.resources.memory().largest_grant()
     }
 
     /// Moves the buffer to the overflow, for which room must have been reserved. Blocks on I/O.
