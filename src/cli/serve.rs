@@ -200,7 +200,11 @@ fn serve(options: Options) -> Result<(), Error> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let server = Server::start(config).await?;
-        tokio::spawn(allocator::release_memory_periodically());
+        let watched = server.state.clone();
+        tokio::spawn(allocator::release_memory_periodically(move || match &*watched.borrow() {
+            BrokerState::Active(router, _) => router.resources().allowed_size(),
+            BrokerState::NotReady(_) => usize::MAX,
+        }));
         // A closed standard output is no reason to stop.
         let _ = announce(&server, format);
         let mut state = server.state.clone();

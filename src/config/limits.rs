@@ -18,7 +18,7 @@ const MIB: u64 = 1 << 20;
 /// The memory budget, unless the settings give one or the largest message needs more.
 const DEFAULT_MEMORY: usize = 256 << 20;
 
-/// A smaller memory budget could not hold a few read buffers, so it counts as this.
+/// A smaller memory budget could not hold a few read buffers, so it is raised to this.
 const MIN_MEMORY: usize = 1 << 20;
 
 /// Defines [`Limits`] as one flat struct. With `#[serde(flatten)]`, an error would lose its line

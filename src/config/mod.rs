@@ -49,7 +49,7 @@ pub(crate) struct Config {
     pub(crate) listeners: Vec<Listener>,
     pub(crate) limits: Limits,
     /// The quota of each user, by name.
-    quotas: BTreeMap<String, Quota>,
+    pub(crate) quotas: BTreeMap<String, Quota>,
     #[serde(rename = "policy")]
     policies: Vec<Spanned<PolicyRule>>,
     #[serde(rename = "bridge")]

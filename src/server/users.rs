@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_auth::Authenticator;
-use ferrymq_router::Router;
+use ferrymq_router::{Quota, Router};
 use tracing::warn;
 
 use super::Error;
@@ -25,6 +25,7 @@ pub(super) async fn reconcile(
     may_forget: bool,
 ) -> Result<(), Error> {
     authenticator.refresh().await;
+    warn_of_unused_quotas(config, authenticator);
     match (authenticator.has_users(), router.has_had_users()) {
         (true, false) => router.record_users(true).await,
         (false, true) if may_forget => {
@@ -35,6 +36,20 @@ pub(super) async fn reconcile(
         (true, true) | (false, false) => {}
     }
     Ok(())
+}
+
+/// Warns of each quota that applies to nobody. That is no error, because users can be added later.
+fn warn_of_unused_quotas(config: &Config, authenticator: &Authenticator) {
+    for name in config.quotas.keys() {
+        let applies = if name == Quota::EVERY_USER {
+            authenticator.has_users()
+        } else {
+            authenticator.has_user(name)
+        };
+        if !applies {
+            warn!("the quota for {name:?} applies to nobody, because there is no such user");
+        }
+    }
 }
 
 /// Marks the journal when the first user is added to a running broker.

@@ -71,6 +71,13 @@ fn the_default_quota_applies_to_each_user_who_has_none() {
 }
 
 #[test]
+fn a_quota_for_a_misspelt_user_is_reported() {
+    let broker = Tenants::with_settings("[quotas.anne]\n[quotas.bob]\n[quotas.'*']").broker;
+    broker.wait_for_log("the quota for \"anne\" applies to nobody");
+    assert_eq!(broker.log().matches("applies to nobody").count(), 1);
+}
+
+#[test]
 fn queues_subscriptions_and_temporary_queues_all_count_as_destinations() {
     let tenants = Tenants::with_quota("destinations = 3");
     let mut ann = tenants.connect("ann");

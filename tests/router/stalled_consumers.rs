@@ -101,7 +101,7 @@ fn shut_session_windows_delay_no_small_send_and_give_way_to_a_large_message() {
             .for_each(|persistent| producer.send("small", &[("persistent", persistent)], "x"));
         assert!(!large.is_finished());
     });
-    broker.wait_for_log("others wait for memory, and the client has stopped reading its messages");
+    broker.wait_for_log("others wait for memory, and the client has stopped reading");
     assert_eq!([broker.depth("q0"), broker.depth("q1")], [1, 1]);
 }
 
@@ -167,7 +167,7 @@ fn under_a_disk_alarm_stalled_consumers_are_disconnected_before_they_starve_othe
         broker.statistic("memory_used") >= 2 * SIZE
     });
     expect_bodies(&broker, 1, MIB);
-    broker.wait_for_log("the client has stopped reading its messages");
+    broker.wait_for_log("the client has stopped reading");
     assert!(broker.spill_files().is_empty());
     assert_eq!([0, 1, 2].map(|n| broker.depth(&format!("q{n}"))), [1; 3]);
 }

@@ -48,6 +48,8 @@ fn a_damaged_message_is_set_aside_and_reported_until_its_file_is_deleted() {
         broker.wait_for_log("set a damaged message aside queue=/queue/q number=1");
         let [raw] = &set_aside(&broker)[..] else { panic!("one message is set aside") };
         assert!(raw.windows(damaged.len()).any(|window| window == damaged));
+        consumer.sync();
+        assert_eq!(lines(&export(&broker.data_dir()), "message").len(), intact.len());
         consumer.disconnect();
 
         broker.stop_and_restart();

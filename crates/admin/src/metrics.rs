@@ -199,7 +199,7 @@ impl Scrape {
         for (name, help, value) in [
             ("journal_bytes", "The size of the journal", storage.journal_bytes),
             ("scratch_bytes", "The size of non-persistent overflow", storage.scratch_bytes),
-            ("disk_short", "1 while less than disk_free is free", storage.short.into()),
+            ("disk_short", "1 while disk_free or journal_size is reached", storage.short.into()),
         ] {
             encode_value(encoder.encode_descriptor(name, help, None, Gauge)?, Gauge, value)?;
         }

@@ -165,6 +165,11 @@ impl Authenticator {
         self.find(peer.certificate_name.as_deref()?)
     }
 
+    /// Returns whether the users file has a user of this name.
+    pub fn has_user(&self, name: &str) -> bool {
+        self.file.contents().loaded().users.contains_key(name)
+    }
+
     /// Returns the user and its password hash. An unknown name or a user without a password gets a
     /// decoy hash.
     pub(super) fn look_up(&self, name: &str) -> (Option<Arc<User>>, PasswordHash) {

@@ -14,9 +14,6 @@ use serde::Deserialize;
 
 use crate::queue::Queue;
 
-/// The name under which the settings give the quota of every user who has none of their own.
-const EVERY_USER: &str = "*";
-
 /// One user's table under `[quotas]` in the settings file.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,6 +44,11 @@ pub(crate) struct QuotaCheck<'a> {
     sender: Option<&'a Arc<Tenant>>,
     /// What the send adds for each user.
     added: Vec<(&'a Arc<Tenant>, usize)>,
+}
+
+impl Quota {
+    /// The name under which the settings give the quota of every user who has none of their own.
+    pub const EVERY_USER: &str = "*";
 }
 
 impl<'a> QuotaCheck<'a> {
@@ -92,7 +94,7 @@ impl Tenants {
 
     pub(crate) fn get(&self, name: &str) -> Arc<Tenant> {
         let create = || {
-            let quota = self.quotas.get(name).or(self.quotas.get(EVERY_USER));
+            let quota = self.quotas.get(name).or(self.quotas.get(Quota::EVERY_USER));
             let Quota { connections, destinations, stored } = quota.copied().unwrap_or_default();
             let [connections, destinations] =
                 [connections, destinations].map(|limit| Budget::new(limit.unwrap_or(usize::MAX)));

@@ -1,14 +1,26 @@
 //! Returns freed memory to the operating system.
 //!
 //! The allocator does so only during other allocator calls, so an idle broker would otherwise stay
-//! as large as it was at its busiest.
+//! as large as it was at its busiest. It also keeps freed pages for some seconds, and no budget counts
+//! those, so a busy broker would otherwise grow far beyond its limits.
 
 use std::io;
 use std::time::Duration;
 
 use memmap2::MmapMut;
 
-const RELEASE_INTERVAL: Duration = Duration::from_secs(1);
+use crate::machine::ResidentMemory;
+use crate::tasks::spawn_blocking;
+
+/// The bounds of the time between two checks of the resident memory.
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
+
+/// About how many bytes a second the resident memory can grow at most.
+const FASTEST_GROWTH: f64 = 1e9;
+
+/// The resident memory that no budget counts: the program's code and the threads' stacks.
+const UNCOUNTED: usize = 12 << 20;
 
 /// A mapping of this size or more is a significant part of the memory budget.
 const HUGE_MAPPING: usize = 32 << 20;
@@ -30,10 +42,21 @@ pub fn map(size: usize) -> io::Result<MmapMut> {
     MmapMut::map_anon(size)
 }
 
-/// Calls [`release_free_memory`] once a second, and never returns.
-pub async fn release_memory_periodically() {
+/// Releases free memory from time to time, and all of it whenever the process is larger than
+/// `allowed_size` says that its data may be. The nearer it is to that, the more often this checks.
+/// It never returns.
+pub async fn release_memory_periodically(allowed_size: impl Fn() -> usize) {
+    let (mut resident, mut last_size, mut idle_wait) =
+        (ResidentMemory::default(), 0, Duration::ZERO);
     loop {
-        tokio::time::sleep(RELEASE_INTERVAL).await;
         release_free_memory();
+        let (size, allowed) = (resident.read(), allowed_size().saturating_add(UNCOUNTED));
+        let is_idle = std::mem::replace(&mut last_size, size) == size;
+        if size > allowed && !is_idle {
+            let _ = spawn_blocking(|| mimalloc::collect(true)).await;
+        }
+        let to_fill = Duration::from_secs_f64(allowed.saturating_sub(size) as f64 / FASTEST_GROWTH);
+        idle_wait = if is_idle { idle_wait + MIN_INTERVAL } else { Duration::ZERO };
+        tokio::time::sleep(to_fill.max(idle_wait).clamp(MIN_INTERVAL, MAX_INTERVAL)).await;
     }
 }

@@ -1,8 +1,8 @@
-//! The size of the machine that the broker runs on.
+//! The memory of the machine that the broker runs on, and how much of it the process takes.
 
 use std::sync::LazyLock;
 
-use sysinfo::{MemoryRefreshKind, Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// The memory that is assumed if the system does not report any.
 const ASSUMED_MEMORY: u64 = 4 << 30;
@@ -11,14 +11,32 @@ const ASSUMED_MEMORY: u64 = 4 << 30;
 pub static MEMORY: LazyLock<u64> =
     LazyLock::new(|| read_memory().filter(|bytes| *bytes > 0).unwrap_or(ASSUMED_MEMORY));
 
+/// Measures the resident memory of this process.
+pub(crate) struct ResidentMemory(Option<System>);
+
+impl Default for ResidentMemory {
+    fn default() -> Self {
+        Self(System::new().ok())
+    }
+}
+
+impl ResidentMemory {
+    /// Returns the size in bytes, or zero if the system does not report it.
+    pub(crate) fn read(&mut self) -> usize {
+        self.0.as_mut().and_then(this_process).map_or(0, |process| process.memory() as usize)
+    }
+}
+
+fn this_process(system: &mut System) -> Option<&Process> {
+    let (pid, kind) = (Pid::from_u32(std::process::id()), ProcessRefreshKind::nothing());
+    let kind = kind.without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, kind);
+    system.process(pid)
+}
+
 fn read_memory() -> Option<u64> {
-    let (mut system, pid) = (System::new().ok()?, Pid::from_u32(std::process::id()));
+    let mut system = System::new().ok()?;
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-    system.refresh_processes_specifics(
-        ProcessesToUpdate::Some(&[pid]),
-        false,
-        ProcessRefreshKind::nothing(),
-    );
-    let limits = system.process(pid).and_then(|process| process.cgroup_limits());
+    let limits = this_process(&mut system).and_then(Process::cgroup_limits);
     Some(limits.map_or(system.total_memory(), |limits| limits.total_memory))
 }

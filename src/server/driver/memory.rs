@@ -9,10 +9,10 @@ use super::Driver;
 use crate::server::slow_peer::Slowness;
 
 impl Driver<'_> {
-    /// Updates the connection's permits, and spills its output or closes it if that is due. Returns
-    /// when to call this again.
+    /// Updates the connection's permits, and spills its output or closes it if that is due. The
+    /// turn has `read` and `written` so many bytes. Returns when to call this again.
     #[inline]
-    pub(super) fn account_for_memory(&mut self) -> Option<Instant> {
+    pub(super) fn account_for_memory(&mut self, read: usize, written: usize) -> Option<Instant> {
         let is_sending = self.is_sending();
         let output_size =
             if is_sending { self.output.heap_size() + self.stream.buffered_size() } else { 0 };
@@ -22,6 +22,8 @@ impl Driver<'_> {
             self.disconnect(refusal);
         }
         let pinned = self.pinned(output_size);
+        // Sending does not make up for output that the peer leaves unread.
+        self.slow_peer.record_progress(written + if pinned.output { 0 } else { read });
         if pinned == Pinned::default() && !self.memory.is_in_line() {
             self.slow_peer.stop();
         } else if let Some(slowness) = self.slow_peer.check(self.now) {

@@ -119,8 +119,8 @@ impl Frontend for Driver<'_> {
             return TurnResult::Yield;
         }
         let bytes_moved = self.turn.read + self.turn.written;
-        self.slow_peer.record_progress(bytes_moved);
-        self.account_for_memory().inspect(|next_check| self.wake_by(*next_check));
+        self.account_for_memory(self.turn.read, self.turn.written)
+            .inspect(|next_check| self.wake_by(*next_check));
         self.turn.bytes_moved += bytes_moved;
         if self.is_finished() || (self.login_request.is_some() && self.close_reason.is_none()) {
             TurnResult::Done

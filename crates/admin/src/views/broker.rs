@@ -51,7 +51,7 @@ view! {
         journal_bytes: u64,
         /// The size of the scratch log.
         scratch_bytes: u64,
-        /// Whether the free disk space is below `disk_free`, so that persistent sends wait.
+        /// Whether `disk_free` or `journal_size` is reached, so that persistent sends wait.
         short: bool,
         /// The number of times that the journal has been synced.
         syncs: u64,

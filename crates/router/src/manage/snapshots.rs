@@ -123,7 +123,7 @@ pub struct StorageSnapshot {
     pub journal_bytes: u64,
     /// The size of the scratch log.
     pub scratch_bytes: u64,
-    /// Whether the free disk space is below `disk_free`, so that persistent sends wait.
+    /// Whether `disk_free` or `journal_size` is reached, so that persistent sends wait.
     pub short: bool,
     /// The number of times that the journal has been synced.
     pub syncs: u64,

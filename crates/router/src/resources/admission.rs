@@ -271,7 +271,9 @@ impl BatchRoom {
             Some(_) => !memory.is_crowded(),
             None => !memory.is_contended() && memory.unreserved(resources.queued_memory()) > 0,
         };
-        Self { metadata: resources.metadata().available(), has_memory, added: Holding::default() }
+        // Other senders' batches see the same free metadata, and an entry's size is an estimate.
+        let metadata = resources.metadata().available() / 2;
+        Self { metadata, has_memory, added: Holding::default() }
     }
 }
 

@@ -169,11 +169,11 @@ impl ConnectionMemory {
         let output_matters = (disk.is_some() && is_awaited(memory))
             || (self.resources.output.free() == 0 && memory.available() == 0);
         let reason = if pinned.output && output_matters {
-            "others wait for memory, and the client has stopped reading its messages"
+            "others wait for memory, and the client has stopped reading or reads too slowly"
         } else if pinned.input && (is_awaited(memory) || is_awaited(&self.resources.input)) {
-            "others wait for memory, and the client has stopped in the middle of a message"
+            "others wait for memory, and the client is too slow to finish its message"
         } else if pinned.disk && disk.is_some_and(|disk| is_awaited(disk.budget())) {
-            "others wait for disk space, and the client has stopped in the middle of a message"
+            "others wait for disk space, and the client is too slow to finish its message"
         } else {
             return Ok(());
         };

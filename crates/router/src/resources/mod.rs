@@ -71,10 +71,11 @@ pub(crate) enum Shortage {
 pub struct Resources {
     memory: Memory,
     metadata: Arc<Budget>,
-    /// These two count again a part of the memory in use: the sends that wait and the frames that are
-    /// being completed, and the unwritten output. Connections may hold that much even when messages
-    /// fill the memory, because only their reads and writes can free it.
+    /// Counts the sends that wait and the frames that are being completed, which `memory` counts
+    /// too. Connections may hold this much even when messages fill the memory, because the
+    /// acknowledgements that free it may be behind them.
     input: Arc<Budget>,
+    /// Counts the unwritten output in the same way, because only deliveries can free the memory.
     output: Arc<Budget>,
     disks: Option<Disks>,
     write_buffers: [Arc<Budget>; 2],
@@ -116,6 +117,12 @@ impl Resources {
     #[inline]
     pub fn metadata(&self) -> &Arc<Budget> {
         &self.metadata
+    }
+
+    /// Returns how much memory the broker's data may take now: the limit for messages, and the
+    /// metadata that is in use.
+    pub fn allowed_size(&self) -> usize {
+        self.memory.limit().saturating_add(self.metadata.used())
     }
 
     #[inline]

@@ -28,8 +28,8 @@ impl Reserve {
         self.paths.extend_from_slice(&other.paths);
     }
 
-    /// Reserves at least `bytes` from now on, as far as that leaves `min_free` bytes free. A disk
-    /// that has less than that when the first reserve is made must give it all the same.
+    /// Reserves at least `bytes` from now on, as far as that leaves `min_free` bytes free. The very
+    /// first reserve is made even on a disk that has less than `min_free`.
     pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool, min_free: u64) {
         let is_first = self.wanted == 0 && !self.paths[0].exists();
         // The scratch log may have drawn on this reserve.

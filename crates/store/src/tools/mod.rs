@@ -140,7 +140,7 @@ pub fn repair(
     Ok(scan.into_report())
 }
 
-/// Writes all confirmed data to `output`. If the journal is damaged, this fails without writing the
+/// Writes all confirmed data to `output`. If any of it is damaged, this fails without writing the
 /// last line, so that the export cannot be imported. If `has_users` is true, the export is marked
 /// as protected by users.
 pub fn export(
@@ -158,7 +158,7 @@ pub fn export(
     }
     scan.for_each_message("exporting", |message, places| exporter.message(&message, places))?;
     let report = scan.into_report();
-    if report.has_damage() {
+    if report.has_loss() {
         return Err(Error::Damaged(report.into()));
     }
     let totals = Totals { queues, ..report.totals };

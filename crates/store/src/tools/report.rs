@@ -54,6 +54,12 @@ impl Report {
         !self.damage.is_empty()
     }
 
+    /// Returns whether the damage has cost anything that the broker still has a use for. Damage to a
+    /// message that was consumed or set aside has not.
+    pub(super) fn has_loss(&self) -> bool {
+        self.damage.values().any(|damage| damage.may_hold_ops || !damage.lost.is_empty())
+    }
+
     pub(super) fn damage(
         &mut self,
         segment: SegmentId,
