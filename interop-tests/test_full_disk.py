@@ -188,7 +188,7 @@ def test_a_large_send_is_refused_if_its_last_bytes_cannot_be_written(tmp_path):
     send = frame("SEND", {"destination": "a", "receipt": "1"}, b"x" * (30 << 20))
     small_files = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={len(send) - 500}"]
     with (
-        Broker(tmp_path, '[limits]\nmemory = "2 MiB"', launcher=small_files) as broker,
+        Broker(tmp_path, '[limits]\nmemory = "80 MiB"', launcher=small_files) as broker,
         dial(broker.port) as stream,
     ):
         send_and_read(stream, connect_frame())

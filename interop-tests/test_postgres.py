@@ -158,14 +158,14 @@ def test_sends_are_refused_at_the_journal_size_until_consumers_free_it(cluster, 
     node, body = cluster.add("--config", settings).await_active(), os.urandom(1 << 20)
 
     def send_until_refused() -> int:
-        with closing(StompClient(node.port)) as client:
-            for count in range(100):
-                try:
-                    client.send_frame("/queue/q", body, {"content-length": len(body)})
-                except Refused as refusal:
-                    reason = str(refusal)
-                    assert "its limit of 48.0 MiB (journal_size)" in reason
-                    return count
+        client = StompClient(node.port)
+        for count in range(100):
+            try:
+                client.send_frame("/queue/q", body, {"content-length": len(body)})
+            except Refused as refusal:
+                reason = str(refusal)
+                assert "its limit of 48.0 MiB (journal_size)" in reason
+                return count
         raise AssertionError("twice the journal's size was confirmed")
 
     count = send_until_refused()

@@ -115,7 +115,7 @@ def test_sessions_have_the_configured_application_name(cluster):
     cluster.add(url=f"{cluster.url}?application_name=orders").await_active()
     names = f"""SELECT application_name FROM pg_stat_activity
         WHERE usename = '{USER}' AND datname = current_database()"""
-    assert cluster.sql(names).split() == ["orders"] * 3
+    assert cluster.sql(names).split() == ["orders"] * 4
 
 
 def test_idle_and_waiting_sessions_outlast_the_idle_time_out_of_a_proxy(cluster):

@@ -257,7 +257,7 @@ def test_a_required_client_certificate_cannot_be_bypassed(broker, authority, roo
     assert log_in_securely(broker, both).startswith("CONNECTED")
 
 
-@pytest.mark.settings("[limits]\nmemory = '16 MiB'")
+@pytest.mark.settings("[limits]\nmemory = '41 MiB'")
 def test_a_stalled_websocket_gets_whole_messages_back_from_disk(broker, authority):
     texts = ["first", "é" * (8 << 20), "last"]
     with secure(broker.port, ClientConfig(authority=authority).tls_context()) as stream:

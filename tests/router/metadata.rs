@@ -97,14 +97,32 @@ fn a_stalled_connection_is_cancelled_for_the_index_entries_of_all_its_subscripti
 }
 
 #[test]
-fn a_delayed_message_a_duplicate_id_and_a_subscription_cost_little() {
+fn a_delayed_message_and_a_duplicate_id_cost_little() {
     let delayed = cost_of_each(&Broker::start(), 100_000, |n| send(&[("x-delay", "3600000")], n));
     assert!((16..45).contains(&delayed), "a delayed message takes {delayed} bytes");
 
     let keyed = |n| send(&[("destination", "/topic/t"), ("_AMQ_DUPL_ID", "id-#")], n);
     let id = cost_of_each(&Broker::start(), 100_000, keyed);
     assert!((8..24).contains(&id), "a duplicate id takes {id} bytes");
+}
 
-    let subscription = cost_of_each(&Broker::start(), 5000, subscribe);
-    assert!((512..3072).contains(&subscription), "a subscription takes {subscription} bytes");
+#[test]
+fn a_subscription_costs_little_and_is_counted_with_its_statistics() {
+    const COUNT: usize = 50_000;
+    let broker = Broker::start();
+    let connect = |subscriptions: usize| {
+        let mut client = Stomp::connect(&broker);
+        client.write_bytes((0..subscriptions).flat_map(subscribe).collect::<Vec<_>>());
+        client.sync();
+        client
+    };
+    let _warm_up = connect(COUNT / 5);
+    let before = broker.resident_bytes();
+    let _clients = [COUNT / 5; 5].map(connect);
+    let cost = (broker.resident_bytes() - before) / COUNT;
+    assert!(cost < 3072, "a subscription takes {cost} bytes");
+
+    let counted = broker.statistic("metadata_used") / (COUNT + COUNT / 5);
+    let with_statistics = (broker.resident_bytes() - before) / COUNT;
+    assert!(counted.abs_diff(with_statistics) < counted / 4, "{counted} and {with_statistics}");
 }

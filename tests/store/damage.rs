@@ -202,8 +202,8 @@ fn a_flipped_bit_is_harmless_or_detected_and_loses_no_other_message() {
         assert!(is_found || (!has_stopped && kept == *UNDAMAGED), "{report}");
         // A broker that goes on delivers all but the one message that was hit.
         let hit = messages(name).into_iter().find(|(frame, _)| frame.contains(&at));
-        let is_intact = |body: &String| hit.as_ref().is_none_or(|(_, hit)| hit != body);
-        let intact = undamaged.iter().map(|all| all.iter().cloned().filter(is_intact).collect());
+        let is_intact = |body: &&String| hit.as_ref().is_none_or(|(_, hit)| hit != *body);
+        let intact = undamaged.iter().map(|all| all.iter().filter(is_intact).cloned().collect());
         let intact: Vec<Vec<String>> = intact.collect();
         assert!(intact.starts_with(&delivered), "{delivered:?}");
         found += usize::from(is_found);

@@ -9,7 +9,6 @@ use parking_lot::MutexGuard;
 
 use crate::disk::Log;
 use crate::effects::Effects;
-use crate::policy::Policy;
 use crate::queue::{Queue, Role, State};
 use crate::{Router, dead_letters};
 
@@ -40,7 +39,7 @@ impl<'a> Change<'a> {
             Role::Subscription(subscription) => {
                 policies.for_destination(subscription.topics.destination())
             }
-            _ => Policy::default(),
+            _ => policies.default_policy(),
         };
         self.effects.created += 1;
         let tenant = self.effects.tenant.clone().filter(|_| !matches!(role, Role::Internal { .. }));

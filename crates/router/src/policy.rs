@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use dashmap::DashMap;
 use ferrymq_auth::check_wildcards;
 use ferrymq_jms::{
     Address, Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, is_textual,
@@ -143,27 +144,35 @@ impl PolicyRule {
     }
 }
 
+/// Clients choose their destinations' names, and with them the rules that match, so the number of
+/// policies that are kept for sharing is limited.
+const MAX_SHARED_POLICIES: usize = 1024;
+
 /// All policy rules, indexed by pattern. Every matching rule applies, and a later rule overrides an
 /// earlier one.
 #[derive(Default)]
 pub(super) struct Policies {
-    queues: Trie<PolicyRule>,
-    topics: Trie<PolicyRule>,
+    rules: Vec<PolicyRule>,
+    /// The indexes of the rules.
+    queues: Trie<usize>,
+    topics: Trie<usize>,
     declared_topics: Trie<()>,
+    /// The policy of each combination of rules that has matched, so that destinations share it.
+    by_rules: DashMap<Vec<usize>, Arc<Policy>>,
 }
 
 impl Policies {
     pub(super) fn new(rules: &[PolicyRule], declared_topics: &[TopicPattern]) -> Self {
-        let mut policies = Self::default();
+        let mut policies = Self { rules: rules.to_vec(), ..Self::default() };
         for TopicPattern(pattern) in declared_topics {
             policies.declared_topics.insert(pattern.name(), 0, ());
         }
-        for (order, rule) in (0..).zip(rules) {
+        for (index, rule) in rules.iter().enumerate() {
             if let Some(QueuePattern(pattern)) = &rule.queues {
-                policies.queues.insert(pattern.name(), order, rule.clone());
+                policies.queues.insert(pattern.name(), index as u64, index);
             }
             if let Some(TopicPattern(pattern)) = &rule.topics {
-                policies.topics.insert(pattern.name(), order, rule.clone());
+                policies.topics.insert(pattern.name(), index as u64, index);
             }
         }
         policies
@@ -175,13 +184,30 @@ impl Policies {
     }
 
     /// Returns the policy of a destination. Temporary destinations always have the default policy.
-    pub(super) fn for_destination(&self, destination: &Destination) -> Policy {
-        let rules = match destination.kind() {
+    pub(super) fn for_destination(&self, destination: &Destination) -> Arc<Policy> {
+        let patterns = match destination.kind() {
             Kind::Queue => &self.queues,
             Kind::Topic => &self.topics,
-            Kind::TemporaryQueue | Kind::TemporaryTopic => return Policy::default(),
+            Kind::TemporaryQueue | Kind::TemporaryTopic => return self.default_policy(),
         };
-        rules.matches(destination).fold(Policy::default(), |policy, rule| rule.apply(policy))
+        self.combine(patterns.matches(destination).copied().collect())
+    }
+
+    /// Returns the policy that applies where no rule does.
+    pub(super) fn default_policy(&self) -> Arc<Policy> {
+        self.combine(Vec::new())
+    }
+
+    fn combine(&self, indexes: Vec<usize>) -> Arc<Policy> {
+        if let Some(policy) = self.by_rules.get(&indexes) {
+            return Arc::clone(&policy);
+        }
+        let rules = indexes.iter().map(|index| &self.rules[*index]);
+        let policy = Arc::new(rules.fold(Policy::default(), |policy, rule| rule.apply(policy)));
+        if self.by_rules.len() < MAX_SHARED_POLICIES {
+            self.by_rules.insert(indexes, Arc::clone(&policy));
+        }
+        policy
     }
 }
 

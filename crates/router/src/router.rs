@@ -246,6 +246,7 @@ impl Router {
             ids: Ids::new(epoch, first_id, network.first_serial()),
             disk: Disk::new(&resources, &sender),
             reads: Reads::new(completions),
+            stats_cache: StatsCache::new(Now::read(), resources.metadata().charge(0)).into(),
             resources,
             tenants: Tenants::new(settings.quotas.clone()),
             settings,
@@ -261,7 +262,6 @@ impl Router {
             users_marker: UsersMarker::default(),
             counts: MessageCounts::default(),
             queue_changes: QueueChanges::default(),
-            stats_cache: StatsCache::new(Now::read()).into(),
             lease: None,
         }
     }

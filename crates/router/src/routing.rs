@@ -34,7 +34,7 @@ pub(crate) struct Route {
     version: u64,
     /// The total number of changes when that version was last seen to be the newest.
     checked_at: AtomicU64,
-    pub(crate) policy: Policy,
+    pub(crate) policy: Arc<Policy>,
     /// The queues, in order of id.
     pub(crate) queues: Vec<Arc<Queue>>,
     /// How many of the queues take every message.
@@ -122,7 +122,7 @@ impl Route {
         let narrowed = Self {
             target: self.target.clone(),
             checked_at: self.checked_at.load(Ordering::Relaxed).into(),
-            policy: self.policy.clone(),
+            policy: Arc::clone(&self.policy),
             queues: queues.cloned().collect(),
             remote_filters: Vec::new(),
             memory: self.memory.budget().charge(0),

@@ -68,6 +68,7 @@ async fn read_pending(router: &Router, cache: &mut StatsCache, elapsed: Option<D
         queues.iter().for_each(|queue| _ = cache.read(queue, None));
     }
     cache.sum_topics();
+    cache.update_permit();
 }
 
 /// Reads a queue's oldest message from disk, and tells the queue when it arrived.

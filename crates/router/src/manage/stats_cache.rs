@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use ferrymq_jms::{Destination, Timestamp};
 use ferrymq_store::{AdminFlags, JournalStats, QueueId};
+use ferrymq_system::Permit;
 use ferrymq_system::clock::{MonotonicTime, Now};
 use foldhash::{HashMap, HashSet};
 
@@ -13,6 +14,11 @@ use super::figures::{Figures, Rates};
 use super::history::{History, HistoryPoint};
 use super::index::{Index, Sort};
 use crate::queue::{ChangedQueues, Queue, QueueChanges, ScannedMessage, Tally};
+
+/// About how much memory a row and a topic take, with their entries in the indexes. The queue's own
+/// permit counts their names.
+const ROW_SIZE: usize = 900;
+const TOPIC_SIZE: usize = 500;
 
 /// The figures of all queues and subscriptions, with the indexes from which lists are served.
 pub(crate) struct StatsCache {
@@ -46,6 +52,7 @@ pub(crate) struct StatsCache {
     pub(super) last_tick: Now,
     /// The time of the last request for statistics. It is `None` while the sampler is stopped.
     pub(super) last_request: Option<MonotonicTime>,
+    metadata: Permit,
 }
 
 /// The cached state of one queue or subscription.
@@ -58,7 +65,7 @@ pub(super) struct Row {
 }
 
 impl StatsCache {
-    pub(crate) fn new(now: Now) -> Self {
+    pub(crate) fn new(now: Now, metadata: Permit) -> Self {
         let (rows, queues, dead_letter_queues, subscriptions, topics, topic_index) =
             Default::default();
         let (sum, dead_letters, counts_at_tick, rates, journal, sync_latency) = Default::default();
@@ -83,6 +90,7 @@ impl StatsCache {
             stale_topics,
             last_tick: now,
             last_request: None,
+            metadata,
         }
     }
 
@@ -170,6 +178,11 @@ impl StatsCache {
                 self.topic_index.set(&name, || name.name().into(), &figures);
             }
         }
+    }
+
+    /// Counts the rows and the topics against the metadata budget.
+    pub(super) fn update_permit(&mut self) {
+        self.metadata.resize(self.rows.len() * ROW_SIZE + self.topics.len() * TOPIC_SIZE);
     }
 
     /// Computes the broker's rates and sync latency for this tick, and records the history.

@@ -10,8 +10,8 @@ use super::{Queue, Role};
 use crate::resources::Resources;
 use crate::tenants::Tenant;
 
-/// The memory for a queue's entries in the registries, the timers and the statistics.
-const REGISTRATION_SIZE: usize = 400;
+/// The memory for a queue's entries in the registries and the timers.
+const REGISTRATION_SIZE: usize = 200;
 
 /// The memory for one word of a subscription's topic in the trie.
 const TOPIC_WORD_SIZE: usize = 200;

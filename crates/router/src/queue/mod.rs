@@ -95,7 +95,7 @@ impl Queue {
     pub(crate) fn new(
         id: QueueId,
         role: Role,
-        policy: Policy,
+        policy: Arc<Policy>,
         tenant: Option<Arc<Tenant>>,
         resources: &Arc<Resources>,
         now: Now,

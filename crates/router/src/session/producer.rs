@@ -34,6 +34,8 @@ pub(super) struct Producer {
     /// A send that waits for memory or disk space, and the sends and commits behind it.
     waiting: VecDeque<Waiting>,
     waiting_bytes: usize,
+    /// The size of the buffers that the waiting sends keep allocated.
+    pinned_bytes: usize,
     /// Counts `waiting` itself in the memory budget, and its sends in the budget for input. The sends
     /// have memory permits of their own.
     waiting_permits: Option<Box<[Permit; 2]>>,
@@ -59,6 +61,8 @@ struct Waiting {
     request_id: RequestId,
     since: Now,
     command: Command,
+    /// The size of the send's buffer, unless the next send is in the same one.
+    pinned: usize,
 }
 
 /// Whether the queues at an address can take a bridge's message.
@@ -70,6 +74,10 @@ enum QueueRoom {
 }
 
 impl Command {
+    fn memory(&self) -> Option<&Arc<MemoryPermit>> {
+        if let Self::Send(_, send) = self { Some(&send.memory) } else { None }
+    }
+
     /// Returns the memory that the command takes while it waits.
     fn size(&self) -> usize {
         match self {
@@ -180,7 +188,14 @@ impl Producer {
     pub(super) fn enqueue(&mut self, context: &mut SessionContext, command: Command) -> RequestId {
         let request_id = context.requests.issue_id();
         self.waiting_bytes += command.size();
-        self.waiting.push_back(Waiting { request_id, since: context.effects.now, command });
+        let (since, pinned) = (context.effects.now, command.memory().map_or(0, |it| it.bytes()));
+        if let Some(last) = self.waiting.back_mut()
+            && last.command.memory().map(Arc::as_ptr) == command.memory().map(Arc::as_ptr)
+        {
+            self.pinned_bytes -= std::mem::take(&mut last.pinned);
+        }
+        self.pinned_bytes += pinned;
+        self.waiting.push_back(Waiting { request_id, since, command, pinned });
         request_id
     }
 
@@ -191,7 +206,8 @@ impl Producer {
         let (Waiting { request_id, since, .. }, command) =
             (&self.waiting[index - 1], Command::Commit(transaction));
         self.waiting_bytes += command.size();
-        self.waiting.insert(index, Waiting { request_id: *request_id, since: *since, command });
+        let commit = Waiting { request_id: *request_id, since: *since, command, pinned: 0 };
+        self.waiting.insert(index, commit);
     }
 
     /// Carries out waiting commands until a send must go on waiting, or a commit is next. A commit is
@@ -202,18 +218,15 @@ impl Producer {
         context: &mut SessionContext,
         admission: SendAdmission,
     ) -> Option<(RequestId, TransactionId)> {
-        while let Some(Waiting { request_id, since, command }) = self.waiting.pop_front() {
+        while let Some(Waiting { request_id, since, command, pinned }) = self.waiting.pop_front() {
             let size = command.size();
             match command {
                 Command::Send(to, send) => {
                     if let Some(send) =
                         self.try_send(context, (request_id, since), &to, send, admission)
                     {
-                        self.waiting.push_front(Waiting {
-                            request_id,
-                            since,
-                            command: Command::Send(to, send),
-                        });
+                        let command = Command::Send(to, send);
+                        self.waiting.push_front(Waiting { request_id, since, command, pinned });
                         break;
                     }
                 }
@@ -225,6 +238,7 @@ impl Producer {
                 Command::Refuse(refusal) => self.batcher.refuse(context, request_id, None, refusal),
             }
             self.waiting_bytes -= size;
+            self.pinned_bytes -= pinned;
         }
         None
     }
@@ -243,7 +257,7 @@ impl Producer {
         let new = || [resources.memory(), resources.input()].map(|budget| budget.charge(0)).into();
         let [list, sends] = &mut **self.waiting_permits.get_or_insert_with(new);
         list.resize(self.waiting.capacity() * size_of::<Waiting>());
-        sends.resize(self.waiting_bytes);
+        sends.resize(self.pinned_bytes + list.bytes());
     }
 
     pub(super) fn shrink_buffers(&mut self) {

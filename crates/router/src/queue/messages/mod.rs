@@ -37,7 +37,7 @@ use crate::tenants::Tenant;
 /// through a method such as [`Self::acknowledge`], [`Self::requeue`] or [`Self::fail`].
 pub(super) struct Messages {
     queue: QueueId,
-    policy: Policy,
+    policy: Arc<Policy>,
     /// The user whom the queue, and so its dead-letter queue, belongs to.
     tenant: Option<Arc<Tenant>>,
     /// Whether persistent messages are written to the journal.
@@ -66,7 +66,7 @@ pub(super) struct Messages {
 impl Messages {
     pub(super) fn new(
         queue: QueueId,
-        policy: Policy,
+        policy: Arc<Policy>,
         tenant: Option<Arc<Tenant>>,
         is_durable: bool,
         paging: Paging,

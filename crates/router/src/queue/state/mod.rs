@@ -67,7 +67,7 @@ pub(crate) struct State {
 impl State {
     pub(super) fn new(
         role: &Role,
-        policy: Policy,
+        policy: Arc<Policy>,
         is_durable: bool,
         store: QueueStore,
         tenant: Option<Arc<Tenant>>,
