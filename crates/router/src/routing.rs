@@ -19,7 +19,7 @@ use crate::subscriptions::{Publisher, Subscription};
 const CACHE_CAPACITY: usize = 16 << 10;
 
 /// A cache of this size is neither searched for outdated routes nor emptied to save metadata.
-const SMALL_CACHE: usize = 16;
+pub(crate) const SMALL_CACHE: usize = 16;
 
 /// The memory for a route with its entry in a cache, apart from its name and its queues.
 const ROUTE_SIZE: usize = size_of::<Route>() + 128;

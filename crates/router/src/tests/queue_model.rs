@@ -361,9 +361,12 @@ fn a_producer_does_not_keep_a_deleted_queue_alive() {
     fixture.publish("", 0, Some(1));
     let queue = Arc::downgrade(&fixture.router.queues.all()[0]);
     (0..2).for_each(|_| fixture.wait(3_600_000));
-    let incoming = fixture.incoming("", 0, None);
-    fixture.producer.send(&address("other"), incoming, None);
-    fixture.producer.flush();
+    // A route cache drops its outdated routes only once it has grown beyond a few entries.
+    for number in 0..crate::routing::SMALL_CACHE {
+        let incoming = fixture.incoming("", 0, None);
+        fixture.producer.send(&address(&format!("other{number}")), incoming, None);
+        fixture.producer.flush();
+    }
     assert_eq!(queue.strong_count(), 0);
 }
 
