@@ -23,6 +23,8 @@ const MOVE_SIZE: usize = 256;
 pub(super) struct OutgoingDeadLetters {
     letters: BTreeMap<Seq, (Entry, Cause)>,
     reasons_size: usize,
+    /// The letters that have come into memory since the last [`Self::shrink_waiting`].
+    unshrunk: Vec<Seq>,
     /// How much room the first letter needs in the journal, if it was not there.
     awaited_room: Option<usize>,
 }
@@ -58,11 +60,30 @@ impl OutgoingDeadLetters {
 
     pub(super) fn insert(&mut self, seq: Seq, entry: Entry, cause: Cause) {
         self.reasons_size += reason_size(&cause);
+        self.unshrunk.extend(entry.message.is_some().then_some(seq));
         self.letters.insert(seq, (entry, cause));
     }
 
-    pub(super) fn get_mut(&mut self, seq: Seq) -> Option<&mut Entry> {
-        self.letters.get_mut(&seq).map(|(entry, _)| entry)
+    pub(super) fn contains(&self, seq: Seq) -> bool {
+        self.letters.contains_key(&seq)
+    }
+
+    /// Puts a message that was read from disk back into its letter, if the letter is still here.
+    pub(super) fn page_in(&mut self, seq: Seq, message: Message) {
+        if let Some((entry, _)) = self.letters.get_mut(&seq) {
+            entry.fill(message);
+            self.unshrunk.push(seq);
+        }
+    }
+
+    /// Calls `shrink` on the letters that came into memory and could not move at once. They would
+    /// otherwise hold the memory that is needed to read the letter in front of them.
+    pub(super) fn shrink_waiting(&mut self, mut shrink: impl FnMut(Seq, &mut Entry)) {
+        for seq in std::mem::take(&mut self.unshrunk) {
+            if let Some((entry, _)) = self.letters.get_mut(&seq) {
+                shrink(seq, entry);
+            }
+        }
     }
 
     pub(super) fn remove(&mut self, seq: Seq) -> Option<(Entry, Cause)> {
@@ -90,11 +111,6 @@ impl OutgoingDeadLetters {
         };
         let Some(permits) = permits else {
             self.awaited_room = Some(size);
-            // The wait may be long, so the letters that were paged in do not stay in memory.
-            let stored = self.letters.values_mut().map(|(entry, _)| entry);
-            stored
-                .take_while(|entry| entry.log.is_some() && entry.message.is_some())
-                .for_each(|entry| entry.message = None);
             return None;
         };
         let (mut entry, cause) = self.remove(seq)?;
@@ -105,9 +121,13 @@ impl OutgoingDeadLetters {
         self.letters.range(seq..).map(|(seq, (entry, _))| (*seq, entry))
     }
 
-    /// Returns the sequence number and size of each dead letter, and its log if it is paged out.
+    /// Returns the sequence number, the size and the log of the first letters, as far as they are
+    /// paged out to the same log. All of them can move as soon as one fetch has read them.
     pub(super) fn run(&self) -> impl Iterator<Item = (Seq, usize, Option<Log>)> {
-        self.iter_from(0).map(|(seq, entry)| (seq, entry.size(), entry.paged_out_to()))
+        let letters =
+            self.iter_from(0).map(|(seq, entry)| (seq, entry.size(), entry.paged_out_to()));
+        let first_log = self.iter_from(0).next().and_then(|(_, entry)| entry.paged_out_to());
+        letters.take_while(move |(.., log)| *log == first_log)
     }
 }
 

@@ -121,7 +121,7 @@ impl Messages {
     pub(in crate::queue) fn dead_letter(
         &mut self,
         seq: Seq,
-        mut entry: Entry,
+        entry: Entry,
         cause: Cause,
         effects: &mut Effects,
     ) {
@@ -131,9 +131,6 @@ impl Messages {
             let pending =
                 QueueOp::SetDeliveryCounts(self.queue, seq, DeliveryCounts::DEAD_LETTER_PENDING);
             effects.record(Log::Journal, pending);
-        }
-        if self.dead_letters.is_blocked() {
-            self.paging.shrink(seq, &mut entry, effects);
         }
         self.dead_letters.insert(seq, entry, cause);
         self.emit_dead_letters(effects);
@@ -316,6 +313,7 @@ impl Messages {
                 permits,
             });
         }
+        self.dead_letters.shrink_waiting(|seq, entry| self.paging.shrink(seq, entry, effects));
     }
 
     /// Offers a message again after `delay`. Meanwhile it holds back the rest of its group.

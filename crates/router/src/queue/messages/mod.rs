@@ -232,8 +232,8 @@ impl Messages {
         self.paging.make_room_for_page(&mut self.backlog);
         let mut page = Vec::with_capacity(fetched.len());
         for (seq, message) in fetched {
-            if let Some(entry) = self.dead_letters.get_mut(seq) {
-                entry.fill(message);
+            if self.dead_letters.contains(seq) {
+                self.dead_letters.page_in(seq, message);
             } else if self.is_strictly_ordered {
                 let position = *page.push_mut(QueuePosition::new(Headers::DEFAULT_PRIORITY, seq));
                 self.backlog.page_in(position, message);
