@@ -86,6 +86,11 @@ impl OutgoingDeadLetters {
         }
     }
 
+    /// Makes the next [`Self::shrink_waiting`] cover all letters.
+    pub(super) fn restart_shrinking(&mut self) {
+        self.unshrunk = self.letters.keys().copied().collect();
+    }
+
     pub(super) fn remove(&mut self, seq: Seq) -> Option<(Entry, Cause)> {
         let (entry, cause) = self.letters.remove(&seq)?;
         self.reasons_size -= reason_size(&cause);

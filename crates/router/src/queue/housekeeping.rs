@@ -69,6 +69,12 @@ impl Housekeeping {
         if self.sweep_at.is_none_or(|due| due > now) {
             return;
         }
+        if messages.paging_mut().end_wait_for_scratch() {
+            // Earlier sweeps left messages in memory that can be paged out now.
+            self.swept_to = 0;
+            consumers.restart_sweep();
+            messages.shrink_dead_letters(effects);
+        }
         // The step begins at the first remaining entry, and so skips all that has been consumed.
         let from = messages.backlog().first_entry_from(self.swept_to).unwrap_or(self.sweep_end);
         self.swept_to = self.sweep_end.min(from + SWEEP_STEP);

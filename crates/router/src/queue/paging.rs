@@ -14,6 +14,7 @@ use ferrymq_system::clock::MonotonicTime;
 
 use super::backlog::{Backlog, QueuePosition};
 use super::dead_letters::OutgoingDeadLetters;
+use super::earlier;
 use super::entry::Entry;
 use crate::disk::Log;
 use crate::effects::{Effects, Source};
@@ -45,6 +46,8 @@ pub(super) struct Paging {
     /// The pages that were read, oldest first.
     pages: VecDeque<Vec<QueuePosition>>,
     pages_expire_at: Option<MonotonicTime>,
+    /// The size of the smallest message that stayed in crowded memory for lack of scratch space.
+    smallest_unspilled: Option<u32>,
 }
 
 /// What paging needs to know about a queue's consumers to choose a fetch.
@@ -60,7 +63,16 @@ pub(super) struct Readers<'a> {
 impl Paging {
     pub(super) fn new(store: QueueStore, resources: Arc<Resources>) -> Self {
         let (is_fetching, fetches, page_len, pages, pages_expire_at) = Default::default();
-        Self { store, resources, is_fetching, fetches, page_len, pages, pages_expire_at }
+        Self {
+            store,
+            resources,
+            is_fetching,
+            fetches,
+            page_len,
+            pages,
+            pages_expire_at,
+            smallest_unspilled: None,
+        }
     }
 
     /// Returns the queue's messages on disk.
@@ -114,24 +126,38 @@ impl Paging {
         }
     }
 
-    /// Returns whether [`Self::evict_if_crowded`] would page the message out.
-    pub(super) fn would_evict(&self, entry: &Entry) -> bool {
-        self.resources.memory().is_crowded()
-            && (entry.log.is_some() || self.resources.may_spill(entry.size()))
+    /// Returns whether a message is to be paged out now. If only scratch space is lacking, the queue
+    /// then [waits for it](Self::awaits_scratch).
+    pub(super) fn should_evict(&mut self, entry: &Entry, effects: &Effects) -> bool {
+        if !self.resources.memory().is_crowded() || self.resources.disks().is_none() {
+            return false;
+        }
+        let has_space = entry.log.is_some() || self.may_spill(entry.size(), effects);
+        if !has_space {
+            self.smallest_unspilled = earlier(self.smallest_unspilled, Some(entry.size));
+        }
+        has_space
     }
 
     /// Pages a message out if memory is crowded, spilling it to the scratch log if no log has it.
     pub(super) fn evict_if_crowded(&mut self, seq: Seq, entry: &mut Entry, effects: &mut Effects) {
-        if !self.resources.memory().is_crowded() {
-            return;
-        }
-        if let (None, Some(message)) = (entry.log, &entry.message)
-            && self.may_spill(entry.size(), effects)
+        if self.should_evict(entry, effects)
+            && let (Some(message), None) = (entry.message.take(), entry.log)
         {
-            self.store.put(Log::Scratch, Source::Memory(message), seq, effects);
+            self.store.put(Log::Scratch, Source::Memory(&message), seq, effects);
             entry.log = Some(Log::Scratch);
         }
-        entry.message.take_if(|_| entry.log.is_some());
+    }
+
+    /// Returns whether a message could not be paged out, because the scratch log had no space.
+    #[inline]
+    pub(super) fn awaits_scratch(&self) -> bool {
+        self.smallest_unspilled.is_some()
+    }
+
+    /// Ends the wait for scratch space if there is enough now, and returns whether it did.
+    pub(super) fn end_wait_for_scratch(&mut self) -> bool {
+        self.smallest_unspilled.take_if(|size| self.resources.may_spill(*size as usize)).is_some()
     }
 
     /// Returns the page to read now, if one is needed. No other fetch begins until

@@ -265,7 +265,7 @@ impl Consumers {
     ) -> bool {
         let (mut stalled, mut has_suspect) = (Vec::new(), false);
         for consumer in self.by_id.values_mut() {
-            match consumer.check_liveness(messages.paging()) {
+            match consumer.check_liveness(messages.paging_mut(), effects) {
                 Some(Liveness::Stalled) => stalled.push(consumer.id()),
                 Some(Liveness::Suspect) => has_suspect = true,
                 Some(Liveness::Active) | None => {}
@@ -278,6 +278,11 @@ impl Consumers {
     /// Shrinks the consumers' messages below the sequence number `end`.
     pub(super) fn shrink_below(&mut self, end: Seq, paging: &mut Paging, effects: &mut Effects) {
         self.by_id.values_mut().for_each(|consumer| consumer.shrink_below(end, paging, effects));
+    }
+
+    /// Makes the next [`Self::shrink_below`] cover the deliveries that earlier calls have covered.
+    pub(super) fn restart_sweep(&mut self) {
+        self.by_id.values_mut().for_each(|consumer| consumer.unacked_mut().restart_sweep());
     }
 
     fn all(&self) -> impl Iterator<Item = &Consumer> + Clone {

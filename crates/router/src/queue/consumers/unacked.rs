@@ -118,6 +118,10 @@ impl UnackedSet {
         index.tags.get(&id).copied().filter(|tag| self.by_tag.get(*tag).is_some())
     }
 
+    pub(super) fn restart_sweep(&mut self) {
+        self.swept_to = 0;
+    }
+
     /// Calls `shrink` on the deliveries that no sweep has reached yet, as far as the first whose
     /// sequence number is `end` or more.
     pub(super) fn sweep(&mut self, end: Seq, mut shrink: impl FnMut(Seq, &mut Entry)) {

@@ -259,6 +259,12 @@ impl Messages {
         }
     }
 
+    /// [Shrinks](Paging::shrink) all dead letters that have yet to move.
+    pub(super) fn shrink_dead_letters(&mut self, effects: &mut Effects) {
+        self.dead_letters.restart_shrinking();
+        self.emit_dead_letters(effects);
+    }
+
     /// Returns the deferred messages, the outgoing dead letters and then the backlog, from `from` on.
     /// The backlog's messages from the sequence number `end` on are left out.
     pub(super) fn scan(&self, from: Location, end: Seq) -> impl Iterator<Item = ScannedMessage> {

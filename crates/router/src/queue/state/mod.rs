@@ -254,6 +254,9 @@ impl State {
         if self.is_finished() {
             return self.housekeeping.cancel_deadline();
         }
+        if self.messages.paging().awaits_scratch() {
+            self.housekeeping.schedule_sweep(now.monotonic);
+        }
         let dispatch = match self.consumers.is_dispatch_unfinished() {
             true => Some(now.monotonic),
             false => {

@@ -320,8 +320,12 @@ impl Consumer {
 
     /// Lowers the liveness by one step and returns it, if the assigned messages hold memory that
     /// paging would free.
-    pub(super) fn check_liveness(&mut self, paging: &Paging) -> Option<Liveness> {
-        self.assigned.back().filter(|(_, entry)| paging.would_evict(entry))?;
+    pub(super) fn check_liveness(
+        &mut self,
+        paging: &mut Paging,
+        effects: &Effects,
+    ) -> Option<Liveness> {
+        self.assigned.back().filter(|(_, entry)| paging.should_evict(entry, effects))?;
         let was_active = self.liveness == Liveness::Active;
         self.liveness = if was_active { Liveness::Suspect } else { Liveness::Stalled };
         Some(self.liveness)
