@@ -314,7 +314,7 @@ impl ClientSession {
     }
 
     /// Frees the memory that a burst has left in the session's buffers.
-    fn shrink_buffers(&mut self) {
+    pub(crate) fn shrink_buffers(&mut self) {
         self.producer.shrink_buffers();
         self.settlements.shrink_buffers();
     }
