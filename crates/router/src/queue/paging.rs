@@ -197,11 +197,14 @@ impl Paging {
         self.pages_expire_at = Some(now + PAGE_LIFETIME);
     }
 
-    pub(super) fn drop_expired_pages(&mut self, backlog: &mut Backlog, now: MonotonicTime) {
-        if self.pages_expire_at.take_if(|due| *due <= now).is_some() {
+    /// Pages out what is left of the pages if their time is up, and returns whether it was.
+    pub(super) fn drop_expired_pages(&mut self, backlog: &mut Backlog, now: MonotonicTime) -> bool {
+        let have_expired = self.pages_expire_at.take_if(|due| *due <= now).is_some();
+        if have_expired {
             self.drop_pages(0, backlog);
             (self.pages, self.page_len) = Default::default();
         }
+        have_expired
     }
 
     fn may_spill(&self, size: usize, effects: &Effects) -> bool {

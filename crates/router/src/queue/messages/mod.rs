@@ -247,8 +247,8 @@ impl Messages {
         self.paging.add_page(page, effects.now.monotonic);
     }
 
-    pub(super) fn drop_expired_pages(&mut self, now: MonotonicTime) {
-        self.paging.drop_expired_pages(&mut self.backlog, now);
+    pub(super) fn drop_expired_pages(&mut self, now: MonotonicTime) -> bool {
+        self.paging.drop_expired_pages(&mut self.backlog, now)
     }
 
     /// [Shrinks](Paging::shrink) the messages of the backlog whose sequence numbers are in `seqs`.

@@ -272,7 +272,10 @@ impl State {
         self.housekeeping.record_timer_fired(deadline);
         self.messages.process_due(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
-        self.messages.drop_expired_pages(effects.now.monotonic);
+        if self.messages.drop_expired_pages(effects.now.monotonic) {
+            // Some of their messages may have been assigned to a stalled consumer since the last sweep.
+            self.housekeeping.schedule_sweep(effects.now.monotonic);
+        }
     }
 
     /// Returns whether the queue has been unused for long enough to be deleted.
