@@ -8,7 +8,9 @@ use std::time::Duration;
 use ferrymq_jms::{
     Broker, DetachReason, Event, Flow, Formats, Limits, Message, Outcome, Subscribe,
 };
-use ferrymq_store::{self as store, JournalThread, Options, PreparedStep, SimulatedDisk, Writer};
+use ferrymq_store::{
+    self as store, Journal, JournalThread, Options, PreparedStep, SimulatedDisk, Writer,
+};
 use ferrymq_system::DiskSpace;
 use ferrymq_system::clock::Now;
 
@@ -85,41 +87,49 @@ impl SimulatedBroker {
 
     /// Runs a log's thread up to its next write, so that what follows overlaps with that write.
     pub fn try_prepare(&mut self, log: Log) -> Result<(), store::Error> {
-        let journal = self.router.disk.log(log).expect("a simulated broker has a disk");
         if self.prepared[log as usize].is_none()
             && let Some(mut thread) = self.threads[log as usize].take()
         {
-            self.prepared[log as usize] = Some(thread.prepare(journal)?);
+            self.prepared[log as usize] = Some(thread.prepare(self.log(log))?);
             self.threads[log as usize] = Some(thread);
         }
         Ok(())
     }
 
-    /// Runs one iteration of the loop of a log's thread, and then its readers. After an error, that
-    /// log does nothing more.
-    pub fn try_step(&mut self, log: Log) -> Result<(), store::Error> {
+    /// Runs one iteration of the loop of a log's thread. After an error, that log does nothing more.
+    pub(super) fn try_write(&mut self, log: Log) -> Result<(), store::Error> {
         self.try_prepare(log)?;
         let (thread, step) =
             (self.threads[log as usize].take(), self.prepared[log as usize].take());
         let Some((mut thread, step)) = thread.zip(step) else { return Ok(()) };
-        thread.write(self.router.disk.log(log).expect("a simulated broker has a disk"), step)?;
+        thread.write(self.log(log), step)?;
         self.threads[log as usize] = Some(thread);
+        Ok(())
+    }
+
+    /// Runs one iteration of the loop of a log's thread, and then its readers.
+    pub fn try_step(&mut self, log: Log) -> Result<(), store::Error> {
+        self.try_write(log)?;
         self.try_read(log)
     }
 
     /// Serves the read requests that a log has now, and gives the messages to their queues.
     pub fn try_read(&mut self, log: Log) -> Result<(), store::Error> {
+        while self.log(log).serve_read(Duration::ZERO)? {}
+        self.complete_reads();
+        Ok(())
+    }
+
+    /// Gives the messages that have been read to their queues.
+    pub(super) fn complete_reads(&mut self) {
         let (router, task) = (&*self.router, &mut Context::from_waker(Waker::noop()));
-        while router
-            .disk
-            .log(log)
-            .expect("a simulated broker has a disk")
-            .serve_read(Duration::ZERO)?
-        {}
         while let Poll::Ready(completion) = router.reads.poll_next(router, task) {
             reads::complete(router, completion, self.now);
         }
-        Ok(())
+    }
+
+    pub(super) fn log(&self, log: Log) -> &Journal<reads::ReadRequest> {
+        self.router.disk.log(log).expect("a simulated broker has a disk")
     }
 
     /// Advances the simulated time, checks the free disk space and fires the timers that are due.

@@ -77,7 +77,7 @@ pub use recovery::{StoredQueue, recover};
 pub use seq_map::SeqMap;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::{CrashOutcome, SimulatedDisk};
-pub use staging::Position;
+pub use staging::{MIN_ENCODED_AHEAD, Position};
 pub use stats::JournalStats;
 pub use storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
 pub use writer::{Options, Writer};

@@ -21,7 +21,7 @@ pub type Position = u64;
 const ACK_LINGER: Duration = Duration::from_millis(2);
 
 /// Records of at least this size are worth encoding before the log's thread is ready for them.
-const MIN_ENCODED_AHEAD: usize = 64 << 10;
+pub const MIN_ENCODED_AHEAD: usize = 64 << 10;
 
 /// The batches that a log's thread has not yet taken.
 pub(super) struct Staging {

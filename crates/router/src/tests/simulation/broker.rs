@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Conversion, Event, Flow, Kind, Limits, NamedSubscription, Scope,
@@ -11,6 +12,7 @@ use ferrymq_jms::{
 use ferrymq_store::{self as store, Definition, Options, SimulatedDisk};
 use ferrymq_system::clock::Now;
 
+use super::delivery_rules;
 use super::model::{Contents, MAX_FAILURES, Model, ModelQueue, QUEUES};
 use crate::{ClientSession, Log, PolicyRule, Settings, SimulatedBroker};
 
@@ -18,11 +20,27 @@ use crate::{ClientSession, Log, PolicyRule, Settings, SimulatedBroker};
 /// the router.
 pub(super) const STALL_ROUNDS: usize = 300;
 
-/// The segment size and the memory budget that one seed runs with.
+/// The segment size, the memory budget and the usual size of a batch that one seed runs with.
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
     pub(super) segment: u64,
     pub(super) memory: usize,
+    pub(super) batch: usize,
+}
+
+/// The work of a log that different threads do in a real broker, and that can therefore interleave.
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    EncodeAhead,
+    Prepare,
+    Write,
+    Read,
+    CompleteReads,
+}
+
+impl Stage {
+    pub(super) const ALL: [Self; 5] =
+        [Self::EncodeAhead, Self::Prepare, Self::Write, Self::Read, Self::CompleteReads];
 }
 
 impl SimulatedBroker {
@@ -33,12 +51,12 @@ impl SimulatedBroker {
         now: Now,
     ) -> Result<Self, store::Error> {
         let formats = ferrymq_jms::Formats(&ferrymq_stomp::FORMATS);
-        let options = Options { segment_size: sizes.segment, ..Options::new(formats) };
+        let options = Options { segment_size: sizes.segment, batch_size: sizes.batch, formats };
         let rule = format!("queues = '>'\ntopics = '>'\nmax_failures = {MAX_FAILURES}");
         let rule: PolicyRule = toml::from_str(&format!("{rule}\nidle_timeout = '300ms'")).unwrap();
         let settings = Settings {
             memory: sizes.memory,
-            rules: vec![rule],
+            rules: [rule].into_iter().chain(delivery_rules::policy_rules()).collect(),
             ..Settings::for_tests(ferrymq_jms::Formats(&ferrymq_stomp::FORMATS))
         };
         Self::boot_with(journal, scratch, options, settings, now)
@@ -54,6 +72,17 @@ impl SimulatedBroker {
         self.try_step(log).unwrap_or_else(expect_fault);
     }
 
+    /// Runs one stage of a log's pipeline, and tolerates injected write faults.
+    pub(super) fn run_stage(&mut self, log: Log, stage: Stage) {
+        match stage {
+            Stage::EncodeAhead => self.log(log).encode_ahead(),
+            Stage::Prepare => self.try_prepare(log).unwrap(),
+            Stage::Write => self.try_write(log).unwrap_or_else(expect_fault),
+            Stage::Read => _ = self.log(log).serve_read(Duration::ZERO).unwrap(),
+            Stage::CompleteReads => self.complete_reads(),
+        }
+    }
+
     /// Steps both logs once, and then advances the time.
     pub(super) fn round(&mut self) {
         Log::BOTH.into_iter().for_each(|log| self.step(log));
@@ -64,9 +93,9 @@ impl SimulatedBroker {
     pub(super) fn stop(mut self) -> bool {
         self.step(Log::Journal);
         self.router.close_logs();
-        let journal = self.router.disk.log(Log::Journal).expect("a simulated broker has a disk");
         let thread = self.threads[Log::Journal as usize].take();
-        thread.is_some_and(|thread| thread.run(journal).map_err(expect_fault).is_ok())
+        thread
+            .is_some_and(|thread| thread.run(self.log(Log::Journal)).map_err(expect_fault).is_ok())
     }
 
     /// Returns the contents of a broker that has just started, as consumers receive them. Only the

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    BodyType, Broker, ConsumerId, DetachReason, Enlistment, Event, Headers, IncomingMessage,
-    Outcome, RequestId, Tag, TransactionId,
+    BodyType, Broker, ConsumerId, DetachReason, Enlistment, Event, Headers, Outcome, RequestId,
+    Tag, TransactionId,
 };
 use ferrymq_system::clock::Now;
 
 use super::broker::{address, subscribe, subscription_name};
+use super::frames;
 use super::model::{MessageNumber, Model, ModelQueue, Version};
 use crate::{ClientSession, SimulatedBroker};
 
@@ -62,15 +63,13 @@ impl SimulatedClient {
     }
 
     pub(super) fn send(&mut self, n: MessageNumber, in_transaction: bool, model: &mut Model) {
-        let (sent, format) = (&model.sent[n], ferrymq_stomp::FORMATS[0]);
+        let sent = &model.sent[n];
         let headers = Headers {
             priority: sent.priority,
             keyed: sent.duplicate_id.is_some(),
             ..Headers::new(BodyType::Text, sent.persistent)
         };
-        let (encoded, layout) = (sent.encoded.clone(), format.layout(&sent.encoded).unwrap());
-        let incoming =
-            IncomingMessage { format, encoded, layout, headers, broker_annotations: None };
+        let incoming = frames::incoming(&sent.encoded, headers);
         let transaction = in_transaction.then(|| {
             self.transaction().sends.push(n);
             self.transaction().id
@@ -185,6 +184,15 @@ impl SimulatedClient {
                         model.confirm(version);
                     }
                 }
+                // A stalled non-durable subscriber is dropped if its messages cannot be paged out.
+                Event::Cancelled(_, reason)
+                    if self.queue == ModelQueue::NonDurable
+                        && reason.reason.contains("stalled") =>
+                {
+                    (self.consumer, self.unacked) = Default::default();
+                    self.transaction.iter_mut().for_each(|open| open.settlements.clear());
+                    model.delete(self.queue);
+                }
                 other => panic!("expected a delivery or a confirmation, got {other:?}"),
             }
         }
@@ -214,6 +222,7 @@ impl SimulatedClient {
         let request_id = self.session.barrier();
         self.session.admit_pending_sends();
         self.session.flush();
+        self.session.shrink_buffers();
         self.unconfirmed.push_back((request_id, model.end_command().max(depends_on)));
     }
 }

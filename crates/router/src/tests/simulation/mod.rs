@@ -6,10 +6,16 @@
 //! check covers lost and duplicated messages, order, acknowledgements, failure counts, and partly
 //! applied transactions or dead-letter moves.
 //!
+//! The stages of each log run in a random order between the commands, so a crash can find one batch
+//! being written, the next one partly encoded, and more staged. Expiry, message groups and last
+//! values depend on timing, and have a model of their own in [`delivery_rules`].
+//!
 //! `FERRYMQ_SEEDS=0..20000` runs other seeds, each with [`CRASHES_PER_SEED`] crashes.
 
 mod broker;
 mod client;
+mod delivery_rules;
+mod frames;
 mod model;
 mod workload;
 
@@ -23,6 +29,7 @@ use ferrymq_system::clock::Now;
 
 use crate::SimulatedBroker;
 use broker::{Sizes, expect_fault};
+use delivery_rules::RulesModel;
 use model::{Contents, Model};
 use workload::Workload;
 
@@ -34,15 +41,21 @@ struct Simulation {
     sizes: Sizes,
     disk: SimulatedDisk,
     model: Model,
+    rules_model: RulesModel,
     now: Now,
 }
 
 impl Simulation {
     fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let sizes = Sizes { segment: 8192 << rng.u8(..4), memory: 4096 << rng.u8(..6) };
+        let sizes = Sizes {
+            segment: 8192 << rng.u8(..5),
+            memory: 4096 << rng.u8(..10),
+            batch: 1024 << rng.u8(..10),
+        };
         let disk = SimulatedDisk::new(rng.u64(..));
-        Self { rng, sizes, disk, model: Model::new(), now: Now::simulated(Timestamp::MIN) }
+        let (model, rules_model) = (Model::new(), RulesModel::default());
+        Self { rng, sizes, disk, model, rules_model, now: Now::simulated(Timestamp::MIN) }
     }
 
     /// Runs all crashes of the seed, and returns what each restart recovered.
@@ -68,12 +81,18 @@ impl Simulation {
         let broker = SimulatedBroker::start(&self.disk, &scratch, self.sizes, self.now).unwrap();
         self.disk.lock().writes_left = (!stops_cleanly).then(|| self.rng.usize(..50));
         scratch.lock().writes_left = Some(self.rng.usize(..200));
-        let (actions, disk_low_from) = (self.rng.usize(..250), self.rng.usize(..600));
-        let mut workload = Workload::new(broker, &mut self.model, &mut self.rng);
+        let (actions, disk_low_from) = (self.rng.usize(..400), self.rng.usize(..900));
+        let mut workload = Workload::new(
+            broker,
+            self.disk.clone(),
+            &mut self.model,
+            &mut self.rules_model,
+            &mut self.rng,
+        );
         // Clients continue briefly after a failure, and nothing more may be confirmed to them.
         let mut grace = 4;
         for action in 0..actions {
-            self.disk.lock().is_short = (disk_low_from..disk_low_from + 40).contains(&action);
+            self.disk.lock().is_short = (disk_low_from..disk_low_from + 60).contains(&action);
             workload.act();
             grace -= u8::from(workload.broker.has_failed());
             if grace == 0 {
@@ -95,6 +114,7 @@ impl Simulation {
         if let Ok(mut broker) = started.map_err(expect_fault) {
             // The checkpoint that begins at start-up may take several steps to write.
             (0..3).for_each(|_| broker.round());
+            self.now = broker.now;
         }
         self.crash();
     }
@@ -106,18 +126,21 @@ impl Simulation {
     /// Recovers a copy of the disk and checks its contents against the model. Using a copy lets the
     /// next run start from the disk as the crash left it.
     fn check_recovery(&mut self) -> Contents {
-        let copy =
-            SimulatedBroker::start(&self.disk.copy(), &SimulatedDisk::new(0), self.sizes, self.now);
-        let found = copy
-            .unwrap_or_else(|error| panic!("recovery failed: {error}"))
-            .contents(self.disk.copy(), &self.model);
+        let disk = self.disk.copy();
+        let mut copy = SimulatedBroker::start(&disk, &SimulatedDisk::new(0), self.sizes, self.now)
+            .unwrap_or_else(|error| panic!("recovery failed: {error}"));
+        // The broker must start on a full disk, but its dead letters wait until there is space.
+        disk.lock().is_short = false;
+        let consumed = delivery_rules::consume_recovered(&mut copy, &self.rules_model);
+        let found = copy.contents(self.disk.copy(), &self.model);
         self.model.restart(found.clone());
+        self.rules_model.restart(&consumed);
         found
     }
 }
 
 fn seeds() -> Range<u64> {
-    let text = std::env::var("FERRYMQ_SEEDS").unwrap_or("0..200".into());
+    let text = std::env::var("FERRYMQ_SEEDS").unwrap_or("0..150".into());
     let (first, end) = text.split_once("..").expect("FERRYMQ_SEEDS is a range, such as 0..1000");
     first.parse().unwrap()..end.parse().unwrap()
 }

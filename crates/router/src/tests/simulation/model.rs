@@ -7,6 +7,8 @@ use bytes::Bytes;
 use ferrymq_jms::{Delivery, Outcome};
 use ferrymq_store::{KeyHash, key_hash};
 
+use super::frames;
+
 pub(super) const MAX_FAILURES: u16 = 3;
 
 /// A queue or a subscription of the model. All subscriptions are on the topic `t`.
@@ -38,6 +40,7 @@ pub(super) type Version = usize;
 
 /// A message as the producer sent it.
 pub(super) struct SentMessage {
+    /// The queue `a` or `b`, both of them as `a,b`, or the topic `t`.
     pub(super) to: &'static str,
     pub(super) encoded: Bytes,
     pub(super) persistent: bool,
@@ -130,7 +133,7 @@ impl Model {
         }
         for (queue, messages) in &mut self.contents.queues {
             let takes = match *queue {
-                ModelQueue::Queue(name) => name == to,
+                ModelQueue::Queue(name) => to.split(',').any(|target| target == name),
                 ModelQueue::Durable("even") => to == "t" && n.is_multiple_of(2),
                 ModelQueue::Durable(_) | ModelQueue::NonDurable => to == "t",
                 ModelQueue::Dlq(_) => false,
@@ -173,8 +176,7 @@ impl Model {
     /// must be. Returns the message's number.
     pub(super) fn identify(&self, queue: ModelQueue, delivery: &Delivery) -> MessageNumber {
         let (encoded, headers) = (delivery.message.encoded(), delivery.message.headers());
-        let n: MessageNumber =
-            str::from_utf8(&encoded["SEND\nn:".len()..][..6]).unwrap().parse().unwrap();
+        let n = frames::number_of(delivery);
         let sent = &self.sent[n];
         assert!(*encoded == sent.encoded, "message {n} differs from what was sent");
         assert_eq!((headers.persistent, headers.priority), (sent.persistent, sent.priority));

@@ -2,9 +2,12 @@
 
 use fastrand::Rng;
 use ferrymq_jms::{DetachReason, Outcome};
+use ferrymq_store::{MIN_ENCODED_AHEAD, SimulatedDisk};
 
-use super::broker::STALL_ROUNDS;
+use super::broker::{STALL_ROUNDS, Stage};
 use super::client::SimulatedClient;
+use super::delivery_rules::{RulesModel, RulesWorkload};
+use super::frames;
 use super::model::{Model, ModelQueue, QUEUES, SentMessage};
 use crate::{Log, SimulatedBroker};
 
@@ -12,22 +15,93 @@ use crate::{Log, SimulatedBroker};
 pub(super) struct Workload<'a> {
     pub(super) broker: SimulatedBroker,
     clients: [SimulatedClient; QUEUES.len()],
+    /// The disk of the journal.
+    disk: SimulatedDisk,
+    /// Whether the disk has been full since the last drain.
+    was_disk_full: bool,
     model: &'a mut Model,
+    rules: RulesWorkload<'a>,
     rng: &'a mut Rng,
 }
 
 impl<'a> Workload<'a> {
-    pub(super) fn new(broker: SimulatedBroker, model: &'a mut Model, rng: &'a mut Rng) -> Self {
+    pub(super) fn new(
+        broker: SimulatedBroker,
+        disk: SimulatedDisk,
+        model: &'a mut Model,
+        rules_model: &'a mut RulesModel,
+        rng: &'a mut Rng,
+    ) -> Self {
         let clients = QUEUES.map(|queue| SimulatedClient::new(queue, &broker));
-        Self { broker, clients, model, rng }
+        let rules = RulesWorkload::new(&broker, rules_model, rng.fork());
+        Self { broker, clients, disk, was_disk_full: false, model, rules, rng }
     }
 
-    /// Performs one random action: a client command, a log step or a wait.
+    /// Performs one random action: a client command, some work of a log, or a wait.
     pub(super) fn act(&mut self) {
-        // The choice favours the first queues, so that they are the busiest.
+        let log = self.rng.choice([Log::Journal, Log::Journal, Log::Scratch]).unwrap();
+        self.was_disk_full |= self.broker.router.resources.space(log).unwrap().is_full();
+        match self.rng.u16(..400) {
+            ..270 => self.run_command(),
+            270..310 => self.broker.step(log),
+            310..380 => self.broker.run_stage(log, self.rng.choice(Stage::ALL).unwrap()),
+            380..394 => self.broker.wait(self.rng.u64(..300)),
+            394..396 => self.overlap_with_write(),
+            396.. => {
+                self.end_disk_shortage();
+                if self.rng.bool() {
+                    let index = self.choose_client();
+                    self.drain(index);
+                } else {
+                    self.rules.drain(&mut self.broker);
+                }
+            }
+        }
+    }
+
+    /// Makes every client collect its events from the broker.
+    pub(super) fn collect(&mut self) {
+        for client in &mut self.clients {
+            client.set_time(self.broker.now);
+            client.collect(self.model);
+        }
+        self.rules.collect(self.broker.now);
+    }
+
+    /// Stops the broker cleanly, unless a disk fault prevents that.
+    pub(super) fn stop(mut self) {
+        for client in &mut self.clients {
+            client.reconnect(DetachReason::Unsure, &self.broker, self.model);
+        }
+        if self.broker.stop() {
+            self.model.confirm_all();
+            self.rules.model.confirm_all();
+        }
+    }
+
+    /// Removes what could rightly stall a drain. Dead letters move only while the disk has space, and
+    /// a transaction keeps in memory what was forced into it while the disk was full.
+    fn end_disk_shortage(&mut self) {
+        self.disk.lock().is_short = false;
+        if std::mem::take(&mut self.was_disk_full) {
+            for client in &mut self.clients {
+                client.set_time(self.broker.now);
+                client.commit(self.model);
+            }
+        }
+    }
+
+    /// Returns the index of a random client. It favours the first queues, which are thus the busiest.
+    fn choose_client(&mut self) -> usize {
         let index = self.rng.usize(..QUEUES.len()).min(self.rng.usize(..QUEUES.len() + 2));
         self.clients[index].set_time(self.broker.now);
-        match self.rng.u8(..100) {
+        index
+    }
+
+    /// Makes a random client give a command, during which no log does any work.
+    fn run_command(&mut self) {
+        let index = self.choose_client();
+        match self.rng.u8(..110) {
             ..14 => self.send(index, false),
             14..19 => (0..self.rng.u8(1..8)).for_each(|_| self.send(index, true)),
             19..27 => self.clients[index].commit(self.model),
@@ -42,45 +116,46 @@ impl<'a> Workload<'a> {
                 self.clients[index].reconnect(detach_reason.unwrap(), &self.broker, self.model);
             }
             58..60 => self.delete_durable(index),
-            60 => self.drain(index),
-            61..69 => self.collect(),
-            69..88 => self.broker.step(Log::Journal),
-            88..95 => self.broker.step(Log::Scratch),
-            95.. => self.broker.wait(self.rng.u64(..300)),
+            60..70 => self.collect(),
+            70.. => self.rules.run_command(&self.broker),
         }
     }
 
-    /// Makes every client collect its events from the broker.
-    pub(super) fn collect(&mut self) {
-        for client in &mut self.clients {
-            client.set_time(self.broker.now);
-            client.collect(self.model);
+    /// Stages so much during a write that the next batch is encoded ahead, and at times so much that
+    /// further batches wait behind that one.
+    fn overlap_with_write(&mut self) {
+        let index = self.choose_client();
+        self.send(index, false);
+        self.run_in_both_logs(Stage::Prepare);
+        for _ in 0..self.rng.u8(1..5) {
+            (0..self.rng.u8(..8)).for_each(|_| self.run_command());
+            let size = self.rng.usize(MIN_ENCODED_AHEAD..5 * MIN_ENCODED_AHEAD / 2);
+            let (index, in_transaction) = (self.choose_client(), self.rng.u8(..8) == 0);
+            self.send_sized(index, in_transaction, size);
+            if self.rng.u8(..3) == 0 {
+                self.run_in_both_logs(Stage::EncodeAhead);
+            }
         }
+        self.run_in_both_logs(Stage::EncodeAhead);
     }
 
-    /// Stops the broker cleanly, unless a disk fault prevents that.
-    pub(super) fn stop(mut self) {
-        for client in &mut self.clients {
-            client.reconnect(DetachReason::Unsure, &self.broker, self.model);
-        }
-        if self.broker.stop() {
-            self.model.confirm_all();
-        }
+    fn run_in_both_logs(&mut self, stage: Stage) {
+        Log::BOTH.into_iter().for_each(|log| self.broker.run_stage(log, stage));
     }
 
     fn send(&mut self, index: usize, in_transaction: bool) {
+        let size = frames::body_size(self.rng);
+        self.send_sized(index, in_transaction, size);
+    }
+
+    fn send_sized(&mut self, index: usize, in_transaction: bool, size: usize) {
         let (n, rng) = (self.model.sent.len(), &mut *self.rng);
-        let to = rng.choice(["a", "a", "b", "t", "t"]).unwrap();
-        let duplicate_id =
-            (rng.u8(..6) == 0).then(|| format!("{to}{}", rng.usize(n / 20..n / 20 + 3)));
+        let to = rng.choice(["a", "a", "b", "a,b", "t", "t"]).unwrap();
+        // The model keeps one duplicate id for a message, and `a,b` would have one for each queue.
+        let duplicate_id = (to != "a,b" && rng.u8(..6) == 0)
+            .then(|| format!("{to}{}", rng.usize(n / 20..n / 20 + 3)));
         let header = duplicate_id.as_ref().map(|id| format!("_AMQ_DUPL_ID:{id}\n"));
-        let size = match rng.u16(..1000) {
-            0 => 140_000,
-            1..100 => rng.usize(..6000),
-            _ => rng.usize(..600),
-        };
-        let body = format!("{n:06}").repeat(size / 6);
-        let encoded = format!("SEND\nn:{n:06}\n{}\n{body}\0", header.unwrap_or_default()).into();
+        let encoded = frames::encode(n, &header.unwrap_or_default(), size);
         let (persistent, priority) = (rng.u8(..4) > 0, rng.choice([4, 4, 4, 0, 9]).unwrap());
         self.model.sent.push(SentMessage { to, encoded, persistent, priority, duplicate_id });
         self.clients[index].send(n, in_transaction, self.model);
@@ -113,7 +188,11 @@ impl<'a> Workload<'a> {
         let mut uncommitted = self.clients.iter().flat_map(SimulatedClient::uncommitted);
         let is_unclear = self.model.len(QUEUES[index]).is_none()
             && uncommitted.any(|n| self.model.sent[*n].to == "t");
-        if !self.clients[index].is_consuming() && !is_unclear {
+        // A full journal refuses a new durable subscription, and no other consumer.
+        let is_refused = matches!(QUEUES[index], ModelQueue::Durable(_))
+            && self.model.len(QUEUES[index]).is_none()
+            && self.broker.router.resources.space(Log::Journal).unwrap().is_full();
+        if !self.clients[index].is_consuming() && !is_unclear && !is_refused {
             self.clients[index].subscribe(self.rng.usize(1..12), self.model);
         }
         self.clients[index].is_consuming()
