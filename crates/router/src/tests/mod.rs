@@ -1,5 +1,6 @@
 //! Tests of the whole router, through client sessions and with a simulated clock and disk.
 
 mod durability;
+mod paging;
 mod queue_model;
 mod simulation;
