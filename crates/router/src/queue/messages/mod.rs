@@ -232,8 +232,8 @@ impl Messages {
         self.paging.make_room_for_page(&mut self.backlog);
         let mut page = Vec::with_capacity(fetched.len());
         for (seq, message) in fetched {
-            if let Some(entry) = self.dead_letters.get_mut(seq) {
-                entry.fill(message);
+            if self.dead_letters.contains(seq) {
+                self.dead_letters.page_in(seq, message);
             } else if self.is_strictly_ordered {
                 let position = *page.push_mut(QueuePosition::new(Headers::DEFAULT_PRIORITY, seq));
                 self.backlog.page_in(position, message);
@@ -247,8 +247,8 @@ impl Messages {
         self.paging.add_page(page, effects.now.monotonic);
     }
 
-    pub(super) fn drop_expired_pages(&mut self, now: MonotonicTime) {
-        self.paging.drop_expired_pages(&mut self.backlog, now);
+    pub(super) fn drop_expired_pages(&mut self, now: MonotonicTime) -> bool {
+        self.paging.drop_expired_pages(&mut self.backlog, now)
     }
 
     /// [Shrinks](Paging::shrink) the messages of the backlog whose sequence numbers are in `seqs`.
@@ -257,6 +257,12 @@ impl Messages {
             self.backlog
                 .modify(position, |entry| self.paging.shrink(position.seq(), entry, effects));
         }
+    }
+
+    /// [Shrinks](Paging::shrink) all dead letters that have yet to move.
+    pub(super) fn shrink_dead_letters(&mut self, effects: &mut Effects) {
+        self.dead_letters.restart_shrinking();
+        self.emit_dead_letters(effects);
     }
 
     /// Returns the deferred messages, the outgoing dead letters and then the backlog, from `from` on.

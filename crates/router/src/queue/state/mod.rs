@@ -254,6 +254,9 @@ impl State {
         if self.is_finished() {
             return self.housekeeping.cancel_deadline();
         }
+        if self.messages.paging().awaits_scratch() {
+            self.housekeeping.schedule_sweep(now.monotonic);
+        }
         let dispatch = match self.consumers.is_dispatch_unfinished() {
             true => Some(now.monotonic),
             false => {
@@ -269,8 +272,11 @@ impl State {
         self.housekeeping.record_timer_fired(deadline);
         self.messages.process_due(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
-        self.messages.drop_expired_pages(effects.now.monotonic);
         self.delete_if_finished(effects);
+        if self.messages.drop_expired_pages(effects.now.monotonic) {
+            // Some of their messages may have been assigned to a stalled consumer since the last sweep.
+            self.housekeeping.schedule_sweep(effects.now.monotonic);
+        }
     }
 
     /// Returns whether the queue has been unused for long enough to be deleted.
