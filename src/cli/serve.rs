@@ -191,7 +191,10 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 
 fn serve(options: Options) -> Result<(), Error> {
     let format = options.log_format;
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_keep_alive(allocator::IDLE_THREAD_LIFE)
+        .enable_all()
+        .build()?;
     let served = runtime.block_on(async {
         // The handler is installed first and runs on a worker, because start-up and recovery block
         // this thread.

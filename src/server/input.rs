@@ -77,7 +77,7 @@ impl Input {
                 spare_permit = self.move_to_spare(buffer_size);
             } else {
                 // The buffer grows by enough that a large frame is moved only a few times.
-                self.move_to(BytesMut::with_capacity(partial + size.max(partial)));
+                self.move_to(BytesMut::with_capacity(partial + size.max(partial / 4)));
             }
         }
         let read = poll_read_buf(Pin::new(stream), task, &mut (&mut self.bytes).limit(size));

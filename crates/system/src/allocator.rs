@@ -12,6 +12,10 @@ use memmap2::MmapMut;
 use crate::machine::ResidentMemory;
 use crate::tasks::spawn_blocking;
 
+/// How long an idle thread of the blocking pool is kept. Each thread has pages of its own, and the
+/// allocator cannot release those of a thread that sleeps.
+pub const IDLE_THREAD_LIFE: Duration = Duration::from_millis(100);
+
 /// The bounds of the time between two checks of the resident memory.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);

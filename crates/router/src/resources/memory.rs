@@ -2,10 +2,11 @@
 //!
 //! | Memory in use | Effect |
 //! |---|---|
-//! | from three eighths | Messages that stay in a queue are paged out. |
-//! | from half | Partly received and partly sent messages are spilled to files. |
+//! | from 45% | Messages that stay in a queue are paged out. |
+//! | from 53% | Partly received and partly sent messages are spilled to files. |
 //!
-//! What stays for long therefore leaves room for the largest message, which is two fifths.
+//! What stays for long therefore leaves room for the largest message, which is 40%, and for the
+//! budget's reserve.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -58,7 +59,7 @@ impl Memory {
     /// Returns whether partly received and partly sent messages are spilled.
     #[inline]
     pub(crate) fn is_tight(&self) -> bool {
-        self.used() >= self.limit() / 2
+        self.used() >= self.limit() / 100 * 53
     }
 }
 
@@ -68,7 +69,7 @@ fn largest_grant(limit: usize) -> usize {
 
 #[inline]
 fn is_crowded(budget: &Budget) -> bool {
-    budget.used() >= budget.limit() / 8 * 3
+    budget.used() >= budget.limit() / 100 * 45
 }
 
 impl MemoryPermit {

@@ -15,6 +15,10 @@ use super::Reserved;
 use super::manager::{MAX_BUFFERED, SpoolManager};
 use crate::resources::MemoryPermit;
 
+/// A complete message may keep a buffer that is larger by its size divided by this, because giving
+/// pages back is slow.
+const SLACK_DIVISOR: usize = 16;
+
 /// A partly received message. New bytes go into a buffer, which may be moved to an [`Overflow`]
 /// from time to time.
 pub(super) struct SpooledMessage {
@@ -91,6 +95,10 @@ impl SpooledMessage {
     pub(super) fn append(&mut self, chunk: &[u8]) {
         if let Stage::Receiving = self.stage {
             self.size += chunk.len();
+            if chunk.len() > self.buffer.capacity() {
+                // A large frame is often followed by a small one that ends the message.
+                self.buffer.reserve_exact(chunk.len() + chunk.len() / SLACK_DIVISOR);
+            }
             self.buffer.extend_from_slice(chunk);
             self.memory.resize(self.buffer.capacity());
         }
@@ -101,7 +109,9 @@ impl SpooledMessage {
         if let Stage::Done(result) = &self.stage {
             return Poll::Ready(result.clone());
         } else if self.overflow.is_none() {
-            return Poll::Ready(Ok(self.take_buffer().into_boxed_slice().into()));
+            let mut buffer = self.take_buffer();
+            buffer.shrink_to(self.size + self.size / SLACK_DIVISOR);
+            return Poll::Ready(Ok(buffer.into()));
         }
         self.stage = Stage::AwaitingLoad;
         Poll::Pending
