@@ -118,7 +118,8 @@ impl JournalThread {
     /// Carries out a step. Its batch is confirmed as soon as it is durable. Meanwhile other threads
     /// may encode the next batch.
     pub fn write<R>(&mut self, journal: &Journal<R>, step: PreparedStep) -> Result<(), Error> {
-        let mut writes = step.writes.into_iter();
+        let (mut writes, space) = (step.writes.into_iter(), journal.space().budget());
+        self.storage.set_granted_space(space.used() as u64);
         if let Some((position, _)) = &step.batch {
             let append = writes.next().expect("a batch is the first write of its step");
             self.used_buffer = append.carry_out(&mut *self.storage)?;
@@ -128,6 +129,7 @@ impl JournalThread {
         writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))?;
         journal.reads.set_written(step.written);
         journal.stats.lock().bytes = step.size;
+        self.storage.set_granted_space(space.used() as u64);
         self.storage.keep_reserve(step.reserve, step.is_low_on_space);
         // The batch's permits are dropped only after the measurement has counted its bytes.
         journal.space().measure(step.size);

@@ -58,6 +58,10 @@ pub trait Storage: Send {
     /// Removes a segment. The segment may reappear after a crash.
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error>;
 
+    /// Says how much of the free space has been granted to writes that are yet to be made. The reserve
+    /// and the writes that need no grant, such as acknowledgements, must leave that much free.
+    fn set_granted_space(&mut self, _bytes: u64) {}
+
     /// Keeps `bytes` in reserve for when the space runs out. While it `is_low`, the storage gives
     /// back whatever else it does not need.
     fn keep_reserve(&mut self, _bytes: u64, _is_low: bool) {}

@@ -5,9 +5,10 @@
 //! those, so a busy broker would otherwise grow far beyond its limits.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
+use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
 
 use crate::machine::ResidentMemory;
 use crate::tasks::spawn_blocking;
@@ -19,6 +20,9 @@ pub const IDLE_THREAD_LIFE: Duration = Duration::from_millis(100);
 /// The bounds of the time between two checks of the resident memory.
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
+
+/// After the process has been too large, pages are released as soon as they are free for this long.
+const PROMPT_RELEASE_TIME: Duration = Duration::from_secs(5);
 
 /// About how many bytes a second the resident memory can grow at most.
 const FASTEST_GROWTH: f64 = 1e9;
@@ -52,12 +56,17 @@ pub fn map(size: usize) -> io::Result<MmapMut> {
 pub async fn release_memory_periodically(allowed_size: impl Fn() -> usize) {
     let (mut resident, mut last_size, mut idle_wait) =
         (ResidentMemory::default(), 0, Duration::ZERO);
+    let (usual_delay, mut too_large_at) = (mimalloc::option_get(PURGE_DELAY), None);
     loop {
         release_free_memory();
         let (size, allowed) = (resident.read(), allowed_size().saturating_add(UNCOUNTED));
         let is_idle = std::mem::replace(&mut last_size, size) == size;
         if size > allowed && !is_idle {
+            too_large_at = Some(Instant::now());
+            mimalloc::option_set(PURGE_DELAY, 0);
             let _ = spawn_blocking(|| mimalloc::collect(true)).await;
+        } else if too_large_at.take_if(|at| at.elapsed() > PROMPT_RELEASE_TIME).is_some() {
+            mimalloc::option_set(PURGE_DELAY, usual_delay);
         }
         let to_fill = Duration::from_secs_f64(allowed.saturating_sub(size) as f64 / FASTEST_GROWTH);
         idle_wait = if is_idle { idle_wait + MIN_INTERVAL } else { Duration::ZERO };

@@ -57,6 +57,8 @@ pub struct Files {
     /// Writes that would leave fewer free bytes than this take their space from the reserve.
     min_free: u64,
     is_low_on_space: bool,
+    /// See [`Storage::set_granted_space`].
+    granted: u64,
     reserve: Reserve,
 }
 
@@ -121,7 +123,17 @@ impl Files {
         let lock = Arc::new(DirectoryLock::acquire(path)?);
         let is_low_on_space = headroom(path, min_free) == 0;
         let (reserve, path, active, spares) = (Reserve::new(path), path.into(), None, Vec::new());
-        Ok(Self { path, lock, active, spares, durable, min_free, is_low_on_space, reserve })
+        Ok(Self {
+            path,
+            lock,
+            active,
+            spares,
+            durable,
+            min_free,
+            is_low_on_space,
+            granted: 0,
+            reserve,
+        })
     }
 
     fn remove_all(&self) -> Result<(), Error> {
@@ -156,7 +168,7 @@ impl Files {
     fn extend(&mut self, active: &mut ActiveSegment, pieces: &[&[u8]]) -> io::Result<()> {
         let start = active.end;
         let growth = (start + size_of_all(pieces)).saturating_sub(active.allocated.max(start));
-        if self.is_low_on_space && growth > self.free_space().saturating_sub(self.min_free) {
+        if self.is_low_on_space && growth > 0 && self.free_space() < self.space_to_leave(growth) {
             self.reserve.release(growth);
         }
         active.end = self.write_at(&active.file, pieces, start)?;
@@ -172,6 +184,12 @@ impl Files {
             active.allocated = active.end + GROWTH as u64;
         }
         if self.durable { active.file.sync_data() } else { Ok(()) }
+    }
+
+    /// Returns how much must be free before a write of `growth` bytes, so that neither it nor the
+    /// writes that have been granted space pass `min_free`.
+    fn space_to_leave(&self, growth: u64) -> u64 {
+        self.min_free.saturating_add(UNRESERVED_WRITES / 2 + self.granted.max(growth))
     }
 
     // Deletes the spare files. A file that cannot be deleted is recycled after the next start.
@@ -273,6 +291,10 @@ impl Storage for Files {
         self.sync_directory()
     }
 
+    fn set_granted_space(&mut self, bytes: u64) {
+        self.granted = bytes;
+    }
+
     fn keep_reserve(&mut self, bytes: u64, is_low: bool) {
         self.is_low_on_space =
             is_low || (self.is_low_on_space && headroom(&self.path, self.min_free) == 0);
@@ -280,7 +302,7 @@ impl Storage for Files {
             self.remove_spares();
         }
         if self.durable || !self.is_low_on_space {
-            self.reserve.hold(bytes, self.is_low_on_space, self.min_free);
+            self.reserve.hold(bytes, self.is_low_on_space, self.space_to_leave(0));
         }
     }
 
