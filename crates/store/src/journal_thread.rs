@@ -89,7 +89,7 @@ impl JournalThread {
     /// Seals the next batch, and plans one step of compaction after it.
     pub fn prepare<R>(&mut self, journal: &Journal<R>) -> Result<PreparedStep, Error> {
         let (began, space) = (Instant::now(), journal.space().budget());
-        let is_low = space.limit() < LOW_SPACE || !space.longest_wait().is_zero();
+        let is_low = space.free() < LOW_SPACE || !space.longest_wait().is_zero();
         let encoder = &mut *encoder_of(journal);
         encoder.batch.recycle(std::mem::take(&mut self.used_buffer));
         let batch = journal.staging.take_batch();
@@ -129,9 +129,12 @@ impl JournalThread {
         writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))?;
         journal.reads.set_written(step.written);
         journal.stats.lock().bytes = step.size;
-        self.storage.set_granted_space(space.used() as u64);
-        self.storage.keep_reserve(step.reserve, step.is_low_on_space);
-        // The batch's permits are dropped only after the measurement has counted its bytes.
+        let mut for_reserve = None;
+        self.storage.keep_reserve(step.reserve, step.is_low_on_space, &mut |bytes| {
+            for_reserve = space.try_acquire(0..=bytes as usize, 0);
+            for_reserve.as_ref().map_or(0, |permit| permit.bytes() as u64)
+        });
+        // The permits are dropped only after the measurement has counted their bytes.
         journal.space().measure(step.size);
         Ok(())
     }

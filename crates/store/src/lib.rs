@@ -79,7 +79,7 @@ pub use seq_map::SeqMap;
 pub use simulated::{CrashOutcome, SimulatedDisk};
 pub use staging::{MIN_ENCODED_AHEAD, Position};
 pub use stats::JournalStats;
-pub use storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
+pub use storage::{GrantSpace, SegmentId, SegmentReader, Storage, SyncedOffset};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.

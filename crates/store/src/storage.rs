@@ -9,6 +9,9 @@ use super::Error;
 /// Identifies a segment. Ids increase in the order of creation.
 pub type SegmentId = u32;
 
+/// Asks for up to a number of bytes of disk space, and returns how many are granted.
+pub type GrantSpace<'a> = &'a mut dyn FnMut(u64) -> u64;
+
 /// Does what [`Storage::read`] does, on any thread and while the storage is being written.
 pub type SegmentReader = Box<dyn Fn(SegmentId, Range<u64>) -> Result<Bytes, Error> + Send + Sync>;
 
@@ -58,13 +61,13 @@ pub trait Storage: Send {
     /// Removes a segment. The segment may reappear after a crash.
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error>;
 
-    /// Says how much of the free space has been granted to writes that are yet to be made. The reserve
-    /// and the writes that need no grant, such as acknowledgements, must leave that much free.
+    /// Says how much of the free space has been granted to writes that are yet to be made. The writes
+    /// that need no grant, such as acknowledgements, must leave that much free.
     fn set_granted_space(&mut self, _bytes: u64) {}
 
     /// Keeps `bytes` in reserve for when the space runs out. While it `is_low`, the storage gives
     /// back whatever else it does not need.
-    fn keep_reserve(&mut self, _bytes: u64, _is_low: bool) {}
+    fn keep_reserve(&mut self, _bytes: u64, _is_low: bool, _grant: GrantSpace<'_>) {}
 
     /// Returns the free space in bytes, not counting the reserve.
     fn free_space(&self) -> u64 {

@@ -145,7 +145,7 @@ impl Resources {
         self.batch_size
     }
 
-    /// Returns the budget that the sends which wait count against, besides the memory.
+    /// Returns the budget that input which waits counts against, besides the memory.
     pub(crate) fn input(&self) -> &Arc<Budget> {
         &self.input
     }

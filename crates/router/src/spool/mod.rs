@@ -64,6 +64,8 @@ struct Wait {
     since: MonotonicTime,
     /// This is `None` while the message waits for the earlier sends of its connection.
     request: Option<(Shortage, Request)>,
+    /// Counts the connection's buffers as input, which limits how many more frames are completed.
+    input: Permit,
 }
 
 /// What has been reserved for a large message that has arrived.
@@ -171,6 +173,7 @@ impl Spool {
                 Ok(job) => (self.job, self.wait) = (Some(job), None),
                 Err(Denied::Refused) => return Poll::Ready(Progress::Ready(None)),
                 Err(Denied::NotYet) => {
+                    self.wait.iter_mut().for_each(|wait| wait.input.resize(buffered(&messages)));
                     self.deadline = Some(now + RECHECK_INTERVAL);
                     return Poll::Pending;
                 }
@@ -314,7 +317,8 @@ impl Spool {
         let message = Arc::downgrade(message);
         self.wait.take_if(|wait| !wait.message.ptr_eq(&message));
         self.wait.get_or_insert_with(|| {
-            Wait { message, since: Now::read().monotonic, request: None }.into()
+            let input = self.manager.resources.input().charge(0);
+            Wait { message, since: Now::read().monotonic, request: None, input }.into()
         })
     }
 }

@@ -21,7 +21,7 @@ use tracing::warn;
 
 use super::Error;
 use super::segment::BLOCK;
-use super::storage::{SegmentId, SegmentReader, Storage, SyncedOffset};
+use super::storage::{GrantSpace, SegmentId, SegmentReader, Storage, SyncedOffset};
 use lock::{DirectoryLock, LOCK_FILE};
 use pending::require_empty;
 pub(super) use pending::{PendingDirectory, refuse_unfinished};
@@ -201,7 +201,7 @@ impl Files {
     /// scratch log does not compete with the journal for freed space.
     fn refill_reserve(&mut self, freed: u64) {
         if self.durable && freed > 0 {
-            self.reserve.refill(|free| free.min(freed));
+            self.reserve.refill(|missing| missing.min(freed));
         }
     }
 
@@ -295,14 +295,14 @@ impl Storage for Files {
         self.granted = bytes;
     }
 
-    fn keep_reserve(&mut self, bytes: u64, is_low: bool) {
+    fn keep_reserve(&mut self, bytes: u64, is_low: bool, grant: GrantSpace<'_>) {
         self.is_low_on_space =
             is_low || (self.is_low_on_space && headroom(&self.path, self.min_free) == 0);
         if self.is_low_on_space {
             self.remove_spares();
         }
         if self.durable || !self.is_low_on_space {
-            self.reserve.hold(bytes, self.is_low_on_space, self.space_to_leave(0));
+            self.reserve.hold(bytes, self.is_low_on_space, grant);
         }
     }
 

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 
 use fs4::FileExt;
 
+use crate::storage::GrantSpace;
+
 const NAME: &str = "reserve";
 
 /// A reserve file. Failures are ignored, because some file systems cannot preallocate space.
@@ -28,25 +30,26 @@ impl Reserve {
         self.paths.extend_from_slice(&other.paths);
     }
 
-    /// Reserves at least `bytes` from now on, as far as that leaves `min_free` bytes free. The very
-    /// first reserve is made even on a disk that has less than `min_free`.
-    pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool, min_free: u64) {
+    /// Reserves at least `bytes` from now on, as far as `grant` allows the file to grow. The very
+    /// first reserve needs no grant, so that it is made even on a disk that is short of space.
+    pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool, grant: GrantSpace<'_>) {
         let is_first = self.wanted == 0 && !self.paths[0].exists();
         // The scratch log may have drawn on this reserve.
         self.is_full &= !is_disk_short;
         if !(bytes..4 * bytes).contains(&self.wanted) {
             (self.wanted, self.is_full) = (bytes + bytes / 4, false);
         }
-        self.refill(|free| if is_first { free } else { free.saturating_sub(min_free) });
+        self.refill(|missing| if is_first { missing } else { grant(missing) });
     }
 
-    /// Grows the reserve toward its size, by at most `usable` of the disk's free bytes.
-    pub(super) fn refill(&mut self, usable: impl Fn(u64) -> u64) {
+    /// Grows the reserve toward its size, by as many of the missing bytes as `allowed` returns.
+    pub(super) fn refill(&mut self, allowed: impl FnOnce(u64) -> u64) {
         let (path, wanted) = (&self.paths[0], self.wanted);
         let resize = || {
             let file = File::options().write(true).create(true).truncate(false).open(path)?;
             let held = file.metadata()?.len();
-            let size = wanted.min(held + usable(fs4::available_space(path)?));
+            let growth = allowed(wanted.saturating_sub(held)).min(fs4::available_space(path)?);
+            let size = wanted.min(held + growth);
             if size > held {
                 file.allocate(size)?
             } else {
