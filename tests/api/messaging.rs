@@ -103,8 +103,8 @@ fn a_response_that_leaves_the_request_body_unread_has_connection_close() {
 
 #[test]
 fn stalled_receivers_hold_no_memory_and_get_every_byte() {
-    let broker = Broker::with_settings("[limits]\nmemory = '23 MiB'");
-    let (api, text) = (Api::of(&broker), |n: usize| format!("{n}23456789").repeat(1 << 20));
+    let broker = Broker::with_settings("[limits]\nmemory = '16 MiB'");
+    let (api, text) = (Api::of(&broker), |n: usize| format!("{n}2345678").repeat(1_040_000));
     let receive = |n| {
         api.send(&format!("q{n}"), "body-type=text", &text(n));
         begin(&broker, &format!("queues/q{n}/receive?wait=20s"), "Connection: close")

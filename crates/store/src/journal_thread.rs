@@ -119,7 +119,8 @@ impl JournalThread {
     /// may encode the next batch.
     pub fn write<R>(&mut self, journal: &Journal<R>, step: PreparedStep) -> Result<(), Error> {
         let (mut writes, space) = (step.writes.into_iter(), journal.space().budget());
-        self.storage.set_granted_space(space.used() as u64);
+        let own = step.batch.as_ref().map_or(0, |(_, batch)| batch.granted_space());
+        self.storage.set_granted_space(space.used().saturating_sub(own) as u64);
         if let Some((position, _)) = &step.batch {
             let append = writes.next().expect("a batch is the first write of its step");
             self.used_buffer = append.carry_out(&mut *self.storage)?;

@@ -55,6 +55,14 @@ pub(super) struct StagedBatch {
     permits: [Permit; 2],
 }
 
+impl StagedBatch {
+    /// Returns the disk space that the batch has been granted.
+    pub(super) fn granted_space(&self) -> usize {
+        let [_, space] = &self.permits;
+        space.bytes()
+    }
+}
+
 /// Why [`Staging::wait`] returned.
 #[derive(PartialEq, Eq)]
 pub(super) enum Wakeup {

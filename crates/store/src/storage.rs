@@ -61,7 +61,7 @@ pub trait Storage: Send {
     /// Removes a segment. The segment may reappear after a crash.
     fn remove(&mut self, segment: SegmentId) -> Result<(), Error>;
 
-    /// Says how much of the free space has been granted to writes that are yet to be made. The writes
+    /// Says how much of the free space has been granted to writes other than the next. The writes
     /// that need no grant, such as acknowledgements, must leave that much free.
     fn set_granted_space(&mut self, _bytes: u64) {}
 

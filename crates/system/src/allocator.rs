@@ -22,7 +22,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
 /// After the process has been too large, pages are released as soon as they are free for this long.
-const PROMPT_RELEASE_TIME: Duration = Duration::from_secs(5);
+const PROMPT_RELEASE_TIME: Duration = Duration::from_secs(30);
 
 /// About how many bytes a second the resident memory can grow at most.
 const FASTEST_GROWTH: f64 = 1e9;

@@ -168,9 +168,7 @@ impl Files {
     fn extend(&mut self, active: &mut ActiveSegment, pieces: &[&[u8]]) -> io::Result<()> {
         let start = active.end;
         let growth = (start + size_of_all(pieces)).saturating_sub(active.allocated.max(start));
-        if self.is_low_on_space && growth > 0 && self.free_space() < self.space_to_leave(growth) {
-            self.reserve.release(growth);
-        }
+        self.make_space_for(growth);
         active.end = self.write_at(&active.file, pieces, start)?;
         let is_small = active.end - start < GROWTH as u64 / 8;
         if self.durable
@@ -178,6 +176,7 @@ impl Files {
             && is_small
             && active.end > active.allocated
             && !self.is_low_on_space
+            && self.has_space_for(GROWTH as u64)
         {
             // Preallocation is only an optimization, so a failure on a full disk is ignored.
             let _ = direct::write(&active.file, &[&[0; BLOCK][..]; GROWTH / BLOCK], active.end);
@@ -186,10 +185,18 @@ impl Files {
         if self.durable { active.file.sync_data() } else { Ok(()) }
     }
 
-    /// Returns how much must be free before a write of `growth` bytes, so that neither it nor the
-    /// writes that have been granted space pass `min_free`.
-    fn space_to_leave(&self, growth: u64) -> u64 {
-        self.min_free.saturating_add(UNRESERVED_WRITES / 2 + self.granted.max(growth))
+    /// Draws on the reserve if a file could not otherwise grow by `growth` bytes.
+    fn make_space_for(&mut self, growth: u64) {
+        if growth > 0 && !self.has_space_for(growth) {
+            self.reserve.release(growth);
+        }
+    }
+
+    /// Returns whether a file can grow by `growth` bytes, so that neither that nor the writes that
+    /// have been granted space pass `min_free`.
+    fn has_space_for(&self, growth: u64) -> bool {
+        let needed = UNRESERVED_WRITES / 2 + self.granted + growth;
+        self.free_space() >= self.min_free.saturating_add(needed)
     }
 
     // Deletes the spare files. A file that cannot be deleted is recycled after the next start.
@@ -317,6 +324,7 @@ impl Storage for Files {
         bytes: &[u8],
     ) -> Result<String, Error> {
         let path = self.file(segment, &format!("{offset}.torn"));
+        self.make_space_for(bytes.len() as u64);
         let mut write = || {
             let file = owner_only().truncate(true).open(&path)?;
             self.write_at(&file, &[bytes], 0).and_then(|_| file.sync_data())
