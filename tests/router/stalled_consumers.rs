@@ -9,7 +9,7 @@ use crate::common::{Broker, Stomp, eventually};
 use crate::large_messages::{MIB, body, expect_bodies, holds_under_a_mebibyte, send_by_stomp};
 use crate::peer::Peer;
 
-/// A message size that makes the memory crowded, and is far above what socket buffers hold.
+/// A message size that fills enough of the memory to be spilled, and is far above what socket buffers hold.
 const SIZE: usize = 20 * MIB;
 
 fn broker() -> Broker {

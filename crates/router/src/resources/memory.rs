@@ -2,6 +2,7 @@
 //!
 //! | Memory in use | Effect |
 //! |---|---|
+//! | from 37% | Large output that a client does not read is spilled to a file. |
 //! | from 45% | Messages that stay in a queue are paged out. |
 //! | from 53% | Partly received and partly sent messages are spilled to files. |
 //!
@@ -48,6 +49,11 @@ impl Memory {
     #[inline]
     pub fn permit(&self, bytes: usize) -> Arc<MemoryPermit> {
         MemoryPermit::share(self.charge(bytes))
+    }
+
+    /// Returns whether large output is spilled. One message of the largest size is enough for that.
+    pub(crate) fn is_filling(&self) -> bool {
+        self.used() >= self.limit() / 100 * 37
     }
 
     /// Returns whether messages that stay in a queue are paged out.
