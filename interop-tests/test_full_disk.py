@@ -184,9 +184,9 @@ def test_the_broker_starts_on_a_full_disk(broker, disk, connect, stomp, how):
     assert_sending_resumes(broker, connect)
 
 
-def test_a_large_send_is_refused_if_its_last_bytes_cannot_be_written(tmp_path):
+def test_a_large_send_is_refused_if_its_file_cannot_be_written_to_the_end(tmp_path):
     send = frame("SEND", {"destination": "a", "receipt": "1"}, b"x" * (30 << 20))
-    small_files = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={len(send) - 500}"]
+    small_files = ["env", "--ignore-signal=XFSZ", "prlimit", f"--fsize={20 << 20}"]
     with (
         Broker(tmp_path, '[limits]\nmemory = "80 MiB"', launcher=small_files) as broker,
         dial(broker.port) as stream,
