@@ -9,7 +9,7 @@ use crate::common::{Broker, Stomp, eventually};
 use crate::large_messages::{MIB, body, expect_bodies, holds_under_a_mebibyte, send_by_stomp};
 use crate::peer::Peer;
 
-/// A message size that fills enough of the memory to be spilled, and is far above what socket buffers hold.
+/// A message size that makes the memory crowded, and is far above what socket buffers hold.
 const SIZE: usize = 20 * MIB;
 
 fn broker() -> Broker {
@@ -137,8 +137,8 @@ fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
         (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
     eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
-    // The room for four partial messages makes the memory crowded.
-    let _partial = [(); 4].map(|()| {
+    // The room for three partial messages makes the memory crowded.
+    let _partial = [(); 3].map(|()| {
         let mut sender = Stomp::connect(&broker);
         sender.write_bytes(
             [b"SEND\ndestination:q\ncontent-length:3000000\n\n", &[0; 400_000][..]].concat(),

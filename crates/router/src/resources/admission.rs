@@ -19,6 +19,9 @@ use crate::routing::Route;
 /// About how much metadata one message takes in one queue, or as one duplicate id.
 pub(crate) const ENTRY_SIZE: usize = 64;
 
+/// A queue's entries may take this much metadata, even if the budget is exhausted.
+const MIN_QUEUE_SHARE: usize = 2 << 10;
+
 /// About how many bytes a log takes for a message's preamble, and for each queue that it joins.
 const PREAMBLE_SIZE: usize = 160;
 const ENQUEUE_SIZE: usize = 40;
@@ -214,7 +217,8 @@ impl Admission {
         };
         if demand.entries * ENTRY_SIZE > room.metadata
             && !(demand.is_unblocking && metadata.has_reserve())
-            && (holding().entries + added.entries) * ENTRY_SIZE > metadata.fair_share()
+            && (holding().entries + added.entries) * ENTRY_SIZE
+                > metadata.fair_share().max(MIN_QUEUE_SHARE)
         {
             return Err(Shortage::Metadata);
         }

@@ -2,12 +2,10 @@
 //!
 //! | Memory in use | Effect |
 //! |---|---|
-//! | from 37% | Large output that a client does not read is spilled to a file. |
-//! | from 45% | Messages that stay in a queue are paged out. |
-//! | from 53% | Partly received and partly sent messages are spilled to files. |
+//! | from three eighths | Messages that stay in a queue are paged out. |
+//! | from half | Partly received and partly sent messages are spilled to files. |
 //!
-//! What stays for long therefore leaves room for the largest message, which is 40%, and for the
-//! budget's reserve.
+//! What stays for long therefore leaves room for the largest message, which is two fifths.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -51,11 +49,6 @@ impl Memory {
         MemoryPermit::share(self.charge(bytes))
     }
 
-    /// Returns whether large output is spilled. One message of the largest size is enough for that.
-    pub(crate) fn is_filling(&self) -> bool {
-        self.used() >= self.limit() / 100 * 37
-    }
-
     /// Returns whether messages that stay in a queue are paged out.
     #[inline]
     pub fn is_crowded(&self) -> bool {
@@ -65,7 +58,7 @@ impl Memory {
     /// Returns whether partly received and partly sent messages are spilled.
     #[inline]
     pub(crate) fn is_tight(&self) -> bool {
-        self.used() >= self.limit() / 100 * 53
+        self.used() >= self.limit() / 2
     }
 }
 
@@ -75,7 +68,7 @@ fn largest_grant(limit: usize) -> usize {
 
 #[inline]
 fn is_crowded(budget: &Budget) -> bool {
-    budget.used() >= budget.limit() / 100 * 45
+    budget.used() >= budget.limit() / 8 * 3
 }
 
 impl MemoryPermit {

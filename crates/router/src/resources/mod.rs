@@ -44,6 +44,9 @@ const BATCHES_IN_FLIGHT: usize = 3;
 /// Each connection may have this much metadata, even if the budget is exhausted.
 const CONNECTION_METADATA: usize = 8 << 10;
 
+/// A connection whose protocol and transport have no more state than this is never closed for it.
+const CONNECTION_STATE: usize = 32 << 10;
+
 /// Even with little memory, connections may hold this much input.
 const MIN_INPUT: usize = 8 << 20;
 

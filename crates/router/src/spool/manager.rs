@@ -14,7 +14,7 @@ use crate::resources::{ConnectionMemory, Resources, Shortage};
 /// How many bytes of partly received messages a connection may keep in buffers at most.
 pub(super) const MAX_BUFFERED: usize = 4 << 20;
 
-/// Output of this size is spilled before it makes queues page their messages out.
+/// Output of this size is spilled as soon as it makes queues page their messages out.
 const LARGE_OUTPUT: usize = 2 << 20;
 
 /// The settings and budgets that the spools of all connections share.
@@ -39,7 +39,7 @@ impl SpoolManager {
     /// so a few slow consumers could otherwise exhaust the budget.
     pub fn spill_output(&self, size: usize, fill: impl FnOnce(Spill) -> io::Result<()>) {
         let memory = self.resources.memory();
-        let is_needed = memory.is_tight() || (size >= LARGE_OUTPUT && memory.is_filling());
+        let is_needed = memory.is_tight() || (size >= LARGE_OUTPUT && memory.is_crowded());
         if let Some(disks) = self.resources.disks().filter(|_| is_needed)
             && size <= disks.local.budget().available() / 2
             && let Some(_permit) = disks.local.budget().try_acquire(size..=size, 0)
