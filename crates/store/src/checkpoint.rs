@@ -25,6 +25,10 @@ use super::{Error, message};
 const SEGMENT_BYTES_PER_ROW: u64 = 2048;
 const SEGMENT_BYTES_PER_SLICE_BYTE: u64 = 16;
 
+/// However small the segments are, a slice has room for this many reads. With fewer, it would spread
+/// the copies so thinly that they had to be compacted again.
+const MIN_READS: u64 = 128;
+
 /// The memory for one entry of [`Checkpoint::copies`], in a half-filled tree.
 const COPY_ENTRY_SIZE: usize = 4 * size_of::<Location>();
 
@@ -137,6 +141,7 @@ impl Checkpoint {
     ) -> Vec<(Seq, MessageRef)> {
         let Some(index) = ledger.indexes.get(&queue) else { return Vec::new() };
         let (mut refs, mut read_to) = (Vec::with_capacity(index.len().min(limit.rows as usize)), 0);
+        let read_cost = MAX_GAP.min(self.segment_size / SEGMENT_BYTES_PER_SLICE_BYTE / MIN_READS);
         for (seq, message_ref) in index.refs_from(seqs.start).take_while(|(seq, _)| *seq < seqs.end)
         {
             if limit.is_reached() {
@@ -146,7 +151,7 @@ impl Checkpoint {
             // A gap costs its size, and a read of its own costs as much as the largest gap.
             let cost = message_ref.frames().filter(|frame| self.must_copy(frame)).map(|frame| {
                 let gap = frame.offset.wrapping_sub(std::mem::replace(&mut read_to, frame.end()));
-                gap.min(MAX_GAP) + u64::from(frame.size)
+                gap.min(read_cost) + u64::from(frame.size)
             });
             limit.spend(cost.sum());
             refs.push((seq, message_ref));

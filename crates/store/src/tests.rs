@@ -253,6 +253,7 @@ fn a_shared_body_is_written_once_and_outlives_its_first_message() {
     let before = fixture.size();
     fixture.write(&[Step::Send(2, 3 * BLOCK)]).unwrap();
     assert_eq!(fixture.size() - before, 4 * BLOCK as u64);
+    add_garbage(&mut fixture);
     churn(&mut fixture, 0..2);
     assert_eq!(fixture.model.len(), 1);
     assert_eq!(open(&fixture.disk).unwrap().0, fixture.model);
@@ -262,7 +263,7 @@ fn a_shared_body_is_written_once_and_outlives_its_first_message() {
 fn a_damaged_message_stops_neither_a_start_nor_compaction_and_keeps_its_bytes() {
     let mut fixture = Fixture::new();
     fixture.write(&[Step::Send(1, 100), Step::Send(1, 100)]).unwrap();
-    fixture.write(&[]).unwrap();
+    add_garbage(&mut fixture);
     let mut disk = fixture.disk.lock();
     let segment = disk.segments.get_mut(&1).unwrap();
     let body = segment.windows(100).position(|bytes| bytes == [b'0'; 100]).unwrap();
@@ -276,6 +277,14 @@ fn a_damaged_message_stops_neither_a_start_nor_compaction_and_keeps_its_bytes() 
     assert_eq!(found, fixture.model);
     let raw_bytes = writer.read(1, &[0]).unwrap().damaged.remove(0).raw_bytes;
     assert!(raw_bytes.windows(4).any(|bytes| bytes == b"0!00"));
+}
+
+/// Adds so many consumed bytes to the active segment that it is worth compacting.
+fn add_garbage(fixture: &mut Fixture) {
+    let mut records = Vec::new();
+    fixture.send(0..1, 8 * SEGMENT_SIZE as usize, &mut records);
+    fixture.acknowledge(0, fixture.next - 1..fixture.next, &mut records);
+    fixture.writer.append(&records).unwrap();
 }
 
 /// Sends messages through `queues`, and empties those, until the first segment has been compacted.
