@@ -6,7 +6,7 @@ use std::vec::Drain;
 
 use crate::{
     Address, Condition, Destination, IncomingMessage, Kind, Message, MessageId, PeerBatch,
-    PeerChannel, Refusal, Subscribe, SubscriptionName,
+    PeerChannel, QueueSettings, Refusal, Subscribe, SubscriptionName,
 };
 
 /// Identifies a consumer within its connection. A connection never reuses an id.
@@ -65,6 +65,13 @@ pub trait Broker {
     /// Checks that sends to `to` could succeed. This is for protocols that name a target before
     /// they send to it.
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal>;
+
+    /// Gives `settings` to the queues and subscriptions that `to` names, before a send to them. One
+    /// that does not exist is created with the settings. Repeating the settings that it already has
+    /// is cheap and changes nothing. A broker that has no such settings refuses.
+    fn declare(&mut self, _to: &Address, _settings: &QueueSettings) -> Result<(), Refusal> {
+        Err(Condition::Unsupported.because("this broker has no settings for one queue"))
+    }
 
     /// Creates a temporary queue or topic that only this connection may consume from.
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal>;

@@ -44,6 +44,7 @@ mod message;
 mod name_set;
 mod output;
 mod peer;
+mod queue_settings;
 mod refusal;
 pub mod scan;
 mod selector;
@@ -75,9 +76,12 @@ pub use message::{
 pub use name_set::NameSet;
 pub use output::Output;
 pub use peer::{PeerBatch, PeerChannel};
+pub use queue_settings::{Overflow, QueueSettings};
 pub use refusal::{Condition, Refusal};
 pub use selector::{Conversion, Selector, SelectorInput};
 pub use spool::{HeapSpool, PartialMessage, Spool};
-pub use subscribe::{Access, Flow, NamedSubscription, Scope, Subscribe, SubscriptionName};
+pub use subscribe::{
+    Access, Flow, NamedSubscription, Scope, StartPosition, Subscribe, SubscriptionName,
+};
 pub use time::Timestamp;
 pub use value::{Type, Value};

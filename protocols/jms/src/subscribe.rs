@@ -1,14 +1,15 @@
 //! The request that creates a consumer, and the names of subscriptions.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::{Address, Selector};
+use crate::{Address, QueueSettings, Selector, Timestamp};
 
 /// A request to create a consumer.
 #[derive(Clone, Debug)]
 pub struct Subscribe {
-    /// The source: a queue, a subscription such as `t::q`, or one or more topics, which may have
-    /// wildcards.
+    /// The source: a subscription such as `t::q`, one or more queues, or one or more topics. The
+    /// names of queues and topics may have wildcards.
     pub address: Address,
     /// If set, the consumer gets only the messages that match this selector.
     pub selector: Option<Selector>,
@@ -23,6 +24,14 @@ pub struct Subscribe {
     /// Whether deliveries are acknowledged automatically once they are written to the socket,
     /// through [`Output::settle_when_written`](crate::Output::settle_when_written).
     pub settle_on_write: bool,
+    /// A consumer gets a message only if no consumer with a higher priority can take it.
+    pub priority: i32,
+    /// This consumer's own [`QueueSettings::ack_timeout`], which overrides the queue's.
+    pub ack_timeout: Option<Duration>,
+    /// Which of a topic's retained messages a new subscription begins with.
+    pub start: StartPosition,
+    /// The settings for the queue or subscription, as in [`Broker::declare`](crate::Broker::declare).
+    pub settings: QueueSettings,
 }
 
 impl Subscribe {
@@ -37,8 +46,23 @@ impl Subscribe {
             access: Access::Competing,
             flow,
             settle_on_write: false,
+            priority: 0,
+            ack_timeout: None,
+            start: StartPosition::Next,
+            settings: QueueSettings::default(),
         }
     }
+}
+
+/// The first message of a new subscription.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StartPosition {
+    /// The next message that is published.
+    Next,
+    /// The oldest message that the topic retains.
+    First,
+    /// The first retained message that arrived at or after this time.
+    Since(Timestamp),
 }
 
 /// How a consumer shares a queue with other consumers.

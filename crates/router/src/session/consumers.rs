@@ -250,6 +250,17 @@ fn check_request(router: &Router, identity: &Identity, request: &Subscribe) -> R
     let refuse = |condition: Condition, reason| {
         Err(condition.because(format!("cannot consume from {address}: {reason}")))
     };
+    if request.priority != 0 || request.ack_timeout.is_some() {
+        return refuse(Condition::Unsupported, "a consumer has no priority or time-out of its own");
+    }
+    let is_asking_for_retained = request.start != ferrymq_jms::StartPosition::Next;
+    if is_asking_for_retained {
+        return refuse(Condition::Unsupported, "topics retain no messages");
+    }
+    let has_settings = !request.settings.is_empty();
+    if has_settings {
+        return refuse(Condition::Unsupported, "a queue has no settings of its own");
+    }
     for target @ Target { destination, subscription } in address.targets() {
         identity.user()?.map_or(Ok(()), |user| user.check_target(Permission::Consume, target))?;
         router.network.check_is_local(router, destination)?;

@@ -61,13 +61,11 @@ pub(super) fn read(
     let prefetch = prefetch(frame, ack_mode)?;
     let selector = frame.header("selector").unwrap_or_default();
     let mut request = Subscribe {
-        address,
         selector: Selector::parse(&selector, Conversion::AllStrings, limits)?,
         no_local: any_flag(frame, &NO_LOCAL)?,
-        named: None,
         access,
-        flow: if access == Access::Browse { Flow::Credit } else { prefetch },
         settle_on_write: ack_mode == AckMode::Auto && access != Access::Browse,
+        ..Subscribe::new(address, if access == Access::Browse { Flow::Credit } else { prefetch })
     };
     match durable_name(frame, client_id)? {
         Some(_) if !request.address.destination().kind().is_topic() => {
