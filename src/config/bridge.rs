@@ -56,7 +56,7 @@ impl BridgeSettings {
             (None, None) => local.destination().kind(),
             (Some(RemoteKind::Queue), _) | (None, Some(_)) => Kind::Queue,
         };
-        let kind = match Address::parse(&address, |_| bare) {
+        let kind = match Address::parse_with_options(&address, |_| bare) {
             _ if address.trim().is_empty() => return Err("the remote address is empty".into()),
             Ok(parsed) if self.remote_kind.is_none() => {
                 let target = &parsed.targets()[0];

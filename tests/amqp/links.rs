@@ -106,16 +106,6 @@ fn a_refused_attach_names_the_cause_and_leaves_the_session_usable() {
             condition::NOT_IMPLEMENTED,
             "\"peek\"",
         ),
-        (
-            receiver_with("in", "/topic/t", |source| source.expiry_policy = Some("never".into())),
-            condition::NOT_IMPLEMENTED,
-            "durable",
-        ),
-        (
-            receiver_with("in", "/topic/t", |source| source.timeout = 60),
-            condition::NOT_IMPLEMENTED,
-            "durable",
-        ),
         (receiver_with("in", "/queue/", |_| ()), condition::INVALID_FIELD, "empty name"),
         (
             receiver_with(&"n".repeat(5000), "q", |_| ()),

@@ -1,6 +1,11 @@
-//! Turns the text of an address into destinations, and checks the length of names.
+//! Turns the text of an address into destinations and settings, and checks the length of names.
 
-use ferrymq_jms::{Address, Condition, Destination, Kind, Limits, Refusal, Target};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ferrymq_jms::{
+    Address, Broker, Condition, Destination, Kind, Limits, QueueSettings, Refusal, Target,
+};
+use tracing::warn;
 use uuid::Uuid;
 
 use crate::Router;
@@ -10,11 +15,20 @@ const NAMES_PER_ADDRESS: usize = 16;
 
 /// Parses an address. `hint` is the kind of destination that the client said a bare name means.
 pub(crate) fn resolve(router: &Router, text: &str, hint: Option<Kind>) -> Result<Address, Refusal> {
+    resolve_with_options(router, text, hint)?.refuse_options()
+}
+
+/// Like [`resolve`], for the address of a producer or consumer, which may have options.
+pub(crate) fn resolve_with_options(
+    router: &Router,
+    text: &str,
+    hint: Option<Kind>,
+) -> Result<Address, Refusal> {
     let limits = &router.settings.limits;
     check_length("an address", text, limits.name_size.saturating_mul(NAMES_PER_ADDRESS))?;
     let is_temporary_name =
         |name: &str| Uuid::try_parse(router.network.strip_node_suffix(name)).is_ok();
-    let address = Address::parse(text, |name| match hint {
+    let address = Address::parse_with_options(text, |name| match hint {
         // Qpid JMS gives a reply-to the kind of its consumer when the sender did not name a kind.
         Some(kind) if kind.is_temporary() && is_temporary_name(name) => kind,
         Some(Kind::Queue) => Kind::Queue,
@@ -29,11 +43,31 @@ pub(crate) fn resolve(router: &Router, text: &str, hint: Option<Kind>) -> Result
     Ok(router.network.localize_address(address))
 }
 
+/// Declares the settings that the options of a producer's address ask for.
+#[inline]
+pub(crate) fn declare_options(session: &mut impl Broker, to: &Address) -> Result<(), Refusal> {
+    let Some(settings) = to.settings() else { return Ok(()) };
+    session.declare(to, settings).or_else(|refusal| {
+        // A program gives `?exclusive=true` to its producers and consumers alike. Each consumer is
+        // then exclusive anyway, so a producer that may not change the queue can still send.
+        let others = QueueSettings { single_active_consumer: None, ..settings.clone() };
+        if refusal.condition != Condition::Forbidden || !others.is_empty() {
+            return Err(refusal);
+        }
+        static IGNORED: AtomicU64 = AtomicU64::new(1);
+        let count = IGNORED.fetch_add(1, Ordering::Relaxed);
+        if count.is_power_of_two() {
+            warn!(%to, count, "a producer's exclusive=true was not applied: {refusal}");
+        }
+        Ok(())
+    })
+}
+
 /// Implements [`ferrymq_jms::Broker::prefer_existing_queues`].
-pub(crate) fn prefer_existing_queues(router: &Router, topics: &Address) -> Option<Address> {
+pub(crate) fn prefer_existing_queues(router: &Router, address: &Address) -> Option<Address> {
     let is_topic =
         |target: &Target| target.destination.kind() == Kind::Topic && target.subscription.is_none();
-    let topics = Some(topics.targets()).filter(|targets| targets.iter().all(is_topic))?;
+    let topics = Some(address.targets()).filter(|targets| targets.iter().all(is_topic))?;
     let queue_for = |topic: &Destination| {
         let queue = Destination::new(Kind::Queue, topic.name());
         (router.queues.contains(&queue) && !router.policies.declares_topic(topic.name()))
@@ -50,7 +84,7 @@ pub(crate) fn prefer_existing_queues(router: &Router, topics: &Address) -> Optio
         let topic = (queue.is_none() || has_subscribers()).then(|| topic.clone());
         queue.into_iter().chain(topic)
     });
-    Address::composite(destinations).ok()
+    Some(Address::composite(destinations).ok()?.with_options_of(address))
 }
 
 /// Checks the length of a destination's name. The prefix of a dead-letter queue does not count.

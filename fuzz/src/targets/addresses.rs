@@ -6,6 +6,7 @@ use ferrymq_jms::{Address, Id, Kind};
 pub(super) const DICTIONARY: &str = "/queue/ /topic/ queue:// topic:// /queues/ /amq/queue/ /exchange/ \
     /exchanges/ amq.topic amq.default amq.fanout /remote-temp-queue/ temp-topic:// /temp-queue/ \
     Consumer. .VirtualTopic. :: %2F %2C %3A %20 %25 .* .> .# ?exclusive=true ActiveMQ.Advisory. \
+    ?consumer.selector= &ring-size= &consumer.priority= &routing-type=MULTICAST \
     ID:ferrymq- ID:AMQP_UUID: ID:AMQP_ULONG: ID:AMQP_BINARY: ID:AMQP_STRING:";
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
@@ -21,7 +22,7 @@ pub(super) fn check(input: &[u8]) {
         assert_eq!(Id::from_text(id.to_string().into()), id);
     }
     for kind in [Kind::Queue, Kind::Topic] {
-        let Ok(address) = Address::parse(text, |_| kind) else { continue };
+        let Ok(address) = Address::parse_with_options(text, |_| kind) else { continue };
         let written = address.to_string();
         let read = Address::parse(&written, |_| panic!("{written:?} does not say its kind"));
         assert_eq!(read.as_ref().map(Address::targets), Ok(address.targets()), "{written:?}");

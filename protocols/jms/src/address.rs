@@ -1,14 +1,21 @@
 //! Parses addresses as ActiveMQ Classic, Artemis and RabbitMQ spell them. An address means the same
 //! in every protocol.
 
+mod options;
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
+use self::options::Options;
 use crate::destination::{DEFAULT_EXCHANGE, EXCHANGE, FANOUT, TOPIC_EXCHANGE};
-use crate::{Condition, Destination, Kind, Refusal};
+use crate::heap::{self, HeapSize};
+use crate::{Condition, Destination, Kind, QueueSettings, Refusal};
 
 /// One destination within an [`Address`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,11 +28,12 @@ pub struct Target {
 }
 
 /// What a client sends to or consumes from: one target, or a comma-separated list of targets, which
-/// is called a composite.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// is called a composite. `Display` writes the targets without the options.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     targets: Arc<[Target]>,
-    exclusive: bool,
+    /// The options that follow a `?`, which apply to every target.
+    options: Option<Arc<Options>>,
 }
 
 /// Says how the text after an address's prefix is parsed.
@@ -62,22 +70,31 @@ const PREFIXES: [(&str, Form); 13] = [
 
 impl Address {
     /// Parses an address in any supported spelling. `bare` returns the kind of destination for a
-    /// name that has no prefix.
+    /// name that has no prefix. Options are refused, because the caller would not apply them.
     pub fn parse(text: &str, bare: impl Fn(&str) -> Kind) -> Result<Self, Refusal> {
-        let invalid = |reason| Condition::Invalid.because(format!("the address {text:?} {reason}"));
-        let (names, exclusive) = match text.split_once('?') {
-            Some((names, "consumer.exclusive=true" | "exclusive=true")) => (names, true),
-            Some((_, options)) if options.contains('=') => {
-                return Err(invalid("has an option other than consumer.exclusive=true"));
+        Self::parse_with_options(text, bare)?.refuse_options()
+    }
+
+    /// Like [`Self::parse`], for the address of a producer or consumer, which may end in options
+    /// such as `?consumer.priority=5`. The router applies those through [`Self::settings`] and
+    /// [`Subscribe::with_address_options`](crate::Subscribe::with_address_options).
+    pub fn parse_with_options(text: &str, bare: impl Fn(&str) -> Kind) -> Result<Self, Refusal> {
+        let invalid =
+            |reason: &str| Condition::Invalid.because(format!("the address {text:?} {reason}"));
+        let (names, options) = match text.split_once('?') {
+            Some((names, query)) if query.contains('=') => {
+                (names, Some(Options::parse(query).map_err(|reason| invalid(&reason))?))
             }
-            _ => (text, false),
+            _ => (text, None),
         };
+        let routing_type = options.as_ref().and_then(|options| options.routing_type);
         let mut targets = Vec::<Target>::new();
         for part in names.split(',') {
             let part = if part.len() < names.len() { part.trim() } else { part };
             // In a composite, a name without a prefix has the same kind as the first target.
             let first = targets.first().map(|first| first.destination.kind());
-            let target = parse_target(part, |name| first.unwrap_or_else(|| bare(name)));
+            let target =
+                parse_target(part, |name| first.or(routing_type).unwrap_or_else(|| bare(name)));
             let target = target.map_err(invalid)?;
             if let Some(reason) = unsupported(part, target.destination.name()) {
                 return Err(
@@ -88,7 +105,28 @@ impl Address {
                 targets.push(target);
             }
         }
-        Ok(Self { targets: targets.into(), exclusive })
+        let has_subscription = targets.iter().any(|target| target.subscription.is_some());
+        if has_subscription && options.as_ref().is_some_and(|options| options.auto_delete) {
+            return Err(invalid("has auto-delete=true, but names a durable subscription"));
+        }
+        Ok(Self { targets: targets.into(), options: options.map(Arc::new) })
+    }
+
+    /// Returns the address if it has no options. This is for callers that neither send to it nor
+    /// consume from it.
+    pub fn refuse_options(self) -> Result<Self, Refusal> {
+        match self.options {
+            None => Ok(self),
+            Some(_) => Err(Condition::Invalid.because(format!(
+                "the address {:?} has options, which only a producer or consumer can give",
+                self.to_string()
+            ))),
+        }
+    }
+
+    /// Returns this address with the options of `other`.
+    pub fn with_options_of(self, other: &Self) -> Self {
+        Self { options: other.options.clone(), ..self }
     }
 
     /// Creates a composite address of these destinations. An empty list is refused.
@@ -98,7 +136,7 @@ impl Address {
         if targets.is_empty() {
             return Err(Condition::Invalid.because("an address names no destination"));
         }
-        Ok(Self { targets, exclusive: false })
+        Ok(Self { targets, options: None })
     }
 
     /// Returns a copy of the address in which `rename` has been applied to each destination.
@@ -110,7 +148,7 @@ impl Address {
                 targets.push(target);
             }
         }
-        Self { targets: targets.into(), exclusive: self.exclusive }
+        Self { targets: targets.into(), options: self.options.clone() }
     }
 
     /// Returns whether `text` lacks a prefix, such as `/queue/`, that gives the kind of
@@ -119,13 +157,14 @@ impl Address {
         PREFIXES.iter().all(|(prefix, _)| !text.starts_with(prefix))
     }
 
-    /// Returns whether RabbitMQ routes each message by its subject when `text` is the target of an
-    /// AMQP link.
-    pub fn routes_by_subject(text: &str) -> bool {
-        text.strip_prefix(EXCHANGE).is_some_and(|rest| {
-            let (exchange, key) = rest.split_once('/').unwrap_or((rest, ""));
-            key.is_empty() && exchange != FANOUT
-        })
+    /// Returns the address that a message with this `subject` goes to, if `target` is one of the
+    /// targets of an AMQP link for which RabbitMQ takes the routing key from the subject.
+    pub fn by_subject(target: &str, subject: &str) -> Option<String> {
+        let exchange = if target == "/queue" { "" } else { target.strip_prefix(EXCHANGE)? };
+        let exchange = exchange.strip_suffix('/').unwrap_or(exchange);
+        let is_name = !exchange.contains(['/', ',', '?']) && !exchange.contains("::");
+        let key = utf8_percent_encode(subject, NON_ALPHANUMERIC);
+        (is_name && exchange != FANOUT).then(|| format!("/exchanges/{exchange}/{key}"))
     }
 
     /// Returns the targets. There is at least one, and there are no duplicates.
@@ -138,15 +177,40 @@ impl Address {
         &self.targets[0].destination
     }
 
-    /// Returns whether an option in the address asks for an exclusive consumer.
-    pub fn is_exclusive(&self) -> bool {
-        self.exclusive
+    /// Returns the settings that the options ask for, if the address names a queue or a
+    /// subscription that could have them. A producer [declares](crate::Broker::declare) them.
+    #[inline]
+    pub fn settings(&self) -> Option<&QueueSettings> {
+        let settings = &self.options.as_ref()?.settings;
+        (!settings.is_empty() && !self.is_topics()).then_some(settings)
+    }
+
+    /// Returns whether every target is a topic, and not a queue or a subscription.
+    pub fn is_topics(&self) -> bool {
+        self.targets.iter().all(|to| to.destination.kind().is_topic() && to.subscription.is_none())
+    }
+}
+
+impl Hash for Address {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.targets.hash(state);
+    }
+}
+
+impl HeapSize for Address {
+    fn heap_size(&self) -> usize {
+        let targets = self.targets();
+        let names =
+            targets.iter().map(|to| to.destination.heap_size() + to.subscription.heap_size());
+        heap::allocation(heap::ARC_HEADER + size_of_val(targets))
+            + names.sum::<usize>()
+            + self.options.as_ref().map_or(0, |options| options.memory_size())
     }
 }
 
 impl From<Target> for Address {
     fn from(target: Target) -> Self {
-        Self { targets: [target].into(), exclusive: false }
+        Self { targets: [target].into(), options: None }
     }
 }
 
@@ -218,7 +282,7 @@ fn unsupported(spelling: &str, name: &str) -> Option<&'static str> {
         ["activemq.management", "activemq.notifications", "ActiveMQ.Scheduler.Management"];
     const REPORTS: [&str; 2] = ["ActiveMQ.Advisory.", "ActiveMQ.Statistics."];
     if spelling == "/queue" {
-        Some("names no queue, and a subject does not choose one; use /queue/<name>")
+        Some("names no queue; use /queue/<name>")
     } else if spelling == "/management"
         || MANAGEMENT.contains(&name)
         || REPORTS.iter().any(|prefix| name.starts_with(prefix))
@@ -255,91 +319,4 @@ fn unescape(name: &str, escapes: Escapes) -> Result<Cow<'_, str>, &'static str> 
 fn virtual_topic(queue: &str) -> Option<(&str, &str)> {
     let (consumer, topic) = queue.strip_prefix("Consumer.")?.split_once('.')?;
     topic.starts_with("VirtualTopic.").then_some((consumer, topic))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(text: &str) -> Result<Address, Refusal> {
-        Address::parse(text, |_| Kind::Queue)
-    }
-
-    #[test]
-    fn every_spelling_has_one_canonical_form_that_parses_back() {
-        for (canonical, spellings) in [
-            ("/queue/a", &["queue://a", "/queues/a", "/amq/queue/a", "a", "/exchange//a"][..]),
-            ("/topic/a", &["topic://a", "/exchange/amq.topic/a", "/exchanges/amq.topic/a"]),
-            ("/queue/a/b c", &["/queues/a%2Fb%20c", "/queue/a%2Fb c"]),
-            ("/queues/a%2Cb", &["/queues/a%2cb"]),
-            ("/topic/a.>", &["/topic/a.#"]),
-            ("/topic/t::q", &["t::q", "/queue/t::q"]),
-            ("/topic/VirtualTopic.x::q", &["/queue/Consumer.q.VirtualTopic.x"]),
-            ("/topic/a,/topic/b,/queue/c", &["topic://a, b, queue://c, a"]),
-            ("/exchange/logs/a.*", &["/exchanges/logs/a.*"]),
-            ("/exchange/amq.fanout", &["/exchange/amq.fanout/ignored"]),
-            ("/remote-temp-queue/x", &["temp-queue://x", "/reply-queue/x"]),
-        ] {
-            for spelling in spellings {
-                assert_eq!(parse(spelling).unwrap().to_string(), canonical);
-                assert_eq!(parse(spelling), parse(canonical));
-            }
-        }
-    }
-
-    #[test]
-    fn a_name_that_looks_like_syntax_is_written_so_that_it_means_no_other() {
-        for text in [
-            "/exchanges/logs/a%2Cb",
-            "/exchanges/logs/a%3A%3Ab",
-            "/exchanges/logs/a%252Fb",
-            "/exchange/logs:/::q",
-            "/exchanges/amq.topic/a%3A::q",
-            "/queues/a%20,b",
-            "topic:///exchange/logs/a",
-            "topic:///exchange/logs/.",
-            "topic:///exchange/amq.topic/.a",
-            "topic:///exchange//.a",
-            "topic:///exchange/amq.fanout/.a",
-        ] {
-            assert_eq!(parse(&parse(text).unwrap().to_string()), parse(text), "{text}");
-        }
-    }
-
-    #[test]
-    fn a_name_that_only_another_broker_serves_is_refused() {
-        for text in [
-            "/queue",
-            "/management",
-            "activemq.management",
-            "/queue/activemq.management",
-            "activemq.notifications",
-            "topic://ActiveMQ.Scheduler.Management",
-            "/queue/ActiveMQ.Statistics.Broker",
-            "/topic/a,/topic/ActiveMQ.Advisory.>",
-        ] {
-            assert_eq!(parse(text).unwrap_err().condition, Condition::Unsupported, "{text}");
-        }
-        for text in ["queue", "/queue/management", "/queues/%2Fqueue", "ActiveMQ.DLQ", "/topic/>"] {
-            assert_eq!(parse(&parse(text).unwrap().to_string()), parse(text));
-        }
-    }
-
-    #[test]
-    fn a_bad_address_is_refused_with_the_cause() {
-        for (text, cause) in [
-            ("/queue/", "empty name"),
-            ("a,,b", "empty name"),
-            ("t::", "empty name"),
-            ("a\nb", "control character"),
-            ("/queues/%ff", "not UTF-8"),
-            ("a?consumer.priority=1", "option"),
-            ("/temp-queue/x", "private"),
-            ("/queues/Consumer.a%2Cb.VirtualTopic.x", "a comma"),
-            ("Consumer.a .VirtualTopic.x", "a space"),
-            ("temp-queue://a?,/queues/%3D", "a ?"),
-        ] {
-            assert!(parse(text).unwrap_err().reason.contains(cause), "{text}");
-        }
-    }
 }

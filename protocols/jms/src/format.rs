@@ -48,6 +48,14 @@ pub trait Format: Sync {
         visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
     );
 
+    /// Like [`Self::properties`], for the sender's message annotations, which only AMQP has.
+    fn annotations<'a>(
+        &self,
+        _message: &'a Message,
+        _visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
+    ) {
+    }
+
     /// Decodes the body as the type in [`Headers::body_type`](crate::Headers::body_type).
     fn body<'a>(&self, message: &'a Message) -> Body<'a>;
 }

@@ -10,15 +10,14 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::{
-    Address, CloseReason, ConsumerId, Destination, Kind, Refusal, Scope, SubscriptionName,
-    TransactionId,
+    CloseReason, ConsumerId, Destination, Kind, Refusal, Scope, SubscriptionName, TransactionId,
 };
 
 /// A collection may keep this many bytes for reuse, however few elements it has.
 const RETAINED_BYTES: usize = 1024;
 
 /// The size of the reference counts at the start of an `Arc`'s allocation.
-const ARC_HEADER: usize = 2 * size_of::<usize>();
+pub(crate) const ARC_HEADER: usize = 2 * size_of::<usize>();
 
 /// Returns the memory that an allocation of `bytes` takes. Allocators round a size up to a class.
 /// There are four classes between two powers of two, and they are at least 16 bytes apart.
@@ -112,15 +111,6 @@ impl<T: HeapSize> HeapSize for Vec<T> {
 impl HeapSize for Destination {
     fn heap_size(&self) -> usize {
         allocation(ARC_HEADER + self.name().len())
-    }
-}
-
-impl HeapSize for Address {
-    fn heap_size(&self) -> usize {
-        let targets = self.targets();
-        let names =
-            targets.iter().map(|to| to.destination.heap_size() + to.subscription.heap_size());
-        allocation(ARC_HEADER + size_of_val(targets)) + names.sum::<usize>()
     }
 }
 

@@ -35,7 +35,7 @@ impl Broker for ClientSession {
     }
 
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal> {
-        names::resolve(&self.context.router, address, hint)
+        names::resolve_with_options(&self.context.router, address, hint)
     }
 
     fn prefer_existing_queues(&mut self, topics: &Address) -> Option<Address> {
@@ -43,6 +43,7 @@ impl Broker for ClientSession {
     }
 
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal> {
+        names::declare_options(self, to)?;
         self.producer.check_target(&mut self.context, to)
     }
 
@@ -83,9 +84,10 @@ impl Broker for ClientSession {
         transaction: Option<TransactionId>,
     ) -> RequestId {
         let send = self.producer.new_send(incoming, transaction, &self.context.router);
-        match transaction.map(|id| self.transactions.check_open(id)) {
-            Some(Err(unknown)) => submit(self, Command::Refuse(unknown)),
-            _ => self.producer.send(&mut self.context, to, send),
+        let open = transaction.map_or(Ok(()), |id| self.transactions.check_open(id));
+        match open.and_then(|()| names::declare_options(self, to)) {
+            Err(refusal) => submit(self, Command::Refuse(refusal)),
+            Ok(()) => self.producer.send(&mut self.context, to, send),
         }
     }
 
@@ -95,6 +97,7 @@ impl Broker for ClientSession {
 
     fn subscribe(&mut self, request: Subscribe) -> Result<ConsumerId, Refusal> {
         self.flush();
+        let request = request.with_address_options(&self.context.router.settings.limits)?;
         self.consumers.add(&mut self.context, request)
     }
 

@@ -73,9 +73,6 @@ impl Consumers {
         check_request(router, identity, &request)?;
         let size = Consumer::BASE_SIZE + request.selector.as_ref().map_or(0, Selector::memory_size);
         router.resources.check_connection_metadata(self.attached.len() * size, size)?;
-        if request.address.is_exclusive() && request.access == Access::Competing {
-            request.access = Access::Exclusive;
-        }
         let address = request.address.clone();
         let target @ Target { destination, subscription } = &address.targets()[0];
         let subscription = match subscription {

@@ -146,8 +146,22 @@ impl<'a> Item<'a> {
         Ok((descriptors, Items { rest, left, shared_code: Some(code) }))
     }
 
+    /// Returns the value without any descriptors that it has.
+    #[inline]
+    pub(crate) fn without_descriptors(mut self) -> Self {
+        while let Ok((_, value)) = self.descriptor_and_value() {
+            self = value;
+        }
+        self
+    }
+
+    /// Returns the number of bytes that follow the value's format code and size.
+    pub(crate) fn content_size(self) -> usize {
+        self.body.len()
+    }
+
     /// Returns the undecoded descriptor and the value of a described value.
-    pub(super) fn descriptor_and_value(self) -> Result<(Self, Self), DecodeError> {
+    pub(crate) fn descriptor_and_value(self) -> Result<(Self, Self), DecodeError> {
         if self.code != DESCRIBED {
             return Err(DecodeError::Mismatch);
         }

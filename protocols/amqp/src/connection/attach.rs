@@ -1,13 +1,13 @@
 //! Decides on a client's attach: sets up what the link needs in the router, and builds our answer.
 
-use ferrymq_jms::{Access, Address, Broker, Condition, Destination, Refusal};
+use ferrymq_jms::{Access, Address, Broker, Context, Destination, Refusal};
 use tracing::warn;
 
 use super::address::resolve;
 use super::client::{ClientInfo, check_name};
 use super::consumer::Consumer;
 use super::endpoint::{Endpoint, LinkKind, LinkName};
-use super::producer::Producer;
+use super::producer::{Producer, Routing};
 use super::recovery::Lookup;
 use super::source::{names_subscription, subscribe_request};
 use super::terminus::{NEVER, create_dynamic, destination_kind, max_message_size};
@@ -54,7 +54,7 @@ pub(super) fn link_name(client: &ClientInfo, attach: &Attach) -> Result<LinkName
 /// Accepts or refuses an attach. `name` is the result of [`link_name`].
 pub(super) fn decide(
     client: &ClientInfo,
-    broker: &mut dyn Broker,
+    context: &mut Context<'_>,
     transport: &Transport,
     name: Result<LinkName, Refusal>,
     attach: Attach,
@@ -67,8 +67,8 @@ pub(super) fn decide(
             return Err(Error::new(condition::FRAME_SIZE_TOO_SMALL, description));
         }
         Ok(match attach.role {
-            Role::Sender => accept_sender(client, broker, &mut answer)?,
-            Role::Receiver => accept_receiver(client, broker, &attach, &mut answer)?,
+            Role::Sender => accept_sender(client, context.broker, &mut answer)?,
+            Role::Receiver => accept_receiver(client, context, &attach, &mut answer)?,
         })
     });
     let (Accepted { kind, consumer, temporary, durable }, error) = match accepted {
@@ -112,28 +112,29 @@ fn accept_sender(
         create_dynamic(broker, kind, address, properties)
     });
     let temporary = temporary.transpose()?;
-    let to = target.address.as_ref().filter(|address| !address.is_empty());
-    if to.is_some_and(|address| Address::routes_by_subject(address)) {
-        return Err(Condition::Unsupported.because(
-            "the target has no routing key, and a subject does not supply one; \
-                 use /exchange/<name>/<key>, or /exchanges/<name> for an empty key",
-        ));
-    }
-    let to = to.map(|address| {
-        let to = resolve(broker, address, kind)?;
-        broker.check_target(&to).map(|()| to)
-    });
-    let to = to.transpose().map_err(|why| client.address_refusal(why))?;
-    Ok(Accepted { temporary, ..LinkKind::Producer(Producer::new(to)).into() })
+    let routing = match target.address.as_deref() {
+        None | Some("") => Routing::Anonymous,
+        Some(address) if Address::by_subject(address, "").is_some() => {
+            check_name("target", address, client.limits.name_size)?;
+            Routing::BySubject(address.into())
+        }
+        Some(address) => {
+            let to = resolve(broker, address, kind);
+            let to = to.and_then(|to| broker.check_target(&to).map(|()| to));
+            Routing::Fixed(to.map_err(|why| client.address_refusal(why))?)
+        }
+    };
+    Ok(Accepted { temporary, ..LinkKind::Producer(Producer::new(routing)).into() })
 }
 
 /// Sets up a link on which the client receives, or looks up a durable subscription.
 fn accept_receiver(
     client: &ClientInfo,
-    broker: &mut dyn Broker,
+    context: &mut Context<'_>,
     attach: &Attach,
     answer: &mut Attach,
 ) -> Result<Accepted, Refusal> {
+    let (broker, now) = (&mut *context.broker, context.now);
     let names_node = |source: &&mut Source| source.dynamic || source.address.is_some();
     let Some(source) = answer.source.as_mut().filter(names_node) else {
         return Ok(LinkKind::Lookup(Box::new(Lookup::find(client, broker, attach, answer)?)).into());
@@ -144,9 +145,9 @@ fn accept_receiver(
         create_dynamic(broker, kind, address, properties)
     });
     let temporary = temporary.transpose()?;
-    let subscribed = subscribe_request(client, broker, attach, source).and_then(|request| {
-        let consumer = Consumer::new(broker.subscribe(request.clone())?, &request);
-        Ok((consumer, request))
+    let subscribed = subscribe_request(client, broker, attach, source, now).and_then(|request| {
+        let id = broker.subscribe(request.clone()).map_err(|why| client.address_refusal(why))?;
+        Ok((Consumer::new(id, &request), request))
     });
     let (mut consumer, request) = subscribed.inspect_err(|_| {
         temporary.iter().for_each(|node| broker.delete_temporary(node));

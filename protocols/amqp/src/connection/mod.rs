@@ -8,6 +8,7 @@ mod address;
 mod attach;
 mod client;
 mod consumer;
+mod consumer_options;
 mod disposition;
 mod endpoint;
 mod links;

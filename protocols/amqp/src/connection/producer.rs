@@ -7,7 +7,7 @@ use ferrymq_jms::{
 };
 
 use super::address::resolve;
-use crate::message::Inspection;
+use crate::message::{Inspection, Sections};
 
 /// A producer's credit covers about this many bytes of unconfirmed messages of its recent size.
 const CREDIT_BYTES: usize = 8 << 20;
@@ -16,24 +16,38 @@ const MAX_CREDIT: usize = 16_384;
 /// The message size that is assumed for a new producer.
 const INITIAL_MESSAGE_SIZE: usize = 16 << 10;
 
+/// What decides the address of a producer's messages.
+#[derive(Debug)]
+pub(super) enum Routing {
+    /// The link's target.
+    Fixed(Address),
+    /// Each message's `to` property.
+    Anonymous,
+    /// Each message's subject, which is a routing key for this target of the link.
+    BySubject(Box<str>),
+}
+
 /// The target of a producer's link, and the message size that determines its credit.
 #[derive(Debug)]
 pub(super) struct Producer {
-    /// The target. An anonymous producer has none, and names an address in each message.
-    to: Option<Address>,
+    routing: Routing,
     /// The size of the largest recent message. It rises at once, and decays slowly.
     message_size: usize,
 }
 
 impl HeapSize for Producer {
     fn heap_size(&self) -> usize {
-        self.to.heap_size()
+        match &self.routing {
+            Routing::Fixed(to) => to.heap_size(),
+            Routing::Anonymous => 0,
+            Routing::BySubject(target) => target.heap_size(),
+        }
     }
 }
 
 impl Producer {
-    pub(super) fn new(to: Option<Address>) -> Self {
-        Self { to, message_size: INITIAL_MESSAGE_SIZE }
+    pub(super) fn new(routing: Routing) -> Self {
+        Self { routing, message_size: INITIAL_MESSAGE_SIZE }
     }
 
     /// Returns how many unconfirmed messages the producer may have.
@@ -45,8 +59,8 @@ impl Producer {
         }
     }
 
-    /// Validates a message and sends it to the router. `addresses` caches the resolved addresses of
-    /// anonymous producers.
+    /// Validates a message and sends it to the router. `addresses` caches the addresses that were
+    /// resolved for single messages.
     #[inline(always)]
     pub(super) fn send(
         &mut self,
@@ -60,18 +74,32 @@ impl Producer {
         self.message_size = payload.len().max(recent - recent / 8);
         let inspection = Inspection::of(&payload, limits, context.now)?;
         inspection.check_new_send()?;
-        let to = match &self.to {
-            Some(to) => to,
-            None => {
-                let nowhere = "neither the link nor the message's `to` names an address";
-                let to = inspection.to().ok_or_else(|| Condition::Invalid.because(nowhere))?;
-                let hint = inspection.to_kind;
-                match addresses.get(to, hint) {
-                    Some(known) => known,
-                    None => addresses.insert(to, hint, resolve(context.broker, to, hint)?),
+        let by_subject;
+        let to = 'resolved: {
+            let (to, hint) = match &self.routing {
+                Routing::Fixed(to) => break 'resolved to,
+                Routing::Anonymous => {
+                    let nowhere = "neither the link nor the message's `to` names an address";
+                    let to = inspection.to().ok_or_else(|| Condition::Invalid.because(nowhere))?;
+                    (to, inspection.to_kind)
                 }
+                Routing::BySubject(target) => {
+                    by_subject = subject_address(target, &payload)?;
+                    (&*by_subject, None)
+                }
+            };
+            match addresses.get(to, hint) {
+                Some(known) => known,
+                None => addresses.insert(to, hint, resolve(context.broker, to, hint)?),
             }
         };
         Ok(context.broker.send(to, inspection.into_constructor()(payload), transaction))
     }
+}
+
+/// Returns the address that a message's subject selects. No subject is an empty routing key.
+#[inline(never)]
+fn subject_address(target: &str, payload: &[u8]) -> Result<String, Refusal> {
+    let subject = Sections::parse(payload)?.properties()?.subject.unwrap_or_default();
+    Ok(Address::by_subject(target, subject).expect("the target was checked at the attach"))
 }

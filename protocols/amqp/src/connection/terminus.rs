@@ -10,6 +10,8 @@ pub(super) const SHARED: &str = "shared";
 pub(super) const GLOBAL: &str = "global";
 /// The expiry policy of a terminus that stays until it is deleted.
 pub(super) const NEVER: &str = "never";
+/// The expiry policy of a terminus that ends with its link.
+pub(super) const LINK_DETACH: &str = "link-detach";
 
 /// Returns the size of the largest message that the peer accepts on a link.
 pub(super) fn max_message_size(attach: &Attach) -> u64 {

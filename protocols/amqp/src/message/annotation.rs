@@ -85,9 +85,9 @@ impl Annotations {
             } else if is(REPLY_TO_KIND) {
                 read.reply_to_kind = read.code(REPLY_TO_KIND, value, &KINDS)?;
             } else if is(DELIVERY_TIME) {
-                read.delivery_time = Some(integer(DELIVERY_TIME, value)?);
+                read.delivery_time = Some(millis(DELIVERY_TIME, value)?);
             } else if is(DELIVERY_DELAY) {
-                read.delivery_delay = Some(integer(DELIVERY_DELAY, value)?);
+                read.delivery_delay = Some(millis(DELIVERY_DELAY, value)?);
             } else if let Some(name) = SCHEDULES.into_iter().find(|name| is(name)) {
                 read.schedule = Some(name);
             }
@@ -108,6 +108,19 @@ impl Annotations {
             .and_then(|index| meanings.get(index))
             .map(|m| Some(*m))
             .ok_or(DecodeError::Field(name))
+    }
+}
+
+/// Reads milliseconds. Python and JavaScript programs often compute them as floating-point numbers.
+fn millis(name: &'static str, value: Item<'_>) -> Result<i64, DecodeError> {
+    let number = match value.kind()? {
+        Type::Float | Type::Double => value.to_value()?,
+        _ => return integer(name, value),
+    };
+    match number {
+        Value::Float(millis) if millis.is_finite() => Ok(millis.ceil() as i64),
+        Value::Double(millis) if millis.is_finite() => Ok(millis.ceil() as i64),
+        _ => Err(DecodeError::Field(name)),
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 
 use ferrymq_jms::{
     Body, BodyType, Fields, Format, Layout, Message, Property, ReplyTo, SERIALIZED_OBJECT, Type,
-    Value,
+    Value, json,
 };
 
 use super::annotation::Annotations;
@@ -91,14 +91,54 @@ impl Format for AmqpFormat {
         let mut entries = sections(message).application_properties().unwrap_or_default();
         while let Ok(Some((key, value))) = entries.entry()
             && let Ok(name) = key.text()
-            && let Ok(value) = value.to_value()
+            && let Ok(value) = property_value(value)
             && visit(Property { name: name.into(), value, typed: true }).is_continue()
         {}
+    }
+
+    fn annotations<'a>(
+        &self,
+        message: &'a Message,
+        visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
+    ) {
+        let mut entries = sections(message).message_annotations().unwrap_or_default();
+        while let Ok(Some((key, value))) = entries.entry() {
+            let (Ok(name), value) = (key.text(), value.without_descriptors()) else { continue };
+            let value = match value.kind() {
+                // A selector can only test that such a value is present, so it is not decoded.
+                Ok(Type::List | Type::Map | Type::Array) => Value::Binary(Cow::default()),
+                _ => value.to_value().unwrap_or(Value::Null),
+            };
+            if visit(Property { name: name.into(), value, typed: true }).is_break() {
+                return;
+            }
+        }
     }
 
     fn body<'a>(&self, message: &'a Message) -> Body<'a> {
         body(&sections(message), message.headers().body_type).unwrap_or(Body::Message)
     }
+}
+
+/// Decodes an application property as one of JMS's simple values. A described value loses its
+/// descriptor, and a list, map or array becomes JSON text.
+#[inline]
+pub(super) fn property_value(item: Item<'_>) -> Result<Value<'_>, DecodeError> {
+    match item.kind()? {
+        Type::List | Type::Map | Type::Array | Type::Described => simplified(item),
+        _ => item.to_value(),
+    }
+}
+
+#[cold]
+fn simplified(item: Item<'_>) -> Result<Value<'_>, DecodeError> {
+    let value = item.without_descriptors().to_value()?;
+    if !matches!(value, Value::List(_) | Value::Map(_) | Value::Array(..)) {
+        return Ok(value);
+    }
+    let (mut text, is_plain) = (Vec::new(), json::fits_plain(&value));
+    json::write(&mut text, &value, if is_plain { json::Form::Plain } else { json::Form::Typed });
+    Ok(String::from_utf8(text).expect("JSON is UTF-8").into())
 }
 
 fn body<'a>(sections: &Sections<'a>, body_type: BodyType) -> Result<Body<'a>, DecodeError> {

@@ -9,7 +9,7 @@ use ferrymq_jms::{
 };
 
 use super::annotation::Annotations;
-use super::format::{FORMAT, layout, octets};
+use super::format::{FORMAT, layout, octets, property_value};
 use super::sections::{Part, Sections};
 use crate::codec::{Decode, DecodeError, Item, Items, Validator, descriptor};
 
@@ -135,6 +135,7 @@ impl<'a> Inspection<'a> {
             sections.application_properties()?,
             &mut headers,
             &mut map_validator,
+            limits,
             now,
         )?;
         let layout = layout(&sections, &header, &annotations);
@@ -285,13 +286,14 @@ pub(super) fn body_type(
     }
 }
 
-/// Validates the application properties (section 3.2.5), and applies those that instruct the broker
-/// to `headers`.
+/// Validates the application properties, and applies those that instruct the broker to `headers`.
+/// Section 3.2.5 allows only simple values, but clients send others and brokers pass them on.
 #[inline(always)]
 fn apply_application_properties(
     mut entries: Items<'_>,
     headers: &mut Headers,
     validator: &mut Validator,
+    limits: &Limits,
     now: Timestamp,
 ) -> Result<(), Refusal> {
     if entries.left() == 0 {
@@ -304,13 +306,17 @@ fn apply_application_properties(
             let name = String::from_utf8_lossy(name);
             Condition::Malformed.because(format!("the property {name:?} {why}"))
         };
-        if matches!(value.kind()?, Type::List | Type::Map | Type::Array | Type::Described) {
-            return Err(malformed("is not of a simple type"));
-        } else if !names.insert(name) {
+        if !names.insert(name) {
             return Err(malformed("is given twice"));
         }
-        validator.check(value)?;
-        headers.apply_property(name, || value.to_value().unwrap_or(Value::Null), now)?;
+        validator.check(value).map_err(refusal_naming_setting)?;
+        if matches!(value.kind()?, Type::List | Type::Map | Type::Array | Type::Described) {
+            // Each selector decodes the value again, so an array of nulls, which takes no bytes
+            // for its elements, must not make that expensive.
+            let mut in_proportion = Validator::new(limits.nesting, value.content_size());
+            in_proportion.check(value).map_err(|_| malformed("has more elements than bytes"))?;
+        }
+        headers.apply_property(name, || property_value(value).unwrap_or(Value::Null), now)?;
     }
     Ok(entries.finish()?)
 }

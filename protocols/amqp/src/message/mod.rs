@@ -5,6 +5,7 @@
 //! them may be left out. [`Sections::parse`] reads one.
 
 mod annotation;
+mod dead_letter;
 pub(crate) mod format;
 mod inspect;
 mod render;

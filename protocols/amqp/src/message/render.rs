@@ -11,6 +11,7 @@ use ferrymq_jms::{
 };
 
 use super::annotation::{self, Annotations, BODY_TYPES, KINDS};
+use super::dead_letter;
 use super::format::{self, Flag, TAG};
 use super::repair;
 use super::sections::{
@@ -29,7 +30,7 @@ pub struct Renderer {
     head: Vec<u8>,
     /// The broker's message id as text, for a message whose sender gave none.
     id: String,
-    joins_bodies: bool,
+    is_for_qpid_jms: bool,
 }
 
 impl HeapSize for Renderer {
@@ -40,10 +41,11 @@ impl HeapSize for Renderer {
 }
 
 impl Renderer {
-    /// Creates a renderer that joins a body's sections into one, because Qpid JMS keeps only the
-    /// last.
-    pub(crate) fn joining_bodies() -> Self {
-        Self { joins_bodies: true, ..Self::default() }
+    /// Creates a renderer for Qpid JMS. It joins a body's sections into one, because that client
+    /// keeps only the last. It also repeats a dead letter's annotations as properties, because JMS
+    /// has no annotations.
+    pub fn for_qpid_jms() -> Self {
+        Self { is_for_qpid_jms: true, ..Self::default() }
     }
 
     /// Calls `send` with the bytes for a delivery of `message`. The remaining time to live counts
@@ -58,7 +60,7 @@ impl Renderer {
     ) -> T {
         let (owner, headers) = (message.encoded(), message.headers());
         let is_amqp = message.incoming().format.tag() == TAG;
-        let join_body = is_amqp && self.joins_bodies && format::has(message, Flag::SplitBody);
+        let join_body = is_amqp && self.is_for_qpid_jms && format::has(message, Flag::SplitBody);
         if is_amqp
             && !join_body
             && redeliveries == 0
@@ -76,18 +78,19 @@ impl Renderer {
             delivery_count: redeliveries,
         };
         self.head.clear();
+        let jms_letter = dead_letter(message).filter(|_| self.is_for_qpid_jms);
         let sent = if is_amqp {
             let copy = repaired(message, join_body);
             let sections = match &copy {
                 Some(copy) => Sections::parse(copy).expect("a repaired message is valid"),
                 None => format::sections(message),
             };
-            let tail = rewrite_sections(message, &sections, header, &mut self.head);
+            let tail = rewrite_sections(message, &sections, header, jms_letter, &mut self.head);
             let tail = tail.expect("the sections of a validated message decode");
             send(Payload { head: &self.head, tail, owner: copy.as_ref().unwrap_or(owner) })
         } else {
             header.encode(&mut self.head);
-            match self.translate(message) {
+            match self.translate(message, jms_letter) {
                 Tail::Octets(tail) => send(Payload { head: &self.head, tail: &tail, owner }),
                 Tail::Section(body) => send(Payload { head: &self.head, ..(&body).into() }),
             }
@@ -99,8 +102,8 @@ impl Renderer {
     }
 
     /// Translates a message of another format. Writes everything between the header and the body's
-    /// content to `self.head`, and returns that content.
-    fn translate<'a>(&mut self, message: &'a Message) -> Tail<'a> {
+    /// content to `self.head`, and returns that content. `jms_letter` is added to the properties.
+    fn translate<'a>(&mut self, message: &'a Message, jms_letter: Option<&DeadLetter>) -> Tail<'a> {
         let (mut fields, out) = (message.fields(), &mut self.head);
         let reply_to = fields.reply_to.take().map(self_describing_reply_to);
         write_annotations(message, reply_to.as_ref().and_then(|reply_to| reply_to.kind), out);
@@ -136,9 +139,14 @@ impl Renderer {
         write_properties(message, fields, &self.id, reply_to.as_ref(), out);
         let mut section = MapSection::begin(descriptor::APPLICATION_PROPERTIES, out);
         message.properties(|property| {
-            section.entry(&&*property.name, &property.value);
+            if jms_letter.is_none() || !dead_letter::is_jms_property(&property.name) {
+                section.entry(&&*property.name, &property.value);
+            }
             ControlFlow::Continue(())
         });
+        if let Some(letter) = jms_letter {
+            dead_letter::add_jms_properties(letter, &mut section);
+        }
         section.end();
         prefix(if let Tail::Octets(octets) = &tail { octets.len() } else { 0 }, out);
         tail
@@ -169,10 +177,12 @@ fn repaired(message: &Message, join_body: bool) -> Option<Bytes> {
 }
 
 /// Writes the sections of an AMQP message that change on delivery, and returns the unchanged rest.
+/// `jms_letter` is added to the application properties.
 fn rewrite_sections<'a>(
     message: &Message,
     sections: &Sections<'a>,
     broker_header: Header,
+    jms_letter: Option<&DeadLetter>,
     out: &mut Vec<u8>,
 ) -> Result<&'a [u8], DecodeError> {
     let Header { priority, first_acquirer, .. } = sections.header()?;
@@ -205,27 +215,26 @@ fn rewrite_sections<'a>(
             _ => section.entry(&key, &value),
         }
     }
-    dead_letter.into_iter().for_each(|letter| annotate_dead_letter(letter, &mut section));
+    dead_letter.into_iter().for_each(|letter| dead_letter::annotate(letter, &mut section));
     section.end();
 
     let mut properties = sections.properties()?;
     if was_dead_lettered && properties.absolute_expiry_time.take().is_some() {
         properties.encode(out);
-        return Ok(sections.bytes_from(Part::ApplicationProperties));
+    } else if jms_letter.is_some() {
+        out.extend_from_slice(sections.bytes(Part::Properties));
+    } else {
+        return Ok(sections.bytes_from(Part::Properties));
     }
-    Ok(sections.bytes_from(Part::Properties))
+    let Some(letter) = jms_letter else {
+        return Ok(sections.bytes_from(Part::ApplicationProperties));
+    };
+    dead_letter::write_application_properties(letter, sections, out)?;
+    Ok(sections.bytes_from(Part::Body))
 }
 
 fn dead_letter(message: &Message) -> Option<&DeadLetter> {
     message.broker_annotations()?.dead_letter.as_ref()
-}
-
-fn annotate_dead_letter(letter: &DeadLetter, section: &mut MapSection<'_>) {
-    section.entry(&SymbolRef(annotation::ORIGINAL_DESTINATION), &letter.origin.to_string());
-    section.entry(&SymbolRef(annotation::DEAD_LETTER_REASON), &letter.reason);
-    if let Some(expiry) = letter.expired {
-        section.entry(&SymbolRef(annotation::ORIGINAL_EXPIRY), &expiry);
-    }
 }
 
 /// Returns the annotation value for `meaning`, which is its index in `meanings`.
@@ -249,7 +258,7 @@ fn write_annotations(message: &Message, reply_to_kind: Option<Kind>, out: &mut V
     {
         section.entry(&SymbolRef(annotation::ORIGINAL_MESSAGE_ID), &id.to_string());
     }
-    dead_letter(message).into_iter().for_each(|letter| annotate_dead_letter(letter, &mut section));
+    dead_letter(message).into_iter().for_each(|letter| dead_letter::annotate(letter, &mut section));
     section.end();
 }
 

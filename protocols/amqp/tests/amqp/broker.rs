@@ -37,7 +37,7 @@ impl Broker for RecordingBroker {
 
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal> {
         self.record(format!("resolve {address}"))?;
-        Address::parse(address, |_| hint.unwrap_or(Kind::Queue))
+        Address::parse_with_options(address, |_| hint.unwrap_or(Kind::Queue))
     }
 
     fn check_target(&mut self, _: &Address) -> Result<(), Refusal> {

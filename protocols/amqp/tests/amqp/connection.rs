@@ -1,19 +1,20 @@
 //! Tests the broker's side of a connection against a mock broker, which lets each test decide when
 //! requests are confirmed.
 
+mod attach;
 mod memory;
 
 use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_amqp::Connection;
 use ferrymq_amqp::codec::{
     AnyTarget, Attach, Begin, Coordinator, Declare, DeliveryState, Disposition, Encoded, Error,
-    Fields, Open, Outcome, Performative, ReceiverSettleMode, Role, condition, frame,
+    Open, Outcome, Performative, ReceiverSettleMode, Role, condition, frame,
 };
 use ferrymq_amqp::message::{Properties, write_value};
 use ferrymq_amqp::transport::{Config, Event, LinkId, Login, SendOptions, SessionId};
 use ferrymq_jms::{
     self as jms, Condition, Connection as _, ConsumerId, Context, Delivery, HeapSpool, Limits,
-    Output, Phase, RequestId, Scope, Value,
+    Output, Phase, RequestId, Scope,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -104,41 +105,6 @@ impl Fixture {
 fn delivery(tag: u64) -> jms::Event {
     let message = with_metadata(validated(&[]).unwrap());
     jms::Event::Delivery(Delivery { consumer: ConsumerId(0), tag, redeliveries: 0, message })
-}
-
-/// Returns the error with which the broker refuses a link, if it does.
-fn refusal_of(attach: Attach) -> Option<String> {
-    Fixture::new().attach(attach).1.into_iter().find_map(|event| match event {
-        Event::Detached { error, .. } => error.map(|error| error.to_string()),
-        _ => None,
-    })
-}
-
-#[test]
-fn a_consumers_priority_is_refused_unless_it_is_zero() {
-    for key in ["priority", "rabbitmq:priority"] {
-        let ranked = |rank| {
-            let properties = Fields(vec![(key.into(), Encoded::new(&rank))]);
-            refusal_of(Attach { properties, ..Attach::receiver("link", "q") })
-        };
-        for rank in [Value::Int(1), Value::Long(-1), Value::String("high".into())] {
-            let error = ranked(rank).unwrap();
-            assert!(error.starts_with("amqp:not-implemented") && error.contains(key), "{error}");
-        }
-        assert_eq!([Value::Int(0), Value::Ubyte(0), Value::Null].map(ranked), [None, None, None]);
-    }
-}
-
-#[test]
-fn a_target_that_rabbitmq_routes_by_subject_is_refused() {
-    for target in ["/queue", "/exchange/e", "/exchange/e/", "/exchange/amq.topic"] {
-        let error = refusal_of(Attach::sender("link", target)).unwrap();
-        assert!(error.starts_with("amqp:not-implemented") && error.contains("subject"), "{error}");
-    }
-    for target in ["/exchange/e/k", "/exchanges/e", "/exchange/amq.fanout"] {
-        assert_eq!(refusal_of(Attach::sender("link", target)), None);
-    }
-    assert_eq!(refusal_of(Attach::receiver("link", "/exchange/e")), None);
 }
 
 #[test]

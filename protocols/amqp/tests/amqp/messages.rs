@@ -1,5 +1,7 @@
 //! Tests how messages are validated, read as the JMS model, and encoded for delivery.
 
+mod properties;
+
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -359,7 +361,7 @@ fn a_malformed_message_is_refused_with_the_cause() {
         ([null, encoded(&Header::default())].concat(), "repeated or out of order"),
         (section(descriptor::DATA, Value::Int(1)), "content of a body section"),
         (section(descriptor::HEADER, Value::List(vec![Value::Int(1)])), "header.durable"),
-        (properties(&[("a", Value::List(vec![]))]), "\"a\" is not of a simple type"),
+        (b"\0\x53\x74\xc1\x08\x02\xa1\x01a\xe0\x02\xff\x40".to_vec(), "more elements than bytes"),
         (properties(&[("a", Value::Null), ("a", Value::Null)]), "\"a\" is given twice"),
         (properties(&many[..100]), "\"98\" is given twice"),
         (too_many, "limit of 1000"),

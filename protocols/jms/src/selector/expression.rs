@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use super::Conversion;
-use super::input::{SelectorInput, Variable};
+use super::input::SelectorInput;
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
+use super::variable::Variable;
 use crate::heap::{self, Buffer};
 
 /// The list of strings after `IN`.

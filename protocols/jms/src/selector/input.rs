@@ -5,74 +5,11 @@ use std::cell::OnceCell;
 use std::ops::ControlFlow;
 
 use super::operand::Operand;
-use crate::heap;
+use super::variable::{ANNOTATION_PREFIX, Added, Alias, Header, Meaning, Variable};
 use crate::{Fields, Message, Property, Timestamp};
 
 /// The number of properties that are stored without a heap allocation.
 const INLINE_PROPERTIES: usize = 8;
-
-/// The header or property that an identifier refers to.
-pub(super) enum Variable {
-    Header(Header),
-    Property(Box<str>),
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Header {
-    DeliveryMode,
-    Durability,
-    Priority,
-    Timestamp,
-    Expiration,
-    Redelivered,
-    DeliveryCount,
-    Destination,
-    Size,
-    MessageId,
-    CorrelationId,
-    Type,
-    ReplyTo,
-    UserId,
-    GroupId,
-    GroupSequence,
-}
-
-impl Variable {
-    /// Resolves an identifier. The names that begin with `AMQ` come from Artemis.
-    pub(super) fn named(name: &str) -> Self {
-        Self::Header(match name {
-            "JMSDeliveryMode" => Header::DeliveryMode,
-            "AMQDurable" => Header::Durability,
-            "JMSPriority" | "AMQPriority" => Header::Priority,
-            "JMSTimestamp" | "AMQTimestamp" => Header::Timestamp,
-            "JMSExpiration" | "AMQExpiration" => Header::Expiration,
-            "JMSRedelivered" => Header::Redelivered,
-            "JMSXDeliveryCount" => Header::DeliveryCount,
-            "JMSDestination" | "AMQAddress" => Header::Destination,
-            "AMQSize" => Header::Size,
-            // Artemis's "user id" is the message id that the sender chose.
-            "JMSMessageID" | "AMQUserID" => Header::MessageId,
-            "JMSCorrelationID" => Header::CorrelationId,
-            "JMSType" => Header::Type,
-            "JMSReplyTo" => Header::ReplyTo,
-            "JMSXUserID" => Header::UserId,
-            "JMSXGroupID" | "AMQGroupID" => Header::GroupId,
-            "JMSXGroupSeq" => Header::GroupSequence,
-            _ => return Self::Property(name.into()),
-        })
-    }
-
-    pub(super) fn heap_size(&self) -> usize {
-        match self {
-            Self::Header(_) => 0,
-            Self::Property(name) => heap::allocation(name.len()),
-        }
-    }
-
-    pub(super) fn may_be_boolean(&self) -> bool {
-        matches!(self, Self::Property(_) | Self::Header(Header::Redelivered))
-    }
-}
 
 /// A message to evaluate selectors against. It caches what it decodes, so any number of selectors
 /// can share one decoding of the message.
@@ -83,6 +20,16 @@ pub struct SelectorInput<'a> {
     fields: OnceCell<Fields<'a>>,
     message_id: OnceCell<String>,
     correlation_id: OnceCell<String>,
+    aliased: OnceCell<Box<Aliased<'a>>>,
+}
+
+/// The decoded values that only an [`Alias`] can refer to.
+#[derive(Default)]
+struct Aliased<'a> {
+    annotations: OnceCell<Properties<'a>>,
+    sender_id: OnceCell<String>,
+    origin: OnceCell<String>,
+    original_id: OnceCell<String>,
 }
 
 impl<'a> SelectorInput<'a> {
@@ -96,6 +43,7 @@ impl<'a> SelectorInput<'a> {
             fields: OnceCell::new(),
             message_id: OnceCell::new(),
             correlation_id: OnceCell::new(),
+            aliased: OnceCell::new(),
         }
     }
 
@@ -104,12 +52,55 @@ impl<'a> SelectorInput<'a> {
         match variable {
             Variable::Property(name) => self.property(name),
             Variable::Header(header) => self.header(*header).unwrap_or(Operand::Null),
+            Variable::Alias(alias) => self.alias(alias).unwrap_or(Operand::Null),
         }
+    }
+
+    #[inline(never)]
+    fn alias(&self, Alias { name, meaning }: &Alias) -> Option<Operand<'_>> {
+        let property = || self.property(name).non_null();
+        let annotation = || self.annotation(name.strip_prefix(ANNOTATION_PREFIX)?);
+        match *meaning {
+            Meaning::Header(header) => property().or_else(|| self.header(header)),
+            Meaning::Added(added) => self.added(added).or_else(property).or_else(annotation),
+            Meaning::Annotation => property().or_else(annotation),
+        }
+    }
+
+    fn aliased(&self) -> &Aliased<'a> {
+        self.aliased.get_or_init(Box::default)
+    }
+
+    fn annotation(&self, name: &str) -> Option<Operand<'_>> {
+        let (message, format) = (self.message, self.message.incoming().format);
+        let read = || Properties::read(|visit| format.annotations(message, visit));
+        let annotation = self.aliased().annotations.get_or_init(read).find(name)?;
+        Some(Operand::of(&annotation.value, annotation.typed))
+    }
+
+    fn added(&self, added: Added) -> Option<Operand<'_>> {
+        let annotations = self.message.broker_annotations()?;
+        let letter = annotations.dead_letter.as_ref();
+        Some(match added {
+            Added::Reason => Operand::String(&letter?.reason),
+            Added::Origin => {
+                let origin = &letter?.origin;
+                Operand::String(self.aliased().origin.get_or_init(|| origin.to_string()))
+            }
+            Added::OriginName => Operand::String(letter?.origin.name()),
+            Added::OriginalExpiry => Operand::Integer(letter?.expired?.millis()),
+            Added::OriginalId => {
+                let id = annotations.original_id?;
+                Operand::String(self.aliased().original_id.get_or_init(|| id.to_string()))
+            }
+        })
     }
 
     #[inline]
     fn property(&self, name: &str) -> Operand<'_> {
-        let found = self.properties.get_or_init(|| Properties::read(self.message)).find(name);
+        let (message, format) = (self.message, self.message.incoming().format);
+        let read = || Properties::read(|visit| format.properties(message, visit));
+        let found = self.properties.get_or_init(read).find(name);
         found.map_or(Operand::Null, |property| Operand::of(&property.value, property.typed))
     }
 
@@ -119,7 +110,7 @@ impl<'a> SelectorInput<'a> {
         let fields = || self.fields.get_or_init(|| self.message.fields());
         let persistence = |yes, no| String(if headers.persistent { yes } else { no });
         // Some senders put the group id and sequence in properties, and others in header fields.
-        let property = |name| Some(self.property(name)).filter(|p| !matches!(p, Operand::Null));
+        let property = |name| self.property(name).non_null();
         Some(match header {
             Header::DeliveryMode => persistence("PERSISTENT", "NON_PERSISTENT"),
             Header::Durability => persistence("DURABLE", "NON_DURABLE"),
@@ -148,6 +139,12 @@ impl<'a> SelectorInput<'a> {
                 .or_else(|| property("_AMQ_GROUP_ID"))?,
             Header::GroupSequence => (fields().group_sequence.map(|n| Integer(n.into())))
                 .or_else(|| property("JMSXGroupSeq"))?,
+            Header::SenderId => {
+                let id = fields().message_id.as_ref()?;
+                String(self.aliased().sender_id.get_or_init(|| id.to_string()))
+            }
+            Header::ContentType => String(fields().content_type.as_deref()?),
+            Header::ContentEncoding => String(fields().content_encoding.as_deref()?),
         })
     }
 }
@@ -160,7 +157,7 @@ fn cached_text<'c>(cache: &'c OnceCell<String>, compute: impl FnOnce() -> Cow<'c
     }
 }
 
-/// A message's properties, indexed for lookup by name.
+/// A message's properties or annotations, indexed for lookup by name.
 #[derive(Default)]
 struct Properties<'a> {
     /// The first properties, in the sender's order.
@@ -170,10 +167,11 @@ struct Properties<'a> {
 }
 
 impl<'a> Properties<'a> {
-    fn read(message: &'a Message) -> Self {
+    #[inline]
+    fn read(visit_all: impl FnOnce(&mut dyn FnMut(Property<'a>) -> ControlFlow<()>)) -> Self {
         let mut properties = Self::default();
         let mut free = properties.inline.iter_mut();
-        message.properties(|property| {
+        visit_all(&mut |property| {
             match free.next() {
                 Some(slot) => *slot = Some(property),
                 None => properties.rest.push(property),

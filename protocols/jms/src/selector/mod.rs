@@ -12,6 +12,7 @@ mod parser;
 #[cfg(test)]
 mod tests;
 mod token;
+mod variable;
 
 use std::fmt;
 use std::sync::Arc;
@@ -77,6 +78,23 @@ impl Selector {
             memory_size,
         };
         Ok(Some(Self(Arc::new(compiled))))
+    }
+
+    /// Returns the selector for the messages that match both `first` and `text`. `conversion`
+    /// applies if there is no `first`.
+    pub fn narrow(
+        first: Option<Self>,
+        text: &str,
+        conversion: Conversion,
+        limits: &Limits,
+    ) -> Result<Option<Self>, Refusal> {
+        // The text is parsed on its own too, so that it cannot close the parenthesis around it.
+        match (first, Self::parse(text, conversion, limits)?) {
+            (Some(first), Some(second)) if first.text() != second.text() => {
+                Self::parse(&format!("({}) AND ({text})", first.text()), first.conversion(), limits)
+            }
+            (first, second) => Ok(first.or(second)),
+        }
     }
 
     /// Returns an upper estimate of the heap memory that the selector and its clones share.

@@ -54,6 +54,11 @@ impl<'a> Operand<'a> {
         }
     }
 
+    /// Returns `None` in place of null.
+    pub(super) fn non_null(self) -> Option<Self> {
+        (!matches!(self, Self::Null)).then_some(self)
+    }
+
     /// Applies `test` to a string. The result is unknown for null, and false for any other type.
     #[inline]
     pub(super) fn test_text(self, test: impl FnOnce(&str) -> bool) -> Option<bool> {

@@ -23,12 +23,12 @@ use nom::{Finish, Parser};
 
 use super::Conversion;
 use super::expression::{Expression, Strings};
-use super::input::Variable;
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
 use super::token::{
     Parsed, Problem, SyntaxError, expect, identifier, keyword, number, string, symbol,
 };
+use super::variable::Variable;
 
 /// A rule of the grammar.
 type Rule = for<'a> fn(Grammar, &'a str) -> Parsed<'a, Expression>;

@@ -1,5 +1,6 @@
 //! Helpers for the selector tests.
 
+mod aliases;
 mod examples;
 mod properties;
 

@@ -2,6 +2,7 @@ package ferrymq;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertNull;
+import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import jakarta.jms.JMSException;
 import jakarta.jms.Message;
@@ -131,6 +132,27 @@ class QueueTest extends JmsTest {
     send(queue, text("old", "_AMQ_LVQ_NAME", "x"), text("new", "_AMQ_LVQ_NAME", "x"));
     send(queue, text("other", "_AMQ_LVQ_NAME", "y"));
     expectQueued(queue, "new", "other");
+  }
+
+  @Test
+  void aDeadLetterHasItsReasonAndOriginAsProperties() throws Exception {
+    configure("[[policy]]\nqueues = 'orders'\nmax_failures = 1");
+    send(queue, text("a", "n", 7));
+    var transacted = connect().createSession(true, 0);
+    expect(transacted.createConsumer(queue), "a");
+    transacted.rollback();
+    var selector = "\"dead-letter-reason\" LIKE '%failed%' AND _AMQ_ORIG_ADDRESS = 'orders'";
+    var dead = receive(session.createConsumer(deadLetters, selector));
+    assertEquals("/queue/orders", dead.getStringProperty("originalDestination"));
+    assertTrue(dead.getStringProperty("deadLetterReason").startsWith("delivery failed"));
+    assertEquals(7, dead.getIntProperty("n"));
+  }
+
+  @Test
+  void aSelectorInTheAddressAppliesWithTheConsumersOwn() throws Exception {
+    send(queue, text("1", "n", 1), text("2", "n", 2), text("3", "n", 3));
+    var address = session.createQueue("orders?consumer.selector=n%3E1&consumer.prefetchSize=10");
+    expectOnly(session.createConsumer(address, "n < 3"), "2");
   }
 
   @Test
