@@ -4,7 +4,7 @@
   <groupId>ferrymq</groupId>
   <artifactId>jms-tests</artifactId>
   <version>0</version>
-  <description>Tests the binary that FERRYMQ_BIN names through Qpid JMS and Spring.</description>
+  <description>Tests the binary that FERRYMQ_BIN names through Qpid JMS, Spring and ProtonJ2.</description>
 
   <properties>
     <maven.compiler.release>17</maven.compiler.release>
@@ -23,6 +23,13 @@
       <groupId>org.apache.qpid</groupId>
       <artifactId>protonj2-client</artifactId>
       <version>1.0.0</version>
+      <scope>test</scope>
+    </dependency>
+    <!-- This OpenWire client must be told that its protocol is not supported. -->
+    <dependency>
+      <groupId>org.apache.activemq</groupId>
+      <artifactId>activemq-client</artifactId>
+      <version>6.3.3</version>
       <scope>test</scope>
     </dependency>
     <dependency>
@@ -102,7 +109,10 @@
           <systemPropertyVariables>
             <broker.log>${project.build.directory}/broker.log</broker.log>
           </systemPropertyVariables>
-          <argLine>-XX:TieredStopAtLevel=1</argLine>
+          <!-- The hosts file gives the broker a name other than localhost. -->
+          <argLine>
+            -XX:TieredStopAtLevel=1 "-Djdk.net.hosts.file=${project.basedir}/src/test/resources/hosts"
+          </argLine>
           <failIfNoTests>true</failIfNoTests>
           <trimStackTrace>true</trimStackTrace>
           <forkedProcessTimeoutInSeconds>600</forkedProcessTimeoutInSeconds>

@@ -66,6 +66,8 @@ def next_frame(client) -> tuple[int, bytes]:
         ("/ws", ["v11.stomp", "mqtt"], "v11.stomp"),
         ("/any/path?and=query", ["v10.stomp"], "v10.stomp"),
         ("/stomp", None, None),
+        ("/stomp/websocket", None, None),
+        ("/info", None, None),
         ("/", ["binary", "AMQPWSB10", "amqp"], "amqp"),
         ("/", ["AMQPWSB10"], "AMQPWSB10"),
     ],
@@ -249,3 +251,13 @@ def test_an_origin_that_matches_the_host_header_is_accepted_only_with_users(brok
     assert [page for page in pages if admits(websocket, page, host=host)] == []
     broker.add("ann")
     assert [page for page in pages if admits(websocket, page, host=host)] == pages[:2]
+
+
+@pytest.mark.settings("allowed_hosts = ['mq.example']")
+def test_without_users_the_brokers_own_origin_needs_an_allowed_host(broker, websocket):
+    assert admits(websocket, "http://mq.example:5672", host="MQ.example:5672")
+    assert admits(websocket, "http://mq.example", host="mq.example:80")
+    for other_page in ["http://evil.example:5672", "http://mq.example:3000", "http://mq.example"]:
+        assert not admits(websocket, other_page, host="mq.example:5672")
+    assert not admits(websocket, "http://rebound.example:5672", host="rebound.example:5672")
+    broker.await_log("needs its host name in allowed_hosts")

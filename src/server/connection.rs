@@ -49,7 +49,7 @@ pub(super) async fn serve(
         Box::pin(stopping.run_until_cancelled(timeout_at(accepted.login_deadline, negotiation)))
             .await;
     match (negotiated, &mut transport) {
-        (Some(Ok(Ok(Some((protocol, input))))), Some(transport)) => {
+        (Some(Ok(Ok(Some((Ok(protocol), input))))), Some(transport)) => {
             // A refused client may disconnect before it is told why, but the log should still give
             // the reason.
             let refusal = accepted.limit_refusal().or(transport.needs_tls.clone()).map(Box::new);
@@ -63,6 +63,11 @@ pub(super) async fn serve(
                 }
                 close_reason => info!(id, %peer, ?protocol, "closed: {close_reason}"),
             }
+        }
+        (Some(Ok(Ok(Some((Err(protocol), input))))), Some(Transport { stream, .. })) => {
+            warn!(%peer, "closed: {}", protocol.advice());
+            let refusal = timeout_at(accepted.login_deadline, protocol.refuse(stream, &input));
+            let _ = Box::pin(stopping.run_until_cancelled(refusal)).await;
         }
         (Some(Ok(Ok(_))), _) => debug!(%peer, "closed: the peer left before it spoke"),
         (Some(Ok(Err(close_reason))), _) => warn!(%peer, "closed: {close_reason}"),

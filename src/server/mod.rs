@@ -20,6 +20,7 @@ mod origins;
 mod outbound;
 mod service;
 mod slow_peer;
+mod unsupported;
 mod users;
 
 use std::io;

@@ -11,29 +11,35 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::poll_read_buf;
 
 use super::acceptor::Acceptor;
-use super::detect::{Detected, detect};
+use super::detect::{Detected, detect, detect_in_upgrade, sockjs_path};
+use super::unsupported::Unsupported;
 
-/// Returns the client's protocol and the bytes read so far, or `None` if the client disconnects
-/// before its protocol is known.
+/// The client's protocol, and the bytes read so far.
+pub(super) type Negotiated = (Result<Protocol, Unsupported>, BytesMut);
+
+/// Reads until the client's protocol is known. Returns `None` if the client disconnects first.
 pub(super) async fn read(
     stream: &mut Stream,
     acceptor: &Acceptor,
     login_size: usize,
-) -> Result<Option<(Protocol, BytesMut)>, CloseReason> {
+) -> Result<Option<Negotiated>, CloseReason> {
     let mut input = BytesMut::with_capacity(512);
     let mut detected = read_until_detected(stream, &mut input).await?;
     if detected == Some(Detected::Http) {
         upgrade(stream, &mut input, acceptor, login_size).await?;
         detected = read_until_detected(stream, &mut input).await?;
     }
-    if detected == Some(Detected::Amqp) {
-        // The SASL mechanisms that the broker is about to offer depend on the users.
-        acceptor.authenticator.refresh().await;
-    }
-    Ok(detected.map(|detected| match detected {
-        Detected::Amqp => (Protocol::Amqp, input),
-        Detected::Stomp | Detected::Http => (Protocol::Stomp, input),
-    }))
+    let protocol = match detected {
+        None => return Ok(None),
+        Some(Detected::Amqp) => {
+            // The SASL mechanisms that the broker is about to offer depend on the users.
+            acceptor.authenticator.refresh().await;
+            Ok(Protocol::Amqp)
+        }
+        Some(Detected::Stomp | Detected::Http) => Ok(Protocol::Stomp),
+        Some(Detected::Unsupported(protocol)) => Err(protocol),
+    };
+    Ok(Some((protocol, input)))
 }
 
 async fn read_until_detected(
@@ -64,27 +70,28 @@ async fn upgrade(
     acceptor: &Acceptor,
     login_size: usize,
 ) -> Result<(), CloseReason> {
+    const BAD_REQUEST: &str = "400 Bad Request";
+    let unsupported =
+        |protocol: Unsupported| (BAD_REQUEST, Condition::Unsupported, protocol.advice());
+    let sockjs = sockjs_path(input);
     let (status, condition, why) = match Upgrade::read(stream, input, login_size).await {
         Ok(upgrade) => {
-            match acceptor
-                .origins
-                .check_origin(upgrade.headers(), acceptor.authenticator.needs_login())
-            {
-                Ok(()) => {
-                    let lost =
-                        |error| CloseReason::Lost(format!("cannot open the WebSocket: {error}"));
-                    return upgrade.accept(stream, input).await.map_err(lost);
-                }
-                Err(why) => {
-                    let origin = upgrade.headers().get(http::header::ORIGIN);
-                    let origin = origin.map(|origin| format!(": {origin:?}")).unwrap_or_default();
-                    ("403 Forbidden", Condition::Forbidden, format!("{why}{origin}"))
-                }
+            let (headers, needs_login) = (upgrade.headers(), acceptor.authenticator.needs_login());
+            if let Some(protocol) = detect_in_upgrade(sockjs, headers) {
+                unsupported(protocol)
+            } else if let Err(why) = acceptor.origins.check_origin(headers, needs_login) {
+                let origin = headers.get(http::header::ORIGIN);
+                let origin = origin.map(|origin| format!(": {origin:?}")).unwrap_or_default();
+                ("403 Forbidden", Condition::Forbidden, format!("{why}{origin}"))
+            } else {
+                let lost = |error| CloseReason::Lost(format!("cannot open the WebSocket: {error}"));
+                return upgrade.accept(stream, input).await.map_err(lost);
             }
         }
+        Err(_) if sockjs.is_some() => unsupported(Unsupported::SockJs),
         Err(error) => {
             let ports = "this port takes STOMP and AMQP 1.0, and HTTP only to open a WebSocket";
-            ("400 Bad Request", Condition::Malformed, format!("{ports}: {error}"))
+            (BAD_REQUEST, Condition::Malformed, format!("{ports}: {error}"))
         }
     };
     let response = format!(

@@ -41,31 +41,47 @@ impl Origins {
     ) -> Result<(), &'static str> {
         let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
         let uri = Uri::try_from(origin.as_bytes()).unwrap_or_default();
-        let is_own = |page: &Authority| {
-            let is_console = page.port_u16().is_some_and(|port| self.http_ports.contains(&port));
-            self.own_host(headers, needs_login).is_some_and(|host| {
-                *page == host || (is_console && page.host().eq_ignore_ascii_case(host.host()))
-            })
-        };
         let page = uri.authority().filter(|_| uri.scheme().is_some());
         let is_listed = self
             .allowed_origins
             .iter()
             .any(|allowed| allowed.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
-        (is_listed || page.is_some_and(|page| is_loopback(page) || is_own(page)))
-            .then_some(())
-            .ok_or("this Origin is neither loopback, the broker's own, nor in allowed_origins")
+        if is_listed || page.is_some_and(is_loopback) {
+            return Ok(());
+        }
+        // An origin omits its scheme's default port, which some clients still write in `Host`.
+        let default_port = if uri.scheme_str() == Some("https") { 443 } else { 80 };
+        let port = |authority: &Authority| authority.port_u16().unwrap_or(default_port);
+        let is_own = page.zip(host(headers)).is_some_and(|(page, host)| {
+            let is_console = page.port_u16().is_some_and(|port| self.http_ports.contains(&port));
+            page.host().eq_ignore_ascii_case(host.host())
+                && (is_console || port(page) == port(&host))
+        });
+        if !is_own {
+            return Err(
+                "this Origin is neither loopback, the broker's own, nor in allowed_origins",
+            );
+        }
+        // Java's WebSocket clients send the broker's own name as their origin. So does a page whose
+        // name has been rebound to the broker, and only the operator knows which names are real.
+        self.own_host(headers, needs_login)
+            .map(drop)
+            .ok_or("this Origin needs its host name in allowed_hosts, if that name is the broker's")
     }
 
     /// Returns the request's `Host` if the broker answers to it. With DNS rebinding, a page can
     /// make its own name resolve to the broker. That helps the page only while no login is needed,
     /// so only then is the host limited to loopback and `allowed_hosts`.
     fn own_host(&self, headers: &HeaderMap, needs_login: bool) -> Option<Authority> {
-        let host = Authority::try_from(headers.get(header::HOST)?.as_bytes()).ok()?;
+        let host = host(headers)?;
         let is_listed =
             self.allowed_hosts.iter().any(|allowed| allowed.0.eq_ignore_ascii_case(host.host()));
         (needs_login || is_loopback(&host) || is_listed).then_some(host)
     }
+}
+
+fn host(headers: &HeaderMap) -> Option<Authority> {
+    Authority::try_from(headers.get(header::HOST)?.as_bytes()).ok()
 }
 
 fn is_loopback(authority: &Authority) -> bool {

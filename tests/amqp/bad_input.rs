@@ -83,7 +83,7 @@ fn a_bad_first_frame_is_answered_with_an_open_and_a_close() {
 fn an_unsupported_version_or_a_bad_sasl_init_is_refused() {
     let broker = Broker::start();
     let mut peer = Peer::socket(&broker);
-    peer.write(b"AMQP\x00\x00\x09\x01");
+    peer.write(b"AMQP\x00\x02\x00\x00");
     assert_eq!(peer.header(), frame::AMQP_HEADER);
     peer.expect_end_of_stream();
 

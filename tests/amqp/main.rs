@@ -6,6 +6,7 @@ mod bad_input;
 mod common;
 mod flow;
 mod links;
+mod other_protocols;
 mod peer;
 mod stock_client;
 mod transactions;
