@@ -35,6 +35,7 @@ pub(super) fn limits() -> Limits {
         subscriptions: 3,
         transactions: 2,
         destinations: 12,
+        ..Limits::default()
     }
 }
 

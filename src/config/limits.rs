@@ -41,6 +41,7 @@ macro_rules! define_settings {
             $($input: $unit<{ $min }, { $max }>,)*
             #[serde(with = "humantime_serde")]
             pub(crate) login_time: Duration,
+            heartbeat_grace: Grace,
             pub(crate) connections: NonZeroUsize,
             pub(crate) connections_per_address: NonZeroUsize,
             pub(crate) connections_before_login: NonZeroUsize,
@@ -60,6 +61,7 @@ macro_rules! define_settings {
                 Self {
                     $($input: $unit($input_default),)*
                     login_time: Duration::from_secs(10),
+                    heartbeat_grace: Grace(ferrymq_jms::Limits::default().heartbeat_grace_percent),
                     connections: const { NonZeroUsize::new(200_000).unwrap() },
                     connections_per_address: const { NonZeroUsize::new(50_000).unwrap() },
                     connections_before_login: const { NonZeroUsize::new(40_000).unwrap() },
@@ -82,6 +84,7 @@ macro_rules! define_settings {
                 ferrymq_jms::Limits {
                     $($input: self.$input.0,)*
                     $($resource: self.$resource.0,)*
+                    heartbeat_grace_percent: self.heartbeat_grace.0,
                 }
             }
         }
@@ -128,6 +131,21 @@ pub(super) struct Size<const MIN: u64, const MAX: u64>(pub(super) usize);
 #[serde(try_from = "usize")]
 struct Count<const MIN: usize, const MAX: usize>(usize);
 
+/// A number of heart-beat periods, which is kept as a percentage.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+struct Grace(u32);
+
+impl TryFrom<f64> for Grace {
+    type Error = &'static str;
+
+    fn try_from(periods: f64) -> Result<Self, Self::Error> {
+        let within = (1.0..=1000.0).contains(&periods);
+        let percent = (periods * 100.0).round() as u32;
+        within.then_some(Self(percent)).ok_or("expected a number of periods from 1 to 1000")
+    }
+}
+
 impl<const MIN: u64, const MAX: u64> TryFrom<ByteSize> for Size<MIN, MAX> {
     type Error = String;
 
@@ -161,6 +179,23 @@ mod tests {
     }
 
     #[test]
+    fn the_grace_multiplies_the_heartbeat_period_and_adds_at_least_a_second() {
+        for (text, seconds) in [
+            ("", 20),
+            ("heartbeat_grace = 3", 30),
+            ("heartbeat_grace = 1.5", 15),
+            ("heartbeat_grace = 1", 11),
+        ] {
+            let limits = toml::from_str::<Limits>(text).unwrap().for_protocols();
+            assert_eq!(
+                limits.allowed_silence(Duration::from_secs(10)).as_secs(),
+                seconds,
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
     fn the_largest_message_always_fits_in_memory() {
         for (text, memory_mib, message_mib) in [
             ("", 256, 100),
@@ -181,6 +216,7 @@ mod tests {
             ("header_size = 255", "expected at least 256 B"),
             ("message_size = '3 GiB'", "expected at most 1.0 GiB"),
             ("nesting = 129", "expected a number from 4 to 128"),
+            ("heartbeat_grace = 0.5", "expected a number of periods from 1 to 1000"),
             ("sessions = 0", "expected a number from 1 to 65536"),
             ("link = 1", "unknown field `link`, expected one of `message_size`, `header_size`"),
         ] {

@@ -4,5 +4,6 @@ mod artemis_names;
 mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
+mod lenient_input;
 mod protocol;
 mod subscriptions;

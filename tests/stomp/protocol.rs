@@ -114,6 +114,17 @@ fn a_client_is_disconnected_only_when_its_heart_beats_stop() {
 }
 
 #[test]
+fn a_longer_grace_keeps_a_client_that_the_default_would_disconnect() {
+    let patient = Broker::with_settings("[limits]\nheartbeat_grace = 1000");
+    let usual = Broker::start();
+    let mut kept = Stomp::connect_with(&patient, &[("heart-beat", "100,0")]);
+    // The second client connects later and has the longer period.
+    let mut dropped = Stomp::connect_with(&usual, &[("heart-beat", "400,0")]);
+    assert!(dropped.expect("ERROR").text().contains("heart-beat"));
+    kept.sync();
+}
+
+#[test]
 fn receipts_keep_the_order_of_their_frames() {
     let broker = Broker::start();
     let mut client = Stomp::connect(&broker);

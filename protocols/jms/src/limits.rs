@@ -1,5 +1,10 @@
 //! The limits that protocols and the router enforce on peers.
 
+use std::time::Duration;
+
+/// A peer may always be this much later than its heart-beat period, which covers a busy machine.
+const MIN_GRACE: Duration = Duration::from_secs(1);
+
 /// The single list of the limits in [`Limits`], with the default and the allowed range of each.
 ///
 /// This calls the macro `$define` with the list. It is used here to define [`Limits`], and by the
@@ -56,14 +61,23 @@ macro_rules! define_limits {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub struct Limits {
             $($($(#[$doc])* pub $name: usize,)*)*
+            /// How long a peer may be silent, as a percentage of its heart-beat period.
+            pub heartbeat_grace_percent: u32,
         }
 
         impl Default for Limits {
             fn default() -> Self {
-                Self { $($($name: $default,)*)* }
+                Self { $($($name: $default,)*)* heartbeat_grace_percent: 200 }
             }
         }
     };
 }
 
 with_limits!(define_limits);
+
+impl Limits {
+    /// Returns how long a peer that has agreed to send a heart-beat in each `period` may be silent.
+    pub fn allowed_silence(&self, period: Duration) -> Duration {
+        (period.saturating_mul(self.heartbeat_grace_percent) / 100).max(period + MIN_GRACE)
+    }
+}

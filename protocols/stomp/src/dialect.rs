@@ -15,5 +15,6 @@ pub enum Dialect {
     /// A name with no prefix is a topic.
     Artemis,
     /// A client that names a `/temp-queue/` in `reply-to` is subscribed to it automatically.
+    /// Connections may share a client id.
     RabbitMq,
 }

@@ -12,6 +12,7 @@ mod connection;
 mod dialect;
 pub mod frame;
 mod message;
+mod queue_arguments;
 mod values;
 
 pub use bridge::Bridge;

@@ -210,7 +210,7 @@ impl ClientState<'_> {
             payload.decode(frame.body())?
         };
         let head = &frame.bytes()[..frame.head().size()];
-        let found = frame.headers().map(|h| (h.raw_name().as_bytes(), h.raw_value().as_bytes()));
+        let found = frame.headers().map(|h| (h.raw_name(), h.raw_value()));
         let intact = self.properties.recognizes(head) || self.properties.learn(head, found);
         intact.then(|| Message {
             stamp,
@@ -328,7 +328,7 @@ fn acknowledge(raw_id: &str, output: &mut Output) {
 
 /// Returns a header's value as it was sent, without decoding its escapes.
 fn raw<'a>(frame: &Frame<'a>, name: &str) -> Option<&'a str> {
-    frame.headers().find(|header| header.raw_name() == name).map(|header| header.raw_value())
+    frame.headers().find(|header| header.raw_name() == name.as_bytes())?.raw_text()
 }
 
 #[inline]

@@ -51,10 +51,12 @@ impl Receiver {
         let (mut ack, mut via) = (None, None);
         for header in message.headers() {
             match header.raw_name() {
-                "ack" => _ = ack.get_or_insert(header.raw_value()),
-                VIA_PROPERTY => _ = via.get_or_insert(header.raw_value()),
-                name if DELIVERY_HEADERS.contains(&name) => {}
-                name => _ = frame.raw(name, header.raw_value()),
+                b"ack" => ack = ack.or(header.raw_text()),
+                name if name == VIA_PROPERTY.as_bytes() => via = via.or(header.raw_text()),
+                name if DELIVERY_HEADERS.iter().any(|other| other.as_bytes() == name) => {}
+                name => {
+                    frame.verbatim(name).verbatim(b":").verbatim(header.raw_value()).end_line();
+                }
             }
         }
         let ack = ack.ok_or_else(|| missing(message, "ack"))?.into();

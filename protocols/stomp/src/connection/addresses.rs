@@ -54,7 +54,7 @@ impl Addresses {
     ) -> Result<Address, Refusal> {
         match self.temporary(broker, text, name_size)? {
             Some(temporary) => Ok(temporary.address.clone()),
-            None => broker.resolve(text, hint),
+            None => broker.resolve(without_padding(text), hint),
         }
     }
 
@@ -66,6 +66,7 @@ impl Addresses {
         text: &str,
         name_size: usize,
     ) -> Result<Option<&mut Temporary>, Refusal> {
+        let text = without_padding(text);
         let kind = match text {
             _ if text.starts_with("/temp-queue/") => Kind::TemporaryQueue,
             _ if text.starts_with("/temp-topic/") => Kind::TemporaryTopic,
@@ -78,4 +79,13 @@ impl Addresses {
         }
         Ok(self.temporaries.get_mut(text))
     }
+}
+
+/// Removes the spaces before a prefix such as `/queue/`, as ActiveMQ does for clients that write
+/// `destination: /queue/a`. The text would otherwise name a different queue.
+#[inline]
+fn without_padding(text: &str) -> &str {
+    let trimmed = text.trim_ascii_start();
+    let has_prefix = || trimmed.starts_with('/') || !Address::is_bare(trimmed);
+    if trimmed.len() < text.len() && has_prefix() { trimmed } else { text }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use ferrymq_jms::{Condition, Heartbeats, Limits, LoginRequest, Refusal};
 
-use crate::frame::{Command, Frame, Version, Writer, unescape};
-use crate::values::{self, invalid};
+use crate::frame::{Command, Frame, Version, Writer, to_text, unescape};
+use crate::values::{self, invalid, parsed};
 
 pub(super) const VERSIONS: &str = "1.0,1.1,1.2";
 
@@ -16,7 +16,6 @@ const SERVER: &str = concat!("FerryMQ/", env!("CARGO_PKG_VERSION"), " (ActiveMQ-
 
 /// The shortest heart-beat interval that the broker agrees to, in milliseconds.
 const MIN_HEARTBEAT_MILLIS: u32 = 50;
-const MIN_GRACE: Duration = Duration::from_secs(1);
 
 /// The values that are negotiated from a client's `CONNECT` frame.
 pub(super) struct ConnectRequest {
@@ -32,16 +31,15 @@ impl ConnectRequest {
             let reason = format!("the first frame must be CONNECT, not {}", frame.command().name());
             return Err(Condition::Malformed.because(reason));
         }
-        let version = frame.header("accept-version").map_or(Ok(Version::V1_0), |accepted| {
-            let shared = accepted.split(',').filter_map(|name| Version::named(name.trim_ascii()));
-            shared.max().ok_or_else(|| invalid("accept-version", "1.0, 1.1 or 1.2", &accepted))
-        })?;
-        let heartbeat_millis = match frame.header("heart-beat").filter(|_| version > Version::V1_0)
-        {
-            Some(offer) => negotiate_heartbeats(&offer)
-                .ok_or_else(|| invalid("heart-beat", "two counts of milliseconds", &offer))?,
-            None => (0, 0),
+        let version = parsed(frame, "accept-version", negotiate_version)?.unwrap_or(Version::V1_0);
+        let heartbeat_millis = match version {
+            Version::V1_0 => None,
+            _ => parsed(frame, "heart-beat", |name, offer| {
+                negotiate_heartbeats(offer)
+                    .ok_or_else(|| invalid(name, "two counts of milliseconds", offer))
+            })?,
         };
+        let heartbeat_millis = heartbeat_millis.unwrap_or_default();
         let client_id = frame.header("client-id");
         let client_id = client_id.as_deref().map(str::trim_ascii).filter(|id| !id.is_empty());
         let client_id = client_id.map(|id| values::name("client-id", id, limits.name_size));
@@ -61,13 +59,13 @@ impl ConnectRequest {
     }
 
     /// Returns the heart-beat deadlines. The broker sends at half its interval, because some
-    /// clients tolerate no delay. The client is allowed at least twice its interval.
-    pub(super) fn heartbeats(&self) -> Heartbeats {
+    /// clients tolerate no delay.
+    pub(super) fn heartbeats(&self, limits: &Limits) -> Heartbeats {
         let interval = |millis: u32| (millis > 0).then(|| Duration::from_millis(millis.into()));
         Heartbeats {
             send_within: interval(self.heartbeat_millis.0).map(|ours| ours / 2),
             expect_within: interval(self.heartbeat_millis.1)
-                .map(|theirs| theirs + theirs.max(MIN_GRACE)),
+                .map(|theirs| limits.allowed_silence(theirs)),
         }
     }
 }
@@ -79,12 +77,18 @@ pub(super) fn login(frame: &Frame<'_>) -> LoginRequest {
         Some(user) => {
             // STOMP defines no escapes in `CONNECT`, but some clients escape the password anyway.
             let password = frame.header("passcode").unwrap_or_default();
-            let mut readings = vec![password.to_string(), unescape(&password)];
+            let unescaped = to_text(unescape(password.as_bytes()));
+            let mut readings = vec![password.to_string(), unescaped.into_owned()];
             readings.dedup();
             LoginRequest::Password { user: user.into(), readings }
         }
         None => LoginRequest::Anonymous,
     }
+}
+
+fn negotiate_version(name: &str, accepted: &str) -> Result<Version, Refusal> {
+    let shared = accepted.split(',').filter_map(|version| Version::named(version.trim_ascii()));
+    shared.max().ok_or_else(|| invalid(name, "1.0, 1.1 or 1.2", accepted))
 }
 
 /// Returns the broker's and the client's interval for the client's `heart-beat` header, or `None`

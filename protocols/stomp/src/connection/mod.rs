@@ -1,6 +1,8 @@
 //! The broker's side of a STOMP connection.
 
 mod addresses;
+mod consumer_options;
+mod declarations;
 mod handshake;
 mod receipts;
 mod request;
@@ -194,10 +196,9 @@ impl Handler {
         context: &mut Context<'_>,
         frame: &Frame<'_>,
     ) -> Result<(), Refusal> {
-        // Only `SEND` may have a body. Any other body is most likely the next frame after a missing
-        // NUL, and ignoring it would lose that frame.
-        if frame.command() != Command::Send && !frame.body().trim_ascii().is_empty() {
-            let reason = format!("{} may not have a body", frame.command().name());
+        // The body of a frame other than `SEND` is ignored, unless that would lose the next frame.
+        if frame.swallows_next_frame() {
+            let reason = format!("{} has no NUL before the next frame", frame.command().name());
             return Err(Condition::Malformed.because(reason));
         }
         let Some(session) = &mut self.session else {
@@ -236,12 +237,13 @@ impl Handler {
     ) -> Result<(), Refusal> {
         context.broker.greet(Some(&format!("STOMP {}", connect.version.name())))?;
         if let Some(client_id) = &connect.client_id {
-            context.broker.identify(client_id, true)?;
+            // RabbitMQ has no client ids, so its programs may give several connections the same one.
+            context.broker.identify(client_id, self.settings.dialect != Dialect::RabbitMq)?;
         }
         context.broker.make_refusals_fatal();
         connect.write_connected(context.output.frames(), self.settings.session_id);
         context.output.end_frame();
-        self.heartbeats = connect.heartbeats();
+        self.heartbeats = connect.heartbeats(&self.settings.limits);
         self.session = Some(StompSession::new(self.settings, connect.client_id, context.now));
         Ok(())
     }

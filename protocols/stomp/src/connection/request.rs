@@ -1,23 +1,19 @@
 //! Parses the headers of `SUBSCRIBE` and `UNSUBSCRIBE`, as ActiveMQ Classic, Artemis and RabbitMQ
 //! spell them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    Access, Address, Condition, Conversion, Flow, Kind, Limits, NamedSubscription, Refusal, Scope,
+    Access, Address, Condition, Conversion, Flow, Kind, NamedSubscription, Refusal, Scope,
     Selector, Subscribe, SubscriptionName, Target,
 };
 
+use super::consumer_options;
+use super::session::Settings;
+use crate::Dialect;
 use crate::frame::Frame;
-use crate::message::unsupported;
-use crate::values::{choice, flag, number};
-
-/// The number of unacked messages that a subscription may hold, unless it sets its own prefetch.
-const DEFAULT_PREFETCH: usize = 1000;
-
-/// The default prefetch with `ack:auto`, where it only limits the messages that wait to be written
-/// to the socket.
-pub(super) const AUTO_ACK_PREFETCH: Flow = Flow::Prefetch { messages: 4096, bytes: 4 << 20 };
+use crate::values::{choice, flag, parsed};
 
 /// The headers that name a durable subscription. For a long time, ActiveMQ accepted only the
 /// misspelled one.
@@ -44,7 +40,7 @@ impl AckMode {
             ("client", Self::Client),
             ("client-individual", Self::ClientIndividual),
         ];
-        frame.header("ack").map_or(Ok(Self::Auto), |mode| choice("ack", &modes, &mode))
+        Ok(parsed(frame, "ack", |name, mode| choice(name, &modes, mode))?.unwrap_or(Self::Auto))
     }
 }
 
@@ -54,38 +50,47 @@ pub(super) fn read(
     address: Address,
     ack_mode: AckMode,
     client_id: Option<&Arc<str>>,
-    limits: &Limits,
+    settings: &Settings,
 ) -> Result<Subscribe, Refusal> {
-    refuse_unsupported(frame)?;
     let access = access(frame)?;
-    let prefetch = prefetch(frame, ack_mode)?;
-    let selector = frame.header("selector").unwrap_or_default();
+    let prefetch = consumer_options::prefetch(frame, ack_mode)?;
+    let selector = frame.header("selector").or_else(|| frame.header("activemq.selector"));
+    let selector = selector.unwrap_or_default();
     let mut request = Subscribe {
-        selector: Selector::parse(&selector, Conversion::AllStrings, limits)?,
+        selector: Selector::parse(&selector, Conversion::AllStrings, &settings.limits)?,
         no_local: any_flag(frame, &NO_LOCAL)?,
         access,
         settle_on_write: ack_mode == AckMode::Auto && access != Access::Browse,
         ..Subscribe::new(address, if access == Access::Browse { Flow::Credit } else { prefetch })
     };
-    match durable_name(frame, client_id)? {
-        Some(_) if !request.address.destination().kind().is_topic() => {
-            return Err(Condition::Invalid.because(format!(
-                "a durable subscription needs a topic, and {} is a queue",
-                request.address
-            )));
-        }
-        Some(name) => {
-            request.named = Some(NamedSubscription { name, durable: true, shared: false })
-        }
-        None => apply_rabbitmq_headers(frame, &mut request)?,
+    if !request.address.targets().iter().any(is_plain_topic) {
+        check_means_queue(frame, &request.address, settings.dialect)?;
+    } else if let Some(name) = durable_name(frame, client_id)? {
+        request.named = Some(NamedSubscription { name, durable: true, shared: false });
+    } else {
+        apply_rabbitmq_headers(frame, &mut request)?;
     }
+    consumer_options::apply(frame, &mut request)?;
     Ok(request)
 }
 
-fn refuse_unsupported(frame: &Frame<'_>) -> Result<(), Refusal> {
-    frame.headers().try_for_each(|header| unsupported::check(&header))?;
-    if any_flag(frame, &["activemq.retroactive"])? {
-        return Err(unsupported::refusal("activemq.retroactive", "use a durable subscription"));
+/// Checks a durable subscription's name on a queue. A queue keeps its messages anyway, so the name
+/// is not needed. With a bare name, however, a program for Artemis means a topic, and would take
+/// messages away from the other subscribers.
+fn check_means_queue(
+    frame: &Frame<'_>,
+    address: &Address,
+    dialect: Dialect,
+) -> Result<(), Refusal> {
+    let is_bare = |text: Cow<'_, str>| Address::is_bare(text.trim_ascii_start());
+    if has_durable_name(frame)
+        && address.destination().kind() == Kind::Queue
+        && dialect != Dialect::RabbitMq
+        && frame.header("destination").is_some_and(is_bare)
+        && frame.header("subscription-type").is_none()
+    {
+        let reason = format!("a durable subscription needs a topic, and {address} is a queue");
+        return Err(Condition::Invalid.because(reason));
     }
     Ok(())
 }
@@ -95,7 +100,7 @@ fn any_flag(frame: &Frame<'_>, names: &[&str]) -> Result<bool, Refusal> {
 }
 
 fn access(frame: &Frame<'_>) -> Result<Access, Refusal> {
-    Ok(if any_flag(frame, &["browser"])? {
+    Ok(if any_flag(frame, &["browser", "activemq.browser"])? {
         Access::Browse
     } else if any_flag(frame, &["exclusive"])? {
         Access::Private
@@ -106,28 +111,14 @@ fn access(frame: &Frame<'_>) -> Result<Access, Refusal> {
     })
 }
 
-fn prefetch(frame: &Frame<'_>, ack_mode: AckMode) -> Result<Flow, Refusal> {
-    let count = |name| {
-        let count = frame.header(name).map(|text| number::<usize>(name, "a count", &text));
-        count.transpose()
-    };
-    // Zero means unlimited in RabbitMQ's header, and the smallest prefetch in the other brokers'
-    // headers.
-    let rabbitmq =
-        count("prefetch-count")?.map(|count| if count == 0 { usize::MAX } else { count });
-    let messages = count("activemq.prefetchSize")?.map(|count| count.max(1)).or(rabbitmq);
-    let bytes = match frame.header("consumer-window-size").as_deref() {
-        Some("-1") => Some(usize::MAX),
-        _ => count("consumer-window-size")?.map(|bytes| bytes.max(1)),
-    };
-    Ok(match (messages, bytes) {
-        (None, None) if ack_mode == AckMode::Auto => AUTO_ACK_PREFETCH,
-        (None, None) => Flow::Prefetch { messages: DEFAULT_PREFETCH, bytes: usize::MAX },
-        _ => Flow::Prefetch {
-            messages: messages.unwrap_or(usize::MAX),
-            bytes: bytes.unwrap_or(usize::MAX),
-        },
-    })
+/// Returns whether `target` is a topic, as opposed to a queue or a subscription such as `t::q`.
+pub(super) fn is_plain_topic(target: &Target) -> bool {
+    target.destination.kind().is_topic() && target.subscription.is_none()
+}
+
+/// Returns whether a frame has an ActiveMQ Classic or Artemis header for a durable subscription.
+pub(super) fn has_durable_name(frame: &Frame<'_>) -> bool {
+    DURABLE_NAMES.iter().any(|header| frame.header(header).is_some())
 }
 
 /// Returns the durable subscription that a frame names with an ActiveMQ Classic or Artemis header.
@@ -145,8 +136,8 @@ pub(super) fn durable_name(
 
 /// Returns whether a frame asks for something that only a topic's subscription offers.
 pub(super) fn needs_topic(frame: &Frame<'_>) -> Result<bool, Refusal> {
-    let names_subscription = |header: &&str| frame.header(header).is_some();
-    Ok(DURABLE_NAMES.iter().chain(&["x-queue-name"]).any(names_subscription)
+    Ok(has_durable_name(frame)
+        || frame.header("x-queue-name").is_some()
         || flag(frame, "auto-delete")? == Some(false)
         || any_flag(frame, &NO_LOCAL)?)
 }
@@ -158,19 +149,12 @@ pub(super) fn has_durable_flag(frame: &Frame<'_>) -> Result<bool, Refusal> {
 
 /// Applies RabbitMQ's headers for shared and durable subscriptions. RabbitMQ gives each subscriber
 /// of a topic a queue, and subscribers that use the same queue name share it. The queue outlives
-/// them only with `auto-delete:false`.
+/// them only with `auto-delete:false`, whatever `durable` says.
 fn apply_rabbitmq_headers(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(), Refusal> {
     has_durable_flag(frame)?;
-    let auto_delete = flag(frame, "auto-delete")?;
-    let is_durable = auto_delete == Some(false);
-    let is_plain_topic =
-        |target: &Target| target.destination.kind() == Kind::Topic && target.subscription.is_none();
-    if !request.address.targets().iter().any(is_plain_topic) {
-        return Ok(());
-    } else if auto_delete.is_none() && any_flag(frame, &["durable"])? {
-        return Err(Condition::Invalid
-            .because("durable:true keeps a subscription only with auto-delete:false"));
-    } else if !is_durable && frame.header("x-queue-name").is_none() {
+    let is_durable = flag(frame, "auto-delete")? == Some(false);
+    let is_temporary = request.address.destination().kind().is_temporary();
+    if is_temporary || !is_durable && frame.header("x-queue-name").is_none() {
         return Ok(());
     }
     let name = shared_name(frame, &request.address)?;
@@ -187,10 +171,20 @@ fn apply_rabbitmq_headers(frame: &Frame<'_>, request: &mut Subscribe) -> Result<
 fn shared_name(frame: &Frame<'_>, topic: &Address) -> Result<SubscriptionName, Refusal> {
     let name = frame.header("x-queue-name").or_else(|| frame.header("id"));
     match (topic.targets(), name.filter(|name| !name.is_empty())) {
-        ([topic], Some(name)) => Ok(on_topic(topic, &name)),
+        ([topic], Some(name)) => {
+            Ok(virtual_topic_queue(topic, &name).unwrap_or_else(|| on_topic(topic, &name)))
+        }
         _ => Err(Condition::Invalid
             .because("a shared or durable subscription needs one topic, and id or x-queue-name")),
     }
+}
+
+/// Returns the subscription that `queue` stands for, if it has the form `Consumer.q.<topic>`. A
+/// program that also runs on RabbitMQ binds that queue to its virtual topic before it consumes.
+fn virtual_topic_queue(topic: &Target, queue: &str) -> Option<SubscriptionName> {
+    let address = Address::parse(queue, |_| Kind::Queue).ok()?;
+    named_by(&address)
+        .filter(|_| queue.starts_with("Consumer.") && *address.destination() == topic.destination)
 }
 
 /// Returns the durable subscription that an `UNSUBSCRIBE` names by its address. This is used when

@@ -10,12 +10,14 @@ use ferrymq_jms::{
 };
 
 use super::addresses::Addresses;
+use super::consumer_options::AUTO_ACK_PREFETCH;
+use super::declarations::Declarations;
 use super::request::{self, AckMode};
 use super::subscriptions::{Group, SubscriptionInfo, Subscriptions};
 use crate::Dialect;
 use crate::frame::{Command, Frame, Version};
 use crate::message::{BodyEncodings, MessageWriter, ReservedHeader, parse_send};
-use crate::values::{self, flag, missing, required, routing_type};
+use crate::values::{self, flag, missing, parsed, required, routing_type};
 
 /// The settings that apply to a whole connection.
 #[derive(Clone, Copy)]
@@ -31,6 +33,7 @@ pub(super) struct StompSession {
     settings: Settings,
     client_id: Option<Arc<str>>,
     addresses: Addresses,
+    declarations: Declarations,
     transactions: CountedMap<Box<str>, TransactionId>,
     pub(super) subscriptions: Subscriptions,
 }
@@ -39,6 +42,7 @@ impl HeapSize for StompSession {
     fn heap_size(&self) -> usize {
         self.client_id.heap_size()
             + self.addresses.heap_size()
+            + self.declarations.heap_size()
             + self.transactions.heap_size()
             + self.subscriptions.heap_size()
     }
@@ -50,6 +54,7 @@ impl StompSession {
             settings,
             client_id,
             addresses: Addresses::default(),
+            declarations: Declarations::default(),
             transactions: CountedMap::default(),
             subscriptions: Subscriptions::new(settings.version, settings.session_id, now),
         }
@@ -75,12 +80,16 @@ impl StompSession {
         {
             incoming.annotate().reply_to = Some(destination);
         }
+        let name_size = self.settings.limits.name_size;
         let address = match self.addresses.cache.get(&to, hint) {
             Some(address) => address,
-            None => self.resolve(context.broker, &to, hint)?,
+            None => self.addresses.resolve(context.broker, &to, hint, name_size)?,
         };
         let queues = may_be_queue.then(|| context.broker.prefer_existing_queues(address)).flatten();
         let address = queues.as_ref().unwrap_or(address);
+        if let Some(lines) = index.queue_arguments.clone() {
+            self.declarations.declare(context, address, frame, lines)?;
+        }
         Ok((
             context.broker.send(address, incoming, transaction),
             index.get(ReservedHeader::Receipt),
@@ -131,15 +140,6 @@ impl StompSession {
             && text.split(',').all(|name| Address::is_bare(name.trim()))
     }
 
-    fn resolve(
-        &mut self,
-        broker: &mut dyn Broker,
-        text: &str,
-        hint: Option<Kind>,
-    ) -> Result<&Address, Refusal> {
-        self.addresses.resolve(broker, text, hint, self.settings.limits.name_size)
-    }
-
     /// Returns the destination to put in place of a `reply-to` that would mean something else on
     /// another connection. In the RabbitMQ dialect, this also subscribes the client to a temporary
     /// reply destination.
@@ -154,9 +154,9 @@ impl StompSession {
                 return Ok(None);
             }
             // A `reply-to` may be any text, so one that is not an address is left as it is.
-            let Ok(topic) = self.resolve(broker, reply_to, Some(Kind::Topic)) else {
-                return Ok(None);
-            };
+            let topic =
+                self.addresses.resolve(broker, reply_to, Some(Kind::Topic), limits.name_size);
+            let Ok(topic) = topic else { return Ok(None) };
             return Ok(match topic.targets() {
                 [only] if only.subscription.is_none() => {
                     let queue = broker.prefer_existing_queues(topic);
@@ -170,11 +170,16 @@ impl StompSession {
             let writer = MessageWriter::new(version, dialect, Some(reply_to), reply_to, address);
             let request = Subscribe {
                 settle_on_write: true,
-                ..Subscribe::new(address.clone(), request::AUTO_ACK_PREFETCH)
+                ..Subscribe::new(address.clone(), AUTO_ACK_PREFETCH)
             };
-            let (id, destination) = (reply_to.into(), reply_to.into());
-            let info =
-                SubscriptionInfo { id, destination, ack_mode: AckMode::Auto, implicit: true };
+            let info = SubscriptionInfo {
+                id: reply_to.into(),
+                has_id: true,
+                destination: reply_to.into(),
+                ack_mode: AckMode::Auto,
+                implicit: true,
+                has_unused_name: false,
+            };
             self.subscriptions.add(broker, request, info, writer)?;
         }
         Ok(Some(temporary.address.destination().clone()))
@@ -186,8 +191,7 @@ impl StompSession {
         frame: &Frame<'_>,
         destination: &str,
     ) -> Result<Address, Refusal> {
-        let hint = frame.header("subscription-type");
-        let hint = hint.map(|value| routing_type("subscription-type", &value)).transpose()?;
+        let hint = parsed(frame, "subscription-type", routing_type)?;
         let may_be_queue = self.may_name_queue(destination, hint) && !request::needs_topic(frame)?;
         let (hint, name_size) = (self.hint(hint), self.settings.limits.name_size);
         let address = self.addresses.resolve_once(broker, destination, hint, name_size)?;
@@ -210,17 +214,19 @@ impl StompSession {
         let info = SubscriptionInfo {
             id: match &id {
                 Some(id) => values::name("id", id, limits.name_size)?,
-                None if version == Version::V1_0 => (*destination).into(),
-                None => return Err(missing(frame, "id")),
+                None => (*destination).into(),
             },
+            has_id: id.is_some(),
             destination: (*destination).into(),
             ack_mode: AckMode::of(frame)?,
             implicit: false,
+            has_unused_name: request::has_durable_name(frame)
+                && !address.targets().iter().any(request::is_plain_topic),
         };
         let writer = MessageWriter::new(version, dialect, id.as_deref(), &destination, &address)
             .with_encodings(BodyEncodings::of_subscriber(frame)?);
         let request =
-            request::read(frame, address, info.ack_mode, self.client_id.as_ref(), &limits)?;
+            request::read(frame, address, info.ack_mode, self.client_id.as_ref(), &self.settings)?;
         if let Some(temporary) = self.addresses.temporary(broker, &destination, limits.name_size)? {
             temporary.was_subscribed = true;
             if self.subscriptions.get(&destination).is_some_and(|other| other.info.implicit) {
@@ -239,16 +245,26 @@ impl StompSession {
     /// Handles an `UNSUBSCRIBE`. An unknown subscription is an error only if the frame asks to
     /// delete a durable one.
     fn unsubscribe(&mut self, broker: &mut dyn Broker, frame: &Frame<'_>) -> Result<(), Refusal> {
-        let named = request::durable_name(frame, self.client_id.as_ref())?;
+        let (id, destination) = (frame.header("id"), frame.header("destination"));
+        let subscription = id.as_ref().or(destination.as_ref());
+        let subscription = subscription.and_then(|id| self.subscriptions.get(id));
+        let named = match subscription.is_some_and(|found| found.info.has_unused_name) {
+            true => None,
+            false => request::durable_name(frame, self.client_id.as_ref())?,
+        };
         let has_durable_flag = request::has_durable_flag(frame)?;
-        let removed = match (frame.header("id"), frame.header("destination")) {
+        let removed = match (id, destination) {
             (Some(id), _) => self.subscriptions.remove(broker, &id),
             (None, _) if named.is_some() => None,
-            (None, Some(destination)) if self.settings.version == Version::V1_0 => {
-                self.subscriptions.remove_group(broker, Group::Destination(&destination));
+            (None, Some(destination)) => {
+                let group = Group::Destination(&destination);
+                let has_removed = self.subscriptions.remove_group(broker, group);
+                if !has_removed && self.settings.version > Version::V1_0 {
+                    return Err(missing(frame, "id"));
+                }
                 None
             }
-            (None, _) => return Err(missing(frame, "id")),
+            (None, None) => return Err(missing(frame, "id")),
         };
         let to_delete = match (named, removed) {
             (Some(name), _) => Some(name),

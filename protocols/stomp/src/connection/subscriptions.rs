@@ -31,14 +31,18 @@ pub(super) struct Subscriptions {
 
 /// The details of a subscription that only the STOMP layer needs.
 pub(super) struct SubscriptionInfo {
-    /// The `id` header. In STOMP 1.0 it defaults to the destination.
+    /// The `id` header, which defaults to the destination.
     pub(super) id: Box<str>,
+    /// Whether the client gave an `id`.
+    pub(super) has_id: bool,
     /// The destination, as the client spelled it.
     pub(super) destination: Box<str>,
     pub(super) ack_mode: AckMode,
     /// Whether the broker created the subscription for a `reply-to`. An explicit `SUBSCRIBE` to the
     /// same destination replaces it.
     pub(super) implicit: bool,
+    /// Whether the client gave a durable subscription's name for a queue, where it has no effect.
+    pub(super) has_unused_name: bool,
 }
 
 pub(super) struct Subscription {
@@ -55,14 +59,15 @@ pub(super) struct Subscription {
 pub(super) enum Group<'a> {
     /// The consumers of a durable subscription.
     Durable(&'a SubscriptionName),
-    /// The subscriptions to a destination as the client spelled it. Only STOMP 1.0 has this form.
+    /// The subscriptions to a destination as the client spelled it. From STOMP 1.1 on, only those
+    /// without an `id` are in this group.
     Destination(&'a str),
 }
 
 impl Subscription {
     fn groups(&self, version: Version) -> impl Iterator<Item = Group<'_>> {
-        let destination =
-            (version == Version::V1_0).then_some(Group::Destination(&self.info.destination));
+        let destination = (version == Version::V1_0 || !self.info.has_id)
+            .then_some(Group::Destination(&self.info.destination));
         self.durable.iter().map(Group::Durable).chain(destination)
     }
 }
@@ -95,15 +100,20 @@ impl Subscriptions {
         &mut self,
         broker: &mut dyn Broker,
         request: Subscribe,
-        info: SubscriptionInfo,
+        mut info: SubscriptionInfo,
         mut writer: MessageWriter,
     ) -> Result<ConsumerId, Refusal> {
-        if self.by_id.contains_key(&info.id) {
+        let is_id_in_use = self.by_id.contains_key(&info.id);
+        if is_id_in_use && info.has_id {
             let reason = format!("the subscription id {:?} is in use", info.id);
             return Err(Condition::Invalid.because(reason));
         }
         let (durable, settle_on_write) = (request::durable_of(&request), request.settle_on_write);
         let consumer = broker.subscribe(request)?;
+        if is_id_in_use {
+            // No header can contain a NUL, so this id is unique.
+            info.id = format!("\0{}", consumer.0).into();
+        }
         if self.version == Version::V1_2 && info.ack_mode != AckMode::Auto {
             writer = writer.with_ack(&format!("{}{}.", self.ack_prefix, consumer.0));
         }
@@ -136,16 +146,18 @@ impl Subscriptions {
         self.forget(consumer)
     }
 
-    /// Removes every subscription in `group`.
-    pub(super) fn remove_group(&mut self, broker: &mut dyn Broker, group: Group<'_>) {
+    /// Removes every subscription in `group`, and returns whether there was one.
+    pub(super) fn remove_group(&mut self, broker: &mut dyn Broker, group: Group<'_>) -> bool {
+        let mut has_removed = false;
         let hash = self.by_id.hasher().hash_one(group);
         let candidates = self.by_group.range((hash, 0)..=(hash, u64::MAX));
         for consumer in candidates.map(|(_, id)| ConsumerId(*id)).collect::<Vec<_>>() {
             if self.by_consumer[&consumer].groups(self.version).any(|other| other == group) {
                 broker.unsubscribe(consumer, DetachReason::Unsure);
-                self.forget(consumer);
+                has_removed |= self.forget(consumer).is_some();
             }
         }
+        has_removed
     }
 
     pub(super) fn remove_all(&mut self, broker: &mut dyn Broker, detach_reason: DetachReason) {

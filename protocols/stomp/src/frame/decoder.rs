@@ -100,33 +100,31 @@ impl Decoder {
     ) -> Result<Option<Frame<'_>>, Refusal> {
         self.frame = Bytes::new();
         if self.scan.command.is_none() {
-            input.advance(input.iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count());
+            // Some clients pad their frames, or end them with a second NUL.
+            let is_filler = |byte: &&u8| matches!(byte, b'\n' | b'\r' | b' ' | b'\t' | 0);
+            input.advance(input.iter().take_while(is_filler).count());
         }
         let whole = match self.spooled {
             None => self.take_from_input(input, spool)?,
             Some(_) => self.take_from_spool(input)?,
         };
-        let Some((command, frame)) = whole else { return Ok(None) };
-        self.finish_frame(command, frame).map(Some)
+        Ok(whole.map(|(command, frame)| self.finish_frame(command, frame)))
     }
 
     /// Decodes the frame at the start of `input`. An incomplete frame is an error.
     pub fn decode_whole(&mut self, input: Bytes) -> Result<Frame<'_>, Refusal> {
         let cut_short = || Condition::Malformed.because("the frame is cut short");
         let (command, size) = self.measure(&input)?.ok_or_else(cut_short)?;
-        self.finish_frame(command, input.slice(..size))
+        Ok(self.finish_frame(command, input.slice(..size)))
     }
 
-    /// Checks the UTF-8 and the escapes of a complete frame's head, and resets the scan state.
+    /// Keeps a complete frame until the next call, and resets the scan state.
     #[inline]
-    fn finish_frame(&mut self, command: Command, frame: Bytes) -> Result<Frame<'_>, Refusal> {
+    fn finish_frame(&mut self, command: Command, frame: Bytes) -> Frame<'_> {
         let head_size = std::mem::take(&mut self.scan).lines_end;
         self.frame = frame;
-        let text = simdutf8::basic::from_utf8(&self.frame[..head_size])
-            .map_err(|_| Condition::Malformed.because("a header is not UTF-8"))?;
-        let head = Head::new(text, command, self.version);
-        head.check_escapes()?;
-        Ok(Frame { command, bytes: &self.frame, head })
+        let head = Head::new(&self.frame[..head_size], command, self.version);
+        Frame { command, bytes: &self.frame, head }
     }
 
     /// After an error, returns a header of the frame that failed, if the header came before the
@@ -137,8 +135,7 @@ impl Decoder {
         name: &str,
     ) -> Option<Cow<'a, str>> {
         let start = self.spooled.as_ref().map_or(input, |spooled| &spooled.head);
-        let text = str::from_utf8(start.get(..self.scan.lines_end)?).ok()?;
-        Head::new(text, self.scan.command?, self.version).get(name)
+        Head::new(start.get(..self.scan.lines_end)?, self.scan.command?, self.version).get(name)
     }
 
     /// Continues scanning the frame at the start of `input`. Returns its command and size once it
@@ -216,7 +213,7 @@ impl Decoder {
             None if visible.len() < LONGEST_COMMAND_LINE => return Ok(()),
             None => visible,
         };
-        let name = line.strip_suffix(b"\n").map_or(line, strip_cr);
+        let name = line.strip_suffix(b"\n").map_or(line, <[u8]>::trim_ascii_end);
         let command = Command::named(name).ok_or_else(|| malformed("unknown command", name))?;
         self.scan.command = Some(command);
         (self.scan.lines_end, self.scan.searched) = (line.len(), line.len());
@@ -262,7 +259,11 @@ impl Decoder {
         if name.is_empty() {
             return Err(bad_line("a header must be name:value, not", line, command));
         }
-        if name == b"content-length" && scan.content_length.is_none() {
+        // A client that copies the headers of a `MESSAGE` into its `ACK` sends a length but no body.
+        if name == b"content-length"
+            && scan.content_length.is_none()
+            && command.is_some_and(Command::has_body)
+        {
             let (_, length) = octet_count(value).map_err(|_| {
                 malformed("content-length must be a count of octets, not", &value[1..])
             })?;

@@ -32,8 +32,8 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 pub use decoder::Decoder;
-pub(crate) use head::unescape;
 pub use head::{Head, Header};
+pub(crate) use head::{to_text, unescape};
 pub use writer::{END, Writer};
 
 /// The bytes of a heart-beat.
@@ -109,6 +109,12 @@ impl Command {
     fn is_handshake(self) -> bool {
         matches!(self, Self::Connect | Self::Stomp | Self::Connected)
     }
+
+    /// Returns whether STOMP lets the frame have a body.
+    #[inline]
+    fn has_body(self) -> bool {
+        matches!(self, Self::Send | Self::Message | Self::Error)
+    }
 }
 
 /// A complete, well-formed frame that borrows the bytes it was decoded from.
@@ -154,5 +160,14 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn body(&self) -> &'a [u8] {
         &self.bytes[self.head.size()..self.bytes.len() - 1]
+    }
+
+    /// Returns whether the frame lacks its NUL, so that the next frame has become its body.
+    #[inline]
+    pub(crate) fn swallows_next_frame(&self) -> bool {
+        let first_word = || self.body().trim_ascii_start().split(u8::is_ascii_whitespace).next();
+        !self.command.has_body()
+            && !self.body().is_empty()
+            && first_word().and_then(Command::named).is_some()
     }
 }

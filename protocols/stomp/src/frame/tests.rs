@@ -80,9 +80,25 @@ fn each_version_reads_a_header_its_own_way() {
         (Version::V1_1, "SEND\r\na:x\r\n\r\n\0", "x"),
         (Version::V1_2, "\r\n\nSEND\na:x\r\n\n\0\r\n", "x"),
         (Version::V1_2, "CONNECT\na: x\\t\n\n\0", " x\\t"),
+        (Version::V1_1, "\0 \tSEND \r\na:x\r\n\r\n\0\0", "x"),
+        (Version::V1_2, "SEND\na:Shop\\Order\n\n\0", "Shop\\Order"),
+        (Version::V1_2, "SEND\na:App\\new\\Order\n\n\0", "App\\new\\Order"),
+        (Version::V1_2, "SEND\na:x\\\r\n\n\0", "x\\"),
     ] {
         assert_eq!(decode_one(version, wire.as_bytes()).unwrap().1, [("a".into(), value.into())]);
     }
+}
+
+#[test]
+fn a_byte_that_is_not_utf8_reads_as_latin_1_and_spoils_nothing_else() {
+    let wire = b"SEND\n\xe9:d\xe9j\xe0\\c\xc3\xa9\nb:\xc3\xa9\n\n\0";
+    let headers = decode_one(Version::V1_2, wire).unwrap().1;
+    assert_eq!(headers, [("é".into(), "déjà:é".into()), ("b".into(), "é".into())]);
+}
+
+#[test]
+fn a_content_length_counts_only_where_a_body_is_allowed() {
+    assert_eq!(decode_one(Version::V1_2, b"ACK\ncontent-length:5\n\n\0").unwrap().2, b"");
 }
 
 #[test]
@@ -99,9 +115,6 @@ fn a_bad_frame_is_refused_with_the_cause_before_it_ends() {
         (b"SEND\nname\n".to_vec(), "must be name:value"),
         (b"SEND\n:value\n".to_vec(), "must be name:value"),
         (b"SEND\na:b\0".to_vec(), "NUL comes before the blank line"),
-        (b"SEND\na:\\t\n\n\0".to_vec(), "undefined escape"),
-        (b"SEND\na:b\\\n\n\0".to_vec(), "undefined escape"),
-        (b"SEND\na:\xff\n\n\0".to_vec(), "not UTF-8"),
         (b"SEND\ncontent-length:-1\n".to_vec(), "count of octets"),
         (b"SEND\ncontent-length:99999999999999999999\n".to_vec(), "count of octets"),
         (b"SEND\ncontent-length:18446744073709551615\n\n".to_vec(), "message_size"),
@@ -198,6 +211,19 @@ proptest! {
         headers.push(("content-length".into(), body.len().to_string()));
         let frame = Ok((Command::Message, headers, body));
         prop_assert_eq!(decode(version, small_limits(), &wire, step), [frame.clone(), frame]);
+    }
+
+    #[test]
+    fn any_bytes_in_a_header_are_read_back(
+        version in prop::sample::select(&Version::ALL[1..]),
+        name in prop::collection::vec(1..=255u8, 1..8),
+        value in prop::collection::vec(1..=255u8, 0..30),
+    ) {
+        let mut wire = Vec::new();
+        Writer::new(&mut wire, version, Command::Send).header_bytes(&name, &value).end();
+        let mut decoder = Decoder::new(version, &small_limits());
+        let header = decoder.decode_whole(wire.into()).unwrap().headers().next().unwrap();
+        prop_assert_eq!(header.decoded_bytes(), (name.into(), value.into()));
     }
 
     #[test]

@@ -49,12 +49,19 @@ impl<'a> Writer<'a> {
     /// Adds a header.
     #[inline]
     pub fn header(&mut self, name: &str, value: &str) -> &mut Self {
-        self.name(name).text(value).end_line()
+        self.header_bytes(name.as_bytes(), value.as_bytes())
+    }
+
+    /// Adds a header whose name and value need not be UTF-8.
+    #[inline]
+    pub fn header_bytes(&mut self, name: &[u8], value: &[u8]) -> &mut Self {
+        let escapes_colons = self.version > Version::V1_0;
+        self.name(name).escaped(value, escapes_colons).end_line()
     }
 
     /// Adds a header whose value is the `Display` output of `value`.
     pub fn display(&mut self, name: &str, value: impl fmt::Display) -> &mut Self {
-        self.name(name).displayed(value).end_line()
+        self.name(name.as_bytes()).displayed(value).end_line()
     }
 
     /// Adds a header whose name needs no escaping and whose value is a number.
@@ -115,7 +122,7 @@ impl<'a> Writer<'a> {
     /// Escapes and appends part of a value.
     #[inline]
     pub(crate) fn text(&mut self, text: &str) -> &mut Self {
-        self.escaped(text, self.version > Version::V1_0)
+        self.escaped(text.as_bytes(), self.version > Version::V1_0)
     }
 
     /// Escapes and appends the `Display` output of `piece` as part of a value.
@@ -139,15 +146,15 @@ impl<'a> Writer<'a> {
     }
 
     #[inline]
-    fn name(&mut self, name: &str) -> &mut Self {
+    fn name(&mut self, name: &[u8]) -> &mut Self {
         self.escaped(name, true).verbatim(b":")
     }
 
     #[inline]
-    fn escaped(&mut self, text: &str, colons: bool) -> &mut Self {
-        match text.bytes().fold(false, |any, byte| any | SPECIAL[usize::from(byte)]) {
-            true => self.with_escapes(text.as_bytes(), colons),
-            false => self.verbatim(text.as_bytes()),
+    fn escaped(&mut self, bytes: &[u8], colons: bool) -> &mut Self {
+        match bytes.iter().fold(false, |any, byte| any | SPECIAL[usize::from(*byte)]) {
+            true => self.with_escapes(bytes, colons),
+            false => self.verbatim(bytes),
         }
     }
 

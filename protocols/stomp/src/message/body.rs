@@ -60,18 +60,35 @@ impl Encoding {
     }
 }
 
-/// Parses a `transformation` header, and returns the encoding that it selects for maps. ActiveMQ's
-/// other transformations are refused, because they would need Java objects to be deserialized.
-fn transformation(name: &str, value: &str) -> Result<Option<Encoding>, Refusal> {
-    let (json, xml) = (Some(Encoding::ClassicJson), Some(Encoding::ClassicXml));
-    let words = [
-        (MAP_JSON, json),
-        (MAP_XML, xml),
-        ("jms-json", json),
-        ("jms-xml", xml),
-        ("jms-byte", None),
-    ];
-    choice(name, &words, value)
+/// What a `transformation` header asks for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Transformation {
+    Bytes,
+    /// A `SEND` has a map in this encoding, and a subscriber wants maps in it.
+    Map(Encoding),
+    /// ActiveMQ converts Java objects and advisories, which this broker never deserializes. The
+    /// body of a `SEND` stays as it is, and a subscriber gets maps in this encoding.
+    Object(Encoding),
+}
+
+impl Transformation {
+    /// Returns `None` if there is no such header. Like ActiveMQ, it also does so for an unknown one.
+    fn of(index: &HeaderIndex<'_>) -> Option<Self> {
+        let (json, xml) = (Encoding::ClassicJson, Encoding::ClassicXml);
+        let words = [
+            (MAP_JSON, Self::Map(json)),
+            (MAP_XML, Self::Map(xml)),
+            ("jms-json", Self::Map(json)),
+            ("jms-xml", Self::Map(xml)),
+            ("jms-byte", Self::Bytes),
+            ("jms-object-json", Self::Object(json)),
+            ("jms-object-xml", Self::Object(xml)),
+            ("jms-advisory-json", Self::Object(json)),
+            ("jms-advisory-xml", Self::Object(xml)),
+        ];
+        let parse = |name: &str, value: &str| choice(name, &words, value);
+        index.parse(ReservedHeader::Transformation, parse).ok()?
+    }
 }
 
 fn body_format(name: &str, value: &str) -> Result<Encoding, Refusal> {
@@ -92,10 +109,13 @@ impl BodyEncodings {
     }
 
     fn of(index: &HeaderIndex<'_>) -> Result<Self, Refusal> {
-        Ok(Self {
-            maps: index.parse(ReservedHeader::Transformation, transformation)?.flatten(),
-            any: index.parse(ReservedHeader::BodyFormat, body_format)?,
-        })
+        let maps = match Transformation::of(index) {
+            Some(Transformation::Map(encoding) | Transformation::Object(encoding)) => {
+                Some(encoding)
+            }
+            Some(Transformation::Bytes) | None => None,
+        };
+        Ok(Self { maps, any: index.parse(ReservedHeader::BodyFormat, body_format)? })
     }
 
     fn encoding(self, body_type: BodyType) -> Option<Encoding> {
@@ -138,7 +158,8 @@ pub(super) fn classify(
 ) -> Result<BodyType, Refusal> {
     let octets = send.body();
     let has_length = index.has(ReservedHeader::ContentLength);
-    let body_type = match if send.declares_type { declared_type(index)? } else { None } {
+    let may_declare = send.declares_type || index.has(ReservedHeader::Transformation);
+    let body_type = match if may_declare { declared_type(index, octets, limits)? } else { None } {
         Some(declared) => declared,
         None if has_length && dialect == Dialect::ActiveMq => BodyType::Bytes,
         None if send.textual => BodyType::Text,
@@ -146,9 +167,7 @@ pub(super) fn classify(
         None => BodyType::Text,
     };
     match body_type {
-        BodyType::Map | BodyType::Stream | BodyType::Object => {
-            decode(body_type, index, octets, limits).map(|_| body_type)
-        }
+        BodyType::Map | BodyType::Stream | BodyType::Object => Ok(body_type),
         _ if index.has(ReservedHeader::BodyFormat) => {
             Err(Condition::Invalid.because("body-format needs body-type map, stream or object"))
         }
@@ -160,15 +179,30 @@ pub(super) fn classify(
     }
 }
 
-fn declared_type(index: &HeaderIndex<'_>) -> Result<Option<BodyType>, Refusal> {
-    let named =
-        index.parse(ReservedHeader::BodyType, |name, value| choice(name, &BODY_TYPES, value))?;
-    let transformed = index.parse(ReservedHeader::Transformation, transformation)?;
-    let transformed = transformed.map(|maps| maps.map_or(BodyType::Bytes, |_| BodyType::Map));
+/// Returns the type that the sender's headers give the body, and checks a structured body. As in
+/// ActiveMQ, a body that does not fit its `transformation` is passed on as it is.
+fn declared_type(
+    index: &HeaderIndex<'_>,
+    octets: &[u8],
+    limits: &Limits,
+) -> Result<Option<BodyType>, Refusal> {
     let words = [("text", BodyType::Text), ("bytes", BodyType::Bytes)];
     let classic =
         index.parse(ReservedHeader::ClassicType, |name, value| choice(name, &words, value))?;
-    Ok(named.or(transformed).or(classic))
+    let named =
+        index.parse(ReservedHeader::BodyType, |name, value| choice(name, &BODY_TYPES, value))?;
+    Ok(match (named, Transformation::of(index)) {
+        (Some(structured @ (BodyType::Map | BodyType::Stream | BodyType::Object)), _) => {
+            decode(structured, index, octets, limits)?;
+            named
+        }
+        (Some(_), _) => named,
+        (None, Some(Transformation::Bytes)) => Some(BodyType::Bytes),
+        (None, Some(Transformation::Map(_))) => {
+            decode(BodyType::Map, index, octets, limits).map_or(classic, |_| Some(BodyType::Map))
+        }
+        (None, _) => classic,
+    })
 }
 
 /// Returns whether the body is an encoding of values, as opposed to text, bytes or a serialized

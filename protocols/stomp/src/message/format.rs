@@ -95,8 +95,8 @@ impl Format for StompFormat {
         if decoder.measure(encoded).ok()?? != (Command::Send, encoded.len()) {
             return None;
         }
-        let text = str::from_utf8(&encoded[..decoder.head_size()]).ok()?;
-        let index = HeaderIndex::of(Head::new(text, Command::Send, self.0));
+        let head = Head::new(&encoded[..decoder.head_size()], Command::Send, self.0);
+        let index = HeaderIndex::of(head);
         Some(SendFrame::new(encoded, self.0, &index)?.layout())
     }
 

@@ -7,26 +7,37 @@ use ferrymq_jms::Refusal;
 
 use super::reserved::{HeaderRole, ReservedHeader};
 use crate::frame::{Head, Header};
+use crate::values;
 
 /// The first value of each [`ReservedHeader`] in a frame, and a summary of its other headers.
 pub(crate) struct HeaderIndex<'a> {
     pub(super) head: Head<'a>,
-    /// The values as they were sent, indexed by [`ReservedHeader`].
-    values: [Option<&'a str>; ReservedHeader::COUNT],
+    /// The start and end of each value in the frame, indexed by [`ReservedHeader`]. Both are zero
+    /// for a header that is absent. The offsets fit, because `header_size` is at most 1 GiB.
+    values: [(u32, u32); ReservedHeader::COUNT],
     /// `None` if the forwarded headers cannot be copied byte for byte.
     pub(super) forwarded: Option<ForwardedRanges>,
     /// Whether the frame has a reserved header that is forwarded to consumers.
     pub(super) has_fields: bool,
     /// Whether the frame has a header that is not reserved.
     pub(super) has_properties: bool,
+    /// The range of the frame from the first of RabbitMQ's queue arguments to the last. Only the
+    /// validation of a `SEND` sets it.
+    pub(crate) queue_arguments: Option<Range<usize>>,
 }
 
 impl<'a> HeaderIndex<'a> {
     /// Creates an empty index. The caller must [`Self::add`] each header of `head`.
     #[inline]
     pub(super) fn empty(head: Head<'a>) -> Self {
-        let (values, forwarded) = ([None; ReservedHeader::COUNT], Some(ForwardedRanges::default()));
-        Self { head, values, forwarded, has_fields: false, has_properties: false }
+        Self {
+            head,
+            values: [(0, 0); ReservedHeader::COUNT],
+            forwarded: Some(ForwardedRanges::default()),
+            has_fields: false,
+            has_properties: false,
+            queue_arguments: None,
+        }
     }
 
     /// Indexes all headers of `head`, without validating them.
@@ -43,7 +54,10 @@ impl<'a> HeaderIndex<'a> {
     pub(super) fn add(&mut self, header: &Header<'a>) -> Option<ReservedHeader> {
         let reserved = ReservedHeader::named(header.raw_name());
         if let Some(reserved) = reserved {
-            self.values[reserved as usize].get_or_insert(header.raw_value());
+            if !self.has(reserved) {
+                let value = header.value_range();
+                self.values[reserved as usize] = (value.start as u32, value.end as u32);
+            }
             self.has_fields |= reserved.role() != HeaderRole::Frame;
         } else {
             self.has_properties = true;
@@ -62,23 +76,24 @@ impl<'a> HeaderIndex<'a> {
 
     #[inline]
     pub(crate) fn has(&self, header: ReservedHeader) -> bool {
-        self.values[header as usize].is_some()
+        self.values[header as usize].0 > 0
     }
 
     /// Returns the decoded value of a header.
     #[inline(always)]
     pub(crate) fn get(&self, header: ReservedHeader) -> Option<Cow<'a, str>> {
-        self.values[header as usize].map(|raw| self.head.decode_value(raw))
+        let (start, end) = self.values[header as usize];
+        if start == 0 { None } else { Some(self.head.text_at(start as usize..end as usize)) }
     }
 
-    /// Calls `parse` with the name and value of a header. Returns `None` if the header is absent.
+    /// Parses a header with [`values::optional`].
     #[inline(always)]
     pub(crate) fn parse<T>(
         &self,
         header: ReservedHeader,
         parse: impl FnOnce(&str, &str) -> Result<T, Refusal>,
     ) -> Result<Option<T>, Refusal> {
-        self.get(header).map(|value| parse(header.name(), &value)).transpose()
+        values::optional(header.name(), self.get(header), parse)
     }
 }
 

@@ -16,7 +16,6 @@ mod reserved;
 mod send_frame;
 mod standalone;
 mod translate;
-pub(crate) mod unsupported;
 mod validate;
 mod writer;
 

@@ -1,6 +1,7 @@
 //! Maps JMS properties to STOMP headers and back. The `property-types` header carries their types.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::ops::ControlFlow;
 
@@ -24,7 +25,7 @@ const SYNTAX: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b'=').add(b' ');
 fn needs_prefix(name: &str) -> bool {
     let name = if name.starts_with(PREFIX) { name.trim_start_matches(PREFIX) } else { name };
     let name = name.trim_ascii();
-    name.is_empty() || ReservedHeader::named(name).is_some()
+    name.is_empty() || ReservedHeader::named(name.as_bytes()).is_some()
 }
 
 /// Returns the name of the property that a header carries.
@@ -99,11 +100,14 @@ pub(super) fn read<'a>(
     head: Head<'a>,
     types: &Types<'_>,
 ) -> impl Iterator<Item = Result<Property<'a>, Refusal>> {
-    let mut seen = NameSet::default();
+    let (mut seen, mut seen_decoded) = (NameSet::default(), BTreeSet::new());
     head.headers()
         .filter(move |header| {
             ReservedHeader::named(header.raw_name()).is_none()
-                && seen.insert(header.raw_name().as_bytes())
+                && match header.has_ambiguous_name() {
+                    true => seen_decoded.insert(header.name()),
+                    false => seen.insert(header.raw_name()),
+                }
         })
         .map(|header| {
             let name = unprefixed(header.name());

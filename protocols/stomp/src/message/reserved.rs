@@ -25,11 +25,11 @@ macro_rules! reserved_headers {
             pub(crate) const COUNT: usize = [$($($name,)*)*].len();
 
             #[inline]
-            pub(crate) fn named(name: &str) -> Option<Self> {
-                match name {
-                    $($($name => Some(Self::$variant),)*)*
-                    _ => None,
-                }
+            pub(crate) fn named(name: &[u8]) -> Option<Self> {
+                $($(if name == $name.as_bytes() {
+                    return Some(Self::$variant);
+                })*)*
+                None
             }
 
             #[inline]

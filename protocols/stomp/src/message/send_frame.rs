@@ -6,6 +6,7 @@ use ferrymq_jms::{Layout, Message, is_textual};
 use super::header_index::{ForwardedRanges, HeaderIndex};
 use super::reserved::ReservedHeader;
 use crate::frame::{Command, Head, Version};
+use crate::values::is_blank;
 
 /// Returns the [format tag](ferrymq_jms::Format::tag) of the messages that arrived in `version`.
 #[inline]
@@ -24,7 +25,7 @@ pub(super) struct SendFrame<'a> {
     pub(super) bytes: &'a [u8],
     version: Version,
     head_size: u32,
-    /// Whether a header states the body's JMS type explicitly.
+    /// Whether `body-type` or `amq-msg-type` states the body's JMS type.
     pub(super) declares_type: bool,
     /// Whether the content type is that of UTF-8 text.
     pub(super) textual: bool,
@@ -42,13 +43,13 @@ impl<'a> SendFrame<'a> {
     /// of the head does not fit in 32 bits.
     #[inline]
     pub(super) fn new(bytes: &'a [u8], version: Version, index: &HeaderIndex<'_>) -> Option<Self> {
-        let type_headers =
-            [ReservedHeader::BodyType, ReservedHeader::Transformation, ReservedHeader::ClassicType];
+        let is_given = |header| index.get(header).is_some_and(|value| !is_blank(&value));
         Some(Self {
             bytes,
             version,
             head_size: index.head.size().try_into().ok()?,
-            declares_type: type_headers.into_iter().any(|header| index.has(header)),
+            declares_type: is_given(ReservedHeader::BodyType)
+                || is_given(ReservedHeader::ClassicType),
             textual: index.get(ReservedHeader::ContentType).is_some_and(|name| is_textual(&name)),
             has_senders_id: index.has(ReservedHeader::SendersId),
             declares_property_types: index.has(ReservedHeader::PropertyTypes),
@@ -105,8 +106,7 @@ impl<'a> SendFrame<'a> {
     }
 
     pub(super) fn head(&self) -> Head<'a> {
-        let text = simdutf8::basic::from_utf8(&self.bytes[..self.head_size as usize]);
-        Head::new(text.unwrap_or_default(), Command::Send, self.version)
+        Head::new(&self.bytes[..self.head_size as usize], Command::Send, self.version)
     }
 
     /// Parses the headers again.

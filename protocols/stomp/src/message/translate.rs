@@ -52,7 +52,8 @@ pub(super) fn copy(
                 HeaderRole::Body => with_body,
             });
         if forwarded {
-            frame.header(&header.name(), &header.value());
+            let (name, value) = header.decoded_bytes();
+            frame.header_bytes(&name, &value);
         }
     }
 }

@@ -1,16 +1,14 @@
 //! Validates a `SEND` frame, and extracts the headers that routing needs.
 
-use std::time::Duration;
-
 use ferrymq_jms::{BodyType, Condition, Headers, Layout, Limits, Refusal, Timestamp, Value};
 
 use super::header_index::HeaderIndex;
 use super::reserved::ReservedHeader;
 use super::send_frame::SendFrame;
-use super::{body, properties, unsupported};
-use crate::Dialect;
+use super::{body, properties};
 use crate::frame::{Frame, Version};
-use crate::values::{boolean, group_sequence, number};
+use crate::values::{boolean, duration, group_sequence, millis, number};
+use crate::{Dialect, queue_arguments};
 
 /// Checks everything in a `SEND` that a consumer will rely on, and returns the message's headers
 /// and layout. `index` must be empty, and is filled in the same pass over the headers.
@@ -29,7 +27,10 @@ pub(super) fn check_send<'f>(
             index.add(&header),
             None | Some(ReservedHeader::GroupId | ReservedHeader::UserId)
         ) {
-            unsupported::check_property(&header)?;
+            if queue_arguments::is_argument(header.raw_name()) {
+                let line = header.line();
+                index.queue_arguments.get_or_insert(line.clone()).end = line.end;
+            }
             let name = properties::unprefixed(header.name());
             headers.apply_property(name.as_bytes(), || Value::String(header.value()), now)?;
         }
@@ -39,7 +40,9 @@ pub(super) fn check_send<'f>(
     read_delivery_headers(index, &mut headers, now)?;
     properties::check_types(index)?;
     headers.body_type = body::classify(&send, index, dialect, limits)?;
-    headers.untyped = !send.declares_type && !index.has(ReservedHeader::ContentType);
+    headers.untyped = !send.declares_type
+        && !index.has(ReservedHeader::ContentType)
+        && !index.has(ReservedHeader::Transformation);
     Ok((headers, send.layout()))
 }
 
@@ -53,7 +56,9 @@ fn read_delivery_headers(
     headers.persistent = index.parse(ReservedHeader::Persistent, boolean)?.unwrap_or(true);
     headers.priority =
         index.parse(ReservedHeader::Priority, priority)?.unwrap_or(Headers::DEFAULT_PRIORITY);
-    headers.timestamp = index.parse(ReservedHeader::Timestamp, timestamp)?.flatten();
+    // A timestamp does not affect delivery. As in Artemis, the time of arrival replaces one that is
+    // in the sender's own format.
+    headers.timestamp = index.parse(ReservedHeader::Timestamp, timestamp).ok().flatten().flatten();
     let expires = index.parse(ReservedHeader::Expires, timestamp)?.flatten();
     let time_to_live = index.parse(ReservedHeader::Expiration, duration)?;
     headers.expires = expires.into_iter().chain(time_to_live.map(|ttl| now + ttl)).min();
@@ -66,12 +71,7 @@ fn priority(name: &str, value: &str) -> Result<u8, Refusal> {
     Ok(priority.clamp(0, Headers::MAX_PRIORITY.into()) as u8)
 }
 
-/// Parses a time in milliseconds since the Unix epoch. Zero means that it is not set.
+/// Parses a time in milliseconds since the Unix epoch. Zero or less means that it is not set.
 fn timestamp(name: &str, value: &str) -> Result<Option<Timestamp>, Refusal> {
-    let millis: u64 = number(name, "whole milliseconds since 1970", value)?;
-    Ok(Timestamp::from_millis(millis.try_into().unwrap_or(i64::MAX)))
-}
-
-fn duration(name: &str, value: &str) -> Result<Duration, Refusal> {
-    number(name, "whole milliseconds", value).map(Duration::from_millis)
+    millis(name, "milliseconds since 1970", value).map(Timestamp::from_millis)
 }

@@ -20,6 +20,7 @@ use crate::Dialect;
 use crate::frame::{Command, END, Version, Writer};
 
 const PLAIN_TEXT: &str = "text/plain;charset=utf-8";
+const ORIGINAL_DESTINATION: &str = "original-destination";
 
 /// Writes the messages of one subscription or outbound bridge.
 pub(crate) struct MessageWriter {
@@ -29,6 +30,9 @@ pub(crate) struct MessageWriter {
     /// The start of each `MESSAGE` frame: the command, and the headers that never vary.
     frame_start: Vec<u8>,
     destination_header: DestinationHeader,
+    /// Whether the client consumes from a virtual topic's queue, such as
+    /// `Consumer.q.VirtualTopic.x`. ActiveMQ names the topic in `original-destination` for it.
+    is_virtual_topic: bool,
     /// The text before the delivery tag in the `ack` header, or `None` if that header is not
     /// written.
     ack: Option<Box<str>>,
@@ -85,21 +89,29 @@ impl MessageWriter {
             frame.header(ReservedHeader::Destination.name(), destination);
         }
         frame_start.shrink_to_fit();
+        let has_subscription = address.targets().iter().any(|target| target.subscription.is_some());
         Self {
             version,
             dialect,
             encodings: BodyEncodings::default(),
             frame_start,
             destination_header,
+            is_virtual_topic: has_subscription && !destination.contains("::"),
             ack: None,
         }
     }
 
     /// Creates the writer for an outbound bridge, whose `SEND` frames begin with `start`.
     pub(crate) fn for_bridge(version: Version, dialect: Dialect, start: Vec<u8>) -> Self {
-        let (encodings, destination_header) =
-            (BodyEncodings::default(), DestinationHeader::Remote(start));
-        Self { version, dialect, encodings, frame_start: Vec::new(), destination_header, ack: None }
+        Self {
+            version,
+            dialect,
+            encodings: BodyEncodings::default(),
+            frame_start: Vec::new(),
+            destination_header: DestinationHeader::Remote(start),
+            is_virtual_topic: false,
+            ack: None,
+        }
     }
 
     pub(crate) fn with_encodings(self, encodings: BodyEncodings) -> Self {
@@ -269,6 +281,9 @@ impl MessageWriter {
                 write_dead_letter(&mut frame, dead_letter);
             }
         }
+        if self.is_virtual_topic && metadata.destination.kind().is_topic() {
+            frame.display(ORIGINAL_DESTINATION, &metadata.destination);
+        }
         frame
     }
 
@@ -347,7 +362,7 @@ fn write_bridge_headers(frame: &mut Writer<'_>, message: &Message) {
 }
 
 fn write_dead_letter(frame: &mut Writer<'_>, dead_letter: &DeadLetter) {
-    frame.display("original-destination", &dead_letter.origin);
+    frame.display(ORIGINAL_DESTINATION, &dead_letter.origin);
     frame.header("dead-letter-reason", &dead_letter.reason);
     if let Some(expired) = dead_letter.expired {
         frame.number("original-expires", expired.millis());

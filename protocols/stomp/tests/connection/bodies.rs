@@ -81,6 +81,17 @@ fn a_map_that_cannot_be_read_whole_is_refused() {
 }
 
 #[test]
+fn a_body_that_its_transformation_cannot_convert_is_passed_on_as_text() {
+    for header in [JSON, XML, ("transformation", "jms-object-json"), ("transformation", "custom")] {
+        let message = Peer::new().send(&[header], b"[1]").unwrap();
+        assert_eq!(message.body(), Body::Text(b"[1]".into()));
+        let reply = Peer::new().receive("transformation:jms-object-xml\n", &message);
+        assert_eq!(reply.get("transformation"), Some(header.1));
+        assert_eq!(Peer::new().send(&reply.headers, &reply.body).unwrap().body(), message.body());
+    }
+}
+
+#[test]
 fn a_subscriber_gets_a_map_as_it_asks_and_a_relay_keeps_it() {
     let typed = r#"{"map":[["s"," <\r"],["n",{"short":7}],["b",{"binary":"AP8="}],["z",null]]}"#;
     let message = map(TYPED, typed).unwrap();

@@ -70,16 +70,15 @@ fn foreign(fields: Fields<'static>, properties: Vec<(String, Value<'static>)>) -
 fn a_bad_value_is_refused_by_name() {
     for (name, value) in [
         ("priority", "high"),
-        ("expires", "-1"),
-        ("expiration", "1.5"),
-        ("timestamp", "today"),
-        ("persistent", "yes"),
+        ("expires", "never"),
+        ("expiration", "-1"),
+        ("expiration", "inf"),
+        ("persistent", "maybe"),
         ("JMSXGroupSeq", "4294967296"),
         ("destination-type", "both"),
         ("property-types", "n"),
         ("AMQ_SCHEDULED_DELAY", "soon"),
         ("AMQ_SCHEDULED_CRON", "* * * * *"),
-        ("transformation", "jms-object-xml"),
         ("body-format", "typed-json"),
         ("transaction", "unknown"),
     ] {
@@ -89,24 +88,53 @@ fn a_bad_value_is_refused_by_name() {
 }
 
 #[test]
-fn a_queue_argument_on_a_send_is_refused_and_its_lookalikes_are_properties() {
-    for (name, value) in [
-        ("x-message-ttl", "1"),
-        ("x-dead-letter-exchange", "e"),
-        ("x-dead-letter-routing-key", "k"),
-        ("x-max-length", "1"),
-        ("x-max-length-bytes", "1"),
-        ("x-overflow", "drop-head"),
-        ("x-expires", "1"),
-        ("x-max-age", "1D"),
-        ("x-queue-type", "stream"),
-    ] {
-        let cause = Peer::new().send(&[(name, value)], b"").unwrap_err();
-        assert!(cause.starts_with(name) && cause.contains("not supported"), "{cause}");
+fn a_value_is_read_as_scripting_languages_write_it() {
+    let headers = |name, value| *Peer::new().send(&[(name, value)], b"").unwrap().headers();
+    for (value, persistent) in
+        [("1", true), ("True", true), ("yes", true), ("0", false), ("", false)]
+    {
+        assert_eq!(headers("persistent", value).persistent, persistent, "{value:?}");
     }
-    for name in ["x-priority", "x-queue-type", "x-stream-filter-value", "activemq.priority"] {
+    assert_eq!(headers("expires", "1700000000123.9").expires, Timestamp::from_millis(NOW + 123));
+    for (name, value) in [
+        ("expires", "-1"),
+        ("expires", ""),
+        ("priority", " "),
+        ("timestamp", "2026-01-02T03:04:05Z"),
+    ] {
+        assert_eq!(headers(name, value), headers("other", ""), "{name}");
+    }
+}
+
+#[test]
+fn a_consumers_header_on_a_send_is_a_property() {
+    for name in ["x-priority", "x-stream-offset", "x-stream-filter-value", "activemq.priority"] {
         let message = Peer::new().send(&[(name, "1")], b"").unwrap();
         assert_eq!(properties(&message), [(name.into(), Value::String("1".into()))]);
+    }
+}
+
+#[test]
+fn names_that_decode_alike_are_one_property() {
+    let mut peer = Peer::new();
+    let wire = b"SEND\ndestination:q\n\xe9:1\n\xc3\xa9:2\na\\b:3\na\\\\b:4\n\n\0";
+    assert_eq!(peer.write(wire), []);
+    let expected = [("é", "1"), ("a\\b", "3")];
+    let expected = expected.map(|(name, text)| (name.into(), Value::String(text.into())));
+    assert_eq!(properties(&peer.router.sent[0]), expected);
+}
+
+#[test]
+fn only_a_consumer_of_a_virtual_topics_queue_is_told_the_topic() {
+    let mut peer = Peer::new();
+    let message = peer.send(&[("destination", "/topic/VirtualTopic.x.y")], b"").unwrap();
+    for (subscribed, origin) in [
+        ("/queue/Consumer.app.VirtualTopic.x.>", Some("/topic/VirtualTopic.x.y")),
+        ("Consumer.app.VirtualTopic.x.y", Some("/topic/VirtualTopic.x.y")),
+        ("/topic/VirtualTopic.x.>", None),
+    ] {
+        let reply = peer.receive(&format!("destination:{subscribed}\n"), &message);
+        assert_eq!(reply.get("original-destination"), origin);
     }
 }
 
@@ -172,6 +200,18 @@ fn a_wildcard_subscriber_sees_the_concrete_name_in_its_own_spelling() {
     let message = peer.send(&[("destination", "/topic/a.b")], b"").unwrap();
     for (subscribed, seen) in
         [("topic\\c//a.*", "topic://a.b"), ("/topic/a.b,/topic/c", "/topic/a.b")]
+    {
+        let reply = peer.receive(&format!("destination:{subscribed}\n"), &message);
+        assert_eq!(reply.get("destination"), Some(seen));
+    }
+}
+
+#[test]
+fn a_consumer_of_several_queues_is_told_which_one_held_the_message() {
+    let mut peer = Peer::new();
+    let message = peer.send(&[("destination", "/queue/a.b")], b"").unwrap();
+    for (subscribed, seen) in
+        [("/queue/a.#", "/queue/a.b"), ("a.*", "a.b"), ("/queue/c,/queue/a.b", "/queue/a.b")]
     {
         let reply = peer.receive(&format!("destination:{subscribed}\n"), &message);
         assert_eq!(reply.get("destination"), Some(seen));

@@ -5,4 +5,5 @@ mod headers;
 mod memory;
 mod order;
 mod peer;
+mod queue_arguments;
 mod subscribe;

@@ -7,8 +7,8 @@ use bytes::{Buf, BytesMut};
 use ferrymq_jms::{
     Address, Broker, Connection as _, ConsumerId, Context, Delivery, Destination, DetachReason,
     Enlistment, Event, HeapSpool, IncomingMessage, Kind, Limits, Message, MessageId, Metadata,
-    Outcome, Output, Refusal, RequestId, Subscribe, SubscriptionName, Tag, Timestamp,
-    TransactionId,
+    Outcome, Output, QueueSettings, Refusal, RequestId, Subscribe, SubscriptionName, Tag,
+    Timestamp, TransactionId,
 };
 use ferrymq_stomp::frame::{Command, Decoder, Version, Writer};
 use ferrymq_stomp::{Connection, Dialect};
@@ -28,6 +28,8 @@ pub(crate) struct FakeRouter {
     pub(crate) requests: Vec<Subscribe>,
     pub(crate) settled: Vec<(Range<Tag>, Outcome)>,
     pub(crate) deleted: Vec<SubscriptionName>,
+    pub(crate) declared: Vec<(String, QueueSettings)>,
+    pub(crate) unsubscribed: Vec<ConsumerId>,
 }
 
 impl Broker for FakeRouter {
@@ -44,6 +46,10 @@ impl Broker for FakeRouter {
         Address::parse(address, |_| hint.unwrap_or(Kind::Queue))
     }
     fn check_target(&mut self, _: &Address) -> Result<(), Refusal> {
+        Ok(())
+    }
+    fn declare(&mut self, to: &Address, settings: &QueueSettings) -> Result<(), Refusal> {
+        self.declared.push((to.to_string(), settings.clone()));
         Ok(())
     }
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal> {
@@ -83,7 +89,9 @@ impl Broker for FakeRouter {
         self.settled.push((tags, outcome));
         Ok(())
     }
-    fn unsubscribe(&mut self, _: ConsumerId, _: DetachReason) {}
+    fn unsubscribe(&mut self, consumer: ConsumerId, _: DetachReason) {
+        self.unsubscribed.push(consumer);
+    }
     fn find_durable(&mut self, _: &SubscriptionName) -> Result<Subscribe, Refusal> {
         Err(ferrymq_jms::Condition::NotFound.because("there is none"))
     }
@@ -120,6 +128,7 @@ impl Reply {
 pub(crate) struct Peer {
     pub(crate) connection: Connection,
     pub(crate) router: FakeRouter,
+    pub(crate) now: Timestamp,
     version: Version,
     output: Output,
 }
@@ -131,8 +140,8 @@ impl Peer {
 
     pub(crate) fn with_dialect(version: Version, dialect: Dialect) -> Self {
         let connection = Connection::new(Limits::default(), dialect, 7);
-        let mut peer =
-            Self { connection, router: FakeRouter::default(), version, output: Output::default() };
+        let (router, output) = Default::default();
+        let mut peer = Self { connection, router, now: now(), version, output };
         let connect = format!("CONNECT\naccept-version:{}\nclient-id:me\n\n\0", version.name());
         assert_eq!(peer.write(connect), []);
         let admitted = ferrymq_jms::LoginResult::Admitted(Vec::new());
@@ -190,7 +199,7 @@ impl Peer {
 
     fn step(&mut self, act: impl FnOnce(&mut Connection, &mut Context<'_>)) -> Vec<Reply> {
         let mut context = Context {
-            now: now(),
+            now: self.now,
             broker: &mut self.router,
             output: &mut self.output,
             spool: &mut HeapSpool,
