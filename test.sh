@@ -44,6 +44,9 @@ need_package pgbouncer pgbouncer "PgBouncer, a connection pooler that the broker
 need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL"
 need_package mkfs.xfs xfsprogs "xfsprogs, which makes a file system with large sectors"
 need_package faketime faketime "libfaketime, with which the tests step the wall clock"
+ruby -rstomp -e '' 2>/dev/null || need_package ruby-stomp ruby-stomp "Ruby and its stomp gem"
+need_package php php-cli "PHP 8 or later"
+php --ri stomp >/dev/null 2>&1 || need_package php-stomp php-stomp "PHP's stomp extension"
 [ "$missing" = 0 ] || exit 1
 
 # A copy of each list, made once it is installed, says whether there is anything to do.
