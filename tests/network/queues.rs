@@ -216,3 +216,23 @@ fn a_message_that_exceeds_the_other_nodes_limits_is_dead_lettered() {
     }
     assert_eq!(Stomp::consumer(&b, Q, &[]).texts(1), ["fine"]);
 }
+
+#[test]
+fn a_wildcard_consumer_gets_the_messages_of_queues_that_only_another_node_has() {
+    let [a, b] = chain();
+    let mut producer = Stomp::connect(&a);
+    producer.send("/queue/w.old", &[], "old");
+    let mut consumer = Stomp::consumer(&b, "/queue/w.*", &[]);
+    assert_eq!(consumer.texts(1), ["old"]);
+    producer.send("/queue/other", &[], "unmatched");
+    producer.send("/queue/w.new", &[], "new");
+    assert_eq!(consumer.texts(1), ["new"]);
+
+    partition(&a, &b);
+    producer.send("/queue/w.meanwhile", &[], "meanwhile");
+    heal(&[&a, &b]);
+    assert_eq!(consumer.texts(1), ["meanwhile"]);
+    consumer.disconnect();
+    a.await_consumers("w.meanwhile", 0);
+    assert_eq!((a.depth("other"), b.statistic("queues")), (1, 3));
+}

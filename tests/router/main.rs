@@ -1,10 +1,14 @@
 //! Tests message routing and the memory limit against the real binary.
 
+#[allow(unused, reason = "the API tests use the rest")]
+#[path = "../api/client.rs"]
+mod api;
 mod back_pressure;
 #[path = "../common/mod.rs"]
 mod common;
 mod large_messages;
 mod metadata;
+mod multi_queue;
 mod paging;
 #[allow(unused, reason = "the AMQP tests use the rest")]
 #[path = "../amqp/peer.rs"]

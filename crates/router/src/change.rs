@@ -10,6 +10,7 @@ use parking_lot::MutexGuard;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::{Queue, Role, State};
+use crate::retention::Retention;
 use crate::{Router, dead_letters};
 
 /// A series of queue updates, and the work that follows from them.
@@ -34,8 +35,14 @@ impl<'a> Change<'a> {
     /// Creates a queue with the policy that applies to it. The caller registers the queue.
     pub(crate) fn new_queue(&mut self, id: QueueId, role: Role) -> Arc<Queue> {
         let Router { policies, resources, .. } = self.router;
+        let mut retention = Retention::default();
         let policy = match &role {
             Role::Queue(name) => policies.for_destination(name),
+            // The topic's caps and its expiry queue are meant for its subscribers.
+            Role::Subscription(subscription) if subscription.is_retention() => {
+                retention = policies.for_destination(subscription.topics.destination()).retention;
+                policies.default_policy()
+            }
             Role::Subscription(subscription) => {
                 policies.for_destination(subscription.topics.destination())
             }
@@ -43,7 +50,11 @@ impl<'a> Change<'a> {
         };
         self.effects.created += 1;
         let tenant = self.effects.tenant.clone().filter(|_| !matches!(role, Role::Internal { .. }));
-        Queue::new(id, role, policy, tenant, resources, self.effects.now)
+        let queue = Queue::new(id, role, policy, tenant, resources, self.effects.now);
+        if retention.is_on() {
+            queue.lock().open_retention(retention);
+        }
+        queue
     }
 
     /// Updates one queue.

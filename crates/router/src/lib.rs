@@ -7,7 +7,7 @@
 //!
 //! # Lock order
 //!
-//! 1. The inbound stream from one node of the network.
+//! 1. The inbound stream from one node of the network, and then the retention gate.
 //! 2. The registries of queues, subscriptions and duplicate windows.
 //! 3. The network's other locks.
 //! 4. Duplicate windows, by id.
@@ -29,15 +29,18 @@ mod mailbox;
 pub mod manage;
 mod names;
 mod network;
+mod pattern;
 mod policy;
 mod publish;
 mod queue;
 mod queue_store;
+mod queue_watch;
 mod queues;
 mod quotas;
 mod reads;
 mod resources;
 mod restore;
+mod retention;
 mod route_changes;
 mod router;
 mod routing;

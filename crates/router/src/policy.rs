@@ -13,6 +13,7 @@ use ferrymq_jms::{
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use super::retention::Retention;
 use super::trie::Trie;
 
 /// The settings of one destination. A subscription uses the settings of its topic.
@@ -30,6 +31,7 @@ pub(super) struct Policy {
     pub(super) idle_timeout: Duration,
     pub(super) duplicate_window: usize,
     pub(super) duplicate_timeout: Duration,
+    pub(super) retention: Retention,
 }
 
 impl Default for Policy {
@@ -46,6 +48,7 @@ impl Default for Policy {
             idle_timeout: Duration::from_secs(5 * 60),
             duplicate_window: 100_000,
             duplicate_timeout: Duration::from_secs(24 * 60 * 60),
+            retention: Retention::default(),
         }
     }
 }
@@ -105,6 +108,10 @@ pub struct PolicyRule {
     duplicate_window: Option<usize>,
     #[serde(default, with = "humantime_serde")]
     duplicate_timeout: Option<Duration>,
+    retain_messages: Option<usize>,
+    retain_bytes: Option<ByteSize>,
+    #[serde(default, with = "humantime_serde")]
+    retain_for: Option<Duration>,
 }
 
 impl PolicyRule {
@@ -116,8 +123,15 @@ impl PolicyRule {
             (None, _) if self.idle_timeout.is_some() => {
                 Some("`queues` with `idle_timeout`, which removes no subscription")
             }
+            (_, None) if self.retention() != Retention::default() => {
+                Some("`topics` with a `retain_` key, because only a topic retains messages")
+            }
             _ => None,
         }
+    }
+
+    fn retention(&self) -> Retention {
+        Retention { messages: self.retain_messages, bytes: self.retain_bytes, age: self.retain_for }
     }
 
     /// Returns `policy` with the settings of this rule applied to it.
@@ -140,6 +154,7 @@ impl PolicyRule {
             idle_timeout: self.idle_timeout.unwrap_or(policy.idle_timeout),
             duplicate_window: self.duplicate_window.unwrap_or(policy.duplicate_window),
             duplicate_timeout: self.duplicate_timeout.unwrap_or(policy.duplicate_timeout),
+            retention: self.retention().or(policy.retention),
         }
     }
 }
@@ -181,6 +196,12 @@ impl Policies {
     /// Returns whether the configuration declares that `name`, without a prefix, is a topic.
     pub(super) fn declares_topic(&self, name: &str) -> bool {
         self.declared_topics.matches(&Destination::new(Kind::Topic, name)).next().is_some()
+    }
+
+    /// Returns the topic patterns of the rules that turn retention on.
+    pub(super) fn retaining_patterns(&self) -> impl Iterator<Item = &Destination> {
+        let retaining = self.rules.iter().filter(|rule| rule.retention().is_on());
+        retaining.filter_map(|rule| rule.topics.as_ref()).map(|TopicPattern(pattern)| pattern)
     }
 
     /// Returns the policy of a destination. Temporary destinations always have the default policy.

@@ -95,6 +95,7 @@ pub(crate) fn publish(
     from: &[Publisher],
     mode: PublishMode<'_>,
 ) -> Refusals {
+    let _gate = change.router.retention_gate.enter(messages);
     let mut unroutable = Vec::new();
     let mut refused = loop {
         while let Err((request_id, refusal)) = renew_routes(change, messages) {

@@ -9,7 +9,9 @@ use uuid::Uuid;
 
 use crate::change::Change;
 use crate::effects::Effects;
+use crate::pattern::Pattern;
 use crate::queue::{Queue, Role, State};
+use crate::queue_watch::QueueWatches;
 
 /// Finds, creates and deletes queues by name.
 ///
@@ -20,6 +22,7 @@ pub(crate) struct QueueRegistry {
     queues: DashMap<Destination, Arc<Queue>>,
     /// The temporary queues and topics, each with the id of the connection that owns it.
     temporary_owners: DashMap<Destination, u64>,
+    pub(crate) watches: QueueWatches,
 }
 
 impl QueueRegistry {
@@ -37,6 +40,16 @@ impl QueueRegistry {
 
     pub(crate) fn all(&self) -> Vec<Arc<Queue>> {
         self.queues.iter().map(|queue| Arc::clone(&queue)).collect()
+    }
+
+    /// Returns the queues that a wildcard matches, oldest first. A watch that was added before this
+    /// call learns of all others.
+    pub(crate) fn matching(&self, pattern: &Pattern) -> Vec<(Destination, Arc<Queue>)> {
+        let matching = self.queues.iter().filter(|queue| pattern.matches(queue.key()));
+        let mut queues: Vec<_> =
+            matching.map(|queue| (queue.key().clone(), Arc::clone(&queue))).collect();
+        queues.sort_unstable_by_key(|(_, queue)| queue.id);
+        queues
     }
 
     /// Registers a queue that was restored from the journal.
@@ -57,6 +70,7 @@ impl QueueRegistry {
     ) -> (Arc<Queue>, R) {
         // While the entry is locked, the queue cannot be removed for being idle.
         let queue = (self.queues.entry(name.clone())).or_insert_with(|| {
+            self.watches.announce(name, change.effects);
             change.new_queue(change.router.ids.next(), Role::Queue(name.clone()))
         });
         let result = change.update(&queue, update);

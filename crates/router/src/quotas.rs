@@ -72,6 +72,9 @@ pub(crate) fn check_target(
         None if destination.kind() == Kind::Queue && !router.queues.contains(destination) => {
             check_new_destination(router, effects)
         }
+        None if router.subscriptions.lacks_retention(&router.policies, destination) => {
+            check_new_destination(router, effects)
+        }
         None => Ok(()),
     }
 }

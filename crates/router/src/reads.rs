@@ -140,7 +140,11 @@ pub(crate) fn complete(router: &Router, completion: ReadCompletion<ReadRequest>,
     if let Some(browser) = browser {
         return drop(browser.send(fetched.messages));
     }
-    router.update(&queue, effects, |state, effects| state.page_in(fetched.messages, effects));
+    router.update(&queue, effects, |state, effects| {
+        let mut messages = fetched.messages;
+        state.drop_unselected(&mut messages, |message| queue.selects(message), effects);
+        state.page_in(messages, effects);
+    });
     // The fetch ends in a second change, after the dead letters of the first have moved.
     // Otherwise the dead letters of the next fetch could overtake them.
     router.update(&queue, effects, |state, effects| state.end_fetch(effects));

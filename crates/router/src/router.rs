@@ -22,6 +22,7 @@ use crate::queue::{Queue, QueueChanges, State};
 use crate::queues::QueueRegistry;
 use crate::reads::Reads;
 use crate::resources::{Disks, Memory, Resources};
+use crate::retention::RetentionGate;
 use crate::route_changes::RouteChanges;
 use crate::subscriptions::SubscriptionRegistry;
 use crate::tenants::{Quota, Tenants};
@@ -78,6 +79,7 @@ pub struct Router {
     pub(crate) reads: Reads,
     pub(crate) queues: QueueRegistry,
     pub(crate) subscriptions: SubscriptionRegistry,
+    pub(crate) retention_gate: RetentionGate,
     pub(crate) route_changes: RouteChanges,
     pub(crate) duplicates: DuplicateDetector,
     pub(crate) transactions: TransactionManager,
@@ -113,6 +115,7 @@ impl Router {
         let router = Self::new(settings, Some(disks), journal.epoch(), journal.next_queue());
         let effects = &mut Effects::new(now);
         restore::restore(&mut router.change(effects), journal)?;
+        router.subscriptions.warn_of_unused_retention(&router.policies);
         router.network.add_expected_nodes(&mut router.change(effects));
         Ok(router)
     }
@@ -241,8 +244,10 @@ impl Router {
         let network = Network::new(settings.node.clone());
         let (resources, (sender, completions)) =
             (Resources::new(&settings, disks), mpsc::unbounded_channel());
+        let policies = Policies::new(&settings.rules, &settings.topics);
         Self {
-            policies: Policies::new(&settings.rules, &settings.topics),
+            retention_gate: RetentionGate::new(&policies),
+            policies,
             ids: Ids::new(epoch, first_id, network.first_serial()),
             disk: Disk::new(&resources, &sender),
             reads: Reads::new(completions),

@@ -60,6 +60,7 @@ impl Route {
         let Router { queues, subscriptions, network, policies, route_changes, .. } = change.router;
         let (checked_at, destination) = (route_changes.total().into(), &target.destination);
         let version = route_changes.version_of(destination.name());
+        let policy = policies.for_destination(&network.without_node(destination));
         let mut remote_filters = Vec::new();
         let queues = match (destination.kind(), &target.subscription) {
             _ if destination.is_pattern() => {
@@ -74,7 +75,11 @@ impl Route {
             (Kind::Queue, _) => vec![queues.get_or_create(change, destination)],
             (Kind::TemporaryQueue, _) => vec![queues.temporary_queue(destination)?],
             (Kind::Topic, _) => {
+                if policy.retention.is_on() {
+                    subscriptions.create_retention(change, destination);
+                }
                 let mut queues = subscriptions.matching(destination);
+                queues.retain(|queue| policy.retention.is_on() || !queue.is_retention());
                 remote_filters = network.add_remote_subscribers(destination, &mut queues);
                 queues
             }
@@ -83,7 +88,6 @@ impl Route {
                 subscriptions.matching(destination)
             }
         };
-        let policy = policies.for_destination(&network.without_node(destination));
         let memory = change.router.resources.metadata().charge(0);
         let (target, unfiltered, durable) = (target.clone(), 0, 0);
         let route = Self {

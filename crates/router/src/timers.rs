@@ -118,10 +118,13 @@ fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: 
     let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag);
     let (is_idle, lag) = router.update(queue, effects, |state, effects| {
         state.tick(due, effects);
+        let max_lag = max_lag.saturating_add(state.replayed_bytes());
         (state.is_idle(now), queue.is_transient().then(|| state.excess_lag(max_lag)).flatten())
     });
     if is_idle && let Role::Queue(name) = &queue.role {
         router.queues.remove_if_idle(&mut router.change(effects), name);
+    } else if is_idle && queue.is_retention() {
+        router.subscriptions.remove_idle_retention(&mut router.change(effects), queue);
     } else if let Some(lag) = lag {
         router.subscriptions.cancel_slow(&mut router.change(effects), queue, lag);
     }

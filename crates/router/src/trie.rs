@@ -60,6 +60,10 @@ impl<T> Trie<T> {
         nodes.into_iter().flat_map(|node| &node.values).collect::<BTreeMap<_, _>>().into_values()
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.children.is_empty()
+    }
+
     /// Returns all values, in no particular order.
     pub(super) fn values(&self) -> Vec<&T> {
         let (mut nodes, mut values) = (vec![self], Vec::new());

@@ -28,6 +28,8 @@ pub(super) enum CheckpointRecord {
     Committed(QueueId, Vec<Row>),
     /// Where the bytes are of those messages in the preceding record whose frames are references.
     Bodies(QueueId, Vec<(Seq, Location)>),
+    /// When messages that a preceding record has listed arrived, in milliseconds since 1970.
+    Arrivals(QueueId, Vec<(Seq, i64)>),
 }
 
 /// One message, delta-encoded against the previous row. A row usually takes seven bytes.
@@ -62,6 +64,15 @@ impl CheckpointRecord {
         (!bodies.is_empty()).then_some(Self::Bodies(queue, bodies))
     }
 
+    /// Returns the record that must follow the rows of `refs`, if their queue keeps arrival times.
+    pub(super) fn arrivals(queue: QueueId, refs: &[(Seq, MessageRef)]) -> Option<Self> {
+        let arrival = |(seq, message_ref): &(Seq, MessageRef)| {
+            Some((*seq, message_ref.summary.arrived?.millis()))
+        };
+        let arrivals: Vec<_> = refs.iter().filter_map(arrival).collect();
+        (!arrivals.is_empty()).then_some(Self::Arrivals(queue, arrivals))
+    }
+
     /// Returns whether a broker could have written all the numbers in this record.
     pub(super) fn is_in_range(&self) -> bool {
         match self {
@@ -75,6 +86,7 @@ impl CheckpointRecord {
                 *queue < MAX_COUNT && last.is_some()
             }
             Self::Bodies(_, bodies) => bodies.iter().all(|(_, body)| body.offset < MAX_OFFSET),
+            Self::Arrivals(..) => true,
         }
     }
 
@@ -100,6 +112,15 @@ impl CheckpointRecord {
                 let refs: Vec<_> = bodies.into_iter().filter_map(with_body).collect();
                 ledger.put(queue, refs.into_iter());
             }
+            Self::Arrivals(queue, arrivals) => {
+                let with_arrival = |(seq, millis)| {
+                    let mut message_ref = ledger.get(queue, seq)?;
+                    message_ref.summary.arrived = Timestamp::from_millis(millis);
+                    Some((seq, message_ref))
+                };
+                let refs: Vec<_> = arrivals.into_iter().filter_map(with_arrival).collect();
+                ledger.put(queue, refs.into_iter());
+            }
         }
     }
 }
@@ -117,7 +138,7 @@ impl Row {
     ) -> Self {
         let (at, summary) = (message_ref.location, message_ref.summary);
         let millis = |time: Option<Timestamp>| time.map_or(0, Timestamp::millis);
-        let MessageSummary { priority, expires, deliver_at, last_value, attempts } = summary;
+        let MessageSummary { priority, expires, deliver_at, last_value, attempts, .. } = summary;
         Self {
             seq: seq - seq_before,
             segment: at.segment.wrapping_sub(before.location.segment).cast_signed(),
@@ -138,8 +159,9 @@ impl Row {
             offset: before.location.end().wrapping_add_signed(self.offset),
             size: self.size,
         };
+        let (priority, arrived) = (self.priority, None);
         let summary =
-            MessageSummary { priority: self.priority, expires, deliver_at, last_value, attempts };
+            MessageSummary { priority, expires, deliver_at, last_value, attempts, arrived };
         (seq_before + self.seq, MessageRef { location, body: None, summary })
     }
 }

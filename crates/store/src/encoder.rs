@@ -108,9 +108,11 @@ impl Encoder {
         for start in seqs.clone().step_by(ROWS_PER_RECORD) {
             let part = (start..seqs.end).take(ROWS_PER_RECORD);
             let message_ref = |seq| {
-                self.ledger
-                    .get(from, seq)
-                    .expect("a transaction's message is live until the commit")
+                let found = self.ledger.get(from, seq);
+                let mut found = found.expect("a message is live until it has been transferred");
+                // No queue that keeps arrival times gets messages from another such queue.
+                found.summary.arrived = None;
+                found
             };
             let refs: Vec<_> =
                 part.map(|seq| (first + seq - seqs.start, message_ref(seq))).collect();

@@ -108,6 +108,7 @@ pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
         deliver_at: Timestamp::from_millis(stored.deliver_at),
         last_value: stored.last_value,
         attempts: DeliveryCounts::default(),
+        arrived: Timestamp::from_millis(stored.arrived),
     })
 }
 

@@ -47,6 +47,7 @@ struct RareFields {
     delivery_times: SeqMap<ShortTime>,
     last_values: SeqMap<KeyHash>,
     attempts: SeqMap<DeliveryCounts>,
+    arrivals: SeqMap<ShortTime>,
 }
 
 /// A time in six bytes, which reach beyond the year 10,000. A later time is stored as that limit.
@@ -144,8 +145,10 @@ impl QueueIndex {
     }
 
     pub(super) fn put(&mut self, refs: impl Iterator<Item = (Seq, MessageRef)>, usage: &mut Usage) {
-        let slots = refs.map(|(seq, MessageRef { location, body, summary })| {
-            if body.is_some() || !summary.is_plain() || self.rare.is_some() {
+        let keeps_arrivals = self.definition.keeps_arrivals();
+        let slots = refs.map(|(seq, MessageRef { location, body, mut summary })| {
+            summary.arrived = summary.arrived.filter(|_| keeps_arrivals);
+            if body.is_some() || !summary.is_plain() || keeps_arrivals || self.rare.is_some() {
                 self.rare.get_or_insert_default().put(seq, body, summary, usage);
             }
             (seq, usage.hold(location, summary.priority))
@@ -184,6 +187,7 @@ impl QueueIndex {
             deliver_at: rare.delivery_times.get(seq).and_then(|time| time.expand()),
             last_value: rare.last_values.get(seq).copied(),
             attempts: rare.attempts.get(seq).copied().unwrap_or_default(),
+            arrived: rare.arrivals.get(seq).and_then(|time| time.expand()),
         };
         MessageRef { location, body: rare.bodies.get(seq).map(|slot| slot.location()), summary }
     }
@@ -196,6 +200,7 @@ impl QueueIndex {
             remove_field(&mut rare.delivery_times, &seqs, usage);
             remove_field(&mut rare.last_values, &seqs, usage);
             remove_field(&mut rare.attempts, &seqs, usage);
+            remove_field(&mut rare.arrivals, &seqs, usage);
         }
         self.rare.take_if(|_| self.slots.is_empty());
     }
@@ -219,6 +224,7 @@ impl RareFields {
         put_field(&mut self.delivery_times, seq, summary.deliver_at.map(ShortTime::of), usage);
         put_field(&mut self.last_values, seq, summary.last_value, usage);
         put_field(&mut self.attempts, seq, attempts, usage);
+        put_field(&mut self.arrivals, seq, summary.arrived.map(ShortTime::of), usage);
     }
 
     fn memory_size(&self) -> usize {
@@ -228,6 +234,7 @@ impl RareFields {
             + self.delivery_times.heap_size()
             + self.last_values.heap_size()
             + self.attempts.heap_size()
+            + self.arrivals.heap_size()
     }
 }
 

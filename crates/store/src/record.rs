@@ -153,6 +153,15 @@ pub enum Definition {
     HasUsers,
 }
 
+impl Definition {
+    /// Returns whether the ledger keeps the [arrival time](MessageSummary::arrived) of each of the
+    /// queue's messages.
+    #[inline]
+    pub(super) fn keeps_arrivals(&self) -> bool {
+        matches!(self, Self::Subscription(record) if record.is_retention())
+    }
+}
+
 /// A topic and a selector that one or more subscriptions on a node have in common.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Interest {
@@ -184,6 +193,16 @@ pub struct SubscriptionRecord {
     pub selector_converts_strings: bool,
     /// Whether messages that the subscriber itself published are left out.
     pub no_local: bool,
+}
+
+impl SubscriptionRecord {
+    /// The name of the subscription that holds a topic's retained messages. It is scoped to the
+    /// topic, and differs from every subscription of a client in that scope by not being shared.
+    pub const RETENTION_NAME: &str = "$retained";
+
+    pub(super) fn is_retention(&self) -> bool {
+        self.of_topic.is_some() && !self.shared && self.name == Self::RETENTION_NAME
+    }
 }
 
 /// The delivery history of a message.
@@ -218,6 +237,9 @@ pub struct MessageSummary {
     pub last_value: Option<KeyHash>,
     /// The message's delivery history.
     pub attempts: DeliveryCounts,
+    /// When the message arrived. The ledger keeps this only for the queues that need it, and does
+    /// not have it for a message that a large transaction had paged out.
+    pub arrived: Option<Timestamp>,
 }
 
 impl MessageSummary {
@@ -235,12 +257,13 @@ impl MessageSummary {
             deliver_at: headers.deliver_at,
             last_value: name.map(key_hash),
             attempts: DeliveryCounts::default(),
+            arrived: Some(message.metadata().arrived),
         }
     }
 
-    /// Returns whether the summary has nothing but a priority.
+    /// Returns whether the summary has nothing but a priority and an arrival time.
     #[inline]
     pub(super) fn is_plain(&self) -> bool {
-        *self == Self { priority: self.priority, ..Self::default() }
+        *self == Self { priority: self.priority, arrived: self.arrived, ..Self::default() }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::Kind;
+use ferrymq_jms::{Destination, Kind};
 use ferrymq_store::{Interest, QueueId};
 use ferrymq_system::clock::MonotonicTime;
 use foldhash::{HashMap, HashSet};
@@ -29,6 +29,8 @@ pub(super) struct DemandAdvertiser {
     /// For each demand id, the queue and the number of messages that have arrived for it.
     arrived: HashMap<u64, (Arc<Queue>, u64)>,
     next_id: u64,
+    /// The queue wildcards that have been advertised, each with its demand id.
+    patterns: HashMap<Destination, u64>,
     /// The subscriptions that have been advertised.
     subscriptions: HashSet<QueueId>,
     /// How many of those subscriptions have each interest.
@@ -63,7 +65,7 @@ impl DemandAdvertiser {
             {
                 self.advertise_queue(queue, name.name(), now, writer);
             }
-            Role::Subscription(subscription) => {
+            Role::Subscription(subscription) if !subscription.is_retention() => {
                 let is_open = !queue.lock().is_closed();
                 let ids = &mut self.subscriptions;
                 if if is_open { ids.insert(queue.id) } else { ids.remove(&queue.id) } {
@@ -72,6 +74,34 @@ impl DemandAdvertiser {
                 }
             }
             _ => {}
+        }
+    }
+
+    /// Tells the peer which queue wildcards have gained their first consumer or lost their last.
+    pub(super) fn advertise_patterns(&mut self, router: &Router, writer: &mut FrameWriter) {
+        let patterns = router.queues.watches.local_patterns();
+        for (_, id) in self.patterns.extract_if(|pattern, _| !patterns.contains(pattern)) {
+            writer.write_frame(&PeerFrame::RemoveDemand(id));
+        }
+        for pattern in patterns {
+            self.patterns.entry(pattern).or_insert_with_key(|pattern| {
+                self.next_id += 1;
+                writer.write_frame(&PeerFrame::AddDemand(
+                    self.next_id,
+                    pattern.name().into(),
+                    None,
+                ));
+                self.next_id
+            });
+        }
+    }
+
+    /// Subscribes to the topics that this node retains, so that it has their messages from every
+    /// node before any client asks for them.
+    pub(super) fn advertise_retention(&mut self, router: &Router, writer: &mut FrameWriter) {
+        for pattern in router.policies.retaining_patterns() {
+            let interest = Interest { topic: pattern.name().into(), selector: None, durable: true };
+            self.count_interest(interest, true, writer);
         }
     }
 

@@ -11,6 +11,7 @@ use tracing::warn;
 
 use super::names::check_relayed;
 use super::nodes::Node;
+use super::wildcards::PeerWildcards;
 use super::wire::{FrameWriter, PeerFrame};
 use super::{NodeIdPrefix, parse_selector};
 use crate::Router;
@@ -18,6 +19,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
+use crate::names::check_destination_name;
 use crate::queue::{Consumer, Queue, SelectorKey};
 
 /// How much may be sent and not yet acknowledged. The peer reads all of it even while it has no
@@ -39,6 +41,7 @@ pub(super) struct Forwarder {
     message_size: u64,
     proxies: HashMap<ConsumerId, Proxy>,
     by_demand_id: HashMap<u64, ConsumerId>,
+    wildcards: PeerWildcards,
     /// The proxies that have been assigned messages.
     ready: VecDeque<ConsumerId>,
     /// [`PeerFrame::Forwarded`] frames. Each is sent after the messages below the sequence number
@@ -84,6 +87,7 @@ impl Forwarder {
             message_size,
             proxies,
             by_demand_id,
+            wildcards: PeerWildcards::default(),
             ready,
             forwarded_counts,
             sent_to: 0,
@@ -101,6 +105,10 @@ impl Forwarder {
     ) {
         self.remove_demand(router, demand_id, effects);
         let name = Destination::new(Kind::Queue, queue);
+        if name.is_pattern() && check_destination_name(&router.settings.limits, name.name()).is_ok()
+        {
+            return self.wildcards.add(router, (demand_id, name), &self.mailbox, effects);
+        }
         let selector = check_relayed(router, &name);
         let selector =
             selector.and_then(|()| parse_selector(selector_key.as_ref(), &router.settings.limits));
@@ -133,9 +141,11 @@ impl Forwarder {
     }
 
     pub(super) fn remove_demand(&mut self, router: &Router, demand_id: u64, effects: &mut Effects) {
+        self.wildcards.remove(router, demand_id);
         if let Some((id, proxy)) =
             self.by_demand_id.remove(&demand_id).and_then(|id| self.proxies.remove_entry(&id))
         {
+            self.wildcards.announce_again(proxy.request.address.destination(), effects);
             router.update(&proxy.queue, effects, |state, effects| {
                 state.detach(id, DetachReason::Clean, false, effects)
             });
@@ -185,6 +195,7 @@ impl Forwarder {
                 self.set_limit(router, demand_id, limit, effects);
             }
         }
+        self.wildcards.report(writer);
         self.ready.retain(|id| self.proxies.contains_key(id));
         while self.node.forward_queue.lock().bytes() < FORWARD_QUEUE_BYTES
             && let Some(id) = self.ready.pop_front()
@@ -199,6 +210,7 @@ impl Forwarder {
     /// Detaches all consumers, which requeues the proxies' messages. Messages in the
     /// store-and-forward queue stay there for the peer.
     pub(super) fn stop(mut self, router: &Router, effects: &mut Effects) {
+        self.wildcards.clear(router);
         for demand_id in self.by_demand_id.keys().copied().collect::<Vec<_>>() {
             self.remove_demand(router, demand_id, effects);
         }

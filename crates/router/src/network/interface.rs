@@ -94,6 +94,13 @@ impl Network {
         }
     }
 
+    /// Is called when a consumer of a queue wildcard has come or gone.
+    pub(crate) fn queue_patterns_changed(&self, effects: &mut Effects) {
+        if let Some(mesh) = self.mesh() {
+            mesh.notify_all(effects, |pending| pending.have_patterns_changed = true);
+        }
+    }
+
     /// Records this node's name in the journal, or refuses a journal that belongs to another node.
     pub(crate) fn record_node_name(
         &self,

@@ -15,6 +15,7 @@ use super::demand::DemandAdvertiser;
 use super::forwarder::{Forwarder, IN_FLIGHT_BYTES};
 use super::nodes::{ActiveLink, Node};
 use super::receiver::{Item, Receiver};
+use super::wildcards::create_matching_queue;
 use super::wire::{self, FrameWriter, Hello, PeerFrame, VERSION};
 use super::{LinkNotifier, Mesh, NodeAddress, NodeName};
 use crate::Router;
@@ -150,7 +151,11 @@ impl PeerLink {
             let mut pending = self.notifier.pending.lock();
             let (queues, is_replaced) = (std::mem::take(&mut pending.queues), pending.is_replaced);
             let has_new_link = std::mem::take(&mut pending.has_new_link);
+            let have_patterns_changed = std::mem::take(&mut pending.have_patterns_changed);
             drop(pending);
+            if have_patterns_changed {
+                demand.advertise_patterns(router, writer);
+            }
             queues
                 .values()
                 .for_each(|queue| demand.advertise(router, queue, effects.now.monotonic, writer));
@@ -234,6 +239,8 @@ impl PeerLink {
         for queue in queues {
             demand.advertise(&router, &queue, effects.now.monotonic, &mut self.writer);
         }
+        demand.advertise_patterns(&router, &mut self.writer);
+        demand.advertise_retention(&router, &mut self.writer);
         self.writer.write_frame(&PeerFrame::SubscriptionsComplete);
         let (receiver, listed_interests) = (Receiver::new(&node), Some(HashSet::default()));
         self.established =
@@ -301,6 +308,7 @@ impl Established {
             PeerFrame::RemoveDemand(demand_id) => {
                 self.forwarder.remove_demand(router, demand_id, effects)
             }
+            PeerFrame::MatchingQueue(name) => create_matching_queue(router, name, effects),
             PeerFrame::KnownNode(name, contact) => {
                 add_announced_node(router, &name, contact, effects)?
             }

@@ -24,6 +24,7 @@ mod nodes;
 mod receiver;
 #[cfg(test)]
 mod tests;
+mod wildcards;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -103,6 +104,8 @@ struct Notifications {
     queues: HashMap<QueueId, Arc<Queue>>,
     /// Whether a link to any node has been established.
     has_new_link: bool,
+    /// Whether a consumer of a queue wildcard has come or gone.
+    have_patterns_changed: bool,
     /// Whether another link to the same node has replaced this one.
     is_replaced: bool,
 }

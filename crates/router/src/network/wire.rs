@@ -41,6 +41,7 @@ pub(super) enum PeerFrame {
     /// The sender can never accept this message, for this reason.
     Refuse(Seq, String),
     /// The sender has consumers for a queue: a new demand id, the queue's name, and their selector.
+    /// A name with a wildcard asks only for [`Self::MatchingQueue`] frames.
     AddDemand(u64, String, SelectorKey),
     /// A demand id, and how many messages may be forwarded for it in all.
     DemandLimit(u64, u64),
@@ -56,6 +57,9 @@ pub(super) enum PeerFrame {
     SubscriptionsComplete,
     /// The sender is linked to the node of this name, which can be dialled at this address.
     KnownNode(String, NodeAddress),
+    /// The sender has a queue of this name, which matches a wildcard that the receiver has sent in
+    /// [`Self::AddDemand`].
+    MatchingQueue(String),
 }
 
 /// How a node introduces itself.

@@ -50,7 +50,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::account::Lag;
 pub use self::blocked::{BlockedReason, BlockingConsumer};
-pub(crate) use self::consumers::Consumer;
+pub(crate) use self::consumers::{Allowance, Consumer, MemberStatus, Taken};
 pub(crate) use self::demand::{Demand, SelectorKey, selector_key};
 pub(crate) use self::entry::NewEntry;
 pub(crate) use self::housekeeping::DeadlineChange;

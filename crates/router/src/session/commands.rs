@@ -104,14 +104,12 @@ impl Broker for ClientSession {
     fn grant(&mut self, consumer: ConsumerId, credit: u32, drain: bool) {
         // A drain must see the messages that were sent or released before it.
         self.flush();
-        self.consumers.update(&mut self.context, consumer, |state, effects| {
-            state.grant(consumer, credit, drain, effects);
-        });
+        self.consumers.grant(&mut self.context, consumer, credit, drain);
     }
 
     fn find_delivery(&mut self, consumer: ConsumerId, message: MessageId) -> Option<Tag> {
         self.flush();
-        self.consumers.queue_of(consumer)?.lock().find_delivery(consumer, message)
+        self.consumers.find_delivery(consumer, message)
     }
 
     fn settle(
@@ -123,9 +121,6 @@ impl Broker for ClientSession {
     ) -> Result<(), Refusal> {
         if let Some(Enlistment { transaction, .. }) = enlistment {
             self.transactions.check_open(transaction)?;
-            if let Some(queue) = self.consumers.queue_of(consumer) {
-                self.context.router.transactions.enlist(transaction, consumer, queue);
-            }
         }
         self.context.requests.record_ack();
         let next_request = self.context.requests.next_id();
@@ -170,7 +165,7 @@ impl Broker for ClientSession {
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal> {
         self.transactions.end(transaction)?;
         self.flush();
-        self.transactions.roll_back(&mut self.context, transaction);
+        self.roll_back_transaction(transaction);
         Ok(())
     }
 

@@ -1,29 +1,34 @@
-//! A session's consumers: attaching them to queues, collecting their deliveries, and detaching them.
+//! A session's consumers: adding them, collecting their deliveries, and passing on their settlements.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
-use ferrymq_auth::Permission;
 use ferrymq_jms::{
-    Access, Condition, ConsumerId, DetachReason, Event, Kind, Refusal, Scope, Selector, Subscribe,
-    Target,
+    ConsumerId, DetachReason, Enlistment, Event, MessageId, Refusal, Selector, Subscribe, Tag,
+    TransactionId,
 };
 use ferrymq_store::Position;
 use foldhash::HashMap;
 
+use super::attachments;
 use super::context::SessionContext;
-use super::identity::Identity;
+use super::multi_queue::{MultiQueueConsumers, is_multi_queue};
 use super::settlements::Settlement;
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
-use crate::queue::{Consumer, Queue, State};
-use crate::subscriptions::{BRIDGE_OWNER, Filter, Publisher, Subscription};
-use crate::{Router, names, quotas};
+use crate::queue::{Consumer, Queue, State, Taken};
+use crate::quotas;
+
+/// How soon a multi-queue consumer that waits for metadata is tried again.
+const METADATA_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Consumers {
     mailbox: Arc<Mailbox>,
+    /// The consumers that have one queue or subscription.
     attached: HashMap<ConsumerId, Attachment>,
+    multi_queue: Option<Box<MultiQueueConsumers>>,
     /// The consumers that were added since the last flush.
     new: Vec<ConsumerId>,
     /// The consumers whose queues have deliveries or other events for them.
@@ -40,77 +45,45 @@ struct Attachment {
 
 impl Consumers {
     pub(super) fn new(SessionContext { router, identity, .. }: &SessionContext) -> Self {
-        let (attached, new, ready, held_back) = Default::default();
+        let (attached, multi_queue, new, ready, held_back) = Default::default();
         let mailbox = Mailbox::new(identity.connection(), Arc::clone(router.resources.metadata()));
-        Self { mailbox: mailbox.into(), attached, new, ready, held_back }
+        Self { mailbox: mailbox.into(), attached, multi_queue, new, ready, held_back }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.attached.is_empty()
+        self.len() == 0
+    }
+
+    fn len(&self) -> usize {
+        self.attached.len() + self.multi_queue.as_ref().map_or(0, |consumers| consumers.len())
     }
 
     pub(super) fn mailbox(&self) -> &Arc<Mailbox> {
         &self.mailbox
     }
 
-    pub(super) fn queue_of(&self, id: ConsumerId) -> Option<&Arc<Queue>> {
+    fn queue_of(&self, id: ConsumerId) -> Option<&Arc<Queue>> {
         self.attached.get(&id).map(|attachment| &attachment.queue)
     }
 
     /// Attaches a new consumer to its queue or subscription, which is created if necessary.
     pub(super) fn add(
         &mut self,
-        SessionContext { router, effects, identity, .. }: &mut SessionContext,
-        mut request: Subscribe,
+        context: &mut SessionContext,
+        request: Subscribe,
     ) -> Result<ConsumerId, Refusal> {
+        let SessionContext { router, identity, .. } = &*context;
         let limit = router.settings.limits.subscriptions;
-        quotas::check_quota(
-            self.attached.len(),
-            limit,
-            "consumers on a connection",
-            "subscriptions",
-        )?;
-        check_request(router, identity, &request)?;
+        quotas::check_quota(self.len(), limit, "consumers on a connection", "subscriptions")?;
+        attachments::check_request(router, identity, &request)?;
         let size = Consumer::BASE_SIZE + request.selector.as_ref().map_or(0, Selector::memory_size);
         router.resources.check_connection_metadata(self.attached.len() * size, size)?;
-        let address = request.address.clone();
-        let target @ Target { destination, subscription } = &address.targets()[0];
-        let subscription = match subscription {
-            Some(name) => Some(Subscription::addressed(destination, name)),
-            None => {
-                destination.kind().is_topic().then(|| take_subscription(identity, &mut request))
-            }
-        };
-        match &subscription {
-            Some(wanted) => quotas::check_subscription(router, effects, wanted)?,
-            None => quotas::check_target(router, effects, target)?,
+        if is_multi_queue(&request.address) {
+            let multi_queue = self.multi_queue.get_or_insert_default();
+            let id = multi_queue.add(context, &self.mailbox, request, &mut self.ready)?;
+            return Ok(*self.new.push_mut(id));
         }
-        let (id, user) = (ConsumerId(router.ids.next()), identity.user()?);
-        let consumer = Consumer::new(id, Arc::clone(&self.mailbox), request);
-        if let Some(wanted) = &subscription {
-            router.subscriptions.take_over(&mut router.change(effects), wanted, &consumer, user);
-        }
-        let attach = |state: &mut State, _: &mut Effects| {
-            state.attach(consumer).map_err(|refusal| {
-                refusal.condition.because(format!("cannot consume from {address}: {refusal}"))
-            })
-        };
-        let mut change = router.change(effects);
-        let queue = match (subscription, destination.kind()) {
-            (Some(wanted), _) => {
-                router.subscriptions.update_or_create(&mut change, wanted, user, attach)?
-            }
-            (None, Kind::TemporaryQueue) => {
-                let queue = router.queues.temporary_queue(destination)?;
-                change.update(&queue, attach).map(|()| queue)?
-            }
-            (None, _) => {
-                let (queue, attached) =
-                    router.queues.update_or_create(&mut change, destination, attach);
-                attached.map(|()| queue)?
-            }
-        };
-        change.commit();
+        let (id, queue) = attachments::attach(context, &self.mailbox, request)?;
         self.attached.insert(id, Attachment { queue, held_until: Position::MAX });
         self.new.push(id);
         Ok(id)
@@ -122,6 +95,8 @@ impl Consumers {
         for id in self.new.drain(..) {
             if let Some(attachment) = self.attached.get_mut(&id) {
                 attachment.held_until = position;
+            } else if let Some(multi_queue) = &mut self.multi_queue {
+                multi_queue.hold_until(id, position);
             }
         }
     }
@@ -129,32 +104,53 @@ impl Consumers {
     /// Adds cancellations to `events`, and then deliveries until they fill `room` bytes.
     pub(super) fn collect(
         &mut self,
-        SessionContext { router, effects, .. }: &mut SessionContext,
+        context: &mut SessionContext,
         durable: Position,
         mut room: usize,
         events: &mut Vec<Event>,
     ) {
-        for id in self.mailbox.collect(&mut self.ready) {
-            let attachment = self.attached.remove(&id);
-            let reason = attachment.and_then(|attachment| attachment.queue.lock().cancellation(id));
-            events.extend(reason.map(|reason| Event::Cancelled(id, reason)));
-        }
+        let first_signal = self.ready.len();
+        let cancelled = self.mailbox.collect(&mut self.ready);
         let released = self.held_back.extract_if(.., |(position, _)| *position <= durable);
         self.ready.extend(released.map(|(_, id)| id));
+        if let Some(multi_queue) = &mut self.multi_queue {
+            multi_queue.begin_collection(context, &mut self.ready, first_signal);
+        }
+        for id in cancelled {
+            if let Some(Attachment { queue, .. }) = self.attached.remove(&id) {
+                let reason = queue.lock().cancellation(id);
+                events.extend(reason.map(|reason| Event::Cancelled(id, reason)));
+            } else if let Some(multi_queue) = &mut self.multi_queue {
+                events.extend(multi_queue.cancel_member(context, id, &mut self.ready));
+            }
+        }
         while room > 0
             && let Some(id) = self.ready.pop_front()
         {
-            let Some(Attachment { queue, held_until }) = self.attached.get(&id) else { continue };
-            if *held_until > durable {
-                self.held_back.push((*held_until, id));
-                continue;
-            }
-            let taken = router
-                .update(queue, effects, |state, effects| state.take(id, durable, events, effects));
+            let taken = match (self.attached.get(&id), &mut self.multi_queue) {
+                (Some(Attachment { held_until, .. }), _) if *held_until > durable => {
+                    Taken { held_back: Some(*held_until), ..Taken::default() }
+                }
+                (Some(Attachment { queue, .. }), _) => context
+                    .change()
+                    .update(queue, |state, effects| state.take(id, durable, events, effects)),
+                (None, Some(multi_queue)) => {
+                    multi_queue.take(context, id, (durable, room), events, &mut self.held_back)
+                }
+                (None, None) => continue,
+            };
             room = room.saturating_sub(taken.bytes);
             self.ready.extend(taken.has_more.then_some(id));
             self.held_back.extend(taken.held_back.map(|position| (position, id)));
         }
+        if let Some(multi_queue) = &mut self.multi_queue {
+            multi_queue.end_collection(context);
+        }
+    }
+
+    /// Returns how soon to collect again, if a consumer waits for something that gives no signal.
+    pub(super) fn retry_in(&self) -> Option<Duration> {
+        self.multi_queue.as_ref()?.awaits_metadata().then_some(METADATA_RETRY_INTERVAL)
     }
 
     /// Returns the first journal position that any consumer's delivery waits for.
@@ -175,6 +171,15 @@ impl Consumers {
     ) {
         settlements.sort_by_key(|settlement| settlement.consumer);
         for run in settlements.chunk_by(|a, b| a.consumer == b.consumer) {
+            let Some(queue) = self.queue_of(run[0].consumer) else {
+                if let Some(multi_queue) = &mut self.multi_queue {
+                    multi_queue.settle(context, run[0].consumer, run, &mut self.ready);
+                }
+                continue;
+            };
+            for Enlistment { transaction, .. } in run.iter().filter_map(|one| one.enlistment) {
+                context.router.transactions.enlist(transaction, run[0].consumer, queue);
+            }
             self.update(context, run[0].consumer, |state, effects| {
                 for Settlement { consumer, tags, outcome, enlistment, .. } in run {
                     state.settle(*consumer, tags.clone(), outcome, *enlistment, effects);
@@ -183,8 +188,35 @@ impl Consumers {
         }
     }
 
+    pub(super) fn grant(
+        &mut self,
+        context: &mut SessionContext,
+        id: ConsumerId,
+        credit: u32,
+        drain: bool,
+    ) {
+        self.update(context, id, |state, effects| state.grant(id, credit, drain, effects));
+        if let Some(multi_queue) = &mut self.multi_queue {
+            multi_queue.grant(context, id, (credit, drain), &mut self.ready);
+        }
+    }
+
+    pub(super) fn find_delivery(&mut self, id: ConsumerId, message: MessageId) -> Option<Tag> {
+        match self.queue_of(id) {
+            Some(queue) => queue.lock().find_delivery(id, message),
+            None => self.multi_queue.as_mut()?.find_delivery(id, message),
+        }
+    }
+
+    /// Is called when a transaction has been committed or rolled back.
+    pub(super) fn end_transaction(&mut self, transaction: TransactionId, is_committed: bool) {
+        if let Some(multi_queue) = &mut self.multi_queue {
+            multi_queue.end_transaction(transaction, is_committed);
+        }
+    }
+
     /// Updates a consumer's queue, and forgets the consumer if the queue no longer knows it.
-    pub(super) fn update(
+    fn update(
         &mut self,
         SessionContext { router, effects, .. }: &mut SessionContext,
         id: ConsumerId,
@@ -204,28 +236,17 @@ impl Consumers {
     /// settled by being written.
     pub(super) fn detach(
         &mut self,
-        SessionContext { router, effects, identity, .. }: &mut SessionContext,
+        context: &mut SessionContext,
         id: ConsumerId,
         reason: DetachReason,
         is_writing: bool,
     ) {
-        let Some(queue) = self.queue_of(id).cloned() else { return };
-        let ends_subscription =
-            queue.is_transient() && !queue.subscription().is_some_and(Subscription::is_shared);
-        let reason = match reason {
-            // The messages of a subscription that ends here are dropped, and not dead-lettered.
-            _ if ends_subscription => DetachReason::Clean,
-            // A bridge finds out for itself whether a message broke its connection.
-            DetachReason::Lost if identity.is_bridge() => DetachReason::Unsure,
-            other => other,
-        };
-        let remains = router.update(&queue, effects, |state, effects| {
-            state.detach(id, reason, is_writing, effects);
-            state.has_unacked(id)
-        });
-        router.subscriptions.delete_if_abandoned(&mut router.change(effects), &queue);
-        if !remains || queue.lock().is_closed() {
-            self.attached.remove(&id);
+        if let Some(queue) = self.queue_of(id) {
+            if !attachments::detach(context, (id, queue), reason, is_writing, false) {
+                self.attached.remove(&id);
+            }
+        } else if let Some(multi_queue) = &mut self.multi_queue {
+            multi_queue.detach(context, id, reason, is_writing);
         }
     }
 
@@ -235,67 +256,9 @@ impl Consumers {
         reason: DetachReason,
         is_writing: bool,
     ) {
-        for id in self.attached.keys().copied().collect::<Vec<_>>() {
+        let multi_queue = self.multi_queue.iter().flat_map(|consumers| consumers.ids());
+        for id in self.attached.keys().copied().chain(multi_queue).collect::<Vec<_>>() {
             self.detach(context, id, reason, is_writing);
         }
     }
-}
-
-/// Refuses a consumer that lacks a permission, or that asks for something its address cannot do.
-fn check_request(router: &Router, identity: &Identity, request: &Subscribe) -> Result<(), Refusal> {
-    let (address, named) = (&request.address, request.named.as_ref());
-    let refuse = |condition: Condition, reason| {
-        Err(condition.because(format!("cannot consume from {address}: {reason}")))
-    };
-    if request.priority != 0 || request.ack_timeout.is_some() {
-        return refuse(Condition::Unsupported, "a consumer has no priority or time-out of its own");
-    }
-    let is_asking_for_retained = request.start != ferrymq_jms::StartPosition::Next;
-    if is_asking_for_retained {
-        return refuse(Condition::Unsupported, "topics retain no messages");
-    }
-    let has_settings = !request.settings.is_empty();
-    if has_settings {
-        return refuse(Condition::Unsupported, "a queue has no settings of its own");
-    }
-    for target @ Target { destination, subscription } in address.targets() {
-        identity.user()?.map_or(Ok(()), |user| user.check_target(Permission::Consume, target))?;
-        router.network.check_is_local(router, destination)?;
-        let kind = destination.kind();
-        let is_topic = kind.is_topic() && subscription.is_none();
-        if kind.is_temporary()
-            && router.queues.temporary_owner(destination)? != identity.connection()
-        {
-            return refuse(Condition::Forbidden, "only the connection that made it may");
-        } else if kind == Kind::TemporaryTopic && named.is_some_and(|named| named.durable) {
-            return refuse(Condition::Invalid, "it is temporary, so no subscription is durable");
-        } else if !is_topic && address.targets().len() > 1 {
-            return refuse(Condition::Unsupported, "only topics can be combined for a consumer");
-        } else if !kind.is_topic() && destination.is_pattern() {
-            return refuse(Condition::Unsupported, "wildcards work on topics, not on queues");
-        } else if !is_topic && request.no_local {
-            return refuse(Condition::Unsupported, "no-local works on topics, not on queues");
-        } else if is_topic && request.access == Access::Browse {
-            return refuse(Condition::Unsupported, "a topic has no messages to browse");
-        }
-    }
-    let Some(named) = named else { return Ok(()) };
-    if request.no_local && (named.shared || !matches!(named.name.scope, Scope::Client(_))) {
-        return refuse(Condition::Invalid, "a shared subscription cannot be no-local");
-    }
-    names::check_name(&router.settings.limits, "a subscription's name", &named.name.name)
-}
-
-/// Builds the subscription for a consumer of a topic. The selector moves from the request to the
-/// subscription, where it keeps other messages from being queued at all.
-fn take_subscription(identity: &Identity, request: &mut Subscribe) -> Subscription {
-    let named = request.named.take();
-    let local = request.no_local.then(|| match named.as_ref().map(|named| &named.name.scope) {
-        Some(Scope::Client(id)) => Publisher::Client(Arc::clone(id)),
-        _ => Publisher::Connection(identity.connection()),
-    });
-    let filter = Filter { selector: request.selector.take(), local };
-    let owner =
-        if identity.is_bridge() { Arc::<str>::from(BRIDGE_OWNER).into() } else { OnceLock::new() };
-    Subscription { topics: request.address.clone(), filter, named, owner }
 }

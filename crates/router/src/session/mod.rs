@@ -3,12 +3,14 @@
 //! [`ClientSession`] coordinates parts that each own their data. A protocol gives it commands through
 //! the [`Broker`](ferrymq_jms::Broker) trait, and [`poll_turns`] drives it.
 
+mod attachments;
 mod backpressure;
 mod batch;
 mod commands;
 mod consumers;
 mod context;
 mod identity;
+mod multi_queue;
 mod producer;
 mod requests;
 mod routes;
@@ -295,7 +297,7 @@ impl ClientSession {
         if retry_in.is_some() && self.admission().poll_granted(task.waker()).is_ready() {
             return Poll::Ready(());
         }
-        let interval = retry_in.into_iter().chain(recheck).min();
+        let interval = retry_in.into_iter().chain(recheck).chain(self.consumers.retry_in()).min();
         if self.wakeups.poll(&self.context.router.disk, positions, interval, task).is_ready() {
             return Poll::Ready(());
         }
@@ -330,9 +332,16 @@ impl ClientSession {
 
     fn commit_transaction(&mut self, transaction: TransactionId, request_id: RequestId) {
         self.apply_settlements(request_id);
-        if let Err(refusal) = self.transactions.commit(&mut self.context, transaction, request_id) {
+        let committed = self.transactions.commit(&mut self.context, transaction, request_id);
+        self.consumers.end_transaction(transaction, committed.is_ok());
+        if let Err(refusal) = committed {
             self.context.requests.refuse(request_id, refusal);
         }
+    }
+
+    fn roll_back_transaction(&mut self, transaction: TransactionId) {
+        self.transactions.roll_back(&mut self.context, transaction);
+        self.consumers.end_transaction(transaction, false);
     }
 
     /// Applies the settlements that were made before the request `end`.
@@ -355,12 +364,8 @@ impl ClientSession {
         let Some(waiting) = waiting.filter(|_| self.context.requests.are_refusals_fatal()) else {
             return;
         };
-        let manager = &self.context.router.transactions;
         for settlement in self.settlements.unenlisted_after(waiting) {
             let transaction = self.transactions.begin_ended(&self.context.router);
-            if let Some(queue) = self.consumers.queue_of(settlement.consumer) {
-                manager.enlist(transaction, settlement.consumer, queue);
-            }
             settlement.enlistment = Some(Enlistment { transaction, fail_on_rollback: false });
             self.producer.insert_commit(transaction, settlement.next_request);
         }

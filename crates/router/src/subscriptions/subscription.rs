@@ -7,6 +7,7 @@ use ferrymq_jms::{
     Address, Condition, Destination, NamedSubscription, Refusal, Scope, Selector, SelectorInput,
     SubscriptionName, Target,
 };
+use ferrymq_store::SubscriptionRecord;
 use foldhash::HashSet;
 
 /// The owner of a bridge's subscription. It cannot be a user, because no user name has a colon.
@@ -53,6 +54,26 @@ impl Subscription {
             named,
             owner: OnceLock::new(),
         }
+    }
+
+    /// Returns the subscription that holds a topic's retained messages.
+    pub(super) fn retention(topic: &Destination) -> Self {
+        let mut subscription = Self::addressed(topic, &SubscriptionRecord::RETENTION_NAME.into());
+        subscription.named.iter_mut().for_each(|named| named.shared = false);
+        subscription
+    }
+
+    /// Returns whether the subscription holds a topic's retained messages.
+    pub(crate) fn is_retention(&self) -> bool {
+        self.has_reserved_name() && !self.is_shared()
+    }
+
+    /// Returns whether the subscription has the name that is reserved for retained messages.
+    pub(super) fn has_reserved_name(&self) -> bool {
+        self.named.as_ref().is_some_and(|NamedSubscription { name, .. }| {
+            matches!(name.scope, Scope::Topic(_))
+                && *name.name == *SubscriptionRecord::RETENTION_NAME
+        })
     }
 
     /// Returns whether the subscription takes a message from a sender with these identities.

@@ -19,7 +19,7 @@ use ferrymq_system::Budget;
 use foldhash::HashMap;
 
 use self::consumer::Liveness;
-pub(crate) use self::consumer::{Consumer, Taken};
+pub(crate) use self::consumer::{Allowance, Consumer, MemberStatus, Taken};
 use self::dispatch::{DispatchResult, Dispatcher};
 use super::backlog::QueuePosition;
 use super::messages::Messages;

@@ -4,6 +4,7 @@
 
 mod intake;
 mod lifecycle;
+mod retention;
 
 use std::ops::Range;
 use std::sync::Arc;

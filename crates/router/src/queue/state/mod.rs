@@ -5,6 +5,8 @@
 
 mod consuming;
 mod inspect;
+mod member;
+mod retention;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +15,7 @@ use ferrymq_jms::{Message, Refusal};
 use ferrymq_store::{AdminFlags, Position, QueueId, QueueOp, Seq, StoredQueue};
 use ferrymq_system::clock::{MonotonicTime, Now};
 
+use self::retention::RetentionRole;
 use super::account::{Account, Lag};
 use super::consumers::Consumers;
 use super::demand::DemandWatch;
@@ -62,6 +65,9 @@ pub(crate) struct State {
     stats: QueueStats,
     demand_watch: DemandWatch,
     account: Account,
+    /// How many of the attached consumers have reached the queue through a wildcard.
+    wildcard_consumers: u32,
+    retention: Option<Box<RetentionRole>>,
 }
 
 impl State {
@@ -93,6 +99,8 @@ impl State {
             housekeeping: Housekeeping::default(),
             stats: if is_internal { QueueStats::unlisted() } else { QueueStats::default() },
             demand_watch: DemandWatch::default(),
+            wildcard_consumers: 0,
+            retention: None,
         }
     }
 
@@ -105,6 +113,7 @@ impl State {
     pub(crate) fn restore(&mut self, stored: &StoredQueue<'_>, effects: &mut Effects) {
         self.admin_flags = stored.admin_flags();
         self.messages.restore(stored, effects);
+        self.restore_retention(stored, effects);
     }
 
     /// Makes a new queue strictly ordered, and restores it if the journal has it.
@@ -129,6 +138,7 @@ impl State {
         self.messages.push(new_entry, self.has_consumers(), effects, |messages, effects| {
             self.consumers.dispatch(self.admin_flags.paused, messages, effects);
         });
+        self.retain(new_entry, effects);
         self.account.set_stored(self.messages.bytes());
     }
 
@@ -264,13 +274,14 @@ impl State {
             }
         };
         let due = earlier(dispatch, earlier(self.messages.next_deadline(now), self.idle_at()));
-        self.housekeeping.advance_deadline(due)
+        self.housekeeping.advance_deadline(earlier(due, self.next_trim(now)))
     }
 
     /// Does a bounded amount of the work that is due. `deadline` is that of the timer that fired.
     pub(crate) fn tick(&mut self, deadline: MonotonicTime, effects: &mut Effects) {
         self.housekeeping.record_timer_fired(deadline);
         self.messages.process_due(effects);
+        self.trim_retained(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
         self.delete_if_finished(effects);
         if self.messages.drop_expired_pages(effects.now.monotonic) {
@@ -297,7 +308,7 @@ impl State {
 
     fn idle_at(&self) -> Option<MonotonicTime> {
         let is_removable = self.is_removable && self.admin_flags.are_none();
-        let is_unused = is_removable && self.messages.count() == 0 && self.consumers.is_empty();
+        let is_unused = is_removable && self.messages.count() == 0 && !self.is_named_by_consumer();
         is_unused.then(|| self.messages.last_activity() + self.messages.policy().idle_timeout)
     }
 

@@ -3,6 +3,7 @@
 //! Dispatch *assigns* a message to the consumer and signals its connection. The connection then
 //! *takes* the message, which makes it an unacked delivery. Until then the queue may *recall* it.
 
+mod member;
 mod take;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -18,6 +19,7 @@ use ferrymq_store::Seq;
 use ferrymq_system::{Budget, Permit};
 use foldhash::{HashMap, HashSet};
 
+pub(crate) use self::member::{Allowance, MemberStatus};
 pub(crate) use self::take::Taken;
 use super::fallback::Fallback;
 use super::unacked::{TransactionAcks, Unacked, UnackedSet};

@@ -1,9 +1,14 @@
 //! The registry of subscriptions: finding them by topic or by name, creating and deleting them.
 
+mod retention;
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ferrymq_auth::User;
-use ferrymq_jms::{Condition, Destination, Flow, Refusal, Scope, Subscribe, SubscriptionName};
+use ferrymq_jms::{
+    Condition, Destination, Flow, Refusal, Scope, StartPosition, Subscribe, SubscriptionName,
+};
 use ferrymq_store::QueueOp;
 use foldhash::HashMap;
 use parking_lot::RwLock;
@@ -27,6 +32,8 @@ struct Index {
     /// Temporary topics have their own trie, so that no wildcard matches them.
     by_temporary_topic: Trie<Arc<Queue>>,
     by_name: HashMap<SubscriptionKey, Arc<Queue>>,
+    /// The subscriptions that hold retained messages, by the name of their topic.
+    retaining: BTreeMap<Box<str>, Arc<Queue>>,
     subscriptions: usize,
     temporary_topics: usize,
 }
@@ -72,6 +79,19 @@ impl SubscriptionRegistry {
         consumer: Option<&User>,
         update: impl FnOnce(&mut State, &mut Effects) -> Result<(), Refusal>,
     ) -> Result<Arc<Queue>, Refusal> {
+        self.update_or_create_from(change, (wanted, StartPosition::Next), consumer, update)
+    }
+
+    /// Does what [`Self::update_or_create`] does. A new subscription begins at `start`.
+    pub(crate) fn update_or_create_from(
+        &self,
+        change: &mut Change<'_>,
+        (wanted, start): (Subscription, StartPosition),
+        consumer: Option<&User>,
+        update: impl FnOnce(&mut State, &mut Effects) -> Result<(), Refusal>,
+    ) -> Result<Arc<Queue>, Refusal> {
+        retention::check_name(&wanted)?;
+        let _gate = (start != StartPosition::Next).then(|| change.router.retention_gate.close());
         let mut index = self.0.write();
         let mut existing = wanted.key().and_then(|key| index.by_name.get(&key)).cloned();
         if let Some(queue) = &existing {
@@ -85,12 +105,7 @@ impl SubscriptionRegistry {
                 existing = None;
             }
         }
-        let queue = existing.unwrap_or_else(|| {
-            let queue = change.new_queue(change.router.ids.next(), Role::Subscription(wanted));
-            index.insert(&queue);
-            record_change(change.router, &queue);
-            queue
-        });
+        let queue = existing.map_or_else(|| index.create(change, wanted, start), Ok)?;
         change.update(&queue, |state, effects| {
             state.define(effects);
             update(state, effects)?;
@@ -192,11 +207,29 @@ impl SubscriptionRegistry {
 }
 
 impl Index {
+    fn create(
+        &mut self,
+        change: &mut Change<'_>,
+        wanted: Subscription,
+        start: StartPosition,
+    ) -> Result<Arc<Queue>, Refusal> {
+        let replay = self.plan_replay(change.router, &wanted, start)?;
+        let queue = change.new_queue(change.router.ids.next(), Role::Subscription(wanted));
+        replay.map_or(Ok(()), |replay| replay.copy_to(change, &queue))?;
+        self.insert(&queue);
+        record_change(change.router, &queue);
+        Ok(queue)
+    }
+
     fn insert(&mut self, queue: &Arc<Queue>) {
         let subscription = subscription_of(queue);
         for target in subscription.topics.targets() {
             let topic = &target.destination;
             self.trie_for(topic).insert(topic.name(), queue.id, Arc::clone(queue));
+        }
+        if subscription.is_retention() {
+            let topic = subscription.topics.destination().name();
+            self.retaining.insert(topic.into(), Arc::clone(queue));
         }
         self.subscriptions += 1;
         self.by_name.extend(subscription.key().map(|key| (key, Arc::clone(queue))));
@@ -206,6 +239,9 @@ impl Index {
         let subscription = subscription_of(queue);
         for target in subscription.topics.targets() {
             self.trie_for(&target.destination).remove(target.destination.name(), queue.id);
+        }
+        if subscription.is_retention() {
+            self.retaining.remove(subscription.topics.destination().name());
         }
         self.subscriptions -= 1;
         if let Some(key) = subscription.key() {
@@ -219,7 +255,8 @@ impl Index {
 
     /// Finds a durable subscription that `user` may use.
     fn durable(&self, name: &SubscriptionName, user: Option<&User>) -> Result<Arc<Queue>, Refusal> {
-        let queue = self.by_name.get(&(name.clone(), true)).ok_or_else(|| {
+        let found = self.by_name.get(&(name.clone(), true));
+        let queue = found.filter(|queue| !queue.is_retention()).ok_or_else(|| {
             let reason = format!("there is no durable subscription named {:?}", name.name);
             Condition::NotFound.because(reason)
         })?;

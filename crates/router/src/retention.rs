@@ -1,0 +1,72 @@
+//! Retention: a topic keeps its last messages, and a new subscription can begin with them.
+//!
+//! Each such topic has a durable subscription without consumers, which trims itself to the
+//! policy's limits. A replay copies entries from there, so both refer to one stored message.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use crate::policy::Policies;
+use crate::publish::RoutedMessage;
+
+/// Keeps sends to retaining topics from overlapping with a replay.
+///
+/// A send checks its route before it locks the route's queues. A subscription that began in between
+/// would get the message neither from its replay nor from the send. The gate is absent if no policy
+/// retains messages.
+pub(crate) struct RetentionGate(Option<RwLock<()>>);
+
+impl RetentionGate {
+    pub(crate) fn new(policies: &Policies) -> Self {
+        Self(policies.retaining_patterns().next().map(|_| RwLock::default()))
+    }
+
+    /// Waits for any replay to end, if one of `messages` will be retained. No replay begins until the
+    /// result is dropped.
+    #[inline]
+    pub(crate) fn enter(&self, messages: &[RoutedMessage]) -> Option<RwLockReadGuard<'_, ()>> {
+        let is_retained = |message: &RoutedMessage| message.route.policy.retention.is_on();
+        self.0.as_ref().filter(|_| messages.iter().any(is_retained)).map(RwLock::read)
+    }
+
+    /// Holds up the sends to retaining topics until the result is dropped.
+    pub(crate) fn close(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        self.0.as_ref().map(RwLock::write)
+    }
+}
+
+/// A policy's limits on retained messages. A topic keeps its newest messages within all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Retention {
+    pub(crate) messages: Option<usize>,
+    pub(crate) bytes: Option<ByteSize>,
+    pub(crate) age: Option<Duration>,
+}
+
+impl Retention {
+    /// Returns whether the topic retains messages: it has a limit, and no limit is zero.
+    #[inline]
+    pub(crate) fn is_on(&self) -> bool {
+        *self != Self::default()
+            && self.messages != Some(0)
+            && self.bytes != Some(ByteSize(0))
+            && self.age != Some(Duration::ZERO)
+    }
+
+    /// Returns these limits, with those that are not set taken from `inherited`.
+    pub(crate) fn or(self, inherited: Self) -> Self {
+        Self {
+            messages: self.messages.or(inherited.messages),
+            bytes: self.bytes.or(inherited.bytes),
+            age: self.age.or(inherited.age),
+        }
+    }
+
+    /// Returns whether `count` messages with a total size of `bytes` exceed a limit.
+    pub(crate) fn is_exceeded_by(&self, (count, bytes): (usize, usize)) -> bool {
+        self.messages.is_some_and(|limit| count > limit)
+            || self.bytes.is_some_and(|limit| bytes as u64 > limit.0)
+    }
+}
