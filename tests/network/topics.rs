@@ -68,3 +68,18 @@ fn a_short_partition_loses_no_message_and_ended_subscriptions_are_dropped_after_
     assert_eq!(stays.texts(1), ["meanwhile"]);
     a.await_peer_status("b", "subscriptions", 1);
 }
+
+#[test]
+fn a_node_retains_what_is_published_on_another_before_it_has_any_subscriber() {
+    let policy = "[[policy]]\ntopics = 't.>'\nretain_messages = 2";
+    let a = Node::start("a", None, policy);
+    let b = Node::start("b", Some(&a), policy);
+    a.await_peer_status("b", "subscriptions", 1);
+    let mut publisher = Stomp::connect(&a);
+    ["1", "2", "3"].iter().for_each(|body| publisher.send("/topic/t.x", &[], body));
+    b.await_peer_status("a", "received", 3);
+    let mut subscriber = Stomp::consumer(&b, "/topic/t.x", &[("x-stream-offset", "first")]);
+    publisher.send("/topic/t.x", &[], "live");
+    assert_eq!(subscriber.texts(3), ["2", "3", "live"]);
+    subscriber.expect_silence();
+}

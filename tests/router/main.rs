@@ -16,4 +16,5 @@ mod peer;
 mod queues;
 mod quotas;
 mod refusals;
+mod retention;
 mod stalled_consumers;
