@@ -72,6 +72,11 @@ impl Api {
     }
 
     #[track_caller]
+    pub(crate) fn put_json(&self, path: &str, body: Value) -> Value {
+        self.call("PUT", path, body.to_string()).ok()
+    }
+
+    #[track_caller]
     pub(crate) fn post(&self, path: &str) -> Value {
         self.call("POST", path, "").ok()
     }

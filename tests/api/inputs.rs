@@ -131,7 +131,8 @@ fn the_error_for_a_misplaced_parameter_says_where_it_belongs() {
         ("POST", "queues/q/purge?state=delayed", "", "POST /api/queues/{name}/delete (body field)"),
         ("DELETE", "queues/q?selector=a", "", "POST /api/queues/{name}/purge (query parameter)"),
         ("DELETE", "queues/q?if-empty=true", "", "it takes no query parameters"),
-        ("PUT", "queues/new", r#"{"max_messages": 5}"#, "it takes no body fields"),
+        ("PUT", "queues/new", r#"{"max_length": 5}"#, "max_messages"),
+        ("POST", "queues/q/pause", r#"{"for": 5}"#, "it takes no body fields"),
         ("GET", "queues?serach=q", "", "it takes search, sort"),
     ] {
         api.call(method, path, body).fails(400, advice);

@@ -5,6 +5,7 @@ mod client;
 #[path = "../common/mod.rs"]
 mod common;
 mod crashes;
+mod declarations;
 mod forms;
 mod identity;
 mod inputs;
@@ -14,3 +15,4 @@ mod monitoring;
 mod moving;
 mod names;
 mod permissions;
+mod settings;

@@ -72,7 +72,9 @@ impl ReceiveLeases {
     ) -> Result<Option<(Uuid, Vec<Delivery>)>, Refusal> {
         self.0.lock().check_limits(manager)?;
         let mut session = HttpSession::new(manager);
-        let request = Subscribe { selector, ..Subscribe::new(from, Flow::Credit) };
+        // The lease takes the place of the queue's acknowledgement time-out.
+        let ack_timeout = Some(Duration::ZERO);
+        let request = Subscribe { selector, ack_timeout, ..Subscribe::new(from, Flow::Credit) };
         let consumer = session.client.subscribe(request)?;
         let deliveries = take_deliveries(&mut session, consumer, max_messages, wait).await?;
         if manager.user().is_revoked() {

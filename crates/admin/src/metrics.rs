@@ -29,7 +29,7 @@ type Metric<T> = (&'static str, MetricType, &'static str, fn(&T) -> u64);
 type Labels = Vec<(&'static str, String)>;
 
 /// The metrics that exist for the whole broker, for each queue and for each subscription.
-const FIGURES: [Metric<Figures>; 13] = [
+const FIGURES: [Metric<Figures>; 14] = [
     ("messages", Gauge, "Messages in any state", |figures| figures.messages as u64),
     ("messages_ready", Gauge, "Messages that await a consumer", |figures| figures.ready as u64),
     ("messages_delayed", Gauge, "Messages that await their time or a retry", |figures| {
@@ -50,6 +50,9 @@ const FIGURES: [Metric<Figures>; 13] = [
         figures.counts.dead_lettered
     }),
     ("expired", Counter, "Messages that expired", |figures| figures.counts.expired),
+    ("overflow_dropped", Counter, "Messages that a full queue dropped", |figures| {
+        figures.counts.overflow_dropped
+    }),
     ("removed", Counter, "Messages that an operator deleted or moved", |figures| {
         figures.counts.removed
     }),

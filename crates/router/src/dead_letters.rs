@@ -1,4 +1,4 @@
-//! Moves failed and expired messages to their dead-letter or expiry queue.
+//! Moves failed, expired and dropped messages to their dead-letter or expiry queue.
 
 use std::sync::Arc;
 
@@ -15,6 +15,13 @@ use crate::queue::NewEntry;
 use crate::queue_store::QueueStore;
 use crate::tenants::Tenant;
 
+/// The reasons of the dead letters that no consumer has caused.
+const EXPIRED: &str = "expired";
+const DROPPED: &str = "dropped from a full queue";
+
+/// A longer chain of queues that each pass their messages on to the next is taken for a cycle.
+const MAX_CHAIN_LENGTH: usize = 64;
+
 /// A message that its queue has given up, and that the journal still lists in that queue.
 pub(crate) struct PendingDeadLetter {
     pub(crate) message: Message,
@@ -24,6 +31,8 @@ pub(crate) struct PendingDeadLetter {
     /// The log and the sequence number under which the message is stored, if it is on disk.
     pub(crate) stored: Option<(Log, Seq)>,
     pub(crate) cause: Cause,
+    /// The dead-letter queue that the settings of the queue `from` name, if they name one.
+    pub(crate) own_dlq: Option<Destination>,
     /// The user whom the queue `from` belongs to.
     pub(crate) tenant: Option<Arc<Tenant>>,
     /// Reserves the room in the journal for the move.
@@ -34,19 +43,29 @@ pub(crate) struct PendingDeadLetter {
 pub(crate) enum Cause {
     /// The message expired, and goes to this expiry queue.
     Expired(Destination),
+    /// The message was dropped from a full queue, and goes to this queue.
+    Dropped(Destination),
     /// Delivery failed for this reason.
     Failed(String),
 }
 
 /// Moves a message in one journal batch, so that a crash leaves it in exactly one queue.
 pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
-    let PendingDeadLetter { message, from, is_from_journal, stored, cause, tenant, permits } =
-        pending;
+    let PendingDeadLetter {
+        message,
+        from,
+        is_from_journal,
+        stored,
+        cause,
+        own_dlq,
+        tenant,
+        permits,
+    } = pending;
     let router = change.router;
     let remove_from_source = |effects: &mut Effects| {
         stored.into_iter().for_each(|(log, seq)| effects.record_removal(log, from, seq));
     };
-    let Some((dlq, reason)) = choose_dlq(router, message.metadata(), cause) else {
+    let Some((dlq, reason)) = choose_dlq(router, &message, cause, own_dlq) else {
         return remove_from_source(change.effects);
     };
     let origin = message.metadata().destination.clone();
@@ -103,18 +122,40 @@ pub(crate) fn redirect(
 }
 
 /// Returns the queue and the reason for a dead letter, or `None` if the message is dropped instead.
-fn choose_dlq(router: &Router, metadata: &Metadata, cause: Cause) -> Option<(Destination, String)> {
-    let (id, from) = (metadata.id, &metadata.destination);
+fn choose_dlq(
+    router: &Router,
+    message: &Message,
+    cause: Cause,
+    own_dlq: Option<Destination>,
+) -> Option<(Destination, String)> {
+    let (id, from) = (message.metadata().id, &message.metadata().destination);
     match cause {
-        Cause::Expired(queue) => Some((queue, "expired".into())),
-        Cause::Failed(reason) if from.kind().is_temporary() => {
+        Cause::Expired(to) | Cause::Dropped(to) if would_circle(router, message, &to) => None,
+        Cause::Expired(to) => Some((to, EXPIRED.into())),
+        Cause::Dropped(to) => Some((to, DROPPED.into())),
+        Cause::Failed(reason) if from.kind().is_temporary() && own_dlq.is_none() => {
             router.counts.dropped.add(1);
             warn!(%id, reason, "dropped a message that failed on a temporary destination");
             None
         }
         Cause::Failed(reason) => {
             warn!(%id, %from, reason, "dead-lettered a message");
-            Some((dlq_name(router, from), reason))
+            Some((own_dlq.unwrap_or_else(|| dlq_name(router, from)), reason))
         }
     }
+}
+
+/// Returns whether a message could go round a cycle of queues for ever, with no consumer involved.
+/// That is so if it has expired or been dropped before, and the queue `to` would pass it back.
+fn would_circle(router: &Router, message: &Message, to: &Destination) -> bool {
+    let letter = message.broker_annotations().and_then(|found| found.dead_letter.as_ref());
+    if !letter.is_some_and(|letter| [EXPIRED, DROPPED].contains(&letter.reason.as_str())) {
+        return false;
+    }
+    let next = |name: &Destination| {
+        let queue = router.queues.get(name)?;
+        queue.lock().policy().automatic_target().cloned()
+    };
+    let mut chain = std::iter::successors(Some(to.clone()), next).enumerate();
+    chain.any(|(hops, queue)| queue == message.metadata().destination || hops == MAX_CHAIN_LENGTH)
 }

@@ -21,6 +21,7 @@ mod change;
 mod connections;
 mod counters;
 mod dead_letters;
+mod declaration;
 mod disk;
 mod duplicates;
 mod effects;

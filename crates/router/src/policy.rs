@@ -1,18 +1,23 @@
 //! Per-destination settings, and the `[[policy]]` rules that set them.
 
+mod names;
+
 use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use dashmap::DashMap;
-use ferrymq_auth::check_wildcards;
 use ferrymq_jms::{
-    Address, Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, is_textual,
+    Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, Overflow, QueueSettings,
+    is_textual,
 };
+use foldhash::HashSet;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+pub use self::names::TopicPattern;
+use self::names::{QueueName, QueuePattern};
 use super::retention::Retention;
 use super::trie::Trie;
 
@@ -21,6 +26,16 @@ use super::trie::Trie;
 pub(super) struct Policy {
     pub(super) max_messages: Option<usize>,
     pub(super) max_bytes: Option<ByteSize>,
+    overflow: Overflow,
+    /// The longest that a message waits in a queue.
+    pub(super) message_ttl: Option<Duration>,
+    /// The time in which a consumer must settle a delivery, or zero for no limit.
+    pub(super) ack_timeout: Duration,
+    pub(super) single_active_consumer: bool,
+    /// The queue that gets dead letters and dropped messages, if the queue's settings name one.
+    pub(super) dead_letter_queue: Option<Destination>,
+    /// Whether a dead letter that fails here is retried, and not dead-lettered again.
+    pub(super) keeps_dead_letters: bool,
     /// A message is dead-lettered when this many of its deliveries have failed.
     pub(super) max_failures: u16,
     retry_delay: Duration,
@@ -39,6 +54,12 @@ impl Default for Policy {
         Self {
             max_messages: None,
             max_bytes: None,
+            overflow: Overflow::Refuse,
+            message_ttl: None,
+            ack_timeout: Duration::ZERO,
+            single_active_consumer: false,
+            dead_letter_queue: None,
+            keeps_dead_letters: false,
             max_failures: 10,
             retry_delay: Duration::from_millis(100),
             max_retry_delay: Duration::from_secs(30),
@@ -54,9 +75,57 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// Returns whether the destination limits the number or the total size of its messages.
-    pub(super) fn is_bounded(&self) -> bool {
-        self.max_messages.is_some() || self.max_bytes.is_some()
+    /// Returns whether a limit on the number or the size of messages can refuse a send.
+    pub(super) fn may_refuse(&self) -> bool {
+        self.max_bytes.is_some() || self.max_messages.is_some() && self.overflow == Overflow::Refuse
+    }
+
+    /// Returns whether the queue keeps within a limit by dropping its oldest messages.
+    #[inline]
+    pub(super) fn drops_oldest(&self) -> bool {
+        self.overflow == Overflow::DropOldest
+            && (self.max_messages.is_some() || self.max_bytes.is_some())
+    }
+
+    /// Returns the queue to which this one moves messages that no consumer has touched, because
+    /// they have waited too long or it is full.
+    pub(super) fn automatic_target(&self) -> Option<&Destination> {
+        (self.expiry_queue.as_ref().filter(|_| self.message_ttl.is_some()))
+            .or(self.dead_letter_queue.as_ref().filter(|_| self.drops_oldest()))
+    }
+
+    /// Returns this policy with the settings of one queue applied to it.
+    pub(super) fn with_settings(&self, settings: &QueueSettings) -> Self {
+        let (policy, dead_letter_queue) = (self.clone(), settings.dead_letter_queue.clone());
+        let max_messages = settings.max_messages.map(|max| max.try_into().unwrap_or(usize::MAX));
+        Self {
+            max_messages: max_messages.or(policy.max_messages),
+            max_bytes: settings.max_bytes.map(ByteSize).or(policy.max_bytes),
+            overflow: settings.overflow.unwrap_or(policy.overflow),
+            message_ttl: settings.message_ttl.or(policy.message_ttl),
+            ack_timeout: settings.ack_timeout.unwrap_or(policy.ack_timeout),
+            single_active_consumer: settings.single_active_consumer.unwrap_or(false),
+            max_failures: settings.max_failures.map_or(policy.max_failures, NonZeroU16::get),
+            keeps_dead_letters: policy.keeps_dead_letters && dead_letter_queue.is_none(),
+            expiry_queue: dead_letter_queue.clone().or(policy.expiry_queue),
+            dead_letter_queue,
+            ..policy
+        }
+    }
+
+    /// Returns this policy's value for each of the settings that one queue can have.
+    pub(super) fn to_settings(&self) -> QueueSettings {
+        QueueSettings {
+            max_messages: self.max_messages.map(|max| max as u64),
+            max_bytes: self.max_bytes.map(|max| max.0),
+            overflow: Some(self.overflow),
+            message_ttl: self.message_ttl,
+            expires_after: None,
+            dead_letter_queue: self.dead_letter_queue.clone(),
+            max_failures: NonZeroU16::new(self.max_failures),
+            single_active_consumer: Some(self.single_active_consumer),
+            ack_timeout: Some(self.ack_timeout),
+        }
     }
 
     /// Returns the redelivery delay for a message that has failed `failures` times. The first retry
@@ -93,6 +162,11 @@ pub struct PolicyRule {
     topics: Option<TopicPattern>,
     max_messages: Option<usize>,
     max_bytes: Option<ByteSize>,
+    overflow: Option<Overflow>,
+    #[serde(default, with = "humantime_serde")]
+    message_ttl: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    ack_timeout: Option<Duration>,
     max_failures: Option<NonZeroU16>,
     #[serde(default, with = "humantime_serde")]
     retry_delay: Option<Duration>,
@@ -141,6 +215,9 @@ impl PolicyRule {
         Policy {
             max_messages: self.max_messages.or(policy.max_messages),
             max_bytes: self.max_bytes.or(policy.max_bytes),
+            overflow: self.overflow.unwrap_or(policy.overflow),
+            message_ttl: self.message_ttl.or(policy.message_ttl).filter(|ttl| !ttl.is_zero()),
+            ack_timeout: self.ack_timeout.unwrap_or(policy.ack_timeout),
             max_failures: self.max_failures.map_or(policy.max_failures, NonZeroU16::get),
             retry_delay: self.retry_delay.unwrap_or(policy.retry_delay),
             max_retry_delay: self.max_retry_delay.unwrap_or(inherited_cap),
@@ -155,7 +232,53 @@ impl PolicyRule {
             duplicate_window: self.duplicate_window.unwrap_or(policy.duplicate_window),
             duplicate_timeout: self.duplicate_timeout.unwrap_or(policy.duplicate_timeout),
             retention: self.retention().or(policy.retention),
+            ..policy
         }
+    }
+
+    /// Returns the rule as it applies to a queue that has this purpose. A rule can delete dead
+    /// letters only if it names their queue, so that a broad pattern never does.
+    fn adapted_to(&self, purpose: Purpose) -> Self {
+        let (rule, pattern) = (self.clone(), self.queues.as_ref().map(|pattern| &pattern.0));
+        match purpose {
+            Purpose::DeadLetters if pattern.is_some_and(Destination::holds_dead_letters) => {
+                // A dead letter has no expiry, and gets none from its arrival in the queue.
+                Self { message_ttl: rule.message_ttl.or(rule.default_ttl), ..rule }
+            }
+            Purpose::DeadLetters => Self {
+                max_messages: None,
+                max_bytes: None,
+                overflow: None,
+                message_ttl: None,
+                default_ttl: None,
+                expiry_queue: None,
+                ..rule
+            },
+            Purpose::Expired if pattern.is_some_and(Destination::is_pattern) => {
+                Self { overflow: None, message_ttl: None, ..rule }
+            }
+            Purpose::Expired | Purpose::Ordinary => rule,
+        }
+    }
+}
+
+/// Whether a destination is meant to hold dead letters.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Purpose {
+    Ordinary,
+    /// A queue whose name begins with `DLQ.`.
+    DeadLetters,
+    /// Any other queue that a rule names as its `expiry_queue`.
+    Expired,
+}
+
+impl Purpose {
+    /// Returns the policy that the rules are applied to.
+    fn default_policy(self) -> Policy {
+        // A dead letter is never refused, so dropping is the only way to limit dead letters.
+        let overflow =
+            if self == Self::DeadLetters { Overflow::DropOldest } else { Overflow::Refuse };
+        Policy { overflow, keeps_dead_letters: self != Self::Ordinary, ..Policy::default() }
     }
 }
 
@@ -172,8 +295,9 @@ pub(super) struct Policies {
     queues: Trie<usize>,
     topics: Trie<usize>,
     declared_topics: Trie<()>,
+    expiry_queues: HashSet<Destination>,
     /// The policy of each combination of rules that has matched, so that destinations share it.
-    by_rules: DashMap<Vec<usize>, Arc<Policy>>,
+    by_rules: DashMap<(Vec<usize>, Purpose), Arc<Policy>>,
 }
 
 impl Policies {
@@ -189,6 +313,7 @@ impl Policies {
             if let Some(TopicPattern(pattern)) = &rule.topics {
                 policies.topics.insert(pattern.name(), index as u64, index);
             }
+            policies.expiry_queues.extend(rule.expiry_queue.clone().map(|QueueName(name)| name));
         }
         policies
     }
@@ -211,78 +336,31 @@ impl Policies {
             Kind::Topic => &self.topics,
             Kind::TemporaryQueue | Kind::TemporaryTopic => return self.default_policy(),
         };
-        self.combine(patterns.matches(destination).copied().collect())
+        let purpose = match destination {
+            queue if queue.holds_dead_letters() => Purpose::DeadLetters,
+            queue if self.expiry_queues.contains(queue) => Purpose::Expired,
+            _ => Purpose::Ordinary,
+        };
+        self.combine(patterns.matches(destination).copied().collect(), purpose)
     }
 
     /// Returns the policy that applies where no rule does.
     pub(super) fn default_policy(&self) -> Arc<Policy> {
-        self.combine(Vec::new())
+        self.combine(Vec::new(), Purpose::Ordinary)
     }
 
-    fn combine(&self, indexes: Vec<usize>) -> Arc<Policy> {
-        if let Some(policy) = self.by_rules.get(&indexes) {
+    fn combine(&self, indexes: Vec<usize>, purpose: Purpose) -> Arc<Policy> {
+        let key = (indexes, purpose);
+        if let Some(policy) = self.by_rules.get(&key) {
             return Arc::clone(&policy);
         }
-        let rules = indexes.iter().map(|index| &self.rules[*index]);
-        let policy = Arc::new(rules.fold(Policy::default(), |policy, rule| rule.apply(policy)));
+        let rules = key.0.iter().map(|index| self.rules[*index].adapted_to(purpose));
+        let policy =
+            Arc::new(rules.fold(purpose.default_policy(), |policy, rule| rule.apply(policy)));
         if self.by_rules.len() < MAX_SHARED_POLICIES {
-            self.by_rules.insert(indexes, Arc::clone(&policy));
+            self.by_rules.insert(key, Arc::clone(&policy));
         }
         policy
-    }
-}
-
-/// A topic name in the configuration, which may contain wildcards.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-pub struct TopicPattern(Destination);
-
-/// A queue name in the configuration, which may contain wildcards.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
-struct QueuePattern(Destination);
-
-/// A queue name in the configuration, without wildcards.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "QueuePattern")]
-struct QueueName(Destination);
-
-impl TryFrom<String> for TopicPattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        parse_pattern(&text, Kind::Topic, "topic").map(Self)
-    }
-}
-
-impl TryFrom<String> for QueuePattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        parse_pattern(&text, Kind::Queue, "queue").map(Self)
-    }
-}
-
-impl TryFrom<QueuePattern> for QueueName {
-    type Error = &'static str;
-
-    fn try_from(QueuePattern(queue): QueuePattern) -> Result<Self, Self::Error> {
-        if queue.is_pattern() { Err("expected no wildcards") } else { Ok(Self(queue)) }
-    }
-}
-
-/// Parses one destination name or pattern of the given kind, in any syntax that a client could use.
-fn parse_pattern(text: &str, kind: Kind, noun: &str) -> Result<Destination, String> {
-    if text.trim() != text {
-        return Err("expected no space at either end".into());
-    }
-    let address = Address::parse(text, |_| kind).map_err(|refusal| refusal.reason)?;
-    match address.targets() {
-        [only] if only.destination.kind() == kind && only.subscription.is_none() => {
-            check_wildcards(only)?;
-            Ok(only.destination.clone())
-        }
-        _ => Err(format!("expected one {noun} name, found {address}")),
     }
 }
 

@@ -274,6 +274,11 @@ impl LockedPlan<'_, '_, '_> {
         effects: &mut Effects,
     ) -> Refusals {
         let plan = self.plan;
+        if let Some((commit, first)) = mode.commit().zip(plan.steps.first())
+            && let Err(refusal) = self.check_timeouts(commit)
+        {
+            return vec![(first.message.request_id, refusal)];
+        }
         let sender = effects.tenant.as_ref().filter(|tenant| tenant.limits_stored()).cloned();
         let is_bounded = sender.is_some() || self.states.iter().any(|state| state.is_bounded());
         let mut refused = Vec::new();
@@ -315,6 +320,20 @@ impl LockedPlan<'_, '_, '_> {
             effects.record(Log::Journal, QueueOp::Mark(id, next));
         }
         Vec::new()
+    }
+
+    /// Refuses the sends of a transaction that has settled a delivery which timed out. Another
+    /// consumer may have that message now, and would repeat the sends.
+    fn check_timeouts(&self, commit: &TransactionCommit<'_>) -> Result<(), Refusal> {
+        for (consumer, queue) in commit.consumers {
+            if self.states[self.plan.index_of(queue)]
+                .has_timed_out_in(*consumer, commit.transaction)
+            {
+                let reason = format!("{queue} has taken a message back after its ack_timeout");
+                return Err(Condition::TimedOut.because(reason));
+            }
+        }
+        Ok(())
     }
 
     /// Checks that every queue has room for its share of one request. Duplicates do not count.

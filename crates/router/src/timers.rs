@@ -9,10 +9,11 @@ use ferrymq_store::QueueId;
 use ferrymq_system::clock::{MonotonicTime, Now};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tracing::warn;
 
 use crate::Router;
 use crate::effects::Effects;
-use crate::queue::{DeadlineChange, Queue, Role};
+use crate::queue::{DeadlineChange, Queue};
 
 /// How soon a step of the wall clock is noticed while any timer is set.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -116,16 +117,36 @@ impl Timers {
 /// is too far behind is cancelled.
 fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
     let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag);
-    let (is_idle, lag) = router.update(queue, effects, |state, effects| {
-        state.tick(due, effects);
+    let (timed_out, is_idle, lag) = router.update(queue, effects, |state, effects| {
+        let timed_out = state.tick(due, effects);
         let max_lag = max_lag.saturating_add(state.replayed_bytes());
-        (state.is_idle(now), queue.is_transient().then(|| state.excess_lag(max_lag)).flatten())
+        let lag = queue.is_transient().then(|| state.excess_lag(max_lag)).flatten();
+        (timed_out, state.is_idle(now), lag)
     });
-    if is_idle && let Role::Queue(name) = &queue.role {
-        router.queues.remove_if_idle(&mut router.change(effects), name);
-    } else if is_idle && queue.is_retention() {
-        router.subscriptions.remove_idle_retention(&mut router.change(effects), queue);
+    if timed_out > 0 {
+        warn!(messages = timed_out, "took back deliveries of {queue} after their ack_timeout");
+    }
+    if is_idle {
+        remove_idle(router, queue, effects);
     } else if let Some(lag) = lag {
         router.subscriptions.cancel_slow(&mut router.change(effects), queue, lag);
+    }
+}
+
+/// Deletes a queue or durable subscription that was found idle, unless it has been used since.
+fn remove_idle(router: &Router, queue: &Arc<Queue>, effects: &mut Effects) {
+    let (messages, change) = (queue.lock().depth(), &mut router.change(effects));
+    if let Some(name) = queue.name() {
+        router.queues.remove_if_idle(change, name);
+    } else if queue.is_retention() {
+        router.subscriptions.remove_idle_retention(change, queue);
+    } else if let Some(named) = queue.subscription().and_then(|found| found.named.as_ref())
+        && named.durable
+    {
+        // An error means that the subscription has a consumer again.
+        let _ = router.subscriptions.delete_durable(change, &named.name, None);
+    }
+    if messages > 0 && queue.lock().is_closed() {
+        warn!(messages, "deleted {queue}, which had no consumer for its expires_after");
     }
 }

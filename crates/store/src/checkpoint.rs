@@ -126,6 +126,7 @@ impl Checkpoint {
             if let Some(user) = &index.creator {
                 batch.add_op(&QueueOp::SetCreator(id, user.clone()));
             }
+            index.settings_ops(id).for_each(|op| batch.add_op(&op));
             self.remaining.extend((index.len() > 0).then(|| (id, 0..index.end())));
         }
         self.undescribed.start = self.undescribed.end;

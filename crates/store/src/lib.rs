@@ -22,6 +22,7 @@ mod compactor;
 mod damaged_region;
 mod election;
 mod encoder;
+mod enqueue_times;
 mod files;
 mod id_history;
 mod journal;
@@ -42,6 +43,7 @@ mod recovery;
 mod segment;
 mod segment_set;
 mod seq_map;
+mod settings_record;
 #[cfg(any(test, feature = "testing"))]
 mod simulated;
 mod staging;
@@ -60,6 +62,7 @@ use std::sync::Arc;
 pub use batch::serialize;
 pub use election::{BrokerAddress, BrokerRegistry, Candidate, InvalidUrl, SharedStore, Term};
 pub use encoder::MIN_SHARED_SIZE;
+pub use enqueue_times::EnqueueTimes;
 pub use files::{Files, headroom};
 pub use id_history::{IdChunk, IdHistory};
 pub use journal::{Journal, JournalContext, ReadCompletion};
@@ -75,6 +78,7 @@ pub use record::{
 };
 pub use recovery::{StoredQueue, recover};
 pub use seq_map::SeqMap;
+pub use settings_record::SettingsRecord;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::{CrashOutcome, SimulatedDisk};
 pub use staging::{MIN_ENCODED_AHEAD, Position};

@@ -5,12 +5,14 @@ use std::ops::Range;
 use ferrymq_jms::Timestamp;
 use foldhash::HashMap;
 
+use super::enqueue_times::EnqueueTimes;
 use super::id_history::IdHistory;
 use super::ledger::{Location, MessageRef};
 use super::record::{
-    AdminFlags, Definition, DeliveryCounts, KeyHash, MessageSummary, QueueOp, Seq,
+    AdminFlags, Definition, DeliveryCounts, KeyHash, MessageSummary, QueueId, QueueOp, Seq,
 };
 use super::seq_map::SeqMap;
+use super::settings_record::SettingsRecord;
 use super::storage::SegmentId;
 
 /// The approximate bytes in a checkpoint for a message or a reference to a body, for each of a
@@ -29,6 +31,14 @@ pub(super) struct QueueIndex {
     definition_bytes: u64,
     slots: SeqMap<Slot>,
     rare: Option<Box<RareFields>>,
+    settings: Option<Box<SettingsState>>,
+}
+
+/// What only a queue with settings of its own or with a time to live has.
+#[derive(Default)]
+struct SettingsState {
+    record: Option<SettingsRecord>,
+    enqueue_times: EnqueueTimes,
 }
 
 #[derive(Clone, Copy)]
@@ -79,7 +89,22 @@ impl QueueIndex {
             duplicates: IdHistory::default(),
             slots: SeqMap::default(),
             rare: None,
+            settings: None,
         }
+    }
+
+    pub(super) fn settings(&self) -> Option<&SettingsRecord> {
+        self.settings.as_ref()?.record.as_ref()
+    }
+
+    pub(super) fn enqueue_times(&self) -> Option<&EnqueueTimes> {
+        self.settings.as_ref().map(|settings| &settings.enqueue_times)
+    }
+
+    /// Returns the operations that give the queue `id` these settings and enqueue times.
+    pub(super) fn settings_ops(&self, id: QueueId) -> impl Iterator<Item = QueueOp> {
+        let times = self.enqueue_times().into_iter().flat_map(EnqueueTimes::iter);
+        QueueOp::for_settings(id, self.settings().cloned(), times)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -93,7 +118,8 @@ impl QueueIndex {
 
     /// Returns the approximate size of the checkpoint record that describes the queue.
     pub(super) fn record_size(&self) -> u64 {
-        self.definition_bytes + ID_BYTES * self.duplicates.len() as u64
+        let settings_size = self.settings.as_ref().map_or(0, |settings| settings.size());
+        self.definition_bytes + ID_BYTES * self.duplicates.len() as u64 + settings_size as u64
     }
 
     /// Returns the memory that the index takes in the ledger's half-filled tree.
@@ -104,6 +130,7 @@ impl QueueIndex {
             + self.duplicates.own_size()
             + self.slots.heap_size()
             + self.rare.as_ref().map_or(0, |rare| rare.memory_size())
+            + self.settings.as_ref().map_or(0, |settings| settings.size())
     }
 
     pub(super) fn refs_from(&self, seq: Seq) -> impl Iterator<Item = (Seq, MessageRef)> {
@@ -131,6 +158,12 @@ impl QueueIndex {
             QueueOp::Mark(_, seq) => self.mark = *seq,
             QueueOp::SetAdminFlags(_, admin_flags) => self.admin_flags = *admin_flags,
             QueueOp::SetCreator(_, user) => self.creator = Some(user.clone()),
+            QueueOp::SetSettings(_, record) => {
+                self.update_settings(usage, |settings| settings.record = Some(*record.clone()));
+            }
+            QueueOp::SetEnqueueTime(_, first, time) => self.update_settings(usage, |settings| {
+                settings.enqueue_times.set(*first, Timestamp::from_millis(*time));
+            }),
             QueueOp::Due(_, seqs) => {
                 if let Some(rare) = &mut self.rare {
                     remove_field(&mut rare.delivery_times, seqs, usage);
@@ -174,6 +207,12 @@ impl QueueIndex {
         usage.checkpoint_bytes -= self.record_size();
     }
 
+    fn update_settings(&mut self, usage: &mut Usage, update: impl FnOnce(&mut SettingsState)) {
+        usage.checkpoint_bytes -= self.record_size();
+        update(self.settings.get_or_insert_default());
+        usage.checkpoint_bytes += self.record_size();
+    }
+
     #[inline]
     fn message_ref(&self, seq: Seq, slot: Slot) -> MessageRef {
         let (location, priority) = (slot.location(), slot.offset_and_priority as u8);
@@ -203,6 +242,14 @@ impl QueueIndex {
             remove_field(&mut rare.arrivals, &seqs, usage);
         }
         self.rare.take_if(|_| self.slots.is_empty());
+    }
+}
+
+impl SettingsState {
+    /// Returns the size in memory, which is also about the size in a checkpoint.
+    fn size(&self) -> usize {
+        let record_size = self.record.as_ref().map(SettingsRecord::memory_size);
+        record_size.unwrap_or(size_of::<SettingsRecord>()) + self.enqueue_times.memory_size()
     }
 }
 

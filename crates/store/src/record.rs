@@ -9,6 +9,7 @@ use ferrymq_jms::{Keys, Message, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::id_history::IdChunk;
+use super::settings_record::SettingsRecord;
 
 /// Identifies a queue, a subscription, or anything else that has a [`Definition`]. An id is never
 /// reused.
@@ -74,6 +75,11 @@ pub enum QueueOp {
     Due(QueueId, Range<Seq>),
     /// Sets the user whose quota the queue counts against.
     SetCreator(QueueId, Box<str>),
+    /// Replaces the queue's own settings.
+    SetSettings(QueueId, Box<SettingsRecord>),
+    /// Records a time by which the messages from this sequence number on joined the queue. A time
+    /// of zero means none. See [`EnqueueTimes::set`](crate::EnqueueTimes::set).
+    SetEnqueueTime(QueueId, Seq, i64),
 }
 
 impl QueueOp {
@@ -88,8 +94,22 @@ impl QueueOp {
         | Self::SetAdminFlags(queue, _)
         | Self::Due(queue, _)
         | Self::SetCreator(queue, _)
+        | Self::SetSettings(queue, _)
+        | Self::SetEnqueueTime(queue, ..)
         | Self::AddDuplicateId(queue, ..)) = *self;
         queue
+    }
+
+    /// Returns the operations that give a queue its own settings and its enqueue times.
+    pub(super) fn for_settings(
+        queue: QueueId,
+        settings: Option<SettingsRecord>,
+        enqueue_times: impl Iterator<Item = (Seq, i64)>,
+    ) -> impl Iterator<Item = Self> {
+        let settings = settings.map(|settings| Self::SetSettings(queue, settings.into()));
+        let times =
+            enqueue_times.map(move |(first, time)| Self::SetEnqueueTime(queue, first, time));
+        settings.into_iter().chain(times)
     }
 
     /// Returns the operations that add the most recently recorded message to a queue, with its

@@ -27,7 +27,7 @@ use super::segment::{BLOCK, Frame, FrameKind, Salt, SegmentHeader};
 use super::segment_set::{Segment, SegmentSet};
 use super::storage::{SegmentId, Storage, SyncedOffset};
 use super::writer::{Options, Writer};
-use super::{Error, message};
+use super::{EnqueueTimes, Error, SettingsRecord, message};
 
 pub(super) const MISSING: &str = "the segment is missing";
 
@@ -90,6 +90,16 @@ impl StoredQueue<'_> {
     /// Returns the user whose quota the queue counts against, if there is one.
     pub fn creator(&self) -> Option<&str> {
         self.index.creator.as_deref()
+    }
+
+    /// Returns the queue's own settings, if it has ever had any.
+    pub fn settings(&self) -> Option<&SettingsRecord> {
+        self.index.settings()
+    }
+
+    /// Returns when the messages joined the queue. Only a queue with a time to live records that.
+    pub fn enqueue_times(&self) -> EnqueueTimes {
+        self.index.enqueue_times().cloned().unwrap_or_default()
     }
 
     /// Returns the history of duplicate ids.

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use ferrymq_jms::Kind;
-use ferrymq_router::manage::{Action, ListQuery, Manager, QueueRef, Selection};
+use ferrymq_router::manage::{Action, ListQuery, Manager, QueueRef, Selection, SettingsEdit};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -17,6 +17,7 @@ use crate::views::destinations::{ConsumerView, QueueView, SubscriptionView, Topi
 use crate::views::figures::Point;
 use crate::views::lists::{ListParams, Page};
 use crate::views::messages::Handled;
+use crate::views::settings::SettingsView;
 
 /// The path parameters that name a topic and a shared durable subscription on it.
 #[derive(Deserialize, IntoParams)]
@@ -63,7 +64,9 @@ pub(super) fn queue_routes() -> Routes {
 }
 
 pub(super) fn subscription_routes() -> Routes {
-    Routes::new().routes(routes!(subscriptions)).routes(routes!(subscription))
+    Routes::new()
+        .routes(routes!(subscriptions))
+        .routes(routes!(subscription, configure_subscription))
 }
 
 pub(super) fn topic_routes() -> Routes {
@@ -94,16 +97,18 @@ async fn queue(
     Ok(Json(manager.queue(&name).await?.into()))
 }
 
-/// Creates a queue that is kept while it is idle and across restarts.
-#[utoipa::path(put, path = "/{name}", params(NameParam),
+/// Creates a queue that is kept while it is idle and across restarts, and changes its settings.
+#[utoipa::path(put, path = "/{name}", params(NameParam), request_body = Option<SettingsView>,
     responses((status = OK, description = "The queue, which may have existed already",
         body = QueueView)))]
 async fn create_queue(
     manager: Manager,
     PathParams(path): PathParams<NameParam>,
+    JsonBody(settings): JsonBody<SettingsView>,
 ) -> JsonResult<QueueView> {
     names::from_bare_name(&manager, Kind::Queue, &path.name).await?;
-    manager.create_queue(&path.name).await?;
+    check_dead_letter_name(&manager, &settings).await?;
+    manager.create_queue(&path.name, &|current| settings.edit(current)).await?;
     Ok(Json(manager.queue(&path.name).await?.into()))
 }
 
@@ -126,6 +131,26 @@ async fn subscription(
     PathParams(path): PathParams<NameParam>,
 ) -> JsonResult<SubscriptionView> {
     Ok(Json(manager.subscription(path.as_id()?).await?.into()))
+}
+
+/// Changes the settings of a subscription.
+#[utoipa::path(put, path = "/{name}", params(NameParam), request_body = Option<SettingsView>,
+    responses((status = OK, description = "The subscription", body = SubscriptionView)))]
+async fn configure_subscription(
+    manager: Manager,
+    PathParams(path): PathParams<NameParam>,
+    JsonBody(settings): JsonBody<SettingsView>,
+) -> JsonResult<SubscriptionView> {
+    let id = path.as_id()?;
+    check_dead_letter_name(&manager, &settings).await?;
+    manager.configure(&QueueRef::Subscription(id), &|current| settings.edit(current)).await?;
+    Ok(Json(manager.subscription(id).await?.into()))
+}
+
+/// Refuses a name for a dead-letter queue that is almost surely a mistake.
+async fn check_dead_letter_name(manager: &Manager, settings: &SettingsView) -> Result<(), Error> {
+    let Some(Some(name)) = &settings.dead_letter_queue else { return Ok(()) };
+    names::from_bare_name(manager, Kind::Queue, name).await.map(drop)
 }
 
 /// Lists the topics and wildcard patterns that have subscriptions.
@@ -160,16 +185,20 @@ async fn subscriptions_on(
     Ok(Json(manager.subscriptions_on(&name, &params.into()).await?.into()))
 }
 
-/// Creates a shared durable subscription.
+/// Creates a shared durable subscription, and changes its settings.
 #[utoipa::path(put, path = "/{name}/subscriptions/{subscription}", params(TopicAndName),
+    request_body = Option<SettingsView>,
     responses((status = OK, description = "The subscription, which may have existed already",
         body = SubscriptionView)))]
 async fn create_subscription(
     manager: Manager,
     PathParams(path): PathParams<TopicAndName>,
+    JsonBody(settings): JsonBody<SettingsView>,
 ) -> JsonResult<SubscriptionView> {
     names::subscription(&manager, &path.name, &path.subscription).await?;
-    let id = manager.create_subscription(&path.name, &path.subscription).await?;
+    check_dead_letter_name(&manager, &settings).await?;
+    let edit: SettingsEdit<'_> = &|current| settings.edit(current);
+    let id = manager.create_subscription(&path.name, &path.subscription, edit).await?;
     Ok(Json(manager.subscription(id).await?.into()))
 }
 

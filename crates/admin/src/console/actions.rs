@@ -174,11 +174,15 @@ pub(super) async fn create(
     let queue_ref = match topic {
         Some(topic) => {
             names::subscription(&manager, &topic, name).await?;
-            QueueRef::Subscription(manager.create_subscription(&topic, name).await?)
+            QueueRef::Subscription(manager.create_subscription(&topic, name, &|_| ()).await?)
         }
-        None => match addresses::parse_address(&manager, Kind::Queue, name).await?.targets() {
+        None => match addresses::parse_address(&manager, Kind::Queue, name)
+            .await?
+            .refuse_options()?
+            .targets()
+        {
             [Target { destination, .. }] if !destination.kind().is_topic() => {
-                manager.create_queue(destination.name()).await?;
+                manager.create_queue(destination.name(), &|_| ()).await?;
                 QueueRef::Queue(destination.name().into())
             }
             _ => return Err(Error::bad_request(format!("{name:?} is not one queue"))),

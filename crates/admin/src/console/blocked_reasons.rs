@@ -77,7 +77,8 @@ fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str)
         BlockedReason::UndeliverableHere => (Tone::Warning, "Turned down",
             "The consumers that could take it called it undeliverable. It waits for another."),
         BlockedReason::Exclusive(_) => (Tone::Warning, "Exclusive consumer",
-            "Only one consumer is served, and that one has no room or does not select it."),
+            "Only one consumer is served, and that one has no room, does not select it, or \
+             must settle its messages before another takes over."),
         BlockedReason::GroupRetry => (Tone::Warning, "Behind its group",
             "Another message of its group awaits a retry, and a group keeps its order."),
         BlockedReason::GroupOwner(_) => (Tone::Notable, "Group is taken",

@@ -35,6 +35,8 @@ pub(super) fn consumer_row(
             td.name {
                 (consumer_link(manager, ids))
                 @if figures.access != "compete" { " " span.tag { (figures.access) } }
+                @if figures.priority != 0 { " " span.tag { "priority " (figures.priority) } }
+                @if figures.unresponsive { " " (Tone::Warning.badge("Timed out")) }
                 @if figures.auto_acknowledge { " " span.tag { "auto-ack" } }
             }
             td.selector.minor[with_source].zero[figures.selector.is_none()] {

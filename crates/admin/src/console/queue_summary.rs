@@ -1,7 +1,7 @@
 //! One type for a queue or a subscription, so that pages can show both in the same way.
 
 use ferrymq_auth::Permission;
-use ferrymq_jms::Refusal;
+use ferrymq_jms::{QueueSettings, Refusal};
 use ferrymq_router::manage::{
     BlockedReason, Figures, Manager, QueueRef, QueueSnapshot, Stage, SubscriptionSnapshot,
 };
@@ -21,6 +21,7 @@ pub(super) struct QueueSummary {
     pub(super) paused: bool,
     pub(super) holds_dead_letters: bool,
     pub(super) is_temporary: bool,
+    pub(super) settings: Option<Box<QueueSettings>>,
     pub(super) subscription: Option<SubscriptionSnapshot>,
 }
 
@@ -128,6 +129,7 @@ impl From<QueueSnapshot> for QueueSummary {
             paused: queue.paused,
             holds_dead_letters: queue.dead_letters,
             is_temporary: queue.temporary,
+            settings: queue.settings,
             subscription: None,
         }
     }
@@ -142,6 +144,7 @@ impl From<SubscriptionSnapshot> for QueueSummary {
             paused: subscription.paused,
             holds_dead_letters: false,
             is_temporary: false,
+            settings: subscription.settings.clone(),
             subscription: Some(subscription),
         }
     }

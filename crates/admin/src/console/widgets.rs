@@ -72,6 +72,10 @@ pub(super) fn tiles(figures: &Figures) -> Markup {
     let since = figures.oldest_arrived.map(time_of_day).unwrap_or_default();
     let holding = format!("holding {}", count(figures.unacknowledged));
     let letters = (counts.dead_lettered > 0).then(|| NavSection::DEAD_LETTERS.link());
+    let mut lost = total(counts.expired, "expired");
+    if counts.overflow_dropped > 0 {
+        lost = format!("{lost}, {}", total(counts.overflow_dropped, "dropped"));
+    }
     html! {
         dl #figures .card.tiles data-live {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
@@ -81,7 +85,7 @@ pub(super) fn tiles(figures: &Figures) -> Markup {
             (tile("Acknowledged", count(counts.acknowledged),
                 total(counts.redelivered, "redelivered")))
             (tile("Dead-lettered", html! { a href=[letters] { (count(counts.dead_lettered)) } },
-                total(counts.expired, "expired")))
+                lost))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Queues, subscriptions, topics and their consumers.
 
 use super::figures::FiguresView;
+use super::settings::SettingsView;
 
 view! {
     /// A queue.
@@ -16,6 +17,9 @@ view! {
         kept: bool,
         /// Whether deliveries are paused.
         paused: bool,
+        /// The settings that override the policy.
+        #[serde(default)]
+        settings: SettingsView,
         /// The statistics of the queue.
         #[serde(flatten)]
         figures: FiguresView,
@@ -36,6 +40,9 @@ view! {
         durable: bool,
         shared: bool,
         paused: bool,
+        /// The settings that override the policy.
+        #[serde(default)]
+        settings: SettingsView,
         #[serde(flatten)]
         figures: FiguresView,
     }
@@ -75,6 +82,10 @@ view! {
         /// How the consumer shares its queue: `compete`, `exclusive`, `private` or `browse`.
         access: String,
         selector: Option<String>,
+        /// The consumer gets a message only if none with a higher priority can take it.
+        priority: i32,
+        /// Whether a delivery has timed out, and the consumer has settled nothing since.
+        unresponsive: bool,
         /// Whether messages count as acknowledged when they are delivered.
         auto_acknowledge: bool,
         /// The number of further messages that the consumer would accept now.

@@ -43,6 +43,9 @@ view! {
         dead_lettered: u64,
         /// The number of messages that expired.
         expired: u64,
+        /// The number of messages that a full queue dropped to make room.
+        #[serde(default)]
+        overflow_dropped: u64,
         /// The number of messages that an operator purged, deleted, moved or replayed.
         removed: u64,
     }

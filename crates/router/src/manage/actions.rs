@@ -325,7 +325,7 @@ impl RunningAction<'_> {
                     to.hold_back_until_durable();
                     Some(batch.iter().zip(&entries).try_for_each(|(scanned, new_entry)| {
                         let (_, size) = new_entry.amount();
-                        to.check_room(&target, 1, size)?;
+                        to.check_spare_room(&target, size)?;
                         if is_copy || !target.has_same_tenant_as(self.source) {
                             QuotaCheck::new(sender.as_ref()).add(&target, to.bytes(), size)?;
                         }

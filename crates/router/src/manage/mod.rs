@@ -26,6 +26,7 @@ mod stats_cache;
 pub use self::actions::{Action, ActionReport};
 pub use self::browse::{BrowsePage, BrowsedMessage};
 pub use self::connections::ConnectionSnapshot;
+pub use self::control::SettingsEdit;
 pub use self::figures::{Figures, MessageCounters, Rates};
 pub use self::history::HistoryPoint;
 pub use self::index::{ListQuery, Page, Sort};

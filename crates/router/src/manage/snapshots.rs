@@ -1,7 +1,7 @@
 //! Snapshots of queues, subscriptions, topics, consumers and the whole broker. Times are
 //! milliseconds since 1970, and sizes are bytes.
 
-use ferrymq_jms::{Destination, Scope};
+use ferrymq_jms::{Destination, QueueSettings, Scope};
 use ferrymq_store::AdminFlags;
 
 use super::figures::Figures;
@@ -23,6 +23,8 @@ pub struct QueueSnapshot {
     pub kept: bool,
     /// Whether deliveries are paused.
     pub paused: bool,
+    /// The queue's own settings, if it has any.
+    pub settings: Option<Box<QueueSettings>>,
     /// The statistics of the queue.
     pub figures: Figures,
 }
@@ -46,6 +48,8 @@ pub struct SubscriptionSnapshot {
     pub shared: bool,
     /// Whether deliveries are paused.
     pub paused: bool,
+    /// The subscription's own settings, if it has any.
+    pub settings: Option<Box<QueueSettings>>,
     /// The statistics of the subscription.
     pub figures: Figures,
 }
@@ -149,6 +153,7 @@ impl Queue {
             dead_letters: name.holds_dead_letters(),
             kept: orders.kept,
             paused: orders.paused,
+            settings: self.lock().settings().cloned().map(Box::new),
             figures,
         })
     }
@@ -172,6 +177,7 @@ impl Queue {
             durable: subscription.is_durable(),
             shared: subscription.is_shared(),
             paused: orders.paused,
+            settings: self.lock().settings().cloned().map(Box::new),
             figures,
         })
     }

@@ -26,6 +26,8 @@ pub struct Tally {
     pub dead_lettered: u64,
     /// Messages that expired.
     pub expired: u64,
+    /// Messages that a full queue dropped to make room.
+    pub overflow_dropped: u64,
     /// Messages that an operator purged, deleted, moved or replayed.
     pub removed: u64,
 }
@@ -41,6 +43,10 @@ pub struct ConsumerFigures {
     pub access: String,
     /// The consumer's selector, if it has one.
     pub selector: Option<String>,
+    /// The consumer gets a message only if none with a higher priority can take it.
+    pub priority: i32,
+    /// Whether a delivery has timed out, and the consumer has settled nothing since.
+    pub unresponsive: bool,
     /// Whether a message counts as acknowledged once it is written to the consumer.
     pub auto_acknowledge: bool,
     /// How many more messages the consumer would take now.
@@ -174,6 +180,7 @@ impl Tally {
         combine(&mut self.redelivered, other.redelivered);
         combine(&mut self.dead_lettered, other.dead_lettered);
         combine(&mut self.expired, other.expired);
+        combine(&mut self.overflow_dropped, other.overflow_dropped);
         combine(&mut self.removed, other.removed);
     }
 }

@@ -11,6 +11,7 @@ use ferrymq_jms::{
 use super::context::SessionContext;
 use super::identity::Identity;
 use super::multi_queue::{is_multi_queue, is_plain_topic, is_queue_wildcard};
+use crate::declaration::Declaration;
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::queue::{Consumer, Queue, State};
@@ -34,13 +35,15 @@ pub(super) fn attach(
         None => quotas::check_target(router, effects, target)?,
     }
     let (id, user) = (ConsumerId(router.ids.next()), identity.user()?);
-    let start = request.start;
+    let (start, settings) = (request.start, std::mem::take(&mut request.settings));
+    let declaration =
+        Declaration::new(router, user, address.targets(), subscription.as_ref(), &settings)?;
     let consumer = Consumer::new(id, Arc::clone(mailbox), request);
     if let Some(wanted) = &subscription {
         router.subscriptions.take_over(&mut router.change(effects), wanted, &consumer, user);
     }
-    let attach = |state: &mut State, _: &mut Effects| {
-        state.attach(consumer).map_err(|refusal| {
+    let attach = |state: &mut State, effects: &mut Effects| {
+        declaration.attach(consumer, state, effects).map_err(|refusal| {
             refusal.condition.because(format!("cannot consume from {address}: {refusal}"))
         })
     };
@@ -109,13 +112,6 @@ pub(super) fn check_request(
     let refuse = |condition: Condition, reason| {
         Err(condition.because(format!("cannot consume from {address}: {reason}")))
     };
-    if request.priority != 0 || request.ack_timeout.is_some() {
-        return refuse(Condition::Unsupported, "a consumer has no priority or time-out of its own");
-    }
-    let has_settings = !request.settings.is_empty();
-    if has_settings {
-        return refuse(Condition::Unsupported, "a queue has no settings of its own");
-    }
     for target @ Target { destination, .. } in address.targets() {
         identity.user()?.map_or(Ok(()), |user| user.check_target(Permission::Consume, target))?;
         router.network.check_is_local(router, destination)?;

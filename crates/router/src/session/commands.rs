@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use ferrymq_jms::{
     Address, Broker, ConsumerId, Destination, DetachReason, Enlistment, IncomingMessage, Kind,
-    MessageId, Outcome, PeerChannel, Refusal, RequestId, Subscribe, SubscriptionName, Tag,
-    TransactionId,
+    MessageId, Outcome, PeerChannel, QueueSettings, Refusal, RequestId, Subscribe,
+    SubscriptionName, Tag, TransactionId,
 };
 
 use super::ClientSession;
@@ -45,6 +45,10 @@ impl Broker for ClientSession {
     fn check_target(&mut self, to: &Address) -> Result<(), Refusal> {
         names::declare_options(self, to)?;
         self.producer.check_target(&mut self.context, to)
+    }
+
+    fn declare(&mut self, to: &Address, settings: &QueueSettings) -> Result<(), Refusal> {
+        to.targets().iter().try_for_each(|target| self.declare_target(target, settings))
     }
 
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal> {

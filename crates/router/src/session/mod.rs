@@ -9,6 +9,7 @@ mod batch;
 mod commands;
 mod consumers;
 mod context;
+mod declared;
 mod identity;
 mod multi_queue;
 mod producer;
@@ -30,6 +31,7 @@ use std::time::Duration;
 use backpressure::JournalBackpressure;
 use consumers::Consumers;
 use context::SessionContext;
+use declared::Declared;
 use ferrymq_auth::User;
 use ferrymq_jms::{
     Condition, ConsumerId, Destination, DetachReason, Enlistment, Event, MessageId, Refusal,
@@ -64,6 +66,7 @@ pub struct ClientSession {
     transactions: SessionTransactions,
     /// The temporary destinations. A topic has permits for its metadata and its user's quota.
     temporaries: HashMap<Destination, Option<(Permit, Option<Permit>)>>,
+    declared: Option<Box<Declared>>,
     /// The link to another node, if the peer is one. Such a peer gives no other commands.
     peer_link: Option<Box<PeerLink>>,
     backpressure: JournalBackpressure,
@@ -80,6 +83,7 @@ impl ClientSession {
             settlements: Settlements::default(),
             transactions: SessionTransactions::default(),
             temporaries: HashMap::default(),
+            declared: None,
             peer_link: None,
             backpressure: JournalBackpressure::default(),
             wakeups: Wakeups::default(),

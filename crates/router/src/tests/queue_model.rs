@@ -1,6 +1,9 @@
 //! Property tests in which several clients use one queue at random under a simulated clock. The
 //! results are checked against the guarantees of JMS.
 
+mod settings;
+mod steps;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +11,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferrymq_jms::{
     Access, Address, BodyType, Broker, ConsumerId, Conversion, Delivery, DetachReason, Enlistment,
-    Event, Flow, Headers, IncomingMessage, Limits, Message, Outcome, Selector, Subscribe,
-    Timestamp, TransactionId,
+    Event, Flow, Headers, IncomingMessage, Limits, Message, Outcome, QueueSettings, Selector,
+    Subscribe, Timestamp, TransactionId,
 };
 use ferrymq_store::AdminFlags;
 use ferrymq_system::clock::Now;
@@ -24,17 +27,49 @@ use crate::{ClientSession, Router, Settings};
 /// How many consumers can be open at once.
 const SLOTS: usize = 3;
 
+/// The time-out of the consumers that have one. It is so short that deliveries share no deadline.
+const ACK_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// What a consumer asks for besides its prefetch.
+#[derive(Clone, Copy, Debug, Default)]
+struct Options {
+    has_selector: bool,
+    exclusive: bool,
+    priority: i32,
+    has_timeout: bool,
+}
+
 #[derive(Clone, Debug)]
 enum Step {
-    Send { group: Option<u8>, closes_group: bool, delay_ms: u64, ttl_ms: Option<u64> },
-    Subscribe { slot: usize, prefetch: usize, has_selector: bool, exclusive: bool },
+    Send {
+        group: Option<u8>,
+        closes_group: bool,
+        delay_ms: u64,
+        ttl_ms: Option<u64>,
+    },
+    Subscribe {
+        slot: usize,
+        prefetch: usize,
+        options: Options,
+    },
     Collect(usize),
-    Settle { slot: usize, which: Index, outcome: Outcome, in_transaction: bool },
-    EndTransaction { slot: usize, commit: bool },
+    Settle {
+        slot: usize,
+        which: Index,
+        outcome: Outcome,
+        in_transaction: bool,
+    },
+    EndTransaction {
+        slot: usize,
+        commit: bool,
+    },
     Close(usize, DetachReason),
     Wait(u64),
     Pause(bool),
     Delete(Index),
+    /// Accepts a delivery that has timed out.
+    AcceptLate(usize),
+    Configure(QueueSettings),
 }
 
 struct Consumer {
@@ -43,6 +78,9 @@ struct Consumer {
     unacked: Vec<Delivery>,
     transaction: TransactionId,
     enlisted: Vec<(Delivery, Outcome)>,
+    /// When each delivery times out, indexed by tag. It is `None` if the consumer has no time-out.
+    deadlines: Option<Vec<Timestamp>>,
+    timed_out: Vec<Delivery>,
 }
 
 /// An in-memory router with one producer and several consumers, and a record of what they did.
@@ -89,9 +127,9 @@ impl Fixture {
             Step::Send { group, closes_group, delay_ms, ttl_ms } => {
                 self.send(group, closes_group, delay_ms, ttl_ms)
             }
-            Step::Subscribe { slot, prefetch, has_selector, exclusive } => {
+            Step::Subscribe { slot, prefetch, options } => {
                 self.close(slot, DetachReason::Unsure);
-                self.subscribe(slot, "q", prefetch, has_selector, exclusive);
+                self.subscribe(slot, "q", prefetch, options);
             }
             Step::Collect(slot) => self.collect(slot),
             Step::Settle { slot, which, outcome, in_transaction } => {
@@ -115,6 +153,20 @@ impl Fixture {
                     self.update_queue(|state, effects| remove_scanned(state, which, effects));
                 self.accepted.extend(deleted);
             }
+            Step::AcceptLate(slot) => {
+                if let Some(consumer) = &mut self.consumers[slot]
+                    && let Some(Delivery { tag, .. }) = consumer.timed_out.pop()
+                {
+                    consumer
+                        .client
+                        .settle(consumer.id, tag..tag + 1, Outcome::Accepted, None)
+                        .unwrap();
+                    consumer.client.flush();
+                }
+            }
+            Step::Configure(settings) => self.update_queue(|state, effects| {
+                state.set_settings(settings, QueueSettings::default(), effects);
+            }),
         }
     }
 
@@ -162,8 +214,7 @@ impl Fixture {
         slot: usize,
         name: &str,
         prefetch: usize,
-        has_selector: bool,
-        exclusive: bool,
+        Options { has_selector, exclusive, priority, has_timeout }: Options,
     ) {
         let flow = Flow::Prefetch { messages: prefetch, bytes: usize::MAX };
         let mut request = Subscribe::new(address(name), flow);
@@ -171,12 +222,15 @@ impl Fixture {
         request.selector =
             Selector::parse(selector, Conversion::Untyped, &Limits::default()).unwrap();
         request.access = if exclusive { Access::Exclusive } else { Access::Competing };
+        (request.priority, request.ack_timeout) = (priority, has_timeout.then_some(ACK_TIMEOUT));
         let mut client =
             ClientSession::new(Arc::clone(&self.router), crate::Principal::Broker, self.now);
         let (id, transaction) = (client.subscribe(request).unwrap(), client.begin().unwrap());
         client.flush();
+        let ((unacked, enlisted, timed_out), deadlines) =
+            (Default::default(), has_timeout.then(Vec::new));
         self.consumers[slot] =
-            Some(Consumer { client, id, transaction, unacked: vec![], enlisted: vec![] });
+            Some(Consumer { client, id, transaction, unacked, enlisted, deadlines, timed_out });
     }
 
     fn collect(&mut self, slot: usize) {
@@ -186,7 +240,9 @@ impl Fixture {
         for event in events {
             if let Event::Delivery(delivery) = event {
                 self.check(slot, &delivery);
-                self.consumers[slot].as_mut().unwrap().unacked.push(delivery);
+                let consumer = self.consumers[slot].as_mut().unwrap();
+                consumer.deadlines.iter_mut().for_each(|all| all.push(self.now.wall + ACK_TIMEOUT));
+                consumer.unacked.push(delivery);
             }
         }
     }
@@ -251,16 +307,20 @@ impl Fixture {
     fn wait(&mut self, millis: u64) {
         self.now = self.now + Duration::from_millis(millis);
         self.producer.begin_turn(self.now);
-        self.consumers
-            .iter_mut()
-            .flatten()
-            .for_each(|consumer| consumer.client.begin_turn(self.now));
+        for consumer in self.consumers.iter_mut().flatten() {
+            consumer.client.begin_turn(self.now);
+            let Some(deadlines) = &consumer.deadlines else { continue };
+            let is_overdue =
+                |delivery: &Delivery| deadlines[delivery.tag as usize] <= self.now.wall;
+            consumer.timed_out.extend(consumer.unacked.extract_if(.., |found| is_overdue(found)));
+            consumer.enlisted.retain(|(delivery, _)| !is_overdue(delivery));
+        }
         while self.router.timers.fire_next(&self.router, self.now).is_ok() {}
     }
 
     /// Accepts every message in a queue, and returns their numbers in the order of delivery.
     fn drain(&mut self, name: &str) -> Vec<usize> {
-        self.subscribe(0, name, 1, false, false);
+        self.subscribe(0, name, 1, Options::default());
         let mut drained = Vec::new();
         loop {
             self.collect(0);
@@ -297,39 +357,6 @@ fn remove_scanned(state: &mut State, which: Index, effects: &mut Effects) -> Opt
     assert_eq!(all.iter().map(|scanned| scanned.seq).collect::<BTreeSet<_>>().len(), all.len());
     let chosen = all.get(which.index(all.len() + 1))?;
     state.remove_scanned(chosen, effects).then(|| number_of(chosen.message.as_ref().unwrap()))
-}
-
-fn step() -> impl Strategy<Value = Step> {
-    let outcome = prop::sample::select(vec![
-        Outcome::Accepted,
-        Outcome::Accepted,
-        Outcome::Released,
-        Outcome::Failed,
-        Outcome::Failed,
-        Outcome::Undeliverable { failed: true },
-        Outcome::Rejected { reason: None },
-    ]);
-    let detach_reason =
-        prop::sample::select(vec![DetachReason::Clean, DetachReason::Unsure, DetachReason::Lost]);
-    let rarely = || prop::bool::weighted(0.2);
-    let millis = || prop::option::weighted(0.15, 1..400u64);
-    prop_oneof![
-        6 => (prop::option::weighted(0.8, 0..3u8), rarely(), millis(), millis()).prop_map(
-            |(group, closes_group, delay, ttl_ms)| Step::Send { group, closes_group, delay_ms: delay.unwrap_or(0), ttl_ms }
-        ),
-        2 => (0..SLOTS, 1..5usize, rarely(), rarely()).prop_map(
-            |(slot, prefetch, has_selector, exclusive)| Step::Subscribe { slot, prefetch, has_selector, exclusive }
-        ),
-        8 => (0..SLOTS).prop_map(Step::Collect),
-        8 => (0..SLOTS, any::<Index>(), outcome, rarely()).prop_map(
-            |(slot, which, outcome, in_transaction)| Step::Settle { slot, which, outcome, in_transaction }
-        ),
-        2 => (0..SLOTS, any::<bool>()).prop_map(|(slot, commit)| Step::EndTransaction { slot, commit }),
-        1 => (0..SLOTS, detach_reason).prop_map(|(slot, detach_reason)| Step::Close(slot, detach_reason)),
-        2 => (1..150u64).prop_map(Step::Wait),
-        1 => rarely().prop_map(Step::Pause),
-        2 => any::<Index>().prop_map(Step::Delete),
-    ]
 }
 
 #[test]
@@ -375,10 +402,13 @@ proptest! {
 
     #[test]
     fn every_message_has_one_outcome_and_releases_its_memory(
-        steps in prop::collection::vec(step(), 0..200),
+        steps in prop::collection::vec(steps::step(), 0..200),
     ) {
         let mut fixture = Fixture::new();
-        steps.into_iter().for_each(|step| fixture.apply(step));
+        for step in steps {
+            fixture.apply(step);
+            fixture.check_counts();
+        }
         (0..SLOTS).for_each(|slot| fixture.close(slot, DetachReason::Unsure));
         fixture.apply(Step::Pause(false));
         fixture.wait(60_000);
@@ -386,7 +416,9 @@ proptest! {
         prop_assert!(left.is_sorted(), "{left:?}");
         fixture.drain("DLQ.q");
         let expired = fixture.router.counts.expired.get() as usize;
-        prop_assert_eq!(fixture.accepted.len() + expired, fixture.sent.len());
+        let dropped = fixture.update_queue(|state, _| state.report().unwrap().tally.overflow_dropped);
+        prop_assert_eq!(fixture.accepted.len() + expired + dropped as usize, fixture.sent.len());
+        fixture.apply(Step::Configure(QueueSettings::default()));
         prop_assert_eq!(fixture.router.memory().used(), 0);
         fixture.wait(3_600_000);
         prop_assert!(fixture.router.queues.len() == 0);
@@ -398,7 +430,7 @@ proptest! {
         turns in prop::collection::vec((0..SLOTS, 0..8u8), 0..300),
     ) {
         let mut fixture = Fixture::new();
-        (0..SLOTS).for_each(|slot| fixture.subscribe(slot, "q", 1, false, false));
+        (0..SLOTS).for_each(|slot| fixture.subscribe(slot, "q", 1, Options::default()));
         groups.iter().for_each(|group| fixture.send(Some(*group), false, 0, None));
         let mut last_of_group = BTreeMap::new();
         for (slot, choice) in turns {
@@ -409,7 +441,7 @@ proptest! {
             };
             prop_assert!(last_of_group.insert(groups[n], n) <= Some(n));
             match choice {
-                0 => fixture.apply(Step::Subscribe { slot, prefetch: 1, has_selector: false, exclusive: false }),
+                0 => fixture.apply(Step::Subscribe { slot, prefetch: 1, options: Options::default() }),
                 1..4 => fixture.settle(slot, 0, Outcome::Failed, false),
                 _ => fixture.settle(slot, 0, Outcome::Accepted, false),
             }

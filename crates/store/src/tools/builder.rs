@@ -39,7 +39,16 @@ impl JournalBuilder {
     }
 
     pub(super) fn define(&mut self, queue: Queue) -> Result<(), Error> {
-        let Queue { id, definition, mark, admin_flags, creator, duplicates } = queue;
+        let Queue {
+            id,
+            definition,
+            mark,
+            admin_flags,
+            creator,
+            settings,
+            enqueue_times,
+            duplicates,
+        } = queue;
         let window = duplicates.len();
         let duplicates =
             duplicates.into_iter().map(|seen| QueueOp::AddDuplicateId(id, seen, window));
@@ -47,7 +56,9 @@ impl JournalBuilder {
         let admin_flags =
             (!admin_flags.are_none()).then_some(QueueOp::SetAdminFlags(id, admin_flags));
         let creator = creator.map(|user| QueueOp::SetCreator(id, user));
-        let ops = ops.into_iter().chain(admin_flags).chain(creator).chain(duplicates);
+        let settings = QueueOp::for_settings(id, settings, enqueue_times.into_iter());
+        let ops =
+            ops.into_iter().chain(admin_flags).chain(creator).chain(settings).chain(duplicates);
         self.records.extend(ops.map(Record::QueueOp));
         self.write_if_due()
     }

@@ -18,7 +18,7 @@ use super::builder::JournalBuilder;
 use super::lines::{LineReader, LineWriter};
 use super::report::display_name;
 use super::{Error, JournalLocation, Queue, QueueEntry, Totals, validate};
-use crate::{AdminFlags, Definition, QueueId, Seq};
+use crate::{AdminFlags, Definition, QueueId, Seq, SettingsRecord};
 
 const VERSION: u64 = 2;
 
@@ -35,18 +35,26 @@ struct ExportHeader {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 enum Line {
-    Queue {
-        id: QueueId,
-        is: Definition,
-        mark: Seq,
-        duplicates: Vec<String>,
-        #[serde(rename = "orders", default, skip_serializing_if = "AdminFlags::are_none")]
-        admin_flags: AdminFlags,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        creator: Option<Box<str>>,
-    },
+    Queue(Box<ExportedQueue>),
     Message(Box<ExportedMessage>),
     End(Totals),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ExportedQueue {
+    id: QueueId,
+    is: Definition,
+    mark: Seq,
+    duplicates: Vec<String>,
+    #[serde(rename = "orders", default, skip_serializing_if = "AdminFlags::are_none")]
+    admin_flags: AdminFlags,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    creator: Option<Box<str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    settings: Option<SettingsRecord>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    enqueue_times: Vec<(Seq, Time)>,
 }
 
 /// Milliseconds since 1970.
@@ -129,9 +137,29 @@ impl<W: Write> Exporter<W> {
     }
 
     pub(super) fn queue(&mut self, queue: Queue) -> Result<(), Error> {
-        let Queue { id, definition, mark, admin_flags, creator, duplicates } = queue;
+        let Queue {
+            id,
+            definition,
+            mark,
+            admin_flags,
+            creator,
+            settings,
+            enqueue_times,
+            duplicates,
+        } = queue;
         let duplicates = duplicates.iter().map(|seen| BASE64_STANDARD.encode(seen)).collect();
-        self.0.write(&Line::Queue { id, is: definition, mark, duplicates, admin_flags, creator })
+        let is = definition;
+        let queue = ExportedQueue {
+            id,
+            is,
+            mark,
+            duplicates,
+            admin_flags,
+            creator,
+            settings,
+            enqueue_times,
+        };
+        self.0.write(&Line::Queue(queue.into()))
     }
 
     pub(super) fn message(
@@ -162,10 +190,11 @@ pub(super) fn import(
             return Err(lines.error("it is missing: the file is cut short"));
         }
         match lines.parse()? {
-            Line::Queue { id, is, mark, duplicates, admin_flags, creator } => {
-                validate::check_definition(&is).map_err(|what| lines.error(what))?;
-                let queue = validator.queue(id, is, mark, admin_flags, &duplicates);
-                builder.define(Queue { creator, ..queue.map_err(|what| lines.error(what))? })?;
+            Line::Queue(exported) => {
+                validate::check_definition(&exported.is).map_err(|what| lines.error(what))?;
+                validate::check_settings(exported.settings.as_ref())
+                    .map_err(|what| lines.error(what))?;
+                builder.define(validator.queue(*exported).map_err(|what| lines.error(what))?)?;
             }
             Line::Message(exported) => {
                 let message =
@@ -219,14 +248,17 @@ struct ExportValidator {
 }
 
 impl ExportValidator {
-    fn queue(
-        &mut self,
-        id: QueueId,
-        definition: Definition,
-        mark: Seq,
-        admin_flags: AdminFlags,
-        duplicates: &[String],
-    ) -> Result<Queue, &'static str> {
+    fn queue(&mut self, exported: ExportedQueue) -> Result<Queue, &'static str> {
+        let ExportedQueue {
+            id,
+            is: definition,
+            mark,
+            duplicates,
+            admin_flags,
+            creator,
+            settings,
+            enqueue_times,
+        } = exported;
         use Definition::{HasUsers, Inbox, Interest, Node, QueueDuplicates, TopicDuplicates};
         let has_no_messages = matches!(
             definition,
@@ -243,7 +275,16 @@ impl ExportValidator {
         let duplicates = duplicates.iter().map(decode).collect::<Option<_>>();
         self.totals.queues += 1;
         let duplicates = duplicates.ok_or("a duplicate id is not 16 bytes of base64")?;
-        Ok(Queue { id, definition, mark, admin_flags, creator: None, duplicates })
+        Ok(Queue {
+            id,
+            definition,
+            mark,
+            admin_flags,
+            creator,
+            settings,
+            enqueue_times,
+            duplicates,
+        })
     }
 
     fn message(

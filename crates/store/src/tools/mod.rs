@@ -21,7 +21,7 @@ use ferrymq_jms::Formats;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use super::{AdminFlags, Definition, JournalLocation, KeyHash, QueueId, Seq};
+use super::{AdminFlags, Definition, JournalLocation, KeyHash, QueueId, Seq, SettingsRecord};
 use builder::JournalBuilder;
 pub use directory::Directory;
 pub use report::{Report, Totals};
@@ -65,6 +65,8 @@ struct Queue {
     mark: Seq,
     admin_flags: AdminFlags,
     creator: Option<Box<str>>,
+    settings: Option<SettingsRecord>,
+    enqueue_times: Vec<(Seq, i64)>,
     duplicates: Vec<KeyHash>,
 }
 
@@ -116,6 +118,8 @@ fn queues_to_copy(scan: &JournalScan, has_users: bool) -> impl Iterator<Item = Q
         mark: 0,
         admin_flags: AdminFlags::default(),
         creator: None,
+        settings: None,
+        enqueue_times: Vec::new(),
         duplicates: Vec::new(),
     });
     scan.queues().chain(marker)

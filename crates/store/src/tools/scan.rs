@@ -84,6 +84,8 @@ impl JournalScan {
             mark: index.mark,
             admin_flags: index.admin_flags,
             creator: index.creator.clone(),
+            settings: index.settings().cloned(),
+            enqueue_times: index.enqueue_times().map_or(Vec::new(), |times| times.iter().collect()),
             duplicates: index.duplicates.iter().copied().collect(),
         })
     }

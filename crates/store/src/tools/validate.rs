@@ -3,7 +3,7 @@
 
 use ferrymq_jms::{Body, BodyType, Conversion, IncomingMessage, Limits, Message, Selector};
 
-use crate::Definition;
+use crate::{Definition, SettingsRecord};
 
 /// Returns the highest limits that any settings allow. Higher ones could exhaust the stack or
 /// memory.
@@ -38,6 +38,15 @@ pub(super) fn check_definition(definition: &Definition) -> Result<(), String> {
     }
     let parsed = Selector::parse(selector.unwrap_or_default(), Conversion::Untyped, &limits);
     parsed.map(drop).map_err(|refusal| refusal.reason)
+}
+
+pub(super) fn check_settings(record: Option<&SettingsRecord>) -> Result<(), String> {
+    let settings = record.map(SettingsRecord::current).unwrap_or_default();
+    let name = settings.dead_letter_queue.as_ref().map_or("", |queue| queue.name());
+    if name.len() > highest_limits().name_size {
+        return Err("the name of its dead-letter queue is too long".into());
+    }
+    settings.validate().map_err(|refusal| refusal.reason)
 }
 
 /// Validates a message as if a client had sent it. All code that reads a stored message relies on

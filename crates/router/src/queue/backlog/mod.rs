@@ -76,6 +76,11 @@ impl Backlog {
         self.len
     }
 
+    /// Returns the total size of the messages.
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Returns how much memory the backlog would take if none of it were paged out.
     pub(super) fn memory_size(&self) -> usize {
         self.bytes + self.len * Message::OVERHEAD

@@ -1,6 +1,7 @@
-//! Dispatch: assigning the messages of the backlog to the ready consumers, round-robin.
+//! Dispatch: assigning the messages of the backlog to the ready consumers, by their priority and
+//! then round-robin.
 
-use std::mem::{swap, take};
+use std::mem::take;
 
 use ferrymq_jms::{ConsumerId, Selector};
 
@@ -17,6 +18,8 @@ use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 pub(super) struct DispatchResult {
     /// Whether the dispatch stopped early, so as not to hold the queue's lock for long.
     is_unfinished: bool,
+    /// Whether no dispatch ran, because expired messages have yet to leave the backlog.
+    is_postponed: bool,
     /// Whether a consumer was passed over because its deliveries take too much scarce metadata.
     awaits_metadata: bool,
     /// The consumers whose next message is paged out, each with the position of that message.
@@ -34,6 +37,10 @@ pub(super) struct Dispatcher<'a> {
 }
 
 impl DispatchResult {
+    pub(super) fn postponed() -> Self {
+        Self { is_postponed: true, ..Self::default() }
+    }
+
     pub(super) fn is_unfinished(&self) -> bool {
         self.is_unfinished
     }
@@ -48,7 +55,9 @@ impl DispatchResult {
 
     /// Returns whether the backlog may have a message for the consumer that was not assigned yet.
     pub(super) fn may_find_more(&self, id: ConsumerId) -> bool {
-        self.is_unfinished || self.waiting_for_disk.iter().any(|(waiting, _)| *waiting == id)
+        self.is_unfinished
+            || self.is_postponed
+            || self.waiting_for_disk.iter().any(|(waiting, _)| *waiting == id)
     }
 }
 
@@ -64,6 +73,9 @@ impl<'a> Dispatcher<'a> {
 
     pub(super) fn run(mut self) {
         let mut has_news = self.messages.backlog_mut().take_has_news();
+        if !self.consumers.fallbacks.is_empty() && take(&mut self.consumers.are_fallbacks_stale) {
+            self.refresh_fallbacks();
+        }
         loop {
             if has_news {
                 self.consumers.wake_idle();
@@ -71,9 +83,6 @@ impl<'a> Dispatcher<'a> {
             self.consumers.last_dispatch.waiting_for_disk.clear();
             self.consumers.last_dispatch.awaits_metadata = false;
             self.serve_ready_list();
-            if !self.consumers.fallbacks.is_empty() {
-                self.serve_fallbacks();
-            }
             // A group that has resumed may have a message for a consumer that found none.
             has_news = self.messages.backlog_mut().take_has_news();
             if !has_news {
@@ -81,6 +90,7 @@ impl<'a> Dispatcher<'a> {
             }
         }
         self.consumers.last_dispatch.is_unfinished = self.steps_left == 0;
+        self.consumers.last_dispatch.is_postponed = false;
     }
 
     /// Serves the ready consumers in turn, until none of them can be given a message.
@@ -92,12 +102,13 @@ impl<'a> Dispatcher<'a> {
             && let Some(id) = self.consumers.ready.pop_front()
         {
             let Some(consumer) = self.consumers.by_id.get_mut(&id) else { continue };
+            let rank = consumer.rank();
             if !consumer.has_room() {
                 consumer.leave_ready_list();
                 continue;
             } else if consumer.exceeds_metadata_share() {
                 self.consumers.last_dispatch.awaits_metadata = true;
-                unserved.push(id);
+                unserved.push((id, rank));
                 continue;
             }
             let (is_fallback, waiting) =
@@ -107,24 +118,14 @@ impl<'a> Dispatcher<'a> {
                 false => !self.is_paused && (self.serve_fast_path(id) || self.serve_next(id)),
             };
             if was_served || self.steps_left == 0 {
-                self.consumers.ready.push_back(id);
+                self.consumers.ready.push_back(id, rank);
             } else if is_fallback || self.consumers.last_dispatch.waiting_for_disk.len() > waiting {
-                unserved.push(id);
+                unserved.push((id, rank));
             } else {
-                self.consumers.idle.push_back(id);
+                self.consumers.ready.push_idle(id, rank);
             }
         }
-        unserved.into_iter().rev().for_each(|id| self.consumers.ready.push_front(id));
-    }
-
-    /// Offers the fallback consumers what the other consumers have left.
-    fn serve_fallbacks(&mut self) {
-        if take(&mut self.consumers.are_fallbacks_stale) {
-            self.refresh_fallbacks();
-        }
-        swap(&mut self.consumers.ready, &mut self.consumers.ready_fallbacks);
-        self.serve_ready_list();
-        swap(&mut self.consumers.ready, &mut self.consumers.ready_fallbacks);
+        unserved.into_iter().rev().for_each(|(id, rank)| self.consumers.ready.push_front(id, rank));
     }
 
     /// Gives each fallback the current selectors of the ordinary consumers. If they have changed,
@@ -145,11 +146,11 @@ impl<'a> Dispatcher<'a> {
     }
 
     /// The fast path of [`Self::serve_next`], for a consumer without a filter and messages without
-    /// a group. If no other consumer is ready, it assigns all that the consumer has room for.
+    /// a group. If no other consumer of its rank is ready, it assigns all that there is room for.
     fn serve_fast_path(&mut self, id: ConsumerId) -> bool {
-        let (is_excluded, is_alone) =
-            (self.consumers.is_excluded(id), self.consumers.ready.is_empty());
+        let is_excluded = self.consumers.is_excluded(id);
         let Some(consumer) = self.consumers.by_id.get_mut(&id) else { return false };
+        let is_alone = !self.consumers.ready.has_other_of(consumer.rank());
         if is_excluded || consumer.has_filter() || consumer.first_reserved().is_some() {
             return false;
         }
@@ -219,7 +220,7 @@ impl<'a> Dispatcher<'a> {
         finder: ConsumerId,
     ) -> Option<ConsumerId> {
         let would_take = |id: ConsumerId, entry: &Entry| {
-            let owner = self.consumers.by_id.get(&id);
+            let owner = self.consumers.by_id.get(&id).filter(|owner| !owner.is_unresponsive());
             owner.is_some_and(|owner| owner.is_attached() && owner.wants(position.seq(), entry))
                 && !self.consumers.is_excluded(id)
         };

@@ -96,10 +96,12 @@ impl Consumers {
         let group = group.unwrap_or_default();
         let owner = group.owner.and_then(|id| self.get(id));
         let owner = owner.filter(|owner| group.is_claimed || (owner.is_attached() && wants(owner)));
-        let exclusive = self.exclusive.front().and_then(|id| self.get(*id));
+        let exclusive = self.exclusive.active().and_then(|id| self.get(id));
         if group.is_retrying {
             BlockedReason::GroupRetry
-        } else if let Some(exclusive) = exclusive.filter(declines) {
+        } else if let Some(exclusive) =
+            exclusive.filter(|active| declines(active) || self.exclusive.is_handing_over())
+        {
             BlockedReason::Exclusive(exclusive.as_blocking())
         } else if let Some(owner) = owner.filter(declines) {
             BlockedReason::GroupOwner(owner.as_blocking())

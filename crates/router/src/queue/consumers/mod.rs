@@ -1,16 +1,18 @@
 //! The consumers of a queue, and the order in which they are served.
 //!
-//! `dispatch` assigns messages to them, `settle` applies their outcomes, and `inspect` answers
-//! questions about them.
+//! `dispatch` assigns messages to them, `settle` applies their outcomes, `timeouts` takes back what
+//! they do not settle in time, and `inspect` answers questions about them.
 
 mod consumer;
 mod dispatch;
+mod exclusive;
 mod fallback;
 mod inspect;
+mod ready_list;
 mod settle;
+mod timeouts;
 mod unacked;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ferrymq_jms::{Access, Condition, ConsumerId, DetachReason, Event, Message, Refusal};
@@ -21,10 +23,14 @@ use foldhash::HashMap;
 use self::consumer::Liveness;
 pub(crate) use self::consumer::{Allowance, Consumer, MemberStatus, Taken};
 use self::dispatch::{DispatchResult, Dispatcher};
+use self::exclusive::ExclusiveConsumers;
+use self::ready_list::ReadyList;
+use self::timeouts::Timeouts;
 use super::backlog::QueuePosition;
 use super::messages::Messages;
 use super::paging::{Paging, Readers};
 use crate::effects::Effects;
+use crate::policy::Policy;
 
 /// The set of a queue's consumers.
 #[derive(Default)]
@@ -34,21 +40,15 @@ pub(super) struct Consumers {
     by_id: HashMap<ConsumerId, Box<Consumer>>,
     /// How many consumers have not detached.
     attached: usize,
-    /// The ready list: the consumers that have room, in the order of their turns. Like the next two
-    /// lists, it may still name consumers that have detached.
-    ready: VecDeque<ConsumerId>,
-    /// The ready consumers that found no message. Dispatch skips them until the backlog has news.
-    idle: VecDeque<ConsumerId>,
-    /// The exclusive consumers. Only the first is served.
-    exclusive: VecDeque<ConsumerId>,
+    ready: ReadyList,
+    exclusive: ExclusiveConsumers,
+    timeouts: Option<Box<Timeouts>>,
     /// The consumers that have asked to be told when no more messages are available.
     draining: Vec<ConsumerId>,
     /// The consumers that another connection has taken over from, and that have yet to be told.
     taken_over: Vec<ConsumerId>,
 
     fallbacks: Vec<ConsumerId>,
-    /// The ready list of the fallback consumers, which is served after `ready`.
-    ready_fallbacks: VecDeque<ConsumerId>,
     /// Whether a consumer has attached or detached since the fallbacks were given the selectors.
     are_fallbacks_stale: bool,
 
@@ -104,29 +104,41 @@ impl Consumers {
     /// Lets the consumers that found no message look again. They keep their place at the front.
     #[inline]
     pub(super) fn wake_idle(&mut self) {
-        if !self.idle.is_empty() {
-            self.idle.append(&mut self.ready);
-            std::mem::swap(&mut self.idle, &mut self.ready);
-        }
+        self.ready.wake_idle();
     }
 
-    pub(super) fn attach(&mut self, consumer: Consumer) -> Result<(), Refusal> {
+    pub(super) fn attach(
+        &mut self,
+        mut consumer: Consumer,
+        policy: &Policy,
+    ) -> Result<(), Refusal> {
         let is_private = |consumer: &Consumer| consumer.access() == Access::Private;
-        let has_private = self.exclusive.front().is_some_and(|id| is_private(&self.by_id[id]));
+        let has_private = self.exclusive.active().is_some_and(|id| is_private(&self.by_id[&id]));
         let competes = self.has_non_fallback() && !consumer.is_fallback();
         if competes && (!self.is_shared || has_private || is_private(&consumer)) {
             return Err(Condition::Locked.because("another consumer has it, and it is not shared"));
         }
         let id = consumer.id();
-        if matches!(consumer.access(), Access::Exclusive | Access::Private) {
-            self.exclusive.push_back(id);
-        }
+        consumer.follow_ack_timeout(policy.ack_timeout);
+        self.exclusive.add(&consumer, policy);
         self.fallbacks.extend(consumer.is_fallback().then_some(id));
-        self.are_fallbacks_stale = true;
+        self.record_consumers_changed();
         self.by_id.insert(id, consumer.into());
         self.attached += 1;
         self.mark_ready(id);
         Ok(())
+    }
+
+    /// Applies a changed `policy` to the consumers that the queue has already.
+    pub(super) fn follow_policy(&mut self, policy: &Policy, effects: &Effects) {
+        for id in self.by_id.keys().copied().collect::<Vec<_>>() {
+            let consumer = self.by_id.get_mut(&id).expect("a listed consumer is in the set");
+            consumer.follow_ack_timeout(policy.ack_timeout);
+            consumer.start_ack_timer(effects.now.monotonic);
+            self.schedule_ack_timer(id);
+        }
+        self.relist_exclusive(policy);
+        self.record_consumers_changed();
     }
 
     /// Sets a consumer's credit, and recalls the assigned messages that exceed it.
@@ -154,10 +166,21 @@ impl Consumers {
         messages: &mut Messages,
         effects: &mut Effects,
     ) {
+        if self.timeouts.as_ref().is_some_and(|timeouts| timeouts.needs_review()) {
+            self.review_unresponsive(messages, effects);
+        }
+        if self.exclusive.is_handing_over() {
+            self.continue_hand_over(messages, effects);
+        }
         Dispatcher::new(self, is_paused, messages, effects).run();
         for id in self.draining.iter().filter(|id| !self.last_dispatch.may_find_more(**id)) {
             self.by_id.get_mut(id).expect("a draining consumer is in the set").signal(effects);
         }
+    }
+
+    /// Stands in for a dispatch while the backlog has expired messages that must not be delivered.
+    pub(super) fn postpone_dispatch(&mut self) {
+        self.last_dispatch = DispatchResult::postponed();
     }
 
     /// Turns a consumer's assigned messages into deliveries, and completes its drain if it has none.
@@ -183,6 +206,9 @@ impl Consumers {
         }
         messages.barrier_mut().release(durable);
         let taken = consumer.take(messages, events, effects);
+        if consumer.start_ack_timer(effects.now.monotonic) {
+            self.schedule_ack_timer(id);
+        }
         self.mark_ready(id);
         taken
     }
@@ -243,7 +269,7 @@ impl Consumers {
     /// Cancels and removes all consumers of a queue that is being deleted.
     pub(super) fn cancel_all(&mut self, effects: &mut Effects) {
         self.by_id.drain().for_each(|(_, consumer)| consumer.signal_cancellation(effects));
-        (self.ready, self.idle, self.draining, self.fallbacks, self.ready_fallbacks) =
+        (self.ready, self.exclusive, self.timeouts, self.draining, self.fallbacks) =
             Default::default();
     }
 
@@ -293,25 +319,29 @@ impl Consumers {
         self.by_id.get(&id).map(Box::as_ref)
     }
 
-    /// Takes a consumer that has detached out of the lists. The long lists are cleaned only when most
-    /// of their entries are stale, so that many consumers can leave in linear time.
+    /// Takes a consumer that has detached out of the lists.
     fn unlist(&mut self, id: ConsumerId) {
-        let Self { by_id, attached, ready, idle, exclusive, .. } = self;
-        let is_attached =
-            |id: &ConsumerId| by_id.get(id).is_some_and(|consumer| consumer.is_attached());
-        let was_served_alone = exclusive.front() == Some(&id);
-        while exclusive.pop_front_if(|id| !is_attached(id)).is_some() {}
-        for list in [ready, idle, exclusive].into_iter().filter(|list| list.len() > 2 * *attached) {
-            list.retain(is_attached);
-            list.shrink_to(2 * *attached);
-        }
-        self.ready_fallbacks.retain(|other| *other != id);
         for list in [&mut self.draining, &mut self.fallbacks] {
             list.retain(|other| *other != id);
         }
-        if was_served_alone {
-            self.wake_idle();
+        self.clean_lists();
+        self.record_consumers_changed();
+    }
+
+    /// Removes consumers that have detached from the long lists, as far as that is needed.
+    fn clean_lists(&mut self) {
+        let Self { by_id, attached, ready, exclusive, .. } = self;
+        let is_attached =
+            |id: &ConsumerId| by_id.get(id).is_some_and(|consumer| consumer.is_attached());
+        ready.clean(*attached, is_attached);
+        if exclusive.clean(*attached, is_attached) {
+            ready.wake_idle();
         }
+    }
+
+    fn record_consumers_changed(&mut self) {
+        self.are_fallbacks_stale = true;
+        self.timeouts.iter_mut().for_each(|timeouts| timeouts.record_consumers_changed());
     }
 
     fn non_browsers(&self) -> impl Iterator<Item = &Consumer> + Clone {
@@ -320,17 +350,31 @@ impl Consumers {
 
     /// Returns whether an exclusive consumer keeps this consumer from being served.
     fn is_excluded(&self, id: ConsumerId) -> bool {
-        self.exclusive.front().is_some_and(|exclusive| *exclusive != id)
+        self.exclusive.excludes(id)
     }
 
-    /// Ends a change to a consumer: updates its permit, and adds it to its ready list if it has room
+    /// Ends a change to a consumer: updates its permit, and adds it to the ready list if it has room
     /// and is not there already.
     fn mark_ready(&mut self, id: ConsumerId) {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         consumer.update_permit();
         if consumer.become_ready() {
-            let is_fallback = consumer.is_fallback();
-            if is_fallback { &mut self.ready_fallbacks } else { &mut self.ready }.push_back(id);
+            self.ready.push_back(id, consumer.rank());
+        }
+    }
+
+    /// Requeues all of a consumer's assigned messages, and cancels its reservations.
+    fn recall_with_reserved(
+        &mut self,
+        id: ConsumerId,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
+        self.recall(id, 0, messages, effects);
+        let Some(consumer) = self.by_id.get_mut(&id) else { return };
+        for (position, group) in consumer.take_reserved() {
+            messages.backlog_mut().unpark(position);
+            messages.release_claim(Some(group));
         }
     }
 

@@ -8,7 +8,7 @@ use super::unacked::Unacked;
 use super::{Consumer, Consumers};
 use crate::dead_letters::Cause;
 use crate::effects::Effects;
-use crate::queue::messages::Messages;
+use crate::queue::messages::{Failure, Messages};
 
 /// A consumer's reason for a rejection is cut to this many characters in the dead letter.
 const MAX_REASON_LENGTH: usize = 500;
@@ -46,6 +46,7 @@ impl Consumers {
                 effects,
             );
         } else {
+            let (tags, _) = consumer.check_settlement(tags);
             // The deliveries are moved out of the consumer while their outcomes are applied, because
             // `apply` needs all of `self`.
             let mut deliveries = std::mem::take(consumer.unacked_mut());
@@ -53,6 +54,7 @@ impl Consumers {
                 .drain(tags, |_, unacked| self.apply(id, unacked, outcome, messages, effects));
             *self.settling_consumer(id).unacked_mut() = deliveries;
         }
+        self.record_response(id);
         self.after_settling(id, messages, effects);
     }
 
@@ -66,6 +68,7 @@ impl Consumers {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         let acks = consumer.end_transaction(transaction);
         acks.for_each(|_, unacked, run| self.apply(id, unacked, &run.outcome, messages, effects));
+        self.record_response(id);
         self.after_settling(id, messages, effects);
     }
 
@@ -87,6 +90,7 @@ impl Consumers {
                 unacked.abandon(DetachReason::Unsure, messages, effects);
             }
         });
+        self.record_response(id);
         self.after_settling(id, messages, effects);
     }
 
@@ -102,17 +106,12 @@ impl Consumers {
         self.taken_over.retain(|other| *other != id);
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         self.attached -= usize::from(consumer.is_attached());
-        let (reserved, mut deliveries) = consumer.detach(is_writing);
+        let mut deliveries = consumer.detach(is_writing);
         self.unlist(id);
-        self.are_fallbacks_stale = true;
         messages.record_activity(effects.now.monotonic);
 
-        self.recall(id, 0, messages, effects);
+        self.recall_with_reserved(id, messages, effects);
         messages.backlog_mut().forget_cursor(id);
-        for (position, group) in reserved {
-            messages.backlog_mut().unpark(position);
-            messages.release_claim(Some(group));
-        }
         let oldest = deliveries.first_tag();
         deliveries.drain(0..Tag::MAX, |tag, unacked| {
             // If the connection was lost, only the oldest delivery can have crashed the consumer, so
@@ -132,10 +131,16 @@ impl Consumers {
     }
 
     /// Makes a consumer ready again, or removes it if it has detached and has no delivery left.
-    fn after_settling(&mut self, id: ConsumerId, messages: &mut Messages, effects: &mut Effects) {
+    pub(super) fn after_settling(
+        &mut self,
+        id: ConsumerId,
+        messages: &mut Messages,
+        effects: &mut Effects,
+    ) {
         if !self.get(id).is_some_and(Consumer::is_finished) {
             return self.mark_ready(id);
         }
+        self.schedule_ack_timer(id);
         self.by_id.remove(&id);
         if self.by_id.len() < self.by_id.capacity() / 8 {
             self.by_id.shrink_to_fit();
@@ -170,13 +175,15 @@ impl Consumers {
                 let is_attached = |id| self.get(id).is_some_and(Consumer::is_attached);
                 messages.release(seq, entry, id, is_attached, effects);
             }
-            Outcome::Rejected { reason } if !entry.is_dead_letter => {
+            Outcome::Rejected { reason } if messages.may_dead_letter(&entry) => {
                 let detail =
                     reason.as_ref().map(|reason| format!(": {reason:.MAX_REASON_LENGTH$}"));
                 let reason = format!("rejected by a consumer{}", detail.unwrap_or_default());
                 messages.dead_letter(seq, entry, Cause::Failed(reason), effects);
             }
-            Outcome::Failed | Outcome::Rejected { .. } => messages.fail(seq, entry, true, effects),
+            Outcome::Failed | Outcome::Rejected { .. } => {
+                messages.fail(seq, entry, Failure::Reported, effects)
+            }
             Outcome::Undeliverable { .. } if !self.is_shared => {
                 let reason = "undeliverable to the subscription's only consumer";
                 messages.dead_letter(seq, entry, Cause::Failed(reason.into()), effects);
@@ -184,7 +191,7 @@ impl Consumers {
             Outcome::Undeliverable { failed } => {
                 self.settling_consumer(id).mark_undeliverable(seq);
                 if *failed {
-                    messages.fail(seq, entry, true, effects);
+                    messages.fail(seq, entry, Failure::Reported, effects);
                 } else {
                     messages.requeue(seq, entry, effects);
                 }
@@ -205,7 +212,7 @@ impl Unacked {
                 messages.mark_redelivered(seq, &mut entry);
                 messages.requeue(seq, entry, effects);
             }
-            DetachReason::Lost => messages.fail(seq, entry, false, effects),
+            DetachReason::Lost => messages.fail(seq, entry, Failure::ConnectionLost, effects),
         }
         messages.release_claim(group);
     }

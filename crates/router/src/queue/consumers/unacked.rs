@@ -41,6 +41,8 @@ pub(super) struct TransactionAcks {
     deliveries: Vec<(Tag, Unacked)>,
     /// One item for each run of `deliveries` that were settled in the same way.
     runs: Vec<AckRun>,
+    /// Whether a delivery that was settled in the transaction has timed out.
+    pub(super) has_timed_out: bool,
 }
 
 /// How consecutive deliveries were settled in a transaction.
@@ -155,6 +157,17 @@ impl TransactionAcks {
                 run.len += 1
             }
             _ => self.runs.push(AckRun { len: 1, outcome: outcome.clone(), fail_on_rollback }),
+        }
+    }
+
+    /// Moves the deliveries below the tag `end`, which have timed out, to `overdue`.
+    pub(super) fn take_overdue(&mut self, end: Tag, overdue: &mut Vec<(Tag, Unacked)>) {
+        if self.iter().any(|(tag, _)| tag < end) {
+            let all = std::mem::replace(self, Self { has_timed_out: true, ..Self::default() });
+            all.for_each(|tag, unacked, run| match tag < end {
+                true => overdue.push((tag, unacked)),
+                false => self.push(tag, unacked, &run.outcome, run.fail_on_rollback),
+            });
         }
     }
 

@@ -46,6 +46,10 @@ impl Messages {
         let due =
             new_entry.deliver_at.filter(|due| *due > effects.now.wall).map(|due| (due, deferral));
         let log = Log::of(self.is_durable, new_entry.persistent);
+        if self.ages.is_some() {
+            self.record_age(log == Log::Journal, effects);
+        }
+        let largest_kept = self.largest_kept();
         new_entry.for_each(|mut entry, source| {
             let seq = self.next_seq;
             self.store(&mut entry, source, log, has_consumers && due.is_none(), effects);
@@ -54,7 +58,9 @@ impl Messages {
             }
             self.tally.enqueued += 1;
             self.add_to_totals(seq, &entry);
-            if let Some(key) = new_entry.last_value.as_deref() {
+            if u64::from(entry.size) > largest_kept {
+                return self.drop_entry(seq, entry, effects);
+            } else if let Some(key) = new_entry.last_value.as_deref() {
                 self.last_values.insert(seq, *key);
                 if self.last_values.same_key_in(&self.backlog, seq).is_some() {
                     dispatch(self, effects);
@@ -153,6 +159,7 @@ impl Messages {
             self.enqueue(seq, entry, due, summary.last_value.is_some(), effects);
         }
         self.next_seq = self.next_seq.max(stored.mark());
+        self.restore_ages(stored.enqueue_times(), effects);
     }
 
     /// Adds a message to a strictly ordered queue.

@@ -21,12 +21,28 @@ use crate::queue::scan::Location;
 use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 
 /// How soon messages that cannot move to their dead-letter or expiry queue are tried again.
-const MOVE_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+pub(super) const MOVE_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A message that the journal has, and that is deferred for longer than this, is paged out at once.
 const LONG_DEFERRAL: Duration = Duration::from_secs(5);
 
+/// How the broker learned that a delivery has failed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::queue) enum Failure {
+    /// The consumer said so.
+    Reported,
+    /// The consumer's connection was lost. The message is retried without a delay.
+    ConnectionLost,
+    /// The consumer did not settle the delivery in time.
+    TimedOut,
+}
+
 impl Messages {
+    /// Returns whether a message can be dead-lettered, which one in a dead-letter queue cannot.
+    pub(in crate::queue) fn may_dead_letter(&self, entry: &Entry) -> bool {
+        !(entry.is_dead_letter && self.policy.keeps_dead_letters)
+    }
+
     /// Counts a delivery to a consumer that is not a browser.
     #[inline]
     pub(in crate::queue) fn count_delivery(&mut self, entry: &Entry) {
@@ -73,26 +89,32 @@ impl Messages {
     }
 
     /// Counts a failed delivery. The message is dead-lettered if that was its last attempt, and is
-    /// otherwise retried, after the policy's delay if `back_off` is set.
+    /// otherwise retried.
     pub(in crate::queue) fn fail(
         &mut self,
         seq: Seq,
         mut entry: Entry,
-        back_off: bool,
+        failure: Failure,
         effects: &mut Effects,
     ) {
         self.mark_redelivered(seq, &mut entry);
         let failures = entry.counts.failures.saturating_add(1);
         entry.counts.failures = failures.min(MAX_FAILURE_COUNT);
-        if failures >= self.policy.max_failures && !entry.is_dead_letter {
-            let reason = format!("delivery failed {failures} times");
+        if failures >= self.policy.max_failures && self.may_dead_letter(&entry) {
+            let mut reason = format!("delivery failed {failures} times");
+            if failure == Failure::TimedOut {
+                reason.push_str(", the last time by ack_timeout");
+            }
             return self.dead_letter(seq, entry, Cause::Failed(reason), effects);
         }
         if entry.log == Some(Log::Journal) {
             effects.record(Log::Journal, QueueOp::SetDeliveryCounts(self.queue, seq, entry.counts));
         }
         self.releases.forget(seq);
-        let delay = if back_off { self.policy.back_off(failures) } else { Duration::ZERO };
+        let delay = match failure {
+            Failure::ConnectionLost => Duration::ZERO,
+            Failure::Reported | Failure::TimedOut => self.policy.back_off(failures),
+        };
         self.retry_after(delay, seq, entry, effects);
     }
 
@@ -218,8 +240,9 @@ impl Messages {
             due => due.max(now.monotonic + MOVE_RETRY_INTERVAL),
         });
         let retry = self.dead_letters.is_blocked().then(|| now.monotonic + MOVE_RETRY_INTERVAL);
+        let limit = self.has_backlog_limits().then(|| self.next_limit_deadline(now)).flatten();
         earlier(
-            earlier(expiry, retry),
+            earlier(earlier(expiry, limit), retry),
             earlier(self.paging.deadline(), self.deferred.next_due(now)),
         )
     }
@@ -301,7 +324,9 @@ impl Messages {
         while let Some(letter) = self.dead_letters.pop_ready(self.paging.resources()) {
             let ReadyLetter { seq, entry, message, cause, permits } = letter;
             self.subtract_from_totals(seq, &entry, effects.now.monotonic);
-            let is_dropped = message.metadata().destination.kind().is_temporary();
+            let own_dlq = self.policy.dead_letter_queue.clone();
+            let is_dropped =
+                message.metadata().destination.kind().is_temporary() && own_dlq.is_none();
             self.tally.dead_lettered += u64::from(matches!(cause, Cause::Failed(_)) && !is_dropped);
             effects.dead_letters.push(PendingDeadLetter {
                 message,
@@ -309,6 +334,7 @@ impl Messages {
                 is_from_journal: self.paging.store_mut().is_defined_in(Log::Journal),
                 stored: entry.log.map(|log| (log, seq)),
                 cause,
+                own_dlq,
                 tenant: self.tenant.clone(),
                 permits,
             });
@@ -325,11 +351,14 @@ impl Messages {
         self.defer(effects.now.wall + delay, Deferral::Retry, seq, entry, effects);
     }
 
-    /// Returns whether more messages may expire now. Paged-out messages move to an expiry queue
+    pub(super) fn may_expire_more(&self) -> bool {
+        self.policy.expiry_queue.is_none() || self.may_move_more()
+    }
+
+    /// Returns whether more messages may begin to move to another queue now. Paged-out messages move
     /// only as fast as they are paged in, and only while the journal has room for them.
-    fn may_expire_more(&self) -> bool {
-        self.policy.expiry_queue.is_none()
-            || self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.dead_letters.is_blocked()
+    pub(super) fn may_move_more(&self) -> bool {
+        self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.dead_letters.is_blocked()
     }
 
     fn subtract_from_totals(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {

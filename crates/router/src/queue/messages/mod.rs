@@ -1,9 +1,11 @@
 //! The messages of a queue: those that wait, and the accounts of those that consumers have.
 //!
 //! `intake` adds messages. `lifecycle` moves them between the parts of the queue and removes them.
+//! `limits` removes those that have waited too long or do not fit.
 
 mod intake;
 mod lifecycle;
+mod limits;
 mod retention;
 
 use std::ops::Range;
@@ -13,6 +15,8 @@ use ferrymq_jms::{Condition, ConsumerId, Headers, Message, Refusal, Timestamp};
 use ferrymq_store::{QueueId, Seq};
 use ferrymq_system::clock::MonotonicTime;
 
+pub(super) use self::lifecycle::Failure;
+use self::limits::MessageAges;
 use super::Queue;
 use super::backlog::{Backlog, QueuePosition};
 use super::barrier::DurabilityBarrier;
@@ -60,6 +64,8 @@ pub(super) struct Messages {
     groups: Groups,
     last_values: LastValues,
     releases: Releases,
+    /// This is set while the policy has a `message_ttl`.
+    ages: Option<Box<MessageAges>>,
     paging: Paging,
     barrier: DurabilityBarrier,
 }
@@ -75,6 +81,7 @@ impl Messages {
     ) -> Self {
         Self {
             queue,
+            ages: policy.message_ttl.map(|_| Box::default()),
             policy,
             tenant,
             is_durable,
@@ -95,7 +102,7 @@ impl Messages {
         }
     }
 
-    pub(super) fn policy(&self) -> &Policy {
+    pub(super) fn policy(&self) -> &Arc<Policy> {
         &self.policy
     }
 
@@ -122,6 +129,7 @@ impl Messages {
         let Self { backlog, deferred, dead_letters, groups, last_values, releases, .. } = self;
         (backlog.heap_size() + deferred.heap_size() + dead_letters.heap_size())
             + (groups.heap_size() + last_values.heap_size() + releases.heap_size())
+            + self.ages.as_ref().map_or(0, |ages| ages.memory_size())
     }
 
     /// Returns how many messages consumers have.
@@ -179,7 +187,7 @@ impl Messages {
     }
 
     /// Refuses `count` more messages of `size` bytes in all if they would exceed a limit.
-    pub(super) fn check_room(
+    pub(super) fn check_spare_room(
         &self,
         name: &Queue,
         count: usize,

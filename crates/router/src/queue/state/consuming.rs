@@ -16,8 +16,8 @@ impl State {
     /// Adds a consumer, unless the queue is closed or another consumer has sole use of it.
     pub(crate) fn attach(&mut self, consumer: Consumer) -> Result<(), Refusal> {
         match &self.closed {
-            Some(why) => Err(why.clone()),
-            None => self.consumers.attach(consumer),
+            Some(why) => Err(Refusal::clone(why)),
+            None => self.consumers.attach(consumer, self.messages.policy()),
         }
     }
 
@@ -91,6 +91,12 @@ impl State {
         self.consumers.settle(id, tags, outcome, enlistment, &mut self.messages, effects);
     }
 
+    /// Returns whether a consumer has settled, in this transaction, a delivery that timed out.
+    #[inline]
+    pub(crate) fn has_timed_out_in(&self, id: ConsumerId, transaction: TransactionId) -> bool {
+        self.consumers.has_timed_out_in(id, transaction)
+    }
+
     /// Applies the outcomes that a consumer gave in a transaction.
     pub(crate) fn commit(
         &mut self,
@@ -133,7 +139,10 @@ impl State {
     pub(crate) fn cancellation(&mut self, id: ConsumerId) -> Option<Refusal> {
         let was_taken_over = self.consumers.remove_taken_over(id);
         let why = "another connection with this client id has taken the subscription over";
-        self.closed.clone().or_else(|| was_taken_over.then(|| Condition::TakenOver.because(why)))
+        self.closed
+            .as_deref()
+            .cloned()
+            .or_else(|| was_taken_over.then(|| Condition::TakenOver.because(why)))
     }
 
     /// Returns whether the queue has this consumer, or has yet to tell it of its cancellation.

@@ -18,9 +18,9 @@ impl State {
         self.closed.is_some()
     }
 
-    /// Returns whether a policy or a quota limits the number or size of the queue's messages.
+    /// Returns whether a policy or a quota can refuse a send to the queue.
     pub(crate) fn is_bounded(&self) -> bool {
-        self.messages.policy().is_bounded() || self.account.limits_stored()
+        self.messages.policy().may_refuse() || self.account.limits_stored()
     }
 
     pub(crate) fn has_consumers(&self) -> bool {
@@ -57,15 +57,27 @@ impl State {
         self.messages.could_hold(size)
     }
 
-    /// Refuses `count` more messages of `size` bytes in all if they would exceed a limit. The
-    /// refusal calls the queue `name`.
+    /// Refuses a send of `count` messages of `size` bytes in all if the queue `name` is full.
+    ///
+    /// A queue that drops its oldest messages refuses only a single message that can never fit. Such
+    /// a subscription refuses nothing, because that would keep the message from all the others.
     pub(crate) fn check_room(
         &self,
         name: &Queue,
         count: usize,
         size: usize,
     ) -> Result<(), Refusal> {
-        self.messages.check_room(name, count, size)
+        let can_never_fit =
+            || count == 1 && !self.could_hold(size) && name.subscription().is_none();
+        if self.policy().drops_oldest() && !can_never_fit() {
+            return Ok(());
+        }
+        self.messages.check_spare_room(name, count, size)
+    }
+
+    /// Refuses a message of `size` bytes unless it fits in the queue `name` with none dropped.
+    pub(crate) fn check_spare_room(&self, name: &Queue, size: usize) -> Result<(), Refusal> {
+        self.messages.check_spare_room(name, 1, size)
     }
 
     /// Returns the messages from `from` on, and the cursor for the next scan if more remain.

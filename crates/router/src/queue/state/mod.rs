@@ -1,12 +1,14 @@
 //! The mutable state of a queue, which coordinates the queue's parts.
 //!
 //! This file has the operations on the queue as a whole and the steps that end every change.
-//! `consuming` has the operations of consumers, and `inspect` the queries.
+//! `consuming` has the operations of consumers, `settings` the queue's own settings, and `inspect`
+//! the queries.
 
 mod consuming;
 mod inspect;
 mod member;
 mod retention;
+mod settings;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use ferrymq_store::{AdminFlags, Position, QueueId, QueueOp, Seq, StoredQueue};
 use ferrymq_system::clock::{MonotonicTime, Now};
 
 use self::retention::RetentionRole;
+use self::settings::OwnSettings;
 use super::account::{Account, Lag};
 use super::consumers::Consumers;
 use super::demand::DemandWatch;
@@ -57,8 +60,9 @@ pub(crate) struct State {
     /// Whether the queue is deleted once it has been idle for its policy's timeout.
     is_removable: bool,
     /// Why the queue was deleted, if it was.
-    closed: Option<Refusal>,
+    closed: Option<Box<Refusal>>,
     admin_flags: AdminFlags,
+    settings: Option<Box<OwnSettings>>,
     messages: Messages,
     consumers: Consumers,
     housekeeping: Housekeeping,
@@ -93,6 +97,7 @@ impl State {
             is_removable,
             closed: None,
             admin_flags: AdminFlags::default(),
+            settings: None,
             account: Account::new(role, tenant.as_deref(), resources),
             messages: Messages::new(id, policy, tenant, is_durable, paging, now),
             consumers: Consumers::new(is_shared),
@@ -112,6 +117,9 @@ impl State {
     /// Fills a new queue with what the journal has of it. The messages stay paged out.
     pub(crate) fn restore(&mut self, stored: &StoredQueue<'_>, effects: &mut Effects) {
         self.admin_flags = stored.admin_flags();
+        if let Some(record) = stored.settings() {
+            self.apply_settings(record.current(), record.declared(), effects);
+        }
         self.messages.restore(stored, effects);
         self.restore_retention(stored, effects);
     }
@@ -136,7 +144,7 @@ impl State {
     pub(crate) fn push(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
         self.housekeeping.schedule_sweep(effects.now.monotonic);
         self.messages.push(new_entry, self.has_consumers(), effects, |messages, effects| {
-            self.consumers.dispatch(self.admin_flags.paused, messages, effects);
+            dispatch(&mut self.consumers, self.admin_flags.paused, messages, effects);
         });
         self.retain(new_entry, effects);
         self.account.set_stored(self.messages.bytes());
@@ -208,12 +216,12 @@ impl State {
         self.consumers.cancel_all(effects);
         self.demand_watch.rearm();
         self.account.close();
-        self.closed = Some(why);
+        self.closed = Some(why.into());
     }
 
-    /// Assigns messages round-robin to the consumers that have room.
+    /// Assigns messages to the consumers that have room, and keeps the rest within the queue's limits.
     pub(crate) fn dispatch(&mut self, effects: &mut Effects) {
-        self.consumers.dispatch(self.admin_flags.paused, &mut self.messages, effects);
+        dispatch(&mut self.consumers, self.admin_flags.paused, &mut self.messages, effects);
     }
 
     /// Tells the queue the journal position of the current change, and how far the journal is synced.
@@ -230,7 +238,8 @@ impl State {
     /// Makes the queue's permits cover what it holds now.
     #[inline]
     pub(crate) fn update_permits(&mut self) {
-        self.account.set_heap_size(self.messages.heap_size());
+        let settings_size = self.settings.as_ref().map_or(0, |own| own.memory_size());
+        self.account.set_heap_size(self.messages.heap_size() + settings_size);
         self.account.set_stored(self.messages.bytes());
         self.account.limit_lag(|| index_size(&self.messages));
     }
@@ -273,13 +282,20 @@ impl State {
                 self.consumers.awaits_metadata().then(|| now.monotonic + METADATA_RETRY_INTERVAL)
             }
         };
-        let due = earlier(dispatch, earlier(self.messages.next_deadline(now), self.idle_at()));
+        if let Some(own) = &mut self.settings {
+            own.record_use(!self.consumers.is_empty(), now.monotonic);
+        }
+        let consumers = earlier(dispatch, self.consumers.next_timeout());
+        let due =
+            earlier(consumers, earlier(self.messages.next_deadline(now), self.removal_time()));
         self.housekeeping.advance_deadline(earlier(due, self.next_trim(now)))
     }
 
     /// Does a bounded amount of the work that is due. `deadline` is that of the timer that fired.
-    pub(crate) fn tick(&mut self, deadline: MonotonicTime, effects: &mut Effects) {
+    /// Returns how many deliveries have timed out.
+    pub(crate) fn tick(&mut self, deadline: MonotonicTime, effects: &mut Effects) -> usize {
         self.housekeeping.record_timer_fired(deadline);
+        let timed_out = self.consumers.take_back_overdue(&mut self.messages, effects);
         self.messages.process_due(effects);
         self.trim_retained(effects);
         self.housekeeping.sweep_if_due(&mut self.messages, &mut self.consumers, effects);
@@ -288,11 +304,12 @@ impl State {
             // Some of their messages may have been assigned to a stalled consumer since the last sweep.
             self.housekeeping.schedule_sweep(effects.now.monotonic);
         }
+        timed_out
     }
 
     /// Returns whether the queue has been unused for long enough to be deleted.
     pub(crate) fn is_idle(&self, now: MonotonicTime) -> bool {
-        self.idle_at().is_some_and(|due| due <= now)
+        self.removal_time().is_some_and(|due| due <= now)
     }
 
     /// Returns whether the queue has at least `bytes` of messages, and its consumers have stalled.
@@ -306,6 +323,16 @@ impl State {
         }
     }
 
+    /// Returns when the queue is deleted, unless it is used before then. A queue with settings of its
+    /// own is kept while it is idle, because the next client to create it might not give them.
+    fn removal_time(&self) -> Option<MonotonicTime> {
+        match &self.settings {
+            Some(_) if self.is_closed() || self.admin_flags.paused => None,
+            Some(own) if self.settings().is_some() => own.expires_at(),
+            _ => self.idle_at(),
+        }
+    }
+
     fn idle_at(&self) -> Option<MonotonicTime> {
         let is_removable = self.is_removable && self.admin_flags.are_none();
         let is_unused = is_removable && self.messages.count() == 0 && !self.is_named_by_consumer();
@@ -315,6 +342,27 @@ impl State {
     /// Returns whether the queue is closed and its last dead letter has left.
     fn is_finished(&self) -> bool {
         self.is_closed() && !self.messages.has_dead_letters()
+    }
+}
+
+/// Implements [`State::dispatch`]. Messages that are too old leave first, so that no consumer gets
+/// them. Those that do not fit leave afterwards, so that none is dropped that a consumer can take.
+#[inline]
+fn dispatch(
+    consumers: &mut Consumers,
+    is_paused: bool,
+    messages: &mut Messages,
+    effects: &mut Effects,
+) {
+    if !messages.has_backlog_limits() {
+        return consumers.dispatch(is_paused, messages, effects);
+    } else if !messages.expire_by_age(consumers.attached_count() > 0, effects) {
+        return consumers.postpone_dispatch();
+    }
+    consumers.dispatch(is_paused, messages, effects);
+    if messages.drop_oldest(effects) {
+        // A dropped message may have held back its group, or a consumer that waited for the disk.
+        consumers.dispatch(is_paused, messages, effects);
     }
 }
 

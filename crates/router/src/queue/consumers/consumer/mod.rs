@@ -3,6 +3,8 @@
 //! Dispatch *assigns* a message to the consumer and signals its connection. The connection then
 //! *takes* the message, which makes it an unacked delivery. Until then the queue may *recall* it.
 
+mod ack_timer;
+mod inspect;
 mod member;
 mod take;
 
@@ -12,24 +14,25 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferrymq_jms::{
-    Access, ConsumerId, Enlistment, Flow, Message, MessageId, Outcome, Selector, SelectorInput,
-    Subscribe, Tag, TransactionId,
+    Access, ConsumerId, Enlistment, Flow, Message, Outcome, Selector, SelectorInput, Subscribe,
+    Tag, TransactionId,
 };
 use ferrymq_store::Seq;
 use ferrymq_system::{Budget, Permit};
 use foldhash::{HashMap, HashSet};
 
+use self::ack_timer::AckTimer;
 pub(crate) use self::member::{Allowance, MemberStatus};
 pub(crate) use self::take::Taken;
 use super::fallback::Fallback;
+use super::ready_list::Rank;
 use super::unacked::{TransactionAcks, Unacked, UnackedSet};
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::queue::backlog::QueuePosition;
 use crate::queue::entry::{Entry, GroupId};
 use crate::queue::paging::Paging;
-use crate::queue::scan::{Location, ScannedMessage};
-use crate::queue::{BlockingConsumer, ConsumerFigures, table_size, tree_size};
+use crate::queue::{table_size, tree_size};
 
 /// The limit on messages that are assigned to a consumer and not yet taken. It is enough for one
 /// large write, and small enough that a stalled consumer keeps little from the others.
@@ -46,11 +49,13 @@ pub(crate) struct Consumer {
     id: ConsumerId,
     mailbox: Arc<Mailbox>,
     access: Access,
+    priority: i32,
     settle_on_write: bool,
     selector: Option<Selector>,
     fallback: Option<Box<Fallback>>,
     flow: Flow,
     credit: usize,
+    ack_timer: Option<Box<AckTimer>>,
 
     /// Whether the connection has been told that there is something to take.
     is_signalled: bool,
@@ -95,6 +100,8 @@ impl Consumer {
             transacted: 0,
             mailbox,
             access: request.access,
+            priority: request.priority,
+            ack_timer: request.ack_timeout.map(AckTimer::with_own_timeout),
             settle_on_write: request.settle_on_write,
             selector: request.selector,
             fallback: None,
@@ -127,6 +134,12 @@ impl Consumer {
 
     pub(super) fn access(&self) -> Access {
         self.access
+    }
+
+    /// Returns the consumer's rank in the ready list. A fallback is below every priority.
+    #[inline]
+    pub(super) fn rank(&self) -> Rank {
+        if self.is_fallback() { Rank::MIN } else { self.priority.into() }
     }
 
     pub(super) fn selector(&self) -> Option<&Selector> {
@@ -175,6 +188,7 @@ impl Consumer {
             + self.undeliverable_here.capacity() * (size_of::<Seq>() + 2)
             + tree_size(&self.reserved)
             + table_size(&self.transactions)
+            + self.ack_timer.as_ref().map_or(0, |timer| timer.memory_size())
             + self.deliveries_size();
         self.metadata.track(size);
     }
@@ -211,16 +225,17 @@ impl Consumer {
             && self.assigned_bytes < MAX_ASSIGNED_BYTES
             && !self.is_detached
             && self.liveness != Liveness::Stalled
+            && self.ack_timer.as_ref().is_none_or(|timer| unsettled < timer.limit())
     }
 
     /// Returns how many more messages prefetch and credit allow.
     pub(super) fn room(&self) -> usize {
-        let within_prefetch = match self.flow {
-            Flow::Prefetch { messages, .. } => {
-                messages.saturating_sub(self.unacked.len() + self.assigned.len())
-            }
+        let prefetch = match self.flow {
+            Flow::Prefetch { messages, .. } => messages,
             Flow::Credit => usize::MAX,
         };
+        let limit = self.ack_timer.as_ref().map_or(prefetch, |timer| timer.limit().min(prefetch));
+        let within_prefetch = limit.saturating_sub(self.unacked.len() + self.assigned.len());
         within_prefetch.min(self.credit.saturating_sub(self.assigned.len()))
     }
 
@@ -283,6 +298,10 @@ impl Consumer {
         Some(self.reserved.first_entry().filter(|first| *first.key() == position)?.remove())
     }
 
+    pub(super) fn take_reserved(&mut self) -> BTreeMap<QueuePosition, GroupId> {
+        mem::take(&mut self.reserved)
+    }
+
     pub(super) fn has_assigned(&self) -> bool {
         !self.assigned.is_empty()
     }
@@ -341,8 +360,13 @@ impl Consumer {
         &mut self.unacked
     }
 
-    pub(super) fn find_delivery(&mut self, message: MessageId) -> Option<Tag> {
-        self.unacked.find(message, self.next_tag)
+    /// Returns whether any delivery is unsettled, or settled in a transaction that is still open.
+    pub(super) fn has_deliveries(&self) -> bool {
+        self.has_unacked() || self.transacted > 0
+    }
+
+    pub(super) fn has_timed_out_in(&self, transaction: TransactionId) -> bool {
+        self.transactions.get(&transaction).is_some_and(|acks| acks.has_timed_out)
     }
 
     /// Moves the deliveries in `tags` into a transaction, where they wait for its end.
@@ -354,7 +378,9 @@ impl Consumer {
         paging: &mut Paging,
         effects: &mut Effects,
     ) {
+        let (tags, is_late) = self.check_settlement(tags);
         let acks = self.transactions.entry(enlistment.transaction).or_default();
+        acks.has_timed_out |= is_late;
         self.unacked.drain(tags, |tag, mut unacked| {
             paging.evict_if_crowded(unacked.seq, &mut unacked.entry, effects);
             self.transacted += 1;
@@ -368,17 +394,12 @@ impl Consumer {
         acks
     }
 
-    /// Marks the consumer as detached, and returns its reservations and the deliveries that it gives
-    /// up. A consumer that settles on write keeps its deliveries while its connection `is_writing`.
-    pub(super) fn detach(
-        &mut self,
-        is_writing: bool,
-    ) -> (BTreeMap<QueuePosition, GroupId>, UnackedSet) {
+    /// Marks the consumer as detached, and returns the deliveries that it gives up. A consumer that
+    /// settles on write keeps its deliveries while its connection `is_writing`.
+    pub(super) fn detach(&mut self, is_writing: bool) -> UnackedSet {
         self.is_detached = true;
         let keeps_deliveries = is_writing && self.settle_on_write;
-        let unacked =
-            if keeps_deliveries { UnackedSet::default() } else { mem::take(&mut self.unacked) };
-        (mem::take(&mut self.reserved), unacked)
+        if keeps_deliveries { UnackedSet::default() } else { mem::take(&mut self.unacked) }
     }
 
     /// Shrinks the consumer's messages below the sequence number `end`. Assigned messages must stay
@@ -392,40 +413,5 @@ impl Consumer {
             self.metadata.resize(0);
             self.update_permit();
         }
-    }
-
-    /// Returns up to `most` of the consumer's messages from the tag `from` on. Assigned messages
-    /// appear under the tags that they are about to get.
-    pub(super) fn scan(&self, from: Tag, most: usize) -> Vec<ScannedMessage> {
-        let unacked = self.unacked.iter_from(from).take(most);
-        let in_transactions = self.transactions.values().flat_map(TransactionAcks::iter);
-        let assigned = (self.next_tag..).zip(&self.assigned).filter(|(tag, _)| *tag >= from);
-        let mut all: Vec<_> = (unacked.chain(in_transactions.filter(|(tag, _)| *tag >= from)))
-            .map(|(tag, unacked)| (tag, unacked.seq, &unacked.entry))
-            .chain(assigned.take(most).map(|(tag, (seq, entry))| (tag, *seq, entry)))
-            .collect();
-        all.sort_by_key(|(tag, ..)| *tag);
-        let scanned = |(tag, seq, entry): (Tag, Seq, &Entry)| {
-            ScannedMessage::new(Location::Unacked(self.id, tag), seq, entry.clone())
-        };
-        all.into_iter().take(most).map(scanned).collect()
-    }
-
-    pub(super) fn stats(&self) -> ConsumerFigures {
-        let unacked = self.unacked.len() + self.assigned.len() + self.transacted;
-        ConsumerFigures {
-            id: self.id.0,
-            connection: self.mailbox.connection,
-            access: format!("{:?}", self.access).to_lowercase(),
-            selector: self.selector.as_ref().map(|selector| selector.text().into()),
-            auto_acknowledge: self.settle_on_write,
-            room: self.room().min(u32::MAX as usize),
-            unacknowledged: if self.is_browser() { 0 } else { unacked },
-            delivered: self.next_tag,
-        }
-    }
-
-    pub(super) fn as_blocking(&self) -> BlockingConsumer {
-        BlockingConsumer { consumer: self.id.0, connection: self.mailbox.connection }
     }
 }
