@@ -30,6 +30,17 @@ fn a_send_also_reaches_the_subscribers_of_a_topic_with_the_same_name() {
 }
 
 #[test]
+fn an_address_keeps_its_options_when_it_means_the_existing_queue() {
+    let broker = artemis();
+    let mut client = Stomp::connect(&broker);
+    client.send("/queue/q", &[("n", "1")], "one");
+    client.send("q?routing-type=MULTICAST", &[("n", "2")], "published to nobody");
+    client.send("q", &[("n", "2")], "two");
+    client.subscribe("q?consumer.selector=n%3D2", &[]);
+    assert_eq!(client.texts(1), ["two"]);
+}
+
+#[test]
 fn a_subscription_and_a_reply_address_mean_the_existing_queue() {
     let broker = artemis();
     let mut client = Stomp::connect_with(&broker, &[("client-id", "c")]);

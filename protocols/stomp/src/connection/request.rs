@@ -160,7 +160,8 @@ fn apply_rabbitmq_headers(frame: &Frame<'_>, request: &mut Subscribe) -> Result<
     let name = shared_name(frame, &request.address)?;
     if is_durable {
         let destination = request.address.destination().clone();
-        request.address = Target { destination, subscription: Some(name.name) }.into();
+        let target = Target { destination, subscription: Some(name.name) };
+        request.address = Address::from(target).with_options_of(&request.address);
     } else {
         request.named = Some(NamedSubscription { name, durable: false, shared: true });
     }

@@ -137,6 +137,7 @@ impl StompSession {
     fn may_name_queue(&self, text: &str, given: Option<Kind>) -> bool {
         self.settings.dialect == Dialect::Artemis
             && given.is_none()
+            && !text.contains("routing-type=")
             && text.split(',').all(|name| Address::is_bare(name.trim()))
     }
 
@@ -197,7 +198,9 @@ impl StompSession {
         let address = self.addresses.resolve_once(broker, destination, hint, name_size)?;
         let is_single = may_be_queue && address.targets().len() == 1;
         Ok(match is_single.then(|| broker.prefer_existing_queues(&address)).flatten() {
-            Some(existing) => existing.destination().clone().into(),
+            Some(existing) => {
+                Address::from(existing.destination().clone()).with_options_of(&address)
+            }
             None => address,
         })
     }

@@ -101,6 +101,6 @@ pub(super) fn from_model(
 fn qualified_reply_to(reply_to: &ReplyTo<'_>, dialect: Dialect) -> Option<Address> {
     let kind = reply_to.kind.or((dialect == Dialect::Artemis).then_some(Kind::Queue))?;
     Address::is_bare(&reply_to.address)
-        .then(|| Address::parse(&reply_to.address, |_| kind).ok())
+        .then(|| Address::parse_with_options(&reply_to.address, |_| kind).ok())
         .flatten()
 }
