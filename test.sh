@@ -56,6 +56,12 @@ if ! cmp -s interop-tests/requirements.txt .venv/installed; then
     .venv/bin/pip install --quiet --disable-pip-version-check -r interop-tests/requirements.txt
     cp interop-tests/requirements.txt .venv/installed
 fi
+if ! cmp -s interop-tests/django_app/requirements.txt .venv/django/installed; then
+    rm -rf .venv/django
+    .venv/bin/pip install --quiet --disable-pip-version-check --no-warn-conflicts \
+        --target .venv/django -r interop-tests/django_app/requirements.txt
+    cp interop-tests/django_app/requirements.txt .venv/django/installed
+fi
 if ! cmp -s package-lock.json node_modules/.installed; then
     npm ci --no-audit --no-fund
     cp package-lock.json node_modules/.installed
