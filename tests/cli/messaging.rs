@@ -156,7 +156,7 @@ fn a_refusal_says_which_message_and_why() {
     broker.run(&["send", "q", "[1]", "--body-type", "map"]).fails(2, "JSON object");
     broker.run(&["send", "q", "x", "-p", "n:int=x"]).fails(2, "type int");
     broker.run(&["send", "q", "--file", "missing"]).fails(2, "cannot read missing");
-    broker.run(&["send", "q?a=b", "x"]).fails(1, "has an option");
+    broker.run(&["send", "q?a=b", "x"]).fails(1, "has the option \"a\"");
     broker.run(&["receive", "q", "--selector", "a ="]).fails(1, "selector");
     assert_eq!(broker.queue_statistic("q", "/messages"), 1);
 }

@@ -88,11 +88,16 @@ impl Broker for ClientSession {
         transaction: Option<TransactionId>,
     ) -> RequestId {
         let send = self.producer.new_send(incoming, transaction, &self.context.router);
-        let open = transaction.map_or(Ok(()), |id| self.transactions.check_open(id));
-        match open.and_then(|()| names::declare_options(self, to)) {
-            Err(refusal) => submit(self, Command::Refuse(refusal)),
-            Ok(()) => self.producer.send(&mut self.context, to, send),
+        if let Some(Err(unknown)) = transaction.map(|id| self.transactions.check_open(id)) {
+            return submit(self, Command::Refuse(unknown));
         }
+        if let Err(refusal) = names::declare_options(self, to) {
+            if let Some(transaction) = transaction {
+                self.context.router.transactions.fail(transaction, &refusal);
+            }
+            return submit(self, Command::Refuse(refusal));
+        }
+        self.producer.send(&mut self.context, to, send)
     }
 
     fn barrier(&mut self) -> RequestId {

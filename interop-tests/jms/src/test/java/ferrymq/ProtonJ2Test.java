@@ -128,6 +128,30 @@ class ProtonJ2Test extends JmsTest {
   }
 
   @Test
+  void aLinkPropertyGivesAReceiverPriority() throws Exception {
+    var low = session.createConsumer(queue);
+    var high = open("orders", new ReceiverOptions().properties(Map.of("rabbitmq:priority", 1)));
+    // The broker handles this send after the receiver's credit, which has the same connection.
+    send("orders", Message.create("a"));
+    send("orders", Message.create("b"));
+    assertEquals("a", take(high).message().body());
+    assertEquals("b", take(high).message().body());
+    expectOnly(low);
+  }
+
+  @Test
+  void aStreamOffsetReplaysTheRetainedMessages() throws Exception {
+    client.close();
+    configure("[[policy]]\ntopics = 'prices'\nretain_messages = 10");
+    connectProtonJ2();
+    send(topic, "a");
+    var name = "rabbitmq:stream-offset-spec";
+    var options = new ReceiverOptions();
+    options.sourceOptions().filters(Map.of(name, new Described(Symbol.valueOf(name), "first")));
+    assertEquals("a", take(open("/topic/prices", options)).message().body());
+  }
+
+  @Test
   void aSubjectIsTheRoutingKeyOfAnExchange() throws Exception {
     var receiver = open("/exchange/logs/error.*", new ReceiverOptions());
     var sender = connection.openSender("/exchange/logs");

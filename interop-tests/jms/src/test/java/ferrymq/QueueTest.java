@@ -156,6 +156,16 @@ class QueueTest extends JmsTest {
   }
 
   @Test
+  void aWildcardConsumerSeesTheQueueOfEachMessage() throws Exception {
+    var consumer = session.createConsumer(session.createQueue("orders.*?consumer.selector=n%3D1"));
+    for (var name : List.of("orders.eu", "orders.us")) {
+      send(session.createQueue(name), text("skipped", "n", 0), text(name, "n", 1));
+      assertEquals(session.createQueue(name), receive(consumer).getJMSDestination());
+    }
+    expectOnly(consumer);
+  }
+
+  @Test
   void anExclusiveConsumerGetsEverythingUntilItLeaves() throws Exception {
     var exclusive = session.createQueue("orders?consumer.exclusive=true");
     var first = session.createConsumer(exclusive);
