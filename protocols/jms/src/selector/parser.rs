@@ -26,7 +26,8 @@ use super::expression::{Expression, Strings};
 use super::like::Pattern;
 use super::operand::{Arithmetic, Comparison, Operand};
 use super::token::{
-    Parsed, Problem, SyntaxError, expect, identifier, keyword, number, string, symbol,
+    Parsed, Problem, SyntaxError, expect, identifier, keyword, number, skip_whitespace, string,
+    symbol,
 };
 use super::variable::Variable;
 
@@ -41,7 +42,7 @@ pub(super) fn parse(
     max_depth: usize,
 ) -> Result<(Expression, Conversion), SyntaxError<'_>> {
     let grammar = Grammar { conversion, hyphens: false, depth: 0, max_depth };
-    let (input, grammar) = grammar.prefixes(text.trim_start()).finish()?;
+    let (input, grammar) = grammar.prefixes(skip_whitespace(text)).finish()?;
     let end = expect("an operator or the end", eof);
     let whole = terminated(|input| grammar.or(input), end).parse(input);
     let checked = whole.and_then(|(rest, whole)| Ok((rest, boolean(whole, input)?)));

@@ -83,8 +83,17 @@ pub(super) fn expect<'a, T>(
     }
 }
 
-fn whitespace(input: &str) -> Parsed<'_, &str> {
-    take_while(char::is_whitespace)(input)
+fn whitespace(input: &str) -> Parsed<'_, ()> {
+    Ok((skip_whitespace(input), ()))
+}
+
+/// Skips white space, and the `/* comments */` that ActiveMQ allows.
+pub(super) fn skip_whitespace(input: &str) -> &str {
+    let mut rest = input.trim_start();
+    while let Some((_, after)) = rest.strip_prefix("/*").and_then(|text| text.split_once("*/")) {
+        rest = after.trim_start();
+    }
+    rest
 }
 
 pub(super) fn symbol<'a>(symbol: &'static str) -> impl FnMut(&'a str) -> Parsed<'a, &'a str> {

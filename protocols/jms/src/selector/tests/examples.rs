@@ -254,7 +254,7 @@ fn bad_syntax_is_refused_with_its_position() {
         ("a = 1 AND", 10, "a value"),
         ("and = 1", 1, "a value"),
         ("a = ‘x’", 5, "a value"),
-        ("a /* why */ = 1", 4, "a value"),
+        ("a /* why = 1", 4, "a value"),
         ("hyphenated_props:", 18, "a value"),
         ("a = 1 b", 7, "an operator or the end"),
         ("1 < a < 3", 7, "an operator or the end"),
@@ -340,4 +340,15 @@ fn a_long_flat_expression_is_not_nesting() {
         }
     };
     small_stack.spawn(run).unwrap().join().unwrap();
+}
+
+#[test]
+fn a_block_comment_is_white_space_except_in_a_string() {
+    let properties = [int("n", 6), string("s", "/* kept */")];
+    for text in ["/* a */ /**/ n/* ' */ / /* b */2 = 3 /* c */", "s = '/* kept */'"] {
+        assert_eq!(truth(text, &properties), T, "{text}");
+    }
+    for text in ["n = 6 /* open", "n = 1/**/2", "/* only a comment */"] {
+        assert!(parse(text).is_err(), "{text}");
+    }
 }
