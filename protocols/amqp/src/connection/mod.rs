@@ -268,7 +268,13 @@ impl jms::Connection for Connection {
     }
 
     fn heartbeats(&self) -> Heartbeats {
-        self.links.transport.heartbeats()
+        let transport = &self.links.transport;
+        match self.peer {
+            Some(_) => transport.heartbeats(),
+            None => {
+                transport.heartbeats_allowing(|period| self.links.limits().allowed_silence(period))
+            }
+        }
     }
 
     fn state_size(&self) -> usize {

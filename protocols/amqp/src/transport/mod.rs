@@ -214,8 +214,14 @@ impl Transport {
     /// Returns the heartbeat intervals. A peer that asks for no heartbeats need not send any.
     pub fn heartbeats(&self) -> Heartbeats {
         // Section 2.4.5: each end announces half of the idle time that it really allows.
+        self.heartbeats_allowing(|announced| 2 * announced)
+    }
+
+    /// Like [`Self::heartbeats`]. `silence` turns the idle time-out that this end has announced
+    /// into the time for which the peer may really be silent.
+    pub(crate) fn heartbeats_allowing(&self, silence: impl Fn(Duration) -> Duration) -> Heartbeats {
         let local = self.shared.config.open.idle_time_out.filter(|millis| *millis > 0);
-        let allowed = local.map(|millis| 2 * Duration::from_millis(millis.into()));
+        let allowed = local.map(|millis| silence(Duration::from_millis(millis.into())));
         let remote = self.handshake.peer_idle_time_out();
         Heartbeats {
             send_within: remote.map(|time_out| time_out / 2),

@@ -108,6 +108,18 @@ fn delivery(tag: u64) -> jms::Event {
 }
 
 #[test]
+fn the_heartbeat_grace_sets_how_long_a_client_may_be_silent() {
+    for (heartbeat_grace_percent, seconds) in [(200, 60), (350, 105)] {
+        let limits = Limits { heartbeat_grace_percent, ..Limits::default() };
+        let connection = Connection::new(limits, "broker", &["ANONYMOUS"]);
+        let mut server = Server { connection, ..Server::new() };
+        server.handle(&End::dial(Config::new("me"), Login::None).take_output(), vec![]);
+        let allowed = server.connection.heartbeats().expect_within;
+        assert_eq!(allowed.map(|time| time.as_secs()), Some(seconds));
+    }
+}
+
+#[test]
 fn outcomes_and_credit_wait_for_the_router() {
     let mut fixture = Fixture::new();
     let (link, _) = fixture.attach(Attach::sender("link", "q"));
