@@ -30,6 +30,7 @@ fn a_lower_priority_gets_only_what_the_higher_ones_have_no_room_for() {
     assert_eq!([first.texts(1), low.texts(1)], [["g"], ["h"]]);
     let listed = broker.json("/api/queues/q/consumers");
     assert_eq!([0, 1, 2].map(|index| listed["items"][index]["priority"].clone()), [-5, 0, 7]);
+    assert_eq!(listed["items"][0]["access"], "compete");
 }
 
 #[test]

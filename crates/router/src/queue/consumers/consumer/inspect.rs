@@ -1,6 +1,6 @@
 //! What an operator is shown of one consumer: its messages and its statistics.
 
-use ferrymq_jms::Tag;
+use ferrymq_jms::{Access, Tag};
 use ferrymq_store::Seq;
 
 use super::Consumer;
@@ -29,10 +29,16 @@ impl Consumer {
 
     pub(in crate::queue::consumers) fn stats(&self) -> ConsumerFigures {
         let unacked = self.unacked.len() + self.assigned.len() + self.transacted;
+        let access = match self.access {
+            Access::Competing => "compete",
+            Access::Exclusive => "exclusive",
+            Access::Private => "private",
+            Access::Browse => "browse",
+        };
         ConsumerFigures {
             id: self.id.0,
             connection: self.mailbox.connection,
-            access: format!("{:?}", self.access).to_lowercase(),
+            access: access.into(),
             selector: self.selector.as_ref().map(|selector| selector.text().into()),
             priority: self.priority,
             unresponsive: self.is_unresponsive(),
