@@ -37,7 +37,12 @@ pub(crate) struct PendingDeadLetter {
     pub(crate) tenant: Option<Arc<Tenant>>,
     /// Reserves the room in the journal for the move.
     pub(crate) permits: Vec<Permit>,
+    pub(crate) batch: MoveBatch,
 }
+
+/// Is shared by the dead letters that one change moves, and so lives until they have all moved. Their
+/// queues give no dead letter to another change meanwhile, because it could overtake them.
+pub(crate) type MoveBatch = Arc<()>;
 
 /// Why a message is dead-lettered.
 pub(crate) enum Cause {
@@ -60,6 +65,7 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
         own_dlq,
         tenant,
         permits,
+        batch,
     } = pending;
     let router = change.router;
     let remove_from_source = |effects: &mut Effects| {
@@ -93,7 +99,7 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
         state.push(&entry, effects);
     });
     change.effects.tenant = own_tenant;
-    drop(permits);
+    drop((permits, batch));
 }
 
 /// Returns the name of a destination's dead-letter queue, which is always on this node.

@@ -2,6 +2,7 @@
 //! the journal.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use ferrymq_jms::Message;
 use ferrymq_store::{MIN_SHARED_SIZE, Seq};
@@ -9,7 +10,7 @@ use ferrymq_system::Permit;
 
 use super::entry::Entry;
 use super::tree_size;
-use crate::dead_letters::Cause;
+use crate::dead_letters::{Cause, MoveBatch, PendingDeadLetter};
 use crate::disk::Log;
 use crate::resources::Resources;
 
@@ -27,6 +28,8 @@ pub(super) struct OutgoingDeadLetters {
     unshrunk: Vec<Seq>,
     /// How much room the first letter needs in the journal, if it was not there.
     awaited_room: Option<usize>,
+    /// The [`MoveBatch`] of the letters that left last.
+    last_batch: Weak<()>,
 }
 
 /// A dead letter that can move now.
@@ -37,6 +40,7 @@ pub(super) struct ReadyLetter {
     pub(super) message: Message,
     pub(super) cause: Cause,
     pub(super) permits: Vec<Permit>,
+    pub(super) batch: MoveBatch,
 }
 
 impl OutgoingDeadLetters {
@@ -103,11 +107,27 @@ impl OutgoingDeadLetters {
         self.awaited_room.take_if(|size| resources.try_reserve_journal(*size).is_some());
     }
 
-    /// Removes the first dead letter, if it is in memory and the journal has room for it.
-    pub(super) fn pop_ready(&mut self, resources: &Resources) -> Option<ReadyLetter> {
+    /// Returns whether the first letter waits only for another change to move the ones before it.
+    #[inline]
+    pub(super) fn awaits_earlier_batch(&self) -> bool {
+        let first = self.letters.first_key_value().filter(|_| !self.is_blocked());
+        first.is_some_and(|(_, (entry, _))| entry.message.is_some())
+    }
+
+    /// Removes the first dead letter, if it is in memory, the journal has room for it, and no other
+    /// change is moving earlier ones. `pending` is what the current change is to move so far.
+    pub(super) fn pop_ready(
+        &mut self,
+        resources: &Resources,
+        pending: &[PendingDeadLetter],
+    ) -> Option<ReadyLetter> {
         let (&seq, (entry, cause)) =
             self.letters.first_key_value().filter(|_| !self.is_blocked())?;
         let message = entry.message.as_ref()?;
+        let batch = pending.last().map(|letter| Arc::clone(&letter.batch)).unwrap_or_default();
+        if self.last_batch.upgrade().is_some_and(|last| !Arc::ptr_eq(&last, &batch)) {
+            return None;
+        }
         let size = journal_size(message) + reason_size(cause);
         let permits = if message.headers().persistent {
             resources.try_reserve_journal(size)
@@ -119,7 +139,8 @@ impl OutgoingDeadLetters {
             return None;
         };
         let (mut entry, cause) = self.remove(seq)?;
-        Some(ReadyLetter { seq, message: entry.message.take()?, entry, cause, permits })
+        self.last_batch = Arc::downgrade(&batch);
+        Some(ReadyLetter { seq, message: entry.message.take()?, entry, cause, permits, batch })
     }
 
     pub(super) fn iter_from(&self, seq: Seq) -> impl Iterator<Item = (Seq, &Entry)> {

@@ -23,6 +23,9 @@ use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 /// How soon messages that cannot move to their dead-letter or expiry queue are tried again.
 pub(super) const MOVE_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
+/// How soon dead letters are tried again while another thread is moving earlier ones.
+const BATCH_RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
 /// A message that the journal has, and that is deferred for longer than this, is paged out at once.
 const LONG_DEFERRAL: Duration = Duration::from_secs(5);
 
@@ -239,7 +242,10 @@ impl Messages {
             due if self.may_expire_more() => due,
             due => due.max(now.monotonic + MOVE_RETRY_INTERVAL),
         });
-        let retry = self.dead_letters.is_blocked().then(|| now.monotonic + MOVE_RETRY_INTERVAL);
+        let retry = match self.dead_letters.awaits_earlier_batch() {
+            true => Some(now.monotonic + BATCH_RETRY_INTERVAL),
+            false => self.dead_letters.is_blocked().then(|| now.monotonic + MOVE_RETRY_INTERVAL),
+        };
         let limit = self.has_backlog_limits().then(|| self.next_limit_deadline(now)).flatten();
         earlier(
             earlier(earlier(expiry, limit), retry),
@@ -321,8 +327,10 @@ impl Messages {
     /// Hands the router, in order, the dead letters that can move now. The router removes each
     /// from its log as it moves it.
     pub(super) fn emit_dead_letters(&mut self, effects: &mut Effects) {
-        while let Some(letter) = self.dead_letters.pop_ready(self.paging.resources()) {
-            let ReadyLetter { seq, entry, message, cause, permits } = letter;
+        while let Some(letter) =
+            self.dead_letters.pop_ready(self.paging.resources(), &effects.dead_letters)
+        {
+            let ReadyLetter { seq, entry, message, cause, permits, batch } = letter;
             self.subtract_from_totals(seq, &entry, effects.now.monotonic);
             let own_dlq = self.policy.dead_letter_queue.clone();
             let is_dropped =
@@ -337,6 +345,7 @@ impl Messages {
                 own_dlq,
                 tenant: self.tenant.clone(),
                 permits,
+                batch,
             });
         }
         self.dead_letters.shrink_waiting(|seq, entry| self.paging.shrink(seq, entry, effects));
