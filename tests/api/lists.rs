@@ -33,7 +33,7 @@ fn a_queue_reports_its_depth_by_state_and_its_message_counters() {
         ["messages", "ready", "delayed", "unacknowledged", "consumers"].map(|key| &queue[key]);
     assert_eq!(depth, [3, 1, 1, 1, 1]);
     let counts = json!({"enqueued": 6, "delivered": 4, "acknowledged": 1, "redelivered": 1,
-        "dead_lettered": 1, "expired": 1, "removed": 0});
+        "dead_lettered": 1, "expired": 1, "overflow_dropped": 0, "removed": 0});
     assert_eq!(queue["counts"], counts);
     let unacked = &api.get("queues/q/messages?state=unacknowledged")["items"][0];
     assert_eq!(queue["oldest_arrived"], unacked["arrived"]);

@@ -1,6 +1,6 @@
 //! Tests of the settings that an operator gives one queue or subscription.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 use tempfile::TempDir;
@@ -115,6 +115,47 @@ fn a_time_to_live_counts_from_the_arrival_in_the_queue_across_restarts() {
     // The messages expire in this very request only if their age was kept.
     let queue = api.put_json("queues/q", json!({"message_ttl_ms": 1000}));
     assert_eq!((&queue["messages"], &queue["counts"]["expired"]), (&json!(0), &json!(5000)));
+}
+
+#[test]
+fn a_time_to_live_that_was_lifted_does_not_age_later_messages() {
+    let mut broker = Broker::start();
+    let api = Api::of(&broker);
+    api.put_json("queues/q", json!({"message_ttl_ms": 60_000}));
+    api.send("q", "", "early");
+    api.put_json("queues/q", json!({"message_ttl_ms": null}));
+    std::thread::sleep(Duration::from_millis(1100));
+    api.send("q", "", "late");
+    // A policy gives the queue a time to live at the next start, before any setting could.
+    broker.kill();
+    let file = broker.data_dir().with_file_name("settings.toml");
+    let settings = std::fs::read_to_string(&file).unwrap();
+    std::fs::write(file, settings + "\n[[policy]]\nqueues = 'q'\nmessage_ttl = '1h'").unwrap();
+    let restarted = Instant::now();
+    broker.restart();
+    let ttl = restarted.elapsed().as_millis() as u64 + 1000;
+    let queue = Api::of(&broker).put_json("queues/q", json!({"message_ttl_ms": ttl}));
+    assert_eq!(queue["messages"], 2);
+}
+
+#[test]
+fn a_backlog_on_disk_expires_or_overflows_to_its_dead_letter_queue_in_order() {
+    let broker = Broker::with_settings(LOW_MEMORY);
+    let api = Api::of(&broker);
+    for (queue, mut settings) in [
+        ("a", json!({"message_ttl_ms": 1})),
+        ("b", json!({"max_messages": 0, "overflow": "drop-oldest"})),
+    ] {
+        fill(&broker, queue, 20_000, &[]);
+        settings["dead_letter_queue"] = json!("failed");
+        api.put_json(&format!("queues/{queue}"), settings);
+        let mut reader = Stomp::consumer(&broker, "failed", &[("ack", "auto")]);
+        let texts = reader.texts(20_000);
+        let mut pairs = texts.iter().map(|text| text.trim_end()).zip(numbers(0..20_000));
+        assert_eq!(pairs.find(|(found, expected)| found != expected), None);
+        assert_eq!(api.depth(queue), 0);
+        reader.disconnect();
+    }
 }
 
 #[test]
