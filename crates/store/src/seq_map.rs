@@ -1,6 +1,7 @@
 //! A compact ordered map for integer keys that are mostly consecutive.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem::replace;
 use std::ops::Range;
 
 const BLOCK: u64 = u64::BITS as u64;
@@ -16,8 +17,11 @@ const BLOCK_OVERHEAD: usize = 104;
 /// its queue whenever it was reallocated.
 #[derive(Debug)]
 pub struct SeqMap<T> {
-    /// The blocks, by the lowest key that each can hold. No block is empty.
-    blocks: BTreeMap<u64, Block<T>>,
+    /// The block with the highest keys, and the lowest key that it can hold. It is outside the tree,
+    /// so that appending needs no search and a small map needs no tree. No block is empty.
+    last: Option<Box<(u64, Block<T>)>>,
+    /// The other blocks, by the lowest key that each can hold.
+    earlier: BTreeMap<u64, Block<T>>,
     len: usize,
     /// How many values the blocks have room for.
     capacity: usize,
@@ -38,7 +42,7 @@ impl<T> Default for SeqMap<T> {
 impl<T> SeqMap<T> {
     /// Creates an empty map.
     pub const fn new() -> Self {
-        Self { blocks: BTreeMap::new(), len: 0, capacity: 0 }
+        Self { last: None, earlier: BTreeMap::new(), len: 0, capacity: 0 }
     }
 
     /// Returns the number of entries.
@@ -54,28 +58,30 @@ impl<T> SeqMap<T> {
     /// Returns the memory that the map has allocated.
     #[inline]
     pub fn heap_size(&self) -> usize {
-        match self.blocks.len() {
+        let tree = match self.earlier.len() {
             0 => 0,
-            blocks => ROOT_SIZE + blocks * BLOCK_OVERHEAD + self.capacity * size_of::<T>(),
-        }
+            blocks => ROOT_SIZE + blocks * BLOCK_OVERHEAD,
+        };
+        tree + self.last.as_deref().map_or(0, size_of_val) + self.capacity * size_of::<T>()
     }
 
     /// Returns the lowest key.
     pub fn first_key(&self) -> Option<u64> {
-        let (base, block) = self.blocks.first_key_value()?;
+        let last = || self.last.as_deref().map(|(base, block)| (base, block));
+        let (base, block) = self.earlier.first_key_value().or_else(last)?;
         Some(base + u64::from(block.present.trailing_zeros()))
     }
 
     pub(crate) fn last_key(&self) -> Option<u64> {
-        let (base, block) = self.blocks.last_key_value()?;
+        let (base, block) = self.last.as_deref()?;
         Some(base + u64::from(block.present.ilog2()))
     }
 
     /// Inserts an entry, and returns the value that it replaces.
     #[inline]
     pub fn insert(&mut self, key: u64, value: T) -> Option<T> {
-        let block = Self::block_for(&mut self.blocks, &mut self.capacity, key);
-        let replaced = block.insert(key, value, &mut self.capacity);
+        let (block, capacity) = self.block_for(key);
+        let replaced = block.insert(key, value, capacity);
         self.len += usize::from(replaced.is_none());
         replaced
     }
@@ -85,61 +91,64 @@ impl<T> SeqMap<T> {
     pub(crate) fn insert_all(&mut self, entries: impl Iterator<Item = (u64, T)>) -> Vec<T> {
         let (mut entries, mut replaced) = (entries.peekable(), Vec::new());
         while let Some(&(first, _)) = entries.peek() {
-            let block = Self::block_for(&mut self.blocks, &mut self.capacity, first);
+            let ((block, capacity), mut added) = (self.block_for(first), 0);
             while let Some((key, value)) =
                 entries.next_if(|(key, _)| base_of(*key) == base_of(first))
             {
-                match block.insert(key, value, &mut self.capacity) {
+                match block.insert(key, value, capacity) {
                     Some(old) => replaced.push(old),
-                    None => self.len += 1,
+                    None => added += 1,
                 }
             }
+            self.len += added;
         }
         replaced
     }
 
     /// Returns the value for `key`.
     pub fn get(&self, key: u64) -> Option<&T> {
-        let block = self.blocks.get(&base_of(key)).filter(|block| block.has(key))?;
-        block.values.get(block.rank(key % BLOCK))
+        let block = match self.last.as_deref()? {
+            (base, last) if *base == base_of(key) => last,
+            _ => self.earlier.get(&base_of(key))?,
+        };
+        block.values.get(block.index_of(key)?)
     }
 
     /// Returns the value for `key`, for modification.
     pub fn get_mut(&mut self, key: u64) -> Option<&mut T> {
-        let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
-        block.values.get_mut(block.rank(key % BLOCK))
+        let block = self.block_of(key)?;
+        block.values.get_mut(block.index_of(key)?)
     }
 
     /// Removes and returns the value for `key`.
     pub fn remove(&mut self, key: u64) -> Option<T> {
-        let block = self.blocks.get_mut(&base_of(key)).filter(|block| block.has(key))?;
-        let value = match block.rank(key % BLOCK) {
+        let block = self.block_of(key)?;
+        let value = match block.index_of(key)? {
             0 => block.values.pop_front(),
             index => block.values.remove(index),
         };
         block.present &= !(1 << (key % BLOCK));
         if block.present == 0 {
-            self.capacity -= block.values.capacity();
-            self.blocks.remove(&base_of(key));
+            self.remove_block(base_of(key));
         }
         self.len -= 1;
-        self.free_if_empty();
         value
     }
 
     /// Removes and returns the first entry, if `is_wanted` accepts it.
     #[inline]
     pub fn pop_first_if(&mut self, is_wanted: impl FnOnce(u64, &T) -> bool) -> Option<(u64, T)> {
-        let mut first = self.blocks.first_entry()?;
-        let key = first.key() + u64::from(first.get().present.trailing_zeros());
-        let block = first.get_mut();
+        let (base, block) = match self.earlier.first_entry() {
+            Some(first) => (*first.key(), first.into_mut()),
+            None => self.last.as_deref_mut().map(|(base, block)| (*base, block))?,
+        };
+        let key = base + u64::from(block.present.trailing_zeros());
         let value = block.values.pop_front_if(|value| is_wanted(key, value))?;
         block.present &= block.present - 1;
         if block.present == 0 {
-            self.capacity -= first.remove().values.capacity();
+            self.remove_block(base);
         }
         self.len -= 1;
-        self.free_if_empty();
         Some((key, value))
     }
 
@@ -148,7 +157,8 @@ impl<T> SeqMap<T> {
         if keys.is_empty() {
             return;
         }
-        let emptied = self.blocks.extract_if(base_of(keys.start)..keys.end, |&base, block| {
+        let bases = base_of(keys.start)..keys.end;
+        let mut drain_to_empty = |base: u64, block: &mut Block<T>| {
             let (from, to) = (keys.start.saturating_sub(base), keys.end - base);
             let taken = block.present & below(to) & !below(from);
             let values = block.values.drain(block.rank(from)..block.rank(to));
@@ -156,14 +166,24 @@ impl<T> SeqMap<T> {
             keys_of(base, taken).zip(values).for_each(|(key, value)| visit(key, value));
             block.present &= !taken;
             block.present == 0
-        });
+        };
+        let emptied = self.earlier.extract_if(bases.clone(), |base, it| drain_to_empty(*base, it));
         self.capacity -= emptied.map(|(_, block)| block.values.capacity()).sum::<usize>();
-        self.free_if_empty();
+        if let Some((base, last)) = self.last.as_deref_mut()
+            && bases.contains(base)
+            && drain_to_empty(*base, last)
+        {
+            let base = *base;
+            self.remove_block(base);
+        }
+        self.free_empty_tree();
     }
 
     /// Iterates over the entries whose key is at least `key`.
     pub fn iter_from(&self, key: u64) -> impl Iterator<Item = (u64, &T)> {
-        self.blocks.range(base_of(key)..).flat_map(move |(&base, block)| {
+        let last = self.last.as_deref().map(|(base, block)| (base, block));
+        let last = last.filter(|(base, _)| **base >= base_of(key));
+        self.earlier.range(base_of(key)..).chain(last).flat_map(move |(&base, block)| {
             let from = key.saturating_sub(base);
             keys_of(base, block.present & !below(from)).zip(block.values.range(block.rank(from)..))
         })
@@ -171,53 +191,75 @@ impl<T> SeqMap<T> {
 
     /// Iterates mutably over the entries whose key is at least `key`.
     pub fn iter_mut_from(&mut self, key: u64) -> impl Iterator<Item = (u64, &mut T)> {
-        self.blocks.range_mut(base_of(key)..).flat_map(move |(&base, block)| {
+        let last = self.last.as_deref_mut().map(|(base, block)| (&*base, block));
+        let last = last.filter(|(base, _)| **base >= base_of(key));
+        self.earlier.range_mut(base_of(key)..).chain(last).flat_map(move |(&base, block)| {
             let from = key.saturating_sub(base);
             let keys = keys_of(base, block.present & !below(from));
             keys.zip(block.values.range_mut(block.rank(from)..))
         })
     }
 
-    /// Frees the node that an emptied tree would keep.
+    /// Returns the block that would hold `key`, if there is one.
     #[inline]
-    fn free_if_empty(&mut self) {
-        if self.len == 0 {
-            self.blocks = BTreeMap::new();
+    fn block_of(&mut self, key: u64) -> Option<&mut Block<T>> {
+        match self.last.as_deref_mut()? {
+            (base, last) if *base == base_of(key) => Some(last),
+            _ => self.earlier.get_mut(&base_of(key)),
         }
     }
 
+    /// Returns the block for `key`, which is created if necessary, and the map's capacity.
     #[inline]
-    fn block_for<'a>(
-        blocks: &'a mut BTreeMap<u64, Block<T>>,
-        capacity: &mut usize,
-        key: u64,
-    ) -> &'a mut Block<T> {
-        // The key is nearly always in the last block, which can be found without a search.
-        let last = blocks.last_key_value();
-        if last.is_some_and(|(base, _)| *base == base_of(key)) {
-            return blocks.last_entry().expect("a map with a last block is not empty").into_mut();
+    fn block_for(&mut self, key: u64) -> (&mut Block<T>, &mut usize) {
+        let (wanted, Self { last, earlier, capacity, .. }) = (base_of(key), self);
+        let (base, last) = &mut **last.get_or_insert_with(|| (wanted, Block::new(0)).into());
+        if wanted < *base {
+            return (earlier.entry(wanted).or_insert_with(|| Block::new(0)), capacity);
+        } else if wanted > *base {
+            // A block that follows a full block will most likely fill up too.
+            let follows_full = wanted - *base == BLOCK && last.present == u64::MAX;
+            let next = Block::new(if follows_full { BLOCK as usize } else { 0 });
+            *capacity += next.values.capacity();
+            earlier.insert(replace(base, wanted), replace(last, next));
         }
-        // A block that follows a full block will most likely fill up too.
-        let follows_full = last.is_some_and(|(base, block)| {
-            base_of(key).wrapping_sub(*base) == BLOCK && block.present == u64::MAX
-        });
-        blocks.entry(base_of(key)).or_insert_with(|| {
-            let values = VecDeque::with_capacity(if follows_full { BLOCK as usize } else { 0 });
-            *capacity += values.capacity();
-            Block { present: 0, values }
-        })
+        (last, capacity)
+    }
+
+    /// Removes a block that has become empty.
+    fn remove_block(&mut self, base: u64) {
+        let removed = match self.last.take_if(|last| last.0 == base) {
+            Some(last) => {
+                self.last = self.earlier.pop_last().map(Box::new);
+                last.1
+            }
+            None => self.earlier.remove(&base).expect("a block is the last or is in the tree"),
+        };
+        self.capacity -= removed.values.capacity();
+        self.free_empty_tree();
+    }
+
+    /// Frees the node that an emptied tree would keep.
+    #[inline]
+    fn free_empty_tree(&mut self) {
+        if self.earlier.is_empty() {
+            self.earlier = BTreeMap::new();
+        }
     }
 }
 
 impl<T> Block<T> {
+    fn new(capacity: usize) -> Self {
+        Self { present: 0, values: VecDeque::with_capacity(capacity) }
+    }
+
     /// Adds to `capacity` the room that the block allocates.
     fn insert(&mut self, key: u64, value: T, capacity: &mut usize) -> Option<T> {
         let before = self.values.capacity();
         if self.present >> (key % BLOCK) == 0 {
             self.values.push_back(value);
-        } else if self.has(key) {
-            let index = self.rank(key % BLOCK);
-            return Some(std::mem::replace(&mut self.values[index], value));
+        } else if let Some(index) = self.index_of(key) {
+            return Some(replace(&mut self.values[index], value));
         } else {
             self.values.insert(self.rank(key % BLOCK), value);
         }
@@ -226,8 +268,9 @@ impl<T> Block<T> {
         None
     }
 
-    fn has(&self, key: u64) -> bool {
-        self.present & (1 << (key % BLOCK)) != 0
+    /// Returns the index of the value for `key`, if the block has one.
+    fn index_of(&self, key: u64) -> Option<usize> {
+        (self.present & (1 << (key % BLOCK)) != 0).then(|| self.rank(key % BLOCK))
     }
 
     /// Returns how many values precede the one at `bit`.
@@ -289,9 +332,12 @@ mod tests {
                     },
                 }
                 prop_assert_eq!(map.len(), model.len());
-                let allocated = map.blocks.values().map(|block| block.values.capacity());
+                let blocks = map.earlier.values().chain(map.last.iter().map(|last| &last.1));
+                let allocated = blocks.map(|block| block.values.capacity());
                 prop_assert_eq!(map.capacity, allocated.sum::<usize>());
                 prop_assert_eq!(map.get(key), model.get(&key));
+                prop_assert_eq!(map.get_mut(key), model.get_mut(&key));
+                prop_assert!(map.iter_mut_from(key).eq(model.range_mut(key..).map(|(k, v)| (*k, v))));
                 prop_assert_eq!(map.first_key(), model.keys().next().copied());
                 prop_assert_eq!(map.last_key(), model.keys().last().copied());
                 prop_assert!(map.iter_from(key).eq(model.range(key..).map(|(k, v)| (*k, v))));
