@@ -62,8 +62,8 @@ impl Compactor {
     /// Returns the space to keep in reserve. It must suffice to record acknowledgements until a
     /// checkpoint frees some space.
     pub(super) fn reserve(&self, encoder: &Encoder) -> u64 {
-        let divisor = if encoder.segments.sealed_bytes() < self.segment_size { 16 } else { 2 };
-        min_gain(encoder) + self.segment_size / divisor
+        let largest_victim = encoder.segments.sealed_bytes().min(self.segment_size);
+        min_gain(encoder) + (largest_victim / 2).max(self.segment_size / 16)
     }
 
     /// Seals a full segment or writes a slice of a checkpoint, and removes fully consumed segments.
@@ -85,7 +85,8 @@ impl Compactor {
         let is_full = segments.active_size() >= target_size
             || ledger.has_users() != segments.active.has_users;
         let segment_size = self.segment_size;
-        let victims = || victims(encoder, target_size, copy_limit(storage, headroom, segment_size));
+        let copy_limit = || copy_limit(encoder, storage, headroom, segment_size);
+        let victims = || victims(encoder, target_size, copy_limit());
         let gain = min_gain.max(2 * target_size);
         if let Some(checkpoint) = &mut self.checkpoint {
             encoder.open_batch();
@@ -144,10 +145,17 @@ impl Compactor {
 }
 
 /// Returns how many bytes one checkpoint may copy. No victim is removed until all have been copied,
-/// so all the copies must fit on the disk. When clients have filled it, the reserve has room for the
-/// live half of one segment.
-fn copy_limit(storage: &dyn Storage, headroom: Headroom, segment_size: u64) -> u64 {
-    (storage.free_space() / 2).min(headroom.bytes.max(segment_size) / 2)
+/// so all the copies must fit on the disk. When clients have filled it, a full reserve has room for
+/// the live half of one segment, besides the checkpoint's records and further acknowledgements.
+fn copy_limit(
+    encoder: &Encoder,
+    storage: &dyn Storage,
+    headroom: Headroom,
+    segment_size: u64,
+) -> u64 {
+    let reserve = storage.reserve_level().held;
+    let spare = (reserve - reserve / 8).saturating_sub(encoder.ledger.checkpoint_size());
+    (headroom.bytes / 2).max(spare.min(segment_size / 2)).min(storage.free_space() / 2)
 }
 
 fn min_gain(encoder: &Encoder) -> u64 {

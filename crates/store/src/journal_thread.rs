@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use ferrymq_system::{Permit, allocator};
+use ferrymq_system::{Budget, Permit, allocator};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::Error;
@@ -24,6 +24,10 @@ const RELEASE_MEMORY_AFTER: u32 = 5;
 /// A log with less space than this gives back what it can.
 const LOW_SPACE: usize = 4 << 20;
 
+/// A busy log with plenty of space measures it no more often than this, because a measurement is a
+/// system call between two syncs.
+const MEASURE_INTERVAL: Duration = Duration::from_millis(10);
+
 /// The storage of a running log, and the state that only the thread which writes to it needs.
 pub struct JournalThread {
     compactor: Compactor,
@@ -32,6 +36,11 @@ pub struct JournalThread {
     ledger_memory: Permit,
     /// Reserves the disk space for the running checkpoint.
     checkpoint_space: Permit,
+    /// Counts what the storage's reserve lacks, so that the reserve is filled before clients are served.
+    reserve_space: Permit,
+    /// Counts the batches that were written after `measured_at`.
+    unmeasured: Permit,
+    measured_at: Instant,
     /// The buffer of the batch that was written last.
     used_buffer: Vec<u8>,
     is_compacting: bool,
@@ -59,6 +68,9 @@ impl JournalThread {
             storage,
             ledger_memory: journal.context.metadata.charge(0),
             checkpoint_space: journal.space().budget().charge(0),
+            reserve_space: journal.space().budget().charge(0),
+            unmeasured: journal.space().budget().charge(0),
+            measured_at: Instant::now(),
             used_buffer: Vec::new(),
             // The first step also publishes the state of the recovered log.
             is_compacting: true,
@@ -120,24 +132,41 @@ impl JournalThread {
     pub fn write<R>(&mut self, journal: &Journal<R>, step: PreparedStep) -> Result<(), Error> {
         let (mut writes, space) = (step.writes.into_iter(), journal.space().budget());
         let own = step.batch.as_ref().map_or(0, |(_, batch)| batch.granted_space());
-        self.storage.set_granted_space(space.used().saturating_sub(own) as u64);
+        let held =
+            [&self.reserve_space, &self.checkpoint_space, &self.unmeasured].map(Permit::bytes);
+        let others = space.used().saturating_sub(own + held.iter().sum::<usize>());
+        self.storage.set_granted_space(others as u64);
         if let Some((position, _)) = &step.batch {
             let append = writes.next().expect("a batch is the first write of its step");
             self.used_buffer = append.carry_out(&mut *self.storage)?;
             journal.stats.lock().record_sync(step.began.elapsed());
             journal.staging.mark_durable(*position);
         }
+        let is_routine = step.batch.is_some() && writes.len() == 0;
         writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))?;
         journal.reads.set_written(step.written);
         journal.stats.lock().bytes = step.size;
-        let mut for_reserve = None;
-        self.storage.keep_reserve(step.reserve, step.is_low_on_space, &mut |bytes| {
-            for_reserve = space.try_acquire(0..=bytes as usize, 0);
-            for_reserve.as_ref().map_or(0, |permit| permit.bytes() as u64)
-        });
-        // The permits are dropped only after the measurement has counted their bytes.
-        journal.space().measure(step.size);
+        self.unmeasured.add(own);
+        drop(step.batch);
+        let has_plenty = !step.is_low_on_space && self.unmeasured.bytes() < space.free() / 16;
+        if !(is_routine && has_plenty && step.began < self.measured_at + MEASURE_INTERVAL) {
+            self.keep_reserve(space, step.reserve, step.is_low_on_space);
+            // The permits are released only after the measurement has counted their bytes.
+            journal.space().measure(step.size);
+            self.reserve_space.resize(self.storage.reserve_level().missing as usize);
+            self.unmeasured.resize(0);
+            self.measured_at = step.began;
+        }
         Ok(())
+    }
+
+    /// Gives the storage's reserve any space that is not granted, even if clients wait for it.
+    fn keep_reserve(&mut self, space: &Budget, bytes: u64, is_low: bool) {
+        self.storage.keep_reserve(bytes, is_low, &mut |missing| {
+            self.reserve_space.resize(self.reserve_space.bytes().max(missing as usize));
+            let others = space.used().saturating_sub(self.reserve_space.bytes());
+            missing.min(space.limit().saturating_sub(others) as u64)
+        });
     }
 
     /// Appends an empty batch, which proves that all earlier batches were synced.

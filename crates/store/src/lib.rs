@@ -83,7 +83,7 @@ pub use settings_record::SettingsRecord;
 pub use simulated::{CrashOutcome, SimulatedDisk};
 pub use staging::{MIN_ENCODED_AHEAD, Position};
 pub use stats::JournalStats;
-pub use storage::{GrantSpace, SegmentId, SegmentReader, Storage, SyncedOffset};
+pub use storage::{GrantSpace, ReserveLevel, SegmentId, SegmentReader, Storage, SyncedOffset};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.

@@ -31,6 +31,15 @@ impl SyncedOffset {
     }
 }
 
+/// The state of the space that a storage keeps for when the disk is full.
+#[derive(Clone, Copy)]
+pub struct ReserveLevel {
+    /// The bytes that the reserve has.
+    pub held: u64,
+    /// The bytes that the reserve must get before clients may write more.
+    pub missing: u64,
+}
+
 /// A medium that holds a journal's segments, which it treats as opaque bytes.
 ///
 /// The caller that opened the storage is its only user, and everything that it reads is durable.
@@ -68,6 +77,11 @@ pub trait Storage: Send {
     /// Keeps `bytes` in reserve for when the space runs out. While it `is_low`, the storage gives
     /// back whatever else it does not need.
     fn keep_reserve(&mut self, _bytes: u64, _is_low: bool, _grant: GrantSpace<'_>) {}
+
+    /// Returns the state of the reserve. A storage that needs none has an unlimited one.
+    fn reserve_level(&self) -> ReserveLevel {
+        ReserveLevel { held: u64::MAX, missing: 0 }
+    }
 
     /// Returns the free space in bytes, not counting the reserve.
     fn free_space(&self) -> u64 {

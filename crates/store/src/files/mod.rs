@@ -21,7 +21,7 @@ use tracing::warn;
 
 use super::Error;
 use super::segment::BLOCK;
-use super::storage::{GrantSpace, SegmentId, SegmentReader, Storage, SyncedOffset};
+use super::storage::{GrantSpace, ReserveLevel, SegmentId, SegmentReader, Storage, SyncedOffset};
 use lock::{DirectoryLock, LOCK_FILE};
 use pending::require_empty;
 pub(super) use pending::{PendingDirectory, refuse_unfinished};
@@ -311,6 +311,12 @@ impl Storage for Files {
         if self.durable || !self.is_low_on_space {
             self.reserve.hold(bytes, self.is_low_on_space, grant);
         }
+    }
+
+    fn reserve_level(&self) -> ReserveLevel {
+        // The scratch log can fall back on the journal's reserve, so clients need not wait for its own.
+        let level = self.reserve.level();
+        ReserveLevel { missing: if self.durable { level.missing } else { 0 }, ..level }
     }
 
     fn free_space(&self) -> u64 {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use fs4::FileExt;
 
-use crate::storage::GrantSpace;
+use crate::storage::{GrantSpace, ReserveLevel};
 
 const NAME: &str = "reserve";
 
@@ -18,12 +18,19 @@ pub(super) struct Reserve {
     /// This reserve's own file, followed by the files to draw on once it is exhausted.
     paths: Vec<PathBuf>,
     wanted: u64,
+    /// The size of this reserve's own file when it was last resized.
+    held: u64,
     is_full: bool,
 }
 
 impl Reserve {
     pub(super) fn new(directory: &Path) -> Self {
-        Self { paths: vec![directory.join(NAME)], wanted: 0, is_full: true }
+        Self { paths: vec![directory.join(NAME)], wanted: 0, held: 0, is_full: true }
+    }
+
+    pub(super) fn level(&self) -> ReserveLevel {
+        let missing = if self.is_full { 0 } else { self.wanted.saturating_sub(self.held) };
+        ReserveLevel { held: self.wanted - missing, missing }
     }
 
     pub(super) fn add_fallback(&mut self, other: &Self) {
@@ -31,9 +38,10 @@ impl Reserve {
     }
 
     /// Reserves at least `bytes` from now on, as far as `grant` allows the file to grow. The very
-    /// first reserve needs no grant, so that it is made even on a disk that is short of space.
+    /// first reserve needs no grant, so that it is made even on a disk that is short of space. That
+    /// does not hold for a reserve that can fall back on another.
     pub(super) fn hold(&mut self, bytes: u64, is_disk_short: bool, grant: GrantSpace<'_>) {
-        let is_first = self.wanted == 0 && !self.paths[0].exists();
+        let is_first = self.wanted == 0 && !self.paths.iter().any(|path| path.exists());
         // The scratch log may have drawn on this reserve.
         self.is_full &= !is_disk_short;
         if !(bytes..4 * bytes).contains(&self.wanted) {
@@ -55,14 +63,17 @@ impl Reserve {
             } else {
                 file.set_len(size)?
             }
-            io::Result::Ok(size == wanted)
+            io::Result::Ok(size)
         };
-        self.is_full = self.is_full || wanted == 0 || resize().unwrap_or(true);
+        if !self.is_full && wanted > 0 {
+            self.held = resize().unwrap_or(wanted);
+            self.is_full = self.held == wanted;
+        }
     }
 
     /// Releases `bytes`, as far as possible. Returns false if the reserve was already exhausted.
     pub(super) fn release(&mut self, bytes: u64) -> bool {
-        self.is_full = false;
+        (self.held, self.is_full) = (self.held.saturating_sub(bytes), false);
         let shrink = |path: &PathBuf| {
             let file = File::options().write(true).open(path)?;
             let held = file.metadata()?.len();
