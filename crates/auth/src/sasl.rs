@@ -79,7 +79,16 @@ impl SaslExchange {
 
     /// Processes one step of the login, and returns a challenge or the result.
     pub async fn authenticate(&mut self, attempt: LoginRequest) -> LoginResult {
-        self.authenticator.refresh().await;
+        let is_anonymous = match &attempt {
+            LoginRequest::Sasl { mechanism, .. } => mechanism == ANONYMOUS,
+            other => matches!(other, LoginRequest::Anonymous),
+        };
+        // Where anyone may connect, a check for each login would only slow it down. A client that is
+        // admitted just after the first user was added is disconnected like all the others.
+        match is_anonymous && !self.authenticator.has_users() {
+            true => self.authenticator.refresh_if_stale().await,
+            false => self.authenticator.refresh().await,
+        }
         let result = match attempt {
             LoginRequest::Anonymous => self.admit_unnamed(),
             LoginRequest::Password { user, readings } => {
