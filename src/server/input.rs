@@ -77,7 +77,9 @@ impl Input {
                 spare_permit = self.move_to_spare(buffer_size);
             } else {
                 // The buffer grows by enough that a large frame is moved only a few times.
-                self.move_to(BytesMut::with_capacity(partial + size.max(partial / 4)));
+                self.move_to(BytesMut::with_capacity(
+                    partial + size + partial.min(size).max(partial / 4),
+                ));
             }
         }
         let read = poll_read_buf(Pin::new(stream), task, &mut (&mut self.bytes).limit(size));
@@ -142,7 +144,7 @@ impl Input {
         let (allocated, permit) =
             (self.allocated, self.permit.as_ref().map_or(spare_permit, Arc::downgrade));
         let mut bytes = self.move_to(BytesMut::with_capacity(self.bytes.len()));
-        if (MIN_BUFFER_SIZE..=2 * MAX_BUFFER_SIZE).contains(&allocated) {
+        if (MIN_BUFFER_SIZE..=3 * MAX_BUFFER_SIZE).contains(&allocated) {
             bytes.clear();
             SPARE.set(Spare { bytes, allocated, permit });
         }

@@ -10,8 +10,8 @@ use crate::effects::Effects;
 use crate::resources::Shortage;
 use crate::subscriptions::Subscription;
 
-/// About how much metadata a new destination takes.
-const DESTINATION_SIZE: usize = 2 << 10;
+/// About how much metadata a new destination takes and reserves.
+const DESTINATION_SIZE: usize = 4 << 10;
 
 /// Refuses one more of `what` if there are already as many as the named setting allows.
 pub(crate) fn check_quota(

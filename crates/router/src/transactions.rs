@@ -173,9 +173,9 @@ impl Transaction {
         self.entries += message.route.queues.len();
         // Nothing pages a transaction's messages out later, so it keeps few in memory that is needed.
         let memory = resources.memory();
-        let allowance = match memory.is_crowded() {
+        let allowance = match memory.is_crowded_for(memory.limit() / 8) {
             false => memory.limit() / 8,
-            true if memory.is_tight() => 0,
+            true if memory.is_crowded() => 0,
             true => memory.limit() / 128,
         };
         let is_stored = (self.bytes > allowance || self.store.is_some())

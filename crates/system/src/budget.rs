@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
 /// The reserve is the limit divided by this.
@@ -29,7 +30,8 @@ const TRACKING_SLACK: usize = 2 << 10;
 /// A number of bytes that permits count against.
 pub struct Budget {
     limit: AtomicUsize,
-    used: AtomicUsize,
+    /// Every thread changes this, so it has a cache line apart from the fields that are only read.
+    used: CachePadded<AtomicUsize>,
     /// A request for more than this is granted once this much is free.
     max_awaited: usize,
     /// Whether a request that could be granted under the current limit is waiting.

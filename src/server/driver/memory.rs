@@ -17,8 +17,10 @@ impl Driver<'_> {
         let output_size =
             if is_sending { self.output.heap_size() + self.stream.buffered_size() } else { 0 };
         self.memory.set_output_size(output_size);
-        let state_size = self.connection.state_size() + self.stream.state_size();
-        if let Err(refusal) = self.memory.set_state_size(state_size) {
+        let state_size = || self.connection.state_size() + self.stream.state_size();
+        if std::mem::take(&mut self.has_state_changed)
+            && let Err(refusal) = self.memory.set_state_size(state_size())
+        {
             self.disconnect(refusal);
         }
         let pinned = self.pinned(output_size);

@@ -57,6 +57,8 @@ pub(super) struct Driver<'a> {
     spool: Spool,
     output: Output,
     memory: ConnectionMemory,
+    /// Whether the protocol has handled input or events since its state was last counted.
+    has_state_changed: bool,
     slow_peer: SlowPeerWatch,
     events: Vec<Event>,
     /// A login request that awaits its result. Nothing is read in the meantime.
@@ -103,6 +105,7 @@ impl<'a> Driver<'a> {
             input: Input::new(first_bytes),
             memory: spool.manager().connection_memory(),
             spool,
+            has_state_changed: true,
             slow_peer: SlowPeerWatch::default(),
             events: Vec::new(),
             login_request: None,
@@ -253,6 +256,7 @@ impl<'a> Driver<'a> {
         connection.handle_input(context, &mut input.bytes);
         session.set_input(&[], None);
         input.release();
+        self.has_state_changed = true;
         if let Some(login_request) = connection.poll_login() {
             self.login_request = Some(login_request.into());
         }
@@ -280,6 +284,7 @@ impl<'a> Driver<'a> {
             let context =
                 &mut Context { now: self.router_time.wall, broker: session, output, spool };
             connection.handle_events(context, events.drain(..));
+            self.has_state_changed = true;
             self.session.flush();
         }
         if self.close_reason.is_none() {

@@ -41,7 +41,7 @@ impl Manager {
             dropped: router.counts.dropped.get(),
             memory_used: router.memory().used(),
             memory_limit: router.memory().limit(),
-            metadata_used: router.resources.metadata().used(),
+            metadata_used: router.resources.metadata_in_use(),
             metadata_limit: router.resources.metadata().limit(),
             damaged: router.disk.quarantine().map_or(0, |quarantine| quarantine.count()),
             storage: logs.map(|(journal, scratch)| StorageSnapshot {

@@ -19,8 +19,9 @@ const TOPIC_WORD_SIZE: usize = 200;
 /// The permits of one queue.
 pub(super) struct Account {
     metadata: Permit,
-    /// The memory that the queue takes while it is empty.
+    /// The memory that the queue takes while it is empty, and its reserve.
     base_size: usize,
+    _reserve: Permit,
     /// Count the queue, and its messages' bytes if those are limited, against its user's quotas.
     quotas: Option<Box<(Permit, Option<Permit>)>>,
     /// For a non-durable subscription, counts its index against the connection of a consumer.
@@ -52,11 +53,13 @@ impl Account {
                     + selector.map_or(0, |selector| selector.memory_size())
             }
         };
-        let base_size = size_of::<Queue>() + REGISTRATION_SIZE + names;
+        let reserve = resources.reserve_for_queue();
+        let base_size = size_of::<Queue>() + REGISTRATION_SIZE + names + reserve.bytes();
         let quotas = tenant.map(|tenant| (tenant.add_destination(), tenant.stored_permit()).into());
         Self {
             metadata: resources.metadata().charge(base_size),
             base_size,
+            _reserve: reserve,
             quotas,
             index_lag: None,
         }

@@ -105,7 +105,7 @@ impl Paging {
             let waiting = if backlog.is_empty() { 0 } else { backlog.memory_size() + size };
             waiting < memory.free() / BURST_DIVISOR
         };
-        memory.is_crowded()
+        memory.is_crowded_for(size)
             && !(is_needed_soon && is_short_burst())
             && (log == Log::Journal || self.may_spill(size, effects))
     }
@@ -121,7 +121,7 @@ impl Paging {
     /// write, and a consumer's unacked messages may exceed all of the memory.
     #[inline]
     pub(super) fn evict_delivered(&self, entry: &mut Entry) {
-        if entry.log.is_some() && self.resources.memory().is_crowded() {
+        if entry.log.is_some() && self.resources.memory().is_crowded_for(entry.size()) {
             entry.message = None;
         }
     }
@@ -129,7 +129,8 @@ impl Paging {
     /// Returns whether a message is to be paged out now. If only scratch space is lacking, the queue
     /// then [waits for it](Self::awaits_scratch).
     pub(super) fn should_evict(&mut self, entry: &Entry, effects: &Effects) -> bool {
-        if !self.resources.memory().is_crowded() || self.resources.disks().is_none() {
+        if !self.resources.memory().is_crowded_for(entry.size()) || self.resources.disks().is_none()
+        {
             return false;
         }
         let has_space = entry.log.is_some() || self.may_spill(entry.size(), effects);

@@ -11,7 +11,7 @@ use ferrymq_jms::{IncomingMessage, Message};
 use ferrymq_store::MIN_SHARED_SIZE;
 use ferrymq_system::{Budget, Permit, Request};
 
-use super::{Resources, Shortage};
+use super::{QUEUE_RESERVE, Resources, Shortage};
 use crate::disk::Log;
 use crate::queue::Queue;
 use crate::routing::Route;
@@ -19,8 +19,8 @@ use crate::routing::Route;
 /// About how much metadata one message takes in one queue, or as one duplicate id.
 pub(crate) const ENTRY_SIZE: usize = 64;
 
-/// A queue's entries may take this much metadata, even if the budget is exhausted.
-const MIN_QUEUE_SHARE: usize = 2 << 10;
+/// A queue's entries may take this much of its reserve, even if the budget is exhausted.
+const MIN_QUEUE_SHARE: usize = QUEUE_RESERVE / 2;
 
 /// About how many bytes a log takes for a message's preamble, and for each queue that it joins.
 const PREAMBLE_SIZE: usize = 160;
@@ -156,6 +156,18 @@ impl Admission {
             .inspect_err(|shortage| self.hold_only_for(*shortage))
     }
 
+    /// Admits a non-persistent message without keys to `queues` queues, if the batch's earlier sends
+    /// found so much room that it needs no reservation. Otherwise the caller must use [`Self::admit`].
+    #[inline]
+    pub(crate) fn admit_if_plenty(&mut self, size: usize, queues: usize) -> bool {
+        let is_plenty = |room: &&mut BatchRoom| {
+            room.has_memory && room.added.entries > 0 && room.metadata >= queues * ENTRY_SIZE
+        };
+        let Some(room) = self.batch.as_mut().filter(is_plenty) else { return false };
+        room.take(size + PREAMBLE_SIZE + queues * ENQUEUE_SIZE, queues);
+        true
+    }
+
     /// Returns whether this batch has reserved the space to page its messages out.
     pub(crate) fn has_reserved_scratch(&self) -> bool {
         self.logs[Log::Scratch as usize].buffer.permit.is_some()
@@ -240,8 +252,7 @@ impl Admission {
             journal.spend(to_journal);
         }
         scratch.spend(to_scratch);
-        room.metadata = room.metadata.saturating_sub(demand.entries * ENTRY_SIZE);
-        room.added = added;
+        room.take(transient, demand.entries);
         Ok(())
     }
 
@@ -278,6 +289,13 @@ impl BatchRoom {
         // Other senders' batches see the same free metadata, and an entry's size is an estimate.
         let metadata = resources.metadata().available() / 2;
         Self { metadata, has_memory, added: Holding::default() }
+    }
+
+    #[inline]
+    fn take(&mut self, bytes: usize, entries: usize) {
+        self.metadata = self.metadata.saturating_sub(entries * ENTRY_SIZE);
+        self.added.bytes += bytes;
+        self.added.entries += entries;
     }
 }
 

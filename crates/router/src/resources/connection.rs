@@ -11,7 +11,7 @@ use ferrymq_jms::{Condition, Refusal};
 use ferrymq_system::clock::{MonotonicTime, Now};
 use ferrymq_system::{Budget, Permit, Request};
 
-use super::{CONNECTION_STATE, Memory, Resources, Shortage};
+use super::{Memory, Resources, Shortage};
 use crate::disk::Log;
 
 /// The size of a read and of a write that are always allowed.
@@ -152,7 +152,10 @@ impl ConnectionMemory {
         self.state.track(bytes);
         // Half of the reserve is left to connections that are in use, because closing one is harsher
         // than refusing a send or a new consumer.
-        if bytes > before.max(CONNECTION_STATE) && !self.resources.metadata().has_reserve() {
+        if bytes > before
+            && !self.resources.metadata().has_reserve()
+            && bytes > self.resources.connection_state_floor()
+        {
             return self.resources.check_metadata(before, bytes - before);
         }
         Ok(())

@@ -1,9 +1,7 @@
 //! The memory budget, and how much of it queues may use to keep messages.
 //!
-//! | Memory in use | Effect |
-//! |---|---|
-//! | from three eighths | Messages that stay in a queue are paged out. |
-//! | from half | Partly received and partly sent messages are spilled to files. |
+//! Memory is *crowded* when half of it is in use. Messages that stay in a queue are then paged out,
+//! and partly received and partly sent messages are spilled to files.
 //!
 //! What stays for long therefore leaves room for the largest message, which is two fifths.
 
@@ -21,7 +19,11 @@ pub struct Memory(Arc<Budget>);
 
 /// A part of the memory budget that messages share, as they share a read buffer. It is released with
 /// the last of them, so the budget counts the memory that is really in use.
-pub struct MemoryPermit(Permit);
+pub struct MemoryPermit {
+    own: Permit,
+    /// The permit of the read buffer, if this is the permit of one read into it.
+    buffer: Option<Arc<MemoryPermit>>,
+}
 
 impl Memory {
     pub(super) fn new(limit: usize) -> Self {
@@ -52,13 +54,14 @@ impl Memory {
     /// Returns whether messages that stay in a queue are paged out.
     #[inline]
     pub fn is_crowded(&self) -> bool {
-        is_crowded(self)
+        is_crowded(self, 0)
     }
 
-    /// Returns whether partly received and partly sent messages are spilled.
+    /// Returns whether something of this size is to leave memory. It may stay only if another like it
+    /// would not make memory crowded, so a very large message leaves earlier than others.
     #[inline]
-    pub(crate) fn is_tight(&self) -> bool {
-        self.used() >= self.limit() / 2
+    pub(crate) fn is_crowded_for(&self, size: usize) -> bool {
+        is_crowded(self, size)
     }
 }
 
@@ -67,15 +70,27 @@ fn largest_grant(limit: usize) -> usize {
 }
 
 #[inline]
-fn is_crowded(budget: &Budget) -> bool {
-    budget.used() >= budget.limit() / 8 * 3
+fn is_crowded(budget: &Budget, more: usize) -> bool {
+    budget.used() + more >= budget.limit() / 2
 }
 
 impl MemoryPermit {
     /// Wraps a permit of the memory budget, so that messages can share it.
     #[inline]
     pub fn share(permit: Permit) -> Arc<Self> {
-        Arc::new(Self(permit))
+        Arc::new(Self { own: permit, buffer: None })
+    }
+
+    /// Creates the permit for the messages of one read into this permit's buffer. If they shared the
+    /// buffer's own, the threads that create and drop them would contend for its reference count.
+    #[inline]
+    pub(crate) fn for_read(self: &Arc<Self>) -> Arc<Self> {
+        Arc::new(Self { own: self.budget().charge(0), buffer: Some(Arc::clone(self)) })
+    }
+
+    /// Returns the permit that counts the buffer which this permit's messages are in.
+    pub(crate) fn of_buffer(self: &Arc<Self>) -> &Arc<Self> {
+        self.buffer.as_ref().unwrap_or(self)
     }
 }
 
@@ -85,7 +100,7 @@ impl MemoryAccount for MemoryPermit {
     }
 
     fn may_cache(&self) -> bool {
-        !is_crowded(self.budget())
+        !is_crowded(self.budget(), 0)
     }
 }
 
@@ -103,6 +118,6 @@ impl Deref for MemoryPermit {
 
     #[inline]
     fn deref(&self) -> &Permit {
-        &self.0
+        &self.own
     }
 }

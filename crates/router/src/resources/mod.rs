@@ -44,8 +44,14 @@ const BATCHES_IN_FLIGHT: usize = 3;
 /// Each connection may have this much metadata, even if the budget is exhausted.
 const CONNECTION_METADATA: usize = 8 << 10;
 
-/// A connection whose protocol and transport have no more state than this is never closed for it.
+/// A connection's protocol and transport may have this much state while the metadata budget is
+/// exhausted, and half as much once it is overdrawn by [`MAX_STATE_OVERDRAFT`].
 const CONNECTION_STATE: usize = 32 << 10;
+const MAX_STATE_OVERDRAFT: usize = 4 << 20;
+
+/// The metadata that each queue reserves from its start, for what it is given without asking: the
+/// indexes of its first few messages, and its statistics.
+const QUEUE_RESERVE: usize = 2 << 10;
 
 /// Even with little memory, connections may hold this much input.
 const MIN_INPUT: usize = 8 << 20;
@@ -74,6 +80,8 @@ pub(crate) enum Shortage {
 pub struct Resources {
     memory: Memory,
     metadata: Arc<Budget>,
+    /// Counts the part of `metadata` that queues have only reserved.
+    queue_reserves: Arc<Budget>,
     /// Counts the sends that wait and the frames that are being completed, which `memory` counts
     /// too. Connections may hold this much even when messages fill the memory, because the
     /// acknowledgements that free it may be behind them.
@@ -97,6 +105,7 @@ impl Resources {
         Arc::new(Self {
             memory: Memory::new(settings.memory),
             metadata: Budget::new(settings.metadata),
+            queue_reserves: Budget::new(usize::MAX),
             input: Budget::new(MIN_INPUT.max(settings.memory / 16)),
             output: Budget::new(settings.memory / 16),
             disks,
@@ -122,10 +131,26 @@ impl Resources {
         &self.metadata
     }
 
+    /// Returns the memory that metadata takes now, without what is only reserved.
+    pub fn metadata_in_use(&self) -> usize {
+        self.metadata.used().saturating_sub(self.queue_reserves.used())
+    }
+
+    /// Returns the record of a new queue's reserve, which the queue adds to its metadata permit.
+    pub(crate) fn reserve_for_queue(&self) -> Permit {
+        self.queue_reserves.charge(QUEUE_RESERVE)
+    }
+
+    /// Returns how much state a connection may have without a share of the metadata budget.
+    fn connection_state_floor(&self) -> usize {
+        let overdraft = self.metadata_in_use().saturating_sub(self.metadata.limit());
+        if overdraft < MAX_STATE_OVERDRAFT { CONNECTION_STATE } else { CONNECTION_STATE / 2 }
+    }
+
     /// Returns how much memory the broker's data may take now: the limit for messages, and the
     /// metadata that is in use.
     pub fn allowed_size(&self) -> usize {
-        self.memory.limit().saturating_add(self.metadata.used())
+        self.memory.limit().saturating_add(self.metadata_in_use())
     }
 
     #[inline]

@@ -102,6 +102,21 @@ impl Batcher {
         }
     }
 
+    /// Admits a send in the usual case, where it is not stored and its batch has plenty of room.
+    #[inline]
+    pub(super) fn admit_if_plenty(
+        &mut self,
+        context: &mut SessionContext,
+        to: &Address,
+        IncomingMessage { headers, encoded, .. }: &IncomingMessage,
+    ) -> bool {
+        let ([only], false) = (to.targets(), headers.persistent || headers.keyed) else {
+            return false;
+        };
+        let route = self.routes.get(context, only);
+        route.is_ok_and(|route| self.admission.admit_if_plenty(encoded.len(), route.queues.len()))
+    }
+
     /// Reserves what a send needs in its queues, or returns what it must wait for. `demand` says what
     /// the caller knows of it. [`Self::prepare`] must have been called for the send.
     #[inline]

@@ -75,7 +75,7 @@ enum QueueRoom {
 
 impl Command {
     fn memory(&self) -> Option<&Arc<MemoryPermit>> {
-        if let Self::Send(_, send) = self { Some(&send.memory) } else { None }
+        if let Self::Send(_, send) = self { Some(send.memory.of_buffer()) } else { None }
     }
 
     /// Returns the memory that the command takes while it waits.
@@ -174,7 +174,8 @@ impl Producer {
             let following = self.memory.input_after(&send.incoming.encoded);
             self.batcher.prepare(context, &send, following);
             if matches!(self.queue_room(context, to, &send.incoming), QueueRoom::Enough)
-                && self.admit(context, to, &send, false, following).is_ok()
+                && (self.batcher.admit_if_plenty(context, to, &send.incoming)
+                    || self.admit(context, to, &send, false, following).is_ok())
             {
                 let (request_id, arrived) = (context.requests.issue_id(), context.effects.now.wall);
                 self.batcher.add(context, request_id, arrived, to, send);

@@ -21,7 +21,7 @@ pub(super) struct SessionRoutes {
 
 impl SessionRoutes {
     /// Returns the route to a target, if the session may send there.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(
         &mut self,
         context: &mut SessionContext,
@@ -68,6 +68,7 @@ impl SessionRoutes {
         holding
     }
 
+    #[inline(never)]
     fn look_up(
         &mut self,
         context: &mut SessionContext,

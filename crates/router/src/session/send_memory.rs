@@ -25,7 +25,11 @@ impl SendMemory {
     #[inline]
     pub(super) fn set_input(&mut self, input: &[u8], permit: Option<&Arc<MemoryPermit>>) {
         let start = input.as_ptr().addr();
-        self.input = permit.map(|permit| (start..start + input.len(), Arc::clone(permit)));
+        let for_input = |buffer: &Arc<MemoryPermit>| match buffer.bytes() > 2 * input.len() {
+            true => buffer.for_read(),
+            false => Arc::clone(buffer),
+        };
+        self.input = permit.map(|permit| (start..start + input.len(), for_input(permit)));
     }
 
     pub(super) fn set_reserved(&mut self, reserved: Option<Reserved>) {

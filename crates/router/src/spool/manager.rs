@@ -14,9 +14,6 @@ use crate::resources::{ConnectionMemory, Resources, Shortage};
 /// How many bytes of partly received messages a connection may keep in buffers at most.
 pub(super) const MAX_BUFFERED: usize = 4 << 20;
 
-/// Output of this size is spilled as soon as it makes queues page their messages out.
-const LARGE_OUTPUT: usize = 2 << 20;
-
 /// The settings and budgets that the spools of all connections share.
 pub struct SpoolManager {
     pub(super) resources: Arc<Resources>,
@@ -38,8 +35,7 @@ impl SpoolManager {
     /// has space to spare. A message counts against the memory budget until it is completely written,
     /// so a few slow consumers could otherwise exhaust the budget.
     pub fn spill_output(&self, size: usize, fill: impl FnOnce(Spill) -> io::Result<()>) {
-        let memory = self.resources.memory();
-        let is_needed = memory.is_tight() || (size >= LARGE_OUTPUT && memory.is_crowded());
+        let is_needed = self.resources.memory().is_crowded_for(size);
         if let Some(disks) = self.resources.disks().filter(|_| is_needed)
             && size <= disks.local.budget().available() / 2
             && let Some(_permit) = disks.local.budget().try_acquire(size..=size, 0)
@@ -69,7 +65,7 @@ impl SpoolManager {
     /// Returns how many bytes one connection may keep in buffers now.
     pub(super) fn buffer_limit(&self) -> usize {
         let memory = self.resources.memory();
-        let limit = if memory.is_tight() { memory.fair_share() / 4 } else { memory.limit() / 16 };
+        let limit = if memory.is_crowded() { memory.fair_share() / 4 } else { memory.limit() / 16 };
         limit.clamp(2 * ConnectionMemory::UNCOUNTED, MAX_BUFFERED)
     }
 }
