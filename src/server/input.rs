@@ -18,6 +18,9 @@ const BUFFER_DIVISOR: usize = 128;
 const MIN_BUFFER_SIZE: usize = 64 << 10;
 const MAX_BUFFER_SIZE: usize = 512 << 10;
 
+/// A buffer for frames that are larger than one read is this many times the usual size.
+const LARGE_BUFFER_FACTOR: usize = 3;
+
 /// The least free space that is worth reading into.
 const MIN_ROOM: usize = 32 << 10;
 
@@ -75,11 +78,14 @@ impl Input {
         if self.bytes.capacity() - partial < MIN_ROOM.min(size) {
             if partial < MIN_SLICED_SIZE {
                 spare_permit = self.move_to_spare(buffer_size);
+            } else if self.bytes.try_reclaim(size) {
+                // No message uses the buffer any more, so its permit starts afresh.
+                self.permit = None;
             } else {
-                // The buffer grows by enough that a large frame is moved only a few times.
-                self.move_to(BytesMut::with_capacity(
-                    partial + size + partial.min(size).max(partial / 4),
-                ));
+                // The buffer grows by enough that a large frame is moved only a few times. The
+                // allocator reuses memory best if most of these buffers have the same size.
+                let usual = if size == buffer_size { LARGE_BUFFER_FACTOR * size } else { 0 };
+                self.move_to(BytesMut::with_capacity(usual.max(partial + size.max(partial / 4))));
             }
         }
         let read = poll_read_buf(Pin::new(stream), task, &mut (&mut self.bytes).limit(size));
@@ -144,7 +150,7 @@ impl Input {
         let (allocated, permit) =
             (self.allocated, self.permit.as_ref().map_or(spare_permit, Arc::downgrade));
         let mut bytes = self.move_to(BytesMut::with_capacity(self.bytes.len()));
-        if (MIN_BUFFER_SIZE..=3 * MAX_BUFFER_SIZE).contains(&allocated) {
+        if (MIN_BUFFER_SIZE..=LARGE_BUFFER_FACTOR * MAX_BUFFER_SIZE).contains(&allocated) {
             bytes.clear();
             SPARE.set(Spare { bytes, allocated, permit });
         }
