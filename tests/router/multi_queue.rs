@@ -258,3 +258,57 @@ fn an_http_lease_spans_queues_and_withholds_no_later_message() {
     api.post(&format!("receipts/{}/ack", received["receipt"].as_str().unwrap()));
     assert_eq!((api.depth("q.a"), api.depth("q.b")), (2, 0));
 }
+
+#[test]
+fn a_wildcard_consumer_with_a_higher_priority_is_served_first_until_it_is_full() {
+    let broker = Broker::start();
+    let mut ordinary = Stomp::consumer(&broker, "q.a", &[]);
+    let mut preferred =
+        Stomp::consumer(&broker, "q.*", &[("x-priority", "1"), ("prefetch-count", "2")]);
+    for _ in 0..2 {
+        preferred.sync();
+        send_names(&broker, &["q.a"]);
+        preferred.receive();
+    }
+    send_names(&broker, &["q.a"]);
+    ordinary.receive();
+    ordinary.expect_silence();
+}
+
+#[test]
+fn a_time_out_frees_the_prefetch_and_makes_a_transaction_that_forwards_the_message_fail() {
+    for acks_first in [true, false] {
+        let broker = Broker::with_settings("[[policy]]\nqueues = 'q.a'\nack_timeout = '200ms'");
+        let mut hung = Stomp::consumer(&broker, "q.*", &[ONE_AT_A_TIME[0], ("x-priority", "1")]);
+        hung.request("BEGIN", &[("transaction", "t")], "");
+        send_names(&broker, &["q.a"]);
+        let order = hung.receive();
+        let ack = [("id", order.header("ack").unwrap()), ("transaction", "t")];
+        if acks_first {
+            hung.request("ACK", &ack, "");
+        }
+        let mut healthy =
+            Stomp::consumer(&broker, "q.a", &[("x-consumer-timeout", "0"), ("x-priority", "2")]);
+        assert_eq!(healthy.texts(1), ["q.a"]);
+        if !acks_first {
+            send_names(&broker, &["q.b"]);
+            while hung.receive().text() != "q.b" {}
+            hung.request("ACK", &ack, "");
+        }
+        hung.send("invoices", &[("transaction", "t")], "invoice");
+        let answer = hung.round_trip("COMMIT", &[("transaction", "t")], "");
+        assert!(answer.text().contains("ack_timeout"), "{answer:?}");
+        assert_eq!((broker.depth("invoices"), broker.depth("q.a")), (0, 1));
+    }
+}
+
+#[test]
+fn a_late_cumulative_ack_by_id_settles_nothing_that_came_before_the_redelivery() {
+    let broker = Broker::with_settings("[[policy]]\nqueues = 'q.a'\nack_timeout = '300ms'");
+    send_names(&broker, &["q.a", "q.b"]);
+    let mut slow = Stomp::consumer(&broker, "q.*", &[("ack", "client")]);
+    let first = slow.receive();
+    assert_eq!((first.text(), slow.texts(2)), ("q.a", vec!["q.b".into(), "q.a".into()]));
+    slow.request("ACK", &[("message-id", first.header("message-id").unwrap())], "");
+    assert_eq!(broker.depth("q.b"), 1);
+}

@@ -11,7 +11,7 @@ use ferrymq_store::{Position, QueueId};
 use ferrymq_system::Permit;
 use foldhash::{HashMap, HashSet};
 
-use super::deliveries::Deliveries;
+use super::deliveries::{Delivered, Deliveries};
 use super::turns::{Phase, Turns};
 use super::{Ready, is_plain_topic, is_queue_wildcard};
 use crate::mailbox::Mailbox;
@@ -54,7 +54,7 @@ pub(super) struct Member {
     /// Whether the queue has only matched a wildcard, and the address does not name it.
     is_wildcard: bool,
     pub(super) phase: Phase,
-    /// How many of the consumer's unsettled deliveries are this member's.
+    /// How many of the consumer's unsettled deliveries are this member's, and have not timed out.
     pub(super) unacked: usize,
 }
 
@@ -163,6 +163,9 @@ impl MultiQueueConsumer {
         for settlement in settlements {
             let first_run = runs.len();
             self.deliveries.settle(settlement.tags.clone(), settlement.enlistment, |delivered| {
+                if let Some(member) = self.members.get_mut(&delivered.member) {
+                    member.unacked -= usize::from(!delivered.has_timed_out);
+                }
                 match runs[first_run..].last_mut() {
                     Some((id, tags, _)) if (*id, tags.end) == (delivered.member, delivered.tag) => {
                         tags.end += 1;
@@ -178,8 +181,7 @@ impl MultiQueueConsumer {
         for runs in runs.chunk_by(|a, b| a.0 == b.0) {
             let id = runs[0].0;
             let Some(member) = self.members.get_mut(&id) else { continue };
-            for (_, tags, Settlement { enlistment, outcome, .. }) in runs {
-                member.unacked -= (tags.end - tags.start) as usize;
+            for (_, _, Settlement { enlistment, outcome, .. }) in runs {
                 if let Some(enlistment) = enlistment {
                     router.transactions.enlist(enlistment.transaction, id, &member.queue);
                 } else if *outcome != Outcome::Accepted {
@@ -201,8 +203,9 @@ impl MultiQueueConsumer {
         let ended = self.deliveries.end_transaction(transaction);
         for (tag, delivered) in ended.into_iter().filter(|_| !is_committed && !self.is_detached) {
             if let Some(member) = self.members.get_mut(&delivered.member) {
-                member.unacked += 1;
-                self.deliveries.insert(tag, delivered);
+                let is_unacked = member.queue.lock().is_unacked(delivered.member, delivered.tag);
+                member.unacked += usize::from(is_unacked);
+                self.deliveries.insert(tag, Delivered { has_timed_out: !is_unacked, ..delivered });
             }
         }
         self.update_permit();

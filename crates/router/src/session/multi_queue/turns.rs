@@ -137,7 +137,7 @@ impl MultiQueueConsumer {
         if status.unacked < member.unacked {
             // The queue has taken deliveries back, because they were not acknowledged in time.
             self.deliveries
-                .remove_where(|found| found.member == id && !state.is_unacked(id, found.tag));
+                .time_out_where(|found| found.member == id && !state.is_unacked(id, found.tag));
             member.unacked = status.unacked;
         }
         drop(state);
@@ -276,9 +276,14 @@ impl MultiQueueConsumer {
         for event in &mut events[first_event..] {
             let Event::Delivery(delivery) = event else { continue };
             if self.request.access != Access::Browse {
-                let (message, size) =
-                    (delivery.message.metadata().id, delivery.message.encoded().len());
-                let delivered = Delivered { member: id, tag: delivery.tag, message, size };
+                let size = u32::try_from(delivery.message.encoded().len());
+                let delivered = Delivered {
+                    member: id,
+                    tag: delivery.tag,
+                    message: delivery.message.metadata().id,
+                    size: size.expect("limits keep a message under 4 GiB"),
+                    has_timed_out: false,
+                };
                 self.deliveries.insert(turns.next_tag, delivered);
                 member.unacked += 1;
             }
