@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread;
 
 use ferrymq_jms::{
     Broker, Conversion, DetachReason, Event, Flow, Formats, Limits, NamedSubscription, Outcome,
@@ -12,7 +13,7 @@ use ferrymq_system::clock::Now;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::{ClientSession, Principal, Settings, SimulatedBroker};
+use crate::{ClientSession, Principal, Router, Settings, SimulatedBroker};
 
 const RETAINED: usize = 12;
 const AGE_MILLIS: u64 = 400;
@@ -188,4 +189,51 @@ fn a_topic_whose_messages_have_all_aged_out_leaves_nothing_behind() {
     assert_eq!(run.broker.router.subscriptions.len(), 0);
     run.apply(&Step::Restart);
     assert_eq!(run.broker.router.subscriptions.len(), 0);
+}
+
+#[test]
+fn a_subscription_that_begins_in_the_middle_of_a_send_misses_nothing() {
+    const BATCH: usize = 100;
+    const BATCHES: usize = 100;
+    let rules = vec![toml::from_str("topics = 't'\nretain_messages = 1").unwrap()];
+    let settings = Settings { rules, ..Settings::for_tests(Formats(&ferrymq_stomp::FORMATS)) };
+    let now = Now::simulated(Timestamp::MIN);
+    let router = Arc::new(Router::in_memory(settings, now));
+    let connect = || ClientSession::new(Arc::clone(&router), Principal::Broker, now);
+    let (mut producer, mut bystander) = (connect(), connect());
+    let topic = producer.resolve("/topic/t", None).unwrap();
+    let request = Subscribe::new(topic.clone(), Flow::Prefetch { messages: 2, bytes: usize::MAX });
+    // Selectors are evaluated after a send has checked its route, and before it locks the queues.
+    let selector =
+        Selector::parse("a = 1 OR b = 2", Conversion::Untyped, &Limits::default()).unwrap();
+    for _ in 0..20 {
+        bystander.subscribe(Subscribe { selector: selector.clone(), ..request.clone() }).unwrap();
+    }
+    thread::scope(|scope| {
+        let sending = scope.spawn(|| {
+            let incoming =
+                ferrymq_stomp::read_send("SEND\n\n\0".into(), &Limits::default(), now.wall)
+                    .unwrap();
+            for _ in 0..BATCHES {
+                (0..BATCH).for_each(|_| _ = producer.send(&topic, incoming.clone(), None));
+                producer.flush();
+            }
+        });
+        while !sending.is_finished() {
+            let (mut subscriber, mut events) = (connect(), Vec::new());
+            subscriber
+                .subscribe(Subscribe { start: StartPosition::First, ..request.clone() })
+                .unwrap();
+            while events.len() < 2 && !sending.is_finished() {
+                thread::sleep(std::time::Duration::from_micros(300));
+                subscriber.flush();
+                subscriber.collect(usize::MAX, &mut events);
+            }
+            if let [Event::Delivery(first), Event::Delivery(second)] = &events[..] {
+                let serials = [first, second].map(|delivery| delivery.message.metadata().id.serial);
+                assert_eq!(serials[0] + 1, serials[1]);
+            }
+            subscriber.close(DetachReason::Clean, false);
+        }
+    });
 }
