@@ -221,7 +221,7 @@ fn ten_thousand_queues_are_all_served_and_their_members_are_counted() {
     producer.sync();
     let mut first = Stomp::consumer(&broker, "q.*", &[("ack", "auto")]);
     assert_eq!(first.texts(QUEUES).into_iter().collect::<BTreeSet<_>>().len(), QUEUES);
-    first.sync();
+    first.disconnect();
     let before = broker.statistic("metadata_used");
     let second = Stomp::consumer(&broker, "q.*", &[]);
     let with_second = broker.statistic("metadata_used");

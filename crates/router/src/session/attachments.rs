@@ -112,6 +112,10 @@ pub(super) fn check_request(
     let refuse = |condition: Condition, reason| {
         Err(condition.because(format!("cannot consume from {address}: {reason}")))
     };
+    if identity.is_bridge() && is_multi_queue(address) {
+        let reason = "a bridge takes one queue, and has wildcards and lists only for topics";
+        return refuse(Condition::Unsupported, reason);
+    }
     for target @ Target { destination, .. } in address.targets() {
         identity.user()?.map_or(Ok(()), |user| user.check_target(Permission::Consume, target))?;
         router.network.check_is_local(router, destination)?;
