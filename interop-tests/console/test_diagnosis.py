@@ -103,3 +103,15 @@ def test_messages_on_disk_are_explained_paged_and_copied(page, broker, connect):
     page.keys("Enter")
     page.expect("#toast", "Copied 5 messages.")
     assert (queued_texts(stomp, "q"), queued_texts(stomp, "samples")) == (bodies, bodies[25:])
+
+
+def test_a_damaged_message_is_reported_on_the_overview(page, broker, connect):
+    connect("stomp").send_each("/queue/q", "precious", "intact")
+    broker.kill()
+    for segment in broker.data.glob("*.journal"):
+        segment.write_bytes(segment.read_bytes().replace(b"precious", b"precioux"))
+    broker.start()
+    connect("stomp").subscribe("/queue/q").expect_unacked("intact")
+    page.new_tab(broker.origin)
+    page.go("/")
+    page.wait_for("#shortage", "Stored data is damaged. 1 damaged message")

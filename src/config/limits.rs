@@ -101,6 +101,10 @@ impl Limits {
         ferrymq_jms::Limits { message_size, ..self.as_written() }
     }
 
+    pub(crate) fn has_own_journal_size(&self) -> bool {
+        self.journal_size != Self::default().journal_size
+    }
+
     pub(crate) fn warn_if_lowered(&self) {
         let (wanted, allowed) = (self.message_size.0, self.for_protocols().message_size);
         if allowed < wanted {

@@ -10,7 +10,7 @@ use ferrymq_jms::{
     Broker, Connection, Conversion, DetachReason, Limits, Output, Refusal, Selector, Timestamp,
 };
 use ferrymq_net::{Credentials, Dialer, Protocol, Url};
-use ferrymq_router::{ClientSession, Principal, Router};
+use ferrymq_router::{ClientSession, Memory, Principal, Router};
 use ferrymq_system::clock;
 use parking_lot::Mutex;
 
@@ -92,6 +92,7 @@ impl Bridge {
             window: settings.window.map_or(DEFAULT_WINDOW, |window| window.get().into()),
             hop_id: settings.loop_guard.unwrap_or(true).then(|| format!("{hop_id:016x}")),
             limits,
+            largest_message: Memory::largest_message(broker.memory().limit()),
             progress: BridgeStats::default(),
         };
         let bridge = Self { plan: plan.into(), url, dialer, outages: Mutex::default() };

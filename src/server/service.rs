@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::acceptor::Acceptor;
 use super::listeners::Listening;
@@ -196,7 +196,14 @@ fn disks(config: &Config) -> Disks {
     let local = DiskSpace::new(move |_| store::headroom(&measured, disk_free));
     let journal = match config.store {
         Some(_) => DiskSpace::new(move |size| journal_size.saturating_sub(size)),
-        None => Arc::clone(&local),
+        None => {
+            if config.limits.has_own_journal_size() {
+                warn!(
+                    "limits.journal_size applies only to PostgreSQL; disk_free limits this journal"
+                );
+            }
+            Arc::clone(&local)
+        }
     };
     Disks { directory, local, journal }
 }

@@ -71,6 +71,31 @@ fn subscriptions_are_refused_at_the_limit_and_free_it_when_they_end() {
 }
 
 #[test]
+fn the_first_messages_and_the_statistics_of_idle_subscriptions_stay_within_the_limit() {
+    let broker = Broker::with_settings("[limits]\nmetadata = '4 MiB'\nsend_wait = '200ms'");
+    let mut subscribers = Vec::new();
+    loop {
+        let mut client = Stomp::connect(&broker);
+        let accepted = (0..50).take_while(|id| {
+            let (topic, id) = (format!("/topic/t.{}.{id}", subscribers.len()), id.to_string());
+            let headers = [("destination", &*topic), ("id", &id), ("ack", "client")];
+            client.round_trip("SUBSCRIBE", &headers, "").command == "RECEIPT"
+        });
+        if accepted.count() < 50 {
+            break;
+        }
+        subscribers.push(client);
+    }
+    let mut publisher = Stomp::connect(&broker);
+    for (index, subscriber) in subscribers.iter_mut().enumerate() {
+        (0..50).for_each(|id| publisher.send(&format!("/topic/t.{index}.{id}"), &[], "x"));
+        assert_eq!(subscriber.texts(50).len(), 50);
+    }
+    let used = broker.statistic("metadata_used");
+    assert!((2 << 20..=4 << 20).contains(&used), "{used}");
+}
+
+#[test]
 fn a_sender_waits_at_the_limit_and_resumes_when_a_consumer_drains() {
     const COUNT: usize = 100_000;
     let broker = small_broker("");

@@ -140,6 +140,25 @@ fn dead_letters_stay_on_the_account_of_their_queues_user() {
 }
 
 #[test]
+fn a_dead_letter_queue_that_another_user_made_is_no_way_around_the_quota() {
+    let tenants = Tenants::with_quota("stored = '1 MiB'");
+    assert_eq!(tenants.try_send("bob", "DLQ.q", &[]).command, "RECEIPT");
+    let count = tenants.fill(&mut tenants.connect("ann"), "q", &[]);
+    let mut ann = tenants.connect("ann");
+    ann.subscribe("q", &[]);
+    for _ in 0..count {
+        let message = ann.receive();
+        ann.request("NACK", &[("id", message.header("ack").unwrap()), ("requeue", "false")], "");
+    }
+    assert_refused(&tenants.try_send("ann", "q", &[]), "stored messages (1.0 MiB)");
+
+    let mut bob = tenants.connect("bob");
+    bob.subscribe("DLQ.q", &[("ack", "auto")]);
+    assert_eq!(bob.texts(count + 1).len(), count + 1);
+    eventually("the quota is free", || tenants.try_send("ann", "q", &[]).command == "RECEIPT");
+}
+
+#[test]
 fn temporary_queues_transactions_and_the_queues_of_others_are_no_way_around_the_quota() {
     let tenants = Tenants::with_quota("stored = '1 MiB'");
     tenants.connect("bob").send("bobs", &[], "");

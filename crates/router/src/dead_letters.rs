@@ -89,14 +89,14 @@ pub(crate) fn move_to_dlq(change: &mut Change<'_>, pending: PendingDeadLetter) {
     incoming.annotate().dead_letter = Some(DeadLetter { origin, subscription, reason, expired });
     incoming.annotate().revived = false;
     let entry = NewEntry::new(message.derive(incoming, metadata));
-    let own_tenant = std::mem::replace(&mut change.effects.tenant, tenant);
+    let own_tenant = std::mem::replace(&mut change.effects.tenant, tenant.clone());
     router.queues.update_or_create(change, &dlq, |state, effects| {
         remove_from_source(effects);
         // A restart or a failover could undo the move, and then deliver the message a second time.
         if entry.persistent {
             state.hold_back_until_durable();
         }
-        state.push(&entry, effects);
+        state.push_dead_letter(&entry, tenant.as_deref(), effects);
     });
     change.effects.tenant = own_tenant;
     drop((permits, batch));

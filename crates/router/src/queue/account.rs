@@ -22,10 +22,20 @@ pub(super) struct Account {
     /// The memory that the queue takes while it is empty, and its reserve.
     base_size: usize,
     _reserve: Permit,
-    /// Count the queue, and its messages' bytes if those are limited, against its user's quotas.
-    quotas: Option<Box<(Permit, Option<Permit>)>>,
+    quotas: Option<Box<Quotas>>,
     /// For a non-durable subscription, counts its index against the connection of a consumer.
     index_lag: Option<Permit>,
+}
+
+/// What a queue counts against users' quotas.
+#[derive(Default)]
+struct Quotas {
+    /// Counts the queue among its own user's destinations.
+    _destination: Option<Permit>,
+    /// Counts the messages' bytes against that user, if those are limited.
+    stored: Option<Permit>,
+    /// For each other user whose dead letters have come here, the most that may be left of them.
+    others: Vec<Permit>,
 }
 
 /// The limit that a non-durable subscriber has passed, in bytes.
@@ -55,7 +65,10 @@ impl Account {
         };
         let reserve = resources.reserve_for_queue();
         let base_size = size_of::<Queue>() + REGISTRATION_SIZE + names + reserve.bytes();
-        let quotas = tenant.map(|tenant| (tenant.add_destination(), tenant.stored_permit()).into());
+        let quotas = tenant.map(|tenant| {
+            let (_destination, stored) = (Some(tenant.add_destination()), tenant.stored_permit());
+            Box::new(Quotas { _destination, stored, others: Vec::new() })
+        });
         Self {
             metadata: resources.metadata().charge(base_size),
             base_size,
@@ -74,14 +87,27 @@ impl Account {
     /// Returns whether the queue's user has a quota on stored bytes.
     #[inline]
     pub(super) fn limits_stored(&self) -> bool {
-        self.quotas.as_ref().is_some_and(|quotas| quotas.1.is_some())
+        self.quotas.as_ref().is_some_and(|quotas| quotas.stored.is_some())
     }
 
-    /// Counts the queue's messages against its user's quota.
+    /// Counts the queue's messages against its users' quotas.
     #[inline]
     pub(super) fn set_stored(&mut self, bytes: usize) {
-        if let Some((_, Some(stored))) = self.quotas.as_deref_mut() {
-            stored.resize(bytes);
+        let Some(Quotas { stored, others, .. }) = self.quotas.as_deref_mut() else { return };
+        others.iter_mut().for_each(|other| other.resize(other.bytes().min(bytes)));
+        others.retain(|other| other.bytes() > 0);
+        let of_others = others.iter().map(Permit::bytes).sum();
+        stored.iter_mut().for_each(|stored| stored.resize(bytes.saturating_sub(of_others)));
+    }
+
+    /// Counts `bytes` that have joined the queue against `user`, even if the queue is not that user's.
+    pub(super) fn charge_to(&mut self, user: &Tenant, bytes: usize) {
+        let Some(permit) = user.stored_permit() else { return };
+        let Quotas { stored, others, .. } = &mut **self.quotas.get_or_insert_default();
+        let is_users = |known: &&Permit| Arc::ptr_eq(known.budget(), permit.budget());
+        match stored.iter().chain(&*others).find(is_users) {
+            Some(known) => known.add(bytes),
+            None => others.push_mut(permit).add(bytes),
         }
     }
 
@@ -97,7 +123,8 @@ impl Account {
         self.index_lag.get_or_insert_with(|| lag.charge(0)).resize(index_size);
         // Each subscription holds one reference. Those with far less than the average are spared.
         let is_large = 2 * index_size * Arc::strong_count(lag) >= lag.used();
-        let stored = self.quotas.as_ref().and_then(|quotas| quotas.1.as_ref()).map(Permit::budget);
+        let stored =
+            self.quotas.as_ref().and_then(|quotas| quotas.stored.as_ref()).map(Permit::budget);
         match stored.filter(|stored| has_backlog && stored.used() > stored.limit()) {
             Some(stored) => Some(Lag::Quota(stored.limit())),
             None => (lag.used() > lag.limit() && is_large).then(|| Lag::Index(lag.limit())),

@@ -51,6 +51,8 @@ pub struct BridgeSpec {
     pub hop_id: Option<String>,
     /// The limits of this broker.
     pub limits: Limits,
+    /// The size of the largest message that the local broker's memory can hold.
+    pub largest_message: usize,
     /// The bridge's counters and connection state.
     pub progress: BridgeStats,
 }
@@ -82,13 +84,13 @@ pub struct BridgeStats {
 }
 
 impl BridgeSpec {
-    /// Returns the limits for decoding what the remote broker sends. They are never below the
-    /// defaults, because a message that exceeds only a lowered limit must still be read in order to
-    /// be dead-lettered.
+    /// Returns the limits for decoding what the remote broker sends. As far as memory allows,
+    /// they are not below the defaults, because a message that exceeds only a lowered limit must still
+    /// be read in order to be dead-lettered.
     pub fn reading_limits(&self) -> Limits {
         let (local, defaults) = (self.limits, Limits::default());
         Limits {
-            message_size: local.message_size.max(defaults.message_size),
+            message_size: local.message_size.max(defaults.message_size.min(self.largest_message)),
             header_size: local.header_size.max(defaults.header_size),
             header_count: local.header_count.max(defaults.header_count),
             ..local

@@ -150,6 +150,18 @@ impl State {
         self.account.set_stored(self.messages.bytes());
     }
 
+    /// Adds a dead letter from a queue of `user`. It stays on that user's quota, because the
+    /// subscriptions of several users share their topic's dead-letter queue.
+    pub(crate) fn push_dead_letter(
+        &mut self,
+        new_entry: &NewEntry,
+        user: Option<&Tenant>,
+        effects: &mut Effects,
+    ) {
+        self.push(new_entry, effects);
+        user.inspect(|user| self.account.charge_to(user, new_entry.amount().1));
+    }
+
     /// Adds a message that was [relayed](NewEntry::relayed) from another broker, unless the
     /// queue is closed or internal. A crash would make that broker send a persistent message again,
     /// so consumers get it only once it is durable.
