@@ -120,6 +120,7 @@ impl Entry {
     }
 
     /// Returns an entry with the attributes of `message`, but without the message itself.
+    #[inline(always)]
     fn describe(message: &Message, keys: &Keys<'_>) -> Self {
         let (headers, size) = (message.headers(), message.encoded().len());
         let hash = |group: &str| GroupId::MIN | xxhash_rust::xxh3::xxh3_64(group.as_bytes());
@@ -141,25 +142,25 @@ impl Entry {
 }
 
 impl NewEntry {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(message: Message) -> Self {
-        let keys = message.keys();
-        let MessageSummary { deliver_at, last_value, .. } = MessageSummary::of(&message, &keys);
-        let (mut entry, persistent) =
-            (Entry::describe(&message, &keys), message.headers().persistent);
-        let duplicate_id = keys.duplicate_id.as_deref().map(|id| key_hash(id).into());
-        let is_delay_relative = message.headers().is_delay_relative;
-        drop(keys);
+        let Headers { persistent, deliver_at, is_delay_relative, keyed, .. } = *message.headers();
+        let (mut entry, last_value, duplicate_id) = match keyed {
+            true => Self::read_keys(&message),
+            false => (Entry::describe(&message, &Keys::default()), None, None),
+        };
         entry.message = Some(message);
-        Self {
-            entry,
-            persistent,
-            deliver_at,
-            is_delay_relative,
-            last_value: last_value.map(Box::new),
-            duplicate_id,
-            stored: None,
-        }
+        let stored = None;
+        Self { entry, persistent, deliver_at, is_delay_relative, last_value, duplicate_id, stored }
+    }
+
+    /// Returns the entry of a message that may have keys, its last-value key and its duplicate id.
+    #[inline(never)]
+    fn read_keys(message: &Message) -> (Entry, Option<Box<KeyHash>>, Option<Box<KeyHash>>) {
+        let keys = message.keys();
+        let last_value = MessageSummary::of(message, &keys).last_value.map(Box::new);
+        let duplicate_id = keys.duplicate_id.as_deref().map(|id| key_hash(id).into());
+        (Entry::describe(message, &keys), last_value, duplicate_id)
     }
 
     /// Prepares a message that comes from a queue of another broker, with the delivery counts that

@@ -177,7 +177,7 @@ pub(super) fn octets<'a>(sections: &Sections<'a>) -> Cow<'a, [u8]> {
 }
 
 /// Returns the section offsets and the flags that are stored with a message.
-#[inline]
+#[inline(always)]
 pub(super) fn layout(
     sections: &Sections<'_>,
     header: &Header,
@@ -198,7 +198,7 @@ pub(super) fn layout(
     for (flag, is_set) in [
         (Flag::NeedsRewrite, needs_rewrite),
         (Flag::NeedsRepair, needs_repair),
-        (Flag::SplitBody, sections.body().nth(1).is_some()),
+        (Flag::SplitBody, repair::has_split_body(sections)),
     ] {
         layout[flag as usize] |= if is_set { FLAG_BIT } else { 0 };
     }

@@ -19,11 +19,10 @@ const PROPERTIES_FIELDS: usize = 13;
 /// annotations with a symbolic descriptor, which Proton would skip.
 #[inline]
 pub(super) fn has_unreadable_start(sections: &Sections<'_>) -> bool {
-    let is_symbolic = |part| descriptor::is_symbolic(sections.bytes(part));
     sections.encoded.is_empty()
         || field_count(sections, Part::Header) > HEADER_FIELDS
-        || is_symbolic(Part::Header)
-        || is_symbolic(Part::MessageAnnotations)
+        || is_symbolic(sections, Part::Header)
+        || is_symbolic(sections, Part::MessageAnnotations)
 }
 
 /// Returns whether the properties have extra fields, or an application property's name is not a
@@ -44,9 +43,17 @@ pub(super) fn has_invalid_properties(sections: &Sections<'_>) -> bool {
 /// has a footer, which may hold a signature of the exact bytes.
 #[inline]
 pub(super) fn has_symbolic_section(sections: &Sections<'_>) -> bool {
-    let parts = [Part::Properties, Part::ApplicationProperties, Part::Body];
     sections.bytes(Part::Footer).is_empty()
-        && parts.into_iter().any(|part| descriptor::is_symbolic(sections.bytes(part)))
+        && (is_symbolic(sections, Part::Properties)
+            || is_symbolic(sections, Part::ApplicationProperties)
+            || is_symbolic(sections, Part::Body))
+}
+
+/// Returns whether the body has several sections, of which Qpid JMS would keep only the last.
+#[inline(always)]
+pub(super) fn has_split_body(sections: &Sections<'_>) -> bool {
+    let body = sections.bytes(Part::Body);
+    !body.is_empty() && Item::parse_described(body).is_ok_and(|(rest, ..)| !rest.is_empty())
 }
 
 /// Returns the JMS body type that the sender `named`, if Qpid JMS can read the body as that type.
@@ -102,7 +109,12 @@ fn write_joined_sequences(sections: &Sections<'_>, out: &mut Vec<u8>) -> Result<
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
+fn is_symbolic(sections: &Sections<'_>, part: Part) -> bool {
+    descriptor::is_symbolic(sections.bytes(part))
+}
+
+#[inline(always)]
 fn field_count(sections: &Sections<'_>, part: Part) -> usize {
     let list = sections.content(part).ok().flatten().and_then(|content| content.list().ok());
     list.map_or(0, |fields| fields.left())

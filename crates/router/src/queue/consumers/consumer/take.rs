@@ -13,6 +13,9 @@ use crate::queue::messages::Messages;
 /// A consumer may take this many bytes at a time, however little memory is free.
 const MIN_TAKE: usize = 4 << 10;
 
+/// The list of events is given room for up to this many deliveries at once.
+const MAX_RESERVED_EVENTS: usize = 1024;
+
 /// Entries with their sequence numbers.
 type Entries = Vec<(Seq, Entry)>;
 
@@ -41,6 +44,7 @@ impl Consumer {
             ..MIN_TAKE => MIN_TAKE,
             _ => messages.paging().resources().memory().allowance(0).max(MIN_TAKE),
         };
+        events.reserve(self.assigned.len().min(MAX_RESERVED_EVENTS));
         while taken.bytes < room
             && let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back)
         {
