@@ -61,6 +61,16 @@ def test_a_delay_keeps_its_length_when_the_clock_steps(broker, step):
     client.subscribe("/queue/a").expect("sent before", "sent after")
 
 
+@pytest.mark.parametrize("step", ["+1h", "-1h"])
+def test_a_period_keeps_its_length_when_the_clock_steps(broker, step):
+    client = broker.client()
+    for text, period in [("rare", HOUR // 2), ("frequent", 500)]:
+        timing = {"AMQ_SCHEDULED_PERIOD": period, "AMQ_SCHEDULED_REPEAT": 1}
+        client.send("/queue/a", text, properties=timing)
+    broker.step(step)
+    client.subscribe("/queue/a").expect("frequent", "frequent")
+
+
 def test_a_retry_comes_after_a_step_back(broker):
     client = broker.client()
     client.send("/queue/a", "retried")

@@ -3,7 +3,7 @@
 import pytest
 from proton import symbol, timestamp
 
-from harness.client import Refused, now_ms, sleep_until
+from harness.client import now_ms, sleep_until
 from harness.protocol_pairs import each_dialect
 
 HOUR = 3_600_000
@@ -98,9 +98,3 @@ def test_a_delay_survives_a_crash_or_restart(broker, pair, how):
     subscription.expect_unacked("soon")
     assert now_ms() >= sent + 699
     subscription.expect_nothing()
-
-
-@pytest.mark.parametrize("header", ["PERIOD", "REPEAT", "CRON"])
-def test_a_repeating_schedule_is_refused_rather_than_sent_once(stomp, header):
-    with pytest.raises(Refused, match=f"AMQ_SCHEDULED_{header}"):
-        stomp.send("/queue/a", "x", properties={f"AMQ_SCHEDULED_{header}": 5})

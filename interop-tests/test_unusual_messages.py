@@ -1,11 +1,11 @@
-"""Tests of AMQP messages that violate the standard or request an unsupported feature."""
+"""Tests of AMQP messages that violate the standard."""
 
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-from proton import Message, symbol, ulong
+from proton import symbol, ulong
 
 from harness.amqp_client import ANNOTATIONS, APPLICATION_PROPERTIES, HEADER, VALUE, section
 from harness.broker import BINARY
@@ -70,15 +70,4 @@ def test_a_transfer_of_no_bytes_is_rejected(amqp):
     with pytest.raises(Refused, match="the message is empty") as refusal:
         amqp.send_message("a", b"")
     assert refusal.value.condition == "amqp:decode-error"
-    amqp.subscribe("a").expect_nothing()
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("cron", "0 * * * *"), ("period", 1000), ("repeat", 3)]
-)
-def test_a_request_for_repeated_delivery_is_rejected(amqp, name, value):
-    annotation = symbol(f"x-opt-delivery-{name}")
-    with pytest.raises(Refused, match=annotation) as refusal:
-        amqp.send_message("a", Message("m", annotations={annotation: value}))
-    assert refusal.value.condition == "amqp:not-implemented"
     amqp.subscribe("a").expect_nothing()

@@ -40,7 +40,7 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         page.new_tab(broker.origin, httpCredentials=login | {"username": "reader"})
         page.go("/")
         page.expect(NAMES, "orders")
-        sections = ["Queues", "Topics", "Subscriptions", "Dead letters", "Consumers"]
+        sections = ["Queues", "Topics", "Subscriptions", "Dead letters", "Schedules", "Consumers"]
         assert page.texts(".sidebar nav a") == sections
         assert page.texts("main button") == []
         page.go(queue("orders"))

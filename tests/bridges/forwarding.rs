@@ -160,3 +160,27 @@ fn without_the_loop_guard_no_via_header_is_added() {
         assert_eq!((message.text(), message.header("ferrymq_via")), ("plain", None));
     });
 }
+
+#[test]
+fn a_message_from_another_broker_starts_no_schedule() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("stomp://{}", listener.local_addr().unwrap());
+    let near = Broker::with_settings(&bridge(&url, "in", "local = 'q'"));
+    let mut far = Stomp::over(listener.accept().unwrap().0);
+    far.expect("CONNECT");
+    far.write("CONNECTED", &[("version", "1.2")], "");
+    let subscribe = far.expect("SUBSCRIBE");
+    if let Some(receipt) = subscribe.header("receipt") {
+        far.write("RECEIPT", &[("receipt-id", receipt)], "");
+    }
+    let headers = [
+        ("subscription", subscribe.header("id").unwrap()),
+        ("destination", "/queue/q"),
+        ("message-id", "1"),
+        ("ack", "1"),
+        ("AMQ_SCHEDULED_PERIOD", "3600000"),
+    ];
+    far.write("MESSAGE", &headers, "once");
+    assert_eq!(Stomp::consumer(&near, "q", &[]).texts(1), ["once"]);
+    assert_eq!(near.json("/api/schedules")["total"], 0);
+}

@@ -83,3 +83,15 @@ fn a_node_retains_what_is_published_on_another_before_it_has_any_subscriber() {
     assert_eq!(subscriber.texts(3), ["2", "3", "live"]);
     subscriber.expect_silence();
 }
+
+#[test]
+fn a_schedule_fires_on_its_own_node_and_reaches_remote_subscribers() {
+    let [a, b] = chain();
+    let mut subscriber = Stomp::consumer(&b, "/topic/t", &[]);
+    a.await_peer_status("b", "subscriptions", 1);
+    let timing = [("AMQ_SCHEDULED_PERIOD", "10"), ("AMQ_SCHEDULED_REPEAT", "2")];
+    Stomp::connect(&a).send("/topic/t", &timing, "tick");
+    assert_eq!(subscriber.texts(3), ["tick"; 3]);
+    subscriber.expect_silence();
+    assert_eq!(b.json("/api/schedules")["total"], 0);
+}

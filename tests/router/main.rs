@@ -21,4 +21,6 @@ mod queues;
 mod quotas;
 mod refusals;
 mod retention;
+mod schedule_limits;
+mod schedules;
 mod stalled_consumers;

@@ -37,6 +37,7 @@ pub use crate::views::broker::{Overview, StorageView};
 pub use crate::views::destinations::QueueView;
 pub use crate::views::figures::{CountersView, FiguresView, RatesView};
 pub use crate::views::messages::{Handled, StateView};
+pub use crate::views::schedules::ScheduleView;
 pub use crate::views::settings::SettingsView;
 
 /// Returns all routes of the HTTP port.

@@ -16,6 +16,7 @@ mod purge;
 mod queues;
 mod receive;
 mod replay;
+mod schedules;
 mod send;
 mod status;
 
@@ -40,6 +41,10 @@ pub enum Command {
     Purge(purge::Options),
     /// Sends dead letters back to where they came from
     Replay(replay::Options),
+    /// Lists the repeating and cron schedules
+    Schedules(schedules::ListOptions),
+    /// Cancels repeating and cron schedules
+    Unschedule(schedules::CancelOptions),
     /// Says whether the broker is ready, with its totals, bridges and nodes
     Status(status::Options),
 }
@@ -62,6 +67,8 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Browse(options) => browse::run(options).await,
             Command::Purge(options) => purge::run(options).await,
             Command::Replay(options) => replay::run(options).await,
+            Command::Schedules(options) => schedules::list(options).await,
+            Command::Unschedule(options) => schedules::cancel(options).await,
             Command::Status(options) => status::run(options).await,
         }
     });

@@ -7,7 +7,7 @@
 //!
 //! # Lock order
 //!
-//! 1. The inbound stream from one node of the network, and then the retention gate.
+//! 1. The schedules or the inbound stream from one node of the network, and then the retention gate.
 //! 2. The registries of queues, subscriptions and duplicate windows.
 //! 3. The network's other locks.
 //! 4. Duplicate windows, by id.
@@ -45,6 +45,7 @@ mod retention;
 mod route_changes;
 mod router;
 mod routing;
+mod schedules;
 mod session;
 #[cfg(any(test, feature = "testing"))]
 mod simulated_broker;

@@ -16,6 +16,7 @@ use crate::effects::Effects;
 use crate::queue::{NewEntry, Queue, State};
 use crate::resources::Memory;
 use crate::routing::Route;
+use crate::schedules;
 use crate::subscriptions::Publisher;
 use crate::tenants::{QuotaCheck, Tenant};
 
@@ -42,6 +43,9 @@ pub(crate) enum PublishMode<'a> {
     /// Another broker has already confirmed the batch, so a full queue refuses nothing. The mark
     /// that records the batch as received, if there is one, goes into the same journal batch.
     Relayed(Option<(QueueId, Seq)>),
+    /// The batch is one firing of a schedule. If it is accepted, the function adds the schedule's
+    /// progress to the same journal batch.
+    Firing(&'a dyn Fn(&mut Effects)),
 }
 
 /// The transaction that a batch commits, and the consumers that have settled deliveries in it.
@@ -51,6 +55,9 @@ pub(crate) struct TransactionCommit<'a> {
 }
 
 type Refusals = Vec<(RequestId, Refusal)>;
+
+/// The schedules that a batch has recorded. They start once it is staged and no lock is held.
+type NewSchedules = Vec<Box<schedules::Entry>>;
 
 /// What a batch will lock and where each message goes. It is computed with no lock held.
 #[derive(Default)]
@@ -78,6 +85,7 @@ struct LockedPlan<'a, 'w, 'q> {
     plan: &'a Plan<'a>,
     windows: &'a mut [MutexGuard<'w, DuplicateIds>],
     states: &'a mut [MutexGuard<'q, State>],
+    new_schedules: &'a mut NewSchedules,
 }
 
 /// Returns whether a batch of this size may take another message. The memory budget is checked
@@ -95,8 +103,8 @@ pub(crate) fn publish(
     from: &[Publisher],
     mode: PublishMode<'_>,
 ) -> Refusals {
-    let _gate = change.router.retention_gate.enter(messages);
-    let mut unroutable = Vec::new();
+    let gate = change.router.retention_gate.enter(messages);
+    let (mut unroutable, mut new_schedules) = (Vec::new(), Vec::new());
     let mut refused = loop {
         while let Err((request_id, refusal)) = renew_routes(change, messages) {
             unroutable.push((request_id, refusal));
@@ -107,17 +115,21 @@ pub(crate) fn publish(
                 PublishMode::UntilRefused => {
                     messages.retain(|message| message.request_id < request_id)
                 }
-                PublishMode::Commit(_) => {
+                PublishMode::Commit(_) | PublishMode::Firing(_) => {
                     messages.clear();
                     return unroutable;
                 }
             }
         }
-        if let Some(refused) = Plan::new(change.router, messages, from, mode).execute(change, mode)
-        {
+        let plan = Plan::new(change.router, messages, from, mode);
+        if let Some(refused) = plan.execute(change, mode, &mut new_schedules) {
             break refused;
         }
     };
+    drop(gate);
+    if !new_schedules.is_empty() {
+        change.router.scheduler.start(new_schedules);
+    }
     messages.clear();
     refused.append(&mut unroutable);
     refused.sort_by_key(|(request_id, _)| *request_id);
@@ -194,11 +206,17 @@ impl<'a> Plan<'a> {
 
     /// Carries the plan out. Returns `None`, having changed nothing, if a queue was deleted after the
     /// plan was made.
-    fn execute(&self, change: &mut Change<'_>, mode: PublishMode<'_>) -> Option<Refusals> {
+    fn execute(
+        &self,
+        change: &mut Change<'_>,
+        mode: PublishMode<'_>,
+        new_schedules: &mut NewSchedules,
+    ) -> Option<Refusals> {
         let router = change.router;
         let mut windows: Vec<_> = self.windows.iter().map(|window| window.ids.lock()).collect();
         let refused = change.update_all(&self.queues, |states, effects| {
-            let mut locked = LockedPlan { plan: self, windows: &mut windows, states };
+            let mut locked =
+                LockedPlan { plan: self, windows: &mut windows, states, new_schedules };
             (!locked.has_closed_target()).then(|| match mode {
                 PublishMode::Relayed(mark) => locked.push_relayed(mark, effects),
                 _ => locked.push_all(router, mode, effects),
@@ -216,6 +234,7 @@ impl<'a> Plan<'a> {
     fn add_step(&mut self, message: &'a RoutedMessage, indices: &[usize], from: &[Publisher]) {
         let (start, route) = (self.targets.len(), &message.route);
         match message.entry.message() {
+            _ if message.entry.starts_schedule => {}
             Some(message) if route.unfiltered < indices.len() => {
                 let input = SelectorInput::new(message, 0);
                 let admits = |index: &&usize| route.admits(self.queues[**index], &input, from);
@@ -264,7 +283,8 @@ impl LockedPlan<'_, '_, '_> {
     fn has_closed_target(&self) -> bool {
         self.states.iter().any(|state| state.is_closed())
             && (self.plan.steps.iter().filter(|step| !step.message.route.fans_out()))
-                .any(|step| self.states[self.plan.targets_of(step)[0]].is_closed())
+                .flat_map(|step| self.plan.targets_of(step))
+                .any(|index| self.states[*index].is_closed())
     }
 
     fn push_all(
@@ -281,26 +301,39 @@ impl LockedPlan<'_, '_, '_> {
         }
         let sender = effects.tenant.as_ref().filter(|tenant| tenant.limits_stored()).cloned();
         let is_bounded = sender.is_some() || self.states.iter().any(|state| state.is_bounded());
+        // A consumer must not see a persistent message that a standby would not recover, or that a
+        // schedule would send again after a crash.
+        let holds_persistent = router.lease().is_some() || matches!(mode, PublishMode::Firing(_));
         let mut refused = Vec::new();
         for request in plan.steps.chunk_by(|a, b| a.message.request_id == b.message.request_id) {
             if is_bounded && let Err(full) = self.check_room(request, sender.as_ref()) {
                 refused.push((request[0].message.request_id, full));
                 match mode {
-                    PublishMode::Independent | PublishMode::Relayed(_) => continue,
+                    PublishMode::Independent | PublishMode::Relayed(_) | PublishMode::Firing(_) => {
+                        continue;
+                    }
                     PublishMode::UntilRefused | PublishMode::Commit(_) => break,
                 }
             }
             for step in request {
-                if self.is_new(step, effects) {
-                    // With a shared store, a persistent message is delivered only once it is durable.
-                    // Otherwise a consumer could see a message that a standby would not recover.
-                    let must_survive_failover =
-                        router.lease().is_some() && step.message.entry.persistent;
-                    self.push(step, mode.commit().is_some() || must_survive_failover, effects);
-                } else {
+                let RoutedMessage { entry, route, .. } = step.message;
+                if !self.is_new(step, effects) {
                     router.counts.duplicates.add(1);
+                } else if entry.starts_schedule
+                    && let Some(message) = entry.message()
+                {
+                    let new = router.scheduler.record_new(router, message, &route.target, effects);
+                    self.new_schedules.extend(new);
+                } else {
+                    let waits = mode.commit().is_some() || holds_persistent && entry.persistent;
+                    self.push(step, waits, effects);
                 }
             }
+        }
+        if let PublishMode::Firing(record_progress) = mode
+            && refused.is_empty()
+        {
+            record_progress(effects);
         }
         if let Some(commit) = mode.commit().filter(|_| refused.is_empty()) {
             for (consumer, queue) in commit.consumers {

@@ -46,6 +46,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
                 router.duplicates.restore(router, Destination::new(Kind::Topic, name), &stored);
             }
             Definition::HasUsers => router.users_marker.restore(stored.id),
+            Definition::Schedules => router.scheduler.restore(router, journal, &stored)?,
             Definition::Transient => delete_transient(change, &stored),
             Definition::Outbox(..)
             | Definition::Inbox(..)

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ferrymq_auth::User;
 use ferrymq_jms::{Destination, Formats, Limits, Refusal};
 use ferrymq_store::{self as store, LeaderLease, Writer};
 use ferrymq_system::clock::Now;
@@ -24,6 +25,7 @@ use crate::reads::Reads;
 use crate::resources::{Disks, Memory, Resources};
 use crate::retention::RetentionGate;
 use crate::route_changes::RouteChanges;
+use crate::schedules::{self, Scheduler};
 use crate::subscriptions::SubscriptionRegistry;
 use crate::tenants::{Quota, Tenants};
 use crate::timers::Timers;
@@ -84,6 +86,7 @@ pub struct Router {
     pub(crate) duplicates: DuplicateDetector,
     pub(crate) transactions: TransactionManager,
     pub(crate) timers: Timers,
+    pub(crate) scheduler: Scheduler,
     pub(crate) network: Network,
     pub(crate) connections: Connections,
     pub(crate) client_ids: ClientIds,
@@ -183,6 +186,12 @@ impl Router {
         self.timers.run(self).await;
     }
 
+    /// Fires the repeating and cron schedules. `find_user` returns the current permissions of the
+    /// user with a name. It never returns.
+    pub async fn run_schedules(&self, find_user: impl Fn(&str) -> Option<Arc<User>>) {
+        schedules::run(self, find_user).await;
+    }
+
     /// Returns whether the journal says that a broker with users has served it.
     pub fn has_had_users(&self) -> bool {
         self.users_marker.is_set()
@@ -254,6 +263,7 @@ impl Router {
             stats_cache: StatsCache::new(Now::read(), resources.metadata().charge(0)).into(),
             resources,
             tenants: Tenants::new(settings.quotas.clone()),
+            scheduler: Scheduler::new(settings.metadata),
             settings,
             queues: QueueRegistry::default(),
             subscriptions: SubscriptionRegistry::default(),

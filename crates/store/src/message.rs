@@ -29,6 +29,9 @@ const HAS_USER: u8 = 0x80;
 /// user name.
 const HAS_ORIGINAL_ID: u8 = 0x40;
 
+/// A flag in the preamble's format byte: a schedule follows the preamble, after any original id.
+const HAS_SCHEDULE: u8 = 0x20;
+
 /// The start of the payload of a frame that holds a damaged message.
 pub(super) const DAMAGED_PREFIX: &[u8] = b"damaged:";
 
@@ -73,7 +76,10 @@ pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut 
         (message.metadata(), message.headers(), message.broker_annotations());
     let user = broker_annotations.and_then(|annotations| annotations.user.as_deref());
     let original_id = broker_annotations.and_then(|annotations| annotations.original_id);
-    let flags = user.map_or(0, |_| HAS_USER) | original_id.map_or(0, |_| HAS_ORIGINAL_ID);
+    let schedule = broker_annotations.and_then(|annotations| annotations.schedule.as_deref());
+    let flags = user.map_or(0, |_| HAS_USER)
+        | original_id.map_or(0, |_| HAS_ORIGINAL_ID)
+        | schedule.map_or(0, |_| HAS_SCHEDULE);
     let preamble = Preamble {
         format: message.incoming().format.tag() | flags,
         id: (metadata.id.epoch, metadata.id.serial),
@@ -98,6 +104,7 @@ pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut 
     serialize(&preamble, buffer);
     user.inspect(|user| serialize(user, buffer));
     original_id.inspect(|id| serialize(&(id.epoch, id.serial), buffer));
+    schedule.inspect(|schedule| serialize(schedule, buffer));
 }
 
 pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
@@ -156,7 +163,7 @@ pub fn decode_with(
     layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
 ) -> Option<(IncomingMessage, Metadata)> {
     let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
-    let format = formats.by_tag(stored.format & !(HAS_USER | HAS_ORIGINAL_ID))?;
+    let format = formats.by_tag(stored.format & !(HAS_USER | HAS_ORIGINAL_ID | HAS_SCHEDULE))?;
     let headers = Headers {
         body_type: *BODY_TYPES.get(stored.body_type)?,
         untyped: stored.untyped,
@@ -167,6 +174,7 @@ pub fn decode_with(
         expires: Timestamp::from_millis(stored.expires),
         deliver_at: Timestamp::from_millis(stored.deliver_at),
         is_delay_relative: false,
+        has_schedule: false,
     };
     let mut broker_annotations = BrokerAnnotations::default();
     if stored.format & HAS_USER != 0 {
@@ -178,6 +186,11 @@ pub fn decode_with(
         let (epoch, serial);
         ((epoch, serial), encoded) = postcard::take_from_bytes(encoded).ok()?;
         broker_annotations.original_id = Some(MessageId { epoch, serial });
+    }
+    if stored.format & HAS_SCHEDULE != 0 {
+        let schedule;
+        (schedule, encoded) = postcard::take_from_bytes(encoded).ok()?;
+        broker_annotations.schedule = Some(schedule);
     }
     if let Some(reply_to) = stored.reply_to {
         broker_annotations.reply_to = Some(destination(reply_to)?);

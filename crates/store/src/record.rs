@@ -171,6 +171,9 @@ pub enum Definition {
     Node(String),
     /// A marker which says that a broker with users has served this journal. It has no messages.
     HasUsers,
+    /// The repeating and cron schedules. Each is one message, which has its
+    /// [`Schedule`](ferrymq_jms::Schedule).
+    Schedules,
 }
 
 impl Definition {

@@ -117,7 +117,7 @@ impl Writer {
     }
 
     /// Reads messages of a queue, and skips those that are no longer live.
-    pub(super) fn read(&self, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
+    pub fn read(&self, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
         let (refs, mut frames) = locate(&self.encoder, queue, seqs);
         frames.read(&|segment, range| self.storage.read(segment, range), usize::MAX)?;
         let uncounted: MemoryHandle = Arc::new(());

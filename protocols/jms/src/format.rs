@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 
-use crate::{Id, IncomingMessage, Kind, Limits, Message, Refusal, Timestamp, Value};
+use crate::{Firing, Id, IncomingMessage, Kind, Limits, Message, Refusal, Timestamp, Value};
 
 /// The content type of a serialized Java object. The broker never deserializes one.
 pub const SERIALIZED_OBJECT: &str = "application/x-java-serialized-object";
@@ -54,6 +54,12 @@ pub trait Format: Sync {
         _message: &'a Message,
         _visit: &mut dyn FnMut(Property<'a>) -> ControlFlow<()>,
     ) {
+    }
+
+    /// Encodes one firing of a scheduled message. It has the values of `firing`, and nothing that
+    /// asks for a schedule or a delay. The default suits a format that can hold none of those.
+    fn encode_firing(&self, message: &Message, _firing: &Firing) -> Bytes {
+        message.encoded().clone()
     }
 
     /// Decodes the body as the type in [`Headers::body_type`](crate::Headers::body_type).

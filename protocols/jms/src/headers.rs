@@ -1,17 +1,19 @@
 //! The headers that routing needs, and the special properties that ask the broker for grouping,
-//! duplicate detection, last-value replacement or delayed delivery.
+//! duplicate detection, last-value replacement, delayed delivery or a schedule.
 
 use std::borrow::Cow;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use crate::{BodyType, Condition, Message, Refusal, Timestamp, Value};
+use crate::{BodyType, Condition, Message, Refusal, ScheduleField, Timestamp, Value};
 
-const DUPLICATE_ID: &str = "_AMQ_DUPL_ID";
+pub(crate) const DUPLICATE_ID: &str = "_AMQ_DUPL_ID";
 const LAST_VALUE_NAME: &str = "_AMQ_LVQ_NAME";
 const GROUP_ID: &str = "JMSXGroupID";
 const USER_ID: &str = "JMSXUserID";
 const ARTEMIS_GROUP_ID: &str = "_AMQ_GROUP_ID";
+const DELAYS: [&str; 2] = ["AMQ_SCHEDULED_DELAY", "x-delay"];
+const DELIVERY_TIMES: [&str; 2] = ["AMQ_SCHEDULED_TIME", "_AMQ_SCHED_DELIVERY"];
 
 /// The values that routing needs for every message. A protocol extracts them once, on arrival. The
 /// other JMS headers are in [`Fields`](crate::Fields).
@@ -37,6 +39,9 @@ pub struct Headers {
     /// Whether the sender gave a delay rather than a time. A step of the wall clock does not change
     /// how long a delay lasts. The journal does not store this field.
     pub is_delay_relative: bool,
+    /// Whether the message has a part of a [`ScheduleRequest`](crate::ScheduleRequest). The journal
+    /// does not store this field.
+    pub has_schedule: bool,
 }
 
 impl Headers {
@@ -57,6 +62,7 @@ impl Headers {
             expires: None,
             deliver_at: None,
             is_delay_relative: false,
+            has_schedule: false,
         }
     }
 
@@ -70,7 +76,7 @@ impl Headers {
     /// called only for the few properties whose value is needed.
     ///
     /// # Errors
-    /// A delay that is not a number is refused, and so is a request for repeated delivery.
+    /// A delay that is not a number is refused.
     #[inline(always)]
     pub fn apply_property<'a>(
         &mut self,
@@ -96,18 +102,14 @@ impl Headers {
         match name {
             DUPLICATE_ID | LAST_VALUE_NAME | GROUP_ID | ARTEMIS_GROUP_ID => self.keyed = true,
             _ if is_user_id_name(name) => self.keyed = true,
-            "AMQ_SCHEDULED_DELAY" | "x-delay" => {
+            _ if DELAYS.contains(&name) => {
                 let delay = millis(name, &value())?.max(0).unsigned_abs();
                 self.delay_until(Some(now + Duration::from_millis(delay)), true);
             }
-            "AMQ_SCHEDULED_TIME" | "_AMQ_SCHED_DELIVERY" => {
+            _ if DELIVERY_TIMES.contains(&name) => {
                 self.delay_until(Timestamp::from_millis(millis(name, &value())?), false);
             }
-            "AMQ_SCHEDULED_PERIOD" | "AMQ_SCHEDULED_REPEAT" | "AMQ_SCHEDULED_CRON" => {
-                let reason = format!("{name} is not supported: a message is delivered once");
-                return Err(Condition::Unsupported.because(reason));
-            }
-            _ => {}
+            _ => self.has_schedule |= ScheduleField::of_property(name).is_some(),
         }
         Ok(())
     }
@@ -118,6 +120,11 @@ impl Headers {
             (self.deliver_at, self.is_delay_relative) = (time, is_relative);
         }
     }
+}
+
+/// Returns whether a property gives a delay or a delivery time.
+pub(crate) fn is_delay_name(name: &str) -> bool {
+    DELAYS.contains(&name) || DELIVERY_TIMES.contains(&name)
 }
 
 fn millis(name: &str, value: &Value<'_>) -> Result<i64, Refusal> {

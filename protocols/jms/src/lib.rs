@@ -47,6 +47,7 @@ mod peer;
 mod queue_settings;
 mod refusal;
 pub mod scan;
+mod schedule;
 mod selector;
 mod spool;
 mod subscribe;
@@ -78,6 +79,7 @@ pub use output::Output;
 pub use peer::{PeerBatch, PeerChannel};
 pub use queue_settings::{Overflow, QueueSettings};
 pub use refusal::{Condition, Refusal};
+pub use schedule::{Firing, Schedule, ScheduleField, ScheduleRequest};
 pub use selector::{Conversion, Selector, SelectorInput};
 pub use spool::{HeapSpool, PartialMessage, Spool};
 pub use subscribe::{

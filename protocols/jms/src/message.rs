@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use bytes::Bytes;
 
 use crate::{
-    Body, Destination, Fields, Format, Headers, Layout, MessageId, Property, ReplyTo, Timestamp,
+    Body, Destination, Fields, Format, Headers, Layout, MessageId, Property, ReplyTo, Schedule,
+    Timestamp,
 };
 
 /// A message that a protocol has received and validated, and that has not been routed yet.
@@ -51,6 +52,8 @@ pub struct BrokerAnnotations {
     /// The id that a topic message had before it was moved out of its subscription and given a new
     /// id.
     pub original_id: Option<MessageId>,
+    /// Set on a message that is not delivered itself, but that a schedule sends copies of.
+    pub schedule: Option<Box<Schedule>>,
 }
 
 /// Records where a dead-lettered or expired message came from, and why it was moved.

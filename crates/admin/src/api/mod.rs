@@ -6,6 +6,7 @@ mod destinations;
 mod links;
 mod messages;
 mod openapi_inputs;
+mod schedules;
 mod send_receive;
 mod types;
 
@@ -43,6 +44,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let mut all = Routes::with_openapi(<ApiDoc as utoipa::OpenApi>::openapi())
         .merge(broker::routes())
         .merge(links::routes())
+        .merge(schedules::routes())
         .routes(routes!(metrics::metrics));
     for (name, mut group) in [
         ("queues", queues),

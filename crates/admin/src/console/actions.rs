@@ -21,7 +21,7 @@ use super::widgets::code;
 use crate::error::Error;
 use crate::extract::{NameParam, QueryParams};
 use crate::names;
-use crate::selection::SelectionRequest;
+use crate::selection::{SelectionRequest, parse_id};
 use crate::views::messages::StateView;
 
 /// The query parameters of a URL from [`Verb::link`].
@@ -207,6 +207,22 @@ pub(super) async fn close(
     }
     manager.close_connection(id)?;
     Ok(success_page(&format!("Closed {name}."), &NavSection::CONNECTIONS.link()))
+}
+
+/// Cancels a schedule. The button says Delete, because Cancel closes the dialog.
+pub(super) async fn cancel_schedule(
+    Extension(manager): LoggedIn,
+    QueryParams(NameParam { name }): QueryParams<NameParam>,
+    FormBody(fields): FormBody<FormFields>,
+) -> PageResult {
+    let (id, back) = (parse_id(&name)?, NavSection::SCHEDULES.link());
+    let what = format!("the schedule for {}", clip(&manager.schedule(id)?.destination, 80));
+    if !fields.is_confirmed() {
+        let detail = "It sends no more messages. Those that it has sent remain.";
+        return Ok(Dialog::destructive("Delete", &what, detail).render(&fields, &back));
+    }
+    manager.cancel_schedule(id).await?;
+    Ok(success_page(&format!("Deleted {what}."), &back))
 }
 
 /// Forgets a node of the network.

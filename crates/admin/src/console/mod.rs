@@ -62,6 +62,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .route("/connections", get(pages::clients::connections))
         .route("/connection", get(pages::clients::connection))
         .route("/consumers", get(pages::clients::consumers))
+        .route("/schedules", get(pages::schedules::show))
         .route("/links", get(pages::links::show))
         .route("/send", get(pages::send::show));
     // Each entry has a form's path, its handler, its query parameters and its fields.
@@ -80,6 +81,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         ),
         ("/create", post(actions::create), "topic", "name confirmed"),
         ("/close", post(actions::close), "id", "confirmed"),
+        ("/cancel-schedule", post(actions::cancel_schedule), "name", "confirmed"),
         ("/forget", post(actions::forget), "name", "confirmed"),
     ];
     let (mut routes, mut accepted) = (pages, Vec::new());

@@ -35,6 +35,7 @@ pub(crate) mod destinations;
 pub(crate) mod figures;
 pub(crate) mod lists;
 pub(crate) mod messages;
+pub(crate) mod schedules;
 pub(crate) mod settings;
 
 #[cfg(test)]

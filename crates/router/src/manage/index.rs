@@ -67,7 +67,7 @@ type Order<K> = BTreeSet<(Reverse<u64>, Arc<str>, K)>;
 impl ListQuery {
     const MAX_LIMIT: usize = 1000;
 
-    fn limit(&self) -> usize {
+    pub(super) fn limit(&self) -> usize {
         self.limit.clamp(1, Self::MAX_LIMIT)
     }
 

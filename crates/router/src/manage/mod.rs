@@ -20,6 +20,7 @@ mod lists;
 mod manager;
 mod sampler;
 mod scan;
+mod schedules;
 mod snapshots;
 mod stats_cache;
 
@@ -32,6 +33,7 @@ pub use self::history::HistoryPoint;
 pub use self::index::{ListQuery, Page, Sort};
 pub use self::manager::{Manager, QueueRef};
 pub use self::scan::Selection;
+pub use self::schedules::ScheduleSnapshot;
 pub use self::snapshots::{
     BrokerSnapshot, ConsumerDetails, ConsumerSnapshot, QueueSnapshot, StorageSnapshot,
     SubscriptionSnapshot, TopicSnapshot,

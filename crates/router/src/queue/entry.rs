@@ -43,6 +43,9 @@ pub(super) struct Entry {
 pub(crate) struct NewEntry {
     pub(super) entry: Entry,
     pub(crate) persistent: bool,
+    /// Whether publishing the message starts a schedule, and adds it to no queue. The schedule's
+    /// permits count its bytes, so it is neither copied nor paged out.
+    pub(crate) starts_schedule: bool,
     pub(super) deliver_at: Option<Timestamp>,
     /// Whether the sender gave `deliver_at` as a delay rather than as a time.
     pub(super) is_delay_relative: bool,
@@ -144,14 +147,23 @@ impl Entry {
 impl NewEntry {
     #[inline(always)]
     pub(crate) fn new(message: Message) -> Self {
-        let Headers { persistent, deliver_at, is_delay_relative, keyed, .. } = *message.headers();
+        let Headers { persistent, deliver_at, is_delay_relative, keyed, has_schedule, .. } =
+            *message.headers();
         let (mut entry, last_value, duplicate_id) = match keyed {
             true => Self::read_keys(&message),
             false => (Entry::describe(&message, &Keys::default()), None, None),
         };
         entry.message = Some(message);
-        let stored = None;
-        Self { entry, persistent, deliver_at, is_delay_relative, last_value, duplicate_id, stored }
+        Self {
+            entry,
+            persistent,
+            starts_schedule: has_schedule,
+            deliver_at,
+            is_delay_relative,
+            last_value,
+            duplicate_id,
+            stored: None,
+        }
     }
 
     /// Returns the entry of a message that may have keys, its last-value key and its duplicate id.
@@ -171,6 +183,7 @@ impl NewEntry {
         counts.failures = counts.failures.min(MAX_FAILURE_COUNT);
         new_entry.deliver_at.take_if(|_| counts != DeliveryCounts::default());
         (new_entry.entry.counts, new_entry.duplicate_id) = (counts, None);
+        new_entry.starts_schedule = false;
         new_entry
     }
 
@@ -179,7 +192,9 @@ impl NewEntry {
     }
 
     pub(crate) fn unpin(&mut self) {
-        self.entry.unpin();
+        if !self.starts_schedule {
+            self.entry.unpin();
+        }
     }
 
     /// Returns the number of messages that this stands for, and their total size.
@@ -205,6 +220,9 @@ impl NewEntry {
     /// Drops the message from memory. `store` now has it under the sequence number `first`, in each
     /// log that its target queues use.
     pub(crate) fn leave_in(&mut self, store: QueueId, first: Seq) {
+        if self.starts_schedule {
+            return;
+        }
         self.entry.message = None;
         self.stored = Some(StoredRun { store, first, sizes: vec![self.entry.size] }.into());
     }

@@ -10,11 +10,12 @@ use ferrymq_jms::{
 };
 
 use super::ClientSession;
+use super::batch::Send;
 use super::context::SessionContext;
 use super::producer::{Command, SendAdmission};
 use super::settlements::Settlement;
 use crate::transactions::TRANSACTION_SIZE;
-use crate::{names, quotas};
+use crate::{names, quotas, schedules};
 
 /// The memory for a temporary topic's name and its entries in the registry and the session.
 const TEMPORARY_TOPIC_SIZE: usize = 256;
@@ -87,11 +88,15 @@ impl Broker for ClientSession {
         incoming: IncomingMessage,
         transaction: Option<TransactionId>,
     ) -> RequestId {
-        let send = self.producer.new_send(incoming, transaction, &self.context.router);
+        let mut send = self.producer.new_send(incoming, transaction, &self.context.router);
         if let Some(Err(unknown)) = transaction.map(|id| self.transactions.check_open(id)) {
             return submit(self, Command::Refuse(unknown));
         }
-        if let Err(refusal) = names::declare_options(self, to) {
+        let mut prepared = names::declare_options(self, to);
+        if send.incoming.headers.has_schedule {
+            prepared = prepared.and_then(|()| prepare_schedule(&self.context, to, &mut send));
+        }
+        if let Err(refusal) = prepared {
             if let Some(transaction) = transaction {
                 self.context.router.transactions.fail(transaction, &refusal);
             }
@@ -194,6 +199,23 @@ impl PeerChannel for ClientSession {
         let memory = self.producer.memory_for(batch, &self.context.router);
         link.receive(batch, memory, &mut self.context.effects)
     }
+}
+
+/// Makes a send start the schedule that it asks for. A message from a bridge starts none, because the
+/// other broker has already decided when to deliver it.
+#[cold]
+fn prepare_schedule(
+    SessionContext { router, effects, identity, .. }: &SessionContext,
+    to: &Address,
+    send: &mut Send,
+) -> Result<(), Refusal> {
+    send.incoming.headers.has_schedule =
+        !identity.is_bridge() && schedules::prepare(router, effects, to, &mut send.incoming)?;
+    if send.incoming.headers.has_schedule {
+        // The bytes have been copied out of their buffer, and count as metadata now.
+        send.memory = router.memory().permit(0);
+    }
+    Ok(())
 }
 
 /// Carries out a commit or a refusal at once, unless a send before it is waiting.

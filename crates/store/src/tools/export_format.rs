@@ -85,6 +85,8 @@ struct ExportedMessage {
     dead_letter: Option<DeadLetterFields>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     revived: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    schedule: Option<Box<ferrymq_jms::Schedule>>,
     format: u8,
     base64: String,
 }
@@ -316,8 +318,15 @@ impl ExportValidator {
 impl ExportedMessage {
     fn new(message: &Message, places: Vec<QueueEntry>) -> Self {
         let (metadata, headers) = (message.metadata(), message.headers());
-        let BrokerAnnotations { reply_to, content_type, user, dead_letter, revived, original_id } =
-            message.broker_annotations().cloned().unwrap_or_default();
+        let BrokerAnnotations {
+            reply_to,
+            content_type,
+            user,
+            dead_letter,
+            revived,
+            original_id,
+            schedule,
+        } = message.broker_annotations().cloned().unwrap_or_default();
         Self {
             id: metadata.id.to_string(),
             original_id: original_id.map(|id| id.to_string()),
@@ -344,6 +353,7 @@ impl ExportedMessage {
                 }
             }),
             revived,
+            schedule,
             format: message.incoming().format.tag(),
             base64: BASE64_STANDARD.encode(message.encoded()),
         }
@@ -368,12 +378,14 @@ impl ExportedMessage {
             expires: time(self.expires),
             deliver_at: time(self.deliver_at),
             is_delay_relative: false,
+            has_schedule: false,
         };
         let broker_annotations = BrokerAnnotations {
             reply_to: self.reply_to.as_ref().map(Name::destination),
             content_type: self.content_type.clone(),
             user: self.user.as_deref().map(Into::into),
             revived: self.revived,
+            schedule: self.schedule.clone(),
             original_id: self.original_id.as_deref().map(parse_id).transpose()?,
             dead_letter: self.dead_letter.as_ref().map(|fields| DeadLetter {
                 origin: fields.origin.destination(),

@@ -121,6 +121,7 @@ pub(super) fn display_name(id: QueueId, definition: &Definition) -> String {
         Definition::Interest(node, _) => format!("interest {id} of node {node:?}"),
         Definition::Node(_) => "the name of this node".into(),
         Definition::HasUsers => "the record that the broker has users".into(),
+        Definition::Schedules => "the schedules".into(),
         Definition::Transient => format!("the dead letters of deleted subscription {id}"),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::{BodyType, Kind, Timestamp, Type, Value};
+use ferrymq_jms::{BodyType, Kind, ScheduleField, Timestamp, Type, Value};
 
 use super::sections::MapSection;
 use crate::codec::{DecodeError, Item, Items, SymbolRef, descriptor};
@@ -11,11 +11,7 @@ pub(super) const BODY_TYPE: &str = "x-opt-jms-msg-type";
 pub(super) const DESTINATION_KIND: &str = "x-opt-jms-dest";
 pub(super) const REPLY_TO_KIND: &str = "x-opt-jms-reply-to";
 pub(super) const DELIVERY_TIME: &str = "x-opt-delivery-time";
-const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
-/// The annotations with which ActiveMQ Classic's clients ask for a message to be delivered
-/// repeatedly.
-const SCHEDULES: [&str; 3] =
-    ["x-opt-delivery-cron", "x-opt-delivery-period", "x-opt-delivery-repeat"];
+pub(super) const DELIVERY_DELAY: &str = "x-opt-delivery-delay";
 pub(super) const ORIGINAL_MESSAGE_ID: &str = "x-opt-original-message-id";
 pub(super) const ORIGINAL_DESTINATION: &str = "x-opt-original-destination";
 pub(super) const DEAD_LETTER_REASON: &str = "x-opt-dead-letter-reason";
@@ -63,8 +59,8 @@ pub(super) struct Annotations {
     pub(super) reply_to_kind: Option<Kind>,
     pub(super) delivery_time: Option<i64>,
     pub(super) delivery_delay: Option<i64>,
-    /// The name of an annotation that asks for repeated delivery.
-    pub(super) schedule: Option<&'static str>,
+    /// Whether an annotation asks for a schedule.
+    pub(super) has_schedule: bool,
     /// Whether a key is not an ASCII symbol or a code is not a byte. Stock clients cannot read
     /// either.
     pub(super) needs_rewrite: bool,
@@ -88,8 +84,8 @@ impl Annotations {
                 read.delivery_time = Some(millis(DELIVERY_TIME, value)?);
             } else if is(DELIVERY_DELAY) {
                 read.delivery_delay = Some(millis(DELIVERY_DELAY, value)?);
-            } else if let Some(name) = SCHEDULES.into_iter().find(|name| is(name)) {
-                read.schedule = Some(name);
+            } else if key.octets().ok().and_then(ScheduleField::of_annotation).is_some() {
+                read.has_schedule = true;
             }
         }
         Ok(read)

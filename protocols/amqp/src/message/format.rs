@@ -6,13 +6,13 @@ use std::borrow::Cow;
 use std::ops::ControlFlow;
 
 use ferrymq_jms::{
-    Body, BodyType, Fields, Format, Layout, Message, Property, ReplyTo, SERIALIZED_OBJECT, Type,
-    Value, json,
+    Body, BodyType, Fields, Firing, Format, Layout, Message, Property, ReplyTo, SERIALIZED_OBJECT,
+    Type, Value, json,
 };
 
 use super::annotation::Annotations;
-use super::repair;
 use super::sections::{Header, Part, Sections};
+use super::{firing, repair};
 use crate::codec::{DecodeError, Item, descriptor};
 
 /// Identifies the AMQP format in stored messages.
@@ -113,6 +113,11 @@ impl Format for AmqpFormat {
                 return;
             }
         }
+    }
+
+    fn encode_firing(&self, message: &Message, firing: &Firing) -> Bytes {
+        firing::encode(&sections(message), firing)
+            .expect("the sections of a validated message decode")
     }
 
     fn body<'a>(&self, message: &'a Message) -> Body<'a> {

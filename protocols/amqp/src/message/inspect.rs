@@ -31,7 +31,6 @@ pub struct Inspection<'a> {
     layout: Layout,
     is_empty: bool,
     has_non_ascii_symbol: bool,
-    schedule: Option<&'static str>,
 }
 
 /// The fields of the properties section that routing needs.
@@ -91,10 +90,7 @@ impl<'a> Inspection<'a> {
                 Condition::Malformed.because("a symbol or an annotation's key is not ASCII")
             );
         }
-        self.schedule.map_or(Ok(()), |name| {
-            let reason = format!("{name} is not supported: a message is delivered once");
-            Err(Condition::Unsupported.because(reason))
-        })
+        Ok(())
     }
 
     /// Validates a whole message. `now` is its arrival time, from which its time to live and delay
@@ -130,6 +126,7 @@ impl<'a> Inspection<'a> {
             expires: properties.expires.or(lifetime),
             deliver_at: delivery_time.or(delay.map(|delay| after(delay.unsigned_abs()))),
             is_delay_relative: delay.is_some(),
+            has_schedule: annotations.has_schedule,
         };
         apply_application_properties(
             sections.application_properties()?,
@@ -147,7 +144,6 @@ impl<'a> Inspection<'a> {
             is_empty: encoded.is_empty(),
             has_non_ascii_symbol: map_validator.saw_non_ascii_symbol
                 || body_validator.saw_non_ascii_symbol,
-            schedule: annotations.schedule,
         })
     }
 

@@ -6,6 +6,7 @@
 
 mod annotation;
 mod dead_letter;
+mod firing;
 pub(crate) mod format;
 mod inspect;
 mod render;

@@ -366,7 +366,7 @@ fn a_malformed_message_is_refused_with_the_cause() {
         (properties(&many[..100]), "\"98\" is given twice"),
         (too_many, "limit of 1000"),
         (properties(&[("a", Value::Binary(vec![0; 1 << 20].into()))]), "limit of 1048576 bytes"),
-        (properties(&[("AMQ_SCHEDULED_CRON", Value::Null)]), "not supported"),
+        (properties(&[("AMQ_SCHEDULED_DELAY", Value::Null)]), "whole milliseconds"),
         (
             map(descriptor::MESSAGE_ANNOTATIONS, &[("x-opt-jms-msg-type", Value::Byte(6))]),
             "msg-type",

@@ -5,14 +5,14 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use ferrymq_jms::{
-    Body, BodyType, Condition, Fields, Format, Id, IncomingMessage, Layout, Limits, Message,
-    Property, Refusal, ReplyTo, Timestamp,
+    Body, BodyType, Condition, Fields, Firing, Format, Id, IncomingMessage, Layout, Limits,
+    Message, Property, Refusal, ReplyTo, Timestamp,
 };
 
 use super::header_index::HeaderIndex;
 use super::reserved::ReservedHeader;
 use super::send_frame::{SendFrame, format_tag};
-use super::{body, properties, validate};
+use super::{body, firing, properties, validate};
 use crate::Dialect;
 use crate::frame::{Command, Decoder, Frame, Head, Version};
 use crate::values::group_sequence;
@@ -141,6 +141,10 @@ impl Format for StompFormat {
         let types = types.and_then(|index| properties::Types::of(&index).ok());
         let _ =
             properties::read(send.head(), &types.unwrap_or_default()).flatten().try_for_each(visit);
+    }
+
+    fn encode_firing(&self, message: &Message, firing: &Firing) -> Bytes {
+        firing::encode(SendFrame::from_layout(message, self.0), firing)
     }
 
     fn body<'a>(&self, message: &'a Message) -> Body<'a> {

@@ -9,6 +9,7 @@
 
 mod body;
 mod classic_map;
+mod firing;
 mod format;
 mod header_index;
 mod properties;

@@ -78,7 +78,6 @@ fn a_bad_value_is_refused_by_name() {
         ("destination-type", "both"),
         ("property-types", "n"),
         ("AMQ_SCHEDULED_DELAY", "soon"),
-        ("AMQ_SCHEDULED_CRON", "* * * * *"),
         ("body-format", "typed-json"),
         ("transaction", "unknown"),
     ] {

@@ -7,4 +7,5 @@ pub(super) mod links;
 pub(super) mod message;
 pub(super) mod overview;
 pub(super) mod queue;
+pub(super) mod schedules;
 pub(super) mod send;

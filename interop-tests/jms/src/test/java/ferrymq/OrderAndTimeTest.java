@@ -51,6 +51,31 @@ class OrderAndTimeTest extends JmsTest {
     expectQueued(queue);
   }
 
+  @Test
+  void aScheduleSendsNewMessagesThatCanBeForwarded() throws Exception {
+    var scheduled = session.createTextMessage("tick");
+    scheduled.setLongProperty("AMQ_SCHEDULED_DELAY", 50);
+    scheduled.setLongProperty("AMQ_SCHEDULED_PERIOD", 50);
+    scheduled.setIntProperty("AMQ_SCHEDULED_REPEAT", 1);
+    session.createProducer(queue).send(scheduled, DeliveryMode.PERSISTENT, 7, 600_000);
+
+    var consumer = session.createConsumer(queue);
+    var first = receive(consumer);
+    var second = receive(consumer);
+    var ids =
+        List.of(scheduled.getJMSMessageID(), first.getJMSMessageID(), second.getJMSMessageID());
+    assertEquals(3, Set.copyOf(ids).size());
+    assertEquals(
+        first.getStringProperty("scheduledJobId"), second.getStringProperty("scheduledJobId"));
+    assertEquals(7, second.getJMSPriority());
+    assertTrue(second.getJMSTimestamp() >= scheduled.getJMSTimestamp() + 100);
+    assertTrue(second.getJMSExpiration() >= scheduled.getJMSExpiration() + 100);
+
+    var forwarded = session.createQueue("forwarded");
+    send(forwarded, second);
+    expectQueued(forwarded, "tick");
+  }
+
   private void sendDelayed(Destination to, String text, long delayMs) throws JMSException {
     var producer = session.createProducer(to);
     producer.setDeliveryDelay(delayMs);
