@@ -133,6 +133,47 @@ fn delayed_messages_wait() {
 }
 
 #[test]
+fn one_consumer_receives_from_a_queue_wildcard() {
+    check("--to /queue/a.{key} --from /queue/a.* --keys 20 --order-by-key", [500, 0, 500]);
+}
+
+#[test]
+fn the_last_subscription_has_the_highest_priority() {
+    for protocol in ["stomp", "amqp"] {
+        let broker = Broker::start();
+        // The selector matches everything, but makes the run expect message 1 on subscription 1.
+        // The error then names the subscription that received it.
+        let load = "--priorities --subscriptions 5 --keys 5 --selector {key}={key} --count 1";
+        let error = error_of(&format!("{} {load}", urls(&broker, protocol, protocol)));
+        assert!(error.ends_with("misrouted to subscription 4"), "{protocol}: {error}");
+    }
+}
+
+#[test]
+fn retained_messages_are_replayed() {
+    for protocol in ["stomp", "amqp"] {
+        let broker = Broker::with_settings("[[policy]]\ntopics = 't'\nretain_messages = 50");
+        let load = "--to /topic/t --replay --backlog 50 --count 50 --confirm 10";
+        let report = perf(&format!("{} {load}", urls(&broker, protocol, protocol)));
+        assert_eq!((&report["error"], &report["received"]), (&Value::Null, &50.into()));
+    }
+}
+
+#[test]
+fn a_full_queue_must_drop_exactly_the_oldest_messages() {
+    let error_with = |dropped: u32| {
+        let broker = Broker::start();
+        let both = format!("--url stomp://{} --seed 1 --count 30", broker.address);
+        let fill = perf(&format!("{both} --send-only --confirm 9 --send-header x-max-length:10"));
+        assert_eq!(fill["error"], Value::Null);
+        perf(&format!("{both} --receive-only --dropped {dropped} --stall 2"))["error"].clone()
+    };
+    assert_eq!(error_with(20), Value::Null);
+    assert_eq!(error_with(19), "1 of 11 deliveries were lost");
+    assert!(error_with(21).as_str().unwrap().contains("should have been dropped"));
+}
+
+#[test]
 fn requests_get_replies() {
     check("--reply-to /queue/replies --window 10", [200, 0, 200]);
 }

@@ -46,6 +46,9 @@ pub enum Error {
     /// A delayed message arrived before its time.
     #[error("{0} came before its delay was over")]
     Early(Stamp),
+    /// A message arrived that a full queue should have dropped.
+    #[error("{0} arrived, although it should have been dropped")]
+    NotDropped(Stamp),
     /// Every message was sent, but some never arrived.
     #[error("{missing} of {due} deliveries were lost")]
     Lost {

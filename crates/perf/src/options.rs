@@ -139,9 +139,26 @@ pub struct Options {
     /// Make each key a message group, and check the order within each group
     #[arg(long, help_heading = "Features", conflicts_with = "fan_out")]
     pub(super) groups: bool,
+    /// Check the order only within each key, as for one consumer of a queue wildcard
+    #[arg(long, help_heading = "Features", conflicts_with = "fan_out")]
+    pub(super) order_by_key: bool,
+    /// Give each subscription its number as its consumer priority
+    #[arg(long, help_heading = "Features")]
+    pub(super) priorities: bool,
+    /// Start each subscription at the oldest retained message. Use --backlog to send those first
+    #[arg(long, help_heading = "Features")]
+    pub(super) replay: bool,
     /// Delay each delivery. The delay is left out of the figures, and order is not checked
     #[arg(long, help_heading = "Features", value_name = "SECONDS", value_parser = seconds)]
     pub(super) delay: Option<Duration>,
+    /// Have the broker deliver each message this many more times after its --delay
+    #[arg(long, help_heading = "Features", value_name = "N", requires_all = ["delay", "period"])]
+    #[arg(conflicts_with = "window")]
+    pub(super) repeat: Option<u16>,
+    /// The time between the deliveries of a message that has --repeat
+    #[arg(long, help_heading = "Features", value_name = "SECONDS", value_parser = seconds)]
+    #[arg(requires = "repeat")]
+    pub(super) period: Option<Duration>,
     /// Send this many of the --count messages before consumers connect and the clock starts
     #[arg(long, help_heading = "Features", value_name = "N", requires_all = ["count", "confirm"])]
     pub(super) backlog: Option<u64>,
@@ -161,6 +178,10 @@ pub struct Options {
     #[arg(conflicts_with_all = ["duration", "until_eof", "rate", "window", "confirm"])]
     #[arg(conflicts_with_all = ["delay", "backlog", "reply_to"])]
     pub(super) receive_only: bool,
+    /// Expect that a full queue has dropped exactly the first N of the --count messages
+    #[arg(long, help_heading = "Half a run", value_name = "N", requires = "receive_only")]
+    #[arg(conflicts_with = "producers")]
+    pub(super) dropped: Option<u64>,
     /// Make the bodies from this number, so that another run can check them [default: random]
     #[arg(long, help_heading = "Half a run", value_name = "N")]
     pub(super) seed: Option<u64>,
@@ -218,6 +239,7 @@ impl Options {
         let keyed = self.subscribes_by_key();
         let contradictions = [
             (self.backlog > self.count, "--backlog cannot be more than --count"),
+            (self.dropped > self.count, "--dropped cannot be more than --count"),
             (self.transaction > self.confirm, "--transaction cannot be more than --confirm"),
             (
                 self.body.stamp_size() > self.size as usize,
@@ -265,6 +287,11 @@ impl Options {
     /// Returns the number of messages that an earlier `--send-only` run left for this run.
     pub(super) fn sent_earlier(&self) -> u64 {
         self.count.filter(|_| self.receive_only).unwrap_or(0)
+    }
+
+    /// Returns how many times the broker should deliver each message to its subscription.
+    pub(super) fn occurrences(&self) -> u32 {
+        1 + self.repeat.map_or(0, u32::from)
     }
 
     pub(super) fn all_subscriptions(&self) -> u32 {

@@ -17,6 +17,7 @@ pub(super) struct Routing {
     pattern: Pattern,
     keys: u64,
     subscriptions: u64,
+    occurrences: u64,
 }
 
 impl Routing {
@@ -32,6 +33,7 @@ impl Routing {
             pattern,
             keys: options.keys.into(),
             subscriptions: options.all_subscriptions().into(),
+            occurrences: options.occurrences().into(),
         }
     }
 
@@ -45,7 +47,7 @@ impl Routing {
         self.pattern != Pattern::ByKey || self.key(sequence) == subscription
     }
 
-    /// Returns the largest number of deliveries that one message causes.
+    /// Returns the largest number of subscriptions that receive one message.
     pub(super) fn copies(self) -> u64 {
         if self.pattern == Pattern::FanOut { self.subscriptions } else { 1 }
     }
@@ -57,11 +59,12 @@ impl Routing {
 
     /// Returns the number of deliveries that a producer's first `sent` messages cause.
     pub(super) fn deliveries(self, sent: u64) -> u64 {
-        if self.pattern == Pattern::ByKey {
+        let once = if self.pattern == Pattern::ByKey {
             sent / self.keys * self.subscriptions + (sent % self.keys).min(self.subscriptions - 1)
         } else {
             sent * self.copies()
-        }
+        };
+        once * self.occurrences
     }
 }
 

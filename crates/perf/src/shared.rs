@@ -77,7 +77,8 @@ impl Shared {
     pub(super) fn new(options: Options, dialer: Dialer) -> Self {
         let (routing, counts) = (Routing::new(&options), Counts::default());
         for producer in 0..options.producers {
-            counts.due.add(routing.deliveries(options.share(options.sent_earlier(), producer)));
+            let sent = routing.deliveries(options.share(options.sent_earlier(), producer));
+            counts.due.add(sent - routing.deliveries(options.dropped.unwrap_or(0)));
         }
         Self {
             dialer,

@@ -23,7 +23,7 @@ pub(super) struct ReceivedMessage {
 #[derive(Clone, Copy)]
 enum Order {
     PerSubscription,
-    PerGroup,
+    PerKey,
     /// Order is not checked. Delayed messages, and replies from competing responders, may overtake
     /// each other.
     Unchecked,
@@ -34,6 +34,11 @@ pub(super) struct Verifier {
     routing: Routing,
     order: Order,
     delay_micros: u64,
+    /// How many times each message should arrive (`--repeat`), and how far apart.
+    occurrences: u32,
+    period_micros: u64,
+    /// The last sequence number that the queue should have dropped.
+    dropped: u64,
     producers: Vec<ProducerHistory>,
     /// The latency of each message in microseconds, without any delivery delay.
     pub(super) latency: Histogram<u64>,
@@ -47,9 +52,9 @@ pub(super) struct Verifier {
 #[derive(Clone, Default)]
 struct ProducerHistory {
     /// The sequence numbers received. A fan-out has one set for each subscription, and any other
-    /// run has a single set.
+    /// run has a single set. With `--repeat`, there are that many sets for each occurrence.
     seen: Vec<SequenceSet>,
-    /// The last sequence number received, indexed by subscription or by message group.
+    /// The last sequence number received, indexed by subscription or by key.
     latest: Vec<u64>,
 }
 
@@ -58,8 +63,8 @@ impl Verifier {
         let competing_responders = options.reply_to.is_some() && options.all_subscriptions() > 1;
         let order = if options.delay.is_some() || competing_responders {
             Order::Unchecked
-        } else if options.groups {
-            Order::PerGroup
+        } else if options.groups || options.order_by_key {
+            Order::PerKey
         } else {
             Order::PerSubscription
         };
@@ -67,6 +72,9 @@ impl Verifier {
             routing: Routing::new(options),
             order,
             delay_micros: options.delay.map_or(0, |delay| delay.as_micros() as u64),
+            occurrences: options.occurrences(),
+            period_micros: options.period.map_or(0, |period| period.as_micros() as u64),
+            dropped: options.dropped.unwrap_or(0),
             producers: vec![ProducerHistory::default(); options.producers.into()],
             latency: histogram(),
             gaps: histogram(),
@@ -91,15 +99,20 @@ impl Verifier {
         if !self.routing.allows(stamp.sequence, subscription) {
             return Err(Error::Misrouted(stamp, subscription));
         }
-        if !slot(&mut history.seen, self.routing.copy_for(subscription)).insert(stamp.sequence) {
-            return Err(Error::Repeated(stamp));
+        if stamp.sequence <= self.dropped {
+            return Err(Error::NotDropped(stamp));
         }
+        let first_set = self.routing.copy_for(subscription) * self.occurrences;
+        let occurrence = (0..self.occurrences)
+            .find(|index| slot(&mut history.seen, first_set + index).insert(stamp.sequence))
+            .ok_or(Error::Repeated(stamp))?;
         match self.order {
             Order::PerSubscription => history.advance(subscription, stamp)?,
-            Order::PerGroup => history.advance(self.routing.key(stamp.sequence), stamp)?,
+            Order::PerKey => history.advance(self.routing.key(stamp.sequence), stamp)?,
             Order::Unchecked => {}
         }
-        if now.saturating_sub(stamp.sent_at) + DELAY_TOLERANCE_MICROS < self.delay_micros {
+        let delay = self.delay_micros + u64::from(occurrence) * self.period_micros;
+        if now.saturating_sub(stamp.sent_at) + DELAY_TOLERANCE_MICROS < delay {
             return Err(Error::Early(stamp));
         }
         Ok(())
@@ -230,6 +243,23 @@ mod tests {
     fn delayed_messages_come_in_any_order_but_not_early() {
         assert_eq!(first_error("--delay 1", [(0, 2), (0, 1)]), None);
         assert!(first_error("--delay 2", [(0, 1)]).unwrap().contains("before its delay"));
+    }
+
+    #[test]
+    fn a_scheduled_message_comes_neither_too_often_nor_too_soon() {
+        let words = "--delay 0.1 --repeat 2 --period 0.1";
+        assert_eq!(first_error(words, [(0, 1), (0, 1), (0, 2), (0, 1)]), None);
+        assert!(first_error(words, [(0, 1); 4]).unwrap().contains("repeated"));
+        let slow = "--delay 0.1 --repeat 2 --period 0.6";
+        assert_eq!(first_error(slow, [(0, 1); 2]), None);
+        assert!(first_error(slow, [(0, 1); 3]).unwrap().contains("before its delay"));
+    }
+
+    #[test]
+    fn order_by_key_lets_only_different_keys_overtake() {
+        let words = "--order-by-key --keys 2";
+        assert_eq!(first_error(words, [(0, 2), (0, 1)]), None);
+        assert!(first_error(words, [(0, 3), (0, 1)]).unwrap().contains("reordered"));
     }
 
     #[test]

@@ -17,6 +17,11 @@ use crate::shared::Shared;
 use crate::verifier::ReceivedMessage;
 use crate::{Error, Options};
 
+/// The link properties for a consumer's priority: Artemis's and RabbitMQ's.
+const PRIORITY_PROPERTIES: [&str; 2] = ["priority", "rabbitmq:priority"];
+/// RabbitMQ's filter for the position at which a consumer starts.
+const STREAM_OFFSET: &str = "rabbitmq:stream-offset-spec";
+
 pub(super) struct Receivers<'a> {
     shared: &'a Shared,
     /// The subscription number of each link.
@@ -129,15 +134,23 @@ fn request(options: &Options, subscription: &Subscription) -> Attach {
         let filter = (Value::Ulong(descriptor::SELECTOR_FILTER), Value::String(text.into()));
         ("jms-selector".into(), Encoded::new(&Value::Described(filter.into())))
     });
+    let replay = options.replay.then(|| {
+        let filter = (Value::Symbol(STREAM_OFFSET.into()), Value::String("first".into()));
+        (STREAM_OFFSET.into(), Encoded::new(&Value::Described(filter.into())))
+    });
+    let priority = Value::Int(subscription.number.try_into().unwrap_or(i32::MAX));
+    let priorities = PRIORITY_PROPERTIES.into_iter().filter(|_| options.priorities);
+    let priorities = priorities.map(|name| (name.into(), Encoded::new(&priority)));
     let source = codec::Source {
         address: Some(subscription.address.clone()),
-        filter: codec::Fields(selector.collect()),
+        filter: codec::Fields(selector.chain(replay).collect()),
         capabilities: options.capability.iter().map(String::as_str).collect(),
         ..codec::Source::default()
     };
     Attach {
         snd_settle_mode: settle_mode(options.ack == Ack::Settled),
         source: Some(source),
+        properties: codec::Fields(priorities.collect()),
         ..Attach::receiver(&format!("receiver-{}", subscription.number), &subscription.address)
     }
 }

@@ -137,9 +137,16 @@ pub(super) fn encode(shared: &Shared, target: Target<'_>, fields: Fields<'_>) ->
     let mut bytes = Vec::new();
     Header { durable: options.persistent, ..Header::default() }.encode(&mut bytes);
     if let Some(delay) = options.delay {
-        let millis = Value::Long(delay.as_millis() as i64);
+        let schedule = [
+            ("x-opt-delivery-delay", Some(delay.as_millis() as i64)),
+            ("x-opt-delivery-period", options.period.map(|period| period.as_millis() as i64)),
+            ("x-opt-delivery-repeat", options.repeat.map(i64::from)),
+        ];
+        let annotations = schedule
+            .into_iter()
+            .filter_map(|(name, number)| Some((Value::Symbol(name.into()), Value::Long(number?))));
         descriptor::write(descriptor::MESSAGE_ANNOTATIONS, &mut bytes);
-        Value::Map(vec![(Value::Symbol("x-opt-delivery-delay".into()), millis)]).encode(&mut bytes);
+        Value::Map(annotations.collect()).encode(&mut bytes);
     }
     let to = target.address.contains(KEY).then(|| target.address.replace(KEY, fields.key));
     let properties = Properties {

@@ -259,6 +259,8 @@ fn write(output: &mut Output, command: Command, headers: impl FnOnce(&mut Writer
 fn encode(shared: &Shared, target: Target<'_>, fields: Fields<'_>) -> Vec<u8> {
     let options = &shared.options;
     let delay = options.delay.map(|delay| delay.as_millis().to_string());
+    let period = options.period.map(|period| period.as_millis().to_string());
+    let repeat = options.repeat.map(|repeat| repeat.to_string());
     let transacted = options.transaction.is_some();
     let (text, map) = (options.body == Body::Text, options.body == Body::Map);
     let optional = [
@@ -270,6 +272,8 @@ fn encode(shared: &Shared, target: Target<'_>, fields: Fields<'_>) -> Vec<u8> {
         ("correlation-id", options.reply_to.as_ref().map(|_| fields.serial)),
         ("JMSXGroupID", options.groups.then_some(fields.key)),
         ("AMQ_SCHEDULED_DELAY", delay.as_deref()),
+        ("AMQ_SCHEDULED_PERIOD", period.as_deref()),
+        ("AMQ_SCHEDULED_REPEAT", repeat.as_deref()),
         (KEY_PROPERTY, options.selector.as_ref().map(|_| fields.key)),
     ];
     let mut bytes = Vec::new();
@@ -311,6 +315,14 @@ fn subscribe(options: &Options, index: usize, subscription: &Subscription, frame
     // effect.
     for (name, value) in &options.subscribe_header {
         frame.header(name, value);
+    }
+    // RabbitMQ and ActiveMQ Classic each have their own header for these two features.
+    if options.priorities {
+        frame.number("x-priority", subscription.number);
+        frame.number("activemq.priority", subscription.number);
+    }
+    if options.replay {
+        frame.header("x-stream-offset", "first").header("activemq.retroactive", "true");
     }
     // These limits are sent only when messages are acknowledged. Otherwise Artemis would stop
     // delivering once its consumer window was used up.
