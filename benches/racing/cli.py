@@ -152,8 +152,9 @@ def _run_selected(options: argparse.Namespace) -> bool:
                 options, binary, [broker for broker in pair if broker.name in options.brokers]
             )
     paging = options.storage
-    queues = None if options.storage else speed.queues(_speed_rows(options))
-    candidates = [FerryMQ(binary), Artemis(paging=paging), Classic(paging=paging), RabbitMQ(queues)]
+    rows = [] if options.storage else _speed_rows(options)
+    rabbitmq = RabbitMQ(speed.queues(rows), speed.streams(rows)) if rows else RabbitMQ()
+    candidates = [FerryMQ(binary), Artemis(paging=paging), Classic(paging=paging), rabbitmq]
     brokers = [broker for broker in candidates if broker.name in options.brokers]
     return (_race_storage if options.storage else _race)(options, binary, brokers)
 

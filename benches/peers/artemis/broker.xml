@@ -17,5 +17,20 @@
     <global-max-size>3GB</global-max-size>
 
     <acceptors>$acceptors</acceptors>
+
+    <address-settings>
+      <address-setting match="feature-drop-oldest">
+        <default-ring-size>10000</default-ring-size>
+      </address-setting>
+      <!-- This is Artemis's way to take messages back from a consumer that stops acknowledging. -->
+      <address-setting match="feature-ack-timeout">
+        <slow-consumer-threshold>1</slow-consumer-threshold>
+        <slow-consumer-threshold-measurement-unit>MESSAGES_PER_MINUTE</slow-consumer-threshold-measurement-unit>
+        <slow-consumer-policy>KILL</slow-consumer-policy>
+      </address-setting>
+      <address-setting match="feature-replay.#">
+        <retroactive-message-count>100000</retroactive-message-count>
+      </address-setting>
+    </address-settings>
   </core>
 </configuration>

@@ -1,6 +1,8 @@
 import java.io.File;
 import java.util.List;
 import org.apache.activemq.broker.BrokerService;
+import org.apache.activemq.broker.region.policy.AbortSlowAckConsumerStrategy;
+import org.apache.activemq.broker.region.policy.FixedCountSubscriptionRecoveryPolicy;
 import org.apache.activemq.broker.region.policy.PolicyEntry;
 import org.apache.activemq.broker.region.policy.PolicyMap;
 import org.apache.activemq.broker.scheduler.memory.InMemoryJobSchedulerStore;
@@ -62,8 +64,21 @@ public class Launch {
         backlog.setMaxPageSize(2_000_000);
         backlog.setExpireMessagesPeriod(0);
 
+        AbortSlowAckConsumerStrategy abort = new AbortSlowAckConsumerStrategy();
+        abort.setMaxTimeSinceLastAck(60_000);
+        PolicyEntry ackTimeout = new PolicyEntry();
+        ackTimeout.setQueue("feature-ack-timeout");
+        ackTimeout.setMaxPageSize(queues.getMaxPageSize());
+        ackTimeout.setSlowConsumerStrategy(abort);
+
+        FixedCountSubscriptionRecoveryPolicy retention = new FixedCountSubscriptionRecoveryPolicy();
+        retention.setMaximumSize(100_000);
+        PolicyEntry replay = new PolicyEntry();
+        replay.setTopic("feature-replay.>");
+        replay.setSubscriptionRecoveryPolicy(retention);
+
         PolicyMap policies = new PolicyMap();
-        policies.setPolicyEntries(List.of(queues, backlog));
+        policies.setPolicyEntries(List.of(queues, backlog, ackTimeout, replay));
         return policies;
     }
 }

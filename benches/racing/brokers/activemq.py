@@ -9,7 +9,7 @@ from zipfile import ZipFile
 
 from ..install import PEERS, conda_package, maven_jars
 from ..process import LOOPBACK, Command, free_ports, run, server
-from .base import Broker, Instance, write_settings
+from .base import Broker, Feature, Instance, write_settings
 
 JAVA = [
     "java",
@@ -52,6 +52,7 @@ class JavaBroker(Broker):
 class Artemis(JavaBroker):
     name = "artemis"
     version = "2.57.0"
+    features = Broker.features - {Feature.QUEUE_WILDCARDS, Feature.QUEUE_ARGUMENTS, Feature.REPEATS}
     properties: Mapping[str, object] = {}
     """Broker properties, which override its settings file."""
 
@@ -95,6 +96,7 @@ def _aio_libraries(jars: Path, directory: Path) -> str:
 class Classic(JavaBroker):
     name = "classic"
     version = "6.3.3"
+    features = Broker.features - {Feature.DROP_OLDEST, Feature.QUEUE_ARGUMENTS}
     faster_protocol = "stomp"
 
     @contextmanager

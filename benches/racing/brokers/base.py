@@ -37,6 +37,11 @@ class Feature(Enum):
     TRANSACTIONS = "transactions"
     TOPICS = "topics"
     NEW_QUEUES = "queues made on first use"
+    QUEUE_WILDCARDS = "consumers of queue wildcards"
+    DROP_OLDEST = "drop-oldest on queues"
+    QUEUE_ARGUMENTS = "queue arguments"
+    REPEATS = "repeating schedules"
+    ACK_TIMEOUT = "acknowledgement time-out"
 
 
 class Broker(ABC):
@@ -87,6 +92,10 @@ class Broker(ABC):
 
     def topic(self, protocol: str, name: str) -> str:
         return f"/topic/{name}"
+
+    def stream(self, protocol: str, name: str) -> str:
+        """Returns the address of a destination whose retained messages can be replayed."""
+        return self.topic(protocol, name)
 
 
 def scheme(protocol: str, transport: str) -> str:

@@ -1,8 +1,10 @@
-"""Starts a FerryMQ binary with its default settings."""
+"""Starts a FerryMQ binary with its default settings, or with one row's policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 from ..process import LOOPBACK, Command, free_ports, run, server
 from .base import Broker, Instance
@@ -10,10 +12,17 @@ from .base import Broker, Instance
 
 class FerryMQ(Broker):
     name = "ferrymq"
+    policy = ""
 
     def __init__(self, binary: Path) -> None:
         self.binary = binary
         self.version = run([binary, "--version"], capture=True).split()[-1]
+
+    def with_policy(self, policy: str) -> Self:
+        """Takes the keys of one `[[policy]]` table, in TOML."""
+        configured = copy(self)
+        configured.policy = policy
+        return configured
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
@@ -22,6 +31,10 @@ class FerryMQ(Broker):
         data = directory / "data"
         command: Command = [self.binary, "serve", *addresses, "--data-dir", data]
         ports = dict.fromkeys(["stomp", "amqp", "stomp+ws", "amqp+ws"], port) | {"http": http}
+        if self.policy:
+            settings = directory / "ferrymq.toml"
+            settings.write_text(f"[[policy]]\n{self.policy}\n")
+            command = [*command, "--config", settings]
         if self.certificate:
             command = [
                 *command,

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,20 +15,33 @@ from .base import Broker, Feature, Instance, write_settings
 class RabbitMQ(Broker):
     name = "rabbitmq"
     version = "4.2.5"
-    features = stomp_only = frozenset({Feature.TRANSACTIONS, Feature.TOPICS, Feature.NEW_QUEUES})
+    stomp_only = frozenset(
+        {
+            Feature.TRANSACTIONS,
+            Feature.TOPICS,
+            Feature.NEW_QUEUES,
+            Feature.QUEUE_ARGUMENTS,
+            Feature.ACK_TIMEOUT,
+        }
+    )
+    features = stomp_only | {Feature.DROP_OLDEST}
     # Otherwise a non-persistent SEND asks for an exclusive queue.
     new_queue_options = ("--send-header=durable:true",)
     # RabbitMQ's heart-beat monitor crashes when a WebSocket producer is under back-pressure.
     websocket_options = ("--connect-header=heart-beat:0,0",)
     login = "race:race@"
 
-    def __init__(self, queues: Mapping[str, bool] | None = None) -> None:
+    def __init__(
+        self, queues: Mapping[str, bool] | None = None, streams: Iterable[str] = ()
+    ) -> None:
         """Takes the queues to declare, because RabbitMQ's AMQP 1.0 links do not create queues.
 
         `queues` maps each name to whether the queue must sync to disk.
         """
         self.queues = {"transient": False, "replies": False, "persistent": True, **(queues or {})}
-        self.arguments: dict[str, Mapping[str, object]] = {}
+        self.arguments: dict[str, Mapping[str, object]] = {
+            name: {"x-queue-type": "stream"} for name in streams
+        }
         """Additional queues to declare, each with its arguments."""
 
     @contextmanager
@@ -90,6 +103,9 @@ class RabbitMQ(Broker):
 
     def new_queue(self, protocol: str, name: str) -> str:
         return f"/queue/{name}"
+
+    def stream(self, protocol: str, name: str) -> str:
+        return self.queue(protocol, name)
 
     def _write_definitions(self, directory: Path) -> Path:
         """Writes the queue definitions. Only a quorum queue syncs before it confirms a send."""

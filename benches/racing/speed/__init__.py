@@ -8,7 +8,7 @@ from .report import Report
 from .row import Row
 from .rows import ROWS
 from .run import Timing
-from .runner import FULL, QUICK, Runner, queues
+from .runner import FULL, QUICK, Runner, queues, streams
 
 __all__ = [
     "FEATURE_ROWS",
@@ -23,4 +23,5 @@ __all__ = [
     "Timing",
     "draw",
     "queues",
+    "streams",
 ]

@@ -6,12 +6,19 @@ from math import log
 
 from ..brokers import Feature
 from ..rows import DURABLE, SPEED_UP, WINDOW
-from .loads import Load
+from .loads import Load, Overflow, Replay
 from .row import Row
+from .run import Workload
 from .targets import share_of, times_peer
 
 SELECTOR = "--selector \"shard = '{key}'\""
 BACKLOG_KEYS = 10_000
+QUEUE_ARGUMENTS = [
+    "x-message-ttl:600000",
+    "x-max-length:1000000",
+    "x-dead-letter-exchange:",
+    "x-dead-letter-routing-key:dead",
+]
 
 
 def _transactions(size: int) -> Load:
@@ -45,24 +52,55 @@ def _backlog(size: int) -> Load:
     return Load(options, count=count, backlog=size, messages_per_delivery=BACKLOG_KEYS)
 
 
+def _queue_wildcard(size: int) -> Load:
+    return Load(f"--keys {size} --order-by-key {WINDOW}", many_queues=True, queue_wildcard=True)
+
+
+def _priority(size: int) -> Load:
+    return Load(f"--consumers {size} --priorities --ack batch {WINDOW}")
+
+
+def _drop_oldest(size: int) -> Overflow:
+    return Overflow(cap=size, count=50 * size)
+
+
+def _arguments(size: int) -> Load:
+    headers = (f"--send-header {header} --subscribe-header {header}" for header in QUEUE_ARGUMENTS)
+    options = f"--keys {size} --subscriptions {size} {' '.join(headers)} {WINDOW}"
+    return Load(options, "stomp", ("stomp",), many_queues=True)
+
+
+def _ack_timeout(size: int) -> Load:
+    return Load(f"--ack each --prefetch {size} --window {10 * size}")
+
+
+def _repeats(size: int) -> Load:
+    return Load("--delay 1 --period 0.01 --repeat 9 --size 16", count=size)
+
+
 def _at_two_sizes(
     name: str,
     title: str,
-    load: Callable[[int], Load],
+    load: Callable[[int], Workload],
     size: int,
     needs: Feature | None,
     *,
     restart_after: bool = False,
+    policy: str = "",
 ) -> Iterator[Row]:
-    """Yields a feature's row, and one at ten times the size whose target allows n log n."""
+    """Yields a feature's row, and one at ten times the size whose target allows n log n.
+
+    The title and the policy may have a `{}` for the size.
+    """
     name, target = f"feature-{name}", times_peer(SPEED_UP)
     row = Row(
         name, title.format(size), load(size), target, None, needs=needs, restart_after=restart_after
     )
-    yield (row := replace(row, warm_ups=4, extra_seconds=35))
+    yield (row := replace(row, policy=policy.format(size), warm_ups=4, extra_seconds=35))
     # Every selector is evaluated on each message, so that row may cost a further ten times as much.
     slowdown = log(10 * size) / log(size) * (10 if load is _selectors else 1)
     grown = replace(row, name=f"{name}-grown", title=title.format(10 * size), ferrymq_only=True)
+    grown = replace(grown, policy=policy.format(10 * size))
     yield replace(grown, workload=load(10 * size), target=share_of(name, 1 / slowdown))
 
 
@@ -90,4 +128,44 @@ FEATURE_ROWS = [
         Feature.SELECTORS,
         restart_after=True,
     ),
+    *_at_two_sizes("priority", "{:,} consumer priorities", _priority, 10, None),
+    *_at_two_sizes(
+        "ack-timeout",
+        "acknowledgement time-out at a prefetch of {:,}",
+        _ack_timeout,
+        1000,
+        Feature.ACK_TIMEOUT,
+        policy='queues = ">"\nack_timeout = "1m"',
+    ),
+    *_at_two_sizes(
+        "drop-oldest",
+        "drop-oldest at a cap of {:,}",
+        _drop_oldest,
+        10_000,
+        Feature.DROP_OLDEST,
+        policy='queues = ">"\nmax_messages = {}\noverflow = "drop-oldest"',
+    ),
+    *_at_two_sizes(
+        "arguments",
+        "arguments on each send to {:,} queues",
+        _arguments,
+        10,
+        Feature.QUEUE_ARGUMENTS,
+    ),
+    *_at_two_sizes(
+        "queue-wildcard",
+        "one wildcard consumer of {:,} queues",
+        _queue_wildcard,
+        100,
+        Feature.QUEUE_WILDCARDS,
+    ),
+    *_at_two_sizes(
+        "replay",
+        "replay of {:,} retained messages",
+        Replay,
+        100_000,
+        None,
+        policy='topics = ">"\nretain_messages = {}',
+    ),
+    *_at_two_sizes("repeats", "{:,} repeating schedules", _repeats, 10_000, Feature.REPEATS),
 ]

@@ -28,6 +28,10 @@ class Load:
     topic: tuple[str, str] | None = None
     """The topic to send to and the topic to subscribe to, if the row does not use its queue."""
     many_queues: bool = False
+    queue_wildcard: bool = False
+    """Whether the consumer names the `many_queues` with one wildcard."""
+    stream: bool = False
+    """Whether the row's destination retains its messages, instead of being a queue."""
     replies: bool = False
     count: int | None = None
     """The number of messages to send. `None` sends for a fixed time instead."""
@@ -69,9 +73,11 @@ class Load:
             address_of, (to, source) = broker.topic, self.topic
         elif self.many_queues:
             address_of, to, source = broker.new_queue, *[f"{run.queue}.{{key}}"] * 2
+            source = f"{run.queue}.*" if self.queue_wildcard else source
             yield from broker.new_queue_options
         else:
-            address_of, to, source = broker.queue, run.queue, run.queue
+            address_of = broker.stream if self.stream else broker.queue
+            to = source = run.queue
         yield f"--producer-url={run.url(scheme(producer, self.transport))}"
         yield f"--to={address_of(producer, to)}"
         for consumer in consumers:
@@ -130,6 +136,52 @@ class Backlog:
         if result.figures:
             result.figures["backlog"] = report["confirmed"]
         return result
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """Times the sends to a full queue, and then checks that it holds only the newest messages."""
+
+    cap: int
+    """The number of messages that the broker's settings let the queue hold."""
+    count: int
+    persistent = False
+
+    def run(self, run: Run) -> Result:
+        # The measured messages push out all those of the warm-up, which have another seed.
+        warm_up = Load("--send-only --confirm 1000").command(run, f"--duration={run.warm_up}")
+        warmed, _ = run.measure(warm_up, rate="send_rate")
+        if warmed.error:
+            return replace(warmed, figures={})
+        count = self.count // run.timing.divisor
+        same = "--seed=1", f"--count={count}"
+        fill = Load("--send-only --confirm 1000").command(run, *same)
+        filled, _ = run.measure(fill, rate="send_rate")
+        if filled.error:
+            return filled
+        drain = Load(f"--receive-only --ack batch --dropped {count - self.cap}").command(run, *same)
+        with started(drain) as process:
+            error = finish(process, run.time_limit + 2)["error"]
+        return replace(filled, figures={}, error=error) if error else filled
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Times a new subscriber's replay of retained messages, after one replay as a warm-up."""
+
+    count: int
+    persistent = False
+
+    @staticmethod
+    def streams(row: str) -> tuple[str, str]:
+        return f"{row}.warm-up", f"{row}.measured"
+
+    def run(self, run: Run) -> Result:
+        options = "--replay --confirm 1000 --ack batch"
+        load = Load(options, stream=True, count=self.count, backlog=self.count)
+        warm_up, measured = (replace(run, queue=name) for name in self.streams(run.queue))
+        warmed = load.run(warm_up)
+        return warmed if warmed.error else load.run(measured)
 
 
 @dataclass(frozen=True)

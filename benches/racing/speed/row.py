@@ -34,6 +34,11 @@ class Row:
     """Whether that process must open only its plain STOMP and AMQP ports."""
     restart_after: bool = False
     """Whether the row leaves so much state behind that the next row needs a new process."""
+    policy: str = ""
+    """The keys of a `[[policy]]` that FerryMQ needs, for which it gets a process of its own.
+
+    The peers have the matching settings in `peers/`.
+    """
     warm_ups: float = 1
     """The factor that scales the warm-up, for a row whose code a JVM has not compiled yet."""
     example: str | None = None

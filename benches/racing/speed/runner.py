@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from ..brokers import Broker, Certificate, FerryMQ, Instance
 from ..install import Programs
 from ..process import SetupError
-from .loads import Load
+from .loads import Load, Replay
 from .record import Result
 from .row import Row
 from .rows import WARM_UPS
@@ -43,7 +43,10 @@ class Runner:
                 if row.needs and row.needs not in broker.features:
                     yield row, Result(lacks=f"no {row.needs.value}")
                     continue
-                if instance is None or row.new_process:
+                has_policy = False
+                if row.policy and isinstance(broker, FerryMQ):
+                    broker, has_policy = broker.with_policy(row.policy), True
+                if instance is None or row.new_process or has_policy:
                     process.close()
                     try:
                         instance, warm = process.enter_context(self._started(broker)), False
@@ -61,6 +64,7 @@ class Runner:
                 if (
                     row.plain_ports
                     or row.restart_after
+                    or has_policy
                     or (result.error and not self._is_responsive(broker, instance))
                 ):
                     instance = None
@@ -87,7 +91,7 @@ class Runner:
                     broker, instance, "persistent" if load.persistent else "transient"
                 )
                 result = load.run(replace(run, timing=replace(self.timing, seconds=0.5)))
-                print(f"{broker.name:9}{'warming up':26}{_summary(result)}", file=sys.stderr)
+                print(f"{broker.name:9}{'warming up':30}{_summary(result)}", file=sys.stderr)
 
     def _is_responsive(self, broker: Broker, instance: Instance) -> bool:
         probe = Load("", count=self.timing.divisor)
@@ -112,6 +116,12 @@ def queues(rows: Sequence[Row]) -> dict[str, bool]:
     return {"neighbour": False, "probe": False} | {r.name: r.workload.persistent for r in rows}
 
 
+def streams(rows: Sequence[Row]) -> list[str]:
+    """Returns the destinations that the rows replay."""
+    replays = (row.name for row in rows if isinstance(row.workload, Replay))
+    return [stream for name in replays for stream in Replay.streams(name)]
+
+
 def _summary(result: Result) -> str:
     shown = (
         f"{name} {value:,.0f}" if value >= 100 else f"{name} {value:.3g}"
@@ -122,4 +132,4 @@ def _summary(result: Result) -> str:
 
 
 def _log(broker: Broker, row: Row, result: Result) -> None:
-    print(f"{broker.name:9}{row.name:26}{_summary(result)} ({result.took:.1f} s)", file=sys.stderr)
+    print(f"{broker.name:9}{row.name:30}{_summary(result)} ({result.took:.1f} s)", file=sys.stderr)
