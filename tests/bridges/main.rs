@@ -7,5 +7,6 @@ mod fixture;
 mod forwarding;
 mod heartbeats;
 mod mock;
+mod queue_arguments;
 mod refusals;
 mod settings;

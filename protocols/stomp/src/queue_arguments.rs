@@ -45,6 +45,15 @@ pub(crate) fn is_argument(name: &[u8]) -> bool {
     name.starts_with(b"x-") && NAMES.iter().any(|argument| argument.as_bytes() == name)
 }
 
+/// The further arguments with which RabbitMQ declares a queue.
+const IGNORED_NAMES: [&str; 3] =
+    ["x-max-priority", "x-stream-filter-size-bytes", "x-stream-max-segment-size-bytes"];
+
+/// Returns whether any broker may declare a queue with a header of this name.
+pub(crate) fn may_declare(name: &[u8]) -> bool {
+    is_argument(name) || IGNORED_NAMES.iter().any(|argument| argument.as_bytes() == name)
+}
+
 /// The names and values of a frame's queue arguments, in order.
 struct Arguments<'a>(Vec<(&'a [u8], Cow<'a, str>)>);
 

@@ -11,6 +11,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use super::header_index::HeaderIndex;
 use super::reserved::ReservedHeader;
+use super::translate::Recipient;
 use crate::frame::{Head, Writer};
 use crate::values::invalid;
 
@@ -123,9 +124,12 @@ pub(super) fn read<'a>(
 }
 
 /// Writes the properties of a message that arrived over another protocol.
-pub(super) fn write(frame: &mut Writer<'_>, message: &Message) {
+pub(super) fn write(frame: &mut Writer<'_>, message: &Message, recipient: Recipient) {
     let mut types = String::new();
     message.properties(|property| {
+        if !recipient.gets(property.name.as_bytes()) {
+            return ControlFlow::Continue(());
+        }
         let name = match &*property.name {
             name if needs_prefix(name) => &format!("{PREFIX}{name}"),
             name => name,

@@ -6,8 +6,32 @@ use ferrymq_jms::{Address, Fields, Kind, Message, ReplyTo};
 use super::properties;
 use super::reserved::{HeaderRole, ReservedHeader};
 use super::send_frame::SendFrame;
-use crate::Dialect;
 use crate::frame::Writer;
+use crate::{Dialect, queue_arguments};
+
+/// Who reads a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Recipient {
+    Subscriber,
+    /// A bridge's remote broker. It gets no queue arguments, because it would declare its own queue
+    /// with them.
+    Broker,
+}
+
+impl Recipient {
+    /// Returns whether the recipient gets the application property with this name.
+    #[inline]
+    pub(super) fn gets(self, name: &[u8]) -> bool {
+        self == Self::Subscriber || !queue_arguments::may_declare(name)
+    }
+
+    /// Returns whether the recipient certainly gets all the properties of `send`.
+    #[inline]
+    fn gets_all_of(self, send: &SendFrame<'_>) -> bool {
+        let head = &send.bytes[..send.bytes.len() - send.body().len()];
+        self == Self::Subscriber || memchr::memmem::find(head, b"\nx-").is_none()
+    }
+}
 
 /// Copies the forwarded headers of a `SEND`, and applies the broker's annotations. The headers that
 /// describe the body are copied only if `with_body` is set.
@@ -17,6 +41,7 @@ pub(super) fn copy(
     message: &Message,
     send: &SendFrame<'_>,
     with_body: bool,
+    recipient: Recipient,
 ) {
     let annotations = message.broker_annotations();
     let user = annotations.and_then(|annotations| annotations.user.as_deref());
@@ -25,6 +50,7 @@ pub(super) fn copy(
     }
     if let Some(forwarded) = send.forwarded
         && with_body
+        && recipient.gets_all_of(send)
         && annotations.is_none_or(|annotations| {
             annotations.reply_to.is_none() && annotations.content_type.is_none()
         })
@@ -51,7 +77,7 @@ pub(super) fn copy(
                 HeaderRole::Field => reserved != ReservedHeader::ReplyTo || reply_to.is_none(),
                 HeaderRole::Body => with_body,
             });
-        if forwarded {
+        if forwarded && recipient.gets(header.raw_name()) {
             let (name, value) = header.decoded_bytes();
             frame.header_bytes(&name, &value);
         }
@@ -65,6 +91,7 @@ pub(super) fn from_model(
     message: &Message,
     fields: &Fields<'_>,
     dialect: Dialect,
+    recipient: Recipient,
 ) {
     for (header, id) in [
         (ReservedHeader::SendersId, &fields.message_id),
@@ -93,7 +120,7 @@ pub(super) fn from_model(
     if let Some(sequence) = fields.group_sequence {
         frame.number(ReservedHeader::GroupSequence.name(), sequence);
     }
-    properties::write(frame, message);
+    properties::write(frame, message, recipient);
 }
 
 /// Returns the full address for a `reply-to` without a prefix, if a `SEND` to the bare name might

@@ -15,7 +15,7 @@ use memchr::memchr;
 use super::body::{self, BodyEncodings, Rendering};
 use super::reserved::ReservedHeader;
 use super::send_frame::SendFrame;
-use super::translate;
+use super::translate::{self, Recipient};
 use crate::Dialect;
 use crate::frame::{Command, END, Version, Writer};
 
@@ -174,7 +174,7 @@ impl MessageWriter {
             let textual = policy_type.map_or(send.textual, is_textual);
             self.write_body_type(&mut frame, message.headers().body_type, textual);
         }
-        translate::copy(&mut frame, message, send, true);
+        translate::copy(&mut frame, message, send, true, self.recipient());
         finish(output, message.encoded(), send.body());
     }
 
@@ -202,7 +202,7 @@ impl MessageWriter {
         }
         let textual = content_type.is_some_and(is_textual);
         self.write_body_type(&mut frame, message.headers().body_type, textual);
-        translate::from_model(&mut frame, message, &fields, self.dialect);
+        translate::from_model(&mut frame, message, &fields, self.dialect, self.recipient());
         finish(output, joined.as_ref().unwrap_or(message.encoded()), &octets);
     }
 
@@ -220,10 +220,20 @@ impl MessageWriter {
         let mut frame = self.begin(output.frames(), delivery, id, rendering.octets());
         rendering.describe(&mut frame, message.headers().body_type);
         match send {
-            Some(send) => translate::copy(&mut frame, message, send, false),
-            None => translate::from_model(&mut frame, message, &fields, self.dialect),
+            Some(send) => translate::copy(&mut frame, message, send, false, self.recipient()),
+            None => {
+                translate::from_model(&mut frame, message, &fields, self.dialect, self.recipient())
+            }
         }
         finish(output, rendering.owner(), rendering.octets());
+    }
+
+    #[inline]
+    fn recipient(&self) -> Recipient {
+        match self.destination_header {
+            DestinationHeader::Remote(_) => Recipient::Broker,
+            _ => Recipient::Subscriber,
+        }
     }
 
     #[inline]
