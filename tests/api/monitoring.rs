@@ -149,3 +149,28 @@ fn every_described_operation_is_served_and_every_schema_is_there() {
         assert!(description["components"]["schemas"][name].is_object(), "{name}");
     }
 }
+
+#[test]
+fn retained_messages_are_reported_as_such_and_not_as_a_backlog() {
+    let broker = Broker::with_settings("[[policy]]\ntopics = 't'\nretain_messages = 3");
+    let api = Api::of(&broker);
+    fill(&broker, "/topic/t", 4, &[]);
+    api.put("topics/t/subscriptions/s");
+    fill(&broker, "/topic/t", 1, &[]);
+
+    let metrics = scrape(&api, "");
+    assert_eq!(metrics[r#"ferrymq_topic_retained_messages{topic="t"}"#], 3.0);
+    assert_eq!(metrics["ferrymq_messages"], 1.0);
+    assert!(!metrics.keys().any(|name| name.contains("$retained")), "{metrics:?}");
+    assert_eq!(api.get("topics/t")["messages"], 1);
+    let listed = api.get("subscriptions")["items"].take();
+    let [retained, ordinary] = &listed.as_array().unwrap()[..] else { panic!("{listed}") };
+    assert!(retained["retained"] == true && ordinary["retained"] == false);
+    assert!(retained["messages"] == 3 && retained["oldest_age_ms"].is_null());
+
+    let overview = api.call("GET", "/", "");
+    assert!(overview.text().contains("t::s") && !overview.text().contains("$retained"));
+    let list = api.call("GET", "/subscriptions", "");
+    assert_eq!(list.text().matches("No consumer").count(), 1, "{}", list.text());
+    assert!(list.text().contains("Retained"));
+}

@@ -88,6 +88,15 @@ const BROKER: [Metric<BrokerSnapshot>; 13] = [
     }),
 ];
 
+const RETAINED: [Metric<SubscriptionSnapshot>; 2] = [
+    ("retained_messages", Gauge, "Messages that it keeps for replays", |retained| {
+        retained.figures.messages as u64
+    }),
+    ("retained_bytes", Gauge, "The size of those messages", |retained| {
+        retained.figures.bytes as u64
+    }),
+];
+
 const BRIDGES: [Metric<BridgeView>; 4] = [
     ("connected", Gauge, "1 while it is connected", |bridge| bridge.connected.into()),
     ("moved", Counter, "Messages that the target has confirmed", |bridge| bridge.moved),
@@ -118,6 +127,7 @@ struct Scrape {
     journal: Option<JournalStats>,
     queues: Vec<Series>,
     subscriptions: Vec<Series>,
+    retained: Vec<SubscriptionSnapshot>,
     bridges: Vec<BridgeView>,
     nodes: Vec<NodeView>,
 }
@@ -149,9 +159,11 @@ pub(crate) async fn metrics(
         let queues =
             queues.into_iter().filter(|queue| !queue.temporary).map(Series::from).collect();
         let durable = subscriptions.into_iter().filter(|subscription| subscription.durable);
-        let subscriptions = durable.map(Series::from).collect();
+        let (retained, durable): (_, Vec<_>) =
+            durable.partition(|subscription| subscription.retained);
+        let subscriptions = durable.into_iter().map(Series::from).collect();
         let (mut registry, mut page) = (Registry::with_prefix("ferrymq"), String::new());
-        let scrape = Scrape { overview, journal, queues, subscriptions, bridges, nodes };
+        let scrape = Scrape { overview, journal, queues, subscriptions, retained, bridges, nodes };
         registry.register_collector(Box::new(scrape));
         text::encode(&mut page, &registry).expect("encoding metrics into a string cannot fail");
         page
@@ -175,8 +187,11 @@ impl Collector for Scrape {
             )?;
         }
         self.encode_storage(&mut encoder)?;
-        encode_links(&mut encoder, "bridge", &BRIDGES, &self.bridges, |bridge| &bridge.name)?;
-        encode_links(&mut encoder, "node", &NODES, &self.nodes, |node| &node.name)?;
+        encode_named(&mut encoder, "bridge", &BRIDGES, &self.bridges, |bridge| &bridge.name)?;
+        encode_named(&mut encoder, "node", &NODES, &self.nodes, |node| &node.name)?;
+        encode_named(&mut encoder, "topic", &RETAINED, &self.retained, |retained| {
+            &retained.topics[0]
+        })?;
         let broker =
             Series { labels: Labels::new(), figures: self.overview.figures, paused: false };
         encode_series(&mut encoder, "", &[broker])?;
@@ -232,9 +247,9 @@ fn encode_series(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[Serie
     })
 }
 
-/// Encodes the metrics of bridges or of nodes. `noun` is the prefix of each metric's name, and the
+/// Encodes the metrics of bridges, nodes or topics. `noun` is the prefix of each metric's name, and the
 /// name of its label.
-fn encode_links<T>(
+fn encode_named<T>(
     encoder: &mut DescriptorEncoder<'_>,
     noun: &'static str,
     metrics: &[Metric<T>],
@@ -244,11 +259,11 @@ fn encode_links<T>(
     for &(name, kind, help, value) in metrics.iter().filter(|_| !all.is_empty()) {
         let name = format!("{noun}_{name}");
         let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
-        for link in all {
+        for item in all {
             encode_value(
-                family.encode_family(&vec![(noun, name_of(link).to_owned())])?,
+                family.encode_family(&vec![(noun, name_of(item).to_owned())])?,
                 kind,
-                value(link),
+                value(item),
             )?;
         }
     }

@@ -11,7 +11,7 @@ use super::blocked_reasons::{is_overdue, status};
 use super::format::clip;
 use super::layout::NavSection;
 use super::urls::Link;
-use super::widgets::{crumb, subscription_name};
+use super::widgets::{Tone, crumb, subscription_name};
 
 /// The name, figures and flags of a queue or a subscription.
 pub(super) struct QueueSummary {
@@ -41,6 +41,11 @@ impl QueueSummary {
         }
     }
 
+    /// Returns whether this is the subscription that holds a topic's retained messages.
+    pub(super) fn is_retention(&self) -> bool {
+        self.subscription.as_ref().is_some_and(|subscription| subscription.retained)
+    }
+
     pub(super) fn section(&self) -> NavSection {
         match self.queue_ref {
             QueueRef::Queue(_) if self.holds_dead_letters => NavSection::DEAD_LETTERS,
@@ -61,7 +66,7 @@ impl QueueSummary {
     /// Returns the reason why the first message in each state is not being delivered.
     ///
     /// The list is empty while messages flow normally, because the reasons would only flicker. It
-    /// is also empty for a dead-letter queue, whose messages are meant to wait.
+    /// is also empty for dead letters and retained messages, which are meant to wait.
     pub(super) async fn blocked_reasons(
         &self,
         manager: &Manager,
@@ -69,7 +74,7 @@ impl QueueSummary {
         let Figures { messages, consumers, delayed, .. } = self.figures;
         let is_flowing =
             !self.paused && consumers > 0 && delayed == 0 && !is_overdue(&self.figures);
-        if is_flowing || messages == 0 || self.holds_dead_letters {
+        if is_flowing || messages == 0 || self.holds_dead_letters || self.is_retention() {
             return Ok(Vec::new());
         }
         let mut reasons = manager.diagnose(&self.queue_ref).await?;
@@ -93,7 +98,10 @@ impl QueueSummary {
     }
 
     pub(super) fn status(&self) -> Markup {
-        status(&self.figures, self.paused, self.holds_dead_letters)
+        match self.is_retention() {
+            true => Tone::Quiet.badge("Retained"),
+            false => status(&self.figures, self.paused, self.holds_dead_letters),
+        }
     }
 
     pub(super) fn tags(&self) -> Markup {

@@ -39,6 +39,9 @@ view! {
         selector: Option<String>,
         durable: bool,
         shared: bool,
+        /// Whether the subscription holds a topic's retained messages. They have no age, and do not
+        /// count in the depth of their topic or of the broker.
+        retained: bool,
         paused: bool,
         /// The settings that override the policy.
         #[serde(default)]

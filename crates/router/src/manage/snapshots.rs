@@ -46,6 +46,8 @@ pub struct SubscriptionSnapshot {
     pub durable: bool,
     /// Whether the subscription can have several consumers.
     pub shared: bool,
+    /// Whether the subscription holds a topic's retained messages, and never has a consumer.
+    pub retained: bool,
     /// Whether deliveries are paused.
     pub paused: bool,
     /// The subscription's own settings, if it has any.
@@ -176,6 +178,7 @@ impl Queue {
             selector: subscription.filter.selector.as_ref().map(|selector| selector.text().into()),
             durable: subscription.is_durable(),
             shared: subscription.is_shared(),
+            retained: subscription.is_retention(),
             paused: orders.paused,
             settings: self.lock().settings().cloned().map(Box::new),
             figures,

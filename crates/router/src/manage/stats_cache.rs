@@ -111,7 +111,9 @@ impl StatsCache {
     /// Returns the sum of the figures of these queues.
     pub(super) fn sum_of<'a>(&self, ids: impl IntoIterator<Item = &'a QueueId>) -> Figures {
         let mut sum = Figures::default();
-        ids.into_iter().filter_map(|id| self.rows.get(id)).for_each(|row| sum += row.figures);
+        ids.into_iter()
+            .filter_map(|id| self.rows.get(id))
+            .for_each(|row| sum += backlog_of(&row.queue, row.figures));
         sum
     }
 
@@ -139,7 +141,11 @@ impl StatsCache {
         queue: &Arc<Queue>,
         elapsed: Option<Duration>,
     ) -> Option<ScannedMessage> {
-        let reading = queue.lock().report()?;
+        let mut reading = queue.lock().report()?;
+        if queue.is_retention() {
+            // Retained messages wait for nobody, so their age is no sign of trouble.
+            (reading.oldest, reading.undated) = (None, None);
+        }
         let row = self.rows.entry(queue.id).or_insert_with(|| {
             let (figures, orders, counts_at_tick) = Default::default();
             Row { queue: Arc::clone(queue), figures, orders, counts_at_tick }
@@ -160,8 +166,8 @@ impl StatsCache {
         {
             self.due_next_tick.insert(queue.id);
         }
-        self.sum += figures;
-        self.sum -= before;
+        self.sum += backlog_of(queue, figures);
+        self.sum -= backlog_of(queue, before);
         self.update_indexes(queue, &before, &figures);
         reading.undated
     }
@@ -244,7 +250,7 @@ impl StatsCache {
     fn remove(&mut self, id: QueueId) {
         let Some(Row { queue, figures, .. }) = self.rows.remove(&id) else { return };
         self.update_indexes(&queue, &figures, &Figures::default());
-        self.sum -= figures;
+        self.sum -= backlog_of(&queue, figures);
         for index in [&mut self.queues, &mut self.dead_letter_queues, &mut self.subscriptions] {
             index.remove(&id);
         }
@@ -252,6 +258,12 @@ impl StatsCache {
             self.topics.entry(topic.clone()).or_default().remove(&id);
         }
     }
+}
+
+/// Returns what a queue's figures add to a total. Retained messages are no backlog, and add no depth.
+fn backlog_of(queue: &Queue, figures: Figures) -> Figures {
+    let Figures { counts, rates, .. } = figures;
+    if queue.is_retention() { Figures { counts, rates, ..Figures::default() } } else { figures }
 }
 
 /// Returns the text by which a subscription is sorted and searched: its topics, its name and its

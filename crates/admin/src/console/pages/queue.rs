@@ -39,6 +39,12 @@ pub(in crate::console) async fn show(
         @if let Some(selector) = subscription.and_then(|found| found.selector.as_ref()) {
             p.muted { "It collects only messages that match " (code(selector)) }
         }
+        @if summary.is_retention() {
+            p.muted {
+                "The topic's policy keeps these messages for new subscribers that ask for a replay. "
+                "Nobody consumes them here."
+            }
+        }
         (tiles(&summary.figures))
         (diagnosis(&manager, &summary, allowed).await?)
         (browser.show().await?)
