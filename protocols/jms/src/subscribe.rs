@@ -30,6 +30,8 @@ pub struct Subscribe {
     pub ack_timeout: Option<Duration>,
     /// Which of a topic's retained messages a new subscription begins with.
     pub start: StartPosition,
+    /// Whether the client has named `start`, so that even the default overrides an address option.
+    pub has_own_start: bool,
     /// The settings for the queue or subscription, as in [`Broker::declare`](crate::Broker::declare).
     pub settings: QueueSettings,
 }
@@ -49,6 +51,7 @@ impl Subscribe {
             priority: 0,
             ack_timeout: None,
             start: StartPosition::Next,
+            has_own_start: false,
             settings: QueueSettings::default(),
         }
     }

@@ -68,6 +68,7 @@ pub(super) fn apply_filters(
                 let kinds = "must be first, next, a timestamp or an interval such as 30m";
                 let start = start_position(offset, now);
                 request.start = start.ok_or_else(|| refuse(Condition::Unsupported, kinds))?;
+                request.has_own_start = true;
                 if is_queue && request.start == StartPosition::Next {
                     let why = "cannot skip the messages of a queue; consume from a topic";
                     return Err(refuse(Condition::Unsupported, why));

@@ -141,10 +141,15 @@ impl Subscribe {
             keep_newest(&mut self.settings, size);
         }
         // As in Classic, the remaining options have no effect on a queue.
+        let has_topic = self.address.targets().iter().any(|one| one.destination.kind().is_topic());
+        if options.retroactive
+            && has_topic
+            && self.start == StartPosition::Next
+            && !self.has_own_start
+        {
+            self.start = StartPosition::First;
+        }
         if self.address.is_topics() {
-            if options.retroactive && self.start == StartPosition::Next {
-                self.start = StartPosition::First;
-            }
             let is_durable = self.named.as_ref().is_some_and(|named| named.durable);
             if let Some(limit) = options.pending_limit.filter(|_| !is_durable) {
                 keep_newest(&mut self.settings, limit);

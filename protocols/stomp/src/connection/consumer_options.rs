@@ -53,7 +53,9 @@ pub(super) fn apply(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(), Re
         .or(parsed(frame, "x-priority", priority)?)
         .unwrap_or(0);
     request.ack_timeout = parsed(frame, "x-consumer-timeout", duration)?;
-    request.start = start(frame, request.address.targets())?;
+    if let Some(start) = start(frame, request.address.targets())? {
+        (request.start, request.has_own_start) = (start, true);
+    }
     request.settings = queue_arguments::read(frame)?;
     let is_queue = |target: &Target| target.destination.kind() == Kind::Queue;
     if !request.settings.is_empty()
@@ -65,16 +67,17 @@ pub(super) fn apply(frame: &Frame<'_>, request: &mut Subscribe) -> Result<(), Re
     limit_pending_messages(frame, request)
 }
 
-fn start(frame: &Frame<'_>, targets: &[Target]) -> Result<StartPosition, Refusal> {
-    let is_topic = targets.iter().all(|target| target.destination.kind().is_topic());
+fn start(frame: &Frame<'_>, targets: &[Target]) -> Result<Option<StartPosition>, Refusal> {
+    let is_topic = |target: &Target| target.destination.kind().is_topic();
     let is_retroactive = flag(frame, "activemq.retroactive")?.unwrap_or(false);
     match parsed(frame, "x-stream-offset", stream_offset)? {
         // A consumer of a queue would remove the messages that a reader of a stream leaves.
-        Some(_) if !is_topic => Err(unsupported("x-stream-offset on a queue", USE_RETENTION)),
-        Some(start) => Ok(start),
+        Some(_) if !targets.iter().all(is_topic) => {
+            Err(unsupported("x-stream-offset on a queue", USE_RETENTION))
+        }
         // Every consumer of a queue begins with its oldest message.
-        None if is_retroactive && is_topic => Ok(StartPosition::First),
-        None => Ok(StartPosition::Next),
+        None if is_retroactive && targets.iter().any(is_topic) => Ok(Some(StartPosition::First)),
+        start => Ok(start),
     }
 }
 
@@ -82,7 +85,7 @@ fn stream_offset(name: &str, value: &str) -> Result<StartPosition, Refusal> {
     let refusal = || invalid(name, "first, next or timestamp=<seconds since 1970>", value);
     let offset = value.trim_ascii();
     match offset.split_once(['=', ':']).unwrap_or((offset, "")) {
-        ("first", "") | ("offset", "0") => Ok(StartPosition::First),
+        ("first" | "0", "") | ("offset", "0") => Ok(StartPosition::First),
         ("next", "") => Ok(StartPosition::Next),
         ("timestamp", seconds) => {
             let seconds: i64 = seconds.parse().map_err(|_| refusal())?;
