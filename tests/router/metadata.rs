@@ -151,3 +151,33 @@ fn a_subscription_costs_little_and_is_counted_with_its_statistics() {
     let with_statistics = (broker.resident_bytes() - before) / COUNT;
     assert!(counted.abs_diff(with_statistics) < counted / 4, "{counted} and {with_statistics}");
 }
+
+#[test]
+fn the_owners_of_many_groups_stay_within_the_limit() {
+    let broker = small_broker("");
+    let mut consumer = Stomp::consumer(&broker, "q", &[("ack", "auto")]);
+    let mut producer = Stomp::connect(&broker);
+    let headers = [("JMSXGroupID", "group-#"), ("persistent", "false")];
+    for batch in 0..50 {
+        let numbers = batch * 2000..(batch + 1) * 2000;
+        producer.write_bytes(numbers.flat_map(|n| send(&headers, n)).collect::<Vec<_>>());
+        consumer.texts(2000);
+        let used = broker.statistic("metadata_used");
+        assert!(used < 1280 << 10, "{used}");
+    }
+}
+
+#[test]
+fn the_groups_of_unacknowledged_messages_stay_within_the_limit() {
+    let broker = small_broker("send_wait = '200ms'");
+    let _consumer = Stomp::consumer(&broker, "q", &[("ack", "client"), ("prefetch-count", "0")]);
+    let reason = write_until_refused(&mut Stomp::connect(&broker), |n| {
+        if n % 500 == 0 {
+            let used = broker.statistic("metadata_used");
+            assert!(used < 1280 << 10, "{used}");
+        }
+        send(&[("JMSXGroupID", "group-#")], n)
+    });
+    assert!(reason.contains(FULL), "{reason}");
+    assert!(broker.statistic("metadata_used") < 1280 << 10);
+}

@@ -312,3 +312,14 @@ fn a_late_cumulative_ack_by_id_settles_nothing_that_came_before_the_redelivery()
     slow.request("ACK", &[("message-id", first.header("message-id").unwrap())], "");
     assert_eq!(broker.depth("q.b"), 1);
 }
+
+#[test]
+fn a_wildcard_consumer_gets_the_first_message_of_a_queue_that_keeps_no_backlog() {
+    let broker = Broker::start();
+    let mut consumer = Stomp::consumer(&broker, "/queue/z.>", &[("ack", "auto")]);
+    let mut producer = Stomp::connect(&broker);
+    for (queue, argument) in [("/queue/z.a", "x-message-ttl"), ("/queue/z.b", "x-max-length")] {
+        producer.send(queue, &[(argument, "0")], argument);
+        assert_eq!(consumer.texts(1), [argument]);
+    }
+}

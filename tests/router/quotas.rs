@@ -182,3 +182,16 @@ fn a_stalled_subscriber_over_its_quota_is_cancelled_and_refuses_no_publisher() {
     let error = ann.expect("ERROR");
     assert!(error.text().contains("stored messages (1.0 MiB)"), "{error:?}");
 }
+
+#[test]
+fn a_replay_that_would_exceed_the_quota_is_refused() {
+    let policy = "[[policy]]\ntopics = 't'\nretain_messages = 6";
+    let tenants = Tenants::with_settings(&format!("[quotas.ann]\nstored = '1 MiB'\n{policy}"));
+    (0..6).for_each(|_| assert_eq!(tenants.try_send("bob", "/topic/t", &[]).command, "RECEIPT"));
+    let replay = |name| {
+        let headers = [("destination", name), ("x-stream-offset", "first"), ("ack", "client")];
+        tenants.connect("ann").round_trip("SUBSCRIBE", &[&headers[..], &[("id", "0")]].concat(), "")
+    };
+    assert_eq!(replay("t::a").command, "RECEIPT");
+    assert_refused(&replay("t::b"), "stored messages (1.0 MiB)");
+}

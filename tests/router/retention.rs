@@ -56,10 +56,10 @@ fn a_later_policy_turns_retention_off_and_the_caps_of_a_topic_do_not_limit_it() 
 }
 
 #[test]
-fn a_limit_on_bytes_drops_the_oldest_and_refuses_no_send() {
+fn a_limit_on_bytes_drops_the_oldest_and_those_that_can_never_fit() {
     let broker = retaining("retain_bytes = '25 KiB'");
     let mut publisher = Stomp::connect(&broker);
-    for (n, size) in [100, 10, 10, 10].into_iter().enumerate() {
+    for (n, size) in [100, 10, 10, 10, 100].into_iter().enumerate() {
         publisher.write_bytes(numbered("/topic/t.a", &[], n, size * KIB));
     }
     publisher.sync();
@@ -196,4 +196,40 @@ fn retained_messages_outlast_a_start_without_their_policy() {
     fs::write(&file, settings).unwrap();
     broker.crash_and_restart();
     assert_replays(&broker, "/topic/t.a", FIRST, &["a1"]);
+}
+
+#[test]
+fn every_spelling_of_a_start_is_obeyed_and_a_header_overrides_the_address() {
+    let broker = retaining("retain_messages = 5");
+    publish(&broker, &["a1"]);
+    assert_replays(&broker, "/topic/t.a", &[("x-stream-offset", "0")], &["a1"]);
+    assert_replays(&broker, "/topic/t.a,/queue/q", &[("activemq.retroactive", "true")], &["a1"]);
+    assert_replays(&broker, "/topic/t.a,/queue/q?consumer.retroactive=true", &[], &["a1"]);
+    let next = [("x-stream-offset", "next")];
+    assert_replays(&broker, "/topic/t.a?consumer.retroactive=true", &next, &[]);
+}
+
+#[test]
+fn a_long_replay_that_races_with_sends_and_a_crash_has_no_gap() {
+    const COUNT: usize = 20_000;
+    let mut broker = retaining("retain_messages = 20000");
+    let frames = |numbers: std::ops::Range<usize>| {
+        numbers.flat_map(|n| numbered("/topic/t.a", PERSISTENT, n, 8)).collect::<Vec<_>>()
+    };
+    let resume = |broker: &Broker, headers: Headers| {
+        let mut client = Stomp::connect_with(broker, &[("client-id", "c")]);
+        let durable = [("durable-subscription-name", "d"), ("ack", "client"), FIRST[0]];
+        client.subscribe("/topic/t.a", &[&durable, headers].concat());
+        client
+    };
+    let mut publisher = Stomp::connect(&broker);
+    publisher.write_bytes(frames(0..COUNT));
+    publisher.sync();
+    let _unacknowledging = resume(&broker, &[("prefetch-count", "1")]);
+    publisher.write_bytes(frames(COUNT..COUNT + 500));
+    publisher.sync();
+    broker.crash_and_restart();
+    let mut resumed = resume(&broker, &[("prefetch-count", "0")]);
+    expect_in_order(&mut resumed, 0..COUNT + 500);
+    resumed.expect_silence();
 }

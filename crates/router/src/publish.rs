@@ -15,6 +15,7 @@ use crate::duplicates::{DuplicateIds, DuplicateWindow, scoped_id};
 use crate::effects::Effects;
 use crate::queue::{NewEntry, Queue, State};
 use crate::resources::Memory;
+use crate::retention::add_late_subscribers;
 use crate::routing::Route;
 use crate::schedules;
 use crate::subscriptions::Publisher;
@@ -104,6 +105,17 @@ pub(crate) fn publish(
     mode: PublishMode<'_>,
 ) -> Refusals {
     let gate = change.router.retention_gate.enter(messages);
+    if gate.is_some()
+        && mode.commit().is_some()
+        && let Err(refusal) = add_late_subscribers(change, messages, from)
+    {
+        return messages
+            .drain(..)
+            .next()
+            .map(|first| (first.request_id, refusal))
+            .into_iter()
+            .collect();
+    }
     let (mut unroutable, mut new_schedules) = (Vec::new(), Vec::new());
     let mut refused = loop {
         while let Err((request_id, refusal)) = renew_routes(change, messages) {
@@ -144,8 +156,7 @@ fn renew_routes(
 ) -> Result<(), (RequestId, Refusal)> {
     let (mut renewed, mut result) = (None::<Arc<Route>>, Ok(()));
     messages.retain_mut(|message| {
-        // A topic's message that is paged out keeps its route, so it goes to the subscriptions that
-        // existed when it was sent.
+        // A topic's message that is paged out keeps its route, which its selectors have narrowed.
         let keeps_route = message.entry.message().is_none() && message.route.fans_out();
         if message.route.is_current(change.router) || keeps_route || result.is_err() {
             return true;
@@ -336,6 +347,12 @@ impl LockedPlan<'_, '_, '_> {
             record_progress(effects);
         }
         if let Some(commit) = mode.commit().filter(|_| refused.is_empty()) {
+            let filtered = plan
+                .queues
+                .iter()
+                .zip(&mut *self.states)
+                .filter(|(queue, _)| queue.filter().is_some());
+            filtered.for_each(|(_, state)| state.end_unselected());
             for (consumer, queue) in commit.consumers {
                 self.states[plan.index_of(queue)].commit(*consumer, commit.transaction, effects);
             }
@@ -407,8 +424,14 @@ impl LockedPlan<'_, '_, '_> {
             if waits_for_journal {
                 state.hold_back_until_durable();
             }
-            if !state.is_closed() {
-                state.push(&step.message.entry, effects);
+            let (RoutedMessage { entry, route, .. }, queue) =
+                (step.message, self.plan.queues[index]);
+            if state.is_closed() {
+                continue;
+            } else if entry.message().is_none() && route.is_late(queue) {
+                state.push_late(entry, queue.filter().is_some(), effects);
+            } else {
+                state.push(entry, effects);
             }
         }
     }

@@ -21,7 +21,7 @@ pub(crate) struct QueueWatches(RwLock<Trie<Arc<QueueWatch>>>);
 
 /// One connection's interest in the queues that match one wildcard.
 pub(crate) struct QueueWatch {
-    id: u64,
+    pub(crate) id: u64,
     pub(crate) pattern: Pattern,
     /// Whether the watch is for a consumer on this broker, and not for another node.
     is_local: bool,
@@ -54,6 +54,13 @@ impl QueueWatches {
         if !watches.is_empty() {
             watches.matches(name).for_each(|watch| watch.announce(name, effects));
         }
+    }
+
+    /// Returns the ids of the watches of this broker's own consumers that match a queue.
+    pub(crate) fn local_matches(&self, name: &Destination) -> HashSet<u64> {
+        let watches = self.0.read();
+        let matches = |watch: &&Arc<QueueWatch>| watch.is_local && watch.pattern.matches(name);
+        watches.matches(name).filter(matches).map(|watch| watch.id).collect()
     }
 
     /// Returns the wildcards that this broker's own consumers use.

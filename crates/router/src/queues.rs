@@ -70,8 +70,13 @@ impl QueueRegistry {
     ) -> (Arc<Queue>, R) {
         // While the entry is locked, the queue cannot be removed for being idle.
         let queue = (self.queues.entry(name.clone())).or_insert_with(|| {
+            let awaited = self.watches.local_matches(name);
             self.watches.announce(name, change.effects);
-            change.new_queue(change.router.ids.next(), Role::Queue(name.clone()))
+            let queue = change.new_queue(change.router.ids.next(), Role::Queue(name.clone()));
+            if !awaited.is_empty() {
+                queue.lock().await_joins(awaited, change.effects.now);
+            }
+            queue
         });
         let result = change.update(&queue, update);
         (Arc::clone(&queue), result)

@@ -1,16 +1,19 @@
 //! Rebuilds the router from a recovered journal, and converts between queues and their definitions.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ferrymq_jms::{
     Address, Condition, Conversion, Destination, Kind, Limits, NamedSubscription, Refusal, Scope,
     Selector, SubscriptionName,
 };
-use ferrymq_store::{Definition, StoredQueue, SubscriptionRecord, Writer};
+use ferrymq_store::{Definition, QueueId, Seq, StoredQueue, SubscriptionRecord, Writer};
 
 use crate::change::Change;
-use crate::queue::Role;
+use crate::queue::{Queue, Role};
 use crate::queue_store::QueueStore;
+use crate::retention::{Replay, Reservation};
 use crate::subscriptions::{Filter, Publisher, Subscription};
 
 /// Restores everything that the journal defines.
@@ -19,6 +22,7 @@ use crate::subscriptions::{Filter, Publisher, Subscription};
 pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), Refusal> {
     let router = change.router;
     router.network.record_node_name(change, journal)?;
+    let mut retention = RestoredRetention::new(journal);
     for stored in journal.queues() {
         change.effects.tenant = stored.creator().map(|user| router.tenants.get(user));
         match stored.definition().clone() {
@@ -29,11 +33,11 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
                 change.update(&queue, |state, effects| state.restore(&stored, effects));
             }
             Definition::Subscription(record) => {
-                restore_subscription(change, &stored, from_record(record)?)
+                retention.restore_subscription(change, &stored, from_record(record)?)
             }
             Definition::OwnedSubscription(record, owner) => {
                 let owner = Arc::<str>::from(owner).into();
-                restore_subscription(
+                retention.restore_subscription(
                     change,
                     &stored,
                     Subscription { owner, ..from_record(record)? },
@@ -47,6 +51,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
             }
             Definition::HasUsers => router.users_marker.restore(stored.id),
             Definition::Schedules => router.scheduler.restore(router, journal, &stored)?,
+            Definition::Replay(..) => {}
             Definition::Transient => delete_transient(change, &stored),
             Definition::Outbox(..)
             | Definition::Inbox(..)
@@ -57,17 +62,70 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
         }
     }
     change.effects.tenant = None;
+    retention.finish(change);
     Ok(())
 }
 
-fn restore_subscription(
-    change: &mut Change<'_>,
-    stored: &StoredQueue<'_>,
-    subscription: Subscription,
-) {
-    let queue = change.new_queue(stored.id, Role::Subscription(subscription));
-    change.router.subscriptions.insert(&queue);
-    change.update(&queue, |state, effects| state.restore(stored, effects));
+/// The retained messages and the unfinished replays of a journal that is being restored.
+struct RestoredRetention {
+    /// The queues that hold retained messages. They are older than the subscriptions that replay them.
+    sources: BTreeMap<QueueId, Arc<Queue>>,
+    /// The id and the sources of each replay's record, by the id of its subscription.
+    records: BTreeMap<QueueId, (QueueId, BTreeMap<QueueId, Range<Seq>>)>,
+    replays: Vec<Replay>,
+}
+
+impl RestoredRetention {
+    fn new(journal: &Writer) -> Self {
+        let records = journal.queues().filter_map(|stored| match stored.definition() {
+            Definition::Replay(to, sources) => {
+                Some((*to, (stored.id, sources.iter().cloned().collect())))
+            }
+            _ => None,
+        });
+        Self { sources: BTreeMap::new(), records: records.collect(), replays: Vec::new() }
+    }
+
+    /// Restores a subscription, and begins its replay again if that was unfinished.
+    fn restore_subscription(
+        &mut self,
+        change: &mut Change<'_>,
+        stored: &StoredQueue<'_>,
+        subscription: Subscription,
+    ) {
+        let queue = change.new_queue(stored.id, Role::Subscription(subscription));
+        change.router.subscriptions.insert(&queue);
+        let mut replay = self.records.remove(&queue.id).map(|(record, sources)| {
+            let find = |(id, seqs)| Some((Arc::clone(self.sources.get(&id)?), seqs));
+            let sources = sources.into_iter().filter_map(find).collect();
+            let reservation = Reservation::measure(&change.router.resources, &sources);
+            (Replay::new(&queue, sources, reservation), QueueStore::restored(record))
+        });
+        change.update(&queue, |state, effects| {
+            state.restore(stored, effects);
+            if queue.filter().is_some() {
+                state.end_unselected();
+            }
+            if let Some((replay, record)) = replay.take() {
+                self.replays.push_mut(replay).begin(state, Some(record), effects);
+            }
+        });
+        if queue.is_retention() {
+            self.sources.insert(queue.id, queue);
+        }
+    }
+
+    /// Applies the limits on retained messages, now that the replays keep what they need, and deletes
+    /// the records of replays whose subscriptions are gone.
+    fn finish(self, change: &mut Change<'_>) {
+        for source in self.sources.values() {
+            change.update(source, |state, effects| state.trim_retained(effects));
+        }
+        for (record, _) in self.records.into_values() {
+            QueueStore::restored(record).delete(change.effects);
+        }
+        self.replays.into_iter().for_each(|replay| replay.run(change));
+    }
 }
 
 /// Deletes an unfinished transaction or a deleted subscription. Any pending dead letters of the

@@ -41,6 +41,8 @@ pub(crate) struct Route {
     pub(crate) unfiltered: usize,
     /// How many of the queues are durable.
     pub(crate) durable: usize,
+    /// The id of the newest subscription that the target had when the route was first found.
+    newest_subscription: QueueId,
     remote_filters: Vec<RemoteFilter>,
     memory: Permit,
 }
@@ -90,7 +92,9 @@ impl Route {
         };
         let memory = change.router.resources.metadata().charge(0);
         let (target, unfiltered, durable) = (target.clone(), 0, 0);
+        let newest = queues.iter().rfind(|queue| queue.subscription().is_some());
         let route = Self {
+            newest_subscription: newest.map_or(0, |queue| queue.id),
             target,
             version,
             checked_at,
@@ -133,6 +137,33 @@ impl Route {
             ..*self
         };
         narrowed.with_totals()
+    }
+
+    /// Returns this route with the subscriptions of `current` that have begun since it was found,
+    /// unless they leave out these publishers. Their selectors have yet to be applied.
+    pub(crate) fn with_late_subscribers(&self, current: &Self, from: &[Publisher]) -> Self {
+        let late = current.queues.iter().filter(|queue| {
+            self.is_late(queue) && queue.subscription().is_some_and(|late| late.takes_from(from))
+        });
+        let mut queues: Vec<_> = self.queues.iter().chain(late).cloned().collect();
+        queues.sort_by_key(|queue| queue.id);
+        queues.dedup_by_key(|queue| queue.id);
+        let extended = Self {
+            target: self.target.clone(),
+            version: current.version,
+            checked_at: current.checked_at.load(Ordering::Relaxed).into(),
+            policy: Arc::clone(&self.policy),
+            queues,
+            remote_filters: Vec::new(),
+            memory: self.memory.budget().charge(0),
+            ..*self
+        };
+        extended.with_totals()
+    }
+
+    /// Returns whether `queue` is a subscription that has begun since the route was first found.
+    pub(crate) fn is_late(&self, queue: &Queue) -> bool {
+        queue.id > self.newest_subscription && queue.subscription().is_some()
     }
 
     /// Returns whether one of the route's queues takes a message from these publishers.

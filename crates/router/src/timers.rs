@@ -14,21 +14,25 @@ use tracing::warn;
 use crate::Router;
 use crate::effects::Effects;
 use crate::queue::{DeadlineChange, Queue};
+use crate::retention::Replays;
 
 /// How soon a step of the wall clock is noticed while any timer is set.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Holds at most one timer for each queue and for each window of duplicate ids.
+/// Holds at most one timer for each queue and for each window of duplicate ids, and the timer of
+/// the replays.
 #[derive(Default)]
 pub(crate) struct Timers {
     timers: Mutex<BTreeMap<(MonotonicTime, QueueId), Owner>>,
     /// Notified when a timer is set that is due before all others.
     has_new_first: Notify,
+    pub(crate) replays: Replays,
 }
 
 enum Owner {
     Queue(Arc<Queue>),
     DuplicateWindow(Destination),
+    Replays,
 }
 
 impl Timers {
@@ -43,6 +47,10 @@ impl Timers {
         deadline: DeadlineChange,
     ) {
         self.set(id, deadline, || Owner::DuplicateWindow(destination.clone()));
+    }
+
+    pub(crate) fn set_for_replays(&self, at: MonotonicTime) {
+        self.set(QueueId::MAX, DeadlineChange { from: None, to: Some(at) }, || Owner::Replays);
     }
 
     /// Fires each timer when it is due. It never returns.
@@ -72,6 +80,7 @@ impl Timers {
             (_, Owner::DuplicateWindow(destination)) => {
                 router.duplicates.expire_if_unused(&mut router.change(effects), &destination);
             }
+            (_, Owner::Replays) => self.replays.run_step(&mut router.change(effects)),
         }
         Ok(())
     }
@@ -81,7 +90,7 @@ impl Timers {
     fn follow_clock_step(&self, router: &Router, now: Now) {
         let queue_of = |owner: &Owner| match owner {
             Owner::Queue(queue) => Some(Arc::clone(queue)),
-            Owner::DuplicateWindow(_) => None,
+            Owner::DuplicateWindow(_) | Owner::Replays => None,
         };
         let queues: Vec<_> = self.timers.lock().values().filter_map(queue_of).collect();
         let effects = &mut Effects::new(now);

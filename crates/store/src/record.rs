@@ -174,6 +174,9 @@ pub enum Definition {
     /// The repeating and cron schedules. Each is one message, which has its
     /// [`Schedule`](ferrymq_jms::Schedule).
     Schedules,
+    /// An unfinished replay: the id of the durable subscription that it fills, and each subscription
+    /// of retained messages with the sequence numbers to copy from it. It has no messages.
+    Replay(QueueId, Vec<(QueueId, Range<Seq>)>),
 }
 
 impl Definition {

@@ -26,6 +26,19 @@ pub(super) enum Deferral {
     Retry,
 }
 
+/// The time until which a message was deferred, by which it can be found after a step of the clock.
+#[derive(Clone, Copy)]
+pub(super) struct DueTime {
+    due: Timestamp,
+    wall_offset: i64,
+}
+
+impl DueTime {
+    pub(super) fn new(due: Timestamp, now: Now) -> Self {
+        Self { due, wall_offset: now.wall_offset() }
+    }
+}
+
 /// When a message is due, and its sequence number.
 type Key = (Timestamp, Seq);
 
@@ -124,6 +137,14 @@ impl DeferredMessages {
             let packed =
                 self.packed_from((due, seq)).next().filter(|found| found.key() == (due, seq))?;
             Some(self.remove_packed(packed))
+        })
+    }
+
+    /// Returns when a message is due now, and a copy of its entry.
+    pub(super) fn find(&self, seq: Seq, at: DueTime) -> Option<(Timestamp, Entry)> {
+        [at.due, at.due.shifted(self.wall_offset - at.wall_offset)].into_iter().find_map(|due| {
+            let (found_due, found, entry) = self.iter_from((due, seq)).next()?;
+            (found == seq).then_some((found_due, entry))
         })
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::collections::hash_map::Entry::Occupied;
 
 use ferrymq_jms::ConsumerId;
+use ferrymq_system::Budget;
 use foldhash::HashMap;
 
 use super::backlog::{Backlog, QueuePosition};
@@ -12,6 +13,9 @@ use super::table_size;
 
 /// A group with no messages keeps its owner until the queue knows this many groups.
 const MAX_REMEMBERED_OWNERS: usize = 250_000;
+
+/// This many owners are kept even while metadata is scarce.
+const MIN_REMEMBERED_OWNERS: usize = 16;
 
 /// Which consumer owns each group, and which messages wait for their group.
 ///
@@ -76,6 +80,7 @@ impl Groups {
         finder: ConsumerId,
         would_take: impl FnOnce(ConsumerId, &Entry) -> bool,
         backlog: &mut Backlog,
+        metadata: &Budget,
     ) -> Option<ConsumerId> {
         let entry = backlog.resident(position).expect("a message being claimed is in memory");
         let Self { active, owners } = self;
@@ -91,8 +96,11 @@ impl Groups {
             return None;
         };
         if group.owner.replace(taker) != Some(taker) {
-            if owners.len() >= MAX_REMEMBERED_OWNERS {
-                owners.clear();
+            let is_scarce = || metadata.allowance(table_size(owners)) == 0;
+            if owners.len() >= MAX_REMEMBERED_OWNERS
+                || (owners.len() >= MIN_REMEMBERED_OWNERS && is_scarce())
+            {
+                *owners = HashMap::default();
             }
             owners.insert(id, taker);
         }
@@ -140,6 +148,9 @@ impl Groups {
             while group.parked.pop_first().is_some_and(|position| !backlog.unpark(position)) {}
             if group.claims == 0 && group.parked.is_empty() {
                 active.remove();
+                if self.active.capacity() > 8 * self.active.len().max(256) {
+                    self.active.shrink_to(2 * self.active.len());
+                }
             }
         }
     }

@@ -40,6 +40,12 @@ impl Housekeeping {
         self.sweep_at.get_or_insert_with(|| now + SWEEP_INTERVAL);
     }
 
+    /// Schedules a sweep that also covers the messages below those that have been swept.
+    pub(super) fn restart_sweep(&mut self, now: MonotonicTime) {
+        self.swept_to = 0;
+        self.schedule_sweep(now);
+    }
+
     /// Brings the deadline forward if `due` or the next sweep is sooner. The deadline is never put
     /// back, because a tick with nothing to do costs less than an update for each message.
     pub(super) fn advance_deadline(

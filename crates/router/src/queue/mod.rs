@@ -50,7 +50,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::account::Lag;
 pub use self::blocked::{BlockedReason, BlockingConsumer};
-pub(crate) use self::consumers::{Allowance, Consumer, MemberStatus, Taken};
+pub(crate) use self::consumers::{Allowance, Consumer, MemberStatus, SharedRoom, Taken};
 pub(crate) use self::demand::{Demand, SelectorKey, selector_key};
 pub(crate) use self::entry::NewEntry;
 pub(crate) use self::housekeeping::DeadlineChange;
@@ -152,10 +152,11 @@ impl fmt::Display for Queue {
     }
 }
 
-/// Returns the memory that a hash table has allocated.
+/// Returns the memory to count for a hash table. A full table needs three times its size while it
+/// grows, and counting that entry by entry keeps the growth from overdrawing the budget at once.
 #[inline]
 fn table_size<K, V>(table: &HashMap<K, V>) -> usize {
-    table.capacity() * (size_of::<(K, V)>() + 1) / 7 * 8
+    table.capacity().max(3 * table.len()) * (size_of::<(K, V)>() + 1) / 7 * 8
 }
 
 /// Returns about how much memory a B-tree takes, whose nodes are at least half full.

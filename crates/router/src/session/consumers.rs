@@ -143,9 +143,6 @@ impl Consumers {
             self.ready.extend(taken.has_more.then_some(id));
             self.held_back.extend(taken.held_back.map(|position| (position, id)));
         }
-        if let Some(multi_queue) = &mut self.multi_queue {
-            multi_queue.end_collection(context);
-        }
     }
 
     /// Returns how soon to collect again, if a consumer waits for something that gives no signal.

@@ -78,14 +78,20 @@ impl Subscription {
 
     /// Returns whether the subscription takes a message from a sender with these identities.
     pub(crate) fn takes(&self, message: &SelectorInput<'_>, from: &[Publisher]) -> bool {
-        let Filter { selector, local } = &self.filter;
+        self.takes_from(from)
+            && self.filter.selector.as_ref().is_none_or(|selector| selector.matches(message))
+    }
+
+    /// Returns false if the subscription is no-local and these are the identities of its own client.
+    #[inline]
+    pub(crate) fn takes_from(&self, from: &[Publisher]) -> bool {
+        let local = &self.filter.local;
         // Client ids belong to their user, so another user's equal id is not the local one.
         let is_other_user = |publisher: &Publisher| match (publisher, self.owner.get()) {
             (Publisher::User(user), Some(owner)) => user != owner,
             _ => false,
         };
         local.as_ref().is_none_or(|local| !from.contains(local) || from.iter().any(is_other_user))
-            && selector.as_ref().is_none_or(|selector| selector.matches(message))
     }
 
     pub(crate) fn is_durable(&self) -> bool {

@@ -4,5 +4,6 @@ mod durability;
 mod multi_queue;
 mod paging;
 mod queue_model;
+mod replay;
 mod retention;
 mod simulation;

@@ -265,3 +265,72 @@ fn a_paged_queue_is_not_starved_by_one_in_memory() {
     }
     assert!(run.fresh["w.memory"].len() >= 179);
 }
+
+#[test]
+fn a_competing_consumer_gets_in_order_what_a_wildcard_consumer_has_no_room_for() {
+    let by_count = Flow::Prefetch { messages: 1, bytes: usize::MAX };
+    let by_size = Flow::Prefetch { messages: usize::MAX, bytes: 1 };
+    for flow in [by_count, by_size, Flow::Credit] {
+        // The consumer is full before the other queue's messages arrive, or becomes full meanwhile.
+        for is_full_already in [true, false] {
+            let mut run = Run::new(flow, 1 << 30);
+            run.apply(Step::Grant { credit: 2, drain: false });
+            run.send("w.a", 1, false);
+            run.send("w.b", 1, false);
+            for _ in 0..2 {
+                run.settle_down();
+                run.apply(Step::Settle { tags: 0..2, is_accepted: true });
+            }
+            run.apply(Step::Grant { credit: 1, drain: false });
+            run.collect(usize::MAX);
+
+            let router = Arc::clone(&run.broker.router);
+            let mut other = ClientSession::new(router, Principal::Broker, run.broker.now);
+            let unlimited = Flow::Prefetch { messages: usize::MAX, bytes: usize::MAX };
+            let request = Subscribe::new(other.resolve("w.b", None).unwrap(), unlimited);
+            other.subscribe(Subscribe { priority: -1, ..request }).unwrap();
+            other.flush();
+            run.send("w.a", 1, false);
+            if is_full_already {
+                run.collect(usize::MAX);
+            }
+            (0..4).for_each(|_| run.send("w.b", 1, false));
+            let mut events = Vec::new();
+            for _ in 0..3 {
+                other.collect(usize::MAX, &mut events);
+                run.collect(usize::MAX);
+                run.broker.try_round(0).unwrap();
+            }
+            let serials = events.iter().filter_map(|event| match event {
+                Event::Delivery(delivery) => Some(delivery.message.metadata().id.serial),
+                _ => None,
+            });
+            assert_eq!(serials.collect::<Vec<_>>(), Vec::from_iter(run.fresh["w.b"].clone()));
+            assert!(run.fresh["w.a"].is_empty() && run.fresh["w.b"].len() == 4);
+        }
+    }
+}
+
+#[test]
+fn a_new_queue_waits_a_short_time_for_its_wildcard_consumers() {
+    let unlimited = Flow::Prefetch { messages: usize::MAX, bytes: usize::MAX };
+    let mut run = Run::new(unlimited, 1 << 30);
+    let router = Arc::clone(&run.broker.router);
+    let mut preferred = ClientSession::new(router, Principal::Broker, run.broker.now);
+    let request = Subscribe::new(preferred.resolve("w.>", None).unwrap(), unlimited);
+    preferred.subscribe(Subscribe { priority: 5, ..request }).unwrap();
+    preferred.flush();
+    let mut events = Vec::new();
+    run.send("w.a", 1, false);
+    for _ in 0..3 {
+        run.collect(usize::MAX);
+        preferred.collect(usize::MAX, &mut events);
+    }
+    assert!(matches!(events[..], [Event::Delivery(_)]) && run.unsettled.is_empty());
+
+    // The preferred consumer's connection has stalled.
+    run.fresh.clear();
+    run.send("w.b", 1, false);
+    run.settle_down();
+    assert_eq!(run.unsettled.len(), 1);
+}

@@ -264,7 +264,13 @@ impl ExportValidator {
         use Definition::{HasUsers, Inbox, Interest, Node, QueueDuplicates, TopicDuplicates};
         let has_no_messages = matches!(
             definition,
-            QueueDuplicates(_) | TopicDuplicates(_) | Inbox(..) | Interest(..) | Node(_) | HasUsers
+            QueueDuplicates(_)
+                | TopicDuplicates(_)
+                | Inbox(..)
+                | Interest(..)
+                | Node(_)
+                | HasUsers
+                | Definition::Replay(..)
         );
         if id.max(mark) >= MAX_NUMBER {
             return Err("its id or mark is too large");

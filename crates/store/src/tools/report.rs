@@ -122,6 +122,7 @@ pub(super) fn display_name(id: QueueId, definition: &Definition) -> String {
         Definition::Node(_) => "the name of this node".into(),
         Definition::HasUsers => "the record that the broker has users".into(),
         Definition::Schedules => "the schedules".into(),
+        Definition::Replay(to, _) => format!("the unfinished replay to subscription {to}"),
         Definition::Transient => format!("the dead letters of deleted subscription {id}"),
     }
 }

@@ -137,6 +137,13 @@ impl Backlog {
         positions.find(|position| self.contains(*position))
     }
 
+    /// Returns a copy of the entry with this sequence number.
+    pub(super) fn describe(&self, seq: Seq) -> Option<Entry> {
+        levels_in(self.used_levels).find_map(|level| {
+            self.level_at(level).describe(seq, QueuePosition::in_level(level, seq).priority())
+        })
+    }
+
     pub(super) fn contains(&self, position: QueuePosition) -> bool {
         self.level(position).contains(position.seq())
     }
@@ -188,14 +195,21 @@ impl Backlog {
         Some(entry)
     }
 
-    /// Removes the [first](Self::first) message if it is in memory, has no group and has not
-    /// expired. This is the fast path of dispatch.
+    /// Removes the [first](Self::first) message if it is in memory, has no group, has not expired
+    /// and is of a size that `fits`. This is the fast path of dispatch.
     #[inline]
-    pub(super) fn pop_fast_path(&mut self, now: Timestamp) -> Option<(Seq, Entry)> {
+    pub(super) fn pop_fast_path(
+        &mut self,
+        now: Timestamp,
+        fits: impl FnOnce(usize) -> bool,
+    ) -> Option<(Seq, Entry)> {
         let level =
             levels_in(self.used_levels).find(|level| !self.level_at(*level).offers_nothing())?;
         let is_eligible = |entry: &Entry| {
-            entry.message.is_some() && entry.group.is_none() && !entry.is_expired(now)
+            entry.message.is_some()
+                && entry.group.is_none()
+                && !entry.is_expired(now)
+                && fits(entry.size())
         };
         (self.levels[level].as_mut()?)
             .pop_resident_if(is_eligible)

@@ -18,7 +18,8 @@ use crate::queue::{MAX_STEPS_PER_LOCK, earlier};
 pub(super) struct DispatchResult {
     /// Whether the dispatch stopped early, so as not to hold the queue's lock for long.
     is_unfinished: bool,
-    /// Whether no dispatch ran, because expired messages have yet to leave the backlog.
+    /// Whether no dispatch ran, because messages have yet to expire from the backlog or to be
+    /// replayed into it.
     is_postponed: bool,
     /// Whether a consumer was passed over because its deliveries take too much scarce metadata.
     awaits_metadata: bool,
@@ -155,8 +156,9 @@ impl<'a> Dispatcher<'a> {
             return false;
         }
         let (mut was_served, mut last_journaled) = (false, None);
+        let (backlog, now) = (self.messages.backlog_mut(), self.effects.now.wall);
         while let Some((seq, entry)) =
-            self.messages.backlog_mut().pop_fast_path(self.effects.now.wall)
+            backlog.pop_fast_path(now, |size| consumer.claim_room(size, self.effects))
         {
             last_journaled = last_journaled.max((entry.log == Some(Log::Journal)).then_some(seq));
             consumer.assign(seq, entry, self.effects);
@@ -190,6 +192,10 @@ impl<'a> Dispatcher<'a> {
             let group = backlog.resident(position).map(|entry| entry.group);
             if group.is_none() && backlog.contains(position) {
                 self.consumers.last_dispatch.waiting_for_disk.push((id, position));
+                return false;
+            }
+            let size = backlog.resident(position).map(Entry::size);
+            if size.is_some_and(|size| !consumer.claim_room(size, self.effects)) {
                 return false;
             }
             let reserved_group = consumer.unreserve(position);
@@ -237,7 +243,9 @@ impl<'a> Dispatcher<'a> {
         out_of_order: bool,
     ) {
         let consumer = self.consumers.by_id.get_mut(&owner).expect("a group's owner is in the set");
-        if consumer.has_room() && consumer.first_reserved().is_none() && !out_of_order {
+        let size = self.messages.backlog().resident(position).map_or(0, Entry::size);
+        let is_next = consumer.first_reserved().is_none() && !out_of_order;
+        if is_next && consumer.has_room() && consumer.claim_room(size, self.effects) {
             self.assign(position, owner);
         } else {
             consumer.reserve(position, group);

@@ -21,7 +21,7 @@ use ferrymq_system::Budget;
 use foldhash::HashMap;
 
 use self::consumer::Liveness;
-pub(crate) use self::consumer::{Allowance, Consumer, MemberStatus, Taken};
+pub(crate) use self::consumer::{Allowance, Consumer, MemberStatus, SharedRoom, Taken};
 use self::dispatch::{DispatchResult, Dispatcher};
 use self::exclusive::ExclusiveConsumers;
 use self::ready_list::ReadyList;
@@ -178,7 +178,7 @@ impl Consumers {
         }
     }
 
-    /// Stands in for a dispatch while the backlog has expired messages that must not be delivered.
+    /// Stands in for a dispatch while the backlog has expired messages, or lacks replayed ones.
     pub(super) fn postpone_dispatch(&mut self) {
         self.last_dispatch = DispatchResult::postponed();
     }

@@ -45,7 +45,7 @@ impl Messages {
             if new_entry.is_delay_relative { Deferral::Delayed } else { Deferral::Scheduled };
         let due =
             new_entry.deliver_at.filter(|due| *due > effects.now.wall).map(|due| (due, deferral));
-        let log = Log::of(self.is_durable, new_entry.persistent);
+        let log = Log::of(self.is_durable || self.refers_to_journal, new_entry.persistent);
         if self.ages.is_some() {
             self.record_age(log == Log::Journal, effects);
         }

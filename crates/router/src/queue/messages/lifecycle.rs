@@ -370,7 +370,7 @@ impl Messages {
         self.dead_letters.len() < MAX_STEPS_PER_LOCK && !self.dead_letters.is_blocked()
     }
 
-    fn subtract_from_totals(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {
+    pub(super) fn subtract_from_totals(&mut self, seq: Seq, entry: &Entry, now: MonotonicTime) {
         self.count -= 1;
         self.bytes -= entry.size();
         self.last_activity = now;

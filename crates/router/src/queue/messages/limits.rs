@@ -68,16 +68,26 @@ impl Messages {
     /// Returns whether [`Self::expire_by_age`] or [`Self::drop_oldest`] can have anything to do.
     #[inline]
     pub(in crate::queue) fn has_backlog_limits(&self) -> bool {
-        self.ages.is_some() || self.policy.drops_oldest()
+        self.ages.is_some() || self.policy.drops_oldest() || self.is_on_hold()
     }
 
-    /// Expires the messages that have outlived the queue's time to live, and returns whether none of
-    /// them is left in the backlog.
+    /// Expires the messages that have outlived the queue's time to live, and returns whether the
+    /// backlog may be dispatched: none of them is left, and the queue is not on hold.
     pub(in crate::queue) fn expire_by_age(
         &mut self,
         has_consumers: bool,
         effects: &mut Effects,
     ) -> bool {
+        if self.end_wait_for_joins(effects.now)
+            && let Some(ages) = &mut self.ages
+        {
+            // The time to live begins now, because no consumer could have had the messages before.
+            ages.times.set(0, Some(effects.now.wall));
+            ages.is_recorded = false;
+        }
+        if self.is_on_hold() {
+            return false;
+        }
         // A replay of retained messages fills a new subscription without recording their age.
         self.follow_ttl(effects);
         for _ in 0..MAX_REMOVALS {
@@ -129,6 +139,9 @@ impl Messages {
 
     /// Returns when a limit next removes a message, if the backlog does not change.
     pub(super) fn next_limit_deadline(&self, now: Now) -> Option<MonotonicTime> {
+        if self.is_on_hold() {
+            return self.awaited_joins.as_ref().map(|joins| joins.until);
+        }
         let earliest = |may_move: bool| match may_move {
             true => now.monotonic,
             false => now.monotonic + MOVE_RETRY_INTERVAL,
@@ -138,6 +151,12 @@ impl Messages {
             expiry.map(|due| due.max(earliest(self.may_expire_more()))),
             self.is_overflowing().then(|| earliest(self.may_drop_more())),
         )
+    }
+
+    /// Returns whether dispatch and the limits must wait for a replay, or for wildcard consumers.
+    #[inline]
+    fn is_on_hold(&self) -> bool {
+        self.is_replaying || self.awaits_joins()
     }
 
     fn is_overflowing(&self) -> bool {

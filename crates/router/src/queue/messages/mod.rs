@@ -4,6 +4,7 @@
 //! `limits` removes those that have waited too long or do not fit.
 
 mod intake;
+mod joins;
 mod lifecycle;
 mod limits;
 mod retention;
@@ -15,6 +16,7 @@ use ferrymq_jms::{Condition, ConsumerId, Headers, Message, Refusal, Timestamp};
 use ferrymq_store::{QueueId, Seq};
 use ferrymq_system::clock::MonotonicTime;
 
+use self::joins::AwaitedJoins;
 pub(super) use self::lifecycle::Failure;
 use self::limits::MessageAges;
 use super::Queue;
@@ -49,6 +51,12 @@ pub(super) struct Messages {
     is_durable: bool,
     /// See [`State::open_strictly_ordered`](super::State::open_strictly_ordered).
     is_strictly_ordered: bool,
+    /// While a replay is filling the queue, no message is dispatched and no limit removes one.
+    is_replaying: bool,
+    /// Whether the persistent messages that are being added are only in the journal, so that even a
+    /// queue which is not durable must refer to them there.
+    refers_to_journal: bool,
+    awaited_joins: Option<Box<AwaitedJoins>>,
 
     next_seq: Seq,
     /// The number and total size of all messages, including those that consumers have.
@@ -86,6 +94,9 @@ impl Messages {
             tenant,
             is_durable,
             is_strictly_ordered: false,
+            is_replaying: false,
+            refers_to_journal: false,
+            awaited_joins: None,
             next_seq: 0,
             count: 0,
             bytes: 0,
@@ -223,7 +234,8 @@ impl Messages {
         finder: ConsumerId,
         would_take: impl FnOnce(ConsumerId, &Entry) -> bool,
     ) -> Option<ConsumerId> {
-        self.groups.claim(group, position, finder, would_take, &mut self.backlog)
+        let metadata = self.paging.resources().metadata();
+        self.groups.claim(group, position, finder, would_take, &mut self.backlog, metadata)
     }
 
     #[inline]

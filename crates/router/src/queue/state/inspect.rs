@@ -72,7 +72,8 @@ impl State {
         if self.policy().drops_oldest() && !can_never_fit() {
             return Ok(());
         }
-        self.messages.check_spare_room(name, count, size)
+        let (pending_count, pending_size) = self.pending_replay();
+        self.messages.check_spare_room(name, count + pending_count, size + pending_size)
     }
 
     /// Refuses a message of `size` bytes unless it fits in the queue `name` with none dropped.

@@ -1,6 +1,8 @@
 //! The operations of a member: a consumer that stands for a multi-queue consumer in one queue.
 
 use ferrymq_jms::{ConsumerId, DetachReason, Refusal, Tag};
+use ferrymq_system::clock::Now;
+use foldhash::HashSet;
 
 use super::State;
 use crate::effects::Effects;
@@ -11,6 +13,21 @@ impl State {
     /// removed when idle, and must leave through [`Self::detach_wildcard`].
     pub(crate) fn attach_wildcard(&mut self, consumer: Consumer) -> Result<(), Refusal> {
         self.attach(consumer).map(|()| self.wildcard_consumers += 1)
+    }
+
+    /// Makes a new queue deliver nothing until [`Self::record_join`] has been called for each of
+    /// these watches, or for a short time at most.
+    pub(crate) fn await_joins(&mut self, watches: HashSet<u64>, now: Now) {
+        self.messages.await_joins(watches, now);
+    }
+
+    pub(crate) fn awaits_joins(&self) -> bool {
+        self.messages.awaits_joins()
+    }
+
+    /// Records that the consumer with this watch has joined, and has given its member any room it has.
+    pub(crate) fn record_join(&mut self, watch: u64) {
+        self.messages.record_join(watch);
     }
 
     /// Does what [`Self::detach`] does, without making an idle queue count as used.

@@ -38,6 +38,8 @@ pub(super) struct MultiQueueConsumer {
     pub(super) members: HashMap<ConsumerId, Member>,
     /// The queues that have a member, so that a queue which matches twice gets only one.
     queues: HashSet<QueueId>,
+    /// The announced queues that may be waiting for this consumer, each with the watch that it matched.
+    joined: Vec<(u64, Arc<Queue>)>,
     pub(super) deliveries: Deliveries,
     pub(super) turns: Turns,
     /// Deliveries wait for this journal position, so none precedes the subscription's confirmation.
@@ -68,6 +70,7 @@ impl MultiQueueConsumer {
             watches: Vec::new(),
             members: HashMap::default(),
             queues: HashSet::default(),
+            joined: Vec::new(),
             deliveries: Deliveries::default(),
             held_until: Position::MAX,
             is_ready: false,
@@ -127,12 +130,26 @@ impl MultiQueueConsumer {
                 }
                 for name in watch.take_announced(JOINS_PER_CHECK) {
                     if let Some(queue) = context.router.queues.get(&name) {
+                        if queue.lock().awaits_joins() {
+                            self.joined.push((watch.id, Arc::clone(&queue)));
+                        }
                         self.join(context, owners, name, queue);
                     }
                 }
             }
         }
         true
+    }
+
+    /// Lets the new queues deliver, now that their members have had their first turn or the consumer
+    /// has no room for one.
+    pub(super) fn confirm_joins(
+        &mut self,
+        SessionContext { router, effects, .. }: &mut SessionContext,
+    ) {
+        for (watch, queue) in std::mem::take(&mut self.joined) {
+            router.update(&queue, effects, |state, _| state.record_join(watch));
+        }
     }
 
     pub(super) fn become_ready(&mut self, ready: &mut Ready) {
@@ -235,13 +252,15 @@ impl MultiQueueConsumer {
                 self.remove_member(owners, id);
             }
         }
+        self.confirm_joins(context);
         self.deliveries.remove_where(|delivered| !self.members.contains_key(&delivered.member));
         self.update_permit();
     }
 
     pub(super) fn update_permit(&mut self) {
         let members = self.members.len().max(self.members.capacity() / 2) * MEMBER_SIZE;
-        self.metadata.track(2 * size_of::<Self>() + members + self.deliveries.heap_size());
+        let joined = size_of_val(&*self.joined);
+        self.metadata.track(2 * size_of::<Self>() + members + joined + self.deliveries.heap_size());
     }
 
     /// Checks that the metadata budget has room for `count` more members.

@@ -32,8 +32,6 @@ use crate::queue::Taken;
 pub(super) struct MultiQueueConsumers {
     by_id: HashMap<ConsumerId, MultiQueueConsumer>,
     owners: Owners,
-    /// The consumers that have had signals from their members since [`Self::end_collection`].
-    signalled: HashSet<ConsumerId>,
     /// The consumers that can go on only when the metadata budget has room.
     awaiting_metadata: HashSet<ConsumerId>,
 }
@@ -126,7 +124,6 @@ impl MultiQueueConsumers {
             };
             if id != signal {
                 consumer.handle_signal(signal);
-                self.signalled.insert(id);
             } else if !consumer.join_announced(context, &mut self.owners) {
                 self.awaiting_metadata.insert(id);
             }
@@ -150,16 +147,6 @@ impl MultiQueueConsumers {
             self.awaiting_metadata.insert(id);
         }
         taken
-    }
-
-    /// Returns to their queues the messages that were assigned to members which got no turn.
-    pub(super) fn end_collection(&mut self, context: &mut SessionContext) {
-        for id in self.signalled.drain() {
-            self.by_id
-                .get_mut(&id)
-                .into_iter()
-                .for_each(|consumer| consumer.recall_unserved(context));
-        }
     }
 
     pub(super) fn grant(
@@ -189,7 +176,6 @@ impl MultiQueueConsumers {
     ) {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
         consumer.settle(context, settlements);
-        self.signalled.insert(id);
         consumer.become_ready(ready);
         if consumer.is_finished() {
             self.detach(context, id, DetachReason::Clean, false);

@@ -2,8 +2,10 @@
 //!
 //! Members whose queues may have messages wait in a line, without credit. In its *turn*, a member
 //! gets a part of the consumer's room and takes messages. A member that finds none becomes idle, and
-//! gets standing credit, so that its queue signals the next message. Only a turn makes deliveries,
-//! so standing credit cannot exceed the consumer's limits, and idle members cost no time.
+//! gets standing credit, so that its queue assigns it the next messages and idle members cost no time.
+//!
+//! Between turns, the idle members share the consumer's room, and each message that is assigned to
+//! one of them claims a part. Those messages are delivered first, so none has to be handed back.
 
 use std::collections::VecDeque;
 
@@ -13,7 +15,7 @@ use foldhash::HashMap;
 
 use super::consumer::{Member, MultiQueueConsumer};
 use super::deliveries::Delivered;
-use crate::queue::{Allowance, MemberStatus, Taken};
+use crate::queue::{Allowance, MemberStatus, SharedRoom, Taken};
 use crate::resources::ENTRY_SIZE;
 use crate::session::context::SessionContext;
 
@@ -37,7 +39,7 @@ const MIN_METADATA_SHARE: usize = 8 << 10;
 pub(super) enum Phase {
     /// The member's last turn found no message. It has standing credit.
     Idle,
-    /// The member is in line, and still has its standing credit.
+    /// The member was idle, and goes before the line to take what it has been assigned since.
     Woken,
     /// The member is in line, and has no credit.
     InLine,
@@ -56,7 +58,8 @@ pub(super) struct Turns {
     is_draining: bool,
     next_tag: u64,
     line: VecDeque<ConsumerId>,
-    woken: Vec<ConsumerId>,
+    woken: VecDeque<ConsumerId>,
+    shared: SharedRoom,
     /// The waiting members whose queues have signalled. They go before the line.
     resumable: VecDeque<ConsumerId>,
     /// How many members are waiting, and the total that they have reserved.
@@ -88,8 +91,7 @@ impl Turns {
     pub(super) fn wake(&mut self, id: ConsumerId, phase: &mut Phase) {
         match phase {
             Phase::Idle => {
-                self.line.push_back(id);
-                self.woken.push(id);
+                self.woken.push_back(id);
                 *phase = Phase::Woken;
             }
             Phase::Waiting { is_resumable: is_resumable @ false, .. } => {
@@ -115,6 +117,9 @@ impl Turns {
 impl MultiQueueConsumer {
     /// Replaces the consumer's credit.
     pub(super) fn grant(&mut self, context: &mut SessionContext, credit: usize, drain: bool) {
+        if credit < self.turns.credit {
+            self.wake_claimants(true);
+        }
         (self.turns.credit, self.turns.is_draining) = (credit, drain);
         if credit > 0 {
             self.turns.window = credit;
@@ -147,12 +152,12 @@ impl MultiQueueConsumer {
         }
     }
 
-    /// Takes the standing credit from the members that were woken and have got no turn, so that their
-    /// messages can go to other consumers.
-    pub(super) fn recall_unserved(&mut self, context: &mut SessionContext) {
-        for id in std::mem::take(&mut self.turns.woken) {
-            let member = self.members.get_mut(&id).filter(|member| member.phase == Phase::Woken);
-            member.into_iter().for_each(|member| member.revoke(id, context));
+    /// Wakes the idle members that have claimed room. With `closes`, no more can be claimed.
+    fn wake_claimants(&mut self, closes: bool) {
+        for id in self.turns.shared.take_claimants(closes) {
+            if let Some(member) = self.members.get_mut(&id) {
+                self.turns.wake(id, &mut member.phase);
+            }
         }
     }
 
@@ -177,12 +182,17 @@ impl MultiQueueConsumer {
         for turn in 1.. {
             let Some((id, allowance)) = self.next_turn() else {
                 self.complete_drain(context, events);
+                let Allowance { messages, bytes, .. } = self.unreserved_room();
+                if !self.turns.shared.try_open(messages, bytes) {
+                    continue;
+                }
+                self.confirm_joins(context);
                 break;
             };
             let in_turn = self.run_turn(context, (id, allowance), durable, events);
             held_back.extend(in_turn.held_back.map(|position| (position, id)));
             taken.bytes += in_turn.bytes;
-            if turn == MAX_TURNS_IN_A_ROW || taken.bytes >= room.min(MAX_BYTES_IN_A_ROW) {
+            if turn >= MAX_TURNS_IN_A_ROW || taken.bytes >= room.min(MAX_BYTES_IN_A_ROW) {
                 (taken.has_more, self.is_ready) = (true, true);
                 break;
             }
@@ -201,15 +211,20 @@ impl MultiQueueConsumer {
     /// Returns how much more the consumer's credit and prefetch allow, if they allow anything.
     fn room(&self) -> Option<Allowance> {
         let (messages, bytes) = self.prefetch();
-        let room = match self.deliveries.len() {
-            0 => Allowance { messages: messages.max(1), bytes: bytes.max(1) },
-            unacked => Allowance {
-                messages: messages.saturating_sub(unacked),
-                bytes: bytes.saturating_sub(self.deliveries.bytes()),
-            },
+        let (messages, bytes) = match self.deliveries.len() {
+            0 => (messages.max(1), bytes.max(1)),
+            unacked => {
+                (messages.saturating_sub(unacked), bytes.saturating_sub(self.deliveries.bytes()))
+            }
         };
-        let room = Allowance { messages: room.messages.min(self.turns.credit), ..room };
+        let room = Allowance::new(messages.min(self.turns.credit), bytes);
         (room.messages > 0 && room.bytes > 0 && !self.exceeds_metadata_share()).then_some(room)
+    }
+
+    /// Returns the room that the waiting members have left.
+    fn unreserved_room(&self) -> Allowance {
+        let room = self.room().unwrap_or_default();
+        Allowance::new(room.messages.saturating_sub(self.turns.reserved), room.bytes)
     }
 
     fn prefetch(&self) -> (usize, usize) {
@@ -221,6 +236,14 @@ impl MultiQueueConsumer {
 
     /// Returns the member whose turn it is, and what it may take.
     fn next_turn(&mut self) -> Option<(ConsumerId, Allowance)> {
+        // Only the turns of woken members stay within the room that they have claimed.
+        let Turns { line, resumable, is_draining, .. } = &self.turns;
+        self.wake_claimants(!line.is_empty() || !resumable.is_empty() || *is_draining);
+        while let Some(id) = self.turns.woken.pop_front() {
+            if self.members.get(&id).is_some_and(|member| member.phase == Phase::Woken) {
+                return Some((id, self.unreserved_room()));
+            }
+        }
         let (room, turns) = (self.room()?, &mut self.turns);
         while let Some(id) = turns.resumable.pop_front() {
             let phase = self.members.get(&id).map(|member| member.phase);
@@ -242,18 +265,24 @@ impl MultiQueueConsumer {
     fn run_turn(
         &mut self,
         SessionContext { router, effects, .. }: &mut SessionContext,
-        (id, allowance): (ConsumerId, Allowance),
+        (id, mut allowance): (ConsumerId, Allowance),
         durable: Position,
         events: &mut Vec<Event>,
     ) -> Taken {
         let (messages, bytes) = self.prefetch();
         let messages = messages.min(self.turns.window).clamp(1, MAX_TURN);
-        let standing = Allowance { messages, bytes: bytes.max(1) };
+        let standing =
+            Allowance { messages, bytes: bytes.max(1), shared: Some(self.turns.shared.clone()) };
         let member = self.members.get_mut(&id).expect("a turn is given only to a member");
         let (turns, first_event) = (&mut self.turns, events.len());
         // Messages are assigned at the end of an update, so they are taken in a second one.
         router.update(&member.queue, effects, |state, effects| {
-            state.allow(id, allowance, false, effects);
+            if member.phase == Phase::Woken {
+                // The rest of the room may have been claimed by other members.
+                let assigned = state.inspect_member(id).map_or(0, |status| status.assigned);
+                allowance.messages = allowance.messages.min(assigned);
+            }
+            state.allow(id, allowance.clone(), false, effects);
         });
         let taken = router.update(&member.queue, effects, |state, effects| {
             let has_found = state.inspect_member(id).is_some_and(|status| status.assigned > 0);
@@ -263,9 +292,9 @@ impl MultiQueueConsumer {
             let (next, signals_when_done);
             (member.phase, next, signals_when_done) = if taken.held_back.is_some() {
                 (turns.begin_wait(assigned), Allowance { messages: assigned, ..allowance }, false)
-            } else if has_found && (has_backlog || assigned > 0) {
+            } else if allowance.messages == 0 || has_found && (has_backlog || assigned > 0) {
                 (turns.add(id), Allowance::default(), false)
-            } else if !has_found && may_find_more {
+            } else if !has_found && may_find_more && (turns.is_draining || !state.awaits_joins()) {
                 (turns.begin_wait(allowance.messages), allowance, true)
             } else {
                 (Phase::Idle, standing, false)
@@ -309,9 +338,9 @@ impl MultiQueueConsumer {
         for (id, member) in self.members.iter_mut().filter(|(_, member)| is_affected(member.phase))
         {
             match member.phase {
-                Phase::Idle => self.turns.line.push_back(*id),
+                Phase::Idle | Phase::Woken => self.turns.line.push_back(*id),
                 Phase::Waiting { .. } => self.turns.line.push_front(*id),
-                Phase::Woken | Phase::InLine => {}
+                Phase::InLine => {}
             }
             self.turns.end_wait(member.phase);
             member.revoke(*id, context);

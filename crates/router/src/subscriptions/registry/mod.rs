@@ -20,6 +20,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::{Consumer, Lag, Queue, Role, State};
+use crate::retention::Replay;
 use crate::trie::Trie;
 
 /// All subscriptions. Adding or deleting one outdates the routes to its topics.
@@ -91,7 +92,7 @@ impl SubscriptionRegistry {
         update: impl FnOnce(&mut State, &mut Effects) -> Result<(), Refusal>,
     ) -> Result<Arc<Queue>, Refusal> {
         retention::check_name(&wanted)?;
-        let _gate = (start != StartPosition::Next).then(|| change.router.retention_gate.close());
+        let gate = (start != StartPosition::Next).then(|| change.router.retention_gate.close());
         let mut index = self.0.write();
         let mut existing = wanted.key().and_then(|key| index.by_name.get(&key)).cloned();
         if let Some(queue) = &existing {
@@ -105,8 +106,11 @@ impl SubscriptionRegistry {
                 existing = None;
             }
         }
-        let queue = existing.map_or_else(|| index.create(change, wanted, start), Ok)?;
-        change.update(&queue, |state, effects| {
+        let (queue, replay) = match existing {
+            Some(queue) => (queue, None),
+            None => index.create(change, wanted, start)?,
+        };
+        let updated = change.update(&queue, |state, effects| {
             state.define(effects);
             update(state, effects)?;
             if let Some(user) = consumer.and_then(User::name)
@@ -116,8 +120,10 @@ impl SubscriptionRegistry {
                 effects.record(Log::Journal, QueueOp::Define(queue.id, definition.into()));
             }
             Ok::<_, Refusal>(())
-        })?;
-        Ok(queue)
+        });
+        drop((index, gate));
+        replay.into_iter().for_each(|replay| replay.run(change));
+        updated.map(|()| queue)
     }
 
     /// Detaches the current consumer of a client's unshared subscription, so that `consumer` can
@@ -207,18 +213,18 @@ impl SubscriptionRegistry {
 }
 
 impl Index {
+    /// Creates a subscription. The caller must run the replay that it begins with, if any.
     fn create(
         &mut self,
         change: &mut Change<'_>,
         wanted: Subscription,
         start: StartPosition,
-    ) -> Result<Arc<Queue>, Refusal> {
-        let replay = self.plan_replay(change.router, &wanted, start)?;
+    ) -> Result<(Arc<Queue>, Option<Replay>), Refusal> {
         let queue = change.new_queue(change.router.ids.next(), Role::Subscription(wanted));
-        replay.map_or(Ok(()), |replay| replay.copy_to(change, &queue))?;
+        let replay = self.begin_replay(change, &queue, start)?;
         self.insert(&queue);
         record_change(change.router, &queue);
-        Ok(queue)
+        Ok((queue, replay))
     }
 
     fn insert(&mut self, queue: &Arc<Queue>) {

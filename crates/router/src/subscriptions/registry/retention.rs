@@ -7,30 +7,15 @@ use ferrymq_jms::{
     Condition, Destination, Kind, Message, Refusal, SelectorInput, StartPosition, Timestamp,
 };
 use ferrymq_store::SubscriptionRecord;
-use ferrymq_system::Permit;
 use tracing::warn;
 
 use super::{Index, SubscriptionRegistry, subscription_of};
-use crate::Router;
 use crate::change::Change;
-use crate::disk::Log;
 use crate::pattern::Pattern;
 use crate::policy::Policies;
 use crate::queue::Queue;
-use crate::resources::{ENTRY_SIZE, Shortage};
+use crate::retention::{Replay, Reservation, Sources};
 use crate::subscriptions::Subscription;
-
-/// The most bytes that the journal takes to refer to one replayed message.
-const REFERENCE_SIZE: usize = 64;
-
-/// The retained messages that a new subscription begins with.
-pub(super) struct Replay {
-    /// The queues that hold them, in order of id.
-    sources: Vec<Arc<Queue>>,
-    since: Timestamp,
-    /// Reserves the space in the journal until the copies are staged.
-    _space: Option<Permit>,
-}
 
 impl SubscriptionRegistry {
     /// Returns whether a send to `destination` would create the subscription that retains its messages.
@@ -49,7 +34,7 @@ impl SubscriptionRegistry {
         }
         let mut index = self.0.write();
         if wanted.key().is_some_and(|key| !index.by_name.contains_key(&key))
-            && let Ok(queue) = index.create(change, wanted, StartPosition::Next)
+            && let Ok((queue, _)) = index.create(change, wanted, StartPosition::Next)
         {
             // The update lists the subscription, and sets the timer that removes it if it stays empty.
             change.update(&queue, |_, _| ());
@@ -85,19 +70,41 @@ impl SubscriptionRegistry {
 }
 
 impl Index {
-    /// Finds the retained messages for a new subscription, and checks that there is room to copy
-    /// their entries. Returns `None` if there are none.
-    pub(super) fn plan_replay(
+    /// Begins the replay that a new subscription asks for, or returns `None` if there is nothing to
+    /// replay. A replay that might not fit is refused here, so that none fails halfway.
+    pub(super) fn begin_replay(
         &self,
-        router: &Router,
-        wanted: &Subscription,
+        change: &mut Change<'_>,
+        queue: &Arc<Queue>,
         start: StartPosition,
     ) -> Result<Option<Replay>, Refusal> {
-        let since = match start {
+        let (router, wanted) = (change.router, subscription_of(queue));
+        let sources = match start {
             StartPosition::Next => return Ok(None),
-            StartPosition::First => Timestamp::MIN,
-            StartPosition::Since(time) => time,
+            StartPosition::First => self.retained_since(wanted, Timestamp::MIN),
+            StartPosition::Since(time) => self.retained_since(wanted, time),
         };
+        if sources.is_empty() {
+            return Ok(None);
+        } else if wanted.filter.local.is_some() {
+            let reason = "a no-local subscription cannot begin with retained messages, because \
+                          the broker does not know which connection sent them";
+            return Err(Condition::Unsupported.because(reason));
+        }
+        let reservation =
+            Reservation::acquire(&router.resources, &sources).map_err(cannot_replay)?;
+        let (count, bytes) = reservation.amount();
+        (queue.tenant.iter().try_for_each(|tenant| tenant.check_stored(bytes)))
+            .and_then(|()| queue.lock().check_room(queue, count, bytes))
+            .map_err(cannot_replay)?;
+        let record = queue.durable.then(|| Replay::record(router.ids.next(), queue, &sources));
+        let mut replay = Replay::new(queue, sources, reservation);
+        change.update(queue, |state, effects| replay.begin(state, record, effects));
+        Ok(Some(replay))
+    }
+
+    /// Finds the messages that a subscription's topics have retained `since` a time.
+    fn retained_since(&self, wanted: &Subscription, since: Timestamp) -> Sources {
         let mut sources = Vec::new();
         for topic in wanted.topics.targets().iter().map(|target| &target.destination) {
             if topic.is_pattern() {
@@ -108,21 +115,11 @@ impl Index {
         }
         sources.sort_by_key(|source| source.id);
         sources.dedup_by_key(|source| source.id);
-        let count: usize = sources.iter().map(|source| source.lock().replay_len(since)).sum();
-        if count == 0 {
-            return Ok(None);
-        } else if wanted.filter.local.is_some() {
-            let reason = "a no-local subscription cannot begin with retained messages, because \
-                          the broker does not know which connection sent them";
-            return Err(Condition::Unsupported.because(reason));
-        }
-        let (resources, size) = (&router.resources, count * REFERENCE_SIZE);
-        resources.check_metadata(0, count * ENTRY_SIZE).map_err(cannot_replay)?;
-        let space = resources.space(Log::Journal).map(|space| {
-            let is_full = || cannot_replay(resources.refusal(Shortage::Space(Log::Journal)));
-            space.budget().try_acquire(size..=size, 0).ok_or_else(is_full)
-        });
-        Ok(Some(Replay { sources, since, _space: space.transpose()? }))
+        let with_seqs = |source: Arc<Queue>| {
+            let seqs = source.lock().retained_since(since)?;
+            Some((source, seqs))
+        };
+        sources.into_iter().filter_map(with_seqs).collect()
     }
 
     fn retaining_matches(&self, pattern: &Pattern) -> impl Iterator<Item = &Arc<Queue>> {
@@ -130,30 +127,6 @@ impl Index {
             .take_while(|(topic, _)| topic.starts_with(pattern.prefix()))
             .map(|(_, queue)| queue)
             .filter(|queue| pattern.matches(subscription_of(queue).topics.destination()))
-    }
-}
-
-impl Replay {
-    /// Copies the messages into a new subscription, in one journal batch with its definition. If they
-    /// exceed its limits, the subscription is closed.
-    pub(super) fn copy_to(
-        self,
-        change: &mut Change<'_>,
-        queue: &Arc<Queue>,
-    ) -> Result<(), Refusal> {
-        let durable = change.router.disk.durable(Log::Journal);
-        // The subscription is the newest queue, so it comes last in the order of locks.
-        let queues: Vec<_> = self.sources.iter().chain([queue]).collect();
-        change.update_all(&queues, |states, effects| {
-            let (state, sources) = states.split_last_mut().expect("the subscription is locked");
-            let selects = queue.filter().map(|_| |message: &Message| queue.selects(message));
-            state.replay(sources, self.since, selects, durable, effects);
-            let within_quota =
-                queue.tenant.iter().try_for_each(|tenant| tenant.check_stored(state.bytes()));
-            (within_quota.and_then(|()| state.check_room(queue, 0, 0)))
-                .map_err(cannot_replay)
-                .inspect_err(|refusal| state.close(refusal.clone(), effects))
-        })
     }
 }
 

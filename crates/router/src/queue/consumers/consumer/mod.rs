@@ -22,7 +22,8 @@ use ferrymq_system::{Budget, Permit};
 use foldhash::{HashMap, HashSet};
 
 use self::ack_timer::AckTimer;
-pub(crate) use self::member::{Allowance, MemberStatus};
+use self::member::Claims;
+pub(crate) use self::member::{Allowance, MemberStatus, SharedRoom};
 pub(crate) use self::take::Taken;
 use super::fallback::Fallback;
 use super::ready_list::Rank;
@@ -56,6 +57,7 @@ pub(crate) struct Consumer {
     flow: Flow,
     credit: usize,
     ack_timer: Option<Box<AckTimer>>,
+    claims: Option<Box<Claims>>,
 
     /// Whether the connection has been told that there is something to take.
     is_signalled: bool,
@@ -105,6 +107,7 @@ impl Consumer {
             settle_on_write: request.settle_on_write,
             selector: request.selector,
             fallback: None,
+            claims: None,
             flow: request.flow,
             credit: if request.flow == Flow::Credit { 0 } else { usize::MAX },
             is_signalled: false,
@@ -189,6 +192,7 @@ impl Consumer {
             + tree_size(&self.reserved)
             + table_size(&self.transactions)
             + self.ack_timer.as_ref().map_or(0, |timer| timer.memory_size())
+            + self.claims.as_deref().map_or(0, size_of_val)
             + self.deliveries_size();
         self.metadata.track(size);
     }

@@ -3,15 +3,23 @@
 //! Each such topic has a durable subscription without consumers, which trims itself to the
 //! policy's limits. A replay copies entries from there, so both refer to one stored message.
 
+mod late_subscribers;
+mod replay;
+
+use std::ops::Range;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use ferrymq_jms::Timestamp;
+use ferrymq_store::Seq;
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
+pub(crate) use self::late_subscribers::add_late_subscribers;
+pub(crate) use self::replay::{Replay, Replays, Reservation, Sources};
 use crate::policy::Policies;
 use crate::publish::RoutedMessage;
 
-/// Keeps sends to retaining topics from overlapping with a replay.
+/// Keeps sends to retaining topics from overlapping with the moment at which a replay begins.
 ///
 /// A send checks its route before it locks the route's queues. A subscription that began in between
 /// would get the message neither from its replay nor from the send. The gate is absent if no policy
@@ -23,7 +31,7 @@ impl RetentionGate {
         Self(policies.retaining_patterns().next().map(|_| RwLock::default()))
     }
 
-    /// Waits for any replay to end, if one of `messages` will be retained. No replay begins until the
+    /// Waits for any replay that is beginning, if one of `messages` will be retained. No replay begins until the
     /// result is dropped.
     #[inline]
     pub(crate) fn enter(&self, messages: &[RoutedMessage]) -> Option<RwLockReadGuard<'_, ()>> {
@@ -35,6 +43,23 @@ impl RetentionGate {
     pub(crate) fn close(&self) -> Option<RwLockWriteGuard<'_, ()>> {
         self.0.as_ref().map(RwLock::write)
     }
+}
+
+/// Orders the messages of different topics.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Arrival {
+    /// It is not before that of the topic's previous message, unless the clock was set back.
+    pub(crate) time: Timestamp,
+    /// The serial number of the message's id, which orders what one connection sends within a
+    /// millisecond. It is zero if the message has not been in memory since it was retained.
+    pub(crate) serial: u64,
+}
+
+/// How far one replay has copied one topic's retained messages.
+pub(crate) struct ReplayCursor {
+    pub(crate) replay: u64,
+    /// The sequence numbers that are left.
+    pub(crate) seqs: Range<Seq>,
 }
 
 /// A policy's limits on retained messages. A topic keeps its newest messages within all of them.
