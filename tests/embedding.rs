@@ -311,3 +311,18 @@ fn a_directory_that_had_users_opens_without_them_only_after_forget_users() {
     on_disk.clone().forget_users().start().unwrap().stop().unwrap();
     on_disk.start().unwrap().stop().unwrap();
 }
+
+#[tokio::test]
+async fn a_wildcard_consumer_reads_existing_and_later_queues() {
+    let broker = Broker::in_memory().unwrap();
+    let mut client = broker.client();
+    client.send("orders.eu", &Message::text("early")).await.unwrap();
+    let mut consumer = client.subscribe("orders.>").await.unwrap();
+    assert_eq!(take(&mut consumer).await, "early");
+    client.send("invoices.eu", &Message::text("other")).await.unwrap();
+    for (queue, text) in [("orders.us.west", "late"), ("orders.eu", "again")] {
+        client.send(queue, &Message::text(text)).await.unwrap();
+        assert_eq!(take(&mut consumer).await, text);
+    }
+    assert_eq!(take(&mut client.subscribe("invoices.eu").await.unwrap()).await, "other");
+}
