@@ -9,6 +9,10 @@ use foldhash::HashMap;
 use crate::queue::entry::Entry;
 use crate::queue::table_size;
 
+/// The memory for a requeued message in the backlog's tree, whose nodes may be half empty. A consumer
+/// that leaves cannot wait for it, so each delivery reserves it.
+const REQUEUED_SIZE: usize = 2 * size_of::<(Seq, Entry)>();
+
 /// A delivered message whose outcome has not yet been applied.
 pub(super) struct Unacked {
     pub(super) seq: Seq,
@@ -67,9 +71,12 @@ impl UnackedSet {
         self.bytes
     }
 
+    /// Returns the memory to count, which includes what requeuing all the deliveries would take.
     #[inline]
     pub(super) fn heap_size(&self) -> usize {
-        self.by_tag.heap_size() + self.index.as_ref().map_or(0, |index| table_size(&index.tags))
+        self.by_tag.heap_size()
+            + self.len() * REQUEUED_SIZE
+            + self.index.as_ref().map_or(0, |index| table_size(&index.tags))
     }
 
     pub(super) fn first_tag(&self) -> Option<Tag> {
