@@ -160,6 +160,12 @@ impl Authenticator {
         self.file.contents().loaded().anyone.clone()
     }
 
+    /// Returns the user who has this name now, or the unrestricted user if the broker has no users.
+    /// This is no login, so the name must come from an earlier one.
+    pub fn current_user(&self, name: &str) -> Option<Arc<User>> {
+        self.anyone().or_else(|| self.find(name))
+    }
+
     /// Returns the user that the client's certificate names.
     pub(super) fn certificate_user(&self, peer: &PeerInfo) -> Option<Arc<User>> {
         self.find(peer.certificate_name.as_deref()?)

@@ -4,7 +4,6 @@
 //! router then checks that user's [`Permissions`]. `docs/security.md` describes the threat model.
 
 mod authenticator;
-mod current_user;
 mod hash_scheduler;
 mod password;
 mod permissions;

@@ -45,13 +45,8 @@ impl BackOff {
     }
 }
 
-/// Starts the tasks that fire the schedules, and keep all bridges and peers connected, until the
-/// broker stops.
+/// Starts the tasks that keep all bridges and peers connected, until the broker stops.
 pub(super) fn start(links: &Links, shared: &Arc<Shared>) {
-    let (router, users) = (Arc::clone(&shared.router), Arc::clone(&shared.acceptor.authenticator));
-    shared.spawn_until_stopped(async move {
-        router.run_schedules(|name| users.current_user(name)).await;
-    });
     bridges::start(&links.bridges, shared);
     peers::start(&links.peers, shared);
 }
