@@ -131,13 +131,13 @@ fn a_corrupted_spill_file_is_never_sent() {
 
 #[test]
 fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
-    let broker = Broker::with_settings("[limits]\nmemory = '64 MiB'");
+    let broker = Broker::with_settings("[limits]\nmemory = '90 MiB'");
     send_by_stomp(&broker, 0, SIZE);
     let (mut consumer, elsewhere) =
         (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
     eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
-    // The room for three partial messages makes the memory crowded.
+    // The room for three partial messages makes the memory too crowded for the delivery.
     let _partial = [(); 3].map(|()| {
         let mut sender = Stomp::connect(&broker);
         sender.write_bytes(

@@ -12,7 +12,7 @@ use crate::{ClientSession, Principal, Settings, SimulatedBroker};
 
 const MEMORY: usize = 1 << 20;
 
-/// One message of this size crowds the memory.
+/// Memory that holds one message of this size is too crowded for it.
 const LARGE: usize = MEMORY / 5 * 2;
 
 fn start(disk: &SimulatedDisk) -> SimulatedBroker {
@@ -55,10 +55,10 @@ fn a_message_that_a_full_disk_kept_in_memory_is_paged_out_once_there_is_space() 
     let mut broker = start(&disk);
     send(&broker, "persistent:false\n", LARGE);
     run_for(&mut broker, 1000);
-    assert!(broker.router.memory().is_crowded());
+    assert!(broker.router.memory().is_crowded_for(LARGE));
     disk.lock().is_short = false;
     run_for(&mut broker, 1000);
-    assert!(!broker.router.memory().is_crowded());
+    assert!(!broker.router.memory().is_crowded_for(LARGE));
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn a_message_that_a_stalled_consumer_gets_long_after_its_read_is_paged_out_again
     owner.begin_turn(broker.now);
     owner.settle(first.consumer, first.tag..first.tag + 1, Outcome::Accepted, None).unwrap();
     owner.flush();
-    assert!(broker.router.memory().is_crowded());
+    assert!(broker.router.memory().is_crowded_for(LARGE));
     run_for(&mut broker, 3000);
-    assert!(!broker.router.memory().is_crowded());
+    assert!(!broker.router.memory().is_crowded_for(LARGE));
 }
