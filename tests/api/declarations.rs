@@ -12,7 +12,8 @@ fn dead_letters_to(queue: &str) -> [(&str, &str); 2] {
     [("x-dead-letter-exchange", ""), ("x-dead-letter-routing-key", queue)]
 }
 
-/// A broker whose user `app` may send and consume, `sender` may only send, and `root` may manage.
+/// A broker whose user `app` may send and consume, `sender` may only send, `reader` may consume
+/// dead letters, and `root` may manage.
 struct Fixture {
     broker: Broker,
     _users: Users,
@@ -24,6 +25,7 @@ impl Fixture {
             &["root", "--admin"],
             &["app", "--send", "app.>", "--consume", "app.>"],
             &["sender", "--send", "app.>"],
+            &["reader", "--consume", "DLQ.>"],
         ]);
         Self { broker: Broker::with_settings(&(users.setting() + policies)), _users: users }
     }
@@ -59,7 +61,7 @@ impl Fixture {
 }
 
 #[test]
-fn anyone_may_repeat_or_omit_the_first_settings_and_only_a_manager_may_change_them() {
+fn anyone_may_repeat_or_omit_the_first_settings_and_no_client_may_change_them() {
     let mut fixture = Fixture::start("");
     fixture.try_as("sender", "SEND", "app.q", &[TTL]).unwrap();
     fixture.broker.crash_and_restart();
@@ -78,10 +80,139 @@ fn anyone_may_repeat_or_omit_the_first_settings_and_only_a_manager_may_change_th
     assert_eq!(fixture.settings("app.q"), json!({"message_ttl_ms": 600_000}));
     assert_eq!(fixture.api().depth("app.q"), 3);
 
-    fixture.try_as("root", "SUBSCRIBE", "app.q", &[("x-expires", "900000")]).unwrap();
-    let expected = json!({"message_ttl_ms": 600_000, "expires_after_ms": 900_000});
+    fixture.assert_refused("root", "SUBSCRIBE", "app.q", &[("x-expires", "9")], "only a PUT");
+}
+
+#[test]
+fn not_even_a_manager_endangers_the_messages_of_a_queue_by_declaring() {
+    let fixture = Fixture::start("");
+    (0..3).for_each(|_| fixture.try_as("root", "SEND", "app.q", &[]).unwrap());
+    for (header, name) in [
+        (("x-max-length", "1"), "max_messages"),
+        (("x-max-length-bytes", "10"), "max_bytes"),
+        (("x-message-ttl", "0"), "message_ttl"),
+        (("x-expires", "1"), "expires_after"),
+        (("x-delivery-limit", "0"), "max_failures"),
+        (("x-dead-letter-routing-key", "app.other"), "dead_letter_queue"),
+    ] {
+        for command in ["SEND", "SUBSCRIBE"] {
+            fixture.assert_refused("root", command, "app.q", &[header], name);
+        }
+    }
+    fixture.assert_refused("root", "SEND", "app.q?ring-size=1", &[], "max_messages");
+    assert_eq!((fixture.api().depth("app.q"), fixture.settings("app.q")), (3, json!({})));
+
+    fixture.try_as("root", "SEND", "app.q", &dead_letters_to("DLQ.app.q")).unwrap();
+    fixture.try_as("root", "SEND", "app.q?exclusive=true", &[]).unwrap();
+    let expected = json!({"dead_letter_queue": "DLQ.app.q", "single_active_consumer": true});
     assert_eq!(fixture.settings("app.q"), expected);
     fixture.broker.wait_for_log("a client changed the settings of a queue");
+}
+
+#[test]
+fn repeating_an_operators_cap_keeps_its_overflow() {
+    let fixture = Fixture::start("[[policy]]\nqueues = 'app.policy'\nmax_messages = 1");
+    fixture.api().put_json("queues/app.put", json!({"max_messages": 1}));
+    for queue in ["app.policy", "app.put"] {
+        fixture.try_as("root", "SEND", queue, &[("x-max-length", "1")]).unwrap();
+        fixture.assert_refused("root", "SEND", queue, &[("x-max-length", "1")], "is full");
+    }
+}
+
+#[test]
+fn a_refused_send_to_a_list_leaves_no_settings() {
+    let fixture = Fixture::start("");
+    fixture.try_as("app", "SEND", "app.used", &[]).unwrap();
+    for other in ["/queue/secret", "/topic/secret", "/queue/app.used"] {
+        let list = format!("/queue/app.new,{other}");
+        fixture.assert_refused("app", "SEND", &list, &[TTL], "permission");
+    }
+    assert_eq!(fixture.api().column("queues", "name"), json!(["app.used"]));
+}
+
+#[test]
+fn an_http_send_declares_and_no_consumer_gets_the_arguments() {
+    let broker = Broker::start();
+    let api = Api::of(&broker);
+    for text in ["a", "b"] {
+        api.send("q", "x-max-length=2&x-trace=1", text);
+    }
+    // The user id makes the broker copy this frame's headers one by one.
+    let headers = [("x-max-length", "2"), ("x-trace", "1"), ("JMSXUserID", "u")];
+    Stomp::connect(&broker).send("q", &headers, "c");
+    assert!(!api.get("queues/q/messages").to_string().contains("x-max-length"));
+    api.call("POST", "queues/q/messages?x-max-length=1", "d").fails(409, "max_messages");
+    api.call("POST", "topics/t/messages?x-max-length=1", "d").fails(400, "max_messages");
+    let mut consumer = Stomp::consumer(&broker, "q", &[]);
+    for text in ["b", "c"] {
+        let message = consumer.receive();
+        let headers = ["x-max-length", "x-trace"].map(|name| message.header(name));
+        assert_eq!((message.text(), headers), (text, [None, Some("1")]));
+    }
+}
+
+#[test]
+fn a_user_who_may_not_manage_can_only_tighten_a_policy() {
+    let fixture = Fixture::start(
+        "[[policy]]\nqueues = 'app.>'\nmax_messages = 3\nmessage_ttl = '10m'\n\
+         max_failures = 2\nexpiry_queue = 'app.expired'",
+    );
+    for (header, name) in [
+        (OTHER_TTL, "message_ttl"),
+        (("x-overflow", "drop-head"), "overflow"),
+        (("x-delivery-limit", "-1"), "max_failures"),
+        (("x-expires", "1"), "expires_after"),
+        (("x-dead-letter-routing-key", "app.other"), "dead_letter_queue"),
+    ] {
+        fixture.assert_refused("app", "SEND", "app.q", &[header], name);
+    }
+    fixture.assert_refused("app", "SUBSCRIBE", "app.expired", &[("x-message-ttl", "0")], "keeps");
+    let tighter = [("x-max-length", "1"), ("x-max-length-bytes", "9999"), ("x-delay", "600000")];
+    fixture.try_as("app", "SEND", "app.q", &tighter).unwrap();
+    fixture.assert_refused("app", "SEND", "app.q", &tighter, "is full");
+}
+
+#[test]
+fn neither_a_browser_nor_a_reader_of_dead_letters_declares_anything() {
+    let fixture = Fixture::start("");
+    let zero = ("x-message-ttl", "0");
+    fixture.try_as("root", "SUBSCRIBE", "app.q", &[zero, ("browser", "true")]).unwrap();
+    fixture.assert_refused("reader", "SUBSCRIBE", "DLQ.q", &[zero], "keeps dead letters");
+    fixture.try_as("reader", "SUBSCRIBE", "DLQ.q", &dead_letters_to("DLQ.DLQ.q")).unwrap();
+    assert_eq!([fixture.settings("app.q"), fixture.settings("DLQ.q")], [json!({}), json!({})]);
+}
+
+#[test]
+fn a_full_dead_letter_queue_keeps_its_cap_and_the_default_one_takes_the_rest() {
+    let fixture = Fixture::start("[[policy]]\nqueues = 'app.shared'\nmax_messages = 2");
+    let headers = [("x-message-ttl", "0"), ("x-dead-letter-routing-key", "/queue/app.shared")];
+    (0..5).for_each(|_| fixture.try_as("app", "SEND", "app.q", &headers).unwrap());
+    let api = fixture.api();
+    eventually("all have moved", || api.get("overview")["dead_letters"] == 3);
+    assert_eq!([api.depth("app.shared"), api.depth("DLQ.app.q")], [2, 3]);
+    fixture.assert_refused("root", "SEND", "app.r", &dead_letters_to("t::q"), "not a name");
+}
+
+#[test]
+fn a_queue_does_not_expire_while_a_transaction_sends_to_it() {
+    let broker = Broker::start();
+    let (api, mut producer) = (Api::of(&broker), Stomp::connect(&broker));
+    producer.request("BEGIN", &[("transaction", "t")], "");
+    producer.send("q", &[("x-expires", "500"), ("transaction", "t")], "x");
+    producer.send("later", &[("x-expires", "600")], "x");
+    eventually("the later queue has expired", || api.column("queues", "name") == json!(["q"]));
+    let mut consumer = Stomp::consumer(&broker, "q", &[]);
+    producer.request("COMMIT", &[("transaction", "t")], "");
+    assert_eq!(consumer.texts(1), ["x"]);
+    assert_eq!(api.get("queues/q")["settings"], json!({"expires_after_ms": 500}));
+}
+
+#[test]
+fn a_blank_persistent_header_means_persistent() {
+    let mut broker = Broker::start();
+    Stomp::connect(&broker).send("q", &[("persistent", "")], "x");
+    broker.crash_and_restart();
+    assert_eq!(broker.depth("q"), 1);
 }
 
 #[test]

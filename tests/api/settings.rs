@@ -209,6 +209,50 @@ fn a_message_does_not_circle_among_queues_with_no_consumer() {
             api.call("DELETE", &format!("queues/{queue}"), "").ok();
         }
     }
+    assert_eq!(broker.statistic("dropped"), 2);
+    broker.wait_for_log("would circle among queues");
+}
+
+#[test]
+fn a_message_goes_round_a_cycle_until_it_reaches_a_consumer() {
+    for ttl in [0, 20] {
+        let broker = Broker::start();
+        let api = Api::of(&broker);
+        for (queue, next) in [("a", "b"), ("b", "c"), ("c", "a")] {
+            let settings = json!({"message_ttl_ms": ttl, "dead_letter_queue": next});
+            api.put_json(&format!("queues/{queue}"), settings);
+        }
+        let mut consumer = Stomp::consumer(&broker, "c", &[("selector", "wanted = 'yes'")]);
+        api.send("a", "wanted=yes&persistent=false", "x");
+        assert_eq!(consumer.texts(1), ["x"]);
+        api.send("a", "wanted=no", "y");
+        if ttl > 0 {
+            let rounds = || api.get("queues/c")["counts"]["enqueued"].as_u64();
+            eventually("it has come round again", || rounds() > Some(3));
+            consumer.disconnect();
+        }
+        eventually("it is discarded", || broker.statistic("dropped") >= 1);
+    }
+}
+
+#[test]
+fn a_restart_drops_nothing_that_fitted() {
+    let mut broker = Broker::with_settings("[[policy]]\ntopics = 't'\nretain_bytes = 20000");
+    let limit = json!({"max_bytes": 20_000, "overflow": "drop-oldest"});
+    Api::of(&broker).put_json("queues/q", limit);
+    let mut producer = Stomp::connect(&broker);
+    // The large messages are stored once for both destinations.
+    for size in [3000, 20, 20, 20, 20].repeat(8) {
+        producer.send("/queue/q,/topic/t", &[], "x".repeat(size));
+    }
+    let sizes = |broker: &Broker| {
+        ["queues", "subscriptions"].map(|list| Api::of(broker).column(list, "bytes"))
+    };
+    let before = sizes(&broker);
+    broker.crash_and_restart();
+    assert_eq!(sizes(&broker), before);
+    broker.stop_and_restart();
+    assert_eq!(sizes(&broker), before);
 }
 
 #[test]

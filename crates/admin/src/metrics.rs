@@ -67,7 +67,12 @@ const BROKER: [Metric<BrokerSnapshot>; 13] = [
     ("subscriptions", Gauge, "Subscriptions on topics", |broker| broker.subscriptions as u64),
     ("dead_letters", Gauge, "Messages in dead-letter queues", |broker| broker.dead_letters as u64),
     ("duplicates", Counter, "Sends that repeated a duplicate id", |broker| broker.duplicates),
-    ("dropped", Counter, "Messages dropped with a temporary destination", |broker| broker.dropped),
+    (
+        "dropped",
+        Counter,
+        "Messages dropped with a temporary destination or from a dead-letter cycle",
+        |broker| broker.dropped,
+    ),
     ("memory_used_bytes", Gauge, "The memory that messages hold", |broker| {
         broker.memory_used as u64
     }),

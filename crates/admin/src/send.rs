@@ -35,6 +35,11 @@ pub(crate) async fn send(
     body: Body,
 ) -> Result<MessageId, Error> {
     let headers = headers::for_frame(headers)?;
+    let settings = ferrymq_stomp::read_queue_arguments(&headers)?;
+    if !settings.is_empty() && (to.is_topics() || to.destination().kind().is_temporary()) {
+        let names = settings.names().join(", ");
+        return Err(Error::bad_request(format!("a send to {to} cannot set a queue's {names}")));
+    }
     let mut session = HttpSession::new(manager);
     // Check the target first, so that a client which may not send there need not upload the body.
     session.client.check_target(to)?;
@@ -58,6 +63,7 @@ pub(crate) async fn send(
         }
     };
     let incoming = ferrymq_stomp::read_send(frame, manager.limits(), clock::now())?;
+    session.now().declare(to, &settings)?;
     session.client.set_reserved(upload.reserved.take());
     drop(upload);
     session.now().send(to, incoming, None);

@@ -22,7 +22,8 @@ pub(crate) struct Ids {
 pub(crate) struct MessageCounts {
     pub(crate) expired: Counter,
     pub(crate) duplicates: Counter,
-    /// Messages that were sent to a deleted temporary destination, or that failed on one.
+    /// Messages that were sent to a deleted temporary destination, that failed on one, or that would
+    /// have circled among dead-letter queues.
     pub(crate) dropped: Counter,
 }
 

@@ -11,7 +11,7 @@ use crate::Router;
 use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
-use crate::queue::NewEntry;
+use crate::queue::{NewEntry, Queue};
 use crate::queue_store::QueueStore;
 use crate::tenants::Tenant;
 
@@ -135,33 +135,82 @@ fn choose_dlq(
     own_dlq: Option<Destination>,
 ) -> Option<(Destination, String)> {
     let (id, from) = (message.metadata().id, &message.metadata().destination);
-    match cause {
-        Cause::Expired(to) | Cause::Dropped(to) if would_circle(router, message, &to) => None,
-        Cause::Expired(to) => Some((to, EXPIRED.into())),
-        Cause::Dropped(to) => Some((to, DROPPED.into())),
+    let size = message.encoded().len();
+    let (to, reason) = match cause {
+        Cause::Expired(to) => (to, EXPIRED),
+        Cause::Dropped(to) => (to, DROPPED),
         Cause::Failed(reason) if from.kind().is_temporary() && own_dlq.is_none() => {
             router.counts.dropped.add(1);
             warn!(%id, reason, "dropped a message that failed on a temporary destination");
-            None
+            return None;
         }
         Cause::Failed(reason) => {
             warn!(%id, %from, reason, "dead-lettered a message");
-            Some((own_dlq.unwrap_or_else(|| dlq_name(router, from)), reason))
+            let to = own_dlq.clone().unwrap_or_else(|| dlq_name(router, from));
+            return Some((unless_full(router, from, to, own_dlq.as_ref(), size), reason));
         }
+    };
+    let to = unless_full(router, from, to, own_dlq.as_ref(), size);
+    if would_circle(router, message, &to, reason == DROPPED) {
+        router.counts.dropped.add(1);
+        warn!(%id, %from, %to, reason, "discarded a message that would circle among queues");
+        return None;
+    }
+    Some((to, reason.into()))
+}
+
+/// Returns the queue `to`, unless the settings of `from` chose it as their `own_dlq` and it would
+/// refuse a send of `size` bytes. The default dead-letter queue then takes its place, so that the
+/// cap holds and the message is kept.
+fn unless_full(
+    router: &Router,
+    from: &Destination,
+    to: Destination,
+    own_dlq: Option<&Destination>,
+    size: usize,
+) -> Destination {
+    let is_full = |queue: Arc<Queue>| queue.lock().check_room(&queue, 1, size).is_err();
+    match own_dlq == Some(&to) && router.queues.get(&to).is_some_and(is_full) {
+        true => dlq_name(router, from),
+        false => to,
     }
 }
 
-/// Returns whether a message could go round a cycle of queues for ever, with no consumer involved.
-/// That is so if it has expired or been dropped before, and the queue `to` would pass it back.
-fn would_circle(router: &Router, message: &Message, to: &Destination) -> bool {
+/// Returns whether a message would go round a cycle of queues for ever if it moved to the queue `to`.
+/// Only a message that has expired or been dropped before can be in a cycle.
+///
+/// It does not circle if a queue on the way keeps it. A consumer gets its chance in every round, if
+/// a round takes time. Otherwise the message goes only as far as the next queue with a consumer.
+fn would_circle(router: &Router, message: &Message, to: &Destination, is_dropped: bool) -> bool {
     let letter = message.broker_annotations().and_then(|found| found.dead_letter.as_ref());
     if !letter.is_some_and(|letter| [EXPIRED, DROPPED].contains(&letter.reason.as_str())) {
         return false;
     }
-    let next = |name: &Destination| {
-        let queue = router.queues.get(name)?;
-        queue.lock().policy().automatic_target().cloned()
-    };
-    let mut chain = std::iter::successors(Some(to.clone()), next).enumerate();
-    chain.any(|(hops, queue)| queue == message.metadata().destination || hops == MAX_CHAIN_LENGTH)
+    let (from, size) = (&message.metadata().destination, message.encoded().len());
+    let (mut name, mut visited) = (to.clone(), Vec::new());
+    let (mut takes_time, mut has_consumers, mut was_offered) = (false, false, false);
+    while visited.len() < MAX_CHAIN_LENGTH {
+        let Some(queue) = router.queues.get(&name) else { return false };
+        let (state, is_source) = (queue.lock(), name == *from);
+        let policy = state.policy();
+        let stays = !policy.drops_oldest()
+            || !(is_source && is_dropped) && state.check_spare_room(&queue, size).is_ok();
+        let next = policy.automatic_target().filter(|_| !stays || policy.message_ttl.is_some());
+        let Some(next) = next.cloned() else { return false };
+        takes_time |= stays && policy.message_ttl.is_some_and(|ttl| !ttl.is_zero());
+        has_consumers |= state.has_consumers();
+        if is_source {
+            was_offered = state.has_consumers();
+            break;
+        }
+        let own_dlq = policy.dead_letter_queue.clone();
+        drop(state);
+        let next = unless_full(router, &name, next, own_dlq.as_ref(), size);
+        visited.push(std::mem::replace(&mut name, next));
+        if visited.contains(&name) {
+            // The message has yet to enter this cycle, and is examined again once it has.
+            return false;
+        }
+    }
+    !has_consumers || was_offered && !takes_time
 }

@@ -1,7 +1,11 @@
 //! Decides whether a client may give a queue or subscription the settings that it declares.
 
+mod policy_limits;
+
 use ferrymq_auth::{Permission, User};
-use ferrymq_jms::{Address, Condition, Destination, Kind, QueueSettings, Refusal, Target};
+use ferrymq_jms::{
+    Address, Condition, Destination, Kind, Overflow, QueueSettings, Refusal, Target,
+};
 use tracing::info;
 
 use crate::effects::Effects;
@@ -11,8 +15,9 @@ use crate::{Router, names, quotas};
 
 /// Settings that a client has given for one queue or subscription.
 ///
-/// Any client that may use a new destination may give it settings, within the caps of its policy.
-/// A later client may repeat them, or leave them out. Changing them needs the manage permission.
+/// Any client that may use a new destination may give it settings, within the limits of its policy.
+/// A later client may repeat them, or leave them out. No client, whatever its permissions, can make
+/// a change that endangers the messages of a destination which is in use.
 pub(crate) struct Declaration<'a> {
     router: &'a Router,
     /// The user whose permissions apply, or `None` if the client may do anything.
@@ -51,16 +56,24 @@ impl<'a> Declaration<'a> {
         let declaration = Self { router, user, targets, settings, is_creating };
         check_values(router, settings)?;
         if is_creating {
-            declaration.check_first_settings()?;
+            declaration.first_settings()?;
         }
         Ok(declaration)
     }
 
+    /// Returns whether the destination does not exist yet.
+    pub(crate) fn is_creating(&self) -> bool {
+        self.is_creating
+    }
+
+    /// Returns the refusal that [`Self::apply`] would return, and changes nothing.
+    pub(crate) fn check(&self, state: &State) -> Result<(), Refusal> {
+        self.plan_for_sender(state).map(drop)
+    }
+
     /// Applies a sender's settings to their queue or subscription.
     pub(crate) fn apply(&self, state: &mut State, effects: &mut Effects) -> Result<(), Refusal> {
-        // An unused subscription is not like a new one to a sender, because it has an owner.
-        let update =
-            self.plan(state, self.targets[0].subscription.is_none() && state.is_blank())?;
+        let update = self.plan_for_sender(state)?;
         update.into_iter().for_each(|update| self.carry_out(update, state, effects));
         Ok(())
     }
@@ -72,10 +85,21 @@ impl<'a> Declaration<'a> {
         state: &mut State,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
-        let update = self.plan(state, state.is_blank())?;
+        // A new subscription may begin with copies of its topic's retained messages.
+        let is_new_subscription = self.is_creating
+            && self.targets[0].destination.kind().is_topic()
+            && !state.has_consumers()
+            && state.declared_settings().is_none();
+        let update = self.plan(state, is_new_subscription || state.is_blank())?;
         state.attach(consumer)?;
         update.into_iter().for_each(|update| self.carry_out(update, state, effects));
         Ok(())
+    }
+
+    fn plan_for_sender(&self, state: &State) -> Result<Option<Update>, Refusal> {
+        // An unused subscription is not like a new one to a sender, because it has an owner.
+        let may_be_new = self.is_creating || self.targets[0].subscription.is_none();
+        self.plan(state, may_be_new && state.is_blank())
     }
 
     /// Returns how the queue's settings must change, if at all. A queue that `is_like_new` takes them
@@ -84,21 +108,16 @@ impl<'a> Declaration<'a> {
         let given = self.settings;
         if given.is_empty() {
             return Ok(None);
-        } else if is_like_new || self.is_creating && state.declared_settings().is_none() {
-            self.check_first_settings()?;
-            let (current, declared) = (given.clone(), given.clone());
+        } else if is_like_new {
+            let current = self.first_settings()?;
+            let declared = current.clone().or(given.clone());
             return Ok(Some(Update { current, declared, changed: Vec::new() }));
         }
         let current = state.settings().cloned().unwrap_or_default();
         let declared = state.declared_settings().cloned().unwrap_or_default();
         let effective = current.clone().or(state.policy().to_settings());
-        let mut changes = given.clone().differing_from(&effective).differing_from(&declared);
-        if !changes.is_empty() {
-            if let Err(refusal) = self.check_manage() {
-                changes = self.allowed_without_manage(changes, &current, &refusal)?;
-            }
-            check_dead_letter_access(self.user, self.targets, &changes)?;
-        }
+        let differences = given.clone().differing_from(&effective).differing_from(&declared);
+        let changes = self.harmless_changes(differences, &current, state)?;
         let now_declared = changes.clone().or(declared.clone()).or(given.clone());
         let changed = changes.names();
         let is_update = !changed.is_empty() || now_declared != declared;
@@ -119,46 +138,75 @@ impl<'a> Declaration<'a> {
         }
     }
 
-    /// Returns what is left of `changes` for a user whose manage permission was `refused`. Such a
-    /// user may only name the destination's own dead-letter queue, while it has no other.
-    fn allowed_without_manage(
+    /// Returns the changes to make to a queue that is in use, or refuses the `differences` by name.
+    /// Two settings endanger no message, and can be added: the destination's own dead-letter queue,
+    /// and, by a user who may manage it, a single active consumer.
+    fn harmless_changes(
         &self,
-        mut changes: QueueSettings,
+        mut differences: QueueSettings,
         current: &QueueSettings,
-        refused: &Refusal,
+        state: &State,
     ) -> Result<QueueSettings, Refusal> {
-        let own_dlq = (changes.dead_letter_queue)
+        if differences.is_empty() {
+            return Ok(differences);
+        }
+        let manage = self.check_manage();
+        let own_dlq = (differences.dead_letter_queue)
             .take_if(|queue| current.dead_letter_queue.is_none() && is_dlq_of(queue, self.targets));
-        if !changes.is_empty() {
-            let (target, names) = (Address::from(self.targets[0].clone()), changes.names());
+        let single_active_consumer = (differences.single_active_consumer)
+            .take_if(|_| current.single_active_consumer.is_none() && manage.is_ok());
+        if !differences.is_empty() {
+            let (target, names) = (Address::from(self.targets[0].clone()), differences.names());
             let reason = format!("{target} exists with another {}", names.join(", "));
-            return Err(Condition::Forbidden.because(format!("{reason}, and {refused}")));
+            return Err(match manage {
+                Ok(()) => Condition::Locked
+                    .because(format!("{reason}, which only a PUT in the HTTP API can change")),
+                Err(refusal) => Condition::Forbidden.because(format!("{reason}, and {refusal}")),
+            });
         }
         // Dead letters go to the default queue already. Setting it would also send expired and
-        // dropped messages there, against the policy.
-        let default_dlq = self.router.dead_letters_of(&self.targets[0].destination);
-        let dead_letter_queue = own_dlq.filter(|queue| *queue != default_dlq);
-        Ok(QueueSettings { dead_letter_queue, ..changes })
+        // dropped messages there, which is for a manager to decide.
+        let may_set_default = manage.is_ok() && state.policy().expiry_queue.is_none();
+        let dead_letter_queue =
+            own_dlq.filter(|queue| may_set_default || !self.is_default_dlq(queue));
+        Ok(QueueSettings { dead_letter_queue, single_active_consumer, ..differences })
     }
 
-    fn check_first_settings(&self) -> Result<(), Refusal> {
+    /// Returns the settings that a new destination gets.
+    fn first_settings(&self) -> Result<QueueSettings, Refusal> {
+        let (mut settings, manage) = (self.settings.clone(), self.check_manage());
         let destination = &self.targets[0].destination;
-        let policy = self.router.policies.for_destination(destination).to_settings();
-        for (name, cap, given) in [
-            ("max_messages", policy.max_messages, self.settings.max_messages),
-            ("max_bytes", policy.max_bytes, self.settings.max_bytes),
-        ] {
-            if let Some(cap) = cap.filter(|cap| given > Some(*cap))
-                && let Err(refusal) = self.check_manage()
-            {
-                let reason = format!("the policy of {destination} limits {name} to {cap}");
-                return Err(Condition::Forbidden.because(format!("{reason}, and {refusal}")));
+        let policy = self.router.policies.for_destination(destination);
+        let stated = policy.stated_settings();
+        // As in RabbitMQ, a client's own cap drops the oldest messages unless it says otherwise.
+        let own = settings.clone().differing_from(&stated);
+        if own.max_messages.or(own.max_bytes).is_some()
+            && (stated.overflow.is_none() || manage.is_ok())
+        {
+            settings.overflow.get_or_insert(Overflow::DropOldest);
+        }
+        if let Err(refusal) = manage {
+            if policy.keeps_dead_letters || policy.expiry_queue.is_some() {
+                // Some libraries name the default queue on every frame. It gets the failed messages
+                // anyway, and the policy decides about the others.
+                settings.dead_letter_queue.take_if(|queue| self.is_default_dlq(queue));
+            }
+            let is_own_dlq = |queue| is_dlq_of(queue, self.targets);
+            let names_other_dlq = settings.dead_letter_queue.iter().any(|queue| !is_own_dlq(queue));
+            if let Some(limit) = policy_limits::exceeded(&policy, &settings, names_other_dlq) {
+                let reason = format!("the policy of {destination} {limit}, and {refusal}");
+                return Err(Condition::Forbidden.because(reason));
             }
         }
         if destination.kind() == Kind::Queue {
             quotas::check_journal_space(self.router)?;
         }
-        check_dead_letter_access(self.user, self.targets, self.settings)
+        check_dead_letter_access(self.user, self.targets, &settings)?;
+        Ok(settings)
+    }
+
+    fn is_default_dlq(&self, queue: &Destination) -> bool {
+        *queue == self.router.dead_letters_of(&self.targets[0].destination)
     }
 
     /// Refuses a user who may not manage the destination. Only its owner can declare the settings of

@@ -51,7 +51,8 @@ pub(crate) fn declare_options(session: &mut impl Broker, to: &Address) -> Result
         // A program gives `?exclusive=true` to its producers and consumers alike. Each consumer is
         // then exclusive anyway, so a producer that may not change the queue can still send.
         let others = QueueSettings { single_active_consumer: None, ..settings.clone() };
-        if refusal.condition != Condition::Forbidden || !others.is_empty() {
+        let is_conflict = matches!(refusal.condition, Condition::Forbidden | Condition::Locked);
+        if !is_conflict || !others.is_empty() {
             return Err(refusal);
         }
         static IGNORED: AtomicU64 = AtomicU64::new(1);

@@ -27,6 +27,9 @@ pub(super) struct Policy {
     pub(super) max_messages: Option<usize>,
     pub(super) max_bytes: Option<ByteSize>,
     overflow: Overflow,
+    /// Whether a rule has set `overflow`, and whether one has set `max_failures`.
+    states_overflow: bool,
+    states_max_failures: bool,
     /// The longest that a message waits in a queue.
     pub(super) message_ttl: Option<Duration>,
     /// The time in which a consumer must settle a delivery, or zero for no limit.
@@ -55,6 +58,8 @@ impl Default for Policy {
             max_messages: None,
             max_bytes: None,
             overflow: Overflow::Refuse,
+            states_overflow: false,
+            states_max_failures: false,
             message_ttl: None,
             ack_timeout: Duration::ZERO,
             single_active_consumer: false,
@@ -125,6 +130,18 @@ impl Policy {
             max_failures: NonZeroU16::new(self.max_failures),
             single_active_consumer: Some(self.single_active_consumer),
             ack_timeout: Some(self.ack_timeout),
+        }
+    }
+
+    /// Like [`Self::to_settings`], without the `overflow` and `max_failures` that are mere defaults.
+    /// A cap settles the overflow too.
+    pub(super) fn stated_settings(&self) -> QueueSettings {
+        let all = self.to_settings();
+        let has_cap = all.max_messages.or(all.max_bytes).is_some();
+        QueueSettings {
+            overflow: all.overflow.filter(|_| self.states_overflow || has_cap),
+            max_failures: all.max_failures.filter(|_| self.states_max_failures),
+            ..all
         }
     }
 
@@ -216,6 +233,8 @@ impl PolicyRule {
             max_messages: self.max_messages.or(policy.max_messages),
             max_bytes: self.max_bytes.or(policy.max_bytes),
             overflow: self.overflow.unwrap_or(policy.overflow),
+            states_overflow: self.overflow.is_some() || policy.states_overflow,
+            states_max_failures: self.max_failures.is_some() || policy.states_max_failures,
             message_ttl: self.message_ttl.or(policy.message_ttl).filter(|ttl| !ttl.is_zero()),
             ack_timeout: self.ack_timeout.unwrap_or(policy.ack_timeout),
             max_failures: self.max_failures.map_or(policy.max_failures, NonZeroU16::get),

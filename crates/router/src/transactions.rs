@@ -68,6 +68,14 @@ impl TransactionManager {
         self.open.get(&id).map(|transaction| holding(&transaction)).unwrap_or_default()
     }
 
+    /// Returns whether an open transaction has a message for `queue`.
+    pub(crate) fn sends_to(&self, queue: &Queue) -> bool {
+        let has_queue = |message: &RoutedMessage| {
+            message.route.queues.binary_search_by_key(&queue.id, |other| other.id).is_ok()
+        };
+        self.open.iter().any(|transaction| transaction.messages.iter().any(has_queue))
+    }
+
     /// Records that a consumer has settled a delivery in a transaction.
     pub(crate) fn enlist(&self, id: TransactionId, consumer: ConsumerId, queue: &Arc<Queue>) {
         if let Some(mut transaction) = self.open.get_mut(&id)

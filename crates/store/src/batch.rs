@@ -87,6 +87,8 @@ impl Batch {
             self.add_checkpoint_record(&rows(queue, refs));
             CheckpointRecord::bodies(queue, refs)
                 .inspect(|bodies| self.add_checkpoint_record(bodies));
+            CheckpointRecord::overheads(queue, refs)
+                .inspect(|overheads| self.add_checkpoint_record(overheads));
             CheckpointRecord::arrivals(queue, refs)
                 .inspect(|arrivals| self.add_checkpoint_record(arrivals));
         }

@@ -12,8 +12,8 @@ use super::record::{Definition, DeliveryCounts, KeyHash, MessageSummary, QueueId
 /// below it cannot overflow.
 pub(super) const MAX_COUNT: u64 = 1 << 63;
 
-/// The limit for offsets, because the ledger packs an offset and a priority into one word.
-pub(super) const MAX_OFFSET: u64 = 1 << 56;
+/// The limit for offsets, because the ledger packs an offset, an overhead and a priority into one word.
+pub(super) const MAX_OFFSET: u64 = 1 << 40;
 
 /// A part of the ledger as of this position in the journal. Applying a record twice is harmless.
 #[derive(Serialize, Deserialize)]
@@ -30,6 +30,9 @@ pub(super) enum CheckpointRecord {
     Bodies(QueueId, Vec<(Seq, Location)>),
     /// When messages that a preceding record has listed arrived, in milliseconds since 1970.
     Arrivals(QueueId, Vec<(Seq, i64)>),
+    /// The [`MessageRef::overhead`] of the messages that a preceding record has listed: the number
+    /// of the first, and then runs, each of a count of messages and their overhead.
+    Overheads(QueueId, Seq, Vec<(usize, u16)>),
 }
 
 /// One message, delta-encoded against the previous row. A row usually takes seven bytes.
@@ -73,6 +76,13 @@ impl CheckpointRecord {
         (!arrivals.is_empty()).then_some(Self::Arrivals(queue, arrivals))
     }
 
+    /// Returns the record that must follow the rows of `refs`, if there are any.
+    pub(super) fn overheads(queue: QueueId, refs: &[(Seq, MessageRef)]) -> Option<Self> {
+        let runs = refs.chunk_by(|(_, one), (_, next)| one.overhead == next.overhead);
+        let runs = runs.map(|run| (run.len(), run[0].1.overhead)).collect();
+        refs.first().map(|(first, _)| Self::Overheads(queue, *first, runs))
+    }
+
     /// Returns whether a broker could have written all the numbers in this record.
     pub(super) fn is_in_range(&self) -> bool {
         match self {
@@ -86,7 +96,7 @@ impl CheckpointRecord {
                 *queue < MAX_COUNT && last.is_some()
             }
             Self::Bodies(_, bodies) => bodies.iter().all(|(_, body)| body.offset < MAX_OFFSET),
-            Self::Arrivals(..) => true,
+            Self::Arrivals(..) | Self::Overheads(..) => true,
         }
     }
 
@@ -111,6 +121,10 @@ impl CheckpointRecord {
                 };
                 let refs: Vec<_> = bodies.into_iter().filter_map(with_body).collect();
                 ledger.put(queue, refs.into_iter());
+            }
+            Self::Overheads(queue, first, runs) => {
+                let expand = |(count, overhead)| std::iter::repeat_n(overhead, count);
+                ledger.set_overheads(queue, first, runs.into_iter().flat_map(expand));
             }
             Self::Arrivals(queue, arrivals) => {
                 let with_arrival = |(seq, millis)| {
@@ -162,6 +176,6 @@ impl Row {
         let (priority, arrived) = (self.priority, None);
         let summary =
             MessageSummary { priority, expires, deliver_at, last_value, attempts, arrived };
-        (seq_before + self.seq, MessageRef { location, body: None, summary })
+        (seq_before + self.seq, MessageRef { location, body: None, overhead: 0, summary })
     }
 }

@@ -76,19 +76,20 @@ impl Encoder {
         let (summary, log) = (MessageSummary::of(message, &message.keys()), self.log_number());
         let (is_large, is_scratch) =
             (message.encoded().len() >= MIN_SHARED_SIZE, !self.batch.is_recoverable());
+        let size = message.encoded().len();
         let may_share = is_large || is_scratch;
         let stored = may_share.then(|| message.stored_frame(log)).flatten();
         match stored.filter(|frame| self.segments.get(frame.segment).is_some()) {
             // Nothing replays the scratch log, so a queue can simply use another queue's frame.
             Some(frame) if is_scratch && frame.is_own => {
-                MessageRef { location: frame.into(), body: None, summary }
+                MessageRef::new(frame.into(), None, size, summary)
             }
             Some(frame) if is_large => {
                 let body = frame.into();
                 let write =
                     |buffer: &mut _| message::write_reference(message, &summary, body, buffer);
                 let location = self.batch.add(FrameKind::Reference, write, (&Bytes::new(), None));
-                MessageRef { location, body: Some(body), summary }
+                MessageRef::new(location, Some(body), size, summary)
             }
             _ => {
                 let write = |buffer: &mut _| message::write_preamble(message, &summary, buffer);
@@ -97,7 +98,7 @@ impl Encoder {
                 if may_share && message.is_shared() {
                     message.remember_frame(log, location.as_frame(true));
                 }
-                MessageRef { location, body: None, summary }
+                MessageRef::new(location, None, size, summary)
             }
         }
     }

@@ -138,6 +138,7 @@ mod tests {
         let message_ref = MessageRef {
             location,
             body: None,
+            overhead: 0,
             summary: MessageSummary { priority, ..MessageSummary::default() },
         };
         frame(FrameKind::CheckpointRecord, &CheckpointRecord::messages(1, &[(seq, message_ref)]))

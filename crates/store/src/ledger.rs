@@ -23,6 +23,9 @@ pub(super) struct MessageRef {
     pub(super) location: Location,
     /// The frame that has the message's bytes, if the message's own frame is a reference.
     pub(super) body: Option<Location>,
+    /// How many bytes of the frame that has the message's bytes come before them. It is too low if
+    /// the journal does not say, or if the true number does not fit.
+    pub(super) overhead: u16,
     pub(super) summary: MessageSummary,
 }
 
@@ -55,9 +58,21 @@ impl MessageRef {
         [self.location].into_iter().chain(self.body)
     }
 
-    /// Returns the total size of those frames.
+    /// Returns the reference to a message whose own bytes number `size`.
+    #[inline]
+    pub(super) fn new(
+        location: Location,
+        body: Option<Location>,
+        size: usize,
+        summary: MessageSummary,
+    ) -> Self {
+        let overhead = (body.unwrap_or(location).size as usize).saturating_sub(size);
+        Self { location, body, overhead: overhead.try_into().unwrap_or(u16::MAX), summary }
+    }
+
+    /// Returns the size of the message's own bytes, which is what its queue counted on its arrival.
     pub(super) fn size(&self) -> u32 {
-        self.location.size.saturating_add(self.body.map_or(0, |body| body.size))
+        self.body.unwrap_or(self.location).size.saturating_sub(self.overhead.into())
     }
 }
 
@@ -153,6 +168,16 @@ impl Ledger {
     /// Returns the approximate size of a checkpoint, in bytes.
     pub(super) fn checkpoint_size(&self) -> u64 {
         self.usage.checkpoint_bytes
+    }
+
+    /// Sets the [`MessageRef::overhead`] of a queue's messages, in order from the number `first` on.
+    pub(super) fn set_overheads(
+        &mut self,
+        queue: QueueId,
+        first: Seq,
+        overheads: impl Iterator<Item = u16>,
+    ) {
+        self.update(queue, |index, _| index.set_overheads(first, overheads));
     }
 
     /// Returns the memory that the ledger takes, without the duplicate ids that it shares.

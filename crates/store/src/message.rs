@@ -107,20 +107,45 @@ pub fn write_preamble(message: &Message, summary: &MessageSummary, buffer: &mut 
     schedule.inspect(|schedule| serialize(schedule, buffer));
 }
 
-pub(super) fn read_summary(bytes: &[u8]) -> Option<MessageSummary> {
-    let stored = postcard::from_bytes::<Preamble<'_>>(bytes).ok()?;
-    Some(MessageSummary {
+/// Returns the summary of a stored message, and what follows its preamble.
+pub(super) fn read_summary(bytes: &[u8]) -> Option<(MessageSummary, &[u8])> {
+    let (stored, rest) = postcard::take_from_bytes::<Preamble<'_>>(bytes).ok()?;
+    let (_, rest) = read_flagged_fields(stored.format, rest)?;
+    let summary = MessageSummary {
         priority: stored.priority,
         expires: Timestamp::from_millis(stored.expires),
         deliver_at: Timestamp::from_millis(stored.deliver_at),
         last_value: stored.last_value,
         attempts: DeliveryCounts::default(),
         arrived: Timestamp::from_millis(stored.arrived),
-    })
+    };
+    Some((summary, rest))
 }
 
-/// Appends the payload of a reference: the location of the frame that has the message's bytes, and
-/// the message's own preamble.
+/// Reads the fields that the flags in `format` announce, and returns them with the rest of `bytes`.
+#[inline]
+fn read_flagged_fields(format: u8, mut bytes: &[u8]) -> Option<(BrokerAnnotations, &[u8])> {
+    let mut annotations = BrokerAnnotations::default();
+    if format & HAS_USER != 0 {
+        let user;
+        (user, bytes) = postcard::take_from_bytes::<&str>(bytes).ok()?;
+        annotations.user = Some(user.into());
+    }
+    if format & HAS_ORIGINAL_ID != 0 {
+        let (epoch, serial);
+        ((epoch, serial), bytes) = postcard::take_from_bytes(bytes).ok()?;
+        annotations.original_id = Some(MessageId { epoch, serial });
+    }
+    if format & HAS_SCHEDULE != 0 {
+        let schedule;
+        (schedule, bytes) = postcard::take_from_bytes(bytes).ok()?;
+        annotations.schedule = Some(schedule);
+    }
+    Some((annotations, bytes))
+}
+
+/// Appends the payload of a reference: the location of the frame that has the message's bytes, the
+/// message's own preamble, and the number of those bytes.
 pub(super) fn write_reference(
     message: &Message,
     summary: &MessageSummary,
@@ -129,12 +154,14 @@ pub(super) fn write_reference(
 ) {
     serialize(&body, buffer);
     write_preamble(message, summary, buffer);
+    serialize(&message.encoded().len(), buffer);
 }
 
-/// Returns the body's location and the summary from the payload of a reference.
-pub(super) fn read_reference(bytes: &[u8]) -> Option<(Location, MessageSummary)> {
+/// Returns the body's location, the message's size and its summary from the payload of a reference.
+pub(super) fn read_reference(bytes: &[u8]) -> Option<(Location, usize, MessageSummary)> {
     let (body, preamble) = postcard::take_from_bytes(bytes).ok()?;
-    Some((body, read_summary(preamble)?))
+    let (summary, rest) = read_summary(preamble)?;
+    Some((body, postcard::from_bytes(rest).ok()?, summary))
 }
 
 /// Decodes the payload of a reference, given the payload of the frame that it refers to.
@@ -162,7 +189,7 @@ pub fn decode_with(
     formats: Formats,
     layout: impl FnOnce(&dyn Format, &[u8]) -> Option<Layout>,
 ) -> Option<(IncomingMessage, Metadata)> {
-    let (stored, mut encoded) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
+    let (stored, rest) = postcard::take_from_bytes::<Preamble<'_>>(&bytes).ok()?;
     let format = formats.by_tag(stored.format & !(HAS_USER | HAS_ORIGINAL_ID | HAS_SCHEDULE))?;
     let headers = Headers {
         body_type: *BODY_TYPES.get(stored.body_type)?,
@@ -176,22 +203,7 @@ pub fn decode_with(
         is_delay_relative: false,
         has_schedule: false,
     };
-    let mut broker_annotations = BrokerAnnotations::default();
-    if stored.format & HAS_USER != 0 {
-        let user;
-        (user, encoded) = postcard::take_from_bytes::<&str>(encoded).ok()?;
-        broker_annotations.user = Some(user.into());
-    }
-    if stored.format & HAS_ORIGINAL_ID != 0 {
-        let (epoch, serial);
-        ((epoch, serial), encoded) = postcard::take_from_bytes(encoded).ok()?;
-        broker_annotations.original_id = Some(MessageId { epoch, serial });
-    }
-    if stored.format & HAS_SCHEDULE != 0 {
-        let schedule;
-        (schedule, encoded) = postcard::take_from_bytes(encoded).ok()?;
-        broker_annotations.schedule = Some(schedule);
-    }
+    let (mut broker_annotations, encoded) = read_flagged_fields(stored.format, rest)?;
     if let Some(reply_to) = stored.reply_to {
         broker_annotations.reply_to = Some(destination(reply_to)?);
     }

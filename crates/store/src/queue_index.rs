@@ -45,8 +45,8 @@ struct SettingsState {
 struct Slot {
     segment: SegmentId,
     size: u32,
-    /// The offset shifted left by eight bits, with the priority in the lowest byte.
-    offset_and_priority: u64,
+    /// From the highest bits down, the offset in 40 bits, the overhead in 16 and the priority in 8.
+    packed: u64,
 }
 
 /// The fields that few messages have, each in a map of its own.
@@ -179,14 +179,20 @@ impl QueueIndex {
 
     pub(super) fn put(&mut self, refs: impl Iterator<Item = (Seq, MessageRef)>, usage: &mut Usage) {
         let keeps_arrivals = self.definition.keeps_arrivals();
-        let slots = refs.map(|(seq, MessageRef { location, body, mut summary })| {
+        let slots = refs.map(|(seq, MessageRef { location, body, overhead, mut summary })| {
             summary.arrived = summary.arrived.filter(|_| keeps_arrivals);
             if body.is_some() || !summary.is_plain() || keeps_arrivals || self.rare.is_some() {
                 self.rare.get_or_insert_default().put(seq, body, summary, usage);
             }
-            (seq, usage.hold(location, summary.priority))
+            (seq, usage.hold(location, summary.priority).with_overhead(overhead))
         });
         self.slots.insert_all(slots).into_iter().for_each(|replaced| usage.release(replaced));
+    }
+
+    pub(super) fn set_overheads(&mut self, first: Seq, overheads: impl Iterator<Item = u16>) {
+        for ((_, slot), overhead) in self.slots.iter_mut_from(first).zip(overheads) {
+            *slot = slot.with_overhead(overhead);
+        }
     }
 
     pub(super) fn set_duplicates(&mut self, ids: IdHistory, usage: &mut Usage) {
@@ -215,10 +221,11 @@ impl QueueIndex {
 
     #[inline]
     fn message_ref(&self, seq: Seq, slot: Slot) -> MessageRef {
-        let (location, priority) = (slot.location(), slot.offset_and_priority as u8);
+        let (location, priority) = (slot.location(), slot.packed as u8);
+        let overhead = (slot.packed >> 8) as u16;
         let Some(rare) = &self.rare else {
             let summary = MessageSummary { priority, ..MessageSummary::default() };
-            return MessageRef { location, body: None, summary };
+            return MessageRef { location, body: None, overhead, summary };
         };
         let summary = MessageSummary {
             priority,
@@ -228,7 +235,12 @@ impl QueueIndex {
             attempts: rare.attempts.get(seq).copied().unwrap_or_default(),
             arrived: rare.arrivals.get(seq).and_then(|time| time.expand()),
         };
-        MessageRef { location, body: rare.bodies.get(seq).map(|slot| slot.location()), summary }
+        MessageRef {
+            location,
+            body: rare.bodies.get(seq).map(|slot| slot.location()),
+            overhead,
+            summary,
+        }
     }
 
     fn remove(&mut self, seqs: Range<Seq>, usage: &mut Usage) {
@@ -299,7 +311,12 @@ fn remove_field<T>(field: &mut SeqMap<T>, seqs: &Range<Seq>, usage: &mut Usage) 
 impl Slot {
     #[inline]
     fn location(self) -> Location {
-        Location { segment: self.segment, offset: self.offset_and_priority >> 8, size: self.size }
+        Location { segment: self.segment, offset: self.packed >> 24, size: self.size }
+    }
+
+    #[inline]
+    fn with_overhead(self, overhead: u16) -> Self {
+        Self { packed: self.packed & !(0xffff << 8) | u64::from(overhead) << 8, ..self }
     }
 }
 
@@ -326,7 +343,7 @@ impl Usage {
         *self.bytes_by_segment.entry(segment).or_default() += u64::from(size);
         self.bytes += u64::from(size);
         self.checkpoint_bytes += ROW_BYTES;
-        Slot { segment, size, offset_and_priority: offset << 8 | u64::from(priority) }
+        Slot { segment, size, packed: offset << 24 | u64::from(priority) }
     }
 
     fn release(&mut self, slot: Slot) {

@@ -117,7 +117,7 @@ impl StoredQueue<'_> {
         self.len() == 0
     }
 
-    /// Returns each message's sequence number, size on disk and summary, in sequence order.
+    /// Returns each message's sequence number, size and summary, in sequence order.
     pub fn messages(&self) -> impl Iterator<Item = (Seq, u32, MessageSummary)> {
         self.messages_from(0)
     }
@@ -200,7 +200,7 @@ impl MessageRef {
     fn damaged(segment: SegmentId, span: &Range<usize>) -> Self {
         let location = Location { segment, offset: span.start as u64, size: span.len() as u32 };
         let summary = MessageSummary { priority: Headers::DEFAULT_PRIORITY, ..Default::default() };
-        Self { location, body: None, summary }
+        Self { location, body: None, overhead: 0, summary }
     }
 }
 
@@ -273,12 +273,12 @@ impl ReplayEntry {
                 Self::CheckpointRecord(postcard::from_bytes(frame.payload).ok()?)
             }
             FrameKind::Message => {
-                let summary = message::read_summary(frame.payload)?;
-                Self::Message(MessageRef { location, body: None, summary })
+                let (summary, bytes) = message::read_summary(frame.payload)?;
+                Self::Message(MessageRef::new(location, None, bytes.len(), summary))
             }
             FrameKind::Reference => {
-                let (body, summary) = message::read_reference(frame.payload)?;
-                Self::Message(MessageRef { location, body: Some(body), summary })
+                let (body, size, summary) = message::read_reference(frame.payload)?;
+                Self::Message(MessageRef::new(location, Some(body), size, summary))
             }
             FrameKind::Damaged => Self::Message(MessageRef::damaged(segment, &frame.span)),
         };

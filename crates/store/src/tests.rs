@@ -49,8 +49,11 @@ fn open(disk: &SimulatedDisk) -> Result<(Model, Writer), Error> {
     let writer = recover(Box::new(disk.clone()), options, Timestamp::MIN)?;
     let mut model = Model::new();
     for queue in writer.queues() {
-        for (seq, _, summary) in queue.messages() {
+        for (seq, size, summary) in queue.messages() {
             let found = writer.read(queue.id, &[seq])?.messages.pop();
+            if let Some((_, message)) = &found {
+                assert_eq!(size as usize, message.encoded().len(), "the recovered size");
+            }
             let bytes = found.map_or(DAMAGED, |(_, message)| message.encoded().clone());
             model.insert((queue.id, seq), (bytes, summary.attempts.failures));
         }

@@ -68,7 +68,8 @@ pub trait Broker {
 
     /// Gives `settings` to the queues and subscriptions that `to` names, before a send to them. One
     /// that does not exist is created with the settings. Repeating the settings that it already has
-    /// is cheap and changes nothing. A broker that has no such settings refuses.
+    /// is cheap and changes nothing. A cap without an `overflow` drops the oldest messages, unless
+    /// an operator has decided otherwise. A broker that has no such settings refuses.
     fn declare(&mut self, _to: &Address, _settings: &QueueSettings) -> Result<(), Refusal> {
         Err(Condition::Unsupported.because("this broker has no settings for one queue"))
     }

@@ -53,19 +53,35 @@ impl QueueSettings {
         *self == Self::default()
     }
 
+    /// Returns the dead-letter queue that a client means by `text`, which is a queue's name or
+    /// address. Any other text yields a name that [`Self::validate`] refuses.
+    pub fn dead_letter_queue_named(text: &str) -> Destination {
+        parse_queue(text).unwrap_or_else(|| Destination::new(Kind::Queue, text))
+    }
+
     /// Refuses values that no queue can have.
     pub fn validate(&self) -> Result<(), Refusal> {
         if self.expires_after.is_some_and(|duration| duration.as_millis() == 0) {
             return Err(Condition::Invalid.because("a queue cannot expire after a time of zero"));
         }
         let Some(queue) = &self.dead_letter_queue else { return Ok(()) };
-        let parsed = Address::parse(&queue.to_string(), |_| Kind::Queue);
-        let is_addressable = parsed.is_ok_and(|address| address.destination() == queue);
-        if queue.kind() != Kind::Queue || queue.is_pattern() || !is_addressable {
+        let is_meant_by = |text: &str| parse_queue(text).as_ref() == Some(queue);
+        // Libraries put `DLQ.` in front of any address, including that of a subscription.
+        let is_addressable = is_meant_by(&queue.to_string())
+            && (queue.holds_dead_letters() || is_meant_by(queue.name()));
+        if queue.is_pattern() || !is_addressable {
             let reason = format!("{:?} is not a name for a dead-letter queue", queue.name());
             return Err(Condition::Invalid.because(reason));
         }
         Ok(())
+    }
+}
+
+/// Returns the queue that an address names, if it names one queue and nothing else.
+fn parse_queue(text: &str) -> Option<Destination> {
+    match Address::parse(text, |_| Kind::Queue).ok()?.targets() {
+        [only] if only.destination.kind() == Kind::Queue => Some(only.destination.clone()),
+        _ => None,
     }
 }
 

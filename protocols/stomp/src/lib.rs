@@ -19,3 +19,4 @@ pub use bridge::Bridge;
 pub use connection::Connection;
 pub use dialect::Dialect;
 pub use message::{FORMATS, read_send, write_message};
+pub use queue_arguments::read_queue_arguments;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::num::NonZeroU16;
 
-use ferrymq_jms::{Condition, Destination, Kind, Overflow, QueueSettings, Refusal};
+use ferrymq_jms::{Condition, Destination, Overflow, QueueSettings, Refusal};
 
 use crate::frame::Frame;
 use crate::values::{self, boolean, choice, count, duration, is_blank, unsupported};
@@ -74,20 +74,25 @@ impl Arguments<'_> {
 /// Returns the settings that the queue arguments of `frame` ask for.
 pub(crate) fn read(frame: &Frame<'_>) -> Result<QueueSettings, Refusal> {
     let headers = frame.headers().filter(|header| is_argument(header.raw_name()));
-    let arguments = Arguments(headers.map(|header| (header.raw_name(), header.value())).collect());
+    settings(Arguments(headers.map(|header| (header.raw_name(), header.value())).collect()))
+}
+
+/// Returns the settings that the queue arguments among the `headers` of a `SEND` ask for.
+pub fn read_queue_arguments(headers: &[(String, String)]) -> Result<QueueSettings, Refusal> {
+    let pairs = headers.iter().map(|(name, value)| (name.as_bytes(), Cow::from(value)));
+    settings(Arguments(pairs.filter(|(name, _)| is_argument(name)).collect()))
+}
+
+fn settings(arguments: Arguments<'_>) -> Result<QueueSettings, Refusal> {
     if arguments.get(QUEUE_TYPE).is_some_and(|kind| kind.trim_ascii() == "stream") {
         return Err(unsupported("x-queue-type:stream", USE_RETENTION));
     } else if arguments.get(MAX_AGE).is_some_and(|age| !is_blank(age)) {
         return Err(unsupported(MAX_AGE, USE_RETENTION));
     }
-    let max_messages = arguments.parse(MAX_LENGTH, count)?;
-    let max_bytes = arguments.parse(MAX_LENGTH_BYTES, count)?;
-    // RabbitMQ drops the oldest messages by default, whereas a policy refuses the newest.
-    let default_overflow = max_messages.or(max_bytes).map(|_| Overflow::DropOldest);
     Ok(QueueSettings {
-        max_messages,
-        max_bytes,
-        overflow: arguments.parse(OVERFLOW, overflow)?.or(default_overflow),
+        max_messages: arguments.parse(MAX_LENGTH, count)?,
+        max_bytes: arguments.parse(MAX_LENGTH_BYTES, count)?,
+        overflow: arguments.parse(OVERFLOW, overflow)?,
         message_ttl: arguments.parse(MESSAGE_TTL, duration)?,
         expires_after: arguments.parse(EXPIRES, duration)?,
         dead_letter_queue: dead_letter_queue(&arguments)?,
@@ -119,7 +124,7 @@ fn dead_letter_queue(arguments: &Arguments<'_>) -> Result<Option<Destination>, R
         (None | Some("" | "amq.default"), Some(key)) => {
             // A library derives a key such as `DLQ.a.*` from a wildcard subscription. No queue has
             // that name, and a consumer of it gets the dead letters from their default queues.
-            let queue = Destination::new(Kind::Queue, key);
+            let queue = QueueSettings::dead_letter_queue_named(key);
             Ok((!(queue.is_pattern() && queue.holds_dead_letters())).then_some(queue))
         }
         (Some(_), _) => Err(Condition::Unsupported.because(format!(

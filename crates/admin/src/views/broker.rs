@@ -22,7 +22,8 @@ view! {
         /// The number of sends that repeated a duplicate id.
         duplicates: u64,
         /// The number of messages that were dropped because their temporary destination no longer
-        /// existed, or because their delivery from one failed.
+        /// existed, because their delivery from one failed, or because they would have circled among
+        /// dead-letter queues.
         dropped: u64,
         /// The memory that messages use.
         memory_used: usize,

@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 use std::time::Duration;
 
-use ferrymq_jms::{Destination, Kind, Overflow, QueueSettings};
+use ferrymq_jms::{Destination, Overflow, QueueSettings};
 use serde::{Deserialize, Deserializer, Serialize};
 use utoipa::ToSchema;
 
@@ -86,5 +86,5 @@ fn bare_name(queue: Destination) -> String {
 }
 
 fn queue_named(name: String) -> Destination {
-    Destination::new(Kind::Queue, name)
+    QueueSettings::dead_letter_queue_named(&name)
 }

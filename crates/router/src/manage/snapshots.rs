@@ -102,7 +102,8 @@ pub struct BrokerSnapshot {
     /// The number of sends that repeated a duplicate id.
     pub duplicates: u64,
     /// The number of messages that were dropped because their temporary destination no longer
-    /// existed, or because their delivery from one failed.
+    /// existed, because their delivery from one failed, or because they would have circled among
+    /// dead-letter queues.
     pub dropped: u64,
     /// The memory that messages use.
     pub memory_used: usize,

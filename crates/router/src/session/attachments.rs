@@ -35,6 +35,10 @@ pub(super) fn attach(
         None => quotas::check_target(router, effects, target)?,
     }
     let (id, user) = (ConsumerId(router.ids.next()), identity.user()?);
+    if request.access == Access::Browse {
+        // A browser changes nothing, and so declares nothing.
+        request.settings = Default::default();
+    }
     let (start, settings) = (request.start, std::mem::take(&mut request.settings));
     let declaration =
         Declaration::new(router, user, address.targets(), subscription.as_ref(), &settings)?;

@@ -49,7 +49,7 @@ impl Broker for ClientSession {
     }
 
     fn declare(&mut self, to: &Address, settings: &QueueSettings) -> Result<(), Refusal> {
-        to.targets().iter().try_for_each(|target| self.declare_target(target, settings))
+        self.declare_all(to.targets(), settings)
     }
 
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal> {

@@ -77,12 +77,17 @@ impl SessionRoutes {
         if let Some(cached) = self.cache.get(target, &context.router) {
             return Ok(cached);
         }
-        if let Some(user) = context.identity.user()? {
-            let destination = context.router.network.without_node(&target.destination);
-            user.check_target(Permission::Send, &Target { destination, ..target.clone() })?;
-        }
-        quotas::check_target(&context.router, &context.effects, target)?;
+        check_access(context, target)?;
         let route = Route::find(&mut context.change(), target)?;
         Ok(self.cache.insert(target.clone(), route, &context.router))
     }
+}
+
+/// Checks that the session may send to a target, and may create it if it does not exist.
+pub(super) fn check_access(context: &SessionContext, target: &Target) -> Result<(), Refusal> {
+    if let Some(user) = context.identity.user()? {
+        let destination = context.router.network.without_node(&target.destination);
+        user.check_target(Permission::Send, &Target { destination, ..target.clone() })?;
+    }
+    quotas::check_target(&context.router, &context.effects, target)
 }

@@ -42,23 +42,21 @@ impl Declarations {
         lines: Range<usize>,
     ) -> Result<(), Refusal> {
         // As in RabbitMQ, a send to a topic or to a reply queue declares nothing.
-        let is_declared = |target: &&Target| {
+        let is_declared = |target: &Target| {
             target.destination.kind() == Kind::Queue || target.subscription.is_some()
         };
-        let mut targets = address.targets().iter().filter(is_declared).peekable();
         if self.time.replace(context.now) != Some(context.now) {
             self.made.clear();
         }
         let lines = &frame.bytes()[lines];
-        if targets.peek().is_none()
+        if !address.targets().iter().any(is_declared)
             || self.made.iter().any(|(other, known)| **known == *lines && other == address)
         {
             return Ok(());
         }
         let settings = queue_arguments::read(frame)?;
         if !settings.is_empty() {
-            targets
-                .try_for_each(|target| context.broker.declare(&target.clone().into(), &settings))?;
+            context.broker.declare(address, &settings)?;
         }
         if self.made.len() < MAX_REMEMBERED && lines.len() <= MAX_REMEMBERED_SIZE {
             self.made.push((address.clone(), lines.into()));

@@ -7,7 +7,7 @@ use ferrymq_jms::Refusal;
 
 use super::reserved::{HeaderRole, ReservedHeader};
 use crate::frame::{Head, Header};
-use crate::values;
+use crate::{queue_arguments, values};
 
 /// The first value of each [`ReservedHeader`] in a frame, and a summary of its other headers.
 pub(crate) struct HeaderIndex<'a> {
@@ -21,8 +21,8 @@ pub(crate) struct HeaderIndex<'a> {
     pub(super) has_fields: bool,
     /// Whether the frame has a header that is not reserved.
     pub(super) has_properties: bool,
-    /// The range of the frame from the first of RabbitMQ's queue arguments to the last. Only the
-    /// validation of a `SEND` sets it.
+    /// The range of the frame from the first of RabbitMQ's queue arguments to the last. They are
+    /// about the queue, so they are neither properties nor forwarded.
     pub(crate) queue_arguments: Option<Range<usize>>,
 }
 
@@ -49,7 +49,7 @@ impl<'a> HeaderIndex<'a> {
         index
     }
 
-    /// Adds the next header. Returns which reserved header it is, or `None` for a property.
+    /// Adds the next header. Returns which reserved header it is, or `None` for any other.
     #[inline(always)]
     pub(super) fn add(&mut self, header: &Header<'a>) -> Option<ReservedHeader> {
         let reserved = ReservedHeader::named(header.raw_name());
@@ -59,6 +59,10 @@ impl<'a> HeaderIndex<'a> {
                 self.values[reserved as usize] = (value.start as u32, value.end as u32);
             }
             self.has_fields |= reserved.role() != HeaderRole::Frame;
+        } else if queue_arguments::is_argument(header.raw_name()) {
+            let line = header.line();
+            self.queue_arguments.get_or_insert(line.clone()).end = line.end;
+            return None;
         } else {
             self.has_properties = true;
         }

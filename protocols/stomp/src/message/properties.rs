@@ -13,6 +13,7 @@ use super::header_index::HeaderIndex;
 use super::reserved::ReservedHeader;
 use super::translate::Recipient;
 use crate::frame::{Head, Writer};
+use crate::queue_arguments::is_argument;
 use crate::values::invalid;
 
 /// The prefix for a property whose name is empty or is that of a reserved header.
@@ -26,7 +27,9 @@ const SYNTAX: &AsciiSet = &CONTROLS.add(b'%').add(b',').add(b'=').add(b' ');
 fn needs_prefix(name: &str) -> bool {
     let name = if name.starts_with(PREFIX) { name.trim_start_matches(PREFIX) } else { name };
     let name = name.trim_ascii();
-    name.is_empty() || ReservedHeader::named(name.as_bytes()).is_some()
+    name.is_empty()
+        || ReservedHeader::named(name.as_bytes()).is_some()
+        || is_argument(name.as_bytes())
 }
 
 /// Returns the name of the property that a header carries.
@@ -105,6 +108,7 @@ pub(super) fn read<'a>(
     head.headers()
         .filter(move |header| {
             ReservedHeader::named(header.raw_name()).is_none()
+                && !is_argument(header.raw_name())
                 && match header.has_ambiguous_name() {
                     true => seen_decoded.insert(header.name()),
                     false => seen.insert(header.raw_name()),

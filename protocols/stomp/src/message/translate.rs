@@ -77,7 +77,8 @@ pub(super) fn copy(
                 HeaderRole::Field => reserved != ReservedHeader::ReplyTo || reply_to.is_none(),
                 HeaderRole::Body => with_body,
             });
-        if forwarded && recipient.gets(header.raw_name()) {
+        let name = header.raw_name();
+        if forwarded && !queue_arguments::is_argument(name) && recipient.gets(name) {
             let (name, value) = header.decoded_bytes();
             frame.header_bytes(&name, &value);
         }

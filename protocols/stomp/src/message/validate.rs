@@ -6,9 +6,9 @@ use super::header_index::HeaderIndex;
 use super::reserved::ReservedHeader;
 use super::send_frame::SendFrame;
 use super::{body, properties};
+use crate::Dialect;
 use crate::frame::{Frame, Version};
-use crate::values::{boolean, duration, group_sequence, millis, number};
-use crate::{Dialect, queue_arguments};
+use crate::values::{boolean, duration, group_sequence, is_blank, millis, number};
 
 /// Checks everything in a `SEND` that a consumer will rely on, and returns the message's headers
 /// and layout. `index` must be empty, and is filled in the same pass over the headers.
@@ -27,10 +27,6 @@ pub(super) fn check_send<'f>(
             index.add(&header),
             None | Some(ReservedHeader::GroupId | ReservedHeader::UserId)
         ) {
-            if queue_arguments::is_argument(header.raw_name()) {
-                let line = header.line();
-                index.queue_arguments.get_or_insert(line.clone()).end = line.end;
-            }
             let name = properties::unprefixed(header.name());
             headers.apply_property(name.as_bytes(), || Value::String(header.value()), now)?;
         }
@@ -53,7 +49,7 @@ fn read_delivery_headers(
     headers: &mut Headers,
     now: Timestamp,
 ) -> Result<(), Refusal> {
-    headers.persistent = index.parse(ReservedHeader::Persistent, boolean)?.unwrap_or(true);
+    headers.persistent = index.parse(ReservedHeader::Persistent, persistent)?.unwrap_or(true);
     headers.priority =
         index.parse(ReservedHeader::Priority, priority)?.unwrap_or(Headers::DEFAULT_PRIORITY);
     // A timestamp does not affect delivery. As in Artemis, the time of arrival replaces one that is
@@ -64,6 +60,12 @@ fn read_delivery_headers(
     headers.expires = expires.into_iter().chain(time_to_live.map(|ttl| now + ttl)).min();
     index.parse(ReservedHeader::GroupSequence, group_sequence)?;
     Ok(())
+}
+
+/// A blank value means the default, because reading it as false could lose the message.
+#[inline]
+fn persistent(name: &str, value: &str) -> Result<bool, Refusal> {
+    Ok(boolean(name, value)? || is_blank(value))
 }
 
 fn priority(name: &str, value: &str) -> Result<u8, Refusal> {

@@ -90,7 +90,7 @@ fn a_bad_value_is_refused_by_name() {
 fn a_value_is_read_as_scripting_languages_write_it() {
     let headers = |name, value| *Peer::new().send(&[(name, value)], b"").unwrap().headers();
     for (value, persistent) in
-        [("1", true), ("True", true), ("yes", true), ("0", false), ("", false)]
+        [("1", true), ("True", true), ("yes", true), ("0", false), ("", true)]
     {
         assert_eq!(headers("persistent", value).persistent, persistent, "{value:?}");
     }

@@ -24,10 +24,7 @@ fn a_send_and_a_subscribe_ask_for_the_same_settings() {
     for (lines, settings) in [
         ("x-message-ttl:1000\nx-message-ttl:5", QueueSettings { message_ttl: second, ..none() }),
         ("x-expires: 1000", QueueSettings { expires_after: second, ..none() }),
-        (
-            "x-max-length:5",
-            QueueSettings { max_messages: Some(5), overflow: drop_oldest, ..none() },
-        ),
+        ("x-max-length:5", QueueSettings { max_messages: Some(5), ..none() }),
         (
             "x-max-length-bytes:5\nother:1\nx-overflow:reject-publish",
             QueueSettings { max_bytes: Some(5), overflow: refuse, ..none() },
@@ -36,6 +33,7 @@ fn a_send_and_a_subscribe_ask_for_the_same_settings() {
             "x-dead-letter-exchange:\nx-dead-letter-routing-key:failed",
             QueueSettings { dead_letter_queue, ..none() },
         ),
+        ("x-overflow:drop-head", QueueSettings { overflow: drop_oldest, ..none() }),
         ("x-delivery-limit:2", QueueSettings { max_failures: NonZeroU16::new(3), ..none() }),
         ("x-delivery-limit:-1", QueueSettings { max_failures: Some(NonZeroU16::MAX), ..none() }),
         (
@@ -87,14 +85,16 @@ fn an_argument_that_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[test]
-fn a_send_declares_only_queues_and_subscriptions_and_keeps_its_headers() {
+fn a_send_declares_only_queues_and_subscriptions_and_does_not_deliver_its_arguments() {
     let mut peer = Peer::new();
     for destination in ["/topic/t", "/temp-queue/x", "/topic/t,/queue/q,/topic/t::s"] {
         assert_eq!(peer.write(send(destination, "x-max-length:5")), []);
     }
     let declared: Vec<_> = peer.router.declared.iter().map(|(address, _)| address).collect();
-    assert_eq!(declared, ["/queue/q", "/topic/t::s"]);
-    assert_eq!(Peer::new().receive("", &peer.router.sent[2]).get("x-max-length"), Some("5"));
+    assert_eq!(declared, ["/topic/t,/queue/q,/topic/t::s"]);
+    for sent in &peer.router.sent {
+        assert_eq!(Peer::new().receive("", sent).get("x-max-length"), None);
+    }
 }
 
 #[test]
