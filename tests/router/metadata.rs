@@ -1,5 +1,7 @@
 //! Tests of the metadata budget: what each item costs, and what happens at the limit.
 
+use std::time::{Duration, Instant};
+
 use crate::common::{Broker, Headers, Stomp, eventually, flood};
 
 const FULL: &str = "fill the metadata limit of 1.0 MiB";
@@ -180,4 +182,43 @@ fn the_groups_of_unacknowledged_messages_stay_within_the_limit() {
     });
     assert!(reason.contains(FULL), "{reason}");
     assert!(broker.statistic("metadata_used") < 1280 << 10);
+}
+
+/// Starts a broker in which a paged-out backlog of `q` fills the metadata, and returns its depth.
+fn broker_with_full_backlog(headers: Headers) -> (Broker, usize) {
+    let broker = small_broker("memory = '2 MiB'\nsend_wait = '200ms'");
+    let reason = write_until_refused(&mut Stomp::connect(&broker), |n| send(headers, n));
+    assert!(reason.contains(FULL), "{reason}");
+    let depth = broker.depth("q") as usize;
+    (broker, depth)
+}
+
+#[test]
+fn a_backlog_that_waits_for_its_groups_owner_stays_within_the_limit() {
+    let (broker, depth) = broker_with_full_backlog(&[("JMSXGroupID", "g")]);
+    let mut owner = Stomp::consumer(&broker, "q", &[("ack", "client"), ("prefetch-count", "1")]);
+    owner.receive();
+    let mut other = Stomp::consumer(&broker, "q", &[("ack", "auto")]);
+    for _ in 0..20 {
+        other.expect_silence();
+        let used = broker.statistic("metadata_used");
+        assert!(used < 1280 << 10, "{used}");
+    }
+    owner.disconnect();
+    assert_eq!(other.texts(depth).len(), depth);
+}
+
+#[test]
+fn a_backlog_whose_messages_all_fail_stays_within_the_limit() {
+    let (broker, depth) = broker_with_full_backlog(&[]);
+    let mut failing = Stomp::consumer(&broker, "q", &[("ack", "client-individual")]);
+    let end = Instant::now() + Duration::from_secs(2);
+    while Instant::now() < end {
+        let message = failing.receive();
+        failing.write("NACK", &[("id", message.header("ack").unwrap())], "");
+    }
+    let used = broker.statistic("metadata_used");
+    assert!(used < 1280 << 10, "{used}");
+    failing.disconnect();
+    assert_eq!(Stomp::consumer(&broker, "q", &[("ack", "auto")]).texts(depth).len(), depth);
 }

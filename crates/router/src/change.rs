@@ -120,7 +120,7 @@ impl<'a> Change<'a> {
         for (queue, state) in queues.iter().zip(states) {
             state.staged_at(effects.position(Log::Journal), disk.durable(Log::Journal));
             if disk.exists()
-                && let Some(fetch) = state.next_fetch()
+                && let Some(fetch) = state.next_fetch(effects.now.monotonic)
             {
                 reads.page_in(self.router, queue, fetch);
             }

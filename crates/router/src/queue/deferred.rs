@@ -124,7 +124,13 @@ impl DeferredMessages {
 
     #[inline]
     pub(super) fn heap_size(&self) -> usize {
-        tree_size(&self.entries) + self.packed.heap_size() + self.expiries.heap_size()
+        self.full_entries_size() + self.packed.heap_size() + self.expiries.heap_size()
+    }
+
+    /// Returns the memory for the entries that are not packed.
+    #[inline]
+    pub(super) fn full_entries_size(&self) -> usize {
+        tree_size(&self.entries)
     }
 
     pub(super) fn insert(&mut self, key: Key, deferral: Deferral, entry: Entry, now: Now) {

@@ -32,6 +32,7 @@ mod housekeeping;
 mod last_values;
 mod messages;
 mod paging;
+mod read_throttle;
 mod releases;
 mod scan;
 mod sorted_set;

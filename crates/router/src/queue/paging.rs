@@ -16,6 +16,7 @@ use super::backlog::{Backlog, QueuePosition};
 use super::dead_letters::OutgoingDeadLetters;
 use super::earlier;
 use super::entry::Entry;
+use super::read_throttle::ReadThrottle;
 use crate::disk::Log;
 use crate::effects::{Effects, Source};
 use crate::queue_store::QueueStore;
@@ -48,6 +49,7 @@ pub(super) struct Paging {
     pages_expire_at: Option<MonotonicTime>,
     /// The size of the smallest message that stayed in crowded memory for lack of scratch space.
     smallest_unspilled: Option<u32>,
+    throttle: ReadThrottle,
 }
 
 /// What paging needs to know about a queue's consumers to choose a fetch.
@@ -72,6 +74,7 @@ impl Paging {
             pages,
             pages_expire_at,
             smallest_unspilled: None,
+            throttle: ReadThrottle::default(),
         }
     }
 
@@ -161,20 +164,36 @@ impl Paging {
         self.smallest_unspilled.take_if(|size| self.resources.may_spill(*size as usize)).is_some()
     }
 
+    /// Returns whether a consumer's read has to wait because metadata is scarce.
+    #[inline]
+    pub(super) fn awaits_metadata(&self) -> bool {
+        self.throttle.is_paused()
+    }
+
     /// Returns the page to read now, if one is needed. No other fetch begins until
-    /// [`Self::end_fetch`].
+    /// [`Self::end_fetch`]. `full_entries_size` is what the [`ReadThrottle`] limits.
     #[inline]
     pub(super) fn next_fetch(
         &mut self,
         readers: Readers<'_>,
         backlog: &Backlog,
         dead_letters: &OutgoingDeadLetters,
+        full_entries_size: impl FnOnce() -> usize,
+        now: MonotonicTime,
     ) -> Option<Fetch> {
+        if readers.waiting.is_empty() {
+            self.throttle.end_pause();
+            if self.pages.is_empty() && dead_letters.is_empty() {
+                return None;
+            }
+        }
         if self.is_fetching {
             return None;
         }
-        let fetch = (self.select_awaited(readers, backlog, dead_letters))
-            .or_else(|| self.select_read_ahead(readers, backlog))?;
+        let most_compact = self.throttle.limit(full_entries_size(), self.resources.metadata(), now);
+        let may_read_ahead = most_compact == usize::MAX;
+        let fetch = (self.select_awaited(readers, backlog, dead_letters, most_compact))
+            .or_else(|| may_read_ahead.then(|| self.select_read_ahead(readers, backlog))?)?;
         (self.is_fetching, self.fetches, self.page_len) =
             (true, self.fetches + 1, fetch.seqs.len());
         Some(fetch)
@@ -221,19 +240,25 @@ impl Paging {
         }
     }
 
-    /// Selects a page that a consumer or the dead letters wait for. They take turns.
+    /// Selects a page that a consumer or the dead letters wait for. They take turns. The page has
+    /// at most `most_compact` messages whose entries are compact.
     #[inline]
     fn select_awaited(
         &self,
         Readers { waiting, room, .. }: Readers<'_>,
         backlog: &Backlog,
         dead_letters: &OutgoingDeadLetters,
+        most_compact: usize,
     ) -> Option<Fetch> {
+        let select_for = |&(_, position): &(ConsumerId, QueuePosition)| {
+            let most = if backlog.is_compact(position) { most_compact } else { usize::MAX };
+            self.select(backlog.run_from(position).take(most), room)
+        };
         match waiting.get(self.fetches % (waiting.len() + 1)) {
             None if !dead_letters.is_empty() && !dead_letters.is_blocked() => {
                 self.select(dead_letters.run(), usize::MAX)
             }
-            turn => self.select(backlog.run_from(turn.or(waiting.first())?.1), room),
+            turn => turn.into_iter().chain(waiting).find_map(select_for),
         }
     }
 

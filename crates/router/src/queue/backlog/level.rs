@@ -96,12 +96,23 @@ impl PriorityLevel {
 
     #[inline]
     pub(super) fn heap_size(&self) -> usize {
+        self.resident.heap_size() + self.paged.heap_size() + self.full_entries_size()
+    }
+
+    /// Returns the memory for the entries that stay full when their messages are paged out.
+    #[inline]
+    pub(super) fn full_entries_size(&self) -> usize {
         let parked = tree_size(&self.parked) + self.parked.len() * PARKED_POSITION_SIZE;
-        self.resident.heap_size() + self.paged.heap_size() + tree_size(&self.returned) + parked
+        tree_size(&self.returned) + parked
     }
 
     pub(super) fn contains(&self, seq: Seq) -> bool {
-        self.get(seq).is_some() || self.paged.get(seq).is_some()
+        self.get(seq).is_some() || self.is_compact(seq)
+    }
+
+    /// Returns whether a message has a [`PagedEntry`].
+    pub(super) fn is_compact(&self, seq: Seq) -> bool {
+        self.paged.get(seq).is_some()
     }
 
     /// Returns the full entry of a message. A [`PagedEntry`] is not found.
@@ -224,7 +235,7 @@ impl PriorityLevel {
         &self,
         seq: Seq,
     ) -> Box<dyn Iterator<Item = (Seq, usize, Option<Log>)> + '_> {
-        if self.paged.get(seq).is_some() {
+        if self.is_compact(seq) {
             let entries = self.paged.iter_from(seq);
             return Box::new(
                 entries.map(|(seq, paged)| (seq, paged.size as usize, Some(paged.log))),

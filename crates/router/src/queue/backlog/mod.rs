@@ -94,6 +94,11 @@ impl Backlog {
         levels + self.expiries.heap_size() + table_size(&self.cursors)
     }
 
+    /// Returns the memory for the entries that stay full when their messages are paged out.
+    pub(super) fn full_entries_size(&self) -> usize {
+        levels_in(self.used_levels).map(|level| self.level_at(level).full_entries_size()).sum()
+    }
+
     #[inline]
     fn level_at(&self, index: usize) -> &PriorityLevel {
         self.levels[index].as_deref().unwrap_or(&UNUSED_LEVEL)
@@ -146,6 +151,11 @@ impl Backlog {
 
     pub(super) fn contains(&self, position: QueuePosition) -> bool {
         self.level(position).contains(position.seq())
+    }
+
+    /// Returns whether the message at `position` is paged out and has a compact entry.
+    pub(super) fn is_compact(&self, position: QueuePosition) -> bool {
+        self.level(position).is_compact(position.seq())
     }
 
     /// Returns the entry at `position`, if its message is in memory.

@@ -151,7 +151,8 @@ impl<'a> Dispatcher<'a> {
     fn serve_fast_path(&mut self, id: ConsumerId) -> bool {
         let is_excluded = self.consumers.is_excluded(id);
         let Some(consumer) = self.consumers.by_id.get_mut(&id) else { return false };
-        let is_alone = !self.consumers.ready.has_other_of(consumer.rank());
+        let may_take_many =
+            !self.consumers.ready.has_other_of(consumer.rank()) && !consumer.is_metadata_scarce();
         if is_excluded || consumer.has_filter() || consumer.first_reserved().is_some() {
             return false;
         }
@@ -163,7 +164,7 @@ impl<'a> Dispatcher<'a> {
             last_journaled = last_journaled.max((entry.log == Some(Log::Journal)).then_some(seq));
             consumer.assign(seq, entry, self.effects);
             was_served = true;
-            if !is_alone || !consumer.has_room() {
+            if !may_take_many || !consumer.has_room() {
                 break;
             }
         }

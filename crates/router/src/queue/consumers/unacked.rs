@@ -59,6 +59,9 @@ pub(super) struct AckRun {
 }
 
 impl UnackedSet {
+    /// The metadata that one delivery takes.
+    pub(super) const DELIVERY_SIZE: usize = size_of::<Unacked>() + REQUEUED_SIZE;
+
     pub(super) fn len(&self) -> usize {
         self.by_tag.len()
     }

@@ -244,8 +244,11 @@ impl Messages {
     }
 
     #[inline]
-    pub(super) fn next_fetch(&mut self, readers: Readers<'_>) -> Option<Fetch> {
-        self.paging.next_fetch(readers, &self.backlog, &self.dead_letters)
+    pub(super) fn next_fetch(&mut self, readers: Readers<'_>, now: MonotonicTime) -> Option<Fetch> {
+        let Self { paging, backlog, deferred, dead_letters, releases, .. } = self;
+        let full_entries_size =
+            || backlog.full_entries_size() + deferred.full_entries_size() + releases.heap_size();
+        paging.next_fetch(readers, backlog, dead_letters, full_entries_size, now)
     }
 
     /// Puts the messages that a fetch has read back into their entries.

@@ -243,8 +243,8 @@ impl State {
 
     /// Returns the messages to read from disk now, if any. The caller passes them to
     /// [`Self::page_in`], and then calls [`Self::end_fetch`].
-    pub(crate) fn next_fetch(&mut self) -> Option<Fetch> {
-        self.messages.next_fetch(self.consumers.readers())
+    pub(crate) fn next_fetch(&mut self, now: MonotonicTime) -> Option<Fetch> {
+        self.messages.next_fetch(self.consumers.readers(), now)
     }
 
     /// Makes the queue's permits cover what it holds now.
@@ -290,9 +290,8 @@ impl State {
         }
         let dispatch = match self.consumers.is_dispatch_unfinished() {
             true => Some(now.monotonic),
-            false => {
-                self.consumers.awaits_metadata().then(|| now.monotonic + METADATA_RETRY_INTERVAL)
-            }
+            false => (self.consumers.awaits_metadata() || self.messages.paging().awaits_metadata())
+                .then(|| now.monotonic + METADATA_RETRY_INTERVAL),
         };
         if let Some(own) = &mut self.settings {
             own.record_use(!self.consumers.is_empty(), now.monotonic);

@@ -201,8 +201,14 @@ impl Consumer {
     /// metadata is scarce.
     #[inline]
     pub(super) fn exceeds_metadata_share(&self) -> bool {
-        let size = self.deliveries_size();
+        let size = self.deliveries_size() + self.assigned.len() * UnackedSet::DELIVERY_SIZE;
         size > MIN_METADATA_SHARE && self.metadata.budget().allowance(size) == 0
+    }
+
+    /// Returns whether [`Self::exceeds_metadata_share`] must be checked after every assignment.
+    #[inline]
+    pub(super) fn is_metadata_scarce(&self) -> bool {
+        self.metadata.budget().available() == 0
     }
 
     #[inline]
