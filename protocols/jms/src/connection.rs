@@ -57,6 +57,9 @@ pub trait Connection: Send {
     /// output and the spool. It takes constant time.
     fn state_size(&self) -> usize;
 
+    /// Frees the part of the state that can be computed again, because memory for it is scarce.
+    fn drop_caches(&mut self) {}
+
     /// Returns whether the connection holds messages from the router that the peer does not let it
     /// write, as when an AMQP session window is shut. It takes constant time.
     fn withholds_messages(&self) -> bool;

@@ -17,9 +17,8 @@ impl Driver<'_> {
         let output_size =
             if is_sending { self.output.heap_size() + self.stream.buffered_size() } else { 0 };
         self.memory.set_output_size(output_size);
-        let state_size = || self.connection.state_size() + self.stream.state_size();
         if std::mem::take(&mut self.has_state_changed)
-            && let Err(refusal) = self.memory.set_state_size(state_size())
+            && let Err(refusal) = self.count_state()
         {
             self.disconnect(refusal);
         }
@@ -32,6 +31,15 @@ impl Driver<'_> {
             self.relieve(pinned, slowness);
         }
         self.slow_peer.deadline()
+    }
+
+    #[inline]
+    fn count_state(&mut self) -> Result<(), Refusal> {
+        let Self { connection, stream, memory, .. } = self;
+        memory.set_state_size(connection.state_size() + stream.state_size(), || {
+            connection.drop_caches();
+            connection.state_size() + stream.state_size()
+        })
     }
 
     #[inline]

@@ -142,13 +142,23 @@ impl ConnectionMemory {
         self.output.iter_mut().for_each(|permit| permit.resize(counted));
     }
 
-    /// Counts the state of the connection's protocol and transport.
+    /// Counts the state of the connection's protocol and transport. If that has grown beyond the
+    /// connection's share of an exhausted budget, this calls `shrink`, which returns the new size.
     ///
     /// # Errors
-    /// The state has grown beyond the connection's share of an exhausted budget.
+    /// The state is still too large.
     #[inline]
-    pub fn set_state_size(&mut self, bytes: usize) -> Result<(), Refusal> {
+    pub fn set_state_size(
+        &mut self,
+        bytes: usize,
+        shrink: impl FnOnce() -> usize,
+    ) -> Result<(), Refusal> {
         let before = self.state.bytes();
+        self.resize_state(before, bytes).or_else(|_| self.resize_state(before, shrink()))
+    }
+
+    #[inline]
+    fn resize_state(&mut self, before: usize, bytes: usize) -> Result<(), Refusal> {
         self.state.track(bytes);
         // Half of the reserve is left to connections that are in use, because closing one is harsher
         // than refusing a send or a new consumer.

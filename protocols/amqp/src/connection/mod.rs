@@ -281,6 +281,10 @@ impl jms::Connection for Connection {
         self.links.heap_size() + self.peer.heap_size()
     }
 
+    fn drop_caches(&mut self) {
+        self.links.addresses = Default::default();
+    }
+
     fn withholds_messages(&self) -> bool {
         match &self.peer {
             Some(peer) => peer.withholds_messages(&self.links.transport),

@@ -173,6 +173,10 @@ impl ferrymq_jms::Connection for Connection {
         self.decoder.heap_size() + session.heap_size() + receipts.heap_size() + state
     }
 
+    fn drop_caches(&mut self) {
+        self.handler.session.iter_mut().for_each(StompSession::drop_caches);
+    }
+
     fn withholds_messages(&self) -> bool {
         // STOMP has no flow control below the socket, so every delivery is written at once.
         false

@@ -60,6 +60,10 @@ impl StompSession {
         }
     }
 
+    pub(super) fn drop_caches(&mut self) {
+        (self.addresses.cache, self.declarations) = Default::default();
+    }
+
     /// Handles a `SEND`. Returns its request id, and also its `receipt` header so that the caller
     /// need not search for it again.
     #[inline]

@@ -36,7 +36,7 @@ pub(super) struct Links {
     pending: PendingOutcomes,
     replies: ReplyQueue,
     /// The addresses that were resolved for single messages.
-    addresses: AddressCache,
+    pub(super) addresses: AddressCache,
 }
 
 impl HeapSize for Links {
