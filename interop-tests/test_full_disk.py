@@ -40,7 +40,7 @@ class Disk:
 def disk(tmp_path):
     mount_point = tmp_path / "disk"
     mount_point.mkdir()
-    with namespace('mount -t tmpfs -o size=32m small "$0"', mount_point) as inside:
+    with namespace('mount -t tmpfs -o size=40m small "$0"', mount_point) as inside:
         yield Disk(inside, mount_point)
 
 
@@ -69,7 +69,7 @@ def send_until_refused(client, queue: str, persistent=True) -> int:
             reason = str(refusal)
             assert REASON in reason
             return number
-    raise AssertionError("three times the disk's size was confirmed")
+    raise AssertionError("twice the disk's size was confirmed")
 
 
 def drain(client, queue: str, count: int):

@@ -205,10 +205,9 @@ async fn refusals_name_their_cause_and_harm_no_other_message() {
     let temp_dir = TempDir::new().unwrap();
     let broker = with_settings(&temp_dir, "limits.message_size = '1 KiB'").start().unwrap();
     let (mut client, good) = (broker.client(), Message::text("good"));
-    let (large, nested) =
-        (Message::bytes(&[0; 2000]), good.clone().property("p", Value::List(vec![])));
+    let (large, bad_delay) = (Message::bytes(&[0; 2000]), good.clone().property("x-delay", "soon"));
     assert_eq!(condition(client.send("q", &large).await), Condition::TooLarge);
-    assert_eq!(condition(client.send("q", &nested).await), Condition::Malformed);
+    assert_eq!(condition(client.send("q", &bad_delay).await), Condition::Invalid);
     assert_eq!(condition(client.send("", &good).await), Condition::Invalid);
     assert_eq!(
         condition(client.subscribe(Subscription::new("q").selector("a =")).await),

@@ -137,8 +137,8 @@ fn a_delivery_that_cannot_be_spilled_stays_in_memory_and_is_counted() {
         (stalled_on(&broker, "q", "client"), broker.data_dir().with_file_name("elsewhere"));
     eventually("the message is delivered", || broker.json("/api/queues/q")["unacknowledged"] == 1);
     fs::rename(broker.data_dir(), &elsewhere).unwrap();
-    // The room for three partial messages makes the memory too crowded for the delivery.
-    let _partial = [(); 3].map(|()| {
+    // The room for five partial messages makes the memory too crowded for the delivery.
+    let _partial = [(); 5].map(|()| {
         let mut sender = Stomp::connect(&broker);
         sender.write_bytes(
             [b"SEND\ndestination:q\ncontent-length:3000000\n\n", &[0; 400_000][..]].concat(),

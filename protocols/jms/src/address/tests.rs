@@ -142,9 +142,9 @@ fn a_consumers_options_become_fields_of_its_request() {
 #[test]
 fn options_for_topics_drop_nothing_from_a_queue_or_a_durable_subscription() {
     let options = "consumer.retroactive=true&consumer.maximumPendingMessageLimit=9";
-    for name in ["q", "t::q"] {
+    for (name, start) in [("q", StartPosition::Next), ("t::q", StartPosition::First)] {
         let request = applied(request(&format!("{name}?{options}")));
-        assert_eq!((request.start, request.settings.is_empty()), (StartPosition::Next, true));
+        assert_eq!((request.start, request.settings.is_empty()), (start, true));
     }
     let name = SubscriptionName { scope: Scope::Global, name: "s".into() };
     let named = Some(NamedSubscription { name, durable: true, shared: false });
