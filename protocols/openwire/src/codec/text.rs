@@ -1,0 +1,43 @@
+//! Java's modified UTF-8, in which NUL takes two bytes, and a character above U+FFFF is a pair of
+//! three-byte surrogates. All other text is the same as in standard UTF-8.
+
+use std::borrow::Cow;
+
+use nom::Parser;
+use nom::bytes::complete::take;
+use simd_cesu8::mutf8;
+
+use super::{Decode, Parsed};
+
+/// Decodes modified or standard UTF-8. What is neither, such as the half of a surrogate pair that a
+/// Java string may hold, becomes U+FFFD.
+#[inline]
+pub(crate) fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    mutf8::decode_lossy(bytes)
+}
+
+/// Encodes `text` as modified UTF-8.
+#[inline]
+pub(crate) fn encode(text: &str) -> Cow<'_, [u8]> {
+    mutf8::encode(text)
+}
+
+/// Parses the bytes of a string that has a 16-bit length.
+#[inline]
+pub(crate) fn short(input: &[u8]) -> Parsed<'_, &[u8]> {
+    let (input, length) = u16::decode(input)?;
+    take(length).parse(input)
+}
+
+/// Writes encoded text with a 16-bit length. Longer text is cut before the first character that
+/// does not fit.
+#[inline]
+pub(crate) fn write_short(out: &mut Vec<u8>, bytes: &[u8]) {
+    let mut length = bytes.len().min(u16::MAX.into());
+    // A continuation byte and the second half of a surrogate pair do not start a character.
+    while length > 0 && matches!(bytes[length..], [0x80..=0xbf, ..] | [0xed, 0xb0..=0xbf, ..]) {
+        length -= 1;
+    }
+    out.extend_from_slice(&(length as u16).to_be_bytes());
+    out.extend_from_slice(&bytes[..length]);
+}
