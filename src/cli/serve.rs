@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use ferrymq_admin::BrokerState;
-use ferrymq_net::HostPort;
+use ferrymq_net::{HostPort, MulticastUrl};
 use ferrymq_router::NodeName;
 use ferrymq_store::tools::{self, Directory};
 use ferrymq_system::{allocator, descriptors};
@@ -51,9 +51,13 @@ pub(super) struct Options {
     /// Keeps the journal in PostgreSQL, where brokers elect one active: postgres://USER@HOST/DB
     #[arg(long, value_name = "URL", env = "FERRYMQ_STORE", hide_env_values = true)]
     store: Option<StoreUrl>,
-    /// The host and port at which other nodes reach this broker, and clients after a failover
+    /// The host and port at which other nodes reach this broker, and clients after a failover or
+    /// through --discovery
     #[arg(long, value_name = "ADDR", env = "FERRYMQ_ADVERTISE")]
     advertise: Option<HostPort>,
+    /// Announces the broker to ActiveMQ clients and to other nodes: multicast://default
+    #[arg(long, value_name = "URL", env = "FERRYMQ_DISCOVERY")]
+    discovery: Option<MulticastUrl>,
     /// Makes the broker a node of a network, with this name
     #[arg(long, value_name = "NAME", env = "FERRYMQ_NODE")]
     node: Option<NodeName>,
@@ -141,6 +145,7 @@ impl Options {
         }
         config.store = self.store.or(config.store);
         config.advertise = self.advertise.or(config.advertise);
+        config.discovery = self.discovery.or(config.discovery);
         config.network.node = self.node.or(config.network.node);
         if !self.peer.is_empty() {
             let urls = self.peer.iter().map(|url| url.parse().map_err(config::Error::Peer));

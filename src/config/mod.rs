@@ -14,7 +14,7 @@ use std::str::FromStr;
 use std::{fs, io};
 
 use ferrymq_auth::{self as auth, Authenticator};
-use ferrymq_net::{HostPort, TlsError, TlsListener};
+use ferrymq_net::{HostPort, MulticastUrl, TlsError, TlsListener};
 use ferrymq_router::{self as router, PolicyRule, Quota, TopicPattern};
 use ferrymq_stomp::Dialect;
 use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
@@ -38,6 +38,7 @@ pub(crate) struct Config {
     pub(crate) in_memory: bool,
     pub(crate) store: Option<StoreUrl>,
     pub(crate) advertise: Option<HostPort>,
+    pub(crate) discovery: Option<MulticastUrl>,
     pub(crate) users: Option<PathBuf>,
     pub(crate) allow_anonymous: bool,
     pub(crate) tls: Tls,
@@ -205,11 +206,12 @@ impl Config {
 
     /// Returns the shared store that holds the journal, if one is configured.
     pub(crate) fn database(&self) -> Result<Option<Box<dyn SharedStore>>, Error> {
+        let is_announced = self.network.node.is_some() || self.discovery.is_some();
         match &self.store {
             Some(_) if self.in_memory => Err(Error::Conflict("--store contradicts --in-memory")),
             Some(url) => Ok(Some(url.parse()?)),
-            None if self.advertise.is_some() && self.network.node.is_none() => {
-                Err(Error::Conflict("--advertise needs --store or --node"))
+            None if self.advertise.is_some() && !is_announced => {
+                Err(Error::Conflict("--advertise needs --store, --node or --discovery"))
             }
             None => Ok(None),
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrymq_net::{Credentials, Dialer, Protocol, Url};
+use ferrymq_net::{Credentials, Dialer, Login, Protocol, Url};
 use parking_lot::Mutex;
 
 use crate::config::NetworkSettings;
@@ -10,6 +10,8 @@ use crate::config::NetworkSettings;
 pub(crate) struct Peers {
     /// The peers' URLs, each with its login.
     pub(crate) urls: Vec<Url>,
+    /// The login for nodes that announce themselves.
+    pub(crate) login: Option<Login>,
     pub(crate) dialer: Dialer,
     /// The last error of each address that cannot be reached at present.
     pub(crate) errors: Mutex<BTreeMap<String, String>>,
@@ -27,6 +29,10 @@ impl Peers {
         let urls = peers.iter().map(|url| Credentials::complete(login.as_ref(), url));
         let urls: Vec<_> = urls.collect::<Result<_, _>>()?;
         let dialer = Dialer::for_urls(tls, &urls)?;
-        Ok(Self { urls, dialer, errors: Mutex::default() })
+        let login = match urls.first() {
+            Some(first) => first.login.clone(),
+            None => login.as_ref().map(Credentials::login).transpose()?,
+        };
+        Ok(Self { urls, login, dialer, errors: Mutex::default() })
     }
 }

@@ -142,7 +142,7 @@ impl Service {
             Arc::clone(authenticator),
             Arc::clone(router),
         ));
-        outbound::start(&context.links, shared);
+        outbound::start(context, shared);
         listening.serve(shared);
         context.state.send_replace(BrokerState::Active(
             Arc::clone(router),

@@ -26,16 +26,15 @@ impl Credentials {
             (Some(_), Some(_)) => {
                 return Err("there is a login both in the URL and beside it".into());
             }
-            (Some(given), None) => {
-                Some(Login { user: given.user.clone(), password: given.password()? })
-            }
-            (None, login) => login.clone(),
+            (Some(given), None) => Some(given.login()?),
+            (None, login) => login.clone().map(checked).transpose()?,
         };
-        let is_invalid = |text: &str| text.contains(['\0', '\n', '\r']);
-        if login.iter().any(|login| is_invalid(&login.user) || is_invalid(&login.password)) {
-            return Err("a user or password cannot have a line break or a NUL".into());
-        }
         Ok(Url { login, ..url.clone() })
+    }
+
+    /// Reads the password, and returns it with the user name.
+    pub fn login(&self) -> Result<Login, String> {
+        checked(Login { user: self.user.clone(), password: self.password()? })
     }
 
     fn password(&self) -> Result<String, String> {
@@ -48,6 +47,13 @@ impl Credentials {
             _ => Err("a login needs one of password, password_file and password_env".into()),
         }
     }
+}
+
+fn checked(login: Login) -> Result<Login, String> {
+    if [&login.user, &login.password].iter().any(|text| text.contains(['\0', '\n', '\r'])) {
+        return Err("a user or password cannot have a line break or a NUL".into());
+    }
+    Ok(login)
 }
 
 /// Reads a password from the first line of `file`.

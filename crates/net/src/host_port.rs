@@ -1,12 +1,13 @@
 //! A `HOST:PORT` that is parsed without being resolved.
 
+use std::fmt;
 use std::str::FromStr;
 
 use serde::Deserialize;
 
 /// A host and a port, such as the address that a broker advertises. Only the machines that connect
 /// to it need to be able to resolve the host.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct HostPort {
     /// A host name or an IP address, without brackets.
@@ -26,6 +27,17 @@ impl FromStr for HostPort {
             .ok_or("expected a host and port, such as mq1.example.com:5672")?;
         Ok(Self { host: host.to_string().trim_matches(['[', ']']).into(), port })
     }
+}
+
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&authority(&self.host, self.port))
+    }
+}
+
+/// Returns `HOST:PORT`, with brackets around an IPv6 address.
+pub(crate) fn authority(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 impl TryFrom<String> for HostPort {

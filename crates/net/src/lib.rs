@@ -1,9 +1,10 @@
 //! The transports that carry a protocol's bytes, on accepted and outgoing connections: TCP, TLS and
-//! WebSocket.
+//! WebSocket. This crate also has the multicast datagrams by which brokers are discovered.
 
 mod credentials;
 mod dial;
 mod host_port;
+mod multicast;
 mod output_spill;
 mod stream;
 mod tls;
@@ -18,6 +19,7 @@ mod websocket;
 pub use credentials::{Credentials, read_password_file};
 pub use dial::Dialer;
 pub use host_port::HostPort;
+pub use multicast::{Announcement, MulticastSocket, MulticastUrl};
 pub use stream::{Stream, set_socket_options};
 pub use tls::{
     ClientTlsSettings, Error as TlsError, ServerTlsSettings, TlsListener, TrustedRoots,

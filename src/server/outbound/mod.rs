@@ -1,6 +1,9 @@
-//! Connections that this broker opens: to the remote ends of its bridges, and to other nodes.
+//! Connections that this broker opens, to the remote ends of its bridges and to other nodes, and its
+//! multicast announcements.
 
+mod announced_nodes;
 mod bridges;
+mod discovery;
 mod peers;
 
 use std::io;
@@ -15,9 +18,10 @@ use ferrymq_router::{ClientSession, Principal};
 use ferrymq_system::clock;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Shared;
 use super::driver::Driver;
-use crate::links::Links;
+use super::{ServerContext, Shared};
+use announced_nodes::AnnouncedNodes;
+use peers::PeerDialer;
 
 /// How long the other broker may take to accept the connection and the login.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,10 +49,15 @@ impl BackOff {
     }
 }
 
-/// Starts the tasks that keep all bridges and peers connected, until the broker stops.
-pub(super) fn start(links: &Links, shared: &Arc<Shared>) {
+/// Starts the tasks that keep all bridges and peers connected and announce the broker, until it
+/// stops.
+pub(super) fn start(ServerContext { config, links, .. }: &ServerContext, shared: &Arc<Shared>) {
     bridges::start(&links.bridges, shared);
-    peers::start(&links.peers, shared);
+    let dialer = PeerDialer { peers: Arc::clone(&links.peers), shared: Arc::clone(shared) };
+    dialer.start();
+    if let Some(url) = &config.discovery {
+        discovery::start(config, url, AnnouncedNodes::new(config, dialer), shared);
+    }
 }
 
 /// Opens one connection, drives it until it closes, and returns why. Returns `None` if the broker

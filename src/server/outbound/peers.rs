@@ -35,24 +35,23 @@ enum DialTarget {
 }
 
 #[derive(Clone)]
-struct PeerDialer {
-    peers: Arc<Peers>,
-    shared: Arc<Shared>,
+pub(super) struct PeerDialer {
+    pub(super) peers: Arc<Peers>,
+    pub(super) shared: Arc<Shared>,
 }
 
 /// The targets that are being dialled. Dropping a target's guard stops its task, once its current
 /// connection has closed.
 type ActiveDials = HashMap<DialTarget, DropGuard>;
 
-pub(super) fn start(peers: &Arc<Peers>, shared: &Arc<Shared>) {
-    let dialer = PeerDialer { peers: Arc::clone(peers), shared: Arc::clone(shared) };
-    for index in 0..peers.urls.len() {
-        shared.spawn_until_stopped(dialer.clone().follow_peer(index));
-    }
-    shared.spawn_until_stopped(dialer.follow_nodes());
-}
-
 impl PeerDialer {
+    pub(super) fn start(&self) {
+        for index in 0..self.peers.urls.len() {
+            self.shared.spawn_until_stopped(self.clone().follow_peer(index));
+        }
+        self.shared.spawn_until_stopped(self.clone().follow_nodes());
+    }
+
     /// Resolves one peer's host name periodically, and dials each of its addresses.
     async fn follow_peer(self, index: usize) {
         let (url, mut active, mut back_off) =
@@ -117,8 +116,8 @@ impl PeerDialer {
         let (own_name, mut back_off) = (self.shared.router.node_name()?, BackOff::new());
         let mut reached =
             if let DialTarget::Node(name) = target { Some(name.clone()) } else { None };
-        if reached.as_ref().is_some_and(|name| name < own_name) {
-            wanted.run_until_cancelled(sleep(TIE_BREAK_DELAY)).await?;
+        if let Some(name) = &reached {
+            wanted.run_until_cancelled(self.break_tie(name)).await?;
         }
         loop {
             while reached.as_ref().is_some_and(|name| self.is_linked(name)) {
@@ -156,8 +155,14 @@ impl PeerDialer {
         }
     }
 
+    /// Gives a node whose name sorts first the time to dial this node.
+    pub(super) async fn break_tie(&self, name: &NodeName) {
+        if Some(name) < self.shared.router.node_name() {
+            sleep(TIE_BREAK_DELAY).await;
+        }
+    }
+
     async fn dial(&self, target: &DialTarget, dialled_name: &DialledNodeName) -> Option<Refusal> {
-        let (router, remote_ip) = (&self.shared.router, OnceLock::new());
         let (url, address) = match target {
             DialTarget::Peer(index, address) => (self.peers.urls[*index].clone(), Some(*address)),
             DialTarget::Node(name) => {
@@ -165,13 +170,25 @@ impl PeerDialer {
                 (Url { host, port, ..self.peers.urls.first()?.clone() }, None)
             }
         };
+        self.dial_url(&url, address, dialled_name).await
+    }
+
+    /// Runs one link until it ends, and returns why. With an `address`, the URL's host is not looked
+    /// up.
+    pub(super) async fn dial_url(
+        &self,
+        url: &Url,
+        address: Option<SocketAddr>,
+        dialled_name: &DialledNodeName,
+    ) -> Option<Refusal> {
+        let (router, remote_ip) = (&self.shared.router, OnceLock::new());
         let dial = async {
             let socket = match address {
                 Some(address) => TcpStream::connect(address).await?,
-                None => TcpStream::connect(&*self.peers.dialer.resolve(&url).await?).await?,
+                None => TcpStream::connect(&*self.peers.dialer.resolve(url).await?).await?,
             };
             let _ = remote_ip.set(socket.peer_addr()?.ip());
-            self.peers.dialer.dial_over(socket, &url).await
+            self.peers.dialer.dial_over(socket, url).await
         };
         let container = format!("ferrymq-node-{}", router.node_name()?);
         let login = url.user_and_password();
@@ -195,7 +212,7 @@ impl PeerDialer {
         self.shared.router.nodes().into_iter().find(|node| node.name == *name)
     }
 
-    fn is_linked(&self, name: &NodeName) -> bool {
+    pub(super) fn is_linked(&self, name: &NodeName) -> bool {
         self.node(name).is_some_and(|node| node.link.is_some())
     }
 
