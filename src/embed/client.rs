@@ -280,8 +280,11 @@ fn report(channel: &Channel<SendState>, events: &mut Vec<Event>) -> bool {
         match event {
             Event::Refused(request_id, why) => shared.state.refuse(request_id.0, why),
             Event::Confirmed(request_id) => shared.state.answered = request_id.0 + 1,
-            Event::Delivery(_) | Event::Drained(_) | Event::Cancelled(..) | Event::PeerBatch(_) => {
-            }
+            Event::Delivery(_)
+            | Event::Drained(_)
+            | Event::Cancelled(..)
+            | Event::PeerBatch(_)
+            | Event::TemporaryChanged(..) => {}
         }
     }
     let is_last = shared.is_closing && shared.state.batch.messages.is_empty();

@@ -277,7 +277,7 @@ fn deliver(channel: &Channel<ReceiveState>, events: &mut Vec<Event>) {
                 (shared.state.refusal, shared.is_closing) = (Some(why), true);
                 channel.wake_task();
             }
-            Event::Drained(_) | Event::PeerBatch(_) => {}
+            Event::Drained(_) | Event::PeerBatch(_) | Event::TemporaryChanged(..) => {}
         }
     }
     drop(shared);

@@ -20,7 +20,11 @@ use crate::config::BridgeSettings;
 /// How many messages may be in flight at once, unless the settings give a `window`.
 const DEFAULT_WINDOW: u32 = 4096;
 
+/// Creates a protocol's state for a new connection, and writes its first bytes.
+type Dial = fn(Arc<BridgeSpec>, &mut Output) -> Box<dyn Connection>;
+
 pub(crate) struct Bridge {
+    dial: Dial,
     pub(crate) plan: Arc<BridgeSpec>,
     pub(crate) url: Url,
     pub(crate) dialer: Dialer,
@@ -68,6 +72,11 @@ impl Bridge {
         let mut broker =
             ClientSession::new(Arc::clone(router), Principal::Bridge, clock::Now::read());
         let url = Credentials::complete(settings.login.as_ref(), &settings.url)?;
+        let dial: Dial = match url.protocol {
+            Protocol::Amqp => |plan, output| Box::new(ferrymq_amqp::Bridge::dial(plan, output)),
+            Protocol::Stomp => |plan, output| Box::new(ferrymq_stomp::Bridge::dial(plan, output)),
+            Protocol::OpenWire => return Err("a bridge speaks AMQP or STOMP, not OpenWire".into()),
+        };
         let dialer = Dialer::for_urls(&settings.tls, [&url])?;
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
         let remote = settings.remote(&url, &local)?;
@@ -95,7 +104,7 @@ impl Bridge {
             largest_message: Memory::largest_message(broker.memory().limit()),
             progress: BridgeStats::default(),
         };
-        let bridge = Self { plan: plan.into(), url, dialer, outages: Mutex::default() };
+        let bridge = Self { dial, plan: plan.into(), url, dialer, outages: Mutex::default() };
         bridge.prepare(router).map(|()| bridge).map_err(refused)
     }
 
@@ -121,10 +130,6 @@ impl Bridge {
 
     /// Creates the protocol state for a new connection, and writes its first bytes to `output`.
     pub(crate) fn connection(&self, output: &mut Output) -> Box<dyn Connection> {
-        let plan = Arc::clone(&self.plan);
-        match self.url.protocol {
-            Protocol::Amqp => Box::new(ferrymq_amqp::Bridge::dial(plan, output)),
-            Protocol::Stomp => Box::new(ferrymq_stomp::Bridge::dial(plan, output)),
-        }
+        (self.dial)(Arc::clone(&self.plan), output)
     }
 }

@@ -121,6 +121,10 @@ fn begin<'a>(
         Protocol::Stomp => {
             (Box::new(ferrymq_stomp::Connection::new(shared.limits, dialect, id)), "stomp")
         }
+        Protocol::OpenWire => {
+            let broker_id = Arc::clone(&shared.broker_id);
+            (Box::new(ferrymq_openwire::Connection::new(shared.limits, broker_id, id)), "openwire")
+        }
     };
     debug!(id, %peer, ?protocol, transport, "connected");
     session.register_connection(Origin { peer, protocol: name, transport });

@@ -8,6 +8,7 @@ use super::unsupported::{CORE_HEADER, Unsupported};
 pub(super) enum Detected {
     Amqp,
     Stomp,
+    OpenWire,
     Http,
     Unsupported(Unsupported),
 }
@@ -25,11 +26,9 @@ pub(super) fn detect(bytes: &[u8]) -> Option<Detected> {
             _ => Some(Detected::Amqp),
         },
         _ if bytes.starts_with(CORE_HEADER) => unsupported(Unsupported::ArtemisCore),
-        // The first command follows its size, which is four bytes and below 64 KiB.
+        // OpenWire's first command follows its size, which is four bytes and below 64 KiB.
         [0] => None,
-        [0, 0, rest @ ..] if begins(rest.get(2..)?, b"\x01ActiveMQ")? => {
-            unsupported(Unsupported::OpenWire)
-        }
+        [0, 0, rest @ ..] if begins(rest.get(2..)?, b"\x01ActiveMQ")? => Some(Detected::OpenWire),
         [0x10, connect @ ..] => detect_mqtt(connect),
         // SockJS wraps each STOMP frame in a JSON array.
         _ if begins(bytes, b"[\"")? => unsupported(Unsupported::SockJs),
@@ -123,7 +122,7 @@ mod tests {
             (b"AMQP\0\0\x09\x01", unsupported(Unsupported::EarlyAmqp)),
             (b"AMQP\x01\x01\0\x0a", unsupported(Unsupported::EarlyAmqp)),
             (b"ARTEMIS\0\0\0\x15", unsupported(Unsupported::ArtemisCore)),
-            (b"\0\0\x01\x5e\x01ActiveMQ\0\0\0\x0c", unsupported(Unsupported::OpenWire)),
+            (b"\0\0\x01\x5e\x01ActiveMQ\0\0\0\x0c", Detected::OpenWire),
             (b"\x10\x0c\0\x04MQTT\x04", unsupported(Unsupported::Mqtt3)),
             (b"\x10\x0e\0\x06MQIsdp\x03", unsupported(Unsupported::Mqtt3)),
             (b"\x10\x80\x01\0\x04MQTT\x05", unsupported(Unsupported::Mqtt5)),

@@ -8,12 +8,15 @@ use ferrymq_stomp::Dialect;
 use ferrymq_system::tasks;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::warn;
 
 use super::{Error, Shared, connection, http};
 use crate::config::{Config, Endpoint};
 
 /// The default ports for AMQP, STOMP, and STOMP over WebSocket.
 const DEFAULT_PORTS: [u16; 3] = [5672, 61613, 61614];
+/// OpenWire's default port, which a broker that FerryMQ is about to replace may still have.
+const OPENWIRE_PORT: u16 = 61616;
 const AMQP_TLS_PORT: u16 = 5671;
 const DEFAULT_HTTP_PORT: u16 = 8161;
 const BACKLOG: u32 = 4096;
@@ -43,10 +46,17 @@ impl Listeners {
         }
         if config.listeners.is_empty() {
             let for_tls = config.tls.certificate.as_ref().map(|_| AMQP_TLS_PORT);
-            for port in DEFAULT_PORTS.into_iter().chain(for_tls) {
-                messaging.extend(
-                    bind_all(&loopback(port))?.into_iter().map(|bound| (bound, Dialect::default())),
-                );
+            for port in DEFAULT_PORTS.into_iter().chain([OPENWIRE_PORT]).chain(for_tls) {
+                match bind_all(&loopback(port)) {
+                    Err(Error::Listen(address, error))
+                        if port == OPENWIRE_PORT && error.kind() == ErrorKind::AddrInUse =>
+                    {
+                        warn!("{address} is in use, so OpenWire clients must use another port");
+                    }
+                    bound => {
+                        messaging.extend(bound?.into_iter().map(|one| (one, Dialect::default())));
+                    }
+                }
             }
         }
         Ok(Self(messaging))

@@ -1,5 +1,5 @@
-//! Negotiates the protocol on a messaging port: detects STOMP or AMQP, inside a WebSocket if the
-//! client asks for one.
+//! Negotiates the protocol on a messaging port: detects STOMP, AMQP or OpenWire, inside a WebSocket
+//! if the client asks for one.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -36,6 +36,7 @@ pub(super) async fn read(
             acceptor.authenticator.refresh().await;
             Ok(Protocol::Amqp)
         }
+        Some(Detected::OpenWire) => Ok(Protocol::OpenWire),
         Some(Detected::Stomp | Detected::Http) => Ok(Protocol::Stomp),
         Some(Detected::Unsupported(protocol)) => Err(protocol),
     };
@@ -90,7 +91,8 @@ async fn upgrade(
         }
         Err(_) if sockjs.is_some() => unsupported(Unsupported::SockJs),
         Err(error) => {
-            let ports = "this port takes STOMP and AMQP 1.0, and HTTP only to open a WebSocket";
+            let ports =
+                "this port takes STOMP, AMQP 1.0 and OpenWire, and HTTP only to open a WebSocket";
             (BAD_REQUEST, Condition::Malformed, format!("{ports}: {error}"))
         }
     };

@@ -15,6 +15,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
+use uuid::Uuid;
 
 use super::acceptor::Acceptor;
 use super::listeners::Listening;
@@ -39,6 +40,8 @@ pub(super) struct Shared {
     pub(super) router: Arc<Router>,
     pub(super) spool_manager: Arc<SpoolManager>,
     pub(super) limits: ferrymq_jms::Limits,
+    /// Tells an OpenWire client whether two of its connections lead to the same router.
+    pub(super) broker_id: Arc<str>,
     pub(super) acceptor: Arc<Acceptor>,
     pub(super) registry: BrokerRegistry,
     pub(super) stopping: CancellationToken,
@@ -105,6 +108,7 @@ impl Service {
             spool_manager: SpoolManager::new(&router, largest),
             router,
             limits,
+            broker_id: Uuid::new_v4().to_string().into(),
             acceptor: Arc::clone(&context.acceptor),
             registry,
             stopping: CancellationToken::new(),

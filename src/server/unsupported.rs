@@ -9,8 +9,8 @@ use ferrymq_amqp::codec::frame::AMQP_HEADER;
 use ferrymq_net::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-/// How long a refusal may take. An OpenWire or Core client shows its program an error message only
-/// in answer to a request, so the broker has to wait for the first one.
+/// How long a refusal may take. A Core client shows its program an error message only in answer to
+/// a request, so the broker has to wait for the first one.
 const REFUSAL_TIME: Duration = Duration::from_secs(3);
 
 /// The first bytes of a Core client.
@@ -18,7 +18,6 @@ pub(super) const CORE_HEADER: &[u8] = b"ARTEMIS";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unsupported {
-    OpenWire,
     ArtemisCore,
     /// AMQP 0-9-1, or another version before 1.0.
     EarlyAmqp,
@@ -33,7 +32,6 @@ impl Unsupported {
     pub(super) fn advice(self) -> String {
         const QPID_JMS: &str = "Qpid JMS with an amqp:// URL, or another AMQP 1.0 or STOMP client";
         let (protocol, replacement) = match self {
-            Self::OpenWire => ("OpenWire", QPID_JMS),
             Self::ArtemisCore => ("Artemis Core", QPID_JMS),
             Self::EarlyAmqp => {
                 ("AMQP 0-9-1, or any AMQP before 1.0", "an AMQP 1.0 or STOMP client")
@@ -49,7 +47,6 @@ impl Unsupported {
         let advice = self.advice();
         let answer = async {
             match self {
-                Self::OpenWire => refuse_openwire(stream, input, &advice).await,
                 Self::ArtemisCore => refuse_core(stream, input, &advice).await,
                 // Every version of AMQP has the server answer with a header that it supports.
                 Self::EarlyAmqp => stream.write_all(&AMQP_HEADER).await,
@@ -69,33 +66,6 @@ impl Unsupported {
 fn mqtt5_connack(reason: &str) -> Vec<u8> {
     let length = reason.len() as u8;
     [&[0x20, length + 6, 0, 0x84, length + 3, 0x1f, 0, length], reason.as_bytes()].concat()
-}
-
-/// Completes OpenWire's negotiation with every option off, and answers the first request with an
-/// exception. A `failover:` client would retry a closed connection for ever, but it passes an
-/// exception on to its program.
-async fn refuse_openwire(stream: &mut Stream, input: &[u8], reason: &str) -> io::Result<()> {
-    const EXCEPTION_RESPONSE: u8 = 31;
-    /// The command's type, the magic bytes, version 12, and no options.
-    const WIRE_FORMAT_INFO: &[u8] = b"\x01ActiveMQ\0\0\0\x0c\0";
-
-    write_sized(stream, WIRE_FORMAT_INFO).await?;
-    let mut commands = input.chain(&mut *stream);
-    let offer_size = commands.read_u32().await?;
-    skip(&mut commands, offer_size).await?;
-    let (_size, _type) = (commands.read_u32().await?, commands.read_u8().await?);
-    let request_id = commands.read_u32().await?;
-
-    // The response has the id 0 and wants no answer. Each value that could be null follows a 1.
-    let mut response = vec![EXCEPTION_RESPONSE, 0, 0, 0, 0, 0];
-    response.put_u32(request_id);
-    response.put_u8(1);
-    for text in ["java.lang.UnsupportedOperationException", reason] {
-        response.put_u8(1);
-        response.put_u16(text.len() as u16);
-        response.put_slice(text.as_bytes());
-    }
-    write_sized(stream, &response).await
 }
 
 /// Answers a Core client's subscription to the cluster's topology, and then its first request with
@@ -133,8 +103,8 @@ async fn skip(input: &mut (impl AsyncRead + Unpin), size: u32) -> io::Result<u64
     tokio::io::copy(&mut input.take(size.into()), &mut tokio::io::sink()).await
 }
 
-/// Writes an OpenWire command or a Core packet after its size.
-async fn write_sized(stream: &mut Stream, command: &[u8]) -> io::Result<()> {
-    stream.write_all(&[&(command.len() as u32).to_be_bytes(), command].concat()).await?;
+/// Writes a Core packet after its size.
+async fn write_sized(stream: &mut Stream, packet: &[u8]) -> io::Result<()> {
+    stream.write_all(&[&(packet.len() as u32).to_be_bytes(), packet].concat()).await?;
     stream.flush().await
 }

@@ -41,9 +41,9 @@ impl From<Refusal> for Error {
     fn from(Refusal { condition, reason }: Refusal) -> Self {
         let status = match condition {
             Condition::Forbidden => StatusCode::FORBIDDEN,
-            Condition::NotFound => StatusCode::NOT_FOUND,
+            Condition::NotFound | Condition::UnknownTransaction => StatusCode::NOT_FOUND,
             Condition::Gone => StatusCode::GONE,
-            Condition::Locked | Condition::TakenOver => StatusCode::CONFLICT,
+            Condition::Locked | Condition::TakenOver | Condition::Heuristic => StatusCode::CONFLICT,
             Condition::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             Condition::LimitExceeded => StatusCode::TOO_MANY_REQUESTS,
             Condition::TimedOut => StatusCode::REQUEST_TIMEOUT,

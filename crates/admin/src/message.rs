@@ -6,7 +6,7 @@ use std::ops::ControlFlow;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
-use ferrymq_jms::{Body, Limits, Message, Timestamp, Value};
+use ferrymq_jms::{Body, Message, Timestamp, Value};
 use ferrymq_router::manage::BrowsedMessage;
 use ferrymq_stomp::frame::{Decoder, Version};
 use serde::{Deserialize, Serialize};
@@ -24,8 +24,8 @@ pub struct MessageView {
     pub original_id: Option<String>,
     /// The address to which the message was sent or moved.
     pub destination: String,
-    /// The format in which the message is stored: `amqp` or `stomp`. A message that was sent over
-    /// HTTP is stored as `stomp`.
+    /// The format in which the message is stored: `amqp`, `openwire` or `stomp`. A message that was
+    /// sent over HTTP is stored as `stomp`.
     pub format: String,
     /// The time at which the message reached the broker.
     pub arrived: i64,
@@ -155,8 +155,6 @@ impl MessageView {
     /// Creates the view of `message`, with at most `body_limit` bytes of its body.
     pub fn new(message: &Message, redeliveries: u32, body_limit: usize) -> Self {
         let metadata = message.metadata();
-        let is_amqp =
-            message.incoming().format.tag() == ferrymq_jms::Format::tag(&ferrymq_amqp::FORMAT);
         let dead_letter =
             message.broker_annotations().and_then(|annotations| annotations.dead_letter.as_ref());
         Self {
@@ -165,7 +163,7 @@ impl MessageView {
                 .broker_annotations()
                 .and_then(|annotations| Some(annotations.original_id?.to_string())),
             destination: metadata.destination.to_string(),
-            format: if is_amqp { "amqp" } else { "stomp" }.into(),
+            format: message.incoming().format.protocol().into(),
             arrived: metadata.arrived.millis(),
             size: message.encoded().len(),
             redeliveries,
@@ -271,7 +269,7 @@ impl SentBody {
         let tag = message.incoming().format.tag();
         let mut versions = Version::ALL.into_iter().zip(ferrymq_stomp::FORMATS);
         let (version, _) = versions.find(|(_, format)| format.tag() == tag)?;
-        let mut decoder = Decoder::new(version, &no_limits());
+        let mut decoder = Decoder::new(version, &ferrymq_jms::Limits::for_stored_messages());
         let frame = decoder.decode_whole(message.encoded().clone()).ok()?;
         let is_plain = frame.header("transformation").is_none()
             && frame.header("body-format").is_none_or(|format| format == "json");
@@ -330,11 +328,4 @@ fn to_json(value: &Value<'_>) -> (Encoding, Vec<u8>) {
     let mut text = Vec::new();
     json::write(&mut text, value, form);
     (encoding, text)
-}
-
-/// Returns limits that accept any stored message. The message was checked when it arrived, but the
-/// limits may have changed since then, and rendering it adds to its size.
-pub(crate) fn no_limits() -> Limits {
-    let [message_size, header_size, header_count, nesting, elements] = [usize::MAX; _];
-    Limits { message_size, header_size, header_count, nesting, elements, ..Limits::default() }
 }

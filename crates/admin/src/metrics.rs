@@ -58,7 +58,7 @@ const FIGURES: [Metric<Figures>; 14] = [
     }),
 ];
 
-const BROKER: [Metric<BrokerSnapshot>; 13] = [
+const BROKER: [Metric<BrokerSnapshot>; 15] = [
     ("start_time_seconds", Gauge, "When the broker started", |broker| {
         broker.started.unsigned_abs() / 1000
     }),
@@ -87,6 +87,12 @@ const BROKER: [Metric<BrokerSnapshot>; 13] = [
     }),
     ("damaged_messages", Gauge, "Damaged messages that are set aside", |broker| {
         broker.damaged as u64
+    }),
+    ("xa_in_doubt", Gauge, "XA branches that are prepared and have not ended", |broker| {
+        broker.in_doubt as u64
+    }),
+    ("xa_oldest_in_doubt_seconds", Gauge, "For how long the oldest has been prepared", |broker| {
+        broker.oldest_in_doubt_ms.unwrap_or(0) / 1000
     }),
     ("producers_blocked", Gauge, "1 while sends may wait for room", |broker| {
         broker.shortage.is_some().into()

@@ -14,7 +14,7 @@ use ferrymq_system::clock;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::message::{BodyView, Field, no_limits, properties};
+use crate::message::{BodyView, Field, properties};
 
 /// The field names of the header section, from AMQP 1.0 section 3.2.1.
 const HEADER: &str = "durable priority ttl first-acquirer delivery-count";
@@ -69,7 +69,7 @@ impl Renderings {
 }
 
 fn stomp(message: &Message, redeliveries: u32, body_limit: usize) -> Result<Rendering, Refusal> {
-    let mut decoder = Decoder::new(Version::V1_2, &no_limits());
+    let mut decoder = Decoder::new(Version::V1_2, &ferrymq_jms::Limits::for_stored_messages());
     let frame = decoder.decode_whole(ferrymq_stomp::write_message(message, redeliveries))?;
     let fields =
         frame.headers().map(|header| Field::new(header.name(), &Value::String(header.value())));
@@ -84,7 +84,7 @@ fn convert_to_amqp(message: &Message, redeliveries: u32) -> Result<Message, Refu
     let now = clock::now();
     let encoded: Bytes = Renderer::default()
         .render(message, redeliveries, now, |payload| [payload.head, payload.tail].concat().into());
-    let incoming = read_message(encoded, &no_limits(), now)?;
+    let incoming = read_message(encoded, &ferrymq_jms::Limits::for_stored_messages(), now)?;
     Ok(Message::new(incoming, message.metadata().clone(), Arc::new(())))
 }
 

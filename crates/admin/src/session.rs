@@ -109,7 +109,7 @@ impl Frontend for Wait<'_> {
                 Event::Refused(_, refusal) | Event::Cancelled(_, refusal) => {
                     self.refusal.get_or_insert(refusal);
                 }
-                Event::Confirmed(_) | Event::PeerBatch(_) => {}
+                Event::Confirmed(_) | Event::PeerBatch(_) | Event::TemporaryChanged(..) => {}
             }
         }
     }

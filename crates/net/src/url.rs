@@ -15,6 +15,8 @@ pub enum Protocol {
     Stomp,
     /// AMQP 1.0.
     Amqp,
+    /// OpenWire, the protocol of ActiveMQ Classic.
+    OpenWire,
 }
 
 /// A user name and a password.
@@ -46,7 +48,7 @@ pub struct Url {
 }
 
 /// Each scheme's name, protocol, use of TLS, use of WebSocket, and default port.
-const SCHEMES: [(&str, Protocol, bool, bool, u16); 8] = [
+const SCHEMES: [(&str, Protocol, bool, bool, u16); 10] = [
     ("amqp", Protocol::Amqp, false, false, 5672),
     ("amqps", Protocol::Amqp, true, false, 5671),
     ("amqp+ws", Protocol::Amqp, false, true, 61614),
@@ -55,6 +57,8 @@ const SCHEMES: [(&str, Protocol, bool, bool, u16); 8] = [
     ("stomps", Protocol::Stomp, true, false, 61614),
     ("stomp+ws", Protocol::Stomp, false, true, 61614),
     ("stomp+wss", Protocol::Stomp, true, true, 61614),
+    ("openwire", Protocol::OpenWire, false, false, 61616),
+    ("openwires", Protocol::OpenWire, true, false, 61616),
 ];
 
 impl Url {

@@ -21,8 +21,8 @@ const MAX_KEYS: i64 = 10_000_000;
 /// The load to generate, and the broker to send it to.
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// The broker: stomp:// or amqp://, then [USER:PASSWORD@]HOST[:PORT]. For TLS, stomps:// or
-    /// amqps://; for WebSocket, stomp+ws(s):// or amqp+ws(s):// and any path
+    /// The broker: stomp://, amqp:// or openwire://, then [USER:PASSWORD@]HOST[:PORT]. For TLS,
+    /// stomps://, amqps:// or openwires://; for WebSocket, stomp+ws(s):// or amqp+ws(s):// and any path
     #[arg(long, default_value = "stomp://127.0.0.1:61613")]
     url: Url,
     /// Where producers connect, if not to --url

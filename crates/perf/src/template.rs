@@ -19,6 +19,9 @@ pub(super) struct Fields<'a> {
     pub(super) serial: &'a str,
     /// The sequence number of the transaction's first message.
     pub(super) transaction: &'a str,
+    /// The same two as binary numbers. See [`Template::number`].
+    pub(super) number: i64,
+    pub(super) transaction_number: i64,
     pub(super) body: &'a [u8],
 }
 
@@ -38,6 +41,8 @@ pub(super) struct Template {
     key: Vec<Range<usize>>,
     serial: Vec<Range<usize>>,
     transaction: Vec<Range<usize>>,
+    number: Vec<Range<usize>>,
+    transaction_number: Vec<Range<usize>>,
     stamp: Vec<Range<usize>>,
 }
 
@@ -60,7 +65,7 @@ impl Template {
     /// Builds a template. Each field is located by encoding the message with two different values
     /// and comparing the bytes, so `encode` may be any codec and may use a field any number of
     /// times.
-    fn new(shared: &Shared, encode: impl Fn(Fields<'_>) -> Vec<u8>) -> Self {
+    pub(super) fn new(shared: &Shared, encode: impl Fn(Fields<'_>) -> Vec<u8>) -> Self {
         let key_digits = shared.options.key_digits();
         let (zeros, ones) = ("0".repeat(SERIAL_DIGITS), "1".repeat(SERIAL_DIGITS));
         let bodies = [b'0', b'1'].map(|digit| shared.payload.blank(digit));
@@ -68,6 +73,8 @@ impl Template {
             key: &zeros[..key_digits],
             serial: &zeros,
             transaction: &zeros,
+            number: 0,
+            transaction_number: 0,
             body: &bodies[0],
         };
         let mut head = encode(blank);
@@ -79,11 +86,19 @@ impl Template {
         let serial = locate(Fields { serial: &ones, ..blank }, SERIAL_DIGITS);
         let transaction = locate(Fields { transaction: &ones, ..blank }, SERIAL_DIGITS);
         let stamp = locate(Fields { body: &bodies[1], ..blank }, shared.options.body.stamp_size());
-        // The body comes last in a message, so no byte after its stamp varies.
-        let tail =
-            head.split_off(stamp.last().expect("an encoded message contains its stamp").end).into();
+        let number = locate(Fields { number: -1, ..blank }, size_of::<i64>());
+        let transaction_number =
+            locate(Fields { transaction_number: -1, ..blank }, size_of::<i64>());
+        // Only OpenWire has anything after the body: its properties, which may hold the key.
+        let end = key.iter().chain(&stamp).map(|field| field.end).max();
+        let tail = head.split_off(end.expect("an encoded message contains its stamp")).into();
         head.shrink_to_fit();
-        Self { head, tail, key, serial, transaction, stamp }
+        Self { head, tail, key, serial, transaction, number, transaction_number, stamp }
+    }
+
+    /// Returns a sequence number as OpenWire carries it, where numbers begin at one.
+    pub(super) fn number(sequence: u64) -> i64 {
+        sequence.cast_signed() + 1
     }
 
     /// Returns a sequence number in the form that messages carry it.
@@ -107,6 +122,13 @@ impl Template {
         }
         for field in &self.transaction {
             write_digits::<16>(first, &mut message[field.clone()]);
+        }
+        for (fields, sequence) in
+            [(&self.number, stamp.sequence), (&self.transaction_number, first)]
+        {
+            for field in fields {
+                message[field.clone()].copy_from_slice(&Self::number(sequence).to_be_bytes());
+            }
         }
         for field in &self.stamp {
             shared.payload.write_stamp(stamp, &mut message[field.clone()]);

@@ -20,8 +20,8 @@ use crate::{Router, dead_letters};
 ///
 /// Work that needs other locks is deferred until the change is committed: moving dead letters and
 /// waking connections. Dropping the guard commits it, so no caller can forget that work. A guard must
-/// be created before, and so outlive, any lock of the router other than the schedules' and a
-/// node's inbound stream.
+/// be created before, and so outlive, any lock of the router other than those that come
+/// before the retention gate in the lock order.
 pub(crate) struct Change<'a> {
     pub(crate) router: &'a Router,
     pub(crate) effects: &'a mut Effects,

@@ -49,7 +49,8 @@ pub(crate) struct Profile {
 #[derive(Default)]
 pub(crate) struct ClientIds(DashMap<(UserName, Arc<str>), ClientIdUse>);
 
-type UserName = Option<Arc<str>>;
+/// The name of a user. There is none on a broker without users.
+pub(crate) type UserName = Option<Arc<str>>;
 
 struct ClientIdUse {
     connections: usize,

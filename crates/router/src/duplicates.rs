@@ -1,4 +1,4 @@
-//! Duplicate detection by the property `_AMQ_DUPL_ID`.
+//! Duplicate detection, by the property `_AMQ_DUPL_ID` or by the id of a send.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use ferrymq_store::{Definition, KeyHash, Position, QueueId, QueueOp, StoredQueue
 use ferrymq_system::Permit;
 use ferrymq_system::clock::MonotonicTime;
 use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::Router;
 use crate::change::Change;
@@ -58,14 +59,87 @@ pub(crate) struct DuplicateIds {
     position: Position,
 }
 
-/// Returns the key under which a duplicate id is kept. A subscription that is addressed by name
-/// uses its topic's window, but its ids must not collide with the topic's.
-pub(crate) fn scoped_id(id: KeyHash, target: &Target) -> KeyHash {
-    let scope = target.subscription.as_deref().map(key_hash).unwrap_or_default();
-    std::array::from_fn(|index| id[index] ^ scope[index])
+/// What shows that a message repeats an earlier one.
+#[derive(Clone)]
+pub(crate) struct DuplicateId {
+    pub(crate) hash: KeyHash,
+    /// The sender's history, if the id is that of a send. Otherwise the destination keeps the id.
+    pub(crate) history: Option<Arc<DuplicateWindow>>,
+}
+
+impl DuplicateId {
+    /// Returns the window that keeps the id of a message for `target`, and its key in that window.
+    /// The key differs for each of the targets that share the window.
+    pub(crate) fn locate(
+        &self,
+        router: &Router,
+        target: &Target,
+    ) -> (Arc<DuplicateWindow>, KeyHash) {
+        let Target { destination, subscription } = target;
+        let mut key = u128::from_le_bytes(self.hash)
+            ^ subscription.as_deref().map_or(0, |name| u128::from_le_bytes(key_hash(name)));
+        let window = match &self.history {
+            Some(history) => {
+                key ^= xxh3_128_with_seed(
+                    destination.name().as_bytes(),
+                    1 + destination.kind() as u64,
+                );
+                Arc::clone(history)
+            }
+            None => router.duplicates.window(router, destination),
+        };
+        (window, key.to_le_bytes())
+    }
+}
+
+impl DuplicateWindow {
+    /// Creates an empty window for `capacity` ids. `name` is what it belongs to.
+    pub(crate) fn new(
+        router: &Router,
+        name: &str,
+        store: QueueStore,
+        capacity: usize,
+    ) -> Arc<Self> {
+        let (id, base_size) = (store.id, WINDOW_SIZE + 2 * name.len());
+        let ids = DuplicateIds {
+            store,
+            capacity,
+            journaled: IdSet::default(),
+            transient: IdSet::default(),
+            memory: router.resources.metadata().charge(base_size),
+            base_size,
+            quota: None,
+            is_durable: router.disk.exists(),
+            next_check: None,
+            was_needed: true,
+            position: 0,
+        };
+        Arc::new(Self { id, ids: Mutex::new(ids) })
+    }
 }
 
 impl DuplicateIds {
+    /// Fills a new window with the ids that the journal has.
+    pub(crate) fn restore(&mut self, stored: &StoredQueue<'_>) {
+        self.journaled = IdSet::of(stored.duplicates().clone());
+        self.update_permit();
+    }
+
+    /// Returns how many ids the journal has.
+    pub(crate) fn len(&self) -> usize {
+        self.journaled.len()
+    }
+
+    pub(crate) fn set_capacity(&mut self, capacity: usize) {
+        self.capacity = capacity;
+    }
+
+    /// Deletes the window from the journal. Later ids are kept only in memory.
+    pub(crate) fn delete(&mut self, effects: &mut Effects) {
+        self.is_durable = false;
+        self.store.delete(effects);
+    }
+
     pub(crate) fn contains(&self, id: &KeyHash) -> bool {
         self.journaled.contains(id) || self.transient.contains(id)
     }
@@ -122,8 +196,7 @@ impl DuplicateIds {
             DeadlineChange { from, to },
         );
         if to.is_none() {
-            self.is_durable = false;
-            self.store.delete(change.effects);
+            self.delete(change.effects);
             change.stage();
         }
     }
@@ -170,10 +243,7 @@ impl DuplicateDetector {
         stored: &StoredQueue<'_>,
     ) {
         let window = new_window(router, &destination, QueueStore::restored(stored.id));
-        let mut ids = window.ids.lock();
-        ids.journaled = IdSet::of(stored.duplicates().clone());
-        ids.update_permit();
-        drop(ids);
+        window.ids.lock().restore(stored);
         self.windows.insert(destination, window);
     }
 
@@ -224,21 +294,13 @@ fn new_window(
     destination: &Destination,
     store: QueueStore,
 ) -> Arc<DuplicateWindow> {
-    let (id, next_check) = (store.id, Some(MonotonicTime::MIN));
-    router.timers.set_for_window(id, destination, DeadlineChange { from: None, to: next_check });
-    let base_size = WINDOW_SIZE + 2 * destination.name().len();
-    let ids = DuplicateIds {
-        store,
-        capacity: router.policies.for_destination(destination).duplicate_window,
-        journaled: IdSet::default(),
-        transient: IdSet::default(),
-        memory: router.resources.metadata().charge(base_size),
-        base_size,
-        quota: None,
-        is_durable: router.disk.exists() && !destination.kind().is_temporary(),
-        next_check,
-        was_needed: true,
-        position: 0,
-    };
-    Arc::new(DuplicateWindow { id, ids: Mutex::new(ids) })
+    let capacity = router.policies.for_destination(destination).duplicate_window;
+    let window = DuplicateWindow::new(router, destination.name(), store, capacity);
+    let to = Some(MonotonicTime::MIN);
+    let mut ids = window.ids.lock();
+    ids.is_durable &= !destination.kind().is_temporary();
+    ids.next_check = to;
+    drop(ids);
+    router.timers.set_for_window(window.id, destination, DeadlineChange { from: None, to });
+    window
 }

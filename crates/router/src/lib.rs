@@ -7,8 +7,10 @@
 //!
 //! # Lock order
 //!
-//! 1. The schedules or the inbound stream from one node of the network, and then the retention gate.
-//! 2. The registries of queues, subscriptions and duplicate windows.
+//! 1. An XA branch. Then the schedules, the inbound stream from one node of the network or the gate
+//!    of the XA branches. Then the retention gate.
+//! 2. The registries of queues, subscriptions, temporary destinations, duplicate windows, XA branches
+//!    and connection ids.
 //! 3. The network's other locks.
 //! 4. Duplicate windows, by id.
 //! 5. Queues, by id.
@@ -18,6 +20,7 @@
 //! None of these locks is held during disk or network I/O.
 
 mod change;
+mod connection_ids;
 mod connections;
 mod counters;
 mod dead_letters;
@@ -51,6 +54,7 @@ mod session;
 mod simulated_broker;
 pub mod spool;
 mod subscriptions;
+mod temporaries;
 mod tenants;
 #[cfg(test)]
 mod tests;

@@ -61,6 +61,12 @@ impl QueueStore {
         effects.record_enqueue(log, source, self.id, seq);
     }
 
+    /// Gives the queue a new definition in the journal.
+    pub(super) fn redefine(&mut self, definition: Definition, effects: &mut Effects) {
+        self.is_defined[Log::Journal as usize] = true;
+        effects.record(Log::Journal, QueueOp::Define(self.id, definition.into()));
+    }
+
     /// Makes the queue transient. It keeps its messages for now, but does not survive a restart.
     pub(super) fn make_transient(&self, effects: &mut Effects) {
         if self.is_defined_in(Log::Journal) {

@@ -1,11 +1,10 @@
-//! The registry of named queues and of temporary destinations.
+//! The registry of queues.
 
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use ferrymq_jms::{Condition, Destination, Kind, Refusal};
+use ferrymq_jms::{Condition, Destination, Refusal};
 use tracing::debug;
-use uuid::Uuid;
 
 use crate::change::Change;
 use crate::effects::Effects;
@@ -20,8 +19,6 @@ use crate::queue_watch::QueueWatches;
 #[derive(Default)]
 pub(crate) struct QueueRegistry {
     queues: DashMap<Destination, Arc<Queue>>,
-    /// The temporary queues and topics, each with the id of the connection that owns it.
-    temporary_owners: DashMap<Destination, u64>,
     pub(crate) watches: QueueWatches,
 }
 
@@ -52,7 +49,7 @@ impl QueueRegistry {
         queues
     }
 
-    /// Registers a queue that was restored from the journal.
+    /// Registers a temporary queue, or one that was restored from the journal.
     pub(crate) fn insert(&self, name: Destination, queue: Arc<Queue>) {
         self.queues.insert(name, queue);
     }
@@ -100,45 +97,8 @@ impl QueueRegistry {
         self.remove_if(change, name, reason, |_, _| true);
     }
 
-    /// Creates a temporary queue or topic that belongs to the connection `owner`.
-    pub(crate) fn create_temporary(
-        &self,
-        change: &mut Change<'_>,
-        kind: Kind,
-        owner: u64,
-    ) -> Destination {
-        let router = change.router;
-        let kind = if kind.is_topic() { Kind::TemporaryTopic } else { Kind::TemporaryQueue };
-        // The node's name lets a reply find the destination from any other node.
-        let node = router.network.node_name().map(|node| format!("@{node}")).unwrap_or_default();
-        let name = Destination::new(kind, format!("{}{node}", Uuid::new_v4().simple()));
-        self.temporary_owners.insert(name.clone(), owner);
-        if kind == Kind::TemporaryTopic {
-            router.subscriptions.add_temporary_topic();
-        } else {
-            self.insert(
-                name.clone(),
-                change.new_queue(router.ids.next(), Role::Queue(name.clone())),
-            );
-        }
-        name
-    }
-
-    pub(crate) fn delete_temporary(&self, change: &mut Change<'_>, name: &Destination) {
-        self.temporary_owners.remove(name);
-        if name.kind().is_topic() {
-            change.router.subscriptions.delete_temporary_topic(change, name, &gone(name));
-        }
-        self.delete(change, name, gone(name));
-    }
-
     pub(crate) fn temporary_queue(&self, name: &Destination) -> Result<Arc<Queue>, Refusal> {
         self.get(name).ok_or_else(|| gone(name))
-    }
-
-    /// Returns the id of the connection that created a temporary destination.
-    pub(crate) fn temporary_owner(&self, name: &Destination) -> Result<u64, Refusal> {
-        self.temporary_owners.get(name).map(|owner| *owner).ok_or_else(|| gone(name))
     }
 
     fn remove_if(
@@ -162,6 +122,6 @@ impl QueueRegistry {
     }
 }
 
-fn gone(name: &Destination) -> Refusal {
+pub(crate) fn gone(name: &Destination) -> Refusal {
     Condition::Gone.because(format!("{name} no longer exists"))
 }

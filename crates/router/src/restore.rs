@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ferrymq_jms::{
-    Address, Condition, Conversion, Destination, Kind, Limits, NamedSubscription, Refusal, Scope,
-    Selector, SubscriptionName,
+    Address, Condition, Conversion, Destination, Kind, Limits, Message, NamedSubscription, Refusal,
+    Scope, Selector, SubscriptionName,
 };
 use ferrymq_store::{Definition, QueueId, Seq, StoredQueue, SubscriptionRecord, Writer};
 
@@ -15,6 +15,10 @@ use crate::queue::{Queue, Role};
 use crate::queue_store::QueueStore;
 use crate::retention::{Replay, Reservation};
 use crate::subscriptions::{Filter, Publisher, Subscription};
+use crate::transactions::RestoredBranches;
+
+/// About how many bytes of messages are read from the journal at once.
+const READ_STEP_BYTES: u64 = 4 << 20;
 
 /// Restores everything that the journal defines.
 ///
@@ -23,6 +27,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
     let router = change.router;
     router.network.record_node_name(change, journal)?;
     let mut retention = RestoredRetention::new(journal);
+    let mut branches = RestoredBranches::new(router, journal);
     for stored in journal.queues() {
         change.effects.tenant = stored.creator().map(|user| router.tenants.get(user));
         match stored.definition().clone() {
@@ -30,10 +35,13 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
                 let name = Destination::new(Kind::Queue, name);
                 let queue = change.new_queue(stored.id, Role::Queue(name.clone()));
                 router.queues.insert(name, Arc::clone(&queue));
-                change.update(&queue, |state, effects| state.restore(&stored, effects));
+                change.update(&queue, |state, effects| {
+                    state.restore(&stored, effects);
+                    branches.hold_acknowledged(router, (&queue, state), &stored);
+                });
             }
             Definition::Subscription(record) => {
-                retention.restore_subscription(change, &stored, from_record(record)?)
+                retention.restore_subscription(change, &stored, from_record(record)?, &mut branches)
             }
             Definition::OwnedSubscription(record, owner) => {
                 let owner = Arc::<str>::from(owner).into();
@@ -41,6 +49,7 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
                     change,
                     &stored,
                     Subscription { owner, ..from_record(record)? },
+                    &mut branches,
                 );
             }
             Definition::QueueDuplicates(name) => {
@@ -51,7 +60,8 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
             }
             Definition::HasUsers => router.users_marker.restore(stored.id),
             Definition::Schedules => router.scheduler.restore(router, journal, &stored)?,
-            Definition::Replay(..) => {}
+            Definition::SendHistory(id) => router.connection_ids.restore(change, &id, &stored),
+            Definition::Replay(..) | Definition::Branch(_) => {}
             Definition::Transient => delete_transient(change, &stored),
             Definition::Outbox(..)
             | Definition::Inbox(..)
@@ -63,7 +73,29 @@ pub(crate) fn restore(change: &mut Change<'_>, journal: &Writer) -> Result<(), R
     }
     change.effects.tenant = None;
     retention.finish(change);
-    Ok(())
+    branches.finish(change, journal)
+}
+
+/// Reads a queue's messages a few at a time, and passes each to `visit`. Returns how many are damaged.
+pub(crate) fn for_each_message(
+    journal: &Writer,
+    stored: &StoredQueue<'_>,
+    mut visit: impl FnMut(Seq, Message) -> Result<(), Refusal>,
+) -> Result<usize, Refusal> {
+    let (mut messages, mut damaged) = (stored.messages().peekable(), 0);
+    while messages.peek().is_some() {
+        let (mut seqs, mut bytes) = (Vec::new(), 0);
+        while let Some((seq, size, _)) = messages.next_if(|_| bytes < READ_STEP_BYTES) {
+            seqs.push(seq);
+            bytes += u64::from(size);
+        }
+        let fetched = journal.read(stored.id, &seqs).map_err(|error| {
+            Condition::Invalid.because(format!("cannot read the journal's messages: {error}"))
+        })?;
+        damaged += fetched.damaged.len();
+        fetched.messages.into_iter().try_for_each(|(seq, message)| visit(seq, message))?;
+    }
+    Ok(damaged)
 }
 
 /// The retained messages and the unfinished replays of a journal that is being restored.
@@ -92,7 +124,9 @@ impl RestoredRetention {
         change: &mut Change<'_>,
         stored: &StoredQueue<'_>,
         subscription: Subscription,
+        branches: &mut RestoredBranches,
     ) {
+        let router = change.router;
         let queue = change.new_queue(stored.id, Role::Subscription(subscription));
         change.router.subscriptions.insert(&queue);
         let mut replay = self.records.remove(&queue.id).map(|(record, sources)| {
@@ -103,6 +137,7 @@ impl RestoredRetention {
         });
         change.update(&queue, |state, effects| {
             state.restore(stored, effects);
+            branches.hold_acknowledged(router, (&queue, state), stored);
             if queue.filter().is_some() {
                 state.end_unselected();
             }

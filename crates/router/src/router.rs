@@ -11,6 +11,7 @@ use ferrymq_system::clock::Now;
 use tokio::sync::{mpsc, watch};
 
 use crate::change::Change;
+use crate::connection_ids::ConnectionIds;
 use crate::connections::{ClientIds, Connections};
 use crate::counters::{Ids, MessageCounts};
 use crate::disk::{Disk, Log};
@@ -27,9 +28,10 @@ use crate::retention::RetentionGate;
 use crate::route_changes::RouteChanges;
 use crate::schedules::{self, Scheduler};
 use crate::subscriptions::SubscriptionRegistry;
+use crate::temporaries::Temporaries;
 use crate::tenants::{Quota, Tenants};
 use crate::timers::Timers;
-use crate::transactions::TransactionManager;
+use crate::transactions::{Branches, TransactionManager};
 use crate::users_marker::UsersMarker;
 use crate::{dead_letters, restore};
 
@@ -85,11 +87,14 @@ pub struct Router {
     pub(crate) route_changes: RouteChanges,
     pub(crate) duplicates: DuplicateDetector,
     pub(crate) transactions: TransactionManager,
+    pub(crate) branches: Branches,
+    pub(crate) temporaries: Temporaries,
     pub(crate) timers: Timers,
     pub(crate) scheduler: Scheduler,
     pub(crate) network: Network,
     pub(crate) connections: Connections,
     pub(crate) client_ids: ClientIds,
+    pub(crate) connection_ids: ConnectionIds,
     pub(crate) users_marker: UsersMarker,
     pub(crate) counts: MessageCounts,
     pub(crate) queue_changes: QueueChanges,
@@ -264,7 +269,10 @@ impl Router {
             resources,
             tenants: Tenants::new(settings.quotas.clone()),
             scheduler: Scheduler::new(settings.metadata),
+            branches: Branches::new(settings.memory),
             settings,
+            temporaries: Temporaries::default(),
+            connection_ids: ConnectionIds::default(),
             queues: QueueRegistry::default(),
             subscriptions: SubscriptionRegistry::default(),
             route_changes: RouteChanges::default(),

@@ -86,7 +86,7 @@ impl Route {
                 queues
             }
             (Kind::TemporaryTopic, _) => {
-                queues.temporary_owner(destination)?;
+                change.router.temporaries.owner(destination)?;
                 subscriptions.matching(destination)
             }
         };

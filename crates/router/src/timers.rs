@@ -145,7 +145,7 @@ fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: 
 /// Deletes a queue or durable subscription that was found idle, unless it has been used since.
 fn remove_idle(router: &Router, queue: &Arc<Queue>, effects: &mut Effects) {
     let has_settings = queue.lock().settings().is_some();
-    if has_settings && router.transactions.sends_to(queue) {
+    if has_settings && (router.transactions.sends_to(queue) || router.branches.send_to(queue)) {
         // The commit would create the queue again, without its settings.
         return router.update(queue, effects, |state, _| state.postpone_expiry());
     }

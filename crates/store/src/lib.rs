@@ -73,8 +73,8 @@ pub use message::{decode_with, write_preamble};
 pub use quarantine::{Quarantine, SetAside};
 pub use read::{DamagedMessage, Fetched};
 pub use record::{
-    AdminFlags, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary, QueueId, QueueOp,
-    Record, Seq, SubscriptionRecord, key_hash,
+    AdminFlags, BranchRecord, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary,
+    QueueId, QueueOp, Record, Seq, SubscriptionRecord, key_hash,
 };
 pub use recovery::{StoredQueue, recover};
 pub use seq_map::SeqMap;

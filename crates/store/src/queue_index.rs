@@ -77,8 +77,7 @@ pub(super) struct Usage {
 
 impl QueueIndex {
     pub(super) fn new(definition: &Definition, usage: &mut Usage) -> Self {
-        let definition_bytes =
-            32 + postcard::to_stdvec(definition).map_or(0, |bytes| bytes.len() as u64);
+        let definition_bytes = definition_size(definition);
         usage.checkpoint_bytes += definition_bytes;
         Self {
             definition: definition.clone(),
@@ -145,7 +144,12 @@ impl QueueIndex {
     #[inline]
     pub(super) fn apply(&mut self, op: &QueueOp, last: MessageRef, usage: &mut Usage) {
         match op {
-            QueueOp::Define(_, definition) => self.definition = *definition.clone(),
+            QueueOp::Define(_, definition) => {
+                usage.checkpoint_bytes -= self.record_size();
+                self.definition_bytes = definition_size(definition);
+                self.definition = *definition.clone();
+                usage.checkpoint_bytes += self.record_size();
+            }
             QueueOp::Delete(_) => unreachable!("the ledger deletes an index itself"),
             QueueOp::Enqueue(_, seq) => self.put([(*seq, last)].into_iter(), usage),
             QueueOp::Remove(_, seqs) => self.remove(seqs.clone(), usage),
@@ -295,6 +299,10 @@ impl RareFields {
             + self.attempts.heap_size()
             + self.arrivals.heap_size()
     }
+}
+
+fn definition_size(definition: &Definition) -> u64 {
+    32 + postcard::to_stdvec(definition).map_or(0, |bytes| bytes.len() as u64)
 }
 
 #[inline]

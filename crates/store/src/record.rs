@@ -177,6 +177,33 @@ pub enum Definition {
     /// An unfinished replay: the id of the durable subscription that it fills, and each subscription
     /// of retained messages with the sequence numbers to copy from it. It has no messages.
     Replay(QueueId, Vec<(QueueId, Range<Seq>)>),
+    /// An XA branch that is prepared, or that an operator has ended. Its messages are its sends.
+    Branch(Box<BranchRecord>),
+    /// The ids of the latest sends of a client that repeats them when it reconnects, with the id of
+    /// its connection. They are kept as duplicate ids, and the creator is the client's user.
+    SendHistory(String),
+}
+
+/// What the journal has of an XA branch, besides its messages.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BranchRecord {
+    /// The text form of the branch's [`Xid`](ferrymq_jms::Xid).
+    pub xid: String,
+    /// The user who began the branch.
+    pub user: Option<String>,
+    /// The client id of the connection that began it.
+    pub client_id: Option<String>,
+    /// When the branch was prepared, in milliseconds since the Unix epoch.
+    pub prepared: i64,
+    /// The messages that the branch has acknowledged, by queue and in ascending order. They stay in
+    /// their queues, and are not delivered.
+    pub acknowledged: Vec<(QueueId, Vec<Range<Seq>>)>,
+    /// Those of the branch's messages that go to one subscription of their topic, with its name, in
+    /// ascending order.
+    pub subscriptions: Vec<(Range<Seq>, String)>,
+    /// Whether the branch was committed, if an operator has ended it.
+    pub heuristic_commit: Option<bool>,
 }
 
 impl Definition {

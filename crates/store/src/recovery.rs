@@ -124,7 +124,8 @@ impl StoredQueue<'_> {
 }
 
 impl<'a> StoredQueue<'a> {
-    pub(super) fn messages_from(
+    /// Like [`Self::messages`], from the sequence number `first` on.
+    pub fn messages_from(
         &self,
         first: Seq,
     ) -> impl Iterator<Item = (Seq, u32, MessageSummary)> + use<'a> {

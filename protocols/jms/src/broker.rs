@@ -6,7 +6,7 @@ use std::vec::Drain;
 
 use crate::{
     Address, Condition, Destination, IncomingMessage, Kind, Message, MessageId, PeerBatch,
-    PeerChannel, QueueSettings, Refusal, Subscribe, SubscriptionName,
+    PeerChannel, QueueSettings, Refusal, Subscribe, SubscriptionName, XaResource,
 };
 
 /// Identifies a consumer within its connection. A connection never reuses an id.
@@ -25,6 +25,15 @@ pub struct RequestId(pub u64);
 /// A delivery tag. Each consumer's deliveries are numbered 0, 1, 2 and so on, with no gaps.
 pub type Tag = u64;
 
+/// Identifies a send among all those of one client, across its reconnections.
+#[derive(Clone, Copy, Debug)]
+pub struct SendId {
+    /// The numbers that the client has given the send.
+    pub numbers: [i64; 3],
+    /// How many earlier sends have no answer yet. The router remembers more sends than that.
+    pub unanswered: usize,
+}
+
 /// The commands that one connection can give the router.
 ///
 /// The commands are cheap and never block. The router collects sends and settlements, and applies
@@ -42,6 +51,10 @@ pub trait Broker {
     /// Sets the connection's client id. The id is refused while another connection has it, if
     /// either connection asked to be its `sole` holder.
     fn identify(&mut self, client_id: &str, sole: bool) -> Result<(), Refusal>;
+
+    /// Gives up all that the connection has, as the end of the connection would. The client may then
+    /// [greet](Self::greet) the broker again.
+    fn release(&mut self) {}
 
     /// Tells the router that any refusal other than [`Gone`](crate::Condition::Gone) closes the
     /// connection. No send, commit or settlement after a refused command then takes effect, so a
@@ -77,6 +90,27 @@ pub trait Broker {
     /// Creates a temporary queue or topic that only this connection may consume from.
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal>;
 
+    /// Like [`Self::create_temporary`], for a client that chooses the name. The name must begin with
+    /// the id in the connection's [`ConnectionClaim`](crate::ConnectionClaim) and a colon.
+    fn create_named_temporary(&mut self, _name: &Destination) -> Result<(), Refusal> {
+        Err(Condition::Unsupported.because("this broker names its temporary destinations itself"))
+    }
+
+    /// Starts [`Event::TemporaryChanged`] for the temporary destinations of the user's other
+    /// connections, beginning with those that exist.
+    fn watch_temporaries(&mut self) {}
+
+    /// Adds to the watched temporary destinations one that a delivery names. Returns whether the
+    /// client must now be told that it exists, in which case no event says so.
+    fn reveal_temporary(&mut self, _name: &Destination) -> bool {
+        false
+    }
+
+    /// Returns a destination's name without what only the other nodes of a network need of it.
+    fn local_name<'a>(&self, destination: &'a Destination) -> &'a str {
+        destination.name()
+    }
+
     /// Deletes one of this connection's temporary destinations, and cancels its consumers.
     fn delete_temporary(&mut self, destination: &Destination);
 
@@ -89,6 +123,12 @@ pub trait Broker {
         incoming: IncomingMessage,
         transaction: Option<TransactionId>,
     ) -> RequestId;
+
+    /// Like [`Self::send`] outside a transaction, for a client that repeats its unanswered sends when
+    /// it reconnects. A repeated send is confirmed and dropped.
+    fn send_once(&mut self, to: &Address, incoming: IncomingMessage, _id: SendId) -> RequestId {
+        self.send(to, incoming, None)
+    }
 
     /// Returns a request id that is confirmed once every earlier command has taken effect and is on
     /// disk.
@@ -143,6 +183,14 @@ pub trait Broker {
     /// Rolls back a transaction.
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal>;
 
+    /// Makes a transaction's commit fail, because the protocol has refused a part of it.
+    fn fail(&mut self, _transaction: TransactionId, _cause: &Refusal) {}
+
+    /// Returns the commands of XA. A broker that does not support it refuses.
+    fn xa(&mut self) -> Result<&mut dyn XaResource, Refusal> {
+        Err(Condition::Unsupported.because("this broker does not support XA"))
+    }
+
     /// Returns the channel through which this connection talks to another node of a network of
     /// brokers. A broker that cannot be part of a network refuses.
     fn peer_channel(&mut self) -> Result<&mut dyn PeerChannel, Refusal> {
@@ -165,6 +213,8 @@ pub enum Outcome {
     /// The consumer failed to process the message. It is redelivered, and is dead-lettered after
     /// too many failures.
     Failed,
+    /// The consumer dropped the message because it had expired by the consumer's clock.
+    Expired,
     /// The message must not be delivered to this consumer again.
     Undeliverable {
         /// Whether the delivery also counts as [`Self::Failed`].
@@ -252,6 +302,8 @@ pub enum Event {
     /// Every command up to and including this request id has taken effect and is on disk, unless it
     /// was refused.
     Confirmed(RequestId),
+    /// A [watched](Broker::watch_temporaries) temporary destination now exists, or no longer does.
+    TemporaryChanged(Destination, bool),
     /// A batch to send to the peer node. Only a connection with an open [`PeerChannel`] gets these.
     PeerBatch(Box<PeerBatch>),
 }

@@ -1,7 +1,7 @@
 //! The interface between the server and a protocol's state machine.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::vec::Drain;
 
 use bytes::BytesMut;
@@ -33,12 +33,30 @@ pub trait Connection: Send {
         None
     }
 
+    /// Returns the id that the client has chosen for its connection, if its protocol has one. The
+    /// server claims it once the login has succeeded, and before it passes in that result.
+    fn claim(&self) -> Option<ConnectionClaim<'_>> {
+        None
+    }
+
+    /// Returns whether [`Self::handle_input`] has left complete frames in its input, because it had
+    /// done its share of work. The server then calls it again after other tasks have run.
+    fn has_deferred_input(&self) -> bool {
+        false
+    }
+
     /// Passes in the result of a login request. Call [`Self::handle_input`] again afterwards,
     /// because frames may be waiting.
     fn handle_login_result(&mut self, _: &mut Context<'_>, _: LoginResult) {}
 
     /// Handles the router's events, and writes the resulting frames.
     fn handle_events(&mut self, context: &mut Context<'_>, events: Drain<'_, Event>);
+
+    /// Acts on the protocol's own deadlines that have passed, and returns the next one. The server
+    /// calls this in every turn, after the input.
+    fn handle_timers(&mut self, _: &mut Context<'_>, _now: Instant) -> Option<Instant> {
+        None
+    }
 
     /// Starts closing the connection on the server's initiative, and tells the peer the reason.
     fn close(&mut self, context: &mut Context<'_>, reason: Refusal);
@@ -63,6 +81,17 @@ pub trait Connection: Send {
     /// Returns whether the connection holds messages from the router that the peer does not let it
     /// write, as when an AMQP session window is shut. It takes constant time.
     fn withholds_messages(&self) -> bool;
+}
+
+/// A client's own id for its connection, which it keeps when it reconnects. Only one connection at a
+/// time can have an id.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionClaim<'a> {
+    /// The id.
+    pub id: &'a str,
+    /// Whether the client has lost an earlier connection with this id. If the broker has not noticed
+    /// that yet, it closes the earlier one.
+    pub is_reconnect: bool,
 }
 
 /// Everything that a [`Connection`] can use during one call.

@@ -17,8 +17,11 @@ pub const SERIALIZED_OBJECT: &str = "application/x-java-serialized-object";
 /// of [`Message`], which also apply the broker's annotations.
 pub trait Format: Sync {
     /// Returns the number that identifies this format in the journal, which must never change.
-    /// STOMP uses 1 to 15, and AMQP uses 16 to 31.
+    /// STOMP uses 1 to 7, OpenWire uses 8 to 15, and AMQP uses 16 to 31.
     fn tag(&self) -> u8;
+
+    /// Returns the name of the format's protocol, in lower case.
+    fn protocol(&self) -> &'static str;
 
     /// Returns whether the broker sets `JMSXUserID` on messages in this format. Otherwise the
     /// broker only checks the value that the sender set.
@@ -60,6 +63,11 @@ pub trait Format: Sync {
     /// asks for a schedule or a delay. The default suits a format that can hold none of those.
     fn encode_firing(&self, message: &Message, _firing: &Firing) -> Bytes {
         message.encoded().clone()
+    }
+
+    /// Returns at most how many bytes the message has once its body is decompressed.
+    fn decoded_size(&self, message: &Message) -> usize {
+        message.encoded().len()
     }
 
     /// Decodes the body as the type in [`Headers::body_type`](crate::Headers::body_type).
@@ -144,7 +152,7 @@ pub enum BodyType {
 }
 
 /// A decoded message body. Its bytes borrow from [`Message::encoded`], unless the body arrived in
-/// several pieces.
+/// several pieces, compressed or in another encoding.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Body<'a> {
     /// A plain JMS `Message`, which has no body.

@@ -61,6 +61,8 @@ pub trait HeapSize {
 
 impl HeapSize for u16 {}
 impl HeapSize for u32 {}
+impl HeapSize for i64 {}
+impl HeapSize for u64 {}
 impl HeapSize for Kind {}
 impl HeapSize for ConsumerId {}
 impl HeapSize for TransactionId {}

@@ -90,6 +90,14 @@ impl<'a> Id<'a> {
         Self::from_prefixed(&text).unwrap_or(Self::String(text))
     }
 
+    /// Like [`Self::from_text`], for text that may have come from [`Self::as_jms_message_id`].
+    pub fn from_jms(text: Cow<'a, str>) -> Self {
+        match text.strip_prefix(NO_PREFIX) {
+            Some(id) => Self::String(id.to_owned().into()),
+            None => Self::from_text(text),
+        }
+    }
+
     /// Parses a text form that has a prefix. Returns `None` if `text` is an ordinary string id.
     fn from_prefixed(text: &str) -> Option<Id<'static>> {
         match MessageId::parse(text) {

@@ -53,14 +53,15 @@ mod spool;
 mod subscribe;
 mod time;
 mod value;
+mod xa;
 
 pub use address::{Address, Target};
 pub use address_cache::AddressCache;
 pub use broker::{
-    Broker, ConsumerId, Delivery, DetachReason, Enlistment, Event, Outcome, RequestId, Tag,
+    Broker, ConsumerId, Delivery, DetachReason, Enlistment, Event, Outcome, RequestId, SendId, Tag,
     TransactionId,
 };
-pub use connection::{CloseReason, Connection, Context, Heartbeats, Phase};
+pub use connection::{CloseReason, Connection, ConnectionClaim, Context, Heartbeats, Phase};
 pub use destination::{Destination, Kind, Wildcard};
 pub use format::{
     Body, BodyType, Fields, Format, Formats, Layout, Property, ReplyTo, SERIALIZED_OBJECT,
@@ -87,3 +88,4 @@ pub use subscribe::{
 };
 pub use time::Timestamp;
 pub use value::{Type, Value};
+pub use xa::{BranchStep, XaResource, Xid};

@@ -76,6 +76,20 @@ macro_rules! define_limits {
 with_limits!(define_limits);
 
 impl Limits {
+    /// Returns the limits for reading a stored message. It was validated on arrival, under limits that
+    /// may have been higher than the current ones.
+    pub fn for_stored_messages() -> Self {
+        let max = usize::MAX;
+        Self {
+            message_size: max,
+            header_size: max,
+            header_count: max,
+            nesting: max,
+            elements: max,
+            ..Self::default()
+        }
+    }
+
     /// Returns how long a peer that has agreed to send a heart-beat in each `period` may be silent.
     pub fn allowed_silence(&self, period: Duration) -> Duration {
         (period.saturating_mul(self.heartbeat_grace_percent) / 100).max(period + MIN_GRACE)

@@ -1,6 +1,7 @@
 //! The two forms of a message. A protocol produces an [`IncomingMessage`], and the router adds
 //! [`Metadata`] to make the shared, immutable [`Message`] that queues hold and consumers receive.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
@@ -11,6 +12,10 @@ use crate::{
     Body, Destination, Fields, Format, Headers, Layout, MessageId, Property, ReplyTo, Schedule,
     Timestamp,
 };
+
+/// Subscribers share the decoded body of a message of at least this size. For a smaller message,
+/// looking for a shared copy would slow down the usual case, in which nothing has to be decoded.
+const MIN_SHARED_BODY: usize = 32 << 10;
 
 /// A message that a protocol has received and validated, and that has not been routed yet.
 #[derive(Clone)]
@@ -67,6 +72,21 @@ pub struct DeadLetter {
     pub reason: String,
     /// The message's original expiry time. A dead letter itself does not expire.
     pub expired: Option<Timestamp>,
+}
+
+impl DeadLetter {
+    /// The properties in which a JMS consumer reads the reason and the origin. Programs written for
+    /// ActiveMQ Classic read the second, and those for Artemis the last.
+    pub const JMS_PROPERTIES: [&str; 4] =
+        ["deadLetterReason", "dlqDeliveryFailureCause", "originalDestination", "_AMQ_ORIG_ADDRESS"];
+
+    /// Returns the [`Self::JMS_PROPERTIES`] with their values. They replace the sender's properties
+    /// of those names.
+    pub fn jms_properties(&self) -> impl Iterator<Item = (&'static str, Cow<'_, str>)> {
+        let (reason, origin) = (Cow::from(&self.reason), &self.origin);
+        let values = [reason.clone(), reason, origin.to_string().into(), origin.name().into()];
+        Self::JMS_PROPERTIES.into_iter().zip(values)
+    }
 }
 
 /// The values that the router assigns to a message when it accepts it.
@@ -277,6 +297,28 @@ impl Message {
     /// from it with [`Self::rendering`].
     pub fn body(&self) -> Body<'_> {
         self.0.incoming.format.body(self)
+    }
+
+    /// Returns at most how many bytes the message has once its body is decompressed.
+    #[inline]
+    pub fn decoded_size(&self) -> usize {
+        self.0.incoming.format.decoded_size(self)
+    }
+
+    /// Returns the octets of a large text, binary or serialized body that cannot be borrowed from the
+    /// encoded bytes. They are decoded once for all subscribers. Returns `None` for any other body.
+    #[inline]
+    pub fn shared_octets(&self) -> Option<Bytes> {
+        if self.decoded_size() < MIN_SHARED_BODY {
+            return None;
+        }
+        let octets = self.rendering("octets", || match self.body() {
+            Body::Text(Cow::Owned(octets))
+            | Body::Bytes(Cow::Owned(octets))
+            | Body::Serialized(Cow::Owned(octets)) => octets.into_boxed_slice().into(),
+            _ => Bytes::new(),
+        });
+        (!octets.is_empty()).then_some(octets)
     }
 
     /// Returns the cached encoding called `name`, and calls `render` to create it if there is none.

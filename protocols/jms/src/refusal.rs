@@ -40,6 +40,8 @@ pub enum Condition {
     UnknownTransaction,
     /// The transaction could not commit, and none of it took effect.
     RolledBack,
+    /// An operator has already ended the XA branch, with the other outcome.
+    Heuristic,
     /// The peer was silent for too long.
     TimedOut,
     /// The broker is stopping.

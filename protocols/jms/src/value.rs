@@ -133,6 +133,31 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Returns a value that borrows nothing.
+    pub fn into_owned(self) -> Value<'static> {
+        let all = |values: Vec<Self>| values.into_iter().map(Self::into_owned).collect();
+        let pair = |(first, second): (Self, Self)| (first.into_owned(), second.into_owned());
+        macro_rules! owned {
+            ($($copied:ident)*) => {
+                match self {
+                    $(Self::$copied(value) => Value::$copied(value),)*
+                    Self::Null => Value::Null,
+                    Self::Binary(bytes) => Value::Binary(bytes.into_owned().into()),
+                    Self::String(text) => Value::String(text.into_owned().into()),
+                    Self::Symbol(text) => Value::Symbol(text.into_owned().into()),
+                    Self::List(values) => Value::List(all(values)),
+                    Self::Array(kind, values) => Value::Array(kind, all(values)),
+                    Self::Map(entries) => Value::Map(entries.into_iter().map(pair).collect()),
+                    Self::Described(parts) => Value::Described(pair(*parts).into()),
+                }
+            };
+        }
+        owned! {
+            Boolean Ubyte Ushort Uint Ulong Byte Short Int Long Float Double
+            Decimal32 Decimal64 Decimal128 Char Timestamp Uuid
+        }
+    }
+
     /// Parses the text that [`Display`](fmt::Display) writes for a value of the simple type `kind`.
     /// Returns `None` if the text is not valid for that type.
     pub fn from_text(kind: Type, text: Cow<'a, str>) -> Option<Self> {

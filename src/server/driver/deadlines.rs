@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ferrymq_jms::{CloseReason, Condition, Phase};
+use ferrymq_jms::{CloseReason, Condition, Context, Phase};
 use tokio::time::Instant;
 
 use super::{Driver, login_timeout};
@@ -14,7 +14,7 @@ impl Driver<'_> {
     /// Acts on the deadlines that have passed, and returns the next deadline.
     pub(super) fn run_deadlines(&mut self) -> Option<Instant> {
         let (now, heartbeats) = (self.now, self.connection.heartbeats());
-        let mut next = self.spool.deadline();
+        let mut next = self.run_protocol_timers().into_iter().chain(self.spool.deadline()).min();
         let mut has_passed = |deadline: Option<Instant>| match deadline {
             Some(due) if due > now => {
                 next = Some(next.map_or(due, |other| other.min(due)));
@@ -50,5 +50,11 @@ impl Driver<'_> {
             }
         }
         next
+    }
+
+    fn run_protocol_timers(&mut self) -> Option<Instant> {
+        let Self { connection, session, output, spool, .. } = self;
+        let context = &mut Context { now: self.router_time.wall, broker: session, output, spool };
+        connection.handle_timers(context, self.now.into_std()).map(Instant::from_std)
     }
 }

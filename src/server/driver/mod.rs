@@ -163,11 +163,14 @@ impl<'a> Driver<'a> {
         loop {
             poll_fn(|task| self.poll(task)).await;
             let Some(login_request) = self.login_request.take() else { return };
-            let result = timeout_at(
-                self.login_deadline,
-                login_handler.authenticate(*login_request, &mut self.session),
-            )
-            .await;
+            let claim = self.connection.claim();
+            let login = async {
+                let result = login_handler.authenticate(*login_request, &mut self.session).await;
+                let is_admitted = matches!(result, LoginResult::Admitted(_));
+                let Some(claim) = claim.filter(|_| is_admitted) else { return result };
+                self.session.claim(claim).await.map_or_else(LoginResult::Denied, |()| result)
+            };
+            let result = timeout_at(self.login_deadline, login).await;
             let result =
                 result.unwrap_or_else(|_| LoginResult::Denied(login_timeout(self.login_time)));
             let is_challenge = matches!(result, LoginResult::Challenge(_));
@@ -215,6 +218,9 @@ impl<'a> Driver<'a> {
         if !self.is_reading() || self.login_request.is_some() {
             return 0;
         }
+        if self.connection.has_deferred_input() {
+            return self.handle_deferred_input();
+        }
         let Some(size) = self.read_size() else {
             // The broker has paused reading, so this time must not count as silence from the peer.
             self.last_read = self.now;
@@ -236,6 +242,16 @@ impl<'a> Driver<'a> {
             Poll::Pending => {}
         }
         0
+    }
+
+    /// Lets the protocol go on with input that it has left. Returns what that costs of the task's turn.
+    fn handle_deferred_input(&mut self) -> usize {
+        self.last_read = self.now;
+        if self.is_congested() {
+            return 0;
+        }
+        self.handle_input();
+        turn::YIELD_AFTER_BYTES
     }
 
     /// Returns how many bytes to read now, unless reading is paused.

@@ -16,7 +16,7 @@ const WRITE_SIZE: usize = 512 << 10;
 
 /// A connection yields its thread after reading and writing this many bytes. A yield wakes another
 /// thread, so yielding more often would cost too much.
-const YIELD_AFTER_BYTES: usize = 128 << 10;
+pub(super) const YIELD_AFTER_BYTES: usize = 128 << 10;
 
 /// Write coalescing: within [`COALESCE_GAP`] of its last write, a connection with less than this much
 /// output yields once. When many producers each send a little, one write then carries it all.

@@ -8,6 +8,7 @@ mod messages;
 mod openapi_inputs;
 mod schedules;
 mod send_receive;
+mod transactions;
 mod types;
 
 use axum::http::{Method, StatusCode};
@@ -45,6 +46,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .merge(broker::routes())
         .merge(links::routes())
         .merge(schedules::routes())
+        .merge(transactions::routes())
         .routes(routes!(metrics::metrics));
     for (name, mut group) in [
         ("queues", queues),

@@ -57,6 +57,8 @@ fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str)
     match blocked_reason {
         BlockedReason::Held(_) => (Tone::Notable, "Held",
             "Delivered, and not yet acknowledged. Closing that connection brings it back."),
+        BlockedReason::InDoubt => (Tone::Warning, "In doubt",
+            "A prepared XA transaction has consumed it. It returns if that is rolled back."),
         BlockedReason::Scheduled(_) => (Tone::Quiet, "Scheduled",
             "It was sent with a delay, and no consumer sees it until then."),
         BlockedReason::Retry { .. } => (Tone::Bad, "Failing",

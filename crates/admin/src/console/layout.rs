@@ -43,6 +43,8 @@ impl NavSection {
         "M8 12.5H2v-9h12V8M2 4l6 4.5L14 4M11 10.5l3 3M14 10.5l-3 3");
     pub(super) const SCHEDULES: Self = Self::new("schedules", "Schedules", Audience::All,
         "M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2zM8 5v3l2 1.5");
+    pub(super) const TRANSACTIONS: Self = Self::new("transactions", "Transactions",
+        Audience::Administrators, "M2.5 5.5h11M11 3l2.5 2.5L11 8M13.5 10.5h-11M5 8l-2.5 2.5L5 13");
     pub(super) const CONNECTIONS: Self = Self::new("connections", "Connections",
         Audience::Administrators, "M6 2v3M10 2v3M4 5h8v2.5a4 4 0 0 1-8 0zM8 11.5v3");
     pub(super) const CONSUMERS: Self = Self::new("consumers", "Consumers", Audience::All,
@@ -61,6 +63,7 @@ const SECTIONS: &[NavSection] = &[
     NavSection::SUBSCRIPTIONS,
     NavSection::DEAD_LETTERS,
     NavSection::SCHEDULES,
+    NavSection::TRANSACTIONS,
     NavSection::CONNECTIONS,
     NavSection::CONSUMERS,
     NavSection::LINKS,

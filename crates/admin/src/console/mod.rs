@@ -63,6 +63,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .route("/connection", get(pages::clients::connection))
         .route("/consumers", get(pages::clients::consumers))
         .route("/schedules", get(pages::schedules::show))
+        .route("/transactions", get(pages::transactions::show))
         .route("/links", get(pages::links::show))
         .route("/send", get(pages::send::show));
     // Each entry has a form's path, its handler, its query parameters and its fields.
@@ -82,6 +83,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         ("/create", post(actions::create), "topic", "name confirmed"),
         ("/close", post(actions::close), "id", "confirmed"),
         ("/cancel-schedule", post(actions::cancel_schedule), "name", "confirmed"),
+        ("/end-transaction", post(pages::transactions::end), "name verb", "confirmed"),
         ("/forget", post(actions::forget), "name", "confirmed"),
     ];
     let (mut routes, mut accepted) = (pages, Vec::new());

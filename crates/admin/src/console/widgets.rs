@@ -144,6 +144,9 @@ pub(super) fn how_to_connect(family: &str, name: &str) -> Markup {
             (fact("AMQP, JMS", Some(html! {
                 code { "amqp://" (host()) ":5672" } ", address " code { (address) }
             })))
+            (fact("ActiveMQ", Some(html! {
+                code { "tcp://" (host()) ":61616" } ", " (family) " " code { (clip(name, 2000)) }
+            })))
             (fact("HTTP", Some(html! {
                 code {
                     "curl -d hello " span data-base { "http://localhost:8161/" }

@@ -35,6 +35,10 @@ view! {
         metadata_limit: usize,
         /// The number of damaged messages that an operator has yet to deal with.
         damaged: usize,
+        /// The number of XA branches that are prepared and have not ended.
+        in_doubt: usize,
+        /// For how long the oldest of them has been prepared, or null if there is none.
+        oldest_in_doubt_ms: Option<u64>,
         /// The state of the storage, or null if the broker keeps everything in memory.
         storage: Option<StorageView> = storage.map(StorageView::from),
         /// The shortage that makes producers wait.

@@ -37,6 +37,7 @@ pub(crate) mod lists;
 pub(crate) mod messages;
 pub(crate) mod schedules;
 pub(crate) mod settings;
+pub(crate) mod transactions;
 
 #[cfg(test)]
 mod tests {

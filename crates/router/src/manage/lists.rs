@@ -29,7 +29,12 @@ impl Manager {
         self.require_admin()?;
         let (router, cache) = (self.router(), current_stats(self.router()).await);
         let logs = router.disk.stats(Log::Journal).zip(router.disk.stats(Log::Scratch));
+        let in_doubt = super::branches::in_doubt_since(router);
+        let age =
+            |since: &i64| (clock::now().millis().saturating_sub(*since)).max(0).unsigned_abs();
         Ok(BrokerSnapshot {
+            in_doubt: in_doubt.len(),
+            oldest_in_doubt_ms: in_doubt.iter().min().map(age),
             version: env!("CARGO_PKG_VERSION").into(),
             started: cache.started.millis(),
             connections: router.connections.len(),

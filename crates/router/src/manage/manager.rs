@@ -50,7 +50,7 @@ impl Manager {
     pub fn address(&self, kind: Kind, name: &str) -> Result<Address, Refusal> {
         let temporary = if kind.is_topic() { Kind::TemporaryTopic } else { Kind::TemporaryQueue };
         let temporary = Destination::new(temporary, name);
-        if self.router.queues.temporary_owner(&temporary).is_ok() {
+        if self.router.temporaries.owner(&temporary).is_ok() {
             return Ok(temporary.into());
         }
         names::resolve(&self.router, &Destination::new(kind, name).to_string(), None)

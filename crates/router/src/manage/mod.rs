@@ -9,6 +9,7 @@
 
 mod access;
 mod actions;
+mod branches;
 mod browse;
 mod connections;
 mod control;
@@ -25,6 +26,7 @@ mod snapshots;
 mod stats_cache;
 
 pub use self::actions::{Action, ActionReport};
+pub use self::branches::BranchSnapshot;
 pub use self::browse::{BrowsePage, BrowsedMessage};
 pub use self::connections::ConnectionSnapshot;
 pub use self::control::SettingsEdit;

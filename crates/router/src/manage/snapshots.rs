@@ -115,6 +115,10 @@ pub struct BrokerSnapshot {
     pub metadata_limit: usize,
     /// The number of damaged messages that an operator has yet to deal with.
     pub damaged: usize,
+    /// The number of XA branches that are prepared and have not ended.
+    pub in_doubt: usize,
+    /// For how long the oldest of them has been prepared.
+    pub oldest_in_doubt_ms: Option<u64>,
     /// The state of the storage, or `None` if the broker keeps everything in memory.
     pub storage: Option<StorageSnapshot>,
     /// The description of the shortage that makes producers wait.

@@ -44,7 +44,13 @@ impl Network {
         self.mesh().map_or_else(|| destination.clone(), |_| Mesh::without_node(destination))
     }
 
-    /// Removes this node's own name from the queues of an address.
+    /// Implements [`ferrymq_jms::Broker::local_name`].
+    pub(crate) fn local_name<'a>(&self, destination: &'a Destination) -> &'a str {
+        self.mesh().map_or(destination.name(), |mesh| mesh.local_name(destination))
+    }
+
+    /// Removes this node's own name from the queues of an address, and adds it to the temporary
+    /// destinations that name no node.
     pub(crate) fn localize_address(&self, address: Address) -> Address {
         match self.mesh() {
             Some(mesh) => address.renamed(|destination| mesh.localized(destination)),

@@ -86,11 +86,23 @@ impl Mesh {
         }
     }
 
-    /// Returns the local name of a destination. Only a temporary destination keeps this node's
-    /// name.
+    /// Returns the local name of a destination. Only a temporary destination has this node's name,
+    /// which lets a reply find it from any other node.
     pub(super) fn localized(&self, destination: &Destination) -> Destination {
+        let (kind, name) = (destination.kind(), destination.name());
+        if kind.is_temporary() && split_node(destination).is_none() {
+            return Destination::new(kind, format!("{name}@{}", self.settings.name));
+        }
         let is_ours = self.other_node(destination).is_none();
         if is_ours { Self::without_node(destination) } else { destination.clone() }
+    }
+
+    /// Returns a destination's name without this node's.
+    pub(super) fn local_name<'a>(&self, destination: &'a Destination) -> &'a str {
+        match split_node(destination) {
+            Some((name, node)) if node == self.settings.name.as_str() => name,
+            _ => destination.name(),
+        }
     }
 
     pub(super) fn queue_toward(

@@ -7,6 +7,8 @@ use ferrymq_jms::Timestamp;
 pub enum BlockedReason {
     /// A consumer has the message and has not acknowledged it.
     Held(BlockingConsumer),
+    /// The message is acknowledged in a prepared XA branch, which has not ended.
+    InDoubt,
     /// The sender or a policy delayed the message until this time.
     Scheduled(Timestamp),
     /// A delivery failed, and the message waits for its retry.

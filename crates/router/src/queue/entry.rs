@@ -1,11 +1,13 @@
 //! The two forms of a message in a queue: [`NewEntry`] on the way in, and [`Entry`] from then on.
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 
 use ferrymq_jms::{Headers, Keys, Message, Timestamp};
 use ferrymq_store::{DeliveryCounts, KeyHash, MessageSummary, QueueId, Seq, key_hash};
 
 use crate::disk::Log;
+use crate::duplicates::DuplicateId;
 use crate::effects::Source;
 
 /// A message of this size or more is never copied out of its read buffer. It takes up most of that
@@ -50,7 +52,7 @@ pub(crate) struct NewEntry {
     /// Whether the sender gave `deliver_at` as a delay rather than as a time.
     pub(super) is_delay_relative: bool,
     pub(super) last_value: Option<Box<KeyHash>>,
-    pub(crate) duplicate_id: Option<Box<KeyHash>>,
+    pub(crate) duplicate_id: Option<Box<DuplicateId>>,
     /// Set if the message waits on disk for its transaction to commit.
     stored: Option<Box<StoredRun>>,
 }
@@ -168,10 +170,11 @@ impl NewEntry {
 
     /// Returns the entry of a message that may have keys, its last-value key and its duplicate id.
     #[inline(never)]
-    fn read_keys(message: &Message) -> (Entry, Option<Box<KeyHash>>, Option<Box<KeyHash>>) {
+    fn read_keys(message: &Message) -> (Entry, Option<Box<KeyHash>>, Option<Box<DuplicateId>>) {
         let keys = message.keys();
         let last_value = MessageSummary::of(message, &keys).last_value.map(Box::new);
-        let duplicate_id = keys.duplicate_id.as_deref().map(|id| key_hash(id).into());
+        let hash = keys.duplicate_id.as_deref().map(key_hash);
+        let duplicate_id = hash.map(|hash| DuplicateId { hash, history: None }.into());
         (Entry::describe(message, &keys), last_value, duplicate_id)
     }
 
@@ -202,6 +205,12 @@ impl NewEntry {
         self.stored.as_ref().map_or((1, self.entry.size()), |run| {
             (run.sizes.len(), run.sizes.iter().map(|size| *size as usize).sum())
         })
+    }
+
+    /// Returns the sequence numbers that the messages have in their transaction's store, if they have
+    /// left memory.
+    pub(crate) fn stored_seqs(&self) -> Option<Range<Seq>> {
+        self.stored.as_ref().map(|run| run.first..run.first + run.sizes.len() as Seq)
     }
 
     /// Calls `visit` for each message that this stands for, with the source that a log copies it

@@ -15,7 +15,7 @@ mod timing;
 use std::sync::{Arc, OnceLock};
 
 use ferrymq_jms::{
-    BrokerAnnotations, Condition, IncomingMessage, Message, MessageId, Refusal, Schedule, Target,
+    BrokerAnnotations, IncomingMessage, Message, MessageId, Refusal, Schedule, Target,
 };
 use ferrymq_store::{Definition, QueueId, QueueOp, Seq, StoredQueue, Writer};
 use ferrymq_system::Budget;
@@ -32,12 +32,10 @@ use crate::Router;
 use crate::counters::Counter;
 use crate::disk::Log;
 use crate::effects::{Effects, Source};
+use crate::restore::for_each_message;
 
 /// A scan releases the lock after this many schedules.
 const SCAN_STEP: usize = 512;
-
-/// About how many bytes of schedules are read from the journal at once.
-const RESTORE_STEP_BYTES: u64 = 4 << 20;
 
 /// Owns all schedules.
 pub(crate) struct Scheduler {
@@ -105,27 +103,17 @@ impl Scheduler {
     ) -> Result<(), Refusal> {
         self.store.get_or_init(|| stored.id);
         self.next_seq.add(stored.messages().last().map_or(0, |(seq, ..)| seq + 1));
-        let mut messages = stored.messages().peekable();
-        while messages.peek().is_some() {
-            let (mut seqs, mut bytes) = (Vec::new(), 0);
-            while let Some((seq, size, _)) = messages.next_if(|_| bytes < RESTORE_STEP_BYTES) {
-                seqs.push(seq);
-                bytes += u64::from(size);
+        let mut invalid = 0;
+        let damaged = for_each_message(journal, stored, |seq, message| {
+            let is_new = self.table.lock().get(message.metadata().id).is_none();
+            match restored(router, seq, &message).filter(|_| is_new) {
+                Some(entry) => self.start([entry]),
+                None => invalid += 1,
             }
-            let fetched = journal.read(stored.id, &seqs).map_err(|error| {
-                Condition::Invalid.because(format!("cannot read the schedules: {error}"))
-            })?;
-            let mut skipped = fetched.damaged.len();
-            for (seq, message) in fetched.messages {
-                let is_new = self.table.lock().get(message.metadata().id).is_none();
-                match restored(router, seq, &message).filter(|_| is_new) {
-                    Some(entry) => self.start([entry]),
-                    None => skipped += 1,
-                }
-            }
-            if skipped > 0 {
-                error!(schedules = skipped, "skipping schedules that are damaged in the journal");
-            }
+            Ok(())
+        })?;
+        if let schedules @ 1.. = damaged + invalid {
+            error!(schedules, "skipping schedules that are damaged in the journal");
         }
         Ok(())
     }
@@ -182,14 +170,21 @@ fn split(message: &Message, mut incoming: IncomingMessage) -> Option<Box<Entry>>
     Some(Entry { message, schedule, seq: None, blocked: None }.into())
 }
 
-/// Returns the entry of a stored schedule. It is counted even if a limit has been lowered since.
-fn restored(router: &Router, seq: Seq, message: &Message) -> Option<Box<Entry>> {
-    let (incoming, schedule) =
-        (message.incoming(), message.broker_annotations()?.schedule.as_ref()?);
+/// Returns a stored message that has a schedule, in the form in which publishing it starts that
+/// schedule. It is counted even if a limit has been lowered since.
+pub(crate) fn restore_unstarted(router: &Router, message: &Message) -> Option<Message> {
+    let schedule = message.broker_annotations()?.schedule.as_ref()?;
     let tenant = schedule.user.as_deref().map(|user| router.tenants.get(user));
-    let size = intake::size_of_schedule(incoming, schedule, &message.metadata().destination);
-    let encoded = intake::counted_copy(router, tenant.as_deref(), &incoming.encoded, size);
-    let mut entry = split(message, IncomingMessage { encoded, ..incoming.clone() })?;
+    let mut incoming = message.incoming().clone();
+    let size = intake::size_of_schedule(&incoming, schedule, &message.metadata().destination);
+    incoming.encoded = intake::counted_copy(router, tenant.as_deref(), &incoming.encoded, size);
+    incoming.headers.has_schedule = true;
+    Some(Message::new(incoming, message.metadata().clone(), Arc::new(())))
+}
+
+/// Returns the entry of a stored schedule.
+fn restored(router: &Router, seq: Seq, message: &Message) -> Option<Box<Entry>> {
+    let mut entry = split(message, restore_unstarted(router, message)?.incoming().clone())?;
     entry.seq = Some(seq);
     if let Some(frame) = message.stored_frame(Log::Journal as usize) {
         entry.message.remember_frame(Log::Journal as usize, frame);

@@ -125,9 +125,7 @@ pub(super) fn check_request(
         router.network.check_is_local(router, destination)?;
         let kind = destination.kind();
         let (is_topic, is_wildcard) = (is_plain_topic(target), is_queue_wildcard(target));
-        if kind.is_temporary()
-            && router.queues.temporary_owner(destination)? != identity.connection()
-        {
+        if kind.is_temporary() && router.temporaries.owner(destination)? != identity.connection() {
             return refuse(Condition::Forbidden, "only the connection that made it may");
         } else if kind == Kind::TemporaryTopic && named.is_some_and(|named| named.durable) {
             return refuse(Condition::Invalid, "it is temporary, so no subscription is durable");

@@ -13,6 +13,7 @@ use super::context::SessionContext;
 use super::routes::SessionRoutes;
 use super::user_id::UserIdValidator;
 use crate::disk::Log;
+use crate::duplicates::DuplicateId;
 use crate::publish::{MAX_BATCH_ENTRIES, PublishMode, RoutedMessage, batch_has_room, publish};
 use crate::queue::NewEntry;
 use crate::resources::{Admission, Demand, MemoryPermit, Shortage};
@@ -34,6 +35,8 @@ pub(super) struct Send {
     pub(super) memory: Arc<MemoryPermit>,
     /// The room that was reserved for the message while it was received, if any was.
     pub(super) reserved: Option<Box<Permit>>,
+    /// The id by which the sender's history recognises a repeat, if the sender has one.
+    pub(super) id: Option<Box<DuplicateId>>,
 }
 
 #[derive(Default)]
@@ -159,7 +162,7 @@ impl Batcher {
         request_id: RequestId,
         arrived: Timestamp,
         to: &Address,
-        Send { incoming, transaction, memory, reserved }: Send,
+        Send { incoming, transaction, memory, reserved, id }: Send,
     ) {
         if context.requests.fatal_refusal().is_some() {
             return;
@@ -198,6 +201,11 @@ impl Batcher {
                 Ok(())
             }),
         };
+        if let Some(id) = id {
+            for RoutedMessage { entry, .. } in &mut batch.messages[start..] {
+                entry.duplicate_id.get_or_insert_with(|| id.clone());
+            }
+        }
         match (&added, transaction) {
             (Ok(()), None) => {}
             (Ok(()), Some(id)) => {

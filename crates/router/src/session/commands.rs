@@ -4,21 +4,18 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use ferrymq_jms::{
-    Address, Broker, ConsumerId, Destination, DetachReason, Enlistment, IncomingMessage, Kind,
-    MessageId, Outcome, PeerChannel, QueueSettings, Refusal, RequestId, Subscribe,
-    SubscriptionName, Tag, TransactionId,
+    Address, Broker, Condition, ConsumerId, Destination, DetachReason, Enlistment, IncomingMessage,
+    Kind, MessageId, Outcome, PeerChannel, QueueSettings, Refusal, RequestId, SendId, Subscribe,
+    SubscriptionName, Tag, TransactionId, XaResource,
 };
 
 use super::ClientSession;
 use super::batch::Send;
 use super::context::SessionContext;
-use super::producer::{Command, SendAdmission};
+use super::producer::{Command, Commit, SendAdmission};
 use super::settlements::Settlement;
 use crate::transactions::TRANSACTION_SIZE;
-use crate::{names, quotas, schedules};
-
-/// The memory for a temporary topic's name and its entries in the registry and the session.
-const TEMPORARY_TOPIC_SIZE: usize = 256;
+use crate::{names, quotas, schedules, temporaries};
 
 impl Broker for ClientSession {
     fn greet(&mut self, product: Option<&str>) -> Result<(), Refusal> {
@@ -29,6 +26,11 @@ impl Broker for ClientSession {
         let SessionContext { router, identity, .. } = &mut self.context;
         names::check_name(&router.settings.limits, "a client id", client_id)?;
         identity.claim_client_id(&router.client_ids, client_id.into(), sole)
+    }
+
+    fn release(&mut self) {
+        self.give_up_all(DetachReason::Unsure, true);
+        self.claim.iter_mut().for_each(|claim| claim.forget_history(&self.context));
     }
 
     fn make_refusals_fatal(&mut self) {
@@ -53,33 +55,40 @@ impl Broker for ClientSession {
     }
 
     fn create_temporary(&mut self, kind: Kind) -> Result<Destination, Refusal> {
-        let SessionContext { router, effects, identity, .. } = &mut self.context;
-        identity.user()?;
-        let (limit, what) =
-            (router.settings.limits.subscriptions, "temporary destinations on a connection");
-        quotas::check_quota(self.temporaries.len(), limit, what, "subscriptions")?;
-        quotas::check_new_destination(router, effects)?;
-        let temporary = router.queues.create_temporary(
-            &mut router.change(effects),
-            kind,
-            identity.connection(),
-        );
-        // A temporary queue holds its own permits.
-        let permits = kind.is_topic().then(|| {
-            let quota = effects.tenant.as_ref().map(|tenant| tenant.add_destination());
-            effects.created += 1;
-            (router.resources.metadata().charge(TEMPORARY_TOPIC_SIZE), quota)
-        });
-        self.temporaries.insert(temporary.clone(), permits);
-        Ok(temporary)
+        let name = temporaries::random_name(&self.context.router, kind);
+        self.temporaries.create(&mut self.context, &name).map(|()| name)
+    }
+
+    fn create_named_temporary(&mut self, name: &Destination) -> Result<(), Refusal> {
+        let router = &self.context.router;
+        let is_own = self.claim.as_ref().is_some_and(|claim| claim.covers(name.name()))
+            && router.network.check_is_local(router, name).is_ok();
+        if !is_own || !name.kind().is_temporary() || name.is_pattern() {
+            let reason =
+                format!("{name} is not a temporary destination named after this connection");
+            return Err(Condition::Forbidden.because(reason));
+        }
+        self.temporaries.create(&mut self.context, name)
+    }
+
+    fn watch_temporaries(&mut self) {
+        if self.context.identity.user().is_ok() {
+            self.temporaries.start_watch(&mut self.context, self.consumers.mailbox());
+        }
+    }
+
+    fn reveal_temporary(&mut self, name: &Destination) -> bool {
+        let (router, watch) = (&self.context.router, self.temporaries.watch());
+        watch.is_some_and(|watch| router.temporaries.reveal(router, name, self.id(), watch))
+    }
+
+    fn local_name<'a>(&self, destination: &'a Destination) -> &'a str {
+        self.context.router.network.local_name(destination)
     }
 
     fn delete_temporary(&mut self, destination: &Destination) {
         self.flush();
-        if self.temporaries.remove(destination).is_some() {
-            let mut change = self.context.change();
-            change.router.queues.delete_temporary(&mut change, destination);
-        }
+        self.temporaries.delete(&mut self.context, destination);
     }
 
     fn send(
@@ -88,21 +97,14 @@ impl Broker for ClientSession {
         incoming: IncomingMessage,
         transaction: Option<TransactionId>,
     ) -> RequestId {
-        let mut send = self.producer.new_send(incoming, transaction, &self.context.router);
-        if let Some(Err(unknown)) = transaction.map(|id| self.transactions.check_open(id)) {
-            return submit(self, Command::Refuse(unknown));
-        }
-        let mut prepared = names::declare_options(self, to);
-        if send.incoming.headers.has_schedule {
-            prepared = prepared.and_then(|()| prepare_schedule(&self.context, to, &mut send));
-        }
-        if let Err(refusal) = prepared {
-            if let Some(transaction) = transaction {
-                self.context.router.transactions.fail(transaction, &refusal);
-            }
-            return submit(self, Command::Refuse(refusal));
-        }
-        self.producer.send(&mut self.context, to, send)
+        let send = self.producer.new_send(incoming, transaction, &self.context.router);
+        submit_send(self, to, send)
+    }
+
+    fn send_once(&mut self, to: &Address, incoming: IncomingMessage, id: SendId) -> RequestId {
+        let mut send = self.producer.new_send(incoming, None, &self.context.router);
+        send.id = self.claim.as_mut().map(|claim| claim.duplicate_id(&self.context, id).into());
+        submit_send(self, to, send)
     }
 
     fn barrier(&mut self) -> RequestId {
@@ -158,22 +160,16 @@ impl Broker for ClientSession {
     }
 
     fn begin(&mut self) -> Result<TransactionId, Refusal> {
-        self.context.identity.user()?;
-        let limit = self.context.router.settings.limits.transactions;
-        if self.transactions.len() >= limit {
-            // Some of the transactions may only be waiting for a flush to commit.
-            self.flush();
-        }
-        let what = "open transactions on a connection";
-        quotas::check_quota(self.transactions.len(), limit, what, "transactions")?;
-        let (router, held) = (&self.context.router, self.transactions.len() * TRANSACTION_SIZE);
-        router.resources.check_connection_metadata(held, TRANSACTION_SIZE)?;
-        Ok(self.transactions.begin(router))
+        check_new_transaction(self)?;
+        Ok(self.transactions.begin(&self.context.router))
     }
 
     fn commit(&mut self, transaction: TransactionId) -> RequestId {
         let ended = self.transactions.end(transaction);
-        submit(self, ended.map_or_else(Command::Refuse, |()| Command::Commit(transaction)))
+        submit(
+            self,
+            ended.map_or_else(Command::Refuse, |()| Command::Commit(Commit::Local(transaction))),
+        )
     }
 
     fn rollback(&mut self, transaction: TransactionId) -> Result<(), Refusal> {
@@ -181,6 +177,17 @@ impl Broker for ClientSession {
         self.flush();
         self.roll_back_transaction(transaction);
         Ok(())
+    }
+
+    fn fail(&mut self, transaction: TransactionId, cause: &Refusal) {
+        if self.transactions.check_open(transaction).is_ok() {
+            self.context.router.transactions.fail(transaction, cause);
+        }
+    }
+
+    fn xa(&mut self) -> Result<&mut dyn XaResource, Refusal> {
+        self.context.identity.user()?;
+        Ok(self)
     }
 
     fn peer_channel(&mut self) -> Result<&mut dyn PeerChannel, Refusal> {
@@ -201,6 +208,37 @@ impl PeerChannel for ClientSession {
     }
 }
 
+/// Checks that the session may begin or join one more transaction.
+pub(super) fn check_new_transaction(session: &mut ClientSession) -> Result<(), Refusal> {
+    session.context.identity.user()?;
+    let limit = session.context.router.settings.limits.transactions;
+    if session.transactions.len() >= limit {
+        // Some of the transactions may only be waiting for a flush to commit.
+        session.flush();
+    }
+    let (count, what) = (session.transactions.len(), "open transactions on a connection");
+    quotas::check_quota(count, limit, what, "transactions")?;
+    let resources = &session.context.router.resources;
+    resources.check_connection_metadata(count * TRANSACTION_SIZE, TRANSACTION_SIZE)
+}
+
+#[inline(always)]
+fn submit_send(session: &mut ClientSession, to: &Address, mut send: Send) -> RequestId {
+    let transaction = send.transaction;
+    if let Some(Err(unknown)) = transaction.map(|id| session.transactions.check_open(id)) {
+        return submit(session, Command::Refuse(unknown));
+    }
+    let mut prepared = names::declare_options(session, to);
+    if send.incoming.headers.has_schedule {
+        prepared = prepared.and_then(|()| prepare_schedule(&session.context, to, &mut send));
+    }
+    if let Err(refusal) = prepared {
+        transaction.inspect(|transaction| session.fail(*transaction, &refusal));
+        return submit(session, Command::Refuse(refusal));
+    }
+    session.producer.send(&mut session.context, to, send)
+}
+
 /// Makes a send start the schedule that it asks for. A message from a bridge starts none, because the
 /// other broker has already decided when to deliver it.
 #[cold]
@@ -219,7 +257,7 @@ fn prepare_schedule(
 }
 
 /// Carries out a commit or a refusal at once, unless a send before it is waiting.
-fn submit(session: &mut ClientSession, command: Command) -> RequestId {
+pub(super) fn submit(session: &mut ClientSession, command: Command) -> RequestId {
     let is_first = session.producer.first_waiting().is_none();
     let request_id = session.producer.enqueue(&mut session.context, command);
     if is_first {

@@ -6,6 +6,7 @@
 mod attachments;
 mod backpressure;
 mod batch;
+mod claim;
 mod commands;
 mod consumers;
 mod context;
@@ -17,10 +18,12 @@ mod requests;
 mod routes;
 mod send_memory;
 mod settlements;
+mod temporaries;
 mod transactions;
 mod turn;
 mod user_id;
 mod wakeups;
+mod xa;
 
 use std::net::IpAddr;
 use std::ops::Range;
@@ -29,21 +32,21 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use backpressure::JournalBackpressure;
+use claim::Claim;
 use consumers::Consumers;
 use context::SessionContext;
 use declared::Declared;
 use ferrymq_auth::User;
 use ferrymq_jms::{
-    Condition, ConsumerId, Destination, DetachReason, Enlistment, Event, MessageId, Refusal,
+    Condition, ConnectionClaim, ConsumerId, DetachReason, Enlistment, Event, MessageId, Refusal,
     RequestId, Tag, TransactionId,
 };
 use ferrymq_store::LeaderLease;
-use ferrymq_system::Permit;
 use ferrymq_system::clock::Now;
-use foldhash::HashMap;
 pub use identity::Principal;
-use producer::{Producer, SendAdmission};
-use settlements::Settlements;
+use producer::{Commit, Producer, SendAdmission};
+use settlements::{Settlement, Settlements};
+use temporaries::SessionTemporaries;
 use transactions::SessionTransactions;
 pub use turn::{Frontend, TurnResult, poll_turns, run_turn};
 use wakeups::Wakeups;
@@ -64,8 +67,8 @@ pub struct ClientSession {
     consumers: Consumers,
     settlements: Settlements,
     transactions: SessionTransactions,
-    /// The temporary destinations. A topic has permits for its metadata and its user's quota.
-    temporaries: HashMap<Destination, Option<(Permit, Option<Permit>)>>,
+    temporaries: SessionTemporaries,
+    claim: Option<Box<Claim>>,
     declared: Option<Box<Declared>>,
     /// The link to another node, if the peer is one. Such a peer gives no other commands.
     peer_link: Option<Box<PeerLink>>,
@@ -82,7 +85,8 @@ impl ClientSession {
             consumers: Consumers::new(&context),
             settlements: Settlements::default(),
             transactions: SessionTransactions::default(),
-            temporaries: HashMap::default(),
+            temporaries: SessionTemporaries::default(),
+            claim: None,
             declared: None,
             peer_link: None,
             backpressure: JournalBackpressure::default(),
@@ -124,6 +128,15 @@ impl ClientSession {
         self.context.find_tenant();
         let SessionContext { effects, identity, .. } = &mut self.context;
         effects.tenant.iter().for_each(|tenant| identity.count_connection(tenant));
+    }
+
+    /// Claims the id that the client has chosen for its connection. This waits until any earlier
+    /// connection of the client has closed. A client that has not logged in claims nothing.
+    pub async fn claim(&mut self, claim: ConnectionClaim<'_>) -> Result<(), Refusal> {
+        if self.context.identity.user().is_ok() {
+            self.claim = Some(Claim::new(&mut self.context, claim).await?.into());
+        }
+        Ok(())
     }
 
     /// Refuses the client at its greeting, which is where every protocol can report a reason.
@@ -223,6 +236,9 @@ impl ClientSession {
     /// Adds the answers that are due to `events`, and then deliveries until they fill `room` bytes.
     pub fn collect(&mut self, room: usize, events: &mut Vec<Event>) {
         let durable = self.context.router.disk.durable(Log::Journal);
+        if let Some(watch) = self.temporaries.watch().filter(|watch| watch.has_changes()) {
+            watch.collect(room, events);
+        }
         self.context.requests.take_answers(durable, events);
         match &mut self.peer_link {
             Some(link) => link.collect(room > 0, events, &mut self.context.effects),
@@ -265,6 +281,14 @@ impl ClientSession {
     /// that the client can reconnect as soon as it has read the last frame. While the connection
     /// `is_writing`, the deliveries that are settled by being written stay with it.
     pub fn close(&mut self, reason: DetachReason, is_writing: bool) {
+        self.give_up_all(reason, is_writing);
+        self.context.identity.release_quota();
+        if let Some(claim) = self.claim.take() {
+            claim.release(&self.context.router, &self.context.effects);
+        }
+    }
+
+    fn give_up_all(&mut self, reason: DetachReason, is_writing: bool) {
         self.flush();
         if let Some(link) = self.peer_link.take() {
             link.close(&mut self.context.effects);
@@ -272,13 +296,8 @@ impl ClientSession {
         }
         self.transactions.roll_back_open(&mut self.context);
         self.consumers.detach_all(&mut self.context, reason, is_writing);
-        let mut change = self.context.change();
-        for (temporary, _) in self.temporaries.drain() {
-            change.router.queues.delete_temporary(&mut change, &temporary);
-        }
-        change.commit();
+        self.temporaries.close(&mut self.context);
         self.context.identity.release_client_id(&self.context.router.client_ids);
-        self.context.identity.release_quota();
     }
 
     /// Returns `Ready` when another turn has something to do. Deliveries count only if `has_room`
@@ -305,6 +324,9 @@ impl ClientSession {
         if self.wakeups.poll(&self.context.router.disk, positions, interval, task).is_ready() {
             return Poll::Ready(());
         }
+        if has_room && self.temporaries.watch().is_some_and(|watch| watch.has_changes()) {
+            return Poll::Ready(());
+        }
         self.consumers.poll_ready(has_room, task.waker())
     }
 
@@ -327,20 +349,30 @@ impl ClientSession {
 
     /// Carries out the pending sends and commits in order, up to the first send that must wait.
     fn run_pending(&mut self, admission: SendAdmission) {
-        while let Some((request_id, transaction)) =
+        while let Some((request_id, commit)) =
             self.producer.run_until_commit(&mut self.context, admission)
         {
-            self.commit_transaction(transaction, request_id);
+            self.apply_settlements(request_id);
+            let result = match commit {
+                Commit::Local(transaction) => self.commit_transaction(transaction, request_id),
+                Commit::Branch(step) => {
+                    xa::advance(&mut self.context, self.claim.as_deref_mut(), &step.0, step.1)
+                }
+            };
+            if let Err(refusal) = result {
+                self.context.requests.refuse(request_id, refusal);
+            }
         }
     }
 
-    fn commit_transaction(&mut self, transaction: TransactionId, request_id: RequestId) {
-        self.apply_settlements(request_id);
+    fn commit_transaction(
+        &mut self,
+        transaction: TransactionId,
+        request_id: RequestId,
+    ) -> Result<(), Refusal> {
         let committed = self.transactions.commit(&mut self.context, transaction, request_id);
         self.consumers.end_transaction(transaction, committed.is_ok());
-        if let Err(refusal) = committed {
-            self.context.requests.refuse(request_id, refusal);
-        }
+        committed
     }
 
     fn roll_back_transaction(&mut self, transaction: TransactionId) {
@@ -354,7 +386,20 @@ impl ClientSession {
         if self.settlements.is_empty() {
             return;
         }
-        let due = self.settlements.take_before(end, self.context.requests.fatal_refusal());
+        let mut due = self.settlements.take_before(end, self.context.requests.fatal_refusal());
+        let branch_of = |settlement: &Settlement| {
+            let transaction = settlement.enlistment?.transaction;
+            self.transactions.is_branch(transaction).then_some(transaction)
+        };
+        let has_branch = due.iter().any(|settlement| branch_of(settlement).is_some());
+        let router = has_branch.then(|| Arc::clone(&self.context.router));
+        let _gate = router.as_ref().map(|router| router.branches.keep_open());
+        if has_branch {
+            // Another connection may have ended a branch since the client settled in it.
+            due.retain(|one| {
+                branch_of(one).is_none_or(|id| self.transactions.check_open(id).is_ok())
+            });
+        }
         self.consumers.settle(&mut self.context, due);
     }
 
@@ -378,7 +423,9 @@ impl ClientSession {
 
 impl Drop for ClientSession {
     fn drop(&mut self) {
-        let SessionContext { router, identity, .. } = &self.context;
+        self.temporaries.unwatch(&self.context);
+        let SessionContext { router, identity, effects, .. } = &self.context;
+        self.claim.take().into_iter().for_each(|claim| claim.release(router, effects));
         self.transactions.forget_all(&router.transactions);
         identity.unregister(&router.connections);
     }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{
-    Address, Condition, IncomingMessage, Message, MessageId, Metadata, Refusal, RequestId,
-    SelectorInput, TransactionId,
+    Address, BranchStep, Condition, IncomingMessage, Message, MessageId, Metadata, Refusal,
+    RequestId, SelectorInput, TransactionId, Xid,
 };
 use ferrymq_system::Permit;
 use ferrymq_system::clock::{MonotonicTime, Now};
@@ -52,9 +53,15 @@ pub(super) enum SendAdmission {
 /// A command that must take effect in the order in which the client gave it.
 pub(super) enum Command {
     Send(Address, Send),
-    Commit(TransactionId),
+    Commit(Commit),
     /// A command that is already known to fail.
     Refuse(Refusal),
+}
+
+/// A command that needs all earlier sends to have been published, or added to their transactions.
+pub(super) enum Commit {
+    Local(TransactionId),
+    Branch(Box<(Xid, BranchStep)>),
 }
 
 struct Waiting {
@@ -82,6 +89,7 @@ impl Command {
     fn size(&self) -> usize {
         match self {
             Self::Send(_, send) => send.incoming.encoded.len() + size_of::<Waiting>(),
+            Self::Commit(Commit::Branch(step)) => size_of::<Waiting>() + step.0.heap_size(),
             Self::Commit(_) | Self::Refuse(_) => size_of::<Waiting>(),
         }
     }
@@ -116,7 +124,7 @@ impl Producer {
         router: &Router,
     ) -> Send {
         let (memory, reserved) = self.memory_for(&incoming.encoded, router);
-        Send { incoming, transaction, memory, reserved }
+        Send { incoming, transaction, memory, reserved, id: None }
     }
 
     pub(super) fn admission(&self) -> &Admission {
@@ -205,7 +213,7 @@ impl Producer {
     pub(super) fn insert_commit(&mut self, transaction: TransactionId, before: RequestId) {
         let index = self.waiting.partition_point(|waiting| waiting.request_id < before);
         let (Waiting { request_id, since, .. }, command) =
-            (&self.waiting[index - 1], Command::Commit(transaction));
+            (&self.waiting[index - 1], Command::Commit(Commit::Local(transaction)));
         self.waiting_bytes += command.size();
         let commit = Waiting { request_id: *request_id, since: *since, command, pinned: 0 };
         self.waiting.insert(index, commit);
@@ -218,7 +226,7 @@ impl Producer {
         &mut self,
         context: &mut SessionContext,
         admission: SendAdmission,
-    ) -> Option<(RequestId, TransactionId)> {
+    ) -> Option<(RequestId, Commit)> {
         while let Some(Waiting { request_id, since, command, pinned }) = self.waiting.pop_front() {
             let size = command.size();
             match command {
@@ -231,10 +239,10 @@ impl Producer {
                         break;
                     }
                 }
-                Command::Commit(transaction) => {
+                Command::Commit(commit) => {
                     self.waiting_bytes -= size;
                     self.batcher.publish(context);
-                    return Some((request_id, transaction));
+                    return Some((request_id, commit));
                 }
                 Command::Refuse(refusal) => self.batcher.refuse(context, request_id, None, refusal),
             }

@@ -271,6 +271,7 @@ impl ExportValidator {
                 | Node(_)
                 | HasUsers
                 | Definition::Replay(..)
+                | Definition::SendHistory(_)
         );
         if id.max(mark) >= MAX_NUMBER {
             return Err("its id or mark is too large");

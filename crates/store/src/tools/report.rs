@@ -123,6 +123,8 @@ pub(super) fn display_name(id: QueueId, definition: &Definition) -> String {
         Definition::HasUsers => "the record that the broker has users".into(),
         Definition::Schedules => "the schedules".into(),
         Definition::Replay(to, _) => format!("the unfinished replay to subscription {to}"),
+        Definition::Branch(record) => format!("the XA branch {:?}", record.xid),
+        Definition::SendHistory(id) => format!("the latest sends of connection {id:?}"),
         Definition::Transient => format!("the dead letters of deleted subscription {id}"),
     }
 }

@@ -1,7 +1,7 @@
 //! Validates imported definitions and messages, so that a broker can start on them and deliver
 //! them.
 
-use ferrymq_jms::{Body, BodyType, Conversion, IncomingMessage, Limits, Message, Selector};
+use ferrymq_jms::{Body, BodyType, Conversion, IncomingMessage, Limits, Message, Selector, Xid};
 
 use crate::{Definition, SettingsRecord};
 
@@ -30,6 +30,9 @@ pub(super) fn check_definition(definition: &Definition) -> Result<(), String> {
             std::slice::from_ref(&interest.topic),
             interest.selector.as_ref().map(|(text, _)| &**text),
         ),
+        Definition::Branch(record) => {
+            return record.xid.parse::<Xid>().map(drop).map_err(|refusal| refusal.reason);
+        }
         _ => return Ok(()),
     };
     let limits = highest_limits();

@@ -172,7 +172,7 @@ impl From<Refusal> for Error {
             Condition::Locked => condition::RESOURCE_LOCKED,
             Condition::TakenOver => condition::STOLEN,
             Condition::UnknownTransaction => condition::UNKNOWN_TRANSACTION,
-            Condition::RolledBack => condition::TRANSACTION_ROLLBACK,
+            Condition::RolledBack | Condition::Heuristic => condition::TRANSACTION_ROLLBACK,
             Condition::ShuttingDown => condition::CONNECTION_FORCED,
         };
         let mut error = Self::new(condition, refusal.reason);

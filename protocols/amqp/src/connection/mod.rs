@@ -235,6 +235,7 @@ impl jms::Connection for Connection {
                     self.links.on_refused(context, request_id, refusal)
                 }
                 jms::Event::Drained(consumer) => self.links.on_drained(context, consumer),
+                jms::Event::TemporaryChanged(..) => {}
                 jms::Event::PeerBatch(batch) => {
                     if let Some(peer) = &mut self.peer {
                         peer.send(&mut self.links.transport, Some(batch), context.output);

@@ -6,13 +6,6 @@ use super::annotation::{DEAD_LETTER_REASON, ORIGINAL_DESTINATION, ORIGINAL_EXPIR
 use super::sections::{MapSection, Sections};
 use crate::codec::{DecodeError, SymbolRef, descriptor};
 
-/// The JMS properties for the reason. Programs written for ActiveMQ Classic read the second.
-const REASON_PROPERTIES: [&str; 2] = ["deadLetterReason", "dlqDeliveryFailureCause"];
-/// The JMS property for the address of the original destination.
-const ORIGIN_PROPERTY: &str = "originalDestination";
-/// The JMS property in which programs written for Artemis read that destination's name.
-const ORIGIN_NAME_PROPERTY: &str = "_AMQ_ORIG_ADDRESS";
-
 /// Adds the message annotations that every AMQP consumer gets.
 pub(super) fn annotate(letter: &DeadLetter, section: &mut MapSection<'_>) {
     section.entry(&SymbolRef(ORIGINAL_DESTINATION), &letter.origin.to_string());
@@ -25,16 +18,12 @@ pub(super) fn annotate(letter: &DeadLetter, section: &mut MapSection<'_>) {
 /// Returns whether [`add_jms_properties`] writes a property of this name, which then replaces the
 /// sender's.
 pub(super) fn is_jms_property(name: &str) -> bool {
-    REASON_PROPERTIES.contains(&name) || matches!(name, ORIGIN_PROPERTY | ORIGIN_NAME_PROPERTY)
+    DeadLetter::JMS_PROPERTIES.contains(&name)
 }
 
 /// Adds the application properties that a JMS consumer gets.
 pub(super) fn add_jms_properties(letter: &DeadLetter, section: &mut MapSection<'_>) {
-    for name in REASON_PROPERTIES {
-        section.entry(&name, &letter.reason);
-    }
-    section.entry(&ORIGIN_PROPERTY, &letter.origin.to_string());
-    section.entry(&ORIGIN_NAME_PROPERTY, &letter.origin.name());
+    letter.jms_properties().for_each(|(name, value)| section.entry(&name, &&*value));
 }
 
 /// Appends an AMQP message's application properties, with those for a JMS consumer.

@@ -57,6 +57,10 @@ impl Format for AmqpFormat {
         TAG
     }
 
+    fn protocol(&self) -> &'static str {
+        "amqp"
+    }
+
     fn layout(&self, encoded: &[u8]) -> Option<Layout> {
         let sections = Sections::parse(encoded).ok()?;
         let annotations = Annotations::read(sections.message_annotations().ok()?).ok()?;
@@ -141,9 +145,7 @@ fn simplified(item: Item<'_>) -> Result<Value<'_>, DecodeError> {
     if !matches!(value, Value::List(_) | Value::Map(_) | Value::Array(..)) {
         return Ok(value);
     }
-    let (mut text, is_plain) = (Vec::new(), json::fits_plain(&value));
-    json::write(&mut text, &value, if is_plain { json::Form::Plain } else { json::Form::Typed });
-    Ok(String::from_utf8(text).expect("JSON is UTF-8").into())
+    Ok(json::to_text(&value).into())
 }
 
 fn body<'a>(sections: &Sections<'a>, body_type: BodyType) -> Result<Body<'a>, DecodeError> {

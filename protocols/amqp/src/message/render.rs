@@ -92,7 +92,7 @@ impl Renderer {
             header.encode(&mut self.head);
             match self.translate(message, jms_letter) {
                 Tail::Octets(tail) => send(Payload { head: &self.head, tail: &tail, owner }),
-                Tail::Section(body) => send(Payload { head: &self.head, ..(&body).into() }),
+                Tail::Shared(body) => send(Payload { head: &self.head, ..(&body).into() }),
             }
         };
         if self.head.capacity() > KEPT_CAPACITY {
@@ -110,17 +110,20 @@ impl Renderer {
 
         let body_type = message.headers().body_type;
         let serialized = fields.content_type.as_deref() == Some(SERIALIZED_OBJECT);
-        let body = match body_type {
-            BodyType::Message | BodyType::Text | BodyType::Bytes => Some(message.body()),
-            BodyType::Object if serialized => Some(message.body()),
-            BodyType::Object | BodyType::Map | BodyType::Stream => None,
+        let octets = || match message.shared_octets() {
+            Some(shared) => Tail::Shared(shared),
+            None => match message.body() {
+                Body::Text(octets) | Body::Bytes(octets) | Body::Serialized(octets) => {
+                    Tail::Octets(octets)
+                }
+                _ => Tail::NOTHING,
+            },
         };
-        let (prefix, tail): (fn(usize, &mut Vec<u8>), _) = match body {
-            Some(Body::Message) => (|_, out| write_value(&Value::Null, out), Tail::NOTHING),
-            Some(Body::Text(text)) => (write_text_prefix, Tail::Octets(text)),
-            Some(Body::Bytes(octets) | Body::Serialized(octets)) => {
-                (write_data_prefix, Tail::Octets(octets))
-            }
+        let (prefix, tail): (fn(usize, &mut Vec<u8>), _) = match body_type {
+            BodyType::Message => (|_, out| write_value(&Value::Null, out), Tail::NOTHING),
+            BodyType::Text => (write_text_prefix, octets()),
+            BodyType::Bytes => (write_data_prefix, octets()),
+            BodyType::Object if serialized => (write_data_prefix, octets()),
             _ => {
                 let section = message.rendering("amqp", || body_section(message.body()));
                 // The sender's content type describes the original encoding, so it no longer
@@ -128,7 +131,7 @@ impl Renderer {
                 let is_data = Sections::parse(&section)
                     .is_ok_and(|body| body.body().any(|(kind, _)| kind == descriptor::DATA));
                 fields.content_type = is_data.then_some(SERIALIZED_OBJECT.into());
-                (|_, _| (), Tail::Section(section))
+                (|_, _| (), Tail::Shared(section))
             }
         };
 
@@ -148,7 +151,7 @@ impl Renderer {
             dead_letter::add_jms_properties(letter, &mut section);
         }
         section.end();
-        prefix(if let Tail::Octets(octets) = &tail { octets.len() } else { 0 }, out);
+        prefix(tail.len(), out);
         tail
     }
 }
@@ -157,12 +160,19 @@ impl Renderer {
 enum Tail<'a> {
     /// The content of a section whose start is in the head.
     Octets(Cow<'a, [u8]>),
-    /// A whole section, which all consumers of the message share.
-    Section(Bytes),
+    /// Such content or a whole section, which all consumers of the message share.
+    Shared(Bytes),
 }
 
 impl Tail<'_> {
     const NOTHING: Self = Self::Octets(Cow::Borrowed(&[]));
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Octets(octets) => octets.len(),
+            Self::Shared(bytes) => bytes.len(),
+        }
+    }
 }
 
 /// Returns the copy to deliver in place of an AMQP message, if its bare message has to change.

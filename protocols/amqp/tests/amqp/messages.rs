@@ -91,6 +91,10 @@ impl Format for Foreign {
         1
     }
 
+    fn protocol(&self) -> &'static str {
+        "amqp"
+    }
+
     fn layout(&self, encoded: &[u8]) -> Option<Layout> {
         FORMAT.layout(encoded)
     }

@@ -45,6 +45,14 @@ pub fn fits_plain(value: &Value<'_>) -> bool {
     }
 }
 
+/// Returns `value` as JSON text, which is plain unless that would lose an entry. A list or a map
+/// takes this form where only a simple value is allowed, as in a JMS property.
+pub fn to_text(value: &Value<'_>) -> String {
+    let mut text = Vec::new();
+    write(&mut text, value, if fits_plain(value) { Form::Plain } else { Form::Typed });
+    String::from_utf8(text).expect("JSON is UTF-8")
+}
+
 /// Returns the first key that is indistinguishable from an earlier key when written in `form`.
 pub fn repeated_key<'a>(entries: &'a [(Value<'_>, Value<'_>)], form: Form) -> Option<Cow<'a, str>> {
     let mut seen = HashSet::with_capacity(entries.len());

@@ -18,7 +18,19 @@ pub struct WireDestination<'a> {
     pub name: Cow<'a, str>,
 }
 
+impl Default for WireDestination<'_> {
+    fn default() -> Self {
+        Self { kind: Kind::Queue, name: Cow::Borrowed("") }
+    }
+}
+
 impl WireDestination<'_> {
+    /// Returns a destination that borrows this one's name.
+    #[inline]
+    pub fn borrowed(&self) -> WireDestination<'_> {
+        WireDestination { kind: self.kind, name: Cow::Borrowed(&self.name) }
+    }
+
     /// Returns a destination that does not borrow from its frame.
     pub fn into_owned(self) -> WireDestination<'static> {
         WireDestination { kind: self.kind, name: self.name.into_owned().into() }
@@ -27,11 +39,11 @@ impl WireDestination<'_> {
     /// Returns the text of the address, which is to be resolved with [`Self::kind`] as the hint.
     #[inline]
     pub fn address(&self) -> Cow<'_, str> {
-        if !self.name.contains(',') {
+        if !self.name.contains(',') && !self.kind.is_temporary() {
             return Cow::Borrowed(&self.name);
         }
         // A part without a prefix has the composite's kind. In an address it would have the kind
-        // of the first part.
+        // of the first part, and would never be temporary.
         let qualified = self.parts().map(|part| match Address::is_bare(part) {
             true => format!("{}{part}", prefix(self.kind)),
             false => part.to_owned(),

@@ -4,11 +4,12 @@
 //! reads and writes that byte and refuses null, and an `Option` of the type allows null.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 
 use nom::Parser;
 use nom::bytes::complete::take;
 
-use super::{DecodeError, Parsed, text};
+use super::{DecodeError, Parsed, Text, text};
 
 /// A value that can be read from a field.
 pub trait Decode<'a>: Sized {
@@ -30,7 +31,7 @@ pub fn decode<'a, T: Decode<'a>>(input: &'a [u8]) -> Parsed<'a, T> {
 
 /// Allows null in place of the field that `parser` reads, including its presence byte.
 #[inline]
-pub fn optional<'a, T>(
+pub(super) fn optional<'a, T>(
     mut parser: impl FnMut(&'a [u8]) -> Parsed<'a, T>,
 ) -> impl FnMut(&'a [u8]) -> Parsed<'a, Option<T>> {
     move |input| match input {
@@ -41,7 +42,7 @@ pub fn optional<'a, T>(
 
 /// Parses an object that must have the type `code`, and whose fields `parser` reads.
 #[inline]
-pub fn object<'a, T>(
+pub(super) fn object<'a, T>(
     code: u8,
     mut parser: impl FnMut(&'a [u8]) -> Parsed<'a, T>,
 ) -> impl FnMut(&'a [u8]) -> Parsed<'a, T> {
@@ -123,21 +124,14 @@ impl Encode for bool {
 impl<'a> Decode<'a> for Cow<'a, str> {
     #[inline]
     fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
-        text::short(present(input)?.0).map(|(rest, bytes)| (rest, text::decode(bytes)))
+        Text::decode(input).map(|(rest, text)| (rest, text.decoded()))
     }
 }
 
 impl Encode for str {
     #[inline]
     fn encode(&self, out: &mut Vec<u8>) {
-        true.encode(out);
-        text::write_short(out, &text::encode(self));
-    }
-}
-
-impl Encode for String {
-    fn encode(&self, out: &mut Vec<u8>) {
-        self.as_str().encode(out);
+        Text(&text::encode(self)).encode(out);
     }
 }
 
@@ -193,6 +187,48 @@ impl<T: Encode> Encode for Vec<T> {
     }
 }
 
+/// An array of `T` that is skipped when it is read, and written as null.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Skipped<T>(PhantomData<T>);
+
+impl<'a, T: Decode<'a>> Decode<'a> for Skipped<T> {
+    #[inline]
+    fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
+        let (input, is_present) = bool::decode(input)?;
+        let (mut input, count) = if is_present { u16::decode(input)? } else { (input, 0) };
+        for _ in 0..count {
+            input = Option::<T>::decode(input)?.0;
+        }
+        Ok((input, Self(PhantomData)))
+    }
+}
+
+impl<T> Encode for Skipped<T> {
+    #[inline]
+    fn encode(&self, out: &mut Vec<u8>) {
+        false.encode(out);
+    }
+}
+
+/// A field that must be null, because only a network of Classic brokers uses it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Absent;
+
+impl Decode<'_> for Absent {
+    fn decode(input: &[u8]) -> Parsed<'_, Self> {
+        match bool::decode(input)? {
+            (rest, false) => Ok((rest, Self)),
+            (_, true) => DecodeError::Invalid("a field for networks of brokers is set").fail(),
+        }
+    }
+}
+
+impl Encode for Absent {
+    fn encode(&self, out: &mut Vec<u8>) {
+        false.encode(out);
+    }
+}
+
 impl<'a, T: Decode<'a>> Decode<'a> for Option<T> {
     #[inline]
     fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
@@ -214,7 +250,7 @@ impl<T: Encode> Encode for Option<T> {
 macro_rules! tuples {
     () => {};
     ($first:ident $First:ident $($field:ident $Field:ident)*) => {
-        impl<'a, $First: Decode<'a>, $($Field: Decode<'a>),*> Decode<'a> for ($First, $($Field),*) {
+        impl<'a, $First: Decode<'a>, $($Field: Decode<'a>),*> Decode<'a> for ($First, $($Field,)*) {
             #[inline(always)]
             fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
                 let (input, $first) = $First::decode(input)?;
@@ -236,4 +272,4 @@ macro_rules! tuples {
     };
 }
 
-tuples!(a A b B c C d D e E f F g G h H i I j J k K l L);
+tuples!(a A b B c C d D e E f F);

@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use ferrymq_jms::heap::{self, HeapSize};
 use ferrymq_jms::{Condition, PartialMessage, Refusal, Spool};
 
-use super::{Encode, length_prefixed, type_code};
+use super::type_code;
 
 /// The size of the length that precedes each frame.
 const PREFIX: usize = 4;
@@ -16,12 +16,6 @@ const SPOOL_THRESHOLD: usize = 256 << 10;
 
 /// The number of bytes that are kept of a refused message. They hold its ids and its destination.
 const HEAD_SIZE: usize = 16 << 10;
-
-/// Appends a frame that has this type and these fields.
-#[inline]
-pub fn write_frame(out: &mut Vec<u8>, type_code: u8, fields: impl Encode) {
-    length_prefixed(out, |out| (type_code, fields).encode(out));
-}
 
 /// What a [`Decoder`] finds in the stream.
 #[derive(Debug, PartialEq, Eq)]

@@ -1,253 +1,142 @@
 //! The ids of connections, sessions, producers, consumers, transactions and messages. The client
-//! chooses them all. `Display` writes an id as the Java client does.
+//! chooses them all.
 
-use std::borrow::Cow;
 use std::fmt;
-use std::hash::BuildHasher;
 
-use ferrymq_jms::heap::{self, HeapSize};
-use foldhash::quality::FixedState;
+use super::field::{object, object_type, optional};
+use super::{Decode, DecodeError, Encode, Parsed, Structure, Text, Version, decode, type_code};
 
-use super::field::object_type;
-use super::{Decode, DecodeError, Encode, Parsed, Version, decode, object, type_code};
-
-/// Defines an id that is only a name.
-macro_rules! named_id {
-    ($(#[$doc:meta])* $name:ident = $code:ident) => {
+/// Defines ids from their type codes and their parts in wire order.
+macro_rules! ids {
+    ($(
+        $(#[$doc:meta])* $name:ident = $code:ident { $($(#[$part_doc:meta])* $part:ident: $type:ty,)* }
+    )*) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-        pub struct $name<'a>(pub Cow<'a, str>);
-
-        impl $name<'_> {
-            /// Returns an id that does not borrow from its frame.
-            pub fn into_owned(self) -> $name<'static> {
-                $name(self.0.into_owned().into())
-            }
-        }
-
-        impl<'a> Decode<'a> for $name<'a> {
-            #[inline]
-            fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
-                object(type_code::$code, decode)(input).map(|(rest, name)| (rest, Self(name)))
-            }
-        }
-
-        impl Encode for $name<'_> {
-            fn encode(&self, out: &mut Vec<u8>) {
-                (true, type_code::$code, &self.0).encode(out);
-            }
-        }
-
-        impl fmt::Display for $name<'_> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&self.0)
-            }
-        }
-
-        impl HeapSize for $name<'_> {
-            fn heap_size(&self) -> usize {
-                heap::allocation(self.0.len())
-            }
-        }
-    };
-}
-
-/// Defines an id within a connection. Its numbers are listed in their order on the wire.
-macro_rules! numbered_id {
-    (
-        $(#[$doc:meta])* $name:ident = $code:ident, $text:literal,
-        { $($(#[$number_doc:meta])* $number:ident,)* }
-    ) => {
-        $(#[$doc])*
-        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
         pub struct $name<'a> {
-            /// The id of the connection.
-            pub connection: Cow<'a, str>,
-            $($(#[$number_doc])* pub $number: i64,)*
-        }
-
-        impl $name<'_> {
-            /// Returns an id that does not borrow from its frame.
-            pub fn into_owned(self) -> $name<'static> {
-                $name { connection: self.connection.into_owned().into(), $($number: self.$number),* }
-            }
+            $($(#[$part_doc])* pub $part: $type,)*
         }
 
         impl<'a> Decode<'a> for $name<'a> {
-            #[inline]
+            #[inline(always)]
             fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
-                let (input, (connection, $($number),*)) = object(type_code::$code, decode)(input)?;
-                Ok((input, Self { connection, $($number),* }))
+                let (input, ($($part,)*)) = object(type_code::$code, decode)(input)?;
+                Ok((input, Self { $($part),* }))
             }
         }
 
         impl Encode for $name<'_> {
-            #[inline]
+            #[inline(always)]
             fn encode(&self, out: &mut Vec<u8>) {
-                (true, type_code::$code, &self.connection, $(self.$number),*).encode(out);
+                (true, type_code::$code, $(self.$part),*).encode(out);
             }
         }
-
-        impl fmt::Display for $name<'_> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, $text, self.connection, $($number = self.$number),*)
-            }
-        }
-
-        impl HeapSize for $name<'_> {
-            fn heap_size(&self) -> usize {
-                heap::allocation(self.connection.len())
-            }
-        }
-    };
+    )*};
 }
 
-named_id! {
+ids! {
     /// Identifies a client's connection. It stays the same when the client fails over.
-    ConnectionId = CONNECTION_ID
-}
+    ConnectionId = CONNECTION_ID {
+        /// The id.
+        value: Text<'a>,
+    }
 
-named_id! {
     /// Identifies a broker.
-    BrokerId = BROKER_ID
-}
+    BrokerId = BROKER_ID {
+        /// The id.
+        value: Text<'a>,
+    }
 
-numbered_id! {
     /// Identifies a JMS session.
-    SessionId = SESSION_ID, "{}:{value}", {
+    SessionId = SESSION_ID {
+        /// The id of the connection.
+        connection: Text<'a>,
         /// The session's number within the connection.
-        value,
+        value: i64,
     }
-}
 
-numbered_id! {
     /// Identifies a producer.
-    ProducerId = PRODUCER_ID, "{}:{session}:{value}", {
+    ProducerId = PRODUCER_ID {
+        /// The id of the connection.
+        connection: Text<'a>,
         /// The producer's number within the session.
-        value,
+        value: i64,
         /// The session's number within the connection.
-        session,
+        session: i64,
     }
-}
 
-numbered_id! {
     /// Identifies a consumer.
-    ConsumerId = CONSUMER_ID, "{}:{session}:{value}", {
+    ConsumerId = CONSUMER_ID {
+        /// The id of the connection.
+        connection: Text<'a>,
         /// The session's number within the connection.
-        session,
+        session: i64,
         /// The consumer's number within the session.
-        value,
+        value: i64,
+    }
+
+    /// Identifies a branch of an XA transaction.
+    Xid = XA_TRANSACTION_ID {
+        /// The transaction manager's number for the format of the other two parts.
+        format: i32,
+        /// The global transaction id.
+        global: Option<&'a [u8]>,
+        /// The branch qualifier.
+        branch: Option<&'a [u8]>,
     }
 }
 
-/// A list of brokers, which only a network of Classic brokers uses. It is skipped when it is read,
-/// and written as null.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BrokerPath;
-
-impl Decode<'_> for BrokerPath {
-    #[inline]
-    fn decode(input: &[u8]) -> Parsed<'_, Self> {
-        let (input, is_present) = bool::decode(input)?;
-        let (mut input, count) = if is_present { u16::decode(input)? } else { (input, 0) };
-        for _ in 0..count {
-            input = Option::<BrokerId<'_>>::decode(input)?.0;
-        }
-        Ok((input, Self))
-    }
+/// Identifies anything that a client can close.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each variant holds the id of what it names")]
+pub enum ObjectId<'a> {
+    Connection(ConnectionId<'a>),
+    Session(SessionId<'a>),
+    Producer(ProducerId<'a>),
+    Consumer(ConsumerId<'a>),
 }
 
-impl Encode for BrokerPath {
-    #[inline]
-    fn encode(&self, out: &mut Vec<u8>) {
-        false.encode(out);
-    }
-}
-
-/// Identifies a branch of an XA transaction.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Xid<'a> {
-    /// The transaction manager's number for the format of the other two parts.
-    pub format: i32,
-    /// The global transaction id.
-    pub global: Cow<'a, [u8]>,
-    /// The branch qualifier.
-    pub branch: Cow<'a, [u8]>,
-}
-
-impl Xid<'_> {
-    /// Returns an id that does not borrow from its frame.
-    pub fn into_owned(self) -> Xid<'static> {
-        let (global, branch) = (self.global.into_owned().into(), self.branch.into_owned().into());
-        Xid { format: self.format, global, branch }
-    }
-}
-
-impl<'a> Decode<'a> for Xid<'a> {
+impl<'a> Decode<'a> for ObjectId<'a> {
     fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
-        let (input, (format, global, branch)) =
-            object(type_code::XA_TRANSACTION_ID, decode)(input)?;
-        let part = |bytes: Option<&'a [u8]>| bytes.unwrap_or_default().into();
-        Ok((input, Self { format, global: part(global), branch: part(branch) }))
+        use nom::Parser;
+        match object_type(input)?.1 {
+            type_code::CONNECTION_ID => decode.map(Self::Connection).parse(input),
+            type_code::SESSION_ID => decode.map(Self::Session).parse(input),
+            type_code::PRODUCER_ID => decode.map(Self::Producer).parse(input),
+            type_code::CONSUMER_ID => decode.map(Self::Consumer).parse(input),
+            other => DecodeError::UnexpectedType(other).fail(),
+        }
     }
 }
 
-impl Encode for Xid<'_> {
+impl Encode for ObjectId<'_> {
     fn encode(&self, out: &mut Vec<u8>) {
-        (true, type_code::XA_TRANSACTION_ID, self.format, &self.global, &self.branch).encode(out);
-    }
-}
-
-impl fmt::Display for Xid<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (global, branch) = (hex::encode(&self.global), hex::encode(&self.branch));
-        write!(f, "XID:[{},globalId={global},branchId={branch}]", self.format)
-    }
-}
-
-impl HeapSize for Xid<'_> {
-    fn heap_size(&self) -> usize {
-        heap::allocation(self.global.len()) + heap::allocation(self.branch.len())
+        match self {
+            Self::Connection(id) => id.encode(out),
+            Self::Session(id) => id.encode(out),
+            Self::Producer(id) => id.encode(out),
+            Self::Consumer(id) => id.encode(out),
+        }
     }
 }
 
 /// Identifies a transaction.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TransactionId<'a> {
-    /// The transaction of one JMS session.
-    Local {
-        /// The id of the connection.
-        connection: Cow<'a, str>,
-        /// The transaction's number within the connection.
-        value: i64,
-    },
+    /// The transaction of one JMS session, by its number within the connection.
+    Local(i64, ConnectionId<'a>),
     /// A branch of an XA transaction.
     Xa(Xid<'a>),
-}
-
-impl TransactionId<'_> {
-    /// Returns an id that does not borrow from its frame.
-    pub fn into_owned(self) -> TransactionId<'static> {
-        match self {
-            Self::Local { connection, value } => {
-                TransactionId::Local { connection: connection.into_owned().into(), value }
-            }
-            Self::Xa(xid) => TransactionId::Xa(xid.into_owned()),
-        }
-    }
 }
 
 impl<'a> Decode<'a> for TransactionId<'a> {
     fn decode(input: &'a [u8]) -> Parsed<'a, Self> {
         match object_type(input)? {
             (fields, type_code::LOCAL_TRANSACTION_ID) => {
-                let (rest, (value, ConnectionId(connection))) = decode(fields)?;
-                Ok((rest, Self::Local { connection, value }))
+                let (rest, (value, connection)) = decode(fields)?;
+                Ok((rest, Self::Local(value, connection)))
             }
-            (_, type_code::XA_TRANSACTION_ID) => {
-                Xid::decode(input).map(|(rest, xid)| (rest, Self::Xa(xid)))
-            }
-            (_, other) => DecodeError::UnexpectedType(other).fail(),
+            _ => Xid::decode(input).map(|(rest, xid)| (rest, Self::Xa(xid))),
         }
     }
 }
@@ -255,8 +144,7 @@ impl<'a> Decode<'a> for TransactionId<'a> {
 impl Encode for TransactionId<'_> {
     fn encode(&self, out: &mut Vec<u8>) {
         match self {
-            Self::Local { connection, value } => {
-                let connection = ConnectionId(Cow::Borrowed(connection));
+            Self::Local(value, connection) => {
                 (true, type_code::LOCAL_TRANSACTION_ID, value, connection).encode(out);
             }
             Self::Xa(xid) => xid.encode(out),
@@ -264,30 +152,13 @@ impl Encode for TransactionId<'_> {
     }
 }
 
-impl fmt::Display for TransactionId<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Local { connection, value } => write!(f, "TX:{connection}:{value}"),
-            Self::Xa(xid) => xid.fmt(f),
-        }
-    }
-}
-
-impl HeapSize for TransactionId<'_> {
-    fn heap_size(&self) -> usize {
-        match self {
-            Self::Local { connection, .. } => heap::allocation(connection.len()),
-            Self::Xa(xid) => xid.heap_size(),
-        }
-    }
-}
-
-/// Identifies a message. Clients compare only the producer and its sequence number.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+/// Identifies a message. Clients compare only the producer and its sequence number. `Display` writes
+/// what the Java client gives as `JMSMessageID`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct MessageId<'a> {
     /// The text that a program sees as `JMSMessageID`, in place of the producer and sequence number.
     /// Version 9 does not have it.
-    pub text: Option<Cow<'a, str>>,
+    pub text: Option<Text<'a>>,
     /// The producer of the message.
     pub producer: ProducerId<'a>,
     /// The producer's number for the message.
@@ -297,49 +168,47 @@ pub struct MessageId<'a> {
     pub broker_sequence: i64,
 }
 
-/// A fixed-size digest of the parts of a [`MessageId`] that clients compare.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Identity {
-    producer: u64,
-    sequence: i64,
-}
-
-impl<'a> MessageId<'a> {
-    /// Returns the parser of a message id in `version`.
-    #[inline]
-    pub fn parser(version: Version) -> impl FnMut(&'a [u8]) -> Parsed<'a, Self> {
-        object(type_code::MESSAGE_ID, move |input| {
-            let (input, text) =
-                if version.has_v10_fields() { decode(input)? } else { (input, None) };
-            let (input, (producer, sequence, broker_sequence)) = decode(input)?;
-            Ok((input, Self { text, producer, sequence, broker_sequence }))
-        })
+impl<'a> Structure<'a> for MessageId<'a> {
+    #[inline(always)]
+    fn parse(input: &'a [u8], version: Version) -> Parsed<'a, Self> {
+        let (input, ()) = object(type_code::MESSAGE_ID, |fields| Ok((fields, ())))(input)?;
+        let (input, text) = if version.has_v10_fields() { decode(input)? } else { (input, None) };
+        let (input, (producer, sequence, broker_sequence)) = decode(input)?;
+        Ok((input, Self { text, producer, sequence, broker_sequence }))
     }
 
-    /// Appends the id as a field in `version`.
-    #[inline]
-    pub fn encode(&self, version: Version, out: &mut Vec<u8>) {
+    #[inline(always)]
+    fn write(&self, version: Version, out: &mut Vec<u8>) {
         (true, type_code::MESSAGE_ID).encode(out);
         if version.has_v10_fields() {
             self.text.encode(out);
         }
-        (&self.producer, self.sequence, self.broker_sequence).encode(out);
+        (self.producer, self.sequence, self.broker_sequence).encode(out);
+    }
+}
+
+impl<'a> Structure<'a> for Option<MessageId<'a>> {
+    #[inline(always)]
+    fn parse(input: &'a [u8], version: Version) -> Parsed<'a, Self> {
+        optional(|input| MessageId::parse(input, version))(input)
     }
 
-    /// Returns the value by which an acknowledgement is matched with a dispatch.
     #[inline]
-    pub fn identity(&self) -> Identity {
-        let producer = FixedState::default().hash_one(&self.producer);
-        Identity { producer, sequence: self.sequence }
+    fn write(&self, version: Version, out: &mut Vec<u8>) {
+        match self {
+            Some(id) => id.write(version, out),
+            None => false.encode(out),
+        }
     }
 }
 
 impl fmt::Display for MessageId<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.text {
-            Some(text) if text.starts_with("ID:") => f.write_str(text),
+        let ProducerId { connection, session, value } = self.producer;
+        match self.text.map(Text::decoded) {
+            Some(text) if text.starts_with("ID:") => f.write_str(&text),
             Some(text) => write!(f, "ID:{text}"),
-            None => write!(f, "{}:{}", self.producer, self.sequence),
+            None => write!(f, "{}:{session}:{value}:{}", connection.decoded(), self.sequence),
         }
     }
 }

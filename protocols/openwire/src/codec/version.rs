@@ -1,5 +1,7 @@
 //! The versions of the wire format.
 
+use super::primitive::TextForm;
+
 /// A wire version from 9 to 12. For a client, versions 10 to 12 are the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(u8);
@@ -26,5 +28,12 @@ impl Version {
     #[inline]
     pub fn has_v10_fields(self) -> bool {
         self.0 >= 10
+    }
+
+    /// Returns how a client of this version decodes the strings in a primitive map. Only the Java
+    /// client offers a version above 10.
+    #[inline]
+    pub fn map_text_form(self) -> TextForm {
+        if self.0 > 10 { TextForm::Standard } else { TextForm::Modified }
     }
 }

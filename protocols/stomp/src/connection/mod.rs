@@ -261,7 +261,7 @@ impl Handler {
     ) {
         let Some(session) = &mut self.session else { return };
         match event {
-            Event::PeerBatch(_) => {}
+            Event::PeerBatch(_) | Event::TemporaryChanged(..) => {}
             Event::Delivery(first) => session.subscriptions.deliver(context, first, later),
             Event::Drained(consumer) => {
                 session.subscriptions.end_browsing(context.output, consumer)

@@ -1,8 +1,6 @@
 //! Determines the JMS type of a body, and encodes and decodes structured bodies, which are those of
 //! Map, Stream and Object messages.
 
-use std::borrow::Cow;
-
 use bytes::Bytes;
 use ferrymq_jms::json::{self, Form};
 use ferrymq_jms::{Body, BodyType, Condition, Limits, Message, Refusal, SERIALIZED_OBJECT, Value};
@@ -23,10 +21,6 @@ const BODY_TYPES: [(&str, BodyType); 6] = [
     ("stream", BodyType::Stream),
     ("object", BodyType::Object),
 ];
-
-/// Subscribers share the joined body of a message of at least this size. For a smaller message,
-/// looking for a shared copy would slow down the usual case, in which nothing has to be joined.
-const MIN_SHARED_JOIN: usize = 32 << 10;
 
 const TYPED_JSON: &str = "typed-json";
 const MAP_JSON: &str = "jms-map-json";
@@ -246,22 +240,6 @@ pub(super) fn decode<'a>(
             Condition::Invalid.because(format!("its type is {}", value.kind().name())),
         )),
     }
-}
-
-/// Returns the octets of a large body that is stored in several pieces, joined once for all
-/// subscribers. Returns `None` for any other body.
-#[inline]
-pub(super) fn joined(message: &Message) -> Option<Bytes> {
-    if message.encoded().len() < MIN_SHARED_JOIN {
-        return None;
-    }
-    let joined = message.rendering("joined-body", || match message.body() {
-        Body::Text(Cow::Owned(octets))
-        | Body::Bytes(Cow::Owned(octets))
-        | Body::Serialized(Cow::Owned(octets)) => octets.into_boxed_slice().into(),
-        _ => Bytes::new(),
-    });
-    (!joined.is_empty()).then_some(joined)
 }
 
 /// An encoded structured body. The first byte identifies its [`Encoding`], and the body follows.

@@ -54,20 +54,6 @@ pub(crate) fn decode_send(
     Ok(parse_send(&frame, version, Dialect::Default, limits, now)?.0)
 }
 
-/// Returns the limits for reading a stored message. It was validated on arrival, under limits that
-/// may have been higher than the current ones.
-fn no_limits() -> Limits {
-    let max = usize::MAX;
-    Limits {
-        message_size: max,
-        header_size: max,
-        header_count: max,
-        nesting: max,
-        elements: max,
-        ..Limits::default()
-    }
-}
-
 /// The format of the `SEND` frames of one STOMP version.
 struct StompFormat(Version);
 
@@ -90,8 +76,12 @@ impl Format for StompFormat {
         format_tag(self.0)
     }
 
+    fn protocol(&self) -> &'static str {
+        "stomp"
+    }
+
     fn layout(&self, encoded: &[u8]) -> Option<Layout> {
-        let mut decoder = Decoder::new(self.0, &no_limits());
+        let mut decoder = Decoder::new(self.0, &Limits::for_stored_messages());
         if decoder.measure(encoded).ok()?? != (Command::Send, encoded.len()) {
             return None;
         }
@@ -154,8 +144,10 @@ impl Format for StompFormat {
             BodyType::Message => Body::Message,
             BodyType::Text => Body::Text(octets.into()),
             BodyType::Bytes => Body::Bytes(octets.into()),
-            other => body::decode(other, &send.header_index(), octets, &no_limits())
-                .unwrap_or(Body::Bytes(octets.into())),
+            other => {
+                body::decode(other, &send.header_index(), octets, &Limits::for_stored_messages())
+                    .unwrap_or(Body::Bytes(octets.into()))
+            }
         }
     }
 }

@@ -183,7 +183,7 @@ impl MessageWriter {
         let message = &delivery.message;
         let fields = message.fields();
         let given = fields.content_type.as_deref();
-        let joined = body::joined(message);
+        let joined = message.shared_octets();
         let body = match (&joined, message.headers().body_type) {
             (None, _) => message.body(),
             (Some(octets), BodyType::Text) => Body::Text(octets[..].into()),

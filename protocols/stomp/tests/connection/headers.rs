@@ -39,6 +39,10 @@ impl Format for ForeignFormat {
     fn tag(&self) -> u8 {
         200
     }
+
+    fn protocol(&self) -> &'static str {
+        "stomp"
+    }
     fn layout(&self, _: &[u8]) -> Option<Layout> {
         None
     }

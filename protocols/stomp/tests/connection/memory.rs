@@ -63,6 +63,10 @@ impl Format for SplitFormat {
         0
     }
 
+    fn protocol(&self) -> &'static str {
+        "stomp"
+    }
+
     fn validate(&self, _: Bytes, _: &Limits, _: Timestamp) -> Result<IncomingMessage, Refusal> {
         unreachable!("this test neither imports nor relays a message")
     }

@@ -119,5 +119,9 @@ pub(in crate::console) async fn consumers(
 }
 
 fn protocol(connection: &ConnectionSnapshot) -> Markup {
-    html! { (connection.protocol.to_uppercase()) " " span.tag { (connection.transport) } }
+    let name = match &*connection.protocol {
+        "openwire" => "OpenWire".into(),
+        acronym => acronym.to_uppercase(),
+    };
+    html! { (name) " " span.tag { (connection.transport) } }
 }

@@ -9,3 +9,4 @@ pub(super) mod overview;
 pub(super) mod queue;
 pub(super) mod schedules;
 pub(super) mod send;
+pub(super) mod transactions;

@@ -20,6 +20,9 @@ const CONSIDERED: usize = 50;
 /// The number of stuck queues and subscriptions that are shown.
 const SHOWN: usize = 7;
 
+/// A transaction manager that works ends a prepared branch well within this time.
+const LONG_IN_DOUBT_MS: u64 = 60_000;
+
 pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Response, Error> {
     if !manager.user().is_admin() {
         return Ok(Redirect::to(&NavSection::QUEUES.link().to_string()).into_response());
@@ -32,6 +35,12 @@ pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Res
         div #shortage data-live {
             @if let Some(cause) = &broker.shortage {
                 p.callout.bad { b { "Producers may be waiting. " } (sentence(cause)) }
+            }
+            @if broker.oldest_in_doubt_ms > Some(LONG_IN_DOUBT_MS) {
+                p.callout.bad {
+                    b { "An XA transaction has been in doubt for over a minute. " }
+                    a href=(NavSection::TRANSACTIONS.link()) { "See the transactions." }
+                }
             }
             @if let Some(damage) = manager.router().damage() {
                 p.callout.bad { b { "Stored data is damaged. " } (sentence(&damage)) " The log names the queues." }

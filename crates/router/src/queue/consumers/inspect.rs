@@ -1,7 +1,7 @@
 //! Read-only questions about a queue's consumers: their messages, statistics and demand, and why
 //! none of them takes a message.
 
-use ferrymq_jms::ConsumerId;
+use ferrymq_jms::{ConsumerId, Tag};
 use ferrymq_store::Seq;
 use foldhash::HashMap;
 
@@ -66,9 +66,12 @@ impl Consumers {
     }
 
     /// Returns why a message that was dispatched to the consumer `id` is still in the queue.
-    pub(in crate::queue) fn unacked_reason(&self, id: ConsumerId) -> BlockedReason {
-        let consumer = self.get(id);
-        consumer.map_or(BlockedReason::Turn, |consumer| BlockedReason::Held(consumer.as_blocking()))
+    pub(in crate::queue) fn unacked_reason(&self, id: ConsumerId, tag: Tag) -> BlockedReason {
+        match self.get(id) {
+            Some(consumer) if consumer.has_prepared(tag) => BlockedReason::InDoubt,
+            Some(consumer) => BlockedReason::Held(consumer.as_blocking()),
+            None => BlockedReason::Turn,
+        }
     }
 
     /// Returns why no consumer has been given a message of the backlog, by the rules of dispatch.

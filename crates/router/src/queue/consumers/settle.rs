@@ -1,8 +1,10 @@
 //! Settling deliveries: their outcomes, transactions, and the deliveries of consumers that detach.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use ferrymq_jms::{ConsumerId, DetachReason, Enlistment, MessageId, Outcome, Tag, TransactionId};
+use ferrymq_store::Seq;
 
 use super::unacked::Unacked;
 use super::{Consumer, Consumers};
@@ -72,19 +74,54 @@ impl Consumers {
         self.after_settling(id, messages, effects);
     }
 
-    pub(in crate::queue) fn roll_back(
+    /// See [`State::prepare`](crate::queue::State::prepare).
+    pub(in crate::queue) fn prepare(
         &mut self,
         id: ConsumerId,
         transaction: TransactionId,
         messages: &mut Messages,
         effects: &mut Effects,
+    ) -> Vec<Seq> {
+        let Some(consumer) = self.by_id.get_mut(&id) else { return Vec::new() };
+        consumer.prepare(transaction, messages.paging_mut(), effects)
+    }
+
+    /// See [`State::restore_prepared`](crate::queue::State::restore_prepared).
+    pub(in crate::queue) fn restore_prepared(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        seqs: impl Iterator<Item = Seq>,
+        messages: &mut Messages,
+    ) {
+        let metadata = Arc::clone(messages.paging().resources().metadata());
+        let backlog = messages.backlog_mut();
+        let entries = seqs.filter_map(|seq| {
+            let mut entry = backlog.remove(backlog.find(seq)?)?;
+            // The restart has counted this delivery, and a rollback would count it again.
+            entry.counts.redeliveries = entry.counts.redeliveries.saturating_sub(1);
+            Some((seq, entry))
+        });
+        self.by_id
+            .insert(id, Consumer::for_restored_branch(id, transaction, entries, metadata).into());
+        self.mark_ready(id);
+    }
+
+    /// See [`State::roll_back`](crate::queue::State::roll_back).
+    pub(in crate::queue) fn roll_back(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        is_client_told: bool,
+        messages: &mut Messages,
+        effects: &mut Effects,
     ) {
         let Some(consumer) = self.by_id.get_mut(&id) else { return };
-        let is_attached = consumer.is_attached();
+        let keeps_deliveries = is_client_told && consumer.is_attached();
         consumer.end_transaction(transaction).for_each(|tag, unacked, run| {
             if run.fail_on_rollback {
                 self.apply(id, unacked, &Outcome::Failed, messages, effects);
-            } else if is_attached {
+            } else if keeps_deliveries {
                 self.settling_consumer(id).unacked_mut().reinsert(tag, unacked);
             } else {
                 unacked.abandon(DetachReason::Unsure, messages, effects);
@@ -169,6 +206,7 @@ impl Consumers {
         }
         match outcome {
             Outcome::Accepted => messages.acknowledge(seq, &entry, effects),
+            Outcome::Expired => messages.expire(seq, entry, effects),
             _ if entry.is_expired(effects.now.wall) => messages.expire(seq, entry, effects),
             Outcome::Requeued => messages.requeue(seq, entry, effects),
             Outcome::Released => {

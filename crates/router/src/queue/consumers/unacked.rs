@@ -47,6 +47,8 @@ pub(super) struct TransactionAcks {
     runs: Vec<AckRun>,
     /// Whether a delivery that was settled in the transaction has timed out.
     pub(super) has_timed_out: bool,
+    /// Whether the transaction is a prepared XA branch, whose deliveries never time out.
+    pub(super) is_prepared: bool,
 }
 
 /// How consecutive deliveries were settled in a transaction.
@@ -170,9 +172,18 @@ impl TransactionAcks {
         }
     }
 
+    /// Marks the transaction as prepared, and passes each delivery to `visit` with its outcome.
+    pub(super) fn prepare(&mut self, mut visit: impl FnMut(&mut Unacked, &Outcome)) {
+        self.is_prepared = true;
+        let mut deliveries = self.deliveries.iter_mut();
+        for run in &self.runs {
+            deliveries.by_ref().take(run.len).for_each(|(_, unacked)| visit(unacked, &run.outcome));
+        }
+    }
+
     /// Moves the deliveries below the tag `end`, which have timed out, to `overdue`.
     pub(super) fn take_overdue(&mut self, end: Tag, overdue: &mut Vec<(Tag, Unacked)>) {
-        if self.iter().any(|(tag, _)| tag < end) {
+        if !self.is_prepared && self.iter().any(|(tag, _)| tag < end) {
             let all = std::mem::replace(self, Self { has_timed_out: true, ..Self::default() });
             all.for_each(|tag, unacked, run| match tag < end {
                 true => overdue.push((tag, unacked)),

@@ -107,15 +107,39 @@ impl State {
         self.consumers.commit(id, transaction, &mut self.messages, effects);
     }
 
-    /// Discards the outcomes that a consumer gave in a transaction. Each delivery becomes unsettled
-    /// again, or returns to the queue if the consumer no longer tracks it or has detached.
-    pub(crate) fn roll_back(
+    /// Keeps the deliveries that a consumer has settled in an XA branch until that branch ends, however
+    /// long that takes. Returns the acknowledged ones that the journal has.
+    pub(crate) fn prepare(
         &mut self,
         id: ConsumerId,
         transaction: TransactionId,
         effects: &mut Effects,
+    ) -> Vec<Seq> {
+        self.consumers.prepare(id, transaction, &mut self.messages, effects)
+    }
+
+    /// Takes the messages that a prepared branch had acknowledged out of a restored queue's backlog,
+    /// and gives them to a detached consumer with the new id `id`.
+    pub(crate) fn restore_prepared(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        seqs: impl Iterator<Item = Seq>,
     ) {
-        self.consumers.roll_back(id, transaction, &mut self.messages, effects);
+        self.consumers.restore_prepared(id, transaction, seqs, &mut self.messages);
+    }
+
+    /// Discards the outcomes that a consumer gave in a transaction. Each delivery becomes unsettled
+    /// again. It returns to the queue instead if the consumer no longer tracks it or has detached, or
+    /// if an operator has decided and so the client is not told.
+    pub(crate) fn roll_back(
+        &mut self,
+        id: ConsumerId,
+        transaction: TransactionId,
+        is_client_told: bool,
+        effects: &mut Effects,
+    ) {
+        self.consumers.roll_back(id, transaction, is_client_told, &mut self.messages, effects);
     }
 
     /// Stops dispatch to a consumer, and requeues its messages. A consumer that settles on write

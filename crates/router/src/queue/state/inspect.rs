@@ -101,7 +101,9 @@ impl State {
         now: Timestamp,
     ) -> BlockedReason {
         let seq = match at.location() {
-            Location::Unacked(consumer, _) => return self.consumers.unacked_reason(consumer),
+            Location::Unacked(consumer, tag) => {
+                return self.consumers.unacked_reason(consumer, tag);
+            }
             Location::Deferred(due, seq) => {
                 return self.messages.deferral_reason(due, seq, counts.failures);
             }

@@ -41,6 +41,10 @@ impl Format for FixedFormat {
         0
     }
 
+    fn protocol(&self) -> &'static str {
+        "test"
+    }
+
     fn layout(&self, _: &[u8]) -> Option<Layout> {
         Some(Layout::default())
     }

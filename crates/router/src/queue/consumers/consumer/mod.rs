@@ -6,6 +6,7 @@
 mod ack_timer;
 mod inspect;
 mod member;
+mod prepared;
 mod take;
 
 use std::collections::{BTreeMap, VecDeque};

@@ -4,7 +4,7 @@
 use ferrymq_jms::{Delivery, Event, Message, Timestamp};
 use ferrymq_store::{DeliveryCounts, Position, Seq};
 
-use super::{Consumer, Liveness};
+use super::{Consumer, Liveness, MAX_ASSIGNED_BYTES};
 use crate::effects::Effects;
 use crate::queue::consumers::unacked::Unacked;
 use crate::queue::entry::Entry;
@@ -12,6 +12,9 @@ use crate::queue::messages::Messages;
 
 /// A consumer may take this many bytes at a time, however little memory is free.
 const MIN_TAKE: usize = 4 << 10;
+
+/// Only compressed messages can make a consumer's assigned messages larger than this.
+const MAX_TAKE: usize = 2 * MAX_ASSIGNED_BYTES;
 
 /// The list of events is given room for up to this many deliveries at once.
 const MAX_RESERVED_EVENTS: usize = 1024;
@@ -42,15 +45,16 @@ impl Consumer {
         let (mut taken, mut expired) = (Taken::default(), Vec::new());
         let room = match self.assigned_bytes {
             ..MIN_TAKE => MIN_TAKE,
-            _ => messages.paging().resources().memory().allowance(0).max(MIN_TAKE),
+            _ => messages.paging().resources().memory().allowance(0).clamp(MIN_TAKE, MAX_TAKE),
         };
         events.reserve(self.assigned.len().min(MAX_RESERVED_EVENTS));
         while taken.bytes < room
             && let Some((seq, entry)) = self.pop_assigned(messages, &mut taken.held_back)
         {
             if !entry.is_expired(effects.now.wall) {
-                taken.bytes += entry.size();
-                events.push(Event::Delivery(self.deliver(seq, entry, messages)));
+                let delivery = self.deliver(seq, entry, messages);
+                taken.bytes += delivery.message.decoded_size();
+                events.push(Event::Delivery(delivery));
             } else if !self.is_browser() {
                 expired.push((seq, entry));
             }
