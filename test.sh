@@ -90,4 +90,7 @@ step "Stock clients"
 step "Qpid JMS and Spring"
 mvn -q -B -f interop-tests/jms/pom.xml test
 
+step "ActiveMQ's clients, Spring Boot and Camel"
+interop-tests/activemq/run
+
 step "All tests passed"

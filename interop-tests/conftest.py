@@ -24,7 +24,8 @@ def broker(request, tmp_path):
 @pytest.fixture(scope="session")
 def postgres():
     # With this WAL delay, a crash is certain to lose a commit that did not wait for the disk.
-    with Postgres.running(settings="wal_writer_delay = 10s\n") as postgres:
+    settings = "wal_writer_delay = 10s\nmax_prepared_transactions = 4\n"
+    with Postgres.running(settings=settings) as postgres:
         yield postgres
 
 

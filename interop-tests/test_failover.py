@@ -10,7 +10,7 @@ import pytest
 
 from harness.amqp_client import AmqpClient
 from harness.client import TIMEOUT_SECONDS, texts, wait_until
-from harness.failover_load import ActivityMonitor, JmsLoad, StompLoad
+from harness.failover_load import ActivityMonitor, JmsLoad, StompLoad, activemq_url, qpid_url
 from harness.stomp_client import StompClient
 
 FAULTS = int(os.environ.get("FERRYMQ_FAULTS", "4"))
@@ -200,7 +200,7 @@ def test_no_fault_loses_a_confirmed_message_or_makes_two_brokers_active(cluster)
             stack.enter_context(closing(client))
             for client in (
                 ActivityMonitor(ports),
-                JmsLoad(ports[0], "to-jms", "to-stomp", "backlog"),
+                JmsLoad(qpid_url(ports[0]), "to-jms", "to-stomp", "backlog"),
                 StompLoad(ports, "/queue/to-stomp", "/queue/to-jms", "/queue/backlog"),
             )
         )
@@ -238,3 +238,18 @@ def test_no_fault_loses_a_confirmed_message_or_makes_two_brokers_active(cluster)
         assert monitor.overlaps() == []
         assert len(monitor.active_periods) > FAULTS
         print(f"{len(confirmed)} confirmed, and all received")
+
+
+def test_an_activemq_client_sees_each_message_once_or_marked_across_takeovers(cluster):
+    nodes = [cluster.add().await_active(), cluster.add().await_standby()]
+    with closing(JmsLoad(activemq_url([node.port for node in nodes]), "q", "q")) as load:
+        for active, standby in (nodes, reversed(nodes)):
+            await_progress([load])
+            active.kill()
+            standby.await_active()
+            active.start()
+            active.await_standby()
+        await_progress([load])
+        load.stop_sending()
+        wait_until(lambda: not set(load.confirmed).difference(load.received), "every message")
+        assert len(set(load.unmarked)) == len(load.unmarked)

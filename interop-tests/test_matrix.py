@@ -3,17 +3,17 @@
 import json
 import random
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
 from harness.broker import Broker
-from harness.drivers import DRIVERS, STOMP_DRIVERS, Drivers
+from harness.drivers import DRIVERS, JMS_DRIVERS, STOMP_DRIVERS, Drivers
 
 # One pytest worker runs all of these tests, so that each driver starts only once.
 pytestmark = pytest.mark.xdist_group("matrix")
 
-TEXT = 'Färja ⛴ "til" Åland\n'
+TEXT = 'Färja ⛴ 🚢 "til" Åland\n'
 BYTES = b"\x00\x01\xfe\xff\n\x00"
 # This is the output of `ObjectOutputStream.writeObject("ticket")`: the magic number, the version,
 # the string tag, the length and the text.
@@ -22,7 +22,7 @@ SERIALIZED_TYPE = "application/x-java-serialized-object"
 
 # The entries use only the types that JSON values map to, so that every client can send them.
 ENTRIES = {
-    "name": ["string", "Zoë"],
+    "name": ["string", "Zoë 🚢"],
     "count": ["int", 7],
     "big": ["long", 2**40],
     "ratio": ["double", 0.5],
@@ -31,7 +31,7 @@ ENTRIES = {
 PLAIN_ENTRIES = {name: value for name, (_, value) in ENTRIES.items()}
 
 PROPERTIES = {
-    "colour": ["string", "blå: dark"],
+    "colour": ["string", "blå: 🌊"],
     "rush": ["boolean", True],
     "deck": ["byte", -3],
     "cabin": ["short", 300],
@@ -54,7 +54,7 @@ HEADERS = {
     "type": "order",
     "correlation-id": "c-17",
     "JMSXGroupID": "g-1",
-    "colour": "blå: dark",
+    "colour": "blå: 🌊",
     "rush": "true",
     "deck": "-3",
     "cabin": "300",
@@ -146,7 +146,7 @@ def message_from(sender: str, body: Body, receiver: str, reply_to=None) -> dict:
             headers["reply-to"] = reply_to
         return {"headers": headers, "body": body.stomp.hex()}
     message = FIELDS | {"properties": ["map", PROPERTIES], "reply_to": reply_to}
-    if sender == "qpid-jms":
+    if sender in JMS_DRIVERS:
         return message | {"kind": body.kind, "body": body.java or body.amqp}
     # Qpid JMS reads a plain AMQP map or list as an ObjectMessage, unless an annotation gives its
     # type.
@@ -187,9 +187,14 @@ def check_stomp(received: dict, body: Body, sender: str):
         assert headers["content-length"] == str(len(content))
 
 
-def check_amqp(received: dict, body: Body, receiver: str):
+def check_typed(received: dict, body: Body, sender: str, receiver: str):
     expected = FIELDS | {"body": body.amqp, "properties": ["map", PROPERTIES]}
-    if receiver == "qpid-jms":
+    if receiver == "activemq" and body.kind in ("text", "bytes"):
+        # OpenWire has no field for a content type, so it is a property if the sender gave one.
+        given = received["properties"][1].pop("content-type", None)
+        assert given in (None, ["string", body.stomp_headers["content-type"]])
+        assert given or sender not in STOMP_DRIVERS
+    if receiver in JMS_DRIVERS:
         expected |= {"kind": body.kind, "body": body.java or body.amqp}
     else:
         expected |= {"section": body.section}
@@ -209,11 +214,22 @@ def exchange(broker, drivers, sender: str, receiver: str, body: Body, reply_to=N
     return received
 
 
+def as_activemq_sends(body: Body) -> Body:
+    """ActiveMQ's client gives bytes no content type, and ends an object with a reset marker."""
+    if body.kind == "object":
+        return replace(body, amqp=["binary", body.amqp[1] + "79"], stomp=body.stomp + b"\x79")
+    if body.kind == "bytes":
+        return replace(body, stomp_headers={"content-type": None})
+    return body
+
+
 def check(received: dict, body: Body, sender: str, receiver: str):
+    if sender == "activemq":
+        body = as_activemq_sends(body)
     if receiver in STOMP_DRIVERS:
         check_stomp(received, body, sender)
     else:
-        check_amqp(received, body, receiver)
+        check_typed(received, body, sender, receiver)
 
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: body.kind)

@@ -97,5 +97,14 @@ class ClientConfig:
         scheme = "amqp" + "ws" * self.websocket + "s" * bool(self.authority)
         return f"{scheme}://127.0.0.1:{port}?{urlencode(options)}"
 
+    def activemq_uri(self, port: int) -> str:
+        if not self.authority:
+            return f"tcp://127.0.0.1:{port}"
+        options = {
+            "jms.trustStore": self.authority.trust_store(),
+            "jms.trustStorePassword": STORE_PASSWORD,
+        }
+        return f"ssl://127.0.0.1:{port}?{urlencode(options)}"
+
 
 ANONYMOUS = ClientConfig()

@@ -1,4 +1,4 @@
-"""Nine stock clients behind one interface: send one message, or receive and acknowledge one.
+"""Ten stock clients behind one interface: send one message, or receive and acknowledge one.
 
 A client in another language runs as a long-lived process that reads one request per line and
 responds with one line, both JSON:
@@ -7,7 +7,8 @@ responds with one line, both JSON:
     {"op": "receive", "port": 5672, "address": "a"}                 ->  {"message": {...}}
     anything that fails                                             ->  {"error": "..."}
 
-A request also has the fields of `ClientConfig.for_driver`, and for Java a `uri`.
+A request also has the fields of `ClientConfig.for_driver`, and for Java a `uri`. ActiveMQ's
+client also takes the requests "prepare" and "commit", which `Branches.java` describes.
 
 A STOMP message is `headers` and a hexadecimal `body`. An AMQP message is `section` ("value", "data"
 or "sequence"), `body`, `properties`, and the fields in `AMQP_FIELDS`. A JMS message has `kind`
@@ -26,10 +27,13 @@ import stompman
 from .amqp_client import DATA, SEQUENCE, VALUE, AmqpClient
 from .broker import ROOT, TARGET
 from .client import TIMEOUT_SECONDS
-from .client_config import ANONYMOUS
+from .client_config import ANONYMOUS, ClientConfig
 from .stomp_client import StompClient
 
 HERE = ROOT / "interop-tests"
+JAVA_BUILD = HERE / "java" / "target"
+JAVA = ["java", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+JAVA += ["-cp", f"{JAVA_BUILD}/classes:{JAVA_BUILD}/dependency/*"]
 AMQP_FIELDS = [
     "durable",
     "priority",
@@ -77,8 +81,12 @@ class ProcessDriver:
 
 
 class JavaDriver(ProcessDriver):
+    def __init__(self, uri_of, launcher=()):
+        super().__init__(*launcher, *JAVA, "ferrymq.interop.Driver")
+        self._uri_of = uri_of
+
     def _connection_fields(self, port, config):
-        return config.for_driver(port) | {"uri": config.jms_uri(port)}
+        return config.for_driver(port) | {"uri": self._uri_of(config, port)}
 
 
 class StompPyDriver:
@@ -195,11 +203,8 @@ def node_driver(client: str, *page_host: str) -> ProcessDriver:
     return ProcessDriver("node", HERE / "js" / "driver.js", client, *page_host)
 
 
-def java_driver() -> ProcessDriver:
-    built = HERE / "java" / "target"
-    quick_start = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
-    classes = f"{built}/classes:{built}/dependency/*"
-    return JavaDriver("java", *quick_start, "-cp", classes, "ferrymq.interop.Driver")
+def activemq_driver(launcher=()) -> ProcessDriver:
+    return JavaDriver(ClientConfig.activemq_uri, launcher)
 
 
 STOMP_DRIVERS = {
@@ -212,10 +217,12 @@ DRIVERS = {
     **STOMP_DRIVERS,
     "proton": ProtonDriver,
     "rhea": lambda: node_driver("rhea"),
-    "qpid-jms": java_driver,
+    "qpid-jms": lambda: JavaDriver(ClientConfig.jms_uri),
+    "activemq": activemq_driver,
     "fe2o3-amqp": lambda: ProcessDriver(TARGET / "debug" / "fe2o3-driver"),
     "go-amqp": lambda: ProcessDriver(HERE / "go" / "target" / "driver"),
 }
+JMS_DRIVERS = ["qpid-jms", "activemq"]
 
 
 class Drivers(dict):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import stomp
 
-from .drivers import HERE
+from .drivers import JAVA
 
 BROKER_TIMEOUT_SECONDS = 4
 """How long a client waits for a silent broker before it tries another."""
@@ -29,19 +29,28 @@ class Load:
         self.received = []
 
 
-class JmsLoad(Load):
-    """A Qpid JMS client that is given one broker and must discover the others from it."""
+def qpid_url(port: int) -> str:
+    """Returns a URL with one broker, from which Qpid JMS must discover the others."""
+    timeout = BROKER_TIMEOUT_SECONDS * 1000
+    return (
+        f"failover:(amqp://127.0.0.1:{port})?failover.maxReconnectDelay=200"
+        f"&failover.nested.amqp.idleTimeout={timeout}&jms.connectTimeout={timeout}"
+    )
 
-    def __init__(self, port: int, source: str, *targets: str):
+
+def activemq_url(ports: list[int]) -> str:
+    brokers = ",".join(f"tcp://127.0.0.1:{port}" for port in ports)
+    return f"failover:({brokers})?maxReconnectDelay=200"
+
+
+class JmsLoad(Load):
+    """A JMS client that fails over by itself."""
+
+    def __init__(self, url: str, source: str, *targets: str):
         super().__init__()
-        url = (
-            f"failover:(amqp://127.0.0.1:{port})?failover.maxReconnectDelay=200"
-            f"&failover.nested.amqp.idleTimeout={BROKER_TIMEOUT_SECONDS}000&jms.connectTimeout={BROKER_TIMEOUT_SECONDS}000"
-        )
-        built = HERE / "java" / "target"
-        java = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{built}/classes:{built}/dependency/*"]
+        self.unmarked = []
         self._process = subprocess.Popen(
-            [*java, "ferrymq.interop.Load", url, source, *targets],
+            [*JAVA, "ferrymq.interop.Load", url, source, *targets],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -58,7 +67,7 @@ class JmsLoad(Load):
     def _listen(self):
         for line in self._process.stdout:
             what, text = line.split()
-            {"confirmed": self.confirmed, "received": self.received}[what].append(text)
+            getattr(self, what).append(text)
 
 
 class StompLoad(Load, stomp.ConnectionListener):

@@ -25,13 +25,6 @@
       <version>1.0.0</version>
       <scope>test</scope>
     </dependency>
-    <!-- This OpenWire client must be told that its protocol is not supported. -->
-    <dependency>
-      <groupId>org.apache.activemq</groupId>
-      <artifactId>activemq-client</artifactId>
-      <version>6.3.3</version>
-      <scope>test</scope>
-    </dependency>
     <dependency>
       <groupId>org.springframework</groupId>
       <artifactId>spring-jms</artifactId>

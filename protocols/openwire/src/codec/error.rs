@@ -25,6 +25,8 @@ pub enum DecodeError {
     Nesting(usize),
     #[error("there are more values than the limit of {0}")]
     Elements(usize),
+    #[error("blob messages are not supported; send a bytes message")]
+    Blob,
 }
 
 impl DecodeError {
@@ -38,6 +40,7 @@ impl DecodeError {
     pub fn condition(self) -> Condition {
         match self {
             Self::Nesting(_) | Self::Elements(_) => Condition::LimitExceeded,
+            Self::Blob => Condition::Unsupported,
             _ => Condition::Malformed,
         }
     }

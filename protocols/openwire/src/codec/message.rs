@@ -82,7 +82,9 @@ impl<'a> Structure<'a> for WireMessage<'a> {
     #[inline(always)]
     fn parse(input: &'a [u8], version: Version) -> Parsed<'a, Self> {
         let (input, (type_code, header)) = decode(input)?;
-        if !type_code::is_message(type_code) {
+        if type_code == type_code::BLOB_MESSAGE {
+            return DecodeError::Blob.fail();
+        } else if !type_code::is_message(type_code) {
             return DecodeError::UnexpectedType(type_code).fail();
         }
         let (input, head) = MessageHead::parse(input, version)?;

@@ -52,8 +52,8 @@ impl WireFormatInfo {
             ("SizePrefixDisabled", false.into()),
             ("TcpNoDelayEnabled", true.into()),
             (MAX_INACTIVITY, self.max_inactivity_ms.into()),
-            // The Java client misspells this name.
-            ("MaxInactivityDurationInitalDelay", 10_000_i64.into()),
+            // The Java client misspells this name. It sends no heart-beat before this time is over.
+            ("MaxInactivityDurationInitalDelay", (self.max_inactivity_ms / 3).into()),
             // A client applies this limit to dispatches too. A send that is too large is refused.
             ("MaxFrameSize", i64::MAX.into()),
             ("ProviderName", self.provider_name.as_deref().unwrap_or_default().into()),

@@ -15,18 +15,17 @@ pub(super) const LENGTH_PREFIX: usize = 4;
 /// A deflate stream expands to at most this many times its size.
 pub(super) const MAX_EXPANSION: usize = 1032;
 
-/// Returns the type of a message's body. A blob has none.
+/// Returns the type of a message's body.
 #[inline]
-pub(super) fn body_type(code: u8) -> Option<BodyType> {
-    Some(match code {
-        type_code::MESSAGE => BodyType::Message,
+pub(super) fn body_type(code: u8) -> BodyType {
+    match code {
         type_code::TEXT_MESSAGE => BodyType::Text,
         type_code::BYTES_MESSAGE => BodyType::Bytes,
         type_code::MAP_MESSAGE => BodyType::Map,
         type_code::STREAM_MESSAGE => BodyType::Stream,
         type_code::OBJECT_MESSAGE => BodyType::Object,
-        _ => return None,
-    })
+        _ => BodyType::Message,
+    }
 }
 
 /// Returns the zlib stream of a message that has a compressed body.

@@ -58,9 +58,7 @@ pub(crate) fn accept(
     now: Timestamp,
 ) -> Result<(IncomingMessage, usize), Refusal> {
     let WireMessage { head, tail, .. } = message;
-    let body_type = content::body_type(message.type_code).ok_or_else(|| {
-        Condition::Unsupported.because("blob messages are not supported; send a bytes message")
-    })?;
+    let body_type = content::body_type(message.type_code);
     let header_size = encoded.len() - message.content.map_or(0, <[u8]>::len);
     if header_size > limits.header_size {
         let limit = limits.header_size;
@@ -99,7 +97,7 @@ pub(super) fn stored_layout(message: &WireMessage<'_>) -> Option<Layout> {
     let findings = Findings {
         has_divergent_properties: primitive::check_map(properties, &Limits::for_stored_messages())
             .ok()?,
-        has_divergent_map: content::body_type(message.type_code)? == BodyType::Map,
+        has_divergent_map: content::body_type(message.type_code) == BodyType::Map,
         inflated_size: content::compressed(message)
             .map_or(0, |stream| stream.len().saturating_mul(content::MAX_EXPANSION)),
     };

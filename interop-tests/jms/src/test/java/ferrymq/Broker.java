@@ -35,11 +35,15 @@ final class Broker {
 
   /** Starts the broker with these settings, on the data that an earlier run left. */
   void start(String settings) throws IOException {
+    start(settings, 0);
+  }
+
+  private void start(String settings, int wantedPort) throws IOException {
     Files.writeString(config, settings);
     logStart = LOG.length();
     var command = new ArrayList<>(List.of(binary(), "serve"));
     command.addAll(List.of("--config", config.toString(), "--data-dir", data.toString()));
-    command.addAll(List.of("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"));
+    command.addAll(List.of("--listen", "127.0.0.1:" + wantedPort, "--http", "127.0.0.1:0"));
     process = new ProcessBuilder(command).redirectError(Redirect.appendTo(LOG)).start();
     var output = process.inputReader();
     for (var line = output.readLine(); line != null; line = output.readLine()) {
@@ -84,6 +88,12 @@ final class Broker {
   void crashAndRestart() throws IOException, InterruptedException {
     process.destroyForcibly().waitFor();
     start(Files.readString(config));
+  }
+
+  /** Kills the broker with SIGKILL, and starts it again where its clients can reconnect. */
+  void crashAndRestartOnItsPort() throws IOException, InterruptedException {
+    process.destroyForcibly().waitFor();
+    start(Files.readString(config), port);
   }
 
   /** Stops the broker with SIGTERM. Fails if it had already died or does not stop cleanly. */

@@ -7,11 +7,12 @@ import java.net.Socket;
 import java.util.concurrent.Callable;
 import java.util.concurrent.FutureTask;
 
-/** Proxies one connection to the broker. Cutting it ends the connection with no AMQP close. */
+/** Proxies one connection to the broker. Cutting it ends the connection without a closing frame. */
 final class FaultProxy {
   private final ServerSocket listener = new ServerSocket(0, 1, InetAddress.getByName("127.0.0.1"));
   private final Socket toBroker;
-  private volatile boolean hasAcceptedClient;
+  private volatile Socket toClient;
+  private volatile boolean dropsResponses;
 
   FaultProxy(Broker broker) throws IOException {
     this(broker, Long.MAX_VALUE);
@@ -22,11 +23,11 @@ final class FaultProxy {
     toBroker = new Socket("127.0.0.1", broker.port());
     inBackground(
         () -> {
-          try (listener;
-              var toClient = listener.accept()) {
-            hasAcceptedClient = true;
-            inBackground(() -> copyToBroker(toClient, limit));
-            return toBroker.getInputStream().transferTo(toClient.getOutputStream());
+          try (var client = listener.accept()) {
+            toClient = client;
+            listener.close();
+            inBackground(() -> copyToBroker(client, limit));
+            return copyToClient(client);
           }
         });
   }
@@ -37,7 +38,7 @@ final class FaultProxy {
 
   /** Returns whether a client has connected through this proxy. */
   boolean hasAcceptedClient() {
-    return hasAcceptedClient;
+    return toClient != null;
   }
 
   private long copyToBroker(Socket client, long limit) throws IOException {
@@ -48,6 +49,28 @@ final class FaultProxy {
       toBroker.getOutputStream().write(buffer, 0, (int) allowed);
     }
     return copied;
+  }
+
+  private long copyToClient(Socket client) throws IOException {
+    var buffer = new byte[8192];
+    long copied = 0;
+    for (int count; (count = toBroker.getInputStream().read(buffer)) > 0; copied += count) {
+      if (!dropsResponses) {
+        client.getOutputStream().write(buffer, 0, count);
+      }
+    }
+    return copied;
+  }
+
+  /** Discards all that the broker sends from now on. */
+  void dropResponses() {
+    dropsResponses = true;
+  }
+
+  /** Ends the client's connection, while the broker's side of it stays open. */
+  void cutClientOnly() throws IOException {
+    dropResponses();
+    toClient.close();
   }
 
   void cut() throws IOException {

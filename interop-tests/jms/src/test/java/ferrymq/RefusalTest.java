@@ -12,8 +12,6 @@ import jakarta.jms.ResourceAllocationException;
 import jakarta.jms.Session;
 import jakarta.jms.TransactionRolledBackException;
 import java.util.concurrent.LinkedBlockingQueue;
-import org.apache.activemq.ActiveMQConnection;
-import org.apache.activemq.ActiveMQConnectionFactory;
 import org.apache.qpid.jms.JmsTemporaryQueue;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.params.ParameterizedTest;
@@ -96,18 +94,6 @@ class RefusalTest extends JmsTest {
     assertMentions(
         "non-destructive",
         assertThrows(InvalidDestinationException.class, () -> session.createConsumer(address)));
-  }
-
-  /** With failover, the client would retry for ever if the broker only closed the connection. */
-  @ParameterizedTest
-  @ValueSource(strings = {"tcp://127.0.0.1:%d", "failover:(tcp://127.0.0.1:%d)"})
-  void anOpenWireClientIsToldWhatToUseInstead(String uri) throws Exception {
-    var connection = new ActiveMQConnectionFactory(uri.formatted(broker.port())).createConnection();
-    try {
-      assertMentions("use Qpid JMS", assertThrows(JMSException.class, connection::start));
-    } finally {
-      ((ActiveMQConnection) connection).getTransport().stop();
-    }
   }
 
   @Test

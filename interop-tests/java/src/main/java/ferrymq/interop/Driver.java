@@ -15,9 +15,9 @@ import java.io.IOException;
 import java.io.InputStreamReader;
 import java.io.PrintStream;
 import java.util.Map;
-import org.apache.qpid.jms.JmsConnectionFactory;
+import javax.transaction.xa.XAException;
 
-/** Runs Qpid JMS for the tests. harness/drivers.py describes the requests. */
+/** Runs Qpid JMS or ActiveMQ's client for the tests. harness/drivers.py describes the requests. */
 public final class Driver {
     private record Request(
             String op, String uri, String user, String password, String address, Description message) {}
@@ -31,10 +31,27 @@ public final class Driver {
         for (String line; (line = requests.readLine()) != null; ) {
             responses.println(json.toJson(respond(json.fromJson(line, Request.class))));
         }
+        // ActiveMQ's client leaves threads behind that would delay the exit.
+        System.exit(0);
     }
 
     private static Map<String, Object> respond(Request request) {
-        var factory = new JmsConnectionFactory(request.uri);
+        try {
+            return switch (request.op) {
+                case "prepare" -> {
+                    Branches.prepare(request.uri, request.address);
+                    yield Map.of();
+                }
+                case "commit" -> Map.of("codes", Branches.commitAll(request.uri));
+                default -> sendOrReceive(request);
+            };
+        } catch (JMSException | XAException e) {
+            return Map.of("error", e.toString());
+        }
+    }
+
+    private static Map<String, Object> sendOrReceive(Request request) throws JMSException {
+        var factory = Factories.of(request.uri);
         try (Connection connection = factory.createConnection(request.user, request.password)) {
             connection.start();
             Session session = connection.createSession(Session.AUTO_ACKNOWLEDGE);
@@ -50,8 +67,6 @@ public final class Driver {
                 return Map.of("error", "no message came");
             }
             return Map.of("message", Description.of(message));
-        } catch (JMSException e) {
-            return Map.of("error", e.toString());
         }
     }
 }

@@ -4,19 +4,19 @@ import jakarta.jms.Connection;
 import jakarta.jms.JMSException;
 import jakarta.jms.MessageProducer;
 import jakarta.jms.Session;
-import org.apache.qpid.jms.JmsConnectionFactory;
 
 /**
  * Sends persistent messages and consumes others, on one connection that it never opens again.
  *
  * <p>The arguments are a URL, the queue to consume from, and the queues to send to in turn. It
- * prints {@code confirmed TEXT} and {@code received TEXT}, and stops sending when there is input.
+ * prints {@code confirmed TEXT} and {@code received TEXT}, and also {@code unmarked TEXT} for a
+ * message that is not marked as redelivered. It stops sending when there is input.
  */
 public final class Load {
     private Load() {}
 
     public static void main(String[] arguments) throws Exception {
-        try (Connection connection = new JmsConnectionFactory(arguments[0]).createConnection()) {
+        try (Connection connection = Factories.of(arguments[0]).createConnection()) {
             consume(connection.createSession(Session.AUTO_ACKNOWLEDGE), arguments[1]);
             connection.start();
             Session session = connection.createSession(Session.AUTO_ACKNOWLEDGE);
@@ -35,6 +35,9 @@ public final class Load {
     private static void consume(Session session, String queue) throws JMSException {
         session.createConsumer(session.createQueue(queue)).setMessageListener(message -> {
             try {
+                if (!message.getJMSRedelivered()) {
+                    System.out.println("unmarked " + message.getBody(String.class));
+                }
                 System.out.println("received " + message.getBody(String.class));
             } catch (JMSException e) {
                 throw new IllegalStateException(e);

@@ -1,0 +1,15 @@
+package ferrymq.interop;
+
+import jakarta.jms.ConnectionFactory;
+import org.apache.activemq.ActiveMQSslConnectionFactory;
+import org.apache.qpid.jms.JmsConnectionFactory;
+
+/** Chooses the JMS client that a URL is meant for. */
+final class Factories {
+    private Factories() {}
+
+    static ConnectionFactory of(String url) {
+        boolean isAmqp = url.matches("(failover:\\()?amqp.*");
+        return isAmqp ? new JmsConnectionFactory(url) : new ActiveMQSslConnectionFactory(url);
+    }
+}
