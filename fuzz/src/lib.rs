@@ -2,6 +2,7 @@
 //! libFuzzer. `fuzz/run` runs them under libFuzzer.
 
 mod choices;
+mod openwire;
 mod samples;
 mod scenario;
 mod targets;

@@ -148,5 +148,7 @@ pub(crate) static FORMATS: Formats = Formats(&[
     ferrymq_stomp::FORMATS[0],
     ferrymq_stomp::FORMATS[1],
     ferrymq_stomp::FORMATS[2],
+    ferrymq_openwire::FORMATS[0],
+    ferrymq_openwire::FORMATS[1],
     &ferrymq_amqp::FORMAT,
 ]);

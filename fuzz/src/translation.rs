@@ -1,4 +1,4 @@
-//! Checks that a message accepted in one protocol reaches consumers of both with the same meaning.
+//! Checks that a message accepted in one protocol reaches consumers of each with the same meaning.
 
 use std::ops::ControlFlow;
 
@@ -27,6 +27,8 @@ pub(super) fn check(mut incoming: IncomingMessage) {
         Err(refusal) => assert_eq!(refusal.condition, Condition::Unsupported, "{refusal}"),
     }
 
+    compare_dispatched(&message);
+
     let (origin, expired) = (Destination::new(Kind::Queue, "b"), incoming.headers.expires.take());
     let reason = "it failed".into();
     incoming.annotate().dead_letter =
@@ -34,6 +36,24 @@ pub(super) fn check(mut incoming: IncomingMessage) {
     let dead_letter = stamped(incoming);
     assert_eq!(meaning(&over_amqp(&dead_letter, 1)), meaning(&message), "as a dead letter");
     over_stomp(&dead_letter);
+    compare_dispatched(&dead_letter);
+}
+
+/// Asserts that an OpenWire consumer gets a valid message, which has the same opaque body. Structured
+/// values may change to the nearest Java types.
+fn compare_dispatched(message: &Message) {
+    let encoded = super::openwire::dispatched(message.incoming().clone());
+    let got = ferrymq_openwire::FORMATS[1].validate(encoded, &relaxed_limits(), now());
+    let got = match got {
+        // A property that asks for a delay is passed on, and may not be a number in Java.
+        Err(refusal) if refusal.condition == Condition::Invalid => return,
+        other => stamped(other.expect("we write valid OpenWire")),
+    };
+    assert_eq!(got.headers().priority, message.headers().priority);
+    assert_eq!(got.fields().subject, message.fields().subject);
+    if let body @ (Body::Text(_) | Body::Bytes(_) | Body::Serialized(_)) = message.body() {
+        assert_eq!(got.body(), body, "over OpenWire");
+    }
 }
 
 /// Returns the message as an AMQP consumer receives it. Panics if that is not valid AMQP.

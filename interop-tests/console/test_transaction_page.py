@@ -27,4 +27,4 @@ def test_a_branch_in_doubt_is_listed_and_can_be_committed(page, broker, stomp):
     [message] = call(broker, "GET", "queues/in.out/messages")[1]["items"]
     assert message["format"] == "openwire"
     page.go(f"/message?name=in.out&id={quote(message['id'])}")
-    page.expect("pre:text-is('<b>order</b>')", "<b>order</b>")
+    page.wait_for("pre", "<b>order</b>")

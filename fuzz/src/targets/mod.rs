@@ -21,12 +21,14 @@ mod amqp_connection;
 mod bodies;
 mod import;
 mod journal;
+mod openwire_codec;
+mod openwire_connection;
 mod selectors;
 mod stomp_codec;
 mod stomp_connection;
 mod websocket;
 
 targets! {
-    addresses amqp_codec amqp_connection bodies import
-    journal selectors stomp_codec stomp_connection websocket
+    addresses amqp_codec amqp_connection bodies import journal
+    openwire_codec openwire_connection selectors stomp_codec stomp_connection websocket
 }

@@ -8,10 +8,12 @@
 //!
 //! The stages of each log run in a random order between the commands, so a crash can find one batch
 //! being written, the next one partly encoded, and more staged. Expiry, message groups and last
-//! values depend on timing, and have a model of their own in [`delivery_rules`].
+//! values depend on timing, and have a model of their own in [`delivery_rules`]. XA has one in
+//! [`branches`].
 //!
 //! `FERRYMQ_SEEDS=0..20000` runs other seeds, each with [`CRASHES_PER_SEED`] crashes.
 
+mod branches;
 mod broker;
 mod client;
 mod delivery_rules;
@@ -28,6 +30,7 @@ use ferrymq_store::{CrashOutcome, SimulatedDisk};
 use ferrymq_system::clock::Now;
 
 use crate::SimulatedBroker;
+use branches::BranchModel;
 use broker::{Sizes, expect_fault};
 use delivery_rules::RulesModel;
 use model::{Contents, Model};
@@ -42,6 +45,7 @@ struct Simulation {
     disk: SimulatedDisk,
     model: Model,
     rules_model: RulesModel,
+    branch_model: BranchModel,
     now: Now,
 }
 
@@ -54,8 +58,16 @@ impl Simulation {
             batch: 1024 << rng.u8(..10),
         };
         let disk = SimulatedDisk::new(rng.u64(..));
-        let (model, rules_model) = (Model::new(), RulesModel::default());
-        Self { rng, sizes, disk, model, rules_model, now: Now::simulated(Timestamp::MIN) }
+        let (model, (rules_model, branch_model)) = (Model::new(), Default::default());
+        Self {
+            rng,
+            sizes,
+            disk,
+            model,
+            rules_model,
+            branch_model,
+            now: Now::simulated(Timestamp::MIN),
+        }
     }
 
     /// Runs all crashes of the seed, and returns what each restart recovered.
@@ -87,6 +99,7 @@ impl Simulation {
             self.disk.clone(),
             &mut self.model,
             &mut self.rules_model,
+            &mut self.branch_model,
             &mut self.rng,
         );
         // Clients continue briefly after a failure, and nothing more may be confirmed to them.
@@ -135,6 +148,12 @@ impl Simulation {
         let found = copy.contents(self.disk.copy(), &self.model);
         self.model.restart(found.clone());
         self.rules_model.restart(&consumed);
+
+        let disk = self.disk.copy();
+        let mut copy =
+            SimulatedBroker::start(&disk, &SimulatedDisk::new(0), self.sizes, self.now).unwrap();
+        disk.lock().is_short = false;
+        self.branch_model.restart(&mut copy, &mut self.rng);
         found
     }
 }
@@ -154,9 +173,20 @@ fn no_crash_loses_what_was_confirmed_or_leaves_half_of_anything() {
 }
 
 #[test]
+fn restarts_find_xa_branches_in_doubt() {
+    let recovered = |seed| {
+        let mut simulation = Simulation::new(seed);
+        simulation.run();
+        simulation.branch_model.recovered
+    };
+    let count: usize = (0..20).map(recovered).sum();
+    assert!(count > 20, "only {count}");
+}
+
+#[test]
 fn a_seed_always_runs_the_same_way() {
     for seed in 0..5 {
-        assert!(Simulation::new(seed).run() == Simulation::new(seed).run());
+        assert!(Simulation::new(seed).run() == Simulation::new(seed).run(), "seed {seed}");
     }
 }
 

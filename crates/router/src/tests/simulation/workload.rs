@@ -4,6 +4,7 @@ use fastrand::Rng;
 use ferrymq_jms::{DetachReason, Outcome};
 use ferrymq_store::{MIN_ENCODED_AHEAD, SimulatedDisk};
 
+use super::branches::{BranchModel, BranchWorkload};
 use super::broker::{STALL_ROUNDS, Stage};
 use super::client::SimulatedClient;
 use super::delivery_rules::{RulesModel, RulesWorkload};
@@ -21,6 +22,7 @@ pub(super) struct Workload<'a> {
     was_disk_full: bool,
     model: &'a mut Model,
     rules: RulesWorkload<'a>,
+    branches: BranchWorkload<'a>,
     rng: &'a mut Rng,
 }
 
@@ -30,11 +32,13 @@ impl<'a> Workload<'a> {
         disk: SimulatedDisk,
         model: &'a mut Model,
         rules_model: &'a mut RulesModel,
+        branch_model: &'a mut BranchModel,
         rng: &'a mut Rng,
     ) -> Self {
         let clients = QUEUES.map(|queue| SimulatedClient::new(queue, &broker));
         let rules = RulesWorkload::new(&broker, rules_model, rng.fork());
-        Self { broker, clients, disk, was_disk_full: false, model, rules, rng }
+        let branches = BranchWorkload::new(&broker, branch_model, rng.fork());
+        Self { broker, clients, disk, was_disk_full: false, model, rules, branches, rng }
     }
 
     /// Performs one random action: a client command, some work of a log, or a wait.
@@ -66,6 +70,7 @@ impl<'a> Workload<'a> {
             client.collect(self.model);
         }
         self.rules.collect(self.broker.now);
+        self.branches.collect(self.broker.now);
     }
 
     /// Stops the broker cleanly, unless a disk fault prevents that.
@@ -73,6 +78,7 @@ impl<'a> Workload<'a> {
         for client in &mut self.clients {
             client.reconnect(DetachReason::Unsure, &self.broker, self.model);
         }
+        self.branches.disconnect();
         if self.broker.stop() {
             self.model.confirm_all();
             self.rules.model.confirm_all();
@@ -101,7 +107,7 @@ impl<'a> Workload<'a> {
     /// Makes a random client give a command, during which no log does any work.
     fn run_command(&mut self) {
         let index = self.choose_client();
-        match self.rng.u8(..110) {
+        match self.rng.u8(..130) {
             ..14 => self.send(index, false),
             14..19 => (0..self.rng.u8(1..8)).for_each(|_| self.send(index, true)),
             19..27 => self.clients[index].commit(self.model),
@@ -117,7 +123,8 @@ impl<'a> Workload<'a> {
             }
             58..60 => self.delete_durable(index),
             60..70 => self.collect(),
-            70.. => self.rules.run_command(&self.broker),
+            70..110 => self.rules.run_command(&self.broker),
+            110.. => self.branches.run_command(&self.broker),
         }
     }
 

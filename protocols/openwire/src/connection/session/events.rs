@@ -107,6 +107,7 @@ impl Session {
         self.transactions.pending_recovers -= 1;
         match context.broker.xa().and_then(|xa| xa.recover()) {
             Err(refusal) => replies.fail(context.output, header, &Class::Xa(None).of(refusal)),
+            Ok(_) if !header.response_required => {}
             Ok(branches) => {
                 let data = branches.iter().map(ferrymq_jms::Xid::parts);
                 let data = data.map(|(format, global, branch)| Xid {
