@@ -1,4 +1,4 @@
-//! FerryMQ: a message broker in which stock STOMP and AMQP 1.0 clients talk to each other.
+//! FerryMQ: a message broker in which stock STOMP, AMQP 1.0 and OpenWire clients talk to each other.
 //!
 //! As a library, it runs a [`Broker`] inside your program or test, with [`Client`]s that use no
 //! socket:
@@ -21,7 +21,7 @@
 //! # Cargo features
 //!
 //! All features are on by default. With `default-features = false` the library is still a complete
-//! broker, with both protocols, TLS, WebSocket, users, the journal, bridges, networks of brokers,
+//! broker, with every protocol, TLS, WebSocket, users, the journal, bridges, networks of brokers,
 //! the HTTP API and the metrics.
 //!
 //! | Feature | What it adds |

@@ -20,7 +20,7 @@ const COMPLETIONS: &str = "Examples:
   ferrymq completions bash > ~/.local/share/bash-completion/completions/ferrymq
   ferrymq completions fish > ~/.config/fish/completions/ferrymq.fish";
 
-/// A message broker in which stock STOMP and AMQP 1.0 clients talk to each other.
+/// A message broker in which stock STOMP, AMQP 1.0 and OpenWire clients talk to each other.
 #[derive(Parser)]
 #[command(name = "ferrymq", version, after_help = ferrymq_cli::EXIT_CODES)]
 enum Command {
@@ -34,7 +34,7 @@ enum Command {
     User(user::Options),
     /// Checks, repairs, exports or imports a journal
     Store(store::Options),
-    /// Measures any STOMP or AMQP 1.0 broker, and checks what it delivers
+    /// Measures any STOMP, AMQP 1.0 or OpenWire broker, and checks what it delivers
     Perf(Box<perf::Options>),
     /// Prints completions for a shell
     #[command(after_help = COMPLETIONS)]

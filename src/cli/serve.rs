@@ -20,8 +20,8 @@ use crate::formats::FORMATS;
 use crate::links::Links;
 use crate::server::{self, Server};
 
-const READY: &str = "ready for STOMP and AMQP 1.0 clients";
-const WAITING: &str = "waiting to be elected to serve STOMP and AMQP 1.0 clients";
+const READY: &str = "ready for STOMP, AMQP 1.0 and OpenWire clients";
+const WAITING: &str = "waiting to be elected to serve clients";
 
 /// The flags that say where a broker's files are.
 #[derive(clap::Args)]
@@ -41,8 +41,8 @@ pub(super) struct FileOptions {
 pub(super) struct Options {
     #[command(flatten)]
     files: FileOptions,
-    /// A host and port for STOMP and AMQP clients; repeatable [default: 5672, 61613 and 61614 on
-    /// loopback]
+    /// A host and port for clients of every protocol; repeatable [default: 5672, 61613, 61614 and
+    /// 61616 on loopback]
     #[arg(long, value_name = "ADDR", env = "FERRYMQ_LISTEN", value_delimiter = ',')]
     listen: Vec<Endpoint>,
     /// The host and port of the console, the HTTP API and the metrics [default: 8161 on loopback]

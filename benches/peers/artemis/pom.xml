@@ -30,6 +30,10 @@
       <groupId>org.apache.artemis</groupId>
       <artifactId>artemis-amqp-protocol</artifactId>
     </dependency>
+    <dependency>
+      <groupId>org.apache.artemis</groupId>
+      <artifactId>artemis-jakarta-openwire-protocol</artifactId>
+    </dependency>
     <!-- Native TLS, which is faster than the JDK's. -->
     <dependency>
       <groupId>io.netty</groupId>

@@ -10,7 +10,7 @@ import org.apache.activemq.store.kahadb.KahaDBPersistenceAdapter;
 
 /**
  * Runs ActiveMQ Classic. The arguments are the STOMP and AMQP ports, optionally followed by the
- * ports for STOMP over TLS, AMQP over TLS and WebSocket.
+ * ports for STOMP over TLS, AMQP over TLS, WebSocket and OpenWire.
  */
 public class Launch {
     private static final String SOCKET =
@@ -37,6 +37,7 @@ public class Launch {
             broker.addConnector("stomp+ssl://127.0.0.1:" + ports[2] + SOCKET);
             broker.addConnector("amqp+ssl://127.0.0.1:" + ports[3] + SOCKET + JMS);
             broker.addConnector("ws://127.0.0.1:" + ports[4] + "?websocket.maxBinaryMessageSize=4194304");
+            broker.addConnector("tcp://127.0.0.1:" + ports[5] + SOCKET);
         }
         broker.start();
         broker.waitUntilStopped();

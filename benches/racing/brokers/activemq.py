@@ -28,6 +28,7 @@ ARTEMIS_PROTOCOLS = {
     "stomp": "protocols=STOMP;connectionTtl=600000",
     # Without amqpMinLargeMessageSize, Artemis passes every message over 100 KiB through a file.
     "amqp": "protocols=AMQP;amqpCredits=2000;amqpLowCredits=1000;amqpMinLargeMessageSize=-1",
+    "openwire": "protocols=OPENWIRE;supportAdvisory=false",
 }
 
 
@@ -59,7 +60,7 @@ class Artemis(JavaBroker):
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
         jars = maven_jars(self.name, self.version)
-        stomp, amqp, stomps, amqps = free_ports(4)
+        stomp, amqp, stomps, amqps, openwire = free_ports(5)
         has_aio = sys.platform == "linux" and platform.machine() == "x86_64"
         environment = {"LD_LIBRARY_PATH": _aio_libraries(jars, directory)} if has_aio else {}
         journal = "ASYNCIO" if has_aio else "NIO"
@@ -70,7 +71,8 @@ class Artemis(JavaBroker):
             tls = f";sslEnabled=true;sslProvider=OPENSSL;keyStorePath={self.certificate.store}"
             tls += f";keyStoreType=PKCS12;keyStorePassword={self.certificate.PASSWORD}"
             acceptors += [acceptor("stomp", stomps, tls), acceptor("amqp", amqps, tls)]
-            ports |= {"stomps": stomps, "amqps": amqps}
+            acceptors.append(acceptor("openwire", openwire))
+            ports |= {"stomps": stomps, "amqps": amqps, "openwire": openwire}
         settings = write_settings(
             "artemis/broker.xml", directory, acceptors="".join(acceptors), journal=journal
         )
@@ -104,7 +106,7 @@ class Classic(JavaBroker):
         jars = maven_jars(self.name, self.version)
         schemes, options = ["stomp", "amqp"], []
         if self.certificate:
-            schemes += ["stomps", "amqps", "stomp+ws"]
+            schemes += ["stomps", "amqps", "stomp+ws", "openwire"]
             options.append(f"-Djavax.net.ssl.keyStore={self.certificate.store}")
             options.append(f"-Djavax.net.ssl.keyStorePassword={self.certificate.PASSWORD}")
         ports = dict(zip(schemes, free_ports(len(schemes)), strict=True))

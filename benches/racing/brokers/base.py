@@ -42,10 +42,11 @@ class Feature(Enum):
     QUEUE_ARGUMENTS = "queue arguments"
     REPEATS = "repeating schedules"
     ACK_TIMEOUT = "acknowledgement time-out"
+    OPENWIRE = "OpenWire"
 
 
 class Broker(ABC):
-    """A broker that speaks both protocols on loopback."""
+    """A broker that speaks STOMP and AMQP on loopback."""
 
     name: str
     version: str
@@ -84,7 +85,7 @@ class Broker(ABC):
         return f"{protocol}://{self.login}{LOOPBACK}:{ports[protocol]}{path}"
 
     def queue(self, protocol: str, name: str) -> str:
-        return f"/queue/{name}"
+        return name if protocol == "openwire" else f"/queue/{name}"
 
     def new_queue(self, protocol: str, name: str) -> str:
         """Returns the address of a queue that the broker creates on first use."""

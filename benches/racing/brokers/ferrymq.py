@@ -30,7 +30,8 @@ class FerryMQ(Broker):
         addresses = ["--listen", f"{LOOPBACK}:{port}", "--http", f"{LOOPBACK}:{http}"]
         data = directory / "data"
         command: Command = [self.binary, "serve", *addresses, "--data-dir", data]
-        ports = dict.fromkeys(["stomp", "amqp", "stomp+ws", "amqp+ws"], port) | {"http": http}
+        schemes = ["stomp", "amqp", "openwire", "stomp+ws", "amqp+ws"]
+        ports = dict.fromkeys(schemes, port) | {"http": http}
         if self.policy:
             settings = directory / "ferrymq.toml"
             settings.write_text(f"[[policy]]\n{self.policy}\n")

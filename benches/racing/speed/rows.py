@@ -16,6 +16,7 @@ from .clients import StockClient
 from .drivers import Http, InProcess, Monitored
 from .loads import Backlog, Idle, IdleConnections, Load, WithNeighbour
 from .row import Kind, Row
+from .run import Workload
 from .targets import KIB, MIB, ONE_AT_A_TIME, PIPELINED, PLAIN_1_KIB, PLAIN_100_B, SMALL
 
 BASE = Load(WINDOW)
@@ -177,13 +178,35 @@ def _idle_connections() -> Iterator[Row]:
 
 def _stock_clients() -> Iterator[Row]:
     for name, title, client in (
-        ("jms", "Qpid JMS", StockClient("QpidJms.java", "amqp", persistent=True, warm_up=2)),
+        ("jms", "Qpid JMS", StockClient("Jms.java", "amqp", persistent=True, warm_up=2)),
         ("rhea", "rhea", StockClient("rhea.js", "amqp", warm_up=1)),
         ("stomp-py", "stomp.py", StockClient("stomp_py.py", "stomp")),
         ("proton", "Qpid Proton for Python", StockClient("proton_py.py", "amqp")),
     ):
         title += ", default settings"
         yield Row(f"client-{name}", title, client, targets.times_peer(1), None, extra_seconds=5)
+
+
+def _openwire() -> Iterator[Row]:
+    stock = StockClient("Jms.java", "openwire", persistent=True, warm_up=4)
+    transient = replace(stock, persistent=False, options=("non-persistent",))
+    rows: list[tuple[str, str, Workload, float]] = [
+        ("transient", "1 KiB", _paired("", "openwire", "openwire"), 10),
+        ("persistent", "persistent, 1,000 in flight", _paired(DURABLE, "openwire", "openwire"), 10),
+        ("client", "the Java client, default settings", stock, 1),
+        ("client-transient", "the Java client, not persistent", transient, 1),
+    ]
+    for name, title, workload, times in rows:
+        yield Row(
+            f"openwire-{name}",
+            f"OpenWire, {title}",
+            workload,
+            targets.times_peer(times),
+            None,
+            needs=Feature.OPENWIRE,
+            warm_ups=6,
+            extra_seconds=8,
+        )
 
 
 ROWS = [
@@ -204,6 +227,7 @@ ROWS = [
     *_persistent(),
     *_latencies(),
     *_stock_clients(),
+    *_openwire(),
     *_connections(),
     *_shapes(),
     *_transports(),

@@ -1,3 +1,5 @@
+import jakarta.jms.ConnectionFactory;
+import jakarta.jms.DeliveryMode;
 import jakarta.jms.JMSConsumer;
 import jakarta.jms.JMSContext;
 import jakarta.jms.JMSProducer;
@@ -6,29 +8,32 @@ import java.net.URI;
 import java.util.Locale;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.atomic.AtomicLong;
+import org.apache.activemq.ActiveMQConnectionFactory;
 import org.apache.qpid.jms.JmsConnectionFactory;
 
 /**
- * A load from Qpid JMS with its default settings, which make each send persistent and synchronous.
- * It takes the arguments that tracker.py describes.
+ * A load from Qpid JMS or ActiveMQ's client with its default settings, which make each send persistent
+ * and synchronous. It takes the arguments that tracker.py describes. With any further argument, the
+ * messages are not persistent.
  */
-public class QpidJms {
+public class Jms {
     private static final int WINDOW = 1000;
 
     public static void main(String[] arguments) {
         URI url = URI.create(arguments[0]);
-        var factory = new JmsConnectionFactory("amqp://" + url.getHost() + ":" + url.getPort());
-        if (url.getUserInfo() != null) {
-            factory.setUsername(url.getUserInfo().split(":")[0]);
-            factory.setPassword(url.getUserInfo().split(":")[1]);
-        }
-        try (JMSContext sending = factory.createContext();
-                JMSContext receiving = factory.createContext()) {
+        String server = url.getHost() + ":" + url.getPort();
+        ConnectionFactory factory = url.getScheme().equals("amqp")
+                ? new JmsConnectionFactory("amqp://" + server)
+                : new ActiveMQConnectionFactory("tcp://" + server);
+        String[] login = url.getUserInfo() == null ? new String[2] : url.getUserInfo().split(":");
+        try (JMSContext sending = factory.createContext(login[0], login[1]);
+                JMSContext receiving = factory.createContext(login[0], login[1])) {
+            int mode = arguments.length > 4 ? DeliveryMode.NON_PERSISTENT : DeliveryMode.PERSISTENT;
+            JMSProducer producer = sending.createProducer().setDeliveryMode(mode);
             Queue queue = sending.createQueue(arguments[1]);
             long started = System.currentTimeMillis() + millis(arguments[2]);
             long ends = started + millis(arguments[3]);
-            long measured =
-                    exchange(sending.createProducer(), receiving.createConsumer(queue), queue, started, ends);
+            long measured = exchange(producer, receiving.createConsumer(queue), queue, started, ends);
             double seconds = (System.currentTimeMillis() - started) / 1000.0;
             String report = "{\"rate\": %f, \"started\": %f, \"seconds\": %f}%n";
             System.out.printf(Locale.ROOT, report, measured / seconds, started / 1000.0, seconds);

@@ -1,7 +1,7 @@
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>ferrymq.race</groupId>
-  <artifactId>qpid-jms</artifactId>
+  <artifactId>jms</artifactId>
   <version>1</version>
   <packaging>pom</packaging>
 
@@ -10,6 +10,11 @@
       <groupId>org.apache.qpid</groupId>
       <artifactId>qpid-jms-client</artifactId>
       <version>${peer.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.activemq</groupId>
+      <artifactId>activemq-client</artifactId>
+      <version>6.3.3</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>
