@@ -1,4 +1,4 @@
-"""Tests of multicast discovery. Each runs in a network namespace that leads nowhere."""
+"""Tests of multicast discovery and the default ports. Each runs in a network namespace that leads nowhere."""
 
 from contextlib import closing
 
@@ -50,3 +50,19 @@ def test_nodes_find_each_other(tmp_path, launcher, java):
         paris.await_log('linked to a node node="?berlin')
         java.send(paris.port, "q", MESSAGE)
         assert java.receive(berlin.port, "q")["body"] == MESSAGE["body"]
+
+
+def test_the_openwire_port_is_a_default_that_may_be_taken(tmp_path, launcher, java):
+    def broker(name: str, settings: str) -> Broker:
+        (tmp_path / name).mkdir()
+        return Broker(tmp_path / name, settings, launcher=launcher)
+
+    no_listener = "# There is no [[listener]].\n"
+    with broker("alone", no_listener):
+        java.call(op="send", uri="failover://tcp://localhost:61616", address="q", message=MESSAGE)
+    with (
+        broker("first", '[[listener]]\naddress = "127.0.0.1:61616"\n'),
+        broker("second", no_listener) as second,
+    ):
+        second.await_log("WARN.*61616 is in use")
+        java.send(5672, "q", MESSAGE)

@@ -32,7 +32,7 @@
     </dependency>
     <dependency>
       <groupId>org.apache.artemis</groupId>
-      <artifactId>artemis-jakarta-openwire-protocol</artifactId>
+      <artifactId>artemis-openwire-protocol</artifactId>
     </dependency>
     <!-- Native TLS, which is faster than the JDK's. -->
     <dependency>

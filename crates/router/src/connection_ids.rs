@@ -20,6 +20,7 @@ use crate::connections::UserName;
 use crate::duplicates::DuplicateWindow;
 use crate::effects::Effects;
 use crate::queue_store::QueueStore;
+use crate::recent_keys::RecentKeys;
 
 /// How long the history of a client that does not return is kept, unless metadata is scarce.
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
@@ -36,6 +37,9 @@ struct Table {
     by_id: HashMap<Arc<str>, Entry>,
     /// The ids that no connection has, by when they were given up.
     absent: BTreeSet<(MonotonicTime, Arc<str>)>,
+    /// The users of the ids after which temporary destinations have been named. Another user who took
+    /// such an id could create the same destinations, and would get their late replies.
+    reserved: RecentKeys<UserName>,
 }
 
 struct Entry {
@@ -71,11 +75,12 @@ impl ConnectionIds {
         let refuse = |condition: Condition, by| {
             Err(condition.because(format!("the connection id {id:?} is in use by {by}")))
         };
+        // Temporary destinations are named after the id, which other users see in messages.
+        let owner = table.by_id.get(id).map(|entry| &entry.user).or_else(|| table.reserved.get(id));
+        if owner.is_some_and(|owner| owner.is_some() && user.is_some() && *owner != user) {
+            return refuse(Condition::Forbidden, "another user");
+        }
         match table.by_id.get(id) {
-            // Temporary destinations are named after the id, which other users see in messages.
-            Some(entry) if entry.user.is_some() && user.is_some() && entry.user != user => {
-                return refuse(Condition::Forbidden, "another user");
-            }
             Some(Entry { holder: Holder::Connection(earlier, released), .. }) if is_reconnect => {
                 let reason = Condition::TakenOver.because("the client has connected again");
                 change.router.connections.get(*earlier).inspect(|info| info.request_close(reason));
@@ -91,6 +96,11 @@ impl ConnectionIds {
         let holder = Holder::Connection(connection, watch::Sender::new(()));
         table.by_id.insert(id.into(), Entry { user, holder, history: history.clone() });
         Ok(Claimed::Yes(history))
+    }
+
+    /// Keeps other users from claiming an id for a while after it is given up.
+    pub(crate) fn reserve(&self, id: &str, user: UserName) {
+        self.0.lock().reserved.insert(id, user);
     }
 
     /// Gives up an id. Its `history` is kept for the client's return.

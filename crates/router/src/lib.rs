@@ -42,6 +42,7 @@ mod queue_watch;
 mod queues;
 mod quotas;
 mod reads;
+mod recent_keys;
 mod resources;
 mod restore;
 mod retention;

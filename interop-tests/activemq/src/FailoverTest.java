@@ -11,11 +11,15 @@ import jakarta.jms.Session;
 import jakarta.jms.TransactionRolledBackException;
 import java.nio.file.Files;
 import java.util.HashSet;
+import java.util.List;
 import java.util.concurrent.FutureTask;
 import java.util.concurrent.LinkedBlockingQueue;
+import org.apache.activemq.ActiveMQSession;
 import org.apache.activemq.command.ActiveMQQueue;
 import org.apache.activemq.command.ActiveMQTopic;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.ValueSource;
 
 /** Tests the failover and fanout transports. */
 class FailoverTest extends OpenWireTest {
@@ -107,6 +111,41 @@ class FailoverTest extends OpenWireTest {
     for (int copy = 0; copy < 2; copy++) {
       assertEquals(sent.getJMSMessageID(), expect(subscriber, "twice").getJMSMessageID());
     }
+  }
+
+  @Test
+  void aMessageThatWasReceivedButNotAcknowledgedSurvivesAFailover() throws Exception {
+    send(queue, "unacknowledged");
+    var consumer = failover(ActiveMQSession.INDIVIDUAL_ACKNOWLEDGE).createConsumer(queue);
+    var id = expect(consumer, "unacknowledged").getJMSMessageID();
+    crash();
+    var again = expect(consumer, "unacknowledged");
+    assertEquals(List.of(id, true), List.of(again.getJMSMessageID(), again.getJMSRedelivered()));
+  }
+
+  @ParameterizedTest
+  @ValueSource(ints = {Session.SESSION_TRANSACTED, ActiveMQSession.INDIVIDUAL_ACKNOWLEDGE})
+  void aPullGoesOnWhenTheClientHidesARepeat(int mode) throws Exception {
+    send(queue, numbers(3));
+    var consumer = failover(mode).createConsumer(new ActiveMQQueue("orders?consumer.prefetchSize=0"));
+    expect(consumer, "0", "1");
+    crash();
+    for (Message next; !textOf(next = receive(consumer)).equals("2"); ) {
+      assertTrue(next.getJMSRedelivered());
+    }
+  }
+
+  @Test
+  void aRetroactiveConsumerDoesNotSeeTheRetainedMessagesAgain() throws Exception {
+    configure("[[policy]]\ntopics = \"prices\"\nretain_messages = 10\n");
+    send(topic, "retained");
+    var retroactive = new ActiveMQTopic("prices?consumer.retroactive=true");
+    var consumer = failover(Session.AUTO_ACKNOWLEDGE).createConsumer(retroactive);
+    expect(consumer, "retained");
+    crash();
+    send(topic, "new");
+    expect(consumer, "new");
+    assertNull(consumer.receive(200));
   }
 
   @Test

@@ -119,6 +119,20 @@ class XaTest extends OpenWireTest {
   }
 
   @Test
+  void aBranchCannotCommitWithoutThePartOfAConnectionThatHasClosed() throws Exception {
+    send(queue, "in");
+    XASession staying = xaSession(), leaving = xaSession();
+    forward(leaving);
+    ((ActiveMQSession) leaving).getConnection().getTransport().stop();
+    expect(session.createConsumer(queue), "in");
+    staying.getXAResource().start(xid, XAResource.TMJOIN);
+    send(staying, out, "half");
+    staying.getXAResource().end(xid, XAResource.TMSUCCESS);
+    assertCode(XAException.XA_RBROLLBACK, () -> staying.getXAResource().prepare(xid));
+    expectQueued(out);
+  }
+
+  @Test
   void aRefusedSendMakesThePrepareFail() throws Exception {
     configure("[limits]\nmessage_size = 10000\n");
     var xa = xaSession();

@@ -33,6 +33,10 @@ use turn::TurnState;
 /// peer.
 const MAX_UNREAD_REPLIES: usize = 16 << 20;
 
+/// How long deferred input waits. A task that only yielded would run many more times before its
+/// thread looked at other sockets.
+const DEFERRED_INPUT_PAUSE: Duration = Duration::from_millis(1);
+
 /// When the broker stops, a connection reads this many more times before it closes.
 const LAST_READS: usize = 16;
 
@@ -63,6 +67,9 @@ pub(super) struct Driver<'a> {
     events: Vec<Event>,
     /// A login request that awaits its result. Nothing is read in the meantime.
     login_request: Option<Box<LoginRequest>>,
+
+    /// When the protocol goes on with input that it has deferred. Nothing is read until then.
+    resume_input_at: Option<Instant>,
 
     /// Why nothing more can be read. Every complete frame before that point is still processed and
     /// answered.
@@ -109,6 +116,7 @@ impl<'a> Driver<'a> {
             slow_peer: SlowPeerWatch::default(),
             events: Vec::new(),
             login_request: None,
+            resume_input_at: None,
             read_failure: None,
             write_failed: false,
             turn: TurnState::default(),
@@ -218,8 +226,12 @@ impl<'a> Driver<'a> {
         if !self.is_reading() || self.login_request.is_some() {
             return 0;
         }
-        if self.connection.has_deferred_input() {
-            return self.handle_deferred_input();
+        if let Some(resume) = self.resume_input_at {
+            self.last_read = self.now;
+            if resume <= self.now && !self.is_congested() {
+                self.handle_input();
+            }
+            return 0;
         }
         let Some(size) = self.read_size() else {
             // The broker has paused reading, so this time must not count as silence from the peer.
@@ -244,16 +256,6 @@ impl<'a> Driver<'a> {
         0
     }
 
-    /// Lets the protocol go on with input that it has left. Returns what that costs of the task's turn.
-    fn handle_deferred_input(&mut self) -> usize {
-        self.last_read = self.now;
-        if self.is_congested() {
-            return 0;
-        }
-        self.handle_input();
-        turn::YIELD_AFTER_BYTES
-    }
-
     /// Returns how many bytes to read now, unless reading is paused.
     fn read_size(&mut self) -> Option<usize> {
         if self.is_congested() {
@@ -273,6 +275,8 @@ impl<'a> Driver<'a> {
         session.set_input(&[], None);
         input.release();
         self.has_state_changed = true;
+        self.resume_input_at =
+            connection.has_deferred_input().then(|| Instant::now() + DEFERRED_INPUT_PAUSE);
         if let Some(login_request) = connection.poll_login() {
             self.login_request = Some(login_request.into());
         }

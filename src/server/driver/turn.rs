@@ -16,7 +16,7 @@ const WRITE_SIZE: usize = 512 << 10;
 
 /// A connection yields its thread after reading and writing this many bytes. A yield wakes another
 /// thread, so yielding more often would cost too much.
-pub(super) const YIELD_AFTER_BYTES: usize = 128 << 10;
+const YIELD_AFTER_BYTES: usize = 128 << 10;
 
 /// Write coalescing: within [`COALESCE_GAP`] of its last write, a connection with less than this much
 /// output yields once. When many producers each send a little, one write then carries it all.
@@ -58,8 +58,11 @@ impl Frontend for Driver<'_> {
         if let Some(reason) = self.session.close_request().filter(|_| self.is_reading()) {
             self.close(reason.clone());
         }
+        let was_deferred = self.resume_input_at.is_some();
         let read = self.read_socket(task);
         self.turn = TurnState {
+            // Once the deferred input has been handled, the socket must be polled again.
+            must_repeat: was_deferred && self.resume_input_at.is_none(),
             bytes_moved: self.turn.bytes_moved,
             read,
             paused_and_closing_at_start,
@@ -74,6 +77,11 @@ impl Frontend for Driver<'_> {
         // The turn goes on while the spool is busy. The spool wakes the task when it has finished.
         let _ = self.poll_spool(admission, task);
         self.turn.deadline = self.run_deadlines();
+        if let Some(resume) =
+            self.resume_input_at.filter(|_| self.is_reading() && !self.is_congested())
+        {
+            self.wake_by(resume);
+        }
         self.turn.was_sending = self.is_sending();
         self.turn.write_size = self.memory.write_size(WRITE_SIZE, self.output.remaining());
         if self.turn.write_size == 0 {

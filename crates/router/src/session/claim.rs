@@ -61,6 +61,11 @@ impl Claim {
         name.strip_prefix(&*self.id).is_some_and(|rest| rest.starts_with(':'))
     }
 
+    /// Keeps the id for its user, because the connection has named a temporary destination after it.
+    pub(super) fn reserve(&self, SessionContext { router, identity, .. }: &SessionContext) {
+        router.connection_ids.reserve(&self.id, identity.user_name());
+    }
+
     /// Returns the id by which the history recognises a send.
     #[inline]
     pub(super) fn duplicate_id(&mut self, context: &SessionContext, send: SendId) -> DuplicateId {

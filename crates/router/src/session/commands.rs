@@ -68,6 +68,7 @@ impl Broker for ClientSession {
                 format!("{name} is not a temporary destination named after this connection");
             return Err(Condition::Forbidden.because(reason));
         }
+        self.claim.iter().for_each(|claim| claim.reserve(&self.context));
         self.temporaries.create(&mut self.context, name)
     }
 

@@ -21,8 +21,9 @@ impl XaResource for ClientSession {
             _ => {
                 check_new_transaction(self)?;
                 let SessionContext { router, identity, .. } = &self.context;
-                let branch = router.branches.find_or_begin(router, xid, identity.publishers());
-                check_user(&self.context, branch)?
+                let (connection, from) = (identity.connection(), identity.publishers());
+                let branch = router.branches.find_or_begin(router, xid, connection, from);
+                check_user(&self.context, branch).inspect(|branch| branch.count_join())?
             }
         };
         match branch.is_open() {

@@ -7,7 +7,7 @@
 //!       or rollback ────────────────> ended <───────────────────────── outcome
 //! ```
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use ferrymq_auth::User;
@@ -38,6 +38,8 @@ pub(crate) struct Branch {
     /// The identities of the connection that began the branch.
     pub(super) from: Vec<Publisher>,
     is_open: AtomicBool,
+    /// How many connections have joined the branch.
+    joins: AtomicUsize,
     /// Whether the branch was committed, once that has been decided.
     outcome: OnceLock<bool>,
     /// This lock is held for the whole of a step.
@@ -95,7 +97,11 @@ impl Branch {
         }
         let (is_open, outcome, state) = (true.into(), OnceLock::new(), State::Open.into());
         let metadata = router.resources.metadata().charge(size);
-        Self { xid, transaction, user, from, is_open, outcome, state, metadata }
+        Self { xid, transaction, user, from, is_open, joins: 0.into(), outcome, state, metadata }
+    }
+
+    pub(crate) fn count_join(&self) {
+        self.joins.fetch_add(1, Ordering::Relaxed);
     }
 
     /// Gives a branch from the journal its state.
@@ -161,6 +167,11 @@ impl Branch {
     pub(crate) fn abandon(&self, router: &Router, effects: &mut Effects) {
         let mut state = self.state.lock();
         if let State::Open = *state {
+            router.branches.record_abandoned(
+                router,
+                &self.xid,
+                self.joins.load(Ordering::Relaxed) > 1,
+            );
             let _ = self.step(&mut state, BranchStep::Rollback, Decider::Client, router, effects);
         }
     }

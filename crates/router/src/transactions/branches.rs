@@ -15,6 +15,7 @@ use crate::connections::UserName;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::queue::Queue;
+use crate::recent_keys::RecentKeys;
 use crate::subscriptions::Publisher;
 use crate::{Router, quotas};
 
@@ -33,6 +34,9 @@ struct Table {
     by_xid: BTreeMap<Xid, Arc<Branch>>,
     /// How many of each user's branches the journal has.
     stored: HashMap<UserName, usize>,
+    /// The branches that were rolled back because a connection closed. A connection whose id is below
+    /// the value might join one without knowing that, and could then commit only a part of it.
+    abandoned: RecentKeys<u64>,
     /// The journal position at which every step so far is durable.
     position: Position,
 }
@@ -47,18 +51,32 @@ impl Branches {
         Self { table, gate, memory: Budget::new(memory_limit / MEMORY_DIVISOR) }
     }
 
-    /// Returns the branch `xid`, which is begun by the connection `from` if it does not exist.
+    /// Returns the branch `xid`. If it does not exist, it is begun by `connection`, which has the
+    /// identities `from`.
     pub(crate) fn find_or_begin(
         &self,
         router: &Router,
         xid: &Xid,
+        connection: u64,
         from: &[Publisher],
     ) -> Arc<Branch> {
+        let Table { by_xid, abandoned, .. } = &mut *self.table.lock();
         let begin = || {
             let transaction = router.transactions.begin(&router.resources);
+            if abandoned.get(&xid.to_string()).is_some_and(|first_safe| connection < *first_safe) {
+                let reason = "a connection that had joined the branch has closed";
+                router.transactions.fail(transaction, &Condition::RolledBack.because(reason));
+            }
             Branch::new(router, xid.clone(), transaction, from.to_vec()).into()
         };
-        Arc::clone(self.table.lock().by_xid.entry(xid.clone()).or_insert_with(begin))
+        Arc::clone(by_xid.entry(xid.clone()).or_insert_with(begin))
+    }
+
+    /// Remembers that a branch is rolled back because a connection closed. If that connection was the
+    /// only one in it, its client can begin the branch again by repeating all of it.
+    pub(super) fn record_abandoned(&self, router: &Router, xid: &Xid, was_shared: bool) {
+        let first_safe = if was_shared { u64::MAX } else { router.ids.next() };
+        self.table.lock().abandoned.insert(&xid.to_string(), first_safe);
     }
 
     /// Returns a branch. Whatever the caller answers then waits until earlier steps are durable,

@@ -20,12 +20,15 @@ use crate::routing::Route;
 use crate::subscriptions::Publisher;
 use crate::{Router, dead_letters, schedules};
 
+/// A branch's id in the journal, and the messages of one queue that it has acknowledged.
+type BranchAcks = (QueueId, Vec<Range<Seq>>);
+
 /// The branches of a journal that is being restored.
 pub(crate) struct RestoredBranches {
     /// The transaction of each branch, by the branch's id in the journal.
     transactions: BTreeMap<QueueId, (TransactionId, Transaction)>,
     /// For each queue, the branches that have acknowledged some of its messages.
-    acknowledged: BTreeMap<QueueId, Vec<(QueueId, Vec<Range<Seq>>)>>,
+    acknowledged: BTreeMap<QueueId, Vec<BranchAcks>>,
 }
 
 impl RestoredBranches {

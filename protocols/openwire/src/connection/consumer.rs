@@ -8,7 +8,7 @@ use ferrymq_jms::{Broker, ConsumerId, DetachReason, Outcome, Tag};
 use super::consumers::ConsumerKey;
 use super::dispatches::Dispatches;
 use crate::codec::WireDestination;
-use crate::codec::command::MessageAck;
+use crate::codec::command::{ConsumerInfo, MessageAck};
 
 /// Credit is granted once this fraction of the prefetch is free. It must be below 35%, because a
 /// client with `optimizeAcknowledge` waits for the other 65% before it acknowledges any.
@@ -24,6 +24,9 @@ pub(super) struct Consumer {
     pub(super) destination: Option<WireDestination<'static>>,
     pub(super) dispatches: Dispatches,
     pub(super) is_browser: bool,
+    pub(super) is_retroactive: bool,
+    /// Whether the latest pull ends at once if there is no message.
+    is_pull_over: bool,
     /// How many messages may wait in the client's buffer. With zero, the client pulls each one.
     prefetch: Tag,
     /// The tag of the next dispatch.
@@ -52,25 +55,21 @@ impl HeapSize for Consumer {
 }
 
 impl Consumer {
-    pub(super) fn new(
-        key: ConsumerKey,
-        id: ConsumerId,
-        destination: Option<WireDestination<'static>>,
-        is_browser: bool,
-    ) -> Self {
-        let (prefetch, next_tag, seen, limit, dispatches) = Default::default();
-        let drain = Drain::No;
+    /// Creates a consumer without any credit. `is_single` says whether its source is one destination.
+    pub(super) fn new(id: ConsumerId, info: &ConsumerInfo<'_>, is_single: bool) -> Self {
         Self {
-            key,
+            key: info.consumer_id.into(),
             id,
-            destination,
-            dispatches,
-            is_browser,
-            prefetch,
-            next_tag,
-            seen,
-            limit,
-            drain,
+            destination: is_single.then(|| info.destination.clone().into_owned()),
+            dispatches: Dispatches::default(),
+            is_browser: info.browser,
+            is_retroactive: info.retroactive,
+            is_pull_over: false,
+            prefetch: 0,
+            next_tag: 0,
+            seen: 0,
+            limit: 0,
+            drain: Drain::No,
         }
     }
 
@@ -101,6 +100,7 @@ impl Consumer {
     /// `waits`, it ends at once if there is none.
     pub(super) fn pull(&mut self, broker: &mut dyn Broker, waits: bool) -> bool {
         if self.prefetch == 0 {
+            self.is_pull_over = !waits;
             self.request(broker, 1, !waits || self.is_browser);
         }
         self.prefetch == 0
@@ -108,9 +108,15 @@ impl Consumer {
 
     /// Ends a pull whose time is over, unless it has had its message.
     pub(super) fn end_pull(&mut self, broker: &mut dyn Broker) {
+        self.is_pull_over = true;
         if self.limit > self.next_tag {
             self.pull(broker, false);
         }
+    }
+
+    /// Goes on with a pull whose message the client has hidden from its program, which still waits.
+    pub(super) fn resume_pull(&mut self, broker: &mut dyn Broker) {
+        self.pull(broker, !self.is_pull_over);
     }
 
     fn request(&mut self, broker: &mut dyn Broker, credit: Tag, drain: bool) {
@@ -137,10 +143,10 @@ impl Consumer {
         has_unused_credit
     }
 
-    /// Returns the deliveries that an acknowledgement covers, as at most two ranges, and the index of
-    /// its last dispatch. Returns `None` if that dispatch is unknown.
+    /// Records that the program has seen what an acknowledgement covers. Returns those deliveries, as at
+    /// most two ranges, and the index of the last. Returns `None` if that one is unknown.
     #[inline]
-    pub(super) fn acknowledged(
+    pub(super) fn record_ack(
         &mut self,
         ack: &MessageAck<'_>,
         is_reconnect: bool,

@@ -1,5 +1,6 @@
 //! One consumer's dispatches that have not been settled, and how an acknowledgement selects them.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::ops::{Range, RangeInclusive};
@@ -34,8 +35,9 @@ pub(super) struct DispatchRecord {
     pub(super) sequence: i64,
     pub(super) tag: Tag,
     pub(super) identity: Identity,
-    /// Whether the client may have had the message before it reconnected.
-    pub(super) may_be_repeat: bool,
+    /// Whether the message arrived before the client reconnected, so the client may have had it.
+    pub(super) predates_connection: bool,
+    pub(super) is_redelivered: bool,
     pub(super) status: Status,
 }
 
@@ -44,6 +46,8 @@ pub(super) struct DispatchRecord {
 pub(super) struct Dispatches {
     records: VecDeque<DispatchRecord>,
     settled: usize,
+    /// How many records have been examined since [`Self::take_cost`].
+    examined: Cell<usize>,
 }
 
 impl HeapSize for Dispatches {
@@ -57,6 +61,12 @@ impl Dispatches {
     #[inline]
     pub(super) fn push(&mut self, record: DispatchRecord) {
         self.records.push_back(record);
+    }
+
+    /// Returns how many bytes of records have been examined since the last call.
+    #[inline]
+    pub(super) fn take_cost(&self) -> usize {
+        self.examined.take() * size_of::<DispatchRecord>()
     }
 
     #[inline]
@@ -75,8 +85,9 @@ impl Dispatches {
         };
         index.ok().filter(|index| self.records[*index].identity == wanted).or_else(|| {
             let searched = if is_reconnect { MAX_IDENTITY_SEARCH } else { 0 };
+            self.examined.update(|examined| examined + searched.min(self.records.len()));
             self.records.iter().take(searched).position(|record| {
-                record.may_be_repeat
+                record.predates_connection
                     && record.identity == wanted
                     && record.status != Status::Settled
             })
@@ -86,6 +97,7 @@ impl Dispatches {
     /// Returns whether more than `count` of these dispatches are unsettled.
     #[inline]
     pub(super) fn has_more_unsettled(&self, indexes: RangeInclusive<usize>, count: usize) -> bool {
+        self.examined.update(|examined| examined + indexes.end() - indexes.start());
         indexes.end() - indexes.start() >= count
             && self
                 .records
@@ -107,16 +119,18 @@ impl Dispatches {
         self.records.get(index).map(|record| record.tag)
     }
 
-    /// Gives the status `to` to the dispatches among `tags` that have the status `from`.
+    /// Gives the status `to` to the dispatches among `tags` that have the status `from`, and returns
+    /// whether there was any.
     #[inline]
-    pub(super) fn change(&mut self, tags: Range<Tag>, from: Status, to: Status) {
+    pub(super) fn change(&mut self, tags: Range<Tag>, from: Status, to: Status) -> bool {
+        let mut has_changed = false;
         let start = match self.records.front() {
             Some(oldest) if oldest.tag >= tags.start => 0,
             _ => self.records.partition_point(|record| record.tag < tags.start),
         };
         let selected = self.records.range_mut(start..).take_while(|record| record.tag < tags.end);
         for record in selected.filter(|record| record.status == from) {
-            record.status = to;
+            (record.status, has_changed) = (to, true);
             self.settled += usize::from(to == Status::Settled);
         }
         while self.records.pop_front_if(|record| record.status == Status::Settled).is_some() {
@@ -127,5 +141,6 @@ impl Dispatches {
             self.settled = 0;
         }
         self.records.trim();
+        has_changed
     }
 }

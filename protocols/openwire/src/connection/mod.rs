@@ -30,8 +30,9 @@ use self::session::Session;
 use crate::codec::command::KeepAliveInfo;
 use crate::codec::{CommandHeader, Decode, Decoder, Frame, WireFormatInfo, type_code};
 
-/// Other connections get a turn once this many bytes of compressed bodies have been checked.
-const INFLATED_PER_TURN: usize = 4 << 20;
+/// Other connections get a turn once this many bytes have been decompressed or searched. That work is
+/// not bounded by the size of the input.
+const COST_PER_TURN: usize = 4 << 20;
 
 /// A command's size is at most that of a selector and this much more.
 const COMMAND_OVERHEAD: usize = 256 << 10;
@@ -179,7 +180,7 @@ impl Connection {
                 Condition::ShuttingDown | Condition::TakenOver | Condition::TimedOut
             );
             if !(is_passing && self.session.as_ref().is_some_and(|open| open.is_fault_tolerant())) {
-                self.replies.report(output, &refusal.clone().into());
+                self.replies.report(output, refusal.clone());
             }
         }
         self.state = State::Closed(reason);
@@ -198,7 +199,7 @@ impl ferrymq_jms::Connection for Connection {
             session.begin_input(context);
         }
         while matches!(self.state, State::Negotiating | State::Reading) {
-            if self.session.as_ref().is_some_and(|open| open.inflated() > INFLATED_PER_TURN) {
+            if self.session.as_ref().is_some_and(|open| open.cost() > COST_PER_TURN) {
                 self.has_deferred_input = !input.is_empty();
                 break;
             }

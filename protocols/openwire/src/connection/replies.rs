@@ -6,7 +6,7 @@ use ferrymq_jms::heap::{Buffer, HeapSize};
 use ferrymq_jms::{BranchStep, Context, Output, Refusal, RequestId};
 use tracing::warn;
 
-use super::failure::{Class, Failure, Package};
+use super::failure::{Failure, Package};
 use crate::codec::command::{ConnectionError, ExceptionResponse, IntegerResponse, Response};
 use crate::codec::{Command, CommandHeader, Version};
 
@@ -113,8 +113,14 @@ impl Replies {
             Ok(Answer::AfterBarrier) if header.response_required => {
                 (context.broker.barrier(), Awaited::Command)
             }
-            Ok(Answer::ReadOnly) => return Ok(self.vote(context.output, header, XA_RDONLY)),
-            Ok(_) => return Ok(self.respond(context.output, header)),
+            Ok(Answer::ReadOnly) => {
+                self.vote(context.output, header, XA_RDONLY);
+                return Ok(());
+            }
+            Ok(_) => {
+                self.respond(context.output, header);
+                return Ok(());
+            }
             Err(failure) => {
                 if header.response_required || !failure.is_fatal {
                     self.fail(context.output, header, &failure);
@@ -167,13 +173,13 @@ impl Replies {
         if self.reported.is_power_of_two() {
             warn!(count = self.reported, "refused an asynchronous command: {}", failure.refusal);
         }
-        self.report(output, failure);
+        self.report(output, failure.refusal.clone());
     }
 
-    /// Sends a failure to the program's exception listener.
+    /// Sends a refusal to the program's exception listener.
     #[cold]
-    pub(super) fn report(&self, output: &mut Output, failure: &Failure) {
-        let failure = Class::General.of(failure.refusal.clone());
+    pub(super) fn report(&self, output: &mut Output, refusal: Refusal) {
+        let failure = Failure::from(refusal);
         let exception = Some(failure.exception(self.package));
         self.write(output, &ConnectionError { exception, connection_id: None });
     }

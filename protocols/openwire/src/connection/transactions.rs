@@ -23,7 +23,7 @@ const MAX_REPEATED_BRANCHES: usize = 4096;
 type Key = u64;
 
 pub(super) struct Transaction {
-    id: TransactionId,
+    pub(super) id: TransactionId,
     key: Key,
     acknowledged: Vec<(ConsumerId, Range<Tag>)>,
     /// Whether the client began it on an earlier connection. It then repeats the sends, but not the
@@ -38,23 +38,31 @@ impl HeapSize for Transaction {
 }
 
 impl Transaction {
-    /// Records that the transaction acknowledges these deliveries, and returns its id.
-    pub(super) fn enlist(&mut self, consumer: ConsumerId, tags: Range<Tag>) -> TransactionId {
+    /// Records that the transaction acknowledges these deliveries.
+    pub(super) fn enlist(&mut self, consumer: ConsumerId, tags: Range<Tag>) {
         match self.acknowledged.last_mut() {
             Some((last, range)) if *last == consumer && range.end == tags.start => {
                 range.end = tags.end
             }
             _ => self.acknowledged.push((consumer, tags)),
         }
-        self.id
     }
 }
 
+/// What becomes of a send or an acknowledgement that names a transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    Of(TransactionId),
+    /// It belongs to a prepared or committed branch, which a reconnected client is repeating.
+    Dropped,
+}
+
+impl HeapSize for Part {}
+
 #[derive(Default)]
 pub(super) struct Transactions {
-    /// The transactions that take sends and acknowledgements. One has no id if it is a finished branch
-    /// that the client is repeating.
-    ids: CountedMap<Key, Option<TransactionId>>,
+    /// The transactions that take sends and acknowledgements.
+    ids: CountedMap<Key, Part>,
     /// Those transactions, and the ones whose outcome is not known yet.
     by_id: CountedMap<TransactionId, Transaction>,
     has_joined_branch: bool,
@@ -68,12 +76,8 @@ impl HeapSize for Transactions {
 }
 
 impl Transactions {
-    /// Returns the router's id for a transaction, or `None` if what the client does in it is dropped.
     #[inline]
-    pub(super) fn find(
-        &self,
-        id: &codec::TransactionId<'_>,
-    ) -> Result<Option<TransactionId>, Refusal> {
+    pub(super) fn find(&self, id: &codec::TransactionId<'_>) -> Result<Part, Refusal> {
         let unknown = || Condition::UnknownTransaction.because("no such transaction is open");
         self.ids.get(&key(id)).copied().ok_or_else(unknown)
     }
@@ -100,8 +104,9 @@ impl Transactions {
         let Some(id) = &info.transaction_id else {
             return self.recover(broker, info.operation).map_err(|why| Class::Xa(None).of(why));
         };
+        // Another connection may prepare a branch, so this one's part is checked when it ends.
         let is_ending =
-            matches!(info.operation, TransactionInfo::PREPARE | TransactionInfo::COMMIT_ONE_PHASE);
+            matches!(info.operation, TransactionInfo::END | TransactionInfo::COMMIT_ONE_PHASE);
         if is_ending && !consumers.is_empty() {
             self.fail_if_acks_are_lost(broker, id);
         }
@@ -125,17 +130,17 @@ impl Transactions {
         operation: u8,
         is_replay: bool,
     ) -> Result<Answer, Refusal> {
-        match (operation, self.ids.get(&key).copied().flatten()) {
+        match (operation, self.ids.get(&key).copied()) {
             (TransactionInfo::BEGIN, None) => self.insert(key, broker.begin()?, is_replay),
             (TransactionInfo::BEGIN, Some(_)) | (TransactionInfo::ROLLBACK, None) => {}
-            (TransactionInfo::COMMIT_ONE_PHASE, Some(id)) => {
+            (TransactionInfo::COMMIT_ONE_PHASE, Some(Part::Of(id))) => {
                 self.ids.remove(&key);
                 return Ok(Answer::After(broker.commit(id), Awaited::Commit(id)));
             }
             (TransactionInfo::COMMIT_ONE_PHASE, None) => {
                 return Err(Condition::UnknownTransaction.because("no such transaction is open"));
             }
-            (TransactionInfo::ROLLBACK, Some(id)) => {
+            (TransactionInfo::ROLLBACK, Some(Part::Of(id))) => {
                 self.end(consumers, id, false);
                 broker.rollback(id)?;
             }
@@ -155,7 +160,7 @@ impl Transactions {
         let xid =
             Xid::new(xid.format, xid.global.unwrap_or_default(), xid.branch.unwrap_or_default())?;
         if let Some(step) = branch_step(operation) {
-            if self.ids.get(&key) == Some(&None) {
+            if self.ids.get(&key) == Some(&Part::Dropped) {
                 self.ids.remove(&key);
             }
             let request = broker.xa()?.advance(xid, step);
@@ -170,7 +175,7 @@ impl Transactions {
                     self.insert(key, id, is_replay);
                 }
                 None if self.ids.len() < self.by_id.len() + MAX_REPEATED_BRANCHES => {
-                    self.ids.insert(key, None);
+                    self.ids.insert(key, Part::Dropped);
                 }
                 None => {
                     return Err(Condition::LimitExceeded.because("too many branches are repeated"));
@@ -198,7 +203,7 @@ impl Transactions {
     }
 
     fn insert(&mut self, key: Key, id: TransactionId, is_replayed: bool) {
-        self.ids.insert(key, Some(id));
+        self.ids.insert(key, Part::Of(id));
         if !self.by_id.contains_key(&id) {
             self.by_id.insert(id, Transaction { id, key, acknowledged: Vec::new(), is_replayed });
         }
@@ -207,7 +212,7 @@ impl Transactions {
     /// A replayed transaction without acknowledgements may have lost them with the earlier connection.
     /// If its sends were committed, the messages that it consumed would be processed a second time.
     fn fail_if_acks_are_lost(&self, broker: &mut dyn Broker, id: &codec::TransactionId<'_>) {
-        if let Ok(Some(id)) = self.find(id)
+        if let Ok(Part::Of(id)) = self.find(id)
             && self
                 .by_id
                 .get(&id)
@@ -221,7 +226,7 @@ impl Transactions {
     /// Forgets a transaction whose outcome is known.
     pub(super) fn end(&mut self, consumers: &mut Consumers, id: TransactionId, is_committed: bool) {
         let Some(Transaction { key, acknowledged, .. }) = self.by_id.remove(&id) else { return };
-        if self.ids.get(&key) == Some(&Some(id)) {
+        if self.ids.get(&key) == Some(&Part::Of(id)) {
             self.ids.remove(&key);
         }
         consumers.end_transaction(id, acknowledged, is_committed);

@@ -6,8 +6,10 @@ use ferrymq_jms::{
     Broker, Condition, ConsumerId, Enlistment, Outcome, Refusal, Tag, TransactionId,
 };
 
+use super::dispatch::DispatchIds;
 use super::{Consumers, Dispatcher};
 use crate::codec::command::MessageAck;
+use crate::connection::consumer::Consumer;
 use crate::connection::dispatches::Status;
 use crate::connection::transactions::Transaction;
 
@@ -22,51 +24,17 @@ impl Consumers {
         broker: &mut dyn Broker,
         Dispatcher { ids, .. }: &mut Dispatcher,
         ack: &MessageAck<'_>,
-        mut transaction: Option<&mut Transaction>,
+        transaction: Option<&mut Transaction>,
     ) -> Result<(), Refusal> {
         let Some(&id) = self.by_key.get(&ack.consumer_id.into()) else { return stale(transaction) };
-        let Self { by_id, short_of_credit, .. } = self;
-        let applied = by_id.update(&id, |consumer| {
+        let applied = self.by_id.update(&id, |consumer| {
             let needed_credit = consumer.needs_credit();
-            let Some((ranges, last)) = consumer.acknowledged(ack, ids.reconnected_at.is_some())
-            else {
-                return stale(transaction.filter(|_| !consumer.is_browser));
-            };
-            if consumer.needs_credit() && (!needed_credit || consumer.is_browser) {
-                short_of_credit.push(id);
+            let applied = apply(consumer, broker, ids, ack, transaction);
+            if consumer.needs_credit() && !needed_credit {
+                self.short_of_credit.push(id);
             }
-            if consumer.is_browser {
-                let seen = 0..ranges[0].end.max(ranges[1].end);
-                consumer.dispatches.change(seen, Status::Unsettled, Status::Settled);
-                return Ok(());
-            }
-            let cause = ack.poison_cause.as_ref().and_then(|cause| cause.message.as_deref());
-            let outcome = match ack.ack_type {
-                MessageAck::STANDARD | MessageAck::INDIVIDUAL => Outcome::Accepted,
-                MessageAck::EXPIRED => Outcome::Expired,
-                MessageAck::POISON if cause.is_some_and(is_suppression) => {
-                    // Only after a reconnection can the program have processed this very delivery.
-                    // Otherwise it has seen another copy, or an operator has sent the message back.
-                    let record = consumer.dispatches.get(last);
-                    if record.may_be_repeat {
-                        Outcome::Accepted
-                    } else {
-                        ids.remember_suppressed(record.identity);
-                        Outcome::Requeued
-                    }
-                }
-                MessageAck::POISON => Outcome::Rejected { reason: cause.map(Box::from) },
-                _ => return Ok(()),
-            };
-            for tags in ranges.into_iter().filter(|tags| !tags.is_empty()) {
-                let enlisted = transaction.as_mut().map(|open| open.enlist(id, tags.clone()));
-                let enlistment =
-                    enlisted.map(|transaction| Enlistment { transaction, fail_on_rollback: false });
-                broker.settle(id, tags.clone(), outcome.clone(), enlistment)?;
-                let status = enlisted.map_or(Status::Settled, Status::Enlisted);
-                consumer.dispatches.change(tags, Status::Unsettled, status);
-            }
-            Ok(())
+            self.cost += consumer.dispatches.take_cost();
+            applied
         });
         applied.unwrap_or(Ok(()))
     }
@@ -86,6 +54,65 @@ impl Consumers {
             });
         }
     }
+}
+
+#[inline(always)]
+fn apply(
+    consumer: &mut Consumer,
+    broker: &mut dyn Broker,
+    ids: &mut DispatchIds,
+    ack: &MessageAck<'_>,
+    mut transaction: Option<&mut Transaction>,
+) -> Result<(), Refusal> {
+    let Some((ranges, last)) = consumer.record_ack(ack, ids.reconnected_at.is_some()) else {
+        return stale(transaction.filter(|_| !consumer.is_browser));
+    };
+    if consumer.is_browser {
+        let seen = 0..ranges[0].end.max(ranges[1].end);
+        consumer.dispatches.change(seen, Status::Unsettled, Status::Settled);
+        return Ok(());
+    }
+    let record = consumer.dispatches.get(last);
+    let cause = ack.poison_cause.as_ref().and_then(|cause| cause.message.as_deref());
+    let is_suppressed = ack.ack_type == MessageAck::POISON && cause.is_some_and(is_suppression);
+    let outcome = match ack.ack_type {
+        MessageAck::STANDARD | MessageAck::INDIVIDUAL => Outcome::Accepted,
+        MessageAck::EXPIRED => Outcome::Expired,
+        // A reconnected subscriber has been given the retained messages once more.
+        _ if is_suppressed
+            && consumer.is_retroactive
+            && record.predates_connection
+            && !record.is_redelivered =>
+        {
+            Outcome::Accepted
+        }
+        // The client has seen the id, but its program may have failed to process the message.
+        _ if is_suppressed => {
+            ids.remember_suppressed(record.identity);
+            Outcome::Requeued
+        }
+        MessageAck::POISON => Outcome::Rejected { reason: cause.map(Box::from) },
+        // This is how the client hides a repeat of a message that its open transaction already has.
+        MessageAck::DELIVERED if record.predates_connection && ack.first_message_id.is_none() => {
+            consumer.resume_pull(broker);
+            return Ok(());
+        }
+        _ => return Ok(()),
+    };
+    let enlistment = transaction
+        .as_ref()
+        .map(|open| Enlistment { transaction: open.id, fail_on_rollback: false });
+    let status = enlistment.map_or(Status::Settled, |it| Status::Enlisted(it.transaction));
+    for tags in ranges.into_iter().filter(|tags| !tags.is_empty()) {
+        if consumer.dispatches.change(tags.clone(), Status::Unsettled, status) {
+            transaction.iter_mut().for_each(|open| open.enlist(consumer.id, tags.clone()));
+            broker.settle(consumer.id, tags, outcome.clone(), enlistment)?;
+        }
+    }
+    if is_suppressed {
+        consumer.resume_pull(broker);
+    }
+    Ok(())
 }
 
 /// Returns whether an acknowledgement consumes its messages. Only such a one is part of the

@@ -18,7 +18,7 @@ use crate::message::{Addressing, Renderer, numbered};
 /// The numbers thus also rise across a reconnection, and an old one never names a new dispatch.
 const SEQUENCE_BITS_PER_MS: u32 = 20;
 
-/// The number of wrongly suppressed messages that a connection remembers.
+/// The number of suppressed messages that a connection remembers.
 const MAX_SUPPRESSED: usize = 1 << 16;
 
 /// What all of a connection's dispatches share.
@@ -36,7 +36,7 @@ pub(super) struct DispatchIds {
     last_sequence: i64,
     /// When the connection was made, if the client has reconnected.
     pub(super) reconnected_at: Option<Timestamp>,
-    /// The messages that the client has wrongly taken for duplicates, oldest first. Each gets a new
+    /// The messages that the client has hidden as duplicates, oldest first. Each gets a new
     /// identity when it is dispatched again.
     suppressed: VecDeque<Identity>,
     is_suppressed: foldhash::HashSet<Identity>,
@@ -174,9 +174,8 @@ impl Addressing for ToConsumer<'_> {
             sequence: id.broker_sequence,
             tag: delivery.tag,
             identity: identity(id),
-            may_be_repeat: delivery.redeliveries > 0
-                && former_text.is_none()
-                && Some(arrived) <= ids.reconnected_at,
+            predates_connection: Some(arrived) <= ids.reconnected_at,
+            is_redelivered: delivery.redeliveries > 0,
             status: Status::Unsettled,
         });
         former_text

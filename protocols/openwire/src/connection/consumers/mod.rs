@@ -7,6 +7,7 @@ mod pulls;
 mod request;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::RangeInclusive;
 use std::time::Instant;
 
@@ -19,6 +20,7 @@ use self::pulls::PullTimers;
 pub(super) use self::request::subscription_name;
 use super::consumer::Consumer;
 use super::failure::Failure;
+use super::replies::Answer;
 use crate::codec::command::{ConsumerInfo, MessagePull};
 use crate::codec::{self, Text};
 
@@ -57,6 +59,8 @@ pub(super) struct Consumers {
     /// The consumers that are granted credit once all input has been handled.
     short_of_credit: Vec<ConsumerId>,
     pull_timers: PullTimers,
+    /// How many bytes of dispatch records have been examined since the start of the input.
+    pub(super) cost: usize,
 }
 
 impl HeapSize for Consumers {
@@ -73,26 +77,27 @@ impl Consumers {
         self.by_key.is_empty()
     }
 
-    /// Creates a consumer, unless it exists. A client that has reconnected may ask for it twice.
+    /// Creates a consumer, unless it exists. A client that has reconnected may ask for it twice. Only
+    /// the answer for a durable subscription waits for the disk, and so for any earlier sends.
     pub(super) fn add(
         &mut self,
         broker: &mut dyn Broker,
         info: &ConsumerInfo<'_>,
         client_id: Option<&str>,
         limits: &Limits,
-    ) -> Result<(), Failure> {
-        let key = info.consumer_id.into();
-        if !self.by_key.contains_key(&key) {
-            let request = request::of(broker, info, client_id, limits)?;
-            let is_single =
-                matches!(request.address.targets(), [one] if !one.destination.is_pattern());
-            let destination = is_single.then(|| info.destination.clone().into_owned());
-            let id = broker.subscribe(request)?;
-            self.by_key.insert(key, id);
-            self.by_id.insert(id, Consumer::new(key, id, destination, info.browser).into());
+    ) -> Result<Answer, Failure> {
+        let (key, request) =
+            (info.consumer_id.into(), request::of(broker, info, client_id, limits)?);
+        let targets = request.address.targets();
+        let is_durable =
+            request.named.is_some() || targets.iter().any(|one| one.subscription.is_some());
+        let is_single = matches!(targets, [one] if !one.destination.is_pattern());
+        if let Entry::Vacant(vacant) = self.by_key.entry(key) {
+            let id = *vacant.insert(broker.subscribe(request)?);
+            self.by_id.insert(id, Consumer::new(id, info, is_single).into());
         }
         self.set_prefetch(broker, key, info.prefetch_size);
-        Ok(())
+        Ok(if is_durable { Answer::AfterBarrier } else { Answer::Now })
     }
 
     pub(super) fn set_prefetch(

@@ -142,7 +142,7 @@ impl Session {
         if !consumer.destination.is_some_and(|source| source.kind.is_temporary())
             || why.condition != Condition::Gone
         {
-            replies.report(context.output, &why.into());
+            replies.report(context.output, why);
         }
     }
 }

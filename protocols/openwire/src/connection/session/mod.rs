@@ -14,7 +14,7 @@ use super::failure::{Class, Failure};
 use super::handshake::Login;
 use super::producers::Producers;
 use super::replies::{Answer, Replies};
-use super::transactions::Transactions;
+use super::transactions::{Part, Transactions};
 use crate::codec::command::{
     ConnectionInfo, ConsumerControl, ConsumerInfo, DestinationInfo, MessageAck, RemoveInfo,
     RemoveSubscriptionInfo, TransactionInfo,
@@ -124,7 +124,7 @@ impl Session {
                 let subscribed = self.subscribe(context, &parse(fields, version)?);
                 // The client ignores the response to a command that it has repeated.
                 if let (Err(failure), true) = (&subscribed, self.is_replaying(context)) {
-                    replies.report(context.output, failure);
+                    replies.report(context.output, failure.refusal.clone());
                 }
                 return subscribed;
             }
@@ -178,12 +178,7 @@ impl Session {
         if advisories.subscribe(context, key, &info.destination)? {
             return Ok(Answer::Now);
         }
-        self.consumers.add(context.broker, info, self.client_id.as_deref(), &self.limits)?;
-        // Only a subscription that is stored waits for the disk, and so for any earlier sends.
-        let is_durable = info.subscription_name.is_some()
-            || info.destination.name.contains("VirtualTopic.")
-            || info.destination.name.contains("::");
-        Ok(if is_durable { Answer::AfterBarrier } else { Answer::Now })
+        self.consumers.add(context.broker, info, self.client_id.as_deref(), &self.limits)
     }
 
     #[inline]
@@ -197,8 +192,8 @@ impl Session {
         self.replay_ends = None;
         match named.map(|id| transactions.find(&id)).transpose()? {
             None => consumers.acknowledge(broker, dispatcher, ack, None)?,
-            Some(None) => {}
-            Some(Some(id)) => {
+            Some(Part::Dropped) => {}
+            Some(Part::Of(id)) => {
                 let acknowledge =
                     |open: &mut _| consumers.acknowledge(broker, dispatcher, ack, Some(open));
                 // The commit reports the failure.
@@ -299,14 +294,14 @@ impl Session {
 
     #[inline]
     pub(super) fn begin_input(&mut self, context: &mut Context<'_>) {
-        self.producers.inflated = 0;
+        (self.producers.inflated, self.consumers.cost) = (0, 0);
         self.transactions.end_branches(context.broker, &mut self.consumers);
     }
 
-    /// Returns how many bytes have been decompressed since [`Self::begin_input`].
+    /// Returns how many bytes have been decompressed or searched since [`Self::begin_input`].
     #[inline]
-    pub(super) fn inflated(&self) -> usize {
-        self.producers.inflated
+    pub(super) fn cost(&self) -> usize {
+        self.producers.inflated + self.consumers.cost
     }
 
     #[inline]

@@ -11,6 +11,7 @@ use crate::codec::{
 use crate::connection::failure::Failure;
 use crate::connection::producers::SendMode;
 use crate::connection::replies::{Answer, Awaited, Replies};
+use crate::connection::transactions::Part;
 
 /// The first fields of a message, which are all that its refusal needs.
 type Start<'a> = (
@@ -59,7 +60,10 @@ impl Session {
         let (head, is_synchronous) = (&message.head, message.header.response_required);
         let mode = match &head.transaction_id {
             _ if !self.is_open => return Err(not_open()),
-            Some(id) => self.transactions.find(id)?.map(SendMode::Transacted),
+            Some(id) => match self.transactions.find(id)? {
+                Part::Of(id) => Some(SendMode::Transacted(id)),
+                Part::Dropped => None,
+            },
             None if self.is_fault_tolerant && (head.persistent || is_synchronous) => {
                 Some(SendMode::Repeatable(replies.unanswered()))
             }
@@ -85,7 +89,7 @@ impl Session {
     ) -> Result<(), Refusal> {
         let start: Start<'_> = decode(frame).map_err(DecodeError::from)?.1;
         let ((_, header), producer, _, transaction) = start;
-        if let Some(Ok(Some(id))) = transaction.map(|id| self.transactions.find(&id)) {
+        if let Some(Ok(Part::Of(id))) = transaction.map(|id| self.transactions.find(&id)) {
             context.broker.fail(id, &failure.refusal);
         }
         if let (Some(window), false) =
