@@ -44,7 +44,9 @@ def test_a_client_with_a_discovery_url_finds_the_broker(tmp_path, launcher, java
 def test_nodes_find_each_other(tmp_path, launcher, java):
     def node(name: str) -> Broker:
         (tmp_path / name).mkdir()
-        return Broker(tmp_path / name, f'{DISCOVERY}[network]\nnode = "{name}"\n', launcher=launcher)
+        return Broker(
+            tmp_path / name, f'{DISCOVERY}[network]\nnode = "{name}"\n', launcher=launcher
+        )
 
     with node("paris") as paris, node("berlin") as berlin:
         paris.await_log('linked to a node node="?berlin')

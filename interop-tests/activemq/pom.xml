@@ -28,7 +28,7 @@
         <api>javax</api>
         <activemq.version>5.19.9</activemq.version>
         <boot.version>2.7.18</boot.version>
-        <pool.version>1.2.8</pool.version>
+        <pool.version>1.2.7</pool.version>
         <camel.version>3.22.4</camel.version>
       </properties>
     </profile>

@@ -210,8 +210,8 @@ fn serve(options: Options) -> Result<(), Error> {
         let server = Server::start(config).await?;
         let watched = server.state.clone();
         tokio::spawn(allocator::release_memory_periodically(move || match &*watched.borrow() {
-            BrokerState::Active(router, _) => router.resources().allowed_size(),
-            BrokerState::NotReady(_) => usize::MAX,
+            BrokerState::Active(router, _) => Some(router.resources().allowance()),
+            BrokerState::NotReady(_) => None,
         }));
         // A closed standard output is no reason to stop.
         let _ = announce(&server, format);

@@ -5,12 +5,14 @@
 //! those, so a busy broker would otherwise grow far beyond its limits.
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
 
-use crate::machine::ResidentMemory;
+use crate::Budget;
+use crate::machine::{ResidentMemory, file_backed_memory};
 use crate::tasks::spawn_blocking;
 
 /// How long an idle thread of the blocking pool is kept. Each thread has pages of its own, and the
@@ -33,6 +35,29 @@ const UNCOUNTED: usize = 12 << 20;
 /// A mapping of this size or more is a significant part of the memory budget.
 const HUGE_MAPPING: usize = 32 << 20;
 
+/// The process may pass the limits of both budgets by this much before that counts against one.
+const FREE_OVERHEAD: usize = 12 << 20;
+
+/// What the broker's data may take.
+pub struct Allowance {
+    /// The size that the data may have now.
+    pub size: usize,
+    /// The size that it would have if the memory and the metadata budgets were full.
+    pub limit: usize,
+    /// The memory budget.
+    pub memory: Arc<Budget>,
+}
+
+impl Allowance {
+    /// Returns how much of the memory budget to withhold from a process of this size. Pages that are
+    /// only partly free cannot be released, so the messages have to make room for them.
+    fn overhead(&self, resident: usize) -> usize {
+        let excess = resident.saturating_sub(self.limit.saturating_add(FREE_OVERHEAD));
+        let excess = if excess > 0 { excess.saturating_sub(file_backed_memory()) } else { 0 };
+        (2 * excess).min(self.memory.limit() / 2)
+    }
+}
+
 /// Releases this thread's empty pages, and all pages that have been free for a few seconds.
 pub fn release_free_memory() {
     mimalloc::collect(false);
@@ -51,15 +76,20 @@ pub fn map(size: usize) -> io::Result<MmapMut> {
 }
 
 /// Releases free memory from time to time, and all of it whenever the process is larger than
-/// `allowed_size` says that its data may be. The nearer it is to that, the more often this checks.
+/// `allowance` says that its data may be. The nearer it is to that, the more often this checks.
 /// It never returns.
-pub async fn release_memory_periodically(allowed_size: impl Fn() -> usize) {
+pub async fn release_memory_periodically(allowance: impl Fn() -> Option<Allowance>) {
+    let mut withheld = None;
     let (mut resident, mut last_size, mut idle_wait) =
         (ResidentMemory::default(), 0, Duration::ZERO);
     let (usual_delay, mut too_large_at) = (mimalloc::option_get(PURGE_DELAY), None);
     loop {
         release_free_memory();
-        let (size, allowed) = (resident.read(), allowed_size().saturating_add(UNCOUNTED));
+        let (size, allowance) = (resident.read(), allowance());
+        let allowed = allowance.as_ref().map_or(usize::MAX, |it| it.size.saturating_add(UNCOUNTED));
+        // The new permit is taken before the old one is dropped, so that no one gets in between.
+        let overhead = allowance.map(|it| it.memory.charge(it.overhead(size)));
+        drop(std::mem::replace(&mut withheld, overhead));
         let is_idle = std::mem::replace(&mut last_size, size) == size;
         if size > allowed && !is_idle {
             too_large_at = Some(Instant::now());

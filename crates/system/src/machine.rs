@@ -27,6 +27,14 @@ impl ResidentMemory {
     }
 }
 
+/// Returns how much of the resident memory is the program's code and other mapped files, or zero if the
+/// system does not report it.
+pub(crate) fn file_backed_memory() -> usize {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    let pages = statm.split(' ').nth(2).and_then(|pages| pages.parse::<usize>().ok());
+    pages.unwrap_or(0) * rustix::param::page_size()
+}
+
 fn this_process(system: &mut System) -> Option<&Process> {
     let (pid, kind) = (Pid::from_u32(std::process::id()), ProcessRefreshKind::nothing());
     let kind = kind.without_tasks().with_memory();

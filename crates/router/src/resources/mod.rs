@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use ferrymq_jms::{Condition, Refusal};
+use ferrymq_system::allocator::Allowance;
 use ferrymq_system::clock::{AtomicTime, MonotonicTime, Now};
 use ferrymq_system::{Budget, DiskSpace, Permit};
 use parking_lot::Mutex;
@@ -149,8 +150,13 @@ impl Resources {
 
     /// Returns how much memory the broker's data may take now: the limit for messages, and the
     /// metadata that is in use.
-    pub fn allowed_size(&self) -> usize {
-        self.memory.limit().saturating_add(self.metadata_in_use())
+    pub fn allowance(&self) -> Allowance {
+        let with_metadata = |metadata| self.memory.limit().saturating_add(metadata);
+        Allowance {
+            size: with_metadata(self.metadata_in_use()),
+            limit: with_metadata(self.metadata.limit()),
+            memory: Arc::clone(&self.memory),
+        }
     }
 
     #[inline]
