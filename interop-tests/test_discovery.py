@@ -1,4 +1,4 @@
-"""Tests of multicast discovery and the default ports. Each runs in a network namespace that leads nowhere."""
+"""Tests of multicast discovery and the default ports, in a network namespace of their own."""
 
 from contextlib import closing
 
@@ -23,7 +23,8 @@ def launcher():
     # ActiveMQ's client does not listen on a loopback interface.
     set_up = (
         "ip link set lo up && ip link add one type veth peer name two && ip link set two up"
-        " && ip address add 192.0.2.1/24 dev one && ip link set one up && ip route add default dev one"
+        " && ip address add 192.0.2.1/24 dev one && ip link set one up"
+        " && ip route add default dev one"
     )
     with namespace(set_up, network=True) as network:
         yield network.launcher

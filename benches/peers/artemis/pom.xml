@@ -14,6 +14,12 @@
         <type>pom</type>
         <scope>import</scope>
       </dependency>
+      <!-- Artemis's OpenWire module takes its codec from this library. -->
+      <dependency>
+        <groupId>org.apache.activemq</groupId>
+        <artifactId>activemq-client</artifactId>
+        <version>5.19.9</version>
+      </dependency>
     </dependencies>
   </dependencyManagement>
 

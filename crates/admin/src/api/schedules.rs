@@ -2,29 +2,17 @@
 
 use axum::Json;
 use axum::http::StatusCode;
-use ferrymq_router::manage::{ListQuery, Manager};
+use ferrymq_router::manage::Manager;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::types::{JsonResult, Routes};
+use super::types::{JsonResult, Routes, SearchParams};
 use crate::error::Error;
 use crate::extract::{JsonBody, PathParams, QueryParams};
 use crate::selection::parse_id;
 use crate::views::lists::Page;
 use crate::views::schedules::ScheduleView;
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-struct ScheduleListParams {
-    /// Only the schedules whose address contains this text are returned. Case is ignored.
-    search: Option<String>,
-    /// The number of schedules to skip. Pass the `next` of the previous page.
-    offset: Option<usize>,
-    /// The largest number of schedules to return. The default is 100, and the maximum is 1,000.
-    limit: Option<usize>,
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -60,21 +48,14 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(cancel_schedules))
 }
 
-/// Lists the repeating and cron schedules, oldest first.
-#[utoipa::path(get, path = "/api/schedules", tag = "schedules", params(ScheduleListParams),
+/// Lists the repeating and cron schedules, oldest first. A search looks at their addresses.
+#[utoipa::path(get, path = "/api/schedules", tag = "schedules", params(SearchParams),
     responses((status = OK, description = "A page of schedules", body = Page<ScheduleView>)))]
 async fn schedules(
     manager: Manager,
-    QueryParams(params): QueryParams<ScheduleListParams>,
+    QueryParams(params): QueryParams<SearchParams>,
 ) -> JsonResult<Page<ScheduleView>> {
-    let default = ListQuery::default();
-    let query = ListQuery {
-        search: params.search.unwrap_or_default(),
-        offset: params.offset.unwrap_or(default.offset),
-        limit: params.limit.unwrap_or(default.limit),
-        ..default
-    };
-    Ok(Json(manager.schedules(&query).await.into()))
+    Ok(Json(manager.schedules(&params.into()).await.into()))
 }
 
 /// Returns one schedule.

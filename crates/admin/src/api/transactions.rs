@@ -3,28 +3,16 @@
 use axum::Json;
 use axum::http::StatusCode;
 use ferrymq_jms::BranchStep;
-use ferrymq_router::manage::{ListQuery, Manager};
+use ferrymq_router::manage::Manager;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::types::{JsonResult, Routes};
+use super::types::{JsonResult, Routes, SearchParams};
 use crate::error::Error;
 use crate::extract::{PathParams, QueryParams};
 use crate::views::lists::Page;
 use crate::views::transactions::BranchView;
-
-#[derive(Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-#[serde(deny_unknown_fields)]
-struct BranchListParams {
-    /// Only the branches whose id or user contains this text are returned. Case is ignored.
-    search: Option<String>,
-    /// The number of branches to skip. Pass the `next` of the previous page.
-    offset: Option<usize>,
-    /// The largest number of branches to return. The default is 100, and the maximum is 1,000.
-    limit: Option<usize>,
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -41,21 +29,15 @@ pub(super) fn routes() -> Routes {
         .routes(routes!(roll_back_transaction))
 }
 
-/// Lists the XA branches that are in doubt or that an operator has ended, oldest first.
-#[utoipa::path(get, path = "/api/transactions", tag = "transactions", params(BranchListParams),
+/// Lists the XA branches that are in doubt or that an operator has ended, oldest first. A search looks
+/// at their ids and users.
+#[utoipa::path(get, path = "/api/transactions", tag = "transactions", params(SearchParams),
     responses((status = OK, description = "A page of branches", body = Page<BranchView>)))]
 async fn transactions(
     manager: Manager,
-    QueryParams(params): QueryParams<BranchListParams>,
+    QueryParams(params): QueryParams<SearchParams>,
 ) -> JsonResult<Page<BranchView>> {
-    let default = ListQuery::default();
-    let query = ListQuery {
-        search: params.search.unwrap_or_default(),
-        offset: params.offset.unwrap_or(default.offset),
-        limit: params.limit.unwrap_or(default.limit),
-        ..default
-    };
-    Ok(Json(manager.branches(&query)?.into()))
+    Ok(Json(manager.branches(&params.into())?.into()))
 }
 
 /// Returns one XA branch.

@@ -3,8 +3,6 @@
 mod receiver;
 mod sender;
 
-use std::collections::VecDeque;
-
 use bytes::BytesMut;
 use ferrymq_jms::{Address, HeapSpool, Kind, Limits, Output};
 use ferrymq_openwire::codec::command::{
@@ -42,8 +40,6 @@ pub(super) struct OpenWireClient<'a> {
     receiver: Receiver<'a>,
     /// How many of the commands that set the connection up have no response yet.
     setting_up: usize,
-    /// The sizes of the transactions whose commits have no response yet, oldest first.
-    commits: VecDeque<u64>,
     status: Status,
 }
 
@@ -65,7 +61,6 @@ impl<'a> OpenWireClient<'a> {
             plan,
             connection_id,
             setting_up: 0,
-            commits: VecDeque::new(),
             status: Status::default(),
         }
     }
@@ -116,7 +111,7 @@ impl<'a> OpenWireClient<'a> {
                     self.status.ready = self.setting_up == 0;
                 }
                 CLOSE => self.status.closed = true,
-                _ => self.status.confirmed += self.commits.pop_front().unwrap_or(1),
+                id => self.status.confirmed += self.sender.as_mut().map_or(0, |it| it.confirm(id)),
             },
             type_code::EXCEPTION_RESPONSE => {
                 let (_, response) = ExceptionResponse::parse(fields, VERSION).map_err(malformed)?;
@@ -155,7 +150,7 @@ impl Client for OpenWireClient<'_> {
 
     fn send(&mut self, stamps: &[Stamp], output: &mut Output) {
         if let Some(sender) = &mut self.sender {
-            sender.send(stamps, &mut self.commits, output);
+            sender.send(stamps, output);
         }
     }
 

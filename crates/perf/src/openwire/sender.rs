@@ -1,6 +1,7 @@
 //! The producer of the load generator's OpenWire client.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use ferrymq_jms::{Headers, Output, Value};
 use ferrymq_openwire::codec::command::{ProducerInfo, TransactionInfo};
@@ -18,13 +19,16 @@ use crate::properties::properties;
 use crate::shared::Shared;
 use crate::template::{Fields, Template};
 
-/// The command id of every send and commit. A broker answers them in order.
-const SEND: i32 = 1;
+/// Where a frame has its command id, after its length and its type code.
+const COMMAND_ID: Range<usize> = 5..9;
 
 pub(super) struct Sender<'a> {
     shared: &'a Shared,
     connection_id: String,
     template: Template,
+    /// The id of each send or commit that awaits its response, and how many messages that confirms.
+    awaited: VecDeque<(i32, u64)>,
+    is_confirmed: bool,
 }
 
 impl<'a> Sender<'a> {
@@ -33,7 +37,13 @@ impl<'a> Sender<'a> {
         let target = plan.target?;
         let template =
             Template::new(shared, |fields| encode(shared, target, connection_id, fields));
-        Some(Self { shared, connection_id: connection_id.into(), template })
+        Some(Self {
+            shared,
+            connection_id: connection_id.into(),
+            template,
+            awaited: VecDeque::new(),
+            is_confirmed: target.confirmed,
+        })
     }
 
     pub(super) fn open(&self, output: &mut Output) {
@@ -41,19 +51,23 @@ impl<'a> Sender<'a> {
         request(SET_UP, &ProducerInfo { producer_id, ..ProducerInfo::default() }, output);
     }
 
-    /// Writes the messages, and adds the size of each transaction to `commits`.
-    pub(super) fn send(
-        &mut self,
-        stamps: &[Stamp],
-        commits: &mut VecDeque<u64>,
-        output: &mut Output,
-    ) {
+    /// Returns how many messages a response confirms. Artemis answers a persistent send twice.
+    pub(super) fn confirm(&mut self, id: i32) -> u64 {
+        self.awaited.pop_front_if(|(awaited, _)| *awaited == id).map_or(0, |(_, count)| count)
+    }
+
+    pub(super) fn send(&mut self, stamps: &[Stamp], output: &mut Output) {
         let mut send = |stamp: &Stamp, first, output: &mut Output| {
             let (head, tail) = self.template.patch(self.shared, *stamp, first);
+            let (start, id) = (output.frames().len(), command_id(stamp));
             output.frames().extend_from_slice(head);
+            output.frames()[start..][COMMAND_ID].copy_from_slice(&id.to_be_bytes());
             output.share(tail, tail);
         };
         let Some(size) = self.shared.options.transaction else {
+            if self.is_confirmed {
+                self.awaited.extend(stamps.iter().map(|stamp| (command_id(stamp), 1)));
+            }
             return stamps.iter().for_each(|stamp| send(stamp, 0, output));
         };
         for transaction in stamps.chunks(size as usize) {
@@ -67,10 +81,16 @@ impl<'a> Sender<'a> {
             };
             write(&info(TransactionInfo::BEGIN), output);
             transaction.iter().for_each(|stamp| send(stamp, first, output));
-            request(SEND, &info(TransactionInfo::COMMIT_ONE_PHASE), output);
-            commits.push_back(transaction.len() as u64);
+            let id = command_id(&transaction[0]);
+            request(id, &info(TransactionInfo::COMMIT_ONE_PHASE), output);
+            self.awaited.push_back((id, transaction.len() as u64));
         }
     }
+}
+
+/// Returns a positive id, which tells a response apart from those of the set-up and the close.
+fn command_id(stamp: &Stamp) -> i32 {
+    (stamp.sequence % i32::MAX as u64) as i32 + 1
 }
 
 fn producer_id(connection_id: &str) -> ProducerId<'_> {
@@ -99,7 +119,7 @@ fn encode(shared: &Shared, target: Target<'_>, connection_id: &str, fields: Fiel
     let message = WireMessage {
         type_code,
         header: CommandHeader {
-            id: SEND,
+            id: 0,
             response_required: target.confirmed && transaction_id.is_none(),
         },
         head,
