@@ -30,10 +30,11 @@ fn urls(broker: &Broker, producer: &str, consumer: &str) -> String {
     format!("--producer-url {producer}://{address} --consumer-url {consumer}://{address}")
 }
 
-/// Runs `options` with all four pairs of producer and consumer protocol, and checks the totals.
+/// Runs `options` with every pair of producer and consumer protocol, and checks the totals.
 fn check(options: &str, [sent, confirmed, received]: [u64; 3]) {
-    for producer in ["stomp", "amqp"] {
-        for consumer in ["stomp", "amqp"] {
+    const PROTOCOLS: [&str; 3] = ["stomp", "amqp", "openwire"];
+    for producer in PROTOCOLS {
+        for consumer in PROTOCOLS {
             let broker = Broker::start();
             let options = format!("{} --count {sent} {options}", urls(&broker, producer, consumer));
             let report = perf(&options);
