@@ -19,7 +19,7 @@ from overload.topology import DISK_FREE, MIB, Topology
 
 pytestmark = pytest.mark.xdist_group("overload")
 
-BRIEF_SEED, BRIEF_SECONDS = 46, 24
+BRIEF_SEED, BRIEF_SECONDS = 8, 24
 SEED = int(os.environ.get("OVERLOAD_SEED", BRIEF_SEED))
 SECONDS = float(os.environ.get("OVERLOAD_SECONDS", BRIEF_SECONDS))
 KEPT = "/queue/checked.kept"

@@ -1,4 +1,4 @@
-"""The interface that the raw STOMP, AMQP and HTTP clients share.
+"""The interface that the raw STOMP, AMQP, OpenWire and HTTP clients share.
 
 The clients write frames themselves, because a stock client cannot be made to misbehave, and takes
 more processor time for a message than the broker does. None of them reads in the background, so a

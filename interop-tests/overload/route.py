@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from .client import RawClient
 from .raw_amqp import RawAmqp
 from .raw_http import RawHttp
+from .raw_openwire import RawOpenWire
 from .raw_stomp import RawStomp
 from .stream import TRANSPORTS, dial
 from .topology import SmallBroker
 
-CLIENTS = {"stomp": RawStomp, "amqp": RawAmqp, "http": RawHttp}
+CLIENTS = {"stomp": RawStomp, "amqp": RawAmqp, "openwire": RawOpenWire, "http": RawHttp}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Route:
 STOMP = [Route("stomp", transport) for transport in TRANSPORTS]
 AMQP = [Route("amqp", transport) for transport in TRANSPORTS]
 HTTP = [Route("http", "tcp"), Route("http", "tls")]
-MESSAGING = STOMP + AMQP
+OPENWIRE = [Route("openwire", "tcp"), Route("openwire", "tls")]
+MESSAGING = STOMP + AMQP + OPENWIRE
 EVERY = MESSAGING + HTTP
 API = HTTP[0]
 

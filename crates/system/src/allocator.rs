@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use memmap2::MmapMut;
 use mimalloc::sys::mi_option_purge_delay as PURGE_DELAY;
 
-use crate::Budget;
 use crate::machine::{ResidentMemory, file_backed_memory};
 use crate::tasks::spawn_blocking;
+use crate::{Budget, Permit};
 
 /// How long an idle thread of the blocking pool is kept. Each thread has pages of its own, and the
 /// allocator cannot release those of a thread that sleeps.
@@ -35,9 +35,6 @@ const UNCOUNTED: usize = 12 << 20;
 /// A mapping of this size or more is a significant part of the memory budget.
 const HUGE_MAPPING: usize = 32 << 20;
 
-/// The process may pass the limits of both budgets by this much before that counts against one.
-const FREE_OVERHEAD: usize = 12 << 20;
-
 /// What the broker's data may take.
 pub struct Allowance {
     /// The size that the data may have now.
@@ -50,9 +47,10 @@ pub struct Allowance {
 
 impl Allowance {
     /// Returns how much of the memory budget to withhold from a process of this size. Pages that are
-    /// only partly free cannot be released, so the messages have to make room for them.
+    /// only partly free cannot be released, so the messages have to make room for them. The excess
+    /// counts twice, because messages that are in use leave memory only slowly.
     fn overhead(&self, resident: usize) -> usize {
-        let excess = resident.saturating_sub(self.limit.saturating_add(FREE_OVERHEAD));
+        let excess = resident.saturating_sub(self.limit);
         let excess = if excess > 0 { excess.saturating_sub(file_backed_memory()) } else { 0 };
         (2 * excess).min(self.memory.limit() / 2)
     }
@@ -79,7 +77,7 @@ pub fn map(size: usize) -> io::Result<MmapMut> {
 /// `allowance` says that its data may be. The nearer it is to that, the more often this checks.
 /// It never returns.
 pub async fn release_memory_periodically(allowance: impl Fn() -> Option<Allowance>) {
-    let mut withheld = None;
+    let mut withheld = None::<Permit>;
     let (mut resident, mut last_size, mut idle_wait) =
         (ResidentMemory::default(), 0, Duration::ZERO);
     let (usual_delay, mut too_large_at) = (mimalloc::option_get(PURGE_DELAY), None);
@@ -87,9 +85,12 @@ pub async fn release_memory_periodically(allowance: impl Fn() -> Option<Allowanc
         release_free_memory();
         let (size, allowance) = (resident.read(), allowance());
         let allowed = allowance.as_ref().map_or(usize::MAX, |it| it.size.saturating_add(UNCOUNTED));
-        // The new permit is taken before the old one is dropped, so that no one gets in between.
-        let overhead = allowance.map(|it| it.memory.charge(it.overhead(size)));
-        drop(std::mem::replace(&mut withheld, overhead));
+        if let Some(allowance) = allowance {
+            // A broker that has failed over has a new budget.
+            withheld.take_if(|permit| !Arc::ptr_eq(permit.budget(), &allowance.memory));
+            let permit = withheld.get_or_insert_with(|| allowance.memory.charge(0));
+            permit.resize(allowance.overhead(size));
+        }
         let is_idle = std::mem::replace(&mut last_size, size) == size;
         if size > allowed && !is_idle {
             too_large_at = Some(Instant::now());
