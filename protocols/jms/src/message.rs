@@ -339,9 +339,17 @@ impl Message {
     }
 
     /// Returns a copy of the message in its own allocation, so that it no longer keeps a read
-    /// buffer alive. Everyone who shares the original gets the same copy.
+    /// buffer alive. Everyone who shares the message gets the same copy, and
+    /// [derived](Self::derive) messages go on sharing their bytes.
     pub fn unpinned(&self) -> Self {
         let copy = || {
+            if let Some(original) = self.original().map(Self::unpinned) {
+                let incoming = IncomingMessage {
+                    encoded: original.encoded().clone(),
+                    ..self.0.incoming.clone()
+                };
+                return original.derive(incoming, self.0.metadata.clone());
+            }
             let encoded = Bytes::copy_from_slice(self.encoded());
             let memory = self.0.memory.charge(encoded.len() + Self::OVERHEAD);
             let incoming = IncomingMessage { encoded, ..self.0.incoming.clone() };

@@ -99,3 +99,22 @@ fn a_large_body_is_joined_once_for_all_subscribers() {
     }
     assert_eq!(FORMAT.0.load(Relaxed), 1);
 }
+
+#[test]
+fn the_copies_for_a_composite_still_share_their_bytes_outside_the_read_buffer() {
+    use ferrymq_jms::{Destination, Kind, Limits, Message, MessageId, Metadata, Timestamp};
+
+    let (frame, arrived) = (bytes::Bytes::from_static(b"SEND\n\nbody\0"), Timestamp::MIN);
+    let incoming = ferrymq_stomp::read_send(frame.clone(), &Limits::default(), arrived).unwrap();
+    let metadata = |serial| {
+        let destination = Destination::new(Kind::Queue, format!("q{serial}"));
+        Metadata { id: MessageId { epoch: 1, serial }, arrived, destination }
+    };
+    let first = Message::new(incoming.clone(), metadata(0), std::sync::Arc::new(()));
+    let [second, third] = [1, 2].map(|serial| first.derive(incoming.clone(), metadata(serial)));
+
+    let moved = [second, first, third].map(|message| message.unpinned());
+    assert_eq!(moved.each_ref().map(|message| message.metadata().id.serial), [1, 0, 2]);
+    let addresses = moved.each_ref().map(|message| message.encoded().as_ptr());
+    assert!(addresses[0] != frame.as_ptr() && addresses == [addresses[0]; 3]);
+}
