@@ -63,3 +63,20 @@ fn every_compressed_message_of_one_write_is_handled_while_others_are_served() {
     });
     assert!(depths.len() > 2, "the API answered only at the depths {depths:?}");
 }
+
+#[test]
+fn a_consumer_can_log_in_while_the_metadata_is_full() {
+    let broker = Broker::with_settings("[limits]\nmetadata = '4MiB'\nsend_wait = '100ms'");
+    let mut producer = OpenWire::connect(&broker);
+    producer.send(&message(b"kept")).unwrap();
+    let refusal = (0..).find_map(|number| {
+        let (mut filler, name) = (message(b""), format!("q{number}"));
+        (filler.head.destination, filler.head.persistent) =
+            (destination(Kind::Queue, &name), false);
+        producer.send(&filler).err()
+    });
+    assert!(refusal.is_some_and(|cause| cause.contains("metadata limit")));
+    let mut consumer = OpenWire::connect(&broker);
+    consumer.subscribe(Kind::Queue, "q", 1).unwrap();
+    assert_eq!(dispatched(&consumer.receive()).content, Some(&b"kept"[..]));
+}

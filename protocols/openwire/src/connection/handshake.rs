@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{Condition, Heartbeats, Limits, LoginRequest, Output, Refusal};
 
 use super::failure::Package;
@@ -83,6 +84,12 @@ pub(super) struct Login {
     pub(super) user: String,
     pub(super) is_fault_tolerant: bool,
     pub(super) is_reconnect: bool,
+}
+
+impl HeapSize for Login {
+    fn heap_size(&self) -> usize {
+        self.connection_id.heap_size() + self.client_id.heap_size() + self.user.heap_size()
+    }
 }
 
 impl Login {

@@ -297,8 +297,8 @@ impl ferrymq_jms::Connection for Connection {
     fn state_size(&self) -> usize {
         let state = match &self.state {
             State::Negotiating | State::Reading => 0,
-            // The login has strings from one frame, and lossy decoding can triple their size.
-            State::LoggingIn(_) => 4 * self.limits.login_size,
+            // The server takes the credentials at once, so only the rest of the login stays here.
+            State::LoggingIn(waiting) => waiting.0.heap_size(),
             State::Closing(_, reason) | State::Closed(reason) => reason.heap_size(),
         };
         self.decoder.heap_size()
