@@ -66,6 +66,8 @@ pub(super) fn dispatched(mut incoming: IncomingMessage) -> Bytes {
         spool: &mut HeapSpool,
     };
     connection.handle_input(context, &mut input);
+    // A connection that is counted as large cannot log in while the metadata is full.
+    assert!(connection.state_size() < 1024, "a short login should be counted as small");
     connection.handle_login_result(context, LoginResult::Admitted(Vec::new()));
     connection.handle_input(context, &mut input);
     session.send(&Destination::new(Kind::Queue, "a").into(), incoming, None);
