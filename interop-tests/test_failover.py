@@ -1,19 +1,27 @@
 """Tests of failover between brokers that share a database, of which one is active."""
 
 import itertools
-import os
 import socket
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import pytest
 
 from harness.amqp_client import AmqpClient
-from harness.client import TIMEOUT_SECONDS, texts, wait_until
-from harness.failover_load import ActivityMonitor, JmsLoad, StompLoad, activemq_url, qpid_url
-from harness.stomp_client import StompClient
+from harness.client import TIMEOUT_SECONDS, wait_until
+from harness.failover_load import (
+    ActivityMonitor,
+    JmsLoad,
+    StompLoad,
+    activemq_url,
+    await_confirmed_messages,
+    await_progress,
+    fault_count,
+    qpid_url,
+)
+from harness.sessions import enqueue, queued_texts, raw_session, read_until_closed, send
 
-FAULTS = int(os.environ.get("FERRYMQ_FAULTS", "4"))
+FAULTS = fault_count(default=4)
 
 
 def advertised(node) -> list[tuple[str, int]]:
@@ -23,43 +31,13 @@ def advertised(node) -> list[tuple[str, int]]:
     return sorted((entry["network-host"], entry["port"]) for entry in listed)
 
 
-def queued_texts(node, queue: str) -> list[str]:
-    with closing(StompClient(node.port)) as client:
-        return texts(client.browse(queue))
-
-
-def raw_session(node, frames: bytes = b"") -> socket.socket:
-    """Opens a raw STOMP connection, and waits until the broker has processed `frames`."""
-    stream = socket.create_connection(("127.0.0.1", node.port), TIMEOUT_SECONDS)
-    stream.sendall(b"CONNECT\naccept-version:1.2\n\n\0" + frames)
-    stream.sendall(b"SEND\ndestination:/topic/nobody\nreceipt:opened\n\n\0")
-    received = b""
-    while not (b"receipt-id:opened" in received and received.rstrip(b"\n").endswith(b"\0")):
-        received += stream.recv(1 << 16)
-    return stream
-
-
-def read_until_closed(stream: socket.socket) -> bytes:
-    received = b""
-    with stream, suppress(ConnectionResetError):
-        while more := stream.recv(1 << 16):
-            received += more
-    return received
-
-
-def send(queue: str, body: bytes, persistent: str = "true") -> bytes:
-    head = f"SEND\ndestination:{queue}\npersistent:{persistent}\nreceipt:sent\n\n"
-    return head.encode() + body + b"\0"
-
-
 def test_a_standby_takes_no_client_until_the_active_broker_stops(cluster):
     first = cluster.add().await_active()
     second = cluster.add().await_standby()
     assert second.readiness()[0] == 503
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", second.port))
-    with closing(StompClient(first.port)) as client:
-        client.send("/queue/q", "kept", persistent=True)
+    enqueue(first, "/queue/q", "kept")
     assert "\nready" not in second.log
     first.stop()
     wait_until(lambda: "\nready" in second.log, "the standby to log that it is ready")
@@ -96,7 +74,7 @@ def test_a_frozen_leader_sends_nothing_after_it_is_replaced_and_resumes(cluster)
 def test_a_partitioned_leader_stops_serving_before_the_new_leader_starts(cluster):
     old = cluster.add().await_active()
     new = cluster.add().await_standby()
-    with closing(ActivityMonitor([old.port, new.port])) as monitor:
+    with closing(ActivityMonitor([old.endpoint, new.endpoint])) as monitor:
         wait_until(lambda: monitor.active_periods, "a receipt from the leader")
         cluster.proxies[old].cut()
         cluster.break_lock()
@@ -178,30 +156,19 @@ def faults(cluster):
     ]
 
 
-def await_progress(loads):
-    """Waits until each client has had a new send confirmed and has received another message."""
-    marks = [(client, len(client.confirmed) + 20, len(client.received)) for client in loads]
-    wait_until(
-        lambda: all(
-            len(client.confirmed) > sent and len(client.received) > got
-            for client, sent, got in marks
-        ),
-        "the clients to carry on",
-    )
-
-
 @pytest.mark.timeout(120 + 30 * FAULTS)
 def test_no_fault_loses_a_confirmed_message_or_makes_two_brokers_active(cluster):
     nodes = [cluster.add().await_active(), *(cluster.add().await_standby() for _ in range(2))]
-    ports = [node.port for node in nodes]
+    endpoints = [node.endpoint for node in nodes]
     wait_until(lambda: len(advertised(nodes[0])) == 2, "the standbys to be advertised")
     with ExitStack() as stack:
         monitor, *loads = (
             stack.enter_context(closing(client))
             for client in (
-                ActivityMonitor(ports),
-                JmsLoad(qpid_url(ports[0]), "to-jms", "to-stomp", "backlog"),
-                StompLoad(ports, "/queue/to-stomp", "/queue/to-jms", "/queue/backlog"),
+                ActivityMonitor(endpoints),
+                # Qpid JMS is given one broker, and must discover the others.
+                JmsLoad(qpid_url(endpoints[:1]), "to-jms", "to-stomp", "backlog"),
+                StompLoad(endpoints, "/queue/to-stomp", "/queue/to-jms", "/queue/backlog"),
             )
         )
         await_progress(loads)
@@ -225,24 +192,16 @@ def test_no_fault_loses_a_confirmed_message_or_makes_two_brokers_active(cluster)
                 lambda: sum("standing by" in node.readiness()[1] for node in nodes) == 2, "standbys"
             )
 
-        for load in loads:
-            load.stop_sending()
-        confirmed = {text for load in loads for text in list(load.confirmed)}
-        backlog = stack.enter_context(closing(StompLoad(ports, "/queue/backlog")))
-        received = [client.received for client in (*loads, backlog)]
-        wait_until(
-            lambda: not confirmed.difference(*received),
-            "every message",
-            TIMEOUT_SECONDS + 2 * FAULTS,
-        )
+        loads.append(stack.enter_context(closing(StompLoad(endpoints, "/queue/backlog"))))
+        confirmed = await_confirmed_messages(loads, TIMEOUT_SECONDS + 2 * FAULTS)
         assert monitor.overlaps() == []
         assert len(monitor.active_periods) > FAULTS
-        print(f"{len(confirmed)} confirmed, and all received")
+        print(f"{confirmed} confirmed, and all received")
 
 
 def test_an_activemq_client_sees_each_message_once_or_marked_across_takeovers(cluster):
     nodes = [cluster.add().await_active(), cluster.add().await_standby()]
-    with closing(JmsLoad(activemq_url([node.port for node in nodes]), "q", "q")) as load:
+    with closing(JmsLoad(activemq_url([node.endpoint for node in nodes]), "q", "q")) as load:
         for active, standby in (nodes, reversed(nodes)):
             await_progress([load])
             active.kill()
@@ -250,6 +209,5 @@ def test_an_activemq_client_sees_each_message_once_or_marked_across_takeovers(cl
             active.start()
             active.await_standby()
         await_progress([load])
-        load.stop_sending()
-        wait_until(lambda: not set(load.confirmed).difference(load.received), "every message")
-        assert len(set(load.unmarked)) == len(load.unmarked)
+        await_confirmed_messages([load], 2 * TIMEOUT_SECONDS)
+        assert load.unmarked_repeats == []

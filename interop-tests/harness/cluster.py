@@ -1,9 +1,9 @@
-"""Brokers that share one PostgreSQL database, each connected through its own fault proxy."""
+"""Brokers with fixed ports, and a cluster of them that shares one PostgreSQL database."""
 
 import signal
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
@@ -46,32 +46,48 @@ def reserve_port() -> socket.socket:
 class Node:
     """A broker whose ports stay the same from one start to the next."""
 
-    def __init__(self, directory: Path, url: str, *arguments: str, environment=None):
+    def __init__(
+        self,
+        directory: Path,
+        *arguments: str | Path,
+        environment=None,
+        host: str = "127.0.0.1",
+        launcher: Sequence[str] = (),
+    ):
+        """Does not start the broker. A `launcher` is a command prefix that must `exec` it."""
         directory.mkdir()
-        self._reserved = [reserve_port(), reserve_port()]
-        self.port, self._http = (reserved.getsockname()[1] for reserved in self._reserved)
-        self.origin = f"http://127.0.0.1:{self._http}"
-        self._log, self._environment = directory / "broker.log", environment
-        self._command = [BINARY, "serve", "--store", url, "--data-dir", directory / "data"]
-        self._command += [f"--listen=127.0.0.1:{self.port}", f"--http=127.0.0.1:{self._http}"]
+        self.host, self.data, self.environment = host, directory / "data", environment
+        self.process, self._reserved = None, []
+        self.port, self._http = self._reserve_port(), self._reserve_port()
+        self.endpoint, self.origin = (host, self.port), f"http://{host}:{self._http}"
+        self._log = directory / "broker.log"
+        self._log.touch()
+        self._command = [*launcher, BINARY, "serve", "--data-dir", self.data]
+        self._command += [f"--listen={host}:{self.port}", f"--http={host}:{self._http}"]
         self._command += arguments
-        self.start()
+
+    def _reserve_port(self) -> int:
+        self._reserved.append(reserve_port())
+        return self._reserved[-1].getsockname()[1]
 
     @property
     def log(self) -> str:
         return self._log.read_text()
 
-    def readiness(self, timeout: float = TIMEOUT_SECONDS) -> tuple[int, str]:
-        """Returns the status and body of `/readyz`. The status is 0 if there is no response."""
-        page = HTTPConnection("127.0.0.1", self._http, timeout=timeout)
+    def get(self, path: str, timeout: float = TIMEOUT_SECONDS) -> tuple[int, str]:
+        """Returns the status and body of a page. The status is 0 if there is no response."""
+        page = HTTPConnection(self.host, self._http, timeout=timeout)
         try:
-            page.request("GET", "/readyz")
+            page.request("GET", path)
             response = page.getresponse()
             return response.status, response.read().decode()
         except OSError:
             return 0, ""
         finally:
             page.close()
+
+    def readiness(self, timeout: float = TIMEOUT_SECONDS) -> tuple[int, str]:
+        return self.get("/readyz", timeout)
 
     def is_active(self) -> bool:
         return self.readiness(timeout=0.2)[0] == 200
@@ -84,10 +100,11 @@ class Node:
         wait_until(lambda: "standing by" in self.readiness()[1], "a broker to stand by")
         return self
 
-    def start(self):
+    def start(self, *flags: str):
+        """Starts the broker without waiting for it. The `flags` apply to this run only."""
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, stdout=log, stderr=log, env=self._environment
+                [*self._command, *flags], stdout=log, stderr=log, env=self.environment
             )
 
     def stop(self):
@@ -99,7 +116,8 @@ class Node:
         self.process.wait()
 
     def close(self):
-        self.kill()
+        if self.process:
+            self.kill()
         for holder in self._reserved:
             holder.close()
 
@@ -113,7 +131,7 @@ class Node:
 
 
 class Cluster:
-    """A new database and the brokers that have been started on it."""
+    """A new database and its brokers, each connected through its own fault proxy."""
 
     def __init__(self, postgres: Postgres, directory: Path):
         self.postgres, self._directory = postgres, directory
@@ -125,8 +143,10 @@ class Cluster:
         proxy = FaultProxy(self.postgres.port)
         url = url or self.postgres.url(self.database, proxy.port)
         directory = self._directory / f"node-{len(self.nodes)}"
-        self.nodes.append(node := Node(directory, url, *arguments, environment=environment))
+        node = Node(directory, "--store", url, *arguments, environment=environment)
+        self.nodes.append(node)
         self.proxies[node] = proxy
+        node.start()
         return node
 
     def sql(self, statements: str) -> str:

@@ -9,7 +9,10 @@ final class Factories {
     private Factories() {}
 
     static ConnectionFactory of(String url) {
-        boolean isAmqp = url.matches("(failover:\\()?amqp.*");
-        return isAmqp ? new JmsConnectionFactory(url) : new ActiveMQSslConnectionFactory(url);
+        return isAmqp(url) ? new JmsConnectionFactory(url) : new ActiveMQSslConnectionFactory(url);
+    }
+
+    static boolean isAmqp(String url) {
+        return url.matches("(failover:\\()?amqp.*");
     }
 }

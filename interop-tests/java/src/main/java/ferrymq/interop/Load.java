@@ -2,6 +2,7 @@ package ferrymq.interop;
 
 import jakarta.jms.Connection;
 import jakarta.jms.JMSException;
+import jakarta.jms.Message;
 import jakarta.jms.MessageProducer;
 import jakarta.jms.Session;
 
@@ -9,8 +10,8 @@ import jakarta.jms.Session;
  * Sends persistent messages and consumes others, on one connection that it never opens again.
  *
  * <p>The arguments are a URL, the queue to consume from, and the queues to send to in turn. It
- * prints {@code confirmed TEXT} and {@code received TEXT}, and also {@code unmarked TEXT} for a
- * message that is not marked as redelivered. It stops sending when there is input.
+ * prints {@code confirmed TEXT} for each send, and {@code received TEXT} or {@code redelivered TEXT}
+ * for each delivery. It stops sending when there is input.
  */
 public final class Load {
     private Load() {}
@@ -23,8 +24,14 @@ public final class Load {
             MessageProducer producer = session.createProducer(null);
             for (int number = 0; System.in.available() == 0; number++) {
                 String queue = arguments[2 + number % (arguments.length - 2)];
-                String text = "jms-" + number;
-                producer.send(session.createQueue(queue), session.createTextMessage(text));
+                String text = "jms-" + arguments[1] + "-" + number;
+                Message message = session.createTextMessage(text);
+                // Both clients repeat an unconfirmed send. The broker recognises ActiveMQ's repeat
+                // by its producer's sequence number, but Qpid's only by a duplicate id.
+                if (Factories.isAmqp(arguments[0])) {
+                    message.setStringProperty("_AMQ_DUPL_ID", text);
+                }
+                producer.send(session.createQueue(queue), message);
                 System.out.println("confirmed " + text);
                 Thread.sleep(2);
             }
@@ -35,10 +42,8 @@ public final class Load {
     private static void consume(Session session, String queue) throws JMSException {
         session.createConsumer(session.createQueue(queue)).setMessageListener(message -> {
             try {
-                if (!message.getJMSRedelivered()) {
-                    System.out.println("unmarked " + message.getBody(String.class));
-                }
-                System.out.println("received " + message.getBody(String.class));
+                String what = message.getJMSRedelivered() ? "redelivered " : "received ";
+                System.out.println(what + message.getBody(String.class));
             } catch (JMSException e) {
                 throw new IllegalStateException(e);
             }
