@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import compare, database, links, speed, storage
+from . import compare, database, links, replication, speed, storage
 from .brokers import NAMES, Artemis, Broker, Certificate, Classic, FerryMQ, RabbitMQ
 from .install import BENCHES, CACHE, Programs, cargo_build
 from .process import SetupError
@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description="Races FerryMQ against its peers on loopback, and prints a Markdown table.",
         epilog=f"Rows: {', '.join(_row_names(False))}. "
-        f"With --storage: {', '.join(_row_names(True))}.",
+        f"With --storage: {', '.join(_row_names(True))}. "
+        f"With --replication: {', '.join(row.name for row in replication.ROWS)}.",
     )
     add = parser.add_argument
     add(
@@ -64,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the speed tables").add_argument
     add("--features", action="store_true", help="run the feature-* rows in place of the others")
     add("--database", action="store_true", help="run persistent rows with journals in PostgreSQL")
+    add("--replication", action="store_true", help="run persistent rows on replicated brokers")
     add("--protocol", choices=["amqp", "stomp"], help="the protocol for rows that do not name one")
     add(
         "--seconds", type=float, help=f"seconds to measure each row (default: {speed.FULL.seconds})"
@@ -108,6 +110,13 @@ def _options() -> argparse.Namespace:
     for name in set(options.brokers).difference(BROKER_CHOICES):
         parser.error(f"no broker is called {name!r}")
     row_names = compare.ROW_NAMES if options.compare else _row_names(options.storage)
+    if options.replication:
+        for flag in ("compare", "storage", "features", "database", "links", "chart"):
+            if getattr(options, flag):
+                parser.error(f"--{flag} does not apply to --replication")
+        if not {FerryMQ.name, Artemis.name, RabbitMQ.name}.intersection(options.brokers):
+            parser.error("--replication runs only ferrymq, artemis and rabbitmq")
+        row_names = [row.name for row in replication.ROWS]
     for prefix in options.rows:
         if not any(name.startswith(prefix) for name in row_names):
             parser.error(f"no row's name starts with {prefix!r}")
@@ -151,6 +160,9 @@ def _run_selected(options: argparse.Namespace) -> bool:
             return _race(
                 options, binary, [broker for broker in pair if broker.name in options.brokers]
             )
+    if options.replication:
+        groups = replication.brokers(binary, _speed_rows(options))
+        return _race(options, binary, [group for group in groups if group.name in options.brokers])
     paging = options.storage
     rows = [] if options.storage else _speed_rows(options)
     rabbitmq = RabbitMQ(speed.queues(rows), speed.streams(rows)) if rows else RabbitMQ()
@@ -163,12 +175,13 @@ def _speed_rows(options: argparse.Namespace) -> list[speed.Row]:
     """Returns the selected rows. Feature rows run only with --features or when they are named."""
     named = options.rows != [""]
     rows = speed.FEATURE_ROWS if options.features else SPEED_ROWS if named else speed.ROWS
-    rows = database.ROWS if options.database else rows
+    rows = database.ROWS if options.database else replication.ROWS if options.replication else rows
     return [row for row in rows if row.name.startswith(tuple(options.rows))]
 
 
 def _speed_file(options: argparse.Namespace) -> Path:
-    name = "database" if options.database else "features" if options.features else "race"
+    suites = ("database", "features", "replication")
+    name = next((suite for suite in suites if getattr(options, suite)), "race")
     path: Path = options.json or TARGET / f"{name}.json"
     return path
 
@@ -197,12 +210,11 @@ def _race(options: argparse.Namespace, binary: Path, brokers: Sequence[Broker]) 
         baselines = speed.BaselineRunner(programs.example(RELAY), data, timing.seconds)
         record.baselines.update((name, baselines.measure(name)) for name in names)
     with TemporaryDirectory() as keys:
-        runner = speed.Runner(
-            programs, Certificate.make(Path(keys)), timing, data, options.protocol
-        )
+        certificate = None if options.replication else Certificate.make(Path(keys))
+        runner = speed.Runner(programs, certificate, timing, data, options.protocol)
         for broker in brokers:
             for row, result in runner.race(broker, rows):
-                record.results.setdefault(row.name, {})[broker.name] = result
+                record.results.setdefault(row.name, {})[broker.label] = result
                 record.save(path)
     record.save(path)
     print(f"saved {path} after {time.monotonic() - start:.0f} seconds", file=sys.stderr)
@@ -211,11 +223,15 @@ def _race(options: argparse.Namespace, binary: Path, brokers: Sequence[Broker]) 
 
 def _print_report(options: argparse.Namespace, record: speed.Record) -> bool:
     report = speed.Report(database.ROWS if options.database else SPEED_ROWS, record)
-    print(report.markdown(), flush=True)
+    print(replication.markdown(record) if options.replication else report.markdown(), flush=True)
     if options.chart:
         speed.draw(report, options.chart)
-    ours = (results.get(FerryMQ.name) for results in record.results.values())
-    return any(result and result.error for result in ours)
+    return any(
+        result.error
+        for results in record.results.values()
+        for label, result in results.items()
+        if label.startswith(FerryMQ.name)
+    )
 
 
 def _race_storage(options: argparse.Namespace, binary: Path, brokers: Sequence[Broker]) -> bool:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -29,17 +29,31 @@ class SetupError(Exception):
 
 @dataclass(frozen=True)
 class Server:
-    pid: int
-    """The process id, which is also the id of the server's process group."""
+    program: str | Path
+    process: subprocess.Popen[bytes]
+    log: Path
     spawned: float
     """The time at which the process was spawned, in seconds since 1970."""
 
+    @property
+    def pid(self) -> int:
+        """The process id, which is also the id of the server's process group."""
+        return self.process.pid
 
-def run(command: Command, cwd: Path | None = None, *, capture: bool = False) -> str:
+
+def run(
+    command: Command,
+    cwd: Path | None = None,
+    *,
+    capture: bool = False,
+    environment: Mapping[str, str] | None = None,
+) -> str:
     """Runs a command that must succeed. Output that is not captured goes to standard error."""
     stdout = subprocess.PIPE if capture else sys.stderr
+    env = {**os.environ, **(environment or {})}
     try:
-        return subprocess.run(command, cwd=cwd, stdout=stdout, text=True, check=True).stdout or ""
+        done = subprocess.run(command, cwd=cwd, env=env, stdout=stdout, text=True, check=True)
+        return done.stdout or ""
     except FileNotFoundError:
         raise SetupError(f"`{command[0]}` is needed, and is not on the PATH") from None
     except subprocess.CalledProcessError as failure:
@@ -82,19 +96,32 @@ def server(
             start_new_session=True,
         )
     try:
-        deadline = time.monotonic() + START_SECONDS
-        while not all(map(_accepts, ports)):
-            if process.poll() is not None or time.monotonic() > deadline:
-                log_tail = log.read_text(errors="replace")[-2000:]
-                raise SetupError(f"`{command[0]}` did not start:\n{log_tail}")
-            # This interval measures the start-up time to 1% without slowing the start-up.
-            time.sleep(max(0.0005, (time.time() - spawned) / 100))
-        yield Server(process.pid, spawned)
+        started = Server(command[0], process, log, spawned)
+        await_ports(started, ports)
+        yield started
     finally:
         # SIGKILL is safe here: the data is either discarded or used to test crash recovery.
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def await_ports(started: Server, ports: Sequence[int]) -> None:
+    await_ready([started], lambda: None if all(map(_accepts, ports)) else "a port is closed")
+
+
+def await_ready(servers: Sequence[Server], problem: Callable[[], str | None]) -> None:
+    """Waits until `problem` returns `None`. Fails if a server exits or takes too long to start."""
+    deadline = time.monotonic() + START_SECONDS
+    while reason := problem():
+        exited = next((each for each in servers if each.process.poll() is not None), None)
+        if exited or time.monotonic() > deadline:
+            failed = exited or servers[0]
+            log_tail = failed.log.read_text(errors="replace")[-2000:]
+            outcome = "it exited" if exited else reason
+            raise SetupError(f"`{failed.program}` did not start ({outcome}):\n{log_tail}")
+        # This interval measures the start-up time to 1% without slowing the start-up.
+        time.sleep(max(0.0005, (time.time() - servers[0].spawned) / 100))
 
 
 def _accepts(port: int) -> bool:

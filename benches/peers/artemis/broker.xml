@@ -17,6 +17,7 @@
     <global-max-size>3GB</global-max-size>
 
     <acceptors>$acceptors</acceptors>
+    $more_settings
 
     <address-settings>
       <address-setting match="feature-drop-oldest">

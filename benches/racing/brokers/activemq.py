@@ -8,7 +8,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from ..install import PEERS, conda_package, maven_jars
-from ..process import LOOPBACK, Command, free_ports, run, server
+from ..process import LOOPBACK, Command, await_ports, free_ports, run, server
 from .base import Broker, Feature, Instance, write_settings
 
 JAVA = [
@@ -20,15 +20,17 @@ JAVA = [
 FAST_HEAP = ["-Xms4g", "-Xmx4g"]
 GROWING_HEAP = ["-Xms512m", "-Xmx2g"]
 
+ARTEMIS_TCP = "useEpoll=true;tcpNoDelay=true;tcpSendBufferSize=1048576;tcpReceiveBufferSize=1048576"
 ARTEMIS_SOCKET = (
-    "anycastPrefix=/queue/;multicastPrefix=/topic/;useEpoll=true;tcpNoDelay=true;"
-    "tcpSendBufferSize=1048576;tcpReceiveBufferSize=1048576;webSocketMaxFramePayloadLength=4194304;"
+    f"anycastPrefix=/queue/;multicastPrefix=/topic/;{ARTEMIS_TCP};"
+    "webSocketMaxFramePayloadLength=4194304;"
 )
 ARTEMIS_PROTOCOLS = {
     "stomp": "protocols=STOMP;connectionTtl=600000",
     # Without amqpMinLargeMessageSize, Artemis passes every message over 100 KiB through a file.
     "amqp": "protocols=AMQP;amqpCredits=2000;amqpLowCredits=1000;amqpMinLargeMessageSize=-1",
     "openwire": "protocols=OPENWIRE;supportAdvisory=false",
+    "core": "protocols=CORE",
 }
 
 
@@ -59,6 +61,15 @@ class Artemis(JavaBroker):
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
+        with self._spawned(directory) as instance:
+            await_ports(instance.server, [*instance.ports.values()])
+            yield instance
+
+    @contextmanager
+    def _spawned(
+        self, directory: Path, *options: str, more_acceptors: str = "", more_settings: str = ""
+    ) -> Iterator[Instance]:
+        """Runs one JVM with `options` and extra XML, and yields without waiting for its ports."""
         jars = maven_jars(self.name, self.version)
         stomp, amqp, stomps, amqps, openwire = free_ports(5)
         has_aio = sys.platform == "linux" and platform.machine() == "x86_64"
@@ -66,7 +77,7 @@ class Artemis(JavaBroker):
         journal = "ASYNCIO" if has_aio else "NIO"
         # Each Artemis port also accepts WebSocket connections.
         ports = {"stomp": stomp, "amqp": amqp, "stomp+ws": stomp, "amqp+ws": amqp}
-        acceptors = [acceptor("stomp", stomp), acceptor("amqp", amqp)]
+        acceptors = [acceptor("stomp", stomp), acceptor("amqp", amqp), more_acceptors]
         if self.certificate:
             tls = f";sslEnabled=true;sslProvider=OPENSSL;keyStorePath={self.certificate.store}"
             tls += f";keyStoreType=PKCS12;keyStorePassword={self.certificate.PASSWORD}"
@@ -74,12 +85,16 @@ class Artemis(JavaBroker):
             acceptors.append(acceptor("openwire", openwire))
             ports |= {"stomps": stomps, "amqps": amqps, "openwire": openwire}
         settings = write_settings(
-            "artemis/broker.xml", directory, acceptors="".join(acceptors), journal=journal
+            "artemis/broker.xml",
+            directory,
+            acceptors="".join(acceptors),
+            journal=journal,
+            more_settings=more_settings,
         )
         properties = {**({"globalMaxSize": 512 << 20} if self.paging else {}), **self.properties}
-        options = [f"-Dbrokerconfig.{key}={value}" for key, value in properties.items()]
+        options += tuple(f"-Dbrokerconfig.{key}={value}" for key, value in properties.items())
         command: Command = [*self._launch(jars, directory, *options), settings.as_uri()]
-        with server(command, directory / "log", [*ports.values()], environment) as process:
+        with server(command, directory / "log", [], environment) as process:
             yield Instance(ports, process, directory / "data")
 
 

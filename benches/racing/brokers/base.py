@@ -1,7 +1,7 @@
 """The interface through which the harness starts and addresses a broker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
@@ -26,6 +26,10 @@ class Instance:
     server: Server
     data: Path
     """The broker's data directory, which holds no logs or settings."""
+    other_replicas: Sequence[Server] = ()
+    """The servers of a replicated broker, apart from the one that clients connect to."""
+    replication_problem: Callable[[], str | None] | None = None
+    """Asks a replicated broker whether a replica is missing or has changed its role."""
 
 
 class Feature(Enum):
@@ -67,6 +71,11 @@ class Broker(ABC):
 
     certificate: Certificate | None = None
     """If this is set, the broker also opens the TLS, WebSocket and HTTP ports that it supports."""
+
+    @property
+    def label(self) -> str:
+        """The key of this broker's results, which tells apart two set-ups of the same broker."""
+        return self.name
 
     def with_transports(self, certificate: Certificate) -> Self:
         configured = copy(self)

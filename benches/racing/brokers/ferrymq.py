@@ -6,7 +6,7 @@ from copy import copy
 from pathlib import Path
 from typing import Self
 
-from ..process import LOOPBACK, Command, free_ports, run, server
+from ..process import LOOPBACK, Command, await_ports, free_ports, run, server
 from .base import Broker, Instance
 
 
@@ -26,10 +26,17 @@ class FerryMQ(Broker):
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
+        with self._spawned(directory) as instance:
+            await_ports(instance.server, [instance.ports["amqp"]])
+            yield instance
+
+    @contextmanager
+    def _spawned(self, directory: Path, *options: str) -> Iterator[Instance]:
+        """Runs one process, and yields without waiting for its ports."""
         port, http = free_ports(2)
         addresses = ["--listen", f"{LOOPBACK}:{port}", "--http", f"{LOOPBACK}:{http}"]
         data = directory / "data"
-        command: Command = [self.binary, "serve", *addresses, "--data-dir", data]
+        command: Command = [self.binary, "serve", *addresses, "--data-dir", data, *options]
         schemes = ["stomp", "amqp", "openwire", "stomp+ws", "amqp+ws"]
         ports = dict.fromkeys(schemes, port) | {"http": http}
         if self.policy:
@@ -45,5 +52,5 @@ class FerryMQ(Broker):
                 self.certificate.key,
             ]
             ports |= dict.fromkeys(["stomps", "amqps"], port)
-        with server(command, directory / "log", [port]) as process:
+        with server(command, directory / "log", []) as process:
             yield Instance(ports, process, data)

@@ -11,6 +11,8 @@ from ..install import PEERS, conda_package
 from ..process import LOOPBACK, START_SECONDS, Command, free_ports, server
 from .base import Broker, Feature, Instance, write_settings
 
+DEFINITIONS = PEERS / "rabbitmq/definitions.json"
+
 
 class RabbitMQ(Broker):
     name = "rabbitmq"
@@ -46,14 +48,50 @@ class RabbitMQ(Broker):
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
-        prefix = conda_package("rabbitmq-server", self.version)
-        stomp, amqp, mapper, distribution, stomps, amqps, websocket, http = free_ports(8)
+        with (
+            self._port_mapper(directory) as erlang,
+            self._node(directory, "race@localhost", erlang) as instance,
+        ):
+            yield instance
+
+    @property
+    def _prefix(self) -> Path:
+        return conda_package("rabbitmq-server", self.version)
+
+    @contextmanager
+    def _port_mapper(self, directory: Path) -> Iterator[Mapping[str, str]]:
+        """Yields the environment in which Erlang nodes share this port mapper and one cookie.
+
+        Erlang would otherwise start its own port mapper, which outlives the broker.
+        """
+        (port,) = free_ports(1)
+        erlang = {
+            "PATH": f"{self._prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(directory),
+            "ERL_EPMD_ADDRESS": LOOPBACK,
+            "ERL_EPMD_PORT": str(port),
+        }
+        with server([self._prefix / "bin/epmd"], directory / "epmd.log", [port], erlang):
+            yield erlang
+
+    @contextmanager
+    def _node(
+        self,
+        directory: Path,
+        name: str,
+        erlang: Mapping[str, str],
+        more_settings: str = "",
+        *,
+        declares_queues: bool = True,
+    ) -> Iterator[Instance]:
+        stomp, amqp, distribution, stomps, amqps, websocket, http = free_ports(7)
         settings = write_settings(
             "rabbitmq/rabbitmq.conf",
             directory,
             stomp=stomp,
             amqp=amqp,
-            definitions=self._write_definitions(directory),
+            definitions=self._write_definitions(directory) if declares_queues else DEFINITIONS,
+            more_settings=more_settings,
         )
         ports, plugins = {"stomp": stomp, "amqp": amqp}, "rabbitmq_stomp"
         if self.certificate:
@@ -67,11 +105,8 @@ class RabbitMQ(Broker):
             plugins += ", rabbitmq_web_stomp, rabbitmq_management"
         (directory / "plugins").write_text(f"[{plugins}].")
         environment = {
-            "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}",
-            "HOME": str(directory),
-            "ERL_EPMD_ADDRESS": LOOPBACK,
-            "ERL_EPMD_PORT": str(mapper),
-            "RABBITMQ_NODENAME": "race@localhost",
+            **erlang,
+            "RABBITMQ_NODENAME": name,
             "RABBITMQ_DIST_PORT": str(distribution),
             "RABBITMQ_CONFIG_FILE": str(settings),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(directory / "plugins"),
@@ -79,13 +114,8 @@ class RabbitMQ(Broker):
             "RABBITMQ_MNESIA_BASE": str(directory / "data"),
             "RABBITMQ_LOG_BASE": str(directory / "logs"),
         }
-        # Erlang would otherwise start its own port mapper, which outlives the broker.
-        epmd: Command = [prefix / "bin/epmd"]
-        rabbit: Command = [prefix / "lib/rabbitmq/sbin/rabbitmq-server"]
-        with (
-            server(epmd, directory / "epmd.log", [mapper], environment),
-            server(rabbit, directory / "log", [*ports.values()], environment) as process,
-        ):
+        rabbit: Command = [self._prefix / "lib/rabbitmq/sbin/rabbitmq-server"]
+        with server(rabbit, directory / "log", [*ports.values()], environment) as process:
             yield Instance(ports, process, directory / "data")
 
     def before_crash(self, instance: Instance) -> None:
@@ -109,7 +139,7 @@ class RabbitMQ(Broker):
 
     def _write_definitions(self, directory: Path) -> Path:
         """Writes the queue definitions. Only a quorum queue syncs before it confirms a send."""
-        definitions = json.loads((PEERS / "rabbitmq/definitions.json").read_text())
+        definitions = json.loads(DEFINITIONS.read_text())
         durable = {"vhost": "/", "durable": True, "auto_delete": False}
         queues = {
             name: {"x-queue-type": "quorum"} if syncs else {} for name, syncs in self.queues.items()

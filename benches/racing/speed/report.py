@@ -1,6 +1,6 @@
 """Judges the results against the targets, and writes them as Markdown."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -50,12 +50,11 @@ class Report:
         return reaches(ours.figures, hard) or None
 
     def markdown(self) -> str:
-        outcomes = [self.met(row) for row in self.rows]
-        judged = outcomes.count(True) + outcomes.count(False)
-        parts = [*map(self._table, Kind), "\n".join(self._failures())]
-        parts.append(
-            f"FerryMQ met {outcomes.count(True)} of the {judged} targets that were judged."
-        )
+        parts = [
+            *map(self._table, Kind),
+            failures(self.rows, self.record, NAMES),
+            tally([self.met(row) for row in self.rows]),
+        ]
         return "\n\n".join(filter(None, parts))
 
     def _target_inputs(self, row: Row, *, missing_is_best: bool) -> TargetInputs:
@@ -75,7 +74,7 @@ class Report:
 
     def _line(self, row: Row) -> list[str]:
         results = self.record.results[row.name]
-        cells = [row.title, *(_cell(row.kind, results.get(name)) for name in self.brokers)]
+        cells = [row.title, *(cell(row.kind, results.get(name)) for name in self.brokers)]
         if row.kind is not Kind.IDLE:
             cells.append(_headline(row.kind, self._baseline(row)))
         if row.kind is Kind.RATE:
@@ -87,11 +86,20 @@ class Report:
         unjudged = "not judged" if has_target else ""
         return [*cells, bounds, unjudged if met is None else format_met(met)]
 
-    def _failures(self) -> Iterator[str]:
-        for row in self.rows:
-            for broker, result in self.record.results[row.name].items():
-                if result.error:
-                    yield f"- {NAMES[broker]}, {row.title}: {result.error}"
+
+def failures(rows: Sequence[Row], record: Record, titles: Mapping[str, str]) -> str:
+    """Lists the errors of the rows. `titles` maps each broker's label to its name in tables."""
+    return "\n".join(
+        f"- {titles[broker]}, {row.title}: {result.error}"
+        for row in rows
+        for broker, result in record.results[row.name].items()
+        if result.error
+    )
+
+
+def tally(outcomes: Sequence[bool | None]) -> str:
+    judged = outcomes.count(True) + outcomes.count(False)
+    return f"FerryMQ met {outcomes.count(True)} of the {judged} targets that were judged."
 
 
 def _show(name: str, value: float) -> str:
@@ -114,7 +122,7 @@ def _headline(kind: Kind, figures: Figures) -> str:
     return " / ".join(_show(name, figures[name]) for name in names[kind] if name in figures)
 
 
-def _cell(kind: Kind, result: Result | None) -> str:
+def cell(kind: Kind, result: Result | None) -> str:
     if result is None:
         return ""
     if not result.figures:

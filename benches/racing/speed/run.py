@@ -65,7 +65,8 @@ class Run:
 
         With `embedded`, the broker runs inside the generator's process.
         """
-        broker = group_pids(self.instance.server.pid)
+        servers = [self.instance.server, *self.instance.other_replicas]
+        broker = [pid for server in servers for pid in group_pids(server.pid)]
         with (
             started(command) as process,
             traced(broker, [process.pid]) as (broker_usage, generator_usage),

@@ -26,14 +26,15 @@ class Runner:
     """Runs rows with the settings that are the same for every broker."""
 
     programs: Programs
-    certificate: Certificate
+    certificate: Certificate | None
+    """Without a certificate, the brokers open no TLS ports."""
     timing: Timing
     data: Path
     protocol: str | None
     """The protocol for rows that do not name one. `None` selects each broker's faster protocol."""
 
     def race(self, plain: Broker, rows: Sequence[Row]) -> Iterator[tuple[Row, Result]]:
-        with_transports = plain.with_transports(self.certificate)
+        with_transports = plain.with_transports(self.certificate) if self.certificate else plain
         with ExitStack() as process:
             instance, warm = None, False
             for row in rows:
@@ -91,7 +92,7 @@ class Runner:
                     broker, instance, "persistent" if load.persistent else "transient"
                 )
                 result = load.run(replace(run, timing=replace(self.timing, seconds=0.5)))
-                print(f"{broker.name:9}{'warming up':30}{_summary(result)}", file=sys.stderr)
+                print(f"{broker.label:17}{'warming up':30}{_summary(result)}", file=sys.stderr)
 
     def _is_responsive(self, broker: Broker, instance: Instance) -> bool:
         probe = Load("", count=self.timing.divisor)
@@ -132,4 +133,5 @@ def _summary(result: Result) -> str:
 
 
 def _log(broker: Broker, row: Row, result: Result) -> None:
-    print(f"{broker.name:9}{row.name:30}{_summary(result)} ({result.took:.1f} s)", file=sys.stderr)
+    line = f"{broker.label:17}{row.name:30}{_summary(result)} ({result.took:.1f} s)"
+    print(line, file=sys.stderr)
