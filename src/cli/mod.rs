@@ -32,7 +32,7 @@ enum Command {
     Client(ferrymq_cli::Command),
     /// Adds, changes, removes or lists users
     User(user::Options),
-    /// Checks, repairs, exports or imports a journal
+    /// Checks, repairs, exports, imports or recovers a journal
     Store(store::Options),
     /// Measures any STOMP, AMQP 1.0 or OpenWire broker, and checks what it delivers
     Perf(Box<perf::Options>),

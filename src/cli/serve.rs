@@ -11,6 +11,9 @@ use ferrymq_store::tools::{self, Directory};
 use ferrymq_system::{allocator, descriptors};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{Level, error, warn};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use super::Error;
 use crate::config::{
@@ -21,7 +24,6 @@ use crate::links::Links;
 use crate::server::{self, Server};
 
 const READY: &str = "ready for STOMP, AMQP 1.0 and OpenWire clients";
-const WAITING: &str = "waiting to be elected to serve clients";
 
 /// The flags that say where a broker's files are.
 #[derive(clap::Args)]
@@ -48,6 +50,18 @@ pub(super) struct Options {
     /// The host and port of the console, the HTTP API and the metrics [default: 8161 on loopback]
     #[arg(long, value_name = "ADDR", env = "FERRYMQ_HTTP")]
     http: Option<Endpoint>,
+    /// The three or five brokers that replicate the journal, each as HOST:PORT
+    #[arg(long, value_name = "ADDRS", env = "FERRYMQ_REPLICAS", value_delimiter = ',')]
+    replicas: Vec<HostPort>,
+    /// Which of --replicas this broker is
+    #[arg(long, value_name = "ADDR", env = "FERRYMQ_REPLICA")]
+    replica: Option<HostPort>,
+    /// Where to listen for the other replicas [default: the port of --replica]
+    #[arg(long, value_name = "ADDR", env = "FERRYMQ_REPLICA_LISTEN")]
+    replica_listen: Option<Endpoint>,
+    /// A file with the secret that the replicas share, which they need off loopback
+    #[arg(long, value_name = "FILE", env = "FERRYMQ_REPLICA_SECRET_FILE")]
+    replica_secret_file: Option<PathBuf>,
     /// Keeps the journal in PostgreSQL, where brokers elect one active: postgres://USER@HOST/DB
     #[arg(long, value_name = "URL", env = "FERRYMQ_STORE", hide_env_values = true)]
     store: Option<StoreUrl>,
@@ -143,6 +157,12 @@ impl Options {
         if !self.allowed_origins.is_empty() {
             config.allowed_origins = self.allowed_origins;
         }
+        if !self.replicas.is_empty() {
+            config.replicas = self.replicas;
+        }
+        config.replica = self.replica.or(config.replica);
+        config.replica_listen = self.replica_listen.or(config.replica_listen);
+        config.replica_secret_file = self.replica_secret_file.or(config.replica_secret_file);
         config.store = self.store.or(config.store);
         config.advertise = self.advertise.or(config.advertise);
         config.discovery = self.discovery.or(config.discovery);
@@ -167,6 +187,9 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
     let config = options.into_config()?;
     let ((authenticator, _), database) = (config.load_security()?, config.database()?);
     Links::new(&config).map_err(server::Error::from)?;
+    if config.replication()?.is_none() {
+        server::refuse_replica_directory(&config)?;
+    }
     // A journal in PostgreSQL is not examined, because `check` opens no connections.
     let has_local_journal = !config.in_memory && database.is_none() && config.data_dir().is_dir();
     if has_local_journal && !authenticator.has_users() && !config.forget_users {
@@ -181,14 +204,17 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
 
 pub(super) fn run(options: Options) -> Result<(), Error> {
     let logger = tracing_subscriber::fmt().with_max_level(options.log).with_target(false);
+    // openraft logs every failed request as an error, and the replica reports what matters.
+    let of_raft = (options.log >= Level::DEBUG).then_some(Level::INFO);
+    let filter = Targets::new().with_default(options.log).with_target("openraft", of_raft);
     let logger = logger.with_writer(io::stderr).log_internal_errors(false);
     match options.log_format {
         LogFormat::Text => {
-            logger.with_ansi(io::stderr().is_terminal()).init();
+            logger.with_ansi(io::stderr().is_terminal()).finish().with(filter).init();
             serve(options)
         }
         LogFormat::Json => {
-            logger.json().flatten_event(true).init();
+            logger.json().flatten_event(true).finish().with(filter).init();
             serve(options).inspect_err(|error| error!("{error}")).or(Err(Error::Logged))
         }
     }
@@ -215,12 +241,11 @@ fn serve(options: Options) -> Result<(), Error> {
         }));
         // A closed standard output is no reason to stop.
         let _ = announce(&server, format);
-        let mut state = server.state.clone();
-        if !server.is_ready() {
+        if server.waits_for().is_some() {
+            let ready = server.has_been_ready.clone();
             tokio::spawn(async move {
-                if state.wait_for(|state| matches!(state, BrokerState::Active(..))).await.is_ok() {
-                    let _ = format.print(READY);
-                }
+                ready.cancelled().await;
+                let _ = format.print(READY);
             });
         }
         let stop = async {
@@ -244,7 +269,7 @@ async fn log_hangups(mut hangups: Signal) {
 }
 
 fn announce(server: &Server, format: LogFormat) -> io::Result<()> {
-    let state = if server.is_ready() { READY } else { WAITING };
+    let state = server.waits_for().unwrap_or(READY);
     let listening = server.addresses.iter().map(|address| format!("listening on {address}"));
     let http = server.http_addresses.iter().map(|address| format!("http on {address}"));
     listening.chain(http).chain([state.into()]).try_for_each(|line| format.print(&line))

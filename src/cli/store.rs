@@ -1,4 +1,4 @@
-//! `ferrymq store`, which checks, repairs, exports and imports a journal.
+//! `ferrymq store`, which checks, repairs, exports, imports and recovers a journal.
 
 use std::env;
 use std::fs::File;
@@ -50,6 +50,9 @@ enum Command {
         /// The file, or - for standard output
         file: PathBuf,
     },
+    /// Makes a stopped replica's data directory a single broker's, when its group is lost for good
+    #[cfg(feature = "replication")]
+    Recover,
     /// Fills a new or empty data directory or database from an export
     Import {
         /// The file, or - for standard input
@@ -100,12 +103,25 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
         }
         // The summary goes to standard error, because standard output may carry the export.
         Command::Export { file } => eprintln!("exported {}", export(&*location, &file, has_users)?),
+        #[cfg(feature = "replication")]
+        Command::Recover => recover(config.data_dir())?,
         Command::Import { file } => {
             let totals = import(&file, &*location)?;
             writeln!(io::stdout(), "imported {totals} into {location}")?;
         }
     }
     Ok(())
+}
+
+#[cfg(feature = "replication")]
+fn recover(directory: &Path) -> Result<(), Error> {
+    let damage =
+        ferrymq_store_raft::recover_survivor(directory).map_err(crate::server::Error::from)?;
+    if let Some(damage) = damage {
+        eprintln!("warning: {damage}; what the Raft log held after that is lost");
+    }
+    let next = "serve it alone, or with --replicas beside replicas whose directories are empty";
+    Ok(writeln!(io::stdout(), "{} has left its group; {next}", directory.display())?)
 }
 
 /// Reads `text` as the URL of a shared store, or else as the path of a directory.

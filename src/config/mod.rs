@@ -3,6 +3,7 @@
 mod bridge;
 mod limits;
 mod network;
+mod replication;
 mod store;
 mod tls;
 mod web;
@@ -25,6 +26,7 @@ use crate::formats::FORMATS;
 pub(crate) use bridge::BridgeSettings;
 pub(crate) use limits::Limits;
 pub(crate) use network::NetworkSettings;
+pub(crate) use replication::Replication;
 pub(crate) use store::StoreUrl;
 pub(crate) use tls::Plaintext;
 use tls::Tls;
@@ -37,6 +39,10 @@ pub(crate) struct Config {
     pub(crate) data_dir: Option<PathBuf>,
     pub(crate) in_memory: bool,
     pub(crate) store: Option<StoreUrl>,
+    pub(crate) replicas: Vec<HostPort>,
+    pub(crate) replica: Option<HostPort>,
+    pub(crate) replica_listen: Option<Endpoint>,
+    pub(crate) replica_secret_file: Option<PathBuf>,
     pub(crate) advertise: Option<HostPort>,
     pub(crate) discovery: Option<MulticastUrl>,
     pub(crate) users: Option<PathBuf>,
@@ -97,6 +103,9 @@ pub(crate) enum Error {
     /// Two settings do not fit together.
     #[error("{0}")]
     Conflict(&'static str),
+    /// The settings of replication do not fit together.
+    #[error("{0}")]
+    Replication(String),
     /// The keys of `[tls]` do not fit together.
     #[error("TLS is only half set up: {0}")]
     Tls(&'static str),
@@ -232,7 +241,14 @@ impl Config {
 
     fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let Tls { certificate, key, client_ca, .. } = &mut self.tls;
-        let own = [&mut self.data_dir, &mut self.users, certificate, key, client_ca];
+        let own = [
+            &mut self.data_dir,
+            &mut self.users,
+            &mut self.replica_secret_file,
+            certificate,
+            key,
+            client_ca,
+        ];
         let of_bridges = self.bridges.iter_mut().flat_map(BridgeSettings::paths);
         own.into_iter().flatten().chain(of_bridges).chain(self.network.paths())
     }

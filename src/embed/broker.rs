@@ -193,10 +193,10 @@ impl Builder {
             Some(file) => Config::load(Some(file)).map_err(Error::broker)?,
             None => Config::default(),
         };
-        if config.store.is_some() {
+        if config.store.is_some() || !config.replicas.is_empty() {
             // With failover, in-process clients would have to follow each change of the active
             // broker.
-            return Err(Error::broker("an embedded broker cannot have a `store`"));
+            return Err(Error::broker("an embedded broker cannot have a `store` or `replicas`"));
         }
         config.forget_users = self.forget_users;
         config.in_memory =

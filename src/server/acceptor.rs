@@ -40,9 +40,19 @@ pub(super) struct AcceptedConnection {
     pub(super) permit: Result<ConnectionPermit, (Refusal, Descriptor)>,
 }
 
+/// A connection on its way to being served.
+pub(super) enum Incoming {
+    Socket(TcpStream),
+    /// A replica opens a connection before it knows who will serve it.
+    #[cfg(feature = "replication")]
+    Open(Box<Transport>),
+}
+
 /// A connection whose TLS handshake, if it has one, is complete.
 pub(super) struct Transport {
     pub(super) stream: Stream,
+    /// Whether the client uses TLS. The stream of a forwarded client does not tell.
+    pub(super) is_tls: bool,
     pub(super) peer_info: PeerInfo,
     /// The refusal to send if the client was required to use TLS and did not.
     pub(super) needs_tls: Option<Refusal>,
@@ -75,27 +85,48 @@ impl Acceptor {
                     continue;
                 }
             };
-            let (permit, time) = match self.limiter.take(peer.ip()) {
-                Ok(permit) => (Ok(permit), self.login_time),
-                Err(why) => match descriptors::for_refusal() {
-                    Some(descriptor) => (Err((why, descriptor)), self.login_time.min(REFUSAL_TIME)),
-                    None => {
-                        warn!(%peer, "closed: {why}");
-                        continue;
-                    }
-                },
-            };
-            net::set_socket_options(&socket);
-            return (
-                socket,
-                AcceptedConnection { peer, login_deadline: Instant::now() + time, permit },
-            );
+            if let Some(accepted) = self.admit(peer, None) {
+                net::set_socket_options(&socket);
+                return (socket, accepted);
+            }
         }
+    }
+
+    /// Applies the connection limits, unless another replica already has a `refusal` for the
+    /// client. Returns `None` if the client cannot even be told that it is refused.
+    pub(super) fn admit(
+        &self,
+        peer: SocketAddr,
+        refusal: Option<Refusal>,
+    ) -> Option<AcceptedConnection> {
+        let (permit, time) = match refusal.map_or_else(|| self.limiter.take(peer.ip()), Err) {
+            Ok(permit) => (Ok(permit), self.login_time),
+            Err(why) => {
+                let Some(descriptor) = descriptors::for_refusal() else {
+                    warn!(%peer, "closed: {why}");
+                    return None;
+                };
+                (Err((why, descriptor)), self.login_time.min(REFUSAL_TIME))
+            }
+        };
+        Some(AcceptedConnection { peer, login_deadline: Instant::now() + time, permit })
     }
 
     /// Peeks at the first byte, and performs the TLS handshake if the client starts one. Returns
     /// `None` if the peer disconnects first.
     pub(super) async fn open(
+        &self,
+        incoming: Incoming,
+        peer: SocketAddr,
+    ) -> Result<Option<Transport>, CloseReason> {
+        match incoming {
+            Incoming::Socket(socket) => self.open_socket(socket, peer).await,
+            #[cfg(feature = "replication")]
+            Incoming::Open(transport) => Ok(Some(*transport)),
+        }
+    }
+
+    async fn open_socket(
         &self,
         socket: TcpStream,
         peer: SocketAddr,
@@ -117,15 +148,25 @@ impl Acceptor {
             }
             _ => ((Stream::plain(socket), None), self.plaintext.is_allowed_from(address)),
         };
+        let peer_info = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
+        Ok(Some(self.transport(stream.is_tls(), stream, peer_info).await))
+    }
+
+    /// Decides whether a client that has connected in this way must be told to use TLS.
+    pub(super) async fn transport(
+        &self,
+        is_tls: bool,
+        stream: Stream,
+        peer_info: PeerInfo,
+    ) -> Transport {
         // The rules for plain text, `Host` and `Origin` depend on whether there are users.
         self.authenticator.refresh_if_stale().await;
-        let peer_info = PeerInfo { address, certificate_name, lacks_tls: !is_secure_enough };
         let needs_tls = match self.tls {
             Some(_) => peer_info.lacks_tls.then(|| Condition::Forbidden.because("TLS is needed")),
             // With no users there is no password to protect.
             None => peer_info.check_tls().err().filter(|_| self.authenticator.has_users()),
         };
-        Ok(Some(Transport { stream, peer_info, needs_tls }))
+        Transport { stream, is_tls, peer_info, needs_tls }
     }
 }
 

@@ -13,11 +13,10 @@ use ferrymq_stomp::Dialect;
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock;
 use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 use tracing::{debug, info, warn};
 
-use super::acceptor::{AcceptedConnection, Transport};
+use super::acceptor::{AcceptedConnection, Incoming, Transport};
 use super::driver::{Driver, login_timeout, shutting_down};
 use super::login::LoginHandler;
 use super::{Shared, negotiate};
@@ -29,7 +28,7 @@ const LINGER: Duration = Duration::from_secs(2);
 // State that only the start or the end of a connection needs is boxed, which keeps the future of an
 // idle connection small.
 pub(super) async fn serve(
-    socket: TcpStream,
+    incoming: Incoming,
     mut accepted: AcceptedConnection,
     dialect: Dialect,
     shared: Arc<Shared>,
@@ -37,7 +36,7 @@ pub(super) async fn serve(
     let (peer, stopping) = (accepted.peer, shared.stopping.child_token());
     let mut transport = None;
     let negotiation = async {
-        let Some(socket) = shared.acceptor.open(socket, peer).await? else { return Ok(None) };
+        let Some(socket) = shared.acceptor.open(incoming, peer).await? else { return Ok(None) };
         negotiate::read(
             &mut transport.insert(socket).stream,
             &shared.acceptor,
@@ -97,13 +96,13 @@ fn begin<'a>(
     accepted: &'a mut AcceptedConnection,
     shared: &Shared,
 ) -> (Driver<'a>, Box<LoginHandler<'a>>) {
-    let Transport { stream, peer_info, needs_tls } = transport;
+    let Transport { stream, is_tls, peer_info, needs_tls } = transport;
     let mut session = ClientSession::new(
         Arc::clone(&shared.router),
         Principal::Unauthenticated,
         clock::Now::read(),
     );
-    let (id, peer, transport) = (session.id(), accepted.peer, stream.name());
+    let (id, peer, transport) = (session.id(), accepted.peer, stream.name(*is_tls));
     // A client that must use TLS and does not is never asked for a password.
     let sasl = needs_tls
         .is_none()

@@ -1,4 +1,4 @@
-//! Failover between brokers that share a store. A broker stands by until it is elected, serves
+//! Failover between brokers that share or replicate a store. A broker stands by until it is elected, serves
 //! until it loses the leader lease, and then stands by again.
 
 use std::net::SocketAddr;
@@ -6,17 +6,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_admin::BrokerState;
-use ferrymq_store::{BrokerAddress, Candidate, Files, SharedStore, Storage, Term};
+use ferrymq_store::{BrokerAddress, Candidate, Files, Term};
 use ferrymq_system::tasks::spawn_blocking;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::listeners::Listeners;
-use super::service::{RecoveredRouter, Service};
+use super::service::{RecoveredRouter, Service, Shared};
 use super::{Error, ServerContext};
 use crate::config::Config;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// A broker that is asked to resign serves for this much longer, to answer the operator who asked.
+const RESIGN_AFTER: Duration = Duration::from_millis(100);
 
 const STANDING_BY: &str = "standing by: another broker is active";
 const STOPPING: &str = "the broker is stopping";
@@ -27,6 +31,8 @@ pub(super) struct Failover {
     /// The data directory, of which only the scratch log is used.
     files: Files,
     listeners: Listeners,
+    /// Has the service while it accepts connections.
+    pub(super) serving: watch::Sender<Option<Arc<Shared>>>,
     /// `--forget-users` holds for the first term only, since another broker may add users later.
     may_forget_users: bool,
 }
@@ -34,17 +40,19 @@ pub(super) struct Failover {
 impl Failover {
     pub(super) fn new(
         context: ServerContext,
-        store: &dyn SharedStore,
+        candidate: Arc<dyn Candidate>,
         files: Files,
         listeners: Listeners,
     ) -> Self {
-        if files.segments().is_ok_and(|segments| !segments.is_empty()) {
-            let directory = context.config.data_dir().display();
-            warn!("the journal in {directory} is not used; `ferrymq store export` can move it");
-        }
-        let candidate = store.candidate(announced_address(&context.config, &listeners.addresses()));
         let may_forget_users = context.config.forget_users;
-        Self { context, candidate, files, listeners, may_forget_users }
+        Self {
+            context,
+            candidate,
+            files,
+            listeners,
+            serving: watch::Sender::default(),
+            may_forget_users,
+        }
     }
 
     /// Alternates between standby and active until `stop`, or until a failure that retrying cannot
@@ -84,10 +92,10 @@ impl Failover {
         self.context.state.send_replace(BrokerState::NotReady("taking over".into()));
 
         let (config, scratch) = (Arc::clone(&self.context.config), self.files.scratch()?);
-        let lease = term.lease();
+        let (lease, candidate) = (term.lease(), Arc::clone(&self.candidate));
         let recovery = blocking(move || {
-            let recovered =
-                RecoveredRouter::recover(&config, scratch, term.storage()?, Some(term.lease()))?;
+            let elected = Some((candidate, term.lease()));
+            let recovered = RecoveredRouter::recover(&config, scratch, term.storage()?, elected)?;
             Ok((term, recovered))
         });
         stop.run_until_cancelled(recovery).await.unwrap_or_else(|| {
@@ -111,11 +119,18 @@ impl Failover {
         }
         let listeners = self.listeners.open()?;
         let mut service = Service::start(&self.context, recovered, term.registry());
+        let resignation = term.resignation();
+        let resign = async {
+            resignation.cancelled().await;
+            tokio::time::sleep(RESIGN_AFTER).await;
+            set_not_ready(&self.context, "handing over to another broker");
+        };
         let serve = async {
             service.open(&self.context, listeners, self.may_forget_users).await?;
             self.may_forget_users = false;
             info!("active");
-            service.run_until(stop.cancelled()).await
+            self.serving.send_replace(Some(service.shared()));
+            service.run_until(async { _ = stop.run_until_cancelled(resign).await }).await
         };
         let served = tokio::select! {
             // The revocation is checked first, because a write that fails after it does not know
@@ -124,6 +139,7 @@ impl Failover {
             cause = lease.revoked() => Err(Error::LeadershipLost(cause.into())),
             served = serve => served,
         };
+        self.serving.send_replace(None);
         if let Err(error) = &served {
             lease.revoke(error);
             set_not_ready(&self.context, error);
@@ -144,7 +160,10 @@ fn set_not_ready(context: &ServerContext, reason: impl ToString) {
 
 /// Returns the address that the active broker announces for this one. Clients replace their
 /// configured addresses with it, so it is `None` unless it is known to work.
-fn announced_address(config: &Config, addresses: &[SocketAddr]) -> Option<BrokerAddress> {
+pub(super) fn announced_address(
+    config: &Config,
+    addresses: &[SocketAddr],
+) -> Option<BrokerAddress> {
     let listener = addresses.first().filter(|address| !address.ip().is_unspecified());
     let listener = listener.filter(|_| config.tls.certificate.is_none());
     let advertised = config.advertise.clone().map(|advertised| (advertised.host, advertised.port));

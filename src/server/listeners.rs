@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::warn;
 
+use super::acceptor::Incoming;
 use super::{Error, Shared, connection, http};
 use crate::config::{Config, Endpoint};
 
@@ -23,10 +24,11 @@ const BACKLOG: u32 = 4096;
 
 /// The messaging ports, bound but not listening. Until they are opened they refuse connections,
 /// which is the only answer that makes every client try its next host at once.
+#[derive(Default)]
 pub(super) struct Listeners(Vec<(BoundPort, Dialect)>);
 
 /// The messaging ports while they are listening.
-pub(super) struct Listening(Vec<(TcpListener, Dialect)>);
+pub(super) struct Listening(pub(super) Vec<(TcpListener, Dialect)>);
 
 pub(super) struct HttpListeners(Vec<(TcpListener, SocketAddr)>);
 
@@ -112,6 +114,18 @@ impl BoundPort {
     }
 }
 
+/// Listens on the first of `addresses` that the machine has.
+#[cfg(feature = "replication")]
+pub(super) fn listen_on_first(addresses: &[SocketAddr]) -> Result<TcpListener, Error> {
+    let (&address, others) = addresses.split_first().expect("an endpoint has an address");
+    match bind(address) {
+        Err(error) if error.kind() != ErrorKind::AddrInUse && !others.is_empty() => {
+            listen_on_first(others)
+        }
+        bound => bound.map_err(|error| Error::Listen(address, error))?.listen(),
+    }
+}
+
 fn loopback(port: u16) -> Endpoint {
     Endpoint(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()])
 }
@@ -146,14 +160,19 @@ fn socket_at(address: SocketAddr) -> std::io::Result<TcpSocket> {
 async fn accept(listener: TcpListener, dialect: Dialect, shared: Arc<Shared>) {
     loop {
         let (socket, accepted) = shared.acceptor.accept(&listener).await;
-        shared.tasks.spawn(connection::serve(socket, accepted, dialect, Arc::clone(&shared)));
+        shared.tasks.spawn(connection::serve(
+            Incoming::Socket(socket),
+            accepted,
+            dialect,
+            Arc::clone(&shared),
+        ));
     }
 }
 
 async fn accept_http(listener: TcpListener, port: http::Port, stopping: CancellationToken) {
     loop {
         let (socket, accepted) = port.acceptor.accept(&listener).await;
-        let serve = http::serve(socket, accepted, port.clone());
+        let serve = http::serve(Incoming::Socket(socket), accepted, port.clone());
         tasks::spawn(stopping.child_token().run_until_cancelled_owned(serve));
     }
 }

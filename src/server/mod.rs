@@ -3,7 +3,8 @@
 //!
 //! An accepted socket passes through `acceptor` (limits and TLS), `negotiate` (WebSocket and
 //! protocol detection) and `connection`, which hands it to the `driver`. `service` owns one router
-//! and its tasks, and `failover` starts a new service for each term as the active broker.
+//! and its tasks, and `failover` starts a new service for each term as the active broker. On a
+//! replica, `replication` accepts the sockets, and forwards them while another replica leads.
 
 mod acceptor;
 mod connection;
@@ -18,6 +19,8 @@ mod login;
 mod negotiate;
 mod origins;
 mod outbound;
+#[cfg(feature = "replication")]
+mod replication;
 mod service;
 mod slow_peer;
 mod unsupported;
@@ -28,13 +31,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ferrymq_admin::{self as admin, BrokerState};
+use ferrymq_admin::BrokerState;
 use ferrymq_jms::Refusal;
-use ferrymq_store::{self as store, Files};
+use ferrymq_store::{self as store, Files, REPLICATION_DIRECTORY, Storage};
 use ferrymq_system::descriptors;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use crate::config::{self, Config};
 use crate::links::{self, Links};
@@ -59,6 +62,16 @@ pub(crate) enum Error {
     /// The journal cannot be opened or written.
     #[error(transparent)]
     Store(#[from] store::Error),
+    /// This replica cannot take part in its group.
+    #[cfg(feature = "replication")]
+    #[error(transparent)]
+    Replication(#[from] ferrymq_store_raft::Error),
+    /// A single broker was given a replica's data directory.
+    #[error(
+        "{0} belongs to a replica, and may lack what its group has confirmed; start it with \
+         --replicas, or make it a single broker's with `ferrymq store recover`"
+    )]
+    ReplicaDirectory(PathBuf),
     /// This broker is no longer the active one, for this reason.
     #[error("{0}")]
     LeadershipLost(String),
@@ -81,6 +94,7 @@ struct ServerContext {
     acceptor: Arc<Acceptor>,
     links: Arc<Links>,
     state: watch::Sender<BrokerState>,
+    has_been_ready: CancellationToken,
 }
 
 /// Whether the broker runs alone or takes part in failover.
@@ -88,6 +102,8 @@ enum HaMode {
     /// The broker has its own journal, or none.
     Standalone(Service),
     Failover(Box<Failover>),
+    #[cfg(feature = "replication")]
+    Replica(Box<replication::Member>),
 }
 
 /// A broker whose ports are bound.
@@ -95,6 +111,9 @@ pub(crate) struct Server {
     pub(crate) addresses: Vec<SocketAddr>,
     pub(crate) http_addresses: Vec<SocketAddr>,
     pub(crate) state: watch::Receiver<BrokerState>,
+    /// This is cancelled when the broker first serves clients, or forwards them.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary reports this"))]
+    pub(crate) has_been_ready: CancellationToken,
     mode: HaMode,
     /// The HTTP port is served until this guard is dropped.
     http: DropGuard,
@@ -102,12 +121,15 @@ pub(crate) struct Server {
 
 impl Server {
     /// Starts the broker, and returns once recovery is done and every port accepts. With a shared
-    /// store it returns at once, and only the HTTP port accepts until the broker is elected.
+    /// or replicated store it returns at once, and only the HTTP port accepts until an election.
     pub(crate) async fn start(mut config: Config) -> Result<Self, Error> {
         let open_files = descriptors::limit();
         debug!(open_files, "starting");
         let ((authenticator, tls), database) = (config.load_security()?, config.database()?);
-        let links = Arc::new(Links::new(&config)?);
+        let (links, replication) = (Arc::new(Links::new(&config)?), config.replication()?);
+        if replication.is_none() {
+            refuse_replica_directory(&config)?;
+        }
         // The data directory is locked first, because that gives a second broker a clearer error
         // than a port that is in use.
         let files = (!config.in_memory)
@@ -118,36 +140,54 @@ impl Server {
         config.listening.clone_from(&addresses);
         let origins = Origins::new(&config, http_addresses.iter().map(SocketAddr::port).collect());
         let acceptor = Arc::new(Acceptor::new(&config, authenticator, tls, origins));
-        let authenticator = Arc::clone(&acceptor.authenticator);
         let (sender, state) = watch::channel(BrokerState::NotReady("starting".into()));
-        let admin_context = admin::Context::new(state.clone(), authenticator, links.clone());
+        let has_been_ready = CancellationToken::new();
         let context = ServerContext {
             config: config.into(),
-            acceptor: Arc::clone(&acceptor),
+            acceptor,
             links,
             state: sender,
+            has_been_ready: has_been_ready.clone(),
         };
-        let mode = match (files, database) {
-            (Some(files), Some(database)) => {
-                HaMode::Failover(Failover::new(context, &*database, files, listeners).into())
+        let (mode, port) = match (files, database, replication) {
+            #[cfg(feature = "replication")]
+            (Some(files), _, Some(settings)) => {
+                let (member, port) =
+                    replication::Member::start(context, settings, files, listeners)?;
+                (HaMode::Replica(member.into()), port)
             }
-            (files, _) => {
+            (Some(files), Some(database), _) => {
+                if files.segments().is_ok_and(|segments| !segments.is_empty()) {
+                    let directory = context.config.data_dir().display();
+                    warn!(
+                        "the journal in {directory} is not used; `ferrymq store export` can move it"
+                    );
+                }
+                let candidate =
+                    database.candidate(failover::announced_address(&context.config, &addresses));
+                let port = http::Port::new(&context, None);
+                (HaMode::Failover(Failover::new(context, candidate, files, listeners).into()), port)
+            }
+            (files, ..) => {
                 let (listening, recovered) =
                     (listeners.open()?, RecoveredRouter::local(&context.config, files)?);
                 let mut service = Service::start(&context, recovered, Default::default());
                 service.open(&context, listening, context.config.forget_users).await?;
-                HaMode::Standalone(service)
+                (HaMode::Standalone(service), http::Port::new(&context, None))
             }
         };
-        let routes = admin::routes(admin_context);
-        let http = http.serve(&http::Port { acceptor, routes, state: state.clone() });
-        Ok(Self { addresses, http_addresses, state, mode, http })
+        Ok(Self { addresses, http_addresses, state, has_been_ready, mode, http: http.serve(&port) })
     }
 
-    /// Returns whether [`Self::start`] opened the messaging ports. With failover they open later.
+    /// Returns what the messaging ports wait for, unless [`Self::start`] has opened them.
     #[cfg(feature = "cli")]
-    pub(crate) fn is_ready(&self) -> bool {
-        matches!(self.mode, HaMode::Standalone(_))
+    pub(crate) fn waits_for(&self) -> Option<&'static str> {
+        match self.mode {
+            HaMode::Standalone(_) => None,
+            HaMode::Failover(_) => Some("waiting to be elected to serve clients"),
+            #[cfg(feature = "replication")]
+            HaMode::Replica(_) => Some("waiting for the group of replicas to have a leader"),
+        }
     }
 
     /// Serves until `stop` completes, then closes every connection and makes everything that they
@@ -165,8 +205,19 @@ impl Server {
             match mode {
                 HaMode::Standalone(mut service) => service.run_until(stopping.cancelled()).await,
                 HaMode::Failover(failover) => failover.run(stopping.clone()).await,
+                #[cfg(feature = "replication")]
+                HaMode::Replica(member) => member.run(stopping.clone()).await,
             }
         };
         tokio::select! { served = serve => served, never = signal => never }
     }
+}
+
+/// Refuses to use a replica's copy of the journal as a single broker's journal.
+pub(crate) fn refuse_replica_directory(config: &Config) -> Result<(), Error> {
+    let has_local_journal = !config.in_memory && config.store.is_none();
+    if has_local_journal && config.data_dir().join(REPLICATION_DIRECTORY).exists() {
+        return Err(Error::ReplicaDirectory(config.data_dir().into()));
+    }
+    Ok(())
 }

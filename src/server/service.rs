@@ -7,7 +7,9 @@ use ferrymq_admin::BrokerState;
 use ferrymq_jms::PeerBatch;
 use ferrymq_router::spool::SpoolManager;
 use ferrymq_router::{Disks, Log, Router};
-use ferrymq_store::{self as store, BrokerRegistry, Files, LeaderLease, Storage, Writer};
+use ferrymq_store::{
+    self as store, BrokerRegistry, Candidate, Files, LeaderLease, Storage, Writer,
+};
 use ferrymq_system::tasks::{self, TaskGroup};
 use ferrymq_system::{DiskSpace, clock};
 use futures_util::StreamExt;
@@ -70,15 +72,17 @@ impl RecoveredRouter {
         config: &Config,
         scratch: Files,
         journal: Box<dyn Storage>,
-        lease: Option<Arc<LeaderLease>>,
+        elected: Option<(Arc<dyn Candidate>, Arc<LeaderLease>)>,
     ) -> Result<Self, Error> {
+        let (candidate, lease) = elected.unzip();
         let (settings, now) = (config.for_router(), clock::Now::read());
         let options =
             store::Options { batch_size: settings.batch_size(), ..store::Options::new(FORMATS) };
         let journal = store::recover(journal, options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 
-        let router = Router::recovered(settings, &journal, disks(config), now)?.with_lease(lease);
+        let router =
+            Router::recovered(settings, &journal, disks(config, candidate), now)?.with_lease(lease);
         let messages: usize = journal.queues().map(|queue| queue.len()).sum();
         info!(messages, took = ?clock::Now::read().monotonic.since(now.monotonic), "recovered the journal");
         Ok(Self { router, writers: vec![(Log::Journal, journal), (Log::Scratch, scratch)] })
@@ -117,6 +121,10 @@ impl Service {
         Self { shared, writers }
     }
 
+    pub(super) fn shared(&self) -> Arc<Shared> {
+        Arc::clone(&self.shared)
+    }
+
     /// Checks the journal against the users, and then accepts clients on `listening`. With
     /// `may_forget_users`, a journal that has had users is served even if there are none now.
     pub(super) async fn open(
@@ -152,6 +160,7 @@ impl Service {
             Arc::clone(router),
             Arc::clone(&shared.spool_manager),
         ));
+        context.has_been_ready.cancel();
         Ok(())
     }
 
@@ -196,22 +205,22 @@ impl Shared {
     }
 }
 
-/// Returns the space that clients may fill. A database does not report its free space, so a journal
-/// there has a limit on its size.
-fn disks(config: &Config) -> Disks {
+/// Returns the space that clients may fill. A replicated journal must fit on the other replicas'
+/// disks too. A database does not report its free space, so a journal there has a limit on its size.
+fn disks(config: &Config, candidate: Option<Arc<dyn Candidate>>) -> Disks {
     let (directory, disk_free) = (config.data_dir().to_owned(), config.limits.disk_free.0);
     let (measured, journal_size) = (directory.clone(), config.limits.journal_size.0);
-    let local = DiskSpace::new(move |_| store::headroom(&measured, disk_free));
-    let journal = match config.store {
-        Some(_) => DiskSpace::new(move |size| journal_size.saturating_sub(size)),
-        None => {
-            if config.limits.has_own_journal_size() {
-                warn!(
-                    "limits.journal_size applies only to PostgreSQL; disk_free limits this journal"
-                );
-            }
-            Arc::clone(&local)
-        }
+    let is_in_database = config.store.is_some();
+    if config.limits.has_own_journal_size() && !is_in_database {
+        warn!("limits.journal_size applies only to PostgreSQL; disk_free limits this journal");
+    }
+    let local = DiskSpace::new(move |_| {
+        let elsewhere = candidate.as_ref().and_then(|candidate| candidate.headroom());
+        store::headroom(&measured, disk_free).min(elsewhere.unwrap_or(u64::MAX))
+    });
+    let journal = match is_in_database {
+        true => DiskSpace::new(move |size| journal_size.saturating_sub(size)),
+        false => Arc::clone(&local),
     };
     Disks { directory, local, journal }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use ferrymq_auth::Authenticator;
 use ferrymq_jms::Refusal;
 use ferrymq_router::Router;
@@ -12,6 +13,7 @@ use tokio::sync::watch;
 use crate::error::Error;
 use crate::leases::ReceiveLeases;
 use crate::links::{BridgeView, LinkStatus, NetworkView, NodeView};
+use crate::replicas::ReplicaGroup;
 
 /// Whether the broker is serving clients.
 #[derive(Clone)]
@@ -32,6 +34,7 @@ pub struct Context {
     pub(crate) authenticator: Arc<Authenticator>,
     pub(crate) leases: Arc<ReceiveLeases>,
     links: Arc<dyn LinkStatus>,
+    pub(crate) group: Option<Arc<dyn ReplicaGroup>>,
 }
 
 impl Context {
@@ -40,8 +43,9 @@ impl Context {
         state: watch::Receiver<BrokerState>,
         authenticator: Arc<Authenticator>,
         links: Arc<dyn LinkStatus>,
+        group: Option<Arc<dyn ReplicaGroup>>,
     ) -> Self {
-        Self { state, authenticator, leases: Arc::default(), links }
+        Self { state, authenticator, leases: Arc::default(), links, group }
     }
 
     /// Returns the router and the spools, or a 503 error if the broker is not serving clients.
@@ -50,13 +54,28 @@ impl Context {
             BrokerState::Active(router, _)
                 if router.lease().is_some_and(|lease| !lease.is_valid()) =>
             {
-                Err(Error::not_ready(
-                    "the database has not confirmed that this is still the active broker",
-                ))
+                let judge = if self.group.is_some() { "its group" } else { "the database" };
+                Err(Error::not_ready(&format!(
+                    "{judge} has not confirmed that this is still the active broker"
+                )))
             }
             BrokerState::Active(router, spool_manager) => Ok((router, spool_manager)),
-            BrokerState::NotReady(reason) => Err(Error::not_ready(&reason)),
+            BrokerState::NotReady(reason) => {
+                let of_follower = self.follower_readiness().and_then(Result::err);
+                Err(Error::not_ready(of_follower.unwrap_or(&reason)))
+            }
         }
+    }
+
+    /// See [`ReplicaGroup::follower_readiness`].
+    pub(crate) fn follower_readiness(&self) -> Option<Result<(), &'static str>> {
+        self.group.as_ref()?.follower_readiness()
+    }
+
+    /// Returns the group of replicas, or a 404 error if the broker is in none.
+    pub(crate) fn group(&self) -> Result<&dyn ReplicaGroup, Error> {
+        let reason = "this broker is not a replica: it was started without --replicas";
+        self.group.as_deref().ok_or_else(|| Error::new(StatusCode::NOT_FOUND, reason))
     }
 
     /// Returns every bridge. The user must be an administrator.

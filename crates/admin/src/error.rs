@@ -28,7 +28,8 @@ impl Error {
         Self { status, reason: reason.into() }
     }
 
-    pub(crate) fn not_ready(reason: &str) -> Self {
+    /// Returns the error of a broker that is not serving clients.
+    pub fn not_ready(reason: &str) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}"))
     }
 

@@ -29,7 +29,8 @@ pub(crate) struct JsonBody<T>(pub T);
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(crate) struct NameParam {
-    /// The bare name of a queue or topic, or the id of a subscription or connection.
+    /// The bare name of a queue or topic, the id of a subscription or connection, or the address of
+    /// a replica.
     pub name: String,
 }
 
@@ -53,8 +54,39 @@ impl FromRequestParts<Context> for Manager {
         if let Some(manager) = parts.extensions.get::<Self>() {
             return Ok(manager.clone());
         }
-        let user = log_in(parts, context).await?;
+        let Login(user) = Login::from_request_parts(parts, context).await?;
         Ok(Self::new(context.active()?.0, user))
+    }
+}
+
+/// A request of an administrator. Unlike a [`Manager`], it needs no router, so a broker that is not
+/// serving clients can answer it.
+pub(crate) struct Administrator;
+
+impl FromRequestParts<Context> for Administrator {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, context: &Context) -> Result<Self, Error> {
+        let Login(user) = Login::from_request_parts(parts, context).await?;
+        Ok(user.require_admin().map(|()| Self)?)
+    }
+}
+
+/// The user who makes a request.
+#[derive(Clone)]
+pub(crate) struct Login(pub Arc<User>);
+
+/// Authenticates the request unless a middleware already has.
+impl FromRequestParts<Context> for Login {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, context: &Context) -> Result<Self, Error> {
+        if let Some(login) = parts.extensions.get::<Self>() {
+            return Ok(login.clone());
+        }
+        let login = Self(log_in(parts, context).await?);
+        parts.extensions.insert(login.clone());
+        Ok(login)
     }
 }
 

@@ -13,12 +13,12 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use bytes::Bytes;
 use bytesize::ByteSize;
-use ferrymq_router::manage::Manager;
 use percent_encoding::percent_decode;
 use serde::de::IgnoredAny;
 
 use crate::context::Context;
 use crate::error::Error;
+use crate::extract::Login;
 use crate::send::BODY_TIMEOUT;
 
 /// The size limit of a JSON body, which is enough for about twenty thousand message ids.
@@ -88,8 +88,7 @@ async fn check(
     if route.needs_login {
         // Authenticate first, so that an unauthenticated client cannot make the broker buffer a
         // large body.
-        let manager = Manager::from_request_parts(&mut head, &context).await?;
-        head.extensions.insert(manager);
+        Login::from_request_parts(&mut head, &context).await?;
     }
     let parameters = decode_pairs(head.uri.query().unwrap_or_default().as_bytes())?;
     route.check_names(

@@ -18,8 +18,9 @@ use utoipa::IntoParams;
 
 use crate::context::Context;
 use crate::error::Error;
-use crate::extract::QueryParams;
+use crate::extract::{Administrator, Login, QueryParams};
 use crate::links::{BridgeView, NodeView};
+use crate::replicas::{GroupView, ReplicaRole};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -122,6 +123,15 @@ const NODES: [Metric<NodeView>; 4] = [
     ("received", Counter, "Messages that have come from it", |node| node.received),
 ];
 
+const GROUP: [Metric<GroupView>; 4] = [
+    ("replica_has_leader", Gauge, "1 while this replica reaches a leader", |group| {
+        group.leader.is_some().into()
+    }),
+    ("replica_term", Gauge, "The Raft term", |group| group.term),
+    ("replica_elections", Counter, "Elections that this replica has seen", |group| group.elections),
+    ("replica_repairs", Counter, "Damaged segments that it has repaired", |group| group.repairs),
+];
+
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -151,18 +161,46 @@ struct Series {
     paused: bool,
 }
 
-/// Returns the metrics for Prometheus.
+/// Returns the metrics for Prometheus. A replica that does not lead has only those of replication.
 #[utoipa::path(get, path = "/metrics", tag = "broker", params(MetricsParams),
     responses((status = OK, description = "The metrics as OpenMetrics text",
         body = String, content_type = "application/openmetrics-text")))]
 pub(crate) async fn metrics(
-    manager: Manager,
+    _: Administrator,
+    Login(user): Login,
     State(context): State<Context>,
     QueryParams(params): QueryParams<MetricsParams>,
 ) -> Result<impl IntoResponse, Error> {
+    let mut registry = Registry::with_prefix("ferrymq");
+    if let Some(group) = &context.group {
+        registry.register_collector(Box::new(group.view()));
+    }
+    let page = match context.active() {
+        Ok((router, _)) => {
+            with_broker(registry, &Manager::new(router, user), &context, params).await?
+        }
+        Err(_) if context.group.is_some() => encode(&registry),
+        Err(error) => return Err(error),
+    };
+    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], page))
+}
+
+fn encode(registry: &Registry) -> String {
+    let mut page = String::new();
+    text::encode(&mut page, registry).expect("encoding metrics into a string cannot fail");
+    page
+}
+
+/// Returns the page that has the metrics of `registry` and those of the broker.
+async fn with_broker(
+    mut registry: Registry,
+    manager: &Manager,
+    context: &Context,
+    params: MetricsParams,
+) -> Result<String, Error> {
     let (overview, journal) = (manager.overview().await?, manager.journal_stats()?);
     let (queues, subscriptions) = manager.deepest(params.top.unwrap_or(usize::MAX)).await?;
-    let (bridges, nodes) = (context.bridges(&manager)?, context.network(&manager)?.nodes);
+    let (bridges, nodes) = (context.bridges(manager)?, context.network(manager)?.nodes);
     let is_small = queues.len() + subscriptions.len() < 100;
     let encode = move || {
         // Temporary queues and non-durable subscriptions are left out, because their short-lived
@@ -173,19 +211,44 @@ pub(crate) async fn metrics(
         let (retained, durable): (_, Vec<_>) =
             durable.partition(|subscription| subscription.retained);
         let subscriptions = durable.into_iter().map(Series::from).collect();
-        let (mut registry, mut page) = (Registry::with_prefix("ferrymq"), String::new());
         let scrape = Scrape { overview, journal, queues, subscriptions, retained, bridges, nodes };
         registry.register_collector(Box::new(scrape));
-        text::encode(&mut page, &registry).expect("encoding metrics into a string cannot fail");
-        page
+        encode(&registry)
     };
-    let page = match is_small {
+    Ok(match is_small {
         true => encode(),
         false => tokio::task::spawn_blocking(encode)
             .await
             .expect("the task that encodes the metrics completes"),
-    };
-    Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], page))
+    })
+}
+
+impl Collector for GroupView {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
+        for (name, kind, help, value) in GROUP {
+            encode_value(encoder.encode_descriptor(name, help, None, kind)?, kind, value(self))?;
+        }
+        let roles = ReplicaRole::ALL.map(|role| (role.name(), u64::from(role == self.own_role())));
+        let members = || self.items.iter().map(|member| (member.address.as_str(), member));
+        let reachable = members().map(|(address, member)| (address, member.reachable.into()));
+        let lags = members().filter_map(|(address, member)| Some((address, member.lag?)));
+        for (name, help, label, values) in [
+            ("replica_role", "1 for the role that this replica has", "role", roles.to_vec()),
+            ("replica_reachable", "1 while a member answers", "replica", reachable.collect()),
+            (
+                "replica_lag_entries",
+                "Committed entries that a member lacks",
+                "replica",
+                lags.collect(),
+            ),
+        ] {
+            let mut family = encoder.encode_descriptor(name, help, None, Gauge)?;
+            for (text, value) in values {
+                encode_value(family.encode_family(&[(label, text)])?, Gauge, value)?;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Collector for Scrape {

@@ -192,7 +192,7 @@ mod tests {
     /// A receive may be cancelled at any time, and its acknowledgement covers all that was collected.
     #[tokio::test]
     async fn a_receive_has_each_collected_delivery_while_the_leader_lease_has_lapsed() {
-        let lease = Arc::new(LeaderLease::default());
+        let lease = Arc::new(LeaderLease::new(std::time::Duration::from_secs(2)));
         assert!(!lease.is_valid());
         let router = Router::in_memory(settings(), Now::read()).with_lease(Some(lease));
         let manager = Manager::new(router.into(), User::anyone());

@@ -56,6 +56,12 @@ impl User {
         self.permissions.read().admin && !self.is_revoked()
     }
 
+    /// Refuses unless the user is an administrator.
+    pub fn require_admin(&self) -> Result<(), Refusal> {
+        let refusal = || Condition::Forbidden.because("only an administrator may do that");
+        self.is_admin().then_some(()).ok_or_else(refusal)
+    }
+
     /// Returns whether the user may forward messages with another user's `JMSXUserID`.
     pub fn is_trusted(&self) -> bool {
         self.permissions.read().trusted && !self.is_revoked()

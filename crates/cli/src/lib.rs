@@ -16,6 +16,7 @@ mod purge;
 mod queues;
 mod receive;
 mod replay;
+mod replicas;
 mod schedules;
 mod send;
 mod status;
@@ -47,6 +48,8 @@ pub enum Command {
     Unschedule(schedules::CancelOptions),
     /// Says whether the broker is ready, with its totals, bridges and nodes
     Status(status::Options),
+    /// Lists, adds or removes the replicas of a group, or moves its leader
+    Replicas(Box<replicas::Options>),
 }
 
 /// Runs `command`, prints any error, and returns the process's exit code.
@@ -70,6 +73,7 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Schedules(options) => schedules::list(options).await,
             Command::Unschedule(options) => schedules::cancel(options).await,
             Command::Status(options) => status::run(options).await,
+            Command::Replicas(options) => replicas::run(*options).await,
         }
     });
     // A DNS lookup may still be blocked, and must not delay the exit.

@@ -71,11 +71,16 @@ impl Dialer {
 
     /// Returns the addresses of the URL's host.
     pub async fn resolve(&self, url: &Url) -> io::Result<Vec<SocketAddr>> {
-        if let Ok(address) = url.host.parse::<IpAddr>() {
-            return Ok(vec![(address, url.port).into()]);
+        self.resolve_host(&url.host, url.port).await
+    }
+
+    /// Returns the addresses of a host.
+    pub async fn resolve_host(&self, host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+        if let Ok(address) = host.parse::<IpAddr>() {
+            return Ok(vec![(address, port).into()]);
         }
-        let turn = self.lookup_turns(&url.host).acquire_owned().await;
-        let host_and_port = (url.host.clone(), url.port);
+        let turn = self.lookup_turns(host).acquire_owned().await;
+        let host_and_port = (host.to_owned(), port);
         // The blocking thread keeps the turn, because it goes on if the caller gives up.
         let look_up = move || {
             let _turn = turn;

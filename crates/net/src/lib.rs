@@ -22,8 +22,8 @@ pub use host_port::HostPort;
 pub use multicast::{Announcement, MulticastSocket, MulticastUrl};
 pub use stream::{Stream, set_socket_options};
 pub use tls::{
-    ClientTlsSettings, Error as TlsError, ServerTlsSettings, TlsListener, TrustedRoots,
-    client_config,
+    ClientTlsSettings, Error as TlsError, ServerTlsSettings, SharedSecretTls, TlsListener,
+    TrustedRoots, client_config,
 };
 pub use upgrade::Upgrade;
 pub use url::{Login, Protocol, Url};

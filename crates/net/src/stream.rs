@@ -83,13 +83,19 @@ impl Stream {
         output
     }
 
-    /// Returns the transport's name, for logs and the console.
-    pub fn name(&self) -> &'static str {
-        match (&self.socket, &self.websocket) {
-            (Either::Left(_), None) => "tcp",
-            (Either::Right(_), None) => "tls",
-            (Either::Left(_), Some(_)) => "ws",
-            (Either::Right(_), Some(_)) => "wss",
+    /// Returns whether the stream is encrypted.
+    pub fn is_tls(&self) -> bool {
+        matches!(self.socket, Either::Right(_))
+    }
+
+    /// Returns the transport's name, for logs and the console. `is_tls` says whether the client
+    /// uses TLS, which may have ended at a replica that forwards it.
+    pub fn name(&self, is_tls: bool) -> &'static str {
+        match (is_tls, &self.websocket) {
+            (false, None) => "tcp",
+            (true, None) => "tls",
+            (false, Some(_)) => "ws",
+            (true, Some(_)) => "wss",
         }
     }
 
@@ -191,7 +197,7 @@ impl Stream {
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        f.write_str(self.name(self.is_tls()))
     }
 }
 

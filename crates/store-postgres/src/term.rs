@@ -14,6 +14,7 @@ use super::leader_lock::LeaderLock;
 use super::schema;
 use super::storage::{PostgresStorage, WriteState};
 
+const LEASE_DURATION: Duration = Duration::from_secs(2);
 const RENEW_EVERY: Duration = Duration::from_millis(400);
 
 /// How long a new leader waits beyond the lease's duration, to allow for clock drift.
@@ -49,9 +50,10 @@ impl PostgresTerm {
         let locked = Instant::now();
         let (epoch, had_resigned) = lock.fence()?;
         let exclusive_from =
-            if had_resigned { locked } else { locked + LeaderLease::DURATION + CLOCK_DRIFT_MARGIN };
+            if had_resigned { locked } else { locked + LEASE_DURATION + CLOCK_DRIFT_MARGIN };
 
-        let (lease, registry) = (Arc::new(LeaderLease::default()), BrokerRegistry::default());
+        let (lease, registry) =
+            (Arc::new(LeaderLease::new(LEASE_DURATION)), BrokerRegistry::default());
         let connection = keep_alive(lock.open_worker_connection(lease.token())?);
         let for_reads = keep_alive(lock.open_worker_connection(lease.token())?);
         let cleaner = SegmentCleaner::start(

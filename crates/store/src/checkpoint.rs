@@ -178,7 +178,7 @@ impl Checkpoint {
         let frames = refs.iter().flat_map(|(_, message_ref)| message_ref.frames());
         let salt_of = |id| Arc::clone(&segments.get(id).expect("a victim is a segment").salt);
         let mut reader = FrameReader::new(frames.filter(|frame| self.must_copy(frame)), salt_of);
-        reader.read(&|segment, range| storage.read(segment, range), usize::MAX)?;
+        reader.read(storage, usize::MAX)?;
         for (at, (kind, bytes)) in reader.frames() {
             // Damage is reported when a queue reads the message, and must not stop the copying.
             let (kind, prefix) = match kind.filter(|kind| kind.is_message()) {

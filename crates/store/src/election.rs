@@ -1,4 +1,4 @@
-//! The interface of a store that several brokers share, of which one is elected to be active.
+//! The election of one active broker, among brokers that share a store or replicate one.
 
 use std::sync::Arc;
 
@@ -36,6 +36,11 @@ pub trait Candidate: Send + Sync {
         on_standby: &dyn Fn(),
     ) -> Result<Box<dyn Term>, Error>;
 
+    /// Returns how many more bytes clients may add to the journal, if the store can tell.
+    fn headroom(&self) -> Option<u64> {
+        None
+    }
+
     /// Returns whether to campaign again after `error` has ended a campaign or a term.
     fn should_retry(&self, error: &Error) -> bool;
 }
@@ -48,6 +53,12 @@ pub trait Term: Send + Sync {
 
     /// Returns the list of the other brokers, which is kept up to date during the term.
     fn registry(&self) -> BrokerRegistry;
+
+    /// Returns a token that is cancelled when the broker should stop serving in good order, so that
+    /// another can take over.
+    fn resignation(&self) -> CancellationToken {
+        CancellationToken::new()
+    }
 
     /// Opens the journal's storage. Every call to the storage fails once the term has ended.
     fn storage(&self) -> Result<Box<dyn Storage>, Error>;

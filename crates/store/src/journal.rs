@@ -22,12 +22,11 @@ use super::Error;
 use super::encoder::Encoder;
 use super::journal_thread::JournalThread;
 use super::quarantine::{Quarantine, SetAside};
-use super::read::Fetched;
+use super::read::{Fetched, SharedSource};
 use super::read_pool::{ReadJob, ReadQueue, locate};
 use super::record::{QueueId, Record, Seq};
 use super::staging::{Position, Staging};
 use super::stats::JournalStats;
-use super::storage::SegmentReader;
 use super::writer::Writer;
 
 /// A request gets this many reads in a row before the others have their turn.
@@ -64,20 +63,20 @@ pub struct ReadCompletion<R> {
 /// The side of a log that all threads use. `R` identifies who made a read request.
 pub struct Journal<R> {
     pub(super) context: JournalContext<R>,
-    pub(super) staging: Staging,
+    pub(super) staging: Arc<Staging>,
     /// This is `None` until the log is started. Its lock is taken before that of `staging`.
     pub(super) encoder: Mutex<Option<Encoder>>,
     pub(super) reads: ReadQueue<R>,
-    pub(super) stats: Mutex<JournalStats>,
+    pub(super) stats: Arc<Mutex<JournalStats>>,
     /// How to read a started log: its segments, its message formats, and its number.
-    reader: OnceLock<(SegmentReader, Formats, usize)>,
+    reader: OnceLock<(SharedSource, Formats, usize)>,
 }
 
 impl<R> Journal<R> {
     /// Creates a log that accepts records and read requests, which wait until it is started.
     pub fn new(batch_size: usize, context: JournalContext<R>) -> Self {
         let budgets = [&context.write_buffer, context.space.budget()].map(Arc::clone);
-        let (staging, reads) = (Staging::new(batch_size, budgets), ReadQueue::new());
+        let (staging, reads) = (Staging::new(batch_size, budgets).into(), ReadQueue::new());
         let (encoder, stats, reader) = Default::default();
         Self { context, staging, encoder, reads, stats, reader }
     }
@@ -85,7 +84,7 @@ impl<R> Journal<R> {
     /// Takes over a recovered log, and returns the part that belongs to the log's own thread.
     pub fn start(&self, writer: Writer) -> Result<JournalThread, Error> {
         let Writer { options, encoder, compactor, storage } = writer;
-        let reader = (storage.reader()?, options.formats, encoder.log_number());
+        let reader = (SharedSource::of(&*storage)?, options.formats, encoder.log_number());
         assert!(self.reader.set(reader).is_ok(), "a log is started once");
         *self.encoder.lock() = Some(encoder);
         Ok(JournalThread::new(self, compactor, storage))
@@ -163,12 +162,12 @@ impl<R> Journal<R> {
             let is_complete = refs.len() == job.seqs.len() || written.position >= job.after;
             (is_complete && frames.end() <= written.end).then_some((refs, frames))
         });
-        let (Some((refs, mut frames)), Some((read, formats, log))) = (located, self.reader.get())
+        let (Some((refs, mut frames)), Some((source, formats, log))) = (located, self.reader.get())
         else {
             self.reads.defer(job, written);
             return Ok(true);
         };
-        if !frames.read(read, READS_PER_TURN)? {
+        if !frames.read(source, READS_PER_TURN)? {
             self.reads.push(ReadJob { located: Some((refs, frames)), ..job });
             return Ok(true);
         }

@@ -1,5 +1,6 @@
 //! The thread of a running log, which writes and syncs its batches and compacts it.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ferrymq_system::{Budget, Permit, allocator};
@@ -43,6 +44,8 @@ pub struct JournalThread {
     measured_at: Instant,
     /// The buffer of the batch that was written last.
     used_buffer: Vec<u8>,
+    /// The position of the last batch, which may not be durable yet.
+    position: Position,
     is_compacting: bool,
 }
 
@@ -72,6 +75,7 @@ impl JournalThread {
             unmeasured: journal.space().budget().charge(0),
             measured_at: Instant::now(),
             used_buffer: Vec::new(),
+            position: 0,
             // The first step also publishes the state of the recovered log.
             is_compacting: true,
         }
@@ -115,12 +119,13 @@ impl JournalThread {
         self.ledger_memory.resize(encoder.ledger.memory_size() + self.compactor.memory_size());
         self.checkpoint_space.resize(self.compactor.space_needed(encoder) as usize);
         let (reserve, segments) = (self.compactor.reserve(encoder), &mut encoder.segments);
-        let position = batch.as_ref().map_or(journal.durable(), |(position, _)| *position);
+        self.position = batch.as_ref().map_or(self.position, |(position, _)| *position);
+        let end = (segments.active.id, segments.active_size());
         Ok(PreparedStep {
             batch,
             writes: segments.take_pending(),
             began,
-            written: Written { position, end: (segments.active.id, segments.active_size()) },
+            written: Written { position: self.position, end },
             size: segments.sealed_bytes() + segments.active_size(),
             reserve,
             is_low_on_space: is_low,
@@ -128,7 +133,7 @@ impl JournalThread {
     }
 
     /// Carries out a step. Its batch is confirmed as soon as it is durable. Meanwhile other threads
-    /// may encode the next batch.
+    /// may encode the next batch. A replicated storage lets this return before then.
     pub fn write<R>(&mut self, journal: &Journal<R>, step: PreparedStep) -> Result<(), Error> {
         let (mut writes, space) = (step.writes.into_iter(), journal.space().budget());
         let own = step.batch.as_ref().map_or(0, |(_, batch)| batch.granted_space());
@@ -136,11 +141,20 @@ impl JournalThread {
             [&self.reserve_space, &self.checkpoint_space, &self.unmeasured].map(Permit::bytes);
         let others = space.used().saturating_sub(own + held.iter().sum::<usize>());
         self.storage.set_granted_space(others as u64);
-        if let Some((position, _)) = &step.batch {
-            let append = writes.next().expect("a batch is the first write of its step");
-            self.used_buffer = append.carry_out(&mut *self.storage)?;
-            journal.stats.lock().record_sync(step.began.elapsed());
-            journal.staging.mark_durable(*position);
+        if let Some((position, _)) = step.batch {
+            let Some(Write::Append(batch)) = writes.next() else {
+                unreachable!("a batch is the first write of its step");
+            };
+            let (staging, stats) = (Arc::clone(&journal.staging), Arc::clone(&journal.stats));
+            let confirm = move || {
+                stats.lock().record_sync(step.began.elapsed());
+                staging.mark_durable(position);
+            };
+            match batch.size() {
+                0 => confirm(),
+                _ => self.storage.start_append(&batch.pieces(), Box::new(confirm))?,
+            }
+            self.used_buffer = batch.into_buffer();
         }
         let is_routine = step.batch.is_some() && writes.len() == 0;
         writes.try_for_each(|write| write.carry_out(&mut *self.storage).map(drop))?;

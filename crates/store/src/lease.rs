@@ -10,8 +10,8 @@ use tokio_util::sync::CancellationToken;
 ///
 /// An expired lease can be renewed, and until then the broker must send nothing to any client. A
 /// revoked lease can never be renewed.
-#[derive(Default)]
 pub struct LeaderLease {
+    duration: Duration,
     renewed: RwLock<Option<ClockReading>>,
     revoked: CancellationToken,
     cause: OnceLock<String>,
@@ -28,21 +28,30 @@ impl ClockReading {
         Self(Instant::now(), SystemTime::now())
     }
 
+    /// Returns what both clocks read at an earlier `instant`.
+    pub fn at(instant: Instant) -> Option<Self> {
+        Some(Self(instant, SystemTime::now().checked_sub(instant.elapsed())?))
+    }
+
     fn elapsed(self) -> Duration {
         self.0.elapsed().max(self.1.elapsed().unwrap_or_default())
     }
 }
 
 impl LeaderLease {
-    /// How long the lease stays valid after a renewal, and so how long the next leader must wait.
-    pub const DURATION: Duration = Duration::from_secs(2);
-
     /// How often to check again whether an expired lease has been renewed.
     pub const RECHECK: Duration = Duration::from_millis(50);
 
+    /// Creates a lease that is not valid yet. It stays valid for `duration` after each renewal,
+    /// which is therefore how long the next leader must wait.
+    pub fn new(duration: Duration) -> Self {
+        let (renewed, revoked, cause) = Default::default();
+        Self { duration, renewed, revoked, cause }
+    }
+
     /// Returns whether the lease is valid now.
     pub fn is_valid(&self) -> bool {
-        self.renewed.read().is_some_and(|renewed| renewed.elapsed() < Self::DURATION)
+        self.renewed.read().is_some_and(|renewed| renewed.elapsed() < self.duration)
     }
 
     /// Waits until the lease is valid. Returns false if it has been revoked.
@@ -92,14 +101,16 @@ impl LeaderLease {
 mod tests {
     use super::*;
 
+    const DURATION: Duration = Duration::from_secs(2);
+
     #[test]
     fn a_lease_expires_by_either_clock_and_can_be_renewed() {
-        let (lease, ClockReading(monotonic, wall)) = (LeaderLease::default(), ClockReading::now());
+        let (lease, ClockReading(monotonic, wall)) =
+            (LeaderLease::new(DURATION), ClockReading::now());
         assert!(!lease.is_valid());
-        for old in [
-            ClockReading(monotonic - LeaderLease::DURATION, wall),
-            ClockReading(monotonic, wall - LeaderLease::DURATION),
-        ] {
+        for old in
+            [ClockReading(monotonic - DURATION, wall), ClockReading(monotonic, wall - DURATION)]
+        {
             lease.renew(old);
             assert!(!lease.is_valid());
             lease.renew(ClockReading::now());
@@ -109,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_late_renewal_does_not_revive_a_revoked_lease() {
-        let lease = LeaderLease::default();
+        let lease = LeaderLease::new(DURATION);
         lease.revoke("deposed");
         lease.renew(ClockReading::now());
         assert!(!lease.is_valid());

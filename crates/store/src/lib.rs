@@ -7,7 +7,7 @@
 //! replays the journal from the last complete checkpoint.
 //!
 //! The segments are kept in a [`Storage`], such as the local [`Files`]. A store that several
-//! brokers share also implements [`SharedStore`], which elects the active broker.
+//! brokers share or replicate also has a [`Candidate`], which elects the active broker.
 //!
 //! `docs/storage.md` describes the behaviour, and `docs/formats.md` describes the stored bytes.
 
@@ -39,6 +39,7 @@ mod queue_index;
 mod read;
 mod read_pool;
 mod record;
+mod record_log;
 mod recovery;
 mod segment;
 mod segment_set;
@@ -63,7 +64,9 @@ pub use batch::serialize;
 pub use election::{BrokerAddress, BrokerRegistry, Candidate, InvalidUrl, SharedStore, Term};
 pub use encoder::MIN_SHARED_SIZE;
 pub use enqueue_times::EnqueueTimes;
-pub use files::{Files, headroom};
+pub use files::{
+    Files, SEGMENT as SEGMENT_EXTENSION, headroom, list as list_segment_files, name as segment_file,
+};
 pub use id_history::{IdChunk, IdHistory};
 pub use journal::{Journal, JournalContext, ReadCompletion};
 pub use journal_thread::{JournalThread, PreparedStep};
@@ -76,14 +79,19 @@ pub use record::{
     AdminFlags, BranchRecord, Definition, DeliveryCounts, Interest, KeyHash, MessageSummary,
     QueueId, QueueOp, Record, Seq, SubscriptionRecord, key_hash,
 };
+pub use record_log::{RecordLocation, RecordLog, RecordReader, ReplayedLog};
 pub use recovery::{StoredQueue, recover};
+pub use segment::is_intact_header;
 pub use seq_map::SeqMap;
 pub use settings_record::SettingsRecord;
 #[cfg(any(test, feature = "testing"))]
 pub use simulated::{CrashOutcome, SimulatedDisk};
 pub use staging::{MIN_ENCODED_AHEAD, Position};
 pub use stats::JournalStats;
-pub use storage::{GrantSpace, ReserveLevel, SegmentId, SegmentReader, Storage, SyncedOffset};
+pub use storage::{
+    GrantSpace, OnDurable, ReserveLevel, SegmentId, SegmentReader, SegmentRepairer, Storage,
+    SyncedOffset,
+};
 pub use writer::{Options, Writer};
 
 /// The data directory, unless the settings name another.
@@ -91,6 +99,9 @@ pub const DEFAULT_DIRECTORY: &str = "ferrymq-data";
 
 /// The name of the users file in the data directory, unless the settings name another file.
 pub const USERS_FILE: &str = "users.toml";
+
+/// The subdirectory in which a replica of a group keeps its Raft log.
+pub const REPLICATION_DIRECTORY: &str = "replication";
 
 /// Why the store cannot be opened or written.
 #[derive(Debug, thiserror::Error)]
@@ -124,6 +135,9 @@ pub enum Error {
         /// The error of the store's implementation.
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
+    /// This replica cannot write or read its group's journal at present.
+    #[error("{0}")]
+    Replication(String),
     /// Confirmed data has changed or is missing.
     #[error("{segment} is damaged at offset {offset}: {what}")]
     Damaged {

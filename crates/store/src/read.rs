@@ -11,15 +11,50 @@ use super::encoder::MIN_SHARED_SIZE;
 use super::ledger::{Location, MessageRef};
 use super::record::Seq;
 use super::segment::{FrameKind, Salt};
-use super::storage::SegmentId;
+use super::storage::{SegmentId, SegmentReader, SegmentRepairer, Storage};
 use super::{Error, message};
 
 /// Frames that are less than this far apart are read together, about [`MAX_READ`] at a time.
 pub(super) const MAX_GAP: u64 = 16 << 10;
 const MAX_READ: u64 = 4 << 20;
 
-/// Reads a range of a segment, as [`Storage::read`](crate::Storage::read) does.
-pub(super) type ReadRange<'a> = &'a dyn Fn(SegmentId, Range<u64>) -> Result<Bytes, Error>;
+/// The segments from which frames are read.
+pub(super) trait FrameSource {
+    /// See [`Storage::read`].
+    fn read_range(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error>;
+
+    /// See [`SegmentRepairer`].
+    fn repair(&self, segment: SegmentId) -> Result<(), Error>;
+}
+
+impl FrameSource for dyn Storage + '_ {
+    fn read_range(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
+        self.read(segment, range)
+    }
+
+    fn repair(&self, segment: SegmentId) -> Result<(), Error> {
+        self.repairer()(segment)
+    }
+}
+
+/// Reads a storage from other threads than the one that writes it.
+pub(super) struct SharedSource(SegmentReader, SegmentRepairer);
+
+impl SharedSource {
+    pub(super) fn of(storage: &dyn Storage) -> Result<Self, Error> {
+        Ok(Self(storage.reader()?, storage.repairer()))
+    }
+}
+
+impl FrameSource for SharedSource {
+    fn read_range(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error> {
+        self.0(segment, range)
+    }
+
+    fn repair(&self, segment: SegmentId) -> Result<(), Error> {
+        self.1(segment)
+    }
+}
 
 /// Messages that were read back from a log.
 #[derive(Default)]
@@ -71,27 +106,25 @@ impl FrameReader {
     }
 
     /// Makes up to `most` reads, and returns whether all frames have been read.
-    ///
-    /// Payloads share a read's buffer only if they make up most of it, and are copied otherwise.
-    pub(super) fn read(&mut self, read: ReadRange<'_>, most: usize) -> Result<bool, Error> {
+    pub(super) fn read(
+        &mut self,
+        source: &(impl FrameSource + ?Sized),
+        most: usize,
+    ) -> Result<bool, Error> {
         let together = |a: &Location, b: &Location| {
             (a.segment, a.offset / MAX_READ) == (b.segment, b.offset / MAX_READ)
                 && b.offset < a.end() + MAX_GAP
         };
         for run in self.locations[self.frames.len()..].chunk_by(together).take(most) {
-            let (first, last) = (run[0], run[run.len() - 1]);
-            let bytes = read(first.segment, first.offset..last.end())?;
-            let wanted: usize = run.iter().map(|at| at.size as usize).sum();
-            let (is_dense, salt) = (2 * wanted >= bytes.len(), *self.salts[&first.segment]);
-            self.buffer_size += if is_dense { bytes.len() } else { wanted };
-            self.frames.extend(run.iter().map(|at| {
-                let index = |offset: u64| bytes.len().min((offset - first.offset) as usize);
-                let raw = &bytes[index(at.offset)..index(at.end())];
-                let frame = salt.frame(raw, 0);
-                let (kind, part) =
-                    frame.map_or((None, raw), |frame| (Some(frame.kind), frame.payload));
-                (kind, if is_dense { bytes.slice_ref(part) } else { Bytes::copy_from_slice(part) })
-            }));
+            let (start, segment) = (self.frames.len(), run[0].segment);
+            let salt = *self.salts[&segment];
+            let mut buffer_size = read_run(source, salt, run, &mut self.frames)?;
+            if self.frames[start..].iter().any(|(kind, _)| kind.is_none()) {
+                source.repair(segment)?;
+                self.frames.truncate(start);
+                buffer_size = read_run(source, salt, run, &mut self.frames)?;
+            }
+            self.buffer_size += buffer_size;
         }
         Ok(self.frames.len() == self.locations.len())
     }
@@ -148,6 +181,28 @@ impl FrameReader {
             _ => &self.frames[self.locations.partition_point(|other| *other < location)],
         }
     }
+}
+
+/// Adds neighbouring frames to `frames` with one read, and returns the memory that they keep
+/// allocated. They share the read's buffer only if they make up most of it, and are copied otherwise.
+fn read_run(
+    source: &(impl FrameSource + ?Sized),
+    salt: Salt,
+    run: &[Location],
+    frames: &mut Vec<(Option<FrameKind>, Bytes)>,
+) -> Result<usize, Error> {
+    let (first, last) = (run[0], run[run.len() - 1]);
+    let bytes = source.read_range(first.segment, first.offset..last.end())?;
+    let wanted: usize = run.iter().map(|at| at.size as usize).sum();
+    let is_dense = 2 * wanted >= bytes.len();
+    frames.extend(run.iter().map(|at| {
+        let index = |offset: u64| bytes.len().min((offset - first.offset) as usize);
+        let raw = &bytes[index(at.offset)..index(at.end())];
+        let frame = salt.frame(raw, 0);
+        let (kind, part) = frame.map_or((None, raw), |frame| (Some(frame.kind), frame.payload));
+        (kind, if is_dense { bytes.slice_ref(part) } else { Bytes::copy_from_slice(part) })
+    }));
+    Ok(if is_dense { bytes.len() } else { wanted })
 }
 
 /// Returns a frame's bytes as they were first found.

@@ -30,6 +30,7 @@ use super::writer::{Options, Writer};
 use super::{EnqueueTimes, Error, SettingsRecord, message};
 
 pub(super) const MISSING: &str = "the segment is missing";
+pub(super) const NOT_WHOLE: &str = "a confirmed batch is not whole";
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(250);
 
@@ -136,7 +137,7 @@ impl<'a> StoredQueue<'a> {
 }
 
 /// Returns the headers of the segments to replay.
-fn tail(
+pub(super) fn tail(
     storage: &dyn Storage,
     synced_offset: Option<SyncedOffset>,
 ) -> Result<Vec<SegmentHeader>, Error> {
@@ -176,9 +177,7 @@ fn restore(
             warn!(file, "the last write before the crash was not whole, and is set aside");
             Ok(end)
         }
-        ReplayStop::Damage(at) => {
-            Err(storage.damage(id, at as u64, "a confirmed batch is not whole"))
-        }
+        ReplayStop::Damage(at) => Err(storage.damage(id, at as u64, NOT_WHOLE)),
         ReplayStop::Unreadable(at) => Err(ReplayStop::unreadable(storage, id, at)),
     }
 }
@@ -233,13 +232,22 @@ pub(super) fn replay(
     durable_end: Option<u64>,
     mut apply: impl FnMut(ReplayEntry),
 ) -> ReplayStop {
+    let visit = |frame: &Frame<'_>| ReplayEntry::read(segment, frame).map(&mut apply);
+    replay_frames(salt, bytes, from, durable_end, visit)
+}
+
+/// Like [`replay`], for frames that are not decoded. `visit` returns `None` for an invalid one.
+pub(super) fn replay_frames(
+    salt: Salt,
+    bytes: &[u8],
+    from: usize,
+    durable_end: Option<u64>,
+    mut visit: impl FnMut(&Frame<'_>) -> Option<()>,
+) -> ReplayStop {
     let mut end = from;
     while let Some((frames, next)) = salt.batch(bytes, end) {
-        for frame in frames {
-            let Some(entry) = ReplayEntry::read(segment, &frame) else {
-                return ReplayStop::Unreadable(frame.span.start);
-            };
-            apply(entry);
+        if let Some(invalid) = frames.iter().find(|frame| visit(frame).is_none()) {
+            return ReplayStop::Unreadable(invalid.span.start);
         }
         end = next;
     }

@@ -113,13 +113,19 @@ impl SegmentHeader {
             salt: Salt(fields.get_u64_le()),
             previous_end: fields.get_u64_le(),
         };
-        if fields.get_u32_le() != crc32fast::hash(&bytes[..HEADER_SIZE]) {
+        if !is_intact_header(&bytes) {
             return Err(storage.damage(id, 0, "its header fails its checksum"));
         } else if header.id != id {
             return Err(storage.damage(id, 0, "its header is that of another segment"));
         }
         Ok(header)
     }
+}
+
+/// Returns whether `bytes` is just a segment's header, and passes its checksum.
+pub fn is_intact_header(bytes: &[u8]) -> bool {
+    let parts = bytes.split_at_checked(HEADER_SIZE);
+    parts.is_some_and(|(fields, checksum)| checksum == crc32fast::hash(fields).to_le_bytes())
 }
 
 /// The seed of a segment's checksums. It is random, and a recycled file gets a new one.

@@ -15,6 +15,13 @@ pub type GrantSpace<'a> = &'a mut dyn FnMut(u64) -> u64;
 /// Does what [`Storage::read`] does, on any thread and while the storage is being written.
 pub type SegmentReader = Box<dyn Fn(SegmentId, Range<u64>) -> Result<Bytes, Error> + Send + Sync>;
 
+/// Checks a segment against other copies of it, and repairs it if it differs. It is an error if
+/// it does, and no intact copy can be had at present.
+pub type SegmentRepairer = Box<dyn Fn(SegmentId) -> Result<(), Error> + Send + Sync>;
+
+/// Is called once an append is durable, on any thread. It is dropped if the append fails.
+pub type OnDurable = Box<dyn FnOnce() + Send>;
+
 /// A position up to which the journal is known to have been synced.
 #[derive(Clone, Copy)]
 pub struct SyncedOffset {
@@ -58,11 +65,22 @@ pub trait Storage: Send {
     /// Appends to the most recently created segment, and returns once the data is durable.
     fn append(&mut self, pieces: &[&[u8]]) -> Result<(), Error>;
 
+    /// Starts an append, and returns when the storage is ready for the next. Appends become durable
+    /// in order. A read of their bytes waits for them.
+    fn start_append(&mut self, pieces: &[&[u8]], on_durable: OnDurable) -> Result<(), Error> {
+        self.append(pieces).map(|()| on_durable())
+    }
+
     /// Reads as much of `range` as exists. Beyond the appended data there may be arbitrary bytes.
     fn read(&self, segment: SegmentId, range: Range<u64>) -> Result<Bytes, Error>;
 
     /// Returns a reader that never waits for a write.
     fn reader(&self) -> Result<SegmentReader, Error>;
+
+    /// Returns what to call when a frame fails its checksum. By default there is no other copy.
+    fn repairer(&self) -> SegmentRepairer {
+        Box::new(|_| Ok(()))
+    }
 
     /// Returns the space that a segment occupies.
     fn size(&self, segment: SegmentId) -> Result<u64, Error>;

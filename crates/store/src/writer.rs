@@ -119,7 +119,7 @@ impl Writer {
     /// Reads messages of a queue, and skips those that are no longer live.
     pub fn read(&self, queue: QueueId, seqs: &[Seq]) -> Result<Fetched, Error> {
         let (refs, mut frames) = locate(&self.encoder, queue, seqs);
-        frames.read(&|segment, range| self.storage.read(segment, range), usize::MAX)?;
+        frames.read(&*self.storage, usize::MAX)?;
         let uncounted: MemoryHandle = Arc::new(());
         Ok(frames.into_messages(&refs, self.options.formats, None, &uncounted))
     }

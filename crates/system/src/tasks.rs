@@ -74,6 +74,14 @@ pub fn spawn<F: Future<Output: Send> + Send + 'static>(task: F) -> JoinHandle<F:
     tokio::spawn(monitored(task))
 }
 
+/// Like [`spawn`], on another runtime.
+pub fn spawn_on<F: Future<Output: Send> + Send + 'static>(
+    runtime: &Handle,
+    task: F,
+) -> JoinHandle<F::Output> {
+    runtime.spawn(monitored(task))
+}
+
 /// Like `tokio::task::spawn_blocking`, and reports a panic.
 pub fn spawn_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,

@@ -1,10 +1,10 @@
 //! The STOMP dialects that a listener can be configured with.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 /// The broker whose behaviour a listener follows where other brokers contradict each other. The
 /// headers and address spellings of all those brokers work in every dialect.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Dialect {
     /// Uses none of the behaviours below.

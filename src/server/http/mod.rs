@@ -11,31 +11,59 @@ use std::task::{Context, Poll, ready};
 
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
-use ferrymq_admin::BrokerState;
+use ferrymq_admin::{self as admin, BrokerState, ReplicaGroup};
+use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::timeout_at;
 use tracing::{debug, warn};
 
 use self::budgeted_stream::BudgetedStream;
-use super::acceptor::{AcceptedConnection, Acceptor, Transport};
+use super::ServerContext;
+use super::acceptor::{self, AcceptedConnection, Acceptor, Transport};
 
 /// What all connections to the HTTP port share.
 #[derive(Clone)]
 pub(super) struct Port {
     pub(super) acceptor: Arc<Acceptor>,
-    pub(super) routes: axum::Router,
-    pub(super) state: watch::Receiver<BrokerState>,
+    routes: axum::Router,
+    state: watch::Receiver<BrokerState>,
+    /// On a replica, this creates the forwarder of each connection.
+    pub(super) new_forwarder: Option<Arc<NewForwarder>>,
+}
+
+type NewForwarder = dyn Fn(&AcceptedConnection, &Transport) -> Box<dyn Forwarder> + Send + Sync;
+
+/// Passes one connection's requests to the leader.
+pub(super) trait Forwarder: Send + Sync {
+    /// Returns the leader's response, or the request if this broker should answer it.
+    fn forward(
+        &self,
+        request: Request<TrackedBody>,
+    ) -> BoxFuture<'_, Result<Response, Request<TrackedBody>>>;
+}
+
+impl Port {
+    pub(super) fn new(context: &ServerContext, group: Option<Arc<dyn ReplicaGroup>>) -> Self {
+        let (acceptor, state) = (Arc::clone(&context.acceptor), context.state.subscribe());
+        let authenticator = Arc::clone(&acceptor.authenticator);
+        let routes = admin::routes(admin::Context::new(
+            state.clone(),
+            authenticator,
+            context.links.clone(),
+            group,
+        ));
+        Self { acceptor, routes, state, new_forwarder: None }
+    }
 }
 
 /// A request body that records whether it was read to the end.
-struct TrackedBody {
+pub(super) struct TrackedBody {
     body: Incoming,
     is_read: Arc<AtomicBool>,
 }
@@ -43,17 +71,18 @@ struct TrackedBody {
 /// Serves one connection. Each request gets the client's [`PeerInfo`](ferrymq_auth::PeerInfo) as an
 /// extension.
 pub(super) async fn serve(
-    socket: TcpStream,
+    incoming: acceptor::Incoming,
     accepted: AcceptedConnection,
-    Port { acceptor, routes, state }: Port,
+    Port { acceptor, routes, state, new_forwarder }: Port,
 ) {
     let peer = accepted.peer;
-    let Transport { stream, peer_info, needs_tls } =
-        match timeout_at(accepted.login_deadline, acceptor.open(socket, peer)).await {
-            Ok(Ok(Some(transport))) => transport,
-            Ok(Err(close_reason)) => return warn!(%peer, "closed: {close_reason}"),
-            Ok(Ok(None)) | Err(_) => return,
-        };
+    let transport = match timeout_at(accepted.login_deadline, acceptor.open(incoming, peer)).await {
+        Ok(Ok(Some(transport))) => transport,
+        Ok(Err(close_reason)) => return warn!(%peer, "closed: {close_reason}"),
+        Ok(Ok(None)) | Err(_) => return,
+    };
+    let forwarder = new_forwarder.map(|new_forwarder| new_forwarder(&accepted, &transport));
+    let Transport { stream, peer_info, needs_tls, .. } = transport;
     let limit_refusal = accepted.limit_refusal().inspect(|why| warn!(%peer, "closed: {why}"));
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
@@ -72,7 +101,16 @@ pub(super) async fn serve(
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request =
                     request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });
-                let mut response = routes.call(request).await?;
+                // Each replica reports its own health and its own metrics.
+                let is_local = is_probe || request.uri().path() == "/metrics";
+                let forwarded = match forwarder.as_ref().filter(|_| !is_local) {
+                    Some(forwarder) => forwarder.forward(request).await,
+                    None => Err(request),
+                };
+                let mut response = match forwarded {
+                    Ok(response) => response,
+                    Err(request) => routes.call(request).await?,
+                };
                 if foreign_host.is_some() {
                     response = status_only(response.status());
                 }

@@ -108,13 +108,16 @@ async fn health(context: State<Context>) -> String {
 /// Reports whether the broker accepts clients.
 ///
 /// A broker that is short of memory or disk is still ready, because consumers must be able to
-/// connect and reduce the backlog.
+/// connect and reduce the backlog. A follower is ready when it has caught up and reaches its leader.
 #[utoipa::path(get, path = "/readyz", tag = "broker", security(()), responses(
     (status = OK, description = "The broker accepts clients",
         body = String, content_type = "text/plain"),
     (status = SERVICE_UNAVAILABLE, description = "Why the broker does not accept clients",
         body = String, content_type = "text/plain")))]
 async fn readiness(State(context): State<Context>) -> (StatusCode, String) {
+    if context.follower_readiness() == Some(Ok(())) {
+        return (StatusCode::OK, "ok\n".into());
+    }
     let problems = context.active().map(|(router, _)| {
         let shortage = router.shortage().map(|cause| format!("producers may be waiting: {cause}"));
         shortage.into_iter().chain(router.damage()).collect::<Vec<_>>()

@@ -6,6 +6,7 @@ mod destinations;
 mod links;
 mod messages;
 mod openapi_inputs;
+mod replicas;
 mod schedules;
 mod send_receive;
 mod transactions;
@@ -45,6 +46,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let mut all = Routes::with_openapi(<ApiDoc as utoipa::OpenApi>::openapi())
         .merge(broker::routes())
         .merge(links::routes())
+        .merge(replicas::routes())
         .merge(schedules::routes())
         .merge(transactions::routes())
         .routes(routes!(metrics::metrics));

@@ -51,6 +51,8 @@ impl NavSection {
         "M8 2v7.5M5 6.5l3 3 3-3M2.5 10v3.5h11V10");
     pub(super) const LINKS: Self = Self::new("links", "Links", Audience::Administrators,
         "M1.5 6h4v4h-4zM10.5 6h4v4h-4zM5.5 8h5");
+    pub(super) const REPLICAS: Self = Self::new("replicas", "Replicas", Audience::Administrators,
+        "M2 6h8v8H2zM4 4h8v8M6 2h8v8");
     pub(super) const SEND: Self = Self::new("send", "Send", Audience::Senders,
         "M14 2 2 6.5 7 9l2.5 5zM14 2 7 9");
 }
@@ -67,6 +69,7 @@ const SECTIONS: &[NavSection] = &[
     NavSection::CONNECTIONS,
     NavSection::CONSUMERS,
     NavSection::LINKS,
+    NavSection::REPLICAS,
     NavSection::SEND,
 ];
 

@@ -65,6 +65,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         .route("/schedules", get(pages::schedules::show))
         .route("/transactions", get(pages::transactions::show))
         .route("/links", get(pages::links::show))
+        .route("/replicas", get(pages::replicas::show))
         .route("/send", get(pages::send::show));
     // Each entry has a form's path, its handler, its query parameters and its fields.
     let forms = [
@@ -84,6 +85,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         ("/close", post(actions::close), "id", "confirmed"),
         ("/cancel-schedule", post(actions::cancel_schedule), "name", "confirmed"),
         ("/end-transaction", post(pages::transactions::end), "name verb", "confirmed"),
+        ("/change-replica", post(pages::replicas::change), "name verb", "confirmed"),
         ("/forget", post(actions::forget), "name", "confirmed"),
     ];
     let (mut routes, mut accepted) = (pages, Vec::new());

@@ -2,6 +2,7 @@
 
 mod client;
 mod server;
+mod shared_secret;
 mod verifier;
 
 use std::fmt::Display;
@@ -16,6 +17,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 pub use client::{ClientTlsSettings, TrustedRoots, client_config};
 pub use server::{ServerTlsSettings, TlsListener};
+pub use shared_secret::SharedSecretTls;
 
 /// A certificate or key that cannot be used.
 #[derive(Debug, thiserror::Error)]

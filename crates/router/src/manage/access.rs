@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ferrymq_auth::Permission;
-use ferrymq_jms::{Condition, Destination, Kind, Refusal, Scope, Target};
+use ferrymq_jms::{Destination, Kind, Refusal, Scope, Target};
 
 use super::manager::{Manager, QueueRef};
 use crate::queue::{Queue, Role};
@@ -11,8 +11,7 @@ use crate::queue::{Queue, Role};
 impl Manager {
     /// Refuses unless the user is an administrator.
     pub fn require_admin(&self) -> Result<(), Refusal> {
-        let refusal = || Condition::Forbidden.because("only an administrator may do that");
-        self.user().is_admin().then_some(()).ok_or_else(refusal)
+        self.user().require_admin()
     }
 
     /// Returns whether the queue exists and the user has `permission` on it.

@@ -11,7 +11,7 @@ use ferrymq_jms::{IncomingMessage, Message};
 use ferrymq_store::MIN_SHARED_SIZE;
 use ferrymq_system::{Budget, Permit, Request};
 
-use super::{QUEUE_RESERVE, Resources, Shortage};
+use super::{CONNECTION_METADATA, QUEUE_RESERVE, Resources, Shortage};
 use crate::disk::Log;
 use crate::queue::Queue;
 use crate::routing::Route;
@@ -229,8 +229,7 @@ impl Admission {
         };
         if demand.entries * ENTRY_SIZE > room.metadata
             && !(demand.is_unblocking && metadata.has_reserve())
-            && (holding().entries + added.entries) * ENTRY_SIZE
-                > metadata.fair_share().max(MIN_QUEUE_SHARE)
+            && (holding().entries + added.entries) * ENTRY_SIZE > queue_share(resources, demand)
         {
             return Err(Shortage::Metadata);
         }
@@ -268,6 +267,16 @@ impl Admission {
             }
         }
     }
+}
+
+/// Returns how much metadata a send's queues may each hold while the budget is down to its reserve.
+#[cold]
+fn queue_share(resources: &Resources, demand: &Demand<'_>) -> usize {
+    let metadata = resources.metadata();
+    // What idle queues have only reserved is lent to sends that add one entry, so that their
+    // consumer can be held up for some seconds before their producer is.
+    let may_borrow = demand.entries == 1 && resources.metadata_in_use() < metadata.limit();
+    metadata.fair_share().max(if may_borrow { CONNECTION_METADATA } else { MIN_QUEUE_SHARE })
 }
 
 /// Returns whether a message that cannot be paged out may draw on the memory's reserve, if its queues

@@ -29,7 +29,8 @@ use reserve::Reserve;
 use sync_marker::SyncMarker;
 pub(super) use sync_marker::read_sync_marker;
 
-pub(super) const SEGMENT: &str = "journal";
+/// The extension of a segment's file.
+pub const SEGMENT: &str = "journal";
 /// The extension of a file whose content is meaningless: a segment that is being created, or a
 /// removed segment that is kept for recycling.
 const SPARE: &str = "spare";
@@ -379,11 +380,13 @@ impl Drop for Files {
     }
 }
 
-pub(super) fn name(directory: &Path, segment: SegmentId, extension: &str) -> PathBuf {
+/// Returns the path of a file that is named after a segment.
+pub fn name(directory: &Path, segment: SegmentId, extension: &str) -> PathBuf {
     directory.join(format!("{segment:010}.{extension}"))
 }
 
-pub(super) fn list(directory: &Path, extension: &str) -> Result<Vec<SegmentId>, Error> {
+/// Returns the sorted ids of the segments that have a file with `extension` in `directory`.
+pub fn list(directory: &Path, extension: &str) -> Result<Vec<SegmentId>, Error> {
     let mut segments = Vec::new();
     for entry in fs::read_dir(directory).map_err(failed("list", directory))? {
         let path = entry.map_err(failed("list", directory))?.path();

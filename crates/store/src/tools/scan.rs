@@ -304,7 +304,7 @@ impl SnapshotReader {
         }
         let mut frames =
             FrameReader::new(message_ref.frames(), |id| Arc::clone(&self.segments[&id].salt));
-        frames.read(&|segment, range| self.storage.read(segment, range), usize::MAX)?;
+        frames.read(&*self.storage, usize::MAX)?;
         let uncounted: MemoryHandle = Arc::new(());
         let mut fetched =
             frames.into_messages(&[(0, *message_ref)], self.formats, None, &uncounted);

@@ -1,0 +1,318 @@
+//! One replica: its storage, its Raft instance, and the tasks that run beside them.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use ferrymq_net::HostPort;
+use ferrymq_store::Storage;
+use futures_util::FutureExt;
+use futures_util::future::try_join;
+use openraft::async_runtime::WatchReceiver;
+use openraft::{Config, ServerState, SnapshotPolicy, StepDownPolicy};
+use tokio::io::BufReader;
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use crate::client::ClientFactory;
+use crate::copy::{FileKind, JournalCopy, SegmentFiles};
+use crate::host::{Host, Sizes};
+use crate::log::{Log, Metadata, StoredLog};
+use crate::peers::{PeerStatus, Peers};
+use crate::state_machine::StateMachine;
+use crate::status::{Leadership, VOTER_LEASE, has_quorum};
+use crate::transfer::Transfers;
+use crate::types::{GroupId, Metrics, NodeId, Raft};
+use crate::wire::{self, ANSWER_TIME, Hello, Link, Purpose, within};
+use crate::{Error, formation, membership, retention};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Once the [`VOTER_LEASE`] has expired, a follower waits for between this long and as long again
+/// as that lease before it campaigns.
+const MIN_ELECTION_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// How often the state that depends on the time is checked.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// What a replica is made from.
+pub(crate) struct Parts {
+    pub(crate) address: HostPort,
+    pub(crate) listed: BTreeSet<HostPort>,
+    pub(crate) host: Arc<dyn Host>,
+    pub(crate) log_storage: Box<dyn Storage>,
+    pub(crate) files: Arc<dyn SegmentFiles>,
+    pub(crate) sizes: Sizes,
+}
+
+/// A replica's identity and storage, which Raft's clients need before Raft exists.
+pub(crate) struct Local {
+    pub(crate) id: NodeId,
+    pub(crate) address: HostPort,
+    /// The replicas that the settings list. Once a group exists, its own members count.
+    pub(crate) listed: BTreeSet<HostPort>,
+    former_group: Option<GroupId>,
+    pub(crate) host: Arc<dyn Host>,
+    pub(crate) sizes: Sizes,
+    pub(crate) log: Log,
+    pub(crate) copy: Arc<JournalCopy>,
+    /// The last result of [`Host::headroom`].
+    pub(crate) headroom: AtomicU64,
+    /// The index up to which the log is to be purged.
+    pub(crate) purge_to: AtomicU64,
+    /// Ends the replica's tasks.
+    pub(crate) stopping: CancellationToken,
+}
+
+pub(crate) struct Node {
+    pub(crate) local: Arc<Local>,
+    pub(crate) peers: Peers,
+    pub(crate) transfers: Transfers,
+    pub(crate) leadership: watch::Sender<Leadership>,
+    /// This is held during a change of members.
+    pub(crate) membership_turn: tokio::sync::Mutex<()>,
+    /// Raft starts once a group exists.
+    raft: OnceLock<Raft>,
+    elections: AtomicU64,
+}
+
+impl Local {
+    /// Returns the group whose data this replica has, or had before its log was damaged.
+    pub(crate) fn group(&self) -> Option<GroupId> {
+        self.copy.contents().manifest.group.or(self.former_group)
+    }
+
+    /// Connects to the replica at `address`, which must have the id `to` if there is one.
+    pub(crate) async fn connect(
+        &self,
+        address: &HostPort,
+        to: Option<NodeId>,
+        purpose: Purpose,
+    ) -> io::Result<Link> {
+        let hello = Hello { from: self.address.clone(), group: self.group(), to, purpose };
+        let connect = async {
+            let mut link = BufReader::new(self.host.connect(address.clone()).await?);
+            wire::greet(&mut link, &hello).await.map(|()| link)
+        };
+        within(ANSWER_TIME, connect).await
+    }
+
+    /// Waits until neither the log nor the copy is too far behind with its writes.
+    pub(crate) async fn wait_for_room(&self) {
+        self.log.wait_for_room().await;
+        self.copy.wait_for_backlog_below(self.sizes.backlog).await;
+    }
+}
+
+impl Node {
+    /// Reads the replica's log, which blocks. Returns the replica, and the task that runs it until
+    /// it fails or its `stopping` token is cancelled.
+    pub(crate) fn open(
+        parts: Parts,
+    ) -> Result<(Arc<Self>, impl Future<Output = Result<(), Error>>), Error> {
+        let stored = StoredLog::read(&*parts.log_storage)?;
+        let metadata = starting_metadata(&stored, &parts)?;
+        let Parts { address, listed, host, log_storage, files, sizes } = parts;
+        let (id, former_group, headroom) =
+            (metadata.id, metadata.former_group, host.headroom().into());
+        let (log, write_log) =
+            Log::start(stored.open(log_storage, metadata)?, Arc::clone(&host), sizes)?;
+        let (copy, write_copy) = JournalCopy::start(Arc::clone(&host), files, log.clone());
+        let (copy, (purge_to, stopping)) = (copy.into(), Default::default());
+        let local = Local {
+            id,
+            address,
+            listed,
+            former_group,
+            host,
+            sizes,
+            log,
+            copy,
+            headroom,
+            purge_to,
+            stopping,
+        };
+        let local = Arc::new(local);
+        let (peers, membership_turn, raft, elections) = Default::default();
+        let (transfers, leadership) =
+            (Transfers::new(Arc::clone(&local)), watch::Sender::new(Leadership::FORMING));
+        let node = Arc::new(Self {
+            local,
+            peers,
+            transfers,
+            leadership,
+            membership_turn,
+            raft,
+            elections,
+        });
+        let running = Arc::clone(&node);
+        let run = async move {
+            let write = try_join(write_log, write_copy);
+            let outcome = tokio::select! {
+                biased;
+                () = running.local.stopping.cancelled() => Ok(()),
+                Err(error) = write => Err(error.into()),
+                failure = running.run() => failure,
+            };
+            running.local.stopping.cancel();
+            running.leadership.send_replace(Leadership::Unknown("the replica has stopped"));
+            if let Some(raft) = running.raft() {
+                let _ = timeout(ANSWER_TIME, raft.shutdown()).await;
+            }
+            outcome
+        };
+        Ok((node, run))
+    }
+
+    pub(crate) fn raft(&self) -> Option<&Raft> {
+        self.raft.get()
+    }
+
+    pub(crate) fn metrics(&self) -> Option<Metrics> {
+        self.raft().map(|raft| raft.metrics().borrow_watched().clone())
+    }
+
+    /// Returns Raft and its state, if this replica is a leader that a majority answers.
+    pub(crate) fn as_leader(&self) -> Result<(&Raft, Metrics), Error> {
+        let not_leader = || Error::NotLeader("this replica is not the leader of a majority".into());
+        self.raft().zip(self.metrics().filter(has_quorum)).ok_or_else(not_leader)
+    }
+
+    pub(crate) fn elections(&self) -> u64 {
+        self.elections.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether a member is this replica, or answers at its address.
+    pub(crate) fn is_reachable(&self, id: NodeId, address: &HostPort) -> bool {
+        id == self.local.id || self.peers.status(address).is_some_and(|status| status.id == id)
+    }
+
+    /// Returns the least headroom of any replica that answers.
+    pub(crate) fn least_headroom(&self) -> u64 {
+        let own = self.local.headroom.load(Ordering::Relaxed);
+        let members =
+            self.peers.statuses().into_iter().filter(|peer| peer.group == self.local.group());
+        members.map(|peer| peer.headroom).fold(own, u64::min)
+    }
+
+    pub(crate) fn peer_status(&self) -> PeerStatus {
+        let Local { id, address, listed, log, copy, headroom, former_group, .. } = &*self.local;
+        let Metadata { has_own_journal, has_leftovers, .. } = log.metadata();
+        // Others act on the group that this names, so it must be durable.
+        let group = copy.snapshot().group.or(*former_group);
+        let is_isolated = |metrics: &Metrics| {
+            metrics.state == ServerState::Leader
+                && metrics.last_quorum_acked.is_some()
+                && !has_quorum(metrics)
+        };
+        PeerStatus {
+            id: *id,
+            address: address.clone(),
+            listed: listed.clone(),
+            group,
+            has_own_journal: has_own_journal && group.is_none(),
+            has_leftovers,
+            headroom: headroom.load(Ordering::Relaxed),
+            isolated: self.metrics().filter(is_isolated).map(|metrics| metrics.vote),
+        }
+    }
+
+    async fn run(&self) -> Result<(), Error> {
+        let local = &self.local;
+        self.peers.watch(local, local.listed.clone());
+        formation::await_group(self).await?;
+        let (clients, copy) =
+            (ClientFactory(Arc::clone(local)), StateMachine(Arc::clone(&local.copy)));
+        let raft =
+            Raft::new(local.id, raft_config().into(), clients, local.log.clone(), copy).await;
+        let raft = raft.map_err(|error| Error::Failed(error.to_string()))?;
+        let raft = self.raft.get_or_init(|| raft);
+        tokio::select! {
+            biased;
+            failure = self.follow(raft) => failure,
+            never = retention::run(self, raft).map(Ok) => never,
+            never = membership::reconcile(self, raft).map(Ok) => never,
+            never = self.transfers.scrub().map(Ok) => never,
+        }
+    }
+
+    /// Follows Raft's state, until Raft fails or this replica turns out to be in the wrong group.
+    async fn follow(&self, raft: &Raft) -> Result<(), Error> {
+        let (mut changes, mut elected) = (raft.server_metrics(), None);
+        loop {
+            let metrics = raft.metrics().borrow_watched().clone();
+            metrics.running_state.clone().map_err(|error| Error::Failed(error.to_string()))?;
+            formation::check_group(self)?;
+            let members = metrics.membership_config.nodes().map(|(_, address)| address.clone());
+            let has_leader = !matches!(*self.leadership.borrow(), Leadership::Unknown(_));
+            let listed = self.local.listed.iter().filter(|_| !has_leader).cloned();
+            self.peers.watch(&self.local, members.chain(listed).collect());
+            let leadership = Leadership::of(self, &metrics);
+            if !matches!(leadership, Leadership::Unknown(_))
+                && elected.replace(metrics.vote) != Some(metrics.vote)
+            {
+                self.elections.fetch_add(1, Ordering::Relaxed);
+                let leader =
+                    metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id));
+                leader.inspect(
+                    |leader| info!(%leader, term = metrics.current_term, "the group has a leader"),
+                );
+            }
+            // A new leader's first answers do not count as a change of Raft's state.
+            let is_awaiting_quorum =
+                metrics.state == ServerState::Leader && metrics.last_quorum_acked.is_none();
+            self.leadership.send_if_modified(|known| {
+                std::mem::replace(known, leadership.clone()) != leadership
+            });
+            let _ =
+                timeout(if is_awaiting_quorum { TICK / 10 } else { TICK }, changes.changed()).await;
+        }
+    }
+}
+
+/// Returns the stored metadata, or that of a new identity if the log is new or damaged.
+fn starting_metadata(stored: &StoredLog, parts: &Parts) -> Result<Metadata, Error> {
+    let new = Metadata::new(parts.host.random(), parts.address.clone());
+    let has_segments = !parts.files.list(FileKind::Segment)?.is_empty();
+    match (&stored.metadata, &stored.replayed) {
+        (Some(known), _) if known.address != parts.address && known.manifest.group.is_some() => {
+            Err(Error::OtherReplica(known.address.clone()))
+        }
+        (Some(known), Ok(_)) => Ok(Metadata { address: new.address, ..known.clone() }),
+        (None, Ok(_)) => Ok(Metadata { has_own_journal: has_segments, ..new }),
+        (known, Err(damage)) => {
+            warn!("{damage}; this replica gives up its vote until the others have refilled it");
+            let former_group =
+                known.as_ref().and_then(|known| known.manifest.group.or(known.former_group));
+            Ok(Metadata { has_leftovers: has_segments, former_group, ..new })
+        }
+    }
+}
+
+fn raft_config() -> Config {
+    let millis = |duration: Duration| duration.as_millis() as u64;
+    let config = Config {
+        heartbeat_interval: millis(HEARTBEAT_INTERVAL),
+        election_timeout_min: millis(MIN_ELECTION_TIMEOUT),
+        election_timeout_max: millis(VOTER_LEASE),
+        // A replica that returns, or that the others cannot answer, must not depose the leader.
+        enable_pre_vote: Some(true),
+        enable_leader_restore: Some(false),
+        // A leader that can send but not receive falls silent, so that the others can elect one.
+        quorum_loss_probe_interval: Some(millis(2 * VOTER_LEASE)),
+        // A leader must end its lease before it hands over, so `session` does that and not Raft.
+        removed_leader_step_down: StepDownPolicy::Never,
+        // `retention` measures the log in bytes, whereas Raft's policies count entries.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX,
+        // Otherwise a follower whose disk was restored from an image would make the leader panic.
+        allow_log_reversion: Some(true),
+        broadcast_submitted_on_append: Some(true),
+        ..Config::default()
+    };
+    config.validate().expect("Raft's settings are constants that fit together")
+}

@@ -1,0 +1,89 @@
+//! Runs the broker as one replica of a group. `failover` serves while this replica leads, and the
+//! `gateway` accepts clients at all times and sends each to the leader.
+
+mod admin;
+mod gateway;
+mod http;
+mod pipe;
+
+use std::sync::Arc;
+
+use ferrymq_store::Files;
+use ferrymq_store_raft::{self as raft, Replica};
+use futures_util::future::BoxFuture;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use self::gateway::Gateway;
+use super::failover::Failover;
+use super::http::Port;
+use super::listeners::{self, Listeners};
+use super::{Error, ServerContext};
+use crate::config::Replication;
+
+/// A broker that is a member of a group, with its ports bound.
+pub(super) struct Member {
+    replica: Arc<Replica>,
+    /// Completes if the replica fails.
+    failure: BoxFuture<'static, raft::Error>,
+    failover: Failover,
+    gateway: Arc<Gateway>,
+    listeners: Listeners,
+    replica_port: TcpListener,
+}
+
+impl Member {
+    /// Starts the replica. Also returns what the HTTP port should serve.
+    pub(super) fn start(
+        context: ServerContext,
+        Replication { address, listed, listen, tls }: Replication,
+        files: Files,
+        listeners: Listeners,
+    ) -> Result<(Self, Port), Error> {
+        let replica_port = listeners::listen_on_first(&listen)?;
+        let (directory, disk_free) =
+            (context.config.data_dir().into(), context.config.limits.disk_free.0);
+        let (replica, failure) =
+            Replica::start(raft::Settings { address, listed, directory, disk_free, tls })?;
+        let replica = Arc::new(replica);
+        let mut port = Port::new(&context, Some(Arc::new(admin::Group(Arc::clone(&replica)))));
+        let failover =
+            Failover::new(context.clone(), replica.candidate(), files, Listeners::default());
+        let gateway =
+            Gateway::new(context, Arc::clone(&replica), failover.serving.subscribe(), port.clone());
+        let for_http = Arc::clone(&gateway);
+        port.new_forwarder = Some(Arc::new(move |accepted, transport| {
+            Box::new(http::HttpForwarder::new(Arc::clone(&for_http), accepted, transport))
+        }));
+        Ok((Self { replica, failure, failover, gateway, listeners, replica_port }, port))
+    }
+
+    /// Takes part in the group until `stop` or a failure, and then lets another replica take over.
+    pub(super) async fn run(self, stop: CancellationToken) -> Result<(), Error> {
+        let Self { replica, failure, failover, gateway, listeners, replica_port } = self;
+        let for_tunnels = Arc::clone(&gateway);
+        let accept_replicas = Arc::clone(&replica)
+            .accept(replica_port, move |client, tunnel| for_tunnels.accept_tunnel(client, tunnel));
+        let watch_for_failure = async {
+            let failed = tokio::select! {
+                () = stop.cancelled() => return Ok(()),
+                error = failure => error.into(),
+                error = gateway.accept_clients(listeners) => error,
+            };
+            stop.cancel();
+            Err(failed)
+        };
+        let serve = async {
+            let served = failover.run(stop.clone()).await;
+            stop.cancel();
+            replica.hand_over().await;
+            served
+        };
+        let run = async {
+            let (failure, served) = tokio::join!(watch_for_failure, serve);
+            failure.and(served)
+        };
+        // The replica's vote is needed for the hand-over, so its port stays open until the end.
+        tokio::select! { ran = run => ran, () = accept_replicas => Ok(()) }
+    }
+}
