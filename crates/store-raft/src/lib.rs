@@ -73,7 +73,7 @@ pub enum Error {
     /// The data directory has a journal, and so has another replica or the group.
     #[error(
         "this data directory has the journal of a single broker, and the replica {0} has data too; \
-         start with an empty directory, or run `ferrymq store recover` to use this one alone again"
+         start with an empty directory to join the group"
     )]
     OwnJournal(HostPort),
     /// A segment is damaged, and no other replica could supply it.

@@ -56,7 +56,9 @@ fn next_change(node: &Node, metrics: &Metrics) -> Option<(Change, String)> {
         let status =
             node.peers.status(address).filter(|status| status.may_join(node.local.group()))?;
         if members.get_node(&status.id).is_none() {
-            let what = format!("the replica {address} has a new disk, and is catching up");
+            let what = format!(
+                "the replica {address} has lost its disk or its Raft log, and is catching up"
+            );
             Some((Change::AddNodes([(status.id, address.clone())].into()), what))
         } else if voters.contains(&id) {
             None

@@ -115,7 +115,8 @@ impl Node {
         parts: Parts,
     ) -> Result<(Arc<Self>, impl Future<Output = Result<(), Error>>), Error> {
         let stored = StoredLog::read(&*parts.log_storage)?;
-        let metadata = starting_metadata(&stored, &parts)?;
+        let (metadata, has_damaged_log) =
+            (starting_metadata(&stored, &parts)?, stored.replayed.is_err());
         let Parts { address, listed, host, log_storage, files, sizes } = parts;
         let (id, former_group, headroom) =
             (metadata.id, metadata.former_group, host.headroom().into());
@@ -138,8 +139,10 @@ impl Node {
         };
         let local = Arc::new(local);
         let (peers, membership_turn, raft, elections) = Default::default();
-        let (transfers, leadership) =
-            (Transfers::new(Arc::clone(&local)), watch::Sender::new(Leadership::FORMING));
+        let (transfers, leadership) = (
+            Transfers::new(Arc::clone(&local), has_damaged_log),
+            watch::Sender::new(Leadership::FORMING),
+        );
         let node = Arc::new(Self {
             local,
             peers,

@@ -70,7 +70,8 @@ impl Replica {
     /// Reads the Raft log, which blocks, and starts the replica. The future completes if it fails.
     pub fn start(settings: Settings) -> Result<(Self, BoxFuture<'static, Error>), Error> {
         let Settings { address, listed, directory, disk_free, tls } = settings;
-        let log_storage = Box::new(Files::open(&directory.join(REPLICATION_DIRECTORY), 0)?);
+        let log_directory = directory.join(REPLICATION_DIRECTORY);
+        let log_storage = Box::new(Files::open(&log_directory, 0)?);
         let files = Arc::new(DataDirectory(directory.clone()));
         let transport =
             Arc::new(Transport { tls, dialer: Dialer::default(), directory, disk_free });
@@ -82,13 +83,19 @@ impl Replica {
         let (dropped, stopping) = (CancellationToken::new(), node.local.stopping.clone());
         let guard = dropped.clone().drop_guard();
         let thread = move || {
-            let run = async { run.await.map_err(|error| report.send(error)) };
+            let run = async {
+                let Err(error) = run.await else { return };
+                // A single broker's directory that is refused must still serve that broker.
+                if matches!(error, Error::OwnJournal(_)) {
+                    let _ = std::fs::remove_dir_all(log_directory);
+                }
+                let _ = report.send(error);
+            };
             let stop = async {
                 dropped.cancelled().await;
                 stopping.cancel();
             };
-            let _ =
-                tasks::run_monitored(|| runtime.block_on(futures_util::future::join(run, stop)));
+            tasks::run_monitored(|| runtime.block_on(futures_util::future::join(run, stop)));
         };
         std::thread::Builder::new().name("raft".into()).spawn(thread)?;
         let failure = async { failure.await.unwrap_or_else(|_| stopped().into()) };

@@ -55,6 +55,8 @@ pub(crate) async fn serve(node: Arc<Node>, socket: Box<dyn Socket>) -> io::Resul
 fn admit(node: &Node, hello: &Hello) -> Result<(), String> {
     let refusal = match hello.purpose {
         Purpose::Status => return Ok(()),
+        // A replica that is fetching its first snapshot is in no group yet.
+        Purpose::Fetch(..) if hello.group.is_none() => return Ok(()),
         _ if node.local.group().is_some_and(|group| hello.group != Some(group)) => {
             "it belongs to another group"
         }

@@ -44,9 +44,10 @@ pub(crate) struct Transfers {
 }
 
 impl Transfers {
-    pub(crate) fn new(local: Arc<Local>) -> Self {
-        let (downloads, suspects, repairs) = Default::default();
-        Self { local, downloads, suspects, repairs }
+    /// A damaged Raft log counts as one repair.
+    pub(crate) fn new(local: Arc<Local>, has_damaged_log: bool) -> Self {
+        let (downloads, suspects) = Default::default();
+        Self { local, downloads, suspects, repairs: u64::from(has_damaged_log).into() }
     }
 
     /// Returns how many segments have been repaired since the start.

@@ -22,8 +22,7 @@ pub(crate) type GroupId = u64;
 #[cfg(not(test))]
 type Runtime = openraft::TokioRuntime;
 #[cfg(test)]
-pub(crate) type Runtime =
-    openraft::async_runtime::deterministic_rng::DeterministicRng<openraft::TokioRuntime>;
+pub(crate) type Runtime = openraft_rt::deterministic_rng::DeterministicRng<openraft::TokioRuntime>;
 
 openraft::declare_raft_types!(
     /// The reply to a command says whether it took effect.

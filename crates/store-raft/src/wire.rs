@@ -38,7 +38,8 @@ pub(crate) type Link = BufReader<Box<dyn Socket>>;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hello {
     pub(crate) from: HostPort,
-    /// The sender's group and the receiver's id, which only a request for the status may lack.
+    /// The sender's group and the receiver's id, which a request for the status or for a segment
+    /// may lack.
     pub(crate) group: Option<GroupId>,
     pub(crate) to: Option<NodeId>,
     pub(crate) purpose: Purpose,

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::segment::BLOCK;
 use super::storage::{SegmentId, SegmentReader, Storage};
 use super::{Error, JournalLocation, NewJournal, PendingJournal};
 
@@ -112,6 +113,12 @@ impl SimulatedDisk {
                 bytes.truncate(bytes.len() - SECTOR);
             }
         }
+    }
+
+    /// Flips a bit in the newest segment's header, or else in its first batch.
+    pub fn damage_newest_segment(&self, in_header: bool) {
+        let offset = if in_header { 0 } else { BLOCK } + 20;
+        self.lock().segments.values_mut().next_back().expect("the disk has a segment")[offset] ^= 1;
     }
 
     fn of(state: DiskState) -> Self {
