@@ -1,7 +1,8 @@
 """Shared fixtures. Each test gets its own broker, so no state is left from another test."""
 
+import itertools
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -10,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness.broker import Broker  # noqa: E402
 from harness.cluster import Cluster  # noqa: E402
 from harness.protocol_pairs import CLIENTS, ProtocolPair, both_directions  # noqa: E402
+from harness.replicas import Group  # noqa: E402
 from racing.database.postgres import Postgres  # noqa: E402
 
 
@@ -34,6 +36,28 @@ def cluster(postgres, tmp_path):
     with closing(Cluster(postgres, tmp_path)) as cluster:
         yield cluster
     shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def new_group(tmp_path):
+    """Creates a group of replicas without starting it, and ends its replicas after the test."""
+    numbers = itertools.count()
+    with ExitStack() as groups:
+
+        def new_group(*arguments, **options) -> Group:
+            group = Group(tmp_path / f"group-{next(numbers)}", *arguments, **options)
+            groups.enter_context(closing(group))
+            groups.callback(group.print_logs)  # pytest shows this output only for a failed test.
+            return group
+
+        yield new_group
+    shutil.rmtree(tmp_path)
+
+
+@pytest.fixture
+def group(new_group):
+    """Returns three replicas on loopback that have elected a leader."""
+    return new_group().start()
 
 
 @pytest.fixture

@@ -8,10 +8,9 @@ import pytest
 
 from harness.api import call
 from harness.broker import Broker
-from harness.client import texts
 from harness.cluster import ferrymq
 from harness.drivers import JAVA, activemq_driver
-from harness.stomp_client import StompClient
+from harness.sessions import enqueue, queued_texts
 
 XID = "1:696e:01"  # The driver names a branch after its queue, which is "in".
 XA_HEURRB = 6
@@ -29,13 +28,8 @@ def url(broker) -> str:
     return f"tcp://127.0.0.1:{broker.port}"
 
 
-def send(broker, queue: str, text: str):
-    with closing(StompClient(broker.port)) as client:
-        client.send(f"/queue/{queue}", text, persistent=True)
-
-
 def prepare(java, broker):
-    send(broker, "in", "order")
+    enqueue(broker, "/queue/in", "order")
     java.call(op="prepare", uri=url(broker), address="in")
 
 
@@ -44,8 +38,7 @@ def commit_all(java, broker) -> list[int]:
 
 
 def queued(broker, *queues: str) -> list[list[str]]:
-    with closing(StompClient(broker.port)) as client:
-        return [texts(client.browse(f"/queue/{queue}")) for queue in queues]
+    return [queued_texts(broker, f"/queue/{queue}") for queue in queues]
 
 
 def test_narayana_recovers_after_the_broker_is_killed_before_the_commit(broker, postgres, tmp_path):
@@ -54,7 +47,7 @@ def test_narayana_recovers_after_the_broker_is_killed_before_the_commit(broker, 
     login = urlsplit(postgres.url(database))
     jdbc = f"jdbc:postgresql://{login.hostname}:{login.port}/{database}"
     jdbc += f"?user={login.username}&password={login.password}"
-    send(broker, "in", "order")
+    enqueue(broker, "/queue/in", "order")
     command = [*JAVA, "ferrymq.interop.TwoPhase", url(broker), jdbc]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as program:
@@ -81,6 +74,16 @@ def test_a_prepared_branch_survives_a_takeover(java, cluster):
     assert queued(second, "in", "in.out") == [[], []]
     assert commit_all(java, second) == [0]
     assert queued(second, "in", "in.out") == [[], ["order"]]
+
+
+def test_a_branch_prepared_through_a_follower_survives_the_leaders_death(java, group):
+    leader, first, second = group.by_role()
+    prepare(java, first)
+    leader.kill()
+    group.await_leader()
+    assert queued(second, "in", "in.out") == [[], []]
+    assert commit_all(java, second) == [0]
+    assert queued(first, "in", "in.out") == [[], ["order"]]
 
 
 def test_a_prepared_branch_survives_an_export_and_import(java, broker, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 class Namespace:
     def __init__(self, shell: subprocess.Popen, kinds: list[str]):
+        self.pid = shell.pid
         self.root = Path(f"/proc/{shell.pid}/root")
         self.launcher = ["nsenter", f"--target={shell.pid}", "--user", *kinds]
         self.launcher += ["--preserve-credentials"]
