@@ -118,7 +118,9 @@ fn recover(directory: &Path) -> Result<(), Error> {
     let damage =
         ferrymq_store_raft::recover_survivor(directory).map_err(crate::server::Error::from)?;
     if let Some(damage) = damage {
-        eprintln!("warning: {damage}; what the Raft log held after that is lost");
+        eprintln!(
+            "warning: {damage}; the latest messages may be missing, so run `ferrymq store check`"
+        );
     }
     let next = "serve it alone, or with --replicas beside replicas whose directories are empty";
     Ok(writeln!(io::stdout(), "{} has left its group; {next}", directory.display())?)

@@ -14,6 +14,7 @@ use ferrymq_store::LeaderLease;
 use ferrymq_system::clock;
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::acceptor::{AcceptedConnection, Incoming, Transport};
@@ -32,8 +33,9 @@ pub(super) async fn serve(
     mut accepted: AcceptedConnection,
     dialect: Dialect,
     shared: Arc<Shared>,
+    stopping: CancellationToken,
 ) {
-    let (peer, stopping) = (accepted.peer, shared.stopping.child_token());
+    let peer = accepted.peer;
     let mut transport = None;
     let negotiation = async {
         let Some(socket) = shared.acceptor.open(incoming, peer).await? else { return Ok(None) };

@@ -160,11 +160,13 @@ fn socket_at(address: SocketAddr) -> std::io::Result<TcpSocket> {
 async fn accept(listener: TcpListener, dialect: Dialect, shared: Arc<Shared>) {
     loop {
         let (socket, accepted) = shared.acceptor.accept(&listener).await;
+        let (incoming, stopping) = (Incoming::Socket(socket), shared.stopping.child_token());
         shared.tasks.spawn(connection::serve(
-            Incoming::Socket(socket),
+            incoming,
             accepted,
             dialect,
             Arc::clone(&shared),
+            stopping,
         ));
     }
 }

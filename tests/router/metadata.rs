@@ -73,6 +73,26 @@ fn subscriptions_are_refused_at_the_limit_and_free_it_when_they_end() {
 }
 
 #[test]
+fn a_queue_whose_consumer_is_held_up_takes_a_hundred_messages_at_the_limit() {
+    let broker = small_broker("send_wait = '200ms'");
+    let mut sender = Stomp::connect(&broker);
+    sender.send("q", &[], "first");
+    sender.sync();
+    let mut subscribers = Vec::new();
+    while let mut subscriber = Stomp::connect(&broker)
+        && let topic = format!("/topic/t.{}", subscribers.len())
+        && subscriber.round_trip("SUBSCRIBE", &[("destination", &topic), ("id", "0")], "").command
+            != "ERROR"
+    {
+        subscribers.push(subscriber);
+    }
+    for _ in 0..100 {
+        let answer = sender.round_trip("SEND", &[("destination", "q")], "");
+        assert_eq!(answer.command, "RECEIPT", "{}", answer.text());
+    }
+}
+
+#[test]
 fn the_first_messages_and_the_statistics_of_idle_subscriptions_stay_within_the_limit() {
     let broker = Broker::with_settings("[limits]\nmetadata = '4 MiB'\nsend_wait = '200ms'");
     let mut subscribers = Vec::new();

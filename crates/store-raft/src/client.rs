@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{ReadHalf, WriteHalf};
 use tokio::sync::mpsc;
 
-use crate::node::Local;
+use crate::local::Local;
 use crate::state_machine::{Snapshot, SnapshotData};
 use crate::types::{NodeId, Types, Vote};
 use crate::wire::{self, ANSWER_TIME, DISK_TIME, Link, Purpose, within};
@@ -153,7 +153,13 @@ impl NetStreamAppend<Types> for Client {
             let (reader, mut writer) = tokio::io::split(link);
             let (sent, unanswered) = mpsc::unbounded_channel();
             let send_all = async move {
+                let mut is_first = true;
                 while let Some(request) = requests.next().await {
+                    // A later request without entries only tells of a commit. No follower is in a
+                    // hurry to hear that, and the next request or heartbeat tells it too.
+                    if !std::mem::take(&mut is_first) && request.entries.is_empty() {
+                        continue;
+                    }
                     let _ = sent.send(());
                     wire::send_entries(&mut writer, &request).await?;
                 }

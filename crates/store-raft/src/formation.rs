@@ -12,8 +12,9 @@ use tracing::{info, warn};
 
 use crate::Error;
 use crate::copy::FileKind;
+use crate::local::Local;
 use crate::manifest::Manifest;
-use crate::node::{Local, Node};
+use crate::node::Node;
 use crate::peers::PeerStatus;
 use crate::types::{LogId, Membership};
 

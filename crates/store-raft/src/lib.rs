@@ -10,8 +10,8 @@
 //! | The Raft log and the copy of the journal | `log`, `copy`, `state_machine`, `retention` |
 //! | Talking to other replicas | `wire`, `client`, `server`, `peers`, `transfer` |
 //! | Forming and changing the group | `formation`, `membership` |
-//! | One replica, and its time as the leader | `node`, `status`, `session` |
-//! | The interface for the broker | `replica`, `election`, `recovery` |
+//! | One replica, and its time as the leader | `local`, `node`, `status`, `session` |
+//! | The interface for the broker | `replica`, `election`, `storage`, `port`, `transport`, `recovery` |
 //!
 //! All but the last part reach the network, the disks and threads through a `Host`, which the
 //! seeded simulation replaces. `docs/replication.md` describes the behaviour.
@@ -21,11 +21,13 @@ mod copy;
 mod election;
 mod formation;
 mod host;
+mod local;
 mod log;
 mod manifest;
 mod membership;
 mod node;
 mod peers;
+mod port;
 mod recovery;
 mod replica;
 mod retention;
@@ -35,6 +37,7 @@ mod session;
 mod simulation;
 mod state_machine;
 mod status;
+mod storage;
 mod transfer;
 mod transport;
 mod types;
@@ -45,8 +48,9 @@ use std::io;
 use ferrymq_net::HostPort;
 use ferrymq_store::SegmentId;
 
+pub use port::{ReplicaPort, Tunnel};
 pub use recovery::recover_survivor;
-pub use replica::{Replica, Settings, Tunnel};
+pub use replica::{Replica, Settings};
 pub use status::{GroupStatus, Leadership, MemberStatus, Role};
 
 /// Why a replica cannot start, go on, or do what an operator has asked.

@@ -1,33 +1,26 @@
-//! One replica: its storage, its Raft instance, and the tasks that run beside them.
+//! One replica's Raft instance, and the tasks that run beside it.
 
-use std::collections::BTreeSet;
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ferrymq_net::HostPort;
-use ferrymq_store::Storage;
 use futures_util::FutureExt;
-use futures_util::future::try_join;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Config, ServerState, SnapshotPolicy, StepDownPolicy};
-use tokio::io::BufReader;
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
-use tracing::{info, warn};
+use tracing::info;
 
 use crate::client::ClientFactory;
-use crate::copy::{FileKind, JournalCopy, SegmentFiles};
-use crate::host::{Host, Sizes};
-use crate::log::{Log, Metadata, StoredLog};
+use crate::local::{Local, Parts};
+use crate::log::Metadata;
 use crate::peers::{PeerStatus, Peers};
 use crate::state_machine::StateMachine;
 use crate::status::{Leadership, VOTER_LEASE, has_quorum};
 use crate::transfer::Transfers;
-use crate::types::{GroupId, Metrics, NodeId, Raft};
-use crate::wire::{self, ANSWER_TIME, Hello, Link, Purpose, within};
+use crate::types::{Metrics, NodeId, Raft};
+use crate::wire::ANSWER_TIME;
 use crate::{Error, formation, membership, retention};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
@@ -38,35 +31,6 @@ const MIN_ELECTION_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// How often the state that depends on the time is checked.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
-
-/// What a replica is made from.
-pub(crate) struct Parts {
-    pub(crate) address: HostPort,
-    pub(crate) listed: BTreeSet<HostPort>,
-    pub(crate) host: Arc<dyn Host>,
-    pub(crate) log_storage: Box<dyn Storage>,
-    pub(crate) files: Arc<dyn SegmentFiles>,
-    pub(crate) sizes: Sizes,
-}
-
-/// A replica's identity and storage, which Raft's clients need before Raft exists.
-pub(crate) struct Local {
-    pub(crate) id: NodeId,
-    pub(crate) address: HostPort,
-    /// The replicas that the settings list. Once a group exists, its own members count.
-    pub(crate) listed: BTreeSet<HostPort>,
-    former_group: Option<GroupId>,
-    pub(crate) host: Arc<dyn Host>,
-    pub(crate) sizes: Sizes,
-    pub(crate) log: Log,
-    pub(crate) copy: Arc<JournalCopy>,
-    /// The last result of [`Host::headroom`].
-    pub(crate) headroom: AtomicU64,
-    /// The index up to which the log is to be purged.
-    pub(crate) purge_to: AtomicU64,
-    /// Ends the replica's tasks.
-    pub(crate) stopping: CancellationToken,
-}
 
 pub(crate) struct Node {
     pub(crate) local: Arc<Local>,
@@ -80,81 +44,24 @@ pub(crate) struct Node {
     elections: AtomicU64,
 }
 
-impl Local {
-    /// Returns the group whose data this replica has, or had before its log was damaged.
-    pub(crate) fn group(&self) -> Option<GroupId> {
-        self.copy.contents().manifest.group.or(self.former_group)
-    }
-
-    /// Connects to the replica at `address`, which must have the id `to` if there is one.
-    pub(crate) async fn connect(
-        &self,
-        address: &HostPort,
-        to: Option<NodeId>,
-        purpose: Purpose,
-    ) -> io::Result<Link> {
-        let hello = Hello { from: self.address.clone(), group: self.group(), to, purpose };
-        let connect = async {
-            let mut link = BufReader::new(self.host.connect(address.clone()).await?);
-            wire::greet(&mut link, &hello).await.map(|()| link)
-        };
-        within(ANSWER_TIME, connect).await
-    }
-
-    /// Waits until neither the log nor the copy is too far behind with its writes.
-    pub(crate) async fn wait_for_room(&self) {
-        self.log.wait_for_room().await;
-        self.copy.wait_for_backlog_below(self.sizes.backlog).await;
-    }
-}
-
 impl Node {
     /// Reads the replica's log, which blocks. Returns the replica, and the task that runs it until
     /// it fails or its `stopping` token is cancelled.
     pub(crate) fn open(
         parts: Parts,
     ) -> Result<(Arc<Self>, impl Future<Output = Result<(), Error>>), Error> {
-        let stored = StoredLog::read(&*parts.log_storage)?;
-        let (metadata, has_damaged_log) =
-            (starting_metadata(&stored, &parts)?, stored.replayed.is_err());
-        let Parts { address, listed, host, log_storage, files, sizes } = parts;
-        let (id, former_group, headroom) =
-            (metadata.id, metadata.former_group, host.headroom().into());
-        let (log, write_log) =
-            Log::start(stored.open(log_storage, metadata)?, Arc::clone(&host), sizes)?;
-        let (copy, write_copy) = JournalCopy::start(Arc::clone(&host), files, log.clone());
-        let (copy, (purge_to, stopping)) = (copy.into(), Default::default());
-        let local = Local {
-            id,
-            address,
-            listed,
-            former_group,
-            host,
-            sizes,
-            log,
-            copy,
-            headroom,
-            purge_to,
-            stopping,
-        };
-        let local = Arc::new(local);
-        let (peers, membership_turn, raft, elections) = Default::default();
-        let (transfers, leadership) = (
-            Transfers::new(Arc::clone(&local), has_damaged_log),
-            watch::Sender::new(Leadership::FORMING),
-        );
+        let (local, write) = Local::open(parts)?;
         let node = Arc::new(Self {
+            transfers: Transfers::new(Arc::clone(&local)),
             local,
-            peers,
-            transfers,
-            leadership,
-            membership_turn,
-            raft,
-            elections,
+            peers: Peers::default(),
+            leadership: watch::Sender::new(Leadership::FORMING),
+            membership_turn: tokio::sync::Mutex::new(()),
+            raft: OnceLock::new(),
+            elections: AtomicU64::new(0),
         });
         let running = Arc::clone(&node);
         let run = async move {
-            let write = try_join(write_log, write_copy);
             let outcome = tokio::select! {
                 biased;
                 () = running.local.stopping.cancelled() => Ok(()),
@@ -219,7 +126,12 @@ impl Node {
             group,
             has_own_journal: has_own_journal && group.is_none(),
             has_leftovers,
-            headroom: headroom.load(Ordering::Relaxed),
+            // A replica that is catching up must not make producers wait.
+            headroom: if self.transfers.is_downloading() {
+                u64::MAX
+            } else {
+                headroom.load(Ordering::Relaxed)
+            },
             isolated: self.metrics().filter(is_isolated).map(|metrics| metrics.vote),
         }
     }
@@ -277,25 +189,6 @@ impl Node {
     }
 }
 
-/// Returns the stored metadata, or that of a new identity if the log is new or damaged.
-fn starting_metadata(stored: &StoredLog, parts: &Parts) -> Result<Metadata, Error> {
-    let new = Metadata::new(parts.host.random(), parts.address.clone());
-    let has_segments = !parts.files.list(FileKind::Segment)?.is_empty();
-    match (&stored.metadata, &stored.replayed) {
-        (Some(known), _) if known.address != parts.address && known.manifest.group.is_some() => {
-            Err(Error::OtherReplica(known.address.clone()))
-        }
-        (Some(known), Ok(_)) => Ok(Metadata { address: new.address, ..known.clone() }),
-        (None, Ok(_)) => Ok(Metadata { has_own_journal: has_segments, ..new }),
-        (known, Err(damage)) => {
-            warn!("{damage}; this replica gives up its vote until the others have refilled it");
-            let former_group =
-                known.as_ref().and_then(|known| known.manifest.group.or(known.former_group));
-            Ok(Metadata { has_leftovers: has_segments, former_group, ..new })
-        }
-    }
-}
-
 fn raft_config() -> Config {
     let millis = |duration: Duration| duration.as_millis() as u64;
     let config = Config {
@@ -312,7 +205,8 @@ fn raft_config() -> Config {
         // `retention` measures the log in bytes, whereas Raft's policies count entries.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
-        // Otherwise a follower whose disk was restored from an image would make the leader panic.
+        // Restoring a replica from an image is unsafe, because it forgets what it has confirmed.
+        // But once an operator has done that, a panic of the leader would only add to the harm.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
         ..Config::default()

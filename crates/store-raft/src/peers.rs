@@ -11,10 +11,10 @@ use ferrymq_system::tasks;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
-use tokio_util::sync::DropGuard;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{info, warn};
 
-use crate::node::Local;
+use crate::local::Local;
 use crate::types::{GroupId, NodeId, Vote};
 use crate::wire::{self, ANSWER_TIME, Link, Purpose, within};
 
@@ -36,14 +36,19 @@ pub(crate) struct PeerStatus {
     pub(crate) isolated: Option<Vote>,
 }
 
-/// The last status of each replica, or why there is none.
-type Answers = Mutex<BTreeMap<HostPort, Result<PeerStatus, String>>>;
-
 #[derive(Default)]
-pub(crate) struct Peers {
-    answers: Arc<Answers>,
-    /// Dropping a guard ends the task that asks that replica.
-    pollers: Mutex<BTreeMap<HostPort, DropGuard>>,
+pub(crate) struct Peers(Mutex<BTreeMap<HostPort, Poller>>);
+
+/// The task that asks one replica, and ends when this is dropped.
+struct Poller {
+    contact: Arc<Mutex<Option<Contact>>>,
+    _task: DropGuard,
+}
+
+/// A time during which a replica answers.
+struct Contact {
+    status: PeerStatus,
+    lost: CancellationToken,
 }
 
 impl PeerStatus {
@@ -57,27 +62,37 @@ impl Peers {
     /// Asks exactly these replicas from now on.
     pub(crate) fn watch(&self, local: &Arc<Local>, mut addresses: BTreeSet<HostPort>) {
         addresses.remove(&local.address);
-        let mut pollers = self.pollers.lock();
+        let mut pollers = self.0.lock();
         pollers.retain(|address, _| addresses.contains(address));
-        self.answers.lock().retain(|address, _| addresses.contains(address));
         for address in addresses {
             pollers.entry(address.clone()).or_insert_with(|| {
-                let token = local.stopping.child_token();
-                let poll = poll(Arc::clone(local), address, Arc::clone(&self.answers));
+                let (token, contact) = (local.stopping.child_token(), Arc::default());
+                let poll = poll(Arc::clone(local), address, Arc::clone(&contact), token.clone());
                 tasks::spawn(token.clone().run_until_cancelled_owned(poll));
-                token.drop_guard()
+                Poller { contact, _task: token.drop_guard() }
             });
         }
     }
 
     /// Returns a replica's status, unless it did not answer when it was last asked.
     pub(crate) fn status(&self, address: &HostPort) -> Option<PeerStatus> {
-        self.answers.lock().get(address)?.clone().ok()
+        self.0.lock().get(address)?.status()
     }
 
     /// Returns the status of every replica that answers.
     pub(crate) fn statuses(&self) -> Vec<PeerStatus> {
-        self.answers.lock().values().flatten().cloned().collect()
+        self.0.lock().values().filter_map(Poller::status).collect()
+    }
+
+    /// If a replica answers, returns a token that is cancelled when it stops or is no longer asked.
+    pub(crate) fn lost(&self, address: &HostPort) -> Option<CancellationToken> {
+        Some(self.0.lock().get(address)?.contact.lock().as_ref()?.lost.clone())
+    }
+}
+
+impl Poller {
+    fn status(&self) -> Option<PeerStatus> {
+        Some(self.contact.lock().as_ref()?.status.clone())
     }
 }
 
@@ -100,16 +115,29 @@ pub(crate) async fn ask(
     Ok(status)
 }
 
-async fn poll(local: Arc<Local>, replica: HostPort, answers: Arc<Answers>) {
-    let mut link = None;
+async fn poll(
+    local: Arc<Local>,
+    replica: HostPort,
+    contact: Arc<Mutex<Option<Contact>>>,
+    task: CancellationToken,
+) {
+    let (mut link, mut last_error) = (None, None);
     loop {
-        let answer = ask(&local, &replica, &mut link).await.map_err(|error| error.to_string());
-        let previous = answers.lock().insert(replica.clone(), answer.clone());
-        match (answer, previous) {
-            (Ok(_), Some(Ok(_))) => {}
-            (Ok(_), _) => info!(%replica, "reached a replica"),
-            (Err(error), Some(Err(previous))) if error == previous => {}
-            (Err(error), _) => warn!(%replica, "cannot reach a replica: {error}"),
+        match ask(&local, &replica, &mut link).await {
+            Ok(status) => {
+                let mut contact = contact.lock();
+                let lost = contact.take().map(|contact| contact.lost).unwrap_or_else(|| {
+                    info!(%replica, "reached a replica");
+                    task.child_token()
+                });
+                (*contact, last_error) = (Some(Contact { status, lost }), None);
+            }
+            Err(error) => {
+                contact.lock().take().inspect(|contact| contact.lost.cancel());
+                if last_error.replace(error.to_string()) != last_error {
+                    warn!(%replica, "cannot reach a replica: {error}");
+                }
+            }
         }
         sleep(POLL_INTERVAL).await;
     }

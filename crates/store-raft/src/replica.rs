@@ -2,42 +2,28 @@
 //!
 //! Raft has a thread of its own, so that busy clients cannot delay its heartbeats.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::io;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
 
-use ferrymq_net::{Dialer, HostPort, SharedSecretTls, Stream};
+use ferrymq_net::{Dialer, HostPort, SharedSecretTls};
 use ferrymq_store::{Candidate, Files, REPLICATION_DIRECTORY};
 use ferrymq_system::tasks;
 use futures_util::future::BoxFuture;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime;
 use tokio::sync::{oneshot, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tracing::{debug, warn};
 
 use crate::copy::DataDirectory;
 use crate::election::RaftCandidate;
 use crate::host::{Sizes, stopped};
-use crate::node::{Node, Parts};
+use crate::local::Parts;
+use crate::node::Node;
+use crate::port::ReplicaPort;
 use crate::status::{GroupStatus, Leadership};
-use crate::transport::{Channel, Transport};
-use crate::types::GroupId;
-use crate::wire::{self, DISK_TIME, within};
-use crate::{Error, membership, server, session};
-
-/// How many connections may be waiting to authenticate. A further one closes the oldest, so that
-/// strangers can neither use up memory nor keep a replica out by saying nothing.
-const MAX_HANDSHAKES: usize = 1024;
-
-/// A leader gets this long to recover the journal before a forwarded client is given up.
-const TUNNEL_TIME: Duration = Duration::from_secs(60);
+use crate::transport::Transport;
+use crate::{Error, membership, session};
 
 /// The settings of a replica.
 pub struct Settings {
@@ -56,15 +42,11 @@ pub struct Settings {
 /// One replica of a group. Dropping it stops it without handing over.
 pub struct Replica {
     node: Arc<Node>,
-    transport: Arc<Transport>,
+    port: Arc<ReplicaPort>,
     candidate: Arc<RaftCandidate>,
-    refusals: AtomicU64,
     /// Raft's runtime runs until this is dropped.
     _runtime: DropGuard,
 }
-
-/// A connection on which another replica offers to forward a client.
-pub struct Tunnel(Stream);
 
 impl Replica {
     /// Reads the Raft log, which blocks, and starts the replica. The future completes if it fails.
@@ -99,26 +81,23 @@ impl Replica {
         };
         std::thread::Builder::new().name("raft".into()).spawn(thread)?;
         let failure = async { failure.await.unwrap_or_else(|_| stopped().into()) };
+        let port = ReplicaPort::new(Arc::clone(&node), transport, handle.clone()).into();
         let candidate = RaftCandidate {
             node: Arc::clone(&node),
             runtime: handle,
             resignation: Default::default(),
         };
-        Ok((
-            Self {
-                node,
-                transport,
-                candidate: candidate.into(),
-                refusals: 0.into(),
-                _runtime: guard,
-            },
-            Box::pin(failure),
-        ))
+        Ok((Self { node, port, candidate: candidate.into(), _runtime: guard }, Box::pin(failure)))
     }
 
     /// Returns this replica's part in the election.
     pub fn candidate(&self) -> Arc<dyn Candidate> {
         Arc::clone(&self.candidate) as _
+    }
+
+    /// Returns the connections to and from the other replicas.
+    pub fn port(&self) -> &Arc<ReplicaPort> {
+        &self.port
     }
 
     /// Returns a receiver that tells which replica serves clients.
@@ -158,85 +137,6 @@ impl Replica {
         let _ = self.on_runtime(async move { session::hand_over(&node, None).await }).await;
     }
 
-    /// Accepts the other replicas' connections, and passes each forwarded client to `on_tunnel`
-    /// with the description that its replica gave. This never returns.
-    pub async fn accept<T: DeserializeOwned + Send>(
-        self: Arc<Self>,
-        listener: TcpListener,
-        on_tunnel: impl Fn(T, Tunnel) + Clone + Send + 'static,
-    ) {
-        let mut handshakes = VecDeque::<CancellationToken>::new();
-        loop {
-            let Ok((socket, peer)) = listener.accept().await else {
-                // The likely cause is a lack of file descriptors, so retrying at once would spin.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
-            handshakes.retain(|handshake| !handshake.is_cancelled());
-            if handshakes.len() >= MAX_HANDSHAKES {
-                handshakes.pop_front().inspect(CancellationToken::cancel);
-            }
-            let handshake = handshakes.push_back_mut(CancellationToken::new()).clone();
-            let (replica, on_tunnel) = (Arc::clone(&self), on_tunnel.clone());
-            tasks::spawn(async move {
-                let _finished = handshake.clone().drop_guard();
-                let open = within(DISK_TIME, replica.open_accepted(socket, peer));
-                match handshake.run_until_cancelled(open).await {
-                    Some(Ok(Some((client, tunnel)))) => on_tunnel(client, tunnel),
-                    Some(Err(error)) => replica.note_refusal(peer, &error),
-                    Some(Ok(None)) | None => {}
-                }
-            });
-        }
-    }
-
-    /// Opens a connection on which `leader` serves the client that `client` describes.
-    pub async fn open_tunnel(
-        &self,
-        leader: &HostPort,
-        client: &impl Serialize,
-    ) -> io::Result<Stream> {
-        let mut stream = within(DISK_TIME, self.transport.dial(leader, Channel::Tunnel)).await?;
-        within(TUNNEL_TIME, wire::greet(&mut stream, &(self.node.local.group(), client))).await?;
-        Ok(stream)
-    }
-
-    /// Authenticates a connection. Raft's own connections are then served on Raft's runtime.
-    async fn open_accepted<T: DeserializeOwned>(
-        &self,
-        mut socket: TcpStream,
-        peer: SocketAddr,
-    ) -> io::Result<Option<(T, Tunnel)>> {
-        if self.transport.read_channel(&mut socket).await? == Channel::Tunnel {
-            let mut stream = self.transport.authenticate(socket).await?;
-            let ((group, client), _) = wire::receive::<(Option<GroupId>, T)>(&mut stream).await?;
-            let is_member = group.is_some() && group == self.node.local.group();
-            let tunnel = is_member.then_some(Some((client, Tunnel(stream))));
-            return tunnel.ok_or_else(|| io::Error::other("it belongs to another group"));
-        }
-        let (socket, node, transport) =
-            (socket.into_std()?, Arc::clone(&self.node), Arc::clone(&self.transport));
-        let authenticate = async move {
-            let stream = transport.authenticate(TcpStream::from_std(socket)?).await?;
-            let stopping = node.local.stopping.clone();
-            tasks::spawn(stopping.run_until_cancelled_owned(async move {
-                if let Err(error) = server::serve(node, Box::new(stream)).await {
-                    debug!(%peer, %error, "closed a replica's connection");
-                }
-            }));
-            Ok(None::<()>)
-        };
-        self.on_runtime(authenticate).await?.map(|_| None)
-    }
-
-    fn note_refusal(&self, peer: SocketAddr, error: &io::Error) {
-        // A replica with the wrong secret tries several times a second.
-        let refusals = self.refusals.fetch_add(1, Ordering::Relaxed) + 1;
-        if refusals.is_power_of_two() {
-            warn!(%peer, refusals, "closed a connection to the replica port: {error}");
-        }
-    }
-
     /// Runs `work` on Raft's runtime, and cancels it if the result is no longer awaited.
     async fn on_runtime<T: Send + 'static>(
         &self,
@@ -244,12 +144,5 @@ impl Replica {
     ) -> io::Result<T> {
         let task = tasks::spawn_on(&self.candidate.runtime, work);
         tokio_util::task::AbortOnDropHandle::new(task).await.map_err(|_| stopped())
-    }
-}
-
-impl Tunnel {
-    /// Tells the other replica to go ahead, and returns the stream of the client's bytes.
-    pub async fn accept(mut self) -> io::Result<Stream> {
-        wire::send(&mut self.0, &Ok::<(), String>(()), &[]).await.map(|()| self.0)
     }
 }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::node::{Local, Node};
+use crate::local::Local;
+use crate::node::Node;
 use crate::types::{Metrics, Raft};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,7 +20,7 @@ const LOW_SPACE_DIVISOR: u64 = 16;
 
 /// Measures the disk, and keeps the log and the copy small. This never returns.
 pub(crate) async fn run(node: &Node, raft: &Raft) {
-    let (local, mut snapshot_at) = (&node.local, Instant::now());
+    let (local, mut checked_at) = (&node.local, Instant::now());
     loop {
         sleep(CHECK_INTERVAL).await;
         let host = Arc::clone(&local.host);
@@ -31,10 +32,9 @@ pub(crate) async fn run(node: &Node, raft: &Raft) {
         let divisor = if is_low { LOW_SPACE_DIVISOR } else { 1 };
         let has_grown = local.log.index().size_after(metrics.snapshot)
             >= local.sizes.snapshot_interval / divisor;
-        let frees_space =
-            (is_low || snapshot_at.elapsed() >= REMOVAL_DELAY) && has_removed_segments(local);
-        if has_grown || frees_space {
-            snapshot_at = Instant::now();
+        let is_due = is_low || checked_at.elapsed() >= REMOVAL_DELAY;
+        checked_at = if is_due { Instant::now() } else { checked_at };
+        if has_grown || is_due && local.copy.needs_snapshot_to_free_space().await.unwrap_or(false) {
             let _ = raft.trigger().snapshot().await;
         }
         if let Some(index) = purge_point(local, &metrics, divisor) {
@@ -42,12 +42,6 @@ pub(crate) async fn run(node: &Node, raft: &Raft) {
             let _ = raft.trigger().purge_log(index).await;
         }
     }
-}
-
-fn has_removed_segments(local: &Local) -> bool {
-    let snapshot = local.copy.snapshot();
-    let contents = local.copy.contents();
-    snapshot.segments.keys().any(|id| !contents.manifest.segments.contains_key(id))
 }
 
 /// Returns the index up to which to purge the log, if that frees enough to be worth a write.

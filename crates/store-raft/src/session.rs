@@ -1,6 +1,7 @@
 //! A session: the time for which one router writes the journal, on the replica that leads.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrymq_store::{OnDurable, SegmentId};
 use ferrymq_system::tasks;
@@ -21,6 +22,10 @@ use crate::{Error, membership};
 
 /// How many entries may be on their way to a majority. A further batch waits, and so grows.
 const MAX_IN_FLIGHT: u64 = 3;
+
+/// A leader whose own disk holds it up for this long makes way for another.
+const STALL_TIME: Duration = Duration::from_secs(5);
+const STALLED: &str = "the disk of this replica does not keep up";
 
 /// Why a session has ended. It is set once.
 pub(crate) type Ended = Arc<SetOnce<String>>;
@@ -62,7 +67,9 @@ impl Session {
         let begun = timeout(DISK_TIME, raft.client_write(Command::BeginSession)).await;
         let not_begun = || Error::NotLeader("no majority has confirmed the new leader".into());
         let session = begun.ok().and_then(Result::ok).ok_or_else(not_begun)?.log_id.index;
-        node.local.copy.flush().await?;
+        timeout(STALL_TIME, node.local.copy.flush())
+            .await
+            .map_err(|_| Error::NotLeader(STALLED.into()))??;
 
         let (proposals, receiver) = mpsc::unbounded_channel();
         let ((applied_sender, applied), ended) = (watch::channel(0), Ended::default());
@@ -145,7 +152,9 @@ impl Session {
             let _ = self.proposals.send((outcome, on_durable));
             // If Raft has stopped, it drops the responder, and that ends the session.
             let _ = raft.write(command).responder(responder).await;
-            self.node.local.wait_for_room().await;
+            if timeout(STALL_TIME, self.node.local.wait_for_room()).await.is_err() {
+                let _ = self.progress.ended.set(STALLED.into());
+            }
         };
         self.progress.unless_ended(propose).await?;
         self.progress.wait_for((self.next.number + 1).saturating_sub(MAX_IN_FLIGHT)).await

@@ -14,12 +14,12 @@ use ferrymq_store::SegmentId;
 use openraft::raft::SnapshotResponse;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use crate::Error;
 use crate::copy::{FileKind, pieces};
+use crate::local::Local;
 use crate::manifest::{Digest, Manifest};
-use crate::node::Local;
 use crate::state_machine::SnapshotData;
 use crate::types::{Raft, Types, Vote};
 use crate::wire::{self, DISK_TIME, Link, Purpose, within};
@@ -45,14 +45,18 @@ pub(crate) struct Transfers {
 
 impl Transfers {
     /// A damaged Raft log counts as one repair.
-    pub(crate) fn new(local: Arc<Local>, has_damaged_log: bool) -> Self {
+    pub(crate) fn new(local: Arc<Local>) -> Self {
         let (downloads, suspects) = Default::default();
-        Self { local, downloads, suspects, repairs: u64::from(has_damaged_log).into() }
+        Self { repairs: u64::from(local.had_damaged_log).into(), local, downloads, suspects }
     }
 
     /// Returns how many segments have been repaired since the start.
     pub(crate) fn repairs(&self) -> u64 {
         self.repairs.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_downloading(&self) -> bool {
+        self.downloads.try_lock().is_err()
     }
 
     /// Fetches the segments of a snapshot that this replica lacks, and installs the snapshot.
@@ -70,16 +74,12 @@ impl Transfers {
         let is_missing = |(id, digest): &(_, Digest)| is_newer && copy.digest(*id) != Some(*digest);
         let missing: Vec<_> = manifest.segments.clone().into_iter().filter(is_missing).collect();
         downloads.retain(|id, digest| manifest.segments.get(id) == Some(digest));
-        let (kept, files) = (downloads.clone(), Arc::clone(&copy.files));
-        let has_copy = copy.snapshot().applied.is_some();
-        let make_space = move || {
-            files.retain(FileKind::Segment, |_| has_copy)?;
-            files.retain(FileKind::Download, |id| kept.contains_key(&id))
-        };
-        self.local.host.blocking(make_space).await?;
+        let needed = missing.iter().filter(|(id, _)| !downloads.contains_key(id));
+        let needed = needed.map(|(_, digest)| digest.size).sum();
+        self.make_space(needed, Arc::clone(&manifest), downloads.keys().copied().collect()).await?;
         info!(%leader, segments = missing.len(), "catching up from a snapshot");
         for &(id, digest) in &missing {
-            if !downloads.contains_key(&id) {
+            if downloads.get(&id) != Some(&digest) {
                 let others = manifest.membership.nodes().map(|(_, address)| address.clone());
                 self.download(id, digest, [leader.clone()].into_iter().chain(others).collect())
                     .await?;
@@ -167,6 +167,37 @@ impl Transfers {
         futures_util::future::join(check_all, check_suspects).await.0
     }
 
+    /// Removes what is of no use for a snapshot, and fails unless `needed` bytes then fit on the disk.
+    async fn make_space(
+        &self,
+        needed: u64,
+        snapshot: Arc<Manifest>,
+        downloads: BTreeSet<SegmentId>,
+    ) -> io::Result<()> {
+        let Local { host, copy, .. } = &*self.local;
+        let (disk, files, has_copy) =
+            (Arc::clone(host), Arc::clone(&copy.files), copy.snapshot().applied.is_some());
+        // When clients have filled every disk, a replica must still catch up on acknowledgements.
+        let overdraft = self.local.sizes.snapshot_interval;
+        let remove = move || {
+            files.retain(FileKind::Download, |id| downloads.contains(&id))?;
+            // The group has removed the other segments. They are kept for as long as possible,
+            // because without them this copy could not be recovered if the others were lost.
+            let is_short = disk.headroom() < needed;
+            files.retain(FileKind::Segment, |id| {
+                has_copy && (!is_short || snapshot.segments.contains_key(&id))
+            })?;
+            Ok(disk.headroom().saturating_add(overdraft) >= needed)
+        };
+        if host.blocking(remove).await? {
+            return Ok(());
+        }
+        Err(give_up(format!(
+            "this replica cannot catch up, because {needed} more bytes do not fit above disk_free"
+        ))
+        .await)
+    }
+
     /// Returns the digest that a segment should have, if it is in the journal and has another.
     async fn find_damage(&self, id: SegmentId) -> io::Result<Option<Digest>> {
         let copy = &self.local.copy;
@@ -184,13 +215,15 @@ impl Transfers {
         digest: Digest,
         sources: Vec<HostPort>,
     ) -> io::Result<()> {
+        let mut causes = BTreeMap::new();
         for source in sources.iter().filter(|source| **source != self.local.address) {
             match self.download_from(source, id, digest).await {
                 Ok(()) => return Ok(()),
-                Err(error) => debug!(%source, %error, "cannot fetch segment {id}"),
-            }
+                Err(error) => causes.insert(source, format!("{source}: {error}")),
+            };
         }
-        Err(io::Error::other(format!("no replica has supplied segment {id}")))
+        let causes = causes.into_values().collect::<Vec<_>>().join("; ");
+        Err(give_up(format!("cannot fetch segment {id} from any replica ({causes})")).await)
     }
 
     async fn download_from(
@@ -214,4 +247,11 @@ impl Transfers {
         let files = Arc::clone(&copy.files);
         host.blocking(move || files.sync(name)).await
     }
+}
+
+/// Logs why a transfer has failed, and pauses so that the next attempts cannot flood the log.
+async fn give_up(cause: String) -> io::Error {
+    warn!("{cause}");
+    sleep(RETRY_INTERVAL).await;
+    io::Error::other(cause)
 }

@@ -45,13 +45,13 @@ pub(crate) struct Hello {
     pub(crate) purpose: Purpose,
 }
 
+/// What a connection is for. A purpose that has a request is answered without a further frame.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Purpose {
     /// Each empty frame is answered with a [`PeerStatus`](crate::peers::PeerStatus).
     Status,
     /// Each `AppendEntriesRequest`, with its chunks as raw bytes, is answered in order.
     Append,
-    /// The remaining purposes are answered without a further frame.
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
     TransferLeader(TransferLeaderRequest<Types>),

@@ -151,6 +151,7 @@ impl JournalThread {
                 staging.mark_durable(position);
             };
             match batch.size() {
+                // Only the scratch log has empty batches, and it has one batch in flight at most.
                 0 => confirm(),
                 _ => self.storage.start_append(&batch.pieces(), Box::new(confirm))?,
             }

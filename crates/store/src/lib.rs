@@ -81,7 +81,7 @@ pub use record::{
 };
 pub use record_log::{RecordLocation, RecordLog, RecordReader, ReplayedLog};
 pub use recovery::{StoredQueue, recover};
-pub use segment::is_intact_header;
+pub use segment::is_only_an_intact_header;
 pub use seq_map::SeqMap;
 pub use settings_record::SettingsRecord;
 #[cfg(any(test, feature = "testing"))]

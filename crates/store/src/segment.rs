@@ -113,7 +113,7 @@ impl SegmentHeader {
             salt: Salt(fields.get_u64_le()),
             previous_end: fields.get_u64_le(),
         };
-        if !is_intact_header(&bytes) {
+        if !is_only_an_intact_header(&bytes) {
             return Err(storage.damage(id, 0, "its header fails its checksum"));
         } else if header.id != id {
             return Err(storage.damage(id, 0, "its header is that of another segment"));
@@ -123,7 +123,7 @@ impl SegmentHeader {
 }
 
 /// Returns whether `bytes` is just a segment's header, and passes its checksum.
-pub fn is_intact_header(bytes: &[u8]) -> bool {
+pub fn is_only_an_intact_header(bytes: &[u8]) -> bool {
     let parts = bytes.split_at_checked(HEADER_SIZE);
     parts.is_some_and(|(fields, checksum)| checksum == crc32fast::hash(fields).to_le_bytes())
 }

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
 use super::pipe::Pipes;
@@ -48,13 +49,13 @@ pub(super) struct ForwardedClient {
 /// Where a client is served.
 pub(super) enum Route {
     Here(Arc<Shared>),
-    /// The tunnel must be closed once the leadership is another than this.
-    Tunnel(Stream, Term),
+    /// The tunnel must be closed once the Raft term changes.
+    Tunnel(Stream, ElectedIn),
 }
 
 /// The Raft term of the leader that a tunnel leads to.
 #[derive(Clone, Copy)]
-pub(super) struct Term(u64);
+pub(super) struct ElectedIn(u64);
 
 pub(super) struct Gateway {
     context: ServerContext,
@@ -140,12 +141,21 @@ impl Gateway {
             let shared = timeout(ELECTION_TIME, gateway.service()).await.ok()?;
             let peer_info =
                 PeerInfo { address: peer.ip().to_canonical(), certificate_name, lacks_tls };
+            let lost = tunnel.lost();
             let transport =
                 acceptor.transport(is_tls, tunnel.accept().await.ok()?, peer_info).await;
             let incoming = Incoming::Open(transport.into());
             match dialect {
-                Some(dialect) => serve_here(incoming, accepted, dialect, shared),
-                None => http::serve(incoming, accepted, gateway.http_port.clone()).await,
+                Some(dialect) => serve_here(incoming, accepted, dialect, &shared, lost),
+                None => {
+                    drop(shared);
+                    lost.run_until_cancelled(http::serve(
+                        incoming,
+                        accepted,
+                        gateway.http_port.clone(),
+                    ))
+                    .await?;
+                }
             }
             Some(())
         });
@@ -159,9 +169,9 @@ impl Gateway {
                 let known = leadership.borrow_and_update().clone();
                 if let Leadership::Other { leader, term, .. } = known {
                     tokio::select! {
-                        () = self.ended(Term(term)) => continue,
-                        opened = self.replica.open_tunnel(&leader, client) => match opened {
-                            Ok(tunnel) => return Route::Tunnel(tunnel, Term(term)),
+                        () = self.ended(ElectedIn(term)) => continue,
+                        opened = self.replica.port().open_tunnel(&leader, client) => match opened {
+                            Ok(tunnel) => return Route::Tunnel(tunnel, ElectedIn(term)),
                             Err(error) => debug!(%leader, %error, "cannot forward a client"),
                         },
                     }
@@ -180,7 +190,7 @@ impl Gateway {
     }
 
     /// Returns when this replica no longer follows the leader of `term`.
-    pub(super) async fn ended(&self, Term(term): Term) {
+    pub(super) async fn ended(&self, ElectedIn(term): ElectedIn) {
         let is_over = |now: &Leadership| !matches!(now, Leadership::Other { term: current, .. } if *current == term);
         let _ = self.replica.leadership().wait_for(is_over).await;
     }
@@ -224,9 +234,13 @@ impl Gateway {
         );
         client.refusal = client.refusal.or(descriptor.as_ref().err().cloned());
         match Box::pin(timeout_at(deadline, self.route(&client))).await {
-            Ok(Some(Route::Here(shared))) => {
-                serve_here(Incoming::Open(transport.into()), accepted, dialect, shared)
-            }
+            Ok(Some(Route::Here(shared))) => serve_here(
+                Incoming::Open(transport.into()),
+                accepted,
+                dialect,
+                &shared,
+                CancellationToken::new(),
+            ),
             Ok(Some(Route::Tunnel(tunnel, term))) => {
                 // The leader sees the login, and applies the limits on connections before it.
                 accepted.permit.iter_mut().for_each(|permit| permit.mark_logged_in());
@@ -243,13 +257,25 @@ impl Gateway {
     }
 }
 
+/// Serves a client until the service stops or `lost` is cancelled.
 fn serve_here(
     incoming: Incoming,
     accepted: AcceptedConnection,
     dialect: Dialect,
-    shared: Arc<Shared>,
+    shared: &Arc<Shared>,
+    lost: CancellationToken,
 ) {
-    shared.tasks.spawn(connection::serve(incoming, accepted, dialect, Arc::clone(&shared)));
+    let stopping = shared.stopping.child_token();
+    let serve =
+        connection::serve(incoming, accepted, dialect, Arc::clone(shared), stopping.clone());
+    let stop_when_lost = async move {
+        lost.cancelled().await;
+        stopping.cancel();
+        std::future::pending().await
+    };
+    shared.tasks.spawn(async {
+        tokio::select! { () = serve => {}, () = stop_when_lost => {} }
+    });
 }
 
 /// Waits for up to `limit` until there is a leader, and otherwise returns why there is none.

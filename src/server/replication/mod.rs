@@ -10,9 +10,12 @@ use std::sync::Arc;
 
 use ferrymq_store::Files;
 use ferrymq_store_raft::{self as raft, Replica};
+use ferrymq_system::tasks;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::warn;
 
 use self::gateway::Gateway;
 use super::failover::Failover;
@@ -40,6 +43,11 @@ impl Member {
         files: Files,
         listeners: Listeners,
     ) -> Result<(Self, Port), Error> {
+        if tls.is_none() && context.acceptor.authenticator.has_users() {
+            warn!(
+                "any program on this machine can pose as a replica, and needs no login for that; --replica-secret-file prevents it"
+            );
+        }
         let replica_port = listeners::listen_on_first(&listen)?;
         let (directory, disk_free) =
             (context.config.data_dir().into(), context.config.limits.disk_free.0);
@@ -62,8 +70,10 @@ impl Member {
     pub(super) async fn run(self, stop: CancellationToken) -> Result<(), Error> {
         let Self { replica, failure, failover, gateway, listeners, replica_port } = self;
         let for_tunnels = Arc::clone(&gateway);
-        let accept_replicas = Arc::clone(&replica)
+        let accept_replicas = Arc::clone(replica.port())
             .accept(replica_port, move |client, tunnel| for_tunnels.accept_tunnel(client, tunnel));
+        // A hand-over needs this port, so it is served until the end, whatever blocks this task.
+        let _accepting = AbortOnDropHandle::new(tasks::spawn(accept_replicas));
         let watch_for_failure = async {
             let failed = tokio::select! {
                 () = stop.cancelled() => return Ok(()),
@@ -79,11 +89,7 @@ impl Member {
             replica.hand_over().await;
             served
         };
-        let run = async {
-            let (failure, served) = tokio::join!(watch_for_failure, serve);
-            failure.and(served)
-        };
-        // The replica's vote is needed for the hand-over, so its port stays open until the end.
-        tokio::select! { ran = run => ran, () = accept_replicas => Ok(()) }
+        let (failure, served) = tokio::join!(watch_for_failure, serve);
+        failure.and(served)
     }
 }

@@ -102,6 +102,21 @@ impl JournalCopy {
         Ok(self.snapshot())
     }
 
+    /// Removes the files that a snapshot in use had kept, and returns whether a new snapshot would
+    /// let more be removed.
+    pub(crate) async fn needs_snapshot_to_free_space(&self) -> io::Result<bool> {
+        let _turn = self.snapshot_turn.lock().await;
+        let snapshot = self.snapshot();
+        if snapshot.applied.is_none() {
+            return Ok(false);
+        }
+        self.remove_unused(snapshot.end().0).await?;
+        let files = Arc::clone(&self.files);
+        let ids = self.host.blocking(move || files.list(FileKind::Segment)).await?;
+        let manifest = &self.contents().manifest;
+        Ok(ids.iter().any(|id| !manifest.segments.contains_key(id)))
+    }
+
     /// Replaces the copy with a snapshot. The segments in which they differ have been downloaded.
     pub(crate) async fn install(
         &self,

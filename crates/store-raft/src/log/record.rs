@@ -55,9 +55,16 @@ pub(crate) struct StoredLog {
 impl Metadata {
     /// Returns the metadata of a replica that is in no group.
     pub(crate) fn new(id: NodeId, address: HostPort) -> Self {
-        let (has_own_journal, has_leftovers, former_group, vote, purged, manifest) =
-            Default::default();
-        Self { id, address, has_own_journal, has_leftovers, former_group, vote, purged, manifest }
+        Self {
+            id,
+            address,
+            has_own_journal: false,
+            has_leftovers: false,
+            former_group: None,
+            vote: None,
+            purged: None,
+            manifest: Arc::default(),
+        }
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {

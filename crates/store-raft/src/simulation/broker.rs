@@ -33,7 +33,9 @@ const SEGMENT_SIZE: u64 = 32 << 10;
 /// The journal's storage. The journal cannot wait for the group on the simulation's only thread,
 /// so its writes are collected here and proposed afterwards.
 #[derive(Clone, Default)]
-struct Buffered(Arc<Mutex<(BTreeMap<SegmentId, Vec<u8>>, Vec<Write>)>>);
+struct Buffered(Arc<Mutex<(Segments, Vec<Write>)>>);
+
+type Segments = BTreeMap<SegmentId, Vec<u8>>;
 
 enum Write {
     Create(SegmentId, Vec<u8>),

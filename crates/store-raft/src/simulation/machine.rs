@@ -20,7 +20,8 @@ use super::model::Model;
 use super::network::{BUFFER_SIZE, Network};
 use crate::copy::SegmentFiles;
 use crate::host::{Host, Sizes, Socket};
-use crate::node::{Node, Parts};
+use crate::local::Parts;
+use crate::node::Node;
 use crate::server;
 use crate::types::Runtime;
 
