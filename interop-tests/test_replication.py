@@ -4,6 +4,7 @@
 `console/test_replicas_page.py` the console's page.
 """
 
+import json
 import os
 import random
 import re
@@ -561,6 +562,61 @@ def test_a_running_follower_can_be_exported(group, tmp_path):
     with Broker(copy) as imported:
         assert queued_texts(imported, "q") == ORDERS
     assert group.await_whole() is leader
+
+
+def test_a_replica_that_has_stopped_is_not_exported(group, tmp_path):
+    follower = group.by_role()[1]
+    follower.kill()
+    export = "store", "export", "--data-dir", follower.data, tmp_path / "export"
+    wait_until(lambda: "may lack confirmed" in ferrymq(*export).stderr, "the export to be refused")
+    expect_failure(*export)
+
+
+def test_a_refilled_replica_is_ready_only_when_its_vote_counts(group):
+    for _ in range(3):
+        leader, follower, _ = group.by_role()
+        follower.lose_disk()
+        follower.start()
+        while not follower.is_active():
+            assert follower.is_running()
+        leader.kill()
+        group.await_leader()
+        group.start()
+
+
+def test_a_replica_without_the_leaders_users_is_not_ready_and_is_not_handed_over_to(group):
+    leader, lacking, heir = group.by_role()
+    for replica in leader, heir:
+        add = "user", "add", "root", "--admin", "--no-password", "--data-dir", replica.data
+        assert secured.ferrymq(*add)[0] == 0
+    wait_until(lambda: "users file" in lacking.readiness()[1], "the replica to miss the users")
+    wait_until(lambda: heir.get("/metrics")[0] == 401, "the other replica to have them")
+    time.sleep(0.5)  # The leader asks the others five times a second.
+    leader.stop()
+    wait_until(lambda: "INFO active" in heir.log, "the replica with users to take over")
+    assert lacking.is_running()
+
+
+def test_the_leader_can_be_removed_through_a_follower_and_a_removed_replica_says_so(group):
+    leader, follower, _ = group.by_role()
+    added = group.create()
+    group.replicas.remove(leader)
+    added.start()
+    group.replicas.append(leader)
+    body = json.dumps({"address": added.address})
+    wait_until(lambda: call(leader, "POST", "replicas", body)[0] == 202, "the replica to be added")
+    group.await_whole()
+    assert call(follower, "DELETE", f"replicas/{leader.address}")[0] == 204
+    wait_until(lambda: "been removed from" in leader.readiness()[1], "the replica to know")
+
+
+def test_a_group_whose_replicas_all_stop_at_once_exits_cleanly(group):
+    for _ in range(3):
+        enqueue(group.start().await_leader(), "q", *ORDERS)
+        for replica in group.replicas:
+            replica.process.terminate()
+        assert [replica.process.wait(TIMEOUT_SECONDS) for replica in group.replicas] == [0] * 3
+    assert queued_texts(group.start().await_leader(), "q") == 3 * ORDERS
 
 
 # The replica port

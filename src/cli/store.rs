@@ -87,6 +87,12 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
     let has_users = config.users.is_some() || config.users_file().exists();
     // The tools keep every segment open, so the limit on open files is raised first.
     descriptors::limit();
+    #[cfg(feature = "replication")]
+    if let (Command::Export { .. } | Command::Repair { .. }, Some(directory)) =
+        (&options.command, location.directory())
+    {
+        ferrymq_store_raft::require_current_copy(directory).map_err(crate::server::Error::from)?;
+    }
     match options.command {
         Command::Check => {
             let report = tools::check(FORMATS, &*location)?;
@@ -119,7 +125,7 @@ fn recover(directory: &Path) -> Result<(), Error> {
         ferrymq_store_raft::recover_survivor(directory).map_err(crate::server::Error::from)?;
     if let Some(damage) = damage {
         eprintln!(
-            "warning: {damage}; the latest messages may be missing, so run `ferrymq store check`"
+            "warning: {damage}; the latest messages may be missing, even if `ferrymq store check` finds no damage"
         );
     }
     let next = "serve it alone, or with --replicas beside replicas whose directories are empty";

@@ -41,7 +41,9 @@ impl Config {
                 (Ipv4Addr::UNSPECIFIED, address.port).into(),
             ],
         };
-        let tls = self.replica_secret_file.as_deref().map(SharedSecretTls::read).transpose()?;
+        let tls = self.replica_secret_file.as_deref().map(SharedSecretTls::read).transpose();
+        let tls =
+            tls.map_err(|error| Error::Replication(format!("--replica-secret-file: {error}")))?;
         let remote = listed.iter().find(|listed| !is_loopback(listed)).map(ToString::to_string);
         let exposed = listen.iter().find(|listen| !listen.ip().to_canonical().is_loopback());
         if let (None, Some(remote)) = (&tls, remote.or(exposed.map(ToString::to_string))) {

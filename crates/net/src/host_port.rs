@@ -20,7 +20,7 @@ impl FromStr for HostPort {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.rsplit_once(':');
+        let parts = text.trim().rsplit_once(':');
         let (host, port) = parts
             .and_then(|(host, port)| Some((url::Host::parse(host).ok()?, port.parse().ok()?)))
             .filter(|(_, port)| *port != 0)

@@ -103,8 +103,7 @@ impl Candidate for RaftCandidate {
     }
 
     fn headroom(&self) -> Option<u64> {
-        // Each byte is written to the Raft log and to the copy.
-        Some(self.node.least_headroom() / 2)
+        Some(self.node.least_headroom())
     }
 
     fn should_retry(&self, error: &store::Error) -> bool {

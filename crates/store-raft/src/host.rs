@@ -23,6 +23,9 @@ pub(crate) trait Host: Send + Sync {
     /// Returns how many bytes the disk has beyond what must stay free. This may block.
     fn headroom(&self) -> u64;
 
+    /// Returns whether the broker has users. One that has none cannot serve a journal that has had some.
+    fn has_users(&self) -> bool;
+
     fn random(&self) -> u64;
 }
 

@@ -11,7 +11,7 @@
 //! | Talking to other replicas | `wire`, `client`, `server`, `peers`, `transfer` |
 //! | Forming and changing the group | `formation`, `membership` |
 //! | One replica, and its time as the leader | `local`, `node`, `status`, `session` |
-//! | The interface for the broker | `replica`, `election`, `storage`, `port`, `transport`, `recovery` |
+//! | The interface for the broker | `replica`, `election`, `storage`, `port`, `transport`, `freshness`, `recovery` |
 //!
 //! All but the last part reach the network, the disks and threads through a `Host`, which the
 //! seeded simulation replaces. `docs/replication.md` describes the behaviour.
@@ -20,6 +20,7 @@ mod client;
 mod copy;
 mod election;
 mod formation;
+mod freshness;
 mod host;
 mod local;
 mod log;
@@ -48,6 +49,7 @@ use std::io;
 use ferrymq_net::HostPort;
 use ferrymq_store::SegmentId;
 
+pub use freshness::require_current_copy;
 pub use port::{ReplicaPort, Tunnel};
 pub use recovery::recover_survivor;
 pub use replica::{Replica, Settings};

@@ -9,6 +9,7 @@ use ferrymq_net::HostPort;
 use ferrymq_store::Storage;
 use futures_util::TryFutureExt;
 use futures_util::future::try_join;
+use parking_lot::Mutex;
 use tokio::io::BufReader;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -17,6 +18,7 @@ use crate::Error;
 use crate::copy::{FileKind, JournalCopy, SegmentFiles};
 use crate::host::{Host, Sizes};
 use crate::log::{Log, Metadata, StoredLog};
+use crate::peers::Headroom;
 use crate::types::{GroupId, NodeId};
 use crate::wire::{self, ANSWER_TIME, Hello, Link, Purpose, within};
 
@@ -43,8 +45,7 @@ pub(crate) struct Local {
     pub(crate) sizes: Sizes,
     pub(crate) log: Log,
     pub(crate) copy: Arc<JournalCopy>,
-    /// The last result of [`Host::headroom`].
-    pub(crate) headroom: AtomicU64,
+    pub(crate) headroom: Mutex<Headroom>,
     /// The index up to which the log is to be purged.
     pub(crate) purge_to: AtomicU64,
     /// Ends the replica's tasks.
@@ -71,7 +72,7 @@ impl Local {
             listed,
             former_group,
             had_damaged_log,
-            headroom: host.headroom().into(),
+            headroom: Headroom { bytes: host.headroom(), applied: None }.into(),
             host,
             sizes,
             log,

@@ -88,7 +88,9 @@ pub(crate) async fn add(node: &Node, address: HostPort) -> Result<(), Error> {
         return Err(Error::Refused(format!("a group has at most {MAX_REPLICAS} replicas")));
     }
     let status = peers::ask(&node.local, &address, &mut None).await.map_err(|error| {
-        Error::Refused(format!("cannot reach {address}, which must be started first: {error}"))
+        Error::Refused(format!(
+            "{address} must be running, with that address as its --replica: {error}"
+        ))
     })?;
     if !status.may_join(node.local.group()) {
         return Err(Error::Refused(format!(
@@ -111,8 +113,9 @@ pub(crate) async fn remove(node: &Node, address: HostPort) -> Result<(), Error> 
         members.voter_ids().partition(|id| ids.contains(id));
     let is_up = |id: &&NodeId| members.get_node(id).is_some_and(|at| node.is_reachable(**id, at));
     if remaining.len() < MIN_REPLICAS {
-        let why =
-            format!("a group needs {MIN_REPLICAS} replicas that have caught up; add one first");
+        let why = format!(
+            "a group needs {MIN_REPLICAS} replicas that have caught up; add one, and wait until it is a follower"
+        );
         return Err(Error::Refused(why));
     } else if 2 * remaining.iter().filter(is_up).count() <= remaining.len() {
         return Err(Error::Refused(format!(
@@ -132,8 +135,11 @@ pub(crate) fn successor_at(node: &Node, address: HostPort) -> Result<NodeId, Err
     let ids = members_by_address(&metrics).remove(&address);
     let ids = ids.ok_or_else(|| Error::NoSuchReplica(address.clone()))?;
     let mut able = successors(node, &metrics).into_iter().chain([node.local.id]);
-    let why =
-        || Error::Refused(format!("{address} cannot lead, because it is down or is catching up"));
+    let why = || {
+        Error::Refused(format!(
+            "{address} cannot lead, because it is down, is catching up, or lacks the users"
+        ))
+    };
     able.find(|id| ids.contains(id)).ok_or_else(why)
 }
 
@@ -142,7 +148,10 @@ pub(crate) fn successors(node: &Node, metrics: &Metrics) -> Vec<NodeId> {
     let members = metrics.membership_config.membership();
     let matched = |id: &NodeId| *metrics.replication.as_ref()?.get(id)?;
     let is_able = |id: &NodeId| {
-        let is_up = members.get_node(id).is_some_and(|address| node.is_reachable(*id, address));
+        let status = members.get_node(id).and_then(|address| node.peers.status(address));
+        let is_up = status.is_some_and(|status| {
+            status.id == *id && (status.has_users || !node.local.host.has_users())
+        });
         *id != node.local.id && is_up && has_caught_up(matched(id), metrics.local_committed)
     };
     let mut able: Vec<_> = members.voter_ids().filter(is_able).collect();

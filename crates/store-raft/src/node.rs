@@ -15,7 +15,7 @@ use tracing::info;
 use crate::client::ClientFactory;
 use crate::local::{Local, Parts};
 use crate::log::Metadata;
-use crate::peers::{PeerStatus, Peers};
+use crate::peers::{Headroom, PeerStatus, Peers};
 use crate::state_machine::StateMachine;
 use crate::status::{Leadership, VOTER_LEASE, has_quorum};
 use crate::transfer::Transfers;
@@ -101,12 +101,17 @@ impl Node {
         id == self.local.id || self.peers.status(address).is_some_and(|status| status.id == id)
     }
 
-    /// Returns the least headroom of any replica that answers.
+    /// Returns how many more bytes fit on the disk of every replica that answers.
     pub(crate) fn least_headroom(&self) -> u64 {
-        let own = self.local.headroom.load(Ordering::Relaxed);
-        let members =
-            self.peers.statuses().into_iter().filter(|peer| peer.group == self.local.group());
-        members.map(|peer| peer.headroom).fold(own, u64::min)
+        let (group, own) = (self.local.group(), *self.local.headroom.lock());
+        let members = self.peers.statuses().into_iter().filter(|peer| peer.group == group);
+        let all: Vec<_> = members.filter_map(|peer| peer.headroom).chain([own]).collect();
+        // Each byte is written to the Raft log and to the copy.
+        let index = self.local.log.index();
+        let left = |measured: Headroom| {
+            (measured.bytes / 2).saturating_sub(index.size_after(measured.applied))
+        };
+        all.into_iter().map(left).min().unwrap_or(0)
     }
 
     pub(crate) fn peer_status(&self) -> PeerStatus {
@@ -127,11 +132,12 @@ impl Node {
             has_own_journal: has_own_journal && group.is_none(),
             has_leftovers,
             // A replica that is catching up must not make producers wait.
-            headroom: if self.transfers.is_downloading() {
-                u64::MAX
-            } else {
-                headroom.load(Ordering::Relaxed)
-            },
+            headroom: (!self.transfers.is_downloading()).then(|| *headroom.lock()),
+            has_users: self.local.host.has_users(),
+            members: self
+                .as_leader()
+                .ok()
+                .map(|(_, metrics)| metrics.membership_config.nodes().map(|(id, _)| *id).collect()),
             isolated: self.metrics().filter(is_isolated).map(|metrics| metrics.vote),
         }
     }
@@ -183,8 +189,12 @@ impl Node {
             self.leadership.send_if_modified(|known| {
                 std::mem::replace(known, leadership.clone()) != leadership
             });
-            let _ =
-                timeout(if is_awaiting_quorum { TICK / 10 } else { TICK }, changes.changed()).await;
+            let tick = if is_awaiting_quorum { TICK / 10 } else { TICK };
+            let has_stopped = matches!(timeout(tick, changes.changed()).await, Ok(Err(_)));
+            if has_stopped {
+                let cause = raft.is_initialized().await.err().map(|fatal| fatal.to_string());
+                return Err(Error::Failed(cause.unwrap_or_default()));
+            }
         }
     }
 }

@@ -15,10 +15,16 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{info, warn};
 
 use crate::local::Local;
-use crate::types::{GroupId, NodeId, Vote};
+use crate::types::{GroupId, LogId, NodeId, Vote};
 use crate::wire::{self, ANSWER_TIME, Link, Purpose, within};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+/// How many different errors are logged for one time during which a replica does not answer.
+const MAX_LOGGED_ERRORS: usize = 8;
+
+/// Producers stop a little before a disk has no headroom at all.
+const FULL_BELOW: u64 = 4 << 20;
 
 /// What a replica says about itself.
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,9 +37,22 @@ pub(crate) struct PeerStatus {
     pub(crate) group: Option<GroupId>,
     pub(crate) has_own_journal: bool,
     pub(crate) has_leftovers: bool,
-    pub(crate) headroom: u64,
+    /// This is `None` while it is fetching segments.
+    pub(crate) headroom: Option<Headroom>,
+    pub(crate) has_users: bool,
+    /// The group's members, if it is a leader that a majority answers.
+    pub(crate) members: Option<BTreeSet<NodeId>>,
     /// Its vote, if it is a leader that no majority answers.
     pub(crate) isolated: Option<Vote>,
+}
+
+/// A measurement of a replica's disk.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Headroom {
+    /// The space beyond what must stay free.
+    pub(crate) bytes: u64,
+    /// The entries after this one had yet to take their space.
+    pub(crate) applied: Option<LogId>,
 }
 
 #[derive(Default)]
@@ -52,6 +71,10 @@ struct Contact {
 }
 
 impl PeerStatus {
+    fn is_disk_full(&self) -> bool {
+        self.headroom.is_some_and(|headroom| headroom.bytes < FULL_BELOW)
+    }
+
     /// Returns whether this replica could become a member of `group` without losing data.
     pub(crate) fn may_join(&self, group: Option<GroupId>) -> bool {
         !self.has_own_journal && (self.group.is_none() || self.group == group)
@@ -121,20 +144,31 @@ async fn poll(
     contact: Arc<Mutex<Option<Contact>>>,
     task: CancellationToken,
 ) {
-    let (mut link, mut last_error) = (None, None);
+    let (mut link, mut logged_errors) = (None, BTreeSet::new());
     loop {
+        let was_connected = link.is_some();
         match ask(&local, &replica, &mut link).await {
             Ok(status) => {
                 let mut contact = contact.lock();
+                let was_full =
+                    contact.as_ref().is_some_and(|contact| contact.status.is_disk_full());
+                if status.is_disk_full() && !was_full {
+                    warn!(%replica, "the disk of a replica is at disk_free, which makes producers wait");
+                }
                 let lost = contact.take().map(|contact| contact.lost).unwrap_or_else(|| {
                     info!(%replica, "reached a replica");
                     task.child_token()
                 });
-                (*contact, last_error) = (Some(Contact { status, lost }), None);
+                *contact = Some(Contact { status, lost });
+                logged_errors.clear();
             }
+            // The replica may have been restarted, and have new clients already.
+            Err(error) if was_connected && error.kind() != io::ErrorKind::TimedOut => continue,
             Err(error) => {
                 contact.lock().take().inspect(|contact| contact.lost.cancel());
-                if last_error.replace(error.to_string()) != last_error {
+                if logged_errors.len() < MAX_LOGGED_ERRORS
+                    && logged_errors.insert(error.to_string())
+                {
                     warn!(%replica, "cannot reach a replica: {error}");
                 }
             }

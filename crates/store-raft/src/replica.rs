@@ -23,7 +23,7 @@ use crate::node::Node;
 use crate::port::ReplicaPort;
 use crate::status::{GroupStatus, Leadership};
 use crate::transport::Transport;
-use crate::{Error, membership, session};
+use crate::{Error, freshness, membership, session};
 
 /// The settings of a replica.
 pub struct Settings {
@@ -37,6 +37,8 @@ pub struct Settings {
     pub disk_free: u64,
     /// Without this, the replica connects only to loopback addresses.
     pub tls: Option<SharedSecretTls>,
+    /// Returns whether the broker has users at present.
+    pub has_users: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
 /// One replica of a group. Dropping it stops it without handing over.
@@ -51,12 +53,12 @@ pub struct Replica {
 impl Replica {
     /// Reads the Raft log, which blocks, and starts the replica. The future completes if it fails.
     pub fn start(settings: Settings) -> Result<(Self, BoxFuture<'static, Error>), Error> {
-        let Settings { address, listed, directory, disk_free, tls } = settings;
+        let Settings { address, listed, directory, disk_free, tls, has_users } = settings;
         let log_directory = directory.join(REPLICATION_DIRECTORY);
         let log_storage = Box::new(Files::open(&log_directory, 0)?);
         let files = Arc::new(DataDirectory(directory.clone()));
         let transport =
-            Arc::new(Transport { tls, dialer: Dialer::default(), directory, disk_free });
+            Arc::new(Transport { tls, dialer: Dialer::default(), directory, disk_free, has_users });
         let (host, sizes) = (Arc::clone(&transport) as _, Sizes::default());
         let (node, run) = Node::open(Parts { address, listed, host, log_storage, files, sizes })?;
 
@@ -64,6 +66,8 @@ impl Replica {
         let (handle, (report, failure)) = (runtime.handle().clone(), oneshot::channel());
         let (dropped, stopping) = (CancellationToken::new(), node.local.stopping.clone());
         let guard = dropped.clone().drop_guard();
+        let mark = freshness::mark(log_directory.clone(), node.leadership.subscribe());
+        tasks::spawn_on(&handle, mark);
         let thread = move || {
             let run = async {
                 let Err(error) = run.await else { return };

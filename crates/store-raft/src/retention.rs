@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::local::Local;
 use crate::node::Node;
+use crate::peers::Headroom;
 use crate::types::{Metrics, Raft};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
@@ -23,9 +24,9 @@ pub(crate) async fn run(node: &Node, raft: &Raft) {
     let (local, mut checked_at) = (&node.local, Instant::now());
     loop {
         sleep(CHECK_INTERVAL).await;
-        let host = Arc::clone(&local.host);
+        let (host, applied) = (Arc::clone(&local.host), local.copy.contents().manifest.applied);
         let Ok(headroom) = local.host.blocking(move || Ok(host.headroom())).await else { continue };
-        local.headroom.store(headroom, Ordering::Relaxed);
+        *local.headroom.lock() = Headroom { bytes: headroom, applied };
         let is_low = headroom < 2 * local.sizes.max_retained;
         local.log.set_low_on_space(is_low);
         let Some(metrics) = node.metrics() else { continue };

@@ -218,7 +218,9 @@ async fn watch_leadership(node: &Node, vote: Vote, on_event: impl Fn(Event)) -> 
                 }
             }
         }
-        let _ = timeout(TICK, changes.changed()).await;
+        if let Ok(Err(_)) = timeout(TICK, changes.changed()).await {
+            return "Raft has stopped";
+        }
     }
 }
 

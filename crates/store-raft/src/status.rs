@@ -31,8 +31,8 @@ pub enum Leadership {
         leader: HostPort,
         /// The Raft term.
         term: u64,
-        /// Whether this replica has caught up, and has a vote.
-        has_caught_up: bool,
+        /// Why this replica could not take over from the leader, if it could not.
+        unfit: Option<&'static str>,
     },
     /// No leader can be reached, for this reason.
     Unknown(&'static str),
@@ -97,33 +97,60 @@ pub(crate) fn is_voter(metrics: &Metrics, id: NodeId) -> bool {
 
 impl Leadership {
     pub(crate) const FORMING: Self =
-        Self::Unknown("waiting for all the listed replicas, to form a group");
+        Self::Unknown("a new group forms only when all of --replicas answer");
 
     pub(crate) fn of(node: &Node, metrics: &Metrics) -> Self {
-        let is_heard = metrics.last_leader_contact.is_some_and(|at| at.elapsed() < SILENCE_LIMIT);
-        let leader = metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id));
-        let is_isolated = |leader| {
-            node.peers.status(leader).is_some_and(|status| status.isolated == Some(metrics.vote))
-        };
-        match leader.filter(|leader| is_heard && !is_isolated(leader)) {
-            _ if has_quorum(metrics) => Self::Own,
-            Some(leader) => Self::Other {
-                leader: leader.clone(),
-                term: metrics.current_term,
-                has_caught_up: is_voter(metrics, node.local.id)
-                    && has_caught_up(metrics.last_applied, metrics.cluster_committed),
-            },
-            None if metrics.snapshot.is_none() => Self::Unknown(
-                "waiting for the group's leader to add this replica and send it the journal",
-            ),
-            None if !is_voter(metrics, node.local.id) => {
-                Self::Unknown("this replica has no vote in its group, and no leader contacts it")
-            }
-            None => {
-                Self::Unknown("no leader can be reached, which needs a majority of the replicas")
-            }
+        if has_quorum(metrics) {
+            return Self::Own;
         }
+        let term = metrics.current_term;
+        let listed = metrics.current_leader.and_then(|id| metrics.membership_config.get_node(&id));
+        // A leader that has removed itself still leads until it has handed over.
+        let leader = listed.cloned().or_else(|| match &*node.leadership.borrow() {
+            Self::Other { leader, term: known, .. } if *known == term => Some(leader.clone()),
+            _ => None,
+        });
+        let status = leader.as_ref().and_then(|leader| node.peers.status(leader));
+        let is_heard = metrics.last_leader_contact.is_some_and(|at| at.elapsed() < SILENCE_LIMIT);
+        let is_isolated =
+            status.as_ref().is_some_and(|status| status.isolated == Some(metrics.vote));
+        let Some(leader) = leader.filter(|_| is_heard && !is_isolated) else {
+            return Self::Unknown(why_no_leader(node, metrics));
+        };
+        let unfit = if !has_vote(metrics, node.local.id)
+            || !has_caught_up(metrics.last_applied, metrics.cluster_committed)
+        {
+            Some("this replica is catching up, or has been removed")
+        } else if status.is_some_and(|leader| leader.has_users) && !node.local.host.has_users() {
+            Some(
+                "the leader has users and this replica has none, so it could not take over; give it the same users file",
+            )
+        } else {
+            None
+        };
+        Self::Other { leader, term, unfit }
     }
+}
+
+fn why_no_leader(node: &Node, metrics: &Metrics) -> &'static str {
+    let mut of_group =
+        node.peers.statuses().into_iter().filter(|peer| peer.group == node.local.group());
+    if metrics.snapshot.is_none() {
+        "waiting for the group's leader to add this replica and send it the journal"
+    } else if of_group
+        .any(|peer| peer.members.is_some_and(|members| !members.contains(&node.local.id)))
+    {
+        "this replica has been removed from its group; `ferrymq replicas add` would add it again"
+    } else {
+        "no leader can be reached, which needs a majority of the replicas that have caught up"
+    }
+}
+
+/// Returns whether a replica counts in every majority. While one replica replaces another, a
+/// majority of the old members is needed too.
+fn has_vote(metrics: &Metrics, id: NodeId) -> bool {
+    let voter_sets = metrics.committed_membership_config.get_joint_config();
+    is_voter(metrics, id) && voter_sets.iter().all(|voters| voters.contains(&id))
 }
 
 impl GroupStatus {
@@ -137,7 +164,8 @@ impl GroupStatus {
         let members = metrics.iter().flat_map(|metrics| {
             members_by_address(metrics).into_iter().map(|(address, ids)| {
                 // While a replica replaces its lost disk, the learner is the one that runs.
-                let learner = ids.iter().find(|id| !is_voter(metrics, **id));
+                let without_vote = || ids.iter().filter(|id| !has_vote(metrics, **id));
+                let learner = without_vote().max_by_key(|id| node.is_reachable(**id, &address));
                 let id = *learner.or(ids.first()).expect("a listed address has a member");
                 let role = match learner {
                     _ if leader.as_ref() == Some(&address) => Role::Leader,

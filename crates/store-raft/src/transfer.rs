@@ -77,7 +77,9 @@ impl Transfers {
         let needed = missing.iter().filter(|(id, _)| !downloads.contains_key(id));
         let needed = needed.map(|(_, digest)| digest.size).sum();
         self.make_space(needed, Arc::clone(&manifest), downloads.keys().copied().collect()).await?;
-        info!(%leader, segments = missing.len(), "catching up from a snapshot");
+        if !missing.is_empty() {
+            info!(%leader, segments = missing.len(), "catching up from a snapshot");
+        }
         for &(id, digest) in &missing {
             if downloads.get(&id) != Some(&digest) {
                 let others = manifest.membership.nodes().map(|(_, address)| address.clone());
@@ -193,7 +195,8 @@ impl Transfers {
             return Ok(());
         }
         Err(give_up(format!(
-            "this replica cannot catch up, because {needed} more bytes do not fit above disk_free"
+            "this replica cannot catch up, because {} MiB more do not fit above disk_free",
+            needed >> 20
         ))
         .await)
     }

@@ -31,6 +31,7 @@ pub(crate) struct Transport {
     pub(crate) dialer: Dialer,
     pub(crate) directory: PathBuf,
     pub(crate) disk_free: u64,
+    pub(crate) has_users: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
 impl Transport {
@@ -97,6 +98,10 @@ impl Host for Transport {
 
     fn headroom(&self) -> u64 {
         ferrymq_store::headroom(&self.directory, self.disk_free)
+    }
+
+    fn has_users(&self) -> bool {
+        (self.has_users)()
     }
 
     fn random(&self) -> u64 {

@@ -7,12 +7,18 @@ use ferrymq_net::HostPort;
 use ferrymq_store_raft::{self as raft, GroupStatus, Leadership, MemberStatus, Replica, Role};
 use futures_util::future::BoxFuture;
 use http::StatusCode;
+use tokio::sync::watch;
 
-pub(super) struct Group(pub(super) Arc<Replica>);
+pub(super) struct Group {
+    pub(super) replica: Arc<Replica>,
+    /// Whether the messaging ports are open.
+    pub(super) is_open: watch::Receiver<bool>,
+}
 
 impl ReplicaGroup for Group {
     fn view(&self) -> GroupView {
-        let GroupStatus { replica, leader, term, elections, repairs, members } = self.0.status();
+        let GroupStatus { replica, leader, term, elections, repairs, members } =
+            self.replica.status();
         let (replica, leader) = (replica.to_string(), leader.map(String::from));
         GroupView {
             replica,
@@ -25,13 +31,11 @@ impl ReplicaGroup for Group {
     }
 
     fn follower_readiness(&self) -> Option<Result<(), &'static str>> {
-        match *self.0.leadership().borrow() {
+        match *self.replica.leadership().borrow() {
+            Leadership::Unknown(why) | Leadership::Other { unfit: Some(why), .. } => Some(Err(why)),
+            _ if !*self.is_open.borrow() => Some(Err("the messaging ports are about to open")),
+            Leadership::Other { .. } => Some(Ok(())),
             Leadership::Own => None,
-            Leadership::Other { has_caught_up: true, .. } => Some(Ok(())),
-            Leadership::Other { .. } => {
-                Some(Err("this replica is catching up, or has been removed"))
-            }
-            Leadership::Unknown(why) => Some(Err(why)),
         }
     }
 
@@ -45,11 +49,11 @@ impl ReplicaGroup for Group {
                 status: StatusCode::BAD_REQUEST,
                 reason: format!("{why}, found {address:?}"),
             };
-            let address: HostPort = address.trim().parse().map_err(invalid)?;
+            let address: HostPort = address.parse().map_err(invalid)?;
             let changed = match change {
-                GroupChange::Add => self.0.add(address).await,
-                GroupChange::Remove => self.0.remove(address).await,
-                GroupChange::MoveLeader => self.0.move_leader(address),
+                GroupChange::Add => self.replica.add(address).await,
+                GroupChange::Remove => self.replica.remove(address).await,
+                GroupChange::MoveLeader => self.replica.move_leader(address),
             };
             changed.map_err(|error| {
                 let status = match error {

@@ -4,6 +4,7 @@
 //! certificate for the name that the client used. The leader is told who the client is, and then
 //! gets its bytes through a tunnel.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,6 +32,7 @@ use crate::server::{Error, ServerContext, Shared, connection, http};
 /// makes every client try its next host at once.
 const ELECTION_TIME: Duration = Duration::from_secs(2);
 
+const USERS_INTERVAL: Duration = Duration::from_secs(1);
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 /// What a replica tells the leader about a client.
@@ -93,8 +95,9 @@ impl Gateway {
         replica: Arc<Replica>,
         serving: watch::Receiver<Option<Arc<Shared>>>,
         http_port: http::Port,
+        is_open: watch::Sender<bool>,
     ) -> Arc<Self> {
-        let (is_open, pipes) = Default::default();
+        let pipes = Pipes::default();
         Arc::new(Self { context, replica, serving, http_port, is_open, pipes })
     }
 
@@ -117,15 +120,31 @@ impl Gateway {
                 join_all(listening.into_iter().map(|(port, dialect)| self.accept(port, dialect)));
             let watch_leadership = async {
                 while has_leader(&mut leadership, ELECTION_TIME).await.is_ok() {
-                    if matches!(*leadership.borrow(), Leadership::Other { has_caught_up: true, .. })
-                    {
-                        self.context.has_been_ready.cancel();
+                    match *leadership.borrow() {
+                        Leadership::Other { unfit: None, .. } => {
+                            self.context.has_been_ready.cancel()
+                        }
+                        Leadership::Other { unfit: Some(why), .. }
+                            if reported.replace(why) != Some(why) =>
+                        {
+                            warn!("not ready: {why}")
+                        }
+                        _ => {}
                     }
                     let _ = leadership.changed().await;
                 }
             };
             tokio::select! { () = watch_leadership => {}, _ = accept => {} }
             self.is_open.send_replace(false);
+        }
+    }
+
+    /// Keeps reading the users file, which a follower that no client connects to would not do. It
+    /// can take over only if it has users whenever the leader does.
+    pub(super) async fn watch_users(&self) -> Infallible {
+        loop {
+            sleep(USERS_INTERVAL).await;
+            self.context.acceptor.authenticator.refresh_if_stale().await;
         }
     }
 

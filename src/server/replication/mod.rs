@@ -8,11 +8,12 @@ mod pipe;
 
 use std::sync::Arc;
 
-use ferrymq_store::Files;
+use ferrymq_store::{self as store, Files};
 use ferrymq_store_raft::{self as raft, Replica};
 use ferrymq_system::tasks;
 use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
@@ -51,14 +52,29 @@ impl Member {
         let replica_port = listeners::listen_on_first(&listen)?;
         let (directory, disk_free) =
             (context.config.data_dir().into(), context.config.limits.disk_free.0);
-        let (replica, failure) =
-            Replica::start(raft::Settings { address, listed, directory, disk_free, tls })?;
+        let authenticator = Arc::clone(&context.acceptor.authenticator);
+        let has_users = Box::new(move || authenticator.has_users());
+        let (replica, failure) = Replica::start(raft::Settings {
+            address,
+            listed,
+            directory,
+            disk_free,
+            tls,
+            has_users,
+        })?;
         let replica = Arc::new(replica);
-        let mut port = Port::new(&context, Some(Arc::new(admin::Group(Arc::clone(&replica)))));
+        let is_open = watch::Sender::new(false);
+        let group = admin::Group { replica: Arc::clone(&replica), is_open: is_open.subscribe() };
+        let mut port = Port::new(&context, Some(Arc::new(group)));
         let failover =
             Failover::new(context.clone(), replica.candidate(), files, Listeners::default());
-        let gateway =
-            Gateway::new(context, Arc::clone(&replica), failover.serving.subscribe(), port.clone());
+        let gateway = Gateway::new(
+            context,
+            Arc::clone(&replica),
+            failover.serving.subscribe(),
+            port.clone(),
+            is_open,
+        );
         let for_http = Arc::clone(&gateway);
         port.new_forwarder = Some(Arc::new(move |accepted, transport| {
             Box::new(http::HttpForwarder::new(Arc::clone(&for_http), accepted, transport))
@@ -78,13 +94,22 @@ impl Member {
             let failed = tokio::select! {
                 () = stop.cancelled() => return Ok(()),
                 error = failure => error.into(),
+                never = gateway.watch_users() => match never {},
                 error = gateway.accept_clients(listeners) => error,
             };
             stop.cancel();
             Err(failed)
         };
         let serve = async {
-            let served = failover.run(stop.clone()).await;
+            let served = match failover.run(stop.clone()).await {
+                // When the others stop too, the last writes are not confirmed, and so are not lost.
+                Err(Error::LeadershipLost(_) | Error::Store(store::Error::Replication(_)))
+                    if stop.is_cancelled() =>
+                {
+                    Ok(())
+                }
+                served => served,
+            };
             stop.cancel();
             replica.hand_over().await;
             served

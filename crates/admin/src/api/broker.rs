@@ -115,12 +115,15 @@ async fn health(context: State<Context>) -> String {
     (status = SERVICE_UNAVAILABLE, description = "Why the broker does not accept clients",
         body = String, content_type = "text/plain")))]
 async fn readiness(State(context): State<Context>) -> (StatusCode, String) {
-    if context.follower_readiness() == Some(Ok(())) {
-        return (StatusCode::OK, "ok\n".into());
-    }
-    let problems = context.active().map(|(router, _)| {
-        let shortage = router.shortage().map(|cause| format!("producers may be waiting: {cause}"));
-        shortage.into_iter().chain(router.damage()).collect::<Vec<_>>()
+    let of_follower = context
+        .follower_readiness()
+        .map(|ready| ready.map(|()| Vec::new()).map_err(Error::not_ready));
+    let problems = of_follower.unwrap_or_else(|| {
+        context.active().map(|(router, _)| {
+            let shortage =
+                router.shortage().map(|cause| format!("producers may be waiting: {cause}"));
+            shortage.into_iter().chain(router.damage()).collect::<Vec<_>>()
+        })
     });
     match problems {
         Ok(problems) if problems.is_empty() => (StatusCode::OK, "ok\n".into()),

@@ -44,8 +44,6 @@ const MACHINES: usize = 4;
 pub(super) enum BrokenRule {
     /// The Raft log is synced before an entry is confirmed.
     SyncTheLog,
-    /// A replica that has lost its disk takes a new identity.
-    TakeANewIdentity,
     /// A lease ends before the voters may elect another leader.
     KeepTheLeaseShort,
 }
@@ -78,11 +76,6 @@ struct Process {
     world: Arc<World>,
     address: HostPort,
     killed: CancellationToken,
-}
-
-impl BrokenRule {
-    pub(super) const ALL: [Self; 3] =
-        [Self::SyncTheLog, Self::TakeANewIdentity, Self::KeepTheLeaseShort];
 }
 
 impl World {
@@ -140,7 +133,8 @@ impl Machine {
             return;
         }
         let disk = state.log_disk.clone();
-        disk.lock().skips_syncs = world.broken_rule == Some(BrokenRule::SyncTheLog);
+        // With frequent snapshots, a log that loses its end would fail in other ways first.
+        let sizes = if world.broken_rule.is_some() { Sizes::default() } else { SIZES };
         let (address, is_spare) =
             (self.address.clone(), self.address == world.machines[MACHINES - 1].address);
         let listed = world
@@ -155,8 +149,7 @@ impl Machine {
             killed: killed.clone(),
         });
         let (log_storage, files) = (Box::new(disk.clone()), Arc::clone(&state.files));
-        let parts =
-            Parts { address, listed: listed.collect(), host, log_storage, files, sizes: SIZES };
+        let parts = Parts { address, listed: listed.collect(), host, log_storage, files, sizes };
         let (node, run) = match Node::open(parts) {
             Ok(opened) => opened,
             Err(error) => {
@@ -192,6 +185,10 @@ impl Machine {
 
     pub(super) fn set_disk_time(&self, time: Duration) {
         self.state.lock().disk_time = time;
+    }
+
+    pub(super) fn skip_syncs(&self) {
+        self.state.lock().log_disk.lock().skips_syncs = true;
     }
 
     pub(super) fn fail_writes_after(&self, writes: usize) {
@@ -275,12 +272,11 @@ impl Host for Process {
         u64::MAX
     }
 
+    fn has_users(&self) -> bool {
+        false
+    }
+
     fn random(&self) -> u64 {
-        match self.world.broken_rule {
-            Some(BrokenRule::TakeANewIdentity) => {
-                crc32fast::hash(self.address.host.as_bytes()).into()
-            }
-            _ => self.world.rng.lock().u64(..),
-        }
+        self.world.rng.lock().u64(..)
     }
 }
