@@ -35,6 +35,8 @@ def test_a_standby_takes_no_client_until_the_active_broker_stops(cluster):
     first = cluster.add().await_active()
     second = cluster.add().await_standby()
     assert second.readiness()[0] == 503
+    assert "\nferrymq_active 0\n" in second.get("/metrics")[1]
+    assert "\nferrymq_active 1\n" in first.get("/metrics")[1]
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", second.port))
     enqueue(first, "/queue/q", "kept")

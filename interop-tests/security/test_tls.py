@@ -2,12 +2,14 @@
 
 import socket
 import ssl
+import subprocess
 import urllib.request
 from contextlib import closing, contextmanager, suppress
 
 import pytest
 from websocket import create_connection
 
+from harness.broker import Broker
 from harness.client import TIMEOUT_SECONDS, Refused, wait_until
 from harness.client_config import EC_KEY, Certificate, ClientConfig, openssl
 from harness.sasl import AUTH, OK, OUTCOME, Sasl
@@ -125,6 +127,14 @@ def test_renewing_a_certificate_through_symlinks_drops_no_connection(tmp_path, a
         link("privkey.pem", new.key)
         assert presented_certificate(broker, authority) == new.der()
         assert send_and_read(early, b"SEND\ndestination:a\nreceipt:1\n\n\0").startswith("RECEIPT")
+
+
+def test_the_metrics_say_when_the_certificate_expires(tmp_path, authority):
+    own = Certificate(tmp_path, "own", authority)
+    printed = subprocess.check_output(["openssl", "x509", "-noout", "-enddate", "-in", own.path])
+    expiry = ssl.cert_time_to_seconds(printed.decode().strip().removeprefix("notAfter="))
+    with Broker(tmp_path, f"[tls]\ncertificate='{own.path}'\nkey='{own.key}'") as broker:
+        assert f"\nferrymq_certificate_expiry_time_seconds {expiry}\n" in broker.get("/metrics")
 
 
 @pytest.mark.parametrize("close_notify", [False, True], ids=["cut off", "close_notify"])

@@ -26,7 +26,7 @@ pub(super) struct Acceptor {
     pub(super) authenticator: Arc<Authenticator>,
     pub(super) origins: Origins,
     pub(super) login_time: Duration,
-    tls: Option<TlsListener>,
+    pub(super) tls: Option<Arc<TlsListener>>,
     plaintext: Plaintext,
     limiter: Arc<ConnectionLimiter>,
 }
@@ -68,7 +68,14 @@ impl Acceptor {
         let (login_time, limiter) =
             (config.limits.login_time, ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
-        Self { authenticator: authenticator.into(), origins, login_time, tls, plaintext, limiter }
+        Self {
+            authenticator: authenticator.into(),
+            origins,
+            login_time,
+            tls: tls.map(Arc::new),
+            plaintext,
+            limiter,
+        }
     }
 
     /// Waits for the next connection. One that exceeds a limit is returned too, so that the client

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::Value;
 
 use crate::client::{Api, encoded, fill};
-use crate::common::{Broker, eventually};
+use crate::common::{Broker, Stomp, eventually};
 
 fn scrape(api: &Api, query: &str) -> HashMap<String, f64> {
     let response = api.call("GET", &format!("/metrics{query}"), "");
@@ -35,6 +35,9 @@ fn metrics_cover_the_broker_and_each_queue() {
         ("dead_letters", 1),
         ("memory_limit_bytes", 256 << 20),
         ("disk_short", 0),
+        ("active", 1),
+        (concat!("build_info{version=\"", env!("CARGO_PKG_VERSION"), "\"}"), 1),
+        ("refused_sends_total", 0),
         (r#"queue_messages_ready{queue="q"}"#, 2),
         (r#"queue_dead_lettered_total{queue="q"}"#, 1),
         (r#"queue_messages{queue="a\"b\\"}"#, 1),
@@ -56,6 +59,15 @@ fn metrics_cover_the_broker_and_each_queue() {
         .into_keys()
         .filter(|name| name.starts_with("ferrymq_queue_messages{"));
     assert_eq!(top.collect::<Vec<_>>(), [r#"ferrymq_queue_messages{queue="q"}"#]);
+}
+
+#[test]
+fn a_refused_send_is_counted() {
+    let broker = Broker::with_settings("[[policy]]\nqueues = 'q'\nmax_messages = 1");
+    fill(&broker, "q", 1, &[]);
+    let answer = Stomp::connect(&broker).round_trip("SEND", &[("destination", "q")], "");
+    assert_eq!(answer.command, "ERROR");
+    assert_eq!(scrape(&Api::of(&broker), "")["ferrymq_refused_sends_total"], 1.0);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use ferrymq_auth::Authenticator;
 use ferrymq_jms::Refusal;
+use ferrymq_net::TlsListener;
 use ferrymq_router::Router;
 use ferrymq_router::manage::Manager;
 use ferrymq_router::spool::SpoolManager;
@@ -35,6 +36,7 @@ pub struct Context {
     pub(crate) leases: Arc<ReceiveLeases>,
     links: Arc<dyn LinkStatus>,
     pub(crate) group: Option<Arc<dyn ReplicaGroup>>,
+    pub(crate) tls: Option<Arc<TlsListener>>,
 }
 
 impl Context {
@@ -45,7 +47,12 @@ impl Context {
         links: Arc<dyn LinkStatus>,
         group: Option<Arc<dyn ReplicaGroup>>,
     ) -> Self {
-        Self { state, authenticator, leases: Arc::default(), links, group }
+        Self { state, authenticator, leases: Arc::default(), links, group, tls: None }
+    }
+
+    /// Makes the metrics report on the broker's certificate.
+    pub fn with_tls(self, tls: Option<Arc<TlsListener>>) -> Self {
+        Self { tls, ..self }
     }
 
     /// Returns the router and the spools, or a 503 error if the broker is not serving clients.

@@ -1,5 +1,8 @@
 //! The `/metrics` route, which serves the OpenMetrics text format that Prometheus scrapes.
 
+mod group;
+mod process;
+
 use std::fmt;
 
 use axum::extract::State;
@@ -16,11 +19,11 @@ use prometheus_client::registry::Registry;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
+use self::process::Process;
 use crate::context::Context;
 use crate::error::Error;
 use crate::extract::{Administrator, Login, QueryParams};
 use crate::links::{BridgeView, NodeView};
-use crate::replicas::{GroupView, ReplicaRole};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -59,7 +62,7 @@ const FIGURES: [Metric<Figures>; 14] = [
     }),
 ];
 
-const BROKER: [Metric<BrokerSnapshot>; 15] = [
+const BROKER: [Metric<BrokerSnapshot>; 16] = [
     ("start_time_seconds", Gauge, "When the broker started", |broker| {
         broker.started.unsigned_abs() / 1000
     }),
@@ -68,6 +71,7 @@ const BROKER: [Metric<BrokerSnapshot>; 15] = [
     ("subscriptions", Gauge, "Subscriptions on topics", |broker| broker.subscriptions as u64),
     ("dead_letters", Gauge, "Messages in dead-letter queues", |broker| broker.dead_letters as u64),
     ("duplicates", Counter, "Sends that repeated a duplicate id", |broker| broker.duplicates),
+    ("refused_sends", Counter, "Sends and commits that were refused", |broker| broker.refused),
     (
         "dropped",
         Counter,
@@ -123,15 +127,6 @@ const NODES: [Metric<NodeView>; 4] = [
     ("received", Counter, "Messages that have come from it", |node| node.received),
 ];
 
-const GROUP: [Metric<GroupView>; 4] = [
-    ("replica_has_leader", Gauge, "1 while this replica reaches a leader", |group| {
-        group.leader.is_some().into()
-    }),
-    ("replica_term", Gauge, "The Raft term", |group| group.term),
-    ("replica_elections", Counter, "Elections that this replica has seen", |group| group.elections),
-    ("replica_repairs", Counter, "Damaged segments that it has repaired", |group| group.repairs),
-];
-
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
@@ -161,7 +156,7 @@ struct Series {
     paused: bool,
 }
 
-/// Returns the metrics for Prometheus. A replica that does not lead has only those of replication.
+/// Returns the metrics for Prometheus. A standby or a follower has only those of its own process.
 #[utoipa::path(get, path = "/metrics", tag = "broker", params(MetricsParams),
     responses((status = OK, description = "The metrics as OpenMetrics text",
         body = String, content_type = "application/openmetrics-text")))]
@@ -175,12 +170,13 @@ pub(crate) async fn metrics(
     if let Some(group) = &context.group {
         registry.register_collector(Box::new(group.view()));
     }
-    let page = match context.active() {
-        Ok((router, _)) => {
+    let router = context.active().ok().map(|(router, _)| router);
+    registry.register_collector(Box::new(Process::read(&context, router.is_some()).await));
+    let page = match router {
+        Some(router) => {
             with_broker(registry, &Manager::new(router, user), &context, params).await?
         }
-        Err(_) if context.group.is_some() => encode(&registry),
-        Err(error) => return Err(error),
+        None => encode(&registry),
     };
     Ok(([(header::CONTENT_TYPE, OPEN_METRICS)], page))
 }
@@ -221,34 +217,6 @@ async fn with_broker(
             .await
             .expect("the task that encodes the metrics completes"),
     })
-}
-
-impl Collector for GroupView {
-    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> fmt::Result {
-        for (name, kind, help, value) in GROUP {
-            encode_value(encoder.encode_descriptor(name, help, None, kind)?, kind, value(self))?;
-        }
-        let roles = ReplicaRole::ALL.map(|role| (role.name(), u64::from(role == self.own_role())));
-        let members = || self.items.iter().map(|member| (member.address.as_str(), member));
-        let reachable = members().map(|(address, member)| (address, member.reachable.into()));
-        let lags = members().filter_map(|(address, member)| Some((address, member.lag?)));
-        for (name, help, label, values) in [
-            ("replica_role", "1 for the role that this replica has", "role", roles.to_vec()),
-            ("replica_reachable", "1 while a member answers", "replica", reachable.collect()),
-            (
-                "replica_lag_entries",
-                "Committed entries that a member lacks",
-                "replica",
-                lags.collect(),
-            ),
-        ] {
-            let mut family = encoder.encode_descriptor(name, help, None, Gauge)?;
-            for (text, value) in values {
-                encode_value(family.encode_family(&[(label, text)])?, Gauge, value)?;
-            }
-        }
-        Ok(())
-    }
 }
 
 impl Collector for Scrape {

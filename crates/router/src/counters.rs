@@ -22,6 +22,8 @@ pub(crate) struct Ids {
 pub(crate) struct MessageCounts {
     pub(crate) expired: Counter,
     pub(crate) duplicates: Counter,
+    /// Sends and commits that were refused.
+    pub(crate) refused: Counter,
     /// Messages that were sent to a deleted temporary destination, that failed on one, or that would
     /// have circled among dead-letter queues.
     pub(crate) dropped: Counter,

@@ -52,12 +52,10 @@ impl Port {
     pub(super) fn new(context: &ServerContext, group: Option<Arc<dyn ReplicaGroup>>) -> Self {
         let (acceptor, state) = (Arc::clone(&context.acceptor), context.state.subscribe());
         let authenticator = Arc::clone(&acceptor.authenticator);
-        let routes = admin::routes(admin::Context::new(
-            state.clone(),
-            authenticator,
-            context.links.clone(),
-            group,
-        ));
+        let routes = admin::routes(
+            admin::Context::new(state.clone(), authenticator, context.links.clone(), group)
+                .with_tls(acceptor.tls.clone()),
+        );
         Self { acceptor, routes, state, new_forwarder: None }
     }
 }

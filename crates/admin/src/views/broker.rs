@@ -21,6 +21,8 @@ view! {
         dead_letters: usize,
         /// The number of sends that repeated a duplicate id.
         duplicates: u64,
+        /// The number of sends and commits that were refused.
+        refused: u64,
         /// The number of messages that were dropped because their temporary destination no longer
         /// existed, because their delivery from one failed, or because they would have circled among
         /// dead-letter queues.

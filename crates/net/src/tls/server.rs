@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use ferrymq_system::FileWatcher;
 use parking_lot::Mutex;
@@ -54,6 +55,7 @@ struct Configs {
     /// A configuration that asks for no optional client certificate, because Chromium abandons a
     /// WebSocket that asks for one.
     for_browser_websockets: Arc<ServerConfig>,
+    expiry: Option<SystemTime>,
 }
 
 impl TlsListener {
@@ -66,12 +68,18 @@ impl TlsListener {
         Ok(Self { files: FileWatcher::new(paths, load, Certificates::reload)? })
     }
 
+    /// Returns when the first certificate expires, of the chain that clients are shown now.
+    pub async fn expiry(&self) -> Option<SystemTime> {
+        self.files.refresh().await;
+        self.files.contents().current.lock().expiry
+    }
+
     /// Performs the handshake. Returns the stream, and the common name in the client's certificate
     /// if it presented one.
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(Stream, Option<String>)> {
         let start = LazyConfigAcceptor::new(Default::default(), socket).await?;
         self.files.refresh().await;
-        let Configs { standard, for_browser_websockets } =
+        let Configs { standard, for_browser_websockets, .. } =
             self.files.contents().current.lock().clone();
         let is_browser = is_browser_websocket(&start.client_hello());
         let tls = start.into_stream(if is_browser { for_browser_websockets } else { standard });
@@ -120,7 +128,14 @@ impl ServerTlsSettings {
         } else {
             self.server_config(WebPkiClientVerifier::no_client_auth())?
         };
-        Ok(Configs { standard, for_browser_websockets })
+        let chain = certificates(&self.certificate)?;
+        let parsed = chain.iter().filter_map(|der| x509_cert::Certificate::from_der(der).ok());
+        let expiry = parsed
+            .map(|one| {
+                SystemTime::UNIX_EPOCH + one.tbs_certificate.validity.not_after.to_unix_duration()
+            })
+            .min();
+        Ok(Configs { standard, for_browser_websockets, expiry })
     }
 
     fn server_config(

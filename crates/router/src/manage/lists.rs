@@ -43,6 +43,7 @@ impl Manager {
             subscriptions: cache.subscriptions.len(),
             dead_letters: cache.dead_letters,
             duplicates: router.counts.duplicates.get(),
+            refused: router.counts.refused.get(),
             dropped: router.counts.dropped.get(),
             memory_used: router.memory().used(),
             memory_limit: router.memory().limit(),

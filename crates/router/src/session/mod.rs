@@ -223,6 +223,9 @@ impl ClientSession {
         let SessionContext { router, effects, requests, .. } = &mut self.context;
         self.backpressure.update(&router.disk, effects);
         let position = effects.position(Log::Journal);
+        if requests.refusal_count() > 0 {
+            router.counts.refused.add(requests.refusal_count() as u64);
+        }
         requests.answer_up_to(self.producer.first_waiting(), position);
         self.consumers.hold_new_until(position);
     }

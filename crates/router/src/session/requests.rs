@@ -73,6 +73,12 @@ impl Requests {
         self.refusals.push((id, refusal));
     }
 
+    /// Returns how many refusals have yet to be answered.
+    #[inline]
+    pub(super) fn refusal_count(&self) -> usize {
+        self.refusals.len()
+    }
+
     /// Queues the answers to all requests before `first_waiting`. They are released once the journal
     /// has reached `position`.
     #[inline]
