@@ -110,7 +110,7 @@ impl World {
 
     /// Starts a task from which openraft can draw seeded random numbers.
     pub(super) fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
-        tokio::spawn(Runtime::scope(self.rng.lock().u64(..), task));
+        ferrymq_system::tasks::spawn(Runtime::scope(self.rng.lock().u64(..), task));
     }
 }
 
