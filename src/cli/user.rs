@@ -14,6 +14,7 @@ use crate::config;
 const EXAMPLES: &str = "Examples:
   ferrymq user add root --admin
   ferrymq user add shop --send 'orders.>' --consume /topic/prices < password.txt
+  ferrymq user add prometheus --monitor
   ferrymq user grant shop --consume 'DLQ.orders.>'
 
 A running broker follows at once. A user who loses anything is disconnected.";
@@ -58,12 +59,18 @@ enum Action {
     },
 }
 
-/// The command-line form of [`Permissions`].
+/// The command-line form of a user's roles and [`Permissions`].
 #[derive(clap::Args)]
 struct PermissionFlags {
     /// Every permission on every name, and the view of the whole broker
     #[arg(long)]
     admin: bool,
+    /// May read the metrics and every destination's figures, but no message
+    #[arg(long)]
+    monitor: bool,
+    /// Has the permissions of a role that the users file defines; repeatable
+    #[arg(long = "role", value_name = "NAME")]
+    roles: Vec<String>,
     /// May pass on messages with another user's JMSXUserID, as a bridge or node does
     #[arg(long)]
     trusted: bool,
@@ -78,9 +85,11 @@ struct PermissionFlags {
     manage: Vec<Grant>,
 }
 
-impl From<PermissionFlags> for Permissions {
-    fn from(PermissionFlags { admin, trusted, send, consume, manage }: PermissionFlags) -> Self {
-        Self { admin, trusted, send, consume, manage }
+impl From<PermissionFlags> for UserEntry {
+    fn from(flags: PermissionFlags) -> Self {
+        let PermissionFlags { admin, monitor, roles, trusted, send, consume, manage } = flags;
+        let permissions = Permissions { admin, monitor, trusted, send, consume, manage };
+        Self { password: None, roles, permissions }
     }
 }
 
@@ -96,7 +105,9 @@ pub(super) enum Error {
     Unknown(String, PathBuf),
     #[error("the user has no such permission: {0}")]
     NotGranted(String),
-    #[error("name a permission: --send, --consume, --manage, --admin or --trusted")]
+    #[error(
+        "name a permission: --send, --consume, --manage, --admin, --monitor, --trusted or --role"
+    )]
     NoPermission,
     #[error("{0}")]
     Password(&'static str),
@@ -114,9 +125,9 @@ pub(super) fn run(Options { action, files }: Options) -> Result<(), Error> {
         Action::List => return list(UserList::read(&path)?, path),
         Action::Add { name, permissions, no_password } => {
             let password = (!no_password).then(read_password).transpose()?;
-            let permissions = permissions.into();
+            let entry = UserEntry { password, ..permissions.into() };
             UserList::edit(&path, |list| {
-                let earlier = list.users.insert(name.clone(), UserEntry { password, permissions });
+                let earlier = list.users.insert(name.clone(), entry);
                 earlier.map_or(Ok(()), |_| Err(Error::Exists(name.0.clone())))
             })?;
             ("added", name)
@@ -138,40 +149,45 @@ pub(super) fn run(Options { action, files }: Options) -> Result<(), Error> {
         Action::Grant { name, permissions } => {
             let permissions = at_least_one(permissions)?;
             change(&name, &|entry| {
-                grant(&mut entry.permissions, &permissions);
+                grant(entry, &permissions);
                 Ok(())
             })?;
             ("changed", name)
         }
         Action::Revoke { name, permissions } => {
             let permissions = at_least_one(permissions)?;
-            change(&name, &|entry| revoke(&mut entry.permissions, &permissions))?;
+            change(&name, &|entry| revoke(entry, &permissions))?;
             ("changed", name)
         }
     };
     Ok(writeln!(io::stdout(), "{done} the user {:?} in {}", name.0, path.display())?)
 }
 
-fn at_least_one(flags: PermissionFlags) -> Result<Permissions, Error> {
-    let permissions = Permissions::from(flags);
-    if permissions == Permissions::default() { Err(Error::NoPermission) } else { Ok(permissions) }
+/// Returns the roles and permissions that the flags name, of which there must be one.
+fn at_least_one(flags: PermissionFlags) -> Result<UserEntry, Error> {
+    let named = UserEntry::from(flags);
+    let is_empty = named.roles.is_empty() && named.permissions == Permissions::default();
+    if is_empty { Err(Error::NoPermission) } else { Ok(named) }
 }
 
-fn grant(permissions: &mut Permissions, more: &Permissions) {
-    permissions.admin |= more.admin;
-    permissions.trusted |= more.trusted;
-    for permission in Permission::ALL {
-        let grants = permissions.grants_mut(permission);
-        grants.retain(|grant| !more.grants(permission).contains(grant));
-        grants.extend_from_slice(more.grants(permission));
-    }
+fn grant(entry: &mut UserEntry, more: &UserEntry) {
+    entry.roles.retain(|role| !more.roles.contains(role));
+    entry.roles.extend_from_slice(&more.roles);
+    entry.permissions.add(&more.permissions);
 }
 
-/// Removes the permissions in `less`. A pattern that was never granted is an error, because the
+/// Removes the roles and permissions in `less`. A pattern that was never granted is an error, because the
 /// operator would otherwise believe that those names are now denied.
-fn revoke(permissions: &mut Permissions, less: &Permissions) -> Result<(), Error> {
+fn revoke(entry: &mut UserEntry, less: &UserEntry) -> Result<(), Error> {
+    for lost in &less.roles {
+        if entry.roles.extract_if(.., |role| role == lost).count() == 0 {
+            return Err(Error::NotGranted(format!("--role '{lost}'")));
+        }
+    }
+    let (permissions, less) = (&mut entry.permissions, &less.permissions);
     for (name, has, loses) in [
         ("--admin", &mut permissions.admin, less.admin),
+        ("--monitor", &mut permissions.monitor, less.monitor),
         ("--trusted", &mut permissions.trusted, less.trusted),
     ] {
         if loses && !std::mem::take(has) {
@@ -194,21 +210,25 @@ fn list(list: Option<UserList>, path: PathBuf) -> Result<(), Error> {
         eprintln!("there are no users: {} does not exist", path.display());
         return Ok(());
     };
-    let rows = users.into_iter().map(|(UserName(name), UserEntry { password, permissions })| {
-        let login = if password.is_some() { "password" } else { "certificate" };
-        let roles =
-            [permissions.admin.then_some("admin"), permissions.trusted.then_some("trusted")];
-        let roles = roles.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        let [send, consume, manage] = Permission::ALL.map(|permission| {
-            permissions
-                .grants(permission)
-                .iter()
-                .map(Grant::to_string)
-                .collect::<Vec<_>>()
-                .join(" ")
+    let rows =
+        users.into_iter().map(|(UserName(name), UserEntry { password, roles, permissions })| {
+            let login = if password.is_some() { "password" } else { "certificate" };
+            let Permissions { admin, monitor, trusted, .. } = permissions;
+            let flags = [(admin, "admin"), (monitor, "monitor"), (trusted, "trusted")];
+            let flags =
+                flags.into_iter().filter(|(is_set, _)| *is_set).map(|(_, flag)| flag.into());
+            let roles = roles.iter().map(|role| format!("role:{role}"));
+            let roles = flags.chain(roles).collect::<Vec<_>>().join(" ");
+            let [send, consume, manage] = Permission::ALL.map(|permission| {
+                permissions
+                    .grants(permission)
+                    .iter()
+                    .map(Grant::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            });
+            [name, login.into(), roles, send, consume, manage]
         });
-        [name, login.into(), roles, send, consume, manage]
-    });
     let headings = ["USER", "LOGIN", "ROLES", "SEND", "CONSUME", "MANAGE"];
     Ok(writeln!(io::stdout(), "{}", tabulate(Some(headings), rows))?)
 }

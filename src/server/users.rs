@@ -13,7 +13,7 @@ use tracing::warn;
 use super::Error;
 use crate::config::Config;
 
-/// How often the users file is checked. Each login checks it too.
+/// How often the users file and the tokens' expiry are checked. Each login checks the file too.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Refuses a marked journal if there are no users, unless `may_forget` is set. Otherwise it updates
@@ -44,7 +44,7 @@ fn warn_of_unused_quotas(config: &Config, authenticator: &Authenticator) {
         let applies = if name == Quota::EVERY_USER {
             authenticator.has_users()
         } else {
-            authenticator.has_user(name)
+            authenticator.has_user(name) || authenticator.has_provider()
         };
         if !applies {
             warn!("the quota for {name:?} applies to nobody, because there is no such user");
@@ -66,9 +66,11 @@ pub(super) async fn mark_if_added(authenticator: &Authenticator, router: &Router
     }
 }
 
-/// Closes the connections of users who were removed, lost a permission or have a new password.
+/// Closes the connections of users who were removed, lost a permission or have a new password, and
+/// of those whose token has expired.
 pub(super) async fn disconnect_revoked(authenticator: Arc<Authenticator>, router: Arc<Router>) {
     loop {
+        authenticator.expire_tokens();
         match tokio::time::timeout(CHECK_INTERVAL, authenticator.revocation()).await {
             Ok(()) => router.close_revoked_connections(),
             Err(_) => authenticator.refresh().await,

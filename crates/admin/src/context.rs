@@ -78,15 +78,15 @@ impl Context {
         self.group.as_deref().ok_or_else(|| Error::new(StatusCode::NOT_FOUND, reason))
     }
 
-    /// Returns every bridge. The user must be an administrator.
+    /// Returns every bridge. The user must be a monitor.
     pub(crate) fn bridges(&self, manager: &Manager) -> Result<Vec<BridgeView>, Refusal> {
-        manager.require_admin()?;
+        manager.user().require_monitor()?;
         Ok(self.links.bridges())
     }
 
-    /// Returns the nodes of the network. The user must be an administrator.
+    /// Returns the nodes of the network. The user must be a monitor.
     pub(crate) fn network(&self, manager: &Manager) -> Result<NetworkView, Refusal> {
-        manager.require_admin()?;
+        manager.user().require_monitor()?;
         Ok(NetworkView {
             node: manager.router().node_name().map(ToString::to_string),
             nodes: manager.router().nodes().into_iter().map(NodeView::from).collect(),

@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_auth::{PeerInfo, User};
+use ferrymq_jms::Condition;
 use ferrymq_router::manage::{Manager, QueueRef};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -72,6 +73,18 @@ impl FromRequestParts<Context> for Administrator {
     }
 }
 
+/// A request of a monitor or an administrator. Like [`Administrator`], it needs no router.
+pub(crate) struct Monitor;
+
+impl FromRequestParts<Context> for Monitor {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, context: &Context) -> Result<Self, Error> {
+        let Login(user) = Login::from_request_parts(parts, context).await?;
+        Ok(user.require_monitor().map(|()| Self)?)
+    }
+}
+
 /// The user who makes a request.
 #[derive(Clone)]
 pub(crate) struct Login(pub Arc<User>);
@@ -90,21 +103,28 @@ impl FromRequestParts<Context> for Login {
     }
 }
 
-/// Authenticates by HTTP Basic. Without a Basic login, the user is the one that the client
-/// certificate names, or else the anonymous user.
+/// Returns the credentials in the `Authorization` header, if they are of this scheme.
+fn credentials<'a>(parts: &'a Parts, scheme: &str) -> Option<&'a str> {
+    let value = parts.headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+    let (given, credentials) = value.split_once(' ')?;
+    given.eq_ignore_ascii_case(scheme).then_some(credentials.trim())
+}
+
+/// Authenticates by HTTP Basic, or by a bearer token (RFC 6750) if the broker accepts tokens.
+/// Without either, the user is the one that the client certificate names, or else the anonymous
+/// user.
 async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
     let peer =
         parts.extensions.get::<PeerInfo>().expect("the server adds a PeerInfo to every request");
-    let basic = parts.headers.get(header::AUTHORIZATION).and_then(|value| {
-        let (scheme, login) = value.to_str().ok()?.split_once(' ')?;
-        let login = scheme.eq_ignore_ascii_case("basic").then_some(login.trim())?;
-        String::from_utf8(BASE64_STANDARD.decode(login).ok()?).ok()
-    });
+    let basic = credentials(parts, "basic")
+        .and_then(|login| String::from_utf8(BASE64_STANDARD.decode(login).ok()?).ok());
     let authenticator = &context.authenticator;
     authenticator.refresh_if_stale().await;
-    let user = match basic.as_ref().and_then(|login| login.split_once(':')) {
-        Some((name, password)) => authenticator.log_in(peer, name, password).await,
-        None => {
+    let token = credentials(parts, "bearer").filter(|_| authenticator.accepts_tokens());
+    let user = match (basic.as_ref().and_then(|login| login.split_once(':')), token) {
+        (Some((name, password)), _) => authenticator.log_in(peer, name, password).await,
+        (None, Some(token)) => Box::pin(authenticator.log_in_with_token(peer, token)).await,
+        (None, None) => {
             // The certificate's user may be newer than the last check.
             if peer.certificate_name.is_some() && authenticator.admit(peer).is_err() {
                 authenticator.refresh().await;
@@ -112,7 +132,11 @@ async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
             authenticator.admit(peer)
         }
     };
-    user.map_err(|refusal| Error::new(StatusCode::UNAUTHORIZED, refusal.reason))
+    user.map_err(|refusal| match refusal.condition {
+        Condition::Forbidden => Error::new(StatusCode::UNAUTHORIZED, refusal.reason),
+        // The provider did not answer, so the credentials may well be right.
+        _ => Error::new(StatusCode::SERVICE_UNAVAILABLE, refusal.reason),
+    })
 }
 
 impl FromRequestParts<Context> for QueueRef {

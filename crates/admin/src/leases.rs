@@ -77,8 +77,8 @@ impl ReceiveLeases {
         let request = Subscribe { selector, ack_timeout, ..Subscribe::new(from, Flow::Credit) };
         let consumer = session.client.subscribe(request)?;
         let deliveries = take_deliveries(&mut session, consumer, max_messages, wait).await?;
-        if manager.user().is_revoked() {
-            return Err(Condition::Forbidden.because("the user's permissions have changed"));
+        if let Some(revocation) = manager.user().revocation() {
+            return Err(revocation);
         } else if deliveries.is_empty() {
             return Ok(None);
         }
@@ -143,8 +143,7 @@ impl ReceiveLeases {
 
     fn find(&self, manager: &Manager, id: Uuid) -> Result<Arc<ReceiveLease>, Refusal> {
         let is_owned = |ReceiveLease { owner, .. }: &ReceiveLease| {
-            Arc::ptr_eq(owner.router(), manager.router())
-                && Arc::ptr_eq(owner.user(), manager.user())
+            Arc::ptr_eq(owner.router(), manager.router()) && manager.user().continues(owner.user())
         };
         self.0.lock().open.get(&id).filter(|lease| is_owned(lease)).cloned().ok_or_else(lease_gone)
     }

@@ -18,7 +18,7 @@ use utoipa::IntoParams;
 
 use crate::context::Context;
 use crate::error::Error;
-use crate::extract::{Administrator, Login, QueryParams};
+use crate::extract::{Login, Monitor, QueryParams};
 use crate::links::{BridgeView, NodeView};
 use crate::replicas::{GroupView, ReplicaRole};
 
@@ -166,7 +166,7 @@ struct Series {
     responses((status = OK, description = "The metrics as OpenMetrics text",
         body = String, content_type = "application/openmetrics-text")))]
 pub(crate) async fn metrics(
-    _: Administrator,
+    _: Monitor,
     Login(user): Login,
     State(context): State<Context>,
     QueryParams(params): QueryParams<MetricsParams>,

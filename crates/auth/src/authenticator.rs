@@ -3,12 +3,15 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrymq_jms::{Condition, Refusal};
 use ferrymq_system::FileWatcher;
 use tracing::warn;
 
-use super::hash_scheduler::HashScheduler;
+use super::first_admin::FirstAdmin;
+use super::login_scheduler::LoginScheduler;
+use super::provider::is_token;
 use super::throttle::{LoginThrottle, PendingFailure};
 use super::users_file::{ANONYMOUS, MAX_CHECK_AGE, UsersFile};
 use super::{Error, PasswordHash, User};
@@ -18,9 +21,11 @@ use super::{Error, PasswordHash, User};
 /// The methods that are not `async` answer from the users as they were last read. Call
 /// [`Self::refresh`] or [`Self::refresh_if_stale`] before them to see a recent change.
 pub struct Authenticator {
-    file: FileWatcher<UsersFile>,
+    pub(super) file: FileWatcher<UsersFile>,
     pub(super) throttle: LoginThrottle,
-    hash_scheduler: HashScheduler,
+    /// Allows one hash at a time, which leaves the other cores free for messages.
+    hash_scheduler: LoginScheduler,
+    pub(super) failed_logins: AtomicU64,
     /// The key for the fast password hashes that each [`User`] caches.
     secret: [u8; 32],
 }
@@ -48,19 +53,29 @@ impl PeerInfo {
 
 impl Authenticator {
     /// Creates an authenticator and reads `file`. Until that file exists, any client may do
-    /// anything.
+    /// anything, unless the environment names a first administrator.
     pub fn new(file: Option<PathBuf>, allow_anonymous: bool) -> Result<Self, Error> {
-        let paths = file.iter().cloned().collect();
-        let open = || UsersFile::open(file, allow_anonymous);
+        let first_admin = FirstAdmin::from_environment().map_err(Error::FirstAdmin)?;
+        let password_file = first_admin.as_ref().and_then(FirstAdmin::password_file);
+        let paths = file.iter().chain(password_file).cloned().collect();
+        let open = || UsersFile::open(file, first_admin, allow_anonymous);
         Ok(Self {
             file: FileWatcher::new(paths, open, UsersFile::reload)?,
             throttle: LoginThrottle::default(),
-            hash_scheduler: HashScheduler::new(),
+            hash_scheduler: LoginScheduler::new(1),
+            failed_logins: AtomicU64::new(0),
             secret: rand::random(),
         })
     }
 
-    /// Returns whether a users file exists, or has existed since the broker started.
+    /// Returns how many logins have been refused since the broker started. That includes those that
+    /// a provider could not check, and excludes clients that gave no credentials.
+    pub fn failed_logins(&self) -> u64 {
+        self.failed_logins.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether there is a first administrator, or a users file has existed since the broker
+    /// started.
     pub fn has_users(&self) -> bool {
         self.anyone().is_none()
     }
@@ -87,8 +102,8 @@ impl Authenticator {
         })
     }
 
-    /// Logs in a client by name and password. A failure gives the same answer after the same time
-    /// whether or not the user exists.
+    /// Logs in a client by name and password, where the password may be a token. A failure gives
+    /// the same answer whether or not the user exists.
     pub async fn log_in(
         &self,
         peer: &PeerInfo,
@@ -110,6 +125,15 @@ impl Authenticator {
             return Ok(anyone);
         }
         peer.check_tls()?;
+        // These futures are large, and every connection's task would have room for them.
+        if self.accepts_tokens()
+            && let Some(token) = candidates.iter().find(|candidate| is_token(candidate))
+        {
+            return Box::pin(self.log_in_with_token(peer, token)).await;
+        }
+        if let Some(directory) = self.directory_for(name) {
+            return Box::pin(self.log_in_by_directory(&directory, peer, name, &candidates)).await;
+        }
         let is_known = |user: &Arc<User>| {
             candidates.iter().any(|candidate| user.matches_cached_password(&self.secret, candidate))
         };
@@ -161,9 +185,11 @@ impl Authenticator {
     }
 
     /// Returns the user who has this name now, or the unrestricted user if the broker has no users.
-    /// This is no login, so the name must come from an earlier one.
+    /// This is no login, so the name must come from an earlier one. A provider's user is known only
+    /// while logged in.
     pub fn current_user(&self, name: &str) -> Option<Arc<User>> {
-        self.anyone().or_else(|| self.find(name))
+        let of_provider = || self.file.contents().provider_logins.latest(name);
+        self.anyone().or_else(|| self.find(name)).or_else(of_provider)
     }
 
     /// Returns the user that the client's certificate names.
@@ -196,6 +222,7 @@ impl Authenticator {
         // An unknown name is not logged, because it may be a password typed into the wrong field.
         let user = self.find(name).map_or("(unknown)", |_| name);
         warn!(peer = %from.address, user, "a login failed");
+        self.failed_logins.fetch_add(1, Ordering::Relaxed);
         failure.mark_failed().await;
         Condition::Forbidden.because("the user or the password is wrong")
     }

@@ -1,12 +1,15 @@
 //! Authentication and authorization: who may connect, and what each user may do.
 //!
-//! The [`Authenticator`] checks each login against the [`UserList`] and returns a [`User`]. The
-//! router then checks that user's [`Permissions`]. `docs/security.md` describes the threat model.
+//! The [`Authenticator`] checks each login against the [`UserList`], or with the OIDC issuer or the
+//! LDAP directory that the list names, and returns a [`User`]. The router then checks that user's
+//! [`Permissions`]. `docs/security.md` describes the threat model.
 
 mod authenticator;
-mod hash_scheduler;
+mod first_admin;
+mod login_scheduler;
 mod password;
 mod permissions;
+mod provider;
 mod sasl;
 mod throttle;
 mod user;

@@ -1,6 +1,7 @@
 //! Permissions, which are granted on patterns of destination names.
 
 use std::fmt;
+use std::ops::Not;
 use std::str::FromStr;
 
 use ferrymq_jms::{Address, Destination, Kind, Target, Wildcard};
@@ -17,18 +18,27 @@ pub enum Permission {
     Manage,
 }
 
-/// What one user may do. Everything else is denied.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// What a user or a role may do. Everything else is denied.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Permissions {
     /// The user has every permission on every name, and can see the whole broker.
+    #[serde(skip_serializing_if = "Not::not")]
     pub admin: bool,
+    /// The user may read the metrics and every destination's figures, but no message.
+    #[serde(skip_serializing_if = "Not::not")]
+    pub monitor: bool,
     /// The user may forward messages with another user's `JMSXUserID`, as a bridge or node does.
+    #[serde(skip_serializing_if = "Not::not")]
     pub trusted: bool,
     /// The names that the user may send to.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub send: Vec<Grant>,
     /// The names that the user may consume from and browse.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub consume: Vec<Grant>,
     /// The names that the user may create, pause, purge and delete.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub manage: Vec<Grant>,
 }
 
@@ -75,6 +85,18 @@ impl Permissions {
         }
     }
 
+    /// Adds the permissions in `more`.
+    pub fn add(&mut self, more: &Self) {
+        self.admin |= more.admin;
+        self.monitor |= more.monitor;
+        self.trusted |= more.trusted;
+        for permission in Permission::ALL {
+            let grants = self.grants_mut(permission);
+            grants.retain(|grant| !more.grants(permission).contains(grant));
+            grants.extend_from_slice(more.grants(permission));
+        }
+    }
+
     /// Returns whether `permission` is granted on `destination`. A wildcard destination needs a
     /// single grant that covers every name that it matches.
     pub(super) fn allows(
@@ -93,8 +115,9 @@ impl Permissions {
         let keeps = |permission| {
             earlier.grants(permission).iter().all(|grant| self.grants(permission).contains(grant))
         };
+        let keeps_flags = !earlier.admin && (self.monitor || !earlier.monitor);
         self.trusted == earlier.trusted
-            && (self.admin || (!earlier.admin && Permission::ALL.into_iter().all(keeps)))
+            && (self.admin || (keeps_flags && Permission::ALL.into_iter().all(keeps)))
     }
 }
 

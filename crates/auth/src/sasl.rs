@@ -63,7 +63,8 @@ impl SaslExchange {
         let has_users = authenticator.has_users();
         let mechanisms = [
             ("EXTERNAL", has_users && authenticator.certificate_user(&peer).is_some()),
-            (SCRAM, has_users),
+            // A provider needs the password itself, which SCRAM does not send.
+            (SCRAM, has_users && !authenticator.has_provider()),
             ("PLAIN", true),
             (ANONYMOUS, !has_users || authenticator.admit(&peer).is_ok()),
         ];

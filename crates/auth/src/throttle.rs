@@ -68,6 +68,13 @@ impl LoginThrottle {
             sleep_until(turn).await;
         }
     }
+
+    /// Counts a failure against the address, and waits until the client may be answered.
+    pub(super) async fn delay_address(&self, address: IpAddr) {
+        let key = (throttle_key(address), None);
+        let until = record_failure(&mut self.records.lock(), key, MAX_DELAY_PER_ADDRESS);
+        sleep_until(until).await;
+    }
 }
 
 impl PendingFailure<'_> {
@@ -78,10 +85,8 @@ impl PendingFailure<'_> {
 
     /// Counts the failure against the address too, and waits until the client may be answered.
     pub(super) async fn mark_failed(self) {
-        let address = (self.key.0, None);
-        let until =
-            record_failure(&mut self.throttle.records.lock(), address, MAX_DELAY_PER_ADDRESS);
-        sleep_until(until.max(self.until)).await;
+        self.throttle.delay_address(self.key.0).await;
+        sleep_until(self.until).await;
     }
 }
 

@@ -13,31 +13,41 @@ use ferrymq_system::files;
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::provider::{LdapSettings, OidcSettings};
 use super::users_file::MAX_CHECK_AGE;
 use super::{Grant, PasswordHash, Permissions};
 
-const MAX_NAME_SIZE: usize = 255;
+pub(super) const MAX_NAME_SIZE: usize = 255;
 const FILE_HEADER: &str =
     "# FerryMQ's users. `ferrymq user` rewrites this file, and keeps no comments.\n";
 
 /// The contents of the users file.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UserList {
     /// The secret from which decoy SCRAM salts are derived for unknown user names.
     seed: Option<String>,
+    pub(super) oidc: Option<OidcSettings>,
+    pub(super) ldap: Option<LdapSettings>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) roles: Roles,
     /// The users, by name.
     #[serde(default)]
     pub users: BTreeMap<UserName, UserEntry>,
 }
 
-/// One user's password hash and permissions.
+/// The permissions of each role, by its name.
+pub(super) type Roles = BTreeMap<String, Permissions>;
+
+/// One user's password hash, roles and permissions.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(from = "Table", into = "Table")]
 pub struct UserEntry {
     /// The password hash. A user without one logs in with a client certificate.
     pub password: Option<PasswordHash>,
-    /// What the user may do.
+    /// The names of the roles whose permissions the user has.
+    pub roles: Vec<String>,
+    /// What the user may do besides.
     pub permissions: Permissions,
 }
 
@@ -47,8 +57,12 @@ pub struct UserEntry {
 #[serde(default, deny_unknown_fields)]
 struct Table {
     password: Option<PasswordHash>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    roles: Vec<String>,
     #[serde(skip_serializing_if = "Not::not")]
     admin: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    monitor: bool,
     #[serde(skip_serializing_if = "Not::not")]
     trusted: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -73,6 +87,12 @@ pub enum Error {
     /// A key or value is wrong. The line is not quoted, since it may hold a secret.
     #[error("{0}, line {1}: {2}")]
     Invalid(PathBuf, usize, String),
+    /// A role is not defined, or a provider's settings cannot be used.
+    #[error("{0}: {1}")]
+    Settings(PathBuf, String),
+    /// The environment variables that name the first administrator are wrong.
+    #[error("cannot set up the first administrator: {0}")]
+    FirstAdmin(String),
 }
 
 impl UserList {
@@ -96,6 +116,18 @@ impl UserList {
         })
     }
 
+    /// Refuses a list in which a user or a provider names a role that is not defined.
+    pub(super) fn check_roles(&self, path: &Path) -> Result<(), Error> {
+        let of_users = self.users.values().map(|entry| &entry.roles);
+        let of_tokens = self.oidc.iter().flat_map(|oidc| oidc.roles.values());
+        let of_groups = self.ldap.iter().flat_map(|ldap| ldap.roles.values());
+        let mut named = of_users.chain(of_tokens).chain(of_groups).flatten();
+        named.find(|role| !self.roles.contains_key(*role)).map_or(Ok(()), |role| {
+            let reason = format!("there is no role {role:?}; define it in a table [roles.{role}]");
+            Err(Error::Settings(path.into(), reason))
+        })
+    }
+
     /// Returns the seed for decoy salts. A file written by hand has no seed, so its first password
     /// hash is used, which is equally secret and stable.
     pub(super) fn seed(&self) -> String {
@@ -115,9 +147,10 @@ impl UserList {
         let path = &files::target_of(path).map_err(failed)?;
         let directory = path.parent().unwrap_or(path);
         let lock = lock(directory, path).map_err(failed)?;
-        let new = || Self { seed: Some(new_seed()), users: BTreeMap::new() };
+        let new = || Self { seed: Some(new_seed()), ..Self::default() };
         let mut list = Self::read(path)?.unwrap_or_else(new);
         change(&mut list)?;
+        list.check_roles(path)?;
         list.write(directory, path).map_err(failed)?;
         drop(lock);
         // For this long, an HTTP request may still rely on a check from before the change.
@@ -148,20 +181,32 @@ fn lock(directory: &Path, list: &Path) -> io::Result<File> {
     Ok(file)
 }
 
+/// Returns `own` together with the permissions of the roles in `names`.
+pub(super) fn with_roles<'a>(
+    mut own: Permissions,
+    names: impl IntoIterator<Item = &'a String>,
+    roles: &Roles,
+) -> Permissions {
+    names.into_iter().filter_map(|name| roles.get(name)).for_each(|role| own.add(role));
+    own
+}
+
 fn new_seed() -> String {
     BASE64_STANDARD.encode(rand::random::<[u8; 24]>())
 }
 
 impl From<Table> for UserEntry {
-    fn from(Table { password, admin, trusted, send, consume, manage }: Table) -> Self {
-        Self { password, permissions: Permissions { admin, trusted, send, consume, manage } }
+    fn from(table: Table) -> Self {
+        let Table { password, roles, admin, monitor, trusted, send, consume, manage } = table;
+        let permissions = Permissions { admin, monitor, trusted, send, consume, manage };
+        Self { password, roles, permissions }
     }
 }
 
 impl From<UserEntry> for Table {
-    fn from(UserEntry { password, permissions }: UserEntry) -> Self {
-        let Permissions { admin, trusted, send, consume, manage } = permissions;
-        Self { password, admin, trusted, send, consume, manage }
+    fn from(UserEntry { password, roles, permissions }: UserEntry) -> Self {
+        let Permissions { admin, monitor, trusted, send, consume, manage } = permissions;
+        Self { password, roles, admin, monitor, trusted, send, consume, manage }
     }
 }
 

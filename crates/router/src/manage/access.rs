@@ -46,8 +46,10 @@ impl Manager {
             && self.check(None, queue).is_ok()
     }
 
+    /// A monitor counts as having one, which lets it see the figures and do nothing else.
     fn has_any_permission(&self, on: &Target) -> bool {
-        Permission::ALL.into_iter().any(|permission| self.user().may(permission, on))
+        self.user().is_monitor()
+            || Permission::ALL.into_iter().any(|permission| self.user().may(permission, on))
     }
 
     /// Refuses unless the user has the `needed` permission on a queue, or on every topic of a
@@ -59,7 +61,9 @@ impl Manager {
             Role::Subscription(subscription) => subscription,
             Role::Internal { .. } => return self.require_admin(),
         };
-        subscription.check_user(Some(self.user()))?;
+        if needed.is_some() || !self.user().is_monitor() {
+            subscription.check_user(Some(self.user()))?;
+        }
         queue.targets().try_for_each(|target| self.check_target(needed, &target))
     }
 

@@ -24,9 +24,9 @@ use crate::resources::Shortage;
 type MakeSnapshot<T> = fn(&Queue, Figures, AdminFlags) -> Option<T>;
 
 impl Manager {
-    /// Returns the totals of the whole broker. The user must be an administrator.
+    /// Returns the totals of the whole broker. The user must be a monitor.
     pub async fn overview(&self) -> Result<BrokerSnapshot, Refusal> {
-        self.require_admin()?;
+        self.user().require_monitor()?;
         let (router, cache) = (self.router(), current_stats(self.router()).await);
         let logs = router.disk.stats(Log::Journal).zip(router.disk.stats(Log::Scratch));
         let in_doubt = super::branches::in_doubt_since(router);
@@ -63,16 +63,16 @@ impl Manager {
         })
     }
 
-    /// Returns the journal's statistics, if there is a journal. The user must be an administrator.
+    /// Returns the journal's statistics, if there is a journal. The user must be a monitor.
     pub fn journal_stats(&self) -> Result<Option<JournalStats>, Refusal> {
-        self.require_admin().map(|()| self.router().disk.stats(Log::Journal))
+        self.user().require_monitor().map(|()| self.router().disk.stats(Log::Journal))
     }
 
-    /// Returns the last minutes of one queue or, for an administrator, of the whole broker. Points
+    /// Returns the last minutes of one queue or, for a monitor, of the whole broker. Points
     /// are recorded only while they are being requested.
     pub async fn history(&self, of: Option<&QueueRef>) -> Result<Vec<HistoryPoint>, Refusal> {
         let Some(queue_ref) = of else {
-            self.require_admin()?;
+            self.user().require_monitor()?;
             return Ok(current_stats(self.router()).await.broker_history());
         };
         let queue = self.find_authorized(queue_ref, None).await?;
@@ -98,7 +98,7 @@ impl Manager {
     }
 
     /// Returns the `limit` deepest queues and the `limit` deepest subscriptions, deepest first. The
-    /// user must be an administrator.
+    /// user must be a monitor.
     pub async fn deepest(
         &self,
         limit: usize,
@@ -112,7 +112,7 @@ impl Manager {
             let (ids, now) = (of.keys(Sort::Depth, false, ""), clock::now());
             ids.take(limit).filter_map(|id| snapshot_of(cache, *id, now, make_snapshot)).collect()
         }
-        self.require_admin()?;
+        self.user().require_monitor()?;
         let cache = current_stats(self.router()).await;
         let queues = top(&cache, &cache.queues, limit, Queue::queue_snapshot);
         Ok((queues, top(&cache, &cache.subscriptions, limit, Queue::subscription_snapshot)))
