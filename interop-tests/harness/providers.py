@@ -43,11 +43,11 @@ def basic(config: ClientConfig) -> str:
     return "Basic " + b64encode(f"{config.user}:{config.password}".encode()).decode()
 
 
-def request(broker, authorization: str, path: str, method="GET", body=None) -> tuple[int, str]:
+def request(broker, authorization: str, path: str, method="GET", source="127.0.0.1"):
     """Makes an HTTP request with this `Authorization`, and returns the status and the body."""
     host = broker.origin.removeprefix("http://")
-    with closing(HTTPConnection(host, timeout=TIMEOUT_SECONDS)) as http:
-        http.request(method, path, body, {"Authorization": authorization})
+    with closing(HTTPConnection(host, timeout=TIMEOUT_SECONDS, source_address=(source, 0))) as http:
+        http.request(method, path, headers={"Authorization": authorization})
         response = http.getresponse()
         return response.status, response.read().decode()
 

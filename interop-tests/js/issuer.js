@@ -31,7 +31,8 @@ function keysOf(generation) {
 
 function changeClaims(context, _token, { payload }) {
   for (const [name, value] of Object.entries(JSON.parse(context.oidc.body.claims))) {
-    payload[name] = value ?? undefined;
+    // The provider insists on an audience, so a removed claim disappears only when it is encoded.
+    payload[name] = value ?? { toJSON: () => undefined };
   }
 }
 

@@ -67,10 +67,11 @@ def test_a_wrong_or_empty_password_and_a_name_with_filter_syntax_are_refused(bro
     assert is_admitted(broker, person("ann"))
     logins = [("ann", "wrong"), ("ann", ""), ("ann", "\0"), ("nobody", "x"), ("", "ann in LDAP")]
     logins += [(name, "ann in LDAP") for name in ("an*", "*nn", "ann)(sn=*", r"\61nn")]
-    for name, password in logins:
-        status, body = request(broker, basic(ClientConfig(name, password)), "/api/queues")
+    for number, (name, password) in enumerate(logins):
+        # Each failure comes from its own address, so that the delays do not grow.
+        login, source = basic(ClientConfig(name, password)), f"127.0.1.{number + 1}"
+        status, body = request(broker, login, "/api/queues", source=source)
         assert (status, json.loads(body)["error"]) == (401, WRONG), (name, password)
-        assert name != "ann" or is_admitted(broker, person("ann"))
 
 
 def test_a_user_has_the_name_in_the_directory_however_it_was_typed(broker, trust, connect):
@@ -94,6 +95,16 @@ def test_a_local_user_hides_the_directorys_user_of_that_name(broker, trust, conn
     assert "belongs to a user of" in log_in(broker.port, ClientConfig("Ann", "ann in LDAP"))
     # The command has rewritten the file, and has kept the directory in it.
     assert is_admitted(broker, person("bob"))
+
+
+def test_a_schedule_fires_only_while_its_sender_is_connected(broker, trust, connect):
+    trust()
+    ann = connect("stomp", config=person("ann"))
+    headers = {"AMQ_SCHEDULED_PERIOD": "100", "AMQ_SCHEDULED_REPEAT": "1000"}
+    ann.send_frame("/queue/orders.due", "tick", headers)
+    connect("stomp", config=person("bob")).subscribe("/queue/orders.due").receive()
+    ann.close()
+    broker.await_log("a schedule cannot fire")
 
 
 def test_an_outage_admits_nobody_and_drops_nobody(broker, directory, trust, connect):

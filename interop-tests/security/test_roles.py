@@ -45,8 +45,8 @@ def test_a_monitor_reads_every_figure_and_no_message(broker, root, connect):
     owner.send("/topic/prices", "a secret")
     owner.send("/queue/orders", "a secret")
 
-    def ask(path, method="GET", body=None):
-        return request(broker, basic(monitor), path, method, body)
+    def ask(path, method="GET"):
+        return request(broker, basic(monitor), path, method)
 
     assert 'ferrymq_queue_messages{queue="orders"} 1' in ask("/metrics")[1]
     # The name of a temporary queue would let the monitor send to it.
@@ -54,7 +54,7 @@ def test_a_monitor_reads_every_figure_and_no_message(broker, root, connect):
     [subscription] = json.loads(ask("/api/subscriptions")[1])["items"]
     queue, subscription = "/api/queues/orders", f"/api/subscriptions/{subscription['id']}"
     figures = ["/api/overview", "/api/history", "/api/topics/prices", "/api/bridges"]
-    for path in queue, subscription, *figures, "/queues", "/queues/orders":
+    for path in queue, subscription, *figures, "/queues", "/queue?name=orders":
         status, body = ask(path)
         assert (status, "a secret" in body) == (200, False), path
 

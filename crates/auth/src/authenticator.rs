@@ -231,3 +231,33 @@ impl Authenticator {
         self.file.contents().loaded().users.get(name).cloned()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{UserEntry, UserList};
+
+    #[tokio::test]
+    async fn only_refused_credentials_count_as_failed_logins() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("users.toml");
+        let oidc = "[oidc]\nissuer = 'https://localhost'\naudience = 'a'\nroles = {}";
+        std::fs::write(&path, oidc).unwrap();
+        let ann = UserEntry { password: PasswordHash::new("right").ok(), ..Default::default() };
+        UserList::edit(&path, |list| {
+            list.users.insert("ann".parse().unwrap(), ann);
+            Ok::<_, Error>(())
+        })
+        .unwrap();
+        let authenticator = Authenticator::new(Some(path), false).unwrap();
+        let address = [127, 0, 0, 1].into();
+        let peer = PeerInfo { address, certificate_name: None, lacks_tls: false };
+
+        assert!(authenticator.admit(&peer).is_err());
+        assert!(authenticator.log_in(&peer, "ann", "right").await.is_ok());
+        assert_eq!(authenticator.failed_logins(), 0);
+        assert!(authenticator.log_in(&peer, "ann", "wrong").await.is_err());
+        assert!(authenticator.log_in_with_token(&peer, "no token").await.is_err());
+        assert_eq!(authenticator.failed_logins(), 2);
+    }
+}
