@@ -80,6 +80,13 @@ def test_stock_clients_of_each_protocol_log_in_with_a_token(broker, issuer, trus
     assert token.split(".")[2] not in broker.log
 
 
+def test_a_management_command_logs_in_with_a_token(broker, issuer, trust, monkeypatch):
+    trust(issuer)
+    monkeypatch.setenv("FERRYMQ_PASSWORD", issuer.token())
+    status, printed = ferrymq("queues", f"--api={broker.origin}", "--user=token")
+    assert status == 0, printed
+
+
 def test_a_token_gives_its_subject_the_mapped_roles_and_no_more(broker, issuer, trust, connect):
     trust(issuer)
     assert "a login is needed" in log_in(broker.port)
