@@ -22,7 +22,7 @@ use utoipa::IntoParams;
 use self::process::Process;
 use crate::context::Context;
 use crate::error::Error;
-use crate::extract::{Administrator, Login, QueryParams};
+use crate::extract::{Login, Monitor, QueryParams};
 use crate::links::{BridgeView, NodeView};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -161,7 +161,7 @@ struct Series {
     responses((status = OK, description = "The metrics as OpenMetrics text",
         body = String, content_type = "application/openmetrics-text")))]
 pub(crate) async fn metrics(
-    _: Administrator,
+    _: Monitor,
     Login(user): Login,
     State(context): State<Context>,
     QueryParams(params): QueryParams<MetricsParams>,
