@@ -158,7 +158,7 @@ def test_a_connection_ends_when_its_token_expires(broker, issuer, trust, connect
     status, body = request(broker, f"Bearer {token}", "/api/queues/orders.new/receive", "POST")
     assert status == 200, body
     for client in clients:
-        with pytest.raises(Refused, match='the user "shop"'):
+        with pytest.raises(Refused, match='the token of the user "shop" has expired'):
             client.wait(lambda: False, "the end of the connection")
         assert time.time() >= expires
     lasting.round_trip()

@@ -112,13 +112,8 @@ impl ConnectionInfo {
 
     pub(crate) fn close_if_revoked(&self) {
         let user = self.profile.lock().user.clone();
-        if let Some(user) = user.filter(|user| user.is_revoked()) {
-            self.request_close(Condition::Forbidden.because(match user.name() {
-                Some(name) => format!(
-                    "the user {name:?} was removed, or has a new password or fewer permissions"
-                ),
-                None => "a login is needed from now on".into(),
-            }));
+        if let Some(reason) = user.and_then(|user| user.revocation()) {
+            self.request_close(reason);
         }
     }
 }

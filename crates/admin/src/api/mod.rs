@@ -33,7 +33,7 @@ const OPENAPI_PATH: &str = "/api/openapi.json";
     info(title = "FerryMQ",
         description = "Times are milliseconds since 1970, and sizes are bytes."),
     components(schemas(Problem)),
-    security((), ("basic" = []))
+    security((), ("basic" = []), ("bearer" = []))
 )]
 struct ApiDoc;
 
@@ -71,8 +71,10 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     }
     let (routes, mut description) = all.split_for_parts();
     description.info.license = None;
-    let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
-    description.components.get_or_insert_default().add_security_scheme("basic", basic);
+    for (name, scheme) in [("basic", HttpAuthScheme::Basic), ("bearer", HttpAuthScheme::Bearer)] {
+        let scheme = SecurityScheme::Http(Http::new(scheme));
+        description.components.get_or_insert_default().add_security_scheme(name, scheme);
+    }
     let inputs = openapi_inputs::inputs(OPENAPI_PATH, &description);
     inputs::enforce(routes.route(OPENAPI_PATH, get(Json(description))), context, inputs)
         .route("/api/{*unknown}", any(no_such_path))
