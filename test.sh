@@ -22,7 +22,7 @@ need strace "strace, which shows when the broker syncs"
 need unshare "util-linux, whose unshare and nsenter give a test a small disk to fill"
 need ip "iproute2, which gives a test a network of its own"
 need openssl "OpenSSL 3, which makes the tests' certificates"
-need micromamba "micromamba, which fetches the RabbitMQ that bridges are tested with"
+need micromamba "micromamba, which fetches RabbitMQ, Helm, Prometheus and parts of Kubernetes"
 
 # As root on Debian, it installs the package itself.
 need_package() {
@@ -42,6 +42,8 @@ compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null ||
 PATH="$PATH:/usr/sbin"
 need_package pgbouncer pgbouncer "PgBouncer, a connection pooler that the broker must refuse"
 need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL"
+need_package slapd slapd "OpenLDAP's slapd, against which logins are tested"
+need_package promtool prometheus "promtool, which tests the alert rules"
 need_package mkfs.xfs xfsprogs "xfsprogs, which makes a file system with large sectors"
 need_package faketime faketime "libfaketime, with which the tests step the wall clock"
 ruby -rstomp -e '' 2>/dev/null || need_package ruby-stomp ruby-stomp "Ruby and its stomp gem"
