@@ -46,6 +46,7 @@ def test_the_chart_has_the_version_of_the_broker():
         (SINGLE | {"tls": {"allowPlaintext": "false"}}, "allowPlaintext.*want boolean"),
         (SINGLE | {"replicas": 3}, "replication.secret is not set"),
         (GROUP | {"replicas": 2}, "replicas.*one of 1, 3, 5"),
+        (GROUP | {"replication": {"clusterDomain": None}}, "missing property 'clusterDomain'"),
         (SINGLE | {"replicaCount": 3}, "'replicaCount' not allowed"),
         (SINGLE | {"ports": {"web": 8161}}, "ports.web is 8161, which is already the HTTP port"),
         (SINGLE | {"ports": {"jms": 5672}}, "ports.jms is 5672, which is already ports.amqp"),
@@ -76,6 +77,11 @@ def test_text_in_the_values_stays_text():
     assert pod["metadata"]["annotations"]["note"] == text
     assert pod["metadata"]["labels"]["tier"] == "007"
     assert pod["spec"]["volumes"][-1]["secret"]["secretName"] == "123"
+
+
+def test_an_optional_value_may_be_left_empty():
+    empty = dict.fromkeys(["settings", "podLabels", "podAnnotations", "priorityClassName"])
+    assert render(monitored(disabled=None) | empty) == render(monitored())
 
 
 def test_new_settings_replace_the_pods():

@@ -3,8 +3,8 @@
 {{- /* Each release has its own copy of the rules, which must not fire for another release. */}}
 {{- $job := printf "job=%q" (include "ferrymq.job" $) }}
 {{- $rules := $.Files.Get "monitoring/alerts.yaml" | replace `job=~".*ferrymq.*"` $job | fromYaml }}
-{{- $disabled := .disabled }}
-{{- $unknown := .disabled }}
+{{- $disabled := .disabled | default list }}
+{{- $unknown := $disabled }}
 {{- range $group := $rules.groups }}
 {{- $kept := list }}
 {{- range $group.rules }}

@@ -14,17 +14,17 @@ spec:
     matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (dict) $selector .Values.podLabels | toYaml | nindent 8 }}
+      labels: {{- merge (dict) $selector (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       {{- /* The broker reads its settings when it starts, so new settings must replace the pods. */}}
-      {{- $checksum := dict "checksum/settings" (sha256sum .Values.settings) }}
-      annotations: {{- merge $checksum .Values.podAnnotations | toYaml | nindent 8 }}
+      {{- $checksum := dict "checksum/settings" (.Values.settings | default "" | sha256sum) }}
+      annotations: {{- merge $checksum (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       # The variables that describe Services could begin with FERRYMQ_, as the broker's own do.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      priorityClassName: {{ quote .Values.priorityClassName }}
+      priorityClassName: {{ .Values.priorityClassName | default "" | quote }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
       {{- with .Values.image.pullSecrets }}
