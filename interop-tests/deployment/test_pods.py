@@ -98,6 +98,7 @@ def test_a_single_broker_needs_tls_and_a_login_and_keeps_its_messages(node, clie
     plain = node.ferrymq(pod, "send", f"--url=amqp://{SERVICE_HOST}", "--user=root", "orders", "x")
     assert "TLS" in plain.stderr
     assert 'ferrymq_queue_messages{queue="small"} 1\n' in scrape(node, pod)
+    assert '"small"' in output(pod.execute("store", "export", "-"))
 
     pod.stop()
     node.start(pod)
@@ -165,7 +166,10 @@ def test_a_group_forms_and_survives_an_upgrade_and_a_lost_volume(node, client):
     assert pods[1].passes("liveness")
 
 
-def test_a_single_broker_grows_to_three_replicas_and_then_to_five(node, client):
+def test_a_single_broker_grows_to_five_replicas_and_shrinks_to_three(node, client):
+    def address(pod) -> str:
+        return f"{pod.name}.ferrymq-pods.messaging.svc.cluster.local:7000"
+
     (first,) = node.install(SINGLE)
     node.start(first)
     output(client(first, "send", "orders", "kept"))
@@ -181,9 +185,15 @@ def test_a_single_broker_grows_to_three_replicas_and_then_to_five(node, client):
     for pod in node.install(GROUP | {"replicas": 5})[3:]:
         pod.start()
         pod.await_probe("startup")
-        address = f"{pod.name}.ferrymq-pods.messaging.svc.cluster.local:7000"
-        output(client(first, "replicas", "add", address))
+        output(client(first, "replicas", "add", address(pod)))
         pod.await_probe("readiness")
-    replicas = json.loads(output(client(pods[4], "replicas", "--json")))["items"]
-    assert sorted(replica["role"] for replica in replicas) == [*4 * ["follower"], "leader"]
-    assert output(client(pods[4], "receive", "orders")) == "kept\n"
+
+    def roles() -> list[str]:
+        replicas = json.loads(output(client(pods[4], "replicas", "--json")))["items"]
+        return sorted(replica["role"] for replica in replicas)
+
+    wait_until(lambda: roles() == [*4 * ["follower"], "leader"], "five replicas with a vote")
+    for pod in (pods[4], pods[3]):
+        output(client(first, "replicas", "remove", address(pod)))
+    node.install(GROUP)[2].stop()
+    assert output(client(pods[1], "receive", "orders")) == "kept\n"

@@ -3,12 +3,14 @@
 import json
 import math
 import re
+import time
+from contextlib import suppress
 
 import yaml
 
 from harness.api import call
 from harness.broker import ROOT, Broker
-from harness.client import wait_until
+from harness.client import TIMEOUT_SECONDS, wait_until
 from harness.client_config import Certificate
 from harness.prometheus import ALERTS, DASHBOARD, running_prometheus
 from harness.secured import tls_settings
@@ -84,9 +86,23 @@ def check_dashboard(prometheus, leader):
     assert {"orders", "DLQ.orders"} <= set(choices["queue"])
 
 
-def alerts(prometheus) -> set[str]:
-    """Returns the names of the group's alerts that fire, or whose condition holds."""
-    return {labels["alertname"] for labels, _ in prometheus.query(f'ALERTS{{job="{JOB}"}}')}
+def check_alerts(prometheus, expected: set[str]):
+    """Checks which of the group's alerts fire, or have a condition that holds."""
+    found = {labels["alertname"] for labels, _ in prometheus.query(f'ALERTS{{job="{JOB}"}}')}
+    # The speed of the disk depends on the machine that runs the test.
+    assert found - {"FerryMQSlowDisk"} == {f"FerryMQ{name}" for name in expected}
+    for series in re.findall(r"\w+\{job=.*?}", ALERTS.read_text()):
+        assert prometheus.query(series), f"no broker has {series}"
+
+
+def eventually(check, *arguments):
+    """Repeats a check until the scrapes have caught up with the brokers."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(AssertionError):
+            return check(*arguments)
+        time.sleep(0.2)
+    return check(*arguments)
 
 
 def test_the_queries_show_the_state_of_real_brokers(new_group, tmp_path):
@@ -109,22 +125,17 @@ def test_the_queries_show_the_state_of_real_brokers(new_group, tmp_path):
                 post(leader, f"queues/orders/messages{query}", "order")
             post(leader, "queues/orders/receive?lease=10m")
             post(leader, f"receipts/{post(leader, 'queues/orders/receive')['receipt']}/reject")
-            # The certificate lasts for two days. The second alert follows the last request.
-            expected = {"FerryMQCertificateExpiring", "FerryMQDeadLetters"}
-            wait_until(lambda: alerts(prometheus) == expected, f"exactly {expected}")
-            recent = 'count_over_time(ferrymq_queue_messages{queue="DLQ.orders"}[1m]) > 1'
-            wait_until(lambda: prometheus.values(recent), "two samples, which a rate needs")
-
-            check_dashboard(prometheus, leader)
-            assert prometheus.values(backlog) == [3]
-            for series in re.findall(r"\w+\{job=.*?}", ALERTS.read_text()):
-                assert prometheus.query(series), f"no broker has {series}"
+            eventually(check_dashboard, prometheus, leader)
+            wait_until(lambda: prometheus.values(backlog) == [3], "the backlog that KEDA sees")
+            # The test's certificate lasts for two days.
+            alerts = {"CertificateExpiring", "DeadLetters"}
+            eventually(check_alerts, prometheus, alerts)
 
             follower.kill()
-            expected |= {"FerryMQUnreachable", "FerryMQReplicaUnreachable"}
-            wait_until(lambda: alerts(prometheus) >= expected, f"{expected}")
+            eventually(check_alerts, prometheus, alerts | {"Unreachable", "ReplicaUnreachable"})
             leader.kill()
-            wait_until(lambda: "FerryMQNotServing" in alerts(prometheus), "FerryMQNotServing")
+            not_serving = f'ALERTS{{job="{JOB}", alertname="FerryMQNotServing"}}'
+            wait_until(lambda: prometheus.query(not_serving), "an alert that no broker serves")
             assert prometheus.values(backlog) == []
             groups = prometheus.api("rules")["groups"]
             assert {rule["health"] for group in groups for rule in group["rules"]} == {"ok"}

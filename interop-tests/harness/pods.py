@@ -76,12 +76,13 @@ class Pod:
         self.address, network = self._node.create_network()
         self.update_volumes()
         environment = IMAGE_ENVIRONMENT | dict(map(self._variable, self._container["env"]))
+        self._environment = ["env", "-i", *map("=".join, environment.items())]
         arguments = [
             re.sub(r"\$\((\w+)\)", lambda name: environment[name[1]], argument)
             for argument in self._container["args"]
         ]
         command = [*self._node.launcher, "nsenter", f"--net={network}", "unshare", "--mount"]
-        command += ["sh", "-ec", self._root_script(environment), "sh", *arguments]
+        command += ["sh", "-ec", self._root_script(), "sh", *arguments]
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -110,7 +111,7 @@ class Pod:
                 files = {item["path"]: files[item["key"]] for item in source["items"]}
             project(self._volume(volume["name"]), files, source.get("defaultMode", 0o644))
 
-    def _root_script(self, environment: dict) -> str:
+    def _root_script(self) -> str:
         """Returns a script that builds the container's root, and runs the broker in it."""
         lines = []
 
@@ -138,9 +139,13 @@ class Pod:
         lines.append(f"echo 'hosts: files' > {shlex.quote(str(root))}/etc/nsswitch.conf")
         assert self._container["securityContext"]["readOnlyRootFilesystem"]
         run("mount", "-o", "remount,bind,ro", root)
-        variables = [f"{name}={value}" for name, value in environment.items()]
-        run("exec", "env", "-i", *variables, shutil.which("unshare"), f"--root={root}", "/ferrymq")
+        run("exec", *self._environment, shutil.which("unshare"), f"--root={root}", "/ferrymq")
         return "\n".join(lines) + ' "$@"'
+
+    def execute(self, *arguments: str) -> subprocess.CompletedProcess:
+        """Runs a `ferrymq` command in the container, as `kubectl exec` does."""
+        enter = [shutil.which("nsenter"), f"--target={self.process.pid}", "--net", "--root", "--wd"]
+        return self._node.run(*self._environment, *enter, "/ferrymq", *arguments)
 
     def port(self, name: str) -> int:
         ports = self._container["ports"]
@@ -179,10 +184,13 @@ class Node:
         self._numbers = itertools.count(2)
 
     def install(self, values: dict) -> list[Pod]:
-        """Renders the chart, and creates the pods that are missing without starting them."""
+        """Renders the chart, stops the surplus pods, and creates the missing ones unstarted."""
         self.objects = render(values)
         self.stateful_set = self.objects["StatefulSet", RELEASE]
-        for number in range(len(self.pods), self.stateful_set["spec"]["replicas"]):
+        replicas = self.stateful_set["spec"]["replicas"]
+        while len(self.pods) > replicas:
+            self.pods.pop().stop()
+        for number in range(len(self.pods), replicas):
             self.pods.append(Pod(self, f"{RELEASE}-{number}"))
         return self.pods
 

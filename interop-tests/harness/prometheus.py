@@ -48,14 +48,14 @@ class Prometheus:
 
 @contextmanager
 def running_prometheus(directory: Path, jobs: dict[str, list]) -> Iterator[Prometheus]:
-    """Scrapes the brokers of each job four times a second, and evaluates the alert rules."""
+    """Scrapes the brokers of each job every second, and evaluates the alert rules."""
 
     def job(name: str, brokers: list) -> dict:
         targets = [broker.origin.removeprefix("http://") for broker in brokers]
         return {"job_name": name, "static_configs": [{"targets": targets}]}
 
     settings = {
-        "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
+        "global": {"scrape_interval": "1s", "evaluation_interval": "250ms"},
         "rule_files": [str(ALERTS)],
         "scrape_configs": [job(*entry) for entry in jobs.items()],
     }
