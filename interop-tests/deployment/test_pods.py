@@ -43,11 +43,12 @@ def add_user(directory, name: str, *permissions: str) -> dict:
 @pytest.fixture
 def node(tmp_path, authority, monkeypatch):
     monkeypatch.setenv("FERRYMQ_PASSWORD", PASSWORD)
+    add_user(tmp_path, "root", "--admin")
     known = {
-        "ferrymq-users": add_user(tmp_path, "root", "--admin"),
+        "ferrymq-users": add_user(tmp_path, "prometheus", "--monitor"),
         "ferrymq-tls": tls_secret(authority),
         "ferrymq-replication": {"replica.secret": secrets.token_hex(32) + "\n"},
-        "ferrymq-prometheus": {"username": "root", "password": PASSWORD},
+        "ferrymq-prometheus": {"username": "prometheus", "password": PASSWORD},
     }
     with running_node(tmp_path, known) as node:
         yield node
@@ -116,6 +117,20 @@ def test_new_users_and_a_new_certificate_need_no_restart(node, client, tmp_path)
         lambda: client(pod, "send", "orders", "x", user="shop", authority=renewed).returncode == 0,
         "the new user to log in under the new certificate",
     )
+
+
+def test_an_administrator_needs_no_users_file_and_stays_when_one_is_added(node, client):
+    node.secrets["ferrymq-admin"] = {"password": PASSWORD}
+    (pod,) = node.install(SINGLE | {"users": {"adminSecret": "ferrymq-admin"}})
+    node.start(pod)
+    output(client(pod, "send", "orders", "kept", user="admin"))
+    assert client(pod, "send", "orders", "refused").returncode != 0
+
+    pod.stop()
+    node.install(SINGLE | {"users": SINGLE["users"] | {"adminSecret": "ferrymq-admin"}})
+    node.start(pod)
+    output(client(pod, "queues", user="admin"))
+    assert output(client(pod, "receive", "orders")) == "kept\n"
 
 
 def test_a_client_certificate_is_a_login(node, client, authority):

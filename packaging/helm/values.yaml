@@ -13,9 +13,12 @@ image:
   # The names of the Secrets that the registry needs.
   pullSecrets: []
 
+# At least one of these two Secrets is required.
 users:
-  # Required. A Secret whose key users.toml holds the users file.
+  # A Secret whose key users.toml holds the users file.
   secret: ""
+  # A Secret whose key password holds the password of the administrator "admin".
+  adminSecret: ""
 
 tls:
   # A Secret with the keys tls.crt and tls.key. It is required unless allowPlaintext is true.

@@ -40,7 +40,9 @@ labels: {{- merge $labels (.labels | default dict) | toYaml | nindent 2 }}
 {{- define "ferrymq.arguments" -}}
 - serve
 - --config=/etc/ferrymq/settings/ferrymq.toml
+{{- if .Values.users.secret }}
 - --users=/etc/ferrymq/users/users.toml
+{{- end }}
 - --data-dir=/var/lib/ferrymq
 - --log={{ .Values.log.level }}
 - --log-format={{ .Values.log.format }}
@@ -76,6 +78,9 @@ labels: {{- merge $labels (.labels | default dict) | toYaml | nindent 2 }}
 {{- define "ferrymq.secrets" -}}
 {{- with .Values.users.secret }}
 users: {secret: {{ quote . }}, keys: [users.toml]}
+{{- end }}
+{{- with .Values.users.adminSecret }}
+admin: {secret: {{ quote . }}, keys: [password]}
 {{- end }}
 {{- with .Values.tls.secret }}
 tls: {secret: {{ quote . }}, keys: [tls.crt, tls.key]}

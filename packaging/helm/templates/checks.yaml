@@ -3,8 +3,8 @@
 {{- fail "image.repository is not set. Build FerryMQ's Dockerfile, push the image, and name it there." }}
 {{- end }}
 
-{{- if not .Values.users.secret }}
-{{- fail "users.secret is not set. It must name a Secret whose key users.toml holds the users file." }}
+{{- if not (or .Values.users.secret .Values.users.adminSecret) }}
+{{- fail "users.secret is not set. Name a Secret whose key users.toml holds the users file, or set users.adminSecret to one whose key password holds an administrator's password." }}
 {{- end }}
 
 {{- if not (or .Values.tls.secret .Values.tls.allowPlaintext) }}

@@ -61,6 +61,9 @@ spec:
             - name: POD_NAME
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            {{- if .Values.users.adminSecret }}
+            - {name: FERRYMQ_ADMIN_PASSWORD_FILE, value: /etc/ferrymq/admin/password}
+            {{- end }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
