@@ -49,6 +49,14 @@ groups:
             The certificate of {{ $labels.instance }} of {{ $labels.job }} is valid for less than 14
             more days.
 
+      - alert: FerryMQFailedLogins
+        expr: sum by (job) (rate(ferrymq_failed_logins_total{job=~".*ferrymq.*"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            More than six logins a minute fail on {{ $labels.job }}.
+
   - name: ferrymq-resources
     rules:
       - alert: FerryMQProducersBlocked
