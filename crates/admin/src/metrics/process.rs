@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
-use prometheus_client::metrics::MetricType::Gauge;
+use prometheus_client::metrics::MetricType::{Counter, Gauge};
 
 use super::encode_value;
 use crate::context::Context;
@@ -13,6 +13,7 @@ use crate::context::Context;
 #[derive(Debug)]
 pub(super) struct Process {
     is_active: bool,
+    failed_logins: u64,
     certificate_expiry: Option<SystemTime>,
 }
 
@@ -22,7 +23,7 @@ impl Process {
             Some(tls) => tls.expiry().await,
             None => None,
         };
-        Self { is_active, certificate_expiry }
+        Self { is_active, failed_logins: context.authenticator.failed_logins(), certificate_expiry }
     }
 }
 
@@ -40,6 +41,7 @@ impl Collector for Process {
                 "1 on the broker that serves, and 0 on a standby or a follower",
                 Some(self.is_active.into()),
             ),
+            ("failed_logins", Counter, "Logins that were refused", Some(self.failed_logins)),
             (
                 "certificate_expiry_time_seconds",
                 Gauge,
