@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness.broker import Broker  # noqa: E402
 from harness.cluster import Cluster  # noqa: E402
 from harness.protocol_pairs import CLIENTS, ProtocolPair, both_directions  # noqa: E402
+from harness.remote_brokers import artemis, classic, rabbitmq  # noqa: E402, F401
 from harness.replicas import Group  # noqa: E402
 from racing.database.postgres import Postgres  # noqa: E402
 

@@ -5,11 +5,9 @@ The benchmark harness installs those brokers.
 
 import itertools
 import json
-import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
-from functools import cache
+from contextlib import suppress
 
 import pytest
 from proton import Data, Message, byte, symbol
@@ -18,75 +16,13 @@ from stomp.exception import NotConnectedException
 from harness.amqp_client import AmqpClient
 from harness.broker import Broker
 from harness.client import TIMEOUT_SECONDS, Disconnected
+from harness.remote_brokers import RemoteBroker, on_artemis, on_classic, on_rabbitmq
 from harness.stomp_client import StompClient
-from racing.brokers import Artemis, Classic, RabbitMQ
-from racing.process import free_ports
+from racing.brokers import Artemis
 
 PROTOCOLS = ["amqp", "stomp"]
-QUEUES = ["via-amqp", "via-stomp", "sink", "mixed", "bodies"]
 
 pytestmark = pytest.mark.timeout(600)  # The first run downloads the brokers.
-
-
-class RemoteBroker:
-    """The remote broker, which restarts on the same ports and data after a `kill -9`."""
-
-    def __init__(self, kind, directory):
-        self.kind, self._directory, self._process = kind, directory, ExitStack()
-        self.start()
-
-    def start(self):
-        self.ports = self._process.enter_context(self.kind.running(self._directory)).ports
-
-    def kill(self):
-        self._process.close()
-
-    def inbound(self, protocol):
-        """Returns `protocol` if an inbound bridge can use it with this broker, or else AMQP."""
-        return protocol if isinstance(self.kind, RabbitMQ) else "amqp"
-
-    def bridge(self, direction, protocol, local, queue=None, **keys):
-        """Returns the TOML of one `[[bridge]]`, which is named after its local queue."""
-        keys = {
-            "name": local,
-            "direction": direction,
-            "local": local,
-            "url": self.kind.url(protocol, self.ports),
-            "remote": self.kind.queue(protocol, queue),
-            **keys,
-        }
-        return "[[bridge]]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in keys.items())
-
-
-def running(kind, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys.modules[type(kind).__module__], "free_ports", cache(free_ports))
-        remote_broker = RemoteBroker(kind, tmp_path_factory.mktemp(kind.name))
-        yield remote_broker
-        remote_broker.kill()
-
-
-@pytest.fixture(scope="module")
-def rabbitmq(tmp_path_factory):
-    kind = RabbitMQ(dict.fromkeys(QUEUES, True))
-    for protocol in PROTOCOLS:
-        kind.arguments[f"small-{protocol}"] = {"x-max-length": 5, "x-overflow": "reject-publish"}
-    yield from running(kind, tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def artemis(tmp_path_factory):
-    yield from running(Artemis(paging=True), tmp_path_factory)
-
-
-@pytest.fixture(scope="module")
-def classic(tmp_path_factory):
-    yield from running(Classic(paging=True), tmp_path_factory)
-
-
-on_rabbitmq, on_artemis, on_classic = map(
-    pytest.mark.xdist_group, ("rabbitmq", "artemis", "classic")
-)
 
 
 @pytest.fixture(
@@ -361,10 +297,7 @@ def test_an_exchange_without_a_queue_pauses_the_bridge(rabbitmq, tmp_path):
 
 
 @on_artemis
-def test_a_full_disk_on_artemis_pauses_the_bridge(tmp_path, monkeypatch):
-    # The Artemis of the other tests may still be running on the cached ports, so this one needs new
-    # ones.
-    monkeypatch.setattr(sys.modules[Artemis.__module__], "free_ports", free_ports)
+def test_a_full_disk_on_artemis_pauses_the_bridge(tmp_path):
     kind = Artemis(paging=True)
     # No disk has this much free space, so Artemis considers its disk full.
     kind.properties = {"diskScanPeriod": 100, "minDiskFree": 1 << 60}

@@ -23,7 +23,8 @@ public class Launch {
 
     public static void main(String[] ports) throws Exception {
         BrokerService broker = new BrokerService();
-        broker.setUseJmx(false);
+        broker.setUseJmx(Boolean.getBoolean("race.jmx"));
+        broker.getManagementContext().setCreateConnector(false);
         broker.setAdvisorySupport(false);
         broker.setSchedulerSupport(true);
         // The delayed messages in the race are not persistent, and the default store syncs each.

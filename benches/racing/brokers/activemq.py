@@ -115,11 +115,13 @@ class Classic(JavaBroker):
     version = "6.3.3"
     features = Broker.features - {Feature.DROP_OLDEST, Feature.QUEUE_ARGUMENTS}
     faster_protocol = "stomp"
+    java_options: tuple[str, ...] = ()
+    """Further options for its JVM."""
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
         jars = maven_jars(self.name, self.version)
-        schemes, options = ["stomp", "amqp"], []
+        schemes, options = ["stomp", "amqp"], [*self.java_options]
         if self.certificate:
             schemes += ["stomps", "amqps", "stomp+ws", "openwire"]
             options.append(f"-Djavax.net.ssl.keyStore={self.certificate.store}")

@@ -71,20 +71,7 @@ impl AddressOptions {
 
 impl BrokerOptions {
     pub(crate) async fn open(self) -> Result<AmqpClient, Failure> {
-        let url = match self.url {
-            Some(url) => url,
-            None => format!("amqp://{}", local_broker::authority("FERRYMQ_LISTEN", 5672)?),
-        };
-        let url = url
-            .parse::<Url>()
-            .map_err(|why| FailureKind::Usage.because(format!("--url: {why}")))?;
-        if url.protocol != Protocol::Amqp {
-            return Err(
-                FailureKind::Usage.because("--url: this command speaks AMQP, so use amqp://")
-            );
-        }
-        let name = url.to_string();
-        let endpoint = self.connection.into_endpoint(url, name, "--url or FERRYMQ_URL")?;
+        let endpoint = endpoint(self.url, self.connection)?;
         let profile = match endpoint.url.login.clone() {
             Some(Login { user, password }) => SaslProfile::Plain { username: user, password },
             None => SaslProfile::Anonymous,
@@ -122,6 +109,30 @@ impl AmqpClient {
     }
 }
 
+/// Returns the broker that `--url` names, or else the local one.
+pub(crate) fn endpoint(
+    url: Option<String>,
+    connection: ConnectionOptions,
+) -> Result<BrokerEndpoint, Failure> {
+    let url = match url {
+        Some(url) => url,
+        None => format!("amqp://{}", local_broker::authority("FERRYMQ_LISTEN", 5672)?),
+    };
+    let url = parse_url(&url, "--url")?;
+    let name = url.to_string();
+    connection.into_endpoint(url, name, "--url or FERRYMQ_URL")
+}
+
+/// Parses the AMQP URL that was given with `flag`.
+pub(crate) fn parse_url(url: &str, flag: &str) -> Result<Url, Failure> {
+    let wrong = |why| FailureKind::Usage.because(format!("{flag}: {why}"));
+    let url = url.parse::<Url>().map_err(wrong)?;
+    match url.protocol {
+        Protocol::Amqp => Ok(url),
+        _ => Err(wrong("this command speaks AMQP, so use amqp://")),
+    }
+}
+
 /// Converts the broker's error into a failure that quotes its description.
 pub(crate) fn refusal(error: &definitions::Error) -> Failure {
     let code = match error.condition {
@@ -137,7 +148,7 @@ pub(crate) fn unreadable(cause: impl Display) -> Failure {
     Failure::other(format!("a message cannot be read, and is left in its queue: {cause}"))
 }
 
-fn lost(cause: impl Display) -> Failure {
+pub(crate) fn lost(cause: impl Display) -> Failure {
     FailureKind::Unavailable.because(format!("the connection to the broker is lost: {cause}"))
 }
 

@@ -1,4 +1,4 @@
-//! A client for FerryMQ's HTTP API.
+//! A client for FerryMQ's HTTP API, and for the JSON APIs of the brokers that `migrate` reads.
 
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ use crate::failure::{Failure, FailureKind};
 use crate::{local_broker, output};
 
 const PROTOCOL: &str = "FerryMQ's HTTP API";
+const OPTION: &str = "--api or FERRYMQ_API";
 const MAX_PAGE_SIZE: usize = 1000;
 
 /// The time limit of a GET. Other requests have none, because their time grows with the queue's
@@ -44,6 +45,10 @@ pub(crate) struct Api {
     endpoint: BrokerEndpoint,
     /// The path prefix under which a reverse proxy serves the API.
     base: String,
+    /// What the server is expected to speak, for error messages.
+    protocol: &'static str,
+    /// The `Origin` header, without which ActiveMQ's Jolokia refuses a request.
+    origin: Option<String>,
 }
 
 /// Query parameters. One whose value is `None` is left out.
@@ -55,16 +60,23 @@ struct Page {
     next: Option<Value>,
 }
 
-impl BrokerOptions {
-    pub(crate) fn open(self) -> Result<Api, Failure> {
-        let api = match self.api {
-            Some(api) => api,
-            None => format!("http://{}", local_broker::authority("FERRYMQ_HTTP", 8161)?),
-        };
+/// The parts of an `http://` or `https://` URL.
+pub(crate) struct HttpUrl {
+    url: Url,
+    /// The scheme, the host and the port.
+    origin: String,
+    path: String,
+}
+
+impl HttpUrl {
+    /// Parses the URL that was given with `flag`.
+    pub(crate) fn parse(text: &str, flag: &str) -> Result<Self, Failure> {
         // The error does not quote the URL, which may contain a password.
-        let wrong =
-            || FailureKind::Usage.because("--api: expected a URL such as http://localhost:8161");
-        let http = url::Url::parse(&api).map_err(|_| wrong())?;
+        let wrong = || {
+            FailureKind::Usage
+                .because(format!("{flag}: expected a URL such as http://localhost:8161"))
+        };
+        let http = url::Url::parse(text).map_err(|_| wrong())?;
         let (scheme, port) = (http.scheme(), http.port_or_known_default().unwrap_or_default());
         // An `@` after the host means that the login contains an unescaped separator, such as `/`.
         if !matches!(scheme, "http" | "https") || http[AfterHost..].contains('@') {
@@ -72,17 +84,50 @@ impl BrokerOptions {
         }
         // The dialer takes only broker URLs. It does not look at the protocol, so `amqp` stands in.
         let url = format!("amqp://{}:{port}", &http[BeforeUsername..AfterHost]).parse::<Url>();
-        let url = Url { tls: scheme == "https", ..url.map_err(|_| wrong())? };
-        let name = format!("{scheme}://{}:{port}", &http[BeforeHost..AfterHost]);
-        let endpoint = self.connection.into_endpoint(url, name, "--api or FERRYMQ_API")?;
-        Ok(Api {
-            endpoint,
-            base: http.path().trim_end_matches('/').trim_end_matches("/api").into(),
+        Ok(Self {
+            url: Url { tls: scheme == "https", ..url.map_err(|_| wrong())? },
+            origin: format!("{scheme}://{}:{port}", &http[BeforeHost..AfterHost]),
+            path: http.path().trim_end_matches('/').trim_end_matches("/api").into(),
         })
+    }
+
+    /// Returns the URL that `--api` gives, or else that of the local broker.
+    fn of_ferrymq(api: Option<String>) -> Result<Self, Failure> {
+        let api = match api {
+            Some(api) => api,
+            None => format!("http://{}", local_broker::authority("FERRYMQ_HTTP", 8161)?),
+        };
+        Self::parse(&api, "--api")
+    }
+}
+
+impl BrokerOptions {
+    pub(crate) fn open(self) -> Result<Api, Failure> {
+        let HttpUrl { url, origin, path } = HttpUrl::of_ferrymq(self.api)?;
+        let endpoint = self.connection.into_endpoint(url, origin, OPTION)?;
+        Ok(Api { endpoint, base: path, protocol: PROTOCOL, origin: None })
     }
 }
 
 impl Api {
+    /// Returns the API of the FerryMQ whose AMQP port is `broker`, with that port's login.
+    pub(crate) fn beside(broker: &BrokerEndpoint, api: Option<String>) -> Result<Self, Failure> {
+        let HttpUrl { url, origin, path } = HttpUrl::of_ferrymq(api)?;
+        let endpoint = broker.other_port(url, origin, OPTION)?;
+        Ok(Self { endpoint, base: path, protocol: PROTOCOL, origin: None })
+    }
+
+    /// Returns the management API of another product, whose AMQP port is `broker`.
+    pub(crate) fn foreign(
+        broker: &BrokerEndpoint,
+        HttpUrl { url, origin, path }: HttpUrl,
+        protocol: &'static str,
+        option: &'static str,
+    ) -> Result<Self, Failure> {
+        let endpoint = broker.other_port(url, origin.clone(), option)?;
+        Ok(Self { endpoint, base: path, protocol, origin: Some(origin) })
+    }
+
     pub(crate) fn has_login(&self) -> bool {
         self.endpoint.url.login.is_some()
     }
@@ -156,6 +201,9 @@ impl Api {
             let login = BASE64_STANDARD.encode(format!("{user}:{password}"));
             request = request.header(header::AUTHORIZATION, format!("Basic {login}"));
         }
+        if let Some(origin) = &self.origin {
+            request = request.header(header::ORIGIN, origin);
+        }
         let request = request.body(body).map_err(|error| FailureKind::Usage.because(error))?;
         let stream = TokioIo::new(self.endpoint.dial().await?);
         let exchange = async {
@@ -165,7 +213,7 @@ impl Api {
             Ok::<_, axum::BoxError>((head.status, to_bytes(Body::new(body), usize::MAX).await?))
         };
         let answer = timeout(wait, exchange).await.unwrap_or_else(|_| Err("it is silent".into()));
-        answer.map_err(|cause| self.endpoint.wrong_protocol(PROTOCOL, cause))
+        answer.map_err(|cause| self.endpoint.wrong_protocol(self.protocol, cause))
     }
 
     /// Returns the JSON of a successful response, or the failure that its status stands for.
@@ -191,7 +239,9 @@ impl Api {
             (StatusCode::NOT_FOUND, _, Some(why)) => FailureKind::NotFound.because(why),
             (StatusCode::BAD_REQUEST, _, Some(why)) => FailureKind::Usage.because(why),
             (_, _, Some(why)) => Failure::other(why),
-            (status, ..) => self.endpoint.wrong_protocol(PROTOCOL, format!("it says {status}")),
+            (status, ..) => {
+                self.endpoint.wrong_protocol(self.protocol, format!("it says {status}"))
+            }
         })
     }
 }

@@ -14,6 +14,9 @@ use crate::failure::{Failure, FailureKind};
 /// How long a broker may take to complete a handshake or to answer a close.
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(15);
 
+/// The prefix of the flags in [`ConnectionOptions`].
+const OWN_FLAGS: &str = "--";
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub(crate) struct ConnectionOptions {
@@ -37,18 +40,21 @@ pub(crate) struct ConnectionOptions {
 /// A broker to connect to, with its login and TLS settings.
 pub(crate) struct BrokerEndpoint {
     pub(crate) url: Url,
+    tls_settings: ClientTlsSettings,
     dialer: Dialer,
     /// The broker's URL without the login, for error messages.
     name: String,
     /// The option and variable that select the broker, for error messages.
     option: &'static str,
+    /// How the flags for this broker's login and certificates begin, for error messages.
+    flag_prefix: &'static str,
 }
 
 impl ConnectionOptions {
     /// Applies these options to `url`. `--user` overrides a login in the URL.
     pub(crate) fn into_endpoint(
         self,
-        mut url: Url,
+        url: Url,
         name: String,
         option: &'static str,
     ) -> Result<BrokerEndpoint, Failure> {
@@ -57,26 +63,67 @@ impl ConnectionOptions {
             let reason = format!("--ca and --cert are for TLS, and {name} has none");
             return Err(FailureKind::Usage.because(reason));
         }
-        let dialer =
-            Dialer::new(&tls_settings).map_err(|error| FailureKind::Usage.because(error))?;
+        let mut endpoint = BrokerEndpoint::new(url, name, option, OWN_FLAGS, tls_settings)?;
         if let Some(user) = self.user {
-            url.login = Some(Login { password: password(&user, self.password_file)?, user });
+            endpoint.log_in(user, self.password_file, "FERRYMQ_PASSWORD")?;
         }
-        Ok(BrokerEndpoint { url, dialer, name, option })
+        Ok(endpoint)
     }
 }
 
 impl BrokerEndpoint {
+    pub(crate) fn new(
+        url: Url,
+        name: String,
+        option: &'static str,
+        flag_prefix: &'static str,
+        tls_settings: ClientTlsSettings,
+    ) -> Result<Self, Failure> {
+        let dialer =
+            Dialer::new(&tls_settings).map_err(|error| FailureKind::Usage.because(error))?;
+        Ok(Self { url, tls_settings, dialer, name, option, flag_prefix })
+    }
+
+    /// Returns another port of the same broker. It has the same certificates, and the same login
+    /// unless `url` has its own.
+    pub(crate) fn other_port(
+        &self,
+        mut url: Url,
+        name: String,
+        option: &'static str,
+    ) -> Result<Self, Failure> {
+        url.login = url.login.or_else(|| self.url.login.clone());
+        Self::new(url, name, option, self.flag_prefix, self.tls_settings.clone())
+    }
+
+    /// Sets the login, with the password from `file`, the environment `variable` or a prompt.
+    pub(crate) fn log_in(
+        &mut self,
+        user: String,
+        file: Option<PathBuf>,
+        variable: &str,
+    ) -> Result<(), Failure> {
+        let flag = self.flag_prefix;
+        let password = password(&user, file, variable)?.ok_or_else(|| {
+            FailureKind::Usage.because(format!(
+                "{flag}user needs a password: give {flag}password-file or {variable}"
+            ))
+        })?;
+        self.url.login = Some(Login { user, password });
+        Ok(())
+    }
+
     pub(crate) async fn dial(&self) -> Result<Stream, Failure> {
         let dialled = timeout(HANDSHAKE_TIMEOUT, self.dialer.dial(&self.url)).await;
         dialled.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into())).map_err(|error| {
-            let Self { name, option, .. } = self;
+            let Self { name, option, flag_prefix, .. } = self;
             let failure =
                 FailureKind::Unavailable.because(format!("cannot connect to {name}: {error}"));
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => failure
-                    .and("use a name that its certificate has, and give its authority with --ca"),
+                    .and(format!("use a name that its certificate has, and give its authority with {flag_prefix}ca")),
                 Some(_) => failure.and("check that it has TLS on that port"),
+                None if *flag_prefix != OWN_FLAGS => failure.and(format!("check {option}")),
                 None => failure.and(format!(
                     "start a broker with `ferrymq serve`, or say where yours is with {option}"
                 )),
@@ -98,20 +145,16 @@ impl BrokerEndpoint {
             FailureKind::Denied.because(format!("{} refused the login: {cause}", self.name));
         match self.url.login {
             Some(_) => failure,
-            None => failure.and("log in with --user NAME"),
+            None => failure.and(format!("log in with {}user NAME", self.flag_prefix)),
         }
     }
 }
 
-fn password(user: &str, file: Option<PathBuf>) -> Result<String, Failure> {
+fn password(user: &str, file: Option<PathBuf>, variable: &str) -> Result<Option<String>, Failure> {
     if let Some(file) = file {
-        return read_password_file(&file).map_err(|why| FailureKind::Usage.because(why));
+        return read_password_file(&file).map(Some).map_err(|why| FailureKind::Usage.because(why));
     }
     // The prompt uses the terminal directly, so standard input may still be a pipe.
     let prompt = || rpassword::prompt_password(format!("Password for {user}: ")).ok();
-    let given = env::var("FERRYMQ_PASSWORD").ok();
-    given.or_else(|| io::stderr().is_terminal().then(prompt).flatten()).ok_or_else(|| {
-        FailureKind::Usage
-            .because("--user needs a password: give --password-file or FERRYMQ_PASSWORD")
-    })
+    Ok(env::var(variable).ok().or_else(|| io::stderr().is_terminal().then(prompt).flatten()))
 }

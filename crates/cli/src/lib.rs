@@ -1,5 +1,6 @@
 //! The `ferrymq` commands that talk to a running broker. `send` and `receive` use AMQP 1.0, and
-//! work with any broker. The others use FerryMQ's HTTP API.
+//! work with any broker. `migrate` moves another broker's messages to FerryMQ. The others use
+//! FerryMQ's HTTP API.
 //!
 //! The commands that need the server or its settings, such as `serve`, are in the `ferrymq` crate,
 //! which also has the binary.
@@ -10,6 +11,7 @@ mod browse;
 mod connection;
 mod failure;
 mod local_broker;
+mod migrate;
 mod output;
 mod printer;
 mod purge;
@@ -50,6 +52,8 @@ pub enum Command {
     Status(status::Options),
     /// Lists, adds or removes the replicas of a group, or moves its leader
     Replicas(Box<replicas::Options>),
+    /// Moves the messages of ActiveMQ Classic, Artemis or RabbitMQ to FerryMQ
+    Migrate(Box<migrate::Options>),
 }
 
 /// Runs `command`, prints any error, and returns the process's exit code.
@@ -74,6 +78,7 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Unschedule(options) => schedules::cancel(options).await,
             Command::Status(options) => status::run(options).await,
             Command::Replicas(options) => replicas::run(*options).await,
+            Command::Migrate(options) => migrate::run(*options).await,
         }
     });
     // A DNS lookup may still be blocked, and must not delay the exit.

@@ -167,7 +167,7 @@ async fn receive_messages(
 
 /// Returns a token that Ctrl-C or SIGTERM cancels. Stopping this way lets the messages that were
 /// written be acknowledged.
-fn on_signal() -> io::Result<CancellationToken> {
+pub(crate) fn on_signal() -> io::Result<CancellationToken> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let stopping = CancellationToken::new();
