@@ -14,7 +14,7 @@ from contextlib import closing
 import pytest
 from proton import Message, byte, int32, symbol
 
-from harness.amqp_client import AmqpClient, typed
+from harness.amqp_client import VALUE, AmqpClient, section, typed
 from harness.broker import BINARY
 from harness.client import TIMEOUT_SECONDS
 from harness.client_config import ANONYMOUS, ClientConfig
@@ -46,11 +46,19 @@ class OldBroker:
         self.remote, self.product = remote, remote.kind.name
         self._broker, self.directory = broker, directory
         self.prefix = f"m{uuid.uuid4().hex[:8]}"
+        self.no_local_none = ["--no-local", "none"] if self.product == "classic" else []
 
     def amqp(self, client_id=None):
         login = ClientConfig(user="race", password="race")
         config = login if self.product == "rabbitmq" else ANONYMOUS
         return closing(AmqpClient(self.remote.ports["amqp"], client_id, config))
+
+    def restart(self):
+        """Restarts the broker, which then knows its subscriptions only from its store."""
+        self.remote.kill()
+        self.remote.start()
+        with self.amqp():
+            pass  # Classic opens its ports before it has started.
 
     def queue(self, name, **arguments) -> str:
         """Returns the name of a new queue, which only RabbitMQ needs to be told of."""
@@ -148,7 +156,11 @@ def six_bodies():
 @on_all
 def test_queues_keep_their_order_ids_headers_and_bodies(old, broker, amqp):
     bodies, long, sent = old.queue("bodies"), old.queue("long"), six_bodies()
-    old.send(old.address(bodies), sent)
+    with old.amqp() as client:
+        for message in sent:
+            # RabbitMQ refuses a message without a body section, and proton writes none for a null.
+            null = section(VALUE, None) if message.body is None else b""
+            client.send_message(old.address(bodies), message.encode() + null)
     old.send(old.address(long), numbered(600))
 
     plan = old.migrate("--dry-run")
@@ -262,12 +274,13 @@ def test_durable_subscriptions_keep_their_selectors_and_their_own_backlogs(old, 
         [Message(str(n), durable=True, properties={"colour": c}) for n, c in enumerate(colours)],
     )
 
-    done = old.migrate()
+
+    done = old.migrate(*old.no_local_none)
     separator = ":" if old.product == "classic" else "."
     assert counts(done, f"{old.prefix}{separator}red") == ["2", "2", "2", "0"]
     assert api(broker, "queues")["items"] == []
     # The subscriptions still exist at the source, and a second run finds them empty.
-    assert counts(old.migrate(), f"{old.prefix}{separator}red") == ["0", "0", "0", "0"]
+    assert counts(old.migrate(*old.no_local_none), f"{old.prefix}{separator}red") == ["0", "0", "0", "0"]
 
     client = connect("amqp", client_id=old.prefix)
     client.send(f"/topic/{topic}", "new", properties={"colour": "none"})
@@ -275,6 +288,46 @@ def test_durable_subscriptions_keep_their_selectors_and_their_own_backlogs(old, 
     for name, selector in selectors.items():
         resumed = client.subscribe(f"/topic/{topic}", durable=name, selector=selector)
         assert [one.text for one in resumed.available()] == expected[name]
+
+
+@only_on(CLASSIC)
+def test_classics_no_local_wildcard_and_virtual_topic_subscriptions(old, connect):
+    others = {"durable": "others", "no_local": True, "selector": "colour IS NULL"}
+    virtual = f"VirtualTopic.{old.prefix}"
+    with old.amqp(old.prefix) as client:
+        client.subscribe(old.topic(f"{old.prefix}.>"), **others).close()
+        client.subscribe(old.address(f"Consumer.audit.{virtual}")).destroy()
+    for topic in (f"{old.prefix}.a", f"{old.prefix}.b", virtual):
+        old.send(old.topic(topic), [Message(topic, durable=True)])
+    old.restart()
+    assert "--no-local" in old.migrate(status=1).stderr
+    assert "no subscription" in old.migrate("--no-local", "misspelt", status=5).stderr
+    old.migrate("--no-local", f"{old.prefix}:others", "--only", f"Consumer.audit.{virtual}")
+    client = connect("amqp", client_id=old.prefix)
+    # FerryMQ would empty the subscription here, if it had been created without no-local.
+    resumed = client.subscribe(f"/topic/{old.prefix}.>", **others)
+    assert sorted(one.text for one in take(resumed, 2)) == [f"{old.prefix}.a", f"{old.prefix}.b"]
+    assert client.subscribe(f"Consumer.audit.{virtual}").receive().text == virtual
+
+
+@only_on(ARTEMIS)
+def test_artemiss_shared_subscriptions_and_dotted_client_ids(old, connect):
+    topic, client_id = f"{old.prefix}.prices", f"{old.prefix}.shop"
+    shared = {"durable": f"{old.prefix}|global", "capabilities": ["topic", "shared", "global"]}
+    with old.amqp(client_id) as client:
+        client.subscribe(old.topic(topic), durable="audit").close()
+        client.subscribe(old.topic(topic), **shared).close()
+        client.subscribe(f"{topic}::{old.prefix}", capabilities=["topic"]).close()
+        client.send_message(old.topic(topic), Message("kept", durable=True))
+    assert "give --client-id" in old.migrate("--dry-run", status=1).stderr
+    done = old.migrate("--client-id", client_id)
+    client = connect("amqp", client_id=client_id)
+    for resumed in (
+        client.subscribe(f"/topic/{topic}", durable="audit"),
+        client.subscribe(f"/topic/{topic}", **shared),
+        client.subscribe(f"{topic}::{old.prefix}"),
+    ):
+        assert [one.text for one in resumed.available()] == ["kept"], done.stdout
 
 
 @on_activemq
@@ -286,7 +339,7 @@ def test_a_subscription_that_differs_in_ferrymq_is_left_alone(old, broker, conne
     client = connect("amqp", client_id=old.prefix)
     client.subscribe("/topic/other", durable="audit").close()
     client.send("/topic/other", "kept")
-    assert "another topic or selector" in old.migrate(status=1).stderr
+    assert "another topic or selector" in old.migrate(*old.no_local_none, status=1).stderr
     [kept] = api(broker, "subscriptions")["items"]
     assert (kept["topics"], kept["messages"]) == (["other"], 1)
 
@@ -319,15 +372,18 @@ def test_classics_scheduled_jobs_keep_their_times_and_destinations(old, broker):
     stomp.send_frame(f"/topic/{topic}", "published", later)
     stomp.drop()
     # Classic's MBean shows only 400 messages at a time.
-    delay = {"AMQ_SCHEDULED_DELAY": HOUR}
-    old.send(old.address(queue), numbered(450, properties=delay, creation_time=sent / 1000))
+    delays = [HOUR + 5000 * number for number in range(450)]
+    jobs = [Message(str(delay), properties={"AMQ_SCHEDULED_DELAY": delay}) for delay in delays]
+    for job in jobs:
+        job.creation_time = sent / 1000
+    old.send(old.address(queue), jobs)
 
     done = old.migrate(only="ActiveMQ.Scheduler")
     assert counts(done, "ActiveMQ.Scheduler") == ["453", "453", "0"]
     delayed = api(broker, f"queues/{queue}/messages?state=delayed&limit=1000")["items"]
-    assert [one["body"]["content"] for one in delayed] == [str(n) for n in range(450)]
+    assert [one["body"]["content"] for one in delayed] == [str(delay) for delay in delays]
     assert all(one["headers"]["persistent"] for one in delayed)
-    assert [one["due"] for one in delayed] == pytest.approx([sent + HOUR] * 450, abs=30_000)
+    assert [one["due"] - sent for one in delayed] == pytest.approx(delays, abs=30_000)
     schedules = {one["destination"]: one for one in api(broker, "schedules")["items"]}
     assert schedules[f"/queue/{queue}.cron"]["cron"] == "0 0 1 1 *"
     for destination, repeat in ((f"/queue/{queue}", 3), (f"/topic/{topic}", 0)):

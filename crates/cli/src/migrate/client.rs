@@ -108,11 +108,11 @@ impl Client {
     pub(super) async fn attach_receiver(
         &mut self,
         name: &str,
-        source: Option<Source>,
+        source: Source,
     ) -> Result<LinkId, Failure> {
         // Deliveries that are unsettled when the connection ends must not count as failed.
         let default_outcome = Some(Outcome::Released);
-        let source = source.map(|source| Source { default_outcome, ..source });
+        let source = Some(Source { default_outcome, ..source });
         let snd_settle_mode = SenderSettleMode::Unsettled;
         self.attach(Attach { source, snd_settle_mode, ..Attach::receiver(name, "") }).await
     }
@@ -121,7 +121,7 @@ impl Client {
     pub(super) async fn temporary_queue(&mut self) -> Result<(LinkId, String), Failure> {
         let capabilities = ["temporary-queue"].into_iter().collect();
         let source = Source { dynamic: true, capabilities, ..Source::default() };
-        let link = self.attach_receiver("replies", Some(source)).await?;
+        let link = self.attach_receiver("replies", source).await?;
         let address = self.links[&link].source.as_ref().and_then(|source| source.address.clone());
         Ok((link, address.ok_or_else(|| Failure::other("the broker made no temporary queue"))?))
     }

@@ -2,9 +2,13 @@
 
 use std::fmt;
 
-use ferrymq_jms::{Address, Destination, Kind};
+use ferrymq_amqp::codec::{Encoded, Fields, Source, descriptor};
+use ferrymq_jms::{Address, Destination, Kind, Value};
 
 use crate::failure::{Failure, FailureKind};
+
+/// The terminus durability `unsettled-state` (AMQP 1.0, section 3.5.5).
+const UNSETTLED_STATE: u32 = 2;
 
 /// The result of listing a source.
 #[derive(Default)]
@@ -38,7 +42,7 @@ pub(super) enum Origin {
     /// A dead-letter queue of Classic, whose MBean knows where each message came from.
     ClassicDeadLetters { address: String, mbean: String },
     /// A durable subscription of Classic.
-    ClassicSubscription { client_id: String, name: String },
+    ClassicSubscription(Subscription),
     /// Classic's job scheduler.
     ClassicScheduler { mbean: String },
 }
@@ -58,6 +62,7 @@ pub(super) enum Placement {
 }
 
 /// A JMS durable subscription. One without a client id is shared.
+#[derive(Clone)]
 pub(super) struct Subscription {
     pub(super) client_id: Option<String>,
     pub(super) name: String,
@@ -86,6 +91,28 @@ impl Inventory {
 impl Backlog {
     pub(super) fn new(name: String, origin: Origin, placement: Placement, count: u64) -> Self {
         Self { name, origin, placement, count, scheduled: 0, consumers: 0, obstacle: None }
+    }
+}
+
+impl Subscription {
+    /// Returns the source of a link that creates or resumes it, on the topic at `address`.
+    pub(super) fn terminus(&self, address: String) -> Source {
+        let filter = |key: &str, code, value| {
+            (key.into(), Encoded::new(&Value::Described((Value::Ulong(code), value).into())))
+        };
+        let selector = self.selector.iter().map(|text| {
+            filter("jms-selector", descriptor::SELECTOR_FILTER, Value::String(text.into()))
+        });
+        let no_local = filter("no-local", descriptor::NO_LOCAL_FILTER, Value::List(Vec::new()));
+        let sharing: &[&str] = if self.client_id.is_some() { &[] } else { &["shared", "global"] };
+        Source {
+            address: Some(address),
+            durable: UNSETTLED_STATE,
+            expiry_policy: Some("never".into()),
+            filter: Fields(selector.chain(self.no_local.then_some(no_local)).collect()),
+            capabilities: sharing.iter().copied().collect(),
+            ..Source::default()
+        }
     }
 }
 

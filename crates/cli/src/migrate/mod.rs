@@ -29,7 +29,7 @@ use crate::receive::on_signal;
 
 const EXAMPLES: &str = "Examples:
   ferrymq migrate --from amqp://artemis:61616 --from-user admin --dry-run
-  ferrymq migrate --from amqp://classic --from-api http://classic:8161/api/jolokia
+  ferrymq migrate --from amqp://classic --from-user admin --no-local none
   ferrymq migrate --from amqp://rabbit --from-user admin --definitions rabbit.json
   ferrymq migrate --from amqp://artemis --only 'orders.*' --skip orders.test
 

@@ -4,7 +4,7 @@
 //! staging queue, and moved from there with the API, which a crash cannot leave half done.
 
 use ferrymq_admin::Handled;
-use ferrymq_amqp::codec::{self, AnyTarget, Attach, Encoded, Fields, descriptor};
+use ferrymq_amqp::codec::{self, AnyTarget, Attach};
 use ferrymq_jms::{Address, Conversion, Kind, Limits, Selector};
 use http::Method;
 use serde_json::{Value, json};
@@ -17,9 +17,6 @@ use crate::amqp;
 use crate::api::{self, Api};
 use crate::connection::{BrokerEndpoint, ConnectionOptions};
 use crate::failure::{Failure, FailureKind};
-
-/// The terminus durability `unsettled-state` (AMQP 1.0, section 3.5.5).
-const UNSETTLED_STATE: u32 = 2;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
@@ -169,27 +166,9 @@ impl Target {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<(), Failure> {
-        use ferrymq_jms::Value;
-        let Subscription { client_id, name, topic, selector, no_local } = subscription;
-        let filter = |key: &str, code, value| {
-            (key.into(), Encoded::new(&Value::Described((Value::Ulong(code), value).into())))
-        };
-        let selector = selector.iter().map(|text| {
-            filter("jms-selector", descriptor::SELECTOR_FILTER, Value::String(text.into()))
-        });
-        let no_local = no_local
-            .then(|| filter("no-local", descriptor::NO_LOCAL_FILTER, Value::List(Vec::new())));
-        let sharing: &[&str] = if client_id.is_some() { &[] } else { &["shared", "global"] };
-        let source = codec::Source {
-            address: Some(topic_address(topic)),
-            durable: UNSETTLED_STATE,
-            expiry_policy: Some("never".into()),
-            filter: Fields(selector.chain(no_local).collect()),
-            capabilities: sharing.iter().copied().collect(),
-            ..Default::default()
-        };
+        let Subscription { client_id, name, topic, .. } = subscription;
         let mut client = Client::open(&self.endpoint, None, client_id.as_deref()).await?;
-        client.attach_receiver(name, Some(source)).await?;
+        client.attach_receiver(name, subscription.terminus(topic_address(topic))).await?;
         client.close().await
     }
 

@@ -1,6 +1,5 @@
 //! Moves one backlog. A message is acknowledged at the source only after FerryMQ has confirmed it.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use ferrymq_amqp::codec::Source as Terminus;
@@ -18,10 +17,12 @@ use super::target::Target;
 use crate::failure::Failure;
 use crate::output;
 
-/// The most messages in a batch. Classic's MBeans browse only the first 400 messages of a queue.
-pub(super) const BATCH_SIZE: u32 = 256;
+/// The most messages in a batch. Two batches fit in the 400 messages that Classic's MBeans browse.
+pub(super) const BATCH_SIZE: u32 = 200;
 /// The size that a batch aims for, judged by the largest message of the batch before it.
 const BATCH_BYTES: usize = 16 << 20;
+/// How much of a queue's scheduled messages is held in memory to restore their order.
+const RELEASED_BYTES: usize = 256 << 20;
 /// A transfer stops when FerryMQ has refused this many messages, as it does for a full queue.
 const MAX_REFUSALS: usize = 20;
 /// How long the source may be silent while it still owes messages that it has counted.
@@ -89,7 +90,7 @@ impl Migration<'_> {
         if backlog.scheduled > 0 && outcome.refusals.is_empty() && !self.stopping.is_cancelled() {
             let released = to.client.keep_alive(self.source.release_scheduled(backlog));
             from.client.keep_alive(released).await?;
-            self.drain(backlog, backlog.count, (&mut from, &mut to), outcome).await?;
+            self.drain_released(backlog, (&mut from, &mut to), outcome).await?;
         }
         from.client.close().await?;
         // FerryMQ has confirmed every message, so a failure to close its connection is harmless.
@@ -104,20 +105,21 @@ impl Migration<'_> {
             ..Terminus::default()
         };
         let (client_id, name, terminus) = match origin {
-            Origin::Queue { address, capability } => (None, "in", Some(queue(address, capability))),
-            Origin::ClassicDeadLetters { address, .. } => {
-                (None, "in", Some(queue(address, "queue")))
+            Origin::Queue { address, capability } => (None, "in", queue(address, capability)),
+            Origin::ClassicDeadLetters { address, .. } => (None, "in", queue(address, "queue")),
+            // Classic empties a subscription that is resumed with another topic, selector or
+            // no-local flag. It does so for a null source too, which it reads as having no filter.
+            Origin::ClassicSubscription(subscription) => {
+                let terminus = subscription.terminus(format!("topic://{}", subscription.topic));
+                (subscription.client_id.as_deref(), &*subscription.name, terminus)
             }
-            // A null source resumes the subscription as it is. Any other could empty it, if its
-            // topic or selector differed.
-            Origin::ClassicSubscription { client_id, name } => (Some(&**client_id), &**name, None),
             Origin::ClassicScheduler { .. } => unreachable!("scheduled jobs are not consumed"),
         };
         let mut client = self.source.connect(client_id).await?;
         Ok(Link { id: client.attach_receiver(name, terminus).await?, client })
     }
 
-    /// Moves batches until the source is silent. `expected` includes what `outcome` already counts.
+    /// Moves batches until the source is silent. It has counted `expected` messages.
     async fn drain(
         &mut self,
         backlog: &Backlog,
@@ -127,33 +129,67 @@ impl Migration<'_> {
     ) -> Result<(), Failure> {
         // The first batch is small, because the size of the messages is not known yet.
         let mut size = 8;
-        while !self.stopping.is_cancelled() && outcome.refusals.len() < MAX_REFUSALS {
+        let mut origins = self.source.original_destinations(&backlog.origin);
+        while self.may_continue(outcome) {
+            if let Some(origins) = &mut origins {
+                from.client.keep_alive(origins.look_ahead()).await?;
+            }
             let is_owed = outcome.moved + (outcome.refusals.len() as u64) < expected;
             let patience = if is_owed { OWED_WAIT } else { SURPLUS_WAIT };
             let batch = to.client.keep_alive(from.client.receive(from.id, size, patience)).await?;
             let Some(largest) = batch.iter().map(|one| one.payload.len()).max() else { break };
             size = (BATCH_BYTES / largest.max(1)).clamp(1, BATCH_SIZE as usize) as u32;
-            self.move_batch(backlog, &batch, (from, to), outcome).await?;
+            let origins = match &mut origins {
+                Some(origins) => Some(from.client.keep_alive(origins.of(&batch)).await?),
+                None => None,
+            };
+            self.move_batch(&batch, origins, (from, to), outcome).await?;
         }
         Ok(())
     }
 
-    /// A message that cannot be moved stays unsettled, so the source takes it back at the end.
-    async fn move_batch(
+    /// Moves the scheduled messages that Artemis has released. It delivers them last first, which
+    /// would reverse those that have the same delivery time, so they are gathered and turned round.
+    async fn drain_released(
         &mut self,
         backlog: &Backlog,
-        batch: &[IncomingDelivery],
         (from, to): (&mut Link, &mut Link),
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
-        let origins = match &backlog.origin {
-            Origin::ClassicDeadLetters { mbean, .. } => {
-                Some(from.client.keep_alive(self.source.original_destinations(mbean)).await?)
+        let (mut released, mut bytes) = (Vec::new(), 0);
+        while outcome.moved + (released.len() as u64) < backlog.count && bytes < RELEASED_BYTES {
+            let batch = from.client.receive(from.id, BATCH_SIZE, OWED_WAIT);
+            let batch = to.client.keep_alive(batch).await?;
+            if batch.is_empty() {
+                break;
             }
-            _ => None,
-        };
+            bytes += batch.iter().map(|one| one.payload.len()).sum::<usize>();
+            released.extend(batch);
+        }
+        released.reverse();
+        for batch in released.chunks(BATCH_SIZE as usize) {
+            if self.may_continue(outcome) {
+                self.move_batch(batch, None, (from, to), outcome).await?;
+            }
+        }
+        self.drain(backlog, backlog.count, (from, to), outcome).await
+    }
+
+    fn may_continue(&self, outcome: &Outcome) -> bool {
+        !self.stopping.is_cancelled() && outcome.refusals.len() < MAX_REFUSALS
+    }
+
+    /// A message that cannot be moved stays unsettled, so the source takes it back at the end.
+    /// `origins` has the original destination of each message, if they are Classic's dead letters.
+    async fn move_batch(
+        &mut self,
+        batch: &[IncomingDelivery],
+        origins: Option<Vec<Option<String>>>,
+        (from, to): (&mut Link, &mut Link),
+        outcome: &mut Outcome,
+    ) -> Result<(), Failure> {
         let (mut encoded, mut sent) = (Vec::new(), Vec::new());
-        for delivery in batch {
+        for (index, delivery) in batch.iter().enumerate() {
             let mut message = match Message::parse(&delivery.payload) {
                 Ok(message) if delivery.format == 0 => message,
                 Ok(_) => {
@@ -173,7 +209,7 @@ impl Migration<'_> {
             if origins.is_some() || message.is_rabbitmq_dead_letter() {
                 message.remove_expiry();
             }
-            let origin = origins.as_ref().map(|origins| original_destination(origins, &id));
+            let origin = origins.as_ref().map(|origins| origins[index].as_deref());
             if let Some(Some(origin)) = origin {
                 message.set_property("originalDestination", &origin);
             }
@@ -197,15 +233,4 @@ impl Migration<'_> {
         }
         Ok(())
     }
-}
-
-/// Looks up a message in the result of [`Source::original_destinations`]. Classic shows an id that
-/// an AMQP client has set with a prefix.
-pub(super) fn original_destination<'a>(
-    origins: &'a HashMap<String, String>,
-    id: &Option<String>,
-) -> Option<&'a str> {
-    let id = id.as_ref()?;
-    let spellings = ["", "ID:", "ID:AMQP_NO_PREFIX:"].map(|prefix| format!("{prefix}{id}"));
-    spellings.iter().find_map(|spelling| origins.get(spelling)).map(String::as_str)
 }

@@ -1,32 +1,42 @@
 //! Lists the queues, durable subscriptions and scheduled jobs of ActiveMQ Classic.
 
-use std::collections::HashMap;
-
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::classic_jobs;
 use super::jolokia::Jolokia;
-use crate::failure::Failure;
-use crate::migrate::inventory::{
-    Backlog, Inventory, Origin, Placement, Subscription, queue_address, topic_address,
-};
+use crate::failure::{Failure, FailureKind};
+use crate::migrate::inventory::{Backlog, Inventory, Origin, Placement, Subscription};
 
 /// The name of the scheduler's backlog.
 const SCHEDULER: &str = "ActiveMQ.Scheduler";
 
-pub(super) async fn list(jolokia: &Jolokia) -> Result<Inventory, Failure> {
-    let brokers = jolokia.read_all("", &["BrokerName"]).await?.len();
-    if brokers != 1 {
-        let why = format!("Jolokia shows {brokers} brokers, and must show one");
+pub(super) async fn list(jolokia: &Jolokia, no_local: &[String]) -> Result<Inventory, Failure> {
+    let lists = ["DurableTopicSubscribers", "InactiveDurableTopicSubscribers"];
+    let brokers = jolokia.read_all("", &lists).await?;
+    let [broker] = brokers.values().collect::<Vec<_>>()[..] else {
+        let why = format!("Jolokia shows {} brokers, and must show one", brokers.len());
         return Err(Failure::other(why).and("check --from-api, and that the broker has useJmx"));
-    }
+    };
     let mut inventory = Inventory::default();
     let attributes = ["Name", "QueueSize", "ConsumerCount", "DLQ", "Paused"];
     let queues = jolokia.read_all(",destinationType=Queue,destinationName=*", &attributes).await?;
     for (mbean, attributes) in queues {
         inventory.backlogs.push(queue(mbean, &attributes)?);
     }
-    inventory.backlogs.extend(subscriptions(jolokia).await?);
+    for list in lists {
+        for subscriber in broker[list].as_array().ok_or_else(|| missing(list))? {
+            let backlog = subscription(jolokia, text(subscriber, "objectName")?, no_local).await?;
+            // A subscription with a wildcard can be listed once for each topic.
+            if inventory.backlogs.iter().all(|known| known.name != backlog.name) {
+                inventory.backlogs.push(backlog);
+            }
+        }
+    }
+    let is_listed = |name: &&String| inventory.backlogs.iter().any(|known| known.name == **name);
+    if let Some(name) = no_local.iter().find(|name| *name != "none" && !is_listed(name)) {
+        let why = format!("--no-local: the source has no subscription {name:?}");
+        return Err(FailureKind::NotFound.because(why));
+    }
     let schedulers =
         jolokia.read_all(",service=JobScheduler,name=*", &["NextScheduleTime"]).await?;
     for (mbean, _) in schedulers {
@@ -71,62 +81,46 @@ fn queue(mbean: String, attributes: &Value) -> Result<Backlog, Failure> {
     })
 }
 
-async fn subscriptions(jolokia: &Jolokia) -> Result<Vec<Backlog>, Failure> {
-    let attributes = [
-        "Durable",
+async fn subscription(
+    jolokia: &Jolokia,
+    mbean: &str,
+    no_local: &[String],
+) -> Result<Backlog, Failure> {
+    let names = [
         "Active",
         "ClientId",
         "SubscriptionName",
         "DestinationName",
         "Selector",
-        "NoLocal",
         "PendingQueueSize",
     ];
-    let keys = ",destinationType=Topic,endpoint=Consumer,*";
-    let mut backlogs = HashMap::<String, Backlog>::new();
-    for attributes in jolokia.read_all(keys, &attributes).await?.values() {
-        if attributes["Durable"] != true {
-            continue;
-        }
-        let (client_id, name) =
-            (text(attributes, "ClientId")?, text(attributes, "SubscriptionName")?);
-        let selector = attributes["Selector"].as_str().filter(|text| !text.trim().is_empty());
-        let placement = Placement::Subscription(Subscription {
-            client_id: Some(client_id.into()),
-            name: name.into(),
-            topic: text(attributes, "DestinationName")?.into(),
-            selector: selector.map(String::from),
-            no_local: attributes["NoLocal"] == true,
-        });
-        let origin = Origin::ClassicSubscription { client_id: client_id.into(), name: name.into() };
-        let count = number(attributes, "PendingQueueSize")?;
-        let mut backlog = Backlog::new(format!("{client_id}:{name}"), origin, placement, count);
-        if attributes["Active"] == true {
-            backlog.consumers = 1;
-            backlog.obstacle = Some("its client is connected; stop it".into());
-        } else if text(attributes, "DestinationName")?.contains(',') {
-            backlog.obstacle = Some("it is on a list of topics".into());
-        }
-        backlogs.insert(backlog.name.clone(), backlog);
-    }
-    Ok(backlogs.into_values().collect())
-}
-
-/// Classic does not give AMQP consumers a message's original destination, but its MBeans show it.
-pub(super) async fn original_destinations(
-    jolokia: &Jolokia,
-    mbean: &str,
-) -> Result<HashMap<String, String>, Failure> {
-    let entry = |message: &Value| {
-        let address = match message["OriginalDestination"].as_str()?.split_once("://")? {
-            ("queue", name) => queue_address(name),
-            ("topic", name) => topic_address(name),
-            _ => return None,
-        };
-        Some((message["JMSMessageID"].as_str()?.into(), address))
+    let attributes = &jolokia.read(mbean, json!(names)).await?;
+    let (client_id, name) = (text(attributes, "ClientId")?, text(attributes, "SubscriptionName")?);
+    let topic = text(attributes, "DestinationName")?;
+    let full_name = format!("{client_id}:{name}");
+    let subscription = Subscription {
+        client_id: Some(client_id.into()),
+        name: name.into(),
+        topic: topic.into(),
+        selector: attributes["Selector"].as_str().map(String::from),
+        no_local: no_local.contains(&full_name),
     };
-    let messages = jolokia.call(mbean, "browse()").await?;
-    Ok(messages.as_array().into_iter().flatten().filter_map(entry).collect())
+    let origin = Origin::ClassicSubscription(subscription.clone());
+    let placement = Placement::Subscription(subscription);
+    let count = number(attributes, "PendingQueueSize")?;
+    let mut backlog = Backlog::new(full_name, origin, placement, count);
+    if attributes["Active"] == true {
+        backlog.consumers = 1;
+        backlog.obstacle = Some("its client is connected; stop it".into());
+    } else if topic.contains(',') {
+        backlog.obstacle = Some("it is on a list of topics".into());
+    } else if no_local.is_empty() {
+        // The attribute `NoLocal` is always false while the client is offline.
+        let why = "Classic does not show whether it is no-local, and would empty it after a wrong \
+                   guess; name those that are with --no-local, or give --no-local none";
+        backlog.obstacle = Some(why.into());
+    }
+    Ok(backlog)
 }
 
 fn text<'a>(attributes: &'a Value, name: &str) -> Result<&'a str, Failure> {

@@ -14,12 +14,13 @@ use ferrymq_system::clock;
 use serde::Deserialize;
 
 use super::classic;
+use super::classic_origins::OriginalDestinations;
 use super::jolokia::Jolokia;
 use crate::failure::Failure;
 use crate::migrate::inventory::Placement;
 use crate::migrate::message::Message;
 use crate::migrate::report::Outcome;
-use crate::migrate::transfer::{BATCH_SIZE, Migration, OWED_WAIT, original_destination};
+use crate::migrate::transfer::{BATCH_SIZE, Migration, OWED_WAIT};
 
 const MANAGEMENT: &str = "topic://ActiveMQ.Scheduler.Management";
 const JOB_ID: &str = "scheduledJobId";
@@ -43,7 +44,8 @@ pub(super) struct Job {
 /// Returns the scheduler's jobs by their ids.
 pub(super) async fn list(jolokia: &Jolokia, mbean: &str) -> Result<HashMap<String, Job>, Failure> {
     // Jolokia writes a table as nested objects, with one level for each column.
-    let (mut levels, mut jobs) = (vec![jolokia.call(mbean, "getAllJobs()").await?], HashMap::new());
+    let (mut levels, mut jobs) =
+        (vec![jolokia.read(mbean, "AllJobs".into()).await?], HashMap::new());
     while let Some(level) = levels.pop() {
         match level {
             row if row["jobId"].is_string() => {
@@ -82,22 +84,23 @@ pub(super) async fn move_all(
     let browse = request("BROWSE", |message| message.properties.reply_to = Some(&reply_to));
     from.send_all(requests, &[browse]).await?.into_iter().collect::<Result<(), _>>()?;
 
+    let mut origins = OriginalDestinations::new(jolokia, &mbean);
     while !jobs.is_empty() && !migration.stopping.is_cancelled() {
+        from.keep_alive(origins.look_ahead()).await?;
         let batch = to.client.keep_alive(from.receive(copies, BATCH_SIZE, OWED_WAIT)).await?;
         if batch.is_empty() {
             break;
         }
-        let origins = from.keep_alive(classic::original_destinations(jolokia, &mbean)).await?;
+        let destinations = from.keep_alive(origins.of(&batch)).await?;
         let (mut ids, mut messages) = (Vec::new(), Vec::new());
-        for copy in &batch {
+        for (copy, destination) in batch.iter().zip(&destinations) {
             from.accept(copy);
             // A copy that names no listed job is passed over. Its job stays, and is counted later.
             let Ok(message) = Message::parse(&copy.payload) else { continue };
             let job = message.property(JOB_ID).and_then(|id| jobs.remove(id.as_str()?));
             let Some(job) = job else { continue };
-            let copy_id = message.properties.message_id.as_ref().map(ToString::to_string);
-            let destination = original_destination(&origins, &copy_id)
-                .ok_or("its destination is temporary or unknown");
+            let destination =
+                destination.as_deref().ok_or("its destination is temporary or unknown");
             match destination.and_then(|destination| reschedule(message, &job, destination)) {
                 Ok(message) => {
                     ids.push(job.job_id);

@@ -28,6 +28,11 @@ impl Jolokia {
         }
     }
 
+    /// Reads one attribute of an MBean, or an array of them.
+    pub(super) async fn read(&self, mbean: &str, attribute: Value) -> Result<Value, Failure> {
+        self.request(json!({"type": "read", "mbean": mbean, "attribute": attribute})).await
+    }
+
     /// Calls an operation that has no arguments.
     pub(super) async fn call(&self, mbean: &str, operation: &str) -> Result<Value, Failure> {
         self.request(json!({"type": "exec", "mbean": mbean, "operation": operation})).await

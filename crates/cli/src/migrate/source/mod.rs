@@ -4,14 +4,15 @@
 mod artemis;
 mod classic;
 mod classic_jobs;
+mod classic_origins;
 mod jolokia;
 mod rabbitmq;
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 
 use ferrymq_net::{ClientTlsSettings, Url};
 
+use self::classic_origins::OriginalDestinations;
 use self::jolokia::Jolokia;
 use self::rabbitmq::Catalog;
 use super::client::Client;
@@ -54,6 +55,9 @@ pub(super) struct SourceOptions {
     /// A client id, for Artemis's subscriptions whose names have several dots
     #[arg(long, value_name = "ID")]
     client_id: Vec<String>,
+    /// A no-local subscription of Classic, or `none`; its subscriptions are moved only with this
+    #[arg(long, value_name = "CLIENT:NAME")]
+    no_local: Vec<String>,
 }
 
 pub(super) struct Source {
@@ -65,14 +69,15 @@ pub(super) struct Source {
 
 enum Product {
     Artemis { client_ids: Vec<String> },
-    Classic(Jolokia),
+    Classic { jolokia: Jolokia, no_local: Vec<String> },
     RabbitMq { catalog: Catalog, virtual_host: String },
 }
 
 impl Source {
     /// Connects once, to learn which product the broker is.
     pub(super) async fn open(options: SourceOptions) -> Result<Self, Failure> {
-        let SourceOptions { from_api, from_virtual_host, definitions, client_id, .. } = options;
+        let SourceOptions { from_api, from_virtual_host, definitions, client_id, no_local, .. } =
+            options;
         let url = amqp::parse_url(&options.from, "--from")?;
         let tls =
             ClientTlsSettings { ca: options.from_ca, certificate: options.from_cert, key: None };
@@ -96,6 +101,7 @@ impl Source {
             ("--from-virtual-host", from_virtual_host.is_some() && !is_rabbitmq),
             ("--definitions", definitions.is_some() && !is_rabbitmq),
             ("--client-id", !client_id.is_empty() && !is_artemis),
+            ("--no-local", !no_local.is_empty() && (is_artemis || is_rabbitmq)),
         ];
         if let Some((flag, _)) = misplaced.iter().find(|(_, is_misplaced)| *is_misplaced) {
             return Err(FailureKind::Usage.because(format!("{flag} does not apply to {name}")));
@@ -110,7 +116,8 @@ impl Source {
             };
             Product::RabbitMq { catalog, virtual_host: from_virtual_host.unwrap_or("/".into()) }
         } else if name == "activemq" {
-            Product::Classic(Jolokia::new(api((8161, "/api/jolokia"), "Jolokia's protocol")?))
+            let jolokia = Jolokia::new(api((8161, "/api/jolokia"), "Jolokia's protocol")?);
+            Product::Classic { jolokia, no_local }
         } else {
             let why = format!("--from: {name:?} is not ActiveMQ Classic, Artemis or RabbitMQ");
             return Err(FailureKind::Usage.because(why).and("a bridge can drain any broker"));
@@ -134,7 +141,7 @@ impl Source {
             Product::Artemis { client_ids } => {
                 artemis::list(self.connect(None).await?, client_ids).await?
             }
-            Product::Classic(jolokia) => classic::list(jolokia).await?,
+            Product::Classic { jolokia, no_local } => classic::list(jolokia, no_local).await?,
             Product::RabbitMq { catalog, virtual_host } => {
                 rabbitmq::list(self, catalog, virtual_host).await?
             }
@@ -151,13 +158,13 @@ impl Source {
         artemis::release_scheduled(self.connect(None).await?, backlog).await
     }
 
-    /// Returns FerryMQ's address for where each of the first messages in one of Classic's queues
-    /// was first sent, by message id.
-    pub(super) async fn original_destinations(
-        &self,
-        mbean: &str,
-    ) -> Result<HashMap<String, String>, Failure> {
-        classic::original_destinations(self.jolokia(), mbean).await
+    /// Returns the means to find where dead letters came from, if they do not say so themselves.
+    pub(super) fn original_destinations<'a>(
+        &'a self,
+        origin: &'a Origin,
+    ) -> Option<OriginalDestinations<'a>> {
+        let Origin::ClassicDeadLetters { mbean, .. } = origin else { return None };
+        Some(OriginalDestinations::new(self.jolokia(), mbean))
     }
 
     /// Moves the jobs of Classic's scheduler.
@@ -172,7 +179,7 @@ impl Source {
 
     fn jolokia(&self) -> &Jolokia {
         match &self.product {
-            Product::Classic(jolokia) => jolokia,
+            Product::Classic { jolokia, .. } => jolokia,
             _ => unreachable!("only Classic's backlogs have MBeans"),
         }
     }
