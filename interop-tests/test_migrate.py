@@ -291,7 +291,7 @@ def test_durable_subscriptions_keep_their_selectors_and_their_own_backlogs(old, 
 
 
 @only_on(CLASSIC)
-def test_classics_no_local_wildcard_and_virtual_topic_subscriptions(old, connect):
+def test_classics_no_local_wildcard_and_virtual_topic_subscriptions(old, broker, connect):
     others = {"durable": "others", "no_local": True, "selector": "colour IS NULL"}
     virtual = f"VirtualTopic.{old.prefix}"
     with old.amqp(old.prefix) as client:
@@ -306,7 +306,11 @@ def test_classics_no_local_wildcard_and_virtual_topic_subscriptions(old, connect
     client = connect("amqp", client_id=old.prefix)
     # FerryMQ would empty the subscription here, if it had been created without no-local.
     resumed = client.subscribe(f"/topic/{old.prefix}.>", **others)
-    assert sorted(one.text for one in take(resumed, 2)) == [f"{old.prefix}.a", f"{old.prefix}.b"]
+    topics = [f"{old.prefix}.a", f"{old.prefix}.b"]
+    assert sorted(one.text for one in take(resumed, 2)) == topics
+    [found] = [one for one in api(broker, "subscriptions")["items"] if one["name"] == "others"]
+    held = api(broker, f"subscriptions/{found['id']}/messages")["items"]
+    assert sorted(one["destination"] for one in held) == [f"/topic/{topic}" for topic in topics]
     assert client.subscribe(f"Consumer.audit.{virtual}").receive().text == virtual
 
 
@@ -317,7 +321,7 @@ def test_artemiss_shared_subscriptions_and_dotted_client_ids(old, connect):
     with old.amqp(client_id) as client:
         client.subscribe(old.topic(topic), durable="audit").close()
         client.subscribe(old.topic(topic), **shared).close()
-        client.subscribe(f"{topic}::{old.prefix}", capabilities=["topic"]).close()
+        client.subscribe(f"{topic}::{old.prefix}-named", capabilities=["topic"]).close()
         client.send_message(old.topic(topic), Message("kept", durable=True))
     assert "give --client-id" in old.migrate("--dry-run", status=1).stderr
     done = old.migrate("--client-id", client_id)
@@ -325,7 +329,7 @@ def test_artemiss_shared_subscriptions_and_dotted_client_ids(old, connect):
     for resumed in (
         client.subscribe(f"/topic/{topic}", durable="audit"),
         client.subscribe(f"/topic/{topic}", **shared),
-        client.subscribe(f"{topic}::{old.prefix}"),
+        client.subscribe(f"{topic}::{old.prefix}-named"),
     ):
         assert [one.text for one in resumed.available()] == ["kept"], done.stdout
 

@@ -128,6 +128,12 @@ impl Placement {
         subscription.unwrap_or_else(|| Self::Queue(name.into()))
     }
 
+    /// Returns whether the place is a client's subscription on many topics.
+    pub(super) fn has_wildcard(&self) -> bool {
+        matches!(self, Self::Subscription(Subscription { topic, .. })
+            if Destination::new(Kind::Topic, &**topic).is_pattern())
+    }
+
     /// Returns whether the place collects a topic's messages, and so matters even while empty.
     pub(super) fn is_subscription(&self) -> bool {
         matches!(self, Self::Addressed { .. } | Self::Subscription(_))

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use ferrymq_amqp::codec::{DecodeError, Encode, Encoded, Item, descriptor};
 use ferrymq_amqp::message::{Header, Properties, Sections, write_application_properties};
-use ferrymq_jms::{ScheduleField, Value};
+use ferrymq_jms::{Address, Kind, ScheduleField, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 const DUPLICATE_ID: &str = "_AMQ_DUPL_ID";
@@ -11,6 +11,8 @@ const DUPLICATE_ID: &str = "_AMQ_DUPL_ID";
 const ORIGINAL_DUPLICATE_ID: &str = "ferrymq_original_dupl_id";
 /// The properties and the annotation whose delays count from a message's arrival.
 const DELAYS: [&str; 3] = ["AMQ_SCHEDULED_DELAY", "x-delay", "x-opt-delivery-delay"];
+/// The property that holds the address of a message's topic, while it waits in a staging queue.
+pub(super) const TOPIC: &str = "ferrymq_topic";
 /// The annotation that RabbitMQ gives a dead letter.
 const RABBITMQ_DEATHS: &str = "x-opt-deaths";
 
@@ -117,6 +119,14 @@ impl<'a> Message<'a> {
             let name = key.as_str().unwrap_or_default();
             !DELAYS.contains(&name) && ScheduleField::of_annotation(name.as_bytes()).is_none()
         });
+    }
+
+    /// Copies the topic from `to` into the property [`TOPIC`]. Returns false if there is none.
+    pub(super) fn note_topic(&mut self) -> bool {
+        let to = self.properties.to.and_then(|to| Address::parse(to, |_| Kind::Topic).ok());
+        let Some(to) = to.filter(Address::is_topics) else { return false };
+        self.set_property(TOPIC, &to.destination().to_string());
+        true
     }
 
     pub(super) fn is_rabbitmq_dead_letter(&self) -> bool {

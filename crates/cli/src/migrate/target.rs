@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::client::Client;
 use super::inventory::{Inventory, Placement, Subscription, queue_address, topic_address};
+use super::message::TOPIC;
 use super::transfer::Link;
 use crate::amqp;
 use crate::api::{self, Api};
@@ -75,7 +76,11 @@ impl Target {
                 || found["selector"].as_str().unwrap_or_default().trim() != selector.trim()
         };
         let why = "FerryMQ has a subscription of this name with another topic or selector";
-        Ok(self.find(placement).await?.filter(differs).map(|_| why.into()))
+        match self.find(placement).await {
+            Ok(found) => Ok(found.filter(differs).map(|_| why.into())),
+            Err(why) if why.code == FailureKind::Failed => Ok(Some(why.reason)),
+            Err(why) => Err(why),
+        }
     }
 
     /// A subscription belongs to the first user who consumes from it, and creating one counts.
@@ -92,7 +97,11 @@ impl Target {
 
     /// Creates a subscription that does not exist yet. A queue is created by its first message.
     pub(super) async fn prepare(&self, placement: &Placement) -> Result<(), Failure> {
-        if !placement.is_subscription() || self.find(placement).await?.is_some() {
+        // The API shows a shared subscription as it does `topic::name`, so finding one proves
+        // nothing. Creating either of them again is harmless.
+        let is_unshared =
+            matches!(placement, Placement::Subscription(one) if one.client_id.is_some());
+        if is_unshared && self.find(placement).await?.is_some() {
             return Ok(());
         }
         match placement {
@@ -128,13 +137,17 @@ impl Target {
         placement: &Placement,
         is_complete: bool,
     ) -> Result<(), Failure> {
-        let Placement::Subscription(_) = placement else { return Ok(()) };
+        let Placement::Subscription(subscription) = placement else { return Ok(()) };
         let staging = staging_queue(placement);
         let stranded = |why: Failure| why.and(format!("its messages wait in the queue {staging}"));
         let Some(queue) = self.queue(&staging).await.map_err(stranded)? else { return Ok(()) };
         let path = queue_path(&staging);
         if queue["messages"] != 0 {
-            self.unstage(placement, &path).await.map_err(stranded)?;
+            let unstaged = match placement.has_wildcard() {
+                true => self.unstage_by_topic(&subscription.name, &path).await,
+                false => self.unstage(placement, &path).await,
+            };
+            unstaged.map_err(stranded)?;
         }
         let is_empty = self.queue(&staging).await?.is_some_and(|queue| queue["messages"] == 0);
         match is_complete && is_empty {
@@ -156,6 +169,32 @@ impl Target {
         let gone = || Failure::other("the subscription is not there; is --api the same broker?");
         let subscription = self.find(placement).await?.ok_or_else(gone)?;
         let body = json!({"all": true, "to": format!("/subscriptions/{}", subscription["id"])});
+        self.move_staged(staging_path, body).await
+    }
+
+    /// A move to a subscription with a wildcard must name one topic, which the messages then have
+    /// as their destination. Consecutive messages of one topic are therefore moved together.
+    async fn unstage_by_topic(&self, name: &str, staging_path: &str) -> Result<(), Failure> {
+        let topic = |message: &Value| {
+            let properties = message["properties"].as_array()?;
+            Some(properties.iter().find(|one| one["name"] == TOPIC)?["value"].as_str()?.to_owned())
+        };
+        let path = format!("{staging_path}/messages");
+        loop {
+            let page = self.api.get(&path, &[("body", Some("0".into()))]).await?;
+            let messages = page["items"].as_array().filter(|messages| !messages.is_empty());
+            let Some(messages) = messages else { return Ok(()) };
+            for run in messages.chunk_by(|one, next| topic(one) == topic(next)) {
+                let topic =
+                    topic(&run[0]).ok_or_else(|| Failure::other("a message has no topic"))?;
+                let ids: Vec<_> = run.iter().map(|message| &message["id"]).collect();
+                let body = json!({"ids": ids, "to": format!("{topic}::{name}")});
+                self.move_staged(staging_path, body).await?;
+            }
+        }
+    }
+
+    async fn move_staged(&self, staging_path: &str, body: Value) -> Result<(), Failure> {
         let path = format!("{staging_path}/move");
         let answer = self.api.request(Method::POST, &path, body.to_string()).await?;
         let handled: Handled = api::parse(self.api.check_response(answer)?)?;
@@ -180,21 +219,22 @@ impl Target {
             Placement::Addressed { topic, name } => (name, None, Some(topic)),
             Placement::Subscription(wanted) => (&wanted.name, wanted.client_id.as_deref(), None),
         };
-        let mut id = None;
+        let mut ids = Vec::new();
         let visit = |one: Value| {
             let is_named = one["name"] == **name && one["client_id"].as_str() == client_id;
             let is_on_topic = topic.is_none_or(|topic| one["topics"] == json!([topic]));
             if is_named && is_on_topic && one["durable"] == true {
-                id = one["id"].as_u64();
+                ids.extend(one["id"].as_u64());
             }
             Ok(())
         };
         let query = [("search", Some(name.clone()))];
         self.api.list(("/api/subscriptions", "offset"), &query, usize::MAX, visit).await?;
-        match id {
+        match ids[..] {
             // The figures in a list may be a second old.
-            Some(id) => self.get(&format!("/api/subscriptions/{id}")).await,
-            None => Ok(None),
+            [id] => self.get(&format!("/api/subscriptions/{id}")).await,
+            [] => Ok(None),
+            _ => Err(Failure::other(format!("FerryMQ has several subscriptions named {name}"))),
         }
     }
 

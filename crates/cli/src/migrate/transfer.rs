@@ -143,7 +143,7 @@ impl Migration<'_> {
                 Some(origins) => Some(from.client.keep_alive(origins.of(&batch)).await?),
                 None => None,
             };
-            self.move_batch(&batch, origins, (from, to), outcome).await?;
+            self.move_batch(backlog, &batch, origins, (from, to), outcome).await?;
         }
         Ok(())
     }
@@ -169,7 +169,7 @@ impl Migration<'_> {
         released.reverse();
         for batch in released.chunks(BATCH_SIZE as usize) {
             if self.may_continue(outcome) {
-                self.move_batch(batch, None, (from, to), outcome).await?;
+                self.move_batch(backlog, batch, None, (from, to), outcome).await?;
             }
         }
         self.drain(backlog, backlog.count, (from, to), outcome).await
@@ -183,6 +183,7 @@ impl Migration<'_> {
     /// `origins` has the original destination of each message, if they are Classic's dead letters.
     async fn move_batch(
         &mut self,
+        backlog: &Backlog,
         batch: &[IncomingDelivery],
         origins: Option<Vec<Option<String>>>,
         (from, to): (&mut Link, &mut Link),
@@ -202,7 +203,12 @@ impl Migration<'_> {
                 }
             };
             let id = message.properties.message_id.as_ref().map(ToString::to_string);
-            let (duplicate_id, history) = self.state.add(message.fingerprint(), id.is_some());
+            let fingerprint = message.fingerprint();
+            if backlog.placement.has_wildcard() && !message.note_topic() {
+                outcome.refuse(id, "it does not name the topic that it was sent to".into());
+                continue;
+            }
+            let (duplicate_id, history) = self.state.add(fingerprint, id.is_some());
             message.set_duplicate_id(&duplicate_id);
             message.remove_relative_schedule();
             // A dead letter may still carry the expiry that made it one.

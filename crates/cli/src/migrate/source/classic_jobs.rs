@@ -151,21 +151,30 @@ fn reschedule<'a>(
     message.properties.to = Some(destination);
     message.set_annotation("x-opt-jms-dest", None);
     message.set_duplicate_id(&job.job_id);
+    message.remove_relative_schedule();
     // Classic counts a time to live from each firing. A schedule in FerryMQ does so too.
     let mut lifetime_start = now;
+    // Classic leaves the scheduling properties out of an AMQP message, so they come from the job.
+    let mut is_repeated = job.repeat != 0;
     if matches!(&*job.cron_entry, "" | "null") {
         let due = sent.and_then(|sent| next_firing(job, sent));
         let due = due.ok_or("it has no timestamp from which to tell the broker's time zone")?;
-        message.remove_relative_schedule();
         message.set_annotation("x-opt-delivery-time", Some(Value::Long(due.millis())));
         // A delayed message would reach only the subscribers that a topic has now. A schedule that
         // fires once reaches those that it has then, as in Classic.
-        if job.repeat != 0 || !destination.starts_with("/queue") {
-            message.set_property("AMQ_SCHEDULED_PERIOD", &Value::Long(job.period.max(1)));
-            message.set_property("AMQ_SCHEDULED_REPEAT", &Value::Int(job.repeat));
-        } else {
+        is_repeated |= !destination.starts_with("/queue");
+        if !is_repeated {
             lifetime_start = due.max(now);
         }
+    } else {
+        message.set_property("AMQ_SCHEDULED_CRON", &job.cron_entry);
+        if job.delay > 0 {
+            message.set_property("AMQ_SCHEDULED_DELAY", &Value::Long(job.delay));
+        }
+    }
+    if is_repeated {
+        message.set_property("AMQ_SCHEDULED_PERIOD", &Value::Long(job.period.max(1)));
+        message.set_property("AMQ_SCHEDULED_REPEAT", &Value::Int(job.repeat));
     }
     message.remove_expiry();
     message.properties.absolute_expiry_time = lifetime.map(|lifetime| lifetime_start + lifetime);
