@@ -3,22 +3,18 @@
 Other tests share those brokers, so each test moves only the names with its own prefix.
 """
 
-import base64
 import json
 import subprocess
 import time
-import urllib.request
-import uuid
 from contextlib import closing
 
 import pytest
 from proton import Message, byte, int32, symbol
 
-from harness.amqp_client import VALUE, AmqpClient, section, typed
-from harness.broker import BINARY
+from harness.amqp_client import VALUE, section, typed
 from harness.client import TIMEOUT_SECONDS
-from harness.client_config import ANONYMOUS, ClientConfig
 from harness.fault_proxy import FaultProxy
+from harness.migration import OldBroker
 from harness.remote_brokers import on_artemis, on_classic, on_rabbitmq
 from harness.stomp_client import StompClient
 
@@ -37,77 +33,6 @@ def only_on(product):
 
 JMS_TYPE = symbol("x-opt-jms-msg-type")
 HOUR = 3_600_000
-
-
-class OldBroker:
-    """The broker that a test migrates from, and the command that does so."""
-
-    def __init__(self, remote, broker, directory):
-        self.remote, self.product = remote, remote.kind.name
-        self._broker, self.directory = broker, directory
-        self.prefix = f"m{uuid.uuid4().hex[:8]}"
-        self.no_local_none = ["--no-local", "none"] if self.product == "classic" else []
-
-    def amqp(self, client_id=None):
-        login = ClientConfig(user="race", password="race")
-        config = login if self.product == "rabbitmq" else ANONYMOUS
-        return closing(AmqpClient(self.remote.ports["amqp"], client_id, config))
-
-    def restart(self):
-        """Restarts the broker, which then knows its subscriptions only from its store."""
-        self.remote.kill()
-        self.remote.start()
-        with self.amqp():
-            pass  # Classic opens its ports before it has started.
-
-    def queue(self, name, **arguments) -> str:
-        """Returns the name of a new queue, which only RabbitMQ needs to be told of."""
-        name = f"{self.prefix}.{name}"
-        if self.product == "rabbitmq":
-            login = "Basic " + base64.b64encode(b"race:race").decode()
-            request = urllib.request.Request(
-                f"{self.remote.api}/api/queues/%2F/{name}",
-                json.dumps({"durable": True, "arguments": arguments}).encode(),
-                {"Authorization": login, "Content-Type": "application/json"},
-                method="PUT",
-            )
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
-        return name
-
-    def address(self, queue):
-        return self.remote.kind.queue("amqp", queue)
-
-    def topic(self, name):
-        return self.remote.kind.topic("amqp", name)
-
-    def send(self, address, messages):
-        """Sends all the messages before it waits for their confirmations."""
-        with self.amqp() as client:
-            link, sent = client.sender(address), []
-            for message in messages:
-                client.wait(lambda: link.credit, "credit")
-                sent.append(link.send(message))
-            client.wait(lambda: all(one.remote_state == one.ACCEPTED for one in sent), "outcomes")
-
-    def command(self, *flags, port=None, only=None):
-        command = [BINARY, "migrate", "--from", self.remote.kind.url("amqp", self.remote.ports)]
-        command += ["--url", f"amqp://127.0.0.1:{port or self._broker.port}"]
-        command += ["--api", self._broker.origin, "--only", only or f"{self.prefix}*", *flags]
-        if self.product != "artemis" and "--definitions" not in flags:
-            command += ["--from-api", self.remote.api]
-        return command
-
-    def migrate(self, *flags, status=0, **options):
-        done = subprocess.run(
-            self.command(*flags, **options),
-            cwd=self.directory,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=90,
-        )
-        assert done.returncode == status, done.stdout + done.stderr
-        return done
 
 
 @pytest.fixture
@@ -197,7 +122,8 @@ def test_a_killed_run_resumes_without_losing_or_doubling_equal_messages(old, bro
             try:
                 deadline = time.monotonic() + 3 * TIMEOUT_SECONDS
                 while not (proxy.is_cut and depth() > 8):
-                    assert time.monotonic() < deadline and run.poll() is None
+                    assert time.monotonic() < deadline
+                    assert run.poll() is None
                     time.sleep(0.02)
             finally:
                 run.kill()
@@ -261,6 +187,28 @@ def test_classics_dead_letters_say_where_they_came_from(old, amqp):
     assert origins[-3:] == [(text, f"/queue/{queue}") for text in "abc"]
 
 
+@only_on(ARTEMIS)
+def test_artemiss_dead_letters_say_where_they_came_from(old, amqp):
+    old.send(old.address("failing"), numbered(1))
+    with old.amqp() as client:
+        client.subscribe(old.address("failing")).receive().reject()
+    assert old.migrate(only="DLQ.failing").stderr == ""
+    [letter] = take(amqp.subscribe("DLQ.failing"), 1)
+    assert letter.annotations["x-opt-ORIG-QUEUE"] == "failing"
+
+
+@only_on(ARTEMIS)
+@pytest.mark.settings('[[policy]]\nqueues = "*.full"\nmax_messages = 5')
+def test_a_full_queue_leaves_the_rest_at_the_source_in_order(old, amqp):
+    queue = old.queue("full")
+    old.send(old.address(queue), numbered(300))
+    assert counts(old.migrate(status=1), queue) == ["300", "5", "5", "295"]
+    assert [one.text for one in take(amqp.subscribe(queue), 5)] == list("01234")
+    with old.amqp() as client:
+        rest = take(client.subscribe(old.address(queue)), 295)
+    assert [one.text for one in rest] == [str(number) for number in range(5, 300)]
+
+
 @on_activemq
 def test_durable_subscriptions_keep_their_selectors_and_their_own_backlogs(old, broker, connect):
     topic = f"{old.prefix}.prices"
@@ -274,13 +222,17 @@ def test_durable_subscriptions_keep_their_selectors_and_their_own_backlogs(old, 
         [Message(str(n), durable=True, properties={"colour": c}) for n, c in enumerate(colours)],
     )
 
-
     done = old.migrate(*old.no_local_none)
     separator = ":" if old.product == "classic" else "."
     assert counts(done, f"{old.prefix}{separator}red") == ["2", "2", "2", "0"]
     assert api(broker, "queues")["items"] == []
     # The subscriptions still exist at the source, and a second run finds them empty.
-    assert counts(old.migrate(*old.no_local_none), f"{old.prefix}{separator}red") == ["0", "0", "0", "0"]
+    assert counts(old.migrate(*old.no_local_none), f"{old.prefix}{separator}red") == [
+        "0",
+        "0",
+        "0",
+        "0",
+    ]
 
     client = connect("amqp", client_id=old.prefix)
     client.send(f"/topic/{topic}", "new", properties={"colour": "none"})
@@ -393,6 +345,17 @@ def test_classics_scheduled_jobs_keep_their_times_and_destinations(old, broker):
     for destination, repeat in ((f"/queue/{queue}", 3), (f"/topic/{topic}", 0)):
         assert schedules[destination]["next"] == pytest.approx(sent + HOUR, abs=30_000)
         assert schedules[destination]["repeat"] == repeat
+
+
+@only_on(RABBITMQ)
+def test_each_broker_gets_only_its_own_password(old, monkeypatch):
+    old.queue("empty")
+    monkeypatch.setenv("FERRYMQ_PASSWORD", "race")
+    assert "FERRYMQ_FROM_PASSWORD" in old.migrate("--from-user", "race", status=2).stderr
+    monkeypatch.setenv("FERRYMQ_FROM_PASSWORD", "wrong")
+    assert "refused the login" in old.migrate("--from-user", "race", status=4).stderr
+    monkeypatch.setenv("FERRYMQ_FROM_PASSWORD", "race")
+    old.migrate("--from-user", "race")
 
 
 @only_on(ARTEMIS)

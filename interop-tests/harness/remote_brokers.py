@@ -73,7 +73,12 @@ def rabbitmq(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def artemis(tmp_path_factory):
-    remote = RemoteBroker(Artemis(paging=True), tmp_path_factory.mktemp("artemis"))
+    kind = Artemis(paging=True)
+    kind.properties = {
+        "addressSettings.failing.deadLetterAddress": "DLA",
+        "addressSettings.failing.autoCreateDeadLetterResources": "true",
+    }
+    remote = RemoteBroker(kind, tmp_path_factory.mktemp("artemis"))
     yield remote
     remote.kill()
 

@@ -1,7 +1,7 @@
 //! `ferrymq migrate`, which moves the messages of a running ActiveMQ Classic, Artemis or RabbitMQ.
 //!
-//! The [source](source) lists its [backlogs](inventory). Each is [transferred](transfer) in batches
-//! to the [target](target), and the source is then listed again for the [report](report).
+//! The source lists its backlogs. Each is transferred to the target in batches, and the source is
+//! then listed again for the report.
 
 mod client;
 mod inventory;

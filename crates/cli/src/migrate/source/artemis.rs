@@ -112,6 +112,9 @@ async fn add_queue(
     };
     let (name, address, filter) = (text("name"), text("address"), text("filter"));
     let (count, is_topic) = (number("messageCount")?, text("routingType") == "MULTICAST");
+    // Artemis can create a dead-letter or expiry queue for each address, as a filtered subscription.
+    let is_dead_letters = is("autoCreated") && filter.starts_with("_AMQ_ORIG_ADDRESS");
+    let filter = if is_dead_letters { "" } else { filter };
     let is_volatile = is("temporary") || is_topic && !is("durable");
     let is_internal = is("internalQueue") || name.starts_with("$.artemis.internal.");
     if name == MQTT_SESSIONS || (is_volatile || is_internal) && count == 0 {
@@ -121,7 +124,7 @@ async fn add_queue(
         Err("it lasts only as long as its consumer's connection".into())
     } else if is_internal {
         Err("it is internal to Artemis, and its messages are on their way to another node".into())
-    } else if !is_topic {
+    } else if !is_topic || is_dead_letters {
         Ok(Placement::of_queue(name))
     } else if is("autoCreated")
         || management.attribute(&format!("queue.{name}"), "configurationManaged").await? == true
