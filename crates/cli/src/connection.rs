@@ -120,8 +120,10 @@ impl BrokerEndpoint {
             let failure =
                 FailureKind::Unavailable.because(format!("cannot connect to {name}: {error}"));
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => failure
-                    .and(format!("use a name that its certificate has, and give its authority with {flag_prefix}ca")),
+                Some(rustls::Error::InvalidCertificate(_)) => failure.and(format!(
+                    "use a name that its certificate has, and give its authority with \
+                     {flag_prefix}ca"
+                )),
                 Some(_) => failure.and("check that it has TLS on that port"),
                 None if *flag_prefix != OWN_FLAGS => failure.and(format!("check {option}")),
                 None => failure.and(format!(

@@ -112,7 +112,7 @@ async fn add_queue(
     };
     let (name, address, filter) = (text("name"), text("address"), text("filter"));
     let (count, is_topic) = (number("messageCount")?, text("routingType") == "MULTICAST");
-    // Artemis can create a dead-letter or expiry queue for each address, as a filtered subscription.
+    // Artemis can create a dead-letter or expiry queue for each address, as a subscription.
     let is_dead_letters = is("autoCreated") && filter.starts_with("_AMQ_ORIG_ADDRESS");
     let filter = if is_dead_letters { "" } else { filter };
     let is_volatile = is("temporary") || is_topic && !is("durable");
