@@ -1,6 +1,7 @@
 //! The `ferrymq` command line. The commands that need the server or its settings are in this
 //! module, and the client commands are in `ferrymq_cli`.
 
+mod log;
 mod serve;
 mod store;
 mod user;

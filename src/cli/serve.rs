@@ -1,32 +1,31 @@
 //! `ferrymq serve`, which runs the broker, and `ferrymq check`, which validates its settings.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::builder::BoolishValueParser;
-use ferrymq_admin::BrokerState;
+use ferrymq_admin::{BrokerState, SettingsReload};
 use ferrymq_net::{HostPort, MulticastUrl};
 use ferrymq_router::NodeName;
 use ferrymq_store::tools::{self, Directory};
 use ferrymq_system::{allocator, descriptors};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::{Level, error, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::SubscriberExt;
-use tracing_subscriber::util::SubscriberInitExt;
 
 use super::Error;
+use super::log::{Log, LogFormat};
 use crate::config::{
-    self, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, Plaintext, StoreUrl,
+    self, AllowedHost, AllowedOrigin, Config, Endpoint, Listener, LogLevel, Plaintext, StoreUrl,
 };
 use crate::formats::FORMATS;
 use crate::links::Links;
-use crate::server::{self, Server};
+use crate::server::{self, Server, SettingsSource};
 
 const READY: &str = "ready for STOMP, AMQP 1.0 and OpenWire clients";
 
 /// The flags that say where a broker's files are.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct FileOptions {
     /// A TOML file of settings
     #[arg(long, global = true, value_name = "FILE", env = "FERRYMQ_CONFIG")]
@@ -39,7 +38,7 @@ pub(super) struct FileOptions {
     users: Option<PathBuf>,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Options {
     #[command(flatten)]
     files: FileOptions,
@@ -110,43 +109,83 @@ pub(super) struct Options {
     /// Origins of other web pages that may open a WebSocket or call the HTTP port; repeatable
     #[arg(long, value_name = "ORIGIN", env = "FERRYMQ_ALLOWED_ORIGINS", value_delimiter = ',')]
     allowed_origins: Vec<AllowedOrigin>,
-    /// The least severe level to log: error, warn, info or debug
-    #[arg(long, value_name = "LEVEL", env = "FERRYMQ_LOG", default_value = "info")]
-    log: Level,
+    /// The least severe level to log: error, warn, info or debug [default: info]
+    #[arg(long, value_name = "LEVEL", env = "FERRYMQ_LOG")]
+    log: Option<Level>,
     /// How to write each line of the log
     #[arg(long, value_name = "FORMAT", env = "FERRYMQ_LOG_FORMAT", default_value = "text")]
     log_format: LogFormat,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+/// The flags and the log of a running broker, which each reload of its file needs.
+struct Process {
+    options: Options,
+    log: Log,
 }
 
-impl LogFormat {
-    /// Prints `line` to standard output in the log's format, because a container's log merges both
-    /// streams.
-    fn print(self, line: &str) -> io::Result<()> {
-        match self {
-            Self::Text => writeln!(io::stdout(), "{line}"),
-            Self::Json => writeln!(io::stdout(), "{}", serde_json::json!({ "message": line })),
-        }
+impl SettingsSource for Process {
+    fn parse(&self, text: &str) -> Result<Config, config::Error> {
+        let file = self.options.files.config.as_deref().map(|path| (path, text));
+        self.options.clone().override_file(Config::parse(file)?)
+    }
+
+    fn apply(&self, config: &Config) {
+        self.log.set_level(config.log.map(|LogLevel(level)| level));
     }
 }
 
 impl FileOptions {
     pub(super) fn load(self) -> Result<Config, config::Error> {
-        let mut config = Config::load(self.config.as_deref())?;
+        let config = Config::load(self.config.as_deref())?;
+        Ok(self.override_file(config))
+    }
+
+    fn override_file(self, mut config: Config) -> Config {
         config.data_dir = self.data_dir.or(config.data_dir);
         config.users = self.users.or(config.users);
-        Ok(config)
+        config
     }
 }
 
 impl Options {
     fn into_config(self) -> Result<Config, config::Error> {
-        let mut config = self.files.load()?;
+        let config = Config::load(self.files.config.as_deref())?;
+        self.override_file(config)
+    }
+
+    /// Returns the keys of the settings file for which a flag or a variable is given.
+    fn overridden_keys(&self) -> impl Iterator<Item = String> {
+        let flags = [
+            ("data_dir", self.files.data_dir.is_some()),
+            ("users", self.files.users.is_some()),
+            ("listener", !self.listen.is_empty()),
+            ("http", self.http.is_some()),
+            ("replicas", !self.replicas.is_empty()),
+            ("replica", self.replica.is_some()),
+            ("replica_listen", self.replica_listen.is_some()),
+            ("replica_secret_file", self.replica_secret_file.is_some()),
+            ("store", self.store.is_some()),
+            ("advertise", self.advertise.is_some()),
+            ("discovery", self.discovery.is_some()),
+            ("network.node", self.node.is_some()),
+            ("network.peers", !self.peer.is_empty()),
+            ("in_memory", self.in_memory.is_some()),
+            ("allow_anonymous", self.allow_anonymous.is_some()),
+            ("tls.certificate", self.tls_cert.is_some()),
+            ("tls.key", self.tls_key.is_some()),
+            ("tls.client_ca", self.tls_client_ca.is_some()),
+            ("tls.plaintext", self.plaintext.is_some()),
+            ("allowed_hosts", !self.allowed_hosts.is_empty()),
+            ("allowed_origins", !self.allowed_origins.is_empty()),
+            ("log", self.log.is_some()),
+        ];
+        flags.into_iter().filter(|(_, is_given)| *is_given).map(|(key, _)| key.into())
+    }
+
+    fn override_file(self, mut config: Config) -> Result<Config, config::Error> {
+        config.overridden.extend(self.overridden_keys());
+        let mut config = self.files.override_file(config);
+        config.log = self.log.map(LogLevel).or(config.log);
         config.tls.certificate = self.tls_cert.or(config.tls.certificate);
         config.tls.key = self.tls_key.or(config.tls.key);
         config.tls.client_ca = self.tls_client_ca.or(config.tls.client_ca);
@@ -203,37 +242,30 @@ pub(super) fn check(options: Options) -> Result<(), Error> {
 }
 
 pub(super) fn run(options: Options) -> Result<(), Error> {
-    let logger = tracing_subscriber::fmt().with_max_level(options.log).with_target(false);
-    // openraft logs every failed request as an error, and the replica reports what matters.
-    let of_raft = (options.log >= Level::DEBUG).then_some(Level::INFO);
-    let filter = Targets::new().with_default(options.log).with_target("openraft", of_raft);
-    let logger = logger.with_writer(io::stderr).log_internal_errors(false);
-    match options.log_format {
-        LogFormat::Text => {
-            logger.with_ansi(io::stderr().is_terminal()).finish().with(filter).init();
-            serve(options)
-        }
-        LogFormat::Json => {
-            logger.json().flatten_event(true).finish().with(filter).init();
-            serve(options).inspect_err(|error| error!("{error}")).or(Err(Error::Logged))
-        }
+    let (format, log) = (options.log_format, Log::start(options.log_format, options.log));
+    let served = serve(Process { options, log }.into());
+    match format {
+        LogFormat::Text => served,
+        LogFormat::Json => served.inspect_err(|error| error!("{error}")).or(Err(Error::Logged)),
     }
 }
 
-fn serve(options: Options) -> Result<(), Error> {
-    let format = options.log_format;
+fn serve(process: Arc<Process>) -> Result<(), Error> {
+    let format = process.options.log_format;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .thread_keep_alive(allocator::IDLE_THREAD_LIFE)
         .enable_all()
         .build()?;
     let served = runtime.block_on(async {
-        // The handler is installed first and runs on a worker, because start-up and recovery block
-        // this thread.
-        tokio::spawn(log_hangups(signal(SignalKind::hangup())?));
-        let config = options.into_config()?;
+        // The handler is installed first, because by default SIGHUP ends the process. One that
+        // arrives during start-up is acted on afterwards.
+        let hangups = signal(SignalKind::hangup())?;
+        let config = process.options.clone().into_config()?;
+        process.apply(&config);
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let server = Server::start(config).await?;
+        let server = Server::start(config, Some(process)).await?;
+        tokio::spawn(reload_on_hangup(hangups, server.reloads.clone()));
         let watched = server.state.clone();
         tokio::spawn(allocator::release_memory_periodically(move || match &*watched.borrow() {
             BrokerState::Active(router, _) => Some(router.resources().allowance()),
@@ -258,13 +290,12 @@ fn serve(options: Options) -> Result<(), Error> {
     served
 }
 
-/// Handles SIGHUP, which by default would end the process.
-async fn log_hangups(mut hangups: Signal) {
+async fn reload_on_hangup(mut hangups: Signal, reloads: Arc<dyn SettingsReload>) {
     while hangups.recv().await.is_some() {
-        warn!(
-            "ignoring SIGHUP: users and certificates are read again whenever their files change, \
-             and other settings need a restart"
-        );
+        // A reload that is attempted logs its own outcome.
+        if let Err(refusal) = reloads.reload().await {
+            warn!("ignoring SIGHUP: {}", refusal.reason);
+        }
     }
 }
 

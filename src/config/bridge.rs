@@ -35,7 +35,7 @@ enum DirectionName {
     In,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum RemoteKind {
     Queue,
@@ -45,6 +45,31 @@ enum RemoteKind {
 impl BridgeSettings {
     pub(super) fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         self.login.iter_mut().flat_map(|login| &mut login.password_file).chain(self.tls.paths())
+    }
+
+    /// Returns whether the two tables have the same values, apart from `url` and `login`. Those are
+    /// compared once the password has been read.
+    pub(crate) fn has_same_options_as(&self, other: &Self) -> bool {
+        fn options(settings: &BridgeSettings) -> impl PartialEq {
+            let BridgeSettings {
+                name,
+                direction,
+                local,
+                url: _,
+                remote,
+                remote_kind,
+                selector,
+                login: _,
+                tls,
+                virtual_host,
+                client_id,
+                window,
+                loop_guard,
+            } = settings;
+            let ends = (name, direction, local, remote, remote_kind);
+            (ends, selector, tls, virtual_host, client_id, window, loop_guard)
+        }
+        options(self) == options(other)
     }
 
     /// Describes the bridge's remote end, at `url`. The remote address and its kind default to

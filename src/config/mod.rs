@@ -1,6 +1,7 @@
 //! Settings: one optional TOML file, overridden by the environment, overridden by the command line.
 
 mod bridge;
+mod file;
 mod limits;
 mod network;
 mod replication;
@@ -16,14 +17,18 @@ use std::{fs, io};
 
 use ferrymq_auth::{self as auth, Authenticator};
 use ferrymq_net::{HostPort, MulticastUrl, TlsError, TlsListener};
-use ferrymq_router::{self as router, PolicyRule, Quota, TopicPattern};
+use ferrymq_router::{
+    self as router, DeclaredQueue, DeclaredSubscription, PolicyRule, Quota, TopicPattern,
+};
 use ferrymq_stomp::Dialect;
 use ferrymq_store::{DEFAULT_DIRECTORY, InvalidUrl, SharedStore, USERS_FILE};
 use serde::Deserialize;
 use toml::Spanned;
+use tracing::Level;
 
 use crate::formats::FORMATS;
 pub(crate) use bridge::BridgeSettings;
+pub(crate) use file::SettingsFile;
 pub(crate) use limits::Limits;
 pub(crate) use network::NetworkSettings;
 pub(crate) use replication::Replication;
@@ -59,9 +64,20 @@ pub(crate) struct Config {
     pub(crate) quotas: BTreeMap<String, Quota>,
     #[serde(rename = "policy")]
     policies: Vec<Spanned<PolicyRule>>,
+    #[serde(rename = "queue")]
+    queues: Vec<DeclaredQueue>,
+    #[serde(rename = "subscription")]
+    subscriptions: Vec<DeclaredSubscription>,
     #[serde(rename = "bridge")]
     pub(crate) bridges: Vec<BridgeSettings>,
     pub(crate) network: NetworkSettings,
+    pub(crate) log: Option<LogLevel>,
+    /// The file that the settings were read from.
+    #[serde(skip)]
+    pub(crate) file: Option<SettingsFile>,
+    /// The keys of the file that a flag or the environment overrides.
+    #[serde(skip)]
+    pub(crate) overridden: Vec<String>,
     /// Whether to serve data that has had users although there are none now. This has no key and no
     /// environment variable, because one that was left set would expose the data after a later
     /// restore.
@@ -81,9 +97,15 @@ pub(crate) struct Listener {
 }
 
 /// The socket addresses that a `host:port` resolves to.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Endpoint(pub(crate) Vec<SocketAddr>);
+
+/// The least severe level that is logged.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+#[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary sets up the log"))]
+pub(crate) struct LogLevel(pub(crate) Level);
 
 /// Why the settings cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -156,10 +178,17 @@ pub(crate) enum Error {
 impl Config {
     /// Reads `file`, if there is one, and then the environment's `FERRYMQ_LIMITS_*`.
     pub(crate) fn load(file: Option<&Path>) -> Result<Self, Error> {
+        let read = |path: &Path| {
+            fs::read_to_string(path).map_err(|error| Error::Unreadable(path.into(), error))
+        };
+        let text = file.map(read).transpose()?;
+        Self::parse(file.zip(text.as_deref()))
+    }
+
+    /// Like [`Self::load`], for a file whose text has been read.
+    pub(crate) fn parse(file: Option<(&Path, &str)>) -> Result<Self, Error> {
         let (mut config, mut limits) = (Self::default(), toml::Table::new());
-        if let Some(path) = file {
-            let text =
-                fs::read_to_string(path).map_err(|error| Error::Unreadable(path.into(), error))?;
+        if let Some((path, text)) = file {
             let line_at = |offset| text.as_bytes()[..offset].split(|byte| *byte == b'\n').count();
             let invalid = |error: toml::de::Error| {
                 let line = line_at(error.span().unwrap_or_default().start);
@@ -169,14 +198,12 @@ impl Config {
                     false => Error::File(path.into(), Box::new(error)),
                 }
             };
-            config = toml::from_str(&text).map_err(invalid)?;
-            for rule in &config.policies {
+            config = toml::from_str(text).map_err(invalid)?;
+            for rule in &mut config.policies {
+                let line = line_at(rule.span().start);
+                rule.get_mut().line = line;
                 if let Some(missing) = rule.get_ref().missing_key() {
-                    return Err(Error::EmptyPolicy(
-                        path.into(),
-                        line_at(rule.span().start),
-                        missing,
-                    ));
+                    return Err(Error::EmptyPolicy(path.into(), line, missing));
                 }
             }
             if let Some(invalid_path) =
@@ -188,6 +215,7 @@ impl Config {
             // directory.
             config.paths().for_each(|entry| *entry = path.with_file_name("").join(&entry));
             let mut keys: toml::Table = text.parse().map_err(invalid)?;
+            config.file = Some(SettingsFile::new(path, text, keys.clone()));
             if let Some(toml::Value::Table(table)) = keys.remove("limits") {
                 limits = table;
             }
@@ -196,6 +224,7 @@ impl Config {
             let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
             if let Some(key) = name.strip_prefix("FERRYMQ_LIMITS_") {
                 let value = value.parse().unwrap_or_else(|_| toml::Value::from(&*value));
+                config.overridden.push(format!("limits.{}", key.to_lowercase()));
                 limits.insert(key.to_lowercase(), value);
                 config.limits = limits.clone().try_into().map_err(|error: toml::de::Error| {
                     Error::Environment(name.to_string(), error.message().into())
@@ -257,6 +286,15 @@ impl Config {
     /// without TLS, unless the operator has allowed that.
     fn check_exposure(&self, has_users: bool) -> Result<(), Error> {
         let endpoints = self.listeners.iter().map(|listener| &listener.address).chain(&self.http);
+        self.check_exposure_of(endpoints, has_users)
+    }
+
+    /// Applies the rule of [`Self::check_exposure`] to any `endpoints`.
+    pub(crate) fn check_exposure_of<'a>(
+        &self,
+        endpoints: impl Iterator<Item = &'a Endpoint>,
+        has_users: bool,
+    ) -> Result<(), Error> {
         let mut addresses = endpoints.flat_map(|endpoint| &endpoint.0);
         let needs_certificate =
             self.tls.certificate.is_none() && self.tls.plaintext() != Plaintext::Always;
@@ -285,8 +323,18 @@ impl Config {
             send_wait: self.limits.send_wait,
             topics: self.topics.clone(),
             rules: self.policies.iter().map(|rule| rule.get_ref().clone()).collect(),
+            queues: self.queues.clone(),
+            subscriptions: self.subscriptions.clone(),
             node: self.network.node_settings(advertised, &self.listening),
         }
+    }
+}
+
+impl TryFrom<String> for LogLevel {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse().map(Self).or(Err("expected error, warn, info or debug"))
     }
 }
 

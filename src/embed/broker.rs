@@ -149,7 +149,7 @@ impl Builder {
 
     /// Reads limits, policies, users and other settings from a file, as `ferrymq serve --config`
     /// does. The builder's other methods override the file. The broker uses no port or directory
-    /// unless the file or a method names it.
+    /// unless the file or a method names it. The file is read once, and is not reloaded.
     pub fn config(mut self, file: impl Into<PathBuf>) -> Self {
         self.config = Some(file.into());
         self
@@ -197,6 +197,11 @@ impl Builder {
             // With failover, in-process clients would have to follow each change of the active
             // broker.
             return Err(Error::broker("an embedded broker cannot have a `store` or `replicas`"));
+        }
+        if config.log.is_some() {
+            return Err(Error::broker(
+                "an embedded broker cannot have `log`: its program sets that",
+            ));
         }
         config.forget_users = self.forget_users;
         config.in_memory =
@@ -249,7 +254,7 @@ fn run(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
 
 async fn serve(config: Config, report: mpsc::Sender<Started>) -> Result<(), Error> {
     let limits = config.limits.for_protocols();
-    let server = Server::start(config).await.map_err(Error::broker)?;
+    let server = Server::start(config, None).await.map_err(Error::broker)?;
     let router = match &*server.state.borrow() {
         BrokerState::Active(router, ..) => Arc::downgrade(router),
         BrokerState::NotReady(why) => return Err(Error::broker(why.to_string())),

@@ -24,6 +24,7 @@ const DEFAULT_WINDOW: u32 = 4096;
 type Dial = fn(Arc<BridgeSpec>, &mut Output) -> Box<dyn Connection>;
 
 pub(crate) struct Bridge {
+    settings: BridgeSettings,
     dial: Dial,
     pub(crate) plan: Arc<BridgeSpec>,
     pub(crate) url: Url,
@@ -43,10 +44,8 @@ pub(super) fn plan(
     all: &[BridgeSettings],
     router: &Arc<Router>,
     limits: Limits,
+    secret: u64,
 ) -> Result<Vec<Arc<Bridge>>, Error> {
-    // The secret makes this broker's loop-detection marks differ from those of another broker with
-    // the same settings.
-    let secret = rand::random();
     let bridges = all.iter().enumerate().map(|(index, settings)| {
         let is_repeat = all[..index].iter().any(|earlier| earlier.name == settings.name);
         let bridge = match settings.name.as_str() {
@@ -104,8 +103,18 @@ impl Bridge {
             largest_message: Memory::largest_message(broker.memory().limit()),
             progress: BridgeStats::default(),
         };
-        let bridge = Self { dial, plan: plan.into(), url, dialer, outages: Mutex::default() };
+        let (settings, outages) = (settings.clone(), Mutex::default());
+        let bridge = Self { settings, dial, plan: plan.into(), url, dialer, outages };
         bridge.prepare(router).map(|()| bridge).map_err(refused)
+    }
+
+    /// Returns whether the two bridges would behave alike, so that one need not replace the other.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.plan, &other.plan);
+        self.settings.has_same_options_as(&other.settings)
+            && self.url == other.url
+            && (&ours.local, ours.remote.kind) == (&theirs.local, theirs.remote.kind)
+            && (ours.limits, ours.reading_limits()) == (theirs.limits, theirs.reading_limits())
     }
 
     /// Checks the bridge's local end against `router`. For a bridge out of a topic, this also

@@ -18,6 +18,11 @@ pub(crate) struct Peers {
 }
 
 impl Peers {
+    /// Validates the settings as [`Self::new`] does, and keeps nothing.
+    pub(crate) fn check(settings: &NetworkSettings) -> Result<(), super::Error> {
+        Self::new(settings).map(drop).map_err(super::Error::Network)
+    }
+
     /// Validates the settings, and reads the password and the certificates.
     pub(super) fn new(settings: &NetworkSettings) -> Result<Self, String> {
         let NetworkSettings { node, peers, nodes, login, tls } = settings;

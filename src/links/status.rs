@@ -7,7 +7,7 @@ use super::{Bridge, Links, Outages};
 
 impl LinkStatus for Links {
     fn bridges(&self) -> Vec<BridgeView> {
-        self.bridges.iter().map(|bridge| view(bridge)).collect()
+        self.bridges.lock().iter().map(|bridge| view(bridge)).collect()
     }
 
     fn dial_failures(&self) -> Vec<DialFailure> {

@@ -1,5 +1,6 @@
 //! Accepts sockets on every port, applies the connection limits, and performs the TLS handshake.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,7 +9,8 @@ use ferrymq_auth::{Authenticator, PeerInfo};
 use ferrymq_jms::{CloseReason, Condition, Refusal};
 use ferrymq_net::{self as net, Stream, TlsListener};
 use ferrymq_system::descriptors::{self, Descriptor};
-use tokio::net::{TcpListener, TcpStream};
+use parking_lot::{RwLock, RwLockReadGuard};
+use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tracing::warn;
 
@@ -24,8 +26,7 @@ const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// The checks that every new connection passes, on the messaging ports and on the HTTP port.
 pub(super) struct Acceptor {
     pub(super) authenticator: Arc<Authenticator>,
-    pub(super) origins: Origins,
-    pub(super) login_time: Duration,
+    origins: RwLock<Origins>,
     tls: Option<TlsListener>,
     plaintext: Plaintext,
     limiter: Arc<ConnectionLimiter>,
@@ -65,29 +66,43 @@ impl Acceptor {
         tls: Option<TlsListener>,
         origins: Origins,
     ) -> Self {
-        let (login_time, limiter) =
-            (config.limits.login_time, ConnectionLimiter::new(config.limits.clone()));
+        let (origins, limiter) = (origins.into(), ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
-        Self { authenticator: authenticator.into(), origins, login_time, tls, plaintext, limiter }
+        Self { authenticator: authenticator.into(), origins, tls, plaintext, limiter }
     }
 
-    /// Waits for the next connection. One that exceeds a limit is returned too, so that the client
-    /// can be told why it is refused.
-    pub(super) async fn accept(&self, listener: &TcpListener) -> (TcpStream, AcceptedConnection) {
-        loop {
-            let (socket, peer) = match listener.accept().await {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    warn!(%error, "cannot accept a connection");
-                    // The likely cause is a lack of file descriptors, so retrying at once would
-                    // spin.
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
-            if let Some(accepted) = self.admit(peer, None) {
+    /// Takes the limits and the allowed origins and hosts of reloaded settings.
+    pub(super) fn follow(&self, config: &Config) {
+        self.limiter.set_limits(config.limits.clone());
+        let mut origins = self.origins.write();
+        *origins = origins.allowing(config);
+    }
+
+    pub(super) fn origins(&self) -> RwLockReadGuard<'_, Origins> {
+        self.origins.read()
+    }
+
+    pub(super) fn login_time(&self) -> Duration {
+        self.limiter.login_time()
+    }
+
+    /// Takes the result of accepting a socket. A connection that exceeds a limit is returned too, so
+    /// that the client can be told why it is refused.
+    pub(super) async fn accept(
+        &self,
+        result: io::Result<(TcpStream, SocketAddr)>,
+    ) -> Option<(TcpStream, AcceptedConnection)> {
+        match result {
+            Ok((socket, peer)) => {
+                let accepted = self.admit(peer, None)?;
                 net::set_socket_options(&socket);
-                return (socket, accepted);
+                Some((socket, accepted))
+            }
+            Err(error) => {
+                warn!(%error, "cannot accept a connection");
+                // The likely cause is a lack of file descriptors, so retrying at once would spin.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                None
             }
         }
     }
@@ -100,13 +115,13 @@ impl Acceptor {
         refusal: Option<Refusal>,
     ) -> Option<AcceptedConnection> {
         let (permit, time) = match refusal.map_or_else(|| self.limiter.take(peer.ip()), Err) {
-            Ok(permit) => (Ok(permit), self.login_time),
+            Ok(permit) => (Ok(permit), self.login_time()),
             Err(why) => {
                 let Some(descriptor) = descriptors::for_refusal() else {
                     warn!(%peer, "closed: {why}");
                     return None;
                 };
-                (Err((why, descriptor)), self.login_time.min(REFUSAL_TIME))
+                (Err((why, descriptor)), self.login_time().min(REFUSAL_TIME))
             }
         };
         Some(AcceptedConnection { peer, login_deadline: Instant::now() + time, permit })

@@ -42,7 +42,7 @@ pub(super) async fn serve(
         negotiate::read(
             &mut transport.insert(socket).stream,
             &shared.acceptor,
-            shared.limits.login_size,
+            shared.router.limits().login_size,
         )
         .await
     };
@@ -75,7 +75,7 @@ pub(super) async fn serve(
         (Some(Err(_)), _) => {
             let why = accepted
                 .limit_refusal()
-                .unwrap_or_else(|| login_timeout(shared.acceptor.login_time));
+                .unwrap_or_else(|| login_timeout(shared.acceptor.login_time()));
             return warn!(%peer, "closed: {why}");
         }
         (None, _) => return info!(%peer, "closed: {}", shutting_down()),
@@ -113,24 +113,22 @@ fn begin<'a>(
         session.refuse_at_greeting(why);
     }
     let login_handler = Box::new(LoginHandler { sasl, permit: accepted.permit.as_mut().ok() });
+    let limits = shared.router.limits();
     let (connection, name): (Box<dyn Connection>, _) = match protocol {
         Protocol::Amqp => {
-            let amqp =
-                ferrymq_amqp::Connection::new(shared.limits, "FerryMQ", login_handler.mechanisms());
+            let amqp = ferrymq_amqp::Connection::new(limits, "FerryMQ", login_handler.mechanisms());
             (Box::new(amqp.with_standbys(&shared.registry.read())), "amqp")
         }
-        Protocol::Stomp => {
-            (Box::new(ferrymq_stomp::Connection::new(shared.limits, dialect, id)), "stomp")
-        }
+        Protocol::Stomp => (Box::new(ferrymq_stomp::Connection::new(limits, dialect, id)), "stomp"),
         Protocol::OpenWire => {
             let broker_id = Arc::clone(&shared.broker_id);
-            (Box::new(ferrymq_openwire::Connection::new(shared.limits, broker_id, id)), "openwire")
+            (Box::new(ferrymq_openwire::Connection::new(limits, broker_id, id)), "openwire")
         }
     };
     debug!(id, %peer, ?protocol, transport, "connected");
     session.register_connection(Origin { peer, protocol: name, transport });
     let spool = Spool::new(Arc::clone(&shared.spool_manager));
-    let login_time = shared.acceptor.login_time;
+    let login_time = shared.acceptor.login_time();
     (
         Driver::new(stream, connection, session, spool, input, accepted.login_deadline, login_time),
         login_handler,

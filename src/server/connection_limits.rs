@@ -2,17 +2,18 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrymq_auth as auth;
 use ferrymq_jms::{Condition, Refusal};
 use ferrymq_system::descriptors::{self, Descriptor};
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::config::Limits;
 
 pub(super) struct ConnectionLimiter {
-    limits: Limits,
+    limits: RwLock<Limits>,
     counts: Mutex<Counts>,
 }
 
@@ -38,12 +39,21 @@ pub(super) struct ConnectionPermit {
 
 impl ConnectionLimiter {
     pub(super) fn new(limits: Limits) -> Arc<Self> {
-        Arc::new(Self { limits, counts: Mutex::default() })
+        Arc::new(Self { limits: limits.into(), counts: Mutex::default() })
+    }
+
+    /// Replaces the limits. Connections that exceed the new ones stay open.
+    pub(super) fn set_limits(&self, limits: Limits) {
+        *self.limits.write() = limits;
+    }
+
+    pub(super) fn login_time(&self) -> Duration {
+        self.limits.read().login_time
     }
 
     pub(super) fn take(self: &Arc<Self>, peer: IpAddr) -> Result<ConnectionPermit, Refusal> {
         let (address, limits, mut counts) =
-            (auth::throttle_key(peer), &self.limits, self.counts.lock());
+            (auth::throttle_key(peer), self.limits.read(), self.counts.lock());
         let (total, of_address) =
             (counts.total, counts.by_address.get(&address).copied().unwrap_or_default());
         for (count, limit, setting) in [

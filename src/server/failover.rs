@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use ferrymq_admin::BrokerState;
 use ferrymq_store::{BrokerAddress, Candidate, Files, Term};
-use ferrymq_system::tasks::spawn_blocking;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::listeners::Listeners;
 use super::service::{RecoveredRouter, Service, Shared};
-use super::{Error, ServerContext};
+use super::{Error, ServerContext, blocking};
 use crate::config::Config;
 
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -92,10 +91,12 @@ impl Failover {
         self.context.state.send_replace(BrokerState::NotReady("taking over".into()));
 
         let (config, scratch) = (Arc::clone(&self.context.config), self.files.scratch()?);
+        let settings = self.context.current.get();
         let (lease, candidate) = (term.lease(), Arc::clone(&self.candidate));
         let recovery = blocking(move || {
             let elected = Some((candidate, term.lease()));
-            let recovered = RecoveredRouter::recover(&config, scratch, term.storage()?, elected)?;
+            let journal = term.storage()?;
+            let recovered = RecoveredRouter::recover(&config, settings, scratch, journal, elected)?;
             Ok((term, recovered))
         });
         stop.run_until_cancelled(recovery).await.unwrap_or_else(|| {
@@ -168,8 +169,4 @@ pub(super) fn announced_address(
     let listener = listener.filter(|_| config.tls.certificate.is_none());
     let advertised = config.advertise.clone().map(|advertised| (advertised.host, advertised.port));
     advertised.or(listener.map(|address| (address.ip().to_string(), address.port())))
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    spawn_blocking(work).await.expect("a blocking step of failover does not panic")
 }

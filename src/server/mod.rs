@@ -5,6 +5,7 @@
 //! protocol detection) and `connection`, which hands it to the `driver`. `service` owns one router
 //! and its tasks, and `failover` starts a new service for each term as the active broker. On a
 //! replica, `replication` accepts the sockets, and forwards them while another replica leads.
+//! `reload` applies changes of the settings file to all of these.
 
 mod acceptor;
 mod connection;
@@ -19,6 +20,7 @@ mod login;
 mod negotiate;
 mod origins;
 mod outbound;
+mod reload;
 #[cfg(feature = "replication")]
 mod replication;
 mod service;
@@ -34,9 +36,10 @@ use std::sync::Arc;
 use ferrymq_admin::BrokerState;
 use ferrymq_jms::Refusal;
 use ferrymq_store::{self as store, Files, REPLICATION_DIRECTORY, Storage};
-use ferrymq_system::descriptors;
+use ferrymq_system::{descriptors, tasks};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use crate::config::{self, Config};
@@ -45,6 +48,8 @@ use acceptor::Acceptor;
 use failover::Failover;
 use listeners::{HttpListeners, Listeners};
 use origins::Origins;
+pub(crate) use reload::SettingsSource;
+use reload::{CurrentSettings, Reloader, Reloads};
 use service::{RecoveredRouter, Service, Shared};
 
 /// Why the broker could not start, or had to stop.
@@ -53,7 +58,7 @@ pub(crate) enum Error {
     /// The settings, or the files that they name, cannot be used.
     #[error(transparent)]
     Config(#[from] config::Error),
-    /// The settings of a bridge or of the network cannot be used.
+    /// The settings of a bridge, of the network or of a declared destination cannot be used.
     #[error(transparent)]
     Links(#[from] links::Error),
     /// A port cannot be bound.
@@ -90,7 +95,10 @@ pub(crate) enum Error {
 /// The state that outlives any one router, and so survives a failover.
 #[derive(Clone)]
 struct ServerContext {
+    /// The settings with which the broker started. Only those that need a restart may be read here.
     config: Arc<Config>,
+    current: Arc<CurrentSettings>,
+    reloads: Arc<Reloads>,
     acceptor: Arc<Acceptor>,
     links: Arc<Links>,
     state: watch::Sender<BrokerState>,
@@ -114,6 +122,9 @@ pub(crate) struct Server {
     /// This is cancelled when the broker first serves clients, or forwards them.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary reports this"))]
     pub(crate) has_been_ready: CancellationToken,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the binary has signals"))]
+    pub(crate) reloads: Arc<Reloads>,
+    reloader: Option<AbortOnDropHandle<()>>,
     mode: HaMode,
     /// The HTTP port is served until this guard is dropped.
     http: DropGuard,
@@ -122,7 +133,11 @@ pub(crate) struct Server {
 impl Server {
     /// Starts the broker, and returns once recovery is done and every port accepts. With a shared
     /// or replicated store it returns at once, and only the HTTP port accepts until an election.
-    pub(crate) async fn start(mut config: Config) -> Result<Self, Error> {
+    /// The settings file is reloaded only if there is a `source`.
+    pub(crate) async fn start(
+        mut config: Config,
+        source: Option<Arc<dyn SettingsSource>>,
+    ) -> Result<Self, Error> {
         let open_files = descriptors::limit();
         debug!(open_files, "starting");
         let ((authenticator, tls), database) = (config.load_security()?, config.database()?);
@@ -135,20 +150,27 @@ impl Server {
         let files = (!config.in_memory)
             .then(|| Files::open(config.data_dir(), config.limits.disk_free.0))
             .transpose()?;
-        let (mut listeners, http) = (Listeners::bind(&config)?, HttpListeners::bind(&config)?);
+        let listeners = Listeners::default();
+        listeners.update(&config.listeners, config.tls.certificate.is_some())?;
+        let http = HttpListeners::bind(&config)?;
         let (addresses, http_addresses) = (listeners.addresses(), http.addresses());
         config.listening.clone_from(&addresses);
         let origins = Origins::new(&config, http_addresses.iter().map(SocketAddr::port).collect());
         let acceptor = Arc::new(Acceptor::new(&config, authenticator, tls, origins));
         let (sender, state) = watch::channel(BrokerState::NotReady("starting".into()));
         let has_been_ready = CancellationToken::new();
+        config.limits.warn_if_lowered();
+        let (reloads, requests) = Reloads::new(&config);
         let context = ServerContext {
+            current: CurrentSettings::new(config.for_router(), Arc::clone(&links)).into(),
             config: config.into(),
+            reloads: Arc::clone(&reloads),
             acceptor,
             links,
             state: sender,
             has_been_ready: has_been_ready.clone(),
         };
+        let reloader = source.and_then(|source| Reloader::new(&context, &listeners, source));
         let (mode, port) = match (files, database, replication) {
             #[cfg(feature = "replication")]
             (Some(files), _, Some(settings)) => {
@@ -170,13 +192,16 @@ impl Server {
             }
             (files, ..) => {
                 let (listening, recovered) =
-                    (listeners.open()?, RecoveredRouter::local(&context.config, files)?);
+                    (listeners.open()?, RecoveredRouter::local(&context, files)?);
                 let mut service = Service::start(&context, recovered, Default::default());
                 service.open(&context, listening, context.config.forget_users).await?;
                 (HaMode::Standalone(service), http::Port::new(&context, None))
             }
         };
-        Ok(Self { addresses, http_addresses, state, has_been_ready, mode, http: http.serve(&port) })
+        let reloader =
+            reloader.map(|reloader| AbortOnDropHandle::new(tasks::spawn(reloader.run(requests))));
+        let http = http.serve(&port);
+        Ok(Self { addresses, http_addresses, state, has_been_ready, reloads, reloader, mode, http })
     }
 
     /// Returns what the messaging ports wait for, unless [`Self::start`] has opened them.
@@ -193,11 +218,11 @@ impl Server {
     /// Serves until `stop` completes, then closes every connection and makes everything that they
     /// sent durable. If a journal in local files fails, this returns at once.
     pub(crate) async fn run_until(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let (Self { mode, http, .. }, stopping) = (self, CancellationToken::new());
+        let (Self { mode, http, reloader, .. }, stopping) = (self, CancellationToken::new());
         let signal = async {
             stop.await;
             info!("stopping");
-            drop(http);
+            drop((http, reloader));
             stopping.cancel();
             std::future::pending().await
         };
@@ -220,4 +245,9 @@ pub(crate) fn refuse_replica_directory(config: &Config) -> Result<(), Error> {
         return Err(Error::ReplicaDirectory(config.data_dir().into()));
     }
     Ok(())
+}
+
+/// Runs a step of failover or of a reload on the blocking pool.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tasks::spawn_blocking(work).await.expect("a blocking step does not panic")
 }

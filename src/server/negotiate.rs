@@ -80,7 +80,7 @@ async fn upgrade(
             let (headers, needs_login) = (upgrade.headers(), acceptor.authenticator.needs_login());
             if let Some(protocol) = detect_in_upgrade(sockjs, headers) {
                 unsupported(protocol)
-            } else if let Err(why) = acceptor.origins.check_origin(headers, needs_login) {
+            } else if let Err(why) = acceptor.origins().check_origin(headers, needs_login) {
                 let origin = headers.get(http::header::ORIGIN);
                 let origin = origin.map(|origin| format!(": {origin:?}")).unwrap_or_default();
                 ("403 Forbidden", Condition::Forbidden, format!("{why}{origin}"))

@@ -21,6 +21,11 @@ impl Origins {
         Self { allowed_origins, allowed_hosts, http_ports }
     }
 
+    /// Returns these rules with the origins and hosts that `config` allows.
+    pub(super) fn allowing(&self, config: &Config) -> Self {
+        Self::new(config, self.http_ports.clone())
+    }
+
     /// Checks the `Host` of a request to the HTTP port.
     pub(super) fn check_host(
         &self,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ferrymq_admin::BrokerState;
 use ferrymq_jms::PeerBatch;
 use ferrymq_router::spool::SpoolManager;
-use ferrymq_router::{Disks, Log, Router};
+use ferrymq_router::{Disks, Log, Router, Settings};
 use ferrymq_store::{
     self as store, BrokerRegistry, Candidate, Files, LeaderLease, Storage, Writer,
 };
@@ -34,6 +34,8 @@ type Writers = FuturesUnordered<JoinHandle<Result<(), store::Error>>>;
 /// A router that is not serving yet, and the writers of its logs.
 pub(super) struct RecoveredRouter {
     router: Router,
+    /// The settings that the router was created with.
+    settings: Arc<Settings>,
     writers: Vec<(Log, Writer)>,
 }
 
@@ -41,7 +43,6 @@ pub(super) struct RecoveredRouter {
 pub(super) struct Shared {
     pub(super) router: Arc<Router>,
     pub(super) spool_manager: Arc<SpoolManager>,
-    pub(super) limits: ferrymq_jms::Limits,
     /// Tells an OpenWire client whether two of its connections lead to the same router.
     pub(super) broker_id: Arc<str>,
     pub(super) acceptor: Arc<Acceptor>,
@@ -53,39 +54,45 @@ pub(super) struct Shared {
 /// A router that is being served.
 pub(super) struct Service {
     shared: Arc<Shared>,
+    /// The settings that the router was created with. A reload may have replaced them since.
+    initial_settings: Arc<Settings>,
     writers: Writers,
 }
 
 impl RecoveredRouter {
     /// Recovers a router from the journal in `files`, or creates an in-memory router if there are
     /// none.
-    pub(super) fn local(config: &Config, files: Option<Files>) -> Result<Self, Error> {
+    pub(super) fn local(context: &ServerContext, files: Option<Files>) -> Result<Self, Error> {
+        let settings = context.current.get();
         let Some(files) = files else {
-            let router = Router::in_memory(config.for_router(), clock::Now::read());
-            return Ok(Self { router, writers: Vec::new() });
+            let router = Router::in_memory(Settings::clone(&settings), clock::Now::read());
+            return Ok(Self { router, settings, writers: Vec::new() });
         };
-        Self::recover(config, files.scratch()?, Box::new(files), None)
+        Self::recover(&context.config, settings, files.scratch()?, Box::new(files), None)
     }
 
     /// Recovers a router from `journal`. This blocks while the journal is replayed.
     pub(super) fn recover(
         config: &Config,
+        settings: Arc<Settings>,
         scratch: Files,
         journal: Box<dyn Storage>,
         elected: Option<(Arc<dyn Candidate>, Arc<LeaderLease>)>,
     ) -> Result<Self, Error> {
         let (candidate, lease) = elected.unzip();
-        let (settings, now) = (config.for_router(), clock::Now::read());
+        let now = clock::Now::read();
         let options =
             store::Options { batch_size: settings.batch_size(), ..store::Options::new(FORMATS) };
         let journal = store::recover(journal, options.clone(), now.wall)?;
         let scratch = Writer::scratch(Box::new(scratch), options)?;
 
+        let disks = disks(config, candidate);
         let router =
-            Router::recovered(settings, &journal, disks(config, candidate), now)?.with_lease(lease);
+            Router::recovered(Settings::clone(&settings), &journal, disks, now)?.with_lease(lease);
         let messages: usize = journal.queues().map(|queue| queue.len()).sum();
         info!(messages, took = ?clock::Now::read().monotonic.since(now.monotonic), "recovered the journal");
-        Ok(Self { router, writers: vec![(Log::Journal, journal), (Log::Scratch, scratch)] })
+        let writers = vec![(Log::Journal, journal), (Log::Scratch, scratch)];
+        Ok(Self { router, settings, writers })
     }
 }
 
@@ -96,7 +103,7 @@ impl Service {
         recovered: RecoveredRouter,
         registry: BrokerRegistry,
     ) -> Self {
-        let (config, router) = (&context.config, Arc::new(recovered.router));
+        let router = Arc::new(recovered.router);
         let writers = FuturesUnordered::new();
         for (log, writer) in recovered.writers {
             for router in [(); READERS_PER_LOG].map(|()| Arc::clone(&router)) {
@@ -105,20 +112,16 @@ impl Service {
             let router = Arc::clone(&router);
             writers.push(tasks::spawn_blocking(move || router.run_log(log, writer)));
         }
-        let limits = config.limits.for_protocols();
-        config.limits.warn_if_lowered();
-        let largest = limits.message_size + router.node_name().map_or(0, |_| PeerBatch::OVERHEAD);
         let shared = Arc::new(Shared {
-            spool_manager: SpoolManager::new(&router, largest),
+            spool_manager: SpoolManager::new(&router, largest_input(&recovered.settings)),
             router,
-            limits,
             broker_id: Uuid::new_v4().to_string().into(),
             acceptor: Arc::clone(&context.acceptor),
             registry,
             stopping: CancellationToken::new(),
             tasks: TaskGroup::default(),
         });
-        Self { shared, writers }
+        Self { shared, initial_settings: recovered.settings, writers }
     }
 
     pub(super) fn shared(&self) -> Arc<Shared> {
@@ -154,6 +157,7 @@ impl Service {
             Arc::clone(authenticator),
             Arc::clone(router),
         ));
+        context.current.attach(shared, Arc::clone(&self.initial_settings)).await;
         outbound::start(context, shared);
         listening.serve(shared);
         context.state.send_replace(BrokerState::Active(
@@ -198,11 +202,23 @@ impl Shared {
         self.tasks.spawn(self.stopping.child_token().run_until_cancelled_owned(task));
     }
 
+    /// Gives the router reloaded settings. This blocks while every queue takes its new policy.
+    pub(super) fn reconfigure(&self, settings: &Settings) {
+        // The spools must have room for a larger message before any connection may send one.
+        self.spool_manager.allow_message_size(largest_input(settings));
+        self.router.reconfigure(settings, clock::Now::read());
+    }
+
     async fn stop(&self) {
         self.stopping.cancel();
         self.tasks.join().await;
         self.router.close_logs();
     }
+}
+
+/// Returns the size of the largest message, or of the largest batch from another node.
+fn largest_input(settings: &Settings) -> usize {
+    settings.limits.message_size + settings.node.as_ref().map_or(0, |_| PeerBatch::OVERHEAD)
 }
 
 /// Returns the space that clients may fill. A replicated journal must fit on the other replicas'

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use crate::error::Error;
 use crate::leases::ReceiveLeases;
 use crate::links::{BridgeView, LinkStatus, NetworkView, NodeView};
+use crate::reload::{ReloadState, SettingsReload};
 use crate::replicas::ReplicaGroup;
 
 /// Whether the broker is serving clients.
@@ -35,6 +36,7 @@ pub struct Context {
     pub(crate) leases: Arc<ReceiveLeases>,
     links: Arc<dyn LinkStatus>,
     pub(crate) group: Option<Arc<dyn ReplicaGroup>>,
+    pub(crate) reloads: Arc<dyn SettingsReload>,
 }
 
 impl Context {
@@ -44,8 +46,14 @@ impl Context {
         authenticator: Arc<Authenticator>,
         links: Arc<dyn LinkStatus>,
         group: Option<Arc<dyn ReplicaGroup>>,
+        reloads: Arc<dyn SettingsReload>,
     ) -> Self {
-        Self { state, authenticator, leases: Arc::default(), links, group }
+        Self { state, authenticator, leases: Arc::default(), links, group, reloads }
+    }
+
+    /// Returns how the last reload of the settings went. A broker that is not serving has this too.
+    pub(crate) fn reload_state(&self) -> ReloadState {
+        self.reloads.state()
     }
 
     /// Returns the router and the spools, or a 503 error if the broker is not serving clients.

@@ -81,6 +81,6 @@ pub(crate) fn parse_selector(
     manager: &Manager,
     text: Option<&str>,
 ) -> Result<Option<Selector>, Error> {
-    Selector::parse(text.unwrap_or_default(), Conversion::Untyped, manager.limits())
+    Selector::parse(text.unwrap_or_default(), Conversion::Untyped, &manager.limits())
         .map_err(|refusal| Error::bad_request(refusal.reason))
 }

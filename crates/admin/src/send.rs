@@ -62,7 +62,7 @@ pub(crate) async fn send(
             frame.into()
         }
     };
-    let incoming = ferrymq_stomp::read_send(frame, manager.limits(), clock::now())?;
+    let incoming = ferrymq_stomp::read_send(frame, &manager.limits(), clock::now())?;
     session.now().declare(to, &settings)?;
     session.client.set_reserved(upload.reserved.take());
     drop(upload);

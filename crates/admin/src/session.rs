@@ -150,7 +150,8 @@ mod tests {
 
     fn send(session: &mut HttpSession, manager: &Manager) {
         let frame = "SEND\ndestination:q\n\nx\0".into();
-        let incoming = ferrymq_stomp::read_send(frame, manager.limits(), Now::read().wall).unwrap();
+        let incoming =
+            ferrymq_stomp::read_send(frame, &manager.limits(), Now::read().wall).unwrap();
         session.now().send(&manager.address(Kind::Queue, "q").unwrap(), incoming, None);
     }
 

@@ -9,8 +9,8 @@ use parking_lot::MutexGuard;
 
 use crate::disk::Log;
 use crate::effects::Effects;
+use crate::policy::Assigned;
 use crate::queue::{Queue, Role, State};
-use crate::retention::Retention;
 use crate::{Router, dead_letters};
 
 /// A series of queue updates, and the work that follows from them.
@@ -35,25 +35,15 @@ impl<'a> Change<'a> {
 
     /// Creates a queue with the policy that applies to it. The caller registers the queue.
     pub(crate) fn new_queue(&mut self, id: QueueId, role: Role) -> Arc<Queue> {
-        let Router { policies, resources, .. } = self.router;
-        let mut retention = Retention::default();
-        let policy = match &role {
-            Role::Queue(name) => policies.for_destination(name),
-            // The topic's caps and its expiry queue are meant for its subscribers.
-            Role::Subscription(subscription) if subscription.is_retention() => {
-                retention = policies.for_destination(subscription.topics.destination()).retention;
-                policies.default_policy()
-            }
-            Role::Subscription(subscription) => {
-                policies.for_destination(subscription.topics.destination())
-            }
-            _ => policies.default_policy(),
-        };
+        let Router { settings, resources, .. } = self.router;
+        let Assigned { policy, retention, is_declared } = settings.policies().for_role(&role);
         self.effects.created += 1;
         let tenant = self.effects.tenant.clone().filter(|_| !matches!(role, Role::Internal { .. }));
         let queue = Queue::new(id, role, policy, tenant, resources, self.effects.now);
-        if retention.is_on() {
+        if let Some(retention) = retention {
             queue.lock().open_retention(retention);
+        } else if is_declared {
+            queue.lock().mark_declared();
         }
         queue
     }

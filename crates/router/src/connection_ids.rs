@@ -153,7 +153,7 @@ impl Table {
     fn delete_unneeded(&mut self, Change { router, effects }: &mut Change<'_>, wanted: &str) {
         for _ in 0..MAX_DELETED_PER_CLAIM {
             let is_scarce = router.resources.metadata().available() == 0
-                || self.absent.len() > router.settings.limits.destinations;
+                || self.absent.len() > router.settings.limits().destinations;
             let is_unneeded = |(since, id): &&(MonotonicTime, Arc<str>)| {
                 **id != *wanted
                     && (is_scarce || effects.now.monotonic.since(*since) > HISTORY_TIMEOUT)

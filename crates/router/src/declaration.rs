@@ -176,7 +176,7 @@ impl<'a> Declaration<'a> {
     fn first_settings(&self) -> Result<QueueSettings, Refusal> {
         let (mut settings, manage) = (self.settings.clone(), self.check_manage());
         let destination = &self.targets[0].destination;
-        let policy = self.router.policies.for_destination(destination);
+        let policy = self.router.settings.policies().for_destination(destination);
         let stated = policy.stated_settings();
         // As in RabbitMQ, a client's own cap drops the oldest messages unless it says otherwise.
         let own = settings.clone().differing_from(&stated);
@@ -221,7 +221,7 @@ impl<'a> Declaration<'a> {
 /// Refuses settings that no queue of this broker can have.
 pub(crate) fn check_values(router: &Router, settings: &QueueSettings) -> Result<(), Refusal> {
     let Some(queue) = &settings.dead_letter_queue else { return settings.validate() };
-    names::check_destination_name(&router.settings.limits, queue.name())?;
+    names::check_destination_name(&router.settings.limits(), queue.name())?;
     if router.network.without_node(queue) != *queue {
         let reason = format!("the dead-letter queue {:?} cannot name a node", queue.name());
         return Err(Condition::Invalid.because(reason));

@@ -16,6 +16,7 @@ use crate::change::Change;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::id_set::IdSet;
+use crate::policy::Policies;
 use crate::queue::{DeadlineChange, Queue};
 use crate::queue_store::QueueStore;
 
@@ -208,6 +209,14 @@ impl DuplicateDetector {
         self.windows.len()
     }
 
+    /// Gives each window the capacity that `policies` set. A smaller one applies from its next id.
+    pub(crate) fn follow(&self, policies: &Policies) {
+        for window in &self.windows {
+            let capacity = policies.for_destination(window.key()).duplicate_window;
+            window.ids.lock().set_capacity(capacity);
+        }
+    }
+
     pub(crate) fn has_window(&self, destination: &Destination) -> bool {
         self.windows.contains_key(destination)
     }
@@ -253,7 +262,8 @@ impl DuplicateDetector {
         let router = change.router;
         let exists = destination_exists(router, destination);
         let timeout = router
-            .policies
+            .settings
+            .policies()
             .for_destination(&router.network.without_node(destination))
             .duplicate_timeout;
         self.windows.remove_if(destination, |_, window| {
@@ -294,7 +304,7 @@ fn new_window(
     destination: &Destination,
     store: QueueStore,
 ) -> Arc<DuplicateWindow> {
-    let capacity = router.policies.for_destination(destination).duplicate_window;
+    let capacity = router.settings.policies().for_destination(destination).duplicate_window;
     let window = DuplicateWindow::new(router, destination.name(), store, capacity);
     let to = Some(MonotonicTime::MIN);
     let mut ids = window.ids.lock();

@@ -16,6 +16,7 @@
 //! 5. Queues, by id.
 //! 6. Any one of a mailbox, a transaction, the timers, the list of changed queues or a log's staging
 //!    buffer.
+//! 7. The settings that a reload replaces.
 //!
 //! None of these locks is held during disk or network I/O.
 
@@ -29,6 +30,7 @@ mod disk;
 mod duplicates;
 mod effects;
 mod id_set;
+mod live_settings;
 mod mailbox;
 pub mod manage;
 mod names;
@@ -43,6 +45,7 @@ mod queues;
 mod quotas;
 mod reads;
 mod recent_keys;
+mod reconfigure;
 mod resources;
 mod restore;
 mod retention;
@@ -67,7 +70,7 @@ mod users_marker;
 pub use connections::Origin;
 pub use disk::Log;
 pub use network::{DialledNodeName, NodeAddress, NodeName, NodeReport, NodeSettings};
-pub use policy::{PolicyRule, TopicPattern};
+pub use policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 pub use resources::{ConnectionMemory, Disks, Memory, MemoryPermit, Pinned, Resources};
 pub use router::{Router, Settings};
 pub use session::{ClientSession, Frontend, Principal, TurnResult, poll_turns, run_turn};

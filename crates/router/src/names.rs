@@ -24,7 +24,7 @@ pub(crate) fn resolve_with_options(
     text: &str,
     hint: Option<Kind>,
 ) -> Result<Address, Refusal> {
-    let limits = &router.settings.limits;
+    let limits = &router.settings.limits();
     check_length("an address", text, limits.name_size.saturating_mul(NAMES_PER_ADDRESS))?;
     let is_temporary_name =
         |name: &str| Uuid::try_parse(router.network.strip_node_suffix(name)).is_ok();
@@ -33,7 +33,7 @@ pub(crate) fn resolve_with_options(
         Some(kind) if kind.is_temporary() && is_temporary_name(name) => kind,
         Some(Kind::Queue) => Kind::Queue,
         Some(Kind::Topic | Kind::TemporaryTopic) => Kind::Topic,
-        _ if router.policies.declares_topic(name) => Kind::Topic,
+        _ if router.settings.declares_topic(name) => Kind::Topic,
         _ => Kind::Queue,
     })?;
     for Target { destination, subscription } in address.targets() {
@@ -71,7 +71,7 @@ pub(crate) fn prefer_existing_queues(router: &Router, address: &Address) -> Opti
     let topics = Some(address.targets()).filter(|targets| targets.iter().all(is_topic))?;
     let queue_for = |topic: &Destination| {
         let queue = Destination::new(Kind::Queue, topic.name());
-        (router.queues.contains(&queue) && !router.policies.declares_topic(topic.name()))
+        (router.queues.contains(&queue) && !router.settings.declares_topic(topic.name()))
             .then_some(queue)
     };
     topics.iter().find_map(|topic| queue_for(&topic.destination))?;

@@ -1,5 +1,7 @@
 //! Per-destination settings, and the `[[policy]]` rules that set them.
 
+mod in_force;
+mod index;
 mod names;
 
 use std::num::NonZeroU16;
@@ -7,22 +9,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use dashmap::DashMap;
 use ferrymq_jms::{
-    Body, BodyType, Destination, IncomingMessage, Kind, Message, Metadata, Overflow, QueueSettings,
+    Body, BodyType, Destination, IncomingMessage, Message, Metadata, Overflow, QueueSettings,
     is_textual,
 };
-use foldhash::HashSet;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-pub use self::names::TopicPattern;
+pub use self::in_force::{SettingInForce, SettingSource, SettingValue};
+pub(crate) use self::index::{Assigned, Policies};
+pub use self::names::{DeclaredQueue, DeclaredSubscription, TopicPattern};
 use self::names::{QueueName, QueuePattern};
 use super::retention::Retention;
-use super::trie::Trie;
 
 /// The settings of one destination. A subscription uses the settings of its topic.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Policy {
     pub(super) max_messages: Option<usize>,
     pub(super) max_bytes: Option<ByteSize>,
@@ -175,6 +176,9 @@ impl Policy {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PolicyRule {
+    /// The line of the settings file on which the table begins.
+    #[serde(skip)]
+    pub line: usize,
     queues: Option<QueuePattern>,
     topics: Option<TopicPattern>,
     max_messages: Option<usize>,
@@ -219,6 +223,11 @@ impl PolicyRule {
             }
             _ => None,
         }
+    }
+
+    /// Returns whether the rule turns retention on.
+    pub(crate) fn retains(&self) -> bool {
+        self.retention().is_on()
     }
 
     fn retention(&self) -> Retention {
@@ -298,88 +307,6 @@ impl Purpose {
         let overflow =
             if self == Self::DeadLetters { Overflow::DropOldest } else { Overflow::Refuse };
         Policy { overflow, keeps_dead_letters: self != Self::Ordinary, ..Policy::default() }
-    }
-}
-
-/// Clients choose their destinations' names, and with them the rules that match, so the number of
-/// policies that are kept for sharing is limited.
-const MAX_SHARED_POLICIES: usize = 1024;
-
-/// All policy rules, indexed by pattern. Every matching rule applies, and a later rule overrides an
-/// earlier one.
-#[derive(Default)]
-pub(super) struct Policies {
-    rules: Vec<PolicyRule>,
-    /// The indexes of the rules.
-    queues: Trie<usize>,
-    topics: Trie<usize>,
-    declared_topics: Trie<()>,
-    expiry_queues: HashSet<Destination>,
-    /// The policy of each combination of rules that has matched, so that destinations share it.
-    by_rules: DashMap<(Vec<usize>, Purpose), Arc<Policy>>,
-}
-
-impl Policies {
-    pub(super) fn new(rules: &[PolicyRule], declared_topics: &[TopicPattern]) -> Self {
-        let mut policies = Self { rules: rules.to_vec(), ..Self::default() };
-        for TopicPattern(pattern) in declared_topics {
-            policies.declared_topics.insert(pattern.name(), 0, ());
-        }
-        for (index, rule) in rules.iter().enumerate() {
-            if let Some(QueuePattern(pattern)) = &rule.queues {
-                policies.queues.insert(pattern.name(), index as u64, index);
-            }
-            if let Some(TopicPattern(pattern)) = &rule.topics {
-                policies.topics.insert(pattern.name(), index as u64, index);
-            }
-            policies.expiry_queues.extend(rule.expiry_queue.clone().map(|QueueName(name)| name));
-        }
-        policies
-    }
-
-    /// Returns whether the configuration declares that `name`, without a prefix, is a topic.
-    pub(super) fn declares_topic(&self, name: &str) -> bool {
-        self.declared_topics.matches(&Destination::new(Kind::Topic, name)).next().is_some()
-    }
-
-    /// Returns the topic patterns of the rules that turn retention on.
-    pub(super) fn retaining_patterns(&self) -> impl Iterator<Item = &Destination> {
-        let retaining = self.rules.iter().filter(|rule| rule.retention().is_on());
-        retaining.filter_map(|rule| rule.topics.as_ref()).map(|TopicPattern(pattern)| pattern)
-    }
-
-    /// Returns the policy of a destination. Temporary destinations always have the default policy.
-    pub(super) fn for_destination(&self, destination: &Destination) -> Arc<Policy> {
-        let patterns = match destination.kind() {
-            Kind::Queue => &self.queues,
-            Kind::Topic => &self.topics,
-            Kind::TemporaryQueue | Kind::TemporaryTopic => return self.default_policy(),
-        };
-        let purpose = match destination {
-            queue if queue.holds_dead_letters() => Purpose::DeadLetters,
-            queue if self.expiry_queues.contains(queue) => Purpose::Expired,
-            _ => Purpose::Ordinary,
-        };
-        self.combine(patterns.matches(destination).copied().collect(), purpose)
-    }
-
-    /// Returns the policy that applies where no rule does.
-    pub(super) fn default_policy(&self) -> Arc<Policy> {
-        self.combine(Vec::new(), Purpose::Ordinary)
-    }
-
-    fn combine(&self, indexes: Vec<usize>, purpose: Purpose) -> Arc<Policy> {
-        let key = (indexes, purpose);
-        if let Some(policy) = self.by_rules.get(&key) {
-            return Arc::clone(&policy);
-        }
-        let rules = key.0.iter().map(|index| self.rules[*index].adapted_to(purpose));
-        let policy =
-            Arc::new(rules.fold(purpose.default_policy(), |policy, rule| rule.apply(policy)));
-        if self.by_rules.len() < MAX_SHARED_POLICIES {
-            self.by_rules.insert(key, Arc::clone(&policy));
-        }
-        policy
     }
 }
 

@@ -29,7 +29,7 @@ pub(crate) fn check_quota(
 pub(crate) fn check_new_destination(router: &Router, effects: &Effects) -> Result<(), Refusal> {
     let count = router.subscriptions.len() + router.queues.len();
     let what = "queues, subscriptions and temporary destinations";
-    check_quota(count, router.settings.limits.destinations, what, "destinations")?;
+    check_quota(count, router.settings.limits().destinations, what, "destinations")?;
     effects.tenant.iter().try_for_each(|tenant| tenant.check_new_destination())?;
     router.resources.check_metadata(effects.created * DESTINATION_SIZE, DESTINATION_SIZE)
 }
@@ -72,7 +72,7 @@ pub(crate) fn check_target(
         None if destination.kind() == Kind::Queue && !router.queues.contains(destination) => {
             check_new_destination(router, effects)
         }
-        None if router.subscriptions.lacks_retention(&router.policies, destination) => {
+        None if router.subscriptions.lacks_retention(&router.settings.policies(), destination) => {
             check_new_destination(router, effects)
         }
         None => Ok(()),
@@ -88,7 +88,7 @@ pub(crate) fn check_duplicate_window(
     if router.duplicates.has_window(destination) {
         return Ok(());
     }
-    let (limit, what) = (router.settings.limits.destinations, "destinations with duplicate ids");
+    let (limit, what) = (router.settings.limits().destinations, "destinations with duplicate ids");
     check_quota(router.duplicates.len(), limit, what, "destinations")?;
     // A queue is counted already, but a topic has nothing else that a user could be charged for.
     let tenant = effects.tenant.as_ref().filter(|_| destination.kind() == Kind::Topic);

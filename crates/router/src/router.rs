@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrymq_auth::User;
-use ferrymq_jms::{Destination, Formats, Limits, Refusal};
+use ferrymq_jms::{Destination, Formats, Limits, Refusal, Target};
 use ferrymq_store::{self as store, LeaderLease, Writer};
 use ferrymq_system::clock::Now;
 use tokio::sync::{mpsc, watch};
@@ -17,9 +17,10 @@ use crate::counters::{Ids, MessageCounts};
 use crate::disk::{Disk, Log};
 use crate::duplicates::DuplicateDetector;
 use crate::effects::Effects;
+use crate::live_settings::LiveSettings;
 use crate::manage::StatsCache;
 use crate::network::{Network, NodeName, NodeReport, NodeSettings};
-use crate::policy::{Policies, PolicyRule, TopicPattern};
+use crate::policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 use crate::queue::{Queue, QueueChanges, State};
 use crate::queues::QueueRegistry;
 use crate::reads::Reads;
@@ -36,6 +37,7 @@ use crate::users_marker::UsersMarker;
 use crate::{dead_letters, restore};
 
 /// The settings that affect routing.
+#[derive(Clone)]
 pub struct Settings {
     /// The formats that messages from other nodes may be in.
     pub formats: Formats,
@@ -59,6 +61,10 @@ pub struct Settings {
     pub topics: Vec<TopicPattern>,
     /// The destination policies, in the order of the settings file.
     pub rules: Vec<PolicyRule>,
+    /// The queues that exist even while they are idle. [`Router::create_declared`] creates them.
+    pub queues: Vec<DeclaredQueue>,
+    /// The subscriptions that exist in the same way.
+    pub subscriptions: Vec<DeclaredSubscription>,
     /// The settings of this node, if the broker is part of a network.
     pub node: Option<NodeSettings>,
 }
@@ -68,14 +74,18 @@ impl Settings {
     pub fn batch_size(&self) -> usize {
         (self.memory / 32).clamp(256 << 10, 4 << 20)
     }
+
+    pub(crate) fn declared_targets(&self) -> impl Iterator<Item = Target> {
+        let queues = self.queues.iter().map(DeclaredQueue::target);
+        queues.chain(self.subscriptions.iter().map(DeclaredSubscription::target))
+    }
 }
 
 /// All destinations of a broker, with their messages.
 ///
 /// The router only puts its parts together. Each part owns its data and keeps its fields private.
 pub struct Router {
-    pub(crate) settings: Settings,
-    pub(crate) policies: Policies,
+    pub(crate) settings: LiveSettings,
     pub(crate) ids: Ids,
     pub(crate) resources: Arc<Resources>,
     pub(crate) tenants: Tenants,
@@ -123,7 +133,7 @@ impl Router {
         let router = Self::new(settings, Some(disks), journal.epoch(), journal.next_queue());
         let effects = &mut Effects::new(now);
         restore::restore(&mut router.change(effects), journal)?;
-        router.subscriptions.warn_of_unused_retention(&router.policies);
+        router.subscriptions.warn_of_unused_retention(&router.settings.policies());
         router.network.add_expected_nodes(&mut router.change(effects));
         Ok(router)
     }
@@ -137,6 +147,11 @@ impl Router {
     /// the lease holds.
     pub fn lease(&self) -> Option<&LeaderLease> {
         self.lease.as_deref()
+    }
+
+    /// Returns the current limits on what one client may send or create.
+    pub fn limits(&self) -> Limits {
+        self.settings.limits()
     }
 
     /// Returns the broker's budgets.
@@ -258,10 +273,8 @@ impl Router {
         let network = Network::new(settings.node.clone());
         let (resources, (sender, completions)) =
             (Resources::new(&settings, disks), mpsc::unbounded_channel());
-        let policies = Policies::new(&settings.rules, &settings.topics);
         Self {
-            retention_gate: RetentionGate::new(&policies),
-            policies,
+            retention_gate: RetentionGate::new(&settings.rules),
             ids: Ids::new(epoch, first_id, network.first_serial()),
             disk: Disk::new(&resources, &sender),
             reads: Reads::new(completions),
@@ -270,7 +283,7 @@ impl Router {
             tenants: Tenants::new(settings.quotas.clone()),
             scheduler: Scheduler::new(settings.metadata),
             branches: Branches::new(settings.memory),
-            settings,
+            settings: LiveSettings::new(&settings),
             temporaries: Temporaries::default(),
             connection_ids: ConnectionIds::default(),
             queues: QueueRegistry::default(),

@@ -59,10 +59,10 @@ pub(crate) struct RouteCache<K> {
 impl Route {
     /// Finds the route to a target, and creates its queue or subscription on first use.
     pub(crate) fn find(change: &mut Change<'_>, target: &Target) -> Result<Self, Refusal> {
-        let Router { queues, subscriptions, network, policies, route_changes, .. } = change.router;
+        let Router { queues, subscriptions, network, settings, route_changes, .. } = change.router;
         let (checked_at, destination) = (route_changes.total().into(), &target.destination);
         let version = route_changes.version_of(destination.name());
-        let policy = policies.for_destination(&network.without_node(destination));
+        let policy = settings.policies().for_destination(&network.without_node(destination));
         let mut remote_filters = Vec::new();
         let queues = match (destination.kind(), &target.subscription) {
             _ if destination.is_pattern() => {

@@ -33,6 +33,8 @@ impl Settings {
             send_wait: Duration::ZERO,
             topics: Vec::new(),
             rules: Vec::new(),
+            queues: Vec::new(),
+            subscriptions: Vec::new(),
             node: None,
         }
     }

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use dashmap::DashMap;
 use ferrymq_jms::{Condition, Refusal};
 use ferrymq_system::{Budget, Permit};
+use parking_lot::RwLock;
 use serde::Deserialize;
 
 use crate::queue::Queue;
@@ -25,7 +26,7 @@ pub struct Quota {
 
 /// The users that have connections or destinations, or have had them.
 pub(crate) struct Tenants {
-    quotas: BTreeMap<String, Quota>,
+    quotas: RwLock<BTreeMap<String, Quota>>,
     by_name: DashMap<Arc<str>, Arc<Tenant>>,
 }
 
@@ -49,6 +50,30 @@ pub(crate) struct QuotaCheck<'a> {
 impl Quota {
     /// The name under which the settings give the quota of every user who has none of their own.
     pub const EVERY_USER: &str = "*";
+
+    /// Returns `wanted` as a broker that started with `initial` can apply it, and the names whose
+    /// `stored` limit needs a restart. A user's bytes are counted only if they were limited from
+    /// the start, and they stay counted when the limit is lifted.
+    pub fn applicable(
+        initial: &BTreeMap<String, Self>,
+        wanted: &BTreeMap<String, Self>,
+    ) -> (BTreeMap<String, Self>, Vec<String>) {
+        let (mut quotas, mut uncounted) = (BTreeMap::new(), Vec::new());
+        for name in initial.keys().chain(wanted.keys()) {
+            let mut quota = Self::of(wanted, name);
+            if Self::of(initial, name).stored.is_some() {
+                quota.stored.get_or_insert(ByteSize(u64::MAX));
+            } else if quota.stored.take().is_some() && !quotas.contains_key(name) {
+                uncounted.push(name.clone());
+            }
+            quotas.insert(name.clone(), quota);
+        }
+        (quotas, uncounted)
+    }
+
+    fn of(quotas: &BTreeMap<String, Self>, user: &str) -> Self {
+        quotas.get(user).or(quotas.get(Self::EVERY_USER)).copied().unwrap_or_default()
+    }
 }
 
 impl<'a> QuotaCheck<'a> {
@@ -89,23 +114,36 @@ impl<'a> QuotaCheck<'a> {
 
 impl Tenants {
     pub(crate) fn new(quotas: BTreeMap<String, Quota>) -> Self {
-        Self { quotas, by_name: DashMap::new() }
+        Self { quotas: quotas.into(), by_name: DashMap::new() }
+    }
+
+    /// Replaces the quotas. A user keeps what already exceeds a new limit.
+    pub(crate) fn set_quotas(&self, quotas: &BTreeMap<String, Quota>) {
+        self.quotas.write().clone_from(quotas);
+        self.by_name.iter().for_each(|tenant| tenant.follow(Quota::of(quotas, tenant.key())));
     }
 
     pub(crate) fn get(&self, name: &str) -> Arc<Tenant> {
         let create = || {
-            let quota = self.quotas.get(name).or(self.quotas.get(Quota::EVERY_USER));
-            let Quota { connections, destinations, stored } = quota.copied().unwrap_or_default();
-            let [connections, destinations] =
-                [connections, destinations].map(|limit| Budget::new(limit.unwrap_or(usize::MAX)));
-            let stored = stored.map(|limit| Budget::new(limit.0.try_into().unwrap_or(usize::MAX)));
-            Arc::new(Tenant { name: name.into(), connections, destinations, stored })
+            let quota = Quota::of(&self.quotas.read(), name);
+            let [connections, destinations] = [0; 2].map(Budget::new);
+            let stored = quota.stored.map(|_| Budget::new(0));
+            let tenant = Tenant { name: name.into(), connections, destinations, stored };
+            tenant.follow(quota);
+            Arc::new(tenant)
         };
         Arc::clone(&self.by_name.entry(name.into()).or_insert_with(create))
     }
 }
 
 impl Tenant {
+    fn follow(&self, Quota { connections, destinations, stored }: Quota) {
+        self.connections.set_limit(connections.unwrap_or(usize::MAX));
+        self.destinations.set_limit(destinations.unwrap_or(usize::MAX));
+        let stored = stored.and_then(|limit| limit.0.try_into().ok()).unwrap_or(usize::MAX);
+        self.stored.iter().for_each(|budget| budget.set_limit(stored));
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -125,7 +125,7 @@ impl Timers {
 /// Lets a queue do its timed work. An idle queue is then deleted, and a non-durable subscription that
 /// is too far behind is cancelled.
 fn tick_queue(router: &Router, queue: &Arc<Queue>, due: MonotonicTime, effects: &mut Effects) {
-    let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag);
+    let (now, max_lag) = (effects.now.monotonic, router.settings.subscriber_lag());
     let (timed_out, is_idle, lag) = router.update(queue, effects, |state, effects| {
         let timed_out = state.tick(due, effects);
         let max_lag = max_lag.saturating_add(state.replayed_bytes());

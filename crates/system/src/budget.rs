@@ -33,7 +33,7 @@ pub struct Budget {
     /// Every thread changes this, so it has a cache line apart from the fields that are only read.
     used: CachePadded<AtomicUsize>,
     /// A request for more than this is granted once this much is free.
-    max_awaited: usize,
+    max_awaited: AtomicUsize,
     /// Whether a request that could be granted under the current limit is waiting.
     is_contended: AtomicBool,
     line: Mutex<Line>,
@@ -75,7 +75,13 @@ impl Budget {
     /// free. That suits memory for a stored message, which must be delivered whatever its size.
     pub fn with_max_awaited(limit: usize, max_awaited: usize) -> Arc<Self> {
         let (used, is_contended, line) = Default::default();
-        Arc::new(Self { limit: limit.into(), used, max_awaited, is_contended, line })
+        Arc::new(Self {
+            limit: limit.into(),
+            used,
+            max_awaited: max_awaited.into(),
+            is_contended,
+            line,
+        })
     }
 
     /// Returns the size of the budget.
@@ -89,6 +95,12 @@ impl Budget {
         if self.limit.swap(limit, SeqCst) != limit {
             self.serve_line();
         }
+    }
+
+    /// Changes both sizes of a budget that was created by [`Self::with_max_awaited`].
+    pub fn set_limit_and_max_awaited(&self, limit: usize, max_awaited: usize) {
+        self.max_awaited.store(max_awaited, SeqCst);
+        self.set_limit(limit);
     }
 
     /// Returns the total of all permits. It can exceed the limit, because [`Self::charge`] never
@@ -206,7 +218,7 @@ impl Budget {
         let add = |used: usize| {
             let room = room(used);
             taken = room.min(*bytes.end()).max(*bytes.start());
-            (room >= self.max_awaited.min(*bytes.start())).then_some(used + taken)
+            (room >= self.max_awaited.load(Relaxed).min(*bytes.start())).then_some(used + taken)
         };
         self.used.fetch_update(SeqCst, SeqCst, add).ok().map(|_| taken)
     }
@@ -233,7 +245,7 @@ impl Budget {
         for (&ticket, Waiter { bytes, .. }) in waiting.iter() {
             if let Some(taken) = self.take(bytes, |used| self.unreserved(used)) {
                 granted.insert(*served.push_mut(ticket), taken);
-            } else if self.max_awaited.min(*bytes.start()) <= self.unreserved(0) {
+            } else if self.max_awaited.load(Relaxed).min(*bytes.start()) <= self.unreserved(0) {
                 is_blocked = true;
                 break;
             }

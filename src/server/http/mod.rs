@@ -57,6 +57,7 @@ impl Port {
             authenticator,
             context.links.clone(),
             group,
+            context.reloads.clone(),
         ));
         Self { acceptor, routes, state, new_forwarder: None }
     }
@@ -87,11 +88,11 @@ pub(super) async fn serve(
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
         let (headers, needs_login) = (request.headers(), acceptor.authenticator.needs_login());
-        let foreign_host = acceptor.origins.check_host(headers, needs_login).err();
+        let foreign_host = acceptor.origins().check_host(headers, needs_login).err();
         // An orchestrator or load balancer probes the broker under an address that nobody listed.
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
         let foreign = (foreign_host.filter(|_| !is_probe))
-            .or_else(|| acceptor.origins.check_origin(headers, needs_login).err());
+            .or_else(|| acceptor.origins().check_origin(headers, needs_login).err());
         let (status, why) = match (&limit_refusal, &needs_tls, foreign) {
             (Some(why), ..) => (StatusCode::SERVICE_UNAVAILABLE, why.reason.as_str()),
             (_, Some(why), _) => (StatusCode::FORBIDDEN, why.reason.as_str()),
@@ -101,8 +102,9 @@ pub(super) async fn serve(
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request =
                     request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });
-                // Each replica reports its own health and its own metrics.
-                let is_local = is_probe || request.uri().path() == "/metrics";
+                // Each replica reports its own health and metrics, and has its own settings file.
+                let is_local =
+                    is_probe || matches!(request.uri().path(), "/metrics" | "/api/reload");
                 let forwarded = match forwarder.as_ref().filter(|_| !is_local) {
                     Some(forwarder) => forwarder.forward(request).await,
                     None => Err(request),

@@ -5,26 +5,70 @@ use std::sync::Arc;
 use ferrymq_router::Principal;
 use ferrymq_system::clock;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use super::{BackOff, STABLE_AFTER, Shared, run_connection};
 use crate::links::Bridge;
 
-pub(super) fn start(bridges: &[Arc<Bridge>], shared: &Arc<Shared>) {
-    for bridge in bridges {
-        // If this fails, the bridge's connection fails in the same way and reports the reason.
-        let _ = bridge.prepare(&shared.router);
-        shared.tasks.spawn(keep_connected(Arc::clone(bridge), Arc::clone(shared)));
+/// The bridges that one service keeps connected.
+#[derive(Default)]
+pub(in crate::server) struct RunningBridges(Vec<RunningBridge>);
+
+struct RunningBridge {
+    bridge: Arc<Bridge>,
+    stopping: CancellationToken,
+    /// This is cancelled when the bridge's task has ended.
+    stopped: CancellationToken,
+}
+
+impl RunningBridges {
+    /// Stops the bridges that are not `wanted`, and then starts those that are not running. A
+    /// changed bridge thus finds its subscription free.
+    pub(in crate::server) async fn follow(&mut self, wanted: &[Arc<Bridge>], shared: &Arc<Shared>) {
+        let is_unwanted = |running: &mut RunningBridge| {
+            !wanted.iter().any(|one| Arc::ptr_eq(one, &running.bridge))
+        };
+        let unwanted: Vec<_> = self.0.extract_if(.., is_unwanted).collect();
+        unwanted.iter().for_each(|running| running.stopping.cancel());
+        for running in unwanted {
+            running.stopped.cancelled().await;
+        }
+        for bridge in wanted {
+            if !self.0.iter().any(|running| Arc::ptr_eq(&running.bridge, bridge)) {
+                self.0.push(start(Arc::clone(bridge), shared));
+            }
+        }
     }
 }
 
-async fn keep_connected(bridge: Arc<Bridge>, shared: Arc<Shared>) -> Option<()> {
+fn start(bridge: Arc<Bridge>, shared: &Arc<Shared>) -> RunningBridge {
+    // If this fails, the bridge's connection fails in the same way and reports the reason.
+    let _ = bridge.prepare(&shared.router);
+    let (stopping, stopped) = (shared.stopping.child_token(), CancellationToken::new());
+    let (guard, task) = (
+        stopped.clone().drop_guard(),
+        keep_connected(Arc::clone(&bridge), Arc::clone(shared), stopping.clone()),
+    );
+    shared.tasks.spawn(async move {
+        let _guard = guard;
+        task.await
+    });
+    RunningBridge { bridge, stopping, stopped }
+}
+
+async fn keep_connected(
+    bridge: Arc<Bridge>,
+    shared: Arc<Shared>,
+    stopping: CancellationToken,
+) -> Option<()> {
     let (progress, mut back_off) = (&bridge.plan.progress, BackOff::new());
     let done = || progress.moved() + progress.dead_lettered();
     loop {
         let (began, done_before) = (Instant::now(), done());
         let why = run_connection(
             &shared,
+            &stopping,
             Principal::Bridge,
             bridge.dialer.dial(&bridge.url),
             |_, output| Ok(bridge.connection(output)),
@@ -41,6 +85,6 @@ async fn keep_connected(bridge: Arc<Bridge>, shared: Arc<Shared>) -> Option<()> 
         if bridge.record_outage(&why, clock::now()) || has_worked {
             warn!(bridge = bridge.plan.name, url = %bridge.url, "a bridge is down: {why}");
         }
-        shared.stopping.run_until_cancelled(back_off.wait()).await?;
+        stopping.run_until_cancelled(back_off.wait()).await?;
     }
 }

@@ -17,10 +17,12 @@ use ferrymq_router::spool::Spool;
 use ferrymq_router::{ClientSession, Principal};
 use ferrymq_system::clock;
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::driver::Driver;
 use super::{ServerContext, Shared};
 use announced_nodes::AnnouncedNodes;
+pub(super) use bridges::RunningBridges;
 use peers::PeerDialer;
 
 /// How long the other broker may take to accept the connection and the login.
@@ -49,10 +51,8 @@ impl BackOff {
     }
 }
 
-/// Starts the tasks that keep all bridges and peers connected and announce the broker, until it
-/// stops.
+/// Starts the tasks that keep all peers connected and announce the broker, until it stops.
 pub(super) fn start(ServerContext { config, links, .. }: &ServerContext, shared: &Arc<Shared>) {
-    bridges::start(&links.bridges, shared);
     let dialer = PeerDialer { peers: Arc::clone(&links.peers), shared: Arc::clone(shared) };
     dialer.start();
     if let Some(url) = &config.discovery {
@@ -60,15 +60,16 @@ pub(super) fn start(ServerContext { config, links, .. }: &ServerContext, shared:
     }
 }
 
-/// Opens one connection, drives it until it closes, and returns why. Returns `None` if the broker
-/// is stopping.
+/// Opens one connection, drives it until it closes, and returns why. Returns `None` once
+/// `stopping` is cancelled.
 async fn run_connection(
     shared: &Shared,
+    stopping: &CancellationToken,
     principal: Principal,
     dial: impl Future<Output = io::Result<Stream>>,
     begin: impl FnOnce(&mut ClientSession, &mut Output) -> Result<Box<dyn Connection>, Refusal>,
 ) -> Option<Refusal> {
-    let (deadline, stopping) = (Instant::now() + CONNECT_TIMEOUT, shared.stopping.child_token());
+    let (deadline, stopping) = (Instant::now() + CONNECT_TIMEOUT, stopping.child_token());
     let dialled = stopping.run_until_cancelled(timeout_at(deadline, dial)).await?;
     let mut stream = match dialled.unwrap_or_else(|elapsed| Err(elapsed.into())) {
         Ok(stream) => stream,

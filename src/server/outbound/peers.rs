@@ -192,12 +192,13 @@ impl PeerDialer {
         };
         let container = format!("ferrymq-node-{}", router.node_name()?);
         let login = url.user_and_password();
-        let why = run_connection(&self.shared, Principal::Broker, dial, |session, output| {
+        let (shared, stopping) = (&self.shared, &self.shared.stopping);
+        let why = run_connection(shared, stopping, Principal::Broker, dial, |session, output| {
             session.link_to_node(
                 remote_ip.get().copied(),
                 Some(DialledNodeName::clone(dialled_name)),
             )?;
-            let limits = self.shared.limits;
+            let limits = shared.router.limits();
             Ok(Box::new(ferrymq_amqp::Connection::dial_node(
                 limits,
                 &container,

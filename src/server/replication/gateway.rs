@@ -15,9 +15,8 @@ use ferrymq_net::Stream;
 use ferrymq_stomp::Dialect;
 use ferrymq_store_raft::{Leadership, Replica, Tunnel};
 use ferrymq_system::{descriptors, tasks};
-use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -25,7 +24,7 @@ use tracing::{debug, info, warn};
 
 use super::pipe::Pipes;
 use crate::server::acceptor::{AcceptedConnection, Incoming, Transport};
-use crate::server::listeners::Listeners;
+use crate::server::listeners::{Listeners, Listening};
 use crate::server::{Error, ServerContext, Shared, connection, http};
 
 /// Clients are held for this long during an election. After that the messaging ports close, which
@@ -102,7 +101,7 @@ impl Gateway {
     }
 
     /// Keeps the messaging ports open while the group has a leader. Returns if one cannot be opened.
-    pub(super) async fn accept_clients(self: &Arc<Self>, mut listeners: Listeners) -> Error {
+    pub(super) async fn accept_clients(self: &Arc<Self>, listeners: Listeners) -> Error {
         let (mut leadership, mut reported) = (self.replica.leadership(), None);
         loop {
             while let Err(why) = has_leader(&mut leadership, ELECTION_TIME).await {
@@ -111,13 +110,12 @@ impl Gateway {
                 }
             }
             let listening = match listeners.open() {
-                Ok(listening) => listening.0,
+                Ok(listening) => listening,
                 Err(error) => return error,
             };
             reported = None;
             self.is_open.send_replace(true);
-            let accept =
-                join_all(listening.into_iter().map(|(port, dialect)| self.accept(port, dialect)));
+            let accept = self.accept(listening);
             let watch_leadership = async {
                 while has_leader(&mut leadership, ELECTION_TIME).await.is_ok() {
                     match *leadership.borrow() {
@@ -227,9 +225,9 @@ impl Gateway {
         }
     }
 
-    async fn accept(self: &Arc<Self>, listener: TcpListener, dialect: Dialect) {
+    async fn accept(self: &Arc<Self>, listening: Listening) {
         loop {
-            let (socket, accepted) = self.context.acceptor.accept(&listener).await;
+            let (socket, accepted, dialect) = listening.accept(&self.context.acceptor).await;
             tasks::spawn(Arc::clone(self).serve(socket, accepted, dialect));
         }
     }

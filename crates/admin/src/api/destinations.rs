@@ -15,6 +15,7 @@ use crate::names;
 use crate::selection::parse_narrowing_selector;
 use crate::views::destinations::{ConsumerView, QueueView, SubscriptionView, TopicView};
 use crate::views::figures::Point;
+use crate::views::in_force::SettingList;
 use crate::views::lists::{ListParams, Page};
 use crate::views::messages::Handled;
 use crate::views::settings::SettingsView;
@@ -56,6 +57,7 @@ pub(super) fn shared_routes() -> Routes {
         .routes(routes!(pause))
         .routes(routes!(resume))
         .routes(routes!(history))
+        .routes(routes!(settings_in_force))
         .routes(routes!(consumers_of))
 }
 
@@ -257,6 +259,13 @@ async fn resume(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Err
     responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
 async fn history(manager: Manager, queue_ref: QueueRef) -> JsonResult<Vec<Point>> {
     Ok(Json(manager.history(Some(&queue_ref)).await?.into_iter().map(Point::from).collect()))
+}
+
+/// Lists the settings in force on the queue or subscription, and where each came from.
+#[utoipa::path(get, path = "/{name}/settings", params(NameParam),
+    responses((status = OK, description = "Every setting that applies", body = SettingList)))]
+async fn settings_in_force(manager: Manager, queue_ref: QueueRef) -> JsonResult<SettingList> {
+    Ok(Json(manager.settings_in_force(&queue_ref).await?.into()))
 }
 
 /// Lists the consumers of the queue or subscription.

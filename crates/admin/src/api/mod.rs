@@ -6,6 +6,7 @@ mod destinations;
 mod links;
 mod messages;
 mod openapi_inputs;
+mod reload;
 mod replicas;
 mod schedules;
 mod send_receive;
@@ -46,6 +47,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let mut all = Routes::with_openapi(<ApiDoc as utoipa::OpenApi>::openapi())
         .merge(broker::routes())
         .merge(links::routes())
+        .merge(reload::routes())
         .merge(replicas::routes())
         .merge(schedules::routes())
         .merge(transactions::routes())

@@ -9,8 +9,8 @@
 //! 1. `addresses`, `assets`, `extract` and `format` read requests and format values.
 //! 2. `urls` builds links, and `layout` wraps a page's content.
 //! 3. `widgets`, `chart`, `forms` and `message_content` render small parts of a page.
-//! 4. `lists`, `blocked_reasons`, `consumer_table`, `queue_summary` and `message_browser` render
-//!    the larger parts.
+//! 4. `lists`, `blocked_reasons`, `consumer_table`, `queue_summary`, `settings` and
+//!    `message_browser` render the larger parts.
 //! 5. `pages` and `actions` are the handlers. No handler imports another.
 
 mod actions;
@@ -28,6 +28,7 @@ mod message_browser;
 mod message_content;
 mod pages;
 mod queue_summary;
+mod settings;
 mod urls;
 mod widgets;
 

@@ -1,7 +1,7 @@
 //! One type for a queue or a subscription, so that pages can show both in the same way.
 
 use ferrymq_auth::Permission;
-use ferrymq_jms::{QueueSettings, Refusal};
+use ferrymq_jms::Refusal;
 use ferrymq_router::manage::{
     BlockedReason, Figures, Manager, QueueRef, QueueSnapshot, Stage, SubscriptionSnapshot,
 };
@@ -21,7 +21,7 @@ pub(super) struct QueueSummary {
     pub(super) paused: bool,
     pub(super) holds_dead_letters: bool,
     pub(super) is_temporary: bool,
-    pub(super) settings: Option<Box<QueueSettings>>,
+    pub(super) is_declared: bool,
     pub(super) subscription: Option<SubscriptionSnapshot>,
 }
 
@@ -108,6 +108,7 @@ impl QueueSummary {
         let subscription = self.subscription.as_ref();
         let tags = [
             self.is_temporary.then(|| "temporary".into()),
+            self.is_declared.then(|| "declared".into()),
             subscription.filter(|subscription| subscription.durable).map(|_| "durable".into()),
             subscription.filter(|subscription| subscription.shared).map(|_| "shared".into()),
             subscription
@@ -137,7 +138,7 @@ impl From<QueueSnapshot> for QueueSummary {
             paused: queue.paused,
             holds_dead_letters: queue.dead_letters,
             is_temporary: queue.temporary,
-            settings: queue.settings,
+            is_declared: queue.declared,
             subscription: None,
         }
     }
@@ -152,7 +153,7 @@ impl From<SubscriptionSnapshot> for QueueSummary {
             paused: subscription.paused,
             holds_dead_letters: false,
             is_temporary: false,
-            settings: subscription.settings.clone(),
+            is_declared: subscription.declared,
             subscription: Some(subscription),
         }
     }

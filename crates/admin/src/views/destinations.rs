@@ -15,6 +15,9 @@ view! {
         /// Whether the queue was created explicitly, and is therefore kept while it is idle and
         /// across restarts.
         kept: bool,
+        /// Whether the settings file declares the queue, which is then never deleted.
+        #[serde(default)]
+        declared: bool,
         /// Whether deliveries are paused.
         paused: bool,
         /// The settings that override the policy.
@@ -42,6 +45,8 @@ view! {
         /// Whether the subscription holds a topic's retained messages. They have no age, and do not
         /// count in the depth of their topic or of the broker.
         retained: bool,
+        /// Whether the settings file declares the subscription, which is then never deleted.
+        declared: bool,
         paused: bool,
         /// The settings that override the policy.
         #[serde(default)]

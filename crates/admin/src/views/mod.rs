@@ -33,6 +33,7 @@ macro_rules! view {
 pub(crate) mod broker;
 pub(crate) mod destinations;
 pub(crate) mod figures;
+pub(crate) mod in_force;
 pub(crate) mod lists;
 pub(crate) mod messages;
 pub(crate) mod schedules;

@@ -142,6 +142,7 @@ impl Manager {
             let reason = format!("{queue} is temporary: it ends with the connection that made it");
             return Err(Condition::Locked.because(reason));
         }
+        queue.lock().check_not_declared(&queue)?;
         // Purge in batches first. Dropping millions of messages at once would stall the journal for
         // every client.
         self.purge(queue_ref).await?;

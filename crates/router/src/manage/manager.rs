@@ -42,8 +42,8 @@ impl Manager {
     }
 
     /// Returns the broker's protocol limits.
-    pub fn limits(&self) -> &Limits {
-        &self.router.settings.limits
+    pub fn limits(&self) -> Limits {
+        self.router.settings.limits()
     }
 
     /// Returns the address for a canonical name, or a refusal if no client could use that name.

@@ -22,6 +22,7 @@ mod manager;
 mod sampler;
 mod scan;
 mod schedules;
+mod settings;
 mod snapshots;
 mod stats_cache;
 
@@ -41,4 +42,5 @@ pub use self::snapshots::{
     SubscriptionSnapshot, TopicSnapshot,
 };
 pub(crate) use self::stats_cache::StatsCache;
+pub use crate::policy::{SettingInForce, SettingSource, SettingValue};
 pub use crate::queue::{BlockedReason, BlockingConsumer, Cursor, Stage};

@@ -155,7 +155,7 @@ pub(super) async fn load_messages(
 
 /// Waits for a memory permit of `bytes`, for at most the `send_wait` setting.
 async fn reserve_memory(router: &Router, bytes: usize) -> Result<Permit, Refusal> {
-    timeout(router.settings.send_wait, router.memory().acquire(bytes)).await.map_err(|_| {
+    timeout(router.resources.send_wait(), router.memory().acquire(bytes)).await.map_err(|_| {
         let cause = router.resources.describe(Shortage::Memory);
         Condition::LimitExceeded.because(format!("there is no room to read messages into: {cause}"))
     })

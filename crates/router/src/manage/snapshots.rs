@@ -21,6 +21,8 @@ pub struct QueueSnapshot {
     pub dead_letters: bool,
     /// Whether the queue was created explicitly, and is kept while idle and across restarts.
     pub kept: bool,
+    /// Whether the settings file declares the queue.
+    pub declared: bool,
     /// Whether deliveries are paused.
     pub paused: bool,
     /// The queue's own settings, if it has any.
@@ -48,6 +50,8 @@ pub struct SubscriptionSnapshot {
     pub shared: bool,
     /// Whether the subscription holds a topic's retained messages, and never has a consumer.
     pub retained: bool,
+    /// Whether the settings file declares the subscription.
+    pub declared: bool,
     /// Whether deliveries are paused.
     pub paused: bool,
     /// The subscription's own settings, if it has any.
@@ -154,13 +158,15 @@ impl Queue {
         orders: AdminFlags,
     ) -> Option<QueueSnapshot> {
         let name = self.name()?;
+        let state = self.lock();
         Some(QueueSnapshot {
             name: name.name().into(),
             temporary: name.kind().is_temporary(),
             dead_letters: name.holds_dead_letters(),
             kept: orders.kept,
             paused: orders.paused,
-            settings: self.lock().settings().cloned().map(Box::new),
+            declared: state.is_declared(),
+            settings: state.settings().cloned().map(Box::new),
             figures,
         })
     }
@@ -172,6 +178,7 @@ impl Queue {
     ) -> Option<SubscriptionSnapshot> {
         let subscription = self.subscription()?;
         let name = subscription.named.as_ref().map(|named| &named.name);
+        let state = self.lock();
         Some(SubscriptionSnapshot {
             id: self.id,
             name: name.map(|name| name.name.to_string()),
@@ -185,7 +192,8 @@ impl Queue {
             shared: subscription.is_shared(),
             retained: subscription.is_retention(),
             paused: orders.paused,
-            settings: self.lock().settings().cloned().map(Box::new),
+            declared: state.is_declared(),
+            settings: state.settings().cloned().map(Box::new),
             figures,
         })
     }

@@ -31,6 +31,8 @@ pub(super) struct DemandAdvertiser {
     next_id: u64,
     /// The queue wildcards that have been advertised, each with its demand id.
     patterns: HashMap<Destination, u64>,
+    /// The topic patterns whose retention has been advertised.
+    retained: Vec<Destination>,
     /// The subscriptions that have been advertised.
     subscriptions: HashSet<QueueId>,
     /// How many of those subscriptions have each interest.
@@ -99,9 +101,15 @@ impl DemandAdvertiser {
     /// Subscribes to the topics that this node retains, so that it has their messages from every
     /// node before any client asks for them.
     pub(super) fn advertise_retention(&mut self, router: &Router, writer: &mut FrameWriter) {
-        for pattern in router.policies.retaining_patterns() {
-            let interest = Interest { topic: pattern.name().into(), selector: None, durable: true };
-            self.count_interest(interest, true, writer);
+        let patterns: Vec<_> = router.settings.policies().retaining_patterns().cloned().collect();
+        let former = std::mem::replace(&mut self.retained, patterns.clone());
+        // Adding before removing means that the peer is told nothing about a pattern that stays.
+        for (patterns, is_added) in [(patterns, true), (former, false)] {
+            for pattern in patterns {
+                let topic = pattern.name().into();
+                let interest = Interest { topic, selector: None, durable: true };
+                self.count_interest(interest, is_added, writer);
+            }
         }
     }
 

@@ -105,13 +105,14 @@ impl Forwarder {
     ) {
         self.remove_demand(router, demand_id, effects);
         let name = Destination::new(Kind::Queue, queue);
-        if name.is_pattern() && check_destination_name(&router.settings.limits, name.name()).is_ok()
+        if name.is_pattern()
+            && check_destination_name(&router.settings.limits(), name.name()).is_ok()
         {
             return self.wildcards.add(router, (demand_id, name), &self.mailbox, effects);
         }
         let selector = check_relayed(router, &name);
-        let selector =
-            selector.and_then(|()| parse_selector(selector_key.as_ref(), &router.settings.limits));
+        let selector = selector
+            .and_then(|()| parse_selector(selector_key.as_ref(), &router.settings.limits()));
         match selector {
             Ok(selector) => {
                 let request = Subscribe { selector, ..Subscribe::new(name.into(), Flow::Credit) };

@@ -52,7 +52,7 @@ impl Interests {
         // If the selector exceeds this node's limits, all messages are forwarded and the peer
         // applies it.
         let selector =
-            parse_selector(interest.selector.as_ref(), &router.settings.limits).ok().flatten();
+            parse_selector(interest.selector.as_ref(), &router.settings.limits()).ok().flatten();
         self.topics.insert(&interest.topic, id, (Arc::clone(&node.forward_queue), selector));
         router.route_changes.record(&interest.topic);
         self.by_node.entry(node.name.clone()).or_default().insert(interest, id);

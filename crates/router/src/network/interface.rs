@@ -100,7 +100,7 @@ impl Network {
         }
     }
 
-    /// Is called when a consumer of a queue wildcard has come or gone.
+    /// Is called when a consumer of a queue wildcard has come or gone, or the policies have changed.
     pub(crate) fn queue_patterns_changed(&self, effects: &mut Effects) {
         if let Some(mesh) = self.mesh() {
             mesh.notify_all(effects, |pending| pending.have_patterns_changed = true);

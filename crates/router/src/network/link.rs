@@ -69,7 +69,7 @@ impl PeerLink {
             instance: *instance,
             host: settings.host.clone(),
             port: settings.port,
-            message_size: router.settings.limits.message_size as u64,
+            message_size: router.settings.limits().message_size as u64,
         })));
         let notifier =
             Arc::new(LinkNotifier { mailbox: Arc::clone(mailbox), pending: Default::default() });
@@ -155,6 +155,7 @@ impl PeerLink {
             drop(pending);
             if have_patterns_changed {
                 demand.advertise_patterns(router, writer);
+                demand.advertise_retention(router, writer);
             }
             queues
                 .values()
@@ -338,7 +339,7 @@ impl Established {
             // No local topic can have a name that exceeds the limit.
             PeerFrame::Subscribe(interest)
                 if crate::names::check_destination_name(
-                    &router.settings.limits,
+                    &router.settings.limits(),
                     &interest.topic,
                 )
                 .is_err() => {}

@@ -104,7 +104,7 @@ struct Notifications {
     queues: HashMap<QueueId, Arc<Queue>>,
     /// Whether a link to any node has been established.
     has_new_link: bool,
-    /// Whether a consumer of a queue wildcard has come or gone.
+    /// Whether a consumer of a queue wildcard has come or gone, or the policies have changed.
     have_patterns_changed: bool,
     /// Whether another link to the same node has replaced this one.
     is_replaced: bool,

@@ -142,7 +142,7 @@ impl Mesh {
 
 /// Refuses a destination from a peer that a local client could not have sent to on this node.
 pub(super) fn check_relayed(router: &Router, name: &Destination) -> Result<(), Refusal> {
-    crate::names::check_destination_name(&router.settings.limits, name.name())?;
+    crate::names::check_destination_name(&router.settings.limits(), name.name())?;
     let is_invalid = name.name().is_empty() || name.name().contains(char::is_control);
     let is_elsewhere = router.network.mesh().is_some_and(|mesh| mesh.other_node(name).is_some());
     if is_invalid || name.is_pattern() || is_elsewhere {

@@ -13,6 +13,7 @@ use super::interests::record;
 use super::names::check_relayed;
 use super::nodes::Node;
 use super::wire::{self, PeerFrame};
+use crate::Router;
 use crate::disk::Log;
 use crate::effects::Effects;
 use crate::publish::{PublishMode, RoutedMessage, batch_has_room, publish};
@@ -20,7 +21,6 @@ use crate::queue::NewEntry;
 use crate::queue_store::QueueStore;
 use crate::resources::{Admission, Demand, Holding, MemoryPermit, Shortage};
 use crate::routing::{Route, RouteCache};
-use crate::{Router, Settings};
 
 /// How much of a peer's stream of messages this node has received. It is journaled, and outlives
 /// the link.
@@ -168,7 +168,7 @@ impl Receiver {
         effects: &mut Effects,
         on_forwarded: &mut impl FnMut(u64, u64),
     ) -> Option<Shortage> {
-        let Settings { formats, limits, .. } = &router.settings;
+        let (formats, limits) = (&router.settings.formats, &router.settings.limits());
         while batch_has_room(router.memory(), batch.entries, batch.bytes) {
             let item = self.pending.pop_front()?;
             self.pending_bytes -= item.size();

@@ -1,7 +1,7 @@
 //! The names and patterns of destinations in the settings file.
 
 use ferrymq_auth::check_wildcards;
-use ferrymq_jms::{Address, Destination, Kind};
+use ferrymq_jms::{Address, Destination, Kind, Target};
 use serde::Deserialize;
 
 /// A topic name in the configuration, which may contain wildcards.
@@ -18,6 +18,34 @@ pub(super) struct QueuePattern(pub(super) Destination);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "QueuePattern")]
 pub(super) struct QueueName(pub(super) Destination);
+
+/// One `[[queue]]` table of the configuration.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeclaredQueue {
+    name: QueueName,
+}
+
+/// One `[[subscription]]` table of the configuration: the shared durable subscription that clients
+/// call `topic::name`.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DeclaredSubscription {
+    topic: TopicPattern,
+    name: String,
+}
+
+impl DeclaredQueue {
+    pub(crate) fn target(&self) -> Target {
+        Target { destination: self.name.0.clone(), subscription: None }
+    }
+}
+
+impl DeclaredSubscription {
+    pub(crate) fn target(&self) -> Target {
+        Target { destination: self.topic.0.clone(), subscription: Some(self.name.as_str().into()) }
+    }
+}
 
 impl TryFrom<String> for TopicPattern {
     type Error = String;

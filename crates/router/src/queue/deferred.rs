@@ -49,6 +49,8 @@ type Key = (Timestamp, Seq);
 #[derive(Default)]
 pub(super) struct DeferredMessages {
     entries: BTreeMap<Key, (Deferral, Entry)>,
+    /// When each of those that await a retry is due, so that the oldest can be found.
+    retries: BTreeMap<Seq, Timestamp>,
     /// The messages that are paged out and have never been delivered, as [`Packed`] numbers.
     packed: SortedSet,
     /// The expiry times of those messages.
@@ -130,7 +132,7 @@ impl DeferredMessages {
     /// Returns the memory for the entries that are not packed.
     #[inline]
     pub(super) fn full_entries_size(&self) -> usize {
-        tree_size(&self.entries)
+        tree_size(&self.entries) + tree_size(&self.retries)
     }
 
     pub(super) fn insert(&mut self, key: Key, deferral: Deferral, entry: Entry, now: Now) {
@@ -139,7 +141,7 @@ impl DeferredMessages {
     }
 
     pub(super) fn remove(&mut self, due: Timestamp, seq: Seq) -> Option<(Deferral, Entry)> {
-        self.entries.remove(&(due, seq)).or_else(|| {
+        self.remove_entry((due, seq)).or_else(|| {
             let packed =
                 self.packed_from((due, seq)).next().filter(|found| found.key() == (due, seq))?;
             Some(self.remove_packed(packed))
@@ -152,6 +154,11 @@ impl DeferredMessages {
             let (found_due, found, entry) = self.iter_from((due, seq)).next()?;
             (found == seq).then_some((found_due, entry))
         })
+    }
+
+    /// Returns the key of the message that arrived first among those that await a retry.
+    pub(super) fn oldest_retry(&self) -> Option<Key> {
+        self.retries.first_key_value().map(|(seq, due)| (*due, *seq))
     }
 
     /// Returns when the first message becomes due.
@@ -168,9 +175,8 @@ impl DeferredMessages {
 
     pub(super) fn pop_first(&mut self) -> Option<(Seq, Deferral, Entry)> {
         let key = self.first_key()?;
-        let (deferral, entry) = match self.entries.first_entry().filter(|first| *first.key() == key)
-        {
-            Some(first) => first.remove(),
+        let (deferral, entry) = match self.remove_entry(key) {
+            Some(first) => first,
             None => self.remove_packed(Packed(self.packed.first()?)),
         };
         Some((key.1, deferral, entry))
@@ -207,8 +213,17 @@ impl DeferredMessages {
                 self.packed.insert(number);
                 entry.expires.inspect(|expiry| _ = self.expiries.insert(key.1, *expiry));
             }
-            None => _ = self.entries.insert(key, (deferral, entry)),
+            None => {
+                if deferral == Deferral::Retry {
+                    self.retries.insert(key.1, key.0);
+                }
+                self.entries.insert(key, (deferral, entry));
+            }
         }
+    }
+
+    fn remove_entry(&mut self, key: Key) -> Option<(Deferral, Entry)> {
+        self.entries.remove(&key).inspect(|_| _ = self.retries.remove(&key.1))
     }
 
     fn remove_packed(&mut self, packed: Packed) -> (Deferral, Entry) {

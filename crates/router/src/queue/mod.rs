@@ -43,7 +43,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use ferrymq_jms::{Destination, SelectorInput};
+use ferrymq_jms::{Destination, Scope, SelectorInput, Target};
 use ferrymq_store::{Definition, QueueId};
 use ferrymq_system::clock::Now;
 use foldhash::HashMap;
@@ -89,6 +89,29 @@ pub(crate) enum Role {
         description: String,
         definition: Box<Definition>,
     },
+}
+
+impl Role {
+    /// Returns the destination whose policy applies. An internal queue has none.
+    pub(crate) fn policy_name(&self) -> Option<&Destination> {
+        match self {
+            Self::Queue(name) => Some(name),
+            Self::Subscription(subscription) => Some(subscription.topics.destination()),
+            Self::Internal { .. } => None,
+        }
+    }
+
+    /// Returns the target that names exactly this queue or durable subscription, if one does.
+    pub(crate) fn target(&self) -> Option<Target> {
+        let subscription = match self {
+            Self::Subscription(Subscription { named, .. }) => {
+                let named = named.as_ref().filter(|named| named.durable && named.shared)?;
+                Some(matches!(named.name.scope, Scope::Topic(_)).then(|| named.name.name.clone())?)
+            }
+            _ => None,
+        };
+        Some(Target { destination: self.policy_name()?.clone(), subscription })
+    }
 }
 
 impl Queue {

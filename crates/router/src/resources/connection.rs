@@ -96,7 +96,7 @@ impl ConnectionMemory {
     /// It has waited for longer than a send may.
     pub fn check_wait(&self) -> Result<(), Refusal> {
         let Some((_, since)) = self.frame_request else { return Ok(()) };
-        let (now, send_wait) = (Now::read().monotonic, self.resources.send_wait);
+        let (now, send_wait) = (Now::read().monotonic, self.resources.send_wait());
         self.resources.note_wait(Shortage::Memory, since, now);
         let reason = || {
             let cause = self.resources.describe(Shortage::Memory);

@@ -30,6 +30,10 @@ impl Memory {
         Self(Budget::with_max_awaited(limit, largest_grant(limit)))
     }
 
+    pub(super) fn resize(&self, limit: usize) {
+        self.set_limit_and_max_awaited(limit, largest_grant(limit));
+    }
+
     /// Returns the most memory that a request has to find free before it is granted.
     pub fn largest_grant(&self) -> usize {
         largest_grant(self.limit())

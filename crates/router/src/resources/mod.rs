@@ -16,6 +16,7 @@ mod memory;
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -92,7 +93,7 @@ pub struct Resources {
     disks: Option<Disks>,
     write_buffers: [Arc<Budget>; 2],
     batch_size: usize,
-    pub(crate) send_wait: Duration,
+    send_wait_nanos: AtomicU64,
     disk_free: u64,
     journal_size: u64,
     /// The shortage that work last waited for, and when.
@@ -103,21 +104,39 @@ pub struct Resources {
 impl Resources {
     pub(crate) fn new(settings: &Settings, disks: Option<Disks>) -> Arc<Self> {
         let batch_size = settings.batch_size();
-        Arc::new(Self {
-            memory: Memory::new(settings.memory),
-            metadata: Budget::new(settings.metadata),
+        let resources = Arc::new(Self {
+            memory: Memory::new(0),
+            metadata: Budget::new(0),
             queue_reserves: Budget::new(usize::MAX),
-            input: Budget::new(MIN_INPUT.max(settings.memory / 16)),
-            output: Budget::new(settings.memory / 16),
+            input: Budget::new(0),
+            output: Budget::new(0),
             disks,
             write_buffers: Log::BOTH.map(|_| Budget::new(BATCHES_IN_FLIGHT * batch_size)),
             batch_size,
-            send_wait: settings.send_wait,
+            send_wait_nanos: AtomicU64::default(),
             disk_free: settings.disk_free,
             journal_size: settings.journal_size,
             last_shortage: Mutex::default(),
             logged_at: AtomicTime::default(),
-        })
+        });
+        resources.follow(settings);
+        resources
+    }
+
+    /// Takes the limits that can change while the broker runs. The size of a batch is not one.
+    pub(crate) fn follow(&self, settings: &Settings) {
+        self.memory.resize(settings.memory);
+        self.metadata.set_limit(settings.metadata);
+        self.input.set_limit(MIN_INPUT.max(settings.memory / 16));
+        self.output.set_limit(settings.memory / 16);
+        let nanos = settings.send_wait.as_nanos().try_into().unwrap_or(u64::MAX);
+        self.send_wait_nanos.store(nanos, Ordering::Relaxed);
+    }
+
+    /// Returns how long a send may wait for room before it is refused.
+    #[inline]
+    pub(crate) fn send_wait(&self) -> Duration {
+        Duration::from_nanos(self.send_wait_nanos.load(Ordering::Relaxed))
     }
 
     /// Returns the budget for messages and buffers.

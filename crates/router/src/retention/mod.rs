@@ -7,6 +7,7 @@ mod late_subscribers;
 mod replay;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -16,19 +17,28 @@ use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub(crate) use self::late_subscribers::add_late_subscribers;
 pub(crate) use self::replay::{Replay, Replays, Reservation, Sources};
-use crate::policy::Policies;
+use crate::policy::PolicyRule;
 use crate::publish::RoutedMessage;
 
 /// Keeps sends to retaining topics from overlapping with the moment at which a replay begins.
 ///
 /// A send checks its route before it locks the route's queues. A subscription that began in between
-/// would get the message neither from its replay nor from the send. The gate is absent if no policy
-/// retains messages.
-pub(crate) struct RetentionGate(Option<RwLock<()>>);
+/// would get the message neither from its replay nor from the send. The gate is absent until a
+/// policy retains messages.
+pub(crate) struct RetentionGate(OnceLock<RwLock<()>>);
 
 impl RetentionGate {
-    pub(crate) fn new(policies: &Policies) -> Self {
-        Self(policies.retaining_patterns().next().map(|_| RwLock::default()))
+    pub(crate) fn new(rules: &[PolicyRule]) -> Self {
+        let gate = Self(OnceLock::new());
+        gate.follow(rules);
+        gate
+    }
+
+    /// Creates the gate if `rules` need it. It must be called before they apply.
+    pub(crate) fn follow(&self, rules: &[PolicyRule]) {
+        if rules.iter().any(PolicyRule::retains) {
+            self.0.get_or_init(RwLock::default);
+        }
     }
 
     /// Waits for any replay that is beginning, if one of `messages` will be retained. No replay begins until the
@@ -36,12 +46,12 @@ impl RetentionGate {
     #[inline]
     pub(crate) fn enter(&self, messages: &[RoutedMessage]) -> Option<RwLockReadGuard<'_, ()>> {
         let is_retained = |message: &RoutedMessage| message.route.policy.retention.is_on();
-        self.0.as_ref().filter(|_| messages.iter().any(is_retained)).map(RwLock::read)
+        self.0.get().filter(|_| messages.iter().any(is_retained)).map(RwLock::read)
     }
 
     /// Holds up the sends to retaining topics until the result is dropped.
     pub(crate) fn close(&self) -> Option<RwLockWriteGuard<'_, ()>> {
-        self.0.as_ref().map(RwLock::write)
+        self.0.get().map(RwLock::write)
     }
 }
 

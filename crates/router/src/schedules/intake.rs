@@ -113,7 +113,7 @@ fn check_room(router: &Router, tenant: Option<&Tenant>, size: usize) -> Result<(
 fn check_firing(router: &Router, message: &Message, now: Timestamp) -> Result<(), Refusal> {
     let (id, format) = (message.metadata().id, message.incoming().format);
     let firing = Firing { schedule: id, id, timestamp: now, expires: Some(now) };
-    let (encoded, limits) = (format.encode_firing(message, &firing), &router.settings.limits);
+    let (encoded, limits) = (format.encode_firing(message, &firing), &router.settings.limits());
     if encoded.len() > limits.message_size {
         let limit = limits.message_size;
         let reason = format!("a firing would pass the limit of {limit} bytes (message_size)");

@@ -34,6 +34,9 @@ use crate::disk::Log;
 use crate::effects::{Effects, Source};
 use crate::restore::for_each_message;
 
+/// Schedules may take the metadata limit divided by this.
+const METADATA_DIVISOR: usize = 2;
+
 /// A scan releases the lock after this many schedules.
 const SCAN_STEP: usize = 512;
 
@@ -53,7 +56,17 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub(crate) fn new(metadata_limit: usize) -> Self {
         let (table, has_new_first, store, next_seq) = Default::default();
-        Self { table, has_new_first, budget: Budget::new(metadata_limit / 2), store, next_seq }
+        Self {
+            table,
+            has_new_first,
+            budget: Budget::new(metadata_limit / METADATA_DIVISOR),
+            store,
+            next_seq,
+        }
+    }
+
+    pub(crate) fn set_metadata_limit(&self, metadata_limit: usize) {
+        self.budget.set_limit(metadata_limit / METADATA_DIVISOR);
     }
 
     pub(crate) fn len(&self) -> usize {

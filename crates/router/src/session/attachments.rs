@@ -150,7 +150,7 @@ pub(super) fn check_request(
     } else if request.no_local && (named.shared || !matches!(named.name.scope, Scope::Client(_))) {
         return refuse(Condition::Invalid, "a shared subscription cannot be no-local");
     }
-    names::check_name(&router.settings.limits, "a subscription's name", &named.name.name)
+    names::check_name(&router.settings.limits(), "a subscription's name", &named.name.name)
 }
 
 /// Builds the subscription for a consumer of a topic. The selector moves from the request to the

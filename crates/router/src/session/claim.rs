@@ -37,7 +37,7 @@ impl Claim {
         SessionContext { router, effects, identity, .. }: &mut SessionContext,
         claim: ConnectionClaim<'_>,
     ) -> Result<Self, Refusal> {
-        names::check_name(&router.settings.limits, "a connection id", claim.id)?;
+        names::check_name(&router.settings.limits(), "a connection id", claim.id)?;
         loop {
             let (user, connection) = (identity.user_name(), identity.connection());
             let claimed =

@@ -24,7 +24,7 @@ impl Broker for ClientSession {
 
     fn identify(&mut self, client_id: &str, sole: bool) -> Result<(), Refusal> {
         let SessionContext { router, identity, .. } = &mut self.context;
-        names::check_name(&router.settings.limits, "a client id", client_id)?;
+        names::check_name(&router.settings.limits(), "a client id", client_id)?;
         identity.claim_client_id(&router.client_ids, client_id.into(), sole)
     }
 
@@ -114,7 +114,7 @@ impl Broker for ClientSession {
 
     fn subscribe(&mut self, request: Subscribe) -> Result<ConsumerId, Refusal> {
         self.flush();
-        let request = request.with_address_options(&self.context.router.settings.limits)?;
+        let request = request.with_address_options(&self.context.router.settings.limits())?;
         self.consumers.add(&mut self.context, request)
     }
 
@@ -212,7 +212,7 @@ impl PeerChannel for ClientSession {
 /// Checks that the session may begin or join one more transaction.
 pub(super) fn check_new_transaction(session: &mut ClientSession) -> Result<(), Refusal> {
     session.context.identity.user()?;
-    let limit = session.context.router.settings.limits.transactions;
+    let limit = session.context.router.settings.limits().transactions;
     if session.transactions.len() >= limit {
         // Some of the transactions may only be waiting for a flush to commit.
         session.flush();

@@ -73,7 +73,7 @@ impl Consumers {
         request: Subscribe,
     ) -> Result<ConsumerId, Refusal> {
         let SessionContext { router, identity, .. } = &*context;
-        let limit = router.settings.limits.subscriptions;
+        let limit = router.settings.limits().subscriptions;
         quotas::check_quota(self.len(), limit, "consumers on a connection", "subscriptions")?;
         attachments::check_request(router, identity, &request)?;
         let size = Consumer::BASE_SIZE + request.selector.as_ref().map_or(0, Selector::memory_size);

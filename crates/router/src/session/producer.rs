@@ -307,7 +307,8 @@ impl Producer {
             }
             QueueRoom::Enough | QueueRoom::Never(_) => Ok(()),
         };
-        let (now, send_wait) = (context.effects.now.monotonic, context.router.settings.send_wait);
+        let (now, send_wait) =
+            (context.effects.now.monotonic, context.router.resources.send_wait());
         if let Err(shortage) = admitted
             // The disk always catches up, however long that takes.
             && (shortage == Shortage::WriteBuffer

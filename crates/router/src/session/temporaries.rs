@@ -35,7 +35,7 @@ impl SessionTemporaries {
         let SessionContext { router, effects, identity, .. } = context;
         identity.user()?;
         let (limit, what) =
-            (router.settings.limits.subscriptions, "temporary destinations on a connection");
+            (router.settings.limits().subscriptions, "temporary destinations on a connection");
         quotas::check_quota(self.own.len(), limit, what, "subscriptions")?;
         quotas::check_new_destination(router, effects)?;
         router.temporaries.create(&mut router.change(effects), name, owner)?;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ferrymq_system::{Budget, DiskSpace, Spill};
 use tokio::task::block_in_place;
@@ -17,13 +18,24 @@ pub(super) const MAX_BUFFERED: usize = 4 << 20;
 /// The settings and budgets that the spools of all connections share.
 pub struct SpoolManager {
     pub(super) resources: Arc<Resources>,
-    pub(super) max_message_size: usize,
+    max_message_size: AtomicUsize,
 }
 
 impl SpoolManager {
     /// Creates the shared state for messages of up to `max_message_size` bytes.
     pub fn new(router: &Router, max_message_size: usize) -> Arc<Self> {
-        Arc::new(Self { resources: Arc::clone(&router.resources), max_message_size })
+        let resources = Arc::clone(&router.resources);
+        Arc::new(Self { resources, max_message_size: max_message_size.into() })
+    }
+
+    /// Allows messages of up to `size` bytes. The size never falls, because a connection keeps the
+    /// limit with which it was opened.
+    pub fn allow_message_size(&self, size: usize) {
+        self.max_message_size.fetch_max(size, Ordering::SeqCst);
+    }
+
+    pub(super) fn max_message_size(&self) -> usize {
+        self.max_message_size.load(Ordering::SeqCst)
     }
 
     /// Creates the account for a connection's buffers.

@@ -129,7 +129,7 @@ impl SpooledMessage {
     /// A message reserves all that it may need to finish, so that halves cannot jam each other. If its
     /// size is unknown, that is as much of the largest allowed size as is free.
     pub(super) fn room_needed(&self, manager: &SpoolManager) -> Option<RangeInclusive<usize>> {
-        let largest = manager.max_message_size.max(self.size);
+        let largest = manager.max_message_size().max(self.size);
         let sizes = if self.size <= self.reserved_size {
             return None;
         } else if self.size <= self.declared_size {
@@ -175,7 +175,7 @@ impl SpooledMessage {
     /// Moves the buffer to the overflow, for which room must have been reserved. Blocks on I/O.
     pub(super) fn spill(&mut self, manager: &SpoolManager) -> io::Result<()> {
         let Some(disks) = manager.resources.disks() else {
-            self.overflow = Some(Overflow::Map(self.take_contiguous(manager.max_message_size)?));
+            self.overflow = Some(Overflow::Map(self.take_contiguous(manager.max_message_size())?));
             return Ok(());
         };
         let mut spill = match self.overflow.take() {

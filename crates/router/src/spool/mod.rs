@@ -302,7 +302,7 @@ impl Spool {
             return Ok(request.take().expect("a request that was granted has a permit"));
         }
         let (since, now) = (wait.since, Now::read().monotonic);
-        let (resources, send_wait) = (&self.manager.resources, self.manager.resources.send_wait);
+        let (resources, send_wait) = (&self.manager.resources, self.manager.resources.send_wait());
         if now.since(since) < send_wait {
             resources.note_wait(shortage, since, now);
             return Err(Denied::NotYet);
@@ -336,7 +336,7 @@ impl ferrymq_jms::Spool for Spool {
         if self.messages.len() == MAX_PARTIAL_MESSAGES {
             self.messages.retain(|message| message.strong_count() > 0);
         }
-        let declared_size = declared_size.unwrap_or(0).min(self.manager.max_message_size);
+        let declared_size = declared_size.unwrap_or(0).min(self.manager.max_message_size());
         let message = Arc::new(Mutex::new(SpooledMessage::new(&self.manager, declared_size)));
         if self.messages.len() == MAX_PARTIAL_MESSAGES {
             let reason =

@@ -69,7 +69,7 @@ impl Subscription {
     }
 
     /// Returns whether the subscription has the name that is reserved for retained messages.
-    pub(super) fn has_reserved_name(&self) -> bool {
+    pub(crate) fn has_reserved_name(&self) -> bool {
         self.named.as_ref().is_some_and(|NamedSubscription { name, .. }| {
             matches!(name.scope, Scope::Topic(_))
                 && *name.name == *SubscriptionRecord::RETENTION_NAME

@@ -51,6 +51,10 @@ impl Branches {
         Self { table, gate, memory: Budget::new(memory_limit / MEMORY_DIVISOR) }
     }
 
+    pub(crate) fn set_memory_limit(&self, memory_limit: usize) {
+        self.memory.set_limit(memory_limit / MEMORY_DIVISOR);
+    }
+
     /// Returns the branch `xid`. If it does not exist, it is begun by `connection`, which has the
     /// identities `from`.
     pub(crate) fn find_or_begin(
@@ -111,7 +115,8 @@ impl Branches {
     /// Checks that `branch` may be prepared, after which no disconnection frees what it holds.
     pub(super) fn check_room(&self, router: &Router, branch: &Branch) -> Result<(), Refusal> {
         let count = self.table.lock().stored.get(&branch.user).copied().unwrap_or(0);
-        let (limit, what) = (router.settings.limits.transactions, "prepared XA branches of a user");
+        let (limit, what) =
+            (router.settings.limits().transactions, "prepared XA branches of a user");
         quotas::check_quota(count, limit, what, "transactions")?;
         let size = branch.metadata.bytes();
         router.resources.check_metadata(count * size, size)

@@ -1,6 +1,7 @@
 //! The overview page, with the broker's totals and the queues whose messages are stuck.
 
 use axum::Extension;
+use axum::extract::State;
 use axum::response::{IntoResponse, Redirect, Response};
 use ferrymq_router::manage::{BlockedReason, BrokerSnapshot, ListQuery, Manager, Sort};
 use maud::{Markup, html};
@@ -11,8 +12,10 @@ use crate::console::extract::LoggedIn;
 use crate::console::format::{age, count, plural, sentence, size};
 use crate::console::layout::{HtmlPage, NavSection};
 use crate::console::queue_summary::QueueSummary;
+use crate::console::settings::reload_notices;
 use crate::console::urls::Link;
 use crate::console::widgets::{Tone, cell, empty, fact, heading, how_to_connect, oldest, tile};
+use crate::context::Context;
 use crate::error::Error;
 
 /// The number of queues, and of subscriptions, that are checked from the top of a sorted list.
@@ -23,7 +26,10 @@ const SHOWN: usize = 7;
 /// A transaction manager that works ends a prepared branch well within this time.
 const LONG_IN_DOUBT_MS: u64 = 60_000;
 
-pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Response, Error> {
+pub(in crate::console) async fn show(
+    Extension(manager): LoggedIn,
+    State(context): State<Context>,
+) -> Result<Response, Error> {
     if !manager.user().is_admin() {
         return Ok(Redirect::to(&NavSection::QUEUES.link().to_string()).into_response());
     }
@@ -33,6 +39,7 @@ pub(in crate::console) async fn show(Extension(manager): LoggedIn) -> Result<Res
     let content = html! {
         (heading(None, "Overview", about))
         div #shortage data-live {
+            (reload_notices(&context.reload_state()))
             @if let Some(cause) = &broker.shortage {
                 p.callout.bad { b { "Producers may be waiting. " } (sentence(cause)) }
             }
@@ -85,14 +92,8 @@ fn totals(broker: &BrokerSnapshot) -> Markup {
 /// Returns the queues and subscriptions whose messages are stuck, each with the reason. Those with
 /// the oldest messages come first, and dead-letter queues come last.
 async fn stuck(manager: &Manager) -> Vec<(QueueSummary, Markup)> {
-    let mut summaries = candidates(manager, Sort::Age).await;
+    let mut summaries = candidates(manager).await;
     summaries.retain(|summary| summary.figures.oldest_arrived.is_some());
-    // Messages that wait for a retry do not count towards a queue's age, so queues with only such
-    // messages are found by depth.
-    let may_be_failing = |QueueSummary { figures, .. }: &QueueSummary| {
-        figures.oldest_arrived.is_none() && figures.delayed > 0 && figures.counts.redelivered > 0
-    };
-    summaries.extend(candidates(manager, Sort::Depth).await.into_iter().filter(may_be_failing));
     summaries.sort_by_key(|summary| (summary.holds_dead_letters, summary.figures.oldest_arrived));
     let mut stuck = Vec::new();
     for summary in summaries {
@@ -110,8 +111,8 @@ async fn stuck(manager: &Manager) -> Vec<(QueueSummary, Markup)> {
     stuck
 }
 
-async fn candidates(manager: &Manager, sort: Sort) -> Vec<QueueSummary> {
-    let first = ListQuery { sort, limit: CONSIDERED, ..ListQuery::default() };
+async fn candidates(manager: &Manager) -> Vec<QueueSummary> {
+    let first = ListQuery { sort: Sort::Age, limit: CONSIDERED, ..ListQuery::default() };
     let queues = manager.queues(&first).await.items.into_iter().map(QueueSummary::from);
     queues
         .chain(manager.subscriptions(&first).await.items.into_iter().map(QueueSummary::from))

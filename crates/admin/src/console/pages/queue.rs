@@ -1,10 +1,8 @@
 //! The page of one queue or subscription: its figures, why its messages are waiting, its consumers
 //! and its messages.
 
-use std::time::Duration;
-
 use axum::Extension;
-use ferrymq_jms::{Kind, Overflow, QueueSettings, Refusal};
+use ferrymq_jms::{Kind, Refusal};
 use ferrymq_router::manage::{ListQuery, Manager, QueueRef};
 use maud::{Markup, html};
 
@@ -12,12 +10,13 @@ use crate::console::blocked_reasons::Explanation;
 use crate::console::chart::charts;
 use crate::console::consumer_table::{consumer_columns, consumer_row};
 use crate::console::extract::{LoggedIn, QueueParam};
-use crate::console::format::{clip, count, keyword, size};
+use crate::console::format::{count, keyword};
 use crate::console::layout::{HtmlPage, PageResult};
 use crate::console::message_browser::{BrowseParams, MessageBrowser};
 use crate::console::queue_summary::{Permissions, QueueSummary};
+use crate::console::settings::settings_card;
 use crate::console::urls::{Link, Verb};
-use crate::console::widgets::{button, code, fact, heading, tiles};
+use crate::console::widgets::{button, code, heading, tiles};
 use crate::extract::QueryParams;
 
 const CONSUMERS_SHOWN: usize = 8;
@@ -49,7 +48,7 @@ pub(in crate::console) async fn show(
         (diagnosis(&manager, &summary, allowed).await?)
         (browser.show().await?)
         (consumers(&manager, &summary).await?)
-        @if let Some(own) = &summary.settings { (settings(own)) }
+        (settings_card(&manager.settings_in_force(&summary.queue_ref).await?))
         (charts(&manager.history(Some(&summary.queue_ref)).await?))
     };
     Ok(HtmlPage::new(summary.section(), &summary.name, content).live_from(&browser.poll()))
@@ -74,39 +73,8 @@ fn actions(summary: &QueueSummary, allowed: Permissions) -> Markup {
             @if summary.paused { (act(Verb::Resume, "primary", "Resume")) }
             @else { (act(Verb::Pause, "", "Pause")) }
             (act(Verb::Purge, "danger", "Purge"))
-            @if !summary.is_temporary { (act(Verb::Destroy, "danger", "Delete")) }
-        }
-    }
-}
-
-/// Renders the settings that the queue or subscription has of its own.
-fn settings(settings: &QueueSettings) -> Markup {
-    let time = |duration: Duration| humantime::format_duration(duration).to_string();
-    let overflow = settings.overflow.map(|overflow| match overflow {
-        Overflow::Refuse => "Refuse sends",
-        Overflow::DropOldest => "Drop the oldest messages",
-    });
-    let dead_letter_queue = settings.dead_letter_queue.as_ref().map(|queue| {
-        let link = Link::queue(&QueueRef::Queue(queue.name().into()));
-        html! { a href=(link) { (clip(queue.name(), 200)) } }
-    });
-    let consumers = settings.single_active_consumer.map(|is_single| match is_single {
-        true => "One at a time",
-        false => "Competing",
-    });
-    html! {
-        section #settings .card {
-            div.toolbar { h2 { "Settings" } span.muted { "These override the policy" } }
-            dl.facts {
-                (fact("Max messages", settings.max_messages.map(count)))
-                (fact("Max size", settings.max_bytes.map(size)))
-                (fact("When full", overflow))
-                (fact("Message TTL", settings.message_ttl.map(time)))
-                (fact("Expires after", settings.expires_after.map(time)))
-                (fact("Dead letters", dead_letter_queue))
-                (fact("Max failures", settings.max_failures.map(|max| count(max.get()))))
-                (fact("Consumers", consumers))
-                (fact("Ack time-out", settings.ack_timeout.map(time)))
+            @if !summary.is_temporary && !summary.is_declared {
+                (act(Verb::Destroy, "danger", "Delete"))
             }
         }
     }

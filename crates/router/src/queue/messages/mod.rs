@@ -315,6 +315,12 @@ impl Messages {
         self.scan(Location::Backlog(self.backlog.oldest()?), Seq::MAX).next()
     }
 
+    /// Returns the message that arrived first among those that await a retry.
+    pub(super) fn oldest_retry(&self) -> Option<ScannedMessage> {
+        let (due, seq) = self.deferred.oldest_retry()?;
+        self.scan(Location::Deferred(due, seq), Seq::MAX).next()
+    }
+
     /// Returns why a message is deferred until `due`.
     pub(super) fn deferral_reason(&self, due: Timestamp, seq: Seq, failures: u16) -> BlockedReason {
         match (self.releases.count(seq), failures) {

@@ -127,7 +127,8 @@ impl State {
             return None;
         }
         self.stats.record_report();
-        let candidates = self.consumers.first_unacked().chain(self.messages.oldest_ready());
+        let waiting = [self.messages.oldest_ready(), self.messages.oldest_retry()];
+        let candidates = self.consumers.first_unacked().chain(waiting.into_iter().flatten());
         let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
         Some(QueueSnapshot {
             ready: self.messages.backlog().len(),

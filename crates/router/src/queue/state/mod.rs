@@ -59,6 +59,8 @@ pub(crate) struct State {
     is_internal: bool,
     /// Whether the queue is deleted once it has been idle for its policy's timeout.
     is_removable: bool,
+    /// Whether the settings file declares the queue, which is then never deleted.
+    is_declared: bool,
     /// Why the queue was deleted, if it was.
     closed: Option<Box<Refusal>>,
     admin_flags: AdminFlags,
@@ -95,6 +97,7 @@ impl State {
             is_durable,
             is_internal,
             is_removable,
+            is_declared: false,
             closed: None,
             admin_flags: AdminFlags::default(),
             settings: None,
@@ -338,6 +341,7 @@ impl State {
     /// own is kept while it is idle, because the next client to create it might not give them.
     fn removal_time(&self) -> Option<MonotonicTime> {
         match &self.settings {
+            _ if self.is_declared => None,
             Some(_) if self.is_closed() || self.admin_flags.paused => None,
             Some(own) if self.settings().is_some() => own.expires_at(),
             _ => self.idle_at(),

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::QueueSettings;
+use ferrymq_jms::{Condition, QueueSettings, Refusal};
 use ferrymq_store::{QueueOp, SettingsRecord};
 use ferrymq_system::clock::MonotonicTime;
 
 use super::State;
 use crate::disk::Log;
 use crate::effects::Effects;
-use crate::policy::Policy;
+use crate::policy::{Assigned, Policy};
+use crate::queue::Queue;
 
 /// What a queue has once it has been given any settings.
 pub(super) struct OwnSettings {
@@ -67,6 +68,43 @@ impl State {
         is_unused && self.settings.is_none() && self.admin_flags.are_none()
     }
 
+    pub(crate) fn is_declared(&self) -> bool {
+        self.is_declared
+    }
+
+    /// Records that the settings file declares this new queue.
+    pub(crate) fn mark_declared(&mut self) {
+        self.is_declared = true;
+    }
+
+    /// Refuses to delete this state's `queue` if the settings file declares it.
+    pub(crate) fn check_not_declared(&self, queue: &Queue) -> Result<(), Refusal> {
+        let reason = || format!("the settings file declares {queue}; remove it from there first");
+        if self.is_declared { Err(Condition::Locked.because(reason())) } else { Ok(()) }
+    }
+
+    /// Takes what a reloaded settings file gives the queue. Its own settings still override that.
+    pub(crate) fn follow(&mut self, assigned: Assigned, effects: &mut Effects) {
+        let Assigned { policy, retention, is_declared } = assigned;
+        if self.is_closed() {
+            return;
+        }
+        if std::mem::replace(&mut self.is_declared, is_declared) && !is_declared {
+            self.postpone_expiry();
+        }
+        retention.into_iter().for_each(|limits| self.set_retention_limits(limits));
+        let policy = match &mut self.settings {
+            Some(own) => {
+                own.base_policy = policy;
+                own.base_policy.with_settings(&own.current).into()
+            }
+            None => policy,
+        };
+        if policy != *self.messages.policy() {
+            self.set_policy(policy, effects);
+        }
+    }
+
     /// Makes `expires_after` count from the current change.
     pub(crate) fn postpone_expiry(&mut self) {
         self.settings.iter_mut().for_each(|own| own.unused_since = None);
@@ -99,9 +137,13 @@ impl State {
             Some(former) => former.base_policy,
             None => Arc::clone(self.messages.policy()),
         };
-        self.messages.set_policy(base_policy.with_settings(&current).into(), effects);
-        self.consumers.follow_policy(self.messages.policy(), effects);
+        self.set_policy(base_policy.with_settings(&current).into(), effects);
         self.settings = (!current.is_empty() || !declared.is_empty())
             .then(|| OwnSettings { current, declared, base_policy, unused_since: None }.into());
+    }
+
+    fn set_policy(&mut self, policy: Arc<Policy>, effects: &mut Effects) {
+        self.messages.set_policy(policy, effects);
+        self.consumers.follow_policy(self.messages.policy(), effects);
     }
 }

@@ -170,7 +170,9 @@ impl SubscriptionRegistry {
     ) -> Result<(), Refusal> {
         let mut index = self.0.write();
         let queue = index.durable(name, user)?;
-        index.delete_if(change, &queue, |state, _| check_unused(&queue, state))
+        index.delete_if(change, &queue, |state, _| {
+            state.check_not_declared(&queue).and_then(|()| check_unused(&queue, state))
+        })
     }
 
     /// Deletes a non-durable subscription if its last consumer has left.

@@ -147,10 +147,18 @@ impl State {
         self.is_removable = true;
     }
 
+    /// Replaces the limits on retained messages. The queue's timer then drops those beyond them.
+    pub(super) fn set_retention_limits(&mut self, limits: Retention) {
+        if let Some(RetentionRole::Retains(retained)) = self.retention.as_deref_mut() {
+            retained.limits = limits;
+        }
+    }
+
     /// Returns the sequence numbers of the messages that were retained at or after `since`, if there
-    /// are any.
+    /// are any and a policy still retains them.
     pub(crate) fn retained_since(&self, since: Timestamp) -> Option<Range<Seq>> {
-        let (arrivals, end) = (&self.retained()?.arrivals, self.messages.next_seq());
+        let retained = self.retained().filter(|retained| retained.limits.is_on())?;
+        let (arrivals, end) = (&retained.arrivals, self.messages.next_seq());
         let (mut low, mut high) = (arrivals.first_key()?, end);
         while since > Timestamp::MIN && low < high {
             let middle = low.midpoint(high);
