@@ -32,7 +32,7 @@ fn sighup_is_logged_and_drops_no_client() {
     for count in 1..=2 {
         broker.signal(Signal::HUP);
         eventually("the signal is logged", || {
-            broker.log().matches("ignoring SIGHUP").count() == count
+            broker.log().matches("reloaded the settings").count() == count
         });
         client.send("a", &[], "still connected");
     }
@@ -51,13 +51,13 @@ fn sighup_does_not_end_a_broker_that_is_still_starting() {
     let mut broker = command.spawn().unwrap();
     let mut settings = File::options().write(true).open(&pipe).unwrap();
     kill_process(Pid::from_child(&broker), Signal::HUP).unwrap();
-    eventually("the signal is logged", || {
-        fs::read_to_string(&log).unwrap().contains("ignoring SIGHUP")
-    });
     writeln!(settings, "data_dir = 'data'").unwrap();
     drop(settings);
     let mut lines = BufReader::new(broker.stdout.take().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().starts_with("ready")));
+    eventually("the signal is acted on", || {
+        fs::read_to_string(&log).unwrap().contains("only a regular file can be read again")
+    });
     kill_process(Pid::from_child(&broker), Signal::TERM).unwrap();
     assert!(broker.wait().unwrap().success());
 }

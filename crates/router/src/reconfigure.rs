@@ -18,6 +18,7 @@ impl Router {
         // A queue or window reads its policy while its registry is locked. One that is created from
         // now on therefore either has the new policy, or is found below.
         self.settings.replace(settings);
+        let has_less_memory = settings.memory < self.memory().limit();
         self.resources.follow(settings);
         self.tenants.set_quotas(&settings.quotas);
         self.scheduler.set_metadata_limit(settings.metadata);
@@ -26,7 +27,12 @@ impl Router {
         let (policies, effects) = (self.settings.policies(), &mut Effects::new(now));
         for queue in self.queues.all().iter().chain(&self.subscriptions.all()) {
             let assigned = policies.for_role(&queue.role);
-            self.update(queue, effects, |state, effects| state.follow(assigned, effects));
+            self.update(queue, effects, |state, effects| {
+                state.follow(assigned, effects);
+                if has_less_memory {
+                    state.restart_sweep(effects.now.monotonic);
+                }
+            });
         }
         self.duplicates.follow(&policies);
         self.route_changes.record_general();

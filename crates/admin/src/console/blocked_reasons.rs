@@ -100,7 +100,7 @@ pub(super) fn status(figures: &Figures, paused: bool, holds_dead_letters: bool) 
         _ if rates.acknowledged > 0.0 => (Tone::Good, "Flowing"),
         0 => (Tone::Quiet, "Empty"),
         _ if holds_dead_letters => (Tone::Bad, "Dead letters"),
-        _ if messages == delayed => (Tone::Quiet, "Delayed"),
+        _ if messages == delayed && !is_overdue(figures) => (Tone::Quiet, "Delayed"),
         _ if consumers == 0 => (Tone::Warning, "No consumer"),
         _ if is_overdue(figures) => (Tone::Warning, "Stalled"),
         _ => (Tone::Notable, "Waiting"),

@@ -321,6 +321,12 @@ impl State {
         timed_out
     }
 
+    /// Makes the sweep look again at the messages that it has left in memory, to page them out.
+    pub(crate) fn restart_sweep(&mut self, now: MonotonicTime) {
+        self.housekeeping.restart_sweep(now);
+        self.consumers.restart_sweep();
+    }
+
     /// Returns whether the queue has been unused for long enough to be deleted.
     pub(crate) fn is_idle(&self, now: MonotonicTime) -> bool {
         self.removal_time().is_some_and(|due| due <= now)
