@@ -31,6 +31,7 @@ pub(crate) use bridge::BridgeSettings;
 pub(crate) use file::SettingsFile;
 pub(crate) use limits::Limits;
 pub(crate) use network::NetworkSettings;
+#[cfg(feature = "replication")]
 pub(crate) use replication::Replication;
 pub(crate) use store::StoreUrl;
 pub(crate) use tls::Plaintext;
