@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use crate::error::Error;
 use crate::leases::ReceiveLeases;
 use crate::links::{BridgeView, LinkStatus, NetworkView, NodeView};
+use crate::reload::{ReloadState, SettingsReload};
 use crate::replicas::ReplicaGroup;
 
 /// Whether the broker is serving clients.
@@ -36,6 +37,7 @@ pub struct Context {
     pub(crate) leases: Arc<ReceiveLeases>,
     links: Arc<dyn LinkStatus>,
     pub(crate) group: Option<Arc<dyn ReplicaGroup>>,
+    pub(crate) reloads: Arc<dyn SettingsReload>,
     pub(crate) tls: Option<Arc<TlsListener>>,
 }
 
@@ -46,13 +48,19 @@ impl Context {
         authenticator: Arc<Authenticator>,
         links: Arc<dyn LinkStatus>,
         group: Option<Arc<dyn ReplicaGroup>>,
+        reloads: Arc<dyn SettingsReload>,
     ) -> Self {
-        Self { state, authenticator, leases: Arc::default(), links, group, tls: None }
+        Self { state, authenticator, leases: Arc::default(), links, group, reloads, tls: None }
     }
 
     /// Makes the metrics report on the broker's certificate.
     pub fn with_tls(self, tls: Option<Arc<TlsListener>>) -> Self {
         Self { tls, ..self }
+    }
+
+    /// Returns how the last reload of the settings went. A broker that is not serving has this too.
+    pub(crate) fn reload_state(&self) -> ReloadState {
+        self.reloads.state()
     }
 
     /// Returns the router and the spools, or a 503 error if the broker is not serving clients.

@@ -52,10 +52,9 @@ impl Port {
     pub(super) fn new(context: &ServerContext, group: Option<Arc<dyn ReplicaGroup>>) -> Self {
         let (acceptor, state) = (Arc::clone(&context.acceptor), context.state.subscribe());
         let authenticator = Arc::clone(&acceptor.authenticator);
-        let routes = admin::routes(
-            admin::Context::new(state.clone(), authenticator, context.links.clone(), group)
-                .with_tls(acceptor.tls.clone()),
-        );
+        let (links, reloads) = (context.links.clone(), context.reloads.clone());
+        let for_routes = admin::Context::new(state.clone(), authenticator, links, group, reloads);
+        let routes = admin::routes(for_routes.with_tls(acceptor.tls.clone()));
         Self { acceptor, routes, state, new_forwarder: None }
     }
 }
@@ -85,11 +84,11 @@ pub(super) async fn serve(
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
         let (headers, needs_login) = (request.headers(), acceptor.authenticator.needs_login());
-        let foreign_host = acceptor.origins.check_host(headers, needs_login).err();
+        let foreign_host = acceptor.origins().check_host(headers, needs_login).err();
         // An orchestrator or load balancer probes the broker under an address that nobody listed.
         let is_probe = matches!(request.uri().path(), "/healthz" | "/readyz");
         let foreign = (foreign_host.filter(|_| !is_probe))
-            .or_else(|| acceptor.origins.check_origin(headers, needs_login).err());
+            .or_else(|| acceptor.origins().check_origin(headers, needs_login).err());
         let (status, why) = match (&limit_refusal, &needs_tls, foreign) {
             (Some(why), ..) => (StatusCode::SERVICE_UNAVAILABLE, why.reason.as_str()),
             (_, Some(why), _) => (StatusCode::FORBIDDEN, why.reason.as_str()),
@@ -99,8 +98,9 @@ pub(super) async fn serve(
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request =
                     request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });
-                // Each replica reports its own health and its own metrics.
-                let is_local = is_probe || request.uri().path() == "/metrics";
+                // Each replica reports its own health and metrics, and has its own settings file.
+                let is_local =
+                    is_probe || matches!(request.uri().path(), "/metrics" | "/api/reload");
                 let forwarded = match forwarder.as_ref().filter(|_| !is_local) {
                     Some(forwarder) => forwarder.forward(request).await,
                     None => Err(request),

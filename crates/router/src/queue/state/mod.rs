@@ -59,6 +59,8 @@ pub(crate) struct State {
     is_internal: bool,
     /// Whether the queue is deleted once it has been idle for its policy's timeout.
     is_removable: bool,
+    /// Whether the settings file declares the queue, which is then never deleted.
+    is_declared: bool,
     /// Why the queue was deleted, if it was.
     closed: Option<Box<Refusal>>,
     admin_flags: AdminFlags,
@@ -95,6 +97,7 @@ impl State {
             is_durable,
             is_internal,
             is_removable,
+            is_declared: false,
             closed: None,
             admin_flags: AdminFlags::default(),
             settings: None,
@@ -318,6 +321,12 @@ impl State {
         timed_out
     }
 
+    /// Makes the sweep look again at the messages that it has left in memory, to page them out.
+    pub(crate) fn restart_sweep(&mut self, now: MonotonicTime) {
+        self.housekeeping.restart_sweep(now);
+        self.consumers.restart_sweep();
+    }
+
     /// Returns whether the queue has been unused for long enough to be deleted.
     pub(crate) fn is_idle(&self, now: MonotonicTime) -> bool {
         self.removal_time().is_some_and(|due| due <= now)
@@ -338,6 +347,7 @@ impl State {
     /// own is kept while it is idle, because the next client to create it might not give them.
     fn removal_time(&self) -> Option<MonotonicTime> {
         match &self.settings {
+            _ if self.is_declared => None,
             Some(_) if self.is_closed() || self.admin_flags.paused => None,
             Some(own) if self.settings().is_some() => own.expires_at(),
             _ => self.idle_at(),
