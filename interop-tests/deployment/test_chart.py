@@ -84,9 +84,9 @@ def test_an_optional_value_may_be_left_empty():
     assert render(monitored(disabled=None) | empty) == render(monitored())
 
 
-def test_new_settings_replace_the_pods():
+def test_new_settings_replace_no_pod():
     changed = render(SINGLE | {"settings": 'topics = ["prices"]'})
-    assert pod_template(changed) != pod_template(render(SINGLE))
+    assert pod_template(changed) == pod_template(render(SINGLE))
 
 
 def test_only_a_group_has_a_disruption_budget_and_needs_separate_nodes():

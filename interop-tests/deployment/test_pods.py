@@ -140,6 +140,20 @@ def test_a_client_certificate_is_a_login(node, client, authority):
     output(client(pod, "send", f"--cert={root.path}", f"--key={root.key}", "a", "x", user=None))
 
 
+def test_settings_can_be_added_and_removed_without_a_restart(node, client):
+    def is_accepted() -> bool:
+        return client(pod, "send", "small", "x").returncode == 0
+
+    (pod,) = node.install(SINGLE)
+    node.start(pod)
+    node.install(SINGLE | {"settings": ONE_MESSAGE})
+    pod.update_volumes()
+    wait_until(lambda: not is_accepted(), "the policy to apply")
+    node.install(SINGLE)
+    pod.update_volumes()
+    wait_until(is_accepted, "the policy to be lifted")
+
+
 def test_plain_text_works_once_it_is_allowed(node):
     (pod,) = node.install(SINGLE | {"tls": {"allowPlaintext": True}})
     node.start(pod)

@@ -15,9 +15,7 @@ spec:
   template:
     metadata:
       labels: {{- merge (dict) $selector (.Values.podLabels | default dict) | toYaml | nindent 8 }}
-      {{- /* The broker reads its settings when it starts, so new settings must replace the pods. */}}
-      {{- $checksum := dict "checksum/settings" (.Values.settings | default "" | sha256sum) }}
-      annotations: {{- merge $checksum (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
+      annotations: {{- .Values.podAnnotations | default dict | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       # The variables that describe Services could begin with FERRYMQ_, as the broker's own do.
