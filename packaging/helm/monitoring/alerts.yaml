@@ -32,6 +32,23 @@ groups:
           summary: >-
             No broker of {{ $labels.job }} is known to serve clients.
 
+      - alert: FerryMQSettingsInvalid
+        expr: ferrymq_settings_valid{job=~".*ferrymq.*"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} of {{ $labels.job }} has refused its settings file, and might not
+            start again.
+
+      - alert: FerryMQRestartNeeded
+        expr: ferrymq_settings_restart_needed{job=~".*ferrymq.*"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.instance }} of {{ $labels.job }} has changed settings that need a restart.
+
       - alert: FerryMQRestarting
         expr: changes(ferrymq_start_time_seconds{job=~".*ferrymq.*"}[30m]) >= 3
         labels: {severity: warning}
