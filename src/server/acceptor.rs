@@ -68,7 +68,13 @@ impl Acceptor {
     ) -> Self {
         let (origins, limiter) = (origins.into(), ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
-        Self { authenticator: authenticator.into(), origins, tls: tls.map(Arc::new), plaintext, limiter }
+        Self {
+            authenticator: authenticator.into(),
+            origins,
+            tls: tls.map(Arc::new),
+            plaintext,
+            limiter,
+        }
     }
 
     /// Takes the limits and the allowed origins and hosts of reloaded settings.

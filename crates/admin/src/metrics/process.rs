@@ -8,12 +8,14 @@ use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType::{Counter, Gauge};
 
 use super::encode_value;
+use crate::ReloadState;
 use crate::context::Context;
 
 #[derive(Debug)]
 pub(super) struct Process {
     is_active: bool,
     failed_logins: u64,
+    settings: ReloadState,
     certificate_expiry: Option<SystemTime>,
 }
 
@@ -23,7 +25,12 @@ impl Process {
             Some(tls) => tls.expiry().await,
             None => None,
         };
-        Self { is_active, failed_logins: context.authenticator.failed_logins(), certificate_expiry }
+        Self {
+            is_active,
+            settings: context.reload_state(),
+            failed_logins: context.authenticator.failed_logins(),
+            certificate_expiry,
+        }
     }
 }
 
@@ -40,6 +47,18 @@ impl Collector for Process {
                 Gauge,
                 "1 on the broker that serves, and 0 on a standby or a follower",
                 Some(self.is_active.into()),
+            ),
+            (
+                "settings_valid",
+                Gauge,
+                "0 while the settings file is one that was refused",
+                Some(self.settings.error.is_none().into()),
+            ),
+            (
+                "settings_restart_needed",
+                Gauge,
+                "1 while a changed setting needs a restart",
+                Some((!self.settings.needs_restart.is_empty()).into()),
             ),
             ("failed_logins", Counter, "Logins that were refused", Some(self.failed_logins)),
             (
