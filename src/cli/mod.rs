@@ -2,6 +2,7 @@
 //! module, and the client commands are in `ferrymq_cli`.
 
 mod log;
+mod reload;
 mod serve;
 mod store;
 mod user;
@@ -29,6 +30,9 @@ enum Command {
     Serve(serve::Options),
     /// Checks the settings that `serve` would use, and starts nothing
     Check(serve::Options),
+    /// Makes a running broker reload its settings file
+    #[command(after_help = reload::DETAILS)]
+    Reload(ferrymq_cli::BrokerOptions),
     #[command(flatten)]
     Client(ferrymq_cli::Command),
     /// Adds, changes, removes or lists users
@@ -75,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Store(options) => store::run(options),
         Command::Perf(options) => perf::run(*options).map_err(Error::from),
         Command::Completions { shell } => completions(shell),
+        Command::Reload(broker) => return reload::run(broker),
         Command::Client(command) => return ferrymq_cli::run(command),
     };
     match result {

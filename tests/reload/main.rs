@@ -4,6 +4,7 @@
 #[allow(dead_code, reason = "these tests use a part of the client")]
 #[path = "../api/client.rs"]
 mod client;
+mod command;
 #[path = "../common/mod.rs"]
 mod common;
 mod connections;

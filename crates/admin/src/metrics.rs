@@ -281,7 +281,7 @@ fn encode_series(encoder: &mut DescriptorEncoder<'_>, prefix: &str, all: &[Serie
         }
     }
     let name = format!("{prefix}oldest_message_age_seconds");
-    let help = "The age of the oldest message that is not delayed";
+    let help = "The age of the oldest message that is due, unacknowledged or awaiting a retry";
     let mut family = encoder.encode_descriptor(&name, help, None, Gauge)?;
     all.iter().try_for_each(|series| {
         let age = series.figures.oldest_age_ms.unwrap_or(0) as f64 / 1000.0;

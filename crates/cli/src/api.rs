@@ -30,9 +30,10 @@ const MAX_PAGE_SIZE: usize = 1000;
 /// depth.
 const GET_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// The flags that say how to reach a broker's HTTP API.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
-pub(crate) struct BrokerOptions {
+pub struct BrokerOptions {
     /// The broker's HTTP port: http:// or https://, then HOST:PORT [default: the address in
     /// FERRYMQ_HTTP, or http://localhost:8161]
     #[arg(long, value_name = "URL", env = "FERRYMQ_API", hide_env_values = true)]

@@ -13,6 +13,7 @@ mod failure;
 mod local_broker;
 mod migrate;
 mod output;
+mod post;
 mod printer;
 mod purge;
 mod queues;
@@ -25,9 +26,11 @@ mod status;
 
 use std::process::ExitCode;
 
+pub use api::BrokerOptions;
 pub use failure::EXIT_CODES;
 use failure::Failure;
 pub use output::tabulate;
+pub use post::post;
 
 /// A client command.
 #[derive(clap::Subcommand)]
