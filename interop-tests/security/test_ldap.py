@@ -74,6 +74,15 @@ def test_a_wrong_or_empty_password_and_a_name_with_filter_syntax_are_refused(bro
         assert (status, json.loads(body)["error"]) == (401, WRONG), (name, password)
 
 
+def test_a_new_user_filter_disconnects_the_directorys_users(broker, trust, connect):
+    trust()
+    ann = connect("stomp", config=person("ann"))
+    trust(user_filter="(&(uid={user})(!(uid=ann)))")
+    with pytest.raises(Refused, match='the user "ann"'):
+        ann.wait(lambda: False, "the end of the connection")
+    assert not is_admitted(broker, person("ann"))
+
+
 def test_a_user_has_the_name_in_the_directory_however_it_was_typed(broker, trust, connect):
     trust(user_filter="(|(uid={user})(mail={user})(sn={user}))")
     for typed in "ANN", "ann@example.org":

@@ -285,7 +285,7 @@ impl Config {
 
     /// Refuses an address beyond loopback that would take clients without a login, or passwords
     /// without TLS, unless the operator has allowed that.
-    fn check_exposure(&self, has_users: bool) -> Result<(), Error> {
+    pub(crate) fn check_exposure(&self, has_users: bool) -> Result<(), Error> {
         let endpoints = self.listeners.iter().map(|listener| &listener.address).chain(&self.http);
         self.check_exposure_of(endpoints, has_users)
     }

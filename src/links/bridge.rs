@@ -3,6 +3,8 @@
 //! The protocol crates move the messages as the bridge's [`BridgeSpec`] describes. The server opens the
 //! connection and drives it.
 
+use std::fs;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use ferrymq_jms::bridge::{BridgeSpec, BridgeStats, Direction};
@@ -25,6 +27,8 @@ type Dial = fn(Arc<BridgeSpec>, &mut Output) -> Box<dyn Connection>;
 
 pub(crate) struct Bridge {
     settings: BridgeSettings,
+    /// The hash of each certificate and key that `dialer` has read.
+    tls_files: Vec<u64>,
     dial: Dial,
     pub(crate) plan: Arc<BridgeSpec>,
     pub(crate) url: Url,
@@ -76,6 +80,9 @@ impl Bridge {
             Protocol::Stomp => |plan, output| Box::new(ferrymq_stomp::Bridge::dial(plan, output)),
             Protocol::OpenWire => return Err("a bridge speaks AMQP or STOMP, not OpenWire".into()),
         };
+        let hash =
+            |path: &mut PathBuf| xxhash_rust::xxh3::xxh3_64(&fs::read(path).unwrap_or_default());
+        let tls_files = settings.tls.clone().paths().map(hash).collect();
         let dialer = Dialer::for_urls(&settings.tls, [&url])?;
         let local = broker.resolve(&settings.local, None).map_err(refused)?;
         let remote = settings.remote(&url, &local)?;
@@ -104,7 +111,7 @@ impl Bridge {
             progress: BridgeStats::default(),
         };
         let (settings, outages) = (settings.clone(), Mutex::default());
-        let bridge = Self { settings, dial, plan: plan.into(), url, dialer, outages };
+        let bridge = Self { settings, tls_files, dial, plan: plan.into(), url, dialer, outages };
         bridge.prepare(router).map(|()| bridge).map_err(refused)
     }
 
@@ -112,7 +119,7 @@ impl Bridge {
     pub(super) fn is_same_as(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.plan, &other.plan);
         self.settings.has_same_options_as(&other.settings)
-            && self.url == other.url
+            && (&self.url, &self.tls_files) == (&other.url, &other.tls_files)
             && (&ours.local, ours.remote.kind) == (&theirs.local, theirs.remote.kind)
             && (ours.limits, ours.reading_limits()) == (theirs.limits, theirs.reading_limits())
     }

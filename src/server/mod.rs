@@ -80,6 +80,9 @@ pub(crate) enum Error {
     /// This broker is no longer the active one, for this reason.
     #[error("{0}")]
     LeadershipLost(String),
+    /// The running router cannot take reloaded settings.
+    #[error(transparent)]
+    Reconfigure(Refusal),
     /// The journal is undamaged, but the router refuses its contents.
     #[error("cannot start on this journal: {0}")]
     Restore(#[from] Refusal),

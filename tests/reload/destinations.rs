@@ -88,9 +88,20 @@ fn a_name_becomes_a_topic_for_a_connected_client() {
     let broker = Broker::start();
     let (mut publisher, mut subscriber) =
         (Stomp::connect(&broker), Stomp::consumer(&broker, "/topic/prices", &[]));
+    publisher.send("prices", &[], "to the queue");
+    publisher.sync();
     broker.reload("topics = ['prices']");
     publisher.send("prices", &[], "1");
     assert_eq!(subscriber.texts(1), ["1"]);
+}
+
+#[test]
+fn the_name_of_a_queue_with_consumers_does_not_become_a_topic() {
+    let broker = Broker::start();
+    let mut consumer = Stomp::consumer(&broker, "orders", &[]);
+    broker.try_reload("topics = ['>']").fails(422, "the producers of /queue/orders");
+    Stomp::connect(&broker).send("orders", &[], "1");
+    assert_eq!(consumer.texts(1), ["1"]);
 }
 
 #[test]

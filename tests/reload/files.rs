@@ -84,6 +84,34 @@ fn a_bad_file_changes_nothing_and_the_log_the_api_and_the_console_say_why() {
 }
 
 #[test]
+fn a_file_that_has_become_shorter_is_loaded_only_after_a_while() {
+    let broker = Broker::with_settings(&cap(1_000_000));
+    Api::of(&broker).put("queues/q");
+    broker.write_settings(&cap(10));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    assert_eq!(broker.setting("q", "max_messages")["value"], 1_000_000);
+    await_cap(&broker, 10);
+}
+
+#[test]
+fn a_port_is_not_opened_under_security_that_the_same_file_withdraws() {
+    let broker = Broker::with_settings("allow_anonymous = true");
+    broker
+        .try_reload("[[listener]]\naddress = '0.0.0.0:0'")
+        .fails(422, "is not a loopback address");
+}
+
+#[test]
+fn a_node_takes_larger_messages_only_after_a_restart() {
+    let node = |size| format!("[network]\nnode = 'a'\n[limits]\nmessage_size = '{size} KiB'");
+    let broker = Broker::with_settings(&node(64));
+    assert_eq!(broker.reload(&node(256))["needs_restart"], json!(["limits.message_size"]));
+    let answer =
+        Stomp::connect(&broker).round_trip("SEND", &[("destination", "q")], vec![b'x'; 100 << 10]);
+    assert_eq!(answer.command, "ERROR");
+}
+
+#[test]
 fn a_key_that_needs_a_restart_is_reported_until_it_is_put_back() {
     let broker = Broker::with_settings(&cap(1));
     let fixed = "allow_anonymous = true\n[limits]\ndisk_free = 1\n[quotas.ann]\nstored = 1\n";

@@ -1,6 +1,7 @@
 //! The settings that the router reads while it runs, and that a reload replaces.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrymq_jms::{Formats, Limits};
 use parking_lot::RwLock;
@@ -13,6 +14,7 @@ use crate::policy::Policies;
 pub(crate) struct LiveSettings {
     pub(crate) formats: Formats,
     current: RwLock<Current>,
+    version: AtomicU64,
 }
 
 struct Current {
@@ -30,12 +32,23 @@ impl Current {
 
 impl LiveSettings {
     pub(crate) fn new(settings: &Settings) -> Self {
-        Self { formats: settings.formats, current: Current::new(settings).into() }
+        Self {
+            formats: settings.formats,
+            current: Current::new(settings).into(),
+            version: AtomicU64::new(0),
+        }
     }
 
     pub(crate) fn replace(&self, settings: &Settings) {
         let next = Current::new(settings);
         *self.current.write() = next;
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// Returns how often the settings have been replaced.
+    #[inline]
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
     }
 
     #[inline]

@@ -4,10 +4,29 @@ use ferrymq_jms::{Address, Condition, Refusal, Target};
 use ferrymq_system::clock::Now;
 
 use crate::effects::Effects;
+use crate::policy::Policies;
 use crate::subscriptions::Subscription;
 use crate::{Router, Settings, names};
 
 impl Router {
+    /// Refuses settings that would make a topic of a name while consumers wait on the queue of that
+    /// name. They would stay there, and their producers' messages would go to nobody.
+    pub fn check_new_topics(&self, settings: &Settings) -> Result<(), Refusal> {
+        let (current, next) = (self.settings.policies(), Policies::new(settings));
+        for queue in self.queues.all() {
+            let Some(name) = queue.role.target().map(|target| target.destination) else { continue };
+            let is_new_topic =
+                next.declares_topic(name.name()) && !current.declares_topic(name.name());
+            if is_new_topic && queue.lock().has_consumers() {
+                return Err(Condition::Locked.because(format!(
+                    "`topics` would take the producers of {name} from its consumers; stop those \
+                     consumers, or restart the broker"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Applies `settings` to the budgets, the quotas and every destination, and creates the
     /// destinations that they declare. It takes time in proportion to the number of queues.
     ///

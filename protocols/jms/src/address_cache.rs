@@ -1,7 +1,7 @@
 //! A per-connection cache of parsed addresses.
 
 use crate::heap::{CountedMap, HeapSize};
-use crate::{Address, Kind};
+use crate::{Address, Broker, Kind};
 
 /// The cache is emptied when it reaches this size, which is about 16,000 typical addresses.
 const CAPACITY_BYTES: usize = 4 << 20;
@@ -11,9 +11,19 @@ const CAPACITY_BYTES: usize = 4 << 20;
 pub struct AddressCache {
     /// Maps the text of an address to the kind hint that it was resolved with, and the result.
     addresses: CountedMap<Box<str>, (Option<Kind>, Address)>,
+    naming_version: u64,
 }
 
 impl AddressCache {
+    /// Empties the cache if names without a prefix or a hint may have changed their meaning.
+    #[inline]
+    pub fn revalidate(&mut self, broker: &dyn Broker) {
+        let naming_version = broker.naming_version();
+        if self.naming_version != naming_version {
+            *self = Self { naming_version, ..Self::default() };
+        }
+    }
+
     /// Returns the cached address for `text`, if it was resolved with the same `hint`.
     #[inline]
     pub fn get(&self, text: &str, hint: Option<Kind>) -> Option<&Address> {
@@ -26,7 +36,7 @@ impl AddressCache {
     /// Caches `address` as the result of resolving `text` with `hint`, and returns it.
     pub fn insert(&mut self, text: &str, hint: Option<Kind>, address: Address) -> &Address {
         if self.heap_size() >= CAPACITY_BYTES {
-            *self = Self::default();
+            self.addresses = CountedMap::default();
         }
         self.addresses.insert(text.into(), (hint, address));
         &self.addresses[text].1

@@ -65,6 +65,11 @@ pub trait Broker {
     /// a prefix. Protocols should keep the result in an [`AddressCache`](crate::AddressCache).
     fn resolve(&mut self, address: &str, hint: Option<Kind>) -> Result<Address, Refusal>;
 
+    /// Returns a number that changes whenever [`Self::resolve`] may give another result than before.
+    fn naming_version(&self) -> u64 {
+        0
+    }
+
     /// Gives names without a prefix the meaning that they have on Artemis, where such a name is a
     /// topic unless a queue of that name exists.
     ///

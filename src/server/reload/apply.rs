@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use ferrymq_admin::BrokerState;
 use ferrymq_router::{Quota, Settings};
 use tracing::info;
 
@@ -16,8 +17,8 @@ pub(super) struct Prepared {
     config: Config,
     router: Settings,
     bridges: Vec<Arc<Bridge>>,
-    /// The users whose quota on stored bytes needs a restart.
-    uncounted: Vec<String>,
+    /// The keys that are usually live, and whose new values need a restart.
+    deferred: Vec<String>,
 }
 
 /// The keys that differ from those with which the broker started, and have no effect.
@@ -39,18 +40,31 @@ impl Prepared {
         config.tls.server_settings()?;
         Peers::check(&config.network)?;
 
-        // A new port is protected by the security that the broker has, not by what the file asks for.
+        // A new port must be safe both with the security that the broker has, and with that which
+        // the file asks for.
         let (initial, has_users) = (&context.config, context.acceptor.authenticator.has_users());
         let endpoints = config.listeners.iter().map(|listener| &listener.address);
         let added = endpoints
             .filter(|added| previous.listeners.iter().all(|known| known.address != **added));
         initial.check_exposure_of(added, has_users)?;
+        config.check_exposure(has_users)?;
 
         let (quotas, uncounted) = Quota::applicable(&initial.quotas, &config.quotas);
-        let Settings { disk_free, journal_size, node, .. } = initial.for_router();
-        let router = Settings { quotas, disk_free, journal_size, node, ..config.for_router() };
+        let mut deferred: Vec<_> =
+            uncounted.iter().map(|user| format!("quotas.{user}.stored")).collect();
+        let Settings { disk_free, journal_size, node, limits, .. } = initial.for_router();
+        let mut router = Settings { quotas, disk_free, journal_size, node, ..config.for_router() };
+        // Linked nodes have told each other their limits, and dead-letter what exceeds them.
+        if router.node.is_some() && router.limits.message_size > limits.message_size {
+            router.limits.message_size = limits.message_size;
+            deferred.push("limits.message_size".into());
+        }
+        let state = context.state.borrow().clone();
+        if let BrokerState::Active(active, _) = state {
+            active.check_new_topics(&router).map_err(Error::Reconfigure)?;
+        }
         let bridges = context.links.plan_bridges(&config.bridges, &router)?;
-        Ok(Self { config, router, bridges, uncounted })
+        Ok(Self { config, router, bridges, deferred })
     }
 
     /// Applies the settings, unless a new port cannot be bound.
@@ -59,7 +73,7 @@ impl Prepared {
         context: &ServerContext,
         listeners: &Listeners,
     ) -> Result<(Config, Unapplied), Error> {
-        let (Self { config, router, bridges, uncounted }, initial) = (self, &context.config);
+        let (Self { config, router, bridges, deferred }, initial) = (self, &context.config);
         let before = listeners.addresses();
         listeners.update(&config.listeners, initial.tls.certificate.is_some())?;
         let after = listeners.addresses();
@@ -76,7 +90,7 @@ impl Prepared {
         let (overridden, mut needs_restart): (Vec<_>, _) =
             changes(initial, &config).into_iter().partition(|key| config.overridden.contains(key));
         needs_restart.retain(|key| !SettingsFile::is_live(key));
-        needs_restart.extend(uncounted.iter().map(|user| format!("quotas.{user}.stored")));
+        needs_restart.extend(deferred);
         // Other brokers and clients are still told of an address that was chosen at the start.
         let is_announced = initial.advertise.is_none()
             && (initial.store.is_some()

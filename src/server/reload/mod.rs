@@ -30,6 +30,10 @@ use crate::config::{self, Config};
 /// being written is not.
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
+/// A file that has become shorter may be only partly written, and a policy that is cut short can
+/// drop messages. Such a file is loaded once it has not changed for this long.
+const SHORTER_FILE_DELAY: Duration = Duration::from_secs(5);
+
 /// How soon a refused file is tried again. A port may have become free, or a secret have arrived.
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
@@ -109,6 +113,7 @@ impl Reloader {
         // A pipe has no second version, and that is worth saying only if a reload is requested.
         let is_watched = fs::metadata(&self.path).map_or(true, |file| file.is_file());
         let (mut loaded, mut last_read, mut retry_at) = (Ok(initial.clone()), Ok(initial), None);
+        let mut changed_at = Instant::now();
         loop {
             let request = match timeout(CHECK_INTERVAL, requests.recv()).await {
                 Ok(None) => return,
@@ -117,7 +122,10 @@ impl Reloader {
             };
             let path = self.path.clone();
             let text = blocking(move || read(&path)).await;
-            let is_stable = std::mem::replace(&mut last_read, text.clone()) == text;
+            let is_same = std::mem::replace(&mut last_read, text.clone()) == text;
+            changed_at = if is_same { changed_at } else { Instant::now() };
+            let is_stable =
+                is_same && (!self.is_shorter(&text) || changed_at.elapsed() >= SHORTER_FILE_DELAY);
             let is_new = request.is_some() || text != loaded;
             let is_due = retry_at.is_some_and(|at| at <= Instant::now());
             if request.is_some() || is_stable && (is_new || is_due) {
@@ -129,10 +137,17 @@ impl Reloader {
         }
     }
 
+    fn is_shorter(&self, text: &Result<String, String>) -> bool {
+        let both = text.as_ref().ok().zip(self.applied.file.as_ref());
+        both.is_some_and(|(text, applied)| text.len() < applied.text.len())
+    }
+
     async fn reload(&mut self, text: Result<String, String>) -> Result<Unapplied, String> {
         let (text, previous) = (text?, Arc::clone(&self.applied));
         // An empty file is valid, but is far more likely to be one that was truncated for writing.
-        if text.is_empty() && previous.file.as_ref().is_some_and(|file| !file.text.is_empty()) {
+        if text.trim().is_empty()
+            && previous.file.as_ref().is_some_and(|file| !file.text.trim().is_empty())
+        {
             let path = self.path.display();
             return Err(format!("{path} is empty; to have no settings, leave a comment in it"));
         }

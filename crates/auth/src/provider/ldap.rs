@@ -36,6 +36,7 @@ const SIZE_LIMIT_EXCEEDED: u32 = 4;
 /// The directory, with the logins that it has confirmed recently.
 pub(crate) struct Directory {
     pub(super) settings: LdapSettings,
+    pub(super) source: Source,
     service_account: Option<ServiceAccount>,
     client: Client,
     scheduler: LoginScheduler,
@@ -60,6 +61,7 @@ impl Directory {
             scheduler: LoginScheduler::new(MAX_CONNECTIONS),
             cache: Mutex::default(),
             secret: rand::random(),
+            source: settings.source(),
             settings,
         })
     }
@@ -132,7 +134,7 @@ impl Directory {
         let is_member = |group: &&String| all.iter().any(|dn| dn.eq_ignore_ascii_case(group));
         let groups = self.settings.roles.keys().filter(is_member).cloned().collect();
         let identity =
-            Identity { source: Source::Directory, name: name.into(), groups, expires: None };
+            Identity { source: self.source.clone(), name: name.into(), groups, expires: None };
         self.remember(self.cache_key(login, password), &identity);
         Ok(identity)
     }

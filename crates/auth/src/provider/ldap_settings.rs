@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::client::host;
-use super::{RoleMap, check_timeout, default_timeout};
+use super::{RoleMap, Source, check_timeout, default_timeout};
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -38,6 +38,14 @@ pub(super) struct ServiceAccount {
 }
 
 impl LdapSettings {
+    /// Returns what vouches for the users that log in under these settings.
+    pub(super) fn source(&self) -> Source {
+        let required = [self.url.as_str(), &self.user_base].map(|text| Some(text.to_owned()));
+        let optional =
+            [&self.name_attribute, &self.user_filter, &self.group_base, &self.group_filter];
+        Source::Directory(required.into_iter().chain(optional.map(Clone::clone)).collect())
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         // StartTLS is not offered, because ldap3 panics on some malformed responses, and anyone on
         // the network could send one before the handshake.

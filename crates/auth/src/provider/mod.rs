@@ -47,8 +47,12 @@ struct Identity {
 /// Who has vouched for an [`Identity`].
 #[derive(Clone, PartialEq)]
 enum Source {
-    Token { issuer: String, audience: String },
-    Directory,
+    Token {
+        issuer: String,
+        audience: String,
+    },
+    /// The settings that decide who may log in, and with which groups.
+    Directory(Arc<[Option<String>]>),
 }
 
 /// Why a provider has not vouched for a user.
@@ -79,7 +83,11 @@ impl Providers {
                 let issuer = self.issuer.as_ref().filter(|issuer| issuer.source == *source)?;
                 Some(&issuer.settings.roles)
             }
-            Source::Directory => Some(&self.directory.as_ref()?.settings.roles),
+            Source::Directory(_) => {
+                let directory =
+                    self.directory.as_ref().filter(|directory| directory.source == *source)?;
+                Some(&directory.settings.roles)
+            }
         }
     }
 }

@@ -41,6 +41,11 @@ impl Broker for ClientSession {
         names::resolve_with_options(&self.context.router, address, hint)
     }
 
+    #[inline]
+    fn naming_version(&self) -> u64 {
+        self.context.router.settings.version()
+    }
+
     fn prefer_existing_queues(&mut self, topics: &Address) -> Option<Address> {
         names::prefer_existing_queues(&self.context.router, topics)
     }

@@ -88,6 +88,7 @@ impl Producer {
                     (&*by_subject, None)
                 }
             };
+            addresses.revalidate(context.broker);
             match addresses.get(to, hint) {
                 Some(known) => known,
                 None => addresses.insert(to, hint, resolve(context.broker, to, hint)?),

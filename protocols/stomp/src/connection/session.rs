@@ -85,6 +85,7 @@ impl StompSession {
             incoming.annotate().reply_to = Some(destination);
         }
         let name_size = self.settings.limits.name_size;
+        self.addresses.cache.revalidate(context.broker);
         let address = match self.addresses.cache.get(&to, hint) {
             Some(address) => address,
             None => self.addresses.resolve(context.broker, &to, hint, name_size)?,
