@@ -16,6 +16,7 @@ from harness.client import TIMEOUT_SECONDS
 from harness.fault_proxy import FaultProxy
 from harness.migration import OldBroker
 from harness.remote_brokers import on_artemis, on_classic, on_rabbitmq
+from harness.secured import SecuredBroker
 from harness.stomp_client import StompClient
 
 pytestmark = pytest.mark.timeout(600)  # The first run downloads the brokers.
@@ -167,6 +168,7 @@ def test_rabbitmqs_queues_can_come_from_a_definitions_file(old, amqp):
     done = old.migrate("--definitions", "rabbit.json", status=1)
     assert f"not moved: {stream}: it is a stream" in done.stderr
     assert "the virtual host shop has queues too" in done.stderr
+    assert "only the queues in rabbit.json were checked, 3 in this virtual host" in done.stderr
     letters = take(amqp.subscribe(dead), 2)
     assert [letter.annotations["x-first-death-queue"] for letter in letters] == [work, work]
     assert letters[0].properties["ferrymq_original_dupl_id"] == "same"
@@ -207,6 +209,114 @@ def test_a_full_queue_leaves_the_rest_at_the_source_in_order(old, amqp):
     with old.amqp() as client:
         rest = take(client.subscribe(old.address(queue)), 295)
     assert [one.text for one in rest] == [str(number) for number in range(5, 300)]
+
+
+def drop_oldest(kind, pattern, limit):
+    return f'[[policy]]\n{kind} = "{pattern}"\noverflow = "drop-oldest"\n{limit}\n'
+
+
+@only_on(ARTEMIS)
+@pytest.mark.settings(
+    drop_oldest("queues", "*.capped", "max_messages = 5")
+    + drop_oldest("queues", "*.sized", 'max_bytes = "1 MiB"')
+)
+def test_a_backlog_that_a_queue_might_drop_stays_at_the_source(old, amqp):
+    capped, sized = old.queue("capped"), old.queue("sized")
+    old.send(old.address(capped), numbered(5))
+    old.send(old.address(sized), numbered(1))
+    done = old.migrate(status=1)
+    assert counts(done, capped) == ["5", "5", "5", "0"]
+    assert counts(done, sized) == ["1", "0", "0", "1"]
+    assert "drops its oldest messages beyond max_bytes" in done.stderr
+
+    old.send(old.address(capped), numbered(1))
+    assert "beyond max_messages = 5" in old.migrate("--dry-run", only=capped, status=1).stderr
+    assert counts(old.migrate(status=1), capped) == ["1", "0", "0", "1"]
+    assert [one.text for one in take(amqp.subscribe(capped), 5)] == list("01234")
+
+
+@only_on(ARTEMIS)
+@pytest.mark.parametrize(
+    "place",
+    [
+        pytest.param(place, marks=pytest.mark.settings(drop_oldest(*rule, "max_messages = 2")))
+        for place, rule in (("the staging queue", ("queues", ">")), ("/topic/", ("topics", ">")))
+    ],
+)
+def test_a_backlog_that_a_subscription_might_drop_stays_at_the_source(old, place):
+    topic = f"{old.prefix}.prices"
+    with old.amqp(old.prefix) as client:
+        client.subscribe(old.topic(topic), durable="audit").close()
+    old.send(old.topic(topic), numbered(3))
+    done = old.migrate(status=1)
+    assert counts(done, f"{old.prefix}.audit") == ["3", "0", "0", "3"]
+    assert f"it may not fit in {place}" in done.stderr
+
+
+@only_on(CLASSIC)
+@pytest.mark.settings(drop_oldest("queues", "*.capped", "max_messages = 2"))
+def test_classics_queues_are_read_although_their_counts_have_drifted(old, amqp):
+    queue, capped, empty = old.queue("drifted"), old.queue("capped"), old.queue("empty")
+    for name in (queue, capped):
+        old.send(old.address(name), numbered(3))
+    with old.amqp() as client:
+        client.subscribe(old.address(empty)).close()
+    with old.drifted_counts():
+        done = old.migrate(status=1)
+    assert counts(done, queue) == ["0", "3", "3", "0"]
+    assert counts(done, empty) == ["0", "0", "0", "0"]
+    assert f"stays at the source: it may not fit in /queue/{capped}" in done.stderr
+    assert [one.text for one in take(amqp.subscribe(capped), 2)] == ["0", "1"]
+    assert counts(old.migrate("--dry-run", status=1), capped) == ["1", "0", "0"]
+
+
+@only_on(CLASSIC)
+def test_classics_subscriptions_with_ambiguous_names_are_listed(old):
+    queue, topic = f"{old.prefix}:audit", old.topic(f"{old.prefix}.prices")
+    for client_id, name in ((old.prefix, "audit"), (old.prefix, "a:b"), (f"{old.prefix}:a", "b")):
+        with old.amqp(client_id) as client:
+            client.subscribe(topic, durable=name).close()
+    old.send(topic, numbered(2))
+    old.send(old.address(queue), numbered(1))
+    done = old.migrate(*old.no_local_none, status=1)
+    assert counts(done, queue) == ["1", "1", "1", "0"]
+    for name in ("audit#1", "a:b#1", "a:b#2"):
+        assert counts(done, f"{old.prefix}:{name}") == ["2", "0", "2"]
+        assert f"not moved: {old.prefix}:{name}: the subscription" in done.stderr
+
+
+@only_on(RABBITMQ)
+def test_a_consumer_at_rabbitmq_may_hold_messages_that_are_not_counted(old):
+    queue = old.queue("held")
+    old.send(old.address(queue), numbered(1))
+    with old.amqp() as client:
+        client.subscribe(old.address(queue)).receive()
+        assert (
+            f"not moved: {queue}: any messages that its consumers" in old.migrate(status=1).stderr
+        )
+
+
+@only_on(ARTEMIS)
+@pytest.mark.settings("", in_memory=True)
+def test_a_target_that_stores_nothing_is_refused(old):
+    old.send(old.address(old.queue("kept")), numbered(1))
+    for flags in ([], ["--dry-run"]):
+        assert "--in-memory" in old.migrate(*flags, status=2).stderr
+
+
+@on_classic
+def test_a_user_is_warned_about_schedules_and_unknown_storage(classic, tmp_path, monkeypatch):
+    with SecuredBroker(tmp_path) as broker:
+        login = broker.add("mover", "--send > --consume > --manage >")
+        monkeypatch.setenv("FERRYMQ_PASSWORD", login.password)
+        old = OldBroker(classic, broker, tmp_path)
+        stomp = StompClient(classic.ports["stomp"])
+        stomp.send_frame(f"/queue/{old.queue('cron')}", "a", {"AMQ_SCHEDULED_CRON": "0 0 1 1 *"})
+        stomp.drop()
+        for flags in (["--dry-run"], []):
+            done = old.migrate("--user", "mover", *flags, only="ActiveMQ.Scheduler")
+            assert 'jobs become belong to the user "mover"' in done.stderr
+            assert "make sure that it does not run with --in-memory" in done.stderr
 
 
 @on_activemq

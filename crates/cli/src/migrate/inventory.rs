@@ -29,10 +29,21 @@ pub(super) struct Backlog {
     pub(super) placement: Placement,
     /// The number of messages, including the scheduled ones.
     pub(super) count: u64,
+    pub(super) accuracy: Accuracy,
     pub(super) scheduled: u64,
     pub(super) consumers: u64,
     /// Why the backlog cannot be moved, if it cannot.
     pub(super) obstacle: Option<String>,
+}
+
+/// How far the source's count of a backlog can be trusted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Accuracy {
+    Exact,
+    /// The count can drift, so a queue that is counted as empty may have messages.
+    Drifting,
+    /// The count leaves out the messages that consumers hold.
+    ReadyOnly,
 }
 
 /// How a backlog is read from the source.
@@ -84,13 +95,32 @@ pub(super) struct Selection {
 impl Inventory {
     /// Returns the number of messages in a backlog. A broker may delete a queue that is empty.
     pub(super) fn count(&self, name: &str) -> u64 {
-        self.backlogs.iter().find(|backlog| backlog.name == name).map_or(0, |found| found.count)
+        self.find(name).map_or(0, |found| found.count)
+    }
+
+    /// Returns whether a backlog has consumers whose messages its count leaves out.
+    pub(super) fn has_uncounted(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|one| one.accuracy == Accuracy::ReadyOnly && one.consumers > 0)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<&Backlog> {
+        self.backlogs.iter().find(|backlog| backlog.name == name)
     }
 }
 
 impl Backlog {
     pub(super) fn new(name: String, origin: Origin, placement: Placement, count: u64) -> Self {
-        Self { name, origin, placement, count, scheduled: 0, consumers: 0, obstacle: None }
+        let accuracy = Accuracy::Exact;
+        Self {
+            name,
+            origin,
+            placement,
+            count,
+            accuracy,
+            scheduled: 0,
+            consumers: 0,
+            obstacle: None,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ mod client;
 mod inventory;
 mod message;
 mod report;
+mod room;
 mod source;
 mod state;
 mod target;
@@ -68,8 +69,16 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
         if backlog.obstacle.is_none() {
             backlog.obstacle = target.obstacle(&backlog.placement).await?;
         }
+        // A real run checks the room just before each transfer, once the queue exists.
+        if dry_run && backlog.obstacle.is_none() {
+            let room = target.room(&backlog.placement).await?;
+            backlog.obstacle =
+                room.filter(|room| backlog.count > room.messages).map(|room| room.reason);
+        }
     }
+    before.warnings.extend(target.check_storage().await?);
     before.warnings.extend(target.ownership_warning(&before));
+    before.warnings.extend(target.schedule_warning(&before));
     if dry_run {
         return report::plan(&before);
     }
@@ -78,6 +87,7 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
         source: &source,
         target: &target,
         state: State::load(state, source.identity())?,
+        room: None,
         progress: progress_bar(&before),
         stopping: on_signal().map_err(Failure::other)?,
     };
@@ -90,8 +100,12 @@ pub(crate) async fn run(options: Options) -> Result<(), Failure> {
 
     let after = recount(&source, &selection, &before, &outcomes).await;
     if let Ok(after) = &after {
-        let emptied = before.backlogs.iter().filter(|backlog| after.count(&backlog.name) == 0);
-        state.forget(emptied.map(|backlog| &*backlog.name))?;
+        // A count of zero can be wrong, so the transfer must also have run to its end.
+        let emptied = before.backlogs.iter().zip(&outcomes).filter(|(backlog, outcome)| {
+            let is_finished = outcome.failure.is_none() && !stopping.is_cancelled();
+            is_finished && after.count(&backlog.name) == 0 && !after.has_uncounted(&backlog.name)
+        });
+        state.forget(emptied.map(|(backlog, _)| &*backlog.name))?;
     }
     let result = report::comparison(&before, &outcomes, after);
     match stopping.is_cancelled() {
@@ -114,6 +128,7 @@ async fn recount(
         attempts -= 1;
         let is_settled = before.backlogs.iter().zip(outcomes).all(|(backlog, outcome)| {
             after.count(&backlog.name) <= backlog.count.saturating_sub(outcome.moved)
+                && !after.has_uncounted(&backlog.name)
         });
         if is_settled || attempts == 0 {
             return Ok(after);

@@ -65,6 +65,11 @@ pub(super) fn comparison(
         warnings.extend(warnings_of(outcome).map(named));
         problems.extend(obstacle(backlog));
         problems.extend(problems_of(backlog, outcome, left).into_iter().map(named));
+        let has_uncounted = after.as_ref().is_ok_and(|after| after.has_uncounted(&backlog.name));
+        if has_uncounted && backlog.obstacle.is_none() {
+            let why = "any messages that its consumers hold, which the source does not count";
+            problems.push(named(format!("{why}; stop the consumers")));
+        }
     }
     match after {
         Ok(after) => {

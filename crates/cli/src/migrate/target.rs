@@ -11,8 +11,11 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::client::Client;
-use super::inventory::{Inventory, Placement, Subscription, queue_address, topic_address};
+use super::inventory::{
+    Backlog, Inventory, Origin, Placement, Subscription, queue_address, topic_address,
+};
 use super::message::TOPIC;
+use super::room::Room;
 use super::transfer::Link;
 use crate::amqp;
 use crate::api::{self, Api};
@@ -51,6 +54,22 @@ impl Target {
         }
         api.get("/api/queues", &[("limit", Some("1".into()))]).await?;
         Ok(Self { endpoint, api })
+    }
+
+    /// Refuses a FerryMQ that stores nothing. Returns a warning if the user may not find that out.
+    pub(super) async fn check_storage(&self) -> Result<Option<String>, Failure> {
+        match self.api.get("/api/overview", &[]).await {
+            Ok(overview) if overview["storage"].is_null() => Err(FailureKind::Usage.because(
+                "FerryMQ runs with --in-memory, so it would lose the messages when it stops",
+            )),
+            Ok(_) => Ok(None),
+            Err(why) if why.code == FailureKind::Denied => Ok(Some(
+                "only a monitor or an administrator can see whether FerryMQ stores its messages; \
+                 make sure that it does not run with --in-memory"
+                    .into(),
+            )),
+            Err(why) => Err(why),
+        }
     }
 
     /// Returns why `placement` cannot be used, if it cannot.
@@ -95,7 +114,46 @@ impl Target {
         })
     }
 
-    /// Creates a subscription that does not exist yet. A queue is created by its first message.
+    /// A schedule fires with the permissions that its sender has at that time.
+    pub(super) fn schedule_warning(&self, inventory: &Inventory) -> Option<String> {
+        let user = &self.endpoint.url.login.as_ref()?.user;
+        let has_jobs = |backlog: &Backlog| {
+            matches!(backlog.origin, Origin::ClassicScheduler { .. }) && backlog.count > 0
+        };
+        inventory.backlogs.iter().any(has_jobs).then(|| {
+            format!(
+                "the schedules that Classic's jobs become belong to the user {user:?}, and stop \
+                 firing if that user is removed, or is an LDAP or token user and disconnects"
+            )
+        })
+    }
+
+    /// Returns the room in `placement` or its staging queue, whichever has less, if one of them
+    /// drops its oldest messages. Only those that exist have settings to read.
+    pub(super) async fn room(&self, placement: &Placement) -> Result<Option<Room>, Failure> {
+        let held = |found: &Value| found["messages"].as_u64().unwrap_or_default();
+        let (mut places, mut staged) = (Vec::new(), 0);
+        if let Placement::Subscription(_) = placement {
+            let name = staging_queue(placement);
+            staged = self.queue(&name).await?.as_ref().map_or(0, held);
+            places.push((format!("the staging queue {name}"), queue_path(&name), staged));
+        }
+        if let Some(found) = self.find(placement).await? {
+            let path = match placement {
+                Placement::Queue(name) => queue_path(name),
+                _ => format!("/api/subscriptions/{}", found["id"]),
+            };
+            places.push((placement.to_string(), path, held(&found) + staged));
+        }
+        let mut rooms = Vec::new();
+        for (place, path, held) in places {
+            let settings = self.get(&format!("{path}/settings")).await?;
+            rooms.extend(settings.and_then(|settings| Room::of(&place, &settings, held)));
+        }
+        Ok(rooms.into_iter().min_by_key(|room| room.messages))
+    }
+
+    /// Creates a subscription that does not exist yet.
     pub(super) async fn prepare(&self, placement: &Placement) -> Result<(), Failure> {
         // The API shows a shared subscription as it does `topic::name`, so finding one proves
         // nothing. Creating either of them again is harmless.
@@ -115,7 +173,8 @@ impl Target {
         }
     }
 
-    /// Opens the link on which the messages for `placement` are sent.
+    /// Opens the link on which the messages for `placement` are sent. That creates a queue or a
+    /// staging queue that does not exist yet.
     pub(super) async fn sender(&self, placement: &Placement) -> Result<Link, Failure> {
         let address = match placement {
             Placement::Various => None,

@@ -8,9 +8,10 @@ use indicatif::ProgressBar;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
-use super::inventory::{Backlog, Origin};
+use super::inventory::{Accuracy, Backlog, Origin};
 use super::message::Message;
 use super::report::Outcome;
+use super::room::Room;
 use super::source::Source;
 use super::state::{History, State};
 use super::target::Target;
@@ -35,6 +36,8 @@ pub(super) struct Migration<'a> {
     pub(super) source: &'a Source,
     pub(super) target: &'a Target,
     pub(super) state: State,
+    /// The room that the current backlog's target had before the transfer, if it drops messages.
+    pub(super) room: Option<Room>,
     pub(super) progress: ProgressBar,
     pub(super) stopping: CancellationToken,
 }
@@ -62,9 +65,10 @@ impl Migration<'_> {
         outcome: &mut Outcome,
     ) -> Result<(), Failure> {
         let (target, placement) = (self.target, &backlog.placement);
+        let is_empty = backlog.count == 0 && backlog.accuracy != Accuracy::Drifting;
         if let Origin::ClassicScheduler { mbean } = &backlog.origin {
             return self.source.move_jobs(mbean, self, outcome).await;
-        } else if backlog.count == 0 && !placement.is_subscription() {
+        } else if is_empty && !placement.is_subscription() {
             return Ok(());
         }
         target.prepare(placement).await?;
@@ -83,6 +87,10 @@ impl Migration<'_> {
 
     async fn transfer(&mut self, backlog: &Backlog, outcome: &mut Outcome) -> Result<(), Failure> {
         let mut to = self.target.sender(&backlog.placement).await?;
+        self.room = to.client.keep_alive(self.target.room(&backlog.placement)).await?;
+        if let Some(room) = self.room.as_ref().filter(|room| backlog.count > room.messages) {
+            return Err(Failure::other(&room.reason));
+        }
         let mut from = self.receiver(&backlog.origin).await?;
         let ready = backlog.count.saturating_sub(backlog.scheduled);
         self.drain(backlog, ready, (&mut from, &mut to), outcome).await?;
@@ -134,7 +142,8 @@ impl Migration<'_> {
             if let Some(origins) = &mut origins {
                 from.client.keep_alive(origins.look_ahead()).await?;
             }
-            let is_owed = outcome.moved + (outcome.refusals.len() as u64) < expected;
+            // A source that has delivered more than it counted may owe any number of messages.
+            let is_owed = outcome.moved + outcome.refusals.len() as u64 != expected;
             let patience = if is_owed { OWED_WAIT } else { SURPLUS_WAIT };
             let batch = to.client.keep_alive(from.client.receive(from.id, size, patience)).await?;
             let Some(largest) = batch.iter().map(|one| one.payload.len()).max() else { break };
@@ -203,6 +212,12 @@ impl Migration<'_> {
                 }
             };
             let id = message.properties.message_id.as_ref().map(ToString::to_string);
+            // The source may have more messages than it counted, so the room is checked for each.
+            let taken = outcome.moved + sent.len() as u64;
+            if let Some(room) = self.room.as_ref().filter(|room| taken >= room.messages) {
+                outcome.refuse(id, room.reason.clone());
+                continue;
+            }
             let fingerprint = message.fingerprint();
             if backlog.placement.has_wildcard() && !message.note_topic() {
                 outcome.refuse(id, "it does not name the topic that it was sent to".into());

@@ -1,11 +1,13 @@
 //! Lists the queues, durable subscriptions and scheduled jobs of ActiveMQ Classic.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
 use super::classic_jobs;
 use super::jolokia::Jolokia;
 use crate::failure::{Failure, FailureKind};
-use crate::migrate::inventory::{Backlog, Inventory, Origin, Placement, Subscription};
+use crate::migrate::inventory::{Accuracy, Backlog, Inventory, Origin, Placement, Subscription};
 
 /// The name of the scheduler's backlog.
 const SCHEDULER: &str = "ActiveMQ.Scheduler";
@@ -23,20 +25,21 @@ pub(super) async fn list(jolokia: &Jolokia, no_local: &[String]) -> Result<Inven
     for (mbean, attributes) in queues {
         inventory.backlogs.push(queue(mbean, &attributes)?);
     }
+    let mut subscriptions = BTreeMap::new();
     for list in lists {
         for subscriber in broker[list].as_array().ok_or_else(|| missing(list))? {
-            let backlog = subscription(jolokia, text(subscriber, "objectName")?, no_local).await?;
+            let mbean = text(subscriber, "objectName")?;
+            let (key, backlog) = subscription(jolokia, mbean, no_local).await?;
             // A subscription with a wildcard can be listed once for each topic.
-            if inventory.backlogs.iter().all(|known| known.name != backlog.name) {
-                inventory.backlogs.push(backlog);
-            }
+            subscriptions.entry(key).or_insert(backlog);
         }
     }
-    let is_listed = |name: &&String| inventory.backlogs.iter().any(|known| known.name == **name);
+    let is_listed = |name: &&String| subscriptions.values().any(|known| known.name == **name);
     if let Some(name) = no_local.iter().find(|name| *name != "none" && !is_listed(name)) {
         let why = format!("--no-local: the source has no subscription {name:?}");
         return Err(FailureKind::NotFound.because(why));
     }
+    add_subscriptions(&mut inventory, subscriptions);
     let schedulers =
         jolokia.read_all(",service=JobScheduler,name=*", &["NextScheduleTime"]).await?;
     for (mbean, _) in schedulers {
@@ -58,6 +61,31 @@ pub(super) async fn list(jolokia: &Jolokia, no_local: &[String]) -> Result<Inven
     Ok(inventory)
 }
 
+/// Adds the subscriptions, which are keyed by client id and name. One whose `CLIENT:NAME` is
+/// ambiguous is not moved, because `--only`, `--skip` and `--no-local` could mean the other.
+fn add_subscriptions(
+    inventory: &mut Inventory,
+    subscriptions: BTreeMap<(String, String), Backlog>,
+) {
+    let mut uses = BTreeMap::<String, usize>::new();
+    for backlog in inventory.backlogs.iter().chain(subscriptions.values()) {
+        *uses.entry(backlog.name.clone()).or_default() += 1;
+    }
+    for ((client_id, name), mut backlog) in subscriptions {
+        if uses[&backlog.name] > 1 {
+            backlog.obstacle = Some(format!(
+                "the subscription {name:?} of client {client_id:?} cannot be told by name from a \
+                 queue or another subscription"
+            ));
+            let numbered = (1..).map(|number| format!("{}#{number}", backlog.name));
+            let mut unused =
+                numbered.filter(|name| !uses.contains_key(name) && inventory.find(name).is_none());
+            backlog.name = unused.next().expect("only finitely many names are in use");
+        }
+        inventory.backlogs.push(backlog);
+    }
+}
+
 /// Returns the name and size of each temporary queue, by its MBean's name.
 pub(super) async fn temporary_queues(
     jolokia: &Jolokia,
@@ -74,18 +102,22 @@ fn queue(mbean: String, attributes: &Value) -> Result<Backlog, Failure> {
         true => Origin::ClassicDeadLetters { address, mbean },
         false => Origin::Queue { address, capability: "queue" },
     };
+    // A consumer of a name with a wildcard or a comma would take the messages of other queues.
+    let is_plain = !name.contains(['*', '>', ',']);
     Ok(Backlog {
+        accuracy: if is_plain { Accuracy::Drifting } else { Accuracy::Exact },
         consumers: number(attributes, "ConsumerCount")?,
         obstacle: (attributes["Paused"] == true && count > 0).then(|| "it is paused".into()),
         ..Backlog::new(name.into(), origin, Placement::of_queue(name), count)
     })
 }
 
+/// Returns a subscription's client id and name, and its backlog.
 async fn subscription(
     jolokia: &Jolokia,
     mbean: &str,
     no_local: &[String],
-) -> Result<Backlog, Failure> {
+) -> Result<((String, String), Backlog), Failure> {
     let names = [
         "Active",
         "ClientId",
@@ -120,7 +152,7 @@ async fn subscription(
                    guess; name those that are with --no-local, or give --no-local none";
         backlog.obstacle = Some(why.into());
     }
-    Ok(backlog)
+    Ok(((client_id.into(), name.into()), backlog))
 }
 
 fn text<'a>(attributes: &'a Value, name: &str) -> Result<&'a str, Failure> {

@@ -18,7 +18,7 @@ use super::Source;
 use crate::api::{self, Api};
 use crate::failure::{Failure, FailureKind};
 use crate::migrate::client::Client;
-use crate::migrate::inventory::{Backlog, Inventory, Origin, Placement};
+use crate::migrate::inventory::{Accuracy, Backlog, Inventory, Origin, Placement};
 use crate::migrate::message::Message;
 
 const MANAGEMENT: &str = "/management";
@@ -80,6 +80,13 @@ pub(super) async fn list(
     let is_here = |one: &Definition| one.vhost.as_ref().is_none_or(|name| name == virtual_host);
     let (queues, elsewhere): (Vec<_>, Vec<_>) = queues.into_iter().partition(is_here);
     let mut inventory = Inventory::default();
+    if let Catalog::Definitions(path) = catalog {
+        inventory.warnings.push(format!(
+            "only the queues in {} were checked, {} in this virtual host; RabbitMQ may have others",
+            path.display(),
+            queues.len()
+        ));
+    }
     for name in elsewhere.into_iter().filter_map(|queue| queue.vhost).collect::<BTreeSet<_>>() {
         let warning = format!("the virtual host {name} has queues too; give --from-virtual-host");
         inventory.warnings.push(warning);
@@ -100,6 +107,7 @@ pub(super) async fn list(
         };
         let origin = Origin::Queue { address, capability: "queue" };
         let mut backlog = Backlog::new(name.clone(), origin, Placement::of_queue(&name), 0);
+        backlog.accuracy = Accuracy::ReadyOnly;
         match description {
             Ok(Description { count, consumers, is_stream }) => {
                 (backlog.count, backlog.consumers) = (count, consumers);
