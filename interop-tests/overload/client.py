@@ -90,3 +90,38 @@ class RawClient(ABC):
         while not self._inbox:
             await self._read()
         return self._inbox.popleft()
+
+
+class FrameClient(RawClient):
+    """A client whose protocol has one frame for a message, and answers only the frames that ask."""
+
+    _unanswered = 0
+    """The number of answers that the broker still owes."""
+
+    @abstractmethod
+    def _encode(self, address: str, message: Message) -> bytes:
+        """Returns the frame that sends a message."""
+
+    @abstractmethod
+    def _ask_for_answer(self, encoded: bytes) -> bytes:
+        """Returns the frame with a request for an answer."""
+
+    async def send(self, address: str, message: Message, count: int = 1):
+        await self._write_batch(*copies(self._encode(address, message), count))
+
+    async def send_part(self, address: str, message: Message, share: float):
+        encoded = self._encode(address, message)
+        await self.stream.write(encoded[: int(share * len(encoded))])
+
+    async def confirm(self):
+        while self._unanswered:
+            await self._read()
+
+    async def _write_batch(self, *frames: bytes):
+        """Writes frames, of which the last asks for an answer."""
+        self._unanswered += 1
+        await self.stream.write(b"".join([*frames[:-1], self._ask_for_answer(frames[-1])]))
+
+    async def _request(self, *frames: bytes):
+        await self._write_batch(*frames)
+        await self.confirm()

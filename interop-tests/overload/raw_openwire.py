@@ -7,7 +7,7 @@ import uuid
 
 from harness.client import Refused
 
-from .client import Delivery, Message, RawClient, copies
+from .client import Delivery, FrameClient, Message
 
 CONNECTION_INFO, CONSUMER_INFO, TRANSACTION_INFO, CONNECTION_ERROR = 3, 5, 7, 16
 DISPATCH, ACK, BYTES_MESSAGE, RESPONSE, EXCEPTION_RESPONSE = 21, 22, 24, 30, 31
@@ -63,10 +63,10 @@ def raw_object(source: io.BytesIO) -> bytes:
     return source.getvalue()[start : source.tell()]
 
 
-class RawOpenWire(RawClient):
+class RawOpenWire(FrameClient):
     async def open(self):
         self._id, self._numbers = string(f"ID:{uuid.uuid4()}"), itertools.count(1)
-        self._transaction, self._unanswered = NULL, 0
+        self._transaction = NULL
         offer = b"\1ActiveMQ" + struct.pack(">i", 12) + NULL
         await self.stream.write(struct.pack(">I", len(offer)) + offer)
         await self._request(frame(CONNECTION_INFO, b"\1\x78", self._id, bytes(10)))
@@ -75,19 +75,6 @@ class RawOpenWire(RawClient):
         """Begins a transaction, to which all later sends belong."""
         self._transaction = struct.pack(">BBq", 1, 111, next(self._numbers)) + b"\1\x78" + self._id
         await self.stream.write(frame(TRANSACTION_INFO, NULL, self._transaction, b"\0"))
-
-    async def send(self, address: str, message: Message, count: int = 1):
-        frames = copies(self._encode(address, message), count)
-        frames[-1] = self._with_response(frames[-1])
-        await self.stream.write(b"".join(frames))
-
-    async def send_part(self, address: str, message: Message, share: float):
-        encoded = self._encode(address, message)
-        await self.stream.write(encoded[: int(share * len(encoded))])
-
-    async def confirm(self):
-        while self._unanswered:
-            await self._read()
 
     async def subscribe(self, addresses: list[str], prefetch: int | None):
         """OpenWire settles nothing on delivery, so no `prefetch` means the largest one."""
@@ -115,13 +102,8 @@ class RawOpenWire(RawClient):
         properties = octets(struct.pack(">i", len(entries)) + b"".join(entries))
         return frame(BYTES_MESSAGE, start, headers, octets(message.body), properties, MESSAGE_END)
 
-    def _with_response(self, encoded: bytes) -> bytes:
-        self._unanswered += 1
+    def _ask_for_answer(self, encoded: bytes) -> bytes:
         return encoded[:RESPONSE_REQUIRED] + b"\1" + encoded[RESPONSE_REQUIRED + 1 :]
-
-    async def _request(self, *frames: bytes):
-        await self.stream.write(b"".join([*frames[:-1], self._with_response(frames[-1])]))
-        await self.confirm()
 
     async def _read(self):
         [size] = struct.unpack(">I", await self.stream.read_exactly(4))

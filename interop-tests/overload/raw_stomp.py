@@ -5,14 +5,14 @@ import itertools
 from harness.client import Refused
 from harness.secured import connect_frame, frame
 
-from .client import Delivery, Message, RawClient, copies
+from .client import Delivery, FrameClient, Message
 
 
-class RawStomp(RawClient):
+class RawStomp(FrameClient):
     async def open(self):
         self._ids = itertools.count()
         self._transaction = {}
-        # The number of CONNECTED and RECEIPT frames that the broker still owes.
+        # The broker owes the CONNECTED frame.
         self._unanswered = 1
         await self.stream.write(connect_frame())
         await self.confirm()
@@ -22,28 +22,13 @@ class RawStomp(RawClient):
         self._transaction = {"transaction": next(self._ids)}
         await self.stream.write(frame("BEGIN", self._transaction))
 
-    async def send(self, address: str, message: Message, count: int = 1):
-        frames = copies(self._encode(address, message), count)
-        frames[-1] = self._with_receipt(frames[-1])
-        await self.stream.write(b"".join(frames))
-
-    async def send_part(self, address: str, message: Message, share: float):
-        encoded = self._encode(address, message)
-        await self.stream.write(encoded[: int(share * len(encoded))])
-
-    async def confirm(self):
-        while self._unanswered:
-            await self._read()
-
     async def subscribe(self, addresses: list[str], prefetch: int | None):
         mode = {"ack": "client-individual", "prefetch-count": prefetch} if prefetch else {}
         frames = [
             frame("SUBSCRIBE", {"destination": address, "id": next(self._ids), **mode})
             for address in addresses
         ]
-        frames[-1] = self._with_receipt(frames[-1])
-        await self.stream.write(b"".join(frames))
-        await self.confirm()
+        await self._request(*frames)
 
     async def settle(self, delivery: Delivery, reject: bool = False):
         command, headers = ("NACK", {"requeue": "false"}) if reject else ("ACK", {})
@@ -54,8 +39,7 @@ class RawStomp(RawClient):
         headers |= {"persistent": str(message.persistent).lower()}
         return frame("SEND", headers | self._transaction | message.headers, message.body)
 
-    def _with_receipt(self, encoded: bytes) -> bytes:
-        self._unanswered += 1
+    def _ask_for_answer(self, encoded: bytes) -> bytes:
         return encoded.replace(b"\n", b"\nreceipt:%d\n" % next(self._ids), 1)
 
     async def _read(self):
