@@ -87,6 +87,18 @@ def test_a_management_command_logs_in_with_a_token(broker, issuer, trust, monkey
     assert status == 0, printed
 
 
+def test_send_and_receive_log_in_with_a_long_token(broker, issuer, trust, monkeypatch):
+    trust(issuer)
+    groups = [f"group-{number}" for number in range(300)]
+    options = f"--url=amqp://127.0.0.1:{broker.port}", "--user=token", "orders.new"
+    monkeypatch.setenv("FERRYMQ_PASSWORD", issuer.token(groups=groups))
+    status, printed = ferrymq("send", *options, "hello")
+    assert status == 0, printed
+    assert ferrymq("receive", "--count=1", *options) == (0, "hello\n")
+    monkeypatch.setenv("FERRYMQ_PASSWORD", issuer.token(groups=groups, aud="other"))
+    assert "the token is for another audience" in ferrymq("send", *options, "hello")[1]
+
+
 def test_a_token_gives_its_subject_the_mapped_roles_and_no_more(broker, issuer, trust, connect):
     trust(issuer)
     assert "a login is needed" in log_in(broker.port)

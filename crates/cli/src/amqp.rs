@@ -20,7 +20,7 @@ use uuid::Uuid;
 
 use crate::connection::{BrokerEndpoint, ConnectionOptions, HANDSHAKE_TIMEOUT};
 use crate::failure::{Failure, FailureKind};
-use crate::local_broker;
+use crate::{local_broker, sasl};
 
 /// The idle time-out, after which a silent broker counts as lost.
 const IDLE_MILLIS: u32 = 60_000;
@@ -76,14 +76,18 @@ impl BrokerOptions {
             Some(Login { user, password }) => SaslProfile::Plain { username: user, password },
             None => SaslProfile::Anonymous,
         };
-        let builder = Connection::builder()
+        let mut builder = Connection::builder()
             .container_id(format!("ferrymq-{}", Uuid::new_v4()))
             .hostname(self.virtual_host.as_deref().unwrap_or(&endpoint.url.host))
             .properties(Fields::from_iter([("product".into(), "ferrymq".into())]))
-            .idle_time_out(IDLE_MILLIS)
-            .sasl_profile(profile);
-        let opened =
-            timeout(HANDSHAKE_TIMEOUT, builder.open_with_stream(endpoint.dial().await?)).await;
+            .idle_time_out(IDLE_MILLIS);
+        let stream = endpoint.dial().await?;
+        let open = async {
+            let mut transport = sasl::begin(stream).await?;
+            builder.negotiate_sasl(&mut transport, profile).await?;
+            builder.open_with_stream(sasl::end(transport)).await
+        };
+        let opened = timeout(HANDSHAKE_TIMEOUT, open).await;
         let opened = opened.map_err(|_| endpoint.wrong_protocol("AMQP 1.0", "it is silent"))?;
         let mut connection = opened.map_err(|error| open_failure(&endpoint, error))?;
         match Session::begin(&mut connection).await {

@@ -20,6 +20,7 @@ mod queues;
 mod receive;
 mod replay;
 mod replicas;
+mod sasl;
 mod schedules;
 mod send;
 mod status;
