@@ -28,6 +28,8 @@ pub struct Authenticator {
     pub(super) failed_logins: AtomicU64,
     /// The key for the fast password hashes that each [`User`] caches.
     secret: [u8; 32],
+    /// The key from which the secrets of each single sign-on are derived.
+    pub(super) sign_on_secret: [u8; 32],
 }
 
 /// What the transport knows about a client before the client logs in.
@@ -65,6 +67,7 @@ impl Authenticator {
             hash_scheduler: LoginScheduler::new(1),
             failed_logins: AtomicU64::new(0),
             secret: rand::random(),
+            sign_on_secret: rand::random(),
         })
     }
 

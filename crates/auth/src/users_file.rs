@@ -13,6 +13,7 @@ use tracing::{info, warn};
 
 use super::first_admin::FirstAdmin;
 use super::provider::{ProviderLogins, Providers};
+use super::sessions::Sessions;
 use super::user_list::{Roles, with_roles};
 use super::{Error, User, UserList, UserName};
 
@@ -30,6 +31,7 @@ pub(super) struct UsersFile {
     /// The lock is held only to clone or replace the pointer.
     loaded: Mutex<Arc<LoadedUsers>>,
     pub(super) provider_logins: ProviderLogins,
+    pub(super) sessions: Sessions,
     pub(super) revocations: Notify,
     /// Set once there are users. The broker never goes back to having none.
     pub(super) users_added: SetOnce<()>,
@@ -57,13 +59,14 @@ impl UsersFile {
         allow_anonymous: bool,
     ) -> Result<Self, Error> {
         let loaded = Arc::new(LoadedUsers { anyone: Some(User::anyone()), ..Default::default() });
-        let (provider_logins, revocations, users_added) = Default::default();
+        let (provider_logins, sessions, revocations, users_added) = Default::default();
         let file = Self {
             path,
             first_admin,
             allow_anonymous,
             loaded: loaded.into(),
             provider_logins,
+            sessions,
             revocations,
             users_added,
         };
@@ -135,6 +138,7 @@ impl UsersFile {
             }
         }
         self.provider_logins.review(&next);
+        self.sessions.review(&next);
         earlier.anyone.iter().for_each(|anyone| anyone.revoke());
         self.revocations.notify_one();
         let _ = self.users_added.set(());

@@ -1,6 +1,6 @@
-//! An issuer's signing keys (RFC 7517), which are fetched when a login needs them.
+//! An issuer's signing keys (RFC 7517), which are fetched when a login needs them, and the
+//! endpoints that are discovered with them.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tracing::{debug, warn};
 use url::Url;
 
-use super::client::{Client, host};
+use super::client::{Client, check_transport};
 use super::{Failure, OidcSettings};
 
 /// The least time between two fetches. Any stranger can ask for one, with an unknown key id.
@@ -41,6 +41,7 @@ enum Location {
 #[derive(Clone, Default)]
 struct State {
     keys: Vec<Key>,
+    endpoints: Option<Endpoints>,
     /// When the fetch that got `keys` began.
     fetched_at: Option<Instant>,
     /// When the last fetch that has ended began, and why it failed.
@@ -61,6 +62,18 @@ struct Key {
 struct Metadata {
     issuer: String,
     jwks_uri: Url,
+    // An issuer that logs in no browsers may have anything here.
+    #[serde(default)]
+    authorization_endpoint: serde_json::Value,
+    #[serde(default)]
+    token_endpoint: serde_json::Value,
+}
+
+/// The issuer's endpoints for the authorization code flow.
+#[derive(Clone)]
+pub(super) struct Endpoints {
+    pub(super) authorization: Url,
+    pub(super) token: Url,
 }
 
 #[derive(Deserialize)]
@@ -118,6 +131,21 @@ impl KeySet {
         })
     }
 
+    /// Returns the endpoints, which are discovered again if they are old or the last fetch failed.
+    pub(super) async fn endpoints(self: &Arc<Self>) -> Result<Endpoints, String> {
+        let is_fresh = |state: &State| {
+            state.error.is_none() && state.fetched_at.is_some_and(|at| at.elapsed() < self.refresh)
+        };
+        if !is_fresh(&self.state.borrow()) {
+            let fetch = timeout(MIN_FETCH_INTERVAL + self.timeout, self.fetch_anew());
+            fetch.await.map_err(|_| self.no_answer())?;
+        }
+        let state = self.state.borrow();
+        let url = self.location.url();
+        let missing = || format!("{url} has no https:// authorization_endpoint and token_endpoint");
+        state.error.clone().map_or_else(|| state.endpoints.clone().ok_or_else(missing), Err)
+    }
+
     /// Returns once a fetch that began after this call has ended.
     async fn fetch_anew(self: &Arc<Self>) {
         let (asked_at, mut state) = (Instant::now(), self.state.subscribe());
@@ -148,14 +176,15 @@ impl KeySet {
             let fetched = timeout(set.timeout, set.fetch()).await;
             let fetched = fetched.unwrap_or_else(|_| Err(set.no_answer()));
             match &fetched {
-                Ok(keys) => debug!(keys = keys.len(), "fetched the OIDC issuer's keys"),
+                Ok((keys, _)) => debug!(keys = keys.len(), "fetched the OIDC issuer's keys"),
                 Err(error) => warn!("cannot fetch the OIDC issuer's keys: {error}"),
             }
             set.state.send_modify(|state| {
                 (state.attempted_at, state.is_fetching) = (began_at, false);
                 match fetched {
-                    Ok(keys) => {
-                        (state.keys, state.fetched_at, state.error) = (keys, began_at, None)
+                    Ok(fetched) => {
+                        (state.keys, state.endpoints) = fetched;
+                        (state.fetched_at, state.error) = (began_at, None);
                     }
                     Err(error) => state.error = Some(error),
                 }
@@ -163,27 +192,38 @@ impl KeySet {
         });
     }
 
-    async fn fetch(&self) -> Result<Vec<Key>, String> {
-        let url = match &self.location {
-            Location::Keys(url) => url.clone(),
+    async fn fetch(&self) -> Result<(Vec<Key>, Option<Endpoints>), String> {
+        let (url, endpoints) = match &self.location {
+            Location::Keys(url) => (url.clone(), None),
             Location::Discovery(url) => {
-                let Metadata { issuer, jwks_uri } = self.client.get_json(url).await?;
-                if issuer != self.issuer {
-                    return Err(format!(
-                        "{url} is of the issuer {issuer:?}, not {:?}",
-                        self.issuer
-                    ));
+                let metadata: Metadata = self.client.get_json(url).await?;
+                let (found, wanted) = (&metadata.issuer, &self.issuer);
+                if found != wanted {
+                    return Err(format!("{url} is of the issuer {found:?}, not {wanted:?}"));
                 }
-                check_transport(&jwks_uri, url.scheme() == "http")?;
-                jwks_uri
+                let allows_loopback = url.scheme() == "http";
+                check_transport(&metadata.jwks_uri, allows_loopback)?;
+                (metadata.jwks_uri.clone(), metadata.endpoints(allows_loopback))
             }
         };
         let Document { keys } = self.client.get_json(&url).await?;
-        Ok(keys.into_iter().filter_map(Key::parse).collect())
+        Ok((keys.into_iter().filter_map(Key::parse).collect(), endpoints))
     }
 
     fn no_answer(&self) -> String {
         format!("{}: no answer within {:?}", self.location.url(), self.timeout)
+    }
+}
+
+impl Metadata {
+    /// Returns the endpoints, unless one is missing or is not safe to use.
+    fn endpoints(&self, allows_loopback: bool) -> Option<Endpoints> {
+        let parse = |value: &serde_json::Value| {
+            let url = Url::parse(value.as_str()?).ok()?;
+            check_transport(&url, allows_loopback).is_ok().then_some(url)
+        };
+        let authorization = parse(&self.authorization_endpoint)?;
+        Some(Endpoints { authorization, token: parse(&self.token_endpoint)? })
     }
 }
 
@@ -220,16 +260,5 @@ impl Key {
             algorithm: jwk.common.key_algorithm,
             key,
         })
-    }
-}
-
-/// Refuses an address from which someone on the network could supply keys.
-fn check_transport(url: &Url, allows_loopback: bool) -> Result<(), String> {
-    let is_loopback =
-        host(url) == "localhost" || host(url).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    match url.scheme() {
-        "https" => Ok(()),
-        "http" if allows_loopback && is_loopback => Ok(()),
-        _ => Err(format!("the keys must be fetched over https://, and not from {url}")),
     }
 }

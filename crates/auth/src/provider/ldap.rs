@@ -3,18 +3,17 @@
 
 use std::net::IpAddr;
 use std::path::Path;
-use std::sync::Arc;
 
 use foldhash::HashMap;
-use ldap3::asn1::StructureTag;
-use ldap3::{
-    Ldap, LdapConnAsync, LdapConnSettings, LdapError, ResultEntry, Scope, SearchOptions, StdStream,
-};
 use parking_lot::Mutex;
+use rasn_ldap::ResultCode;
+use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
+use tokio_rustls::client::TlsStream;
 use tracing::debug;
 
 use super::client::Client;
+use super::ldap_connection::{Connection, Entry, Error};
 use super::ldap_settings::{LdapSettings, ServiceAccount};
 use super::{Failure, Identity, Source};
 use crate::UserName;
@@ -24,14 +23,19 @@ use crate::password::sign;
 const LDAPS_PORT: u16 = 636;
 const MAX_CONNECTIONS: usize = 8;
 const MAX_CACHED_LOGINS: usize = 10_000;
-const MAX_GROUPS: i32 = 10_000;
+const MAX_GROUPS: u32 = 10_000;
 const MEMBER_OF: &str = "memberOf";
 
-/// The result codes with which directories refuse a wrong password or a locked account:
-/// `constraintViolation`, `inappropriateAuthentication`, `invalidCredentials`,
-/// `insufficientAccessRights` and `unwillingToPerform` (RFC 4511, appendix A).
-const BIND_REFUSALS: [u32; 5] = [19, 48, 49, 50, 53];
-const SIZE_LIMIT_EXCEEDED: u32 = 4;
+/// The result codes with which directories refuse a wrong password or a locked account.
+const BIND_REFUSALS: [ResultCode; 5] = [
+    ResultCode::ConstraintViolation,
+    ResultCode::InappropriateAuthentication,
+    ResultCode::InvalidCredentials,
+    ResultCode::InsufficientAccessRights,
+    ResultCode::UnwillingToPerform,
+];
+
+type Ldap = Connection<TlsStream<TcpStream>>;
 
 /// The directory, with the logins that it has confirmed recently.
 pub(crate) struct Directory {
@@ -43,13 +47,6 @@ pub(crate) struct Directory {
     /// Each login and the time of its check, by a hash of its name and password under `secret`.
     cache: Mutex<HashMap<[u8; 32], (Identity, Instant)>>,
     secret: [u8; 32],
-}
-
-/// An entry that a search has found.
-struct Entry {
-    dn: String,
-    /// The name and the value of each attribute that is text.
-    attributes: Vec<(String, String)>,
 }
 
 impl Directory {
@@ -93,26 +90,15 @@ impl Directory {
         }
         let ask = async {
             let _turn = self.scheduler.turn(from).await;
-            let (connection, mut ldap) = self.connect().await.map_err(failed("connecting"))?;
-            let exchange = async move {
-                let identity = self.identify(&mut ldap, name, &passwords).await;
-                let _ = ldap.unbind().await;
-                identity
-            };
-            // The connection ends once the exchange has dropped its handle.
-            tokio::join!(exchange, connection.drive()).0
+            let stream = self.client.connect_tls(&self.settings.url, LDAPS_PORT).await;
+            let mut ldap = Ldap::new(stream.map_err(Error::Io).map_err(failed("connecting"))?);
+            let identity = self.identify(&mut ldap, name, &passwords).await;
+            ldap.close().await;
+            identity
         };
         let limit = self.settings.timeout;
         let no_answer = |_| Failure::Unavailable(format!("no answer within {limit:?}"));
         timeout(limit, ask).await.map_err(no_answer)?
-    }
-
-    async fn connect(&self) -> Result<(LdapConnAsync, Ldap), LdapError> {
-        let socket = self.client.connect(&self.settings.url, LDAPS_PORT).await?.into_std()?;
-        let options = LdapConnSettings::new()
-            .set_config(Arc::clone(&self.client.tls))
-            .set_std_stream(StdStream::Tcp(socket));
-        LdapConnAsync::from_url_with_settings(options, &self.settings.url).await
     }
 
     async fn identify(
@@ -141,8 +127,7 @@ impl Directory {
 
     async fn bind_as_service(&self, ldap: &mut Ldap) -> Result<(), Failure> {
         let Some(ServiceAccount { dn, password }) = &self.service_account else { return Ok(()) };
-        let bound = ldap.simple_bind(dn, password).await.and_then(|result| result.success());
-        bound.map(drop).map_err(failed("binding as bind_dn"))
+        ldap.bind(dn, password).await.map_err(failed("binding as bind_dn"))
     }
 
     async fn find_user(&self, ldap: &mut Ldap, login: &str) -> Result<Entry, Failure> {
@@ -150,10 +135,10 @@ impl Directory {
         let attributes = [self.settings.name_attribute(), MEMBER_OF];
         let filter = self.settings.user_filter(login);
         // An empty DN would make the user's bind an anonymous one.
-        match search(ldap, user_base, &filter, &attributes, 1).await {
+        match ldap.search(user_base, &filter, &attributes, 1).await {
             Ok(mut found) if found.len() == 1 && !found[0].dn.is_empty() => Ok(found.remove(0)),
             Ok(_) => Err(Failure::Invalid("user_filter does not match exactly one entry".into())),
-            Err(LdapError::LdapResult { result }) if result.rc == SIZE_LIMIT_EXCEEDED => {
+            Err(Error::Result(ResultCode::SizeLimitExceeded, _)) => {
                 Err(Failure::Invalid("user_filter matches several entries".into()))
             }
             Err(error) => Err(failed("searching user_base")(error)),
@@ -173,7 +158,7 @@ impl Directory {
         self.bind_as_service(ldap).await?;
         // The attribute list "1.1" asks for no attributes (RFC 4511, section 4.5.1.8).
         let filter = self.settings.group_filter(name, &user.dn);
-        let found = search(ldap, base, &filter, &["1.1"], MAX_GROUPS).await;
+        let found = ldap.search(base, &filter, &["1.1"], MAX_GROUPS).await;
         let found = found.map_err(failed("searching group_base"))?;
         Ok(found.into_iter().map(|group| group.dn).collect())
     }
@@ -198,50 +183,15 @@ async fn bind_as_user<'a>(
     passwords: &[&'a String],
 ) -> Result<&'a str, Failure> {
     for password in passwords {
-        match ldap.simple_bind(dn, password).await.and_then(|result| result.success()) {
-            Ok(_) => return Ok(password),
-            Err(LdapError::LdapResult { result }) if BIND_REFUSALS.contains(&result.rc) => {}
+        match ldap.bind(dn, password).await {
+            Ok(()) => return Ok(password),
+            Err(Error::Result(code, _)) if BIND_REFUSALS.contains(&code) => {}
             Err(error) => return Err(failed("binding as the user")(error)),
         }
     }
     Err(Failure::Invalid(format!("the directory refused the bind as {dn:?}")))
 }
 
-/// Searches a subtree, and fails if it has more than `limit` matches. Referrals are not followed.
-async fn search(
-    ldap: &mut Ldap,
-    base: &str,
-    filter: &str,
-    attributes: &[&str],
-    limit: i32,
-) -> Result<Vec<Entry>, LdapError> {
-    let ldap = ldap.with_search_options(SearchOptions::new().sizelimit(limit));
-    let (found, _) = ldap.search(base, Scope::Subtree, filter, attributes).await?.success()?;
-    Ok(found.into_iter().filter_map(Entry::parse).collect())
-}
-
-fn failed(step: &'static str) -> impl FnOnce(LdapError) -> Failure {
+fn failed(step: &'static str) -> impl FnOnce(Error) -> Failure {
     move |error| Failure::Unavailable(format!("{step}: {error}"))
-}
-
-impl Entry {
-    /// Parses a `SearchResultEntry` (RFC 4511, section 4.5.2). The parser in ldap3 panics on a
-    /// malformed one.
-    fn parse(entry: ResultEntry) -> Option<Self> {
-        let text = |tag: StructureTag| String::from_utf8(tag.expect_primitive()?).ok();
-        let pair = |tag: StructureTag| {
-            let [name, list] = <[_; 2]>::try_from(tag.expect_constructed()?).ok()?;
-            Some((text(name)?, list.expect_constructed()?))
-        };
-        let (dn, attributes) = pair(entry.0)?;
-        let attributes = attributes.into_iter().filter_map(pair).flat_map(|(name, values)| {
-            values.into_iter().filter_map(text).map(move |value| (name.clone(), value))
-        });
-        Some(Self { dn, attributes: attributes.collect() })
-    }
-
-    fn values(&self, attribute: &str) -> impl Iterator<Item = &str> {
-        let named = self.attributes.iter().filter(|(name, _)| name.eq_ignore_ascii_case(attribute));
-        named.map(|(_, value)| value.as_str())
-    }
 }

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ferrymq_net::read_password_file;
-use ldap3::{ldap_escape, parse_filter};
+use ldap3::ldap_escape;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::client::host;
+use super::ldap_connection::parse_filter;
 use super::{RoleMap, Source, check_timeout, default_timeout};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +27,8 @@ pub(crate) struct LdapSettings {
     group_filter: Option<String>,
     #[serde(default = "default_cache_time", with = "humantime_serde")]
     pub(super) cache_time: Duration,
+    #[serde(default = "default_session_lifetime", with = "humantime_serde")]
+    pub(super) session_lifetime: Duration,
     #[serde(default = "default_timeout", with = "humantime_serde")]
     pub(super) timeout: Duration,
     pub(crate) roles: RoleMap,
@@ -47,8 +50,6 @@ impl LdapSettings {
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
-        // StartTLS is not offered, because ldap3 panics on some malformed responses, and anyone on
-        // the network could send one before the handshake.
         let url = &self.url;
         let has_extras = !url.username().is_empty() || !matches!(url.path(), "" | "/");
         if url.scheme() != "ldaps" || host(url).is_empty() || has_extras {
@@ -63,9 +64,12 @@ impl LdapSettings {
             ("user_filter", user_filters, "{user}"),
             ("group_filter", group_filters, "{dn} or {user}"),
         ] {
-            if filter == of_another || parse_filter(&filter).is_err() {
+            if filter == of_another || parse_filter(&filter).is_none() {
                 return Err(format!("{key} must be an LDAP filter that contains {placeholders}"));
             }
+        }
+        if self.session_lifetime < Duration::from_secs(1) {
+            return Err("session_lifetime must be at least 1s".into());
         }
         Ok(check_timeout(self.timeout)?)
     }
@@ -109,6 +113,10 @@ fn fill(template: &str, placeholder: &str, value: &str) -> String {
 
 fn default_cache_time() -> Duration {
     Duration::from_secs(30)
+}
+
+fn default_session_lifetime() -> Duration {
+    Duration::from_hours(1)
 }
 
 #[cfg(test)]

@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering;
 
 use ferrymq_jms::{Condition, Refusal};
 use tracing::{debug, warn};
+use url::Url;
 
-use super::{Directory, Failure, Identity};
+use super::single_sign_on::{Attempt, new_ticket};
+use super::{Directory, Failure, Identity, SignOnRequest, SignOnResponse};
 use crate::{Authenticator, PeerInfo, User};
 
 impl Authenticator {
@@ -32,12 +34,50 @@ impl Authenticator {
         let issuer = self.file.contents().loaded().providers.issuer.clone();
         let issuer =
             issuer.ok_or_else(|| Condition::Forbidden.because("tokens are not accepted"))?;
-        // A token cannot be guessed, so a failure does not delay the next attempt.
-        match issuer.verify(token).await {
-            Ok(identity) => self.admit_identity(peer, identity).await,
-            Err(Failure::Invalid(reason)) => Err(self.refuse_because(peer, reason).await),
-            Err(Failure::Unavailable(cause)) => Err(self.unavailable(peer, "OIDC issuer", &cause)),
+        self.conclude_with_issuer(peer, issuer.verify(token).await).await
+    }
+
+    /// Returns the URL at which a browser that asked for `host` must begin a single sign-on, or
+    /// `None` if single sign-on is not set up. The URL is that of the console, and ends with `/`.
+    pub fn sign_on_url(&self, host: &str) -> Option<Url> {
+        let issuer = self.file.contents().loaded().providers.issuer.clone()?;
+        Some(issuer.console.as_ref()?.console_url(host).clone())
+    }
+
+    /// Begins a single sign-on, after which the issuer sends the browser to `redirect_uri`. With
+    /// `asks_again`, the issuer asks for a login even if it knows the browser.
+    pub async fn begin_sign_on(
+        &self,
+        peer: &PeerInfo,
+        redirect_uri: &Url,
+        asks_again: bool,
+    ) -> Result<SignOnRequest, Refusal> {
+        peer.check_tls()?;
+        let issuer =
+            self.file.contents().loaded().providers.issuer.clone().ok_or_else(no_sign_on)?;
+        let (console, ticket) = (issuer.console.as_ref().ok_or_else(no_sign_on)?, new_ticket());
+        let attempt = Attempt { secret: &self.sign_on_secret, ticket: &ticket, redirect_uri };
+        match console.request_url(&issuer, &attempt, asks_again).await {
+            Ok(url) => Ok(SignOnRequest { url, ticket }),
+            Err(cause) => Err(self.unavailable(peer, "OIDC issuer", &cause)),
         }
+    }
+
+    /// Logs in the user of a browser that has returned from the issuer with its `ticket`.
+    pub async fn finish_sign_on(
+        &self,
+        peer: &PeerInfo,
+        redirect_uri: &Url,
+        ticket: &str,
+        response: &SignOnResponse,
+    ) -> Result<Arc<User>, Refusal> {
+        peer.check_tls()?;
+        let issuer =
+            self.file.contents().loaded().providers.issuer.clone().ok_or_else(no_sign_on)?;
+        let console = issuer.console.as_ref().ok_or_else(no_sign_on)?;
+        let attempt = Attempt { secret: &self.sign_on_secret, ticket, redirect_uri };
+        let answer = console.identify(&issuer, peer.address, &attempt, response).await;
+        self.conclude_with_issuer(peer, answer).await
     }
 
     /// Revokes the users whose token has expired. [`Self::revocation`] then returns.
@@ -85,6 +125,19 @@ impl Authenticator {
         self.admit_identity(peer, identity).await
     }
 
+    async fn conclude_with_issuer(
+        &self,
+        peer: &PeerInfo,
+        answer: Result<Identity, Failure>,
+    ) -> Result<Arc<User>, Refusal> {
+        // A token cannot be guessed, so a failure does not delay the next attempt.
+        match answer {
+            Ok(identity) => self.admit_identity(peer, identity).await,
+            Err(Failure::Invalid(reason)) => Err(self.refuse_because(peer, reason).await),
+            Err(Failure::Unavailable(cause)) => Err(self.unavailable(peer, "OIDC issuer", &cause)),
+        }
+    }
+
     async fn admit_identity(
         &self,
         peer: &PeerInfo,
@@ -112,4 +165,8 @@ impl Authenticator {
         self.failed_logins.fetch_add(1, Ordering::Relaxed);
         Condition::TimedOut.because(format!("the {provider} is unavailable; try again later"))
     }
+}
+
+fn no_sign_on() -> Refusal {
+    Condition::NotFound.because("single sign-on is not set up")
 }

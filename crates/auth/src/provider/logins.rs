@@ -8,7 +8,7 @@ use jsonwebtoken::get_current_timestamp;
 use parking_lot::Mutex;
 use tracing::info;
 
-use super::Identity;
+use super::{Identity, Source};
 use crate::user_list::with_roles;
 use crate::users_file::{ANONYMOUS, LoadedUsers, UsersFile};
 use crate::{Permissions, User};
@@ -30,7 +30,7 @@ struct Table {
 
 impl ProviderLogins {
     /// Returns the user for `identity`, or the reason why the users file does not allow it.
-    pub(super) fn admit(&self, identity: Identity, file: &UsersFile) -> Result<Arc<User>, String> {
+    pub(crate) fn admit(&self, identity: Identity, file: &UsersFile) -> Result<Arc<User>, String> {
         // The users are read under the lock, so that no reload can miss this login.
         let mut table = self.0.lock();
         let permissions = permissions(&identity, &file.loaded())?;
@@ -50,6 +50,13 @@ impl ProviderLogins {
     /// Returns the newest login of this name.
     pub(crate) fn latest(&self, name: &str) -> Option<Arc<User>> {
         self.0.lock().by_name.get(name)?.last().map(|(_, user)| Arc::clone(user))
+    }
+
+    /// Returns what the provider said about `user`, unless the user has been revoked.
+    pub(crate) fn identity_of(&self, user: &Arc<User>) -> Option<Identity> {
+        let table = self.0.lock();
+        let mut logins = table.by_name.get(user.name()?)?.iter();
+        logins.find(|(_, known)| Arc::ptr_eq(known, user)).map(|(identity, _)| identity.clone())
     }
 
     /// Gives each login its permissions under `next`, and revokes it if it loses any.
@@ -94,6 +101,21 @@ impl Table {
             logins.retain(|(identity, user)| keep(identity, user));
             !logins.is_empty()
         });
+    }
+}
+
+impl Identity {
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns whether a console session that began `age` ago may still rely on this identity.
+    pub(crate) fn is_valid(&self, loaded: &LoadedUsers, age: Duration) -> bool {
+        let is_current = match (&self.source, &loaded.providers.directory) {
+            (Source::Directory(_), Some(directory)) => age < directory.settings.session_lifetime,
+            _ => self.expires.is_some_and(|at| at > get_current_timestamp()),
+        };
+        is_current && permissions(self, loaded).is_ok()
     }
 }
 

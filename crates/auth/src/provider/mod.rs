@@ -4,11 +4,13 @@
 mod client;
 mod key_set;
 mod ldap;
+mod ldap_connection;
 mod ldap_settings;
 mod log_in;
 mod logins;
 mod oidc;
 mod signatures;
+mod single_sign_on;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -20,6 +22,7 @@ pub(super) use ldap_settings::LdapSettings;
 pub(super) use logins::ProviderLogins;
 use oidc::Issuer;
 pub(super) use oidc::{OidcSettings, is_token};
+pub use single_sign_on::{SignOnRequest, SignOnResponse};
 
 use crate::UserList;
 
@@ -35,7 +38,7 @@ type RoleMap = BTreeMap<String, Vec<String>>;
 
 /// What a provider has said about a user.
 #[derive(Clone, PartialEq)]
-struct Identity {
+pub(super) struct Identity {
     source: Source,
     name: Arc<str>,
     /// Those of the user's groups that the provider's [`RoleMap`] names.

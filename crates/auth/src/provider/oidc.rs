@@ -12,8 +12,9 @@ use serde_json::Value;
 use url::Url;
 
 use super::client::Client;
-use super::key_set::{KeySet, MAX_KEY_AGE};
+use super::key_set::{Endpoints, KeySet, MAX_KEY_AGE};
 use super::signatures::{self, ALGORITHMS};
+use super::single_sign_on::{RelyingParty, SignOnSettings};
 use super::{Failure, Identity, RoleMap, Source, check_timeout, default_timeout};
 use crate::user_list::MAX_NAME_SIZE;
 
@@ -37,6 +38,7 @@ pub(crate) struct OidcSettings {
     #[serde(default = "default_timeout", with = "humantime_serde")]
     pub(super) timeout: Duration,
     pub(crate) roles: RoleMap,
+    console: Option<SignOnSettings>,
 }
 
 /// The issuer whose tokens are accepted.
@@ -44,6 +46,8 @@ pub(super) struct Issuer {
     pub(super) settings: OidcSettings,
     pub(super) source: Source,
     keys: Arc<KeySet>,
+    /// The console's client, if single sign-on is set up.
+    pub(super) console: Option<RelyingParty>,
 }
 
 /// Returns whether a password has the form of a token: three parts, of which the first is a JSON
@@ -75,13 +79,33 @@ impl Issuer {
         check_timeout(settings.timeout)?;
         signatures::install();
         let client = Client::new(ca.as_deref(), base)?;
+        if settings.console.is_some() && settings.jwks_url.is_some() {
+            return Err("console needs discovery, so it cannot be used with jwks_url".into());
+        }
+        let console = settings.console.clone();
+        let console = console.map(|console| RelyingParty::new(console, base, client.clone()));
+        let console = console.transpose()?;
         let keys = KeySet::new(&settings, client, earlier.map(|earlier| &*earlier.keys))?.into();
         let source = Source::Token { issuer: issuer.clone(), audience: audience.clone() };
-        Ok(Self { settings, source, keys })
+        Ok(Self { settings, source, keys, console })
     }
 
-    /// Checks a token's algorithm, signature, issuer, audience and times, and reads its user.
+    /// Verifies an access token, and reads its user.
     pub(super) async fn verify(&self, token: &str) -> Result<Identity, Failure> {
+        let claims = self.verified_claims(token, &self.settings.audience).await?;
+        self.identify(&claims, None).map_err(Failure::Invalid)
+    }
+
+    pub(super) async fn endpoints(&self) -> Result<Endpoints, String> {
+        self.keys.endpoints().await
+    }
+
+    /// Checks a token's algorithm, signature, issuer, audience and times, and returns its claims.
+    pub(super) async fn verified_claims(
+        &self,
+        token: &str,
+        audience: &str,
+    ) -> Result<Value, Failure> {
         let header = decode_header(token)
             .map_err(|_| Failure::Invalid("the token is not a signed JWT".into()))?;
         if !self.settings.algorithms().contains(&header.alg) {
@@ -92,14 +116,18 @@ impl Issuer {
         let mut validation = Validation::new(header.alg);
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.set_issuer(&[&self.settings.issuer]);
-        validation.set_audience(&[&self.settings.audience]);
+        validation.set_audience(&[audience]);
         (validation.validate_nbf, validation.leeway) = (true, CLOCK_SKEW_SECONDS);
-        let token =
-            decode::<Value>(token, &key, &validation).map_err(|error| explain(error.kind()));
-        token.and_then(|token| self.identify(&token.claims)).map_err(Failure::Invalid)
+        let token = decode::<Value>(token, &key, &validation);
+        token.map(|token| token.claims).map_err(|error| Failure::Invalid(explain(error.kind())))
     }
 
-    fn identify(&self, claims: &Value) -> Result<Identity, String> {
+    /// Reads the user from verified claims. A `roles_claim` overrides the one in the settings.
+    pub(super) fn identify(
+        &self,
+        claims: &Value,
+        roles_claim: Option<&str>,
+    ) -> Result<Identity, String> {
         // The expiry has no leeway, because the connection would be closed at once.
         let expires = claims["exp"].as_f64().unwrap_or_default() as u64;
         if expires <= get_current_timestamp() {
@@ -114,7 +142,7 @@ impl Issuer {
             (1..=MAX_NAME_SIZE).contains(&name.len()) && !name.contains(char::is_control)
         });
         let name = name.ok_or_else(|| format!("the token has no user name in {user_claim:?}"))?;
-        let roles_claim = self.settings.roles_claim.as_deref().unwrap_or("roles");
+        let roles_claim = roles_claim.or(self.settings.roles_claim.as_deref()).unwrap_or("roles");
         let values: Vec<_> = match claim(claims, roles_claim) {
             Value::Array(values) => values.iter().filter_map(Value::as_str).collect(),
             // Only scopes are separated by spaces (RFC 8693, section 4.2). A group's name may
