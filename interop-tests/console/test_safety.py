@@ -21,12 +21,8 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         broker.add("root", "--admin", "a long password")
         broker.add("reader", "--consume orders", "a long password")
         page.new_tab(broker.origin)
-        headers = page.call("request", ("get", "/"), ("headers",))
-        assert headers["www-authenticate"].startswith("Basic")
-
-        login = {"username": "root", "password": "a long password"}
-        page.new_tab(broker.origin, httpCredentials=login)
         page.go("/queues")
+        page.log_in("root", "a long password")
         page.press("New queue")
         page.fill("dialog [name=name]", "secrets")
         page.keys("Enter")
@@ -37,8 +33,9 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         page.wait_for("#toast", "Sent")
         assert page.errors == []
 
-        page.new_tab(broker.origin, httpCredentials=login | {"username": "reader"})
+        page.new_tab(broker.origin)
         page.go("/")
+        page.log_in("reader", "a long password")
         page.expect(NAMES, "orders")
         sections = ["Queues", "Topics", "Subscriptions", "Dead letters", "Schedules", "Consumers"]
         assert page.texts(".sidebar nav a") == sections
@@ -46,6 +43,7 @@ def test_a_user_is_offered_only_what_they_may_do(chromium, tmp_path):
         page.go(queue("orders"))
         assert page.texts("main button") == ["Copy"]
         assert [page.go(path) for path in (queue("secrets"), "/connections")] == [403, 403]
-        purge = ("post", "/act?name=orders&verb=purge", {"form": {"confirmed": "yes"}})
-        assert page.call("request", purge, ("status",)) == 403
+        purge = "{method: 'POST', body: new URLSearchParams({confirmed: 'yes'})}"
+        answer = page.run(f"fetch('act?name=orders&verb=purge', {purge}).then((r) => r.text())")
+        assert "has no manage permission" in answer
         assert page.errors == []

@@ -1,4 +1,4 @@
-"""One tab of a real Chromium, which js/tab.js drives through Playwright."""
+"""One tab of a real Chromium or Firefox, which js/tab.js drives through Playwright."""
 
 import json
 import subprocess
@@ -13,9 +13,9 @@ DRIVER = Path(__file__).resolve().parents[1] / "js" / "tab.js"
 class Browser:
     """A browser tab. Selectors use Playwright's syntax, and actions wait for their element."""
 
-    def __init__(self):
+    def __init__(self, name: str = "chromium"):
         self._process = subprocess.Popen(
-            ["node", DRIVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
+            ["node", DRIVER, name], stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8"
         )
 
     def close(self):
@@ -24,7 +24,8 @@ class Browser:
     def new_tab(self, origin: str, **options):
         """Opens a tab with no history or storage.
 
-        The `options` configure its Playwright context.
+        The `options` configure its Playwright context. The tab may also make requests to the
+        origins in the option `otherOrigins`.
         """
         self._request(open={"baseURL": origin, "timeout": TIMEOUT_SECONDS * 1000, **options})
 
@@ -53,6 +54,16 @@ class Browser:
 
     def fill(self, selector: str, text: str):
         self.call(("locator", selector), ("fill", text))
+
+    def log_in(self, user: str, password: str):
+        """Logs in on the login page that the tab shows, and waits for the page that follows."""
+        self.submit_login(user, password)
+        self.wait_for(".account button", "Log out")
+
+    def submit_login(self, user: str, password: str):
+        self.fill(".login [name=user]", user)
+        self.fill(".login [name=password]", password)
+        self.press("Log in")
 
     def choose(self, name: str, value: str):
         self.call(("locator", f"select[name={name}]"), ("selectOption", value))

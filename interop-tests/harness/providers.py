@@ -1,11 +1,13 @@
 """Real identity providers on loopback: OpenLDAP's slapd, and the OIDC issuer oidc-provider."""
 
 import json
+import os
 import signal
 import socket
 import ssl
 import subprocess
 from base64 import b64encode
+from collections.abc import Sequence
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
@@ -93,8 +95,15 @@ class Provider:
 
 
 class Issuer(Provider):
-    def __init__(self, directory: Path, certificate: Certificate, authority: Certificate):
+    def __init__(
+        self,
+        directory: Path,
+        certificate: Certificate,
+        authority: Certificate,
+        redirect_uris: Sequence[str] = (),
+    ):
         super().__init__()
+        self._environment = os.environ | {"REDIRECT_URIS": " ".join(redirect_uris)}
         self.url = f"https://127.0.0.1:{self.port}"
         self._arguments = [str(self.port), certificate.path, certificate.key, directory]
         self._tls = ssl.create_default_context(cafile=authority.path)
@@ -103,7 +112,9 @@ class Issuer(Provider):
     def start(self, *generations: str):
         """Starts the issuer with these generations of keys."""
         command = ["node", ROOT / "interop-tests/js/issuer.js", *self._arguments, *generations]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=self._environment
+        )
         assert "ready\n" in self._process.stdout, "the issuer did not start"
 
     def token(self, alg="RS256", **claims) -> str:

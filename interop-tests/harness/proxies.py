@@ -1,6 +1,7 @@
-"""Runs the real PgBouncer and HAProxy on loopback, in front of a test's PostgreSQL."""
+"""Runs the real PgBouncer and HAProxy on loopback, in front of a test's servers."""
 
 import os
+import re
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from tempfile import TemporaryDirectory
 from racing.database.postgres import PASSWORD, USER, Postgres
 
 from .client import wait_until
+from .client_config import Certificate
 from .cluster import reserve_port
 
 
@@ -26,7 +28,7 @@ def _running(command: list[str], files: dict[str, str]) -> Iterator[int]:
         port = reserved.getsockname()[1]
         Path(directory).chmod(0o755)
         for name, text in files.items():
-            Path(directory, name).write_text(text.replace("PORT", str(port)))
+            Path(directory, name).write_text(re.sub(r"(?<=[: ])PORT\b", str(port), text))
         # PgBouncer refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None
         with subprocess.Popen(command, cwd=directory, user=user) as server:
@@ -65,3 +67,26 @@ def haproxy(postgres: Postgres, idle_seconds: int):
             timeout server {idle_seconds}s
             server only 127.0.0.1:{postgres.port}\n"""
     return _running(["haproxy", "-db", "-f", "haproxy.cfg"], {"haproxy.cfg": settings})
+
+
+def path_proxy(certificate: Certificate, **origins: str):
+    """Runs HAProxy, which ends TLS and serves each HTTP origin under the path of its keyword."""
+    settings = """
+        global
+            maxconn 100
+        defaults
+            mode http
+            timeout connect 10s
+            timeout client 30s
+            timeout server 30s
+        frontend all
+            bind 127.0.0.1:PORT ssl crt server.pem
+            use_backend %[path,field(2,/)]\n"""
+    for prefix, origin in origins.items():
+        settings += f"""
+        backend {prefix}
+            http-request replace-path /{prefix}(.*) \\1
+            server only {origin.removeprefix("http://")}\n"""
+    pem = certificate.path.read_text() + certificate.key.read_text()
+    files = {"haproxy.cfg": settings, "server.pem": pem}
+    return _running(["haproxy", "-db", "-f", "haproxy.cfg"], files)

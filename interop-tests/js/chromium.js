@@ -1,8 +1,7 @@
 // Starts headless Chromium: the one that CHROMIUM names, or else the first on the PATH.
 
-const fs = require("node:fs");
-const path = require("node:path");
 const { chromium } = require("playwright-core");
+const { findBrowser } = require("./executable.js");
 
 const NAMES = ["chromium", "chromium-browser", "google-chrome"];
 const OFFLINE = [
@@ -18,14 +17,6 @@ const OFFLINE = [
   "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
 ];
 
-function executable() {
-  const directories = process.env.PATH.split(path.delimiter);
-  const candidates = NAMES.flatMap((name) => directories.map((within) => path.join(within, name)));
-  const found = process.env.CHROMIUM ?? candidates.find(fs.existsSync);
-  if (!found) throw new Error("no Chromium on the PATH: install it, or name one in CHROMIUM");
-  return found;
-}
-
 /** Resolves to a Playwright `Browser`, which the caller closes. */
 exports.launch = (...flags) =>
-  chromium.launch({ executablePath: executable(), args: [...OFFLINE, ...flags] });
+  chromium.launch({ executablePath: findBrowser("CHROMIUM", NAMES), args: [...OFFLINE, ...flags] });

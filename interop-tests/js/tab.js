@@ -1,4 +1,6 @@
-// Drives Chromium for harness/browser.py. Each request and each response is one line of JSON.
+// Drives a browser for harness/browser.py. Each request and each response is one line of JSON.
+//
+// Usage: node tab.js chromium|firefox
 //
 //   {"open": {...}}             a fresh tab, with these options for its context
 //   {"calls": [[name, args]]}   a chain of Playwright calls from the page; null args read a property
@@ -7,11 +9,11 @@
 /* global document */
 
 const readline = require("node:readline");
-const { launch } = require("./chromium.js");
+const { launch } = require(`./${process.argv[2]}.js`);
 
-async function open(browser, { timeout, ...options }) {
+async function open(browser, { timeout, otherOrigins = [], ...options }) {
   const page = await (await browser.newContext(options)).newPage();
-  const errors = [];
+  const [errors, origins] = [[], [options.baseURL, ...otherOrigins]];
   page.setDefaultTimeout(timeout);
   page.on("pageerror", (error) => errors.push(`script error: ${error}`));
   page.on("dialog", (dialog) => errors.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
@@ -21,7 +23,7 @@ async function open(browser, { timeout, ...options }) {
   });
   page.on("request", (request) => {
     const url = request.url();
-    if (new URL(url).origin !== options.baseURL) errors.push(`request to elsewhere: ${url}`);
+    if (!origins.includes(new URL(url).origin)) errors.push(`request to elsewhere: ${url}`);
   });
   await page.addInitScript(() => {
     document.addEventListener("securitypolicyviolation", (event) =>

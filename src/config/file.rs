@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 /// The top-level keys that a reload applies. Any key that is not listed needs a restart.
-const LIVE: [&str; 11] = [
+const LIVE: [&str; 12] = [
     "allowed_hosts",
     "allowed_origins",
     "bridge",
+    "console",
     "limits",
     "listener",
     "log",

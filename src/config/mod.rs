@@ -36,7 +36,7 @@ pub(crate) use replication::Replication;
 pub(crate) use store::StoreUrl;
 pub(crate) use tls::Plaintext;
 use tls::Tls;
-pub(crate) use web::{AllowedHost, AllowedOrigin};
+pub(crate) use web::{AllowedHost, AllowedOrigin, ConsoleSettings};
 
 /// All settings. `docs/settings.md` describes each key.
 #[derive(Debug, Default, Deserialize)]
@@ -57,6 +57,7 @@ pub(crate) struct Config {
     pub(crate) http: Option<Endpoint>,
     pub(crate) allowed_origins: Vec<AllowedOrigin>,
     pub(crate) allowed_hosts: Vec<AllowedHost>,
+    pub(crate) console: ConsoleSettings,
     topics: Vec<TopicPattern>,
     #[serde(rename = "listener")]
     pub(crate) listeners: Vec<Listener>,

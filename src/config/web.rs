@@ -1,10 +1,26 @@
-//! The entries of `allowed_origins` and `allowed_hosts`, normalized to the form that a browser
-//! sends.
+//! The settings for browsers: the `[console]` table, and the entries of `allowed_origins` and
+//! `allowed_hosts`, which are normalized to the form that a browser sends.
 
 use std::str::FromStr;
+use std::time::Duration;
 
+use ferrymq_auth::SessionLimits;
+use humantime_serde::Serde;
 use serde::Deserialize;
 use url::{Host, Position, Url};
+
+/// The `[console]` table.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct ConsoleSettings {
+    session_idle_time: Option<SessionTime>,
+    session_lifetime: Option<SessionTime>,
+}
+
+/// A time that is long enough for a login to reach its first page.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "Serde<Duration>")]
+struct SessionTime(Duration);
 
 /// A scheme and a host, with a port unless it is the scheme's default.
 #[derive(Clone, Debug, Deserialize)]
@@ -15,6 +31,24 @@ pub(crate) struct AllowedOrigin(pub(crate) String);
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct AllowedHost(pub(crate) String);
+
+impl ConsoleSettings {
+    pub(crate) fn session_limits(&self) -> SessionLimits {
+        let default = SessionLimits::default();
+        SessionLimits {
+            idle_time: self.session_idle_time.map_or(default.idle_time, |time| time.0),
+            lifetime: self.session_lifetime.map_or(default.lifetime, |time| time.0),
+        }
+    }
+}
+
+impl TryFrom<Serde<Duration>> for SessionTime {
+    type Error = &'static str;
+
+    fn try_from(time: Serde<Duration>) -> Result<Self, Self::Error> {
+        (*time >= Duration::from_secs(1)).then_some(Self(*time)).ok_or("expected at least 1s")
+    }
+}
 
 impl TryFrom<String> for AllowedOrigin {
     type Error = &'static str;

@@ -68,6 +68,7 @@ impl Acceptor {
     ) -> Self {
         let (origins, limiter) = (origins.into(), ConnectionLimiter::new(config.limits.clone()));
         let plaintext = config.tls.plaintext();
+        authenticator.set_session_limits(config.console.session_limits());
         Self {
             authenticator: authenticator.into(),
             origins,
@@ -77,8 +78,9 @@ impl Acceptor {
         }
     }
 
-    /// Takes the limits and the allowed origins and hosts of reloaded settings.
+    /// Takes the limits, the allowed origins and hosts, and the session limits of reloaded settings.
     pub(super) fn follow(&self, config: &Config) {
+        self.authenticator.set_session_limits(config.console.session_limits());
         self.limiter.set_limits(config.limits.clone());
         let mut origins = self.origins.write();
         *origins = origins.allowing(config);

@@ -47,11 +47,7 @@ impl Origins {
         let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
         let uri = Uri::try_from(origin.as_bytes()).unwrap_or_default();
         let page = uri.authority().filter(|_| uri.scheme().is_some());
-        let is_listed = self
-            .allowed_origins
-            .iter()
-            .any(|allowed| allowed.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
-        if is_listed || page.is_some_and(is_loopback) {
+        if self.lists_origin(headers) || page.is_some_and(is_loopback) {
             return Ok(());
         }
         // An origin omits its scheme's default port, which some clients still write in `Host`.
@@ -72,6 +68,14 @@ impl Origins {
         self.own_host(headers, needs_login)
             .map(drop)
             .ok_or("this Origin needs its host name in allowed_hosts, if that name is the broker's")
+    }
+
+    /// Returns whether the request has an `Origin` that is in `allowed_origins`.
+    pub(super) fn lists_origin(&self, headers: &HeaderMap) -> bool {
+        headers.get(header::ORIGIN).is_some_and(|origin| {
+            let mut allowed = self.allowed_origins.iter();
+            allowed.any(|allowed| allowed.0.as_bytes().eq_ignore_ascii_case(origin.as_bytes()))
+        })
     }
 
     /// Returns the request's `Host` if the broker answers to it. With DNS rebinding, a page can

@@ -26,10 +26,19 @@ pub enum BrokerState {
     NotReady(String),
 }
 
+/// A request extension which says that the client uses TLS.
+#[derive(Clone, Copy)]
+pub struct OverTls;
+
+/// A request extension which says that the request's `Origin` is in `allowed_origins`.
+#[derive(Clone, Copy)]
+pub struct ListedOrigin;
+
 /// The state that every route can use.
 ///
-/// The server also adds a [`PeerInfo`](ferrymq_auth::PeerInfo) to each request as an extension. It
-/// has already checked the request's `Origin` and, except for a health probe, its `Host`.
+/// The server also adds a [`PeerInfo`](ferrymq_auth::PeerInfo) to each request as an extension, and
+/// [`OverTls`] and [`ListedOrigin`] where they apply. It has already checked the request's `Origin`
+/// and, except for a health probe, its `Host`.
 #[derive(Clone)]
 pub struct Context {
     state: watch::Receiver<BrokerState>,

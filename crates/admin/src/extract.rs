@@ -8,7 +8,7 @@ use axum::http::{StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ferrymq_auth::{PeerInfo, User};
-use ferrymq_jms::Condition;
+use ferrymq_jms::{Condition, Refusal};
 use ferrymq_router::manage::{Manager, QueueRef};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -111,11 +111,10 @@ fn credentials<'a>(parts: &'a Parts, scheme: &str) -> Option<&'a str> {
 }
 
 /// Authenticates by HTTP Basic, or by a bearer token (RFC 6750) if the broker accepts tokens.
-/// Without either, the user is the one that the client certificate names, or else the anonymous
-/// user.
+/// Without either, the user is that of the console's session, or the one that the client certificate
+/// names, or else the anonymous user.
 async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
-    let peer =
-        parts.extensions.get::<PeerInfo>().expect("the server adds a PeerInfo to every request");
+    let peer = peer_info(parts);
     let basic = credentials(parts, "basic")
         .and_then(|login| String::from_utf8(BASE64_STANDARD.decode(login).ok()?).ok());
     let authenticator = &context.authenticator;
@@ -125,6 +124,10 @@ async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
         (Some((name, password)), _) => authenticator.log_in(peer, name, password).await,
         (None, Some(token)) => Box::pin(authenticator.log_in_with_token(peer, token)).await,
         (None, None) => {
+            #[cfg(feature = "console")]
+            if let Some(user) = crate::browser::Browser(parts).api_user(authenticator)? {
+                return Ok(user);
+            }
             // The certificate's user may be newer than the last check.
             if peer.certificate_name.is_some() && authenticator.admit(peer).is_err() {
                 authenticator.refresh().await;
@@ -132,11 +135,21 @@ async fn log_in(parts: &Parts, context: &Context) -> Result<Arc<User>, Error> {
             authenticator.admit(peer)
         }
     };
-    user.map_err(|refusal| match refusal.condition {
+    user.map_err(login_error)
+}
+
+/// Returns the error for a login that was refused.
+pub(crate) fn login_error(refusal: Refusal) -> Error {
+    match refusal.condition {
         Condition::Forbidden => Error::new(StatusCode::UNAUTHORIZED, refusal.reason),
         // The provider did not answer, so the credentials may well be right.
-        _ => Error::new(StatusCode::SERVICE_UNAVAILABLE, refusal.reason),
-    })
+        Condition::TimedOut => Error::new(StatusCode::SERVICE_UNAVAILABLE, refusal.reason),
+        _ => refusal.into(),
+    }
+}
+
+pub(crate) fn peer_info(parts: &Parts) -> &PeerInfo {
+    parts.extensions.get().expect("the server adds a PeerInfo to every request")
 }
 
 impl FromRequestParts<Context> for QueueRef {

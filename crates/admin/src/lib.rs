@@ -7,6 +7,8 @@
 
 mod api;
 #[cfg(feature = "console")]
+mod browser;
+#[cfg(feature = "console")]
 mod console;
 mod context;
 mod error;
@@ -31,7 +33,7 @@ use axum::extract::{Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 
-pub use crate::context::{BrokerState, Context};
+pub use crate::context::{BrokerState, Context, ListedOrigin, OverTls};
 pub use crate::error::Error;
 pub use crate::links::{BridgeView, DialFailure, LinkStatus};
 pub use crate::message::{BodyView, Encoding, MessageView, QueuedMessage, body_bytes};

@@ -79,7 +79,7 @@ pub(super) async fn serve(
         Ok(Ok(None)) | Err(_) => return,
     };
     let forwarder = new_forwarder.map(|new_forwarder| new_forwarder(&accepted, &transport));
-    let Transport { stream, peer_info, needs_tls, .. } = transport;
+    let Transport { stream, peer_info, needs_tls, is_tls, .. } = transport;
     let limit_refusal = accepted.limit_refusal().inspect(|why| warn!(%peer, "closed: {why}"));
     let routes = TowerToHyperService::new(routes);
     let answer = async |mut request: Request<Incoming>| -> Result<_, Infallible> {
@@ -95,6 +95,12 @@ pub(super) async fn serve(
             (.., Some(why)) => (StatusCode::FORBIDDEN, why),
             (None, None, None) => {
                 request.extensions_mut().insert(peer_info.clone());
+                if is_tls {
+                    request.extensions_mut().insert(admin::OverTls);
+                }
+                if acceptor.origins().lists_origin(request.headers()) {
+                    request.extensions_mut().insert(admin::ListedOrigin);
+                }
                 let is_read = Arc::new(AtomicBool::new(request.body().is_end_stream()));
                 let request =
                     request.map(|body| TrackedBody { body, is_read: Arc::clone(&is_read) });

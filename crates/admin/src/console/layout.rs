@@ -1,7 +1,7 @@
 //! The layout that surrounds every page: the HTML head, the navigation and the error page.
 
 use axum::Extension;
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use ferrymq_auth::{Permission, User};
 use maud::{DOCTYPE, Markup, html};
@@ -9,6 +9,7 @@ use maud::{DOCTYPE, Markup, html};
 use super::assets;
 use super::format::{clip, sentence};
 use super::urls::Link;
+use super::visitor::Visitor;
 use crate::error::Error;
 
 /// An entry of the navigation sidebar.
@@ -137,7 +138,7 @@ impl HtmlPage {
             StatusCode::SERVICE_UNAVAILABLE => {
                 ("This broker is not serving clients", "This page opens by itself once it is.")
             }
-            StatusCode::UNAUTHORIZED => ("Log in", "Reload this page to give a name and password."),
+            StatusCode::UNAUTHORIZED => ("Log in", "Reload this page to log in."),
             StatusCode::FORBIDDEN => ("Not allowed", ""),
             StatusCode::NOT_FOUND | StatusCode::GONE => ("Not here", ""),
             _ => ("That did not work", ""),
@@ -153,8 +154,8 @@ impl HtmlPage {
         if *status == StatusCode::SERVICE_UNAVAILABLE { page.live() } else { page }
     }
 
-    /// Renders the whole HTML document. Without a `user`, the navigation is empty.
-    pub(super) fn render(&self, user: Option<&User>) -> Markup {
+    /// Renders the whole HTML document. Without a `visitor`, the navigation is empty.
+    fn render(&self, visitor: Option<&Visitor>) -> Markup {
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -164,12 +165,13 @@ impl HtmlPage {
                     title { (self.title) " · FerryMQ" }
                     link rel="icon" href=(assets::url("icon.svg"));
                     link rel="stylesheet" href=(assets::url("console.css"));
+                    link rel="stylesheet" href=(assets::url("login.css"));
                     // The script is not deferred, so that it sets the theme before the first paint.
                     script src=(assets::url("console.js")) {}
                 }
                 body {
                     a.skip href="#main" { "Skip to content" }
-                    (self.sidebar(user))
+                    (self.sidebar(visitor))
                     div.sheet {
                         p #away role="alert" hidden {}
                         main #main tabindex="-1" data-poll=[&self.poll] { (self.content) }
@@ -181,7 +183,8 @@ impl HtmlPage {
         }
     }
 
-    fn sidebar(&self, user: Option<&User>) -> Markup {
+    fn sidebar(&self, visitor: Option<&Visitor>) -> Markup {
+        let user = visitor.map(|visitor| &*visitor.user);
         let sections =
             SECTIONS.iter().filter(|section| user.is_some_and(|user| section.is_for(user)));
         html! {
@@ -196,9 +199,7 @@ impl HtmlPage {
                     }
                 }
                 div.tools {
-                    @if let Some(name) = user.and_then(User::name) {
-                        span.user title="Logged in" { (clip(name, 60)) }
-                    }
+                    @if let Some(visitor) = visitor { (account(visitor)) }
                     @if self.poll.is_some() {
                         button #pulse type="button" title="Pause or resume updates" { "Live" }
                     }
@@ -217,6 +218,39 @@ impl HtmlPage {
 impl IntoResponse for HtmlPage {
     fn into_response(self) -> Response {
         Extension(self).into_response()
+    }
+}
+
+/// Renders the [`HtmlPage`] or the [`Error`] in a handler's response as a whole HTML document.
+pub(super) fn into_document(mut response: Response, visitor: Option<&Visitor>) -> Response {
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    if response.status() == StatusCode::UNAUTHORIZED {
+        // The API's challenge would make the browser show its own password dialog.
+        let challenge = HeaderValue::from_static(r#"Cookie realm="FerryMQ""#);
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+    }
+    let extensions = response.extensions_mut();
+    let failure = extensions.remove().map(|error| HtmlPage::for_error(&error));
+    let Some(page) = failure.or_else(|| extensions.remove()) else { return response };
+    let (mut head, _) = response.into_parts();
+    head.headers.remove(header::CONTENT_TYPE);
+    head.headers.remove(header::CONTENT_LENGTH);
+    (head, page.render(visitor)).into_response()
+}
+
+/// Renders the user's name, with the control that changes the user. A broker without users has none.
+fn account(visitor: &Visitor) -> Markup {
+    html! {
+        @if let Some(name) = visitor.user.name().map(|name| clip(name, 255)) {
+            div.account {
+                span.user title={ "Logged in as " (name) } { (name) }
+                @if visitor.has_session {
+                    form method="post" action="logout" data-native { button { "Log out" } }
+                } @else {
+                    a.button href="login" { "Log in" }
+                }
+            }
+        }
     }
 }
 

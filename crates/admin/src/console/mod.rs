@@ -6,12 +6,12 @@
 //!
 //! The modules form layers, and each imports only from the layers before it:
 //!
-//! 1. `addresses`, `assets`, `extract` and `format` read requests and format values.
+//! 1. `addresses`, `assets`, `extract`, `format` and `visitor` read requests and format values.
 //! 2. `urls` builds links, and `layout` wraps a page's content.
 //! 3. `widgets`, `chart`, `forms` and `message_content` render small parts of a page.
 //! 4. `lists`, `blocked_reasons`, `consumer_table`, `queue_summary`, `settings` and
 //!    `message_browser` render the larger parts.
-//! 5. `pages` and `actions` are the handlers. No handler imports another.
+//! 5. `pages`, `actions` and `login` are the handlers. No handler imports another.
 
 mod actions;
 mod addresses;
@@ -24,24 +24,25 @@ mod format;
 mod forms;
 mod layout;
 mod lists;
+mod login;
 mod message_browser;
 mod message_content;
 mod pages;
 mod queue_summary;
 mod settings;
 mod urls;
+mod visitor;
 mod widgets;
 
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use ferrymq_router::manage::Manager;
 
-use self::layout::HtmlPage;
+use self::layout::into_document;
+use self::visitor::Visitor;
 use crate::context::Context;
-use crate::error::Error;
 use crate::inputs::{self, BodyFormat, RouteInputs};
 
 /// The content security policy, which forbids inline code, other origins and framing.
@@ -96,6 +97,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     }
     inputs::enforce(routes, context, accepted)
         .route_layer(from_fn_with_state(context.clone(), render_page))
+        .merge(login::routes(context))
         .merge(assets::routes())
         .route_layer(map_response(add_security_headers))
 }
@@ -112,28 +114,15 @@ fn form_inputs(path: &str, parameters: &str, fields: &str) -> RouteInputs {
     }
 }
 
-/// Authenticates a request, and renders the [`HtmlPage`] or [`Error`] that its handler returns as a
-/// whole HTML document.
-async fn render_page(
-    manager: Result<Manager, Error>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    let user = manager.as_ref().ok().map(|manager| manager.user().clone());
-    let mut response = match manager {
-        Ok(manager) => {
-            request.extensions_mut().insert(manager);
-            next.run(request).await
+/// Authenticates a request, and renders the page or the error that its handler returns.
+async fn render_page(State(context): State<Context>, request: Request, next: Next) -> Response {
+    let (mut head, body) = request.into_parts();
+    match Visitor::admit(&mut head, &context).await {
+        Ok(visitor) => {
+            into_document(next.run(Request::from_parts(head, body)).await, Some(&visitor))
         }
-        Err(error) => error.into_response(),
-    };
-    let extensions = response.extensions_mut();
-    let failure = extensions.remove().map(|error| HtmlPage::for_error(&error));
-    let Some(page) = failure.or_else(|| extensions.remove()) else { return response };
-    let (mut head, _) = response.into_parts();
-    head.headers.remove(header::CONTENT_TYPE);
-    head.headers.remove(header::CONTENT_LENGTH);
-    (head, [(header::CACHE_CONTROL, "no-store")], page.render(user.as_deref())).into_response()
+        Err(error) => into_document(login::turn_away(&head, error), None),
+    }
 }
 
 async fn add_security_headers(response: Response) -> impl IntoResponse {

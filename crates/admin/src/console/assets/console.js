@@ -96,6 +96,8 @@ const resolve = (url) => new URL(url, location.origin + location.pathname + loca
 
 async function load(url, options) {
   const response = await fetch(resolve(url), options);
+  // The broker answers the reload with the login page, which leads back here. A form keeps its input.
+  if (response.status === 401 && options?.method !== "POST") location.reload();
   const text = await response.text();
   const isPage = response.headers.get("content-type")?.startsWith("text/html");
   const page = new DOMParser().parseFromString(isPage ? text : "", "text/html");
@@ -261,7 +263,7 @@ document.addEventListener("visibilitychange", () => schedule(0));
 addEventListener("pointermove", () => (lastPointerMove = Date.now()));
 
 addEventListener("submit", (event) => {
-  if (event.target.getAttribute("method") !== "post") return;
+  if (event.target.getAttribute("method") !== "post" || "native" in event.target.dataset) return;
   event.preventDefault();
   post(event.target, event.submitter);
 });
