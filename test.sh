@@ -36,12 +36,14 @@ need_package() {
 }
 [ -n "${CHROMIUM:-}" ] || command -v chromium-browser google-chrome >/dev/null ||
     need_package chromium chromium "Chromium, or name one in CHROMIUM"
+[ -n "${FIREFOX:-}" ] || command -v firefox >/dev/null ||
+    need_package firefox-esr firefox-esr "Firefox, or name one in FIREFOX"
 compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null ||
     need_package initdb postgresql "PostgreSQL 14 or later, which the tests start themselves"
 # Debian puts these in /usr/sbin, which only root has on its PATH.
 PATH="$PATH:/usr/sbin"
 need_package pgbouncer pgbouncer "PgBouncer, a connection pooler that the broker must refuse"
-need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL"
+need_package haproxy haproxy "HAProxy, which the tests put in front of PostgreSQL and the console"
 need_package slapd slapd "OpenLDAP's slapd, against which logins are tested"
 need_package promtool prometheus "promtool, which tests the alert rules"
 need_package mkfs.xfs xfsprogs "xfsprogs, which makes a file system with large sectors"
