@@ -331,11 +331,16 @@ def test_a_follower_forwards_the_login_and_a_new_leader_asks_again(chromium, new
         )
         assert status == 0, printed
     group = new_group(f"--users={users}", "--allow-anonymous").start()
-    _, follower, other = group.by_role()
+    leader, follower, other = group.by_role()
     page.new_tab(follower.origin)
     enter(page, ClientConfig("root", "secret"), "/login?next=replicas")
     page.expect(".user", "root")
     group.move_leader(other)
     page.expect(".login [role=status]", ENDED)
     page.log_in("root", "secret")
-    assert (page.run(HERE), page.errors) == ("/replicas", [])
+    assert page.run(HERE) == "/replicas"
+
+    # A follower with no leader does not know the session, and must not say that it has ended.
+    leader.kill()
+    other.kill()
+    assert (page.go("/queues"), page.run(HERE), page.errors) == (503, "/queues", [])

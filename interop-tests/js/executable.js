@@ -3,7 +3,7 @@
 const fs = require("node:fs");
 const path = require("node:path");
 
-/** Returns the file that the environment's `variable` names, or else the first of `names` on the PATH. */
+/** Returns the file that the environment `variable` names, or the first of `names` on the PATH. */
 exports.findBrowser = (variable, names) => {
   const directories = process.env.PATH.split(path.delimiter);
   const candidates = names.flatMap((name) => directories.map((within) => path.join(within, name)));

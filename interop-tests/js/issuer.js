@@ -2,8 +2,8 @@
 // tokens for the client credentials grant. A request may choose the algorithm with `alg`, and change
 // the claims with `claims`, in which null removes one.
 //
-// The clients `console` and `public-console` use the authorization code flow, and return to the URLs
-// in REDIRECT_URIS. The login page asks for a name, and for claims that change the ID token.
+// The clients `console` and `public-console` use the authorization code flow, and return to the
+// URLs in REDIRECT_URIS. The login page asks for a name, and for claims that change the ID token.
 //
 // Usage: node issuer.js PORT CERTIFICATE KEY DIRECTORY GENERATION...
 // Each generation is one signing key of each type, kept in DIRECTORY. The first one signs.
@@ -47,7 +47,9 @@ const LOGIN_PAGE = `<!doctype html><link rel="icon" href="data:,"><form method="
 const claimsOf = new Map();
 
 async function interact(provider, request, response) {
-  if (request.method === "GET") return response.setHeader("content-type", "text/html").end(LOGIN_PAGE);
+  if (request.method === "GET") {
+    return response.setHeader("content-type", "text/html").end(LOGIN_PAGE);
+  }
   const form = new URLSearchParams(await text(request));
   if (form.has("cancel")) {
     return provider.interactionFinished(request, response, { error: "access_denied" });
@@ -99,7 +101,7 @@ const settings = {
     devInteractions: { enabled: false },
     clientCredentials: { enabled: true },
     resourceIndicators: {
-      defaultResource: (_context, client) => (client.clientId === "shop" ? "urn:ferrymq" : undefined),
+      defaultResource: (_context, { clientId }) => (clientId === "shop" ? "urn:ferrymq" : undefined),
       getResourceServerInfo: (context) => ({
         scope: "",
         audience: "ferrymq",

@@ -96,7 +96,7 @@ def test_send_and_receive_log_in_with_a_long_token(broker, issuer, trust, monkey
     assert status == 0, printed
     assert ferrymq("receive", "--count=1", *options) == (0, "hello\n")
     monkeypatch.setenv("FERRYMQ_PASSWORD", issuer.token(groups=groups, aud="other"))
-    assert "the token is for another audience" in ferrymq("send", *options, "hello")[1]
+    assert "refused the login" in ferrymq("send", *options, "hello")[1]
 
 
 def test_a_token_gives_its_subject_the_mapped_roles_and_no_more(broker, issuer, trust, connect):

@@ -1,4 +1,4 @@
-//! The stylesheets, the script and the icon. They are compiled into the binary and need no login.
+//! The stylesheet, the script and the icon. They are compiled into the binary and need no login.
 
 use std::sync::LazyLock;
 
@@ -6,11 +6,13 @@ use axum::http::header;
 use axum::routing::get;
 use xxhash_rust::xxh3::xxh3_64;
 
-const FILES: [(&str, &str, &str); 4] = [
-    ("console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
+const STYLESHEET: &str =
+    concat!(include_str!("assets/console.css"), include_str!("assets/login.css"));
+
+const FILES: [(&str, &str, &str); 3] = [
+    ("console.css", "text/css; charset=utf-8", STYLESHEET),
     ("console.js", "text/javascript; charset=utf-8", include_str!("assets/console.js")),
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
-    ("login.css", "text/css; charset=utf-8", include_str!("assets/login.css")),
 ];
 
 pub(super) fn routes<S: Clone + Send + Sync + 'static>() -> axum::Router<S> {

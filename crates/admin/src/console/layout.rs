@@ -165,7 +165,6 @@ impl HtmlPage {
                     title { (self.title) " · FerryMQ" }
                     link rel="icon" href=(assets::url("icon.svg"));
                     link rel="stylesheet" href=(assets::url("console.css"));
-                    link rel="stylesheet" href=(assets::url("login.css"));
                     // The script is not deferred, so that it sets the theme before the first paint.
                     script src=(assets::url("console.js")) {}
                 }
@@ -245,7 +244,7 @@ fn account(visitor: &Visitor) -> Markup {
             div.account {
                 span.user title={ "Logged in as " (name) } { (name) }
                 @if visitor.has_session {
-                    form method="post" action="logout" data-native { button { "Log out" } }
+                    form method="post" action="logout" data-navigates { button { "Log out" } }
                 } @else {
                     a.button href="login" { "Log in" }
                 }

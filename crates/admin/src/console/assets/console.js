@@ -263,7 +263,7 @@ document.addEventListener("visibilitychange", () => schedule(0));
 addEventListener("pointermove", () => (lastPointerMove = Date.now()));
 
 addEventListener("submit", (event) => {
-  if (event.target.getAttribute("method") !== "post" || "native" in event.target.dataset) return;
+  if (event.target.getAttribute("method") !== "post" || "navigates" in event.target.dataset) return;
   event.preventDefault();
   post(event.target, event.submitter);
 });

@@ -60,7 +60,8 @@ pub(super) fn turn_away(head: &Parts, error: Error) -> Response {
     if error.status != StatusCode::UNAUTHORIZED || !Browser(head).is_navigating() {
         return error.into_response();
     }
-    let next = head.method.is_safe().then(|| ReturnTo::requested(&head.uri)).unwrap_or_default();
+    let next =
+        if head.method.is_safe() { ReturnTo::requested(&head.uri) } else { ReturnTo::default() };
     Redirect::to(&next.via("login").to_string()).into_response()
 }
 

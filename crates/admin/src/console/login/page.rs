@@ -58,7 +58,7 @@ pub(super) fn render(
                 a.button.primary #sign-on href=(link) { "Log in with single sign-on" }
                 p.or { "or" }
             }
-            form method="post" action=(next.via("login")) data-native {
+            form method="post" action=(next.via("login")) data-navigates {
                 label.field {
                     "User"
                     input name="user" value=(name) required autocomplete="username"
@@ -73,7 +73,7 @@ pub(super) fn render(
                 button.primary[sign_on.is_none()] { "Log in" }
             }
             @if let Some(name) = without_login.as_deref().and_then(|user| user.name()) {
-                form method="post" action=(next.via("logout").with("stay", true)) data-native {
+                form method="post" action=(next.via("logout").with("stay", true)) data-navigates {
                     button { "Continue as " (clip(name, 30)) }
                 }
             }
