@@ -19,6 +19,7 @@ use serde::de::IgnoredAny;
 use crate::context::Context;
 use crate::error::Error;
 use crate::extract::Login;
+use crate::form_upload::{self, MESSAGE_FIELD};
 use crate::send::BODY_TIMEOUT;
 
 /// The size limit of a JSON body, which is enough for about twenty thousand message ids.
@@ -84,7 +85,7 @@ async fn check(
     let Some(route) = route.filter(|route| route.body != BodyFormat::Message) else {
         return Ok(next.run(request).await);
     };
-    let (mut head, body) = request.into_parts();
+    let (mut head, mut body) = request.into_parts();
     if route.needs_login {
         // Authenticate first, so that an unauthenticated client cannot make the broker buffer a
         // large body.
@@ -96,6 +97,11 @@ async fn check(
         parameters.iter().map(|(name, _)| name),
         &all_inputs,
     )?;
+    if route.body == BodyFormat::Form && route.fields.iter().any(|name| name == MESSAGE_FIELD) {
+        let (other_fields, message) = form_upload::read(&context, body, MAX_FORM_BYTES).await?;
+        head.extensions.insert(message);
+        body = other_fields.into();
+    }
     let (fields, body) = route.read_fields(body).await?;
     route.check_names(InputLocation::Body, fields.iter(), &all_inputs)?;
     Ok(next.run(Request::from_parts(head, body.into())).await)

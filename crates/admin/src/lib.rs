@@ -9,8 +9,10 @@ mod api;
 #[cfg(feature = "console")]
 mod console;
 mod context;
+mod download;
 mod error;
 mod extract;
+mod form_upload;
 mod headers;
 mod inputs;
 mod leases;
@@ -18,6 +20,7 @@ mod links;
 mod message;
 mod metrics;
 mod names;
+mod origins;
 mod reload;
 mod renderings;
 mod replicas;

@@ -1,16 +1,20 @@
 //! Parses the part of a request that selects the messages to delete, move, copy or replay.
 
 use ferrymq_jms::{Conversion, MessageId, Selector};
-use ferrymq_router::manage::{Action, ActionReport, Manager, QueueRef, Selection};
+use ferrymq_router::manage::{
+    Action, ActionReport, BodySearch, Manager, QueueRef, ReasonGroupId, Selection,
+};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
+use uuid::Uuid;
 
 use crate::error::Error;
 use crate::names;
 use crate::views::messages::StateView;
 
 /// Selects the messages to act on. Each field narrows the selection. A request without `ids`,
-/// `selector`, `state` or `limit` must set `all`, so that a mistake cannot empty a queue.
+/// `selector`, `text`, `group`, `state` or `limit` must set `all`, so that a mistake cannot empty a
+/// queue.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schema(as = Choice)]
@@ -21,6 +25,10 @@ pub(crate) struct SelectionRequest {
     pub ids: Option<Vec<String>>,
     /// A JMS selector that the messages must match.
     pub selector: Option<String>,
+    /// A text that the bodies of the messages must contain. Case is ignored.
+    pub text: Option<String>,
+    /// The `group` of dead letters, from the queue's reasons, that the messages must be in.
+    pub group: Option<String>,
     /// The state that the messages must be in.
     pub state: Option<StateView>,
     /// The largest number of messages to act on.
@@ -29,6 +37,8 @@ pub(crate) struct SelectionRequest {
     pub from: Option<String>,
     /// The target of a move or copy: a queue, or a subscription such as `topic::name`.
     pub to: Option<String>,
+    /// Whether to answer at once with a job, which goes on if the client disconnects.
+    pub background: bool,
 }
 
 impl SelectionRequest {
@@ -39,28 +49,73 @@ impl SelectionRequest {
 
     /// Validates the request and applies `action` to the messages that it selects.
     pub(crate) async fn apply(
-        self,
+        &self,
         manager: &Manager,
         queue_ref: &QueueRef,
         action: Action,
     ) -> Result<ActionReport, Error> {
-        let Self { all, ids, selector, state, limit, from, to } = self;
-        let ids = ids.map(|ids| ids.iter().map(|id| parse_id(id)).collect()).transpose()?;
-        let selector = selector.map(|text| parse_narrowing_selector(manager, &text)).transpose()?;
-        let from = from.map(|from| from.parse()).transpose().map_err(Error::bad_request)?;
+        let selection = self.parse(manager, Some(&action)).await?;
+        Ok(manager.apply(queue_ref, &action, &selection, self.limit).await?)
+    }
+
+    /// Validates the request and starts a job that applies `action`.
+    pub(crate) async fn start(
+        &self,
+        manager: &Manager,
+        queue_ref: &QueueRef,
+        action: Action,
+    ) -> Result<Uuid, Error> {
+        let selection = self.parse(manager, Some(&action)).await?;
+        Ok(manager.start_action(queue_ref, &action, selection, self.limit).await?)
+    }
+
+    /// Validates the request and starts a job that counts the messages that it selects.
+    pub(crate) async fn start_count(
+        &self,
+        manager: &Manager,
+        queue_ref: &QueueRef,
+    ) -> Result<Uuid, Error> {
+        Ok(manager.start_search(queue_ref, self.parse(manager, None).await?, self.limit).await?)
+    }
+
+    async fn parse(&self, manager: &Manager, action: Option<&Action>) -> Result<Selection, Error> {
+        let Self { all, ids, selector, text, group, state, limit, from, to, background: _ } = self;
+        let selector = selector.as_ref().map(|text| parse_narrowing_selector(manager, text));
+        let ids = ids.as_ref().map(|ids| ids.iter().map(|id| parse_id(id)).collect());
+        let selection = Selection {
+            ids: ids.transpose()?,
+            selector: selector.transpose()?,
+            text: parse_text(text.as_deref())?,
+            group: parse_group(group.as_deref())?,
+            stage: state.map(Into::into),
+            from: from.as_deref().map(str::parse).transpose().map_err(Error::bad_request)?,
+        };
         if to.is_some() {
             return Err(Error::bad_request("`to` is only for a move or a copy"));
-        } else if !all && ids.is_none() && selector.is_none() && state.is_none() && limit.is_none()
-        {
-            let reason = "choose messages by `ids`, `selector`, `state` or `limit`, or say `all`";
+        } else if !all && !selection.depends_on_content() && state.is_none() && limit.is_none() {
+            let reason = "choose messages by `ids`, `selector`, `text`, `group`, `state` or \
+                `limit`, or say `all`";
             return Err(Error::bad_request(reason));
         }
-        if let Action::Move(to) | Action::Copy(to) = &action {
+        if let Some(to) = action.and_then(Action::target) {
             names::check_move_target(manager, to).await?;
         }
-        let selection = Selection { ids, selector, stage: state.map(Into::into), from };
-        Ok(manager.apply(queue_ref, &action, &selection, limit).await?)
+        Ok(selection)
     }
+}
+
+/// Parses the text that bodies must contain, if there is one. An empty text is refused.
+pub(crate) fn parse_text(text: Option<&str>) -> Result<Option<BodySearch>, Error> {
+    Ok(text.map(BodySearch::new).transpose()?)
+}
+
+/// Parses the id of a group of dead letters, if there is one.
+pub(crate) fn parse_group(text: Option<&str>) -> Result<Option<ReasonGroupId>, Error> {
+    text.map(str::parse).transpose().map_err(Error::bad_request)
+}
+
+pub(crate) fn parse_job_id(text: &str) -> Result<Uuid, Error> {
+    text.parse().map_err(|_| Error::bad_request(format!("{text:?} is not the id of a job")))
 }
 
 /// Parses a message id that the broker assigned.

@@ -10,6 +10,7 @@ use ferrymq_system::clock::Now;
 
 use crate::dead_letters::PendingDeadLetter;
 use crate::disk::Log;
+use crate::send_report::SendReport;
 use crate::tenants::Tenant;
 
 /// About how many bytes a log takes for a message besides its own bytes, and for any other record.
@@ -38,6 +39,8 @@ pub(crate) struct Effects {
     pub(crate) created: usize,
     /// Whether the messages that are being published have space reserved in the scratch log.
     pub(crate) has_reserved_scratch: bool,
+    /// What has become of the session's sends, if it has asked to know.
+    pub(crate) send_report: Option<Box<SendReport>>,
 }
 
 /// The records for one log.
@@ -77,6 +80,7 @@ impl Effects {
             tenant,
             created,
             has_reserved_scratch,
+            send_report: None,
         }
     }
 

@@ -53,6 +53,7 @@ mod route_changes;
 mod router;
 mod routing;
 mod schedules;
+mod send_report;
 mod session;
 #[cfg(any(test, feature = "testing"))]
 mod simulated_broker;
@@ -73,6 +74,7 @@ pub use network::{DialledNodeName, NodeAddress, NodeName, NodeReport, NodeSettin
 pub use policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 pub use resources::{ConnectionMemory, Disks, Memory, MemoryPermit, Pinned, Resources};
 pub use router::{Router, Settings};
+pub use send_report::SendReport;
 pub use session::{ClientSession, Frontend, Principal, TurnResult, poll_turns, run_turn};
 #[cfg(any(test, feature = "testing"))]
 pub use simulated_broker::SimulatedBroker;

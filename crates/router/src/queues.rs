@@ -90,6 +90,11 @@ impl QueueRegistry {
         });
     }
 
+    /// Deletes the queue with this name if nobody has used it since it was created.
+    pub(crate) fn remove_if_untouched(&self, change: &mut Change<'_>, name: &Destination) {
+        self.remove_if(change, name, gone(name), |state, _| state.is_untouched());
+    }
+
     /// Deletes the queue with this name, if there is one, and the duplicate ids of the name. The
     /// queue's consumers are cancelled with `reason`.
     pub(crate) fn delete(&self, change: &mut Change<'_>, name: &Destination, reason: Refusal) {

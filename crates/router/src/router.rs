@@ -18,7 +18,7 @@ use crate::disk::{Disk, Log};
 use crate::duplicates::DuplicateDetector;
 use crate::effects::Effects;
 use crate::live_settings::LiveSettings;
-use crate::manage::StatsCache;
+use crate::manage::{Censuses, Jobs, StatsCache};
 use crate::network::{Network, NodeName, NodeReport, NodeSettings};
 use crate::policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 use crate::queue::{Queue, QueueChanges, State};
@@ -110,6 +110,8 @@ pub struct Router {
     pub(crate) queue_changes: QueueChanges,
     /// Operators' requests hold this lock across awaits. No client session takes it.
     pub(crate) stats_cache: tokio::sync::Mutex<StatsCache>,
+    pub(crate) jobs: Jobs,
+    pub(crate) censuses: Censuses,
     /// The leader lease, if another broker could take the journal over.
     lease: Option<Arc<LeaderLease>>,
 }
@@ -298,6 +300,8 @@ impl Router {
             users_marker: UsersMarker::default(),
             counts: MessageCounts::default(),
             queue_changes: QueueChanges::default(),
+            jobs: Jobs::default(),
+            censuses: Censuses::default(),
             lease: None,
         }
     }

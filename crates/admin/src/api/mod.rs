@@ -3,9 +3,11 @@
 
 mod broker;
 mod destinations;
+mod jobs;
 mod links;
 mod messages;
 mod openapi_inputs;
+mod reasons;
 mod reload;
 mod replicas;
 mod schedules;
@@ -42,11 +44,14 @@ struct ApiDoc;
 pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let shared = || destinations::shared_routes().merge(messages::routes());
     let queues = destinations::queue_routes().merge(shared()).merge(send_receive::queue_routes());
+    let queues = queues.merge(reasons::queue_routes());
     let subscriptions = destinations::subscription_routes().merge(shared());
     let topics = destinations::topic_routes().merge(send_receive::topic_routes());
     let mut all = Routes::with_openapi(<ApiDoc as utoipa::OpenApi>::openapi())
         .merge(broker::routes())
+        .merge(jobs::routes())
         .merge(links::routes())
+        .merge(reasons::routes())
         .merge(reload::routes())
         .merge(replicas::routes())
         .merge(schedules::routes())

@@ -26,7 +26,7 @@ use crate::message::MessageView;
 use crate::names;
 use crate::response::json_with_permit;
 use crate::selection::parse_selector;
-use crate::send::send;
+use crate::send::{Content, SendOutcome, send};
 
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const MAX_LEASE: Duration = Duration::from_secs(12 * 60 * 60);
@@ -40,6 +40,12 @@ const FORM_CONTENT_TYPE: &str = "application/x-www-form-urlencoded";
 #[derive(Debug, Serialize, ToSchema)]
 struct Sent {
     id: String,
+    /// The number of queues and subscriptions that have taken the message.
+    queues: usize,
+    /// Whether the message was dropped because it repeats a duplicate id.
+    duplicate: bool,
+    /// Why no consumer will get the message, if the broker can tell.
+    warning: Option<&'static str>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -135,7 +141,8 @@ async fn send_to_queue(
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
     let to = names::from_bare_name(&manager, Kind::Queue, &name).await?;
-    send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
+    let headers = stomp_headers(query, &headers)?;
+    send(&context, &manager, &to, headers, Content::Unread(body)).await.map(created)
 }
 
 /// Publishes the request's body as a message to a topic.
@@ -153,7 +160,8 @@ async fn publish(
     body: Body,
 ) -> Result<(StatusCode, Json<Sent>), Error> {
     let to = names::from_bare_name(&manager, Kind::Topic, &name).await?;
-    send(&context, &manager, &to, stomp_headers(query, &headers)?, body).await.map(created)
+    let headers = stomp_headers(query, &headers)?;
+    send(&context, &manager, &to, headers, Content::Unread(body)).await.map(created)
 }
 
 /// Receives messages from a queue.
@@ -311,8 +319,10 @@ fn lease_duration(requested: Option<Duration>) -> Result<Duration, Error> {
     .ok_or_else(|| Error::bad_request("lease must be above zero, and 12h at most"))
 }
 
-fn created(id: ferrymq_jms::MessageId) -> (StatusCode, Json<Sent>) {
-    (StatusCode::CREATED, Json(Sent { id: id.to_string() }))
+fn created(outcome: SendOutcome) -> (StatusCode, Json<Sent>) {
+    let (queues, duplicate) = (outcome.report.queues, outcome.report.duplicates > 0);
+    let sent = Sent { id: outcome.id.to_string(), queues, duplicate, warning: outcome.warning() };
+    (StatusCode::CREATED, Json(sent))
 }
 
 /// Returns the STOMP headers of a send. They come from the query, because HTTP does not preserve

@@ -3,34 +3,45 @@
 //! An action that cannot be undone first responds with a confirmation dialog, whose form posts the
 //! same request again with the field `confirmed`.
 
+mod messages;
+
 use axum::Extension;
+use axum::response::Redirect;
 use ferrymq_jms::{Kind, Target};
-use ferrymq_router::manage::{Action, ActionReport, Manager, QueueRef};
+use ferrymq_router::manage::{Action, QueueRef, Selection};
 use maud::html;
 use serde::Deserialize;
 
+pub(super) use self::messages::job;
+use self::messages::{MessageAction, report_action};
 use super::addresses;
 use super::blocked_reasons::connection_name;
 use super::extract::{ConnectionParam, FormBody, LoggedIn, QueueParam};
-use super::format::{clip, count, keyword, plural, sentence};
+use super::format::{clip, keyword, plural};
 use super::forms::{Dialog, FormFields, success_page, text_field};
 use super::layout::{NavSection, PageResult};
 use super::queue_summary::QueueSummary;
 use super::urls::{Link, Verb};
-use super::widgets::code;
 use crate::error::Error;
 use crate::extract::{NameParam, QueryParams};
 use crate::names;
-use crate::selection::{SelectionRequest, parse_id};
+use crate::selection::parse_id;
 use crate::views::messages::StateView;
 
 /// The query parameters of a URL from [`Verb::link`].
 #[derive(Deserialize)]
 pub(super) struct ActionParams {
     verb: Verb,
-    selector: Option<String>,
     state: Option<StateView>,
+    group: Option<String>,
     from: Option<String>,
+}
+
+/// The conditions that a search of messages keeps from the page that it was typed into.
+#[derive(Deserialize)]
+pub(super) struct SearchParams {
+    state: Option<StateView>,
+    group: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -45,16 +56,19 @@ impl ActionParams {
     fn check_unused(&self, fields: &FormFields) -> Result<(), Error> {
         let has_target = matches!(self.verb, Verb::Move | Verb::Copy);
         let selects_messages = has_target || matches!(self.verb, Verb::Delete | Verb::Replay);
-        let selecting_inputs = [
-            ("selector", self.selector.is_some()),
+        let parameters = [
             ("state", self.state.is_some()),
+            ("group", self.group.is_some()),
             ("from", self.from.is_some()),
-            ("id", fields.get("id").is_some()),
-            ("scope", fields.get("scope").is_some()),
         ];
-        let (name, verbs) = match selecting_inputs.into_iter().find(|(_, is_given)| *is_given) {
-            Some((name, _)) if !selects_messages => (name, "delete, move, copy and replay"),
-            _ if !has_target && fields.get("to").is_some() => ("to", "move and copy"),
+        let given =
+            |names: &[&'static str]| names.iter().copied().find(|name| fields.get(name).is_some());
+        let selecting =
+            (parameters.into_iter().find_map(|(name, is_given)| is_given.then_some(name)))
+                .or(given(&["selector", "text", "id", "scope", "job", "stop"]));
+        let (name, verbs) = match (selecting, given(&["to", "create"])) {
+            (Some(name), _) if !selects_messages => (name, "delete, move, copy and replay"),
+            (_, Some(name)) if !has_target => (name, "move and copy"),
             _ => return Ok(()),
         };
         let verb = keyword(self.verb);
@@ -80,7 +94,8 @@ pub(super) async fn act(
             Ok(success_page(&format!("{:?}d {name}.", params.verb), &back))
         }
         Verb::Purge if fields.is_confirmed() => {
-            Ok(success_page(&report("Deleted", &manager.purge(queue_ref).await?), &back))
+            let id = manager.start_action(queue_ref, &Action::Delete, Selection::default(), None);
+            report_action(&manager, id.await?, &fields).await
         }
         Verb::Destroy if fields.is_confirmed() => {
             manager.delete(queue_ref).await?;
@@ -101,56 +116,22 @@ pub(super) async fn act(
                 format!("This deletes it for good with {messages}, and cancels {consumers}.");
             Ok(Dialog::destructive("Delete", name, &detail).render(&fields, &back))
         }
-        _ => act_on_messages(&manager, &summary, params, &fields).await,
+        _ => MessageAction::new(&manager, &summary, params, &fields)?.respond().await,
     }
 }
 
-async fn act_on_messages(
-    manager: &Manager,
-    summary: &QueueSummary,
-    params: ActionParams,
-    fields: &FormFields,
-) -> PageResult {
-    let ActionParams { verb, selector, state, from } = params;
-    // An empty filter box is sent as a blank selector.
-    let selector = selector.filter(|text| !text.trim().is_empty());
-    let mut selection = SelectionRequest { selector, state, ..SelectionRequest::default() };
-    match fields.get("scope").unwrap_or("ticked") {
-        // The scope "all" ignores ticked messages, and also `from`, which is only a hint for
-        // finding them.
-        "all" => selection.all = true,
-        "ticked" if fields.get("id").is_none() => {
-            return Err(Error::bad_request("tick some messages first"));
-        }
-        "ticked" => {
-            (selection.ids, selection.from) =
-                (Some(fields.all("id").map(Into::into).collect()), from);
-        }
-        other => {
-            return Err(Error::bad_request(format!("the scope {other:?} is not ticked or all")));
-        }
-    }
-    let back = match fields.get("back") {
-        Some("dead-letters") => NavSection::DEAD_LETTERS.link(),
-        _ => Link::queue(&summary.queue_ref),
-    };
-    if !fields.is_confirmed() && (verb != Verb::Replay || selection.all) {
-        return Ok(confirm_message_action(verb, &selection, summary).render(fields, &back));
-    }
-    let to = fields.get("to").unwrap_or_default().trim().into();
-    let (action, done) = match verb {
-        Verb::Move => (Action::Move(to), "Moved"),
-        Verb::Copy => (Action::Copy(to), "Copied"),
-        Verb::Replay => (Action::Replay, "Replayed"),
-        _ => (Action::Delete, "Deleted"),
-    };
-    let handled = selection.apply(manager, &summary.queue_ref, action).await?;
-    match report(done, &handled) {
-        report if handled.done == 0 && handled.skipped > 0 => {
-            Err(Error::new(axum::http::StatusCode::CONFLICT, report))
-        }
-        report => Ok(success_page(&report, &back)),
-    }
+/// Leads to the page of the messages that match the search fields. Those are posted, because they
+/// share a form with the buttons that act on messages.
+pub(super) async fn search(
+    QueueParam(queue_ref): QueueParam,
+    QueryParams(SearchParams { state, group }): QueryParams<SearchParams>,
+    FormBody(fields): FormBody<FormFields>,
+) -> Redirect {
+    let link = (Link::queue(&queue_ref).with_some("state", state.map(keyword)))
+        .with_some("group", group)
+        .with_some("selector", fields.get("selector").map(str::trim))
+        .with_some("text", fields.get("text"));
+    Redirect::to(&link.to_string())
 }
 
 /// Creates a queue or a shared durable subscription, after asking for its name.
@@ -239,44 +220,4 @@ pub(super) async fn forget(
     }
     let dead_lettered = plural(manager.forget_node(&name).await?, "message");
     Ok(success_page(&format!("Forgot {node}, and dead-lettered {dead_lettered}."), &back))
-}
-
-/// Returns the sentence that reports how many messages were handled and skipped.
-fn report(done: &str, handled: &ActionReport) -> String {
-    let report = format!("{done} {}.", plural(handled.done, "message"));
-    match &handled.reason {
-        Some(why) => format!("{report} Skipped {}. {}", count(handled.skipped), sentence(why)),
-        None => report,
-    }
-}
-
-/// Returns the dialog that confirms an action on selected messages.
-fn confirm_message_action(
-    verb: Verb,
-    selection: &SelectionRequest,
-    summary: &QueueSummary,
-) -> Dialog<'static> {
-    let (confirm_label, effect) = match verb {
-        Verb::Move => ("Move", "They join the end of the other queue, with no failures."),
-        Verb::Copy => ("Copy", "The copies get new ids, and join the end of the other queue."),
-        Verb::Replay => ("Replay", "Each goes back to the queue or subscription it came from."),
-        _ => ("Delete", "This cannot be undone."),
-    };
-    let state = selection.state.map(|state| keyword(state) + " ").unwrap_or_default();
-    let what = match (&selection.ids, &selection.selector) {
-        (Some(ids), _) => plural(ids.len(), "message"),
-        (None, None) if state.is_empty() => {
-            format!("all {}", plural(summary.figures.messages, "message"))
-        }
-        (None, _) => format!("all matching {state}messages"),
-    };
-    let detail = html! {
-        @if let Some(selector) = &selection.selector { p { "Selector: " (code(selector)) } }
-        p { (effect) }
-        @if matches!(verb, Verb::Move | Verb::Copy) {
-            (text_field("To", "to", "a queue, or topic::subscription"))
-        }
-    };
-    let title = format!("{confirm_label} {what} from {}?", clip(&summary.name, 100));
-    Dialog { title, detail, confirm_label, is_destructive: verb == Verb::Delete }
 }

@@ -6,8 +6,11 @@ use axum::http::header;
 use axum::routing::get;
 use xxhash_rust::xxh3::xxh3_64;
 
+const STYLESHEET: &str =
+    concat!(include_str!("assets/console.css"), include_str!("assets/messages.css"));
+
 const FILES: [(&str, &str, &str); 3] = [
-    ("console.css", "text/css; charset=utf-8", include_str!("assets/console.css")),
+    ("console.css", "text/css; charset=utf-8", STYLESHEET),
     ("console.js", "text/javascript; charset=utf-8", include_str!("assets/console.js")),
     ("icon.svg", "image/svg+xml", include_str!("assets/icon.svg")),
 ];

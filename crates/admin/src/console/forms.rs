@@ -1,5 +1,7 @@
 //! The parts that the console's forms share: posted fields, dialogs and the success page.
 
+use std::fmt::Display;
+
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -23,6 +25,26 @@ impl FormFields {
 
     pub(super) fn is_confirmed(&self) -> bool {
         self.get("confirmed") == Some("yes")
+    }
+
+    /// Returns a copy in which the field `name` has this value.
+    pub(super) fn with(&self, name: &str, value: impl Display) -> Self {
+        let mut fields = self.without(&[name]);
+        fields.0.push((name.into(), value.to_string()));
+        fields
+    }
+
+    pub(super) fn without(&self, names: &[&str]) -> Self {
+        Self(self.0.iter().filter(|(name, _)| !names.contains(&name.as_str())).cloned().collect())
+    }
+
+    pub(super) fn only(&self, name: &str) -> Self {
+        Self(self.0.iter().filter(|(other, _)| other == name).cloned().collect())
+    }
+
+    /// Renders the fields as hidden inputs.
+    pub(super) fn hidden(&self) -> Markup {
+        html! { @for (name, value) in &self.0 { input type="hidden" name=(name) value=(value); } }
     }
 }
 
@@ -49,10 +71,7 @@ impl<'a> Dialog<'a> {
             form.card.notice method="post" data-question {
                 h1 #question { (self.title) }
                 (self.detail)
-                @for (name, value) in fields.0.iter().filter(|(name, _)| name != "confirmed") {
-                    input type="hidden" name=(name) value=(value);
-                }
-                input type="hidden" name="confirmed" value="yes";
+                (fields.with("confirmed", "yes").hidden())
                 div.actions {
                     a.button href=(back) data-cancel { "Cancel" }
                     button.primary.danger[self.is_destructive] { (self.confirm_label) }
@@ -66,8 +85,18 @@ impl<'a> Dialog<'a> {
 /// Returns the page that reports a completed action. The script shows `text` as a toast, and then
 /// navigates to `next`.
 pub(super) fn success_page(text: &str, next: &Link) -> HtmlPage {
+    outcome_page(text, next, false)
+}
+
+/// Returns the page that reports an action which was carried out, and did not have the effect that
+/// its user must have wanted. The script shows `text` in the form.
+pub(super) fn warning_page(text: &str, next: &Link) -> HtmlPage {
+    outcome_page(text, next, true)
+}
+
+fn outcome_page(text: &str, next: &Link, is_warning: bool) -> HtmlPage {
     let content = html! {
-        section.card.notice data-outcome {
+        section.card.notice data-outcome data-warning[is_warning] {
             h1 { (text) }
             a.button.primary href=(next) { "Continue" }
         }
@@ -76,11 +105,15 @@ pub(super) fn success_page(text: &str, next: &Link) -> HtmlPage {
 }
 
 pub(super) fn text_field(label: &str, name: &str, example: &str) -> Markup {
+    prefilled_field(label, name, example, "")
+}
+
+pub(super) fn prefilled_field(label: &str, name: &str, example: &str, value: &str) -> Markup {
     html! {
         label.field {
             (label)
-            input name=(name) placeholder=(example) required autofocus autocomplete="off"
-                spellcheck="false";
+            input name=(name) value=(value) placeholder=(example) required autofocus
+                autocomplete="off" spellcheck="false";
         }
     }
 }

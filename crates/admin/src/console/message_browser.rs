@@ -1,37 +1,48 @@
-//! The table of a queue's messages, one page at a time.
+//! The card that shows a queue's messages, one page at a time, with their search and their buttons.
 //!
-//! The rows are not refreshed automatically, so that ticked rows do not move and an open page does
-//! not keep reading messages.
+//! Once the card has its rows, they are not refreshed automatically, so that ticked rows do not
+//! move and an open page does not keep reading messages.
 
-use ferrymq_router::manage::{BlockedReason, BrowsePage, Cursor, Manager, QueueRef, Selection};
+mod search;
+mod table;
+
+use std::sync::OnceLock;
+
+use ferrymq_router::manage::{Cursor, Manager, QueueRef, Selection};
 use maud::{Markup, html};
 use serde::Deserialize;
+use uuid::Uuid;
 
-use super::blocked_reasons::{Explanation, cause};
-use super::format::{age, count, keyword, plural, sentence, size};
-use super::message_content::preview;
+use self::search::MessagePage;
+use self::table::MessageTable;
+use super::format::{count, keyword, sentence};
+use super::job_progress::queue_jobs;
 use super::queue_summary::{Permissions, QueueSummary};
 use super::urls::{Link, Verb};
-use super::widgets::{button, cell, empty, how_to_connect};
+use super::widgets::{empty, how_to_connect};
 use crate::error::Error;
-use crate::message::QueuedMessage;
-use crate::selection::parse_selector;
+use crate::selection::{parse_group, parse_job_id, parse_selector, parse_text};
 use crate::views::messages::StateView;
-
-const PAGE_ROWS: usize = 25;
-
-/// The number of body bytes that are used for the preview in a row.
-pub(super) const PREVIEW_BYTES: usize = 256;
 
 #[derive(Deserialize)]
 pub(super) struct BrowseParams {
     #[serde(default)]
     selector: String,
+    /// The text that bodies must contain.
+    #[serde(default)]
+    text: String,
+    /// The group of dead letters to show.
+    group: Option<String>,
     state: Option<StateView>,
     from: Option<Cursor>,
     /// The version of the queue that the displayed rows came from. The script sends it when it
-    /// polls, and the response then has no rows.
+    /// polls, and the response then has no rows, unless a `job` is still finding them.
     seen: Option<u64>,
+    /// The search that an earlier request for this page started.
+    job: Option<String>,
+    /// Whether to stop that search.
+    #[serde(default)]
+    stop: bool,
 }
 
 pub(super) struct MessageBrowser<'a> {
@@ -39,6 +50,8 @@ pub(super) struct MessageBrowser<'a> {
     summary: &'a QueueSummary,
     allowed: Permissions,
     filter: BrowseParams,
+    /// The search that [`Self::show`] has left running, if there is one.
+    running_search: OnceLock<Uuid>,
 }
 
 impl<'a> MessageBrowser<'a> {
@@ -48,67 +61,70 @@ impl<'a> MessageBrowser<'a> {
         allowed: Permissions,
         filter: BrowseParams,
     ) -> Self {
-        Self { manager, summary, allowed, filter }
+        Self { manager, summary, allowed, filter, running_search: OnceLock::new() }
     }
 
-    /// Returns the URL that the script polls for this page.
+    /// Returns the URL that the script polls for the page that [`Self::show`] has rendered.
     pub(super) fn poll(&self) -> Link {
         let seen = (!self.awaits_messages()).then(|| self.summary.version());
-        self.filtered(&Link::queue(&self.summary.queue_ref))
-            .with_some("seen", self.filter.seen.or(seen))
+        let here = self.here().with_some("seen", self.filter.seen.or(seen));
+        here.with_some("job", self.running_search.get())
     }
 
     pub(super) async fn show(&self) -> Result<Markup, Error> {
-        let here = self.filtered(&Link::queue(&self.summary.queue_ref));
-        let rows = match self.filter.seen {
+        let BrowseParams { seen, job, .. } = &self.filter;
+        let rows = match (seen, job) {
             _ if !self.allowed.consume => empty(
                 "The messages are not yours to see",
                 html! { p { "That takes the consume permission." } },
             ),
-            Some(_) => html! {},
-            None => self.rows(&here).await?,
+            (Some(_), None) => html! {},
+            _ => self.rows().await?,
         };
-        let is_stale = self.filter.seen.is_some_and(|seen| seen != self.summary.version());
-        let selector = html! {
-            input.mono type="search" name="selector" value=(self.filter.selector)
-                placeholder="Selector, such as region = 'eu'" aria-label="Selector"
-                aria-keyshortcuts="/" spellcheck="false";
-        };
+        let is_stale = seen.is_some_and(|seen| seen != self.summary.version());
+        let is_live =
+            self.awaits_messages() && seen.is_none() || self.running_search.get().is_some();
         Ok(html! {
             section.card #messages {
                 @if self.allowed.consume {
                     div.toolbar {
                         nav #states .tabs aria-label="Messages by state" data-live {
-                            (self.tabs(&here))
-                            @if is_stale { a.stale href=(here) { "Changed · Refresh" } }
+                            (self.tabs())
+                            @if is_stale { a.stale href=(self.here()) { "Changed · Refresh" } }
                         }
-                        (here.with("selector", "").with("from", "").search_form(false, selector))
+                        (self.search_fields())
                     }
                 }
-                div #rows data-live[self.awaits_messages() && self.filter.seen.is_none()] { (rows) }
+                div #jobs data-live { (queue_jobs(self.manager, &self.summary.queue_ref, &[])) }
+                div #rows data-live[is_live] { (rows) }
             }
         })
     }
 
-    /// Returns whether the rows are refreshed automatically, so that the first messages appear in
-    /// an empty queue. If the queue has consumers, those messages would be gone at once.
+    /// Returns whether the list is empty, and is therefore refreshed until it has messages.
     fn awaits_messages(&self) -> bool {
-        self.is_empty() && self.summary.figures.consumers == 0
+        self.count_of(self.filter.state) == 0
     }
 
-    fn is_empty(&self) -> bool {
-        self.summary.figures.messages == 0
+    fn count_of(&self, state: Option<StateView>) -> usize {
+        state.map_or(self.summary.figures.messages, |state| self.summary.count(state.into()))
     }
 
-    fn filtered(&self, link: &Link) -> Link {
-        let BrowseParams { selector, state, from, .. } = &self.filter;
-        link.with("selector", selector.trim())
-            .with_some("state", state.map(keyword))
-            .with_some("from", *from)
+    /// Returns the URL of this page of messages.
+    fn here(&self) -> Link {
+        let BrowseParams { selector, text, from, .. } = &self.filter;
+        let link = self.narrowed(&Link::queue(&self.summary.queue_ref));
+        link.with("selector", selector.trim()).with("text", text).with_some("from", *from)
     }
 
-    fn tabs(&self, here: &Link) -> Markup {
-        let all = self.summary.figures.messages;
+    /// Adds to `link` the conditions that have no field in the form.
+    fn narrowed(&self, link: &Link) -> Link {
+        let BrowseParams { state, group, .. } = &self.filter;
+        link.with_some("state", state.map(keyword)).with_some("group", group.as_ref())
+    }
+
+    fn tabs(&self) -> Markup {
+        let first = self.here().with("from", "");
         let states = [
             None,
             Some(StateView::Ready),
@@ -117,158 +133,132 @@ impl<'a> MessageBrowser<'a> {
         ];
         html! {
             @for state in states {
-                @let link = here.with("from", "").with_some("state", state.map(keyword));
+                @let link = first.with_some("state", state.map(keyword));
                 a href=(link) aria-current=[(state == self.filter.state).then_some("true")] {
                     (state.map_or("All".into(), |stage| format!("{stage:?}"))) " "
-                    span { (count(state.map_or(all, |stage| self.summary.count(stage.into())))) }
+                    span { (count(self.count_of(state))) }
+                }
+            }
+            @if self.filter.group.is_some() {
+                a href=(first.with("group", "")) aria-current="true" title="Show all reasons" {
+                    "One reason ×"
                 }
             }
         }
     }
 
-    async fn rows(&self, here: &Link) -> Result<Markup, Error> {
-        let BrowseParams { state, from, .. } = self.filter;
-        let selector = match parse_selector(self.manager, Some(&self.filter.selector)) {
-            Ok(selector) => selector,
-            Err(bad) => {
-                return Ok(html! { p.callout.bad role="alert" { (sentence(&bad.reason)) } });
+    /// Renders the search fields. They belong to the same form as the buttons that act on messages,
+    /// so an action always gets what the fields show, even if no search was submitted.
+    fn search_fields(&self) -> Markup {
+        let action = self.narrowed(&Link::about("search", &self.summary.queue_ref));
+        html! {
+            div.search.filter role="search" {
+                input.mono type="search" form="chosen" name="selector" value=(self.filter.selector)
+                    placeholder="Selector, such as region = 'eu'" aria-label="Selector"
+                    aria-keyshortcuts="/" spellcheck="false";
+                input type="search" form="chosen" name="text" value=(self.filter.text)
+                    placeholder="Text in the body" aria-label="Text in the body" spellcheck="false";
+                input type="submit" form="chosen" formaction=(action) value="Search" data-navigates;
+            }
+        }
+    }
+
+    fn selection(&self) -> Result<Selection, Error> {
+        let BrowseParams { selector, text, group, state, from, .. } = &self.filter;
+        Ok(Selection {
+            ids: None,
+            selector: parse_selector(self.manager, Some(selector))?,
+            text: parse_text(Some(text.as_str()).filter(|text| !text.is_empty()))?,
+            group: parse_group(group.as_deref())?,
+            stage: state.map(Into::into),
+            from: *from,
+        })
+    }
+
+    async fn find_page(&self) -> Result<MessagePage, Error> {
+        let (queue_ref, selection) = (&self.summary.queue_ref, self.selection()?);
+        let known = self.filter.job.as_deref().map(parse_job_id).transpose()?;
+        if self.awaits_messages() && known.is_none() {
+            return Ok(MessagePage::default());
+        } else if !selection.depends_on_content() {
+            return MessagePage::browse(self.manager, queue_ref, &selection).await;
+        }
+        MessagePage::search(self.manager, queue_ref, selection, known, self.filter.stop).await
+    }
+
+    async fn rows(&self) -> Result<Markup, Error> {
+        let page = match self.find_page().await {
+            Ok(page) => page,
+            Err(Error { reason, .. }) => {
+                return Ok(html! {
+                    p.callout.bad role="alert" { (sentence(&reason)) }
+                    form #chosen method="post" {}
+                });
             }
         };
-        let selection = Selection { ids: None, selector, stage: state.map(Into::into), from };
-        let page = self.manager.browse(&self.summary.queue_ref, &selection, PAGE_ROWS).await?;
-        let reasons = self.manager.blocked_reasons(&self.summary.queue_ref, &page.found).await?;
-        let messages: Vec<_> =
-            page.found.iter().map(|browsed| QueuedMessage::new(browsed, PREVIEW_BYTES)).collect();
+        page.running_search().inspect(|id| _ = self.running_search.set(*id));
+        let (here, from) = (self.here(), self.filter.from);
+        // An expiry queue also holds dead letters, so the queue's name does not decide this.
+        let offers_replay = self.allowed.manage
+            && page.rows.iter().any(|(queued, _)| queued.message.dead_letter.is_some());
+        let table = MessageTable { manager: self.manager, summary: self.summary, offers_replay };
+        let has_pages = from.or(page.next).is_some();
         Ok(html! {
-            @if messages.is_empty() {
-                (self.empty_state(&page))
-            } @else {
-                (self.table(&messages, &reasons))
+            (page.search_status(&here, from.is_none()))
+            @if !page.rows.is_empty() {
+                (table.show(&page.rows).await)
+            } @else if page.search.is_none() {
+                (self.empty_state())
             }
-            @if !messages.is_empty() || from.or(page.next).is_some() {
-                div.toolbar.below {
-                    @if let Some(first) = messages.first() { (self.bulk_actions(&first.cursor)) }
-                    @if from.or(page.next).is_some() {
-                        nav.pager aria-label="Pages" {
-                            a.button href=[from.map(|_| here.with("from", ""))] { "First" }
-                            a.button href=[page.next.map(|next| here.with("from", next))] { "Next" }
-                        }
+            div.toolbar.below data-key="below" hidden[page.rows.is_empty() && !has_pages] {
+                form #chosen .actions method="post" {
+                    @if let Some((first, _)) = page.rows.first() {
+                        (self.bulk_actions(&first.cursor, offers_replay))
+                    }
+                }
+                @if has_pages {
+                    nav.pager aria-label="Pages" {
+                        a.button href=[from.map(|_| here.with("from", ""))] { "First" }
+                        a.button href=[page.next.map(|next| here.with("from", next))] { "Next" }
                     }
                 }
             }
         })
     }
 
-    fn empty_state(&self, page: &BrowsePage) -> Markup {
+    fn empty_state(&self) -> Markup {
+        let state = self.filter.state.map(|state| keyword(state) + " ").unwrap_or_default();
         match &self.summary.queue_ref {
             QueueRef::Queue(name)
-                if self.is_empty() && self.summary.figures.counts.enqueued == 0 =>
+                if self.count_of(None) == 0 && self.summary.figures.counts.enqueued == 0 =>
             {
                 empty("No messages", how_to_connect("queue", name))
             }
-            _ if page.next.is_some() => {
-                let title = format!("No match in these {}", plural(page.examined, "message"));
-                empty(&title, html! { p { "There are more. Next searches on." } })
+            _ if self.filter.from.is_some() && !self.awaits_messages() => {
+                empty("The list ends before this page", html! {})
             }
-            _ if self.is_empty() => html! { p.muted.remark { "No messages are waiting." } },
-            _ => empty("No messages match", html! {}),
+            _ => html! { p.muted.remark { "No " (state) "messages are waiting." } },
         }
     }
 
-    fn table(&self, messages: &[QueuedMessage], reasons: &[BlockedReason]) -> Markup {
-        let why = if self.summary.holds_dead_letters { "Reason" } else { "Why it waits" };
-        html! {
-            div.rows {
-                table.messages {
-                    thead {
-                        tr {
-                            th.tick {
-                                input type="checkbox" data-all aria-label="Tick all on this page";
-                            }
-                            th { "Message" }
-                            th { (why) }
-                            th.number.minor { "Failures" }
-                            th.number.minor { "Size" }
-                            th.number.minor { "Age" }
-                            @if self.offers_replay(messages) { th.act aria-label="Replay" {} }
-                        }
-                    }
-                    tbody {
-                        @for (queued, blocked_reason) in messages.iter().zip(reasons) {
-                            (self.row(queued, *blocked_reason, self.offers_replay(messages)))
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// Returns whether the table has a Replay column. This depends on the messages and not on the
-    /// queue's name, because an expiry queue also holds dead letters.
-    fn offers_replay(&self, messages: &[QueuedMessage]) -> bool {
-        self.allowed.manage && messages.iter().any(|queued| queued.message.dead_letter.is_some())
-    }
-
-    fn row(
-        &self,
-        queued: &QueuedMessage,
-        blocked_reason: BlockedReason,
-        offers_replay: bool,
-    ) -> Markup {
-        let (queue_ref, message) = (&self.summary.queue_ref, &queued.message);
-        let dead_letter = message.dead_letter.as_ref();
-        html! {
-            tr data-key=(message.id) {
-                td.tick {
-                    input type="checkbox" form="chosen" name="id" value=(message.id)
-                        aria-label={ "Tick " (message.id) };
-                }
-                td.preview {
-                    a href=(Link::message(queue_ref, queued)) { (preview(&message.body)) }
-                }
-                td.why {
-                    @match dead_letter.filter(|_| queued.state == StateView::Ready) {
-                        Some(letter) => (cause(&letter.reason)),
-                        None => (Explanation::new(self.manager, blocked_reason).brief()),
-                    }
-                }
-                (cell(&count(queued.failures), true))
-                (cell(&size(message.size), true))
-                (cell(&age(message.arrived), true))
-                @if offers_replay {
-                    td.act {
-                        @if dead_letter.is_some() {
-                            @let link = Verb::Replay.link(queue_ref).with("from", &queued.cursor);
-                            (button(&link, "small", "Replay", &[("id", &message.id)]))
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// Renders the form that acts on the ticked messages, or on all that match. `first` is the
+    /// Renders the controls that act on the ticked messages, or on all that match. `first` is the
     /// cursor of the first row.
-    fn bulk_actions(&self, first: &str) -> Markup {
+    fn bulk_actions(&self, first: &str, offers_replay: bool) -> Markup {
         let verbs = [
-            (Verb::Replay, self.allowed.manage && self.summary.holds_dead_letters),
+            (Verb::Replay, offers_replay),
             (Verb::Move, self.allowed.manage),
             (Verb::Copy, true),
             (Verb::Delete, self.allowed.manage),
         ];
         let link =
-            |verb: Verb| self.filtered(&verb.link(&self.summary.queue_ref)).with("from", first);
+            |verb: Verb| self.narrowed(&verb.link(&self.summary.queue_ref)).with("from", first);
         html! {
-            form #chosen .actions method="post" {
-                select name="scope" aria-label="Which messages" {
-                    option value="ticked" { "Ticked messages" }
-                    option value="all" { "All that match" }
-                }
-                @for (verb, _) in verbs.into_iter().filter(|(_, is_offered)| *is_offered) {
-                    button.danger[verb == Verb::Delete] formaction=(link(verb)) {
-                        (format!("{verb:?}"))
-                    }
-                }
+            select name="scope" aria-label="Which messages" {
+                option value="ticked" { "Ticked messages" }
+                option value="all" { "All that match" }
+            }
+            @for (verb, _) in verbs.into_iter().filter(|(_, is_offered)| *is_offered) {
+                button.danger[verb == Verb::Delete] formaction=(link(verb)) { (format!("{verb:?}")) }
             }
         }
     }

@@ -1,13 +1,17 @@
 //! Renders the properties and the body of a message. All content is escaped and shown as text.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ferrymq_router::manage::QueueRef;
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::format::{clip, date_time, size};
+use super::format::{clip, count, date_time, size};
+use super::urls::Link;
+use super::widgets::subscription_name;
 use crate::message::{BodyView, Encoding, Field};
+use crate::origins::OriginSubscriptions;
 
-/// The number of characters that are shown of a field's name or value.
+/// The number of characters that are shown of a long name or value, until the user asks for all.
 const MAX_VALUE_CHARS: usize = 1000;
 /// The number of bytes that are shown of a binary body.
 const MAX_DUMP_BYTES: usize = 2048;
@@ -16,19 +20,63 @@ const MAX_DUMP_BYTES: usize = 2048;
 /// large.
 const MAX_INDENT: usize = 12;
 
-/// Renders a list of names and values, and optionally the type of each value.
-pub(super) fn fields(fields: &[Field], with_types: bool) -> Markup {
-    html! {
-        dl.facts.fields {
-            @for Field { name, kind, value } in fields {
-                div {
-                    dt { (clip(name, MAX_VALUE_CHARS)) }
-                    dd {
-                        span.value { (clip(&plain(kind, value), MAX_VALUE_CHARS)) }
-                        @if with_types { " " span.type { (kind) } }
+/// Renders the names and values of a message, which may be very long.
+pub(super) struct Values {
+    /// The URL of the page on which no value is cut, unless this is that page.
+    pub(super) uncut_page: Option<Link>,
+}
+
+impl Values {
+    /// Renders a text. A long one is cut, and followed by the link to all of it.
+    pub(super) fn text(&self, text: &str) -> Markup {
+        let length = text.chars().count();
+        html! {
+            @match self.uncut_page.as_ref().filter(|_| length > MAX_VALUE_CHARS) {
+                Some(link) => {
+                    (clip(text, MAX_VALUE_CHARS)) " "
+                    a.show-all href=(link) { "Show all " (count(length)) " characters" }
+                }
+                None => (clip(text, usize::MAX)),
+            }
+        }
+    }
+
+    /// Renders a list of names and values, and optionally the type of each value.
+    pub(super) fn fields(&self, fields: &[Field], with_types: bool) -> Markup {
+        html! {
+            dl.facts.fields {
+                @for Field { name, kind, value } in fields {
+                    div {
+                        dt { (self.text(name)) }
+                        dd {
+                            span.value { (self.text(&plain(kind, value))) }
+                            @if with_types { " " span.type { (kind) } }
+                        }
                     }
                 }
             }
+        }
+    }
+}
+
+/// Renders the queue or the subscription that a dead letter came from.
+pub(super) fn origin(
+    address: &str,
+    subscription: Option<u64>,
+    subscriptions: &OriginSubscriptions,
+) -> Markup {
+    html! {
+        @match subscription.map(|id| (id, subscriptions.get(id))) {
+            Some((id, Some(found))) => {
+                "the subscription "
+                a href=(Link::queue(&QueueRef::Subscription(id))) { (subscription_name(found)) }
+                @if let Some(client) = &found.client_id { " of " (clip(client, 60)) }
+            }
+            Some((id, None)) => {
+                "the subscription #" (id) " on " (clip(address, 200))
+                ", which has ended or is not yours to see"
+            }
+            None => (clip(address, 200)),
         }
     }
 }

@@ -22,6 +22,7 @@ mod consumer_table;
 mod extract;
 mod format;
 mod forms;
+mod job_progress;
 mod layout;
 mod lists;
 mod message_browser;
@@ -79,9 +80,16 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
         (
             "/act",
             post(actions::act),
-            "name subscription verb selector state from",
-            "scope id to back confirmed",
+            "name subscription verb state group from",
+            "selector text scope id to create back job stop confirmed",
         ),
+        (
+            "/search",
+            post(actions::search),
+            "name subscription state group",
+            "selector text scope id",
+        ),
+        ("/job", post(actions::job), "id", "stop back"),
         ("/create", post(actions::create), "topic", "name confirmed"),
         ("/close", post(actions::close), "id", "confirmed"),
         ("/cancel-schedule", post(actions::cancel_schedule), "name", "confirmed"),

@@ -27,6 +27,9 @@ view! {
         skipped: usize,
         /// The reason why the first skipped message was skipped.
         reason: Option<String>,
+        /// Whether a move or copy has created its target. It is left out otherwise.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        created: bool,
     }
 }
 

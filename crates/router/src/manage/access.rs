@@ -38,6 +38,11 @@ impl Manager {
         }
     }
 
+    /// Refuses to go on with long-running work if the user has been revoked since it began.
+    pub(super) fn check_can_continue(&self) -> Result<(), Refusal> {
+        self.user().revocation().map_or(Ok(()), Err)
+    }
+
     /// Returns whether the user has any permission on the queue, and may therefore see it listed.
     pub(super) fn can_see(&self, queue: &Queue) -> bool {
         // A list can test thousands of queues. The first test is cheap, because it formats no

@@ -26,7 +26,7 @@ pub struct BrowsedMessage {
     pub attempts: DeliveryCounts,
 }
 
-/// A page of messages. With a selector, a page can be empty although more pages follow.
+/// A page of messages. With a search, a page can be empty although more pages follow.
 pub struct BrowsePage {
     /// The messages that were selected.
     pub found: Vec<BrowsedMessage>,
@@ -61,7 +61,7 @@ impl Manager {
                     break;
                 }
                 bytes_left = bytes_left.saturating_sub(scanned.size);
-                found.extend(self.to_browsed(scanned, selection.selector.is_some()));
+                found.extend(self.to_browsed(scanned, selection.depends_on_content()));
             }
         }
         Ok(BrowsePage { found, examined: scan.examined, next: scan.next })
@@ -87,7 +87,7 @@ impl Manager {
         Err(Condition::NotFound.because(format!("{queue} has no message with the id {id}")))
     }
 
-    /// Converts a scanned message. One that a selector picked from its batch is copied, because it
+    /// Converts a scanned message. One that a search picked from its batch is copied, because it
     /// would otherwise keep the whole batch's buffer in memory.
     fn to_browsed(&self, scanned: ScannedMessage, is_selected: bool) -> Option<BrowsedMessage> {
         let ScannedMessage { at, attempts, message, size, .. } = scanned;

@@ -9,16 +9,22 @@
 
 mod access;
 mod actions;
+mod body_search;
 mod branches;
 mod browse;
 mod connections;
 mod control;
+mod dead_letter_queues;
 mod diagnosis;
 mod figures;
 mod history;
 mod index;
+mod jobs;
 mod lists;
 mod manager;
+mod move_targets;
+mod progress;
+mod reasons;
 mod sampler;
 mod scan;
 mod schedules;
@@ -26,15 +32,22 @@ mod settings;
 mod snapshots;
 mod stats_cache;
 
-pub use self::actions::{Action, ActionReport};
+pub use self::actions::Action;
+pub use self::body_search::BodySearch;
 pub use self::branches::BranchSnapshot;
 pub use self::browse::{BrowsePage, BrowsedMessage};
 pub use self::connections::ConnectionSnapshot;
 pub use self::control::SettingsEdit;
+pub use self::dead_letter_queues::DeadLetterQueues;
 pub use self::figures::{Figures, MessageCounters, Rates};
 pub use self::history::HistoryPoint;
 pub use self::index::{ListQuery, Page, Sort};
+pub use self::jobs::JobSnapshot;
+pub(crate) use self::jobs::Jobs;
 pub use self::manager::{Manager, QueueRef};
+pub use self::progress::{ActionReport, JobProgress, JobState};
+pub(crate) use self::reasons::Censuses;
+pub use self::reasons::{GroupCause, ReasonCounts, ReasonGroup, ReasonGroupId};
 pub use self::scan::Selection;
 pub use self::schedules::ScheduleSnapshot;
 pub use self::snapshots::{

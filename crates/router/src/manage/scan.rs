@@ -1,13 +1,18 @@
 //! Finds the selected messages in a queue of any size, one batch at a time.
 
+use std::mem::take;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
 use ferrymq_store::Seq;
 use ferrymq_system::Permit;
 use foldhash::{HashMap, HashSet};
+use tokio::task::coop::consume_budget;
 use tokio::time::timeout;
 
+use super::body_search::BodySearch;
+use super::reasons::ReasonGroupId;
 use crate::disk::Log;
 use crate::queue::{Cursor, Queue, ScanLimit, ScannedMessage, Stage};
 use crate::reads::{Fetch, Reads};
@@ -26,11 +31,29 @@ pub struct Selection {
     pub ids: Option<Vec<MessageId>>,
     /// Selects the messages that match this selector.
     pub selector: Option<Selector>,
+    /// Selects the messages whose body contains this text.
+    pub text: Option<BodySearch>,
+    /// Selects the dead letters of this group.
+    pub group: Option<ReasonGroupId>,
     /// Selects the messages in this state.
     pub stage: Option<Stage>,
     /// The cursor at which to start. With `ids` it is only a hint: the messages before it are
     /// searched last.
     pub from: Option<Cursor>,
+}
+
+impl Selection {
+    /// Returns whether a message must be read to learn if it is selected.
+    pub fn depends_on_content(&self) -> bool {
+        self.ids.is_some() || self.selector.is_some() || self.text.is_some() || self.group.is_some()
+    }
+
+    /// Returns about how much memory the selection and a scan for it take.
+    pub(super) fn memory_size(&self) -> usize {
+        // A parsed selector takes many times the size of its text.
+        let selector = self.selector.as_ref().map_or(0, |selector| 16 * selector.text().len());
+        selector + self.ids.as_deref().map_or(0, |ids| 3 * size_of_val(ids))
+    }
 }
 
 /// An iteration over the messages that a queue had when the scan started.
@@ -41,6 +64,8 @@ pub(super) struct Scan<'a> {
     /// The ids that have not been found yet.
     missing: Option<HashSet<MessageId>>,
     limit: ScanLimit,
+    /// Messages with a lower sequence number are left out.
+    first_seq: Seq,
     pub(super) next: Option<Cursor>,
     /// The cursor to which a search for ids wraps around at the end of the queue. After wrapping,
     /// the scan ends at `stop_at`.
@@ -76,12 +101,18 @@ impl<'a> Scan<'a> {
             selection,
             missing: selection.ids.as_ref().map(|ids| ids.iter().copied().collect()),
             limit,
+            first_seq: 0,
             next: Some(from),
             wrap_to: (selection.ids.is_some() && from > start).then_some(start),
             stop_at: None,
             examined: 0,
             examined_bytes: 0,
         }
+    }
+
+    /// Limits the scan to the messages whose sequence numbers are in `seqs`.
+    pub(super) fn within(self, seqs: Range<Seq>) -> Self {
+        Self { first_seq: seqs.start, limit: ScanLimit { end: seqs.end, ..self.limit }, ..self }
     }
 
     /// Returns the number of ids that have not been found.
@@ -98,11 +129,14 @@ impl<'a> Scan<'a> {
         &mut self,
         needs_messages: bool,
     ) -> Result<Option<Vec<ScannedMessage>>, Refusal> {
-        let Some(from) = self.next else { return Ok(None) };
+        let Some(from) = self.next.map(|next| next.skip_to(self.first_seq)) else {
+            return Ok(None);
+        };
         tokio::task::yield_now().await;
-        let is_selective = self.missing.is_some() || self.selection.selector.is_some();
+        let is_selective = self.selection.depends_on_content();
         let bytes = if needs_messages || is_selective { self.limit.bytes } else { usize::MAX };
         let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.limit });
+        found.retain(|scanned| scanned.seq >= self.first_seq);
         self.limit.messages = BATCH_MESSAGES.min(2 * self.limit.messages);
         self.examined += found.len();
         self.examined_bytes += found.iter().map(|scanned| scanned.size).sum::<usize>();
@@ -112,8 +146,11 @@ impl<'a> Scan<'a> {
                 self.wrap_to.take()
             });
         if needs_messages || is_selective {
-            found = load_messages(self.router, self.queue, found).await?;
-            found.retain(|scanned| self.selects(scanned));
+            for scanned in load_messages(self.router, self.queue, take(&mut found)).await? {
+                // A selector can be slow, so other tasks get turns within a batch too.
+                consume_budget().await;
+                found.extend(self.selects(&scanned).then_some(scanned));
+            }
         }
         self.next.take_if(|_| self.missing.as_ref().is_some_and(HashSet::is_empty));
         Ok(Some(found))
@@ -122,8 +159,11 @@ impl<'a> Scan<'a> {
     fn selects(&mut self, ScannedMessage { message, attempts, .. }: &ScannedMessage) -> bool {
         let Some(message) = message else { return false };
         let candidate = SelectorInput::new(message, attempts.redeliveries.into());
+        let Selection { selector, text, group, .. } = self.selection;
         self.missing.as_mut().is_none_or(|missing| missing.remove(&message.metadata().id))
-            && self.selection.selector.as_ref().is_none_or(|selector| selector.matches(&candidate))
+            && selector.as_ref().is_none_or(|selector| selector.matches(&candidate))
+            && group.is_none_or(|group| group == ReasonGroupId::of(message))
+            && text.as_ref().is_none_or(|text| text.matches(message))
     }
 }
 

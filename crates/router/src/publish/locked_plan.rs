@@ -65,6 +65,7 @@ impl LockedPlan<'_, '_, '_> {
                 let RoutedMessage { entry, route, .. } = step.message;
                 if !self.is_new(step, effects) {
                     router.counts.duplicates.add(1);
+                    effects.send_report.iter_mut().for_each(|report| report.duplicates += 1);
                 } else if entry.starts_schedule
                     && let Some(message) = entry.message()
                 {
@@ -161,6 +162,10 @@ impl LockedPlan<'_, '_, '_> {
     }
 
     fn push(&mut self, step: &Step<'_>, waits_for_journal: bool, effects: &mut Effects) {
+        if let Some(report) = &mut effects.send_report {
+            let queues = self.plan.targets_of(step).iter().map(|index| &**self.plan.queues[*index]);
+            report.record(&step.message.entry, queues);
+        }
         for &index in self.plan.targets_of(step) {
             let state = &mut self.states[index];
             if waits_for_journal {

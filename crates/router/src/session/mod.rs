@@ -204,6 +204,16 @@ impl ClientSession {
         self.producer.last_message_id(&self.context.router)
     }
 
+    /// Makes the session note what becomes of its later sends.
+    pub fn start_send_report(&mut self) {
+        self.context.effects.send_report = Some(Box::default());
+    }
+
+    /// Returns what has become of the sends since [`Self::start_send_report`].
+    pub fn send_report(&self) -> crate::SendReport {
+        self.context.effects.send_report.as_deref().copied().unwrap_or_default()
+    }
+
     /// Acknowledges deliveries that count as consumed once they are written to the socket.
     pub fn settle_written(&mut self, consumer: ConsumerId, tags: Range<Tag>) {
         self.settlements.add_written(consumer, tags);

@@ -3,6 +3,7 @@
 "use strict";
 
 const POLL_MS = 2000;
+const PROGRESS_POLL_MS = 300;
 const POLL_TIMEOUT_MS = 10000;
 const TYPING_MS = 150;
 const POINTER_IDLE_MS = 3000;
@@ -110,7 +111,7 @@ let latestRequest = 0;
 let timer;
 let isPaused = false;
 
-function schedule(delay = POLL_MS) {
+function schedule(delay = pick("main [data-running]") ? PROGRESS_POLL_MS : POLL_MS) {
   clearTimeout(timer);
   const isLive = pick("main").hasAttribute("data-poll");
   if (isLive && !isPaused && !document.hidden) timer = setTimeout(() => update(), delay);
@@ -171,7 +172,8 @@ function searchSoon(form) {
   }, TYPING_MS);
 }
 
-// Forms. The broker responds with a dialog, a success page or an error page.
+// Forms. The broker responds with a dialog, a success page or an error page. A dialog either asks a
+// question or shows the progress of a job.
 
 let toastTimer;
 
@@ -181,35 +183,67 @@ function toast(text, isFailure = false) {
   toastTimer = setTimeout(() => (pick("#toast").textContent = ""), TOAST_MS);
 }
 
+const send = (url, body) =>
+  load(url, { method: "POST", body }).catch(() => ({
+    failure: "The broker did not answer, so this may or may not have been done.",
+  }));
+
 async function post(form, submitter) {
   if (form.ariaBusy) return;
   const url = submitter?.getAttribute("formaction") ?? form.getAttribute("action");
   const body = new URLSearchParams(new FormData(form));
   form.ariaBusy = "true";
-  const { page, failure } = await load(url, { method: "POST", body }).catch(() => ({
-    failure: "The broker did not answer, so this may or may not have been done.",
-  }));
+  const response = await send(url, body);
   form.ariaBusy = null;
-  pick(".callout", form)?.remove();
-  if (failure) return showError(form, failure);
-  const question = pick("[data-question]", page);
+  pick(".callout[role=alert]", form)?.remove();
+  await showResponse(form, url, response);
+}
+
+async function showResponse(form, url, { page, failure }) {
+  if (failure) return showAlert(form, failure, "bad");
+  const [question, outcome] = [pick("[data-question]", page), pick("[data-outcome]", page)];
   if (question) {
-    question.setAttribute("action", url);
+    if (!question.hasAttribute("action")) question.setAttribute("action", url);
+    // Opening the dialog anew moves the focus into its new content.
+    pick("#dialog").close();
     pick("#dialog").replaceChildren(question);
     pick("#dialog").showModal();
+    if (question.hasAttribute("data-progress")) await followProgress(question);
+  } else if (outcome.hasAttribute("data-warning")) {
+    showAlert(form, pick("h1", outcome).textContent, "warning");
   } else {
-    pick("#dialog").close();
-    await showSuccess(pick("[data-outcome]", page), form.hasAttribute("data-keep"));
+    form.closest("dialog")?.close();
+    await showSuccess(outcome, form.hasAttribute("data-keep"));
   }
 }
 
-// Shows an error inside the form if it has fields that the user can correct, and otherwise as a
-// toast.
-function showError(form, text) {
+// Posts the form of a progress dialog until its job has ended or the dialog is closed. The broker
+// holds each request for a moment, so the loop needs no timer.
+async function followProgress(form) {
+  const url = form.getAttribute("action");
+  for (;;) {
+    const body = new URLSearchParams(new FormData(form));
+    if (form.ariaBusy) body.set("stop", "yes");
+    const response = await send(url, body);
+    const next = !response.failure && pick("[data-question]", response.page);
+    if (next && !form.checkVisibility()) return schedule(0);
+    if (!next || !next.hasAttribute("data-progress")) {
+      form.closest("dialog")?.close();
+      return showResponse(form, url, response);
+    }
+    morphChildren(form, next);
+  }
+}
+
+// Shows an error or a warning inside the form if it has fields that the user can correct, and
+// otherwise as a toast.
+function showAlert(form, text, tone) {
   if (!form.matches(".card") || !form.checkVisibility()) return toast(text, true);
   const callout = document.createElement("p");
-  Object.assign(callout, { className: "callout bad whole", role: "alert", textContent: text });
+  Object.assign(callout, { className: `callout ${tone} whole`, role: "alert", textContent: text });
   form.lastElementChild.before(callout);
+  // The toast of an earlier success would contradict the alert.
+  toast("");
 }
 
 async function showSuccess(outcome, keepsPage) {
@@ -231,9 +265,11 @@ async function showSuccess(outcome, keepsPage) {
   toast(text);
 }
 
+const pickTicks = () => pickAll("[form=chosen][type=checkbox]");
+
 function syncTicks() {
-  const [form, ticks] = [pick("#chosen"), pickAll("[form=chosen]")];
-  if (!form) return;
+  const [form, ticks] = [pick("#chosen"), pickTicks()];
+  if (ticks.length === 0) return;
   const [ticked, scope] = [ticks.filter((box) => box.checked).length, pick("select", form)];
   const label = ticked ? `${ticked} ticked` : "Ticked messages";
   if (scope.options[0].text !== label) scope.options[0].text = label;
@@ -261,15 +297,18 @@ document.addEventListener("visibilitychange", () => schedule(0));
 addEventListener("pointermove", () => (lastPointerMove = Date.now()));
 
 addEventListener("submit", (event) => {
-  if (event.target.getAttribute("method") !== "post") return;
+  const { target: form, submitter } = event;
+  if (form.getAttribute("method") !== "post" || submitter?.hasAttribute("data-navigates")) return;
   event.preventDefault();
-  post(event.target, event.submitter);
+  // A progress dialog is posted continually, and its only button marks the next request.
+  if (form.hasAttribute("data-progress")) form.ariaBusy = "true";
+  else post(form, submitter);
 });
 
 addEventListener("input", ({ target }) => {
   if (target.form?.hasAttribute("data-instant")) searchSoon(target.form);
   if (target.matches("[data-all]")) {
-    pickAll("[form=chosen]").forEach((box) => (box.checked = target.checked));
+    pickTicks().forEach((box) => (box.checked = target.checked));
   }
   syncTicks();
 });
@@ -284,9 +323,10 @@ addEventListener("click", (event) => {
     event.preventDefault();
     pick("#dialog").close();
   }
-  if (event.target.closest(".stale")) {
+  const link = event.target.closest(".stale, [data-update]");
+  if (link) {
     event.preventDefault();
-    update("");
+    update(link.matches(".stale") ? "" : link.getAttribute("href"));
   }
 });
 

@@ -1,190 +1,231 @@
-//! The page of dead letters. They are grouped by origin and reason, so that one click replays all
+//! The page of dead letters. They are counted by origin and reason, so that one click replays all
 //! messages that failed for the same cause.
 
-use std::cmp::Reverse;
-
 use axum::Extension;
-use ferrymq_router::manage::{BrowsedMessage, Manager, Selection, Sort, Stage};
+use ferrymq_auth::Permission;
+use ferrymq_router::manage::{DeadLetterQueues, Manager, QueueRef, ReasonCounts, ReasonGroup};
+use futures_util::future::join_all;
 use maud::{Markup, html};
 use serde::Deserialize;
 
 use crate::console::blocked_reasons::cause;
 use crate::console::extract::LoggedIn;
-use crate::console::format::{age, clip, count, plural, sentence};
-use crate::console::layout::{HtmlPage, NavSection};
+use crate::console::format::{age, clip, count, plural, relative, sentence};
+use crate::console::job_progress::{WAIT, progress_bar, queue_jobs};
+use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::lists::{ListParams, ListTable};
-use crate::console::message_browser::PREVIEW_BYTES;
-use crate::console::message_content::preview;
-use crate::console::queue_summary::{Permissions, QueueSummary};
+use crate::console::message_content::origin;
+use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::{Link, Verb};
-use crate::console::widgets::{button, cell, empty, heading, oldest};
+use crate::console::widgets::{button, cell, code, crumb, empty, heading, oldest};
 use crate::extract::QueryParams;
-use crate::message::QueuedMessage;
+use crate::origins::OriginSubscriptions;
 
-/// The number of dead-letter queues on one page.
+/// The number of queues on one page.
 const QUEUES: usize = 10;
-/// The number of messages that are read from each queue to form the groups.
-const SAMPLE_SIZE: usize = 200;
-const GROUPS_SHOWN: usize = 6;
+/// The number of reasons that are shown for each of those queues. A link leads to the others.
+const REASONS_SHOWN: usize = 10;
+/// The number of queues that the notice of a missing permission names.
+const FORBIDDEN_SHOWN: usize = 5;
 
 /// The form field that makes an action return to this page.
 const BACK: (&str, &str) = ("back", "dead-letters");
 
 #[derive(Deserialize)]
-pub(in crate::console) struct PollParams {
-    /// The version of the queues that the page displays. The script sends it when it polls, and no
-    /// messages are read then.
-    seen: Option<u64>,
+pub(in crate::console) struct OneQueue {
+    /// The queue to show alone, with all its reasons.
+    name: Option<String>,
 }
 
-/// Dead letters that have the same origin and reason.
-struct DeadLetterGroup {
-    first: QueuedMessage,
-    ids: Vec<String>,
+/// The card of one queue.
+struct Card<'a> {
+    manager: &'a Manager,
+    summary: QueueSummary,
+    may_replay: bool,
 }
 
 pub(in crate::console) async fn show(
     Extension(manager): LoggedIn,
     QueryParams(params): QueryParams<ListParams>,
-    QueryParams(PollParams { seen }): QueryParams<PollParams>,
-) -> HtmlPage {
-    let mut list = ListTable::new(&NavSection::DEAD_LETTERS.link(), params);
-    (list.query.sort, list.query.reverse, list.query.limit) = (Sort::Depth, false, QUEUES);
-    let mut page = manager.dead_letter_queues(&list.query).await;
-    // The list is sorted by depth, so the empty queues are at its end.
-    page.items.retain(|queue| queue.figures.messages > 0);
-    page.next = page.next.filter(|_| page.items.len() == QUEUES);
-    page.total = page.next.is_none().then_some(list.query.offset + page.items.len());
-    let summaries: Vec<QueueSummary> = page.items.iter().cloned().map(QueueSummary::from).collect();
-    let version = summaries.iter().map(QueueSummary::version).reduce(u64::wrapping_add);
-    let mut cards = Vec::new();
-    for summary in summaries.iter().filter(|_| seen.is_none()) {
-        cards.push(card(&manager, summary).await);
-    }
-    let stale = html! {
-        @if seen.is_some() && seen != version { a.stale href=(list.link) { "Changed · Refresh" } }
-    };
-    let advice = html! {
-        p { "A message that is rejected, or fails too often, waits here with the reason." }
-    };
-    let content = html! {
-        (heading(None, "Dead letters", stale))
-        div.toolbar.bare { (list.search()) (list.pager(&page)) }
-        div #letters .stack data-live[version.is_none() && seen.is_none()] {
-            @for card in cards { (card) }
-            @if summaries.is_empty() {
-                section.card { (list.empty_state(empty("No dead letters", advice))) }
+    QueryParams(OneQueue { name }): QueryParams<OneQueue>,
+) -> PageResult {
+    let content = match name {
+        Some(name) => {
+            let summary = QueueSummary::find(&manager, QueueRef::Queue(name)).await?;
+            html! {
+                (heading(Some(crumb(NavSection::DEAD_LETTERS)), "All reasons", html! {}))
+                div #letters .stack data-live { (card(&manager, summary, usize::MAX).await) }
             }
         }
+        None => all_queues(&manager, params).await,
     };
-    let poll = list.link.with_some("seen", seen.or(version));
-    HtmlPage::new(NavSection::DEAD_LETTERS, "Dead letters", content).live_from(&poll)
+    Ok(HtmlPage::new(NavSection::DEAD_LETTERS, "Dead letters", content).live())
 }
 
-async fn card(manager: &Manager, summary: &QueueSummary) -> Markup {
-    let (queue_ref, allowed) = (&summary.queue_ref, summary.allowed(manager).await);
-    let ready = Selection { stage: Some(Stage::Ready), ..Selection::default() };
-    let groups = manager
-        .browse(queue_ref, &ready, SAMPLE_SIZE)
-        .await
-        .map(|page| group_by_cause(&page.found));
+async fn all_queues(manager: &Manager, params: ListParams) -> Markup {
+    let mut list = ListTable::new(&NavSection::DEAD_LETTERS.link(), params);
+    list.query.limit = QUEUES;
+    let DeadLetterQueues { page, forbidden } = manager.queues_with_dead_letters(&list.query).await;
+    let cards = page.items.iter().map(|queue| card(manager, queue.clone().into(), REASONS_SHOWN));
+    let cards = join_all(cards).await;
+    let title = match manager.user().is_monitor() {
+        true => "No dead letters",
+        false => "No dead letters in the queues that you may see",
+    };
+    let advice = html! {
+        p { "A message that is rejected, fails too often or expires waits here with the reason." }
+    };
+    html! {
+        (heading(None, "Dead letters", html! {}))
+        div.toolbar.bare { (list.search()) (list.pager(&page)) }
+        div #letters .stack data-live {
+            @if !forbidden.is_empty() {
+                (missing_permission(&forbidden))
+            } @else if cards.is_empty() {
+                section.card { (list.empty_state(empty(title, advice))) }
+            }
+            @for card in cards { (card) }
+        }
+    }
+}
+
+fn missing_permission(queues: &[String]) -> Markup {
+    html! {
+        p #forbidden .callout.warning {
+            "Dead letters wait in "
+            @for (index, name) in queues.iter().take(FORBIDDEN_SHOWN).enumerate() {
+                @if index > 0 { ", " }
+                (code(name))
+            }
+            @if queues.len() > FORBIDDEN_SHOWN {
+                " and " (plural(queues.len() - FORBIDDEN_SHOWN, "other queue"))
+            }
+            ". You need the consume permission there to see them, and the manage permission to "
+            "replay them."
+        }
+    }
+}
+
+/// Renders the card of a queue, with at most `limit` of its reasons.
+async fn card(manager: &Manager, summary: QueueSummary, limit: usize) -> Markup {
+    let may_replay = manager.may(Permission::Manage, &summary.queue_ref).await;
+    let card = Card { manager, summary, may_replay };
+    let QueueSummary { queue_ref, name, figures, .. } = &card.summary;
     html! {
         section.card data-key=(Link::queue(queue_ref)) {
             div.toolbar {
                 div.grow {
-                    h2 { a href=(Link::queue(queue_ref)) { (clip(&summary.name, 200)) } } " "
-                    span.muted {
-                        (plural(summary.figures.messages, "letter")) ", oldest "
-                        (oldest(&summary.figures))
-                    }
+                    h2 { a href=(Link::queue(queue_ref)) { (clip(name, 200)) } } " "
+                    span.muted { (plural(figures.messages, "letter")) ", oldest " (oldest(figures)) }
                 }
-                @if allowed.manage {
+                @if may_replay {
                     (button(&Verb::Replay.link(queue_ref), "", "Replay all",
                         &[("scope", "all"), BACK]))
+                } @else {
+                    span.muted { "Replaying takes the manage permission on this queue." }
                 }
             }
-            @match groups {
-                Ok(groups) => (table(summary, allowed, &groups)),
+            (queue_jobs(manager, queue_ref, &[BACK]))
+            @match manager.reasons(queue_ref, WAIT).await {
+                Ok(counts) => { (status(&counts)) (card.table(&counts, limit).await) }
                 Err(refusal) => p.muted.remark { (sentence(&refusal.reason)) },
             }
         }
     }
 }
 
-/// Groups dead letters by origin and reason, and returns the largest groups first.
-fn group_by_cause(letters: &[BrowsedMessage]) -> Vec<DeadLetterGroup> {
-    let key = |browsed: &BrowsedMessage| {
-        let letter = browsed.message.broker_annotations()?.dead_letter.as_ref()?;
-        Some((letter.origin.clone(), letter.reason.clone()))
+/// Renders the notice that the counts are incomplete or out of date, if they are.
+fn status(counts: &ReasonCounts) -> Markup {
+    let state = match counts.counted {
+        Some(counted) => format!(
+            "The queue has changed since these counts were taken, {}.",
+            relative(counted).replace("now", "a moment ago")
+        ),
+        None => "These counts cover only the first letters.".into(),
     };
-    let mut groups: Vec<(_, DeadLetterGroup)> = Vec::new();
-    for letter in letters {
-        let (key, id) = (key(letter), letter.message.metadata().id.to_string());
-        match groups.iter_mut().find(|(other, _)| *other == key) {
-            Some((_, group)) => group.ids.push(id),
-            None => {
-                groups.push((
-                    key,
-                    DeadLetterGroup {
-                        first: QueuedMessage::new(letter, PREVIEW_BYTES),
-                        ids: vec![id],
-                    },
-                ));
-            }
-        }
-    }
-    groups.sort_by_key(|(_, group)| Reverse(group.ids.len()));
-    groups.into_iter().take(GROUPS_SHOWN).map(|(_, group)| group).collect()
-}
-
-fn table(summary: &QueueSummary, allowed: Permissions, groups: &[DeadLetterGroup]) -> Markup {
-    let shown: usize = groups.iter().map(|group| group.ids.len()).sum();
     html! {
-        div.rows {
-            table.letters {
-                thead {
-                    tr {
-                        th { "Reason" } th.minor { "First letter" } th.number { "Letters" }
-                        th.number.minor { "Age" } th.act aria-label="Replay" {}
-                    }
+        @if !counts.is_current {
+            div.progress.counting data-key="counting" {
+                @if let Some((examined, total)) = counts.progress {
+                    @let percent = 100 * examined / total.max(1);
+                    (progress_bar(format!("Still counting: {percent}%. {state}"), examined, total))
+                } @else {
+                    span { (state) }
                 }
-                tbody { @for group in groups { (row(summary, allowed, group)) } }
-            }
-        }
-        @if let more @ 1.. = summary.figures.messages.saturating_sub(shown) {
-            p.remark {
-                a href=(Link::queue(&summary.queue_ref)) { (count(more)) " more in the queue" }
+                @if let Some(failure) = &counts.failure { span { (sentence(failure)) } }
             }
         }
     }
 }
 
-fn row(
-    summary: &QueueSummary,
-    allowed: Permissions,
-    DeadLetterGroup { first, ids }: &DeadLetterGroup,
-) -> Markup {
-    let (letter, link) =
-        (first.message.dead_letter.as_ref(), Link::message(&summary.queue_ref, first));
-    let fields: Vec<_> = ids.iter().map(|id| ("id", id.as_str())).chain([BACK]).collect();
-    html! {
-        tr data-key=(first.message.id) {
-            td.why {
-                @match letter {
-                    Some(letter) => {
-                        (cause(&letter.reason))
-                        small { "from " (clip(&letter.origin, 100)) }
+impl Card<'_> {
+    async fn table(&self, counts: &ReasonCounts, limit: usize) -> Markup {
+        let (shown, rest) = counts.groups.split_at(limit.min(counts.groups.len()));
+        let subscriptions = OriginSubscriptions::of_groups(self.manager, shown).await;
+        let unlisted = counts.others + rest.iter().map(|group| group.letters).sum::<usize>();
+        let queue_ref = &self.summary.queue_ref;
+        html! {
+            div.rows data-key="reasons" hidden[shown.is_empty()] {
+                table.letters {
+                    thead {
+                        tr {
+                            th { "Reason" } th.count { "Letters" } th.number.minor { "Oldest" }
+                            th.act aria-label="Replay" {}
+                        }
                     }
-                    None => span.muted { "Sent here directly, so it has nowhere to go back to" },
+                    tbody {
+                        @for group in shown { (self.row(group, counts.is_current, &subscriptions)) }
+                    }
                 }
             }
-            td.preview.minor { a href=(link) { (preview(&first.message.body)) } }
-            (cell(&count(ids.len()), false))
-            (cell(&age(first.message.arrived), true))
-            td.act {
-                @if allowed.manage && letter.is_some() {
-                    @let action = Verb::Replay.link(&summary.queue_ref).with("from", &first.cursor);
-                    (button(&action, "small", &format!("Replay {}", ids.len()), &fields))
+            @if !rest.is_empty() {
+                p.remark {
+                    a href=(Link::about("dead-letters", queue_ref)) {
+                        (plural(unlisted, "more letter")) " with "
+                        @if counts.others > 0 { "more than " }
+                        (plural(rest.len(), "other reason"))
+                    }
+                }
+            } @else if unlisted > 0 {
+                p.remark {
+                    "The list is cut at " (count(shown.len())) " reasons, and leaves out "
+                    (plural(unlisted, "letter")) ". "
+                    a href=(Link::queue(queue_ref)) { "Search the queue" } " to find those."
+                }
+            }
+        }
+    }
+
+    fn row(
+        &self,
+        group: &ReasonGroup,
+        is_current: bool,
+        subscriptions: &OriginSubscriptions,
+    ) -> Markup {
+        let (queue_ref, letters) = (&self.summary.queue_ref, count(group.letters));
+        html! {
+            tr data-key=(group.id) {
+                td.why {
+                    @match &group.cause {
+                        Some(common) => {
+                            (cause(if group.varies { &common.pattern } else { &common.reason }))
+                            @if group.varies { small { "such as “" (clip(&common.reason, 300)) "”" } }
+                            small.origin {
+                                "from "
+                                (origin(&common.origin.to_string(), common.subscription, subscriptions))
+                            }
+                        }
+                        None => span.muted { "Sent here directly, so it has nowhere to go back to" },
+                    }
+                }
+                td.count { a href=(Link::queue(queue_ref).with("group", group.id)) { (letters) } }
+                (cell(&age(group.oldest_arrived), true))
+                td.act {
+                    @if self.may_replay && group.cause.is_some() {
+                        @let label = if is_current { format!("Replay {letters}") } else { "Replay".into() };
+                        @let action = Verb::Replay.link(queue_ref).with("group", group.id);
+                        (button(&action, "small", &label, &[("scope", "all"), ("confirmed", "yes"), BACK]))
+                    }
                 }
             }
         }

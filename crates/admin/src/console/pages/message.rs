@@ -4,7 +4,7 @@
 use std::slice;
 
 use axum::Extension;
-use ferrymq_router::manage::Cursor;
+use ferrymq_router::manage::{Cursor, Manager};
 use maud::{Markup, html};
 use serde::Deserialize;
 
@@ -12,12 +12,13 @@ use crate::console::blocked_reasons::Explanation;
 use crate::console::extract::{LoggedIn, QueueParam};
 use crate::console::format::{clip, count, sentence, size};
 use crate::console::layout::{HtmlPage, PageResult};
-use crate::console::message_content::{body, fields};
+use crate::console::message_content::{Values, body, origin};
 use crate::console::queue_summary::{Permissions, QueueSummary};
 use crate::console::urls::{Link, Verb};
 use crate::console::widgets::{Tone, button, code, fact, heading, time};
 use crate::extract::QueryParams;
-use crate::message::{QueuedMessage, download};
+use crate::message::{DeadLetterView, QueuedMessage, download};
+use crate::origins::OriginSubscriptions;
 use crate::renderings::{Rendering, Renderings};
 use crate::selection::parse_id;
 use crate::views::messages::StateView;
@@ -31,24 +32,32 @@ const RENDERED_BODY_BYTES: usize = 512;
 pub(in crate::console) struct MessageParams {
     id: String,
     from: Option<Cursor>,
+    /// Whether long headers and properties are shown in full.
+    #[serde(default)]
+    uncut: bool,
 }
 
 pub(in crate::console) async fn show(
     Extension(manager): LoggedIn,
     QueueParam(queue_ref): QueueParam,
-    QueryParams(MessageParams { id, from }): QueryParams<MessageParams>,
+    QueryParams(MessageParams { id, from, uncut }): QueryParams<MessageParams>,
 ) -> PageResult {
     let summary = QueueSummary::find(&manager, queue_ref).await?;
     let found = manager.message(&summary.queue_ref, parse_id(&id)?, from).await?;
     let reasons = manager.blocked_reasons(&summary.queue_ref, slice::from_ref(&found)).await?;
     let (queued, allowed) =
         (QueuedMessage::new(&found, BODY_BYTES), summary.allowed(&manager).await);
+    let here = Link::message(&summary.queue_ref, &queued);
+    let values = Values { uncut_page: (!uncut).then(|| here.with("uncut", true)) };
     let crumbs = html! {
         (summary.crumbs()) a href=(Link::queue(&summary.queue_ref)) { (clip(&summary.name, 60)) }
     };
     let content = html! {
         (heading(Some(crumbs), &queued.message.id, actions(&summary, allowed, &queued)))
-        (status_callouts(&queued, &Explanation::new(&manager, reasons[0])))
+        @if let Some(letter) = &queued.message.dead_letter {
+            (dead_letter_callout(&manager, letter, &values).await)
+        }
+        (status_callout(&queued, &Explanation::new(&manager, reasons[0])))
         div.pair.uneven {
             section.card #body {
                 div.toolbar {
@@ -60,16 +69,16 @@ pub(in crate::console) async fn show(
                 (body(&queued.message.body, 16, true))
                 div.toolbar.below { h2 { "Properties" } }
                 @if queued.message.properties.is_empty() { p.muted.remark { "None" } }
-                @else { (fields(&queued.message.properties, true)) }
+                @else { (values.fields(&queued.message.properties, true)) }
             }
-            section.card #headers { div.toolbar { h2 { "Headers" } } (headers(&queued)) }
+            section.card #headers { div.toolbar { h2 { "Headers" } } (headers(&queued, &values)) }
         }
         h2.divider { "As each consumer would get it" }
         @match Renderings::new(&manager, &found, RENDERED_BODY_BYTES) {
             Ok(Renderings { stomp, amqp, jms }) => div.triple {
-                (rendering("STOMP", &stomp, false))
-                (rendering("AMQP", &amqp, true))
-                (rendering("JMS", &jms, true))
+                (rendering("STOMP", &stomp, false, &values))
+                (rendering("AMQP", &amqp, true, &values))
+                (rendering("JMS", &jms, true, &values))
             },
             Err(refusal) => p.callout.warning { (sentence(&refusal.reason)) },
         }
@@ -91,14 +100,24 @@ fn actions(summary: &QueueSummary, allowed: Permissions, queued: &QueuedMessage)
     }
 }
 
-fn status_callouts(queued: &QueuedMessage, reason: &Explanation) -> Markup {
+async fn dead_letter_callout(
+    manager: &Manager,
+    letter: &DeadLetterView,
+    values: &Values,
+) -> Markup {
+    let ids = letter.subscription.into_iter().collect();
+    let subscriptions = OriginSubscriptions::find(manager, ids).await;
     html! {
-        @if let Some(letter) = &queued.message.dead_letter {
-            p.callout.bad {
-                (Tone::Bad.badge("Dead letter")) " from " (code(&letter.origin)) ": "
-                b { (clip(&letter.reason, 2000)) }
-            }
+        p.callout.bad {
+            (Tone::Bad.badge("Dead letter")) " from "
+            (origin(&letter.origin, letter.subscription, &subscriptions)) ": "
+            b { (values.text(&letter.reason)) }
         }
+    }
+}
+
+fn status_callout(queued: &QueuedMessage, reason: &Explanation) -> Markup {
+    html! {
         @if queued.message.dead_letter.is_none() || queued.state != StateView::Ready {
             p class={ "callout " (reason.tone.class()) } {
                 (reason.brief()) " " span { (reason.advice) }
@@ -107,9 +126,11 @@ fn status_callouts(queued: &QueuedMessage, reason: &Explanation) -> Markup {
     }
 }
 
-fn headers(queued: &QueuedMessage) -> Markup {
+fn headers(queued: &QueuedMessage, values: &Values) -> Markup {
     let (message, headers) = (&queued.message, &queued.message.headers);
-    let text = |name, value: &Option<String>| fact(name, value.as_deref().map(code));
+    let text = |name, value: &Option<String>| {
+        fact(name, value.as_deref().map(|value| html! { code { (values.text(value)) } }))
+    };
     html! {
         dl.facts {
             (fact("Destination", Some(code(&message.destination))))
@@ -138,13 +159,13 @@ fn headers(queued: &QueuedMessage) -> Markup {
     }
 }
 
-fn rendering(protocol: &str, rendering: &Rendering, with_types: bool) -> Markup {
+fn rendering(protocol: &str, rendering: &Rendering, with_types: bool, values: &Values) -> Markup {
     html! {
         section.card.rendering aria-label=(protocol) {
             div.toolbar { h2 { (protocol) } span.tag { (rendering.body.kind) } }
             @for section in rendering.sections.iter().filter(|section| !section.fields.is_empty()) {
                 h3 { (section.name) }
-                (fields(&section.fields, with_types))
+                (values.fields(&section.fields, with_types))
             }
             h3 { "body" }
             (body(&rendering.body, 8, false))

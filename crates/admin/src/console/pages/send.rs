@@ -12,14 +12,15 @@ use serde::Deserialize;
 use crate::console::addresses;
 use crate::console::extract::{FormBody, LoggedIn};
 use crate::console::format::clip;
-use crate::console::forms::success_page;
+use crate::console::forms::{success_page, warning_page};
 use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::urls::Link;
 use crate::console::widgets::heading;
 use crate::context::Context;
 use crate::error::Error;
 use crate::extract::QueryParams;
-use crate::send::send;
+use crate::form_upload::UploadedField;
+use crate::send::{Content, send};
 
 /// The form value and the label of each body type.
 const BODY_TYPES: [(&str, &str); 6] = [
@@ -31,14 +32,13 @@ const BODY_TYPES: [(&str, &str); 6] = [
     ("message", "No body"),
 ];
 
-/// The fields of the form. In a query, `kind` and `to` prefill it.
+/// The fields of the form, except for the body. In a query, `kind` and `to` prefill it.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "kebab-case")]
 pub(in crate::console) struct SendForm {
     kind: String,
     to: String,
     body_type: String,
-    body: String,
     headers: String,
     priority: String,
     delay: String,
@@ -94,6 +94,7 @@ fn options() -> Markup {
 pub(in crate::console) async fn submit(
     State(context): State<Context>,
     Extension(manager): LoggedIn,
+    Extension(body): Extension<UploadedField>,
     FormBody(form): FormBody<SendForm>,
 ) -> PageResult {
     let kind = match form.kind.as_str() {
@@ -104,22 +105,29 @@ pub(in crate::console) async fn submit(
         }
     };
     let to = addresses::parse_address(&manager, kind, &form.to).await?;
-    let id = send(&context, &manager, &to, form.headers()?, form.body()?.into()).await?;
+    let mut body = body.lock().take().expect("the input check has read the form's body");
+    if form.body_type == "bytes" {
+        body.bytes = decode_base64(body.bytes.into())?.into();
+    }
+    let outcome = send(&context, &manager, &to, form.headers()?, Content::Read(body)).await?;
+    let (id, to) = (outcome.id, clip(&to.to_string(), 100));
     let again = Link::to("send").with("kind", &form.kind).with("to", &form.to);
-    Ok(success_page(&format!("Sent {id} to {}.", clip(&to.to_string(), 100)), &again))
+    Ok(match outcome.warning() {
+        Some(why) => {
+            warning_page(&format!("The broker took the message for {to}, but {why}."), &again)
+        }
+        None => success_page(&format!("Sent {id} to {to}."), &again),
+    })
+}
+
+fn decode_base64(mut text: Vec<u8>) -> Result<Vec<u8>, Error> {
+    text.retain(|byte| !byte.is_ascii_whitespace());
+    let reason =
+        "the body is not base64, which has only letters, digits, + and /, in groups of four";
+    BASE64_STANDARD.decode(text).map_err(|_| Error::bad_request(reason))
 }
 
 impl SendForm {
-    fn body(&self) -> Result<Vec<u8>, Error> {
-        if self.body_type != "bytes" {
-            // A browser sends each line break of a text area as CR LF.
-            return Ok(self.body.replace("\r\n", "\n").into());
-        }
-        let digits: String = self.body.split_whitespace().collect();
-        let invalid = |error| Error::bad_request(format!("the body is not base64: {error}"));
-        BASE64_STANDARD.decode(digits).map_err(invalid)
-    }
-
     /// Returns the message's headers. A header in the text area overrides the form field for the
     /// same header.
     fn headers(&self) -> Result<Vec<(String, String)>, Error> {

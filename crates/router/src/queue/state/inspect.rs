@@ -27,6 +27,13 @@ impl State {
         self.consumers.attached_count() > 0
     }
 
+    /// Returns whether the queue has never had a message, and nobody has declared it, configured it
+    /// or named it as a consumer.
+    pub(crate) fn is_untouched(&self) -> bool {
+        let is_wanted = self.is_declared || self.settings.is_some() || self.is_named_by_consumer();
+        self.next_seq() == 0 && self.admin_flags.are_none() && !is_wanted
+    }
+
     /// Returns the number of messages, including deferred and unacknowledged ones.
     pub(crate) fn depth(&self) -> usize {
         self.messages.count()

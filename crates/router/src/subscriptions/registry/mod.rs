@@ -188,6 +188,14 @@ impl SubscriptionRegistry {
         let _ = self.0.write().delete_if(change, queue, |_, _| Ok(reason));
     }
 
+    /// Deletes a subscription if nobody has used it since it was created.
+    pub(crate) fn delete_if_untouched(&self, change: &mut Change<'_>, queue: &Arc<Queue>) {
+        let in_use = || Condition::Locked.because(format!("{queue} is in use"));
+        let _ = self.0.write().delete_if(change, queue, |state, _| {
+            if state.is_untouched() { check_unused(queue, state) } else { Err(in_use()) }
+        });
+    }
+
     /// Cancels a non-durable subscription that is too far behind.
     pub(crate) fn cancel_slow(&self, change: &mut Change<'_>, queue: &Arc<Queue>, lag: Lag) {
         let reason = format!("{queue} has stalled, {lag}");
