@@ -89,7 +89,8 @@ def test_destructive_actions_ask_for_confirmation(page, stomp):
     page.wait_for("dialog .callout", "is not one queue")
     page.fill("dialog [name=to]", "parked")
     page.keys("Enter")
-    page.expect("#toast", "Moved 2 messages.")
+    page.press("Create and move", "dialog")
+    page.expect("#toast", "Moved 2 messages to the new queue parked.")
     assert (queued_texts(stomp, "q"), queued_texts(stomp, "parked")) == (
         ["m0", "m2", "m3"],
         ["m4", "m5"],

@@ -9,7 +9,12 @@ fn post(api: &Api, path: &str, fields: Headers) -> Response {
     let pairs = fields.iter().map(|(name, value)| format!("{name}={}", encoded(value)));
     let body = pairs.collect::<Vec<_>>().join("&");
     let form = [("content-type", "application/x-www-form-urlencoded")];
-    api.try_call("POST", path, &form, body.as_bytes()).unwrap()
+    let response = api.try_call("POST", path, &form, body.as_bytes()).unwrap();
+    // An action that takes a while answers with a form, which is posted until the action has ended.
+    match response.text().split("action=\"job?").nth(1).and_then(|rest| rest.split('"').next()) {
+        Some(query) => post(api, &format!("/job?{query}"), &[]),
+        None => response,
+    }
 }
 
 #[track_caller]
@@ -30,12 +35,14 @@ fn every_form_refuses_fields_that_it_would_ignore() {
         expect(post(&api, &format!("{path}limit=1"), &[]), 400, "query parameter 'limit'");
         expect(post(&api, path, &[("limit", "1")]), 400, "body field 'limit'");
     }
-    let cases: [(_, Headers, _); 8] = [
-        ("verb=purge&selector=n%3D1", &[YES], "`selector`"),
+    let cases: [(_, Headers, _); 10] = [
+        ("verb=purge", &[YES, ("selector", "n=1")], "`selector`"),
+        ("verb=purge", &[YES, ("text", "a")], "`text`"),
+        ("verb=purge&group=1", &[YES], "`group`"),
         ("verb=destroy&state=delayed", &[YES], "`state`"),
         ("verb=purge", &[YES, ("id", "ID:ferrymq-1-1")], "`id`"),
         ("verb=delete", &[YES, ("scope", "all"), ("to", "r")], "`to`"),
-        ("verb=delete", &[YES, ("scope", "all"), ("selector", "n=1")], "as a query parameter"),
+        ("verb=delete&selector=n%3D1", &[YES, ("scope", "all")], "as a body field"),
         ("verb=delete", &[YES, ("scope", "all"), ("scope", "ticked")], "twice"),
         ("verb=delete", &[YES, ("scope", "some")], "not ticked or all"),
         ("verb=purge&subscription=1", &[YES], "either"),
@@ -104,9 +111,13 @@ fn the_move_and_create_forms_create_no_unintended_queue() {
     let broker = Broker::start();
     let api = Api::of(&broker);
     api.send("q", "", "moves");
-    let move_to = |to| post(&api, "/act?name=q&verb=move", &[YES, ("scope", "all"), ("to", to)]);
-    expect(move_to(" "), 400, "empty name");
-    expect(move_to("dst "), 200, "Moved 1 message.");
+    let move_to = |to, create| {
+        let fields = [YES, ("scope", "all"), ("to", to), ("create", create)];
+        post(&api, "/act?name=q&verb=move", &fields)
+    };
+    expect(move_to(" ", "dst"), 400, "empty name");
+    expect(move_to("other", "dst"), 200, "Create the queue other?");
+    expect(move_to("dst ", "dst"), 200, "Moved 1 message to the new queue dst.");
     for name in ["new ", "/queue/new"] {
         expect(post(&api, "/create", &[("name", name)]), 200, "Created");
     }

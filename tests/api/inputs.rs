@@ -93,7 +93,7 @@ fn every_operation_validates_its_documented_parameters_and_fields() {
             api.call(method, &format!("{path}?{name}=%FF"), "").fails(400, "UTF-8");
             if name == "search" {
                 assert_eq!(api.get(&format!("{path}?search=absent"))["items"], json!([]), "{path}");
-            } else if name != "reason" {
+            } else if !["reason", "text"].contains(&name.as_str()) {
                 let response = api.call(method, &format!("{path}?{name}=("), "");
                 assert_eq!(response.status, 400, "{method} {path} ignores {name}");
             }

@@ -11,7 +11,7 @@ use crate::common::{Broker, Stomp, ferrymq};
 const PASSWORD: &str = "correct horse: battery";
 
 /// Adds a user, and returns a client that logs in as that user.
-fn user(broker: &Broker, name: &str, rights: &str) -> Api {
+pub(crate) fn user(broker: &Broker, name: &str, rights: &str) -> Api {
     let mut add = ferrymq();
     add.args(["user", "add", name, "--data-dir"]).arg(broker.data_dir()).args(rights.split(' '));
     let mut add = add.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();

@@ -25,7 +25,8 @@ pub(crate) fn file_name(message: &Message) -> String {
     let name = metadata.destination.name().trim_start_matches(['.', '-']).chars();
     let name: String =
         name.take(MAX_NAME_CHARS).map(|c| if is_safe(c) { c } else { '_' }).collect();
-    let media_type = fields.content_type.as_deref().and_then(|text| text.split(';').next()).map(str::trim);
+    let media_type =
+        fields.content_type.as_deref().and_then(|text| text.split(';').next()).map(str::trim);
     let known = EXTENSIONS
         .into_iter()
         .find(|(known, _)| media_type.is_some_and(|given| given.eq_ignore_ascii_case(known)));

@@ -42,9 +42,13 @@ impl FormFields {
         Self(self.0.iter().filter(|(other, _)| other == name).cloned().collect())
     }
 
-    /// Renders the fields as hidden inputs.
+    /// Renders the fields that have a value as hidden inputs.
     pub(super) fn hidden(&self) -> Markup {
-        html! { @for (name, value) in &self.0 { input type="hidden" name=(name) value=(value); } }
+        html! {
+            @for (name, value) in self.0.iter().filter(|(_, value)| !value.is_empty()) {
+                input type="hidden" name=(name) value=(value);
+            }
+        }
     }
 }
 

@@ -158,7 +158,7 @@ impl<'a> MessageBrowser<'a> {
                     aria-keyshortcuts="/" spellcheck="false";
                 input type="search" form="chosen" name="text" value=(self.filter.text)
                     placeholder="Text in the body" aria-label="Text in the body" spellcheck="false";
-                input type="submit" form="chosen" formaction=(action) value="Search" data-navigates;
+                input type="submit" form="chosen" formaction=(action) value="Search" data-native;
             }
         }
     }

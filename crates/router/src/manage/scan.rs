@@ -1,15 +1,15 @@
 //! Finds the selected messages in a queue of any size, one batch at a time.
 
-use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
 use ferrymq_store::Seq;
 use ferrymq_system::Permit;
 use foldhash::{HashMap, HashSet};
-use tokio::task::coop::consume_budget;
-use tokio::time::timeout;
+use tokio::task::yield_now;
+use tokio::time::{Instant, timeout};
 
 use super::body_search::BodySearch;
 use super::reasons::ReasonGroupId;
@@ -23,6 +23,8 @@ use crate::router::Router;
 const BATCH_MESSAGES: usize = 2048;
 /// The largest number of bytes that are read from disk for one batch.
 const BATCH_BYTES: usize = 2 << 20;
+/// How long a scan examines messages before other tasks get a turn. A selector can be very slow.
+const TIME_SLICE: Duration = Duration::from_millis(2);
 
 /// Selects messages of a queue. The default selects all, and each field narrows the selection.
 #[derive(Clone, Debug, Default)]
@@ -132,7 +134,7 @@ impl<'a> Scan<'a> {
         let Some(from) = self.next.map(|next| next.skip_to(self.first_seq)) else {
             return Ok(None);
         };
-        tokio::task::yield_now().await;
+        yield_now().await;
         let is_selective = self.selection.depends_on_content();
         let bytes = if needs_messages || is_selective { self.limit.bytes } else { usize::MAX };
         let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.limit });
@@ -146,14 +148,24 @@ impl<'a> Scan<'a> {
                 self.wrap_to.take()
             });
         if needs_messages || is_selective {
-            for scanned in load_messages(self.router, self.queue, take(&mut found)).await? {
-                // A selector can be slow, so other tasks get turns within a batch too.
-                consume_budget().await;
-                found.extend(self.selects(&scanned).then_some(scanned));
-            }
+            let loaded = load_messages(self.router, self.queue, found).await?;
+            found = if is_selective { self.select(loaded).await } else { loaded };
         }
         self.next.take_if(|_| self.missing.as_ref().is_some_and(HashSet::is_empty));
         Ok(Some(found))
+    }
+
+    /// Returns those of the messages that the selection selects.
+    async fn select(&mut self, messages: Vec<ScannedMessage>) -> Vec<ScannedMessage> {
+        let (mut selected, mut slice_start) = (Vec::new(), Instant::now());
+        for scanned in messages {
+            selected.extend(self.selects(&scanned).then_some(scanned));
+            if slice_start.elapsed() > TIME_SLICE {
+                yield_now().await;
+                slice_start = Instant::now();
+            }
+        }
+        selected
     }
 
     fn selects(&mut self, ScannedMessage { message, attempts, .. }: &ScannedMessage) -> bool {

@@ -298,7 +298,7 @@ addEventListener("pointermove", () => (lastPointerMove = Date.now()));
 
 addEventListener("submit", (event) => {
   const { target: form, submitter } = event;
-  if (form.getAttribute("method") !== "post" || submitter?.hasAttribute("data-navigates")) return;
+  if (form.getAttribute("method") !== "post" || submitter?.hasAttribute("data-native")) return;
   event.preventDefault();
   // A progress dialog is posted continually, and its only button marks the next request.
   if (form.hasAttribute("data-progress")) form.ariaBusy = "true";

@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use crate::console::blocked_reasons::cause;
 use crate::console::extract::LoggedIn;
-use crate::console::format::{age, clip, count, plural, relative, sentence};
+use crate::console::format::{age, clip, count, plural, sentence};
 use crate::console::job_progress::{WAIT, progress_bar, queue_jobs};
 use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::lists::{ListParams, ListTable};
@@ -30,6 +30,8 @@ const FORBIDDEN_SHOWN: usize = 5;
 
 /// The form field that makes an action return to this page.
 const BACK: (&str, &str) = ("back", "dead-letters");
+/// The form field that makes an action start without a question.
+const CONFIRMED: (&str, &str) = ("confirmed", "yes");
 
 #[derive(Deserialize)]
 pub(in crate::console) struct OneQueue {
@@ -137,10 +139,9 @@ async fn card(manager: &Manager, summary: QueueSummary, limit: usize) -> Markup 
 /// Renders the notice that the counts are incomplete or out of date, if they are.
 fn status(counts: &ReasonCounts) -> Markup {
     let state = match counts.counted {
-        Some(counted) => format!(
-            "The queue has changed since these counts were taken, {}.",
-            relative(counted).replace("now", "a moment ago")
-        ),
+        Some(counted) => {
+            format!("The queue has changed since these counts of {} ago.", age(counted))
+        }
         None => "These counts cover only the first letters.".into(),
     };
     html! {
@@ -203,28 +204,30 @@ impl Card<'_> {
         subscriptions: &OriginSubscriptions,
     ) -> Markup {
         let (queue_ref, letters) = (&self.summary.queue_ref, count(group.letters));
+        let label = if is_current { format!("Replay {letters}") } else { "Replay".into() };
         html! {
             tr data-key=(group.id) {
                 td.why {
                     @match &group.cause {
                         Some(common) => {
                             (cause(if group.varies { &common.pattern } else { &common.reason }))
-                            @if group.varies { small { "such as “" (clip(&common.reason, 300)) "”" } }
+                            @if group.varies {
+                                small { "such as “" (clip(&common.reason, 300)) "”" }
+                            }
+                            @let address = common.origin.to_string();
                             small.origin {
-                                "from "
-                                (origin(&common.origin.to_string(), common.subscription, subscriptions))
+                                "from " (origin(&address, common.subscription, subscriptions))
                             }
                         }
-                        None => span.muted { "Sent here directly, so it has nowhere to go back to" },
+                        None => span.muted { "Sent here directly, with nowhere to go back to" },
                     }
                 }
                 td.count { a href=(Link::queue(queue_ref).with("group", group.id)) { (letters) } }
                 (cell(&age(group.oldest_arrived), true))
                 td.act {
                     @if self.may_replay && group.cause.is_some() {
-                        @let label = if is_current { format!("Replay {letters}") } else { "Replay".into() };
                         @let action = Verb::Replay.link(queue_ref).with("group", group.id);
-                        (button(&action, "small", &label, &[("scope", "all"), ("confirmed", "yes"), BACK]))
+                        (button(&action, "small", &label, &[("scope", "all"), CONFIRMED, BACK]))
                     }
                 }
             }
