@@ -46,7 +46,8 @@ def test_a_long_search_shows_its_progress_and_can_be_stopped(page, broker):
     fill_slow(broker)
     page.go(queue("q"))
     search(page, selector=SLOW_SELECTOR)
-    page.wait_for("#search:has(progress)", "of 20,003 messages, and found")
+    page.wait_for("#search:has(progress)", "of 20,003 messages, and found 3 matching messages")
+    page.expect(PREVIEWS, *["first"] * 3)
     page.click("#search a:text-is('Stop')")
     page.wait_for("#search", "Stopped after")
     assert [job["state"] for job in call(broker, "GET", "jobs")[1]["items"]] == ["stopped"]
@@ -58,13 +59,13 @@ def test_a_long_count_and_a_long_action_show_their_progress_and_can_be_stopped(p
     page.fill("[name=selector]", SLOW_SELECTOR)
     page.choose("scope", "all")
     page.press("Delete", "#chosen")
-    page.wait_for("dialog:has(progress)", "of 20,003 examined")
+    page.wait_for("dialog:has(progress)", "Found 3 messages so far")
     page.press("Stop", "dialog")
-    page.wait_for("dialog h1", "Delete at least")
+    page.wait_for("dialog h1", "Delete at least 3 matching messages from q?")
     page.press("Delete", "dialog")
-    page.wait_for("dialog:has(progress)", "Deleting messages")
+    page.wait_for("dialog:has(progress)", "Deleted 3 messages so far")
     page.press("Stop", "dialog")
-    page.wait_for("#toast", "Stopped before the end. Deleted")
+    page.wait_for("#toast", "Stopped before the end. Deleted 3 messages.")
 
     request = {"selector": SLOW_SELECTOR, "background": True}
     assert call(broker, "POST", "queues/q/delete", json.dumps(request))[0] == 202

@@ -84,9 +84,7 @@ fn a_job_fails_when_its_user_is_removed() {
     let broker = Broker::start();
     let slow = slow_request(&broker);
     let (root, owner) = (user(&broker, "root", "--admin"), user(&broker, "ann", "--manage q"));
-    // A small limit makes the first batches small, so that the job soon looks at its user again.
-    let request = json!({"selector": slow["selector"], "limit": 1, "background": true});
-    let job = path_of(&owner.post_json("queues/q/delete", request));
+    let job = path_of(&owner.post_json("queues/q/delete", slow));
     let mut remove = ferrymq();
     remove.args(["user", "remove", "ann", "--data-dir"]).arg(broker.data_dir());
     assert!(remove.output().unwrap().status.success());

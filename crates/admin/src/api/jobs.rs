@@ -115,7 +115,7 @@ impl WaitParams {
 
 impl From<JobSnapshot> for Job {
     fn from(job: JobSnapshot) -> Self {
-        let JobSnapshot { id, user, started, queue_ref, action, total, progress } = job;
+        let JobSnapshot { id, user, started, queue_ref, action, total, progress, .. } = job;
         let (queue, subscription) = match queue_ref {
             QueueRef::Queue(name) => (Some(name), None),
             QueueRef::Subscription(id) => (None, Some(id)),

@@ -187,7 +187,6 @@ async fn count(
         return accepted(&manager, id).await;
     }
     let progress = manager.job(id, Duration::MAX).await?.progress;
-    manager.forget_job(id);
     match progress.state {
         JobState::Finished => Ok(Json(Handled::from(progress.report)).into_response()),
         JobState::Failed(refusal) => Err(refusal.into()),

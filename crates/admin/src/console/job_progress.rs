@@ -54,7 +54,7 @@ pub(super) fn progress_dialog(
 /// has the form fields that lead back to the current page.
 pub(super) fn queue_jobs(manager: &Manager, queue_ref: &QueueRef, back: &[(&str, &str)]) -> Markup {
     let mut jobs = manager.jobs();
-    jobs.retain(|job| job.action.is_some() && job.queue_ref == *queue_ref);
+    jobs.retain(|job| job.action.is_some() && !job.is_reported && job.queue_ref == *queue_ref);
     html! {
         @for job in jobs {
             div.progress.job data-key=(job.id) {

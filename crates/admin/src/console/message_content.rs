@@ -33,7 +33,7 @@ impl Values {
         html! {
             @match self.uncut_page.as_ref().filter(|_| length > MAX_VALUE_CHARS) {
                 Some(link) => {
-                    (clip(text, MAX_VALUE_CHARS)) " "
+                    (clip(text, MAX_VALUE_CHARS))
                     a.show-all href=(link) { "Show all " (count(length)) " characters" }
                 }
                 None => (clip(text, usize::MAX)),

@@ -4,6 +4,7 @@
 //! can see it. Jobs are not stored, so a restart ends them between two batches.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferrymq_auth::{Permission, User};
@@ -54,6 +55,8 @@ pub struct JobSnapshot {
     pub total: usize,
     /// How far it has come.
     pub progress: JobProgress,
+    /// Whether a user has been shown how it has ended.
+    pub is_reported: bool,
 }
 
 /// The jobs that are running or have ended recently, oldest first.
@@ -66,6 +69,7 @@ struct Job {
     owner: Arc<User>,
     tracker: ProgressTracker,
     last_request: AtomicTime,
+    is_reported: AtomicBool,
     _metadata: Permit,
 }
 
@@ -119,10 +123,9 @@ impl Manager {
         self.find_job(id).map(|job| job.tracker.stop())
     }
 
-    /// Removes a job from the list, if it has ended.
-    pub fn forget_job(&self, id: Uuid) {
-        let is_chosen = |job: &Job| job.initial.id == id && self.can_see_job(job);
-        self.router().jobs.0.lock().retain(|job| !is_chosen(job) || job.is_running());
+    /// Records that the user has been shown how a job has ended.
+    pub fn mark_job_reported(&self, id: Uuid) -> Result<(), Refusal> {
+        self.find_job(id).map(|job| job.is_reported.store(true, Ordering::Relaxed))
     }
 
     fn can_see_job(&self, job: &Job) -> bool {
@@ -152,12 +155,14 @@ impl Manager {
             action,
             total: queue.lock().depth(),
             progress: JobProgress::default(),
+            is_reported: false,
         };
         let job = Arc::new(Job {
             initial,
             owner: Arc::clone(self.user()),
             tracker: ProgressTracker::default(),
             last_request: AtomicTime::default(),
+            is_reported: AtomicBool::new(false),
             _metadata: self.router().resources.metadata().charge(JOB_SIZE),
         });
         job.last_request.set(Now::read().monotonic);
@@ -238,7 +243,9 @@ impl Jobs {
 
 impl Job {
     fn snapshot(&self) -> JobSnapshot {
-        JobSnapshot { progress: self.tracker.watch().borrow().clone(), ..self.initial.clone() }
+        let (progress, is_reported) =
+            (self.tracker.watch().borrow().clone(), self.is_reported.load(Ordering::Relaxed));
+        JobSnapshot { progress, is_reported, ..self.initial.clone() }
     }
 
     fn is_running(&self) -> bool {
@@ -255,7 +262,7 @@ impl Job {
         match (self.initial.action.is_some(), self.is_running()) {
             (false, false) => Some(0),
             (false, true) => is_abandoned.then_some(1),
-            (true, false) => Some(2),
+            (true, false) => Some(if self.is_reported.load(Ordering::Relaxed) { 0 } else { 2 }),
             (true, true) => None,
         }
     }

@@ -25,6 +25,10 @@ const BATCH_MESSAGES: usize = 2048;
 const BATCH_BYTES: usize = 2 << 20;
 /// How long a scan examines messages before other tasks get a turn. A selector can be very slow.
 const TIME_SLICE: Duration = Duration::from_millis(2);
+/// Batches shrink while a selector takes longer than this for one, so that progress stays visible.
+const SLOW_BATCH: Duration = Duration::from_millis(200);
+/// The size of the first batch for a selector, whose speed is not yet known.
+const FIRST_SELECTOR_BATCH: usize = 64;
 
 /// Selects messages of a queue. The default selects all, and each field narrows the selection.
 #[derive(Clone, Debug, Default)]
@@ -80,8 +84,8 @@ pub(super) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    /// Starts a scan. The first batch has `expected` messages, and each later batch is twice as
-    /// large, up to [`BATCH_MESSAGES`].
+    /// Starts a scan. The first batch has up to `expected` messages, and each later batch is twice
+    /// as large, up to [`BATCH_MESSAGES`].
     pub(super) fn new(
         router: &'a Router,
         queue: &'a Arc<Queue>,
@@ -91,8 +95,9 @@ impl<'a> Scan<'a> {
         let start = selection.stage.map(Cursor::start_of).unwrap_or_default();
         let from = selection.from.map_or(start, |from| from.max(start));
         let expected = selection.ids.as_ref().map_or(expected, Vec::len);
+        let most = if selection.selector.is_some() { FIRST_SELECTOR_BATCH } else { BATCH_MESSAGES };
         let limit = ScanLimit {
-            messages: expected.clamp(1, BATCH_MESSAGES),
+            messages: expected.clamp(1, most),
             bytes: BATCH_BYTES.min(router.memory().limit() / 64),
             end: queue.lock().next_seq(),
             last_stage: selection.stage.unwrap_or(Stage::Ready),
@@ -157,13 +162,17 @@ impl<'a> Scan<'a> {
 
     /// Returns those of the messages that the selection selects.
     async fn select(&mut self, messages: Vec<ScannedMessage>) -> Vec<ScannedMessage> {
-        let (mut selected, mut slice_start) = (Vec::new(), Instant::now());
+        let (began, batch_size) = (Instant::now(), messages.len());
+        let (mut selected, mut slice_start) = (Vec::new(), began);
         for scanned in messages {
             selected.extend(self.selects(&scanned).then_some(scanned));
             if slice_start.elapsed() > TIME_SLICE {
                 yield_now().await;
                 slice_start = Instant::now();
             }
+        }
+        if self.selection.selector.is_some() && began.elapsed() > SLOW_BATCH {
+            self.limit.messages = batch_size.div_ceil(2).max(1);
         }
         selected
     }

@@ -236,7 +236,7 @@ pub(in crate::console) async fn job(
     report_action(&manager, parse_job_id(&id)?, &fields).await
 }
 
-/// Responds with the progress of an action, or else with its outcome, which is reported only once.
+/// Responds with the progress of an action, or else with its outcome.
 pub(super) async fn report_action(manager: &Manager, id: Uuid, fields: &FormFields) -> PageResult {
     let job = follow(manager, id, fields).await?;
     let (back, report) = (back(fields, Link::queue(&job.queue_ref)), &job.progress.report);
@@ -250,7 +250,7 @@ pub(super) async fn report_action(manager: &Manager, id: Uuid, fields: &FormFiel
         };
         return Ok(progress_dialog(title, &job, Some(job_link(&job)), &fields.only("back"), &back));
     }
-    manager.forget_job(id);
+    manager.mark_job_reported(id)?;
     match &job.progress.state {
         JobState::Failed(refusal) => {
             Err(Error { reason: outcome(&job), ..Error::from(refusal.clone()) })

@@ -110,9 +110,10 @@ impl MessagePage {
                             JobState::Finished if self.next.is_none() => {
                                 "These are the last messages that match."
                             }
-                            JobState::Finished => { "More messages match before and after these." }
+                            JobState::Finished => { "More messages match after these." }
                             JobState::Failed(refusal) => {
-                                "The search failed after " (searched) ". " (sentence(&refusal.reason))
+                                "The search failed after " (searched) ". "
+                                (sentence(&refusal.reason))
                             }
                             _ => {
                                 "Stopped after " (searched) ", with " (found) ". Next searches on."
