@@ -129,5 +129,7 @@ def test_counts_are_true_or_else_marked_as_incomplete(page, broker):
     wait_until(lambda: depths(broker).get("stale") == 40_000, "the messages to expire")
     page.go("/dead-letters")
     wait_until(lambda: shows("40,000"), "the first count")
+    page.click("#pulse")
     call(broker, "POST", "queues/stale/delete", '{"limit": 30000}')
+    page.click("#pulse")
     wait_until(lambda: shows("10,000"), "the second count")

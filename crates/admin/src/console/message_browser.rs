@@ -258,7 +258,9 @@ impl<'a> MessageBrowser<'a> {
                 option value="all" { "All that match" }
             }
             @for (verb, _) in verbs.into_iter().filter(|(_, is_offered)| *is_offered) {
-                button.danger[verb == Verb::Delete] formaction=(link(verb)) { (format!("{verb:?}")) }
+                button.danger[verb == Verb::Delete] formaction=(link(verb)) {
+                    (format!("{verb:?}"))
+                }
             }
         }
     }

@@ -125,8 +125,8 @@ impl From<Refusal> for JobState {
     }
 }
 
-/// Runs `work` on a task, which ends early if another broker takes over. The logs of a fenced broker
-/// never answer, so the task would otherwise keep its router in memory for ever.
+/// Runs `work` on a task, which ends early if another broker takes over. The logs of a fenced
+/// broker never answer, so the task would otherwise keep its router in memory for ever.
 pub(super) fn spawn_while_active(
     router: &Arc<Router>,
     work: impl Future<Output = ()> + Send + 'static,

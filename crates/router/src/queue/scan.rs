@@ -117,7 +117,7 @@ impl Cursor {
         if let Location::Deferred(due, _) = self.0 { Some(due) } else { None }
     }
 
-    /// Returns this cursor, moved past the ready messages of its priority that are older than `seq`.
+    /// Returns this cursor, moved past the ready messages of its priority that precede `seq`.
     pub(crate) fn skip_to(self, seq: Seq) -> Self {
         let Location::Backlog(position) = self.0 else { return self };
         Self(Location::Backlog(QueuePosition(position.0 + seq.saturating_sub(position.seq()))))

@@ -1,8 +1,8 @@
 //! The handlers that delete, move, copy and replay messages.
 //!
 //! A request passes through up to four dialogs, each of which posts the same fields again: the
-//! progress of counting what matches, the confirmation, the question whether to create a new target,
-//! and the progress of the action itself.
+//! progress of counting what matches, the confirmation, the question whether to create a new
+//! target, and the progress of the action itself.
 
 use axum::Extension;
 use axum::http::StatusCode;

@@ -118,7 +118,9 @@ async fn card(manager: &Manager, summary: QueueSummary, limit: usize) -> Markup 
             div.toolbar {
                 div.grow {
                     h2 { a href=(Link::queue(queue_ref)) { (clip(name, 200)) } } " "
-                    span.muted { (plural(figures.messages, "letter")) ", oldest " (oldest(figures)) }
+                    span.muted {
+                        (plural(figures.messages, "letter")) ", oldest " (oldest(figures))
+                    }
                 }
                 @if may_replay {
                     (button(&Verb::Replay.link(queue_ref), "", "Replay all",

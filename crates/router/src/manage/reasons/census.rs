@@ -221,7 +221,7 @@ impl Counter {
                 observe(id);
             }
             self.state.send_modify(|state| {
-                let partial = state.last.is_none().then(|| tally.clone()).unwrap_or_default();
+                let partial = if state.last.is_none() { tally.clone() } else { Default::default() };
                 let examined = total.min(start + scan.examined);
                 state.running = Some(RunningCount { examined, total, partial });
             });
