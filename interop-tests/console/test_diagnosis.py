@@ -101,7 +101,8 @@ def test_messages_on_disk_are_explained_paged_and_copied(page, broker, connect):
     page.press("Copy")
     page.fill("dialog [name=to]", "samples")
     page.keys("Enter")
-    page.expect("#toast", "Copied 5 messages.")
+    page.press("Create and copy", "dialog")
+    page.expect("#toast", "Copied 5 messages to the new queue samples.")
     assert (queued_texts(stomp, "q"), queued_texts(stomp, "samples")) == (bodies, bodies[25:])
 
 

@@ -16,6 +16,8 @@ const JOINERS: [char; 7] = ['.', ',', ':', '-', '/', '_', '+'];
 
 /// A word of this many hexadecimal letters is an id, even without a digit.
 const MIN_HEX_LETTERS: usize = 8;
+/// A word of this length that has a digit is an id if its characters keep changing their kind.
+const MIN_RANDOM_LENGTH: usize = 12;
 
 /// Identifies the dead letters that have one origin and the same [pattern](reason_pattern) of
 /// reason. It is a hash of those, so it stays the same across restarts.
@@ -86,10 +88,15 @@ fn is_digit(character: char) -> bool {
 /// Returns whether a whole word is a number or an id. In a word such as `order17` or `30ms`, only
 /// the digits are.
 fn is_id(word: &str) -> bool {
-    let runs = word.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let digit_runs = runs.filter(|run| run[0].is_ascii_digit()).count();
+    let kind = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_uppercase());
+    let runs = || word.as_bytes().chunk_by(|a, b| kind(a) == kind(b));
+    let digit_runs = runs().filter(|run| run[0].is_ascii_digit()).count();
     let is_hex = word.trim_start_matches("0x").bytes().all(|byte| byte.is_ascii_hexdigit());
-    digit_runs > 1 || is_hex && (digit_runs > 0 || word.len() >= MIN_HEX_LETTERS)
+    match digit_runs {
+        0 => is_hex && word.len() >= MIN_HEX_LETTERS,
+        1 => is_hex || word.len() >= MIN_RANDOM_LENGTH && 2 * runs().count() >= word.len(),
+        _ => true,
+    }
 }
 
 /// Adds a placeholder, which takes in a minus sign or a placeholder that is joined to it.
@@ -112,7 +119,8 @@ mod tests {
         for (reason, pattern) in [
             ("no such order-17 (row 1,234)", "no such order-# (row #)"),
             ("user42 timed out after 30ms", "user# timed out after #ms"),
-            ("10.0.0.7:5432 refused at 2027-01-04T08:30:00Z", "# refused at #"),
+            ("10.0.0.7:5432 refused at 2027-01-04T08:30:00Z", "# refused at #Z"),
+            ("cus_Nf3kLpQzXwAbcd got an Http2StreamError", "cus_# got an Http#StreamError"),
             ("a Base64Exception faced ID:ferrymq-17-4", "a Base#Exception faced ID:ferrymq-#"),
             ("订单17不存在", "订单#不存在"),
         ] {
