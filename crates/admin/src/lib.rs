@@ -11,8 +11,10 @@ mod browser;
 #[cfg(feature = "console")]
 mod console;
 mod context;
+mod download;
 mod error;
 mod extract;
+mod form_upload;
 mod headers;
 mod inputs;
 mod leases;
@@ -20,6 +22,7 @@ mod links;
 mod message;
 mod metrics;
 mod names;
+mod origins;
 mod reload;
 mod renderings;
 mod replicas;

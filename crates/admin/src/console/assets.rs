@@ -6,8 +6,11 @@ use axum::http::header;
 use axum::routing::get;
 use xxhash_rust::xxh3::xxh3_64;
 
-const STYLESHEET: &str =
-    concat!(include_str!("assets/console.css"), include_str!("assets/login.css"));
+const STYLESHEET: &str = concat!(
+    include_str!("assets/console.css"),
+    include_str!("assets/login.css"),
+    include_str!("assets/messages.css")
+);
 
 const FILES: [(&str, &str, &str); 3] = [
     ("console.css", "text/css; charset=utf-8", STYLESHEET),

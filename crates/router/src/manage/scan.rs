@@ -1,13 +1,18 @@
 //! Finds the selected messages in a queue of any size, one batch at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ferrymq_jms::{Condition, Message, MessageId, Refusal, Selector, SelectorInput};
 use ferrymq_store::Seq;
 use ferrymq_system::Permit;
 use foldhash::{HashMap, HashSet};
-use tokio::time::timeout;
+use tokio::task::yield_now;
+use tokio::time::{Instant, timeout};
 
+use super::body_search::BodySearch;
+use super::reasons::ReasonGroupId;
 use crate::disk::Log;
 use crate::queue::{Cursor, Queue, ScanLimit, ScannedMessage, Stage};
 use crate::reads::{Fetch, Reads};
@@ -18,6 +23,12 @@ use crate::router::Router;
 const BATCH_MESSAGES: usize = 2048;
 /// The largest number of bytes that are read from disk for one batch.
 const BATCH_BYTES: usize = 2 << 20;
+/// How long a scan examines messages before other tasks get a turn. A selector can be very slow.
+const TIME_SLICE: Duration = Duration::from_millis(2);
+/// Batches shrink while a selector takes longer than this for one, so that progress stays visible.
+const SLOW_BATCH: Duration = Duration::from_millis(200);
+/// The size of the first batch for a selector, whose speed is not yet known.
+const FIRST_SELECTOR_BATCH: usize = 64;
 
 /// Selects messages of a queue. The default selects all, and each field narrows the selection.
 #[derive(Clone, Debug, Default)]
@@ -26,11 +37,29 @@ pub struct Selection {
     pub ids: Option<Vec<MessageId>>,
     /// Selects the messages that match this selector.
     pub selector: Option<Selector>,
+    /// Selects the messages whose body contains this text.
+    pub text: Option<BodySearch>,
+    /// Selects the dead letters of this group.
+    pub group: Option<ReasonGroupId>,
     /// Selects the messages in this state.
     pub stage: Option<Stage>,
     /// The cursor at which to start. With `ids` it is only a hint: the messages before it are
     /// searched last.
     pub from: Option<Cursor>,
+}
+
+impl Selection {
+    /// Returns whether a message must be read to learn if it is selected.
+    pub fn depends_on_content(&self) -> bool {
+        self.ids.is_some() || self.selector.is_some() || self.text.is_some() || self.group.is_some()
+    }
+
+    /// Returns about how much memory the selection and a scan for it take.
+    pub(super) fn memory_size(&self) -> usize {
+        // A parsed selector takes many times the size of its text.
+        let selector = self.selector.as_ref().map_or(0, |selector| 16 * selector.text().len());
+        selector + self.ids.as_deref().map_or(0, |ids| 3 * size_of_val(ids))
+    }
 }
 
 /// An iteration over the messages that a queue had when the scan started.
@@ -41,6 +70,8 @@ pub(super) struct Scan<'a> {
     /// The ids that have not been found yet.
     missing: Option<HashSet<MessageId>>,
     limit: ScanLimit,
+    /// Messages with a lower sequence number are left out.
+    first_seq: Seq,
     pub(super) next: Option<Cursor>,
     /// The cursor to which a search for ids wraps around at the end of the queue. After wrapping,
     /// the scan ends at `stop_at`.
@@ -53,8 +84,8 @@ pub(super) struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    /// Starts a scan. The first batch has `expected` messages, and each later batch is twice as
-    /// large, up to [`BATCH_MESSAGES`].
+    /// Starts a scan. The first batch has up to `expected` messages, and each later batch is twice
+    /// as large, up to [`BATCH_MESSAGES`].
     pub(super) fn new(
         router: &'a Router,
         queue: &'a Arc<Queue>,
@@ -64,8 +95,9 @@ impl<'a> Scan<'a> {
         let start = selection.stage.map(Cursor::start_of).unwrap_or_default();
         let from = selection.from.map_or(start, |from| from.max(start));
         let expected = selection.ids.as_ref().map_or(expected, Vec::len);
+        let most = if selection.selector.is_some() { FIRST_SELECTOR_BATCH } else { BATCH_MESSAGES };
         let limit = ScanLimit {
-            messages: expected.clamp(1, BATCH_MESSAGES),
+            messages: expected.clamp(1, most),
             bytes: BATCH_BYTES.min(router.memory().limit() / 64),
             end: queue.lock().next_seq(),
             last_stage: selection.stage.unwrap_or(Stage::Ready),
@@ -76,12 +108,18 @@ impl<'a> Scan<'a> {
             selection,
             missing: selection.ids.as_ref().map(|ids| ids.iter().copied().collect()),
             limit,
+            first_seq: 0,
             next: Some(from),
             wrap_to: (selection.ids.is_some() && from > start).then_some(start),
             stop_at: None,
             examined: 0,
             examined_bytes: 0,
         }
+    }
+
+    /// Limits the scan to the messages whose sequence numbers are in `seqs`.
+    pub(super) fn within(self, seqs: Range<Seq>) -> Self {
+        Self { first_seq: seqs.start, limit: ScanLimit { end: seqs.end, ..self.limit }, ..self }
     }
 
     /// Returns the number of ids that have not been found.
@@ -98,11 +136,14 @@ impl<'a> Scan<'a> {
         &mut self,
         needs_messages: bool,
     ) -> Result<Option<Vec<ScannedMessage>>, Refusal> {
-        let Some(from) = self.next else { return Ok(None) };
-        tokio::task::yield_now().await;
-        let is_selective = self.missing.is_some() || self.selection.selector.is_some();
+        let Some(from) = self.next.map(|next| next.skip_to(self.first_seq)) else {
+            return Ok(None);
+        };
+        yield_now().await;
+        let is_selective = self.selection.depends_on_content();
         let bytes = if needs_messages || is_selective { self.limit.bytes } else { usize::MAX };
         let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.limit });
+        found.retain(|scanned| scanned.seq >= self.first_seq);
         self.limit.messages = BATCH_MESSAGES.min(2 * self.limit.messages);
         self.examined += found.len();
         self.examined_bytes += found.iter().map(|scanned| scanned.size).sum::<usize>();
@@ -112,18 +153,38 @@ impl<'a> Scan<'a> {
                 self.wrap_to.take()
             });
         if needs_messages || is_selective {
-            found = load_messages(self.router, self.queue, found).await?;
-            found.retain(|scanned| self.selects(scanned));
+            let loaded = load_messages(self.router, self.queue, found).await?;
+            found = if is_selective { self.select(loaded).await } else { loaded };
         }
         self.next.take_if(|_| self.missing.as_ref().is_some_and(HashSet::is_empty));
         Ok(Some(found))
     }
 
+    /// Returns those of the messages that the selection selects.
+    async fn select(&mut self, messages: Vec<ScannedMessage>) -> Vec<ScannedMessage> {
+        let (began, batch_size) = (Instant::now(), messages.len());
+        let (mut selected, mut slice_start) = (Vec::new(), began);
+        for scanned in messages {
+            selected.extend(self.selects(&scanned).then_some(scanned));
+            if slice_start.elapsed() > TIME_SLICE {
+                yield_now().await;
+                slice_start = Instant::now();
+            }
+        }
+        if self.selection.selector.is_some() && began.elapsed() > SLOW_BATCH {
+            self.limit.messages = batch_size.div_ceil(2).max(1);
+        }
+        selected
+    }
+
     fn selects(&mut self, ScannedMessage { message, attempts, .. }: &ScannedMessage) -> bool {
         let Some(message) = message else { return false };
         let candidate = SelectorInput::new(message, attempts.redeliveries.into());
+        let Selection { selector, text, group, .. } = self.selection;
         self.missing.as_mut().is_none_or(|missing| missing.remove(&message.metadata().id))
-            && self.selection.selector.as_ref().is_none_or(|selector| selector.matches(&candidate))
+            && selector.as_ref().is_none_or(|selector| selector.matches(&candidate))
+            && group.is_none_or(|group| group == ReasonGroupId::of(message))
+            && text.as_ref().is_none_or(|text| text.matches(message))
     }
 }
 
