@@ -70,7 +70,7 @@ def test_markup_is_escaped_on_every_page_and_fits_a_phone_screen(page, broker, c
 
     page.new_tab(broker.origin, viewport={"width": 375, "height": 700})
     links = "[...document.querySelectorAll('main :is(td, h2) a[href]')].map((link) => link.href)"
-    waiting_paths = [broker.origin + path for path in LISTS]
+    waiting_paths = [broker.origin + path for path in [*LISTS, "/attention"]]
     waiting_paths += [
         f"{broker.origin}/{path}={quote(MARKUP)}" for path in ("send?to", "queues?search")
     ]

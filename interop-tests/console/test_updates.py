@@ -9,7 +9,7 @@ pytestmark = pytest.mark.xdist_group("console")
 
 
 def test_an_empty_broker_says_how_to_connect_under_a_strict_policy(page, broker):
-    for path in [*LISTS, "/links", "/send", queue("missing")]:
+    for path in [*LISTS, "/attention", "/quotas", "/links", "/send", queue("missing")]:
         policy = page.call(("goto", path), ("headers",))["content-security-policy"]
         assert "default-src 'none'" in policy
         assert "frame-ancestors 'none'" in policy
@@ -106,7 +106,7 @@ def test_links_show_their_state_and_a_node_can_be_forgotten(page, broker, stomp,
     with Broker(directory, settings) as paris:
         stomp.send("/queue/r", "across")
         page.go(f"{paris.origin}/links")
-        page.expect("#bridges td.number", "1", "0", "0")
+        page.expect("#bridges td.number", "Remote", "1", "0", "0")
         page.expect(".badge", "Up", "Up")
         page.new_tab(broker.origin)
         page.go("/links")

@@ -70,11 +70,12 @@ impl TaskSpawner {
         let _token = self.tasks.token();
         match self.router.upgrade().filter(|_| !self.stopping.is_cancelled()) {
             Some(router) => {
-                let session = router::ClientSession::new(
+                let mut session = router::ClientSession::new(
                     router,
                     router::Principal::Broker,
                     clock::Now::read(),
                 );
+                session.register_internal(router::ClientKind::Embedded, None);
                 let (limits, stopping) = (self.limits, self.stopping.child_token());
                 let (stopped, events) = (Box::pin(stopping.clone().cancelled_owned()), Vec::new());
                 let task = Task {

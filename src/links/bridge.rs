@@ -36,11 +36,32 @@ pub(crate) struct Bridge {
     pub(crate) outages: Mutex<Outages>,
 }
 
-/// How often a bridge's connection has failed or closed, and the time and cause of the last outage.
+/// The record of a bridge's outages. An outage lasts from a failure until a connection works again,
+/// however many attempts that takes.
 #[derive(Clone, Default)]
 pub(crate) struct Outages {
     pub(crate) count: u64,
+    /// How many connections have ended or could not be established.
+    pub(crate) failures: u64,
+    /// When the last outage began, unless it is known to have ended.
+    pub(crate) since: Option<Timestamp>,
+    /// The time and cause of the last failure.
     pub(crate) last: Option<(Timestamp, String)>,
+}
+
+impl Outages {
+    /// Records a failure, and returns whether its cause differs from that of the previous one.
+    pub(crate) fn record_failure(&mut self, cause: &str, now: Timestamp) -> bool {
+        self.count += u64::from(self.since.is_none());
+        self.since.get_or_insert(now);
+        self.failures += 1;
+        self.last.replace((now, cause.into())).is_none_or(|(_, last)| last != cause)
+    }
+
+    /// Records that a connection has worked, so that the next failure begins a new outage.
+    pub(crate) fn end(&mut self) {
+        self.since = None;
+    }
 }
 
 /// Validates the settings of all bridges and creates them. `router` resolves their addresses.
@@ -135,13 +156,6 @@ impl Bridge {
         };
         session.close(DetachReason::Clean, false);
         checked
-    }
-
-    /// Records an outage, and returns whether its cause differs from that of the previous one.
-    pub(crate) fn record_outage(&self, cause: &str, now: Timestamp) -> bool {
-        let mut outages = self.outages.lock();
-        outages.count += 1;
-        outages.last.replace((now, cause.into())).is_none_or(|(_, last)| last != cause)
     }
 
     /// Creates the protocol state for a new connection, and writes its first bytes to `output`.

@@ -2,12 +2,13 @@
 
 use ferrymq_admin::{BridgeView, DialFailure, LinkStatus};
 use ferrymq_jms::bridge::Direction;
+use ferrymq_router::Router;
 
 use super::{Bridge, Links, Outages};
 
 impl LinkStatus for Links {
-    fn bridges(&self) -> Vec<BridgeView> {
-        self.bridges.lock().iter().map(|bridge| view(bridge)).collect()
+    fn bridges(&self, router: &Router) -> Vec<BridgeView> {
+        self.bridges.lock().iter().map(|bridge| view(bridge, router)).collect()
     }
 
     fn dial_failures(&self) -> Vec<DialFailure> {
@@ -16,21 +17,30 @@ impl LinkStatus for Links {
     }
 }
 
-fn view(bridge: &Bridge) -> BridgeView {
-    let (plan, Outages { count, last }) = (&bridge.plan, bridge.outages.lock().clone());
+fn view(bridge: &Bridge, router: &Router) -> BridgeView {
+    let (plan, Outages { count, failures, since, last }) =
+        (&bridge.plan, bridge.outages.lock().clone());
     let (last_error_at, last_error) = last.map(|(at, error)| (at.millis(), error)).unzip();
+    let connected = plan.progress.is_connected();
+    let is_outbound = plan.direction == Direction::Out;
+    let (waiting_messages, waiting_bytes) =
+        is_outbound.then(|| router.backlog_of(&plan.subscription())).unzip();
     BridgeView {
         name: plan.name.clone(),
-        direction: if plan.direction == Direction::Out { "out" } else { "in" },
+        direction: if is_outbound { "out" } else { "in" },
         local: plan.local.to_string(),
         url: bridge.url.to_string(),
         remote: plan.remote.address.clone(),
         selector: plan.selector.as_ref().map(|selector| selector.text().into()),
-        connected: plan.progress.is_connected(),
+        connected,
+        waiting_messages,
+        waiting_bytes,
         moved: plan.progress.moved(),
         dead_lettered: plan.progress.dead_lettered(),
         looped: plan.progress.looped(),
-        outages: count,
+        outages: failures,
+        interruptions: count,
+        down_since: since.filter(|_| !connected).map(|since| since.millis()),
         last_error,
         last_error_at,
     }

@@ -142,13 +142,15 @@ impl Service {
             checked = users::reconcile(&context.config, authenticator, router, may_forget_users) => checked?,
             Err(error) = join_writers(&mut self.writers) => return Err(error.into()),
         }
-        let [for_timers, for_page_ins, for_schedules] = [(); 3].map(|()| Arc::clone(router));
+        let [for_timers, for_page_ins, for_schedules, for_history] =
+            [(); 4].map(|()| Arc::clone(router));
         let users = Arc::clone(authenticator);
         shared.spawn_until_stopped(async move {
             for_schedules.run_schedules(|name| users.current_user(name)).await;
         });
         shared.spawn_until_stopped(async move { for_page_ins.run_page_ins().await });
         shared.spawn_until_stopped(async move { for_timers.run_timers().await });
+        shared.spawn_until_stopped(async move { for_history.run_history().await });
         shared.spawn_until_stopped(users::mark_when_added(
             Arc::clone(authenticator),
             Arc::clone(router),

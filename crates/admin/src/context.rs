@@ -96,7 +96,7 @@ impl Context {
     /// Returns every bridge. The user must be a monitor.
     pub(crate) fn bridges(&self, manager: &Manager) -> Result<Vec<BridgeView>, Refusal> {
         manager.user().require_monitor()?;
-        Ok(self.links.bridges())
+        Ok(self.links.bridges(manager.router()))
     }
 
     /// Returns the nodes of the network. The user must be a monitor.
@@ -106,6 +106,7 @@ impl Context {
             node: manager.router().node_name().map(ToString::to_string),
             nodes: manager.router().nodes().into_iter().map(NodeView::from).collect(),
             failures: self.links.dial_failures(),
+            last_refused: manager.router().last_refused_link().map(Into::into),
         })
     }
 }

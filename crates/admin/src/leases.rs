@@ -11,6 +11,7 @@ use ferrymq_jms::{
     Address, Broker, Condition, ConsumerId, Delivery, DetachReason, Flow, Outcome, Refusal,
     Selector, Subscribe, Tag,
 };
+use ferrymq_router::ClientKind;
 use ferrymq_router::manage::Manager;
 use ferrymq_system::tasks;
 use foldhash::HashMap;
@@ -72,6 +73,7 @@ impl ReceiveLeases {
     ) -> Result<Option<(Uuid, Vec<Delivery>)>, Refusal> {
         self.0.lock().check_limits(manager)?;
         let mut session = HttpSession::new(manager);
+        session.client.register_internal(ClientKind::Http, manager.user().name().cloned());
         // The lease takes the place of the queue's acknowledgement time-out.
         let ack_timeout = Some(Duration::ZERO);
         let request = Subscribe { selector, ack_timeout, ..Subscribe::new(from, Flow::Credit) };

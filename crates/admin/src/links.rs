@@ -1,13 +1,13 @@
 //! The state of bridges and nodes, as the API, the metrics and the console show it.
 
-use ferrymq_router::NodeReport;
+use ferrymq_router::{LinkError, NodeReport, Router};
 use serde::Serialize;
 use utoipa::ToSchema;
 
 /// Reports on the connections that the server makes to other brokers.
 pub trait LinkStatus: Send + Sync {
-    /// Returns every bridge, in the order of the settings.
-    fn bridges(&self) -> Vec<BridgeView>;
+    /// Returns every bridge, in the order of the settings, with its backlog in `router`.
+    fn bridges(&self, router: &Router) -> Vec<BridgeView>;
 
     /// Returns the peers and nodes that the last dial did not reach.
     fn dial_failures(&self) -> Vec<DialFailure>;
@@ -36,6 +36,11 @@ pub struct BridgeView {
     pub selector: Option<String>,
     /// Whether the bridge is connected to the remote broker.
     pub connected: bool,
+    /// For an outbound bridge, the number of messages in its local queue or subscription. The backlog
+    /// of an inbound bridge is on the remote broker, and is null.
+    pub waiting_messages: Option<usize>,
+    /// The total size of those messages.
+    pub waiting_bytes: Option<usize>,
     /// The number of messages that the target has confirmed.
     pub moved: u64,
     /// The number of messages that were dead-lettered because the target refused them.
@@ -45,6 +50,10 @@ pub struct BridgeView {
     pub looped: u64,
     /// The number of connections that ended or could not be established.
     pub outages: u64,
+    /// The number of times that the bridge has gone down, however often it then had to dial.
+    pub interruptions: u64,
+    /// The time at which the bridge went down, or null if it is connected or has not failed yet.
+    pub down_since: Option<i64>,
     /// The most recent error.
     pub last_error: Option<String>,
     /// The time of the most recent error.
@@ -59,6 +68,17 @@ pub(crate) struct NetworkView {
     pub nodes: Vec<NodeView>,
     /// The peers and nodes that this node dials but cannot reach.
     pub failures: Vec<DialFailure>,
+    /// The last link that another broker dialled and this node refused.
+    pub last_refused: Option<RefusedLink>,
+}
+
+/// A link that this node has refused.
+#[derive(Debug, Serialize, ToSchema)]
+pub(crate) struct RefusedLink {
+    /// The time of the refusal.
+    pub at: i64,
+    /// The host that dialled, and the reason.
+    pub error: String,
 }
 
 /// Another node of the network. Its counters start at zero when this broker starts.
@@ -84,6 +104,10 @@ pub(crate) struct NodeView {
     pub received: u64,
     /// The number of distinct subscriptions that the node has.
     pub subscriptions: usize,
+    /// Why a link to the node last ended, whichever node had dialled it.
+    pub last_error: Option<String>,
+    /// The time of that error.
+    pub last_error_at: Option<i64>,
 }
 
 /// A peer or node to which no link could be established.
@@ -102,8 +126,16 @@ pub(crate) struct Forgotten {
     pub dead_lettered: usize,
 }
 
+impl From<LinkError> for RefusedLink {
+    fn from(LinkError { at, reason }: LinkError) -> Self {
+        Self { at: at.millis(), error: reason }
+    }
+}
+
 impl From<NodeReport> for NodeView {
     fn from(node: NodeReport) -> Self {
+        let (last_error, last_error_at) =
+            node.last_error.map(|error| (error.reason, error.at.millis())).unzip();
         Self {
             name: node.name.to_string(),
             linked: node.link.is_some(),
@@ -115,6 +147,8 @@ impl From<NodeReport> for NodeView {
             sent: node.sent,
             received: node.received,
             subscriptions: node.subscriptions,
+            last_error,
+            last_error_at,
         }
     }
 }

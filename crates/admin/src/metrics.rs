@@ -62,7 +62,7 @@ const FIGURES: [Metric<Figures>; 14] = [
     }),
 ];
 
-const BROKER: [Metric<BrokerSnapshot>; 16] = [
+const BROKER: [Metric<BrokerSnapshot>; 18] = [
     ("start_time_seconds", Gauge, "When the broker started", |broker| {
         broker.started.unsigned_abs() / 1000
     }),
@@ -70,6 +70,12 @@ const BROKER: [Metric<BrokerSnapshot>; 16] = [
     ("queues", Gauge, "Queues", |broker| broker.queues as u64),
     ("subscriptions", Gauge, "Subscriptions on topics", |broker| broker.subscriptions as u64),
     ("dead_letters", Gauge, "Messages in dead-letter queues", |broker| broker.dead_letters as u64),
+    ("published", Counter, "Messages that were accepted, each counted once", |broker| {
+        broker.published
+    }),
+    ("schedules_blocked", Gauge, "Schedules that cannot send", |broker| {
+        broker.blocked_schedules as u64
+    }),
     ("duplicates", Counter, "Sends that repeated a duplicate id", |broker| broker.duplicates),
     ("refused_sends", Counter, "Sends and commits that were refused", |broker| broker.refused),
     (

@@ -15,6 +15,55 @@ use parking_lot::Mutex;
 #[derive(Default)]
 pub(crate) struct Connections(Mutex<BTreeMap<u64, Arc<ConnectionInfo>>>);
 
+/// The sessions that have consumers but are not among the [`Connections`], by id.
+#[derive(Default)]
+pub(crate) struct InternalClients(DashMap<u64, (ClientKind, Option<Arc<str>>)>);
+
+/// What a consumer belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientKind {
+    /// A connection to a messaging port.
+    Connection,
+    /// A receive through the HTTP API, or its lease.
+    Http,
+    /// One of the broker's bridges.
+    Bridge,
+    /// A link that this node has dialled.
+    Node,
+    /// The program that embeds the broker.
+    Embedded,
+    /// A client that has disconnected.
+    Closed,
+}
+
+impl ClientKind {
+    /// Returns the kind as the API spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connection => "connection",
+            Self::Http => "http",
+            Self::Bridge => "bridge",
+            Self::Node => "node",
+            Self::Embedded => "embedded",
+            Self::Closed => "closed",
+        }
+    }
+}
+
+impl InternalClients {
+    pub(crate) fn register(&self, id: u64, kind: ClientKind, name: Option<Arc<str>>) {
+        self.0.insert(id, (kind, name));
+    }
+
+    pub(crate) fn unregister(&self, id: u64) {
+        self.0.remove(&id);
+    }
+
+    pub(crate) fn get(&self, id: u64) -> Option<(ClientKind, Option<Arc<str>>)> {
+        self.0.get(&id).map(|found| found.clone())
+    }
+}
+
 /// Where a connection comes from.
 #[derive(Clone, Copy)]
 pub struct Origin {

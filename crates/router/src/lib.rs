@@ -67,9 +67,9 @@ mod transactions;
 mod trie;
 mod users_marker;
 
-pub use connections::Origin;
+pub use connections::{ClientKind, Origin};
 pub use disk::Log;
-pub use network::{DialledNodeName, NodeAddress, NodeName, NodeReport, NodeSettings};
+pub use network::{DialledNodeName, LinkError, NodeAddress, NodeName, NodeReport, NodeSettings};
 pub use policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 pub use resources::{ConnectionMemory, Disks, Memory, MemoryPermit, Pinned, Resources};
 pub use router::{Router, Settings};

@@ -12,14 +12,14 @@ use tokio::sync::{mpsc, watch};
 
 use crate::change::Change;
 use crate::connection_ids::ConnectionIds;
-use crate::connections::{ClientIds, Connections};
+use crate::connections::{ClientIds, Connections, InternalClients};
 use crate::counters::{Ids, MessageCounts};
 use crate::disk::{Disk, Log};
 use crate::duplicates::DuplicateDetector;
 use crate::effects::Effects;
 use crate::live_settings::LiveSettings;
-use crate::manage::StatsCache;
-use crate::network::{Network, NodeName, NodeReport, NodeSettings};
+use crate::manage::{self, HourHistory, StatsCache};
+use crate::network::{LinkError, Network, NodeName, NodeReport, NodeSettings};
 use crate::policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 use crate::queue::{Queue, QueueChanges, State};
 use crate::queues::QueueRegistry;
@@ -103,6 +103,7 @@ pub struct Router {
     pub(crate) scheduler: Scheduler,
     pub(crate) network: Network,
     pub(crate) connections: Connections,
+    pub(crate) internal_clients: InternalClients,
     pub(crate) client_ids: ClientIds,
     pub(crate) connection_ids: ConnectionIds,
     pub(crate) users_marker: UsersMarker,
@@ -110,6 +111,7 @@ pub struct Router {
     pub(crate) queue_changes: QueueChanges,
     /// Operators' requests hold this lock across awaits. No client session takes it.
     pub(crate) stats_cache: tokio::sync::Mutex<StatsCache>,
+    pub(crate) hour_history: parking_lot::Mutex<HourHistory>,
     /// The leader lease, if another broker could take the journal over.
     lease: Option<Arc<LeaderLease>>,
 }
@@ -117,7 +119,7 @@ pub struct Router {
 impl Router {
     /// Creates a router that keeps everything in memory.
     pub fn in_memory(settings: Settings, now: Now) -> Self {
-        let router = Self::new(settings, None, now.wall.millis().unsigned_abs(), 0);
+        let router = Self::new(settings, None, now.wall.millis().unsigned_abs(), None, now);
         router.network.add_expected_nodes(&mut router.change(&mut Effects::new(now)));
         router
     }
@@ -130,7 +132,8 @@ impl Router {
         disks: Disks,
         now: Now,
     ) -> Result<Self, Refusal> {
-        let router = Self::new(settings, Some(disks), journal.epoch(), journal.next_queue());
+        let router =
+            Self::new(settings, Some(disks), journal.epoch(), Some(journal.next_queue()), now);
         let effects = &mut Effects::new(now);
         restore::restore(&mut router.change(effects), journal)?;
         router.subscriptions.warn_of_unused_retention(&router.settings.policies());
@@ -206,6 +209,11 @@ impl Router {
         self.timers.run(self).await;
     }
 
+    /// Records the last hour's depths and rates. It never returns.
+    pub async fn run_history(&self) {
+        manage::record_history(self).await;
+    }
+
     /// Fires the repeating and cron schedules. `find_user` returns the current permissions of the
     /// user with a name. It never returns.
     pub async fn run_schedules(&self, find_user: impl Fn(&str) -> Option<Arc<User>>) {
@@ -242,6 +250,11 @@ impl Router {
         self.network.node_reports()
     }
 
+    /// Returns why this node last refused a link that another broker had dialled.
+    pub fn last_refused_link(&self) -> Option<LinkError> {
+        self.network.last_refused_link()
+    }
+
     /// Returns a channel that is marked whenever a node or a link between nodes comes or goes.
     pub fn watch_nodes(&self) -> Option<watch::Receiver<()>> {
         self.network.watch()
@@ -269,13 +282,19 @@ impl Router {
         self.change(effects).update(queue, update)
     }
 
-    fn new(settings: Settings, disks: Option<Disks>, epoch: u64, first_id: u64) -> Self {
+    fn new(
+        settings: Settings,
+        disks: Option<Disks>,
+        epoch: u64,
+        first_id: Option<u64>,
+        now: Now,
+    ) -> Self {
         let network = Network::new(settings.node.clone());
         let (resources, (sender, completions)) =
             (Resources::new(&settings, disks), mpsc::unbounded_channel());
         Self {
             retention_gate: RetentionGate::new(&settings.rules),
-            ids: Ids::new(epoch, first_id, network.first_serial()),
+            ids: Ids::new(epoch, first_id, network.first_serial(), now.wall),
             disk: Disk::new(&resources, &sender),
             reads: Reads::new(completions),
             stats_cache: StatsCache::new(Now::read(), resources.metadata().charge(0)).into(),
@@ -294,10 +313,12 @@ impl Router {
             timers: Timers::default(),
             network,
             connections: Connections::default(),
+            internal_clients: InternalClients::default(),
             client_ids: ClientIds::default(),
             users_marker: UsersMarker::default(),
             counts: MessageCounts::default(),
             queue_changes: QueueChanges::default(),
+            hour_history: HourHistory::default().into(),
             lease: None,
         }
     }

@@ -123,6 +123,10 @@ impl Tenants {
         self.by_name.iter().for_each(|tenant| tenant.follow(Quota::of(quotas, tenant.key())));
     }
 
+    pub(crate) fn all(&self) -> Vec<Arc<Tenant>> {
+        self.by_name.iter().map(|tenant| Arc::clone(&tenant)).collect()
+    }
+
     pub(crate) fn get(&self, name: &str) -> Arc<Tenant> {
         let create = || {
             let quota = Quota::of(&self.quotas.read(), name);
@@ -146,6 +150,12 @@ impl Tenant {
 
     pub(crate) fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Returns the budgets for connections, destinations and stored bytes, each if it is limited.
+    pub(crate) fn limited_budgets(&self) -> [Option<&Budget>; 3] {
+        [Some(&*self.connections), Some(&*self.destinations), self.stored.as_deref()]
+            .map(|budget| budget.filter(|budget| budget.limit() < usize::MAX))
     }
 
     /// Counts a connection for as long as the permit is kept, unless the user has too many.

@@ -159,6 +159,7 @@ impl<'a> Driver<'a> {
             self.close_reason.take().unwrap_or_else(|| CloseReason::Refused(shutting_down()));
         self.session.admit_pending_sends();
         self.session.close(close_reason.detach_reason(), false);
+        self.session.record_link_end(&close_reason);
         match self.connection.phase() {
             // A send may be refused after its sender has disconnected, and then only the log can
             // report it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ferrymq_router::Principal;
+use ferrymq_router::{ClientKind, Principal};
 use ferrymq_system::clock;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -71,18 +71,23 @@ async fn keep_connected(
             &stopping,
             Principal::Bridge,
             bridge.dialer.dial(&bridge.url),
-            |_, output| Ok(bridge.connection(output)),
+            |session, output| {
+                session
+                    .register_internal(ClientKind::Bridge, Some(bridge.plan.name.as_str().into()));
+                Ok(bridge.connection(output))
+            },
         );
         let (why, was_connected) = (why.await, progress.disconnect());
         let why = why?.reason;
         let has_worked = was_connected && began.elapsed() >= STABLE_AFTER || done() > done_before;
         if has_worked {
             back_off = BackOff::new();
+            bridge.outages.lock().end();
         }
         if progress.redials_at_once() {
             continue;
         }
-        if bridge.record_outage(&why, clock::now()) || has_worked {
+        if bridge.outages.lock().record_failure(&why, clock::now()) || has_worked {
             warn!(bridge = bridge.plan.name, url = %bridge.url, "a bridge is down: {why}");
         }
         stopping.run_until_cancelled(back_off.wait()).await?;

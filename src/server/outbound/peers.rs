@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ferrymq_jms::{Condition, Refusal};
 use ferrymq_net::Url;
-use ferrymq_router::Principal;
+use ferrymq_router::{ClientKind, Principal};
 use ferrymq_router::{DialledNodeName, NodeAddress, NodeName, NodeReport};
 use ferrymq_system::clock;
 use tokio::net::TcpStream;
@@ -194,6 +194,7 @@ impl PeerDialer {
         let login = url.user_and_password();
         let (shared, stopping) = (&self.shared, &self.shared.stopping);
         let why = run_connection(shared, stopping, Principal::Broker, dial, |session, output| {
+            session.register_internal(ClientKind::Node, Some(url.authority().into()));
             session.link_to_node(
                 remote_ip.get().copied(),
                 Some(DialledNodeName::clone(dialled_name)),

@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::extract::{NameParam, PathParams, QueryParams};
 use crate::views::broker::{ConnectionView, Overview};
 use crate::views::destinations::{ConsumerView, QueueView};
-use crate::views::figures::Point;
+use crate::views::figures::{HistoryParams, Point};
 use crate::views::lists::{ListParams, Page};
 
 pub(super) fn routes() -> Routes {
@@ -34,13 +34,14 @@ async fn overview(manager: Manager) -> JsonResult<Overview> {
     Ok(Json(manager.overview().await?.into()))
 }
 
-/// Returns the broker's depth and rates for each recent second.
-///
-/// The broker records these points only while its statistics are being requested.
-#[utoipa::path(get, path = "/api/history", tag = "broker",
-    responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
-async fn history(manager: Manager) -> JsonResult<Vec<Point>> {
-    Ok(Json(manager.history(None).await?.into_iter().map(Point::from).collect()))
+/// Returns the history of the broker's depth and rates.
+#[utoipa::path(get, path = "/api/history", tag = "broker", params(HistoryParams),
+    responses((status = OK, description = "The points, oldest first", body = Vec<Point>)))]
+async fn history(
+    manager: Manager,
+    QueryParams(params): QueryParams<HistoryParams>,
+) -> JsonResult<Vec<Point>> {
+    Ok(Json(manager.history(None, params.into()).await?.into_iter().map(Point::from).collect()))
 }
 
 /// Lists the dead-letter queues.

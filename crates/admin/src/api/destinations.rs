@@ -14,7 +14,7 @@ use crate::extract::{JsonBody, NameParam, PathParams, QueryParams};
 use crate::names;
 use crate::selection::parse_narrowing_selector;
 use crate::views::destinations::{ConsumerView, QueueView, SubscriptionView, TopicView};
-use crate::views::figures::Point;
+use crate::views::figures::{HistoryParams, Point};
 use crate::views::in_force::SettingList;
 use crate::views::lists::{ListParams, Page};
 use crate::views::messages::Handled;
@@ -252,13 +252,16 @@ async fn resume(manager: Manager, queue_ref: QueueRef) -> Result<StatusCode, Err
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// Returns the depth and rates of the queue or subscription for each recent second.
-///
-/// The broker records these points from the first request for as long as requests continue.
-#[utoipa::path(get, path = "/{name}/history", params(NameParam),
-    responses((status = OK, description = "One point for each second", body = Vec<Point>)))]
-async fn history(manager: Manager, queue_ref: QueueRef) -> JsonResult<Vec<Point>> {
-    Ok(Json(manager.history(Some(&queue_ref)).await?.into_iter().map(Point::from).collect()))
+/// Returns the history of the depth and rates of the queue or subscription.
+#[utoipa::path(get, path = "/{name}/history", params(NameParam, HistoryParams),
+    responses((status = OK, description = "The points, oldest first", body = Vec<Point>)))]
+async fn history(
+    manager: Manager,
+    queue_ref: QueueRef,
+    QueryParams(params): QueryParams<HistoryParams>,
+) -> JsonResult<Vec<Point>> {
+    let points = manager.history(Some(&queue_ref), params.into()).await?;
+    Ok(Json(points.into_iter().map(Point::from).collect()))
 }
 
 /// Lists the settings in force on the queue or subscription, and where each came from.

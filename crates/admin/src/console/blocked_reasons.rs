@@ -1,16 +1,15 @@
 //! Explains to the user why messages are not being delivered.
 
+use ferrymq_router::ClientKind;
 use ferrymq_router::manage::{
-    BlockedReason, BlockingConsumer, ConnectionSnapshot, Figures, Manager,
+    BlockedReason, BlockingConsumer, ClientSnapshot, ConnectionSnapshot, Manager, QueueStatus,
 };
 use maud::{Markup, html};
 
 use super::format::{clip, plural, relative};
+use super::layout::NavSection;
 use super::urls::Link;
 use super::widgets::Tone;
-
-/// A queue is overdue once its oldest message has waited longer than this.
-const OVERDUE_AFTER_MS: u64 = 10_000;
 
 /// The text that the console shows for a [`BlockedReason`].
 pub(super) struct Explanation {
@@ -42,7 +41,10 @@ impl Explanation {
             },
             _ => html! {},
         };
-        let (tone, name, advice) = describe(blocked_reason);
+        let (tone, name, mut advice) = describe(blocked_reason);
+        if let BlockedReason::Held(consumer) = blocked_reason {
+            advice = advice_on_held(manager.client(consumer.connection).kind).unwrap_or(advice);
+        }
         Self { tone, name, detail, advice }
     }
 
@@ -56,7 +58,7 @@ impl Explanation {
 fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str) {
     match blocked_reason {
         BlockedReason::Held(_) => (Tone::Notable, "Held",
-            "Delivered, and not yet acknowledged. Closing that connection brings it back."),
+            "Delivered, and not yet acknowledged."),
         BlockedReason::InDoubt => (Tone::Warning, "In doubt",
             "A prepared XA transaction has consumed it. It returns if that is rolled back."),
         BlockedReason::Scheduled(_) => (Tone::Quiet, "Scheduled",
@@ -87,29 +89,43 @@ fn describe(blocked_reason: BlockedReason) -> (Tone, &'static str, &'static str)
             "Its group belongs to one consumer, which has no room or does not select it."),
         BlockedReason::Full(_) => (Tone::Notable, "Consumers full",
             "Each consumer that would take it must first acknowledge, or give more credit."),
+        BlockedReason::Unexamined => (Tone::Warning, "Not examined",
+            "It is on disk, and was too large or too slow to read for this page. The list of \
+             messages reads it, and gives the reason."),
         BlockedReason::Turn => (Tone::Good, "On its way", "Nothing holds it back."),
     }
 }
 
-/// Renders a badge with the status of a queue, which is derived from its figures.
-pub(super) fn status(figures: &Figures, paused: bool, holds_dead_letters: bool) -> Markup {
-    let Figures { messages, delayed, consumers, rates, .. } = *figures;
-    let (tone, word) = match messages {
-        _ if paused => (Tone::Warning, "Paused"),
-        _ if rates.acknowledged > 0.0 && is_overdue(figures) => (Tone::Notable, "Behind"),
-        _ if rates.acknowledged > 0.0 => (Tone::Good, "Flowing"),
-        0 => (Tone::Quiet, "Empty"),
-        _ if holds_dead_letters => (Tone::Bad, "Dead letters"),
-        _ if messages == delayed && !is_overdue(figures) => (Tone::Quiet, "Delayed"),
-        _ if consumers == 0 => (Tone::Warning, "No consumer"),
-        _ if is_overdue(figures) => (Tone::Warning, "Stalled"),
-        _ => (Tone::Notable, "Waiting"),
-    };
-    tone.badge(word)
+/// Returns what brings back a message that a client of this kind holds, if anything does.
+#[rustfmt::skip]
+fn advice_on_held(kind: ClientKind) -> Option<&'static str> {
+    match kind {
+        ClientKind::Connection => Some(
+            "Delivered, and not yet acknowledged. Closing that connection brings it back."),
+        ClientKind::Http => Some(
+            "Received through the HTTP API, and not yet settled. It returns when its lease ends."),
+        ClientKind::Bridge | ClientKind::Node => Some(
+            "Sent to the other broker, which has not confirmed it. It returns if that link ends."),
+        ClientKind::Embedded | ClientKind::Closed => None,
+    }
 }
 
-pub(super) fn is_overdue(figures: &Figures) -> bool {
-    figures.oldest_age_ms.is_some_and(|age| age > OVERDUE_AFTER_MS)
+/// Returns the colour and the name of a queue's status.
+pub(super) fn status_label(status: QueueStatus) -> (Tone, &'static str) {
+    match status {
+        QueueStatus::Full => (Tone::Bad, "Full"),
+        QueueStatus::Stalled => (Tone::Warning, "Stalled"),
+        QueueStatus::NoConsumer => (Tone::Warning, "No consumer"),
+        QueueStatus::Paused => (Tone::Warning, "Paused"),
+        QueueStatus::Behind => (Tone::Notable, "Behind"),
+        QueueStatus::Retrying => (Tone::Notable, "Retrying"),
+        QueueStatus::DeadLetters => (Tone::Bad, "Dead letters"),
+        QueueStatus::Flowing => (Tone::Good, "Flowing"),
+        QueueStatus::Waiting => (Tone::Notable, "Waiting"),
+        QueueStatus::Delayed => (Tone::Quiet, "Delayed"),
+        QueueStatus::Empty => (Tone::Quiet, "Empty"),
+        QueueStatus::Retained => (Tone::Quiet, "Retained"),
+    }
 }
 
 /// Renders the reason of a dead letter. Any text that the consumer supplied is in bold.
@@ -119,22 +135,31 @@ pub(super) fn cause(reason: &str) -> Markup {
     html! { span.cause { span.muted { (prefix) } b { (consumer_text) } } }
 }
 
-/// Renders a link to a consumer's connection. A user who may not see connections gets only the
-/// consumer's id.
+/// Renders the client that a consumer belongs to, as a link if it has a page. A user who is not an
+/// administrator is told no names.
 pub(super) fn consumer_link(
     manager: &Manager,
     BlockingConsumer { consumer, connection }: BlockingConsumer,
 ) -> Markup {
-    match manager.connection(connection) {
-        Ok(connection) => {
-            html! { a href=(Link::connection(connection.id)) { (connection_name(&connection)) } }
+    let ClientSnapshot { kind, name } = manager.client(connection);
+    let links = NavSection::LINKS.link();
+    html! {
+        @match (kind, name.map(|name| clip(&name, 60))) {
+            (ClientKind::Connection, Some(name)) => a href=(Link::connection(connection)) { (name) },
+            (ClientKind::Connection, None) => { "consumer " (consumer) },
+            (ClientKind::Http, Some(user)) => { "an HTTP client of " (user) },
+            (ClientKind::Http, None) => "an HTTP client",
+            (ClientKind::Bridge, Some(name)) => a href=(links) { "the bridge " (name) },
+            (ClientKind::Bridge, None) => "a bridge",
+            (ClientKind::Node, Some(address)) => a href=(links) { "the node at " (address) },
+            (ClientKind::Node, None) => "another node",
+            (ClientKind::Embedded, _) => "the embedding program",
+            (ClientKind::Closed, _) => "a client that has disconnected",
         }
-        Err(_) => html! { "consumer " (consumer) },
     }
 }
 
 /// Returns the client id of a connection, or its address if it has no client id.
 pub(super) fn connection_name(connection: &ConnectionSnapshot) -> String {
-    let client_id = connection.client_id.as_ref().filter(|id| !id.is_empty());
-    clip(client_id.unwrap_or(&connection.peer), 60)
+    clip(connection.name(), 60)
 }

@@ -1,9 +1,10 @@
-//! Charts of the last few minutes.
+//! Charts of the last hour.
 //!
 //! Each line is a separate SVG that stretches to any width, and the stylesheet colours it. The
 //! labels are ordinary HTML text, so they stay legible on a phone and follow the theme.
 
-use ferrymq_router::manage::HistoryPoint;
+use ferrymq_router::manage::{Figures, HistoryPoint};
+use ferrymq_system::clock;
 use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
 
@@ -14,33 +15,40 @@ const CANVAS: (u32, u32) = (900, 400);
 /// A line's CSS class, its name, and the function that returns its height at a point.
 type Line = (&'static str, &'static str, fn(&HistoryPoint) -> f64);
 
-/// Renders the chart of rates and the chart of depth side by side.
-pub(super) fn charts(points: &[HistoryPoint]) -> Markup {
+/// Renders the chart of rates and the chart of depth side by side. Their legends show the current
+/// `figures` and, for the whole broker, the current rate of `published` messages.
+pub(super) fn charts(points: &[HistoryPoint], figures: &Figures, published: Option<f64>) -> Markup {
+    let Figures { messages, rates, .. } = *figures;
+    let current = HistoryPoint { at: clock::now().millis(), messages, rates, published };
+    let intake = if published.is_some() { "Published" } else { "In" };
     let rates: [Line; 3] = [
-        ("in", "In", |point| point.rates.enqueued),
+        ("in", intake, |point| point.published.unwrap_or(point.rates.enqueued)),
         ("out", "Delivered", |point| point.rates.delivered),
         ("done", "Acknowledged", |point| point.rates.acknowledged),
     ];
+    // The current rates cover only one second, so they would end each line with a spike.
+    let depths = [points, &[current]].concat();
+    let depth: [Line; 1] = [("in", "Messages", |point| point.messages as f64)];
     html! {
         div #charts .pair data-live {
-            (chart("Messages a second", &rates, points))
-            (chart("Depth", &[("in", "Messages", |point| point.messages as f64)], points))
+            (chart("Messages a second", &rates, points, &current))
+            (chart("Depth", &depth, &depths, &current))
         }
     }
 }
 
-fn chart(title: &str, lines: &[Line], points: &[HistoryPoint]) -> Markup {
+fn chart(title: &str, lines: &[Line], points: &[HistoryPoint], current: &HistoryPoint) -> Markup {
     let heights = lines.iter().flat_map(|(.., height)| points.iter().map(height));
     let top = scale_top(heights.fold(0.0, f64::max));
     let (first, end) = points.first().zip(points.last()).map_or((0, 0), |(a, b)| (a.at, b.at));
-    let minutes = ((end - first) / 60_000 + 1).clamp(1, 5);
+    let minutes = ((end - first) / 60_000 + 1).clamp(1, 60);
     html! {
         figure.card.chart {
             figcaption {
                 h2 { (title) }
                 @for (class, name, height) in lines {
                     span class={ "key " (class) } {
-                        (name) " " b { (latest(points.last().map_or(0.0, height))) }
+                        (name) " " b { (latest(height(current))) }
                     }
                 }
             }

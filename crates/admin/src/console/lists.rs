@@ -12,6 +12,14 @@ use crate::views::lists;
 
 const PAGE_ROWS: usize = 50;
 
+const SORTS: [(&str, Sort); 5] = [
+    ("Name", Sort::Name),
+    ("Messages", Sort::Depth),
+    ("Oldest", Sort::Age),
+    ("Consumers", Sort::Consumers),
+    ("Rate", Sort::Rate),
+];
+
 /// The query parameters that search, sort and page a list.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -27,6 +35,8 @@ pub(super) struct ListTable {
     /// The URL of the current page, including its search, order and offset.
     pub(super) link: Link,
     pub(super) query: ListQuery,
+    /// The links that sort the list on a phone, which has no room for every column's heading.
+    sorts: Option<Markup>,
 }
 
 impl ListTable {
@@ -39,7 +49,22 @@ impl ListTable {
             .with_some("sort", (sort != Sort::Name).then(|| keyword(sort)))
             .with_some("reverse", reverse.then_some(true))
             .with_some("offset", (offset > 0).then_some(offset));
-        Self { link, query: ListQuery { search, sort, reverse, offset, limit: PAGE_ROWS } }
+        let query =
+            ListQuery { search, sort, reverse, offset, limit: PAGE_ROWS, needs_total: true };
+        Self { link, query, sorts: None }
+    }
+
+    /// Offers every order on a phone.
+    pub(super) fn sortable(self) -> Self {
+        let sorts = html! {
+            nav #sorts .tabs.sorts aria-label="Sort by" data-live {
+                @for (name, sort) in SORTS {
+                    @let current = (self.query.sort == sort).then_some("true");
+                    a href=(self.sorted_by(sort)) aria-current=[current] { (name) }
+                }
+            }
+        };
+        Self { sorts: Some(sorts), ..self }
     }
 
     /// Renders the search box, the pager and the table. `when_empty` replaces a table without rows.
@@ -52,7 +77,10 @@ impl ListTable {
     ) -> Markup {
         html! {
             section.card {
-                div.toolbar { (self.search()) (self.pager(page)) }
+                div.toolbar {
+                    (self.search()) (self.pager(page))
+                    @if let Some(sorts) = &self.sorts { (sorts) }
+                }
                 div #list .rows data-live {
                     @if page.items.is_empty() {
                         (self.empty_state(when_empty))
@@ -72,13 +100,13 @@ impl ListTable {
         let is_current = self.query.sort == sort;
         let ascends = (sort == Sort::Name) != self.query.reverse;
         let order = is_current.then_some(if ascends { "ascending" } else { "descending" });
-        let reverse = (is_current && !self.query.reverse).then_some(true);
-        let link = self.link.with("offset", "").with("sort", keyword(sort));
-        html! {
-            th class=(class) aria-sort=[order] {
-                a href=(link.with_some("reverse", reverse)) { (name) }
-            }
-        }
+        html! { th class=(class) aria-sort=[order] { a href=(self.sorted_by(sort)) { (name) } } }
+    }
+
+    /// Returns the URL of the list in this order, or in the reverse if that is its order already.
+    fn sorted_by(&self, sort: Sort) -> Link {
+        let reverse = (self.query.sort == sort && !self.query.reverse).then_some(true);
+        self.link.with("offset", "").with("sort", keyword(sort)).with_some("reverse", reverse)
     }
 
     pub(super) fn search(&self) -> Markup {
@@ -114,7 +142,7 @@ impl ListTable {
     pub(super) fn empty_state(&self, when_empty: Markup) -> Markup {
         match &self.query {
             ListQuery { offset: 1.., .. } => empty("The list ends before this page", html! {}),
-            ListQuery { search, .. } if search.is_empty() => when_empty,
+            ListQuery { search, .. } if search.trim().is_empty() => when_empty,
             ListQuery { search, .. } => {
                 empty(&format!("Nothing matches “{}”", clip(search, 100)), html! {})
             }

@@ -53,6 +53,8 @@ const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 
 pub(super) fn routes(context: &Context) -> axum::Router<Context> {
     let pages = axum::Router::new()
         .route("/", get(pages::overview::show))
+        .route("/attention", get(pages::overview::attention))
+        .route("/quotas", get(pages::quotas::show))
         .route("/queues", get(pages::destinations::queues))
         .route("/topics", get(pages::destinations::topics))
         .route("/topic", get(pages::destinations::topic))

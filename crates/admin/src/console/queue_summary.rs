@@ -3,21 +3,23 @@
 use ferrymq_auth::Permission;
 use ferrymq_jms::Refusal;
 use ferrymq_router::manage::{
-    BlockedReason, Figures, Manager, QueueRef, QueueSnapshot, Stage, SubscriptionSnapshot,
+    BlockedReason, Figures, Manager, QueueOrSubscription, QueueRef, QueueSnapshot, QueueStatus,
+    ReadAllowance, Stage, SubscriptionSnapshot,
 };
 use maud::{Markup, html};
 
-use super::blocked_reasons::{is_overdue, status};
+use super::blocked_reasons::status_label;
 use super::format::clip;
 use super::layout::NavSection;
 use super::urls::Link;
-use super::widgets::{Tone, crumb, subscription_name};
+use super::widgets::{crumb, subscription_name};
 
 /// The name, figures and flags of a queue or a subscription.
 pub(super) struct QueueSummary {
     pub(super) queue_ref: QueueRef,
     pub(super) name: String,
     pub(super) figures: Figures,
+    pub(super) status: QueueStatus,
     pub(super) paused: bool,
     pub(super) holds_dead_letters: bool,
     pub(super) is_temporary: bool,
@@ -70,14 +72,15 @@ impl QueueSummary {
     pub(super) async fn blocked_reasons(
         &self,
         manager: &Manager,
+        allowance: &mut ReadAllowance,
     ) -> Result<Vec<(Stage, BlockedReason)>, Refusal> {
-        let Figures { messages, consumers, delayed, .. } = self.figures;
+        let Figures { messages, delayed, .. } = self.figures;
         let is_flowing =
-            !self.paused && consumers > 0 && delayed == 0 && !is_overdue(&self.figures);
+            matches!(self.status, QueueStatus::Flowing | QueueStatus::Waiting) && delayed == 0;
         if is_flowing || messages == 0 || self.holds_dead_letters || self.is_retention() {
             return Ok(Vec::new());
         }
-        let mut reasons = manager.diagnose(&self.queue_ref).await?;
+        let mut reasons = manager.diagnose(&self.queue_ref, allowance).await?;
         reasons.retain(|(_, blocked_reason)| *blocked_reason != BlockedReason::Turn);
         Ok(reasons)
     }
@@ -98,10 +101,8 @@ impl QueueSummary {
     }
 
     pub(super) fn status(&self) -> Markup {
-        match self.is_retention() {
-            true => Tone::Quiet.badge("Retained"),
-            false => status(&self.figures, self.paused, self.holds_dead_letters),
-        }
+        let (tone, name) = status_label(self.status);
+        tone.badge(name)
     }
 
     pub(super) fn tags(&self) -> Markup {
@@ -135,6 +136,7 @@ impl From<QueueSnapshot> for QueueSummary {
             name: clip(&queue.name, 2000),
             queue_ref: QueueRef::Queue(queue.name),
             figures: queue.figures,
+            status: queue.status,
             paused: queue.paused,
             holds_dead_letters: queue.dead_letters,
             is_temporary: queue.temporary,
@@ -150,11 +152,21 @@ impl From<SubscriptionSnapshot> for QueueSummary {
             queue_ref: QueueRef::Subscription(subscription.id),
             name: subscription_name(&subscription),
             figures: subscription.figures,
+            status: subscription.status,
             paused: subscription.paused,
             holds_dead_letters: false,
             is_temporary: false,
             is_declared: subscription.declared,
             subscription: Some(subscription),
+        }
+    }
+}
+
+impl From<QueueOrSubscription> for QueueSummary {
+    fn from(either: QueueOrSubscription) -> Self {
+        match either {
+            QueueOrSubscription::Queue(queue) => queue.into(),
+            QueueOrSubscription::Subscription(subscription) => subscription.into(),
         }
     }
 }

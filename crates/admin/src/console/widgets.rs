@@ -3,7 +3,7 @@
 use ferrymq_router::manage::{Figures, SubscriptionSnapshot};
 use maud::{Markup, Render, html};
 
-use super::format::{clip, compact, count, date_time, duration, relative, size, time_of_day};
+use super::format::{clip, count, date_time, duration, relative, size, time_of_day};
 use super::layout::NavSection;
 use super::urls::{Link, encode};
 
@@ -65,8 +65,9 @@ pub(super) fn tile(name: &str, value: impl Render, detail: impl Render) -> Marku
     html! { div.tile { dt { (name) } dd { (value) } dd.detail { (detail) } } }
 }
 
-/// Renders the figures of a queue, subscription or topic as a row of tiles.
-pub(super) fn tiles(figures: &Figures) -> Markup {
+/// Renders the figures of a queue, subscription or topic as a row of tiles. `intake` is the tile for
+/// the messages that come in.
+pub(super) fn tiles(figures: &Figures, intake: Markup) -> Markup {
     let Figures { counts, .. } = figures;
     let total = |number: u64, what: &str| format!("{} {what}", count(number));
     let since = figures.oldest_arrived.map(time_of_day).unwrap_or_default();
@@ -81,7 +82,7 @@ pub(super) fn tiles(figures: &Figures) -> Markup {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
             (tile("Oldest", oldest(figures), since))
             (tile("Consumers", count(figures.consumers), holding))
-            (tile("Received", count(counts.enqueued), compact(figures.rates.enqueued) + "/s now"))
+            (intake)
             (tile("Acknowledged", count(counts.acknowledged),
                 total(counts.redelivered, "redelivered")))
             (tile("Dead-lettered", html! { a href=[letters] { (count(counts.dead_lettered)) } },
@@ -100,13 +101,17 @@ pub(super) fn cell(figure: &str, minor: bool) -> Markup {
     html! { td.number.minor[minor].zero[matches!(figure, "0" | "–")] { (figure) } }
 }
 
-pub(super) fn rate_cell(rate: f64) -> Markup {
-    cell(&compact(rate), true)
-}
-
 /// Renders one entry of a definition list, or nothing if there is no value.
 pub(super) fn fact(name: &str, value: Option<impl Render>) -> Markup {
     html! { @if let Some(value) = value { div { dt { (name) } dd { (value) } } } }
+}
+
+/// Renders how much of a limit is in use, as text and as a bar.
+pub(super) fn meter(name: &str, used: usize, limit: usize, format: fn(usize) -> String) -> Markup {
+    html! {
+        (format(used)) " of " (format(limit))
+        progress value=(used) max=(limit) aria-label={ (name) " in use" } {}
+    }
 }
 
 pub(super) fn time(millis: i64) -> Markup {

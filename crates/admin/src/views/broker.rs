@@ -19,6 +19,25 @@ view! {
         subscriptions: usize,
         /// The number of messages in dead-letter queues.
         dead_letters: usize,
+        /// The number of messages that were accepted. Each counts once, however many subscriptions
+        /// get it.
+        #[serde(default)]
+        published: u64,
+        /// The number of those per second.
+        #[serde(default)]
+        published_rate: f64,
+        /// The number of messages that topics retain.
+        #[serde(default)]
+        retained: usize,
+        /// The size of those messages.
+        #[serde(default)]
+        retained_bytes: usize,
+        /// The number of repeating and cron schedules.
+        #[serde(default)]
+        schedules: usize,
+        /// The number of those that cannot send the message that is due.
+        #[serde(default)]
+        blocked_schedules: usize,
         /// The number of sends that repeated a duplicate id.
         duplicates: u64,
         /// The number of sends and commits that were refused.
@@ -68,7 +87,7 @@ view! {
 }
 
 view! {
-    /// A client's connection to a messaging port, or a bridge's connection.
+    /// A client's connection to a messaging port.
     pub(crate) struct ConnectionView from ConnectionSnapshot {
         id: u64,
         /// The IP address and port of the other end.

@@ -23,6 +23,10 @@ view! {
         /// The settings that override the policy.
         #[serde(default)]
         settings: SettingsView,
+        /// `full`, `stalled`, `no_consumer`, `paused`, `behind`, `retrying`, `dead_letters`,
+        /// `flowing`, `waiting`, `delayed`, `empty` or `retained`.
+        #[serde(default)]
+        status: String = status.name(),
         /// The statistics of the queue.
         #[serde(flatten)]
         figures: FiguresView,
@@ -32,7 +36,8 @@ view! {
 view! {
     /// A subscription on one or more topics.
     pub(crate) struct SubscriptionView from SubscriptionSnapshot {
-        /// The id of the subscription. A durable subscription keeps its id across restarts.
+        /// The id of the subscription. A durable subscription keeps its id across restarts, and
+        /// no other subscription gets it.
         id: u64,
         name: Option<String>,
         /// The client id within which the name is unique.
@@ -51,6 +56,10 @@ view! {
         /// The settings that override the policy.
         #[serde(default)]
         settings: SettingsView,
+        /// `full`, `stalled`, `no_consumer`, `paused`, `behind`, `retrying`, `dead_letters`,
+        /// `flowing`, `waiting`, `delayed`, `empty` or `retained`.
+        #[serde(default)]
+        status: String = status.name(),
         #[serde(flatten)]
         figures: FiguresView,
     }
@@ -62,6 +71,12 @@ view! {
         name: String,
         temporary: bool,
         subscriptions: usize,
+        /// At least this many messages per second are published to the topic. Each counts once,
+        /// whereas `rates.enqueued` counts it for each subscription that gets it.
+        published_rate: f64,
+        /// Whether `published_rate` is the whole rate. It is if the topic has a subscription with no
+        /// filter and no other topic.
+        published_rate_exact: bool,
         #[serde(flatten)]
         figures: FiguresView,
     }
@@ -76,6 +91,11 @@ view! {
         subscription: Option<u64>,
         /// A readable description of the queue or subscription.
         source: String,
+        /// What the consumer belongs to: `connection`, `http`, `bridge`, `node`, `embedded` or
+        /// `closed`. Only for the first is `connection` the id of a listed connection.
+        client_kind: String = client_kind.name(),
+        /// The name of that client, if it has one and the user is an administrator.
+        client: Option<String>,
         #[serde(flatten)]
         figures: ConsumerFiguresView,
     }

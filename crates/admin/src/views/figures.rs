@@ -1,5 +1,9 @@
 //! The message counts and rates that queues, subscriptions, topics and the broker all have.
 
+use ferrymq_router::manage::HistorySpan;
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+
 view! {
     /// The statistics of one queue or subscription, or the sum of several.
     #[schema(as = Figures)]
@@ -66,13 +70,43 @@ view! {
 }
 
 view! {
-    /// The depth and rates during one second.
+    /// The depth at one moment, and the rates that led up to it.
     pub(crate) struct Point from HistoryPoint {
         /// The time of the sample.
         at: i64,
         /// The number of messages at that time.
         messages: usize,
-        /// The rates during the second before that time.
+        /// The rates since the previous point.
         rates: RatesView,
+        /// For the whole broker, the number of messages that were published per second.
+        published: Option<f64>,
+    }
+}
+
+/// The query parameters of a history.
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct HistoryParams {
+    #[param(inline)]
+    span: Option<Span>,
+}
+
+/// How far back a history goes. `recent` has a point for each second of up to five minutes, and is
+/// recorded only while it is being requested. `hour` has a point for every ten seconds of the last
+/// hour, and is always recorded.
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Span {
+    Recent,
+    Hour,
+}
+
+impl From<HistoryParams> for HistorySpan {
+    fn from(HistoryParams { span }: HistoryParams) -> Self {
+        match span {
+            None | Some(Span::Recent) => Self::Recent,
+            Some(Span::Hour) => Self::Hour,
+        }
     }
 }

@@ -22,7 +22,8 @@ pub(crate) enum Sort {
 #[into_params(parameter_in = Query)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct ListParams {
-    /// Only the items whose name contains this text are returned. Case is ignored.
+    /// Only the items whose name contains this text are returned. Case and surrounding white space
+    /// are ignored.
     search: String,
     #[param(inline)]
     sort: Sort,
@@ -65,7 +66,7 @@ impl Default for ListParams {
 
 impl From<ListParams> for ListQuery {
     fn from(ListParams { search, sort, reverse, offset, limit }: ListParams) -> Self {
-        Self { search, sort: sort.into(), reverse, offset, limit }
+        Self { search, sort: sort.into(), reverse, offset, limit, needs_total: false }
     }
 }
 

@@ -30,15 +30,14 @@ impl Manager {
     /// order is ignored.
     pub fn branches(&self, query: &ListQuery) -> Result<Page<BranchSnapshot>, Refusal> {
         self.require_admin()?;
-        let search = query.search.to_lowercase();
+        let search = query.search_text();
         let mut all: Vec<_> = snapshots(self.router()).collect();
         all.retain(|BranchSnapshot { xid, user, .. }| {
             xid.contains(&search) || user.iter().any(|user| user.to_lowercase().contains(&search))
         });
         all.sort_by_key(|branch| branch.prepared);
-        let (total, end) = (all.len(), query.offset.saturating_add(query.limit()));
-        let items = all.into_iter().take(end).skip(query.offset).collect();
-        Ok(Page { items, next: (total > end).then_some(end), total: Some(total) })
+        let total = all.len();
+        Ok(query.page(all.into_iter(), Some(total)))
     }
 
     /// Returns one branch.

@@ -7,9 +7,9 @@ use tracing::info;
 
 use super::index::{ListQuery, Page, Sort};
 use super::manager::Manager;
-use crate::connections::ConnectionInfo;
+use crate::connections::{ClientKind, ConnectionInfo};
 
-/// A client's connection to a messaging port, or a bridge's connection.
+/// A client's connection to a messaging port.
 #[derive(Clone, Debug)]
 pub struct ConnectionSnapshot {
     /// The id of the connection.
@@ -30,7 +30,39 @@ pub struct ConnectionSnapshot {
     pub product: Option<String>,
 }
 
+/// Whatever a consumer belongs to.
+#[derive(Clone, Debug)]
+pub struct ClientSnapshot {
+    /// What the client is.
+    pub kind: ClientKind,
+    /// A connection's client id or address, a bridge's name, the user of an HTTP receive or the
+    /// address of a node. Only an administrator is told.
+    pub name: Option<String>,
+}
+
 impl Manager {
+    /// Describes the client whose consumers have the connection id `id`.
+    pub fn client(&self, id: u64) -> ClientSnapshot {
+        let router = self.router();
+        let (kind, name) = match (router.connections.get(id), router.internal_clients.get(id)) {
+            (Some(found), _) => (ClientKind::Connection, Some(snapshot_of(&found).name().into())),
+            (None, Some((kind, name))) => (kind, name.as_deref().map(String::from)),
+            (None, None) => (ClientKind::Closed, None),
+        };
+        ClientSnapshot { kind, name: name.filter(|_| self.user().is_admin()) }
+    }
+
+    /// Returns whether the user may see the name of a client, and that name or any other text about
+    /// its connection contains `lower_case`.
+    pub(super) fn client_matches(&self, id: u64, lower_case: &str) -> bool {
+        match self.connection(id) {
+            Ok(connection) => connection.matches(lower_case),
+            Err(_) => {
+                self.client(id).name.is_some_and(|name| name.to_lowercase().contains(lower_case))
+            }
+        }
+    }
+
     /// Lists the connections, oldest first. A search matches any text field of a connection.
     pub fn connections(&self, query: &ListQuery) -> Result<Page<ConnectionSnapshot>, Refusal> {
         self.require_admin()?;
@@ -41,7 +73,7 @@ impl Manager {
         if query.reverse {
             all.reverse();
         }
-        let search = query.search.to_lowercase();
+        let search = query.search_text();
         let total = search.is_empty().then_some(all.len());
         let matching = all
             .iter()
@@ -73,6 +105,11 @@ impl Manager {
 }
 
 impl ConnectionSnapshot {
+    /// Returns the client id, or the address if there is no client id.
+    pub fn name(&self) -> &str {
+        self.client_id.as_ref().filter(|id| !id.is_empty()).unwrap_or(&self.peer)
+    }
+
     fn matches(&self, lower_case: &str) -> bool {
         let optional = [&self.user, &self.client_id, &self.product].into_iter().flatten();
         let mut words = [&self.peer, &self.protocol, &self.transport].into_iter().chain(optional);

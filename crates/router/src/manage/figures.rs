@@ -58,7 +58,7 @@ impl Figures {
             unacknowledged,
             bytes,
             consumers,
-            oldest_arrived: reading.oldest.map(Timestamp::millis),
+            oldest_arrived: reading.oldest.arrived.map(Timestamp::millis),
             oldest_age_ms: None,
             counts: tally,
             rates,
@@ -98,14 +98,19 @@ impl SubAssign for Figures {
 }
 
 impl Rates {
-    /// Computes the rates from two readings of the counters, rounded to three decimals.
+    /// Computes the rates from two readings of the counters.
     pub(super) fn between(before: Tally, mut after: Tally, elapsed: Duration) -> Self {
         after -= before;
-        let rate = |count: u64| (count as f64 / elapsed.as_secs_f64() * 1000.0).round() / 1000.0;
+        let rate = |count| rate(count, elapsed);
         Self {
             enqueued: rate(after.enqueued),
             delivered: rate(after.delivered),
             acknowledged: rate(after.acknowledged),
         }
     }
+}
+
+/// Returns a count per second, rounded to three decimals.
+pub(super) fn rate(count: u64, elapsed: Duration) -> f64 {
+    (count as f64 / elapsed.as_secs_f64() * 1000.0).round() / 1000.0
 }

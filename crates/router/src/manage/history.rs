@@ -1,4 +1,4 @@
-//! The recent depth and rates of the broker and of single queues, from which charts are drawn.
+//! The depth and rates of the broker and of single queues for each second, while they are requested.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,15 +19,17 @@ const MAX_QUEUES: usize = 100;
 /// How long sampling continues after the last request for statistics.
 pub(super) const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The depth and rates at one tick of the sampler.
+/// The depth at one moment, and the rates that led up to it.
 #[derive(Clone, Copy, Debug)]
 pub struct HistoryPoint {
-    /// The time of the tick, in milliseconds since 1970.
+    /// The time, in milliseconds since 1970.
     pub at: i64,
     /// The number of messages at that time.
     pub messages: usize,
-    /// The rates since the previous tick.
+    /// The rates since the previous point.
     pub rates: Rates,
+    /// For the whole broker, the number of messages that were published per second.
+    pub published: Option<f64>,
 }
 
 /// The points of the whole broker, and of the queues whose history was requested recently.
@@ -40,7 +42,7 @@ pub(super) struct History {
 
 impl HistoryPoint {
     pub(super) fn new(figures: &Figures, at: Timestamp) -> Self {
-        Self { at: at.millis(), messages: figures.messages, rates: figures.rates }
+        Self { at: at.millis(), messages: figures.messages, rates: figures.rates, published: None }
     }
 }
 
@@ -51,9 +53,11 @@ impl History {
         &mut self,
         now: Now,
         total: &Figures,
+        published: f64,
         figures_of: impl Fn(QueueId) -> Option<Figures>,
     ) {
-        push(&mut self.broker, HistoryPoint::new(total, now.wall));
+        let published = Some(published);
+        push(&mut self.broker, HistoryPoint { published, ..HistoryPoint::new(total, now.wall) });
         self.queues.retain(|id, (requested, points)| {
             let figures =
                 figures_of(*id).filter(|_| now.monotonic.since(*requested) < IDLE_TIMEOUT);

@@ -30,7 +30,8 @@ pub enum Sort {
 /// A request for one page of a list.
 #[derive(Clone, Debug)]
 pub struct ListQuery {
-    /// Only the items whose name contains this text are listed. Case is ignored.
+    /// Only the items whose name contains this text are listed. Case, surrounding white space and
+    /// a leading `/queue/` or `/topic/` are ignored.
     pub search: String,
     /// The order of the list.
     pub sort: Sort,
@@ -40,6 +41,8 @@ pub struct ListQuery {
     pub offset: usize,
     /// The largest number of items to return. The default is 100, and at most 1,000 are returned.
     pub limit: usize,
+    /// Whether to count the whole list, even if that means scanning it.
+    pub needs_total: bool,
 }
 
 /// One page of a list.
@@ -71,20 +74,39 @@ impl ListQuery {
         self.limit.clamp(1, Self::MAX_LIMIT)
     }
 
+    /// Returns the text to look for in lower-case names. It may have been pasted from an address.
+    pub(super) fn search_text(&self) -> String {
+        let search = self.search.trim().to_lowercase();
+        let bare =
+            ["/queue/", "/topic/"].into_iter().find_map(|prefix| search.strip_prefix(prefix));
+        bare.unwrap_or(&search).into()
+    }
+
     /// Returns the requested page of the sorted iterator `all`. `total` is its length, if known.
     pub(super) fn page<T>(&self, all: impl Iterator<Item = T>, total: Option<usize>) -> Page<T> {
-        let mut rest = all.skip(self.offset);
+        let mut rest = all.fuse();
+        let skipped = rest.by_ref().take(self.offset).count();
         let items: Vec<_> = rest.by_ref().take(self.limit()).collect();
-        let end = self.offset + items.len();
+        let end = skipped + items.len();
         let next = rest.next().map(|_| end);
-        let total = total.or((next.is_none() && (end == 0 || !items.is_empty())).then_some(end));
+        let total = total.or_else(|| match next {
+            Some(_) => self.needs_total.then(|| end + 1 + rest.count()),
+            None => Some(end),
+        });
         Page { items, next, total }
     }
 }
 
 impl Default for ListQuery {
     fn default() -> Self {
-        Self { search: String::new(), sort: Sort::Name, reverse: false, offset: 0, limit: 100 }
+        Self {
+            search: String::new(),
+            sort: Sort::Name,
+            reverse: false,
+            offset: 0,
+            limit: 100,
+            needs_total: false,
+        }
     }
 }
 
@@ -104,6 +126,11 @@ impl<K> Default for Index<K> {
 impl<K: Clone + Ord + Hash> Index<K> {
     pub(super) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// Returns the name of `key` in lower case.
+    pub(super) fn name(&self, key: &K) -> Option<&str> {
+        self.entries.get(key).map(|(name, _)| &**name)
     }
 
     /// Adds `key`, or updates its position in each order.
@@ -145,8 +172,9 @@ impl<K: Clone + Ord + Hash> Index<K> {
 
     /// Returns a page of the keys that pass the filter `visible`, or of all keys without a filter.
     pub(super) fn page(&self, query: &ListQuery, visible: Option<impl Fn(&K) -> bool>) -> Page<&K> {
-        let total = (visible.is_none() && query.search.is_empty()).then(|| self.len());
-        let keys = self.keys(query.sort, query.reverse, &query.search);
+        let search = query.search_text();
+        let total = (visible.is_none() && search.is_empty()).then(|| self.len());
+        let keys = self.keys(query.sort, query.reverse, &search);
         query.page(keys.filter(|key| visible.as_ref().is_none_or(|is| is(key))), total)
     }
 }
@@ -174,6 +202,7 @@ mod tests {
         fn pages_add_up_to_the_sorted_list(
             steps in prop::collection::vec((0..30u8, prop::option::of(0..4usize)), 0..80),
             limit in 1..8usize,
+            needs_total: bool,
         ) {
             let (mut index, mut depths) = (Index::default(), BTreeMap::new());
             for (key, depth) in steps {
@@ -191,11 +220,11 @@ mod tests {
 
             let (mut found, mut next) = (Vec::<&u8>::new(), Some(0));
             while let Some(offset) = next {
-                let search = "q1".into();
+                let (search, sort) = (" /queue/Q1 ".into(), Sort::Depth);
                 let query =
-                    ListQuery { search, sort: Sort::Depth, reverse: false, offset, limit };
+                    ListQuery { search, sort, reverse: false, offset, limit, needs_total };
                 let page = index.page(&query, None::<fn(&u8) -> bool>);
-                prop_assert!(page.total.is_none_or(|total| total == expected.len()));
+                prop_assert!(page.total.map_or(!needs_total, |total| total == expected.len()));
                 found.extend(page.items);
                 next = page.next;
             }

@@ -1,27 +1,23 @@
-//! Lists and snapshots of queues, subscriptions, topics and consumers. Each contains only what the
-//! user is permitted to see.
+//! Lists and snapshots of queues, subscriptions and topics. Each contains only what the user is
+//! permitted to see.
 
-use ferrymq_jms::{Condition, Destination, Kind, Refusal, Timestamp};
-use ferrymq_store::{AdminFlags, JournalStats, QueueId};
-use ferrymq_system::clock;
+use ferrymq_jms::{Destination, Kind, Refusal};
+use ferrymq_store::{JournalStats, QueueId};
+use ferrymq_system::clock::{self, Now};
 use foldhash::HashSet;
 
-use super::figures::Figures;
-use super::history::HistoryPoint;
 use super::index::{Index, ListQuery, Page, Sort};
 use super::manager::{Manager, QueueRef};
 use super::sampler::current_stats;
 use super::snapshots::{
-    BrokerSnapshot, ConsumerSnapshot, QueueSnapshot, StorageSnapshot, SubscriptionSnapshot,
-    TopicSnapshot,
+    BrokerSnapshot, QueueSnapshot, StorageSnapshot, SubscriptionSnapshot, TopicSnapshot,
 };
-use super::stats_cache::{StatsCache, search_text};
+use super::stats_cache::{Row, StatsCache, search_text};
 use crate::disk::Log;
-use crate::queue::Queue;
 use crate::resources::Shortage;
 
 /// A function that returns the snapshot of a queue, or `None` if the queue is of another kind.
-type MakeSnapshot<T> = fn(&Queue, Figures, AdminFlags) -> Option<T>;
+type MakeSnapshot<T> = fn(&Row, Now) -> Option<T>;
 
 impl Manager {
     /// Returns the totals of the whole broker. The user must be a monitor.
@@ -42,6 +38,12 @@ impl Manager {
             topics: cache.topics.len(),
             subscriptions: cache.subscriptions.len(),
             dead_letters: cache.dead_letters,
+            published: router.counts.published.get(),
+            published_rate: cache.published.1,
+            retained: cache.retained.0,
+            retained_bytes: cache.retained.1,
+            schedules: router.scheduler.len(),
+            blocked_schedules: router.scheduler.blocked(),
             duplicates: router.counts.duplicates.get(),
             refused: router.counts.refused.get(),
             dropped: router.counts.dropped.get(),
@@ -69,33 +71,22 @@ impl Manager {
         self.user().require_monitor().map(|()| self.router().disk.stats(Log::Journal))
     }
 
-    /// Returns the last minutes of one queue or, for a monitor, of the whole broker. Points
-    /// are recorded only while they are being requested.
-    pub async fn history(&self, of: Option<&QueueRef>) -> Result<Vec<HistoryPoint>, Refusal> {
-        let Some(queue_ref) = of else {
-            self.user().require_monitor()?;
-            return Ok(current_stats(self.router()).await.broker_history());
-        };
-        let queue = self.find_authorized(queue_ref, None).await?;
-        Ok(current_stats(self.router()).await.queue_history(queue.id, clock::Now::read()))
-    }
-
     /// Lists the queues.
     pub async fn queues(&self, query: &ListQuery) -> Page<QueueSnapshot> {
         let cache = current_stats(self.router()).await;
-        self.list(&cache, &cache.queues, query, Queue::queue_snapshot)
+        self.list(&cache, &cache.queues, query, Row::queue_snapshot)
     }
 
     /// Lists the dead-letter queues.
     pub async fn dead_letter_queues(&self, query: &ListQuery) -> Page<QueueSnapshot> {
         let cache = current_stats(self.router()).await;
-        self.list(&cache, &cache.dead_letter_queues, query, Queue::queue_snapshot)
+        self.list(&cache, &cache.dead_letter_queues, query, Row::queue_snapshot)
     }
 
     /// Lists the subscriptions.
     pub async fn subscriptions(&self, query: &ListQuery) -> Page<SubscriptionSnapshot> {
         let cache = current_stats(self.router()).await;
-        self.list(&cache, &cache.subscriptions, query, Queue::subscription_snapshot)
+        self.list(&cache, &cache.subscriptions, query, Row::subscription_snapshot)
     }
 
     /// Returns the `limit` deepest queues and the `limit` deepest subscriptions, deepest first. The
@@ -110,23 +101,23 @@ impl Manager {
             limit: usize,
             make_snapshot: MakeSnapshot<T>,
         ) -> Vec<T> {
-            let (ids, now) = (of.keys(Sort::Depth, false, ""), clock::now());
-            ids.take(limit).filter_map(|id| snapshot_of(cache, *id, now, make_snapshot)).collect()
+            let (ids, now) = (of.keys(Sort::Depth, false, ""), Now::read());
+            ids.take(limit).filter_map(|id| make_snapshot(cache.rows.get(id)?, now)).collect()
         }
         self.user().require_monitor()?;
         let cache = current_stats(self.router()).await;
-        let queues = top(&cache, &cache.queues, limit, Queue::queue_snapshot);
-        Ok((queues, top(&cache, &cache.subscriptions, limit, Queue::subscription_snapshot)))
+        let queues = top(&cache, &cache.queues, limit, Row::queue_snapshot);
+        Ok((queues, top(&cache, &cache.subscriptions, limit, Row::subscription_snapshot)))
     }
 
     /// Returns the queue with this name.
     pub async fn queue(&self, name: &str) -> Result<QueueSnapshot, Refusal> {
-        self.snapshot(&QueueRef::Queue(name.into()), Queue::queue_snapshot).await
+        self.snapshot(&QueueRef::Queue(name.into()), Row::queue_snapshot).await
     }
 
     /// Returns the subscription with this id.
     pub async fn subscription(&self, id: u64) -> Result<SubscriptionSnapshot, Refusal> {
-        self.snapshot(&QueueRef::Subscription(id), Queue::subscription_snapshot).await
+        self.snapshot(&QueueRef::Subscription(id), Row::subscription_snapshot).await
     }
 
     /// Lists the topics and wildcard patterns that have subscriptions.
@@ -158,51 +149,7 @@ impl Manager {
         for row in self.subscription_ids(&cache, &name).iter().filter_map(|id| cache.rows.get(id)) {
             index.set(&row.queue.id, || search_text(&row.queue), &row.figures);
         }
-        Ok(self.list(&cache, &index, query, Queue::subscription_snapshot))
-    }
-
-    /// Lists the consumers of one queue, oldest first.
-    ///
-    /// Without a queue, lists all consumers, grouped by queue and then by subscription, with the
-    /// largest groups first. A search then matches the names of the queues and subscriptions.
-    pub async fn consumers(
-        &self,
-        of: Option<&QueueRef>,
-        query: &ListQuery,
-    ) -> Result<Page<ConsumerSnapshot>, Refusal> {
-        if query.sort != Sort::default() || query.reverse {
-            return Err(Condition::Unsupported.because("consumers cannot be sorted"));
-        }
-        let consumers_of = |queue: &Queue| {
-            let figures = queue.lock().consumer_stats();
-            figures.into_iter().map(|figures| queue.consumer_snapshot(figures)).collect::<Vec<_>>()
-        };
-        if let Some(queue_ref) = of {
-            let all = consumers_of(&*self.find_authorized(queue_ref, None).await?);
-            let total = all.len();
-            return Ok(query.page(all.into_iter(), Some(total)));
-        }
-        let cache = current_stats(self.router()).await;
-        let visible = cache.with_consumers(&query.search).filter(|queue| self.can_see(queue));
-        let all = visible.flat_map(|queue| consumers_of(queue));
-        let is_unfiltered = self.user().is_admin() && query.search.is_empty();
-        Ok(query.page(all, is_unfiltered.then(|| cache.total().consumers)))
-    }
-
-    /// Returns the first `limit` consumers of one connection. The user must be an administrator.
-    pub async fn consumers_on(
-        &self,
-        connection: u64,
-        limit: usize,
-    ) -> Result<Vec<ConsumerSnapshot>, Refusal> {
-        self.require_admin()?;
-        let cache = current_stats(self.router()).await;
-        let consumers = cache.with_consumers("").flat_map(|queue| {
-            let all = queue.lock().consumer_stats().into_iter();
-            all.filter(|figures| figures.connection == connection)
-                .map(|figures| queue.consumer_snapshot(figures))
-        });
-        Ok(consumers.take(limit).collect())
+        Ok(self.list(&cache, &index, query, Row::subscription_snapshot))
     }
 
     async fn snapshot<T>(
@@ -213,8 +160,8 @@ impl Manager {
         let queue = self.find_authorized(queue_ref, None).await?;
         let mut cache = current_stats(self.router()).await;
         cache.read(&queue, None);
-        snapshot_of(&cache, queue.id, clock::now(), make_snapshot)
-            .ok_or_else(|| queue_ref.not_found())
+        let row = cache.rows.get(&queue.id);
+        row.and_then(|row| make_snapshot(row, Now::read())).ok_or_else(|| queue_ref.not_found())
     }
 
     fn list<T>(
@@ -224,9 +171,9 @@ impl Manager {
         query: &ListQuery,
         make_snapshot: MakeSnapshot<T>,
     ) -> Page<T> {
-        let now = clock::now();
+        let now = Now::read();
         let can_see = self.unless_admin(|id: &QueueId| self.can_see(&cache.rows[id].queue));
-        index.page(query, can_see).filter_map(|id| snapshot_of(cache, *id, now, make_snapshot))
+        index.page(query, can_see).filter_map(|id| make_snapshot(cache.rows.get(id)?, now))
     }
 
     fn unless_admin<F>(&self, filter: F) -> Option<F> {
@@ -255,21 +202,15 @@ impl Manager {
     ) -> TopicSnapshot {
         let can_see = |id: &QueueId| cache.rows.get(id).is_some_and(|row| self.can_see(&row.queue));
         let subscription_ids: Vec<_> = subscription_ids.filter(can_see).collect();
+        let rows = subscription_ids.iter().map(|id| &cache.rows[id]);
+        let own = rows.filter(|row| row.queue.topics().eq([name]));
         TopicSnapshot {
+            published_rate: own.clone().map(|row| row.figures.rates.enqueued).fold(0.0, f64::max),
+            published_rate_exact: own.clone().any(|row| row.queue.filter().is_none()),
             name: name.name().into(),
             temporary: name.kind().is_temporary(),
             subscriptions: subscription_ids.len(),
             figures: cache.sum_of(&subscription_ids).with_age(clock::now()),
         }
     }
-}
-
-fn snapshot_of<T>(
-    cache: &StatsCache,
-    id: QueueId,
-    now: Timestamp,
-    make_snapshot: MakeSnapshot<T>,
-) -> Option<T> {
-    let row = cache.rows.get(&id)?;
-    make_snapshot(&row.queue, row.figures.with_age(now), row.orders)
 }

@@ -47,7 +47,8 @@ async fn tick(router: &Router, cache: &mut StatsCache) {
     cache.apply_changes(router.queue_changes.take(usize::MAX).unwrap_or_default());
     cache.begin_tick();
     read_pending(router, cache, Some(elapsed)).await;
-    cache.end_tick(now, elapsed, router.disk.stats(Log::Journal).unwrap_or_default());
+    let journal = router.disk.stats(Log::Journal).unwrap_or_default();
+    cache.end_tick(now, elapsed, journal, router.counts.published.get());
 }
 
 /// Reads the figures of every queue that has changed.

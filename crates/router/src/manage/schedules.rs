@@ -42,7 +42,7 @@ impl Manager {
     /// Returns a page of the schedules that the user may see, oldest first. The query searches their
     /// addresses, and its order is ignored.
     pub async fn schedules(&self, query: &ListQuery) -> Page<ScheduleSnapshot> {
-        let (scheduler, search) = (&self.router().scheduler, query.search.to_lowercase());
+        let (scheduler, search) = (&self.router().scheduler, query.search_text());
         let is_unfiltered = search.is_empty() && self.user().is_admin();
         let is_listed = |entry: &Entry| {
             is_unfiltered
@@ -57,7 +57,7 @@ impl Manager {
                     count += 1;
                 }
             });
-            if after.is_none() || count > on_page.end {
+            if after.is_none() || count > on_page.end && (is_unfiltered || !query.needs_total) {
                 break after.is_none();
             }
             tokio::task::yield_now().await;

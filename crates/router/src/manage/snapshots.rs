@@ -2,9 +2,12 @@
 //! milliseconds since 1970, and sizes are bytes.
 
 use ferrymq_jms::{Destination, QueueSettings, Scope};
-use ferrymq_store::AdminFlags;
+use ferrymq_system::clock::Now;
 
 use super::figures::Figures;
+use super::stats_cache::Row;
+use super::status::QueueStatus;
+use crate::ClientKind;
 use crate::queue::{ConsumerFigures, Queue, Role};
 
 /// The settings and statistics of one consumer.
@@ -27,6 +30,8 @@ pub struct QueueSnapshot {
     pub paused: bool,
     /// The queue's own settings, if it has any.
     pub settings: Option<Box<QueueSettings>>,
+    /// The state of the queue in one word.
+    pub status: QueueStatus,
     /// The statistics of the queue.
     pub figures: Figures,
 }
@@ -56,6 +61,8 @@ pub struct SubscriptionSnapshot {
     pub paused: bool,
     /// The subscription's own settings, if it has any.
     pub settings: Option<Box<QueueSettings>>,
+    /// The state of the subscription in one word.
+    pub status: QueueStatus,
     /// The statistics of the subscription.
     pub figures: Figures,
 }
@@ -69,6 +76,11 @@ pub struct TopicSnapshot {
     pub temporary: bool,
     /// The number of its subscriptions that the user may see.
     pub subscriptions: usize,
+    /// The number of messages per second that joined the busiest of those subscriptions that have no
+    /// other topic. At least so many were published.
+    pub published_rate: f64,
+    /// Whether one of them takes every message, so that `published_rate` is the whole rate.
+    pub published_rate_exact: bool,
     /// The sum of the statistics of those subscriptions.
     pub figures: Figures,
 }
@@ -82,6 +94,10 @@ pub struct ConsumerSnapshot {
     pub subscription: Option<u64>,
     /// A readable description of the queue or subscription.
     pub source: String,
+    /// What the consumer belongs to.
+    pub client_kind: ClientKind,
+    /// The [name](super::ClientSnapshot::name) of that client.
+    pub client: Option<String>,
     /// The settings and statistics of the consumer.
     pub figures: ConsumerFigures,
 }
@@ -103,6 +119,18 @@ pub struct BrokerSnapshot {
     pub subscriptions: usize,
     /// The number of messages in dead-letter queues.
     pub dead_letters: usize,
+    /// The number of messages that were accepted. Each counts once, however many subscriptions get it.
+    pub published: u64,
+    /// The number of those per second.
+    pub published_rate: f64,
+    /// The number of messages that topics retain.
+    pub retained: usize,
+    /// The size of those messages.
+    pub retained_bytes: usize,
+    /// The number of repeating and cron schedules.
+    pub schedules: usize,
+    /// The number of those that cannot send the message that is due.
+    pub blocked_schedules: usize,
     /// The number of sends that repeated a duplicate id.
     pub duplicates: u64,
     /// The number of sends and commits that were refused.
@@ -154,65 +182,54 @@ impl Queue {
         if let Role::Queue(name) = &self.role { Some(name) } else { None }
     }
 
-    pub(super) fn queue_snapshot(
-        &self,
-        figures: Figures,
-        orders: AdminFlags,
-    ) -> Option<QueueSnapshot> {
-        let name = self.name()?;
-        let state = self.lock();
-        Some(QueueSnapshot {
-            name: name.name().into(),
-            temporary: name.kind().is_temporary(),
-            dead_letters: name.holds_dead_letters(),
-            kept: orders.kept,
-            paused: orders.paused,
-            declared: state.is_declared(),
-            settings: state.settings().cloned().map(Box::new),
-            figures,
-        })
-    }
-
-    pub(super) fn subscription_snapshot(
-        &self,
-        figures: Figures,
-        orders: AdminFlags,
-    ) -> Option<SubscriptionSnapshot> {
-        let subscription = self.subscription()?;
-        let name = subscription.named.as_ref().map(|named| &named.name);
-        let state = self.lock();
-        Some(SubscriptionSnapshot {
-            id: self.id,
-            name: name.map(|name| name.name.to_string()),
-            client_id: name.and_then(|name| match &name.scope {
-                Scope::Client(id) => Some(id.to_string()),
-                Scope::Global | Scope::Topic(_) => None,
-            }),
-            topics: self.topics().map(|topic| topic.name().into()).collect(),
-            selector: subscription.filter.selector.as_ref().map(|selector| selector.text().into()),
-            durable: subscription.is_durable(),
-            shared: subscription.is_shared(),
-            retained: subscription.is_retention(),
-            paused: orders.paused,
-            declared: state.is_declared(),
-            settings: state.settings().cloned().map(Box::new),
-            figures,
-        })
-    }
-
     /// Returns the topics of a subscription. Any other queue has none.
     pub(super) fn topics(&self) -> impl Iterator<Item = &Destination> {
         let targets =
             self.subscription().into_iter().flat_map(|subscription| subscription.topics.targets());
         targets.map(|target| &target.destination)
     }
+}
 
-    pub(super) fn consumer_snapshot(&self, figures: ConsumerFigures) -> ConsumerSnapshot {
-        ConsumerSnapshot {
-            queue: self.name().map(|name| name.name().into()),
-            subscription: self.subscription().map(|_| self.id),
-            source: self.to_string(),
-            figures,
-        }
+impl Row {
+    /// Returns the snapshot of a queue, or `None` if the row is a subscription's.
+    pub(super) fn queue_snapshot(&self, now: Now) -> Option<QueueSnapshot> {
+        let name = self.queue.name()?;
+        let state = self.queue.lock();
+        Some(QueueSnapshot {
+            name: name.name().into(),
+            temporary: name.kind().is_temporary(),
+            dead_letters: name.holds_dead_letters(),
+            kept: self.orders.kept,
+            paused: self.orders.paused,
+            declared: state.is_declared(),
+            settings: state.settings().cloned().map(Box::new),
+            status: self.status(now),
+            figures: self.figures.with_age(now.wall),
+        })
+    }
+
+    /// Returns the snapshot of a subscription, or `None` if the row is a queue's.
+    pub(super) fn subscription_snapshot(&self, now: Now) -> Option<SubscriptionSnapshot> {
+        let subscription = self.queue.subscription()?;
+        let name = subscription.named.as_ref().map(|named| &named.name);
+        let state = self.queue.lock();
+        Some(SubscriptionSnapshot {
+            id: self.queue.id,
+            name: name.map(|name| name.name.to_string()),
+            client_id: name.and_then(|name| match &name.scope {
+                Scope::Client(id) => Some(id.to_string()),
+                Scope::Global | Scope::Topic(_) => None,
+            }),
+            topics: self.queue.topics().map(|topic| topic.name().into()).collect(),
+            selector: subscription.filter.selector.as_ref().map(|selector| selector.text().into()),
+            durable: subscription.is_durable(),
+            shared: subscription.is_shared(),
+            retained: subscription.is_retention(),
+            paused: self.orders.paused,
+            declared: state.is_declared(),
+            settings: state.settings().cloned().map(Box::new),
+            status: self.status(now),
+            figures: self.figures.with_age(now.wall),
+        })
     }
 }

@@ -4,20 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ferrymq_jms::{Destination, Timestamp};
+use ferrymq_jms::{Destination, NamedSubscription, Scope, SubscriptionName, Timestamp};
 use ferrymq_store::{AdminFlags, JournalStats, QueueId};
 use ferrymq_system::Permit;
 use ferrymq_system::clock::{MonotonicTime, Now};
 use foldhash::{HashMap, HashSet};
 
-use super::figures::{Figures, Rates};
+use super::figures::{Figures, Rates, rate};
 use super::history::{History, HistoryPoint};
 use super::index::{Index, Sort};
+use super::status::{QueueStatus, StatusInputs};
 use crate::queue::{ChangedQueues, Queue, QueueChanges, ScannedMessage, Tally};
 
 /// About how much memory a row and a topic take, with their entries in the indexes. The queue's own
 /// permit counts their names.
-const ROW_SIZE: usize = 900;
+const ROW_SIZE: usize = 950;
 const TOPIC_SIZE: usize = 500;
 
 /// The figures of all queues and subscriptions, with the indexes from which lists are served.
@@ -35,6 +36,10 @@ pub(crate) struct StatsCache {
     sum: Figures,
     /// The number of messages in dead-letter queues.
     pub(super) dead_letters: usize,
+    /// The number and total size of the retained messages.
+    pub(super) retained: (usize, usize),
+    /// The count of published messages at the last tick, and their rate until then.
+    pub(super) published: (u64, f64),
     /// The counters of `sum` at the last tick, from which the next rates are computed.
     counts_at_tick: Tally,
     rates: Rates,
@@ -60,8 +65,15 @@ pub(super) struct Row {
     pub(super) queue: Arc<Queue>,
     pub(super) figures: Figures,
     pub(super) orders: AdminFlags,
+    status_inputs: StatusInputs,
     /// The queue's counters at the last tick.
     counts_at_tick: Tally,
+}
+
+impl Row {
+    pub(super) fn status(&self, now: Now) -> QueueStatus {
+        self.status_inputs.status(&self.figures, now)
+    }
 }
 
 impl StatsCache {
@@ -80,6 +92,8 @@ impl StatsCache {
             topic_index,
             sum,
             dead_letters,
+            retained: (0, 0),
+            published: (0, 0.0),
             counts_at_tick,
             rates,
             journal,
@@ -144,11 +158,11 @@ impl StatsCache {
         let mut reading = queue.lock().report()?;
         if queue.is_retention() {
             // Retained messages wait for nobody, so their age is no sign of trouble.
-            (reading.oldest, reading.undated) = (None, None);
+            reading.oldest = Default::default();
         }
         let row = self.rows.entry(queue.id).or_insert_with(|| {
-            let (figures, orders, counts_at_tick) = Default::default();
-            Row { queue: Arc::clone(queue), figures, orders, counts_at_tick }
+            let (figures, orders, status_inputs, counts_at_tick) = Default::default();
+            Row { queue: Arc::clone(queue), figures, orders, status_inputs, counts_at_tick }
         });
         let rates = elapsed.map_or(row.figures.rates, |elapsed| {
             Rates::between(
@@ -160,16 +174,22 @@ impl StatsCache {
         let figures = Figures::new(&reading, rates);
         let before = std::mem::replace(&mut row.figures, figures);
         row.orders = reading.orders;
+        row.status_inputs = StatusInputs {
+            symptoms: reading.symptoms,
+            is_paused: reading.orders.paused,
+            holds_dead_letters: queue.name().is_some_and(Destination::holds_dead_letters),
+            is_retention: queue.is_retention(),
+        };
         if row.counts_at_tick != reading.tally
             || rates != Rates::default()
-            || reading.undated.is_some()
+            || reading.oldest.undated.is_some()
         {
             self.due_next_tick.insert(queue.id);
         }
         self.sum += backlog_of(queue, figures);
         self.sum -= backlog_of(queue, before);
         self.update_indexes(queue, &before, &figures);
-        reading.undated
+        reading.oldest.undated
     }
 
     /// Recomputes the totals of the topics whose subscriptions have been read.
@@ -192,7 +212,14 @@ impl StatsCache {
     }
 
     /// Computes the broker's rates and sync latency for this tick, and records the history.
-    pub(super) fn end_tick(&mut self, now: Now, elapsed: Duration, journal: JournalStats) {
+    pub(super) fn end_tick(
+        &mut self,
+        now: Now,
+        elapsed: Duration,
+        journal: JournalStats,
+        published: u64,
+    ) {
+        self.published = (published, rate(published - self.published.0, elapsed));
         self.rates = Rates::between(self.counts_at_tick, self.sum.counts, elapsed);
         let syncs = journal.sync_count() - self.journal.sync_count();
         if syncs > 0 {
@@ -201,7 +228,8 @@ impl StatsCache {
         }
         (self.counts_at_tick, self.journal, self.last_tick) = (self.sum.counts, journal, now);
         let total = self.total();
-        self.history.record(now, &total, |id| self.rows.get(&id).map(|row| row.figures));
+        let figures_of = |id| self.rows.get(&id).map(|row| row.figures);
+        self.history.record(now, &total, self.published.1, figures_of);
     }
 
     /// Returns the recent points of the whole broker.
@@ -222,18 +250,28 @@ impl StatsCache {
         (self.last_request, self.history) = Default::default();
     }
 
-    /// Returns the queues and then the subscriptions that have consumers and whose names contain
-    /// `search`. Within each of the two groups, those with the most consumers come first.
-    pub(super) fn with_consumers(&self, search: &str) -> impl Iterator<Item = &Arc<Queue>> {
+    /// Returns the queues and then the subscriptions that have consumers. Within each of the two
+    /// groups, those with the most consumers come first.
+    pub(super) fn with_consumers(&self) -> impl Iterator<Item = &Arc<Queue>> {
         [&self.queues, &self.subscriptions].into_iter().flat_map(move |index| {
-            let rows = index.keys(Sort::Consumers, false, search).map(|id| &self.rows[id]);
+            let rows = index.keys(Sort::Consumers, false, "").map(|id| &self.rows[id]);
             rows.take_while(|row| row.figures.consumers > 0).map(|row| &row.queue)
         })
+    }
+
+    /// Returns whether the name of a queue or subscription contains `search`, which is in lower case.
+    pub(super) fn name_contains(&self, id: QueueId, search: &str) -> bool {
+        let name = self.queues.name(&id).or_else(|| self.subscriptions.name(&id));
+        name.is_some_and(|name| name.contains(search))
     }
 
     /// Updates a queue's position in each index that lists it.
     fn update_indexes(&mut self, queue: &Queue, before: &Figures, figures: &Figures) {
         let Some(name) = queue.name() else {
+            if queue.is_retention() {
+                self.retained.0 = self.retained.0 + figures.messages - before.messages;
+                self.retained.1 = self.retained.1 + figures.bytes - before.bytes;
+            }
             for topic in queue.topics() {
                 self.topics.entry(topic.clone()).or_default().insert(queue.id);
                 self.stale_topics.insert(topic.clone());
@@ -266,13 +304,15 @@ fn backlog_of(queue: &Queue, figures: Figures) -> Figures {
     if queue.is_retention() { Figures { counts, rates, ..Figures::default() } } else { figures }
 }
 
-/// Returns the text by which a subscription is sorted and searched: its topics, its name and its
-/// client id.
+/// Returns the text by which a subscription is sorted and searched. It is the name that lists show,
+/// such as `prices::audit` or `prices #7`, followed by the client id.
 pub(super) fn search_text(queue: &Queue) -> String {
-    let snapshot =
-        queue.subscription_snapshot(Figures::default(), AdminFlags::default()).into_iter();
-    let words = snapshot.flat_map(|snapshot| {
-        snapshot.topics.into_iter().chain(snapshot.name).chain(snapshot.client_id)
-    });
-    words.collect::<Vec<_>>().join(" ")
+    let topics = queue.topics().map(Destination::name).collect::<Vec<_>>().join(",");
+    match queue.subscription().and_then(|subscription| subscription.named.as_ref()) {
+        Some(NamedSubscription { name: SubscriptionName { name, scope }, .. }) => match scope {
+            Scope::Client(id) => format!("{topics}::{name} {id}"),
+            Scope::Global | Scope::Topic(_) => format!("{topics}::{name}"),
+        },
+        None => format!("{topics} #{}", queue.id),
+    }
 }

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ferrymq_jms::{Address, Destination, Refusal};
+use ferrymq_jms::{Address, Destination, Refusal, Timestamp};
 use ferrymq_store::{Definition, StoredQueue, Writer};
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::nodes::unknown_node;
-use super::{Mesh, NodeName, NodeReport, NodeSettings};
+use super::{LinkError, Mesh, NodeName, NodeReport, NodeSettings};
 use crate::Router;
 use crate::change::Change;
 use crate::effects::Effects;
@@ -153,6 +153,21 @@ impl Network {
     /// Describes the other nodes, in order of name.
     pub(crate) fn node_reports(&self) -> Vec<NodeReport> {
         self.mesh().map(Mesh::reports).unwrap_or_default()
+    }
+
+    /// Records why a connection ended, if it had the link to a node.
+    pub(crate) fn record_link_end(&self, connection: u64, reason: &str, now: Timestamp) {
+        self.mesh().inspect(|mesh| mesh.record_link_end(connection, reason, now));
+    }
+
+    /// Records why a link that a broker on `host` had dialled was refused.
+    pub(crate) fn record_refused_link(&self, host: &str, reason: &str, now: Timestamp) {
+        let error = LinkError::new(&format!("{host}: {reason}"), now);
+        self.mesh().inspect(|mesh| *mesh.last_refusal.lock() = Some(error));
+    }
+
+    pub(crate) fn last_refused_link(&self) -> Option<LinkError> {
+        self.mesh()?.last_refusal.lock().clone()
     }
 
     /// Returns a channel that is marked whenever a node or a link comes or goes.

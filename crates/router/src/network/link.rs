@@ -4,7 +4,7 @@
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use ferrymq_jms::{Condition, ConsumerId, Event, Refusal};
+use ferrymq_jms::{Condition, ConsumerId, Event, Refusal, Timestamp};
 use ferrymq_store::{Interest, Position};
 use ferrymq_system::Permit;
 use ferrymq_system::clock::MonotonicTime;
@@ -117,6 +117,14 @@ impl PeerLink {
             established.receiver.reserved = reserved;
         }
         Ok(())
+    }
+
+    /// Records for operators why the handshake failed. A node that dialled reports that itself.
+    pub(crate) fn record_refusal(&self, why: &Refusal, now: Timestamp) {
+        let is_handshake = self.established.is_none() && self.dialled.is_none();
+        if is_handshake && why.condition != Condition::TakenOver {
+            self.router.network.record_refused_link(&self.remote_host, &why.reason, now);
+        }
     }
 
     /// Publishes the messages that have been received, as far as memory and disk space allow.
@@ -277,6 +285,7 @@ impl PeerLink {
         let consumer = ConsumerId(router.ids.next());
         let consumers = (consumer, link_state.link.take().map(|other| other.consumer));
         let forwarder = Forwarder::start(node, &notifier.mailbox, consumers, message_size, change)?;
+        link_state.connection = Some(notifier.mailbox.connection);
         link_state.link = Some(ActiveLink { notifier, consumer, instance, is_dialled });
         link_state.contact =
             Some(NodeAddress { host: host.unwrap_or_else(|| self.remote_host.clone()), port });

@@ -44,7 +44,7 @@ pub use self::link::DialledNodeName;
 pub(crate) use self::link::PeerLink;
 pub use self::names::NodeName;
 use self::nodes::Node;
-pub use self::nodes::NodeReport;
+pub use self::nodes::{LinkError, NodeReport};
 use crate::effects::Effects;
 use crate::mailbox::Mailbox;
 use crate::queue::Queue;
@@ -87,6 +87,8 @@ pub(crate) struct Mesh {
     interests: RwLock<Interests>,
     /// One notifier for each established link. This lock is taken last.
     notifiers: Mutex<Vec<Arc<LinkNotifier>>>,
+    /// Why this node last refused a link that another broker had dialled. This lock is taken last.
+    last_refusal: Mutex<Option<LinkError>>,
     /// Marked whenever a node or a link is added or removed.
     changes: watch::Sender<()>,
 }
@@ -128,9 +130,17 @@ impl NodeIdPrefix {
 
 impl Mesh {
     fn new(settings: NodeSettings) -> Self {
-        let (nodes, interests, notifiers) = Default::default();
+        let (nodes, interests, notifiers, last_refusal) = Default::default();
         let changes = watch::Sender::new(());
-        Self { settings, instance: rand::random(), nodes, interests, notifiers, changes }
+        Self {
+            settings,
+            instance: rand::random(),
+            nodes,
+            interests,
+            notifiers,
+            last_refusal,
+            changes,
+        }
     }
 
     fn id_prefix(&self) -> NodeIdPrefix {

@@ -38,7 +38,31 @@ pub(super) struct LinkState {
     /// When the link last came up or went down, or else when this broker started.
     pub(super) since: Now,
     pub(super) contact: Option<NodeAddress>,
+    /// The id of the connection that has, or last had, the link.
+    pub(super) connection: Option<u64>,
+    last_error: Option<LinkError>,
     is_forgotten: bool,
+}
+
+/// Why a link ended or was refused.
+#[derive(Clone, Debug)]
+pub struct LinkError {
+    /// When it happened.
+    pub at: Timestamp,
+    /// The cause, which may include text from the other broker.
+    pub reason: String,
+}
+
+impl LinkError {
+    /// A longer reason is cut to this many characters.
+    const MAX_LENGTH: usize = 500;
+
+    pub(super) fn new(reason: &str, at: Timestamp) -> Self {
+        let mut characters = reason.chars();
+        let mut reason: String = characters.by_ref().take(Self::MAX_LENGTH).collect();
+        reason.extend(characters.next().map(|_| '…'));
+        Self { at, reason }
+    }
 }
 
 /// The link that currently serves a peer.
@@ -67,6 +91,8 @@ pub struct NodeReport {
     pub received: u64,
     /// How many distinct topic subscriptions the node has.
     pub subscriptions: usize,
+    /// Why a link to the node last ended, whichever node had dialled it.
+    pub last_error: Option<LinkError>,
 }
 
 impl LinkState {
@@ -102,6 +128,8 @@ impl Node {
             link: None,
             since: change.effects.now,
             contact: None,
+            connection: None,
+            last_error: None,
             is_forgotten: false,
         });
         let (inbound, sent, received) =
@@ -243,6 +271,16 @@ impl Mesh {
         Ok(messages)
     }
 
+    /// Records why a connection ended, if it was the last to have the link to some node.
+    pub(super) fn record_link_end(&self, connection: u64, reason: &str, now: Timestamp) {
+        for node in self.all() {
+            let mut link_state = node.link_state.lock();
+            if link_state.connection == Some(connection) {
+                link_state.last_error = Some(LinkError::new(reason, now));
+            }
+        }
+    }
+
     pub(super) fn reports(&self) -> Vec<NodeReport> {
         let report = |node: Arc<Node>| {
             let subscriptions = self.interests.read().count(&node);
@@ -256,6 +294,7 @@ impl Mesh {
                 sent: node.sent.get(),
                 received: node.received.get(),
                 subscriptions,
+                last_error: link_state.last_error.clone(),
             }
         };
         self.all().into_iter().map(report).collect()

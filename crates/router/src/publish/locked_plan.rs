@@ -50,7 +50,7 @@ impl LockedPlan<'_, '_, '_> {
         // A consumer must not see a persistent message that a standby would not recover, or that a
         // schedule would send again after a crash.
         let holds_persistent = router.lease().is_some() || matches!(mode, PublishMode::Firing(_));
-        let mut refused = Vec::new();
+        let (mut refused, mut published) = (Vec::new(), 0);
         for request in plan.steps.chunk_by(|a, b| a.message.request_id == b.message.request_id) {
             if is_bounded && let Err(full) = self.check_room(request, sender.as_ref()) {
                 refused.push((request[0].message.request_id, full));
@@ -73,9 +73,11 @@ impl LockedPlan<'_, '_, '_> {
                 } else {
                     let waits = mode.commit().is_some() || holds_persistent && entry.persistent;
                     self.push(step, waits, effects);
+                    published += entry.count();
                 }
             }
         }
+        router.counts.published.add(published);
         if let PublishMode::Firing(record_progress) = mode
             && refused.is_empty()
         {
@@ -100,6 +102,7 @@ impl LockedPlan<'_, '_, '_> {
 
     pub(super) fn push_relayed(
         &mut self,
+        router: &Router,
         mark: Option<(QueueId, Seq)>,
         effects: &mut Effects,
     ) -> Refusals {
@@ -108,6 +111,8 @@ impl LockedPlan<'_, '_, '_> {
                 self.states[index].push_relayed(&step.message.entry, effects);
             }
         }
+        let published = self.plan.steps.iter().map(|step| step.message.entry.count());
+        router.counts.published.add(published.sum());
         if let Some((id, next)) = mark {
             effects.record(Log::Journal, QueueOp::Mark(id, next));
         }

@@ -76,7 +76,7 @@ impl<'a> Plan<'a> {
         let router = change.router;
         self.with_locks(change, |mut locked, effects| {
             (!locked.has_closed_target()).then(|| match mode {
-                PublishMode::Relayed(mark) => locked.push_relayed(mark, effects),
+                PublishMode::Relayed(mark) => locked.push_relayed(router, mark, effects),
                 _ => locked.push_all(router, mode, new_schedules, effects),
             })
         })

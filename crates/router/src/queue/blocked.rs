@@ -47,6 +47,8 @@ pub enum BlockedReason {
     GroupOwner(BlockingConsumer),
     /// No consumer that wants the message has room for it. This is the oldest such consumer.
     Full(BlockingConsumer),
+    /// The message is on disk and was not read, so the reason is unknown.
+    Unexamined,
     /// The message waits only for the messages ahead of it.
     Turn,
 }

@@ -156,9 +156,9 @@ impl DeferredMessages {
         })
     }
 
-    /// Returns the key of the message that arrived first among those that await a retry.
-    pub(super) fn oldest_retry(&self) -> Option<Key> {
-        self.retries.first_key_value().map(|(seq, due)| (*due, *seq))
+    /// Returns the key of the first message from the sequence number `start` on that awaits a retry.
+    pub(super) fn first_retry_from(&self, start: Seq) -> Option<Key> {
+        self.retries.range(start..).next().map(|(seq, due)| (*due, *seq))
     }
 
     /// Returns when the first message becomes due.

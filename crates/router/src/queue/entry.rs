@@ -200,6 +200,12 @@ impl NewEntry {
         }
     }
 
+    /// Returns the number of messages that this stands for.
+    #[inline]
+    pub(crate) fn count(&self) -> u64 {
+        self.stored.as_ref().map_or(1, |run| run.sizes.len() as u64)
+    }
+
     /// Returns the number of messages that this stands for, and their total size.
     pub(crate) fn amount(&self) -> (usize, usize) {
         self.stored.as_ref().map_or((1, self.entry.size()), |run| {

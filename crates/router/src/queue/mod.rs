@@ -19,6 +19,7 @@
 //! to another queue](State::transfer) and the [demand query](State::demand).
 
 mod account;
+mod arrivals;
 mod backlog;
 mod barrier;
 mod blocked;
@@ -32,12 +33,14 @@ mod housekeeping;
 mod last_values;
 mod messages;
 mod paging;
+mod progress;
 mod read_throttle;
 mod releases;
 mod scan;
 mod sorted_set;
 mod state;
 mod stats;
+pub(crate) mod traffic;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -58,7 +61,9 @@ pub(crate) use self::housekeeping::DeadlineChange;
 pub use self::scan::{Cursor, Stage};
 pub(crate) use self::scan::{ScanLimit, ScannedMessage};
 pub(crate) use self::state::State;
-pub(crate) use self::stats::{ChangedQueues, ConsumerFigures, QueueChanges, QueueSnapshot, Tally};
+pub(crate) use self::stats::{
+    ChangedQueues, ConsumerFigures, QueueChanges, QueueSnapshot, Symptoms, Tally,
+};
 use crate::policy::Policy;
 use crate::queue_store::QueueStore;
 use crate::resources::Resources;

@@ -3,12 +3,15 @@
 use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 
-use ferrymq_jms::Timestamp;
 use ferrymq_store::{AdminFlags, QueueId, Seq};
+use ferrymq_system::clock::MonotonicTime;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::scan::ScannedMessage;
+use super::arrivals::{Arrivals, Oldest};
+use super::progress::Progress;
+use super::scan::Cursor;
+use super::traffic::{ActiveQueues, TrafficMeter};
 use super::{Queue, State};
 
 /// Counts of what happened to messages since the broker started or the queue was created.
@@ -67,17 +70,32 @@ pub(crate) struct QueueSnapshot {
     pub consumers: usize,
     pub tally: Tally,
     pub orders: AdminFlags,
-    /// When the oldest message arrived, as far as that is known.
-    pub oldest: Option<Timestamp>,
-    /// The oldest message, if it must be read from disk to learn when it arrived.
-    pub(crate) undated: Option<ScannedMessage>,
+    pub(crate) oldest: Oldest,
+    pub(crate) symptoms: Symptoms,
+}
+
+/// What tells whether a queue is in trouble, besides its counts.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Symptoms {
+    /// Whether the queue's limits would refuse a message of its average size.
+    pub(crate) is_full: bool,
+    /// Whether a message waits for a retry.
+    pub(crate) has_retries: bool,
+    /// Whether dead letters cannot leave, because the journal has no room.
+    pub(crate) has_blocked_dead_letters: bool,
+    /// When the consumers count as stopped, if they have ever acknowledged a message.
+    pub(crate) stops_at: Option<MonotonicTime>,
 }
 
 /// What a queue remembers between two reports of its statistics.
 #[derive(Default)]
 pub(super) struct QueueStats {
-    /// The sequence number and arrival time of the message that was last found to be the oldest.
-    oldest: Option<(Seq, Timestamp)>,
+    pub(super) arrivals: Arrivals,
+    /// The restored messages whose order of arrival is unknown: those from the cursor on, below the
+    /// sequence number.
+    pub(super) unchecked: Option<Box<(Cursor, Seq)>>,
+    pub(super) progress: Progress,
+    pub(super) meter: TrafficMeter,
     /// Whether the queue is in [`QueueChanges`] already.
     is_change_noted: bool,
     /// Whether the queue has ever been reported.
@@ -89,7 +107,11 @@ pub(super) struct QueueStats {
 /// The queues that changed since the statistics were last collected. A busy queue is added once
 /// per collection, so it costs nothing while nobody collects.
 #[derive(Default)]
-pub(crate) struct QueueChanges(Mutex<ChangedQueues>);
+pub(crate) struct QueueChanges {
+    unreported: Mutex<ChangedQueues>,
+    /// The history collects changes at its own pace.
+    pub(crate) unsampled: ActiveQueues,
+}
 
 /// The contents of [`QueueChanges`].
 #[derive(Default)]
@@ -104,23 +126,26 @@ pub(crate) struct ChangedQueues {
 impl QueueStats {
     /// Creates the statistics of a queue that appears in no list and no total.
     pub(super) fn unlisted() -> Self {
-        Self { is_change_noted: true, is_close_noted: true, ..Self::default() }
+        let meter = TrafficMeter::unlisted();
+        Self { meter, is_change_noted: true, is_close_noted: true, ..Self::default() }
     }
 
     /// Adds the open `queue` to `changes`, unless it is there already.
     #[inline]
     pub(super) fn record_change(&mut self, queue: &Arc<Queue>, changes: &QueueChanges) {
         if !std::mem::replace(&mut self.is_change_noted, true) {
-            changes.0.lock().changed.insert(queue.id, Arc::clone(queue));
+            changes.unreported.lock().changed.insert(queue.id, Arc::clone(queue));
         }
+        self.meter.record_change(queue, &changes.unsampled);
     }
 
     /// Tells `changes`, once, that the queue has closed with the counters in `tally`.
-    pub(super) fn record_close(&mut self, queue: QueueId, tally: Tally, changes: &QueueChanges) {
+    pub(super) fn record_close(&mut self, queue: &Queue, tally: Tally, changes: &QueueChanges) {
         if !std::mem::replace(&mut self.is_close_noted, true) {
-            let mut pending = changes.0.lock();
-            pending.changed.remove(&queue);
-            pending.closed.extend(self.is_listed.then_some(queue));
+            self.meter.record_close(queue, tally, &changes.unsampled);
+            let mut pending = changes.unreported.lock();
+            pending.changed.remove(&queue.id);
+            pending.closed.extend(self.is_listed.then_some(queue.id));
             pending.closed_tally += tally;
         }
     }
@@ -128,27 +153,6 @@ impl QueueStats {
     /// Records that the queue is being reported, so that its next change is recorded again.
     pub(super) fn record_report(&mut self) {
         (self.is_change_noted, self.is_listed) = (false, true);
-    }
-
-    /// Takes the queue's `oldest` message, and returns the values of [`QueueSnapshot::oldest`] and
-    /// [`QueueSnapshot::undated`].
-    pub(super) fn update_oldest(
-        &mut self,
-        oldest: Option<ScannedMessage>,
-    ) -> (Option<Timestamp>, Option<ScannedMessage>) {
-        match &oldest {
-            Some(ScannedMessage { seq, message: Some(message), .. }) => {
-                self.set_oldest(*seq, message.metadata().arrived);
-            }
-            Some(_) => {}
-            None => self.oldest = None,
-        }
-        let undated = oldest.filter(|found| self.oldest.is_none_or(|(seq, _)| seq != found.seq));
-        (self.oldest.map(|(_, arrived)| arrived), undated)
-    }
-
-    pub(super) fn set_oldest(&mut self, seq: Seq, arrived: Timestamp) {
-        self.oldest = Some((seq, arrived));
     }
 }
 
@@ -161,14 +165,14 @@ impl QueueChanges {
 
     /// Takes all recorded changes, unless they concern more than `most` queues.
     pub(crate) fn take(&self, most: usize) -> Option<ChangedQueues> {
-        let mut pending = self.0.lock();
+        let mut pending = self.unreported.lock();
         (pending.changed.len() + pending.closed.len() <= most)
             .then(|| std::mem::take(&mut *pending))
     }
 
     /// Returns the queue with this id, if it has changed since the last collection.
     pub(crate) fn find(&self, id: QueueId) -> Option<Arc<Queue>> {
-        self.0.lock().changed.get(&id).cloned()
+        self.unreported.lock().changed.get(&id).cloned()
     }
 }
 

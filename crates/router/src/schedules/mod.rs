@@ -73,6 +73,11 @@ impl Scheduler {
         self.table.lock().len()
     }
 
+    /// Returns how many schedules cannot send the message that is due.
+    pub(crate) fn blocked(&self) -> usize {
+        self.table.lock().blocked()
+    }
+
     /// Records the schedule of a message that [`prepare`] accepted. The caller must [`Self::start`]
     /// it once the records are staged.
     #[cold]

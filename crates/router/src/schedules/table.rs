@@ -39,6 +39,8 @@ type Key = (u64, u64);
 pub(super) struct Table {
     by_id: BTreeMap<Key, Box<Entry>>,
     by_time: BTreeSet<(Timestamp, Key)>,
+    /// How many of the entries are blocked.
+    blocked: usize,
     /// The [`Now::wall_offset`] under which the times were computed.
     wall_offset: i64,
 }
@@ -71,6 +73,10 @@ impl Table {
         self.by_id.len()
     }
 
+    pub(super) fn blocked(&self) -> usize {
+        self.blocked
+    }
+
     pub(super) fn get(&self, id: MessageId) -> Option<&Entry> {
         self.by_id.get(&key(id)).map(|entry| &**entry)
     }
@@ -84,12 +90,14 @@ impl Table {
     /// Adds an entry. No other may have its id.
     pub(super) fn insert(&mut self, entry: Box<Entry>) {
         self.by_time.insert((entry.next_try(), key(entry.id())));
+        self.blocked += usize::from(entry.blocked.is_some());
         self.by_id.insert(key(entry.id()), entry);
     }
 
     pub(super) fn remove(&mut self, id: MessageId) -> Option<Box<Entry>> {
         let entry = self.by_id.remove(&key(id))?;
         self.by_time.remove(&(entry.next_try(), key(id)));
+        self.blocked -= usize::from(entry.blocked.is_some());
         Some(entry)
     }
 

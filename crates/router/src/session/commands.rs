@@ -210,7 +210,9 @@ impl PeerChannel for ClientSession {
     fn receive(&mut self, batch: &Bytes) -> Result<(), Refusal> {
         let Some(link) = &mut self.peer_link else { return Ok(()) };
         let memory = self.producer.memory_for(batch, &self.context.router);
-        link.receive(batch, memory, &mut self.context.effects)
+        let effects = &mut self.context.effects;
+        link.receive(batch, memory, effects)
+            .inspect_err(|why| link.record_refusal(why, effects.now.wall))
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) struct SessionContext {
 
 impl SessionContext {
     pub(super) fn new(router: Arc<Router>, principal: Principal, now: Now) -> Self {
-        let identity = Identity::new(router.ids.next(), principal);
+        let identity = Identity::new(router.ids.next_transient(), principal);
         let mut context =
             Self { router, effects: Effects::new(now), identity, requests: Requests::default() };
         context.find_tenant();

@@ -6,7 +6,8 @@ use ferrymq_auth::User;
 use ferrymq_jms::{Condition, Refusal, Timestamp};
 use ferrymq_system::Permit;
 
-use crate::connections::{ClientIds, ConnectionInfo, Connections, Origin, Profile};
+use crate::Router;
+use crate::connections::{ClientIds, ClientKind, ConnectionInfo, Connections, Origin, Profile};
 use crate::subscriptions::Publisher;
 use crate::tenants::Tenant;
 
@@ -34,6 +35,8 @@ pub(super) struct Identity {
     publishers: Vec<Publisher>,
     /// This is set if the session is listed among the broker's connections.
     info: Option<Arc<ConnectionInfo>>,
+    /// Whether the session is listed among the internal clients instead.
+    is_internal: bool,
     greeting_refusal: Option<Box<Refusal>>,
     /// Counts the connection against its user's quota.
     quota: Option<Permit>,
@@ -47,6 +50,7 @@ impl Identity {
             principal,
             publishers,
             info: None,
+            is_internal: false,
             greeting_refusal: None,
             quota: None,
         };
@@ -92,9 +96,21 @@ impl Identity {
         self.info = Some(connections.register(self.connection, origin, since));
     }
 
-    pub(super) fn unregister(&self, connections: &Connections) {
+    pub(super) fn register_internal(
+        &mut self,
+        router: &Router,
+        kind: ClientKind,
+        name: Option<Arc<str>>,
+    ) {
+        router.internal_clients.register(self.connection, kind, name);
+        self.is_internal = true;
+    }
+
+    pub(super) fn unregister(&self, router: &Router) {
         if self.info.is_some() {
-            connections.unregister(self.connection);
+            router.connections.unregister(self.connection);
+        } else if self.is_internal {
+            router.internal_clients.unregister(self.connection);
         }
     }
 

@@ -13,6 +13,7 @@ mod context;
 mod declared;
 mod identity;
 mod multi_queue;
+mod peer;
 mod producer;
 mod requests;
 mod routes;
@@ -25,7 +26,6 @@ mod user_id;
 mod wakeups;
 mod xa;
 
-use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -38,8 +38,8 @@ use context::SessionContext;
 use declared::Declared;
 use ferrymq_auth::User;
 use ferrymq_jms::{
-    Condition, ConnectionClaim, ConsumerId, DetachReason, Enlistment, Event, MessageId, Refusal,
-    RequestId, Tag, TransactionId,
+    ConnectionClaim, ConsumerId, DetachReason, Enlistment, Event, MessageId, Refusal, RequestId,
+    Tag, TransactionId,
 };
 use ferrymq_store::LeaderLease;
 use ferrymq_system::clock::Now;
@@ -52,9 +52,9 @@ pub use turn::{Frontend, TurnResult, poll_turns, run_turn};
 use wakeups::Wakeups;
 
 use crate::Router;
-use crate::connections::Origin;
+use crate::connections::{ClientKind, Origin};
 use crate::disk::Log;
-use crate::network::{DialledNodeName, PeerLink};
+use crate::network::PeerLink;
 use crate::resources::{Admission, Memory, MemoryPermit};
 use crate::spool::Reserved;
 
@@ -95,7 +95,7 @@ impl ClientSession {
         }
     }
 
-    /// Returns the connection's id, which is unique since the broker started.
+    /// Returns the connection's id, which no other connection has, even after a restart.
     pub fn id(&self) -> u64 {
         self.context.identity.connection()
     }
@@ -120,6 +120,11 @@ impl ClientSession {
     pub fn register_connection(&mut self, origin: Origin) {
         let SessionContext { router, effects, identity, .. } = &mut self.context;
         identity.register(&router.connections, origin, effects.now.wall);
+    }
+
+    /// Tells operators what a session is that is not listed among the connections.
+    pub fn register_internal(&mut self, kind: ClientKind, name: Option<Arc<str>>) {
+        self.context.identity.register_internal(&self.context.router, kind, name);
     }
 
     /// Replaces [`Principal::Unauthenticated`] with the user who has logged in.
@@ -154,25 +159,6 @@ impl ClientSession {
     pub fn poll_close_request(&self, waker: &Waker) -> Poll<()> {
         let info = self.context.identity.connection_info();
         info.map_or(Poll::Pending, |info| info.poll_close_request(waker))
-    }
-
-    /// Makes the session a link to another node, whose connection comes from `peer_address`. If this
-    /// node dialled, `dialled` receives the other node's name.
-    pub fn link_to_node(
-        &mut self,
-        peer_address: Option<IpAddr>,
-        dialled: Option<DialledNodeName>,
-    ) -> Result<(), Refusal> {
-        // A node sends and receives every user's messages, under those users' names.
-        if self.context.identity.user()?.is_some_and(|user| !(user.is_trusted() && user.is_admin()))
-        {
-            let reason = "a node's user needs the permissions trusted and admin";
-            return Err(Condition::Forbidden.because(reason));
-        }
-        let host = peer_address.map(|ip| ip.to_canonical().to_string()).unwrap_or_default();
-        let link = PeerLink::new(&self.context.router, self.consumers.mailbox(), host, dialled)?;
-        self.peer_link = Some(link.into());
-        Ok(())
     }
 
     /// Sets the time for the next commands.
@@ -430,6 +416,6 @@ impl Drop for ClientSession {
         let SessionContext { router, identity, effects, .. } = &self.context;
         self.claim.take().into_iter().for_each(|claim| claim.release(router, effects));
         self.transactions.forget_all(&router.transactions);
-        identity.unregister(&router.connections);
+        identity.unregister(router);
     }
 }

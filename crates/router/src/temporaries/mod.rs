@@ -65,7 +65,9 @@ impl Temporaries {
             router.subscriptions.add_temporary_topic();
         } else {
             let queue = change.new_queue(router.ids.next(), Role::Queue(name.clone()));
-            router.queues.insert(name.clone(), queue);
+            router.queues.insert(name.clone(), Arc::clone(&queue));
+            // The lists learn of a queue at the end of an update.
+            change.update(&queue, |_, _| ());
         }
         self.notify(&owner, name, true, change.effects);
         Ok(())

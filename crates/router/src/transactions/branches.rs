@@ -79,7 +79,7 @@ impl Branches {
     /// Remembers that a branch is rolled back because a connection closed. If that connection was the
     /// only one in it, its client can begin the branch again by repeating all of it.
     pub(super) fn record_abandoned(&self, router: &Router, xid: &Xid, was_shared: bool) {
-        let first_safe = if was_shared { u64::MAX } else { router.ids.next() };
+        let first_safe = if was_shared { u64::MAX } else { router.ids.next_transient() };
         self.table.lock().abandoned.insert(&xid.to_string(), first_safe);
     }
 

@@ -294,8 +294,13 @@ impl Handshake {
                     let cause = "the peer cannot accept a login at the moment (SASL code 4)";
                     return Err(Error::new(condition::CONNECTION_FORCED, cause));
                 }
+                sasl::AUTH => {
+                    let cause = "the login failed: the user name or password is wrong or missing";
+                    return Err(unauthorized(cause));
+                }
                 code => {
-                    return Err(unauthorized(format!("the login failed with SASL code {code}")));
+                    let cause = "the login failed because of an error in the peer";
+                    return Err(unauthorized(format!("{cause} (SASL code {code})")));
                 }
             },
         }

@@ -10,14 +10,13 @@ use crate::console::extract::{ConnectionParam, LoggedIn, QueueParam};
 use crate::console::format::{age, clip};
 use crate::console::layout::{HtmlPage, NavSection, PageResult};
 use crate::console::lists::{ListParams, ListTable};
+use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::Link;
 use crate::console::widgets::{
     button, cell, code, crumb, empty, fact, heading, how_to_connect, time,
 };
 use crate::error::Error;
 use crate::extract::QueryParams;
-
-const CONSUMERS_SHOWN: usize = 200;
 
 pub(in crate::console) async fn connections(
     Extension(manager): LoggedIn,
@@ -57,14 +56,19 @@ pub(in crate::console) async fn connections(
 pub(in crate::console) async fn connection(
     Extension(manager): LoggedIn,
     QueryParams(ConnectionParam { id }): QueryParams<ConnectionParam>,
+    QueryParams(params): QueryParams<ListParams>,
 ) -> PageResult {
-    let (connection, consumers) =
-        (manager.connection(id)?, manager.consumers_on(id, CONSUMERS_SHOWN).await?);
+    let (connection, list) =
+        (manager.connection(id)?, ListTable::new(&Link::connection(id), params));
+    let page = manager.consumers_on(id, &list.query).await?;
+    let (name, row) =
+        (connection_name(&connection), |found: &_| consumer_row(&manager, found, true));
     let close = button(&Link::to("close").with("id", id), "danger", "Close connection", &[]);
+    let title = html! { span #client data-live { (name) } };
     let content = html! {
-        (heading(Some(crumb(NavSection::CONNECTIONS)), connection_name(&connection), close))
+        (heading(Some(crumb(NavSection::CONNECTIONS)), title, close))
         section.card {
-            dl.facts {
+            dl #connection .facts data-live {
                 (fact("Protocol", Some(protocol(&connection))))
                 (fact("Address", Some(code(&connection.peer))))
                 (fact("User", connection.user.as_deref().map(code)))
@@ -73,26 +77,10 @@ pub(in crate::console) async fn connection(
                 (fact("Connected", Some(time(connection.since))))
             }
         }
-        section.card {
-            div.toolbar {
-                h2 { "Consumers" }
-                @if consumers.len() == CONSUMERS_SHOWN {
-                    span.muted { "The first " (CONSUMERS_SHOWN) }
-                }
-            }
-            @if consumers.is_empty() { p.muted.remark { "It consumes nothing." } } @else {
-                div.rows {
-                    table {
-                        thead { tr { (consumer_columns(true)) } }
-                        tbody {
-                            @for consumer in &consumers { (consumer_row(&manager, consumer, true)) }
-                        }
-                    }
-                }
-            }
-        }
+        h2.divider { "Consumers" }
+        (list.show(&page, consumer_columns(true), row, empty("It consumes nothing", html! {})))
     };
-    Ok(HtmlPage::new(NavSection::CONNECTIONS, &connection_name(&connection), content))
+    Ok(HtmlPage::new(NavSection::CONNECTIONS, &name, content).live())
 }
 
 /// Lists all consumers, or those of one queue or subscription.
@@ -101,18 +89,22 @@ pub(in crate::console) async fn consumers(
     subject: Result<QueueParam, Error>,
     QueryParams(params): QueryParams<ListParams>,
 ) -> PageResult {
-    let queue_ref = subject.ok().map(|QueueParam(queue_ref)| queue_ref);
-    let link = queue_ref
-        .as_ref()
-        .map_or(NavSection::CONSUMERS.link(), |queue| Link::about("consumers", queue));
+    let (link, subject) = match subject {
+        Ok(QueueParam(queue_ref)) => (
+            Link::about("consumers", &queue_ref),
+            Some(QueueSummary::find(&manager, queue_ref).await?),
+        ),
+        Err(_) => (NavSection::CONSUMERS.link(), None),
+    };
     let list = ListTable::new(&link, params);
-    // A search matches the names of queues, so it covers all queues even if the URL names one.
-    let of = queue_ref.as_ref().filter(|_| list.query.search.is_empty());
-    let page = manager.consumers(of, &list.query).await?;
+    let page = manager.consumers(subject.as_ref().map(|of| &of.queue_ref), &list.query).await?;
     let row = |consumer: &_| consumer_row(&manager, consumer, true);
     let when_empty = empty("Nobody is consuming", how_to_connect("queue", "orders"));
+    let crumbs = subject.map(|of| {
+        html! { (of.crumbs()) a href=(Link::queue(&of.queue_ref)) { (clip(&of.name, 60)) } }
+    });
     let content = html! {
-        (heading(None, "Consumers", html! {}))
+        (heading(crumbs, "Consumers", html! {}))
         (list.show(&page, consumer_columns(true), row, when_empty))
     };
     Ok(HtmlPage::new(NavSection::CONSUMERS, "Consumers", content).live())

@@ -25,7 +25,7 @@ pub(in crate::console) async fn show(
     Ok(HtmlPage::new(NavSection::LINKS, "Links", content).live())
 }
 
-fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
+fn nodes_card(NetworkView { node, nodes, failures, last_refused }: &NetworkView) -> Markup {
     let Some(node) = node else {
         let how = code("ferrymq serve --node paris --peer amqp://berlin:5672");
         return empty("This broker is in no network", html! { p { (how) } });
@@ -48,6 +48,12 @@ fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
                 @for failure in failures { (fact(&failure.peer, Some(clip(&failure.error, 300)))) }
             }
         }
+        @if let Some(refused) = last_refused {
+            p.muted.remark {
+                "This node last refused a link " (relative(refused.at)) ", from "
+                (clip(&refused.error, 300))
+            }
+        }
     }
 }
 
@@ -55,11 +61,12 @@ fn node_row(node: &NodeView) -> Markup {
     html! {
         tr data-key=(node.name) {
             td.name { (node.name) }
-            td { (state(node.linked)) " " span.muted { "for " (age(node.since)) } }
-            td.minor { (code(node.address.as_deref().unwrap_or("–"))) }
-            td.number.zero[node.waiting_messages == 0] title=(size(node.waiting_bytes)) {
-                (count(node.waiting_messages))
+            td.link {
+                (state(node.linked, Some(node.since)))
+                (last_error(node.last_error.as_deref(), node.last_error_at))
             }
+            td.minor { (code(node.address.as_deref().unwrap_or("–"))) }
+            (waiting(node.waiting_messages, node.waiting_bytes))
             (cell(&count(node.sent), true))
             (cell(&count(node.received), true))
             td {
@@ -84,8 +91,8 @@ fn bridges_card(bridges: &[BridgeView]) -> Markup {
             table {
                 thead { tr {
                     th { "Bridge" } th { "Link" } th.minor { "From" } th.minor { "To" }
-                    th.number { "Moved" } th.number.minor { "Refused" }
-                    th.number.minor { "Outages" }
+                    th.number { "Waiting" } th.number.minor { "Moved" }
+                    th.number.minor { "Refused" } th.number.minor { "Outages" }
                 } }
                 tbody { @for bridge in bridges { (bridge_row(bridge)) } }
             }
@@ -102,20 +109,37 @@ fn bridge_row(bridge: &BridgeView) -> Markup {
     html! {
         tr data-key=(bridge.name) {
             td.name { (clip(&bridge.name, 200)) }
-            td.name {
-                (state(bridge.connected))
-                @if let Some((error, at)) = bridge.last_error.as_ref().zip(bridge.last_error_at) {
-                    br; span.muted { "Last error, " (relative(at)) ": " (clip(error, 300)) }
-                }
+            td.link {
+                (state(bridge.connected, bridge.down_since))
+                (last_error(bridge.last_error.as_deref(), bridge.last_error_at))
             }
             @for end in ends { td.name.minor { (end) } }
-            (cell(&count(bridge.moved), false))
+            @match bridge.waiting_messages.zip(bridge.waiting_bytes) {
+                Some((messages, bytes)) => (waiting(messages, bytes)),
+                None => td.number.zero title="The backlog is on the remote broker" { "Remote" },
+            }
+            (cell(&count(bridge.moved), true))
             (cell(&count(bridge.dead_lettered), true))
-            (cell(&count(bridge.outages), true))
+            (cell(&count(bridge.interruptions), true))
         }
     }
 }
 
-fn state(is_up: bool) -> Markup {
-    if is_up { Tone::Good.badge("Up") } else { Tone::Bad.badge("Down") }
+fn state(is_up: bool, since: Option<i64>) -> Markup {
+    html! {
+        (if is_up { Tone::Good.badge("Up") } else { Tone::Bad.badge("Down") })
+        @if let Some(since) = since { " " span.muted { "for " (age(since)) } }
+    }
+}
+
+fn last_error(error: Option<&str>, at: Option<i64>) -> Markup {
+    html! {
+        @if let Some((error, at)) = error.zip(at) {
+            p.muted { "Last error, " (relative(at)) ": " (clip(error, 300)) }
+        }
+    }
+}
+
+fn waiting(messages: usize, bytes: usize) -> Markup {
+    html! { td.number.zero[messages == 0] title=(size(bytes)) { (count(messages)) } }
 }

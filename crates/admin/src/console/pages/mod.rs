@@ -7,6 +7,7 @@ pub(super) mod links;
 pub(super) mod message;
 pub(super) mod overview;
 pub(super) mod queue;
+pub(super) mod quotas;
 pub(super) mod replicas;
 pub(super) mod schedules;
 pub(super) mod send;

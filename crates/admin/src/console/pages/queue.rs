@@ -3,20 +3,22 @@
 
 use axum::Extension;
 use ferrymq_jms::{Kind, Refusal};
-use ferrymq_router::manage::{ListQuery, Manager, QueueRef};
+use ferrymq_router::manage::{
+    HistorySpan, ListQuery, Manager, QueueRef, QueueStatus, ReadAllowance,
+};
 use maud::{Markup, html};
 
 use crate::console::blocked_reasons::Explanation;
 use crate::console::chart::charts;
 use crate::console::consumer_table::{consumer_columns, consumer_row};
 use crate::console::extract::{LoggedIn, QueueParam};
-use crate::console::format::{count, keyword};
+use crate::console::format::{compact, count, keyword};
 use crate::console::layout::{HtmlPage, PageResult};
 use crate::console::message_browser::{BrowseParams, MessageBrowser};
 use crate::console::queue_summary::{Permissions, QueueSummary};
 use crate::console::settings::settings_card;
 use crate::console::urls::{Link, Verb};
-use crate::console::widgets::{button, code, heading, tiles};
+use crate::console::widgets::{button, code, heading, tile, tiles};
 use crate::extract::QueryParams;
 
 const CONSUMERS_SHOWN: usize = 8;
@@ -26,7 +28,11 @@ pub(in crate::console) async fn show(
     QueueParam(queue_ref): QueueParam,
     QueryParams(filter): QueryParams<BrowseParams>,
 ) -> PageResult {
+    let is_age_known = manager.check_arrivals(&queue_ref).await?;
     let summary = QueueSummary::find(&manager, queue_ref).await?;
+    let history = manager.history(Some(&summary.queue_ref), HistorySpan::Hour).await?;
+    let figures = &summary.figures;
+    let rate = compact(figures.rates.enqueued) + "/s now";
     let allowed = summary.allowed(&manager).await;
     let browser = MessageBrowser::new(&manager, &summary, allowed, filter);
     let subscription = summary.subscription.as_ref();
@@ -44,12 +50,25 @@ pub(in crate::console) async fn show(
                 "Nobody consumes them here."
             }
         }
-        (tiles(&summary.figures))
+        (tiles(figures, tile("Received", count(figures.counts.enqueued), rate)))
+        div #cautions .stack data-live {
+            @if summary.status == QueueStatus::Full {
+                p.callout.bad {
+                    b { "It is full, and refuses sends. " } a href="#settings" { "See its limits." }
+                }
+            }
+            @if !is_age_known {
+                p.muted {
+                    "The messages from before the restart are still being read. "
+                    "One that was moved here may be older than shown."
+                }
+            }
+        }
         (diagnosis(&manager, &summary, allowed).await?)
         (browser.show().await?)
         (consumers(&manager, &summary).await?)
         (settings_card(&manager.settings_in_force(&summary.queue_ref).await?))
-        (charts(&manager.history(Some(&summary.queue_ref)).await?))
+        (charts(&history, figures, None))
     };
     Ok(HtmlPage::new(summary.section(), &summary.name, content).live_from(&browser.poll()))
 }
@@ -87,7 +106,7 @@ async fn diagnosis(
     summary: &QueueSummary,
     allowed: Permissions,
 ) -> Result<Markup, Refusal> {
-    let reasons = summary.blocked_reasons(manager).await?;
+    let reasons = summary.blocked_reasons(manager, &mut ReadAllowance::default()).await?;
     Ok(html! {
         div #diagnosis data-live {
             @if !reasons.is_empty() {

@@ -186,8 +186,13 @@ impl Backlog {
 
     /// Returns the position of the message that arrived first.
     pub(super) fn oldest(&self) -> Option<QueuePosition> {
+        self.oldest_from(0)
+    }
+
+    /// Returns the position of the message with the lowest sequence number from `start` on.
+    pub(super) fn oldest_from(&self, start: Seq) -> Option<QueuePosition> {
         let first_of = |level: usize| {
-            Some(QueuePosition::in_level(level, self.level_at(level).first_from(0)?))
+            Some(QueuePosition::in_level(level, self.level_at(level).first_from(start)?))
         };
         levels_in(self.used_levels).filter_map(first_of).min_by_key(|position| position.seq())
     }

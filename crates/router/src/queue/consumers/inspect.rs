@@ -6,6 +6,7 @@ use ferrymq_store::Seq;
 use foldhash::HashMap;
 
 use super::{Consumer, Consumers};
+use crate::queue::arrivals::Arrivals;
 use crate::queue::backlog::Backlog;
 use crate::queue::demand::{Demand, SelectorKey, selector_key};
 use crate::queue::entry::Entry;
@@ -31,9 +32,12 @@ impl Consumers {
         starts.into_iter().flat_map(move |(consumer, tag)| consumer.scan(tag, most))
     }
 
-    /// Returns the first unacknowledged message of each consumer.
-    pub(in crate::queue) fn first_unacked(&self) -> impl Iterator<Item = ScannedMessage> {
-        self.non_browsers().flat_map(|consumer| consumer.scan(0, 1))
+    /// Returns the first unacknowledged message of each consumer in each of these `runs`.
+    pub(in crate::queue) fn first_unacked(
+        &self,
+        runs: &Arrivals,
+    ) -> impl Iterator<Item = ScannedMessage> {
+        self.non_browsers().flat_map(|consumer| consumer.first_unacked(runs))
     }
 
     /// Returns the statistics of the attached consumers, oldest first.
@@ -75,7 +79,7 @@ impl Consumers {
     }
 
     /// Returns why no consumer has been given a message of the backlog, by the rules of dispatch.
-    /// Without its `entry`, selectors and groups are not examined.
+    /// Without its `entry`, only the reasons that hold for any message are found.
     pub(in crate::queue) fn backlog_reason(
         &self,
         seq: Seq,
@@ -95,6 +99,9 @@ impl Consumers {
                 _ => BlockedReason::Unselected,
             };
         };
+        if entry.is_none() && candidates.clone().any(|consumer| consumer.selector().is_some()) {
+            return BlockedReason::Unexamined;
+        }
         let group = entry.and_then(|entry| entry.group).map(|id| groups.status(id));
         let group = group.unwrap_or_default();
         let owner = group.owner.and_then(|id| self.get(id));
@@ -110,6 +117,8 @@ impl Consumers {
             BlockedReason::GroupOwner(owner.as_blocking())
         } else if candidates.all(|consumer| declines(&consumer)) {
             BlockedReason::Full(oldest.as_blocking())
+        } else if entry.is_none() {
+            BlockedReason::Unexamined
         } else {
             BlockedReason::Turn
         }

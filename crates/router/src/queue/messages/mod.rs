@@ -310,15 +310,19 @@ impl Messages {
         ))
     }
 
-    /// Returns the message of the backlog that arrived first.
-    pub(super) fn oldest_ready(&self) -> Option<ScannedMessage> {
-        self.scan(Location::Backlog(self.backlog.oldest()?), Seq::MAX).next()
+    /// Returns the message of the backlog with the lowest sequence number from `start` on.
+    pub(super) fn first_ready_from(&self, start: Seq) -> Option<ScannedMessage> {
+        self.scan(Location::Backlog(self.backlog.oldest_from(start)?), Seq::MAX).next()
     }
 
-    /// Returns the message that arrived first among those that await a retry.
-    pub(super) fn oldest_retry(&self) -> Option<ScannedMessage> {
-        let (due, seq) = self.deferred.oldest_retry()?;
+    /// Does the same for the messages that await a retry.
+    pub(super) fn first_retry_from(&self, start: Seq) -> Option<ScannedMessage> {
+        let (due, seq) = self.deferred.first_retry_from(start)?;
         self.scan(Location::Deferred(due, seq), Seq::MAX).next()
+    }
+
+    pub(super) fn has_blocked_dead_letters(&self) -> bool {
+        self.dead_letters.is_blocked()
     }
 
     /// Returns why a message is deferred until `due`.

@@ -1,6 +1,4 @@
-//! Queries about a queue: its size and limits, its messages, its statistics and its demand.
-
-use std::sync::Arc;
+//! Queries about a queue: its size and limits, its messages, its consumers and its demand.
 
 use ferrymq_jms::{Message, Refusal, Timestamp};
 use ferrymq_store::{AdminFlags, DeliveryCounts, Seq};
@@ -10,7 +8,7 @@ use super::State;
 use crate::queue::demand::{Demand, SelectorKey};
 use crate::queue::entry::{Entry, NewEntry};
 use crate::queue::scan::{Cursor, Location, ScanLimit, ScannedMessage};
-use crate::queue::stats::{ConsumerFigures, QueueChanges, QueueSnapshot};
+use crate::queue::stats::ConsumerFigures;
 use crate::queue::{BlockedReason, Queue};
 
 impl State {
@@ -92,7 +90,7 @@ impl State {
     }
 
     /// Returns why the message that a scan found `at` a cursor has not left the queue. Without the
-    /// `message`, its group, its expiry and the consumers' selectors are not examined.
+    /// `message`, a reason that depends on its group or on a selector is unknown.
     pub(crate) fn blocked_reason(
         &self,
         at: Cursor,
@@ -120,47 +118,9 @@ impl State {
         }
     }
 
-    /// Returns the queue's statistics, or `None` if it is closed. The queue's next change is then
-    /// recorded in [`QueueChanges`] again.
-    pub(crate) fn report(&mut self) -> Option<QueueSnapshot> {
-        if self.is_closed() {
-            return None;
-        }
-        self.stats.record_report();
-        let waiting = [self.messages.oldest_ready(), self.messages.oldest_retry()];
-        let candidates = self.consumers.first_unacked().chain(waiting.into_iter().flatten());
-        let (oldest, undated) = self.stats.update_oldest(candidates.min_by_key(|found| found.seq));
-        Some(QueueSnapshot {
-            ready: self.messages.backlog().len(),
-            delayed: self.messages.delayed_count(),
-            unacknowledged: self.messages.unacked_count(),
-            bytes: self.messages.bytes(),
-            consumers: self.consumers.attached_count(),
-            tally: self.messages.tally(),
-            orders: self.admin_flags,
-            oldest,
-            undated,
-        })
-    }
-
-    /// Remembers when the oldest message arrived, after the caller has read it from disk.
-    pub(crate) fn set_oldest_arrival(&mut self, seq: Seq, arrived: Timestamp) {
-        self.stats.set_oldest(seq, arrived);
-    }
-
     /// Returns the statistics of the attached consumers, oldest first.
     pub(crate) fn consumer_stats(&self) -> Vec<ConsumerFigures> {
         self.consumers.stats()
-    }
-
-    /// Adds this state's `queue` to `changes`, as changed or as closed.
-    #[inline]
-    pub(in crate::queue) fn record_change(&mut self, queue: &Arc<Queue>, changes: &QueueChanges) {
-        if self.is_closed() {
-            self.stats.record_close(self.id, self.messages.tally(), changes);
-        } else {
-            self.stats.record_change(queue, changes);
-        }
     }
 
     /// Returns the demand of the queue's ordinary consumers, by selector.

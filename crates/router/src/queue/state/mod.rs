@@ -1,12 +1,13 @@
 //! The mutable state of a queue, which coordinates the queue's parts.
 //!
 //! This file has the operations on the queue as a whole and the steps that end every change.
-//! `consuming` has the operations of consumers, `settings` the queue's own settings, and `inspect`
-//! the queries.
+//! `consuming` has the operations of consumers, `settings` the queue's own settings, `inspect` the
+//! queries, and `reports` the statistics.
 
 mod consuming;
 mod inspect;
 mod member;
+mod reports;
 mod retention;
 mod settings;
 
@@ -124,6 +125,7 @@ impl State {
             self.apply_settings(record.current(), record.declared(), effects);
         }
         self.messages.restore(stored, effects);
+        self.restore_arrivals(effects.now.wall);
         self.restore_retention(stored, effects);
     }
 
@@ -146,6 +148,9 @@ impl State {
     /// Adds a message, or the run of messages that `new_entry` stands for.
     pub(crate) fn push(&mut self, new_entry: &NewEntry, effects: &mut Effects) {
         self.housekeeping.schedule_sweep(effects.now.monotonic);
+        if let Some(message) = new_entry.message().filter(|_| !self.is_internal) {
+            self.stats.arrivals.push(self.messages.next_seq(), message.metadata().arrived);
+        }
         self.messages.push(new_entry, self.has_consumers(), effects, |messages, effects| {
             dispatch(&mut self.consumers, self.admin_flags.paused, messages, effects);
         });
@@ -254,7 +259,8 @@ impl State {
     #[inline]
     pub(crate) fn update_permits(&mut self) {
         let settings_size = self.settings.as_ref().map_or(0, |own| own.memory_size());
-        self.account.set_heap_size(self.messages.heap_size() + settings_size);
+        let heap_size = self.messages.heap_size() + self.stats.arrivals.heap_size();
+        self.account.set_heap_size(heap_size + settings_size);
         self.account.set_stored(self.messages.bytes());
         self.account.limit_lag(|| index_size(&self.messages));
     }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use ferrymq_auth::User;
 use ferrymq_jms::{
-    Condition, Destination, Flow, Refusal, Scope, StartPosition, Subscribe, SubscriptionName,
+    Condition, Destination, Flow, NamedSubscription, Refusal, Scope, StartPosition, Subscribe,
+    SubscriptionName,
 };
 use ferrymq_store::QueueOp;
 use foldhash::HashMap;
@@ -49,6 +50,11 @@ impl SubscriptionRegistry {
     /// Returns whether a subscription with the same name exists.
     pub(crate) fn contains(&self, subscription: &Subscription) -> bool {
         subscription.key().is_some_and(|key| self.0.read().by_name.contains_key(&key))
+    }
+
+    /// Returns the subscription with this name, if there is one.
+    pub(crate) fn named(&self, named: NamedSubscription) -> Option<Arc<Queue>> {
+        self.0.read().by_name.get(&(named.name, named.durable)).cloned()
     }
 
     /// Returns the subscriptions that a message published to `topic` is offered to, in order of id.
@@ -222,7 +228,9 @@ impl Index {
         wanted: Subscription,
         start: StartPosition,
     ) -> Result<(Arc<Queue>, Option<Replay>), Refusal> {
-        let queue = change.new_queue(change.router.ids.next(), Role::Subscription(wanted));
+        let ids = &change.router.ids;
+        let id = if wanted.is_durable() { ids.next() } else { ids.next_transient() };
+        let queue = change.new_queue(id, Role::Subscription(wanted));
         let replay = self.begin_replay(change, &queue, start)?;
         self.insert(&queue);
         record_change(change.router, &queue);

@@ -4,7 +4,8 @@ use ferrymq_jms::{Access, Tag};
 use ferrymq_store::Seq;
 
 use super::Consumer;
-use crate::queue::consumers::unacked::TransactionAcks;
+use crate::queue::arrivals::Arrivals;
+use crate::queue::consumers::unacked::{TransactionAcks, Unacked};
 use crate::queue::entry::Entry;
 use crate::queue::scan::{Location, ScannedMessage};
 use crate::queue::{BlockingConsumer, ConsumerFigures};
@@ -21,10 +22,28 @@ impl Consumer {
             .chain(assigned.take(most).map(|(tag, (seq, entry))| (tag, *seq, entry)))
             .collect();
         all.sort_by_key(|(tag, ..)| *tag);
-        let scanned = |(tag, seq, entry): (Tag, Seq, &Entry)| {
-            ScannedMessage::new(Location::Unacked(self.id, tag), seq, entry.clone())
-        };
-        all.into_iter().take(most).map(scanned).collect()
+        all.into_iter().take(most).map(|(tag, seq, entry)| self.scanned(tag, seq, entry)).collect()
+    }
+
+    /// Returns some of the consumer's messages, which include its first in each of these `runs`.
+    pub(in crate::queue::consumers) fn first_unacked(
+        &self,
+        runs: &Arrivals,
+    ) -> Vec<ScannedMessage> {
+        let seq_of = |(_, unacked): &(Tag, &Unacked)| unacked.seq;
+        let in_transactions =
+            self.transactions.values().flat_map(|acks| runs.first_of_each_run(acks.iter(), seq_of));
+        let unacked = runs.first_of_each_run(self.unacked.iter_from(0), seq_of);
+        let assigned = (self.next_tag..).zip(&self.assigned);
+        let assigned = runs.first_of_each_run(assigned, |(_, (seq, _))| *seq);
+        (unacked.chain(in_transactions).map(|(tag, unacked)| (tag, unacked.seq, &unacked.entry)))
+            .chain(assigned.map(|(tag, (seq, entry))| (tag, *seq, entry)))
+            .map(|(tag, seq, entry)| self.scanned(tag, seq, entry))
+            .collect()
+    }
+
+    fn scanned(&self, tag: Tag, seq: Seq, entry: &Entry) -> ScannedMessage {
+        ScannedMessage::new(Location::Unacked(self.id, tag), seq, entry.clone())
     }
 
     pub(in crate::queue::consumers) fn stats(&self) -> ConsumerFigures {
