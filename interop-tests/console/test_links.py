@@ -44,8 +44,8 @@ def test_a_wrong_password_is_one_outage_with_its_backlog(chromium, tmp_path, kin
             chromium.new_tab(near.origin)
             chromium.go("/links")
             chromium.expect(COUNTS, "3", "0", "0", "1")
-            chromium.wait_for("#bridges td.link", "Down for")
-            chromium.wait_for("#bridges td.link", "the user name or password is wrong")
+            chromium.wait_for("#bridges td", "Down for")
+            chromium.wait_for("#bridges .explanation", "the user name or password is wrong")
             assert chromium.errors == []
 
 
@@ -77,7 +77,7 @@ def test_the_node_that_was_dialled_says_why_a_link_ended_or_was_refused(page, br
         page.go("/links")
         page.expect("#nodes .badge", "Up")
     page.update_now()
-    page.wait_for("#nodes td.link", "the broker is shutting down")
+    page.wait_for("#nodes .explanation", "the broker is shutting down")
     with Broker(directory(tmp_path, "twin"), f"network.node = 'berlin'\n{peers}"):
         page.wait_for(
             "#nodes .remark", 'from 127.0.0.1: two brokers are running as the node "berlin"'

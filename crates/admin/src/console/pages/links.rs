@@ -61,10 +61,7 @@ fn node_row(node: &NodeView) -> Markup {
     html! {
         tr data-key=(node.name) {
             td.name { (node.name) }
-            td.link {
-                (state(node.linked, Some(node.since)))
-                (last_error(node.last_error.as_deref(), node.last_error_at))
-            }
+            td { (state(node.linked, Some(node.since))) }
             td.minor { (code(node.address.as_deref().unwrap_or("–"))) }
             (waiting(node.waiting_messages, node.waiting_bytes))
             (cell(&count(node.sent), true))
@@ -74,6 +71,11 @@ fn node_row(node: &NodeView) -> Markup {
                     (button(&Link::to("forget").with("name", &node.name), "danger", "Forget", &[]))
                 }
             }
+        }
+        @match node.last_error.as_ref().zip(node.last_error_at) {
+            Some((error, at)) => (last_error(error, at)),
+            None if node.linked => {},
+            None => (explanation("It has not linked since this broker started.")),
         }
     }
 }
@@ -109,10 +111,7 @@ fn bridge_row(bridge: &BridgeView) -> Markup {
     html! {
         tr data-key=(bridge.name) {
             td.name { (clip(&bridge.name, 200)) }
-            td.link {
-                (state(bridge.connected, bridge.down_since))
-                (last_error(bridge.last_error.as_deref(), bridge.last_error_at))
-            }
+            td { (state(bridge.connected, bridge.down_since)) }
             @for end in ends { td.name.minor { (end) } }
             @match bridge.waiting_messages.zip(bridge.waiting_bytes) {
                 Some((messages, bytes)) => (waiting(messages, bytes)),
@@ -121,6 +120,9 @@ fn bridge_row(bridge: &BridgeView) -> Markup {
             (cell(&count(bridge.moved), true))
             (cell(&count(bridge.dead_lettered), true))
             (cell(&count(bridge.interruptions), true))
+        }
+        @if let Some((error, at)) = bridge.last_error.as_ref().zip(bridge.last_error_at) {
+            (last_error(error, at))
         }
     }
 }
@@ -132,12 +134,13 @@ fn state(is_up: bool, since: Option<i64>) -> Markup {
     }
 }
 
-fn last_error(error: Option<&str>, at: Option<i64>) -> Markup {
-    html! {
-        @if let Some((error, at)) = error.zip(at) {
-            p.muted { "Last error, " (relative(at)) ": " (clip(error, 300)) }
-        }
-    }
+fn last_error(error: &str, at: i64) -> Markup {
+    explanation(&format!("Last error, {}: {}", relative(at), clip(error, 500)))
+}
+
+/// Renders a row that explains the row above it, across all columns.
+fn explanation(text: &str) -> Markup {
+    html! { tr.explanation { td.muted colspan="8" { (text) } } }
 }
 
 fn waiting(messages: usize, bytes: usize) -> Markup {

@@ -34,7 +34,6 @@ pub(in crate::console) async fn show(
         (heading(None, "Overview", about))
         div #shortage .stack data-live { (notices::all(&manager, &context, &broker, &quotas)?) }
         (totals(&broker))
-        (charts(&history, &broker.figures, Some(broker.published_rate)))
         div.pair.uneven {
             (needs_a_look::card(&manager, &broker).await)
             section.card {
@@ -42,6 +41,7 @@ pub(in crate::console) async fn show(
                 (resources(&broker, quotas.len()))
             }
         }
+        (charts(&history, &broker.figures, Some(broker.published_rate)))
     };
     Ok(HtmlPage::new(NavSection::OVERVIEW, "Overview", content).live().into_response())
 }
@@ -53,7 +53,7 @@ fn totals(broker: &BrokerSnapshot) -> Markup {
     html! {
         dl #figures .card.tiles data-live {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
-            (tile("Unacknowledged", count(figures.unacknowledged),
+            (tile("Unacked", count(figures.unacknowledged),
                 count(figures.delayed) + " delayed"))
             (tile("Dead letters", link(NavSection::DEAD_LETTERS, broker.dead_letters), since_start))
             (tile("Queues", link(NavSection::QUEUES, broker.queues),
@@ -91,7 +91,6 @@ fn resources(broker: &BrokerSnapshot, users_with_quotas: usize) -> Markup {
             (linked("Retained", retained, broker.retained, "message"))
             (linked("Scheduled", NavSection::SCHEDULES.link(), broker.schedules, "schedule"))
             (linked("In doubt", NavSection::TRANSACTIONS.link(), broker.in_doubt, "transaction"))
-            (fact("Published", Some(count(broker.published))))
             (fact("Refused", Some(count(broker.refused))))
             (fact("Redelivered", Some(count(counts.redelivered))))
             (fact("Expired", Some(count(counts.expired))))
