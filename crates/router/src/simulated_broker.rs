@@ -84,6 +84,7 @@ impl SimulatedBroker {
         let router = Arc::new(Router::recovered(settings, &writer, disks, now)?);
         let start = |log, writer| router.disk.log(log).map(|log| log.start(writer)).transpose();
         let threads = [start(Log::Journal, writer)?, start(Log::Scratch, scratch)?];
+        let threads = threads.map(|thread| thread.map(JournalThread::always_measuring));
         Ok(Self { router, now, threads, prepared: [None, None] })
     }
 

@@ -42,6 +42,7 @@ pub struct JournalThread {
     /// Counts the batches that were written after `measured_at`.
     unmeasured: Permit,
     measured_at: Instant,
+    measure_interval: Duration,
     /// The buffer of the batch that was written last.
     used_buffer: Vec<u8>,
     /// The position of the last batch, which may not be durable yet.
@@ -74,11 +75,18 @@ impl JournalThread {
             reserve_space: journal.space().budget().charge(0),
             unmeasured: journal.space().budget().charge(0),
             measured_at: Instant::now(),
+            measure_interval: MEASURE_INTERVAL,
             used_buffer: Vec::new(),
             position: 0,
             // The first step also publishes the state of the recovered log.
             is_compacting: true,
         }
+    }
+
+    /// Makes every step measure the free space, so that a simulation does not depend on real time.
+    #[cfg(feature = "testing")]
+    pub fn always_measuring(self) -> Self {
+        Self { measure_interval: Duration::ZERO, ..self }
     }
 
     /// Writes batches until the log is closed. An error ends the loop, and nothing more is
@@ -164,7 +172,7 @@ impl JournalThread {
         self.unmeasured.add(own);
         drop(step.batch);
         let has_plenty = !step.is_low_on_space && self.unmeasured.bytes() < space.free() / 16;
-        if !(is_routine && has_plenty && step.began < self.measured_at + MEASURE_INTERVAL) {
+        if !(is_routine && has_plenty && step.began < self.measured_at + self.measure_interval) {
             self.keep_reserve(space, step.reserve, step.is_low_on_space);
             // The permits are released only after the measurement has counted their bytes.
             journal.space().measure(step.size);
