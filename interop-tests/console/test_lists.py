@@ -8,7 +8,9 @@ from proton.reactor import LinkOption
 from proton.utils import BlockingConnection
 
 from harness.api import call
-from harness.console import NAMES, queue
+from harness.console import NAMES, logged_in, queue
+from harness.protocol_pairs import CLIENTS
+from harness.secured import SecuredBroker
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -111,3 +113,18 @@ def test_the_page_of_a_connection_follows_it_until_it_closes(page, connect):
     worker.close()
     page.update_now()
     page.wait_for("#away", "There is no connection")
+
+
+def test_only_an_administrator_sees_or_searches_the_names_of_clients(chromium, tmp_path):
+    with SecuredBroker(tmp_path) as broker:
+        shop = broker.add("shop", "--consume >")
+        worker = CLIENTS["stomp"](broker.port, client_id="worker-1", config=shop)
+        worker.subscribe("/queue/orders")
+        chromium.new_tab(broker.origin, extraHTTPHeaders=logged_in(shop))
+        chromium.go("/consumers")
+        chromium.wait_for("#list", "orders")
+        assert "worker-1" not in chromium.text("#list")
+        chromium.go("/consumers?search=worker")
+        chromium.wait_for("#list", "Nothing matches")
+        assert chromium.go("/quotas") == 403
+        worker.drop()

@@ -1,6 +1,5 @@
 """Tests of the overview's rates, history and notices."""
 
-import base64
 import re
 import socket
 
@@ -9,7 +8,7 @@ import pytest
 from harness.api import call
 from harness.broker import Broker
 from harness.client import wait_until
-from harness.console import queue
+from harness.console import logged_in, queue
 from harness.protocol_pairs import CLIENTS
 from harness.secured import SecuredBroker
 
@@ -129,8 +128,7 @@ def test_quotas_are_listed_fullest_first(chromium, tmp_path):
             for letter in queues:
                 client.send(f"/queue/{letter}", "x")
             client.drop()
-        login = base64.b64encode(f"{root.user}:{root.password}".encode()).decode()
-        chromium.new_tab(broker.origin, extraHTTPHeaders={"Authorization": f"Basic {login}"})
+        chromium.new_tab(broker.origin, extraHTTPHeaders=logged_in(root))
         chromium.go("/")
         chromium.expect("#shortage b", "1 user is at or near a quota.")
         chromium.click("#shortage a")

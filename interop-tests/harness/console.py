@@ -1,5 +1,6 @@
 """Selectors and helper functions for the tests of the web console."""
 
+from base64 import b64encode
 from urllib.parse import quote
 
 from proton import Condition
@@ -13,6 +14,12 @@ FOCUSED = "document.activeElement.innerText"
 
 def queue(name: str) -> str:
     return f"/queue?name={quote(name, safe='')}"
+
+
+def logged_in(config) -> dict[str, str]:
+    """Returns the HTTP headers that log a tab in with a client's name and password."""
+    login = b64encode(f"{config.user}:{config.password}".encode()).decode()
+    return {"Authorization": f"Basic {login}"}
 
 
 def queued_texts(stomp, name: str) -> list[str]:

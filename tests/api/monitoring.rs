@@ -183,6 +183,6 @@ fn retained_messages_are_reported_as_such_and_not_as_a_backlog() {
     let overview = api.call("GET", "/", "");
     assert!(overview.text().contains("t::s") && !overview.text().contains("$retained"));
     let list = api.call("GET", "/subscriptions", "");
-    assert_eq!(list.text().matches("No consumer").count(), 1, "{}", list.text());
+    assert_eq!(list.text().matches("No consumer</span></td>").count(), 1, "{}", list.text());
     assert!(list.text().contains("Retained"));
 }
