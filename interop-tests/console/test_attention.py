@@ -4,6 +4,7 @@ The broker's wall clock is stepped forward to make messages old.
 """
 
 import json
+from contextlib import closing
 
 import pytest
 
@@ -11,6 +12,7 @@ from harness.api import call
 from harness.client import wait_until
 from harness.clock import SteppedBroker
 from harness.console import NAMES, REASON_BADGES, queue
+from harness.drivers import activemq_driver
 
 pytestmark = pytest.mark.xdist_group("console")
 
@@ -107,3 +109,15 @@ def test_the_oldest_message_may_be_one_that_was_moved_in(page, broker, connect, 
     held = connect("stomp").subscribe("/queue/to").expect_unacked("before", "old", "after")
     held[1].ack()
     wait_until(lambda: page.texts(OLDEST)[0].endswith(" s"), "the age of a recent message")
+
+
+def test_a_transaction_that_stays_in_doubt_is_reported(page, broker, stomp):
+    stomp.send("/queue/in", "order")
+    with closing(activemq_driver()) as java:
+        java.call(op="prepare", uri=f"tcp://127.0.0.1:{broker.port}", address="in")
+    broker.step("+2h")
+    page.go("/")
+    page.expect("#shortage b", "1 XA transaction is in doubt, the oldest for 2 h.")
+    page.expect("#stuck .badge", "No consumer", "In doubt")
+    page.click("#shortage a")
+    page.expect("#list .badge", "In doubt")

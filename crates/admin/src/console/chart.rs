@@ -24,7 +24,7 @@ pub(super) fn charts(points: &[HistoryPoint], figures: &Figures, published: Opti
     let rates: [Line; 3] = [
         ("in", intake, |point| point.published.unwrap_or(point.rates.enqueued)),
         ("out", "Delivered", |point| point.rates.delivered),
-        ("done", "Acknowledged", |point| point.rates.acknowledged),
+        ("done", "Acked", |point| point.rates.acknowledged),
     ];
     // The current rates cover only one second, so they would end each line with a spike.
     let depths = [points, &[current]].concat();
