@@ -201,7 +201,9 @@ impl BranchModel {
         let mut found = BTreeMap::<MessageNumber, [usize; 2]>::new();
         let mut receive = |client: &mut Client, found: &mut BTreeMap<_, [usize; 2]>| {
             let mut idle_rounds = 0;
-            while idle_rounds < STALL_ROUNDS / 50 {
+            while idle_rounds
+                < if has_undelivered(broker) { STALL_ROUNDS } else { STALL_ROUNDS / 50 }
+            {
                 broker.round();
                 idle_rounds += 1;
                 for event in client.events(broker.now) {
@@ -241,6 +243,18 @@ impl BranchModel {
         assert_eq!(found, expected, "the recovered branches did not end as they were told to");
         client.session.close(DetachReason::Clean, false);
     }
+}
+
+/// Returns whether a message has yet to reach a consumer that acknowledges nothing. With little
+/// memory, that can take many rounds.
+fn has_undelivered(broker: &SimulatedBroker) -> bool {
+    let queues = [SOURCE, TARGET].map(|name| broker.router.queues.get(address(name).destination()));
+    queues.into_iter().flatten().any(|queue| {
+        let mut state = queue.lock();
+        let consumers = state.consumer_stats();
+        state.report().is_some_and(|report| report.ready > 0)
+            || consumers.iter().any(|found| found.unacknowledged as u64 > found.delivered)
+    })
 }
 
 fn xid(n: MessageNumber) -> Xid {
