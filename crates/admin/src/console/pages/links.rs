@@ -25,7 +25,7 @@ pub(in crate::console) async fn show(
     Ok(HtmlPage::new(NavSection::LINKS, "Links", content).live())
 }
 
-fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
+fn nodes_card(NetworkView { node, nodes, failures, last_refused }: &NetworkView) -> Markup {
     let Some(node) = node else {
         let how = code("ferrymq serve --node paris --peer amqp://berlin:5672");
         return empty("This broker is in no network", html! { p { (how) } });
@@ -48,6 +48,12 @@ fn nodes_card(NetworkView { node, nodes, failures }: &NetworkView) -> Markup {
                 @for failure in failures { (fact(&failure.peer, Some(clip(&failure.error, 300)))) }
             }
         }
+        @if let Some(refused) = last_refused {
+            p.muted.remark {
+                "This node last refused a link " (relative(refused.at)) ", from "
+                (clip(&refused.error, 300))
+            }
+        }
     }
 }
 
@@ -55,11 +61,9 @@ fn node_row(node: &NodeView) -> Markup {
     html! {
         tr data-key=(node.name) {
             td.name { (node.name) }
-            td { (state(node.linked)) " " span.muted { "for " (age(node.since)) } }
+            td { (state(node.linked, Some(node.since))) }
             td.minor { (code(node.address.as_deref().unwrap_or("–"))) }
-            td.number.zero[node.waiting_messages == 0] title=(size(node.waiting_bytes)) {
-                (count(node.waiting_messages))
-            }
+            (waiting(node.waiting_messages, node.waiting_bytes))
             (cell(&count(node.sent), true))
             (cell(&count(node.received), true))
             td {
@@ -67,6 +71,11 @@ fn node_row(node: &NodeView) -> Markup {
                     (button(&Link::to("forget").with("name", &node.name), "danger", "Forget", &[]))
                 }
             }
+        }
+        @match node.last_error.as_ref().zip(node.last_error_at) {
+            Some((error, at)) => (last_error(error, at)),
+            None if node.linked => {},
+            None => (explanation("It has not linked since this broker started.")),
         }
     }
 }
@@ -84,8 +93,8 @@ fn bridges_card(bridges: &[BridgeView]) -> Markup {
             table {
                 thead { tr {
                     th { "Bridge" } th { "Link" } th.minor { "From" } th.minor { "To" }
-                    th.number { "Moved" } th.number.minor { "Refused" }
-                    th.number.minor { "Outages" }
+                    th.number { "Waiting" } th.number.minor { "Moved" }
+                    th.number.minor { "Refused" } th.number.minor { "Outages" }
                 } }
                 tbody { @for bridge in bridges { (bridge_row(bridge)) } }
             }
@@ -102,20 +111,38 @@ fn bridge_row(bridge: &BridgeView) -> Markup {
     html! {
         tr data-key=(bridge.name) {
             td.name { (clip(&bridge.name, 200)) }
-            td.name {
-                (state(bridge.connected))
-                @if let Some((error, at)) = bridge.last_error.as_ref().zip(bridge.last_error_at) {
-                    br; span.muted { "Last error, " (relative(at)) ": " (clip(error, 300)) }
-                }
-            }
+            td { (state(bridge.connected, bridge.down_since)) }
             @for end in ends { td.name.minor { (end) } }
-            (cell(&count(bridge.moved), false))
+            @match bridge.waiting_messages.zip(bridge.waiting_bytes) {
+                Some((messages, bytes)) => (waiting(messages, bytes)),
+                None => td.number.zero title="The backlog is on the remote broker" { "Remote" },
+            }
+            (cell(&count(bridge.moved), true))
             (cell(&count(bridge.dead_lettered), true))
-            (cell(&count(bridge.outages), true))
+            (cell(&count(bridge.interruptions), true))
+        }
+        @if let Some((error, at)) = bridge.last_error.as_ref().zip(bridge.last_error_at) {
+            (last_error(error, at))
         }
     }
 }
 
-fn state(is_up: bool) -> Markup {
-    if is_up { Tone::Good.badge("Up") } else { Tone::Bad.badge("Down") }
+fn state(is_up: bool, since: Option<i64>) -> Markup {
+    html! {
+        (if is_up { Tone::Good.badge("Up") } else { Tone::Bad.badge("Down") })
+        @if let Some(since) = since { " " span.muted { "for " (age(since)) } }
+    }
+}
+
+fn last_error(error: &str, at: i64) -> Markup {
+    explanation(&format!("Last error, {}: {}", relative(at), clip(error, 500)))
+}
+
+/// Renders a row that explains the row above it, across all columns.
+fn explanation(text: &str) -> Markup {
+    html! { tr.explanation { td.muted colspan="8" { (text) } } }
+}
+
+fn waiting(messages: usize, bytes: usize) -> Markup {
+    html! { td.number.zero[messages == 0] title=(size(bytes)) { (count(messages)) } }
 }
