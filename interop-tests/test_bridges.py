@@ -121,7 +121,7 @@ def test_nothing_is_lost_when_either_side_is_killed_under_load(remote_broker, tm
                 try:
                     message = subscription.receive()
                 except TimeoutError:
-                    pytest.fail(f"lost {len(missing)} by {protocol}: {bridges(broker)}")
+                    pytest.fail(f"lost {sorted(missing)} by {protocol}: {bridges(broker)}")
                 missing.discard(message.text)
                 message.ack()
         client.drop()

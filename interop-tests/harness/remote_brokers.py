@@ -74,6 +74,10 @@ def rabbitmq(tmp_path_factory):
 @pytest.fixture(scope="session")
 def artemis(tmp_path_factory):
     kind = Artemis(paging=True)
+    # Artemis 2.57.0 keeps a pending delivery's callback in its `MessageReferenceImpl`. If a
+    # consumer is replaced while its thread lags, that thread runs or clears the new consumer's
+    # callback, so a message is held back or joined to another. With one thread, that cannot happen.
+    kind.amqp_options = ";remotingThreads=1"
     kind.properties = {
         "addressSettings.failing.deadLetterAddress": "DLA",
         "addressSettings.failing.autoCreateDeadLetterResources": "true",

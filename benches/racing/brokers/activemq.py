@@ -58,6 +58,8 @@ class Artemis(JavaBroker):
     features = Broker.features - {Feature.QUEUE_WILDCARDS, Feature.QUEUE_ARGUMENTS, Feature.REPEATS}
     properties: Mapping[str, object] = {}
     """Broker properties, which override its settings file."""
+    amqp_options = ""
+    """Further options of the plain AMQP acceptor, each after a semicolon."""
 
     @contextmanager
     def running(self, directory: Path) -> Iterator[Instance]:
@@ -77,7 +79,8 @@ class Artemis(JavaBroker):
         journal = "ASYNCIO" if has_aio else "NIO"
         # Each Artemis port also accepts WebSocket connections.
         ports = {"stomp": stomp, "amqp": amqp, "stomp+ws": stomp, "amqp+ws": amqp}
-        acceptors = [acceptor("stomp", stomp), acceptor("amqp", amqp), more_acceptors]
+        acceptors = [acceptor("stomp", stomp), acceptor("amqp", amqp, self.amqp_options)]
+        acceptors.append(more_acceptors)
         if self.certificate:
             tls = f";sslEnabled=true;sslProvider=OPENSSL;keyStorePath={self.certificate.store}"
             tls += f";keyStoreType=PKCS12;keyStorePassword={self.certificate.PASSWORD}"
