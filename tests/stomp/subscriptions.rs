@@ -201,3 +201,28 @@ fn in_artemiss_dialect_a_bare_name_is_a_topic_unless_a_header_says_otherwise() {
     on_topic.send("a", &[], "published");
     assert_eq!([on_topic.texts(1), on_queue.texts(1)], [["published"], ["queued"]]);
 }
+
+#[test]
+fn each_of_many_selectors_on_a_topic_gets_exactly_its_messages() {
+    let (broker, topic) = (Broker::start(), "/topic/shards");
+    let expected: [(&str, &[&str]); 7] = [
+        ("shard = '1'", &["1"]),
+        ("shard = 1", &["1", "01"]),
+        ("shard IN ('2', 'x')", &["2", "x"]),
+        ("shard = 2 OR shard = 'x'", &["2", "x"]),
+        ("shard = '2' AND JMSPriority > 8", &[]),
+        ("shard LIKE '%1'", &["1", "01"]),
+        ("", &["1", "01", "2", "x", "none"]),
+    ];
+    let mut subscribers =
+        expected.map(|(selector, _)| Stomp::consumer(&broker, topic, &[("selector", selector)]));
+    let mut producer = Stomp::connect(&broker);
+    for shard in ["1", "01", "2", "x", "none"] {
+        producer.write("SEND", &[("destination", topic), ("shard", shard)], shard);
+    }
+    producer.disconnect();
+    for (subscriber, (selector, texts)) in subscribers.iter_mut().zip(expected) {
+        assert_eq!(subscriber.texts(texts.len()), texts, "{selector}");
+        subscriber.expect_silence();
+    }
+}

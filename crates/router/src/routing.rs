@@ -4,7 +4,8 @@ use std::hash::Hash;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ferrymq_jms::{Condition, Kind, Refusal, Selector, SelectorInput, Target};
+use ferrymq_jms::heap::HeapSize;
+use ferrymq_jms::{Condition, Kind, Refusal, Selector, SelectorIndex, SelectorInput, Target};
 use ferrymq_store::QueueId;
 use ferrymq_system::Permit;
 use foldhash::HashMap;
@@ -18,8 +19,15 @@ use crate::subscriptions::{Publisher, Subscription};
 /// A route cache is emptied when it holds this many routes.
 const CACHE_CAPACITY: usize = 16 << 10;
 
+/// The same, while less than an eighth of the metadata budget is in use. Such large caches therefore
+/// never take more than that together.
+const LARGE_CACHE: usize = 256 << 10;
+
 /// A cache of this size is neither searched for outdated routes nor emptied to save metadata.
 pub(crate) const SMALL_CACHE: usize = 16;
+
+/// A route with fewer filtered queues than this evaluates all their selectors, and has no index.
+const MIN_INDEXED: usize = 4;
 
 /// The memory for a route with its entry in a cache, apart from its name and its queues.
 const ROUTE_SIZE: usize = size_of::<Route>() + 128;
@@ -37,8 +45,10 @@ pub(crate) struct Route {
     pub(crate) policy: Arc<Policy>,
     /// The queues, in order of id.
     pub(crate) queues: Vec<Arc<Queue>>,
-    /// How many of the queues take every message.
-    pub(crate) unfiltered: usize,
+    /// How many of the queues have a filter.
+    filtered: usize,
+    /// The index of the selectors of `queues`, if it rules any of them out.
+    selectors: Option<Box<SelectorIndex>>,
     /// How many of the queues are durable.
     pub(crate) durable: usize,
     /// The id of the newest subscription that the target had when the route was first found.
@@ -91,7 +101,7 @@ impl Route {
             }
         };
         let memory = change.router.resources.metadata().charge(0);
-        let (target, unfiltered, durable) = (target.clone(), 0, 0);
+        let (target, filtered, durable) = (target.clone(), 0, 0);
         let newest = queues.iter().rfind(|queue| queue.subscription().is_some());
         let route = Self {
             newest_subscription: newest.map_or(0, |queue| queue.id),
@@ -99,8 +109,9 @@ impl Route {
             version,
             checked_at,
             policy,
+            selectors: index_selectors(&queues),
             queues,
-            unfiltered,
+            filtered,
             durable,
             remote_filters,
             memory,
@@ -124,14 +135,48 @@ impl Route {
         is_current
     }
 
+    /// Returns whether some of the queues take only certain messages.
+    #[inline]
+    pub(crate) fn is_filtered(&self) -> bool {
+        self.filtered > 0
+    }
+
+    /// Returns the most queues that one message can join.
+    #[inline]
+    pub(crate) fn max_copies(&self) -> usize {
+        self.selectors.as_ref().map_or(self.queues.len(), |index| index.max_candidates())
+    }
+
+    /// Calls `each` with every queue that takes a message from these publishers, in no particular
+    /// order.
+    #[inline]
+    pub(crate) fn select<'a>(
+        &'a self,
+        message: &SelectorInput<'_>,
+        from: &[Publisher],
+        each: impl FnMut(&'a Arc<Queue>),
+    ) {
+        let admits = |queue: &&Arc<Queue>| self.admits(queue, message, from);
+        match &self.selectors {
+            Some(index) => {
+                let candidates = index.candidates(message).map(|position| &self.queues[position]);
+                candidates.filter(admits).for_each(each);
+            }
+            None => self.queues.iter().filter(admits).for_each(each),
+        }
+    }
+
     /// Returns this route with only those queues that admit a message.
     pub(crate) fn narrowed_to(&self, message: &SelectorInput<'_>, from: &[Publisher]) -> Self {
-        let queues = self.queues.iter().filter(|queue| self.admits(queue, message, from));
+        let mut queues = Vec::new();
+        self.select(message, from, |queue| queues.push(Arc::clone(queue)));
+        queues.sort_unstable_by_key(|queue| queue.id);
         let narrowed = Self {
             target: self.target.clone(),
             checked_at: self.checked_at.load(Ordering::Relaxed).into(),
             policy: Arc::clone(&self.policy),
-            queues: queues.cloned().collect(),
+            queues,
+            selectors: None,
             remote_filters: Vec::new(),
             memory: self.memory.budget().charge(0),
             ..*self
@@ -154,6 +199,7 @@ impl Route {
             checked_at: current.checked_at.load(Ordering::Relaxed).into(),
             policy: Arc::clone(&self.policy),
             queues,
+            selectors: None,
             remote_filters: Vec::new(),
             memory: self.memory.budget().charge(0),
             ..*self
@@ -186,13 +232,19 @@ impl Route {
     }
 
     fn with_totals(mut self) -> Self {
-        let unfiltered = self.queues.iter().filter(|queue| queue.filter().is_none()).count();
-        self.unfiltered = unfiltered - self.remote_filters.len();
+        let filtered = self.queues.iter().filter(|queue| queue.filter().is_some()).count();
+        self.filtered = filtered + self.remote_filters.len();
         self.durable = self.queues.iter().filter(|queue| queue.durable).count();
-        let queues = self.queues.capacity() * size_of::<Arc<Queue>>();
+        let queues = self.queues.capacity() * size_of::<Arc<Queue>>() + self.selectors.heap_size();
         self.memory.resize(ROUTE_SIZE + self.target.destination.name().len() + queues);
         self
     }
+}
+
+fn index_selectors(queues: &[Arc<Queue>]) -> Option<Box<SelectorIndex>> {
+    let selectors = || queues.iter().map(|queue| queue.filter()?.selector.as_ref());
+    let index = selectors().flatten().nth(MIN_INDEXED - 1).map(|_| SelectorIndex::new(selectors()));
+    index.filter(|index| index.max_candidates() < queues.len()).map(Box::new)
 }
 
 impl<K> Default for RouteCache<K> {
@@ -208,8 +260,11 @@ impl<K: Hash + Eq> RouteCache<K> {
     }
 
     pub(crate) fn insert(&mut self, key: K, route: Route, router: &Router) -> Arc<Route> {
-        let capacity =
-            if route.memory.budget().available() == 0 { SMALL_CACHE } else { CACHE_CAPACITY };
+        let capacity = match route.memory.budget() {
+            budget if budget.available() == 0 => SMALL_CACHE,
+            budget if budget.used() < budget.limit() / 8 => LARGE_CACHE,
+            _ => CACHE_CAPACITY,
+        };
         if self.routes.len() >= capacity {
             *self = Self::default();
         } else if self.routes.len() >= self.prune_at {

@@ -81,7 +81,7 @@ pub use peer::{PeerBatch, PeerChannel};
 pub use queue_settings::{Overflow, QueueSettings};
 pub use refusal::{Condition, Refusal};
 pub use schedule::{Firing, Schedule, ScheduleField, ScheduleRequest};
-pub use selector::{Conversion, Selector, SelectorInput};
+pub use selector::{Conversion, Selector, SelectorIndex, SelectorInput};
 pub use spool::{HeapSpool, PartialMessage, Spool};
 pub use subscribe::{
     Access, Flow, NamedSubscription, Scope, StartPosition, Subscribe, SubscriptionName,

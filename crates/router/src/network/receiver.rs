@@ -205,7 +205,7 @@ impl Receiver {
                 Ok((message, route)) if is_new => {
                     batch.is_persistent |= message.headers().persistent;
                     batch.bytes += stored.len() + Message::OVERHEAD;
-                    batch.entries += route.queues.len();
+                    batch.entries += route.max_copies();
                     let new_entry = NewEntry::relayed(message, counts);
                     batch.messages.push(RoutedMessage {
                         request_id: RequestId(seq),

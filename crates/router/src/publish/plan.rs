@@ -43,22 +43,12 @@ impl<'a> Plan<'a> {
         from: &[Publisher],
         mode: PublishMode<'a>,
     ) -> Self {
-        let runs = || messages.chunk_by(|a, b| Arc::ptr_eq(&a.route, &b.route));
         let mut plan = Self { steps: Vec::with_capacity(messages.len()), ..Self::default() };
-        plan.queues =
-            runs().flat_map(|run| &run[0].route.queues).chain(mode.consumed_from()).collect();
-        plan.queues.sort_by_key(|queue| queue.id);
-        plan.queues.dedup_by_key(|queue| queue.id);
-
-        let mut indices = Vec::new();
-        for run in runs() {
-            indices.clear();
-            indices.extend(run[0].route.queues.iter().map(|queue| plan.index_of(queue)));
-            run.iter().for_each(|message| plan.add_step(message, &indices, from));
+        let mut targets = Vec::new();
+        for run in messages.chunk_by(|a, b| Arc::ptr_eq(&a.route, &b.route)) {
+            plan.add_steps(run, from, &mut targets);
         }
-        if plan.targets.len() < plan.queues.len() {
-            plan.drop_unaffected_queues(mode);
-        }
+        plan.number_queues(targets, mode);
         if messages.iter().any(|message| message.entry.duplicate_id.is_some()) {
             plan.add_duplicate_ids(router);
         }
@@ -107,30 +97,44 @@ impl<'a> Plan<'a> {
         self.queues.partition_point(|other| other.id < queue.id)
     }
 
-    /// Adds a message whose route has the queues at `indices`, and evaluates their selectors.
-    fn add_step(&mut self, message: &'a RoutedMessage, indices: &[usize], from: &[Publisher]) {
-        let (start, route) = (self.targets.len(), &message.route);
-        match message.entry.message() {
-            _ if message.entry.starts_schedule => {}
-            Some(message) if route.unfiltered < indices.len() => {
-                let input = SelectorInput::new(message, 0);
-                let admits = |index: &&usize| route.admits(self.queues[**index], &input, from);
-                self.targets.extend(indices.iter().filter(admits));
-            }
-            _ => self.targets.extend_from_slice(indices),
+    /// Adds messages that have the same route, and evaluates its selectors. The messages that go to
+    /// all its queues share one range of `targets`.
+    fn add_steps(
+        &mut self,
+        run: &'a [RoutedMessage],
+        from: &[Publisher],
+        targets: &mut Vec<&'a Arc<Queue>>,
+    ) {
+        let (route, mut whole_route) = (&run[0].route, None);
+        for message in run {
+            let start = targets.len();
+            let range = match message.entry.message() {
+                _ if message.entry.starts_schedule => start..start,
+                Some(message) if route.is_filtered() => {
+                    route
+                        .select(&SelectorInput::new(message, 0), from, |queue| targets.push(queue));
+                    start..targets.len()
+                }
+                _ => Range::clone(whole_route.get_or_insert_with(|| {
+                    targets.extend(&route.queues);
+                    start..targets.len()
+                })),
+            };
+            self.steps.push(Step { message, targets: range, duplicate_id: None });
         }
-        self.steps.push(Step { message, targets: start..self.targets.len(), duplicate_id: None });
     }
 
-    /// Leaves out the subscriptions whose selectors matched no message, so that they are not locked.
-    fn drop_unaffected_queues(&mut self, mode: PublishMode<'a>) {
-        let consumed_from = mode.consumed_from().map(|queue| self.index_of(queue));
-        let mut affected: Vec<_> = self.targets.iter().copied().chain(consumed_from).collect();
-        affected.sort_unstable();
-        affected.dedup();
-        self.queues = affected.iter().map(|&index| self.queues[index]).collect();
-        for target in &mut self.targets {
-            *target = affected.partition_point(|index| index < target);
+    /// Lists the queues to lock, and turns each of the steps' `targets` into an index of that list.
+    fn number_queues(&mut self, targets: Vec<&'a Arc<Queue>>, mode: PublishMode<'a>) {
+        self.targets = vec![0; targets.len()];
+        let all = targets.into_iter().chain(mode.consumed_from()).enumerate();
+        let mut by_id: Vec<_> = all.map(|(at, queue)| (queue.id, at, queue)).collect();
+        by_id.sort_by_key(|(id, ..)| *id);
+        for same_queue in by_id.chunk_by(|a, b| a.0 == b.0) {
+            for (_, at, _) in same_queue {
+                self.targets.get_mut(*at).into_iter().for_each(|index| *index = self.queues.len());
+            }
+            self.queues.push(same_queue[0].2);
         }
     }
 

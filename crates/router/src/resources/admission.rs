@@ -99,9 +99,9 @@ impl Demand<'_> {
         ];
         for (stored, _) in self.stored.iter_mut().zip(is_used).filter(|(_, is_used)| *is_used) {
             let body = if *stored > 0 && size >= MIN_SHARED_SIZE { 0 } else { size };
-            *stored += body + PREAMBLE_SIZE + route.queues.len() * ENQUEUE_SIZE;
+            *stored += body + PREAMBLE_SIZE + route.max_copies() * ENQUEUE_SIZE;
         }
-        self.entries += route.queues.len() + usize::from(headers.keyed);
+        self.entries += route.max_copies() + usize::from(headers.keyed);
     }
 
     /// Adds a message that an operator moves or copies to `queue`. A move frees as much metadata as it

@@ -117,7 +117,7 @@ impl Batcher {
             return false;
         };
         let route = self.routes.get(context, only);
-        route.is_ok_and(|route| self.admission.admit_if_plenty(encoded.len(), route.queues.len()))
+        route.is_ok_and(|route| self.admission.admit_if_plenty(encoded.len(), route.max_copies()))
     }
 
     /// Reserves what a send needs in its queues, or returns what it must wait for. `demand` says what
@@ -320,7 +320,7 @@ impl Batcher {
             validator.validate(&mut incoming, &metadata)?;
         }
         route.policy.apply_defaults(&mut incoming, &metadata);
-        batch.entries += route.queues.len();
+        batch.entries += route.max_copies();
         let entry = NewEntry::new(match backing {
             Backing::Permit(permit) => Message::new(incoming, metadata, permit),
             Backing::Copy(first) => first.derive(incoming, metadata),

@@ -130,7 +130,7 @@ fn read(
             let counted = router.memory().permit(0);
             message = Message::new(message.incoming().clone(), message.metadata().clone(), counted);
             message = message.unpinned();
-        } else if route.unfiltered < route.queues.len() {
+        } else if route.is_filtered() {
             route = route.narrowed_to(&SelectorInput::new(&message, 0), &branch.from).into();
         }
         let size = message.encoded().len();

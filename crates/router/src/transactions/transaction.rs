@@ -112,7 +112,7 @@ impl Transaction {
             self.quota.iter().for_each(|quota| quota.add(size));
         }
         self.bytes += size;
-        self.entries += message.route.queues.len();
+        self.entries += message.route.max_copies();
     }
 
     pub(super) fn push(&mut self, message: RoutedMessage) {
@@ -240,7 +240,7 @@ pub(super) fn page_out(
 ) {
     let RoutedMessage { entry, route, .. } = routed;
     let Some(message) = entry.message() else { return };
-    if route.unfiltered < route.queues.len() {
+    if route.is_filtered() {
         *route = route.narrowed_to(&SelectorInput::new(message, 0), from).into();
     }
     for log in Log::BOTH {

@@ -75,6 +75,15 @@ impl Expression {
         }
     }
 
+    /// Returns the value of a literal.
+    pub(super) fn as_literal(&self) -> Option<Operand<'_>> {
+        match self {
+            Self::Constant(constant) => Some(*constant),
+            Self::String(text) => Some(Operand::String(text)),
+            _ => None,
+        }
+    }
+
     /// Returns whether the expression can evaluate to a number for some message.
     pub(super) fn may_be_number(&self) -> bool {
         matches!(

@@ -5,6 +5,7 @@
 //! which decodes the message once for all the selectors that examine it.
 
 mod expression;
+mod index;
 mod input;
 mod like;
 mod operand;
@@ -18,6 +19,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use expression::{Evaluation, Expression};
+pub use index::SelectorIndex;
 pub use input::SelectorInput;
 
 use crate::heap;

@@ -101,7 +101,7 @@ impl<'a> Operand<'a> {
     }
 
     /// Promotes a number to a double, as Java does. Returns `None` for other types.
-    fn promoted(self) -> Option<f64> {
+    pub(super) fn promoted(self) -> Option<f64> {
         match self {
             Self::Integer(n) => Some(n as f64),
             Self::Double(n) => Some(n),

@@ -3,6 +3,7 @@
 use crate::heap;
 
 /// The header or property that an identifier refers to.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Variable {
     Header(Header),
     Property(Box<str>),
@@ -10,12 +11,13 @@ pub(super) enum Variable {
 }
 
 /// An identifier that a sender may use for a property, and that also has a meaning in the broker.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Alias {
     pub(super) name: Box<str>,
     pub(super) meaning: Meaning,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Meaning {
     /// The STOMP name of a header. A property of that name takes precedence.
     Header(Header),
@@ -27,7 +29,7 @@ pub(super) enum Meaning {
 }
 
 /// What the broker adds to a message that it moves, such as a dead letter.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Added {
     Reason,
     /// The address of the original destination.
@@ -64,7 +66,7 @@ impl Meaning {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Header {
     DeliveryMode,
     Durability,

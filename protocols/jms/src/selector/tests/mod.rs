@@ -2,6 +2,7 @@
 
 mod aliases;
 mod examples;
+mod index;
 mod properties;
 
 use std::ops::ControlFlow;
