@@ -16,7 +16,11 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(init: prepare(), |input: &[u8]| (TARGET.check)(input));
 
 fn prepare() {
-    for (index, seed) in (TARGET.seeds)().iter().enumerate() {
+    let mut seeds = (TARGET.seeds)();
+    if env::var("FUZZ_SCALE").is_ok_and(|scale| scale != "1") {
+        seeds.extend(seeds.iter().flat_map(|seed| enlarged(seed)).collect::<Vec<_>>());
+    }
+    for (index, seed) in seeds.iter().enumerate() {
         fs::write(format!("corpus/seed-{index}"), seed)
             .expect("the working directory has a writable corpus folder");
     }
@@ -26,4 +30,15 @@ fn prepare() {
     // libFuzzer treats an empty dictionary as a missing one, so the file always has a comment.
     let dictionary: String = entries.chain(["# The end.".into()]).collect();
     fs::write("dictionary", dictionary).expect("the working directory is writable");
+}
+
+/// Returns large forms of a seed: many copies of it, and the seed with one of its bytes repeated.
+/// Mutation alone seldom grows an input, because a longer one rarely reaches new code.
+fn enlarged(seed: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    const SIZE: usize = 40 << 10;
+    let stretched = (1..8).map(|eighth| {
+        let (start, rest) = seed.split_at(seed.len() * eighth / 8);
+        [start, &rest[..1].repeat(SIZE), rest].concat()
+    });
+    stretched.chain([seed.repeat(SIZE / seed.len() + 1)])
 }

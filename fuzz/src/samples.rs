@@ -1,6 +1,7 @@
 //! Valid sample inputs, and the time, limits and settings that the targets share.
 
-use std::sync::Arc;
+use std::env;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use ferrymq_amqp::codec::{Encode, SymbolRef, descriptor};
@@ -19,15 +20,19 @@ pub(super) fn now() -> Timestamp {
     Timestamp::MIN + Duration::from_secs(1_700_000_000)
 }
 
-/// Returns limits that are low enough for a small input to reach.
+/// How many times 4 KiB an input may have. `fuzz/run` sets this for its large inputs.
+static SCALE: LazyLock<usize> =
+    LazyLock::new(|| env::var("FUZZ_SCALE").ok().and_then(|scale| scale.parse().ok()).unwrap_or(1));
+
+/// Returns limits that are low enough for an input to reach.
 pub(super) fn limits() -> Limits {
     Limits {
-        message_size: 3000,
-        header_size: 1500,
-        header_count: 40,
+        message_size: 3000 * *SCALE,
+        header_size: 1500 * *SCALE,
+        header_count: 40 * *SCALE,
         nesting: 8,
-        elements: 300,
-        selector_size: 1000,
+        elements: 300 * *SCALE,
+        selector_size: 1000 * *SCALE,
         name_size: 100,
         login_size: 1000,
         sessions: 2,

@@ -21,6 +21,8 @@ mod copy;
 mod election;
 mod formation;
 mod freshness;
+#[cfg(feature = "testing")]
+pub mod fuzzing;
 mod host;
 mod local;
 mod log;

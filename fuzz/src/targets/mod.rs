@@ -21,14 +21,17 @@ mod amqp_connection;
 mod bodies;
 mod import;
 mod journal;
+mod node_link;
 mod openwire_codec;
 mod openwire_connection;
+mod replica_frames;
 mod selectors;
 mod stomp_codec;
 mod stomp_connection;
 mod websocket;
 
 targets! {
-    addresses amqp_codec amqp_connection bodies import journal
-    openwire_codec openwire_connection selectors stomp_codec stomp_connection websocket
+    addresses amqp_codec amqp_connection bodies import journal node_link
+    openwire_codec openwire_connection replica_frames selectors
+    stomp_codec stomp_connection websocket
 }
