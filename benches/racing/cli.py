@@ -14,13 +14,24 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from . import compare, database, links, replication, speed, storage
-from .brokers import NAMES, Artemis, Broker, Certificate, Classic, FerryMQ, RabbitMQ
+from .brokers import (
+    NAMES,
+    REFERENCES,
+    Artemis,
+    Broker,
+    Certificate,
+    Classic,
+    FerryMQ,
+    Floor,
+    Nats,
+    RabbitMQ,
+)
 from .install import BENCHES, CACHE, Programs, cargo_build
 from .process import SetupError
 
 RELAY = "relay"
-ROUNDS = 2
-BROKER_CHOICES = [*NAMES, RELAY]
+ROUNDS = 3
+BROKER_CHOICES = [*NAMES, *REFERENCES, RELAY]
 SPEED_ROWS = [*speed.ROWS, *speed.FEATURE_ROWS]
 TARGET = BENCHES.parent / "target"
 
@@ -59,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--brokers", nargs="+", type=_words, help=f"run only some of: {', '.join(BROKER_CHOICES)}")
     add("--quick", action="store_true", help="short runs that only show that each row works")
+    add(
+        "--rounds",
+        type=int,
+        metavar="N",
+        help=f"runs of each row, if not {ROUNDS} (1 with --quick)",
+    )
     add("--json", type=Path, help="the results file (default: a file in target/)")
     add("--data", type=Path, default=CACHE / "data", help="a directory on the disk to measure")
     add("--binary", type=Path, help="use this ferrymq, and any examples/ beside it")
@@ -90,7 +107,6 @@ def _parser() -> argparse.ArgumentParser:
         "links and database rows start with storage-, links- and database-.",
     ).add_argument
     add("--compare", type=Path, metavar="OLD", help="run this ferrymq and --binary alternately")
-    add("--rounds", type=int, metavar="N", help=f"runs of each build per row, if not {ROUNDS}")
     return parser
 
 
@@ -125,8 +141,9 @@ def _options() -> argparse.Namespace:
             parser.error(f"--{flag} does not apply to --compare")
     if options.compare and options.brokers != BROKER_CHOICES:
         parser.error("--brokers does not apply to --compare")
-    if options.rounds is not None and (not options.compare or options.rounds < 1):
-        parser.error("--rounds needs --compare, and must be at least 1")
+    if options.rounds is not None and (options.storage or options.links or options.rounds < 1):
+        parser.error("--rounds does not apply to --storage or --links, and must be at least 1")
+    options.rounds = options.rounds or (1 if options.quick else ROUNDS)
     for flag in ("features", "database", "protocol", "seconds", "update", "report", "chart"):
         if options.storage and getattr(options, flag):
             parser.error(f"--{flag} does not apply to --storage")
@@ -167,6 +184,8 @@ def _run_selected(options: argparse.Namespace) -> bool:
     rows = [] if options.storage else _speed_rows(options)
     rabbitmq = RabbitMQ(speed.queues(rows), speed.streams(rows)) if rows else RabbitMQ()
     candidates = [FerryMQ(binary), Artemis(paging=paging), Classic(paging=paging), rabbitmq]
+    if not options.storage:
+        candidates += [Floor(Programs(binary, options.binary is not None)), Nats()]
     brokers = [broker for broker in candidates if broker.name in options.brokers]
     return (_race_storage if options.storage else _race)(options, binary, brokers)
 
@@ -200,22 +219,19 @@ def _race(options: argparse.Namespace, binary: Path, brokers: Sequence[Broker]) 
     record = _saved(options) if options.update else speed.Record()
     versions = {**record.about.get("versions", {}), **_versions(brokers)}
     record.about = {"machine": _machine(), "versions": versions, "pace": asdict(timing)}
-    names = dict.fromkeys(row.baseline.name for row in rows if row.baseline)
+    record.about["rounds"] = options.rounds
     programs = Programs(binary, options.binary is not None)
     for row in rows:
         if row.example:
             programs.example(row.example)
-    start = time.monotonic()
-    if RELAY in options.brokers and names:
+    start, baselines = time.monotonic(), None
+    if RELAY in options.brokers and any(row.baseline for row in rows):
         baselines = speed.BaselineRunner(programs.example(RELAY), data, timing.seconds)
-        record.baselines.update((name, baselines.measure(name)) for name in names)
     with TemporaryDirectory() as keys:
         certificate = None if options.replication else Certificate.make(Path(keys))
         runner = speed.Runner(programs, certificate, timing, data, options.protocol)
-        for broker in brokers:
-            for row, result in runner.race(broker, rows):
-                record.results.setdefault(row.name, {})[broker.label] = result
-                record.save(path)
+        for so_far in speed.race(record, rows, brokers, (runner, baselines), options.rounds):
+            so_far.save(path)
     record.save(path)
     print(f"saved {path} after {time.monotonic() - start:.0f} seconds", file=sys.stderr)
     return _print_report(options, record)
@@ -266,7 +282,7 @@ def _compare(options: argparse.Namespace, binary: Path) -> bool:
         scale=storage.QUICK if options.quick else compare.SCALE,
         data=options.data.resolve(),
         protocol=options.protocol,
-        rounds=options.rounds or ROUNDS,
+        rounds=options.rounds,
     )
     report = comparison.run(tuple(options.rows))
     print(report.markdown())

@@ -67,6 +67,15 @@ def conda_package(name: str, version: str) -> Path:
     return _cached(f"{name}-{version}", fetch)
 
 
+def go_program(name: str, module: str, version: str) -> Path:
+    """Returns the program that a Go module builds."""
+
+    def fetch(directory: Path) -> None:
+        run(["env", f"GOBIN={directory}", "go", "install", f"{module}@v{version}"])
+
+    return _cached(f"{name}-{version}", fetch) / name
+
+
 def python_package(name: str, version: str) -> Path:
     """Returns a directory from which one package and its dependencies can be imported."""
 

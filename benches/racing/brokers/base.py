@@ -60,6 +60,10 @@ class Broker(ABC):
     faster_protocol = "amqp"
     """The protocol to use on rows that do not name one."""
     login = ""
+    is_reference = False
+    """Whether the broker runs only the rows that name it, and does not count as a peer."""
+    generator_options: tuple[str, ...] = ()
+    """The extra `ferrymq perf` options that this broker always needs."""
     websocket_options: tuple[str, ...] = ()
     """The extra `ferrymq perf` options that this broker needs over WebSocket."""
     new_queue_options: tuple[str, ...] = ()

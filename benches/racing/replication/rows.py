@@ -10,12 +10,10 @@ from ..speed.loads import Load
 from ..speed.record import Result
 from ..speed.run import Run, Workload
 
-RUNS = 3
-
 
 @dataclass(frozen=True)
-class Median:
-    """Reports the median of several runs, and checks the replicas after each.
+class WithReplicaCheck:
+    """Runs a load, and then checks the replicas.
 
     A broker that has lost a replica keeps serving, and faster, so such a run must not count.
     """
@@ -24,25 +22,16 @@ class Median:
     persistent = True
 
     def run(self, run: Run) -> Result:
-        results = []
-        for _ in range(RUNS):
-            result = self.load.run(run)
-            check = run.instance.replication_problem
-            if check and (problem := check()):
-                error = "; ".join(filter(None, [result.error, f"after a run, {problem}"]))
-                return replace(result, figures={}, error=error)
-            if result.error:
-                return result
-            results.append(result)
-        results.sort(key=lambda result: result.figures["rate"])
-        median = results[RUNS // 2]
-        spread = {"slowest": results[0].figures["rate"], "fastest": results[-1].figures["rate"]}
-        return replace(median, figures=median.figures | spread)
+        result, check = self.load.run(run), run.instance.replication_problem
+        if check and (problem := check()):
+            error = "; ".join(filter(None, [result.error, f"after a run, {problem}"]))
+            return replace(result, figures={}, error=error)
+        return result
 
 
 def _row(name: str, title: str, load: Workload) -> speed.Row:
     # Artemis's two JVMs share the cores, so they take longer than one to compile a row's code.
-    return speed.Row(name, title, Median(load), targets.NONE, baseline=None, warm_ups=3)
+    return speed.Row(name, title, WithReplicaCheck(load), targets.NONE, baseline=None, warm_ups=3)
 
 
 _SPEED_LOADS = {row.name: row.workload for row in speed.ROWS}

@@ -3,6 +3,7 @@
 from .baselines import BaselineRunner
 from .chart import draw
 from .features import FEATURE_ROWS
+from .race import race
 from .record import Record
 from .report import Report
 from .row import Row
@@ -23,5 +24,6 @@ __all__ = [
     "Timing",
     "draw",
     "queues",
+    "race",
     "streams",
 ]

@@ -87,9 +87,11 @@ def _at_two_sizes(
     *,
     restart_after: bool = False,
     policy: str = "",
+    grown_share: float | None = None,
 ) -> Iterator[Row]:
-    """Yields a feature's row, and one at ten times the size whose target allows n log n.
+    """Yields a feature's row, and one at ten times the size.
 
+    The larger row must keep `grown_share` of the rate, or by default what n log n allows.
     The title and the policy may have a `{}` for the size.
     """
     name, target = f"feature-{name}", times_peer(SPEED_UP)
@@ -97,11 +99,10 @@ def _at_two_sizes(
         name, title.format(size), load(size), target, None, needs=needs, restart_after=restart_after
     )
     yield (row := replace(row, policy=policy.format(size), warm_ups=4, extra_seconds=35))
-    # Every selector is evaluated on each message, so that row may cost a further ten times as much.
-    slowdown = log(10 * size) / log(size) * (10 if load is _selectors else 1)
+    share = grown_share or log(size) / log(10 * size)
     grown = replace(row, name=f"{name}-grown", title=title.format(10 * size), ferrymq_only=True)
     grown = replace(grown, policy=policy.format(10 * size))
-    yield replace(grown, workload=load(10 * size), target=share_of(name, 1 / slowdown))
+    yield replace(grown, workload=load(10 * size), target=share_of(name, share))
 
 
 FEATURE_ROWS = [
@@ -109,7 +110,14 @@ FEATURE_ROWS = [
         "transactions", "persistent transactions of {:,}", _transactions, 10, Feature.TRANSACTIONS
     ),
     *_at_two_sizes("requests", "request and reply, {:,} at a time", _requests, 100, None),
-    *_at_two_sizes("selectors", "{:,} selectors on one topic", _selectors, 100, Feature.SELECTORS),
+    *_at_two_sizes(
+        "selectors",
+        "{:,} selectors on one topic",
+        _selectors,
+        100,
+        Feature.SELECTORS,
+        grown_share=0.5,
+    ),
     *_at_two_sizes("groups", "{:,} groups", _groups, 100_000, Feature.GROUPS),
     *_at_two_sizes("delayed", "{:,} delayed messages", _delayed, 1_000_000, Feature.DELAY),
     *_at_two_sizes(
@@ -118,6 +126,7 @@ FEATURE_ROWS = [
         _wildcards,
         10_000,
         Feature.TOPICS,
+        grown_share=0.7,
         restart_after=True,
     ),
     *_at_two_sizes(

@@ -78,6 +78,7 @@ class Load:
         else:
             address_of = broker.stream if self.stream else broker.queue
             to = source = run.queue
+        yield from broker.generator_options
         yield f"--producer-url={run.url(scheme(producer, self.transport))}"
         yield f"--to={address_of(producer, to)}"
         for consumer in consumers:

@@ -1,8 +1,10 @@
 """The results file, from which the tables and the chart can be regenerated."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 BASELINES_KEY = "yardsticks"
@@ -28,6 +30,19 @@ class Result:
     """The feature that the broker lacks, if it cannot run the row."""
     took: float = 0
     """The wall-clock seconds that the row took."""
+
+
+def median_figures(runs: Sequence[Figures]) -> Figures:
+    """Returns the median of each figure, with the slowest and the fastest rate."""
+    medians = {name: median(run[name] for run in runs if name in run) for name in runs[0]}
+    rates = [run["rate"] for run in runs if "rate" in run]
+    return medians | ({"slowest": min(rates), "fastest": max(rates)} if len(rates) > 1 else {})
+
+
+def median_result(runs: Sequence[Result]) -> Result:
+    """Returns the first run that failed, or else the medians of all runs."""
+    failed = next((run for run in runs if run.error), None)
+    return failed or replace(runs[0], figures=median_figures([run.figures for run in runs]))
 
 
 @dataclass

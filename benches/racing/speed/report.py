@@ -1,10 +1,10 @@
 """Judges the results against the targets, and writes them as Markdown."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from ..brokers import NAMES, FerryMQ
+from ..brokers import NAMES, REFERENCES, FerryMQ
 from ..table import format_met, markdown_table
 from .record import Figures, Record, Result
 from .row import Kind, Row
@@ -52,22 +52,29 @@ class Report:
     def markdown(self) -> str:
         parts = [
             *map(self._table, Kind),
-            failures(self.rows, self.record, NAMES),
+            failures(self.rows, self.record, NAMES | REFERENCES),
             tally([self.met(row) for row in self.rows]),
         ]
         return "\n\n".join(filter(None, parts))
 
     def _target_inputs(self, row: Row, *, missing_is_best: bool) -> TargetInputs:
         peers = [self.figures(row.name, name) for name in NAMES if name != FerryMQ.name]
+        baseline, reference = self._baseline(row), self.figures(row.name, row.reference or "")
         return TargetInputs(
-            list(filter(None, peers)), self._baseline(row), self.figures, missing_is_best
+            list(filter(None, peers)), baseline, reference, self.figures, missing_is_best
         )
 
     def _baseline(self, row: Row) -> Figures:
         return row.baseline.figures(self.record.baselines) if row.baseline else {}
 
+    def _comparisons(self, row: Row) -> Iterator[str]:
+        """Yields the figures of the row's baseline and of its reference server."""
+        yield _headline(row.kind, self._baseline(row))
+        if row.reference and (figures := self.figures(row.name, row.reference)):
+            yield f"{REFERENCES[row.reference]}: {_headline(row.kind, figures)}"
+
     def _table(self, kind: Kind) -> str:
-        beside = {Kind.RATE: ["Baseline", "Times the best peer"], Kind.LATENCY: ["Relay"]}
+        beside = {Kind.RATE: ["Baseline", "Times the best peer"], Kind.LATENCY: ["Baseline"]}
         brokers = [NAMES[name] for name in self.brokers]
         heading = [kind.value, *brokers, *beside.get(kind, []), "Target", "Met"]
         return markdown_table(heading, (self._line(row) for row in self.rows if row.kind is kind))
@@ -76,7 +83,7 @@ class Report:
         results = self.record.results[row.name]
         cells = [row.title, *(cell(row.kind, results.get(name)) for name in self.brokers)]
         if row.kind is not Kind.IDLE:
-            cells.append(_headline(row.kind, self._baseline(row)))
+            cells.append("<br>".join(filter(None, self._comparisons(row))))
         if row.kind is Kind.RATE:
             best = self._target_inputs(row, missing_is_best=False).peer_rate
             rate = self.figures(row.name).get("rate")

@@ -28,6 +28,8 @@ class Row:
     needs: Feature | None = None
     ferrymq_only: bool = False
     """Whether only FerryMQ runs the row."""
+    reference: str | None = None
+    """The name of a reference server that runs the row too."""
     new_process: bool = False
     """Whether the row needs a broker process that has handled no messages."""
     plain_ports: bool = False

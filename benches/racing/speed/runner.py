@@ -41,6 +41,8 @@ class Runner:
                 broker = plain if row.plain_ports else with_transports
                 if row.ferrymq_only and not isinstance(broker, FerryMQ):
                     continue
+                if broker.is_reference and row.reference != broker.name:
+                    continue
                 if row.needs and row.needs not in broker.features:
                     yield row, Result(lacks=f"no {row.needs.value}")
                     continue

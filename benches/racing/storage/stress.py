@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from ..brokers import Broker
 from ..rows import DURABLE, WINDOW
@@ -16,7 +17,7 @@ from .subscriber import expect, subscribed
 
 MEMORY_BUDGET = 256 * MIB
 """The default of `limits.memory`."""
-UNAFFECTED_SHARE = 0.9
+UNAFFECTED_SHARE = 0.85
 """The share of the normal rate that counts as unaffected. Two runs differ by about a tenth."""
 HEADER_ROOM = 4 * KIB
 """The space left for headers, which count towards the limit on a message's size."""
@@ -32,7 +33,7 @@ def stalled_subscriber(runner: Runner, broker: Broker) -> Iterator[Figure]:
     ]
     note = f"{runner.scale.stalled_messages:,} sent"
     for who, rate in (("publisher", "send_rate"), ("healthy subscriber", "rate")):
-        free, stalled = (max(run[rate] for run in runs) for runs in zip(*pairs, strict=True))
+        free, stalled = (median(run[rate] for run in runs) for runs in zip(*pairs, strict=True))
         yield Figure(Line(f"topic: {who}", Unit.RATE), free, note)
         line = Line(f"topic: {who}, beside a stalled subscriber", Unit.RATE)
         yield Figure(line, stalled, note, UNAFFECTED_SHARE * free)

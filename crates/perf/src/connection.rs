@@ -16,6 +16,7 @@ use tokio_util::io::poll_read_buf;
 use super::Error;
 use super::amqp::AmqpClient;
 use super::client::{Client, Plan, Role};
+use super::nats::NatsClient;
 use super::openwire::OpenWireClient;
 use super::payload::Stamp;
 use super::producer::{Producer, Wait};
@@ -112,6 +113,7 @@ impl<'a> Connection<'a> {
         };
         let mut output = Output::default();
         let client: Box<dyn Client> = match plan.url.protocol {
+            _ if shared.options.nats => Box::new(NatsClient::new(shared, plan, &mut output)),
             Protocol::Stomp => Box::new(StompClient::new(shared, plan, &mut output)),
             Protocol::OpenWire => Box::new(OpenWireClient::new(shared, plan, &mut output)),
             Protocol::Amqp => Box::new(AmqpClient::new(shared, plan, &mut output)),

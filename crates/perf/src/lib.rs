@@ -8,6 +8,7 @@ mod amqp;
 mod client;
 mod connection;
 mod error;
+mod nats;
 mod openwire;
 mod options;
 mod payload;

@@ -201,6 +201,12 @@ pub struct Options {
     /// Add a capability, such as "queue" or "topic", to each AMQP source and target
     #[arg(long, help_heading = "Dialect", value_name = "NAME")]
     pub(super) capability: Vec<String>,
+    /// Speak core NATS to the URL's host and port, to compare with that broker. The addresses are
+    /// then subjects
+    #[arg(long, help_heading = "Dialect")]
+    #[arg(conflicts_with_all = ["persistent", "confirm", "ack", "body", "properties", "selector"])]
+    #[arg(conflicts_with_all = ["groups", "priorities", "replay", "delay", "receive_only"])]
+    pub(super) nats: bool,
 
     /// Fail when the run has made no progress for this long
     #[arg(long, help_heading = "Limits", value_name = "SECONDS", value_parser = seconds)]
