@@ -252,10 +252,9 @@ pub(super) fn run(options: Options) -> Result<(), Error> {
 
 fn serve(process: Arc<Process>) -> Result<(), Error> {
     let format = process.options.log_format;
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .thread_keep_alive(allocator::IDLE_THREAD_LIFE)
-        .enable_all()
-        .build()?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    ferrymq_net::busy_poll::enable(&mut builder)?;
+    let runtime = builder.thread_keep_alive(allocator::IDLE_THREAD_LIFE).enable_all().build()?;
     let served = runtime.block_on(async {
         // The handler is installed first, because by default SIGHUP ends the process. One that
         // arrives during start-up is acted on afterwards.

@@ -1,6 +1,7 @@
 //! The transports that carry a protocol's bytes, on accepted and outgoing connections: TCP, TLS and
 //! WebSocket. This crate also has the multicast datagrams by which brokers are discovered.
 
+pub mod busy_poll;
 mod credentials;
 mod dial;
 mod host_port;

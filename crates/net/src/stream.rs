@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -46,6 +47,15 @@ pub fn set_socket_options(socket: &TcpStream) {
     // These calls fail only on a dead socket, whose first read reports the error.
     let _ = socket.set_nodelay(true);
     let _ = SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE);
+}
+
+impl AsRawFd for Stream {
+    fn as_raw_fd(&self) -> RawFd {
+        match &self.socket {
+            Either::Left(plain) => plain.as_raw_fd(),
+            Either::Right(tls) => tls.get_ref().0.as_raw_fd(),
+        }
+    }
 }
 
 impl Stream {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ferrymq_jms::Destination;
 use ferrymq_store::QueueId;
@@ -18,6 +18,9 @@ use crate::retention::Replays;
 
 /// How soon a step of the wall clock is noticed while any timer is set.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long timers fire before other tasks get the thread. A yield costs far more than most timers.
+const TURN: Duration = Duration::from_micros(200);
 
 /// Holds at most one timer for each queue and for each window of duplicate ids, and the timer of
 /// the replays.
@@ -55,13 +58,14 @@ impl Timers {
 
     /// Fires each timer when it is due. It never returns.
     pub(crate) async fn run(&self, router: &Router) {
-        let mut wall_offset = Now::read().wall_offset();
+        let (mut wall_offset, mut turn_began) = (Now::read().wall_offset(), Instant::now());
         loop {
             let (now, has_new_first) = (Now::read(), self.has_new_first.notified());
             if std::mem::replace(&mut wall_offset, now.wall_offset()) != wall_offset {
                 self.follow_clock_step(router, now);
             }
             match self.fire_next(router, now) {
+                Ok(()) if turn_began.elapsed() < TURN => continue,
                 Ok(()) => tokio::task::yield_now().await,
                 Err(Some(due)) => {
                     let wait = due.since(now.monotonic).min(CLOCK_CHECK_INTERVAL);
@@ -69,6 +73,7 @@ impl Timers {
                 }
                 Err(None) => has_new_first.await,
             }
+            turn_began = Instant::now();
         }
     }
 

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrymq_system::{Budget, Permit, allocator};
+use ferrymq_system::{AdaptiveSpin, Budget, Permit, allocator};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::Error;
-use super::adaptive_spin::AdaptiveSpin;
 use super::compactor::{Compactor, Headroom};
 use super::encoder::Encoder;
 use super::journal::Journal;

@@ -14,7 +14,6 @@
 // The core modules have helpers that only the offline tools call.
 #![cfg_attr(not(feature = "tools"), allow(dead_code, unused_imports))]
 
-mod adaptive_spin;
 mod batch;
 mod checkpoint;
 mod checkpoint_record;

@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::Duration;
 
-use ferrymq_system::{Budget, Permit};
+use ferrymq_system::{AdaptiveSpin, Budget, Permit};
 use parking_lot::{Condvar, Mutex};
 
-use super::adaptive_spin::AdaptiveSpin;
 use super::record::{QueueOp, Record};
 use super::segment::BLOCK;
 

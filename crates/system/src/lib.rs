@@ -1,5 +1,6 @@
 //! Operating system services that every part of the broker uses: clocks, tasks, files and memory.
 
+mod adaptive_spin;
 pub mod allocator;
 mod budget;
 pub mod clock;
@@ -11,6 +12,7 @@ pub mod machine;
 mod spill;
 pub mod tasks;
 
+pub use adaptive_spin::AdaptiveSpin;
 pub use budget::{Budget, Permit, Request};
 pub use disk_space::DiskSpace;
 pub use file_watcher::FileWatcher;

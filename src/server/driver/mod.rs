@@ -16,7 +16,7 @@ use ferrymq_jms::{
     CloseReason, Condition, Connection, Context, Event, LoginRequest, LoginResult, Output, Phase,
     Refusal,
 };
-use ferrymq_net::Stream;
+use ferrymq_net::{Stream, busy_poll};
 use ferrymq_router::spool::{Admission, Progress, Spool};
 use ferrymq_router::{ClientSession, ConnectionMemory, poll_turns};
 use ferrymq_store::LeaderLease;
@@ -103,6 +103,7 @@ impl<'a> Driver<'a> {
         login_deadline: Instant,
         login_time: Duration,
     ) -> Self {
+        busy_poll::watch(stream);
         let now = Instant::now();
         Self {
             output: stream.new_output(),

@@ -33,7 +33,10 @@ fn a_message_meets_only_the_selectors_that_name_its_value() {
         let index = index_of((0..1000).map(form));
         assert_eq!(index.max_candidates(), 1, "{}", form(42));
         assert_eq!(candidates(&index, &[untyped("shard", "42"), string("kind", "order")]), [42]);
-        assert_eq!(candidates(&index, &[untyped("shard", "none"), string("kind", "order")]), [0; 0]);
+        assert_eq!(
+            candidates(&index, &[untyped("shard", "none"), string("kind", "order")]),
+            [0; 0]
+        );
     }
 }
 

@@ -1,7 +1,7 @@
-//! Adaptive spinning, which keeps the writer's thread awake between batches while that saves time.
+//! Adaptive spinning, which keeps a thread awake between two pieces of work while that saves time.
 //!
-//! A producer that waits for each confirmation sends its next message soon afterwards. Parking the
-//! writer and waking it again can take 50 µs, which on a fast disk is half as long as the sync.
+//! A client that waits for each answer sends its next request soon afterwards. Parking a thread and
+//! waking it again can take 50 µs, which on a fast disk is half as long as a sync.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,8 +11,9 @@ const MAX_SPIN: Duration = Duration::from_micros(200);
 /// If spinning never finds work, it is still tried once in this many waits.
 const MAX_PENALTY: u32 = 1024;
 
+/// Remembers how often spinning has found work, and spins only while it usually does.
 #[derive(Default)]
-pub(super) struct AdaptiveSpin {
+pub struct AdaptiveSpin {
     /// How many more waits go straight to sleep before spinning is tried again.
     skips: u32,
     /// The number of waits to skip after the next miss. It doubles after each spin that finds no
@@ -23,7 +24,7 @@ pub(super) struct AdaptiveSpin {
 impl AdaptiveSpin {
     /// Spins until `has_work` returns true or it is time to sleep. It yields to other threads
     /// meanwhile.
-    pub(super) fn spin_until(&mut self, has_work: impl Fn() -> bool) {
+    pub fn spin_until(&mut self, mut has_work: impl FnMut() -> bool) {
         if has_work() || !self.should_spin() {
             return;
         }
@@ -60,7 +61,7 @@ impl AdaptiveSpin {
 mod tests {
     use super::*;
 
-    /// Returns in how many of 10,000 waits the writer spins. `is_on_time` says in which waits the work
+    /// Returns in how many of 10,000 waits the thread spins. `is_on_time` says in which waits the work
     /// arrives in time.
     fn spins(spin: &mut AdaptiveSpin, is_on_time: impl Fn(u32) -> bool) -> usize {
         let mut spins = 0;
