@@ -217,12 +217,14 @@ fn each_of_many_selectors_on_a_topic_gets_exactly_its_messages() {
     let mut subscribers =
         expected.map(|(selector, _)| Stomp::consumer(&broker, topic, &[("selector", selector)]));
     let mut producer = Stomp::connect(&broker);
-    for shard in ["1", "01", "2", "x", "none"] {
+    // The first messages are routed without an index, and the later ones with it.
+    let rounds = 8;
+    for shard in ["1", "01", "2", "x", "none"].repeat(rounds) {
         producer.write("SEND", &[("destination", topic), ("shard", shard)], shard);
     }
     producer.disconnect();
     for (subscriber, (selector, texts)) in subscribers.iter_mut().zip(expected) {
-        assert_eq!(subscriber.texts(texts.len()), texts, "{selector}");
+        assert_eq!(subscriber.texts(rounds * texts.len()), texts.repeat(rounds), "{selector}");
         subscriber.expect_silence();
     }
 }

@@ -202,10 +202,12 @@ fn replays_that_run_together_stay_within_the_metadata_budget() {
 #[test]
 fn a_transactions_paged_out_messages_reach_the_subscriptions_that_begin_before_its_commit() {
     const COUNT: usize = 60;
-    for is_persistent in [true, false] {
+    // The early subscription is durable if it has a name. The two kinds have different ranges of ids.
+    for (is_persistent, early_name) in [(true, Some("early")), (true, None), (false, Some("early"))]
+    {
         let mut run = Run::new(|| Settings { memory: 1 << 20, ..retaining(1) });
         run.content = format!("persistent:{is_persistent}\n\n{}", "x".repeat(9000));
-        let mut early = run.subscribe(Some("early"), "odd = '0'").unwrap();
+        let mut early = run.subscribe(early_name, "odd = '0'").unwrap();
         let mut producer = run.connect();
         let transaction = producer.begin().unwrap();
         for number in 0..COUNT {

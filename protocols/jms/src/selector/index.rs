@@ -1,7 +1,7 @@
 //! An index of many selectors, so that a message meets only those that could match it.
 //!
-//! A selector such as `region = 'EU' AND price > 10` cannot match unless `region` has one value. The
-//! index files it under a hash of that value. Equal hashes prove nothing, so the caller still
+//! A selector such as `region = 'EU' AND price > 10` cannot match unless `region` has one value. It
+//! is indexed by a hash of that value. Equal hashes prove nothing, so the caller still
 //! evaluates each selector that the index returns.
 
 use std::hash::BuildHasher;
@@ -22,15 +22,16 @@ const MAX_VALUES: usize = 64;
 /// Finds the candidates for a message in a list of selectors, by their positions in that list.
 pub struct SelectorIndex {
     hasher: RandomState,
-    /// The variables under whose values selectors are filed.
-    variables: Vec<Variable>,
-    /// For the hash of a variable and a value, the part of `positions` that is filed under it.
-    buckets: HashMap<u64, Range<u32>>,
+    /// The variables by whose values selectors are indexed.
+    variables: Vec<(Variable, Buckets)>,
     positions: Vec<u32>,
     /// The positions that are candidates for every message.
     unindexed: Vec<u32>,
     max_candidates: usize,
 }
+
+/// For the key of each value of one variable, the range of positions that require that value.
+type Buckets = HashMap<u64, Range<u32>>;
 
 /// A condition that must hold for a selector to match: the variable has one of these values.
 struct Requirement<'a> {
@@ -61,7 +62,7 @@ impl SelectorIndex {
             *uses.entry(*key).or_default() += 1;
         }
 
-        let (mut filed, mut unindexed) = (HashMap::<_, Vec<_>>::default(), Vec::new());
+        let (mut indexed, mut unindexed) = (HashMap::<_, Vec<_>>::default(), Vec::new());
         for (position, choices) in (0..).zip(&choices) {
             // Of `type = 'order' AND shard = 7`, the test that the fewest selectors share is used.
             let sharing = |choice: &&Requirement<'_>| -> usize {
@@ -69,7 +70,7 @@ impl SelectorIndex {
             };
             match choices.iter().min_by_key(sharing) {
                 Some(Requirement { variable, keys }) => {
-                    filed
+                    indexed
                         .entry(*variable)
                         .or_default()
                         .extend(keys.iter().map(|key| (*key, position)));
@@ -78,10 +79,10 @@ impl SelectorIndex {
             }
         }
 
-        let (variables, buckets, positions) = Default::default();
+        let (variables, positions) = Default::default();
         let max_candidates = unindexed.len();
-        let mut index = Self { hasher, variables, buckets, positions, unindexed, max_candidates };
-        filed.into_iter().for_each(|(variable, entries)| index.add_variable(variable, entries));
+        let mut index = Self { hasher, variables, positions, unindexed, max_candidates };
+        indexed.into_iter().for_each(|(variable, entries)| index.add_variable(variable, entries));
         index
     }
 
@@ -94,35 +95,36 @@ impl SelectorIndex {
     /// occurs once, in no particular order.
     #[inline]
     pub fn candidates(&self, message: &SelectorInput<'_>) -> impl Iterator<Item = usize> {
-        let buckets = self.variables.iter().filter_map(|variable| {
-            self.buckets.get(&key(variable, message.get(variable), &self.hasher)?)
+        let buckets = self.variables.iter().filter_map(|(variable, buckets)| {
+            buckets.get(&key(variable, message.get(variable), &self.hasher)?)
         });
         let indexed =
             buckets.flat_map(|part| &self.positions[part.start as usize..part.end as usize]);
         self.unindexed.iter().chain(indexed).map(|position| *position as usize)
     }
 
-    /// Adds the keys and positions that are filed under one variable.
+    /// Adds the keys and positions that are indexed by one variable.
     fn add_variable(&mut self, variable: &Variable, mut entries: Vec<(u64, u32)>) {
         entries.sort_unstable();
-        let mut largest = 0;
+        let (mut buckets, mut largest) = (Buckets::default(), 0);
         for bucket in entries.chunk_by(|a, b| a.0 == b.0) {
             let start = self.positions.len() as u32;
             self.positions.extend(bucket.iter().map(|(_, position)| position));
-            self.buckets.insert(bucket[0].0, start..self.positions.len() as u32);
+            buckets.insert(bucket[0].0, start..self.positions.len() as u32);
             largest = largest.max(bucket.len());
         }
-        self.variables.push(variable.clone());
+        self.variables.push((variable.clone(), buckets));
         self.max_candidates += largest;
     }
 }
 
 impl HeapSize for SelectorIndex {
     fn heap_size(&self) -> usize {
-        let names: usize = self.variables.iter().map(Variable::heap_size).sum();
+        let variables = self.variables.iter().map(|(variable, buckets)| {
+            variable.heap_size() + heap::hash_table::<(u64, Range<u32>)>(buckets.capacity())
+        });
         let lists = self.positions.buffer_size() + self.unindexed.buffer_size();
-        let buckets = heap::hash_table::<(u64, Range<u32>)>(self.buckets.capacity());
-        self.variables.buffer_size() + names + lists + buckets
+        self.variables.buffer_size() + variables.sum::<usize>() + lists
     }
 }
 

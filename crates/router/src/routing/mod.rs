@@ -1,33 +1,22 @@
 //! Routes: the queues that a message joins when it is sent to a target.
 
-use std::hash::Hash;
+mod cache;
+mod lazy_index;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ferrymq_jms::heap::HeapSize;
 use ferrymq_jms::{Condition, Kind, Refusal, Selector, SelectorIndex, SelectorInput, Target};
 use ferrymq_store::QueueId;
 use ferrymq_system::Permit;
-use foldhash::HashMap;
 
+pub(crate) use self::cache::{RouteCache, SMALL_CACHE};
+use self::lazy_index::LazyIndex;
 use crate::Router;
 use crate::change::Change;
 use crate::policy::Policy;
 use crate::queue::Queue;
 use crate::subscriptions::{Publisher, Subscription};
-
-/// A route cache is emptied when it holds this many routes.
-const CACHE_CAPACITY: usize = 16 << 10;
-
-/// The same, while less than an eighth of the metadata budget is in use. Such large caches therefore
-/// never take more than that together.
-const LARGE_CACHE: usize = 256 << 10;
-
-/// A cache of this size is neither searched for outdated routes nor emptied to save metadata.
-pub(crate) const SMALL_CACHE: usize = 16;
-
-/// A route with fewer filtered queues than this evaluates all their selectors, and has no index.
-const MIN_INDEXED: usize = 4;
 
 /// The memory for a route with its entry in a cache, apart from its name and its queues.
 const ROUTE_SIZE: usize = size_of::<Route>() + 128;
@@ -47,23 +36,14 @@ pub(crate) struct Route {
     pub(crate) queues: Vec<Arc<Queue>>,
     /// How many of the queues have a filter.
     filtered: usize,
-    /// The index of the selectors of `queues`, if it rules any of them out.
-    selectors: Option<Box<SelectorIndex>>,
+    selectors: LazyIndex,
     /// How many of the queues are durable.
     pub(crate) durable: usize,
-    /// The id of the newest subscription that the target had when the route was first found.
-    newest_subscription: QueueId,
+    /// The ids of the newest non-durable and the newest durable subscription that the target had when
+    /// the route was first found. The two kinds take their ids from different ranges.
+    newest_subscriptions: [QueueId; 2],
     remote_filters: Vec<RemoteFilter>,
     memory: Permit,
-}
-
-/// The routes that one sender has used.
-///
-/// Outdated routes are dropped whenever the cache has doubled. They would keep deleted queues in
-/// memory, such as every temporary queue that a responder has ever answered.
-pub(crate) struct RouteCache<K> {
-    prune_at: usize,
-    routes: HashMap<K, Arc<Route>>,
 }
 
 impl Route {
@@ -102,14 +82,17 @@ impl Route {
         };
         let memory = change.router.resources.metadata().charge(0);
         let (target, filtered, durable) = (target.clone(), 0, 0);
-        let newest = queues.iter().rfind(|queue| queue.subscription().is_some());
+        let mut newest_subscriptions = [0; 2];
+        for queue in queues.iter().filter(|queue| queue.subscription().is_some()) {
+            newest_subscriptions[usize::from(!queue.is_transient())] = queue.id;
+        }
         let route = Self {
-            newest_subscription: newest.map_or(0, |queue| queue.id),
+            newest_subscriptions,
             target,
             version,
             checked_at,
             policy,
-            selectors: index_selectors(&queues),
+            selectors: LazyIndex::default(),
             queues,
             filtered,
             durable,
@@ -144,7 +127,7 @@ impl Route {
     /// Returns the most queues that one message can join.
     #[inline]
     pub(crate) fn max_copies(&self) -> usize {
-        self.selectors.as_ref().map_or(self.queues.len(), |index| index.max_candidates())
+        self.selectors.get().map_or(self.queues.len(), SelectorIndex::max_candidates)
     }
 
     /// Calls `each` with every queue that takes a message from these publishers, in no particular
@@ -157,7 +140,7 @@ impl Route {
         each: impl FnMut(&'a Arc<Queue>),
     ) {
         let admits = |queue: &&Arc<Queue>| self.admits(queue, message, from);
-        match &self.selectors {
+        match self.selectors.for_message(&self.queues, &self.memory) {
             Some(index) => {
                 let candidates = index.candidates(message).map(|position| &self.queues[position]);
                 candidates.filter(admits).for_each(each);
@@ -176,7 +159,7 @@ impl Route {
             checked_at: self.checked_at.load(Ordering::Relaxed).into(),
             policy: Arc::clone(&self.policy),
             queues,
-            selectors: None,
+            selectors: LazyIndex::default(),
             remote_filters: Vec::new(),
             memory: self.memory.budget().charge(0),
             ..*self
@@ -199,7 +182,7 @@ impl Route {
             checked_at: current.checked_at.load(Ordering::Relaxed).into(),
             policy: Arc::clone(&self.policy),
             queues,
-            selectors: None,
+            selectors: LazyIndex::default(),
             remote_filters: Vec::new(),
             memory: self.memory.budget().charge(0),
             ..*self
@@ -209,7 +192,8 @@ impl Route {
 
     /// Returns whether `queue` is a subscription that has begun since the route was first found.
     pub(crate) fn is_late(&self, queue: &Queue) -> bool {
-        queue.id > self.newest_subscription && queue.subscription().is_some()
+        let newest = self.newest_subscriptions[usize::from(!queue.is_transient())];
+        queue.id > newest && queue.subscription().is_some()
     }
 
     /// Returns whether one of the route's queues takes a message from these publishers.
@@ -235,42 +219,8 @@ impl Route {
         let filtered = self.queues.iter().filter(|queue| queue.filter().is_some()).count();
         self.filtered = filtered + self.remote_filters.len();
         self.durable = self.queues.iter().filter(|queue| queue.durable).count();
-        let queues = self.queues.capacity() * size_of::<Arc<Queue>>() + self.selectors.heap_size();
+        let queues = self.queues.capacity() * size_of::<Arc<Queue>>();
         self.memory.resize(ROUTE_SIZE + self.target.destination.name().len() + queues);
         self
-    }
-}
-
-fn index_selectors(queues: &[Arc<Queue>]) -> Option<Box<SelectorIndex>> {
-    let selectors = || queues.iter().map(|queue| queue.filter()?.selector.as_ref());
-    let index = selectors().flatten().nth(MIN_INDEXED - 1).map(|_| SelectorIndex::new(selectors()));
-    index.filter(|index| index.max_candidates() < queues.len()).map(Box::new)
-}
-
-impl<K> Default for RouteCache<K> {
-    fn default() -> Self {
-        Self { prune_at: SMALL_CACHE, routes: HashMap::default() }
-    }
-}
-
-impl<K: Hash + Eq> RouteCache<K> {
-    #[inline]
-    pub(crate) fn get(&self, key: &K, router: &Router) -> Option<Arc<Route>> {
-        self.routes.get(key).filter(|route| route.is_current(router)).cloned()
-    }
-
-    pub(crate) fn insert(&mut self, key: K, route: Route, router: &Router) -> Arc<Route> {
-        let capacity = match route.memory.budget() {
-            budget if budget.available() == 0 => SMALL_CACHE,
-            budget if budget.used() < budget.limit() / 8 => LARGE_CACHE,
-            _ => CACHE_CAPACITY,
-        };
-        if self.routes.len() >= capacity {
-            *self = Self::default();
-        } else if self.routes.len() >= self.prune_at {
-            self.routes.retain(|_, route| route.is_current(router));
-            self.prune_at = SMALL_CACHE.max(2 * self.routes.len());
-        }
-        Arc::clone(self.routes.entry(key).insert_entry(route.into()).get())
     }
 }
