@@ -5,18 +5,11 @@ import json
 import pytest
 
 from harness.api import call
-from harness.backlog import depths, fill
+from harness.backlog import SLOW_SELECTOR, depths, fill, fill_slow
+from harness.client import wait_until
 from harness.console import PREVIEWS, queue
 
 pytestmark = pytest.mark.xdist_group("console")
-
-# With `fill_slow`, this selector takes minutes to search a queue. It matches the first 3 messages.
-SLOW_SELECTOR = " OR ".join(["pad IS NULL", *["pad LIKE '%a_a_a_a_b%'"] * 100])
-
-
-def fill_slow(broker):
-    fill(broker, "/queue/q", ["first"] * 3)
-    fill(broker, "/queue/q", ["other"] * 20_000, f"pad:{'a' * 500}\n")
 
 
 def search(page, **fields: str):
@@ -148,3 +141,19 @@ def test_an_empty_list_shows_the_messages_that_arrive_although_the_queue_has_con
     stomp.send("/queue/q", "later", delay=600_000)
     page.update_now()
     page.expect(PREVIEWS, "later")
+
+
+@pytest.mark.parametrize("action", ["count", "copy"])
+def test_a_message_that_is_requeued_during_a_job_is_taken_once(broker, stomp, action):
+    fill(broker, "/queue/q", ["other"] * 400, f"pad:{'a' * 500}\n")
+    fill(broker, "/queue/q", ["last"])
+    consumer = stomp.subscribe("/queue/q", selector="pad IS NULL")
+    consumer.receive()
+    request = {"selector": SLOW_SELECTOR, "background": True}
+    request |= {"to": "copies"} if action == "copy" else {}
+    job = "jobs/" + call(broker, "POST", f"queues/q/{action}", json.dumps(request))[1]["id"]
+    wait_until(lambda: call(broker, "GET", job)[1]["done"] > 0, "the held message to be found")
+    consumer.close()
+    wait_until(lambda: call(broker, "GET", job)[1]["state"] == "finished", "the end of the job")
+    result = call(broker, "GET", job)[1]
+    assert (result["done"], result["examined"]) == (1, 401)

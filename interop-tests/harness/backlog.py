@@ -7,6 +7,9 @@ from urllib.parse import quote
 from .api import call
 from .client import TIMEOUT_SECONDS
 
+# With `fill_slow`, this selector takes minutes to search a queue. It matches the first 3 messages.
+SLOW_SELECTOR = " OR ".join(["pad IS NULL", *["pad LIKE '%a_a_a_a_b%'"] * 100])
+
 
 def fill(broker, address: str, bodies: Iterable[str], headers: str = ""):
     """Sends a non-persistent message for each body, with its position in the property `n`."""
@@ -17,6 +20,11 @@ def fill(broker, address: str, bodies: Iterable[str], headers: str = ""):
     with socket.create_connection(("127.0.0.1", broker.port), TIMEOUT_SECONDS) as stream:
         stream.sendall(f"CONNECT\n\n\0{frames}DISCONNECT\nreceipt:all\n\n\0".encode())
         assert b"receipt-id:all" in stream.makefile("rb").read()
+
+
+def fill_slow(broker):
+    fill(broker, "/queue/q", ["first"] * 3)
+    fill(broker, "/queue/q", ["other"] * 20_000, f"pad:{'a' * 500}\n")
 
 
 def reject(broker, queue: str, reasons: list[str]):

@@ -117,7 +117,7 @@ impl RunningAction {
         Ok(Self { manager, source, action, target, targets, effects, report })
     }
 
-    pub(super) fn source(&self) -> &Queue {
+    pub(super) fn source(&self) -> &Arc<Queue> {
         &self.source
     }
 
@@ -146,6 +146,9 @@ impl RunningAction {
         let (router, source) = (Arc::clone(self.manager.router()), Arc::clone(&self.source));
         let (target, deletes) = (self.target.clone(), matches!(self.action, Action::Delete));
         let mut scan = Scan::new(&router, &source, selection, limit);
+        if !matches!(self.action, Action::Copy(_)) {
+            scan.allow_repeats();
+        }
         while self.report.done < limit
             && let Some(mut batch) = tracker.next_batch(&mut scan, !deletes).await?
         {

@@ -69,6 +69,8 @@ pub(super) struct Scan<'a> {
     selection: &'a Selection,
     /// The ids that have not been found yet.
     missing: Option<HashSet<MessageId>>,
+    /// Without this, the scan finds a message again if it is requeued meanwhile.
+    seen: Option<SeenMessages>,
     limit: ScanLimit,
     /// Messages with a lower sequence number are left out.
     first_seq: Seq,
@@ -81,6 +83,29 @@ pub(super) struct Scan<'a> {
     pub(super) examined: usize,
     /// The total size of those messages.
     pub(super) examined_bytes: usize,
+}
+
+/// The unacknowledged and delayed messages that a scan has passed. Only those can move ahead of its
+/// cursor, because a ready message always returns to the same position.
+struct SeenMessages {
+    /// A sparse bitmap of sequence numbers, with one word for each 64 of them.
+    words: HashMap<Seq, u64>,
+    metadata: Permit,
+}
+
+impl SeenMessages {
+    /// Removes the messages that have been seen before from `found`, and records the others.
+    fn remove_repeats(&mut self, found: &mut Vec<ScannedMessage>) {
+        found.retain(|scanned| {
+            let (index, bit) = (scanned.seq / 64, 1 << (scanned.seq % 64));
+            let is_new = self.words.get(&index).is_none_or(|word| word & bit == 0);
+            if scanned.at.stage() != Stage::Ready {
+                *self.words.entry(index).or_default() |= bit;
+            }
+            is_new
+        });
+        self.metadata.resize(self.words.capacity() * size_of::<(Seq, u64)>());
+    }
 }
 
 impl<'a> Scan<'a> {
@@ -107,6 +132,10 @@ impl<'a> Scan<'a> {
             queue,
             selection,
             missing: selection.ids.as_ref().map(|ids| ids.iter().copied().collect()),
+            seen: Some(SeenMessages {
+                words: HashMap::default(),
+                metadata: router.resources.metadata().charge(0),
+            }),
             limit,
             first_seq: 0,
             next: Some(from),
@@ -120,6 +149,12 @@ impl<'a> Scan<'a> {
     /// Limits the scan to the messages whose sequence numbers are in `seqs`.
     pub(super) fn within(self, seqs: Range<Seq>) -> Self {
         Self { first_seq: seqs.start, limit: ScanLimit { end: seqs.end, ..self.limit }, ..self }
+    }
+
+    /// Makes the scan return a message again if it is requeued meanwhile. An action that removes
+    /// messages thus gets another chance at one that a consumer held.
+    pub(super) fn allow_repeats(&mut self) {
+        self.seen = None;
     }
 
     /// Returns the number of ids that have not been found.
@@ -144,6 +179,9 @@ impl<'a> Scan<'a> {
         let bytes = if needs_messages || is_selective { self.limit.bytes } else { usize::MAX };
         let (mut found, next) = self.queue.lock().scan(from, ScanLimit { bytes, ..self.limit });
         found.retain(|scanned| scanned.seq >= self.first_seq);
+        if let Some(seen) = &mut self.seen {
+            seen.remove_repeats(&mut found);
+        }
         self.limit.messages = BATCH_MESSAGES.min(2 * self.limit.messages);
         self.examined += found.len();
         self.examined_bytes += found.iter().map(|scanned| scanned.size).sum::<usize>();

@@ -235,7 +235,7 @@ impl Counter {
         started: i64,
         full_count: FullCount,
     ) -> Count {
-        // A scan misses or repeats a letter that is delivered or requeued meanwhile.
+        // A scan can miss a letter that is delivered or requeued meanwhile.
         let has_each_once = tally.letters() == contents.depth();
         let may_hide_large_group =
             tally.others() - full_count.others > tally.letters() / MAX_GROUPS;
