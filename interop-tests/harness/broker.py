@@ -109,6 +109,11 @@ class Broker:
         self.stop()
         self.start()
 
+    def start_on_same_http_port(self):
+        """Starts the broker where a page from before its end finds it. Later starts do so too."""
+        self._command[self._command.index("--http") + 1] = self._http
+        self.start()
+
     def crash(self):
         """Kills the broker with SIGKILL, and starts it again on the same data."""
         self.kill()

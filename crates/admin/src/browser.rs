@@ -15,6 +15,9 @@ use crate::extract::peer_info;
 
 const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
+/// The console's script sends this header with a form that it posts by itself to follow a job.
+const BACKGROUND: HeaderName = HeaderName::from_static("ferrymq-background");
+
 /// A browser lets only an `https://` page set a cookie whose name has this prefix.
 const SECURE_PREFIX: &str = "__Secure-";
 
@@ -88,7 +91,8 @@ impl<'a> Browser<'a> {
         if ids.is_empty() || !authenticator.has_users() {
             return Session::Absent;
         }
-        let is_by_user = self.is_navigating() || !self.0.method.is_safe();
+        let is_submitted = !self.0.method.is_safe() && self.header(BACKGROUND).is_none();
+        let is_by_user = self.is_navigating() || is_submitted;
         let activity = if is_by_user { Activity::ByUser } else { Activity::Background };
         let resume = |id: &String| authenticator.resume_session(peer_info(self.0), id, activity);
         ids.iter().find_map(resume).map_or(Session::Ended, Session::Open)

@@ -53,11 +53,15 @@ pub(super) fn progress_dialog(
 /// Renders the actions on a queue that are running, or that ended while nobody was watching. `back`
 /// has the form fields that lead back to the current page.
 pub(super) fn queue_jobs(manager: &Manager, queue_ref: &QueueRef, back: &[(&str, &str)]) -> Markup {
-    let mut jobs = manager.jobs();
+    let (mut jobs, own_name) = (manager.jobs(), manager.user().name());
     jobs.retain(|job| job.action.is_some() && !job.is_reported && job.queue_ref == *queue_ref);
     html! {
         @for job in jobs {
             div.progress.job data-key=(job.id) {
+                @let other_user = job.user.as_ref().filter(|user| Some(*user) != own_name);
+                @if let Some(user) = other_user {
+                    span.muted { "Started by " (clip(user, 100)) }
+                }
                 @if job.progress.is_running() {
                     (job_bar(&job))
                     (button(&job_link(&job), "small", "Stop", &[back, &[("stop", "yes")]].concat()))

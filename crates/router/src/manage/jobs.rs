@@ -3,8 +3,8 @@
 //! A job runs with the permissions of the user who started it. Only that user and administrators
 //! can see it. Jobs are not stored, so a restart ends them between two batches.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use ferrymq_auth::{Permission, User};
@@ -67,6 +67,7 @@ struct Job {
     /// The state of the job when it started.
     initial: JobSnapshot,
     owner: Arc<User>,
+    queue: Weak<Queue>,
     tracker: ProgressTracker,
     last_request: AtomicTime,
     is_reported: AtomicBool,
@@ -129,14 +130,24 @@ impl Manager {
     }
 
     fn can_see_job(&self, job: &Job) -> bool {
-        self.user().is_admin() || self.user().continues(&job.owner)
+        self.user().is_admin() || self.user().continues(&job.owner) || self.has_lost_action(job)
+    }
+
+    /// Returns whether the job is an action that this user began before being revoked, as by a new
+    /// password. The user must be able to learn that the action was cut short.
+    fn has_lost_action(&self, job: &Job) -> bool {
+        job.initial.action.is_some()
+            && job.owner.is_revoked()
+            && job.owner.name() == self.user().name()
+            && job.queue.upgrade().is_some_and(|queue| self.can_see(&queue))
     }
 
     fn find_job(&self, id: Uuid) -> Result<Arc<Job>, Refusal> {
         let jobs = self.router().jobs.0.lock();
         let job = jobs.iter().find(|job| job.initial.id == id && self.can_see_job(job));
         job.cloned().ok_or_else(|| {
-            let reason = format!("there is no job {id}: it has ended, or the broker has restarted");
+            let reason =
+                format!("there is no job {id}: it has ended, or a restart has cut it short");
             Condition::NotFound.because(reason)
         })
     }
@@ -144,7 +155,7 @@ impl Manager {
     fn add_job(
         &self,
         queue_ref: &QueueRef,
-        queue: &Queue,
+        queue: &Arc<Queue>,
         action: Option<Action>,
     ) -> Result<Arc<Job>, Refusal> {
         let initial = JobSnapshot {
@@ -160,6 +171,7 @@ impl Manager {
         let job = Arc::new(Job {
             initial,
             owner: Arc::clone(self.user()),
+            queue: Arc::downgrade(queue),
             tracker: ProgressTracker::default(),
             last_request: AtomicTime::default(),
             is_reported: AtomicBool::new(false),

@@ -8,6 +8,8 @@ const POLL_TIMEOUT_MS = 10000;
 const TYPING_MS = 150;
 const POINTER_IDLE_MS = 3000;
 const TOAST_MS = 7000;
+// This header marks a form that the script posts by itself, which does not extend the session.
+const BACKGROUND = { "FerryMQ-Background": "yes" };
 
 const root = document.documentElement;
 const pick = (selector, within = document) => within.querySelector(selector);
@@ -185,8 +187,8 @@ function toast(text, isFailure = false) {
   toastTimer = setTimeout(() => (pick("#toast").textContent = ""), TOAST_MS);
 }
 
-const send = (url, body) =>
-  load(url, { method: "POST", body }).catch(() => ({
+const send = (url, body, options) =>
+  load(url, { method: "POST", body, ...options }).catch(() => ({
     failure: "The broker did not answer, so this may or may not have been done.",
   }));
 
@@ -220,21 +222,40 @@ async function showResponse(form, url, { page, failure }) {
 }
 
 // Posts the form of a progress dialog until its job has ended or the dialog is closed. The broker
-// holds each request for a moment, so the loop needs no timer.
+// holds each request for a moment, so the loop needs no timer while the broker answers.
 async function followProgress(form) {
-  const url = form.getAttribute("action");
+  const [url, stop] = [form.getAttribute("action"), new AbortController()];
+  // Stop is the form's only button. It interrupts the current request, so that it is sent at once.
+  form.addEventListener("submit", () => stop.abort());
   for (;;) {
-    const body = new URLSearchParams(new FormData(form));
-    if (form.ariaBusy) body.set("stop", "yes");
-    const response = await send(url, body);
+    const [body, isStopping] = [new URLSearchParams(new FormData(form)), stop.signal.aborted];
+    if (isStopping) body.set("stop", "yes");
+    const options = isStopping ? {} : { headers: BACKGROUND, signal: stop.signal };
+    const response = await send(url, body, options);
+    if (stop.signal.aborted && !isStopping) continue;
     const next = !response.failure && pick("[data-question]", response.page);
-    if (next && !form.checkVisibility()) return schedule(0);
-    if (!next || !next.hasAttribute("data-progress")) {
+    const isOpen = form.checkVisibility();
+    if (next && !isOpen) return schedule(0);
+    if (response.failure && isOpen) {
+      if (response.status) return showEndOfProgress(form, response.failure);
+      showAlert(form, "The broker is not answering, so this progress is out of date.", "warning");
+      await new Promise((resume) => setTimeout(resume, POLL_MS));
+    } else if (next && next.hasAttribute("data-progress")) {
+      morphChildren(form, next);
+    } else {
       form.closest("dialog")?.close();
       return showResponse(form, url, response);
     }
-    morphChildren(form, next);
   }
+}
+
+// Leaves the reason why a job was cut short in its dialog. The user may not be watching a long job,
+// and would miss a toast.
+function showEndOfProgress(form, failure) {
+  pickAll("[data-running], p, button", form).forEach((node) => node.remove());
+  form.ariaBusy = null;
+  showAlert(form, failure, "bad");
+  pick("[data-cancel]", form).focus();
 }
 
 // Shows an error or a warning inside the form if it has fields that the user can correct, and
@@ -243,6 +264,7 @@ function showAlert(form, text, tone) {
   if (!form.matches(".card") || !form.checkVisibility()) return toast(text, true);
   const callout = document.createElement("p");
   Object.assign(callout, { className: `callout ${tone} whole`, role: "alert", textContent: text });
+  pick(".callout[role=alert]", form)?.remove();
   form.lastElementChild.before(callout);
   // The toast of an earlier success would contradict the alert.
   toast("");
@@ -302,7 +324,7 @@ addEventListener("submit", (event) => {
   const { target: form, submitter } = event;
   if (form.getAttribute("method") !== "post" || (submitter ?? form).closest("[data-navigates]")) return;
   event.preventDefault();
-  // A progress dialog is posted continually, and its only button marks the next request.
+  // A progress dialog is posted by `followProgress`.
   if (form.hasAttribute("data-progress")) form.ariaBusy = "true";
   else post(form, submitter);
 });
