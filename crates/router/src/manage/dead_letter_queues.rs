@@ -26,7 +26,7 @@ impl Manager {
     /// queue's settings name as a dead-letter or expiry queue. The order of `query` is not used.
     pub async fn queues_with_dead_letters(&self, query: &ListQuery) -> DeadLetterQueues {
         let (names, of_visible_sources) = self.dead_letter_targets().await;
-        let search = query.search.trim().to_lowercase();
+        let search = query.search_text();
         let (mut visible, mut forbidden) = (Vec::new(), Vec::new());
         for (name, queue) in names {
             consume_budget().await;
@@ -47,6 +47,12 @@ impl Manager {
             items.extend(self.queue(name.name()).await);
         }
         DeadLetterQueues { page: Page { items, next, total }, forbidden }
+    }
+
+    /// Returns the number of messages in all queues that [`Self::queues_with_dead_letters`] lists.
+    pub async fn waiting_dead_letters(&self) -> usize {
+        let (queues, _) = self.dead_letter_targets().await;
+        queues.values().filter(|queue| self.can_see(queue)).map(|queue| queue.lock().depth()).sum()
     }
 
     /// Returns the queues that take dead letters, and the names of those that a queue or

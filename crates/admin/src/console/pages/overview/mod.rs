@@ -33,7 +33,7 @@ pub(in crate::console) async fn show(
     let content = html! {
         (heading(None, "Overview", about))
         div #shortage .stack data-live { (notices::all(&manager, &context, &broker, &quotas)?) }
-        (totals(&broker))
+        (totals(&broker, manager.waiting_dead_letters().await))
         div.pair.uneven {
             (needs_a_look::card(&manager, &broker).await)
             section.card {
@@ -46,7 +46,9 @@ pub(in crate::console) async fn show(
     Ok(HtmlPage::new(NavSection::OVERVIEW, "Overview", content).live().into_response())
 }
 
-fn totals(broker: &BrokerSnapshot) -> Markup {
+/// Renders the tiles. Unlike the broker's own figure, `dead_letters` covers every queue on the page
+/// that its tile links to, whatever the queue's name.
+fn totals(broker: &BrokerSnapshot, dead_letters: usize) -> Markup {
     let figures = &broker.figures;
     let link = |section: NavSection, number| html! { a href=(section.link()) { (count(number)) } };
     let since_start = count(figures.counts.dead_lettered) + " since start";
@@ -55,7 +57,7 @@ fn totals(broker: &BrokerSnapshot) -> Markup {
             (tile("Messages", count(figures.messages), size(figures.bytes)))
             (tile("Unacked", count(figures.unacknowledged),
                 count(figures.delayed) + " delayed"))
-            (tile("Dead letters", link(NavSection::DEAD_LETTERS, broker.dead_letters), since_start))
+            (tile("Dead letters", link(NavSection::DEAD_LETTERS, dead_letters), since_start))
             (tile("Queues", link(NavSection::QUEUES, broker.queues),
                 format!("oldest {}", oldest(figures))))
             (tile("Topics", link(NavSection::TOPICS, broker.topics),
