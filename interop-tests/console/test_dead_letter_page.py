@@ -137,3 +137,12 @@ def test_counts_are_true_or_else_marked_as_incomplete(page, broker):
     call(broker, "POST", "queues/stale/delete", '{"limit": 30000}')
     page.click("#pulse")
     wait_until(lambda: shows("10,000"), "the second count")
+
+
+def test_a_reason_that_the_broker_has_cut_says_so(page, broker):
+    reject(broker, "orders", ["é" * 500, "é" * 501])
+    for index, reason in enumerate(["é" * 500, "é" * 500 + "…"]):
+        page.go(queue("DLQ.orders"))
+        page.click(f"td.preview a >> nth={index}")
+        page.wait_for(".callout", reason)
+        assert ("…" in page.text(".callout")) == reason.endswith("…")

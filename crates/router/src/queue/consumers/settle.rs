@@ -214,8 +214,10 @@ impl Consumers {
                 messages.release(seq, entry, id, is_attached, effects);
             }
             Outcome::Rejected { reason } if messages.may_dead_letter(&entry) => {
-                let detail =
-                    reason.as_ref().map(|reason| format!(": {reason:.MAX_REASON_LENGTH$}"));
+                let detail = reason.as_ref().map(|reason| {
+                    let is_cut = reason.chars().nth(MAX_REASON_LENGTH).is_some();
+                    format!(": {reason:.MAX_REASON_LENGTH$}{}", if is_cut { "…" } else { "" })
+                });
                 let reason = format!("rejected by a consumer{}", detail.unwrap_or_default());
                 messages.dead_letter(seq, entry, Cause::Failed(reason), effects);
             }
