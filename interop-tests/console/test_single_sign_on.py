@@ -181,3 +181,12 @@ def test_check_names_a_wrong_setting(tmp_path, settings, cause):
     (tmp_path / "users.toml").write_text(f"{table}\n{settings}")
     status, printed = ferrymq("check", "--data-dir", tmp_path)
     assert (status, cause in printed) == (1, True), printed
+
+
+def test_a_link_on_another_site_does_not_undo_logging_out(page, issuer, console):
+    sign_on(page, "ann")
+    page.expect(".user", "ann")
+    page.press("Log out", ".sidebar")
+    page.go(f"{issuer.url}/.well-known/openid-configuration")
+    page.run(f"location.href = {json.dumps(console + 'sso')}")
+    page.wait_for("[name=account]")

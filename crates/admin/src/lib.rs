@@ -11,6 +11,7 @@ mod browser;
 #[cfg(feature = "console")]
 mod console;
 mod context;
+mod dead_letter_origins;
 mod download;
 mod error;
 mod extract;
@@ -22,7 +23,6 @@ mod links;
 mod message;
 mod metrics;
 mod names;
-mod origins;
 mod reload;
 mod renderings;
 mod replicas;

@@ -32,7 +32,7 @@ pub(crate) struct Counter(AtomicU64);
 pub(crate) struct Ids {
     epoch: u64,
     /// The next id that continues the journal's. Without it, all ids are transient.
-    compact: Option<Counter>,
+    journaled: Option<Counter>,
     transient: Counter,
     serials: Counter,
 }
@@ -78,11 +78,11 @@ impl Ids {
             transient += xxh3_64(&epoch.to_le_bytes()) % MAX_JUMP;
         }
         // Once the journal has stored a transient id, the ids after it belong to an earlier run.
-        let compact = first_unstored.filter(|first| *first < MIN_TRANSIENT_ID);
+        let journaled = first_unstored.filter(|first| *first < MIN_TRANSIENT_ID);
         let counter = |first: u64| Counter(first.into());
         Self {
             epoch,
-            compact: compact.map(counter),
+            journaled: journaled.map(counter),
             transient: counter(transient),
             serials: counter(first_serial),
         }
@@ -97,7 +97,7 @@ impl Ids {
     /// Returns a new id for a queue or a consumer. A later run may use it again, unless the journal
     /// stores it.
     pub(crate) fn next(&self) -> u64 {
-        self.compact.as_ref().unwrap_or(&self.transient).add(1)
+        self.journaled.as_ref().unwrap_or(&self.transient).add(1)
     }
 
     /// Returns a new id for a connection or a non-durable subscription. No later run uses it again.

@@ -18,7 +18,7 @@ use crate::disk::{Disk, Log};
 use crate::duplicates::DuplicateDetector;
 use crate::effects::Effects;
 use crate::live_settings::LiveSettings;
-use crate::manage::{self, Censuses, HourHistory, Jobs, StatsCache};
+use crate::manage::{self, HourHistory, Jobs, ReasonCache, StatsCache};
 use crate::network::{LinkError, Network, NodeName, NodeReport, NodeSettings};
 use crate::policy::{DeclaredQueue, DeclaredSubscription, PolicyRule, TopicPattern};
 use crate::queue::{Queue, QueueChanges, State};
@@ -112,7 +112,7 @@ pub struct Router {
     /// Operators' requests hold this lock across awaits. No client session takes it.
     pub(crate) stats_cache: tokio::sync::Mutex<StatsCache>,
     pub(crate) jobs: Jobs,
-    pub(crate) censuses: Censuses,
+    pub(crate) reason_cache: ReasonCache,
     pub(crate) hour_history: parking_lot::Mutex<HourHistory>,
     /// The leader lease, if another broker could take the journal over.
     lease: Option<Arc<LeaderLease>>,
@@ -321,7 +321,7 @@ impl Router {
             counts: MessageCounts::default(),
             queue_changes: QueueChanges::default(),
             jobs: Jobs::default(),
-            censuses: Censuses::default(),
+            reason_cache: ReasonCache::default(),
             hour_history: HourHistory::default().into(),
             lease: None,
         }

@@ -8,8 +8,8 @@ use utoipa_axum::routes;
 
 use super::jobs::WaitParams;
 use super::types::{JsonResult, Routes, SearchParams};
+use crate::dead_letter_origins::OriginSubscriptions;
 use crate::extract::{NameParam, QueryParams};
-use crate::origins::OriginSubscriptions;
 use crate::views::destinations::QueueView;
 
 /// The dead-letter and expiry queues that have messages.

@@ -7,9 +7,9 @@ use ferrymq_auth::{Permission, User};
 use maud::{DOCTYPE, Markup, html};
 
 use super::assets;
+use super::console_user::ConsoleUser;
 use super::format::{clip, sentence};
 use super::urls::Link;
-use super::visitor::Visitor;
 use crate::error::Error;
 
 /// An entry of the navigation sidebar.
@@ -154,8 +154,8 @@ impl HtmlPage {
         if *status == StatusCode::SERVICE_UNAVAILABLE { page.live() } else { page }
     }
 
-    /// Renders the whole HTML document. Without a `visitor`, the navigation is empty.
-    fn render(&self, visitor: Option<&Visitor>) -> Markup {
+    /// Renders the whole HTML document. Without a `viewer`, the navigation is empty.
+    fn render(&self, viewer: Option<&ConsoleUser>) -> Markup {
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -170,7 +170,7 @@ impl HtmlPage {
                 }
                 body {
                     a.skip href="#main" { "Skip to content" }
-                    (self.sidebar(visitor))
+                    (self.sidebar(viewer))
                     div.sheet {
                         p #away role="alert" hidden {}
                         main #main tabindex="-1" data-poll=[&self.poll] { (self.content) }
@@ -182,8 +182,8 @@ impl HtmlPage {
         }
     }
 
-    fn sidebar(&self, visitor: Option<&Visitor>) -> Markup {
-        let user = visitor.map(|visitor| &*visitor.user);
+    fn sidebar(&self, viewer: Option<&ConsoleUser>) -> Markup {
+        let user = viewer.map(|viewer| &*viewer.user);
         let sections =
             SECTIONS.iter().filter(|section| user.is_some_and(|user| section.is_for(user)));
         html! {
@@ -198,7 +198,7 @@ impl HtmlPage {
                     }
                 }
                 div.tools {
-                    @if let Some(visitor) = visitor { (account(visitor)) }
+                    @if let Some(viewer) = viewer { (account(viewer)) }
                     @if self.poll.is_some() {
                         button #pulse type="button" title="Pause or resume updates" { "Live" }
                     }
@@ -221,7 +221,7 @@ impl IntoResponse for HtmlPage {
 }
 
 /// Renders the [`HtmlPage`] or the [`Error`] in a handler's response as a whole HTML document.
-pub(super) fn into_document(mut response: Response, visitor: Option<&Visitor>) -> Response {
+pub(super) fn into_document(mut response: Response, viewer: Option<&ConsoleUser>) -> Response {
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
     if response.status() == StatusCode::UNAUTHORIZED {
         // The API's challenge would make the browser show its own password dialog.
@@ -234,16 +234,16 @@ pub(super) fn into_document(mut response: Response, visitor: Option<&Visitor>) -
     let (mut head, _) = response.into_parts();
     head.headers.remove(header::CONTENT_TYPE);
     head.headers.remove(header::CONTENT_LENGTH);
-    (head, page.render(visitor)).into_response()
+    (head, page.render(viewer)).into_response()
 }
 
 /// Renders the user's name, with the control that changes the user. A broker without users has none.
-fn account(visitor: &Visitor) -> Markup {
+fn account(viewer: &ConsoleUser) -> Markup {
     html! {
-        @if let Some(name) = visitor.user.name().map(|name| clip(name, 255)) {
+        @if let Some(name) = viewer.user.name().map(|name| clip(name, 255)) {
             div.account {
                 span.user title={ "Logged in as " (name) } { (name) }
-                @if visitor.has_session {
+                @if viewer.has_session {
                     form method="post" action="logout" data-navigates { button { "Log out" } }
                 } @else {
                     a.button href="login" { "Log in" }

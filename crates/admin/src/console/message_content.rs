@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::format::{clip, count, date_time, size};
 use super::urls::Link;
 use super::widgets::subscription_name;
+use crate::dead_letter_origins::OriginSubscriptions;
 use crate::message::{BodyView, Encoding, Field};
-use crate::origins::OriginSubscriptions;
 
 /// The number of characters that are shown of a long name or value, until the user asks for all.
 const MAX_VALUE_CHARS: usize = 1000;

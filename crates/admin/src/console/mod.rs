@@ -6,7 +6,8 @@
 //!
 //! The modules form layers, and each imports only from the layers before it:
 //!
-//! 1. `addresses`, `assets`, `extract`, `format` and `visitor` read requests and format values.
+//! 1. `addresses`, `assets`, `extract`, `format` and `console_user` read requests and format
+//!    values.
 //! 2. `urls` builds links, and `layout` wraps a page's content.
 //! 3. `widgets`, `chart`, `forms` and `message_content` render small parts of a page.
 //! 4. `lists`, `blocked_reasons`, `consumer_table`, `queue_summary`, `settings` and
@@ -18,6 +19,7 @@ mod addresses;
 mod assets;
 mod blocked_reasons;
 mod chart;
+mod console_user;
 mod consumer_table;
 mod extract;
 mod format;
@@ -32,7 +34,6 @@ mod pages;
 mod queue_summary;
 mod settings;
 mod urls;
-mod visitor;
 mod widgets;
 
 use axum::extract::{Request, State};
@@ -41,8 +42,8 @@ use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 
+use self::console_user::ConsoleUser;
 use self::layout::into_document;
-use self::visitor::Visitor;
 use crate::context::Context;
 use crate::inputs::{self, BodyFormat, RouteInputs};
 
@@ -127,11 +128,9 @@ fn form_inputs(path: &str, parameters: &str, fields: &str) -> RouteInputs {
 /// Authenticates a request, and renders the page or the error that its handler returns.
 async fn render_page(State(context): State<Context>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    match Visitor::admit(&mut head, &context).await {
-        Ok(visitor) => {
-            into_document(next.run(Request::from_parts(head, body)).await, Some(&visitor))
-        }
-        Err(error) => into_document(login::turn_away(&head, error), None),
+    match ConsoleUser::admit(&mut head, &context).await {
+        Ok(viewer) => into_document(next.run(Request::from_parts(head, body)).await, Some(&viewer)),
+        Err(error) => into_document(login::require_login(&head, error), None),
     }
 }
 

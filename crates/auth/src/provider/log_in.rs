@@ -34,7 +34,7 @@ impl Authenticator {
         let issuer = self.file.contents().loaded().providers.issuer.clone();
         let issuer =
             issuer.ok_or_else(|| Condition::Forbidden.because("tokens are not accepted"))?;
-        self.conclude_with_issuer(peer, issuer.verify(token).await).await
+        self.finish_oidc_login(peer, issuer.verify(token).await).await
     }
 
     /// Returns the URL at which a browser that asked for `host` must begin a single sign-on, or
@@ -45,19 +45,19 @@ impl Authenticator {
     }
 
     /// Begins a single sign-on, after which the issuer sends the browser to `redirect_uri`. With
-    /// `asks_again`, the issuer asks for a login even if it knows the browser.
+    /// `forces_login`, the issuer asks for a login even if it knows the browser.
     pub async fn begin_sign_on(
         &self,
         peer: &PeerInfo,
         redirect_uri: &Url,
-        asks_again: bool,
+        forces_login: bool,
     ) -> Result<SignOnRequest, Refusal> {
         peer.check_tls()?;
         let issuer =
             self.file.contents().loaded().providers.issuer.clone().ok_or_else(no_sign_on)?;
         let (console, ticket) = (issuer.console.as_ref().ok_or_else(no_sign_on)?, new_ticket());
         let attempt = Attempt { secret: &self.sign_on_secret, ticket: &ticket, redirect_uri };
-        match console.request_url(&issuer, &attempt, asks_again).await {
+        match console.request_url(&issuer, &attempt, forces_login).await {
             Ok(url) => Ok(SignOnRequest { url, ticket }),
             Err(cause) => Err(self.unavailable(peer, "OIDC issuer", &cause)),
         }
@@ -77,7 +77,7 @@ impl Authenticator {
         let console = issuer.console.as_ref().ok_or_else(no_sign_on)?;
         let attempt = Attempt { secret: &self.sign_on_secret, ticket, redirect_uri };
         let answer = console.identify(&issuer, peer.address, &attempt, response).await;
-        self.conclude_with_issuer(peer, answer).await
+        self.finish_oidc_login(peer, answer).await
     }
 
     /// Revokes the users whose token has expired. [`Self::revocation`] then returns.
@@ -125,7 +125,7 @@ impl Authenticator {
         self.admit_identity(peer, identity).await
     }
 
-    async fn conclude_with_issuer(
+    async fn finish_oidc_login(
         &self,
         peer: &PeerInfo,
         answer: Result<Identity, Failure>,

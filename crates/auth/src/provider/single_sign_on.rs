@@ -158,7 +158,7 @@ impl RelyingParty {
         &self,
         issuer: &Issuer,
         attempt: &Attempt<'_>,
-        asks_again: bool,
+        forces_login: bool,
     ) -> Result<Url, String> {
         let mut url = issuer.endpoints().await?.authorization;
         let more_scopes = self.settings.scopes.iter().filter(|scope| *scope != "openid");
@@ -173,7 +173,7 @@ impl RelyingParty {
             .append_pair("nonce", &attempt.derive("nonce"))
             .append_pair("code_challenge", &BASE64_URL_SAFE_NO_PAD.encode(challenge))
             .append_pair("code_challenge_method", "S256")
-            .extend_pairs(asks_again.then_some(("prompt", "login")));
+            .extend_pairs(forces_login.then_some(("prompt", "login")));
         Ok(url)
     }
 

@@ -26,6 +26,9 @@ use crate::queue::{Queue, Stage};
 const MAX_JOBS_PER_USER: usize = 16;
 const MAX_JOBS: usize = 128;
 
+/// Administrators have this many further places, so that other users' jobs cannot shut them out.
+const ADMIN_JOBS: usize = 16;
+
 /// A search stops when nobody has asked for its progress for this long.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -72,6 +75,14 @@ struct Job {
     last_request: AtomicTime,
     is_reported: AtomicBool,
     _metadata: Permit,
+}
+
+/// The kinds of job that give up their place to a new one, with the first to go first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum EvictionOrder {
+    Ended,
+    AbandonedSearch,
+    UnreportedAction,
 }
 
 impl Manager {
@@ -234,14 +245,15 @@ impl Jobs {
         let mut jobs = self.0.lock();
         let is_same_user = |job: &Job| job.owner.name() == new.owner.name();
         let is_user_full = jobs.iter().filter(|job| is_same_user(job)).count() >= MAX_JOBS_PER_USER;
-        if is_user_full || jobs.len() >= MAX_JOBS {
+        let max_jobs = MAX_JOBS + if new.owner.is_admin() { ADMIN_JOBS } else { 0 };
+        if is_user_full || jobs.len() >= max_jobs {
             let candidates = jobs.iter().enumerate();
             let candidates = candidates.filter(|(_, job)| !is_user_full || is_same_user(job));
-            let ranked = candidates.filter_map(|(index, job)| Some((job.worth()?, index)));
+            let ranked = candidates.filter_map(|(index, job)| Some((job.eviction_order()?, index)));
             let Some((_, index)) = ranked.min() else {
                 let limit = match is_user_full {
                     true => format!("{MAX_JOBS_PER_USER} jobs of one user"),
-                    false => format!("{MAX_JOBS} jobs"),
+                    false => format!("{max_jobs} jobs"),
                 };
                 let reason = format!("the limit of {limit} is reached: stop one, or let one end");
                 return Err(Condition::LimitExceeded.because(reason));
@@ -268,13 +280,14 @@ impl Job {
         Now::read().monotonic.since(self.last_request.get())
     }
 
-    /// Returns how much would be lost if the job gave up its place, or `None` if it must keep it.
-    fn worth(&self) -> Option<u8> {
+    /// Returns how soon the job gives up its place, or `None` if it must keep it.
+    fn eviction_order(&self) -> Option<EvictionOrder> {
         let is_abandoned = !self.tracker.is_watched() && self.unwatched_for() > SEARCH_GRACE;
         match (self.initial.action.is_some(), self.is_running()) {
-            (false, false) => Some(0),
-            (false, true) => is_abandoned.then_some(1),
-            (true, false) => Some(if self.is_reported.load(Ordering::Relaxed) { 0 } else { 2 }),
+            (false, false) => Some(EvictionOrder::Ended),
+            (false, true) => is_abandoned.then_some(EvictionOrder::AbandonedSearch),
+            (true, false) if self.is_reported.load(Ordering::Relaxed) => Some(EvictionOrder::Ended),
+            (true, false) => Some(EvictionOrder::UnreportedAction),
             (true, true) => None,
         }
     }

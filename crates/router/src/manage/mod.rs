@@ -57,7 +57,7 @@ pub(crate) use self::jobs::Jobs;
 pub use self::manager::{Manager, QueueRef};
 pub use self::progress::{ActionReport, JobProgress, JobState};
 pub use self::quotas::{QuotaSnapshot, QuotaUse};
-pub(crate) use self::reasons::Censuses;
+pub(crate) use self::reasons::ReasonCache;
 pub use self::reasons::{GroupCause, ReasonCounts, ReasonGroup, ReasonGroupId};
 pub use self::recorder::HistorySpan;
 pub(crate) use self::recorder::record_history;

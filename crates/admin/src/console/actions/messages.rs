@@ -206,6 +206,12 @@ impl<'a> MessageAction<'a> {
             } @else if ticked > matches.all {
                 p { "That leaves out " (count(ticked - matches.all)) " of the ticked messages." }
             }
+            @if self.selection.all && ids.is_none() && !self.is_typed() && group.is_none() {
+                p { "No selector or text narrows this, whatever the page shows." }
+            }
+            @if ids.is_none() && self.summary.figures.consumers > 0 {
+                p { "A message that a consumer takes meanwhile may be missed, here and by the action." }
+            }
             @if matches.unacknowledged > 0 && self.verb != Verb::Copy {
                 p { "Consumers hold " (count(matches.unacknowledged)) " of them, and keep those." }
             }

@@ -19,12 +19,12 @@ use ferrymq_jms::{Condition, Refusal};
 use serde::Deserialize;
 use tracing::info;
 
-use self::page::Occasion;
+use self::page::LoginPrompt;
 use self::return_to::ReturnTo;
 use self::single_sign_on::{CALLBACK_PATH, START_PATH};
+use super::console_user::refuse_cross_site;
 use super::layout::into_document;
 use super::urls::Link;
-use super::visitor::refuse_cross_site;
 use crate::browser::{Browser, CookieKind, Session};
 use crate::context::Context;
 use crate::error::Error;
@@ -56,7 +56,7 @@ pub(super) fn routes(context: &Context) -> axum::Router<Context> {
 
 /// Answers a request that the console has not admitted. A browser that needs a login goes to the
 /// login page.
-pub(super) fn turn_away(head: &Parts, error: Error) -> Response {
+pub(super) fn require_login(head: &Parts, error: Error) -> Response {
     if error.status != StatusCode::UNAUTHORIZED || !Browser(head).is_navigating() {
         return error.into_response();
     }
@@ -82,14 +82,14 @@ async fn show(
     head: Parts,
 ) -> Result<Response, Error> {
     context.active()?;
-    let occasion = match Browser(&head).session(&context.authenticator) {
+    let prompt = match Browser(&head).session(&context.authenticator) {
         Session::Open(_) => return Ok(next.redirect().into_response()),
         _ if !context.authenticator.has_users() => return Ok(next.redirect().into_response()),
-        Session::Ended => Occasion::SessionEnded,
-        Session::Absent if out => Occasion::LoggedOut,
-        Session::Absent => Occasion::FirstVisit,
+        Session::Ended => LoginPrompt::SessionEnded,
+        Session::Absent if out => LoginPrompt::LoggedOut,
+        Session::Absent => LoginPrompt::FirstVisit,
     };
-    Ok(page::render(&head, &context, &next, &occasion))
+    Ok(page::render(&head, &context, &next, &prompt))
 }
 
 async fn log_in(
@@ -168,6 +168,6 @@ fn failure_page(
     name: &str,
     refusal: Refusal,
 ) -> Response {
-    let occasion = Occasion::Failed { error: login_error(refusal), name: name.into() };
-    page::render(head, context, next, &occasion)
+    let prompt = LoginPrompt::Failed { error: login_error(refusal), name: name.into() };
+    page::render(head, context, next, &prompt)
 }

@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::extract::peer_info;
 
 /// Why the login page is shown.
-pub(super) enum Occasion {
+pub(super) enum LoginPrompt {
     FirstVisit,
     SessionEnded,
     LoggedOut,
@@ -29,28 +29,28 @@ pub(super) fn render(
     head: &Parts,
     context: &Context,
     next: &ReturnTo,
-    occasion: &Occasion,
+    prompt: &LoginPrompt,
 ) -> Response {
     let authenticator = &context.authenticator;
-    let (failure, name) = match occasion {
-        Occasion::Failed { error, name } => (Some(error), name.as_str()),
+    let (failure, name) = match prompt {
+        LoginPrompt::Failed { error, name } => (Some(error), name.as_str()),
         _ => (None, ""),
     };
     // This is a link and not a form, because `form-action` would forbid the redirect to the issuer.
     let sign_on = authenticator.sign_on_url(Browser(head).host()).map(|console| {
         // The issuer may still know the browser, and would otherwise admit the same user again.
-        let asks_again = matches!(occasion, Occasion::LoggedOut | Occasion::Failed { .. });
-        next.via(format!("{console}{START_PATH}")).with_some("again", asks_again.then_some(true))
+        let forces_login = matches!(prompt, LoginPrompt::LoggedOut | LoginPrompt::Failed { .. });
+        next.via(format!("{console}{START_PATH}")).with_some("again", forces_login.then_some(true))
     });
     let without_login = authenticator.admit(peer_info(head)).ok();
     let content = html! {
         section.card.notice.login {
             h1 { "Log in" }
-            @match occasion {
-                Occasion::FirstVisit => {}
-                Occasion::SessionEnded => p.callout.quiet role="status" { "Your session has ended." },
-                Occasion::LoggedOut => p.callout.quiet role="status" { "You have logged out." },
-                Occasion::Failed { error, .. } => {
+            @match prompt {
+                LoginPrompt::FirstVisit => {}
+                LoginPrompt::SessionEnded => p.callout.quiet role="status" { "Your session has ended." },
+                LoginPrompt::LoggedOut => p.callout.quiet role="status" { "You have logged out." },
+                LoginPrompt::Failed { error, .. } => {
                     p.callout.bad role="alert" { (sentence(&clip(&error.reason, 500))) }
                 }
             }

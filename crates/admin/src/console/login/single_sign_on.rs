@@ -11,7 +11,7 @@ use url::Url;
 
 use super::return_to::ReturnTo;
 use super::{begin_session, failure_page};
-use crate::browser::{Browser, CookieKind};
+use crate::browser::{Browser, CookieKind, Initiator};
 use crate::context::Context;
 use crate::extract::{QueryParams, peer_info};
 
@@ -33,6 +33,8 @@ pub(super) async fn start(
 ) -> Response {
     let redirect = async {
         let callback = callback_url(&head, &context)?;
+        // A link on another site must not log the browser in without the user's doing anything.
+        let again = again || Browser(&head).initiator() == Initiator::Foreign;
         let request =
             context.authenticator.begin_sign_on(peer_info(&head), &callback, again).await?;
         let value = format!("{}:{}", request.ticket, BASE64_URL_SAFE_NO_PAD.encode(next.as_str()));

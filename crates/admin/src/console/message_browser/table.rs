@@ -9,8 +9,8 @@ use crate::console::message_content::{origin, preview};
 use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::{Link, Verb};
 use crate::console::widgets::{button, cell};
+use crate::dead_letter_origins::OriginSubscriptions;
 use crate::message::QueuedMessage;
-use crate::origins::OriginSubscriptions;
 use crate::views::messages::StateView;
 
 pub(super) struct MessageTable<'a> {

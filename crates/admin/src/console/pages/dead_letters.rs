@@ -18,8 +18,8 @@ use crate::console::message_content::origin;
 use crate::console::queue_summary::QueueSummary;
 use crate::console::urls::{Link, Verb};
 use crate::console::widgets::{button, cell, code, crumb, empty, heading, oldest};
+use crate::dead_letter_origins::OriginSubscriptions;
 use crate::extract::QueryParams;
-use crate::origins::OriginSubscriptions;
 
 /// The number of queues on one page.
 const QUEUES: usize = 10;

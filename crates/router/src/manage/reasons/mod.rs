@@ -1,9 +1,9 @@
 //! Counts the dead letters of a queue by origin and reason.
 //!
-//! `pattern` decides the group of a letter, `tally` counts groups in bounded memory, and `census`
-//! keeps the tally of one queue up to date. All users who may read a queue share its census.
+//! `pattern` decides the group of a letter, `tally` counts groups in bounded memory, and `counter`
+//! keeps the tally of one queue up to date. All users who may read a queue share its counter.
 
-mod census;
+mod counter;
 mod pattern;
 mod tally;
 
@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::sync::{MutexGuard, watch};
 use tokio::time::timeout;
 
-use self::census::{Census, CensusState, Contents};
+use self::counter::{CountState, QueueVersion, ReasonCounter};
 pub use self::pattern::ReasonGroupId;
 pub use self::tally::{GroupCause, ReasonGroup};
 use super::manager::{Manager, QueueRef};
@@ -26,7 +26,7 @@ use crate::queue::Queue;
 use crate::router::Router;
 
 /// The largest number of queues whose counts are kept.
-const MAX_CENSUSES: usize = 32;
+const MAX_QUEUES: usize = 32;
 
 /// The dead letters of one queue, counted by origin and reason.
 #[derive(Clone, Debug)]
@@ -46,11 +46,11 @@ pub struct ReasonCounts {
     pub failure: Option<String>,
 }
 
-/// The censuses of the queues whose reasons were requested last.
+/// The counters of the queues whose reasons were requested last.
 #[derive(Default)]
-pub(crate) struct Censuses {
-    /// The most recently requested census is at the back.
-    recent: Mutex<VecDeque<(QueueId, Census)>>,
+pub(crate) struct ReasonCache {
+    /// The most recently requested counter is at the back.
+    recent: Mutex<VecDeque<(QueueId, ReasonCounter)>>,
     turns: tokio::sync::Mutex<()>,
 }
 
@@ -63,30 +63,33 @@ impl Manager {
         wait: Duration,
     ) -> Result<ReasonCounts, Refusal> {
         let queue = self.find_authorized(queue_ref, Some(Permission::Consume)).await?;
-        let contents = Contents::of(&queue);
-        let mut state = self.router().censuses.refresh(self.router(), &queue, contents);
+        let version = QueueVersion::of(&queue);
+        let mut state = self.router().reason_cache.refresh(self.router(), &queue, version);
         let _ = timeout(wait, state.wait_for(|state| !state.is_counting())).await;
-        Ok(state.borrow().counts(contents))
+        Ok(state.borrow().counts(version))
     }
 }
 
-impl Censuses {
+impl ReasonCache {
     fn refresh(
         &self,
         router: &Arc<Router>,
         queue: &Arc<Queue>,
-        contents: Contents,
-    ) -> watch::Receiver<CensusState> {
+        version: QueueVersion,
+    ) -> watch::Receiver<CountState> {
         let mut recent = self.recent.lock();
         let known = recent.iter().position(|(id, _)| *id == queue.id);
-        let mut entry =
-            known.and_then(|index| recent.remove(index)).unwrap_or((queue.id, Census::default()));
-        let state = entry.1.refresh(router, queue, contents);
-        if recent.len() == MAX_CENSUSES {
-            recent.pop_front();
+        let known = known.and_then(|index| recent.remove(index));
+        if recent.len() == MAX_QUEUES {
+            // A running count keeps its place, or requests for other queues could keep it from ending.
+            let Some(idle) = recent.iter().position(|(_, counter)| !counter.is_counting()) else {
+                return watch::channel(CountState::waiting(version)).1;
+            };
+            recent.remove(idle);
         }
-        recent.push_back(entry);
-        state
+        let (_, counter) =
+            recent.push_back_mut(known.unwrap_or((queue.id, ReasonCounter::default())));
+        counter.refresh(router, queue, version)
     }
 
     /// Waits for the turn to count one batch. All counts together thus use one thread at most.

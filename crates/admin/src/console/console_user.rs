@@ -14,14 +14,14 @@ use crate::error::Error;
 use crate::extract::Login;
 
 /// The user to whom a page is shown.
-pub(super) struct Visitor {
+pub(super) struct ConsoleUser {
     pub(super) user: Arc<User>,
     /// Whether the user can log out. A certificate, an `Authorization` header and the anonymous user
     /// need no session.
     pub(super) has_session: bool,
 }
 
-impl Visitor {
+impl ConsoleUser {
     /// Authenticates a request, and adds the user's [`Manager`] to it. The status of the error is 401
     /// if logging in would help.
     pub(super) async fn admit(head: &mut Parts, context: &Context) -> Result<Self, Error> {

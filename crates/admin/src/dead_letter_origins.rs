@@ -1,4 +1,4 @@
-//! Looks up the subscriptions in which dead letters failed. A letter has only the id of its one.
+//! Looks up the subscriptions in which dead letters failed. A letter records only a subscription's id.
 
 use std::collections::{BTreeMap, BTreeSet};
 

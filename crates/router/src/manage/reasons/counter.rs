@@ -28,15 +28,15 @@ const PAUSE_FACTOR: f64 = 4.0;
 
 /// The counts of one queue. Dropping it stops the task that is counting.
 #[derive(Default)]
-pub(super) struct Census {
-    state: watch::Sender<CensusState>,
+pub(super) struct ReasonCounter {
+    state: watch::Sender<CountState>,
     task: Option<AbortHandle>,
 }
 
 /// The last complete count of a queue, and the count that is running.
 #[derive(Default)]
-pub(super) struct CensusState {
-    last: Option<Arc<Count>>,
+pub(super) struct CountState {
+    last: Option<Arc<CompletedCount>>,
     running: Option<RunningCount>,
     /// Why the last attempt to count failed, if it did.
     failure: Option<Refusal>,
@@ -44,27 +44,27 @@ pub(super) struct CensusState {
 
 /// Identifies the set of messages that a queue has. Both numbers only grow.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Contents {
+pub(super) struct QueueVersion {
     /// How many messages have joined the queue, which is also the next sequence number.
     arrivals: Seq,
     departures: Seq,
 }
 
 /// A count that has reached the end of its queue.
-struct Count {
+struct CompletedCount {
     tally: ReasonTally,
-    contents: Contents,
-    /// Whether the tally has each of those contents once, and a place for each large group.
+    version: QueueVersion,
+    /// Whether the tally has each message of that version once, and a place for each large group.
     is_exact: bool,
     /// When the count began, in milliseconds since 1970.
     started: i64,
-    full_count: FullCount,
+    full_scan: FullScan,
     _metadata: Permit,
 }
 
 /// What is remembered of the last count of the whole queue.
 #[derive(Clone, Copy)]
-struct FullCount {
+struct FullScan {
     ended: Instant,
     took: Duration,
     letters: usize,
@@ -80,13 +80,13 @@ struct RunningCount {
 }
 
 /// The task that counts.
-struct Counter {
+struct CountTask {
     router: Arc<Router>,
     queue: Arc<Queue>,
-    state: watch::Sender<CensusState>,
+    state: watch::Sender<CountState>,
 }
 
-impl Contents {
+impl QueueVersion {
     pub(super) fn of(queue: &Queue) -> Self {
         let state = queue.lock();
         Self { arrivals: state.next_seq(), departures: state.next_seq() - state.depth() as Seq }
@@ -97,47 +97,56 @@ impl Contents {
     }
 }
 
-impl Census {
-    /// Starts a count unless one is running, or the last one covers the `contents` of the queue.
+impl ReasonCounter {
+    pub(super) fn is_counting(&self) -> bool {
+        self.state.borrow().is_counting()
+    }
+
+    /// Starts a count unless one is running, or the last one covers the `version` of the queue.
     pub(super) fn refresh(
         &mut self,
         router: &Arc<Router>,
         queue: &Arc<Queue>,
-        contents: Contents,
-    ) -> watch::Receiver<CensusState> {
+        version: QueueVersion,
+    ) -> watch::Receiver<CountState> {
         let starts = self.state.send_if_modified(|state| {
-            let starts = !state.is_counting() && !state.covers(contents);
+            let starts = !state.is_counting() && !state.covers(version);
             if starts {
-                state.running =
-                    Some(RunningCount { total: contents.depth(), ..Default::default() });
+                state.running = Some(RunningCount { total: version.depth(), ..Default::default() });
             }
             starts
         });
         if starts {
             let (queue, state) = (Arc::clone(queue), self.state.clone());
-            let counter = Counter { router: Arc::clone(router), queue, state };
-            self.task = Some(spawn_while_active(router, counter.run()));
+            let task = CountTask { router: Arc::clone(router), queue, state };
+            self.task = Some(spawn_while_active(router, task.run()));
         }
         self.state.subscribe()
     }
 }
 
-impl Drop for Census {
+impl Drop for ReasonCounter {
     fn drop(&mut self) {
         self.task.iter().for_each(AbortHandle::abort);
     }
 }
 
-impl CensusState {
+impl CountState {
+    /// Returns the state of a count that has yet to get its turn.
+    pub(super) fn waiting(version: QueueVersion) -> Self {
+        let running = RunningCount { total: version.depth(), ..Default::default() };
+        Self { running: Some(running), ..Self::default() }
+    }
+
     pub(super) fn is_counting(&self) -> bool {
         self.running.is_some()
     }
 
-    /// Returns the best counts that there are, for a request that found these `contents`.
-    pub(super) fn counts(&self, contents: Contents) -> ReasonCounts {
+    /// Returns the best counts that there are, for a request that found this `version`.
+    pub(super) fn counts(&self, version: QueueVersion) -> ReasonCounts {
         let partial = self.running.as_ref().map(|running| &running.partial);
         let tally = self.last.as_ref().map(|last| &last.tally).or(partial);
-        let is_current = self.covers(contents);
+        let is_current = self.covers(version);
         let running = self.running.as_ref().filter(|_| !is_current);
         ReasonCounts {
             groups: tally.map(ReasonTally::groups).unwrap_or_default(),
@@ -149,25 +158,25 @@ impl CensusState {
         }
     }
 
-    /// Returns whether the last count is exact, and no older than `contents`.
-    fn covers(&self, Contents { arrivals, departures }: Contents) -> bool {
+    /// Returns whether the last count is exact, and no older than `version`.
+    fn covers(&self, QueueVersion { arrivals, departures }: QueueVersion) -> bool {
         self.last.as_ref().is_some_and(|last| {
             last.is_exact
-                && last.contents.arrivals >= arrivals
-                && last.contents.departures >= departures
+                && last.version.arrivals >= arrivals
+                && last.version.departures >= departures
         })
     }
 }
 
-impl Counter {
+impl CountTask {
     async fn run(self) {
-        let (last, contents) = (self.state.borrow().last.clone(), Contents::of(&self.queue));
+        let (last, version) = (self.state.borrow().last.clone(), QueueVersion::of(&self.queue));
         let result = match last {
-            Some(last) if last.is_exact && last.contents.departures == contents.departures => {
-                self.add_arrivals(&last, contents).await
+            Some(last) if last.is_exact && last.version.departures == version.departures => {
+                self.add_arrivals(&last, version).await
             }
             Some(last) => {
-                sleep(last.full_count.remaining_pause(contents)).await;
+                sleep(last.full_scan.remaining_pause(version)).await;
                 self.count_all().await
             }
             None => self.count_all().await,
@@ -178,10 +187,10 @@ impl Counter {
         });
     }
 
-    async fn count_all(&self) -> Result<Count, Refusal> {
+    async fn count_all(&self) -> Result<CompletedCount, Refusal> {
         let (began, started) = (Instant::now(), clock::now().millis());
-        let (contents, mut frequent) = (Contents::of(&self.queue), FrequentGroups::default());
-        let (all, depth) = (0..contents.arrivals, contents.depth());
+        let (version, mut frequent) = (QueueVersion::of(&self.queue), FrequentGroups::default());
+        let (all, depth) = (0..version.arrivals, version.depth());
         let mut tally = ReasonTally::default();
         self.read(all.clone(), 0..depth, &mut tally, |id| frequent.add(id)).await?;
         if let Some(second) = frequent.second_tally(&tally) {
@@ -189,16 +198,20 @@ impl Counter {
             self.read(all, depth..2 * depth, &mut tally, drop).await?;
         }
         let (ended, others) = (Instant::now(), tally.others());
-        let full_count = FullCount { ended, took: ended - began, letters: depth, others };
-        Ok(self.finish(tally, contents, started, full_count))
+        let full_scan = FullScan { ended, took: ended - began, letters: depth, others };
+        Ok(self.finish(tally, version, started, full_scan))
     }
 
-    async fn add_arrivals(&self, last: &Count, contents: Contents) -> Result<Count, Refusal> {
+    async fn add_arrivals(
+        &self,
+        last: &CompletedCount,
+        version: QueueVersion,
+    ) -> Result<CompletedCount, Refusal> {
         let (mut tally, started) = (last.tally.clone(), clock::now().millis());
         let (new, steps) =
-            (last.contents.arrivals..contents.arrivals, last.contents.depth()..contents.depth());
+            (last.version.arrivals..version.arrivals, last.version.depth()..version.depth());
         self.read(new, steps, &mut tally, drop).await?;
-        Ok(self.finish(tally, contents, started, last.full_count))
+        Ok(self.finish(tally, version, started, last.full_scan))
     }
 
     /// Adds to `tally` the messages whose sequence numbers are in `seqs`, while the progress goes
@@ -213,7 +226,7 @@ impl Counter {
         let all = Selection::default();
         let mut scan = Scan::new(&self.router, &self.queue, &all, usize::MAX).within(seqs);
         loop {
-            let _turn = self.router.censuses.turn().await;
+            let _turn = self.router.reason_cache.turn().await;
             let Some(batch) = scan.next_batch(true).await? else { return Ok(()) };
             for message in batch.into_iter().filter_map(|scanned| scanned.message) {
                 let id = ReasonGroupId::of(&message);
@@ -231,30 +244,29 @@ impl Counter {
     fn finish(
         &self,
         tally: ReasonTally,
-        contents: Contents,
+        version: QueueVersion,
         started: i64,
-        full_count: FullCount,
-    ) -> Count {
+        full_scan: FullScan,
+    ) -> CompletedCount {
         // A scan can miss a letter that is delivered or requeued meanwhile.
-        let has_each_once = tally.letters() == contents.depth();
-        let may_hide_large_group =
-            tally.others() - full_count.others > tally.letters() / MAX_GROUPS;
-        Count {
+        let has_each_once = tally.letters() == version.depth();
+        let may_hide_large_group = tally.others() - full_scan.others > tally.letters() / MAX_GROUPS;
+        CompletedCount {
             is_exact: has_each_once && !may_hide_large_group,
             _metadata: self.router.resources.metadata().charge(tally.memory_size()),
             tally,
-            contents,
+            version,
             started,
-            full_count,
+            full_scan,
         }
     }
 }
 
-impl FullCount {
-    /// Returns how long the next count of a queue with these `contents` must wait. The pause is
+impl FullScan {
+    /// Returns how long the next count of a queue with this `version` must wait. The pause is
     /// shorter for a queue that has shrunk.
-    fn remaining_pause(self, contents: Contents) -> Duration {
-        let share = (contents.depth() as f64 / self.letters.max(1) as f64).min(1.0);
+    fn remaining_pause(self, version: QueueVersion) -> Duration {
+        let share = (version.depth() as f64 / self.letters.max(1) as f64).min(1.0);
         self.took.mul_f64(PAUSE_FACTOR * share).saturating_sub(self.ended.elapsed())
     }
 }
