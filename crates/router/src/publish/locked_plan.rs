@@ -72,7 +72,10 @@ impl LockedPlan<'_, '_, '_> {
                     let new = router.scheduler.record_new(router, message, &route.target, effects);
                     new_schedules.extend(new);
                 } else {
-                    let waits = mode.commit().is_some() || holds_persistent && entry.persistent;
+                    // If a crash lost a duplicate id whose message had been delivered, the sender's
+                    // repeat would be delivered too.
+                    let is_held = holds_persistent || step.duplicate_id.is_some();
+                    let waits = mode.commit().is_some() || is_held && entry.persistent;
                     self.push(step, waits, effects);
                     published += entry.count();
                 }

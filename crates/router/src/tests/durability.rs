@@ -93,6 +93,21 @@ fn a_dead_letter_is_delivered_only_once_its_move_is_durable() {
 }
 
 #[test]
+fn a_persistent_message_is_delivered_only_once_its_duplicate_id_is_durable() {
+    let mut fixture = Fixture::start(None);
+    fixture.subscribe("q");
+    fixture.send("q", "", None);
+    fixture.settle_next(Outcome::Accepted);
+    for headers in ["", "persistent:false\n_AMQ_DUPL_ID:a\n"] {
+        fixture.send("q", headers, None);
+        assert_eq!(fixture.deliveries().len(), 1, "{headers}");
+    }
+    fixture.send("q", "_AMQ_DUPL_ID:b\n", None);
+    assert!(fixture.deliveries().is_empty());
+    fixture.settle_next(Outcome::Accepted);
+}
+
+#[test]
 fn a_delayed_message_is_delivered_only_once_the_end_of_its_delay_is_durable() {
     let mut fixture = Fixture::start(None);
     fixture.subscribe("q");
