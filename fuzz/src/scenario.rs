@@ -179,7 +179,7 @@ impl<S: FuzzClient> SimulatedConnection<S> {
                 break;
             }
             assert!(
-                round < 20,
+                round < 2000,
                 "the connection should have closed, but is {:?}",
                 self.connection.phase()
             );

@@ -24,6 +24,8 @@ fn a_bad_message_is_refused_and_its_connection_goes_on() {
         (map(&[("k".into(), deep.clone())]), "nested deeper"),
         (map(&many), "1001 properties"),
         (map(&[("k".into(), 1.into()), ("k".into(), 2.into())]), "\"k\" is repeated"),
+        // These are the two encodings of one name.
+        (b"\0\0\0\x02\0\x01\0\0\0\x02\xc0\x80\0".to_vec(), "\"\\0\" is repeated"),
         (map(&[("AMQ_SCHEDULED_DELAY".into(), "soon".into())]), "whole milliseconds"),
         (b"\0\0\0\x01\0\x01k\x63".to_vec(), "type code 99"),
         (b"\0\0\0\x01\0\x01k\x0a\x7f\xff\xff\xff".to_vec(), "more bytes than there are"),

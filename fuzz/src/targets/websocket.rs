@@ -51,7 +51,7 @@ impl Write for Replay<'_> {
 /// Returns the payload that tungstenite reads before its first error, and whether it reached a
 /// close frame.
 fn reference(wire: &[u8], role: Role) -> (Vec<u8>, bool) {
-    let config = WebSocketConfig::default().read_buffer_size(4096).max_frame_size(Some(1 << 16));
+    let config = WebSocketConfig::default().read_buffer_size(4096).max_frame_size(Some(1 << 20));
     let mut peer = tungstenite::WebSocket::from_raw_socket(Replay(wire), role, Some(config));
     let mut payload = Vec::new();
     loop {

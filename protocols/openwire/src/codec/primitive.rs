@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 
 use ferrymq_jms::{Limits, Value, json};
+use foldhash::HashSet;
 
 use super::field::sized_bytes;
 use super::{Decode, DecodeError, Encode, Parsed, text};
@@ -162,6 +163,9 @@ impl<'a> Reader<'a> {
             let (name, value) = (self.name()?, self.nested::<KEEP>(depth)?);
             entries.extend(KEEP.then(|| (Value::String(text::decode(name)), value)));
         }
+        if KEEP && json::repeated_key(&entries, json::Form::Plain).is_some() {
+            keep_last_of_each_key(&mut entries);
+        }
         Ok(entries)
     }
 
@@ -171,6 +175,16 @@ impl<'a> Reader<'a> {
         self.input = rest;
         Ok(value)
     }
+}
+
+/// Drops each entry whose key occurs again, as the Java client does when it reads a map. The other
+/// protocols do not allow a repeated key.
+#[cold]
+fn keep_last_of_each_key(entries: &mut Entries<'_>) {
+    let mut seen = HashSet::default();
+    entries.reverse();
+    entries.retain(|(key, _)| seen.insert(key.as_str().map(String::from)));
+    entries.reverse();
 }
 
 /// Decodes a map.
@@ -306,5 +320,18 @@ impl TextForm {
             Self::Modified => text::encode(string),
             Self::Standard => string.as_bytes().into(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_value_of_a_repeated_key_counts() {
+        let entries = [("a", 1), ("b", 2), ("a", 3)].map(|(key, n)| (key.into(), Value::Int(n)));
+        let mut encoded = Vec::new();
+        write_map(&mut encoded, &entries, TextForm::Modified);
+        assert_eq!(read_map(&encoded, &Limits::default()).unwrap(), entries[1..]);
     }
 }

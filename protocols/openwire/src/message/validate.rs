@@ -7,6 +7,7 @@ use ferrymq_jms::{
     BodyType, Condition, Headers, IncomingMessage, Layout, Limits, NameSet, Refusal, Timestamp,
     Value,
 };
+use foldhash::HashSet;
 
 use super::{content, format};
 use crate::codec::primitive::{self, Reader};
@@ -117,12 +118,19 @@ fn check_properties(
         let reason = format!("a message has {count} properties, and the limit is {limit}");
         return Err(Condition::LimitExceeded.because(reason));
     }
+    // A name with a NUL or a character beyond ASCII can be encoded in more than one way.
+    let mut decoded_names = None::<HashSet<_>>;
     for _ in 0..count {
         let name = reader.name()?;
         let mut at_value = reader.clone();
         reader.skip()?;
         // Consumers must see the value that the broker has acted on.
-        if !names.insert(name) {
+        let decoded = (!name.is_ascii() || name.contains(&0)).then(|| text::decode(name));
+        let is_new = match decoded {
+            Some(decoded) => decoded_names.get_or_insert_default().insert(decoded),
+            None => names.insert(name),
+        };
+        if !is_new {
             let reason = format!("the property {:?} is repeated", text::decode(name));
             return Err(Condition::Malformed.because(reason));
         }
