@@ -154,7 +154,9 @@ impl SimulatedBroker {
     pub fn consume_all(&mut self, mut visit: impl FnMut(&Message)) -> Result<(), Box<dyn Error>> {
         const IDLE_ROUNDS: usize = 8;
         let (mut clients, mut subscribed, mut idle_rounds) = (Vec::new(), Vec::new(), 0);
-        while idle_rounds < IDLE_ROUNDS {
+        while idle_rounds < IDLE_ROUNDS
+            || (idle_rounds < 8 * IDLE_ROUNDS && self.router.memory().is_contended())
+        {
             idle_rounds += 1;
             // Dead-lettering can create new queues, so each round looks for them.
             for (id, request) in self.subscribe_requests() {
@@ -190,7 +192,9 @@ impl SimulatedBroker {
                 client.flush();
             }
             // Once all ready messages have arrived, skip past the longest redelivery delay.
-            self.try_round(if idle_rounds == IDLE_ROUNDS / 2 - 1 { 60_000 } else { 0 })?;
+            // Later skips let pages expire that were read for consumers which have left.
+            let skips = idle_rounds % IDLE_ROUNDS == IDLE_ROUNDS / 2 - 1;
+            self.try_round(if skips { 60_000 } else { 0 })?;
         }
         clients.iter_mut().for_each(|client| client.close(DetachReason::Clean, false));
         Ok(self.try_round(0)?)
