@@ -154,17 +154,7 @@ impl Route {
         let mut queues = Vec::new();
         self.select(message, from, |queue| queues.push(Arc::clone(queue)));
         queues.sort_unstable_by_key(|queue| queue.id);
-        let narrowed = Self {
-            target: self.target.clone(),
-            checked_at: self.checked_at.load(Ordering::Relaxed).into(),
-            policy: Arc::clone(&self.policy),
-            queues,
-            selectors: LazyIndex::default(),
-            remote_filters: Vec::new(),
-            memory: self.memory.budget().charge(0),
-            ..*self
-        };
-        narrowed.with_totals()
+        self.with_queues(queues, self)
     }
 
     /// Returns this route with the subscriptions of `current` that have begun since it was found,
@@ -176,18 +166,7 @@ impl Route {
         let mut queues: Vec<_> = self.queues.iter().chain(late).cloned().collect();
         queues.sort_by_key(|queue| queue.id);
         queues.dedup_by_key(|queue| queue.id);
-        let extended = Self {
-            target: self.target.clone(),
-            version: current.version,
-            checked_at: current.checked_at.load(Ordering::Relaxed).into(),
-            policy: Arc::clone(&self.policy),
-            queues,
-            selectors: LazyIndex::default(),
-            remote_filters: Vec::new(),
-            memory: self.memory.budget().charge(0),
-            ..*self
-        };
-        extended.with_totals()
+        self.with_queues(queues, current)
     }
 
     /// Returns whether `queue` is a subscription that has begun since the route was first found.
@@ -213,6 +192,22 @@ impl Route {
     /// been deleted, the message then simply skips that queue.
     pub(crate) fn fans_out(&self) -> bool {
         self.target.destination.kind().is_topic() && self.target.subscription.is_none()
+    }
+
+    /// Returns this route with other queues. The result is current for as long as `current` is.
+    fn with_queues(&self, queues: Vec<Arc<Queue>>, current: &Self) -> Self {
+        let route = Self {
+            target: self.target.clone(),
+            version: current.version,
+            checked_at: current.checked_at.load(Ordering::Relaxed).into(),
+            policy: Arc::clone(&self.policy),
+            queues,
+            selectors: LazyIndex::default(),
+            remote_filters: Vec::new(),
+            memory: self.memory.budget().charge(0),
+            ..*self
+        };
+        route.with_totals()
     }
 
     fn with_totals(mut self) -> Self {
